@@ -24,6 +24,7 @@ class Engine:
     def __init__(self, backend: Backend, target: str, vocab: int, context: int, eos_tokens: Iterable[int]) -> None:
         self.target, self.vocab, self.context = target, vocab, context
         self.eos_tokens = frozenset(eos_tokens)
+        self.reused_tokens = 0  # of the latest generation's prompt, those that an earlier one had computed
         self._backend: Backend | None = backend
         self._active: tuple[Generation, threading.Event] | None = None  # the event marks it as cut short
         self._lock = threading.RLock()
@@ -49,6 +50,12 @@ class Engine:
         eos = () if ignore_eos else sorted(token for token in self.eos_tokens if 0 <= token < self.vocab)
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
         return self._stream(Request(prompt, min(wanted, self.context - len(prompt)), sampling, eos), wanted)
+
+    def stop(self) -> None:
+        """End the running generation early, from any thread, even within its prompt. Its iterator simply ends."""
+        with self._lock:
+            if self._active:
+                self._active[0].stop()
 
     def close(self) -> None:
         """Stop the kernel and free its memory. Closing twice is harmless."""

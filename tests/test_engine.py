@@ -86,6 +86,14 @@ def test_an_overtaken_generation_says_so(endless, interrupt):
         list(stream)
 
 
+def test_another_thread_may_stop_a_long_prompt(endless):
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(list, endless.generate([1] * (ENDLESS // 2), max_tokens=4))
+        while not answer.done():
+            endless.stop()
+        assert answer.result() == []
+
+
 def test_a_closed_engine_refuses(endless):
     endless.close()
     with pytest.raises(kogc.KogcError, match="closed"):
