@@ -29,11 +29,15 @@ class Engine:
         self._active: tuple[Generation, threading.Event] | None = None  # the event marks it as cut short
         self._lock = threading.RLock()
 
-    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
-        """Scores [len(ids), vocab] from a fresh sequence. Row t follows ids[0..t]."""
+    def logits(self, ids: Iterable[int], first: int = 0) -> NDArray[np.float32]:
+        """Scores [len(ids), vocab] from a fresh sequence. Row t follows ids[0..t].
+
+        Rows before `first` are left out, and their tokens are read as a prompt is.
+        """
         prompt = self._prompt(ids)
+        first = count_of("first", first, 0, len(prompt) - 1)
         with self._lock:
-            return self._idle_backend().logits(prompt)
+            return self._idle_backend().logits(prompt, first)
 
     def generate(
         self,
@@ -75,6 +79,7 @@ class Engine:
         if request.new_tokens:
             with self._lock:
                 generation, cut_short = self._active = self._idle_backend().start(request), threading.Event()
+                self.reused_tokens = generation.reused
             try:
                 while (token := generation.next_token()) is not None:
                     yield (last := token)

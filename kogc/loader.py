@@ -20,6 +20,7 @@ from kogc.target import Target, load_target
 from kogc.toolchain import toolchain_for
 
 log = logging.getLogger("kogc")
+_USABLE_SHARE = 0.9  # of a device's memory, beyond which no further sequence is kept
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ def open_engine(
         _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
         if on_host:
             raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
-    backend = KernelBackend(open_device(program, options.emulate), manifest, checkpoint, progress)
+    spare = int(_USABLE_SHARE * room[0]) - needed
+    if on_host:  # where states take room only as they fill, and a second is always worth that
+        spare = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
+    backend = KernelBackend(open_device(program, options.emulate), manifest, checkpoint, progress, spare)
     return Engine(backend, target.name, manifest.vocab, manifest.context, eos), manifest
 
 

@@ -61,6 +61,28 @@ class Product(NamedTuple):
     picks: int  # where that route is in shared memory
 
 
+class WideProduct(NamedTuple):
+    """How a wide step streams a product. Its plan lists the experts from `picks` on, in shared memory."""
+
+    routes: int  # how many it has planned by then
+    picks: int
+    slots: int  # of the route
+    union: bool  # the list is [slot][turn], and else [token][slot]
+
+
+class Region(NamedTuple):
+    """Part of the state. A cache grows by `round_bytes` in every `round_tokens`, and wraps after `tokens`.
+
+    An array has no tokens, since every step overwrites it.
+    """
+
+    offset: int
+    bytes: int
+    tokens: int = 0
+    round_tokens: int = 1
+    round_bytes: int = 0
+
+
 class Table(NamedTuple):
     weight: int
     format: str
@@ -116,6 +138,11 @@ class Manifest:
     phases: tuple[str, ...]
     # For reporting a time-out: each one's first word and name and, in the inbox, the words from each rank.
     mailboxes: tuple[tuple[int, str, int], ...]
+    # A manifest without the rest has no wide step, and reuses no prefix.
+    step_tokens: int = 1
+    wide_products: tuple[WideProduct, ...] = ()
+    wide_phases: tuple[str, ...] = ()
+    regions: tuple[Region, ...] | None = None
 
     def text(self) -> str:
         """JSON with one entry of each long list on a line."""
@@ -158,6 +185,9 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         parts = [_decoder(argument) for argument in arguments]
         return lambda data: tuple(part(item) for part, item in zip(parts, data, strict=True))
+    if origin is types.UnionType and typing.get_origin(arguments[0]) is tuple:
+        present = _decoder(arguments[0])
+        return lambda data: None if data is None else present(data)
     if origin is None and (hints := typing.get_type_hints(kind)):
         named = {name: _decoder(hint) for name, hint in hints.items()}
         return lambda data: kind(**{name: named[name](item) for name, item in data.items()})

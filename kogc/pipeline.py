@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from kogc import manifest
 from kogc.cache import digest
 from kogc.emit.kernel import emit_kernel
-from kogc.graph import Graph, Node, row_size
-from kogc.manifest import Manifest, Reading, Sizes, Table
+from kogc.graph import Graph, Node, row_size, size_of
+from kogc.manifest import Manifest, Reading, Region, Sizes, Table
 from kogc.model import Model
 from kogc.runtime.abi import IN_INBOX
-from kogc.schedule.ir import CACHED_OPS, SELECT_BINS, VOTE_WORDS, Choose, Schedule
+from kogc.schedule.ir import CACHED_OPS, SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall, Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.schedule.verify import verify
 from kogc.spec.document import Source
@@ -41,7 +41,6 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
     verify(schedule)
     graph, toolchain, plan = model.graph, toolchain_for(target), plan_streams(schedule)
     source = emit_kernel(schedule, plan.map.streams).encode("ascii")
-    ring = schedule.ring_bytes if target.producer_warps else 0
     return source, Manifest(
         target=target,
         tp=target.ranks,
@@ -65,9 +64,9 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
             plan.map.bytes,
             schedule.table_bytes,
             schedule.state_bytes,
-            8 * schedule.mailbox_words,
-            8 * schedule.inbox_words,
-            schedule.local_bytes + ring,
+            8 * schedule.mailbox_words * schedule.step_tokens,
+            8 * schedule.inbox_words * schedule.step_tokens,
+            schedule.shared_bytes,
         ),
         weights=graph.weights,
         ignored=graph.ignored,
@@ -77,7 +76,22 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
         prompt_products=plan.prompt_products,
         phases=tuple(phase.title for phase in schedule.phases),
         mailboxes=_mailbox_names(schedule),
+        step_tokens=schedule.step_tokens,
+        wide_products=plan.wide_products,
+        wide_phases=tuple(each.first.title for each in schedule.wide.phases) + ("vote",) if schedule.wide else (),
+        regions=None if target.traced else tuple(_regions(schedule)),  # a trace counts on every step being run
     )
+
+
+def _regions(schedule: Schedule) -> Iterator[Region]:
+    for phase in schedule.phases:
+        for step in phase.steps:
+            if isinstance(step, Recall):
+                yield Region(step.offset, len(phase.deal.tasks) * step.stride)
+            elif isinstance(step, Attention):
+                attr, rows = step.node.attr, schedule.target.attention_chunk * step.node.attr.splits
+                growth = rows * attr.every, size_of(phase.pins) * step.chunk_bytes
+                yield Region(step.cache, step.cache_bytes, (attr.window + 1) * attr.every - 1, *growth)
 
 
 def _reading(node: Node) -> Reading:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.layout import Layout, round_up
-from kogc.manifest import Product, Tasks
+from kogc.manifest import Product, Tasks, WideProduct
 from kogc.target import Target
 
 _PAGE, _LINE = 4096, 128
@@ -34,6 +34,7 @@ class Stream(NamedTuple):
     short_padding: int
     padding: int
     segments: int
+    wide_segments: int
 
 
 class Segment(NamedTuple):
@@ -91,7 +92,14 @@ class StreamMap:
         return np.array(self.segments, _SEGMENT)
 
 
-def map_streams(target: Target, deals: Sequence[Tasks], products: Sequence[Product], prompt_products: int) -> StreamMap:
+def map_streams(
+    target: Target,
+    deals: Sequence[Tasks],
+    products: Sequence[Product],
+    prompt_products: int,
+    wide: Sequence[WideProduct],
+    step_tokens: int,
+) -> StreamMap:
     own, extents = _block_streams(target, deals, products)
     end, walks = own[-1][0] + own[-1][1] * target.strands, [_Walk(target) for _ in range(target.blocks)]
     arrange, routes = functools.cache(functools.partial(_arrange, deals)), 0
@@ -99,27 +107,28 @@ def map_streams(target: Target, deals: Sequence[Tasks], products: Sequence[Produ
         for walk in walks if number == prompt_products or product.routes > routes else ():
             walk.pause(number == prompt_products, product.routes > routes)
         routes = product.routes
+        for walk in walks if number < len(wide) and target.producer_warps else ():
+            walk.pause_wide(wide[number].routes)
         if number in extents:
             continue
         sets = tuple((piece.row_set, math.prod(piece.shape) // product.layout.columns) for piece in product.pieces)
         size, batches, tasks = arrange(product.deal, product.layout, sets)
         extents[number] = Extent(end, size, batches)
         for block, slot, offset, length, rows in tasks:
-            walks[block].add(product, end + offset, size, slot, length, rows)
+            walk, first = walks[block], len(walks[block].segments)
+            walk.add(product, end + offset, size, slot, length, rows)
+            if number < len(wide) and target.producer_warps:
+                walk.widen(walk.segments[first:], product, wide[number], step_tokens)
         end += size * max(product.experts, 1)
     streams, segments = [], list[Segment]()
     for (offset, stride), walk in zip(own, walks, strict=True):
         walk.finish(prompt_products == len(products))
-        streams.append(
-            Stream(
-                offset,
-                stride,
-                walk.paddings[_ENDS_SHORT_STEP],
-                walk.paddings[_ENDS_STEP],
-                end + len(segments) * _SEGMENT.itemsize,
-            )
-        )
+        first = end + len(segments) * _SEGMENT.itemsize
+        paddings = walk.paddings[_ENDS_SHORT_STEP], walk.paddings[_ENDS_STEP]
+        streams.append(Stream(offset, stride, *paddings, first, first + len(walk.segments) * _SEGMENT.itemsize))
         segments += walk.segments
+        if wide and target.producer_warps:
+            segments += [*walk.wide_segments, Segment(0, 0, 0, 0, end=_ENDS_STEP)]
     in_order = tuple(extents[number] for number in range(len(products)))
     return StreamMap(tuple(streams), in_order, segments, end + len(segments) * _SEGMENT.itemsize)
 
@@ -184,6 +193,7 @@ class _Walk:
     def __init__(self, target: Target) -> None:
         self.target, self.segments, self.bytes = target, list[Segment](), 0
         self.paddings = {_ENDS_SHORT_STEP: 0, _ENDS_STEP: 0}
+        self.wide_segments, self.wide_routes = list[Segment](), 0
 
     def add(self, product: Product, offset: int, stride: int, slot: int, length: int, rows: int) -> None:
         layout = product.layout
@@ -211,6 +221,23 @@ class _Walk:
             segment := Segment(offset, stride, length, round_up(length, self.target.piece_bytes), *routing)
         )
         self.bytes += segment.span * segment.pieces
+
+    def widen(self, segments: Sequence[Segment], product: Product, wide: WideProduct, tokens: int) -> None:
+        """A task's segments in a wide step, with a piece for each turn or token that there could be."""
+        if not product.experts:
+            self.wide_segments += segments
+            return
+        for token in range(1 if wide.union else tokens):
+            for each in segments:
+                slot = each.picks - product.picks
+                picks = wide.picks + (slot * tokens if wide.union else 4 * token * wide.slots + slot)
+                pieces = tokens if wide.union else each.pieces
+                self.wide_segments.append(Segment(*each[:4], pieces, each.experts, picks, wide.routes))
+
+    def pause_wide(self, routes: int) -> None:
+        """One for each new plan. The kernel works out their lengths."""
+        self.wide_segments += [Segment(0, 0, 0, 0)] * (routes - self.wide_routes)
+        self.wide_routes = routes
 
     def pause(self, ends_prompt: bool, route: bool) -> None:
         """A slot reaches consumers only when it is full, so it is padded wherever its producer may have to wait."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kogc.graph import Node, without
-from kogc.manifest import Part, Piece, Product, Tasks
-from kogc.schedule.ir import Announce, Deal, Multiply, Schedule
+from kogc.manifest import Part, Piece, Product, Tasks, WideProduct
+from kogc.schedule.ir import Announce, Deal, Multiply, Schedule, Wide
 from kogc.stream_map import StreamMap, map_streams
 
 
@@ -15,6 +16,7 @@ class StreamPlan:
     deals: tuple[Tasks, ...]
     products: tuple[Product, ...]
     prompt_products: int
+    wide_products: tuple[WideProduct, ...]
     map: StreamMap
 
 
@@ -32,9 +34,21 @@ def plan_streams(schedule: Schedule) -> StreamPlan:
                 )
                 prompt_products += number < schedule.prompt_phases
     tasks = tuple(tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in deal.tasks) for deal in deals)
-    return StreamPlan(
-        tasks, tuple(products), prompt_products, map_streams(schedule.target, tasks, products, prompt_products)
-    )
+    wide = tuple(_wide_products(schedule.wide)) if schedule.wide else ()
+    mapped = map_streams(schedule.target, tasks, products, prompt_products, wide, schedule.step_tokens)
+    return StreamPlan(tasks, tuple(products), prompt_products, wide, mapped)
+
+
+def _wide_products(wide: Wide) -> Iterator[WideProduct]:
+    routes = 0
+    for phase in wide.phases:
+        if not phase.first.multiply:
+            routes += phase.plan is not None
+        elif phase.plan:
+            slots, union = phase.plan.route.size, phase.sharing == "union"
+            yield WideProduct(routes, phase.plan.local.offset + 4 * wide.tokens * slots * union, slots, union)
+        else:
+            yield WideProduct(routes, 0, 0, False)
 
 
 def _piece(node: Node, row_set: int) -> Piece:

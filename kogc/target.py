@@ -16,6 +16,7 @@ from kogc.spec.document import Item, Source, read_document
 VENDORS = ("cpu", "nvidia", "amd")
 LEAST_SLOTS = 4
 _MOST_CPU_BLOCKS = 64  # memory is saturated long before
+_MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
 
 
 Range = tuple[float, float]  # on an idle chip, and while weights stream
@@ -78,6 +79,8 @@ class Target:
     consumer_warps: int = 1
     producer_warps: int = 0
     timeout_seconds: int = 60
+    step_tokens: int = 1
+    wide_ring_bytes: int = 1
     ranks: int = 1  # from `tp`, and no key of the YAML
     traced: bool = False  # from `bench --trace`, and no key either
 
@@ -168,4 +171,6 @@ def _read(path: Path, ranks: int) -> Target:
     target = Target(**values, ranks=ranks)
     if target.ring_bytes % target.slot_bytes or target.ring_bytes < LEAST_SLOTS * target.slot_bytes:
         raise SourceError(entries["ring_bytes"][1].where, f"the ring must be {LEAST_SLOTS} or more whole slots")
+    if target.step_tokens > (most := _MOST_GPU_TOKENS if target.producer_warps else _MOST_CPU_TOKENS):
+        raise SourceError(entries["step_tokens"][1].where, f"`step_tokens` must be at most {most}")
     return target

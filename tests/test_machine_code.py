@@ -55,9 +55,11 @@ def longest_batch(code):
     return max(len(polls & {poll, *nx.descendants(flow, poll)}) for poll in polls)
 
 
-def loader_waits(code):
-    (loop,) = [loop for loop in code.loops() if loop & set(code.matching(r"global_load_dwordx4 .* nt$"))]
-    return [int(count) for i in loop for count in re.findall(r"vmcnt\((\d+)\)", code.instructions[i])]
+def loader_waits(code, stages=2):
+    """Wide steps and narrow ones each have a loop."""
+    loops = [loop for loop in code.loops() if loop & set(code.matching(r"global_load_dwordx4 .* nt$"))]
+    assert len(loops) == stages
+    return [int(count) for loop in loops for i in loop for count in re.findall(r"vmcnt\((\d+)\)", code.instructions[i])]
 
 
 @pytest.mark.parametrize(("model", "target"), kernels("h200", "h100", "b200"))
@@ -93,9 +95,9 @@ def test_amd(model, target):
     assert code.matching(r"_dpp .*row_mirror")
     assert code.matching(r"^global_store_dwordx2 .* sc1$")
     depth = manifest.target.flight_bytes // manifest.target.slot_bytes
-    waits = loader_waits(code)
+    waits = loader_waits(code, stages := 1 + (manifest.step_tokens > 1))
     assert set(waits) == {depth - 1}
-    assert len(waits) >= depth
+    assert len(waits) >= depth * stages
     assert longest_batch(code) >= min(manifest.config["hidden_size"] // 512, 8)
     assert len(amd_polls_outside_spins(code)) <= glances(folder, manifest)
     for access in ("load", "store"):

@@ -69,8 +69,8 @@ KOG_KERNEL(kog::FIRST_POLLER + kog::THREADS) void kog_decode(const kog::Launch l
 
   const u32 leader = first_lane(thread_index());
   if (leader >= THREADS && leader < FIRST_POLLER) {
-    const Stream stream = {0, 0, 0, 0, i64(2 * sizeof(Segment) * block_index())};
-    return produce(reserved.ring, shared + RESERVED_BYTES, StreamCursor(launch, stream, shared, &reserved.announced));
+    const i64 segments = 2 * sizeof(Segment) * block_index();
+    return produce(reserved.ring, shared + RESERVED_BYTES, RING_BYTES, StreamCursor(launch, segments, shared, &reserved.announced));
   }
   Block b(launch, shared);
   const Order order = load_uniform((const Order*)launch.tables);

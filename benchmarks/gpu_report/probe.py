@@ -52,6 +52,7 @@ def build(target: Target, flight_bytes: int) -> Program:
     ring = min(target.ring_bytes, _MOST_SLOTS * slot)
     target = replace(target, flight_bytes=flight_bytes, slot_bytes=slot, consumer_warps=_WARPS)
     constants = target_constants(target) | {"RING_BYTES": ring, "LOCAL_BYTES": RESERVED_BYTES, "ROUTES": 0}
+    constants |= {"WIDE_RING_BYTES": ring}
     constants |= {"RESERVED_BYTES": RESERVED_BYTES, "MOST_WORDS": MOST_WORDS, "CHUNK_BYTES": _CHUNK_BYTES}
     own, toolchain = f"targets/{target.vendor}", toolchain_for(target)
     runtime = (*(f"templates/{name}" for name in _HEADERS), f"{own}/ring", "templates/gpu/block", "templates/handoff")

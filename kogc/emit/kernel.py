@@ -11,10 +11,11 @@ import jinja2
 
 from kogc.emit.phase import Body, emit_phase
 from kogc.emit.symbols import Tables, comment
+from kogc.emit.wide import emit_wide_phase, emit_wide_vote
 from kogc.files import DATA
 from kogc.runtime.abi import TRACED_STEPS
 from kogc.schedule import ir
-from kogc.schedule.ir import Schedule
+from kogc.schedule.ir import Phase, Schedule
 from kogc.stream_map import Stream
 from kogc.target import Target
 
@@ -25,7 +26,15 @@ class _Headers(NamedTuple):
     entry: str
 
 
-def _headers(vendor: str, traced: bool) -> _Headers:
+class _Program(NamedTuple):
+    """Each kind of phase once, and each phase's row: its kind and addresses, with its title."""
+
+    bodies: list[Body]
+    rows: list[tuple[list[int], str]]
+    width: int
+
+
+def _headers(vendor: str, traced: bool, wide: bool) -> _Headers:
     own, common = f"targets/{vendor}", ["templates/launch.h", "templates/scalar.h"] + ["templates/trace.h"] * traced
     if vendor == "cpu":
         block, folder = [f"{own}/{name}.h" for name in ("simd", "block", "quantised")], own
@@ -45,20 +54,27 @@ def _headers(vendor: str, traced: bool) -> _Headers:
         "templates/state.h",
         "templates/sample.h",
     ]
+    if wide:
+        rest += ["templates/wide.h", f"{own}/wide_tile.h", f"{folder}/wide_matvec.h"]
     return _Headers(f"{own}/base.h", common + block + rest, f"{folder}/entry.h")
 
 
 def emit_kernel(schedule: Schedule, streams: Sequence[Stream]) -> str:
     target, tables = schedule.target, Tables(schedule.target.blocks)
-    bodies: dict[str, tuple[int, Body]] = {}
-    program = []
-    for phase in schedule.phases:
-        body = emit_phase(schedule, phase, tables)
-        kind, _ = bodies.setdefault(body.code, (len(bodies), body))
-        program.append(([kind, *body.addresses], comment(phase.title)))
+    wide = schedule.wide
+    program = _program((emit_phase(schedule, phase, tables), phase) for phase in schedule.phases)
+    wide_program = wide and _program((emit_wide_phase(schedule, each, tables), each.first) for each in wide.phases)
     constants = target_constants(target) | {
         "RING_BYTES": schedule.ring_bytes,
         "LOCAL_BYTES": schedule.local_bytes,
+        "STEP_TOKENS": schedule.step_tokens,
+        "WIDE_RING_BYTES": (wide or schedule).ring_bytes,
+        "WIDE_LOCAL_BYTES": (wide or schedule).local_bytes,
+        "SHARED_BYTES": schedule.shared_bytes,
+        "KEPT_BYTES": wide.kept_bytes if wide else 0,
+        "OPERAND_SKEW": ir.operand_skew(target),
+        "MAIL_WORDS": schedule.mailbox_words,
+        "INBOX_WORDS": schedule.inbox_words,
         "ROUTES": schedule.routes,
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
@@ -76,21 +92,29 @@ def emit_kernel(schedule: Schedule, streams: Sequence[Stream]) -> str:
         },
     }
     if target.traced:
-        constants |= {"MAIL_WORDS": schedule.mailbox_words, "PHASES": len(program), "TRACED_STEPS": TRACED_STEPS}
+        constants |= {"PHASES": len(schedule.phases), "TRACED_STEPS": TRACED_STEPS}
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"braced": _braced, "listed": _listed}
     return environment.from_string(_read("templates/kernel.j2")).render(
         schedule=schedule,
         target=target,
         constants=constants,
-        headers=_headers(target.vendor, target.traced),
+        headers=_headers(target.vendor, target.traced, wide is not None),
         header=lambda name: header_text(name, target.traced),
         streams=streams,
         tables=tables,
-        bodies=[body for _, body in bodies.values()],
         program=program,
-        program_width=max(len(row) for row, _ in program),
+        wide_program=wide_program,
+        wide_vote=wide and emit_wide_vote(wide.vote),
     )
+
+
+def _program(phases: Iterable[tuple[Body, Phase]]) -> _Program:
+    kinds, rows = dict[str, tuple[int, Body]](), []
+    for body, phase in phases:
+        kind, _ = kinds.setdefault(body.code, (len(kinds), body))
+        rows.append(([kind, *body.addresses], comment(phase.title)))
+    return _Program([body for _, body in kinds.values()], rows, max(len(row) for row, _ in rows))
 
 
 def _read(name: str) -> str:

@@ -37,7 +37,7 @@ class Loops:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.schedule, self.phase = symbols, symbols.schedule, symbols.phase
         # Compilers lift what they can out of a loop over tasks, and then spill it, so there is one only where needed.
-        self.one_task = len({task.block for task in self.phase.deal.tasks}) == len(self.phase.deal.tasks)
+        self.one_task = self.phase.deal.is_single
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
         """A new loop body, and its place: the task's pins, overridden by the loops' own axes."""

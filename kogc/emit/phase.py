@@ -46,15 +46,16 @@ class Body:
 
 
 def emit_phase(schedule: Schedule, phase: Phase, tables: Tables) -> Body:
-    writer = _Writer(Symbols(schedule, phase, tables))
+    writer = PhaseWriter(Symbols(schedule, phase, tables))
     lines = writer.body()
     code = "\n".join(indent([*writer.symbols.declarations, *lines]))
     return Body(comment(phase.name), _quotes(schedule, phase), code, writer.symbols.addresses)
 
 
-class _Writer(SmallSteps, CacheSteps):
+class PhaseWriter(SmallSteps, CacheSteps):
     def __init__(self, symbols: Symbols) -> None:
         super().__init__(symbols)
+        self.multiply = self.phase.multiply  # whose products the epilogue reads
         self._rows: dict[Node, str] = {}
         self._early: dict[tuple[int, Node], str] = {}
 
@@ -62,15 +63,20 @@ class _Writer(SmallSteps, CacheSteps):
         deal, steps = self.symbols.tables.deal(self.phase.deal), self.phase.steps
         if isinstance(steps[0], Choose):
             return self._choose(steps[0], deal)
-        lines = [f"const auto task = {deal}[t];"]
+        lines = [f"const auto task = {deal}[t];", *self.steps()]
+        tasks = f"int t = {deal}_FIRST[b.index]; t < {deal}_FIRST[b.index + 1]"
+        return braces(f"if ({tasks})" if self.one_task else f"for ({tasks}; ++t)", [*lines, "b.sync();"])
+
+    def steps(self) -> list[str]:
+        """The code of one task."""
+        steps, lines = self.phase.steps, list[str]()
         for step in steps:
             lines += self._open_cache(step) if isinstance(step, Attention) else []
             lines += self._open_rows(step) if isinstance(step, ReceiveRows) else []
             lines += self._load_early(step) if isinstance(step, Finish) and step.early else []
         for step in steps:
             lines += self._step(step)
-        tasks = f"int t = {deal}_FIRST[b.index]; t < {deal}_FIRST[b.index + 1]"
-        return braces(f"if ({tasks})" if self.one_task else f"for ({tasks}; ++t)", [*lines, "b.sync();"])
+        return lines
 
     def _step(self, step: Step) -> list[str]:
         match step:
@@ -145,18 +151,17 @@ class _Writer(SmallSteps, CacheSteps):
         )
 
     def _multiply(self, step: Multiply) -> list[str]:
-        layout, over = step.layout, step.dots[0][0].attr.over
-        if step.direct:
-            span = self._span(step.operand, over, layout.panel * layout.group, "first" if in_panels(layout) else "")
-            fill = [f"receive_operand(b, operand, {span}, count);"]
-        else:
-            fill = self._loop(step.operand, over, "operand.put({}, {});", layout)
-        sizes = [layout.columns, layout.padded, layout.panel, layout.step]
-        sizes += [layout.scaled, layout.slots, layout.group] if step.route else [layout.scaled] if layout.scaled else []
-        shape = f"Layout<{layout.format}, {', '.join(map(str, sizes))}>"
-        areas = f"{self.symbols.local('operand')}, {self.symbols.local('products')}"
-        head = f"matvec<{shape}>(b, {_row_count(step.dots)}, {areas}, [&](u32 first, u32 count, auto operand)"
+        fill, areas = self._fill(step), f"{self.symbols.local('operand')}, {self.symbols.local('products')}"
+        head = f"matvec<{layout_type(step)}>(b, {row_count(step.dots)}, {areas}, [&](u32 first, u32 count, auto operand)"
         return braces(head, fill, "});")
+
+    def _fill(self, step: Multiply) -> list[str]:
+        """Puts `count` of the operand's columns, from `first` on."""
+        layout, over = step.layout, step.dots[0][0].attr.over
+        if not step.direct:
+            return self._loop(step.operand, over, "operand.put({}, {});", layout)
+        span = self._span(step.operand, over, layout.panel * layout.group, "first" if in_panels(layout) else "")
+        return [f"receive_operand(b, operand, {span}, count);"]
 
     def _finish(self, step: Finish) -> list[str]:
         rows, symbols = f"task.rows[{step.row_set}]", self.symbols
@@ -165,14 +170,14 @@ class _Writer(SmallSteps, CacheSteps):
         at[counted] = variable("r", counted.size)
         own = {node: f"{symbols.kept(node)}[{rows}.base + r]" for node in step.recalled}
         own |= {node: self._early[step.row_set, node] for node in step.early}
-        dots = next((each.dots for each in self.phase.steps if isinstance(each, Multiply)), ())
+        dots = self.multiply.dots if self.multiply else ()
         for node in step.chain:
             if node.op in COPIED_ON_ROWS:
                 own[node] = own[node.inputs[0]]
                 continue
             if node.op == "dot":
                 before = dots[: dots.index((node, step.row_set))]
-                text = f"{symbols.local('products')}[{_row_count(before) + ' + ' if before else ''}r]"
+                text = f"{symbols.local('products')}[{row_count(before) + ' + ' if before else ''}r]"
             else:
                 arguments = [own.get(source) or scope.read(source, at, "float") for source in node.inputs]
                 text = arguments[0] if node.op == "hop" else scope.apply(node, arguments)
@@ -180,7 +185,7 @@ class _Writer(SmallSteps, CacheSteps):
         lines = [f"const Count row = {rows}.begin + r;", *scope.lines]
         lines += [f"publish(b, {symbols.mail(n)} + row, {own[n]});" for n in step.sends if n.op != "exchange"]
         for node in (node for node in step.sends if node.op == "exchange"):
-            first = f"{symbols.address(self.schedule.mailboxes[node].offset)} + b.launch.rank * {size_of(step.axes)}"
+            first = f"{symbols.packets(node)} + b.launch.rank * {size_of(step.axes)}"
             lines.append(f"push(b, {first} + row, {own[node]});")
         lines += [f"{symbols.kept(node)}[{rows}.base + r] = {own[node]};" for node in step.keeps]
         return braces(strided("r", f"Count({rows}.count)"), lines)
@@ -192,7 +197,14 @@ class _Writer(SmallSteps, CacheSteps):
         return [f"return Sampler{{b, {logits}, {deal}[b.index].rows[0], {tally}, {words}}}.choose();"]
 
 
-def _row_count(dots: Iterable[tuple[Node, int]]) -> str:
+def layout_type(step: Multiply) -> str:
+    layout = step.layout
+    sizes = [layout.columns, layout.padded, layout.panel, layout.step]
+    sizes += [layout.scaled, layout.slots, layout.group] if step.route else [layout.scaled] if layout.scaled else []
+    return f"Layout<{layout.format}, {', '.join(map(str, sizes))}>"
+
+
+def row_count(dots: Iterable[tuple[Node, int]]) -> str:
     return " + ".join(f"task.rows[{row_set}].count" for _, row_set in dots)
 
 

@@ -94,9 +94,10 @@ class Symbols:
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
         """Code written inside leaves no trace."""
-        saved = self.declarations.copy(), self.addresses.copy(), self._pointers.copy(), self._counts.copy()
+        saved, count = (self.declarations.copy(), self._pointers.copy(), self._counts.copy()), len(self.addresses)
         yield
-        self.declarations, self.addresses, self._pointers, self._counts = saved
+        self.declarations, self._pointers, self._counts = saved
+        del self.addresses[count:]
 
     def address(self, value: int) -> str:
         self.addresses.append(value)
@@ -113,17 +114,27 @@ class Symbols:
             )
         return self._pointers[kind, key]
 
+    def _copy(self, stride: str) -> str:
+        """What is added to an address of which each token has a copy."""
+        return ""
+
     def local(self, key: Key, ctype: str = "float") -> str:
         return self._pointer("local", key, ctype, f"b.local<{ctype}>({{}})", self.phase.locals[key].offset)
 
     def kept(self, node: Node) -> str:
         ctype = C_TYPES[node.dtype]
-        return self._pointer("kept", node, ctype, f"b.local<{ctype}>({{}})", self.schedule.kept[node].offset)
+        form = f"b.local<{ctype}>({{}}{self._copy('KEPT_BYTES')})"
+        return self._pointer("kept", node, ctype, form, self.schedule.kept[node].offset)
 
     def mail(self, node: Node) -> str:
         box = self.schedule.mailboxes[node]
         ctype, memory = ("const Packet", "inbox") if box.inbox else ("u64", "mail")
-        return self._pointer("mail", node, ctype, f"b.launch.{memory} + {{}}", box.offset)
+        form = f"b.launch.{memory} + {{}}{self._copy(f'{memory.upper()}_WORDS')}"
+        return self._pointer("mail", node, ctype, form, box.offset)
+
+    def packets(self, node: Node) -> str:
+        """The first word of an exchange, in every rank's inbox."""
+        return self.address(self.schedule.mailboxes[node].offset) + self._copy("INBOX_WORDS")
 
     def state(self, node: Node, offset: int) -> str:
         return self._pointer("copies", node, "float", "(float*)(b.launch.state + {})", offset)
@@ -131,3 +142,20 @@ class Symbols:
     def table(self, node: Node) -> str:
         offset, stored = self.schedule.tables[node.attr]
         return self._pointer("table", node, f"const {stored}", f"(const {stored}*)(b.launch.tables + {{}})", offset)
+
+
+class TokenSymbols(Symbols):
+    """Those of one token of a wide step. The parts of its phase share a row of addresses."""
+
+    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: list[int], rows: int) -> None:
+        super().__init__(schedule, phase, tables)
+        self.addresses, self._rows = addresses, rows
+
+    def _copy(self, stride: str) -> str:
+        return f" + token * {stride}"
+
+    def local(self, key: Key, ctype: str = "float") -> str:
+        if key != "products" or not self._rows:
+            return super().local(key, ctype)
+        form = f"b.local<float>({{}}) + member * {self._rows}"
+        return self._pointer("local", key, ctype, form, self.phase.locals[key].offset)

@@ -43,6 +43,10 @@ class _RankMemory:
     def read(self, address: int, out: NDArray[Any]) -> None:
         out.reshape(-1).view(np.uint8)[:] = self._node.arrays[address][0]
 
+    def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
+        for at, start, size in spans:
+            self.write(to, at, self._node.arrays[source][0][start : start + size])
+
     def free(self, address: int) -> None:
         self._node.free(address)
 

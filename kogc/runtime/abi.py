@@ -9,7 +9,7 @@ import numpy as np
 from kogc import limits
 
 NO_TOKEN = 0xFFFFFFFF
-IN_BLOCK, IN_INBOX = 0xFFFFFFFF, 1 << 31
+IN_BLOCK, IN_INBOX, WIDE_PHASE = 0xFFFFFFFF, 1 << 31, 1 << 30
 HOST_STOP, HOST_ABORT = 1, 2
 FAULT = np.dtype([("step", np.uint32), ("phase", np.uint32), ("word", np.uint32)])
 RECORD = np.dtype([("end", np.int64), *((name, np.uint32) for name in ("handoffs", "weights", "barriers", "unused"))])
@@ -26,6 +26,7 @@ class Launch(ctypes.Structure):
         ("temperature", ctypes.c_float),
         ("top_p", ctypes.c_float),
         ("rank", ctypes.c_int32),
+        ("wide_tokens", ctypes.c_int32),
         ("inbox", ctypes.c_uint64),
         ("peers", ctypes.c_uint64 * limits.RANKS),
     ]

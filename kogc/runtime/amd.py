@@ -146,6 +146,9 @@ class AmdGpu(Gpu):
     def _download(self, host: int, address: int, size: int) -> None:
         _call("hipMemcpyDtoHAsync", host, address, size, self._stream)
 
+    def _copy(self, to: int, source: int, size: int) -> None:
+        _call("hipMemcpyDtoDAsync", to, source, size, self._stream)
+
     def _clear(self, address: int, size: int) -> None:
         _call("hipMemsetD8Async", address, 0, size, self._stream)
 

@@ -23,6 +23,8 @@ class Request:
 class Generation(Protocol):
     """Tokens being made. `stop` may come from any thread."""
 
+    reused: int  # of the prompt's tokens, those that an earlier request had computed
+
     def next_token(self) -> int | None:
         """Wait for the next token; None when there will be no more."""
 
@@ -31,9 +33,9 @@ class Generation(Protocol):
 
 
 class Backend(Protocol):
-    """It runs one request at a time, each from an empty sequence."""
+    """It runs one request at a time."""
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]: ...
+    def logits(self, ids: Sequence[int], first: int) -> NDArray[np.float32]: ...
 
     def start(self, request: Request) -> Generation: ...
 

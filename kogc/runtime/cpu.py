@@ -49,6 +49,10 @@ class HostMemory:
     def read(self, address: int, out: NDArray[Any]) -> None:
         out.reshape(-1).view(np.uint8)[:] = self.arrays[address]
 
+    def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
+        for at, start, size in spans:
+            self.write(to, at, self.arrays[source][start : start + size])
+
     def free(self, address: int) -> None:
         del self.arrays[address]
 

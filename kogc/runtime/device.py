@@ -56,6 +56,9 @@ class Memory(Protocol):
 
     def read(self, address: int, out: NDArray[Any]) -> None: ...
 
+    def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
+        """Between two allocations. Each span is an offset in the first, one in the second, and its bytes."""
+
     def free(self, address: int) -> None: ...
 
 

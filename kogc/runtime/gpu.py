@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -93,6 +93,12 @@ class Gpu(ABC):
             with self._current():
                 self._download(out.ctypes.data, address, out.nbytes)
                 self._synchronise()
+
+    def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
+        with self._current():
+            for at, start, size in spans:
+                self._copy(to + at, source + start, size)
+            self._synchronise()
 
     def free(self, address: int) -> None:
         self._release(self._allocations.pop(address))
@@ -217,6 +223,9 @@ class Gpu(ABC):
 
     @abstractmethod
     def _download(self, host: int, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def _copy(self, to: int, source: int, size: int) -> None: ...
 
     @abstractmethod
     def _clear(self, address: int, size: int) -> None: ...

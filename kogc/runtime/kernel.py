@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import bisect
 import threading
 import weakref
 from collections.abc import Sequence
@@ -15,10 +14,12 @@ from numpy.typing import NDArray
 from kogc.checkpoint import Checkpoint
 from kogc.errors import KogcError
 from kogc.manifest import Manifest
-from kogc.runtime.abi import FAULT, HOST_ABORT, HOST_STOP, IN_BLOCK, NO_TOKEN, RECORD, TRACED_STEPS, Launch
+from kogc.runtime.abi import FAULT, HOST_ABORT, HOST_STOP, NO_TOKEN, RECORD, TRACED_STEPS, Launch
 from kogc.runtime.backend import Request
 from kogc.runtime.device import Device
+from kogc.runtime.faults import time_out
 from kogc.runtime.pack import Progress, pack
+from kogc.runtime.sequences import Sequences
 from kogc.sampling import Sampling
 
 _LAST_TAG = 2**32 - 1
@@ -26,7 +27,10 @@ _running: set[_Run] = set()  # keeps a launch's memory alive for as long as its 
 
 
 class KernelBackend:
-    def __init__(self, device: Device, manifest: Manifest, checkpoint: Checkpoint, progress: Progress) -> None:
+    def __init__(
+        self, device: Device, manifest: Manifest, checkpoint: Checkpoint, progress: Progress, spare_bytes: int = 0
+    ) -> None:
+        """Each rank may use `spare_bytes` to keep more sequences."""
         self.device, self.manifest, self.next_tag = device, manifest, 1
         self._close = weakref.finalize(self, device.close)
         self._close.atexit = False  # the process's end frees as much, and a kernel may still be running
@@ -38,21 +42,22 @@ class KernelBackend:
             )  # threads can share one copy
             tables = [(memory, memory.zeros(sizes.tables)) for memory in holders]
             self.addresses = [
-                {"streams": address, "tables": tables[rank % len(tables)][1], "state": memory.zeros(sizes.state)}
-                for rank, (memory, address) in enumerate(streams)
+                {"streams": address, "tables": tables[rank % len(tables)][1]}
+                for rank, (_, address) in enumerate(streams)
             ]
+            self.sequences = Sequences(device.ranks, manifest, spare_bytes)
             self._new_mailboxes()
             pack(manifest, checkpoint, streams, tables, progress)
         except BaseException:
             self.close()
             raise
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Sequence[int], first: int = 0) -> NDArray[np.float32]:
         ranks, manifest = self.device.ranks, self.manifest
-        parts, addresses = [np.empty((len(ids), manifest.rank_vocab), np.float32) for _ in ranks], list[int]()
+        parts, addresses = [np.empty((len(ids) - first, manifest.rank_vocab), np.float32) for _ in ranks], list[int]()
         try:
             addresses.extend(memory.zeros(parts[0].nbytes) for memory in ranks)
-            run = _Run(self, Request(ids, 0, Sampling(), ()), addresses)
+            run = _Run(self, Request(ids, 0, Sampling(), ()), addresses, first)
             try:
                 run.next_token()
             finally:
@@ -82,7 +87,7 @@ class KernelBackend:
         return np.stack(ranks)
 
     def start(self, request: Request) -> _Run:
-        return _Run(self, request, [0] * len(self.device.ranks))
+        return _Run(self, request)
 
     def close(self) -> None:
         self._close()
@@ -111,48 +116,77 @@ class KernelBackend:
 
 
 class _Run:
-    def __init__(self, backend: KernelBackend, request: Request, logits: Sequence[int]) -> None:
-        self._backend, self._request, self._count = backend, request, 0
+    """A request's launch. Where the state is wanted in mid-prompt, another launch comes first, which only feeds it."""
+
+    def __init__(self, backend: KernelBackend, request: Request, logits: Sequence[int] = (), first: int = 0) -> None:
+        """`logits` has an address in each rank, for the rows from `first` on."""
+        self._backend, self._request, self._logits, self._count = backend, request, logits, 0
+        self._prompt, sequences, ranks = np.array(request.prompt, np.int32), backend.sequences, backend.device.ranks
+        self._held = sequences.fresh() if logits else sequences.resume(self._prompt, request.new_tokens)
+        self.reused = len(self._held.tokens)
+        if not logits and sequences.wants_snapshot(self._held, len(self._prompt), request.new_tokens):
+            first = len(self._prompt) - 1
+        self._pause = first or None  # the tokens after which the launch that is running ends, unless it is the last
         self._lock = threading.RLock()
-        self._addresses: list[dict[str, int]] = [{} for _ in logits]
+        self._addresses: list[dict[str, int]] = [{} for _ in ranks]
         self._host: list[dict[str, NDArray[Any]]] = [
-            {"stop": np.zeros(1, np.uint32), "faults": np.zeros(backend.manifest.target.blocks, FAULT)} for _ in logits
+            {"stop": np.zeros(1, np.uint32), "faults": np.zeros(backend.manifest.target.blocks, FAULT)} for _ in ranks
         ]
         self._host[0]["tokens"] = np.full(request.new_tokens, NO_TOKEN, np.uint32)
         _running.add(self)
         try:
-            self._launch(logits)
+            self._upload()
+            if self._pause == self.reused:
+                self._go_on()
+            else:
+                self._launch(self.reused)
         except BaseException:
             self._end(HOST_ABORT)
             raise
 
-    def _launch(self, logits: Sequence[int]) -> None:
-        backend, request, sampling = self._backend, self._request, self._request.sampling
-        for memory, host, addresses in zip(backend.device.ranks, self._host, self._addresses, strict=True):
-            for name, ids in (("prompt", request.prompt), ("eos", request.eos)):
-                addresses[name] = memory.put(np.array(ids, np.int32))
+    def _upload(self) -> None:
+        for memory, host, addresses in zip(self._backend.device.ranks, self._host, self._addresses, strict=True):
+            addresses["prompt"] = memory.put(self._prompt[self.reused :].copy())
+            addresses["eos"] = memory.put(np.array(self._request.eos, np.int32))
             for name, array in host.items():
                 if array.size:
                     host[name], addresses[name] = memory.share(array)
-        steps = len(request.prompt) + max(request.new_tokens - 1, 0)
+
+    def _launch(self, begin: int) -> None:
+        backend, request, sampling = self._backend, self._request, self._request.sampling
+        length, width = len(self._prompt), backend.manifest.step_tokens
+        logits = () if self._pause else self._logits
+        unscored = (self._pause or (begin if logits else length - 1)) - begin
+        wide = unscored if min(unscored, width) > 1 else 0
+        first, wide_steps = begin + wide, -(-wide // width)
+        steps = (self._pause or length + max(request.new_tokens - 1, 0)) - first
         common = {
             "seed": sampling.seed,
-            "first_pos": 0,
-            "prompt_length": len(request.prompt),
+            "wide_tokens": wide,
+            "first_pos": first,
+            "prompt_length": length - first,
             "steps": steps,
             "eos_count": len(request.eos),
             "top_k": sampling.top_k if sampling.top_k < backend.manifest.vocab else 0,
-            "first_tag": backend.take_tags(steps),
+            "first_tag": backend.take_tags(wide_steps + steps) + wide_steps,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "peers": tuple(addresses["inbox"] for addresses in backend.addresses),
         }
-        backend.device.launch(
-            [
-                Launch(**backend.addresses[rank], **self._addresses[rank], **common, logits=logits[rank], rank=rank)
-                for rank in range(len(logits))
-            ]
-        )
+        launches = []
+        for rank, own in enumerate(self._addresses):
+            own = own | {"prompt": own["prompt"] + 4 * (first - self.reused), "logits": logits[rank] if logits else 0}
+            launches.append(Launch(**backend.addresses[rank], **own, **common, state=self._held.state[rank], rank=rank))
+        backend.device.launch(launches)
+
+    def _go_on(self) -> None:
+        fed, self._pause = self._pause or 0, None
+        if not self._logits:
+            self._backend.sequences.take_snapshot(self._held, self._prompt[:fed])
+        self._launch(fed)
+
+    def _faults(self) -> NDArray[Any]:
+        return np.stack([host["faults"] for host in self._host])
 
     def next_token(self) -> int | None:
         while True:
@@ -165,21 +199,30 @@ class _Run:
                     break
                 try:
                     ended = self._backend.device.wait(slot)
+                    if ended and self._pause and not self._faults()["step"].any():
+                        self._backend.device.join()
+                        ended = False
+                        self._go_on()
                 except KogcError:  # one rank has failed, and the others are waiting for it
                     self._end(HOST_ABORT)
                     raise
                 if ended:
                     self._end(HOST_STOP)
-        faults = np.stack([host["faults"] for host in self._host])
-        if faults["step"].any():
-            raise _time_out(self._backend.manifest, faults)
+        if (faults := self._faults())["step"].any():
+            raise time_out(self._backend.manifest, faults)
         return None
 
     def stop(self) -> bool:
         with self._lock:
             if self in _running:
                 self._end(HOST_STOP)
-            made = (tokens := self._host[0]["tokens"])[tokens != NO_TOKEN]
+            return self._is_cut_short(self._made())
+
+    def _made(self) -> NDArray[np.int32]:
+        tokens = self._host[0]["tokens"]
+        return np.asarray(tokens[tokens != NO_TOKEN], np.int32)
+
+    def _is_cut_short(self, made: NDArray[np.int32]) -> bool:
         return len(made) < self._request.new_tokens and not (len(made) and made[-1] in self._request.eos)
 
     def _end(self, how: int) -> None:
@@ -193,26 +236,13 @@ class _Run:
         for memory, addresses in zip(self._backend.device.ranks, self._addresses, strict=True):
             while addresses:
                 memory.free(addresses.popitem()[1])
+        if how == HOST_STOP and len(made := self._made()) and not self._faults()["step"].any():
+            # A step that is told to stop has taken its token, and gives none.
+            fed = made if self._is_cut_short(made) else made[:-1]
+            self._backend.sequences.finish(self._held, np.concatenate([self._prompt, fed]))
 
 
 @atexit.register
 def _stop_all() -> None:
     for run in list(_running):
         run.stop()
-
-
-def _time_out(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
-    """The earliest wait that failed; the later ones follow from it."""
-    _, phase, rank, block, word = min(
-        (step, phase, rank, block, word)
-        for rank, blocks in enumerate(faults.tolist())
-        for block, (step, phase, word) in enumerate(blocks)
-        if step
-    )
-    first, name, each = manifest.mailboxes[bisect.bisect(manifest.mailboxes, word, key=lambda entry: entry[0]) - 1]
-    sender, index = divmod(word - first, each) if each else (0, word - first)
-    awaited = f"word {index} of `{name}`" + (f" from rank {sender % manifest.tp}" if each else "")
-    return KogcError(
-        f"the kernel timed out: rank {rank}, block {block}, in phase {phase} ({manifest.phases[phase]}), "
-        f"waited {manifest.target.timeout_seconds} s for {'its weights' if word == IN_BLOCK else awaited}"
-    )

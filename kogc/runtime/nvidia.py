@@ -133,6 +133,9 @@ class NvidiaGpu(Gpu):
     def _download(self, host: int, address: int, size: int) -> None:
         _call("cuMemcpyDtoHAsync", host, address, size, self._stream)
 
+    def _copy(self, to: int, source: int, size: int) -> None:
+        _call("cuMemcpyDtoDAsync", to, source, size, self._stream)
+
     def _clear(self, address: int, size: int) -> None:
         _call("cuMemsetD8Async", address, 0, size, self._stream)
 

@@ -15,9 +15,9 @@ class ReferenceBackend:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Sequence[int], first: int) -> NDArray[np.float32]:
         self._reference.reset()
-        return self._reference.extend(ids).astype(np.float32)
+        return self._reference.extend(ids)[first:].astype(np.float32)
 
     def start(self, request: Request) -> _Generation:
         self._reference.reset()
@@ -28,6 +28,8 @@ class ReferenceBackend:
 
 
 class _Generation:
+    reused = 0
+
     def __init__(self, reference: Reference, request: Request) -> None:
         self._reference, self._request = reference, request
         self._unread, self._position, self._left = request.prompt, len(request.prompt) - 1, request.new_tokens

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kogc.graph import Axes, Axis, Graph, Node, names_of, size_of
 from kogc.layout import Layout
@@ -58,6 +58,11 @@ class Deal:
 
     tasks: tuple[Task, ...]  # in block order
     bounds: tuple[tuple[int, ...], ...] = ()  # for each row set, where each block's rows begin, then the end
+
+    @property
+    def is_single(self) -> bool:
+        """Whether no block has more than one task."""
+        return len({task.block for task in self.tasks}) == len(self.tasks)
 
 
 class Mailbox(NamedTuple):
@@ -247,9 +252,69 @@ class Phase:
     def title(self) -> str:
         return self.name if self.layer is None else f"layer {self.layer}: {self.name}"
 
+    @property
+    def multiply(self) -> Multiply | None:
+        return next((step for step in self.steps if isinstance(step, Multiply)), None)
+
+    @property
+    def most_rows(self) -> int:
+        """That a task streams."""
+        dots = self.multiply.dots if self.multiply else ()
+        return max(sum(task.rows[row_set].length for _, row_set in dots) for task in self.deal.tasks)
+
     def waits(self) -> Iterator[Node]:
         for step in self.steps:
             yield from awaited(step)
+
+
+# How a wide step's tokens share a phase. `apart`: each runs all of it in turn. `together`: one pass over its matrices
+# serves them all. `union`: the experts that they picked are dealt to the tasks, and each serves those that picked it.
+Sharing = Literal["apart", "together", "union"]
+
+
+class Plan(NamedTuple):
+    """Where a block lists the experts that a wide step's tokens picked. It is the step's `number`th route, from 1."""
+
+    route: Node
+    number: int
+    local: Local
+
+
+def operand_skew(target: Target) -> int:
+    """Bytes between the operands of a wide step's tokens, which put them in different banks, or cache sets."""
+    return 32 if target.producer_warps else 64
+
+
+def plan_bytes(tokens: int, slots: int) -> int:
+    """The size of the `Plan` of templates/wide.h."""
+    return tokens * slots * (14 + 2 * tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class WidePhase:
+    """Each token runs `first`. If they share its Multiply, which is then its last step, each goes on to run `rest`."""
+
+    sharing: Sharing
+    first: Phase
+    rest: Phase | None = None
+    plan: Plan | None = None  # that its matrices follow; with no matrices, that it makes
+    partials: Local | None = None  # the shared Multiply's work area
+
+    def buffers(self) -> list[Local]:
+        rest = self.rest.locals.values() if self.rest else ()
+        return [*self.first.locals.values(), *rest, *filter(None, [self.partials, self.plan and self.plan.local])]
+
+
+@dataclass(frozen=True, eq=False)
+class Wide:
+    """A step over up to `tokens` of a prompt. It only feeds the caches, and divides shared memory in its own way."""
+
+    tokens: int
+    phases: tuple[WidePhase, ...]
+    vote: Phase
+    kept_bytes: int  # from one token's kept values to the next one's
+    local_bytes: int
+    ring_bytes: int
 
 
 def own_axis(row_set: int, most: int) -> Axis:
@@ -312,6 +377,17 @@ class Schedule:
     inbox_words: int
     local_bytes: int
     ring_bytes: int
+    wide: Wide | None = None
+
+    @property
+    def step_tokens(self) -> int:
+        return self.wide.tokens if self.wide else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """That a block needs. With no producer warps, the ring is the data cache."""
+        kinds = filter(None, (self, self.wide))
+        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in kinds)
 
     @property
     def handoffs(self) -> int:

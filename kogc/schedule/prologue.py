@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
@@ -188,6 +189,12 @@ class Prologue:
             elif node not in self.stored:
                 found |= self.reads(node.inputs)
         return found
+
+    def afresh(self) -> Prologue:
+        """The same, with no step taken."""
+        other = copy.copy(self)
+        other._done = set()
+        return other
 
     def prepare(self, roots: Iterable[Node]) -> list[Access]:
         """The steps, not yet taken, after which these roots can be evaluated in place."""

@@ -44,6 +44,7 @@ from kogc.schedule.prologue import Access, OwnRows, Prologue, Root, with_stores
 from kogc.schedule.rewrite import rewrite
 from kogc.schedule.routes import fold_routes
 from kogc.schedule.states import hop_states
+from kogc.schedule.wide import Draft, widen
 from kogc.target import Target
 
 
@@ -70,6 +71,7 @@ class _Scheduler:
         self.split, self.angles, self.start = addresses.split, addresses.angles, addresses.kept_end
         self.shared = set(self.angles)  # what every block has, as the phases are made
         self.held: dict[Node, Local] = {}  # received once for several phases; they lie before those phases' own buffers
+        self.drafts: dict[Phase, Draft] = {}
 
     def schedule(self, vocab: int) -> Schedule:
         phases = [self._position_phase()] if self.angles else []
@@ -93,11 +95,12 @@ class _Scheduler:
         local_bytes = round_up(max(ends), 128)
         addresses = self.addresses
         tables, table_bytes = addresses.tables(self.formats)
-        return Schedule(
+        narrow = Schedule(
             self.graph, self.target, vocab, tuple(phases), prompt_phases, addresses.mailboxes, addresses.kept, tables,
             table_bytes, addresses.state_bytes, addresses.words[False], addresses.words[True], local_bytes,
             addresses.ring(self.target, local_bytes, phases[ends.index(max(ends))]),
         )  # fmt: skip
+        return replace(narrow, wide=widen(narrow, [self.drafts[phase] for phase in phases[:-1]]))
 
     def _phase(
         self,
@@ -115,7 +118,9 @@ class _Scheduler:
             shapes[node] = bytes_of(node, axes), axes
         start = max((round_up(held.offset + held.bytes, ALIGNMENT) for held in self.held.values()), default=self.start)
         steps, buffers = lay_out(accesses, shapes, self.shared, start)
-        return Phase(name, anchor.layer, pins, deal, steps, buffers | self.held, tuple(self.held))
+        phase = Phase(name, anchor.layer, pins, deal, steps, buffers | self.held, tuple(self.held))
+        self.drafts[phase] = Draft(accesses, shapes, prologue)
+        return phase
 
     def _reuses(self) -> dict[Stage, int]:
         """For the first of several stages with one whole operand, such as a router's, the last one's index."""
@@ -178,7 +183,7 @@ class _Scheduler:
         first, accesses, areas = stage.nodes[0], list[Access](), dict[str, int]()
         multiply = self._multiply(stage) if first.op == "dot" else None
         early = [Root(multiply.operand, multiply.operand.axes)] if multiply and not multiply.direct else []
-        prologue = with_stores(early + roots, stage.pins, self.split, self.shared, self.graph.stores)
+        prologue = with_stores(early + roots, stage.pins, self.split, frozenset(self.shared), self.graph.stores)
         recalls = self._recalls(stage, prologue)  # first, while the phase's inputs are still on their way
         accesses += [Access(recall, set(), (recall.node,)) for recall in recalls]
         if multiply:

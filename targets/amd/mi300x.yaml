@@ -18,6 +18,8 @@ panel_columns: 3072
 slot_bytes: 4096
 flight_bytes: 32768
 ring_bytes: 49152
+step_tokens: 8
+wide_ring_bytes: 8192  # the loaders' registers hold the rest
 
 attention_chunk: 64
 attention_splits: 64

@@ -35,6 +35,9 @@ KOG_DEVICE To read_as(const From* from) {
 KOG_DEVICE u32 to_bits(float x) { return read_as<u32>(&x); }
 KOG_DEVICE float from_bits(u32 bits) { return read_as<float>(&bits); }
 
+KOG_DEVICE u32 opaque_uniform(u32 value) { return value; }
+KOG_DEVICE u32 first_lane(u32 value) { return value; }
+
 KOG_DEVICE float div(float a, float b) { return a / b; }
 // Inline and with no branch, so that loops around it need not spill. Within 3e-7; 0 below 2^-126.5.
 KOG_DEVICE float exp2(float x) {
@@ -81,6 +84,7 @@ KOG_DEVICE void store_word(u64* word, u64 value) { *word = value; }
 #else
 KOG_DEVICE void store_word(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
 #endif
+KOG_DEVICE void store_flag(u32* flag, u32 value) { *flag = value; }
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { *counter += amount; }
 
 KOG_DEVICE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }

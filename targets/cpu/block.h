@@ -92,6 +92,12 @@ struct Block {
     segment = (const Segment*)(launch.streams + stream.segments);
   }
 
+  KOG_DEVICE void await_pause() {}
+  KOG_DEVICE void announce_plan(u32) {}
+  KOG_DEVICE void pass_experts() { ++segment; }
+  KOG_DEVICE void end_wide_step() { rewind_stream(stream, false); }
+  KOG_DEVICE void begin_token() {}
+
   KOG_DEVICE bool failed() const { return gave_up; }
   KOG_DEVICE bool wants_stop() const {
     __atomic_thread_fence(__ATOMIC_RELEASE);

@@ -15,6 +15,7 @@ quantised_columns: 64
 panel_columns: 4096
 flight_bytes: 3584
 ring_bytes: 262144
+step_tokens: 48
 
 attention_chunk: 32
 attention_splits: 8

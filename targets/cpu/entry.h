@@ -27,7 +27,7 @@ static void* work(void* argument) {
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
     Block block{run.launches[rank], run.team, STREAMS[index], worker.shared, index};
-    decode(block);
+    if (read_prompt(block)) decode(block);
   }
   run.team.blocks.ring();
   __atomic_sub_fetch(&run.running, 1, __ATOMIC_RELEASE);
@@ -60,7 +60,7 @@ KOG_EXPORT void kog_start(const kog::Launch* launches, int cores, kog::Run** han
   pthread_sigmask(SIG_SETMASK, &all, &before);
   for (auto& worker : run->workers) {
     worker.run = run;
-    worker.shared = (char*)aligned_alloc(128, LOCAL_BYTES);
+    worker.shared = (char*)aligned_alloc(128, SHARED_BYTES);
     if (!worker.shared || pthread_create(&worker.thread, nullptr, work, &worker) != 0) break;
     ++run->started;
   }

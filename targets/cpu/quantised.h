@@ -22,19 +22,25 @@ KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products,
 
 // ---- E4M3. Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
 
+KOG_DEVICE Shorts as_halves(Shorts high_bytes) { return high_bytes >> 1 & short(0xbf80); }
+
 KOG_DEVICE void add_halves(Floats& sum, Shorts high_bytes, const float* x) {
-  const Shorts halves = high_bytes >> 1 & short(0xbf80);
+  const Shorts halves = as_halves(high_bytes);
   sum += load_halves(&halves) * load_floats(x);
   sum += load_halves((const char*)&halves + 16) * load_floats(x + 8);
 }
 
-template <int SCALED>
-__attribute__((noinline)) void stream_quantised(fp8, Strands& strands, float* x, int columns, int rows, float* products, bool add) {
+KOG_DEVICE void match_order(fp8, float* x, int columns) {
   for (float* part = x; part < x + columns; part += 32) {  // even columns, then odd ones
     const Floats a = load_floats(part), b = load_floats(part + 8), c = load_floats(part + 16), d = load_floats(part + 24);
     store_floats(part, evens(a, b) * 256), store_floats(part + 8, evens(c, d) * 256);
     store_floats(part + 16, odds(a, b) * 256), store_floats(part + 24, odds(c, d) * 256);
   }
+}
+
+template <int SCALED>
+__attribute__((noinline)) void stream_quantised(fp8, Strands& strands, float* x, int columns, int rows, float* products, bool add) {
+  match_order(fp8(), x, columns);
   Strands w = strands;
   for (int row = 0; row < rows; row += 4) {
     const char* scales = w.at;

@@ -39,6 +39,7 @@ void warpwide(Warpwide instruction, Registers* registers);
 void barrier(u32 id, u32 threads);  // 0 threads is the whole block
 
 void mbarrier_init(u64* barrier, u32 arrivals);
+void mbarrier_invalidate(u64* barrier);
 void mbarrier_arrive(u64* barrier, u32 expected_bytes);
 bool mbarrier_passed(u64* barrier, u32 parity);
 void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier);

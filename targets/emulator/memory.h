@@ -207,8 +207,14 @@ static SyncWord& mbarrier(u64* barrier) {
 }
 
 void mbarrier_init(u64* barrier, u32 arrivals) {
+  if (sync_word(barrier, 8).arrivals) fail("an mbarrier is initialised again before it is invalidated");
   sync_word(barrier, 8) = {{}, {}, int(arrivals), int(arrivals), 0};
   *barrier = 0;
+}
+
+void mbarrier_invalidate(u64* barrier) {
+  if (mbarrier(barrier).bytes) fail("an mbarrier is invalidated with copies pending");
+  mbarrier(barrier).arrivals = 0;
 }
 
 void mbarrier_arrive(u64* barrier, u32 expected_bytes) {

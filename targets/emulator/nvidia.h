@@ -4,7 +4,7 @@
 namespace kog {
 
 constexpr int POLL_BATCH = 16;
-using emu::copy_bulk, emu::mbarrier_init, emu::mbarrier_passed;
+using emu::copy_bulk, emu::mbarrier_init, emu::mbarrier_invalidate, emu::mbarrier_passed;
 
 inline void sync_warp() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }
 inline void sync_some(u32 threads) { emu::barrier(1, threads); }

@@ -18,6 +18,8 @@ panel_columns: 4096
 slot_bytes: 16384
 flight_bytes: 32768
 ring_bytes: 196608
+step_tokens: 8
+wide_ring_bytes: 65536
 
 attention_chunk: 64
 attention_splits: 64

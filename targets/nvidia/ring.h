@@ -2,7 +2,6 @@
 // so memory keeps streaming through hand-offs, attention and sampling.
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-constexpr int FLIGHT_SLOTS = FLIGHT_BYTES < SLOT_BYTES ? 1 : FLIGHT_BYTES < RING_BYTES ? FLIGHT_BYTES / SLOT_BYTES : SLOTS;
 static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
 
 struct RingState {
@@ -14,31 +13,36 @@ struct RingState {
     finished = 0;
     fence_copies();
   }
+  KOG_DEVICE void retire() {
+    for (int slot = 0; slot < SLOTS; ++slot) mbarrier_invalidate(full + slot), mbarrier_invalidate(empty + slot);
+  }
 };
 
 // A slot, and the parity of the lap. Parity is never reset, so it runs on through every phase and token.
 struct Slot {
   u32 index = 0, lap = 0;
-  KOG_DEVICE void next() {
-    if (++index == SLOTS) index = 0, lap ^= 1;
+  KOG_DEVICE void next(u32 slots) {
+    if (++index == slots) index = 0, lap ^= 1;
   }
 };
 
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   if (thread_index() != THREADS) return;
+  const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;
   int flying = 0;
   const auto land_oldest = [&] {
     // A block that has given up must still outlive its copies, so this wait has a bound of its own.
     for (const u64 start = ticks(); !mbarrier_passed(state.full + oldest.index, oldest.lap); relax())
       if (ticks() - start > TIMEOUT_SECONDS * TICKS_PER_SECOND) break;
-    oldest.next(), --flying;
+    oldest.next(slots), --flying;
   };
   cursor.advance(0);
   // Consumers' waits are all bounded, and they set `finished` as they leave.
-  for (bool finished = false; !finished; filling.next()) {
+  for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
-    if (flying == FLIGHT_SLOTS) land_oldest();
+    if (flying == flight_slots) land_oldest();
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
     if (finished) break;
     u32 copied = 0;
@@ -61,6 +65,9 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   while (flying > 0) land_oldest();
 }
 
+// Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
+KOG_DEVICE void leave_ring() { fence_copies(), sync_warp(); }
+
 // Every consumer warp passes every slot, whether or not it reads any of it. Each lane follows one slot from lap to lap,
 // so a move costs the same however many slots it passes.
 struct Ring : RingPosition {
@@ -70,14 +77,16 @@ struct Ring : RingPosition {
   int start;  // of this lane's slot, from the warp's position
   u32 lap = 0, landed = 0;
 
-  KOG_DEVICE Ring(RingState& state, const char* data_)
-      : RingPosition{data_}, full(state.full + thread_index() % WARP_LANES % SLOTS), start(thread_index() % WARP_LANES % SLOTS * SLOT_BYTES) {}
+  KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
+      : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
+
+  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
     offset += bytes, start -= bytes;
-    offset = RING_BYTES >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - RING_BYTES) : offset % RING_BYTES;
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif
@@ -86,8 +95,8 @@ struct Ring : RingPosition {
       // An arrival before the slot has landed could count towards the lap before.
       const bool passed = landed && start <= -SLOT_BYTES;
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < SLOTS) mbarrier_arrive(full + SLOTS);
-      if (passed) start += RING_BYTES, lap ^= 1, landed = 0;
+      if (passed && thread_index() % WARP_LANES < size / SLOT_BYTES) mbarrier_arrive(full + SLOTS);
+      if (passed) start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }

@@ -24,7 +24,10 @@ KOG_DEVICE void test_copies(const Probe& p) {
   wait_for([&] { return mbarrier_passed(empty, 0); });
   sync_warp();
   p.report(Check::mbarrier, 2, u32(mbarrier_passed(empty, 0)));
-  p.report(Check::mbarrier, 3, u32(mbarrier_passed(empty, 1)));
+  sync_some(THREADS);
+  if (p.thread == 0) mbarrier_invalidate(empty), mbarrier_init(empty, 1);  // as between a kernel's two stages
+  sync_some(THREADS);
+  p.report(Check::mbarrier, 3, u32(mbarrier_passed(empty, 1)) + 2 * u32(mbarrier_passed(empty, 0)));
 }
 
 // As the ring uses barriers: copies land before their bytes are announced, an arrival announces none, and lanes

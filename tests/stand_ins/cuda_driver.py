@@ -172,6 +172,11 @@ class CudaDriver(Driver):
         self.enqueue(stream, address, size, lambda: ctypes.memmove(address, host, size))
 
     @exported("pppp")
+    def cuMemcpyDtoDAsync(self, to, source, size, stream):
+        self.enqueue(stream, source, size, lambda: None)
+        self.enqueue(stream, to, size, lambda: ctypes.memmove(to, source, size))
+
+    @exported("pppp")
     def cuMemcpyDtoHAsync(self, host, address, size, stream):
         self.enqueue(stream, address, size, lambda: ctypes.memmove(host, address, size))
 

@@ -150,6 +150,11 @@ class HipRuntime(Driver):
         self.enqueue(stream, address, size, lambda: ctypes.memmove(address, host, size))
 
     @exported("pppp")
+    def hipMemcpyDtoDAsync(self, to, source, size, stream):
+        self.enqueue(stream, source, size, lambda: None)
+        self.enqueue(stream, to, size, lambda: ctypes.memmove(to, source, size))
+
+    @exported("pppp")
     def hipMemcpyDtoHAsync(self, host, address, size, stream):
         self.enqueue(stream, address, size, lambda: ctypes.memmove(host, address, size))
 

@@ -1,0 +1,147 @@
+"""The sequences whose state a backend keeps, so that a prompt that extends one computes only its new tokens.
+
+A cache that holds the whole context can go back to any token. A window can until it wraps, and an array never can, so
+those are *volatile*: a sequence goes on from its very end, or from a snapshot of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kogc.errors import KogcError
+from kogc.manifest import Manifest, Region
+from kogc.runtime.device import Memory
+
+MOST_SEQUENCES = 4
+_SNAPSHOTS = 2  # the last prompt's may have been an aside, after which the conversation goes on from the one before
+_TEMPLATE_TAIL = 16  # a chat template may rewrite so many of a prompt's last tokens when it adds the next turn
+_UNKNOWN = 2**63
+Tokens = NDArray[np.int32]
+Addresses = list[int]  # one in each rank
+
+
+@dataclass(eq=False)
+class Held:
+    """One sequence's state."""
+
+    state: Addresses
+    tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # that its caches are known to hold
+    reach: int = 0  # the most tokens that it may have been given
+    prompt_length: int = 0
+    worth: int = 0
+    snapshots: dict[int, Addresses] = field(default_factory=dict)  # by their tokens, the oldest first
+    spare_snapshots: list[Addresses] = field(default_factory=list)
+
+    def cut(self, length: int) -> None:
+        self.tokens = self.tokens[:length]
+        self.spare_snapshots += [self.snapshots.pop(each) for each in list(self.snapshots) if each > length]
+
+
+class Sequences:
+    def __init__(self, ranks: Sequence[Memory], manifest: Manifest, spare_bytes: int) -> None:
+        """Each rank may use `spare_bytes` beyond the first sequence's state."""
+        self._ranks, self._state_bytes, self._spare_bytes = ranks, manifest.sizes.state, spare_bytes
+        self._reuses, regions = manifest.regions is not None, manifest.regions or ()
+        self._lasting = [region for region in regions if region.tokens >= manifest.context]
+        self._volatile = [region for region in regions if region.tokens < manifest.context]
+        self._unwrapped = min((region.tokens for region in self._volatile), default=manifest.context)
+        *self._packed, self._snapshot_bytes = accumulate((region.bytes for region in self._volatile), initial=0)
+        self._held, self._clock = [Held([memory.zeros(self._state_bytes) for memory in ranks])], 0
+
+    def fresh(self) -> Held:
+        """A state to compute in, which is worth nothing afterwards."""
+        held = self._victim()
+        held.cut(0)
+        held.reach = held.prompt_length = held.worth = 0
+        return held
+
+    def resume(self, prompt: Tokens, new_tokens: int) -> Held:
+        """A state whose `tokens` are as much of the prompt as can be reused. The prompt's last token is always left."""
+        options = [(*self._resumable(held, prompt), held) for held in self._held]
+        length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))
+        goes_on = length and length >= source.prompt_length - _TEMPLATE_TAIL
+        held = source if goes_on else self._victim()
+        held.cut(length if held is source else 0)
+        held.reach = _UNKNOWN  # so that an interrupted copy leaves nothing to trust but snapshots
+        if held is not source:
+            self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._lasting])
+        if snapshot:
+            spans = zip(self._volatile, self._packed, strict=True)
+            self._copy(held.state, snapshot, [(r.offset, at, _used(r, length)) for r, at in spans])
+        elif held is not source:
+            self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._volatile])
+        held.tokens, held.worth = prompt[:length], self._clock + length
+        held.prompt_length, held.reach = len(prompt), len(prompt) + max(new_tokens - 1, 0)
+        return held
+
+    def wants_snapshot(self, held: Held, prompt_length: int, new_tokens: int) -> bool:
+        """Before the prompt's last token, which lets the same prompt be asked again."""
+        fed = prompt_length - 1
+        return self._reuses and fed > 0 and fed + new_tokens > self._unwrapped and fed not in held.snapshots
+
+    def take_snapshot(self, held: Held, tokens: Tokens) -> None:
+        """The state has been given exactly these."""
+        held.tokens, held.worth = tokens, self._clock + len(tokens)
+        snapshot = held.spare_snapshots.pop() if held.spare_snapshots else None
+        if snapshot is None and len(held.snapshots) < _SNAPSHOTS:
+            snapshot = self._allocate(self._snapshot_bytes)
+        if snapshot is None and held.snapshots:
+            snapshot = held.snapshots.pop(next(iter(held.snapshots)))
+        if snapshot is not None:
+            spans = zip(self._volatile, self._packed, strict=True)
+            self._copy(snapshot, held.state, [(at, r.offset, _used(r, len(tokens))) for r, at in spans])
+            held.snapshots[len(tokens)] = snapshot
+
+    def finish(self, held: Held, tokens: Tokens) -> None:
+        """The state has been given exactly these."""
+        if self._reuses:
+            held.tokens, held.reach, held.worth = tokens, len(tokens), self._clock + len(tokens)
+
+    def _resumable(self, held: Held, prompt: Tokens) -> tuple[int, Addresses | None]:
+        """How many of the prompt's tokens it can give, and from which snapshot, if any."""
+        most = min(len(held.tokens), len(prompt) - 1)
+        common = int(next(iter(np.flatnonzero(held.tokens[:most] != prompt[:most])), most))
+        if not self._volatile or held.reach <= max(self._unwrapped, common):
+            return common, None
+        usable = (length for length in held.snapshots if length <= max(self._unwrapped, common))
+        best = max(usable, default=0)
+        return min(best, common), held.snapshots.get(best)
+
+    def _victim(self) -> Held:
+        """The least worth keeping. Worth is length, on a clock that evictions advance, so long ones go only with age."""
+        least = min(self._held, key=lambda held: (len(held.tokens) > 0, held.worth))
+        if len(least.tokens) and len(self._held) < MOST_SEQUENCES and (state := self._allocate(self._state_bytes)):
+            self._held.append(least := Held(state))
+        self._clock = max(self._clock, least.worth)
+        return least
+
+    def _allocate(self, size: int) -> Addresses | None:
+        if size > self._spare_bytes:
+            return None
+        addresses = list[int]()
+        with contextlib.suppress(KogcError):
+            addresses.extend(memory.zeros(size) for memory in self._ranks)
+            self._spare_bytes -= size
+            return addresses
+        for memory, address in zip(self._ranks, addresses, strict=False):
+            memory.free(address)
+        self._spare_bytes = size - 1  # others are using the memory
+        return None
+
+    def _copy(self, to: Addresses, source: Addresses, spans: Sequence[tuple[int, int, int]]) -> None:
+        if spans := [span for span in spans if span[2]]:
+            for memory, *addresses in zip(self._ranks, to, source, strict=True):
+                memory.copy(addresses[0], addresses[1], spans)
+
+
+def _used(region: Region, tokens: int) -> int:
+    """The bytes of a region that so many tokens have written."""
+    if not region.tokens:
+        return region.bytes * (tokens > 0)
+    return min(region.bytes, -(-tokens // region.round_tokens) * region.round_bytes)
