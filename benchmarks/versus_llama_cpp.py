@@ -1,4 +1,4 @@
-"""Decoding on the CPU: kogc beside llama.cpp, both on 16-bit weights. `make bench` runs it.
+"""Decoding and prompts on the CPU: kogc beside llama.cpp, both on 16-bit weights. `make bench` runs it.
 
 The two engines and the bandwidth probe take turns, and each ratio is the median of its rounds' ratios, because a
 shared machine's speed drifts. First kogc is checked against its reference, and llama.cpp against kogc's greedy
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -18,8 +19,9 @@ from tokenizers import Tokenizer
 
 import kogc
 from kogc.bandwidth import BandwidthProbe
-from kogc.bench import cache_bytes_per_token, decode_speed
+from kogc.bench import cache_bytes_per_token, decode_speed, first_token_seconds, prompt_speed
 from kogc.check import TOLERANCES, compare, sample_tokens
+from kogc.engine import Engine
 from kogc.loader import Options, open_engine
 from kogc.model import resolve
 
@@ -31,9 +33,35 @@ CASES = [
 ]
 TEXT = "The three longest rivers in Europe, and the countries that they flow through, are"
 AGREEMENT = 0.9  # of greedy tokens; rounding may turn a near tie
+PROMPT_TOKENS, FOLLOW_UP_TOKENS = 512, 20
 
 
-def measure(name: str, context: int, threads: int, tokens: int, rounds: int, probe: BandwidthProbe) -> str:
+def prompt_row(engine: Engine, peer: LlamaCpp, rounds: int) -> str:
+    """Each round has a new prompt, which both read up to its last token's logits."""
+    runs = []
+    for seed in range(1, rounds + 1):
+        start = time.perf_counter()
+        peer.start(sample_tokens(PROMPT_TOKENS, engine.vocab, seed))
+        theirs = PROMPT_TOKENS / (time.perf_counter() - start)
+        runs.append((prompt_speed(engine, PROMPT_TOKENS, seed), theirs))
+    ours, theirs = map(statistics.median, zip(*runs, strict=True))
+    return f"{PROMPT_TOKENS} | {ours:.0f} | {theirs:.0f} | {statistics.median(a / b for a, b in runs):.2f}x"
+
+
+def follow_up_row(engine: Engine, context: int, rounds: int) -> str:
+    """A short side request comes between a conversation and its next turn."""
+    runs = []
+    for seed in range(1, rounds + 1):
+        ids = sample_tokens(context + FOLLOW_UP_TOKENS, engine.vocab, seed)
+        first = first_token_seconds(engine, ids[:context])
+        first_token_seconds(engine, sample_tokens(FOLLOW_UP_TOKENS, engine.vocab, rounds + seed))
+        runs.append((first, first_token_seconds(engine, ids)))
+    first, later = map(statistics.median, zip(*runs, strict=True))
+    return f"{context:,} | {first:.2f} | {later:.3f} | {statistics.median(a / b for a, b in runs):.0f}x"
+
+
+def measure(name: str, context: int, threads: int, tokens: int, rounds: int, probe: BandwidthProbe) -> tuple[str, str]:
+    """A row on decoding, and one on a prompt or, with a long context, on a follow-up."""
     model = resolve(name)
     engine, manifest = open_engine(model, Options("cpu", blocks=threads))
     assert manifest and model.repository
@@ -56,12 +84,13 @@ def measure(name: str, context: int, threads: int, tokens: int, rounds: int, pro
             runs = [
                 (decode_speed(engine, context, tokens), probe.measure(), peer.decode_speed(ids)) for _ in range(rounds)
             ]
+            reading = prompt_row(engine, peer, rounds) if context == 1 else follow_up_row(engine, context, rounds)
     per_token = manifest.weight_bytes_per_token + cache_bytes_per_token(manifest, context, tokens)
     ours, bandwidth, theirs = map(statistics.median, zip(*runs, strict=True))
     ratio = statistics.median(a / b for a, _, b in runs)
     share = statistics.median(a * per_token / b for a, b, _ in runs)
     cells = f"{context:,} | {ours:.1f} | {theirs:.1f} | {ratio:.2f}x | {bandwidth / 1e9:.1f} | {share:.0%}"
-    return f"| {name.rpartition('/')[2]} | {cells} |"
+    return f"| {name.rpartition('/')[2]} | {cells} |", f"| {name.rpartition('/')[2]} | {reading} |"
 
 
 @click.command(help=__doc__)
@@ -75,8 +104,14 @@ def main(threads: int, tokens: int, rounds: int, only: str) -> None:
     probe = BandwidthProbe(threads)
     click.echo("| model | context | kogc, tokens/s | llama.cpp, tokens/s | ratio | read GB/s | kogc's share |")
     click.echo("|---|---|---|---|---|---|---|")
+    prompts = ["", "| model | prompt | kogc, tokens/s | llama.cpp, tokens/s | ratio |", "|---|---|---|---|---|"]
+    follow_ups = ["", "| model | conversation | its first token, s | the follow-up's, s | ratio |", prompts[2]]
     for name, context in cases:
-        click.echo(measure(name, context, threads, tokens, rounds if context == 1 else min(rounds, 3), probe))
+        decoding, reading = measure(name, context, threads, tokens, rounds if context == 1 else min(rounds, 3), probe)
+        click.echo(decoding)
+        (prompts if context == 1 else follow_ups).append(reading)
+    for table in (prompts, follow_ups):
+        click.echo("".join(f"{line}\n" for line in table if table[3:]), nl=False)
 
 
 if __name__ == "__main__":

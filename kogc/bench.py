@@ -1,8 +1,10 @@
-"""Times decoding through the public interface."""
+"""Times prompts and decoding through the public interface."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Sequence
 
 from kogc.check import sample_tokens
 from kogc.engine import Engine
@@ -21,6 +23,19 @@ def decode_speed(engine: Engine, prompt_tokens: int, tokens: int) -> float:
     start = time.perf_counter()
     arrivals = [time.perf_counter() for _ in stream]  # the stream's end frees memory, which is no part of a token
     return len(arrivals) / (arrivals[-1] - start)
+
+
+def first_token_seconds(engine: Engine, prompt: Sequence[int]) -> float:
+    start = time.perf_counter()
+    with contextlib.closing(engine.generate(prompt, 1)) as stream:
+        next(stream)
+        return time.perf_counter() - start
+
+
+def prompt_speed(engine: Engine, prompt_tokens: int, seed: int) -> float:
+    """Tokens a second, up to the first new one. Each seed's prompt is another, so that next to none is reused."""
+    seconds = first_token_seconds(engine, sample_tokens(prompt_tokens, engine.vocab, seed))
+    return (prompt_tokens - engine.reused_tokens) / seconds
 
 
 def cache_bytes_per_token(manifest: Manifest, prompt_tokens: int, tokens: int) -> int:

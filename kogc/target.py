@@ -47,6 +47,7 @@ class Costs:
     fp8_instructions: float
     mxfp4_instructions: float
     int4_instructions: float
+    wide_instructions: float = 0.25
 
 
 @dataclass(frozen=True)

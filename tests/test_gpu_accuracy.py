@@ -80,10 +80,12 @@ def test_real_widths(model, target, tmp_path):
     cut = CUTS.get(model, "layers: 1")
     (spec := tmp_path / "cut.yaml").write_text(f"extends: {model}\nparams: {{vocab: 1000, {cut}}}\n")
     with kogc.load(spec, "random", "reference") as reference:
-        expected = reference.logits(tokens := [7, 900])
+        expected = reference.logits(tokens := [7, 900] + [31] * ("v4" not in model))
     blocks = 32 if "v4" in model and target == "mi300x" else 16  # with fewer, a block's rows overflow its 64 KB
     with kogc.load(spec, "random", target, emulate=True, blocks=blocks if load_spec(spec).tp > 1 else None) as engine:
-        assert_close(engine.logits(tokens), expected, TOLERANCES["gpu"])
+        assert_close(found := engine.logits(tokens), expected, TOLERANCES["gpu"])
+        if engine._backend.manifest.step_tokens > 1:
+            assert np.array_equal(engine.logits(tokens, 2), found[2:])
 
 
 @pytest.mark.full
@@ -106,6 +108,7 @@ def test_random_specs(target, count):
                 tokens = np.random.default_rng(0).integers(reference.vocab, size=11)
                 expected = reference.logits(tokens)
             with kogc.load(spec, "random", chip, context=128, emulate=True, blocks=grid[0], tp=grid[1]) as engine:
-                assert_close(engine.logits(tokens), expected, TOLERANCES["gpu"])
+                assert_close(found := engine.logits(tokens), expected, TOLERANCES["gpu"])
+                assert np.array_equal(engine.logits(tokens, 10), found[10:])
 
     check()

@@ -34,6 +34,7 @@ def test_kernels_agree_with_the_reference(number):
             with kogc.load(spec, "random", target, context=128, blocks=blocks) as engine:
                 found = engine.logits(tokens)
                 assert_close(found, expected, TOLERANCES["cpu"])
+                assert np.array_equal(engine.logits(tokens, len(tokens) - 2), found[-2:])
                 assert next(engine.generate(tokens)) == found[-1].argmax()
 
     check()
@@ -53,6 +54,7 @@ def test_ranks_agree_with_the_reference(number):
             with kogc.load(spec, "random", "cpu", tp, context=128, blocks=blocks) as engine:
                 found = engine.logits(tokens)
                 assert_close(found, expected, TOLERANCES["cpu"])
+                assert np.array_equal(engine.logits(tokens, len(tokens) - 2), found[-2:])
                 assert next(engine.generate(tokens)) == found[-1].argmax()
 
     check()

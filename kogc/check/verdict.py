@@ -60,5 +60,5 @@ def read_golden(path: Path) -> tuple[list[int], NDArray[np.float32]]:
     return tokens.tolist(), logits
 
 
-def sample_tokens(count: int, vocab: int) -> list[int]:
-    return [int(token) for token in np.random.default_rng(0).integers(vocab, size=count)]
+def sample_tokens(count: int, vocab: int, seed: int = 0) -> list[int]:
+    return [int(token) for token in np.random.default_rng(seed).integers(vocab, size=count)]

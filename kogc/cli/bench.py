@@ -38,7 +38,7 @@ def bench(
 ) -> None:
     """Measure MODEL's decoding speed, and the share of memory bandwidth that it reaches."""
     from kogc.bandwidth import BandwidthProbe
-    from kogc.bench import cache_bytes_per_token, decode_speed
+    from kogc.bench import cache_bytes_per_token, decode_speed, prompt_speed
     from kogc.model import resolve
     from kogc.trace import check_writable, read_trace
 
@@ -54,6 +54,7 @@ def bench(
         except KogcError as error:  # a `compile` folder runs where there is no compiler
             probe = None
             click.echo(f"bandwidth is not measured: {error}", err=True)
+        reading = [prompt_speed(engine, prompt_tokens, 1 + run) for run in range(runs * (prompt_tokens > 1))]
         # In turn, so that a busy neighbour slows both alike.
         pairs = [(decode_speed(engine, prompt_tokens, tokens), probe.measure() if probe else 0) for _ in range(runs)]
         trace = read_trace(engine, prompt_tokens, tokens, options["emulate"]) if trace_file else None
@@ -70,6 +71,7 @@ def bench(
         "method": method,
         "traced": bool(trace),
         "tokens_per_s": speed,
+        "prompt_tokens_per_s": statistics.median(reading) if reading else None,
         "bytes_per_token": per_token,
         "weight_bytes_per_token": manifest.weight_bytes_per_token,
         "cache_bytes_per_token": cache,
@@ -88,6 +90,8 @@ def bench(
     click.echo(
         f"{per_token / 1e6:,.1f} MB a token ({cache / 1e6:,.1f} MB of it cache): {speed * per_token / 1e9:,.1f} GB/s"
     )
+    if reading:
+        click.echo(f"a prompt of {prompt_tokens:,} tokens is read at {result['prompt_tokens_per_s']:,.1f} tokens/s")
     if options["emulate"]:
         click.echo("this is the emulator's speed, which says nothing of the GPU's")
     if bandwidth:

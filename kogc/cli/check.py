@@ -111,9 +111,15 @@ def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[
     with engine, working("running the kernel"):
         ids = ids if golden else sample_tokens(min(tokens, engine.context), engine.vocab)
         found = engine.logits(ids)
+        prompted = engine.logits(ids, len(ids) - 1) if manifest and manifest.step_tokens > 1 else found[-1:]
     tolerance = TOLERANCES["reference" if manifest is None else "cpu" if manifest.target.vendor == "cpu" else "gpu"]
     expected = _reference_logits(model, ids) if saved is None else saved
     report = _Report(engine.target, str(golden or "the reference"), compare(found, expected, tolerance))
+    if report.verdict.passed and not (wide := compare(prompted, found[-1:], tolerance)).passed:
+        note = "one token a step is right, but wide steps leave other caches; `step_tokens: 1` in a hardware YAML avoids them"
+        return _Report(
+            engine.target, "its own narrow steps", dataclasses.replace(wide, worst_position=len(ids) - 1), note=note
+        )
     if report.verdict.passed:
         return report
 

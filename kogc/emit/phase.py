@@ -152,7 +152,9 @@ class PhaseWriter(SmallSteps, CacheSteps):
 
     def _multiply(self, step: Multiply) -> list[str]:
         fill, areas = self._fill(step), f"{self.symbols.local('operand')}, {self.symbols.local('products')}"
-        head = f"matvec<{layout_type(step)}>(b, {row_count(step.dots)}, {areas}, [&](u32 first, u32 count, auto operand)"
+        head = (
+            f"matvec<{layout_type(step)}>(b, {row_count(step.dots)}, {areas}, [&](u32 first, u32 count, auto operand)"
+        )
         return braces(head, fill, "});")
 
     def _fill(self, step: Multiply) -> list[str]:

@@ -18,8 +18,12 @@ def emit_wide_vote(phase: Phase) -> str:
     """An expression: whether the step's barrier says to stop."""
     (step,) = phase.steps
     assert isinstance(step, Choose)
-    words = [f"b.launch.mail + {box.offset}" for box in (step.select, step.vote)] + [str(box.offset) for box in step.across]
-    return f"Sampler{{b, nullptr, {{}}, b.local<u32>({phase.locals['tally'].offset}), {', '.join(words)}}}.settle(0).stop"
+    words = [f"b.launch.mail + {box.offset}" for box in (step.select, step.vote)] + [
+        str(box.offset) for box in step.across
+    ]
+    return (
+        f"Sampler{{b, nullptr, {{}}, b.local<u32>({phase.locals['tally'].offset}), {', '.join(words)}}}.settle(0).stop"
+    )
 
 
 class _PartWriter(PhaseWriter):

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kogc.errors import KogcError
+from kogc.explain.prompt import prompt_us
 from kogc.explain.simulate import ACTIVITIES, Token, simulate
 from kogc.explain.work import is_needless, polled_words, streamed_bytes, task_rows
 from kogc.model import Model
@@ -69,7 +70,7 @@ def account_for(
     memory = {
         "weights": plan_streams(schedule).map.bytes + schedule.table_bytes,
         "state": schedule.state_bytes,
-        "mailboxes": WORD_BYTES * (schedule.mailbox_words + schedule.inbox_words),
+        "mailboxes": WORD_BYTES * (schedule.mailbox_words + schedule.inbox_words) * schedule.step_tokens,
     }
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
     bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)
@@ -95,6 +96,10 @@ def account_for(
         "bandwidth_method": "measured" if measure else "assumed",
         "ceiling_tokens_per_s": bandwidth / max(per_token, 1),
         "predicted_tokens_per_s": sorted(1e6 / token.time for token in (loaded, idle)),
+        "step_tokens": schedule.step_tokens,
+        "predicted_first_token_s": sorted(
+            (prompt_us(schedule, load, tokens) + token.time) / 1e6 for load, token in ((IDLE, idle), (LOADED, loaded))
+        ),
         "predicted_us": {activity: [idle.total(activity), loaded.total(activity)] for activity in ACTIVITIES},
     }
     return Account(schedule, lines, idle, loaded, facts)

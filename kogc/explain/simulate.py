@@ -7,7 +7,7 @@ A value arrives one latency after its last owner has published it. All ranks are
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -67,7 +67,7 @@ class Token:
 
 def simulate(schedule: Schedule, load: float, tokens: int, watched: Sequence[int] = ()) -> Token:
     """With so many tokens in the caches. The watched blocks leave spans."""
-    player = _Player(schedule, Pace(schedule.target, load), tokens, watched)
+    player = Player(schedule, Pace(schedule.target, load), tokens, watched)
     player.play()  # the first token starts with empty rings
     return player.play()
 
@@ -83,7 +83,7 @@ def _rounds(deal: Deal) -> list[list[Task]]:
     return rounds
 
 
-class _Player:
+class Player:
     def __init__(self, schedule: Schedule, pace: Pace, tokens: int, watched: Sequence[int]) -> None:
         self.schedule, self.target, self.pace, self.tokens, self.watched = (
             schedule,
@@ -105,7 +105,7 @@ class _Player:
                 if step.route:
                     self.routes.setdefault(step.route, self.length)
                 self.length = self.length + sum(
-                    self._product(phase, step, i)[0] for i in range(len(_rounds(phase.deal)))
+                    self.product(phase, step, i)[0] for i in range(len(_rounds(phase.deal)))
                 )
         self.share = np.minimum(pace.bandwidth * self.length / max(self.length.sum(), 1), pace.block_bandwidth)
         self.token, self.unknown = Token(), list[tuple[Node, Times]]()
@@ -116,6 +116,7 @@ class _Player:
         self.cache_bytes = 0
         for phase in self.schedule.phases:
             self.token.phases.append({})
+            self._repeats = 1
             self._spend("maths", self.pace.costs.phase_us)
             for turn, tasks in enumerate(_rounds(phase.deal)):
                 self._tasks(phase, turn, tasks)
@@ -123,12 +124,20 @@ class _Player:
         self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
         return self.token
 
+    def repeats(self, phase: Phase, step: Step) -> int:
+        """How often a task takes a step, but for its waiting and its streaming."""
+        return 1
+
+    def per_block(self, phase: Phase, turn: int, value: Callable[[Task], float]) -> Times:
+        tasks = _rounds(phase.deal)[turn]
+        return self._per_block(tasks, [value(task) for task in tasks])
+
     def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
         spread = np.zeros(self.target.blocks)
         spread[[task.block for task in tasks]] = values
         return spread
 
-    def _product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
+    def product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
         if (key := (phase.deal, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
             rows = [task_rows(step, task) for task in _rounds(phase.deal)[turn]]
@@ -147,6 +156,7 @@ class _Player:
         for step in (*phase.steps, Sync()):
             if isinstance(step, Append) and is_needless(step.node, self.tokens):
                 break
+            self._repeats = self.repeats(phase, step)
             if words := polled_words(self.schedule, phase, step, self.tokens) * (not isinstance(step, Choose)):
                 early = isinstance(step, ReceiveRows) and any(isinstance(each, Multiply) for each in phase.steps)
                 self._receive(awaited(step), busy, began if early else None)
@@ -183,7 +193,7 @@ class _Player:
                 self.unknown.pop([each for each, _ in self.unknown].index(route))
             case Multiply():
                 self._spend("maths", busy * len(step.layout.panels()) * costs.sync_us)
-                self._multiply(*self._product(phase, step, turn))
+                self._multiply(*self.product(phase, step, turn))
             case Attention():
                 self._attend(step, _rounds(phase.deal)[turn])
             case Choose():
@@ -218,6 +228,7 @@ class _Player:
 
     def _spend(self, activity: Activity, time: Times | float, rate: Times | None = None) -> None:
         """Consumers do something, while producers fill the ring. A CPU prefetches only while it waits or multiplies."""
+        time = time * (self._repeats if activity in ("maths", "polling", "attention") else 1)
         start, self.clock, before = self.clock, self.clock + time, self.fetched
         if self.pace.on_gpu or activity not in ("maths", "attention"):
             rate, begins = self.share if rate is None else rate, np.maximum(start, self.resumes)

@@ -65,6 +65,10 @@ def summary(account: Account) -> list[tuple[str, str]]:
         waits += f"{facts['delayed_collectives_per_token']} delayed collectives"
     bandwidth = f"the {facts['bandwidth_method']} {sizes['bandwidth_bytes_per_s']}/s"
     predicted = f"{speed_text(low)} to {speed_text(high)} tokens/s after {facts['prompt_tokens']:,} tokens"
+    soonest, latest = (
+        f"{seconds:,.3g}" if seconds < 100 else f"{seconds:,.0f}" for seconds in facts["predicted_first_token_s"]
+    )
+    prompt = f"{facts['step_tokens']} token{'s' * (facts['step_tokens'] > 1)} a step; predicted first token after {soonest} to {latest} s"
     return [
         ("model", f"{facts['parameters']:,} parameters, of which a token reads {sizes['weight_bytes_per_token']}"),
         (
@@ -75,6 +79,7 @@ def summary(account: Account) -> list[tuple[str, str]]:
         ("memory", f"{parts} in each rank; {room}"),
         ("ceiling", f"{speed_text(facts['ceiling_tokens_per_s'])} tokens/s at {bandwidth}"),
         ("predicted", f"{predicted}, from loaded to idle latencies; not a measurement"),
+        ("prompt", prompt),
     ]
 
 

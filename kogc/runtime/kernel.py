@@ -127,7 +127,7 @@ class _Run:
         if not logits and sequences.wants_snapshot(self._held, len(self._prompt), request.new_tokens):
             first = len(self._prompt) - 1
         self._pause = first or None  # the tokens after which the launch that is running ends, unless it is the last
-        self._lock = threading.RLock()
+        self._lock, self._stopping = threading.RLock(), False  # a waiting thread may take the lock again at once
         self._addresses: list[dict[str, int]] = [{} for _ in ranks]
         self._host: list[dict[str, NDArray[Any]]] = [
             {"stop": np.zeros(1, np.uint32), "faults": np.zeros(backend.manifest.target.blocks, FAULT)} for _ in ranks
@@ -199,20 +199,21 @@ class _Run:
                     break
                 try:
                     ended = self._backend.device.wait(slot)
-                    if ended and self._pause and not self._faults()["step"].any():
+                    if ended and self._pause and not self._stopping and not self._faults()["step"].any():
                         self._backend.device.join()
                         ended = False
                         self._go_on()
                 except KogcError:  # one rank has failed, and the others are waiting for it
                     self._end(HOST_ABORT)
                     raise
-                if ended:
+                if ended or self._stopping:
                     self._end(HOST_STOP)
         if (faults := self._faults())["step"].any():
             raise time_out(self._backend.manifest, faults)
         return None
 
     def stop(self) -> bool:
+        self._stopping = True
         with self._lock:
             if self in _running:
                 self._end(HOST_STOP)

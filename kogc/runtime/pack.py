@@ -27,7 +27,14 @@ _MOST_THREADS = 16
 
 def pack(manifest: Manifest, checkpoint: Checkpoint, streams: Places, tables: Places, progress: Progress) -> None:
     """Each rank has its own streams. The tables are the same for all."""
-    mapped = map_streams(manifest.target, manifest.deals, manifest.products, manifest.prompt_products, manifest.wide_products, manifest.step_tokens)
+    mapped = map_streams(
+        manifest.target,
+        manifest.deals,
+        manifest.products,
+        manifest.prompt_products,
+        manifest.wide_products,
+        manifest.step_tokens,
+    )
     if mapped.bytes != manifest.sizes.streams:
         raise KogcError("the manifest is damaged (its sizes disagree); compile the folder again")
     if mapped.segments:

@@ -300,9 +300,13 @@ class WidePhase:
     plan: Plan | None = None  # that its matrices follow; with no matrices, that it makes
     partials: Local | None = None  # the shared Multiply's work area
 
+    @property
+    def parts(self) -> tuple[Phase, ...]:
+        return (self.first, self.rest) if self.rest else (self.first,)
+
     def buffers(self) -> list[Local]:
-        rest = self.rest.locals.values() if self.rest else ()
-        return [*self.first.locals.values(), *rest, *filter(None, [self.partials, self.plan and self.plan.local])]
+        own = (local for part in self.parts for local in part.locals.values())
+        return [*own, *filter(None, [self.partials, self.plan and self.plan.local])]
 
 
 @dataclass(frozen=True, eq=False)

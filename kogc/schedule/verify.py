@@ -37,6 +37,7 @@ from kogc.schedule.ir import (
     published,
 )  # fmt: skip
 from kogc.schedule.verify_shared import check_shared_memory
+from kogc.schedule.verify_wide import check_wide
 
 Blocks = NDArray[np.intp]
 
@@ -48,6 +49,7 @@ def verify(schedule: Schedule) -> None:
     _check_state(schedule)
     _check_routes(schedule)
     check_shared_memory(schedule)
+    check_wide(schedule)
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,7 @@ from kogc.schedule.ir import (
 )  # fmt: skip
 
 
-def _overlap(a: Local, b: Local) -> bool:
+def overlap(a: Local, b: Local) -> bool:
     return a.offset < b.offset + b.bytes and b.offset < a.offset + a.bytes
 
 
@@ -62,16 +62,16 @@ def check_shared_memory(schedule: Schedule) -> None:
                     raise ScheduleFault(f"`{phase.title}` reads its block's `{name}` {cause}")
                 in_use.append(held[key])
             places = {key: schedule.kept[key[0]] if key[1] else phase.locals[key[0]] for key in writes}  # type: ignore[index]
-            if any(_overlap(*pair) for pair in combinations(places.values(), 2)):
+            if any(overlap(*pair) for pair in combinations(places.values(), 2)):
                 raise ScheduleFault(f"early buffer reuse: two buffers of one step of `{phase.title}` overlap")
             for key, local in places.items():
                 if local.offset + local.bytes > schedule.local_bytes:
                     raise ScheduleFault(f"a buffer of `{phase.title}` lies outside shared memory")
-                if any(_overlap(local, other) for other in in_use):
+                if any(overlap(local, other) for other in in_use):
                     raise ScheduleFault(
                         f"early buffer reuse: `{phase.title}` writes shared memory that is still in use"
                     )
-                held = {other: place for other, place in held.items() if not _overlap(local, place)} | {key: local}
+                held = {other: place for other, place in held.items() if not overlap(local, place)} | {key: local}
                 unseen.add(key)
                 in_use.append(local)
             _check_own_rows(phase, step, rows)

@@ -65,7 +65,9 @@ def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
     kept_bytes = round_up(max(ends, default=RESERVED_BYTES) - RESERVED_BYTES, ALIGNMENT)
     for tokens in range(target.step_tokens, 1, -1):
         plans, start = _plans(parts, tokens, RESERVED_BYTES + tokens * kept_bytes)
-        vote = replace(schedule.phases[-1], locals={"tally": schedule.phases[-1].locals["tally"]._replace(offset=start)})
+        vote = replace(
+            schedule.phases[-1], locals={"tally": schedule.phases[-1].locals["tally"]._replace(offset=start)}
+        )
         placed = [_place(each, plans, tokens, start, target) for each in parts]
         buffers = [local for each in placed for local in each.buffers()] + list(vote.locals.values())
         local_bytes = round_up(max(local.offset + local.bytes for local in buffers), 128)
@@ -112,7 +114,9 @@ def _split(schedule: Schedule, phase: Phase, draft: Draft, held: Draft | None) -
     end = next(i for i, access in enumerate(draft.accesses) if access.step is phase.multiply) + 1
     finishes = [access for access in draft.accesses if isinstance(access.step, Finish)]
     # Whatever the epilogue needs is worked out anew, since the prologue's buffers have gone on to other tokens.
-    wanted = [node for step in phase.steps if isinstance(step, Finish) for node in step.outside() if node not in step.early]
+    wanted = [
+        node for step in phase.steps if isinstance(step, Finish) for node in step.outside() if node not in step.early
+    ]
     again = draft.prologue.afresh().prepare(wanted)
     return _Parts(sharing, part(draft.accesses[:end], "operand", "products"), part([*again, *finishes]))
 
@@ -155,7 +159,10 @@ def _place(parts: _Parts, plans: Mapping[Node, Plan], tokens: int, start: int, t
     if target.producer_warps:
         columns, partials = layout.panel, target.consumer_warps * target.tile_rows
     else:  # it holds whole operands, and keeps each picked matrix's products until it can add them in order
-        columns, partials = layout.slots * layout.padded, layout.slots * len(layout.panels()) * rows * (layout.slots > 1)
+        columns, partials = (
+            layout.slots * layout.padded,
+            layout.slots * len(layout.panels()) * rows * (layout.slots > 1),
+        )
     for name, size in (("operand", 4 * columns + operand_skew(target)), ("products", 4 * rows)):
         areas[name] = Local(start := round_up(start, operand_skew(target)), tokens * size)
         start += round_up(tokens * size, ALIGNMENT)

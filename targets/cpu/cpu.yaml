@@ -46,3 +46,4 @@ costs:
   fp8_instructions: 0.3
   mxfp4_instructions: 0.18
   int4_instructions: 0.18
+  wide_instructions: 0.09

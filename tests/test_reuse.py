@@ -1,0 +1,126 @@
+"""Prefix reuse: what is reused, and that it changes no token."""
+
+import numpy as np
+import pytest
+from support import CASES, emulated
+
+import kogc
+from kogc.runtime import sequences
+from kogc.runtime.backend import Request
+from kogc.sampling import Sampling
+
+# Whole caches; windows beside whole caches; a recurrent state; pooled rows, which are searched.
+models = pytest.mark.parametrize("case", ["llama", "gpt_oss", "qwen3_next", "deepseek_v4"])
+SAMPLED = {"temperature": 1.0, "seed": 5, "ignore_eos": True}
+
+
+def words(seed, count):
+    """Each seed's start differently."""
+    return [seed, *np.random.default_rng(seed).integers(40, size=count - 1).tolist()]
+
+
+def ask(engine, prompt, count=4):
+    """Greedy tokens, which must be those of a sequence computed from nothing; and how many tokens were reused."""
+    made = list(engine.generate(prompt, count, ignore_eos=True))
+    reused = engine.reused_tokens
+    assert made == alone(engine, prompt + made)[len(prompt) - 1 : -1].argmax(1).tolist()
+    return made, reused
+
+
+def alone(engine, tokens):
+    """Logits from a state of their own, so that nothing that is kept is disturbed."""
+    backend, kept = engine._backend, engine._backend.sequences
+    if not hasattr(backend, "scratch"):
+        backend.scratch = sequences.Sequences(backend.device.ranks, backend.manifest, 0)
+    backend.sequences = backend.scratch
+    try:
+        return engine.logits(tokens)
+    finally:
+        backend.sequences = kept
+
+
+@models
+def test_a_conversation_computes_only_its_new_tokens(case):
+    with kogc.load(CASES / case, blocks=2) as engine:
+        answer, reused = ask(engine, first := words(1, 50))
+        assert reused == 0
+        _, reused = ask(engine, second := first + answer + words(2, 9))
+        assert reused == len(first + answer) - 1
+        _, reused = ask(engine, third := second + words(3, 12))  # a template has rewritten the answer
+        assert len(second) - 1 <= reused <= len(second) + 1
+        assert ask(engine, third)[1] == len(third) - 1
+        assert ask(engine, second + words(4, 30))[1] >= len(second) - 1  # the third was an aside
+
+
+@models
+def test_side_requests_leave_a_long_conversation(case):
+    with kogc.load(CASES / case, blocks=2) as engine:
+        answer, _ = ask(engine, conversation := words(1, 100))
+        for seed in range(2, 14):
+            ask(engine, conversation[:3] + words(seed, 8), 2)
+        engine.logits(words(20, 10))
+        assert ask(engine, conversation + answer + words(15, 5))[1] == len(conversation + answer) - 1
+
+
+def test_a_shared_start_is_copied_and_old_sequences_go_in_the_end():
+    with kogc.load(CASES / "llama", blocks=2) as engine:
+        ask(engine, old := words(1, 100))
+        assert ask(engine, old[:70] + words(39, 5))[1] in (70, 71)
+        assert ask(engine, [*old, 1])[1] >= 100
+        for seed in range(2, 30):
+            ask(engine, words(seed, 40), 1)
+        assert len(engine._backend.sequences._held) == sequences.MOST_SEQUENCES
+        assert ask(engine, old)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "tp", "turns"),
+    [
+        *((case, "cpu", 1, 150) for case in ("llama", "qwen2", "gpt_oss", "qwen3_next", "deepseek_v4")),
+        ("gpt_oss", "cpu", 2, 40),
+        pytest.param("gpt_oss", "h200", 2, 12, marks=[emulated, pytest.mark.full]),
+        pytest.param("qwen3_next", "mi300x", 1, 6, marks=[emulated, pytest.mark.full]),
+    ],
+)
+def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns):
+    """Requests extend, cut and fork earlier ones, and some are dropped before or within their answers."""
+    rng, seen, reused = np.random.default_rng(0), [[1, 2]], 0
+    with kogc.load(CASES / case, target=target, tp=tp, blocks=2, emulate=target != "cpu") as engine:
+        for _ in range(turns):
+            earlier = seen[-rng.integers(1, min(len(seen), 6) + 1)]
+            kept = rng.choice([len(earlier), len(earlier), max(len(earlier) - 3, 0), rng.integers(len(earlier))])
+            prompt = earlier[: kept if kept < 90 else 2] + rng.integers(40, size=rng.integers(kept == 0, 14)).tolist()
+            if rng.random() < 0.1:
+                engine._backend.start(Request(prompt, 9, Sampling(), ())).stop()
+            stream = engine.generate(prompt, 8, ignore_eos=True)
+            made = [next(stream) for _ in range(rng.choice([1, 3, 8]))]
+            stream.close()
+            reused += engine.reused_tokens
+            assert made == alone(engine, prompt + made)[len(prompt) - 1 : -1].argmax(1).tolist()
+            seen.append(prompt + made)
+    assert reused > sum(map(len, seen)) / 4
+
+
+def test_sampling_does_not_depend_on_reuse():
+    with kogc.load(CASES / "gpt_oss", blocks=2) as engine:
+        first = list(engine.generate(prompt := words(1, 30), 20, **SAMPLED))
+        assert list(engine.generate(prompt + first[:12], 8, **SAMPLED)) == first[12:]
+        assert engine.reused_tokens == len(prompt) - 1
+
+
+def test_with_no_memory_to_spare(monkeypatch):
+    with kogc.load(CASES / "gpt_oss", blocks=2) as engine:
+        memory = engine._backend.device.ranks[0]
+        engine._backend.scratch = sequences.Sequences([memory], engine._backend.manifest, 0)
+        zeros, refused = memory.zeros, (engine._backend.manifest.sizes.state, engine._backend.sequences._snapshot_bytes)
+
+        def scarce(size):
+            if size in refused:
+                raise kogc.KogcError("out of memory")
+            return zeros(size)
+
+        monkeypatch.setattr(memory, "zeros", scarce)
+        answer, _ = ask(engine, prompt := words(1, 30))
+        assert ask(engine, prompt + answer)[1] == len(prompt + answer) - 1
+        assert ask(engine, words(2, 30))[1] == 0
+        assert ask(engine, prompt)[1] == 0
