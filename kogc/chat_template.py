@@ -1,4 +1,4 @@
-"""Renders a chat template, as a program of its own: a JSON request on stdin, a JSON reply on stdout.
+"""Renders a chat template, as a program of its own: for each line of JSON on stdin, a line of JSON on stdout.
 
 A template comes with a download. Jinja's sandbox keeps it from Python's internals, but only a process can be
 held to a time and a memory limit. This file imports nothing from kogc, so that it starts quickly.
@@ -7,14 +7,14 @@ held to a time and a memory limit. This file imports nothing from kogc, so that 
 from __future__ import annotations
 
 import contextlib
-import datetime
+import functools
 import json
-import math
 import re
 import resource
+import signal
 import sys
-import time
 import traceback
+from datetime import datetime
 from typing import Any
 
 import jinja2
@@ -27,12 +27,13 @@ def _refuse(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
+@functools.cache
 def _compile(source: str) -> jinja2.Template:
     """With the settings and helpers that transformers gives a template."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
@@ -40,26 +41,18 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(_GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source))
 
 
-def _render(source: str, prompt: str, tokens: dict[str, str], most_added: int) -> str:
-    template = _compile(source)
-    text, other = (
-        template.render(tokens, messages=[{"role": "user", "content": content}], add_generation_prompt=True, tools=None)
-        for content in (prompt, f"other {prompt} text")
-    )
-    if text == other:
-        _refuse("it leaves the prompt out; the prompt is `messages[0].content`")
-    if len(text) > 2 * len(prompt) + most_added:
-        _refuse(f"its text is over the limit of {most_added:,} characters")
+def _render(source: str, variables: dict[str, Any], longest: int) -> str:
+    if len(text := _compile(source).render(variables)) > longest:
+        _refuse(f"its text is over the limit of {longest:,} characters")
     return text
 
 
 def _reply(request: dict[str, Any]) -> dict[str, Any]:
-    seconds = math.ceil(time.process_time()) + request.pop("seconds")
-    for kind, most in ((resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, request.pop("memory"))):
-        with contextlib.suppress(ValueError, OSError):  # the limit is lower already, or this system has none
-            resource.setrlimit(kind, (most, most))
+    with contextlib.suppress(ValueError, OSError):  # the limit is lower already, or this system has none
+        resource.setrlimit(resource.RLIMIT_AS, (request["memory"], request["memory"]))
+    signal.setitimer(signal.ITIMER_PROF, request["seconds"])  # its signal ends the process, even inside C code
     try:
-        return {"text": _render(**request)}
+        return {"text": _render(request["source"], request["variables"], request["longest"])}
     except jinja2.TemplateSyntaxError as error:
         return {"error": error.message, "line": error.lineno}
     except Exception as error:  # a template can raise whatever its expressions do
@@ -69,4 +62,6 @@ def _reply(request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    json.dump(_reply(json.load(sys.stdin)), sys.stdout)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for line in sys.stdin:
+        print(json.dumps(_reply(json.loads(line))), flush=True)

@@ -48,6 +48,7 @@ class RankTokenizer:
         listed = settings.get("additional_special_tokens")
         special += [*named.values(), *(listed if isinstance(listed, list) else [])]
         hidden = {token for token in special if isinstance(token, str)}
+        self.added_tokens = {token: token in hidden for token in self._added}  # and whether each is special
         self._bytes = {rank: token for token, rank in ranks.items()}
         self._bytes |= {i: token.encode() for token, i in self._added.items() if token not in hidden}
         # Found here, since tiktoken picks at random between two added tokens of which one begins the other.
@@ -59,14 +60,14 @@ class RankTokenizer:
     def token_to_id(self, token: str) -> int | None:
         return self._added.get(token)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """These tokenizers put no BOS or EOS around a text, whatever is asked."""
+    def encode(self, text: str, add_special_tokens: bool, guard: str = "") -> list[int]:
+        """These tokenizers put no BOS or EOS around a text. `guard` is removed once the added tokens are found."""
         ids = []
         for place, part in enumerate(self._marker.split(text)):
             if place % 2:
                 ids.append(self._added[part])
             else:
-                ids += [i for chunk in _chunks(part) for i in self._encoding.encode_ordinary(chunk)]
+                ids += [i for chunk in _chunks(part.replace(guard, "")) for i in self._encoding.encode_ordinary(chunk)]
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
