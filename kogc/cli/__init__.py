@@ -18,6 +18,7 @@ from kogc.cli.explain import explain
 from kogc.cli.init import init
 from kogc.cli.regen import regen
 from kogc.cli.run import run
+from kogc.cli.serve import serve
 from kogc.errors import KogcError
 
 
@@ -47,7 +48,7 @@ class _Notes(logging.Handler):
 
 @click.group(
     cls=_Commands,
-    commands=[compile_command, run, check, bench, explain, init, regen, doctor],
+    commands=[compile_command, run, serve, check, bench, explain, init, regen, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="kogc")

@@ -43,6 +43,10 @@ engine_options = _together(
     ),
     click.option("--emulate", is_flag=True, help="Run a GPU target's kernel on this CPU."),
 )
+text_options = _together(
+    click.option("--tokenizer", metavar="FILE|DIR|ID", help="Another tokenizer.json or tiktoken .model to use."),
+    click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the checkpoint's."),
+)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kogc.cli.common import engine_options, start_engine
+from kogc.cli.common import engine_options, start_engine, text_options
 from kogc.errors import KogcError
 
 
@@ -31,8 +31,7 @@ from kogc.errors import KogcError
 )
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
-@click.option("--tokenizer", metavar="FILE|DIR|ID", help="Another tokenizer.json or tiktoken .model to use.")
-@click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the checkpoint's.")
+@text_options
 def run(
     model: str,
     checkpoint: str | None,

@@ -1,0 +1,102 @@
+"""`kogc serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import re
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from kogc.cli.common import engine_options, start_engine, text_options
+from kogc.errors import KogcError
+
+_EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does."""
+
+
+@contextlib.contextmanager
+def _until_terminated() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        raise _Terminated
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    except _Terminated:
+        click.echo("stopped", err=True)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@click.command()
+@engine_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option("--api-key", metavar="KEY", envvar="KOGC_API_KEY", show_envvar=True, help="Require this bearer token.")
+@click.option("--queue", type=click.IntRange(0), default=32, show_default=True, help="How many requests may wait.")
+@click.option("--name", help="The model's name in replies. [default: MODEL]")
+@click.option(
+    "--parser",
+    type=click.Choice(["auto", "harmony", "json", "xml", "think", "none"]),
+    default="auto",
+    show_default=True,
+    help="How the model writes reasoning and tool calls; `auto` reads that from the chat template.",
+)
+@text_options
+def serve(
+    model: str,
+    checkpoint: str | None,
+    context: int | None,
+    as_json: bool,
+    host: str,
+    port: int,
+    api_key: str | None,
+    queue: int,
+    name: str | None,
+    parser: str,
+    tokenizer: str | None,
+    chat_template: str | None,
+    **options: Any,
+) -> None:
+    """Serve MODEL over an OpenAI-compatible HTTP API."""
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        packages = " ".join(_EXTRA).replace("_", "-")
+        raise KogcError(f"`kogc serve` needs kogc's `serve` extra; run `pip install {packages}`")
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise click.UsageError("--api-key must be printable ASCII with no spaces, and not empty")
+
+    with _until_terminated(), contextlib.ExitStack() as stack:
+        from kogc.model import resolve
+        from kogc.serve.prompts import Prompts
+        from kogc.serve.server import Server
+        from kogc.serve.service import Service
+        from kogc.text import Text
+
+        service = Service(name or model, api_key, queue)
+        server = stack.enter_context(Server(service, host, port))
+        click.echo(f"listening on {server.url}; loading the model", err=True)
+        if api_key is None and not server.is_loopback:
+            click.echo("warning: there is no --api-key, so anyone who can reach this port can use the model", err=True)
+
+        resolved = resolve(model, checkpoint, context)
+        prompts = Prompts(Text(resolved.repository or resolved.own_repository, tokenizer), chat_template, parser)
+        stack.callback(prompts.close)
+        if prompts.template is None:
+            click.echo("there is no chat template, so only /v1/completions works; pass --chat-template FILE", err=True)
+        engine = stack.enter_context(start_engine(resolved, **options)[0])
+        stack.callback(service.close)  # before the engine closes under it
+        service.start(engine, prompts)
+
+        url, form = f"{server.url}/v1", prompts.format.name
+        facts = {"url": url, "model": service.name, "target": engine.target, "context": engine.context, "parser": form}
+        ready = f"serving {service.name} at {url} (context {engine.context:,}, parser {form})"
+        click.echo(json.dumps(facts) if as_json else ready)
+        server.wait()

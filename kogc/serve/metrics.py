@@ -1,0 +1,36 @@
+"""The server's Prometheus metrics. No label takes its value from a request, so their sets are bounded."""
+
+from __future__ import annotations
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"kogc_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"kogc_{name}", meaning, buckets=_SECONDS, registry=registry)
+
+        self.ready = Gauge("kogc_ready", "1 while /health gives 200.", registry=registry)
+        self.running = Gauge("kogc_requests_running", "Requests on the engine.", registry=registry)
+        self.waiting = Gauge("kogc_requests_waiting", "Requests in the queue.", registry=registry)
+        self.requests = counter("requests", "Requests that have ended; 499 if the client left.", "endpoint", "status")
+        self.queue_seconds = histogram("queue_seconds", "From a request's arrival to its start on the engine.")
+        self.first_token_seconds = histogram("first_token_seconds", "From a request's arrival to its first token.")
+        self._prompt = counter("prompt_tokens", "Tokens in prompts, cached ones included.")
+        self._cached = counter("cached_tokens", "Tokens in prompts that an earlier request had computed.")
+        self._completion = counter("completion_tokens", "Tokens in answers.")
+        self._decoding = counter("decode_seconds", "Time from answers' first tokens to their last.")
+
+    def count_tokens(self, prompt: int, cached: int, completion: int, decode_seconds: float) -> None:
+        self._prompt.inc(prompt)
+        self._cached.inc(cached)
+        self._completion.inc(completion)
+        self._decoding.inc(decode_seconds)

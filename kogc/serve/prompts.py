@@ -1,0 +1,141 @@
+"""Turns a request into a task for the engine. All that can be wrong with a request is found here or earlier."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kogc.engine import Engine, check_prompt
+from kogc.errors import KogcError, SourceError
+from kogc.sampling import Sampling
+from kogc.serve import conversation, formats, tags
+from kogc.serve.answer import Answer
+from kogc.serve.errors import ApiError
+from kogc.serve.pieces import Parser
+from kogc.serve.requests import ChatRequest, CompletionRequest, Request
+from kogc.text import Text
+
+
+@dataclass(frozen=True)
+class Task:
+    ids: list[int]
+    max_tokens: int
+    sampling: Sampling
+    ignore_eos: bool
+    answer: Answer
+
+
+class Prompts:
+    """It needs no engine until a request comes, so a bad tokenizer or template is found before any weight is read."""
+
+    def __init__(self, text: Text, template_file: str | None, parser: str) -> None:
+        self._text, self.template = text, text.template(template_file)
+        self.format = formats.choose_format(parser, self.template.source if self.template else "", text)
+        self._markers = self._tokens(self.format.markers)
+        try:
+            if self.template:
+                self.template.check()
+            self._late_system_role = "system" if self._shows_late_system_messages() else "user"
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self.template:
+            self.template.close()
+
+    def eos_tokens(self, configured: frozenset[int]) -> frozenset[int]:
+        ends = configured.union(self._text.eos_tokens(), self._tokens(self.format.turn_ends))
+        return ends.difference(self._tokens(self.format.not_turn_ends))
+
+    def task(self, request: Request, engine: Engine) -> Task:
+        param = "messages" if isinstance(request, ChatRequest) else "prompt"
+        try:
+            if isinstance(request, ChatRequest):
+                (ids, parser), markers = self._chat(request), self._markers
+                most, one_call = request.max_completion_tokens or request.max_tokens, _wants_one_call(request)
+            else:
+                assert isinstance(request, CompletionRequest)
+                ids = self._text.encode(request.prompt, True) if isinstance(request.prompt, str) else request.prompt
+                parser, markers, most, one_call = Parser(), {}, request.max_tokens, False
+            if (room := engine.context - len(ids)) < 1:
+                # Agents recognise OpenAI's wording, and shorten the conversation.
+                limit = f"This model's maximum context length is {engine.context} tokens"
+                found = f"However, your {param} resulted in {len(ids)} tokens, which leaves no room for an answer"
+                raise ApiError(f"{limit}. {found}.", param, "context_length_exceeded")
+            check_prompt(ids, engine.context, engine.vocab)
+            decoder = self._text.decoder(ids)
+        except KogcError as error:
+            raise ApiError(error.cause if isinstance(error, SourceError) else str(error), param) from None
+        seed = secrets.randbits(64) if request.seed is None else request.seed
+        temperature = request.temperature if request.top_p else 0.0
+        sampling = Sampling.checked(temperature, max(request.top_k, 0), request.top_p or 1.0, seed)
+        eos, stops = () if request.ignore_eos else engine.eos_tokens, [stop for stop in request.stop if stop]
+        answer = Answer(decoder, parser, markers, eos, stops, one_call)
+        return Task(ids, min(most or room, room), sampling, request.ignore_eos, answer)
+
+    def _chat(self, request: ChatRequest) -> tuple[list[int], Parser]:
+        if self.template is None:
+            remedy = "use /v1/completions, or start the server with --chat-template FILE"
+            raise ApiError(f"this model has no chat template; {remedy}", "messages")
+        offered = [] if request.tool_choice == "none" else request.tools
+        if not self.format.any_call and (offered or any(message.tool_calls for message in request.messages)):
+            remedy = "leave tools and calls out, or start the server with --parser and a --chat-template that has tools"
+            raise ApiError(f"there is no parser for this model's tool calls; {remedy}", "tools", "tools_not_supported")
+        forced = self._forced_call(request)
+        messages = conversation.plain_messages(request.messages, self._late_system_role)
+        tools = conversation.plain_tools(offered)
+        if self.format is formats.HARMONY:
+            messages, tools = conversation.harmony_messages(messages), conversation.harmony_tools(tools)
+        variables = _variables(request) | {"tools": tools or None}
+        prompt = self.template.render(self._text.guarded(messages), self._text.guarded(variables))
+
+        thinking = prompt.rstrip().endswith(tags.THINK)
+        if forced and thinking:
+            prompt, thinking = f"{prompt}\n{tags.END_THINK}\n\n", False
+        parser = self.format.parser({tool.function.name: tool.function.parameters for tool in offered}, thinking)
+        if forced:  # the parser hears it as if the model had said it, and holds it until the call ends
+            decoder = self._text.decoder([])
+            for token in self._text.encode(forced, False):
+                parser.mark(self._markers[token]) if token in self._markers else parser.feed(decoder.add(token))
+        return self._text.encode(prompt + forced, False), parser
+
+    def _forced_call(self, request: ChatRequest) -> str:
+        """The opening of the call that `tool_choice` asks for, if it asks for one."""
+        choice, names = request.tool_choice, [tool.function.name for tool in request.tools]
+        if choice in ("auto", "none"):
+            return ""
+        if choice == "required" and names:
+            return self.format.any_call if names[1:] else self.format.named_call.replace("NAME", names[0])
+        match choice:
+            case {"type": "function", "function": {"name": str(name)}} if name in names:
+                return self.format.named_call.replace("NAME", name)
+        cause = 'must be "auto", "none" or, with `tools`, "required" or a function that they define'
+        raise ApiError(f"`tool_choice` {cause}", "tool_choice", "invalid_value")
+
+    def _shows_late_system_messages(self) -> bool:
+        """Some templates refuse a system message that is not the first message, and some silently drop it."""
+        turns = ("user", "a"), ("assistant", "b"), ("system", "a late instruction"), ("user", "c")
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self.template is not None and "a late instruction" in self.template.render(messages)
+        except SourceError:
+            return False
+
+    def _tokens(self, spellings: Iterable[str]) -> dict[int, str]:
+        return {found: spelling for spelling in spellings if (found := self._text.token_id(spelling)) is not None}
+
+
+def _wants_one_call(request: ChatRequest) -> bool:
+    return not request.parallel_tool_calls or isinstance(request.tool_choice, dict)
+
+
+def _variables(request: ChatRequest) -> conversation.Json:
+    for name in ("messages", "tools", "add_generation_prompt"):
+        if name in request.chat_template_kwargs:
+            raise ApiError(f"`chat_template_kwargs` cannot set `{name}`", "chat_template_kwargs", "invalid_value")
+    variables: conversation.Json = {}
+    if effort := request.reasoning_effort:  # templates read one or the other
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return variables | request.chat_template_kwargs

@@ -1,0 +1,72 @@
+"""Serves HTTP from a thread of its own, which leaves the main thread free to load the model and to hear signals."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+
+from kogc.errors import KogcError, printable
+from kogc.serve.app import make_app
+from kogc.serve.exchange import STALL_SECONDS
+from kogc.serve.service import Service
+
+
+class Server:
+    """The port is open from the start, and answers that the model is loading until `service.start`."""
+
+    def __init__(self, service: Service, host: str, port: int) -> None:
+        self._service, self._socket = service, _listen(host, port)
+        address, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
+        config = uvicorn.Config(
+            make_app(service),
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            access_log=False,
+            timeout_keep_alive=75,  # longer than load balancers keep an idle connection, so that they close it first
+            timeout_graceful_shutdown=2,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), name="kogc-http", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Until a signal's handler raises."""
+        while self._thread.is_alive():
+            threading.Event().wait(0.2)  # an interrupted `join` can mark a running thread as ended
+        raise KogcError("the HTTP server has stopped")
+
+    def close(self) -> None:
+        self._service.close()
+        self._server.should_exit = True
+        self._thread.join()
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (socket.gaierror, UnicodeError):
+        raise KogcError(f"--host `{printable(host)}` is not an address or a known name") from None
+    except OSError as error:
+        cause = os.strerror(error.errno).lower() if error.errno else str(error)
+        raise KogcError(f"cannot listen on {host}, port {port}: {cause}; pass another --port or --host") from None
+    # Connections inherit these. The first sends each chunk at once; the second frees a closed one that is never read.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * STALL_SECONDS)
+    return listener
