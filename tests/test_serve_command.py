@@ -85,6 +85,11 @@ def test_a_signal_during_the_load(folder, number):
         ends_cleanly(live, number)
 
 
+def test_a_signal_as_soon_as_the_port_is_open(folder):
+    with command(folder, before=SLOW_LOAD) as live:
+        ends_cleanly(live, signal.SIGTERM)
+
+
 def test_a_start_that_fails(folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "address already in use; pass another" in cli_refusal("serve", folder, "--port", taken.getsockname()[1])

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import threading
+import time
 from typing import Self
 
 import uvicorn
@@ -14,6 +15,8 @@ from kogc.errors import KogcError, printable
 from kogc.serve.app import make_app
 from kogc.serve.exchange import STALL_SECONDS
 from kogc.serve.service import Service
+
+_GRACE_SECONDS = 2  # for clients to take the last of their replies
 
 
 class Server:
@@ -31,22 +34,25 @@ class Server:
             log_level="error",
             access_log=False,
             timeout_keep_alive=75,  # longer than load balancers keep an idle connection, so that they close it first
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._socket],), name="kogc-http", daemon=True)
         self._thread.start()
+        # A signal that lands in an import can keep Python's import lock, which would hang this thread's own imports.
+        while self._thread.is_alive() and not self._server.started:
+            time.sleep(0.005)
 
     def wait(self) -> None:
         """Until a signal's handler raises."""
         while self._thread.is_alive():
-            threading.Event().wait(0.2)  # an interrupted `join` can mark a running thread as ended
+            time.sleep(0.2)  # an interrupted `join` can mark a running thread as ended
         raise KogcError("the HTTP server has stopped")
 
     def close(self) -> None:
         self._service.close()
         self._server.should_exit = True
-        self._thread.join()
+        self._thread.join(2 * _GRACE_SECONDS)
         self._socket.close()
 
     def __enter__(self) -> Self:
