@@ -196,6 +196,12 @@ class Decoder:
         return new
 
 
+class TemplateError(SourceError):
+    def __init__(self, name: str, line: int, reason: str) -> None:
+        super().__init__(Location(name, line), f"this chat template cannot be used: {reason}")
+        self.reason = reason
+
+
 class ChatTemplate:
     """A template and the process that renders it, which lasts from the first use until `close`."""
 
@@ -206,7 +212,7 @@ class ChatTemplate:
 
     def check(self) -> None:
         if len({self.render([{"role": "user", "content": content}]) for content in ("one", "another")}) == 1:
-            raise self._fault("it leaves the prompt out; the prompt is `messages[0].content`", 1)
+            raise TemplateError(self.name, 1, "it leaves the prompt out; the prompt is `messages[0].content`")
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
         """The messages and the opening of the answer. A user's values must be `Text.guarded`."""
@@ -222,7 +228,7 @@ class ChatTemplate:
         with self._lock:
             reply = self._ask(json.dumps(request).encode() + b"\n")
         if "error" in reply:
-            raise self._fault(str(reply["error"]).replace(_GUARD, ""), reply["line"])
+            raise TemplateError(self.name, reply["line"], str(reply["error"]).replace(_GUARD, ""))
         return str(reply["text"])
 
     def close(self) -> None:
@@ -249,9 +255,6 @@ class ChatTemplate:
         last_words = process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         timed_out = f"it runs past the limit of {limits.TEMPLATE_SECONDS} seconds"
         return {"error": timed_out if process.wait() < 0 else last_words, "line": 1}
-
-    def _fault(self, cause: str, line: int) -> SourceError:
-        return SourceError(Location(self.name, line), f"this chat template cannot be used: {cause}")
 
 
 @contextlib.contextmanager

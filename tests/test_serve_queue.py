@@ -117,7 +117,7 @@ def test_a_client_that_leaves_the_queue_frees_its_place_and_stops_nobody(live, s
 
 
 def test_a_client_that_stops_reading_holds_nobody_up_and_is_dropped(live, monkeypatch):
-    monkeypatch.setattr(live.service, "name", "x" * 4_000_000)  # so that a few chunks fill the sockets' buffers
+    monkeypatch.setattr(live.service, "name", "x" * 16_000_000)  # so that one chunk fills the sockets' buffers
     monkeypatch.setattr("kogc.serve.exchange.STALL_SECONDS", 0.5)
     live.engine.script = ["a", hold := Hold(), "b" * 1000]
     with live.send(PATH, {"prompt": "a", "stream": True, "max_tokens": 2000}) as connection:

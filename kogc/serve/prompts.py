@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kogc.engine import Engine, check_prompt
-from kogc.errors import KogcError, SourceError
+from kogc.errors import KogcError
 from kogc.sampling import Sampling
 from kogc.serve import conversation, formats, tags
 from kogc.serve.answer import Answer
 from kogc.serve.errors import ApiError
 from kogc.serve.pieces import Parser
 from kogc.serve.requests import ChatRequest, CompletionRequest, Request
-from kogc.text import Text
+from kogc.text import TemplateError, Text
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,10 @@ class Prompts:
                 raise ApiError(f"{limit}. {found}.", param, "context_length_exceeded")
             check_prompt(ids, engine.context, engine.vocab)
             decoder = self._text.decoder(ids)
+        except TemplateError as error:
+            raise ApiError(f"the chat template cannot render this request: {error.reason}", param) from None
         except KogcError as error:
-            raise ApiError(error.cause if isinstance(error, SourceError) else str(error), param) from None
+            raise ApiError(str(error), param) from None
         seed = secrets.randbits(64) if request.seed is None else request.seed
         temperature = request.temperature if request.top_p else 0.0
         sampling = Sampling.checked(temperature, max(request.top_k, 0), request.top_p or 1.0, seed)
@@ -98,7 +100,10 @@ class Prompts:
         if forced:  # the parser hears it as if the model had said it, and holds it until the call ends
             decoder = self._text.decoder([])
             for token in self._text.encode(forced, False):
-                parser.mark(self._markers[token]) if token in self._markers else parser.feed(decoder.add(token))
+                if token in self._markers:
+                    parser.mark(self._markers[token])
+                else:
+                    parser.feed(decoder.add(token))
         return self._text.encode(prompt + forced, False), parser
 
     def _forced_call(self, request: ChatRequest) -> str:
@@ -120,7 +125,7 @@ class Prompts:
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
             return self.template is not None and "a late instruction" in self.template.render(messages)
-        except SourceError:
+        except TemplateError:
             return False
 
     def _tokens(self, spellings: Iterable[str]) -> dict[int, str]:
