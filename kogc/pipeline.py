@@ -78,7 +78,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
         mailboxes=_mailbox_names(schedule),
         step_tokens=schedule.step_tokens,
         wide_products=plan.wide_products,
-        wide_phases=tuple(each.first.title for each in schedule.wide.phases) + ("vote",) if schedule.wide else (),
+        wide_phases=(*(each.first.title for each in schedule.wide.phases), "vote") if schedule.wide else (),
         regions=None if target.traced else tuple(_regions(schedule)),  # a trace counts on every step being run
     )
 

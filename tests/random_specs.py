@@ -138,8 +138,8 @@ HEADS = [
 
 
 @st.composite
-def specs(draw, sublayers=tuple(sorted(SUBLAYERS)), last=()):
-    """A spec's text, with some of these sublayers, and then the `last`."""
+def specs(draw, sublayers=(), last=()):
+    """A spec's text, with some of these sublayers, or of all, and then the `last`."""
     sizes = {
         "layers": st.integers(1, 3),
         "vocab": st.integers(2, 90),
@@ -157,7 +157,7 @@ def specs(draw, sublayers=tuple(sorted(SUBLAYERS)), last=()):
         "ratio": st.sampled_from([1, 2, 3]),
         "interleaved": st.booleans(),
     }
-    chosen = draw(st.lists(st.sampled_from(sublayers), min_size=1, max_size=4, unique=True))
+    chosen = draw(st.lists(st.sampled_from(sublayers or sorted(SUBLAYERS)), min_size=1, max_size=4, unique=True))
     chosen = [name for name in chosen if name not in last] + list(last)
     define = "".join(f"def {name}(h, sub):\n" + "".join(f"  {line}\n" for line in SUBLAYERS[name]) for name in chosen)
     streams = draw(st.sampled_from([False, False, True]))

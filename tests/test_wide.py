@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from hypothesis import given, seed
 from hypothesis import strategies as st
-from random_specs import STATE, SUBLAYERS, WEIGHTS, specs
+from random_specs import SUBLAYERS, specs
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, examples, golden, planted, schedule_of
 
 import kogc
@@ -22,6 +21,23 @@ from kogc.target import load_target
 
 gpus = [pytest.param(name, marks=emulated) for name in ("h200", "mi300x")]
 STATELESS = sorted(SUBLAYERS.keys() - {"delta", "recurrent", "rotating", "delayed", "pooled"})
+ODD_ROUTES = """
+params: {vocab: 20, hidden: 33, ffn: 40, dim: 8, expert: 5, chosen: 3, window: 32}
+weights:
+  embed: embed [vocab, hidden]
+  head: head [vocab] <- [dim]
+  gate, up: gate_up [expert, ffn, 1 | 1] <- [hidden] + bias
+  down: down [expert, hidden] <- [ffn]
+  wq, wk, wv: "{q,k,v} [dim] <- [hidden]"
+state:
+  K, V: cache [window, dim]
+decode: |
+  x = embed[token]
+  e = index(chosen) * (pos // 8) - 1
+  x += sum((1 + index(chosen)) * swiglu(x, gate[expert=e], up[expert=e], down[expert=e]), chosen)
+  K.append(wk @ x); V.append(wv @ x)
+  logits = head @ attend(wq @ x, K, V, over=dim)
+"""
 
 
 def states_after(engine, tokens, first):
@@ -70,21 +86,7 @@ def test_every_length_of_the_last_step(tmp_path, monkeypatch):
 @pytest.mark.parametrize("target", ["cpu", *gpus])
 def test_routes_that_repeat_an_expert_or_leave_the_range(target, tmp_path):
     """One expert has more picks than a turn holds, and some slots get no turn."""
-    params = {"vocab": 20, "hidden": 33, "ffn": 40, "kv": 1, "group": 2, "dim": 8, "wide": 8, "expert": 5, "chosen": 3}
-    decode = [
-        "x = embed[token]; layer = 0; sub = 0",
-        "e = index(chosen) * (pos // 8) - 1",
-        "x += sum((1 + index(chosen)) * swiglu(x, e_in[e], e_side[e], e_out[e]), chosen)",
-        "K.append(wk @ x); V.append(wv @ x)",
-        "logits = head @ (x + wo @ attend(wq @ x, K, V, over=dim))",
-    ]
-    spec = {
-        "params": params | {"window": 32},
-        "weights": WEIGHTS,
-        "state": {name: STATE[name] for name in "KV"},
-        "decode": "\n".join(decode),
-    }
-    (path := tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    (path := tmp_path / "spec.yaml").write_text(ODD_ROUTES)
     tokens = list(range(1, 20)) * (1 + (target == "cpu") * 2)
     with kogc.load(path, "random", "reference", context=64) as reference:
         expected = reference.logits(tokens)
@@ -149,7 +151,7 @@ def test_a_withheld_hand_off_is_named(target, tmp_path):
     pattern = r"(?s)(void wide_phase_2\(.*?const u32 token = begin_token[^\n]*\n)"
     with planted(tmp_path, CASES / "llama", target, 1, pattern, r"\1if (token == 2) continue;\n") as engine:
         with pytest.raises(
-            kogc.KogcError, match=r"in a wide step \(layer 0: wo\), waited 10 s for word \d+ of `shares`"
+            kogc.KogcError, match=r"in a wide step \(layer 0: wo\), waited 10 s for word \d+ of `attend`"
         ):
             next(engine.generate([3] * 6))
         assert engine.reused_tokens == 0

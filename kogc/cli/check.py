@@ -116,10 +116,10 @@ def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[
     expected = _reference_logits(model, ids) if saved is None else saved
     report = _Report(engine.target, str(golden or "the reference"), compare(found, expected, tolerance))
     if report.verdict.passed and not (wide := compare(prompted, found[-1:], tolerance)).passed:
-        note = "one token a step is right, but wide steps leave other caches; `step_tokens: 1` in a hardware YAML avoids them"
-        return _Report(
-            engine.target, "its own narrow steps", dataclasses.replace(wide, worst_position=len(ids) - 1), note=note
-        )
+        wide = dataclasses.replace(wide, worst_position=len(ids) - 1)
+        cause = "one token a step is right, but wide steps leave other caches"
+        remedy = "`step_tokens: 1` in a hardware YAML avoids them"
+        return _Report(engine.target, "its own narrow steps", wide, note=f"{cause}; {remedy}")
     if report.verdict.passed:
         return report
 

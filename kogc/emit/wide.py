@@ -1,4 +1,4 @@
-"""The body of a wide step's phase: the narrow phase's code in loops over the tokens, around one pass over its matrices."""
+"""The body of a wide step's phase: the narrow one's code in loops over tokens, around one pass over its matrices."""
 
 from __future__ import annotations
 

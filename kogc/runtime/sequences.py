@@ -114,7 +114,7 @@ class Sequences:
         return min(best, common), held.snapshots.get(best)
 
     def _victim(self) -> Held:
-        """The least worth keeping. Worth is length, on a clock that evictions advance, so long ones go only with age."""
+        """The least worth keeping. Worth is length, on a clock that evictions advance: long ones go only with age."""
         least = min(self._held, key=lambda held: (len(held.tokens) > 0, held.worth))
         if len(least.tokens) and len(self._held) < MOST_SEQUENCES and (state := self._allocate(self._state_bytes)):
             self._held.append(least := Held(state))

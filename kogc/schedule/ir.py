@@ -390,7 +390,7 @@ class Schedule:
     @property
     def shared_bytes(self) -> int:
         """That a block needs. With no producer warps, the ring is the data cache."""
-        kinds = filter(None, (self, self.wide))
+        kinds: list[Schedule | Wide] = [self, self.wide or self]
         return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in kinds)
 
     @property

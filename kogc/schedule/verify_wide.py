@@ -22,6 +22,7 @@ from kogc.schedule.ir import (
     Recall,
     Schedule,
     Step,
+    Store,
     Wide,
     WidePhase,
     plan_bytes,
@@ -42,7 +43,7 @@ def check_wide(schedule: Schedule) -> None:
 
 
 def _effects(phases: Iterable[Phase]) -> list[tuple[object, Step]]:
-    kinds = Multiply | Attention | Finish | Recall
+    kinds = Multiply | Attention | Finish | Recall | Store
     return [(phase.deal, step) for phase in phases for step in phase.steps if isinstance(step, kinds)]
 
 
@@ -50,7 +51,7 @@ def _check_work(schedule: Schedule, wide: Wide) -> None:
     effects = _effects(part for phase in wide.phases for part in phase.parts)
     if effects != _effects(schedule.phases[: schedule.prompt_phases]):
         raise ScheduleFault("a wide step streams, caches or publishes otherwise than a prompt's narrow step")
-    if any(isinstance(step, Recall) for _, step in effects):
+    if any(isinstance(step, Recall) for phase in wide.phases if phase.rest for step in phase.first.steps):
         raise ScheduleFault("a wide step reads a state before the token that comes first has written it")
     sent = set[Node]()
     for phase in wide.phases:

@@ -53,10 +53,12 @@ class _Parts(NamedTuple):
 
 
 def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
-    """As wide as the target allows and its shared memory holds. A state is a chain through the tokens, so it gets none."""
+    """As wide as the target allows and its shared memory holds."""
     target, phases = schedule.target, schedule.phases[: schedule.prompt_phases]
     steps = [step for phase in phases for step in phase.steps]
-    if target.traced or any(isinstance(step, Store) for step in steps) or not any(phase.multiply for phase in phases):
+    products = [phase for phase in phases if phase.multiply]
+    # Tokens take turns at a state, which they cannot do on both sides of a matrix that they share.
+    if target.traced or not products or any(isinstance(step, Store) for phase in products for step in phase.steps):
         return None
     parts = _split_all(schedule, phases, drafts)
     made = [node for step in steps if isinstance(step, Finish) for node in step.keeps]
