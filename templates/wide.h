@@ -5,6 +5,7 @@ KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens 
 KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
 
 KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
   b.begin_phase(WIDE_PHASE + phase);
   b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
 }
@@ -35,17 +36,19 @@ struct Plan {
   u32 experts[PICKS];  // of each pick, or ABSENT
   u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
   u32 counts[PICKS];   // and its members
-  u16 earlier[PICKS];  // of each pick, those before it with the same expert
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
   u16 members[PICKS][STEP_TOKENS];
-
-  // A turn is led by the first of its picks. An expert that has more picks than a turn holds gets several.
-  KOG_DEVICE bool leads(u32 pick) const { return earlier[pick] % STEP_TOKENS == 0; }
 };
 
 // `routes` is the first token's. The plan is then announced, as the step's `number`th.
 template <int SLOTS>
 KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
   const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
   b.await_pause();
   b.sync();
   for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
@@ -54,21 +57,20 @@ KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 n
   }
   b.sync();
   for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
     u32 earlier = 0;
-    KOG_ROLLED for (u32 j = 0; j < i; ++j) earlier += plan.experts[j] == plan.experts[i];
-    plan.earlier[i] = earlier;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
   }
   b.sync();
   for (u32 i = b.thread; i < picks; i += THREADS) {
-    u32 leaders = 0, own = 0;
-    KOG_ROLLED for (u32 j = 0; j <= i; ++j) {
-      if (plan.leads(j) && plan.experts[j] == plan.experts[i]) own = leaders;
-      leaders += plan.leads(j);
-    }
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
     const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
-    plan.members[turn][plan.earlier[i] % STEP_TOKENS] = i;
+    plan.members[turn][plan.places[i]] = i;
     shared_add(plan.counts + turn, 1);
-    if (plan.leads(i)) store_flag(plan.turns + turn, plan.experts[i]);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
   }
   b.sync();
   b.announce_plan(number);

@@ -138,8 +138,8 @@ HEADS = [
 
 
 @st.composite
-def specs(draw, sublayers=(), last=()):
-    """A spec's text, with some of these sublayers, or of all, and then the `last`."""
+def specs(draw, last=None):
+    """A spec's text, whose layers end in the sublayer `last`, if there is one."""
     sizes = {
         "layers": st.integers(1, 3),
         "vocab": st.integers(2, 90),
@@ -157,8 +157,8 @@ def specs(draw, sublayers=(), last=()):
         "ratio": st.sampled_from([1, 2, 3]),
         "interleaved": st.booleans(),
     }
-    chosen = draw(st.lists(st.sampled_from(sublayers or sorted(SUBLAYERS)), min_size=1, max_size=4, unique=True))
-    chosen = [name for name in chosen if name not in last] + list(last)
+    chosen = draw(st.lists(st.sampled_from(sorted(SUBLAYERS)), min_size=1, max_size=4, unique=True))
+    chosen = [name for name in chosen if name != last] + [last] * bool(last)
     define = "".join(f"def {name}(h, sub):\n" + "".join(f"  {line}\n" for line in SUBLAYERS[name]) for name in chosen)
     streams = draw(st.sampled_from([False, False, True]))
     decode = [f"x = {'repeat(embed[token], lane)' if streams else 'embed[token]'}", "for layer in layers:"]

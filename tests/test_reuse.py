@@ -1,11 +1,14 @@
 """Prefix reuse: what is reused, and that it changes no token."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from support import CASES, emulated
 
 import kogc
 from kogc.runtime import sequences
+from kogc.runtime.abi import HOST_STOP
 from kogc.runtime.backend import Request
 from kogc.sampling import Sampling
 
@@ -124,3 +127,19 @@ def test_with_no_memory_to_spare(monkeypatch):
         assert ask(engine, prompt + answer)[1] == len(prompt + answer) - 1
         assert ask(engine, words(2, 30))[1] == 0
         assert ask(engine, prompt)[1] == 0
+
+
+@pytest.mark.parametrize(("case", "target"), [("gpt_oss", "cpu"), pytest.param("llama", "h200", marks=emulated)])
+def test_a_prompt_that_was_stopped_goes_on_from_there(case, target, monkeypatch):
+    with kogc.load(CASES / case, target=target, blocks=2, emulate=target != "cpu") as engine:
+        backend, launch = engine._backend, engine._backend.device.launch
+        prompt = words(1, 2 * backend.manifest.step_tokens + 3)
+
+        def stopped(launches):
+            ctypes.c_uint32.from_address(launches[0].stop).value = HOST_STOP
+            launch(launches)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(backend.device, "launch", stopped)
+            assert backend.start(Request(prompt, 4, Sampling(), ())).stop()
+        assert ask(engine, prompt, 2)[1] == backend.manifest.step_tokens

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
-from random_specs import SUBLAYERS, specs
+from random_specs import specs
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, examples, golden, planted, schedule_of
 
 import kogc
@@ -20,7 +20,6 @@ from kogc.schedule.verify import verify
 from kogc.target import load_target
 
 gpus = [pytest.param(name, marks=emulated) for name in ("h200", "mi300x")]
-STATELESS = sorted(SUBLAYERS.keys() - {"delta", "recurrent", "rotating", "delayed", "pooled"})
 ODD_ROUTES = """
 params: {vocab: 20, hidden: 33, ffn: 40, dim: 8, expert: 5, chosen: 3, window: 32}
 weights:
@@ -101,7 +100,7 @@ def test_routes_that_repeat_an_expert_or_leave_the_range(target, tmp_path):
 def test_random_specs(target, count):
     @seed(f"{target} {count}")
     @examples(count)
-    @given(specs(STATELESS, ["sunk"]), st.sampled_from([(3, 1), (2, 2), (5, 1), (1, 1)]), st.sampled_from([3, 8, 2, 5]))
+    @given(specs(last="sunk"), st.sampled_from([(3, 1), (2, 2), (5, 1), (1, 1)]), st.sampled_from([3, 8, 2, 5]))
     def check(text, grid, width):
         with tempfile.TemporaryDirectory() as folder:
             (spec := Path(folder, "spec.yaml")).write_text(text)
@@ -125,8 +124,8 @@ def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
     assert "lm_head" not in [phase.first.name for phase in wide.wide.phases]
 
 
-def test_a_spec_with_state_takes_one_token_a_step():
-    assert schedule_of(CASES / "qwen3_next").step_tokens == 1
+def test_every_family_has_wide_steps():
+    assert all(schedule_of(case, "mi300x", 4).step_tokens > 1 for case in CASES.iterdir())
 
 
 def test_explain_gives_the_width_and_the_time_to_the_first_token(tmp_path):

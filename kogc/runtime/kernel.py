@@ -130,7 +130,7 @@ class _Run:
         self._lock, self._stopping = threading.RLock(), False  # a waiting thread may take the lock again at once
         self._addresses: list[dict[str, int]] = [{} for _ in ranks]
         self._host: list[dict[str, NDArray[Any]]] = [
-            {"stop": np.zeros(1, np.uint32), "faults": np.zeros(backend.manifest.target.blocks, FAULT)} for _ in ranks
+            {"stop": np.zeros(2, np.uint32), "faults": np.zeros(backend.manifest.target.blocks, FAULT)} for _ in ranks
         ]
         self._host[0]["tokens"] = np.full(request.new_tokens, NO_TOKEN, np.uint32)
         _running.add(self)
@@ -159,6 +159,7 @@ class _Run:
         unscored = (self._pause or (begin if logits else length - 1)) - begin
         wide = unscored if min(unscored, width) > 1 else 0
         first, wide_steps = begin + wide, -(-wide // width)
+        self._wide, self._host[0]["stop"][1] = range(begin, first), 0
         steps = (self._pause or length + max(request.new_tokens - 1, 0)) - first
         common = {
             "seed": sampling.seed,
@@ -237,10 +238,18 @@ class _Run:
         for memory, addresses in zip(self._backend.device.ranks, self._addresses, strict=True):
             while addresses:
                 memory.free(addresses.popitem()[1])
-        if how == HOST_STOP and len(made := self._made()) and not self._faults()["step"].any():
-            # A step that is told to stop has taken its token, and gives none.
+        if how == HOST_STOP and not self._logits and not self._faults()["step"].any():
+            self._keep()
+
+    def _keep(self) -> None:
+        """A step that is told to stop has taken its tokens, and gives none."""
+        sequences, wide = self._backend.sequences, self._wide
+        if len(made := self._made()):
             fed = made if self._is_cut_short(made) else made[:-1]
-            self._backend.sequences.finish(self._held, np.concatenate([self._prompt, fed]))
+            sequences.keep(self._held, np.concatenate([self._prompt, fed]), exact=True)
+        elif wide:
+            read = wide.start + int(self._host[0]["stop"][1]) * self._backend.manifest.step_tokens
+            sequences.keep(self._held, self._prompt[: min(read, wide.stop)], exact=read < wide.stop)
 
 
 @atexit.register

@@ -65,7 +65,7 @@ class Sequences:
         """A state whose `tokens` are as much of the prompt as can be reused. The prompt's last token is always left."""
         options = [(*self._resumable(held, prompt), held) for held in self._held]
         length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))
-        goes_on = length and length >= source.prompt_length - _TEMPLATE_TAIL
+        goes_on = length and length >= min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
         held = source if goes_on else self._victim()
         held.cut(length if held is source else 0)
         held.reach = _UNKNOWN  # so that an interrupted copy leaves nothing to trust but snapshots
@@ -98,10 +98,11 @@ class Sequences:
             self._copy(snapshot, held.state, [(at, r.offset, _used(r, len(tokens))) for r, at in spans])
             held.snapshots[len(tokens)] = snapshot
 
-    def finish(self, held: Held, tokens: Tokens) -> None:
-        """The state has been given exactly these."""
+    def keep(self, held: Held, tokens: Tokens, exact: bool) -> None:
+        """The state has been given these and, unless `exact`, perhaps more."""
         if self._reuses:
-            held.tokens, held.reach, held.worth = tokens, len(tokens), self._clock + len(tokens)
+            held.tokens, held.worth = tokens, self._clock + len(tokens)
+            held.reach = len(tokens) if exact else held.reach
 
     def _resumable(self, held: Held, prompt: Tokens) -> tuple[int, Addresses | None]:
         """How many of the prompt's tokens it can give, and from which snapshot, if any."""

@@ -287,7 +287,7 @@ def operand_skew(target: Target) -> int:
 
 def plan_bytes(tokens: int, slots: int) -> int:
     """The size of the `Plan` of templates/wide.h."""
-    return tokens * slots * (14 + 2 * tokens)
+    return tokens * slots * (18 + 2 * tokens)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ template <int MASK> u32 other_half(u32 value) { return lane_xor<MASK>(value); }
 
 inline void mbarrier_arrive(u64* barrier) { emu::mbarrier_arrive(barrier, 0); }
 inline void mbarrier_arrive_expecting(u64* barrier, u32 bytes) { emu::mbarrier_arrive(barrier, bytes); }
+inline bool mbarrier_test(u64* barrier, u32 parity) { return mbarrier_passed(barrier, parity); }
 inline void fence_copies() {}
 
 // PTX ISA, "Alternate Floating-Point Data Formats": E4M3 has a bias of 7, no infinity, and NaN at 0x7f and 0xff.

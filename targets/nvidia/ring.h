@@ -75,28 +75,29 @@ struct Ring : RingPosition {
 
   u64* full;
   int start;  // of this lane's slot, from the warp's position
-  u32 lap = 0, landed = 0;
+  u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
   KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
       : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
 
+  KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
   KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start -= bytes;
+    offset += bytes, start = int(start - bytes);
     offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif
     KOG_ROLLED for (Patience patience;;) {
-      if (!landed && start < int(wanted)) landed = mbarrier_passed(full, lap);
+      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
+      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES;
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < size / SLOT_BYTES) mbarrier_arrive(full + SLOTS);
-      if (passed) start += size, lap ^= 1, landed = 0;
+      if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }

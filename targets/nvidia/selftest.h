@@ -47,6 +47,7 @@ KOG_DEVICE void test_slots(const Probe& p) {
   }
   sync_some(THREADS);
   p.report(Check::slots, 1, u32(mbarrier_passed(barriers + p.thread % 4, p.thread / 4 % 2)));
+  p.report(Check::slots, 3, u32(mbarrier_test(barriers + p.thread % 4, p.thread / 4 % 2)));
   p.report(Check::slots, 2, ((const u32*)data)[p.thread % 16]);
 }
 
