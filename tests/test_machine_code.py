@@ -107,7 +107,9 @@ def test_amd(model, target):
 def test_a_deleted_spin_and_a_drained_queue_are_noticed(tmp_path):
     folder, manifest = build("llama-3.2-1b", "mi300x")
     source = (folder / "kernel.hip").read_text()
-    source = source.replace("if (late == count || !b.keep_waiting(patience, word(late))) break;", "break;")
+    source = source.replace(
+        "if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;", "break;"
+    )
     source = source.replace("      held[i] = load_once(", "      if (position % 3) held[i] = load_once(")
     (tmp_path / "kernel.hip").write_text(source)
     amd.build(tmp_path, manifest.target)

@@ -161,6 +161,9 @@ KOG_DEVICE u32 other_half(u32 value) { return lane_xor<MASK>(value); }
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
+KOG_DEVICE void mbarrier_invalidate(u64* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 KOG_DEVICE void mbarrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -168,6 +171,15 @@ KOG_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 // Whether the phase of this parity is over. On a new barrier, parity 1 is.
+KOG_DEVICE bool mbarrier_test(u64* barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  return passed;
+}
+// The same, but it may suspend the warp for a while, in the hope of a yes.
 KOG_DEVICE bool mbarrier_passed(u64* barrier, u32 parity) {
   u32 passed;
   asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -237,6 +249,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int RING_BYTES = 180224;
 constexpr int LOCAL_BYTES = 46464;
+constexpr int STEP_TOKENS = 8;
+constexpr int WIDE_RING_BYTES = 65536;
+constexpr int WIDE_LOCAL_BYTES = 155008;
+constexpr int SHARED_BYTES = 226688;
+constexpr int KEPT_BYTES = 736;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 18765664;
+constexpr int INBOX_WORDS = 7014432;
 constexpr int ROUTES = 58;
 constexpr int VOCAB = 129280;
 constexpr int RANK_VOCAB = 16160;
@@ -253,10 +273,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -275,13 +295,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -297,6 +318,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -308,6 +330,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -517,8 +541,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -540,16 +564,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/nvidia/ring.h
@@ -557,7 +617,6 @@ struct RingPosition {
 // so memory keeps streaming through hand-offs, attention and sampling.
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-constexpr int FLIGHT_SLOTS = FLIGHT_BYTES < SLOT_BYTES ? 1 : FLIGHT_BYTES < RING_BYTES ? FLIGHT_BYTES / SLOT_BYTES : SLOTS;
 static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
 
 struct RingState {
@@ -569,31 +628,36 @@ struct RingState {
     finished = 0;
     fence_copies();
   }
+  KOG_DEVICE void retire() {
+    for (int slot = 0; slot < SLOTS; ++slot) mbarrier_invalidate(full + slot), mbarrier_invalidate(empty + slot);
+  }
 };
 
 // A slot, and the parity of the lap. Parity is never reset, so it runs on through every phase and token.
 struct Slot {
   u32 index = 0, lap = 0;
-  KOG_DEVICE void next() {
-    if (++index == SLOTS) index = 0, lap ^= 1;
+  KOG_DEVICE void next(u32 slots) {
+    if (++index == slots) index = 0, lap ^= 1;
   }
 };
 
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   if (thread_index() != THREADS) return;
+  const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;
   int flying = 0;
   const auto land_oldest = [&] {
     // A block that has given up must still outlive its copies, so this wait has a bound of its own.
     for (const u64 start = ticks(); !mbarrier_passed(state.full + oldest.index, oldest.lap); relax())
       if (ticks() - start > TIMEOUT_SECONDS * TICKS_PER_SECOND) break;
-    oldest.next(), --flying;
+    oldest.next(slots), --flying;
   };
   cursor.advance(0);
   // Consumers' waits are all bounded, and they set `finished` as they leave.
-  for (bool finished = false; !finished; filling.next()) {
+  for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
-    if (flying == FLIGHT_SLOTS) land_oldest();
+    if (flying == flight_slots) land_oldest();
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
     if (finished) break;
     u32 copied = 0;
@@ -616,6 +680,9 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   while (flying > 0) land_oldest();
 }
 
+// Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
+KOG_DEVICE void leave_ring() { fence_copies(), sync_warp(); }
+
 // Every consumer warp passes every slot, whether or not it reads any of it. Each lane follows one slot from lap to lap,
 // so a move costs the same however many slots it passes.
 struct Ring : RingPosition {
@@ -623,23 +690,26 @@ struct Ring : RingPosition {
 
   u64* full;
   int start;  // of this lane's slot, from the warp's position
-  u32 lap = 0, landed = 0;
+  u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
-  KOG_DEVICE Ring(RingState& state, const char* data_)
-      : RingPosition{data_}, full(state.full + thread_index() % WARP_LANES % SLOTS), start(thread_index() % WARP_LANES % SLOTS * SLOT_BYTES) {}
+  KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
+      : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
+
+  KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
+  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start -= bytes;
-    offset = RING_BYTES >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - RING_BYTES) : offset % RING_BYTES;
+    offset += bytes, start = int(start - bytes);
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
-      if (!landed && start < int(wanted)) landed = mbarrier_passed(full, lap);
+      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
+      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES;
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < SLOTS) mbarrier_arrive(full + SLOTS);
-      if (passed) start += RING_BYTES, lap ^= 1, landed = 0;
+      if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }
@@ -660,7 +730,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -697,12 +767,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -748,6 +818,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -883,8 +963,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -995,19 +1076,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1056,8 +1140,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1161,24 +1247,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1199,7 +1285,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1713,8 +1801,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1722,7 +1808,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1736,53 +1827,335 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/nvidia/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+// Operand B's eight columns take the high and low halves of four tokens. A column's results depend on no other column,
+// so those of missing tokens may hold anything.
+template <class Element, int APART>
+struct WideTile {
+  static constexpr int GROUPS = (STEP_TOKENS + 3) / 4;
+  float sums[GROUPS][2][4] = {};
+  u32 members, own[4];
+  const char* operands[GROUPS];
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+  }
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    Quad a[4];
+    KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (g > 0 && 4 * g >= members) break;
+      Quad x[2];
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[g] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+    }
+  }
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (4 * g + lane % 4 >= members) break;
+      const auto& s = sums[g];
+      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
+      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
+      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+    }
+  }
+};
+
+// One token's scales take all eight columns, so tokens share only the decoding.
+template <class L, int APART>
+struct WideQuantisedTile : QuantisedTile<L> {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  u32 members;
+  float totals[STEP_TOKENS][2] = {};
+
+  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+    float scales[2];
+    KOG_UNROLL for (int r = 0; r < 2; ++r) {
+      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
+        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
+      }
+      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
+    }
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      Quad x[4];
+      this->activations.load(step, x, m * APART);
+      float d[4] = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
+      }
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      KOG_UNROLL for (int r = 0; r < 2; ++r) {
+        const float sum = across_lanes<Sum, 4>(totals[m][r]);
+        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 11840, 2496, 87552860800}, {0, 0, 11840, 2496, 87552900928}, {0, 0, 11840, 2496, 87552941056},
-  {0, 0, 11840, 2496, 87552981184}, {0, 0, 11840, 2496, 87553021312}, {0, 0, 11840, 2496, 87553061440},
-  {0, 0, 11840, 2496, 87553101568}, {0, 0, 11840, 2496, 87553141696}, {0, 0, 11840, 2496, 87553181824},
-  {0, 0, 11840, 2496, 87553221952}, {0, 0, 11840, 2496, 87553262080}, {0, 0, 11840, 2496, 87553302208},
-  {0, 0, 11840, 2496, 87553342336}, {0, 0, 11840, 2496, 87553382464}, {0, 0, 11840, 2496, 87553422592},
-  {0, 0, 11840, 2496, 87553462720}, {0, 0, 11840, 2496, 87553502848}, {0, 0, 11840, 2496, 87553542976},
-  {0, 0, 11840, 2496, 87553583104}, {0, 0, 11840, 2496, 87553623232}, {0, 0, 11840, 2496, 87553663360},
-  {0, 0, 11840, 2496, 87553703488}, {0, 0, 11840, 2496, 87553743616}, {0, 0, 11840, 2496, 87553783744},
-  {0, 0, 12752, 2496, 87553823872}, {0, 0, 12752, 2496, 87553864000}, {0, 0, 12752, 2496, 87553904128},
-  {0, 0, 12752, 2496, 87553944256}, {0, 0, 12752, 2496, 87553984384}, {0, 0, 12752, 2496, 87554024512},
-  {0, 0, 12752, 2496, 87554064640}, {0, 0, 12752, 2496, 87554104768}, {0, 0, 3680, 9664, 87554144896},
-  {0, 0, 11840, 2496, 87554182240}, {0, 0, 11840, 2496, 87554222368}, {0, 0, 11840, 2496, 87554262496},
-  {0, 0, 13376, 2496, 87554302624}, {0, 0, 13376, 2496, 87554342752}, {0, 0, 13376, 2496, 87554382880},
-  {0, 0, 13376, 2496, 87554423008}, {0, 0, 15680, 4800, 87554463136}, {0, 0, 15680, 4800, 87554503264},
-  {0, 0, 15680, 4800, 87554543392}, {0, 0, 15680, 4800, 87554583520}, {0, 0, 15680, 4800, 87554623648},
-  {0, 0, 15680, 4800, 87554663776}, {0, 0, 15680, 4800, 87554703904}, {0, 0, 15680, 4800, 87554744032},
-  {0, 0, 15680, 4800, 87554784160}, {0, 0, 15680, 4800, 87554824288}, {0, 0, 15680, 4800, 87554864416},
-  {0, 0, 15680, 4800, 87554904544}, {0, 0, 15680, 4800, 87554944672}, {0, 0, 15680, 4800, 87554984800},
-  {0, 0, 15680, 4800, 87555024928}, {0, 0, 15680, 4800, 87555065056}, {0, 0, 15680, 2752, 87555105184},
-  {0, 0, 208, 2752, 87555145312}, {0, 0, 208, 2752, 87555185440}, {0, 0, 208, 2752, 87555225568},
-  {0, 0, 208, 2752, 87555265696}, {0, 0, 208, 2752, 87555305824}, {0, 0, 208, 2752, 87555345952},
-  {0, 0, 208, 2752, 87555386080}, {0, 0, 208, 2752, 87555426208}, {0, 0, 7520, 9920, 87555466336},
-  {0, 0, 15680, 2752, 87555503680}, {0, 0, 15680, 2752, 87555543808}, {0, 0, 15680, 2752, 87555583936},
-  {0, 0, 15680, 2752, 87555624064}, {0, 0, 15680, 2752, 87555664192}, {0, 0, 15680, 2752, 87555704320},
-  {0, 0, 15680, 2752, 87555744448}, {0, 0, 15680, 2752, 87555784576}, {0, 0, 15680, 2752, 87555824704},
-  {0, 0, 15680, 2752, 87555864832}, {0, 0, 15680, 2752, 87555904960}, {0, 0, 15680, 2752, 87555945088},
-  {0, 0, 15680, 2752, 87555985216}, {0, 0, 15680, 2752, 87556025344}, {0, 0, 15680, 2752, 87556065472},
-  {0, 0, 15680, 2752, 87556105600}, {0, 0, 15680, 2752, 87556145728}, {0, 0, 15680, 2752, 87556185856},
-  {0, 0, 15680, 2752, 87556225984}, {0, 0, 15680, 2752, 87556266112}, {0, 0, 15680, 2752, 87556306240},
-  {0, 0, 15680, 2752, 87556346368}, {0, 0, 15680, 2752, 87556386496}, {0, 0, 15680, 2752, 87556426624},
-  {0, 0, 208, 2752, 87556466752}, {0, 0, 208, 2752, 87556506880}, {0, 0, 208, 2752, 87556547008},
-  {0, 0, 208, 2752, 87556587136}, {0, 0, 208, 2752, 87556627264}, {0, 0, 208, 2752, 87556667392},
-  {0, 0, 208, 2752, 87556707520}, {0, 0, 208, 2752, 87556747648}, {0, 0, 7520, 9920, 87556787776},
-  {0, 0, 15680, 2752, 87556825120}, {0, 0, 15680, 2752, 87556865248}, {0, 0, 15680, 2752, 87556905376},
-  {0, 0, 15680, 2752, 87556945504}, {0, 0, 15680, 2752, 87556985632}, {0, 0, 15680, 2752, 87557025760},
-  {0, 0, 15680, 2752, 87557065888}, {0, 0, 15680, 2752, 87557106016}, {0, 0, 15680, 2752, 87557146144},
-  {0, 0, 15680, 2752, 87557186272}, {0, 0, 15680, 2752, 87557226400}, {0, 0, 15680, 2752, 87557266528},
-  {0, 0, 15680, 2752, 87557306656}, {0, 0, 15680, 2752, 87557346784}, {0, 0, 15680, 2752, 87557386912},
-  {0, 0, 15680, 2752, 87557427040}, {0, 0, 15680, 2752, 87557467168}, {0, 0, 15680, 2752, 87557507296},
-  {0, 0, 15680, 2752, 87557547424}, {0, 0, 15680, 2752, 87557587552}, {0, 0, 15680, 2752, 87557627680},
-  {0, 0, 15680, 2752, 87557667808}, {0, 0, 15680, 2752, 87557707936}, {0, 0, 15680, 2752, 87557748064},
-  {0, 0, 208, 2752, 87557788192}, {0, 0, 14544, 704, 87557828320}, {0, 0, 14544, 704, 87557868448},
-  {0, 0, 14544, 704, 87557908576}, {0, 0, 14544, 704, 87557948704}, {0, 0, 14544, 704, 87557988832},
-  {0, 0, 14544, 704, 87558028960}, {0, 0, 14544, 704, 87558069088}, {0, 0, 5472, 7872, 87558109216},
+  {0, 0, 11840, 2496, 87552860800, 87552900928}, {0, 0, 11840, 2496, 87553017040, 87553057168},
+  {0, 0, 11840, 2496, 87553173280, 87553213408}, {0, 0, 11840, 2496, 87553329520, 87553369648},
+  {0, 0, 11840, 2496, 87553485760, 87553525888}, {0, 0, 11840, 2496, 87553642000, 87553682128},
+  {0, 0, 11840, 2496, 87553798240, 87553838368}, {0, 0, 11840, 2496, 87553954480, 87553994608},
+  {0, 0, 11840, 2496, 87554110720, 87554150848}, {0, 0, 11840, 2496, 87554266960, 87554307088},
+  {0, 0, 11840, 2496, 87554423200, 87554463328}, {0, 0, 11840, 2496, 87554579440, 87554619568},
+  {0, 0, 11840, 2496, 87554735680, 87554775808}, {0, 0, 11840, 2496, 87554891920, 87554932048},
+  {0, 0, 11840, 2496, 87555048160, 87555088288}, {0, 0, 11840, 2496, 87555204400, 87555244528},
+  {0, 0, 11840, 2496, 87555360640, 87555400768}, {0, 0, 11840, 2496, 87555516880, 87555557008},
+  {0, 0, 11840, 2496, 87555673120, 87555713248}, {0, 0, 11840, 2496, 87555829360, 87555869488},
+  {0, 0, 11840, 2496, 87555985600, 87556025728}, {0, 0, 11840, 2496, 87556141840, 87556181968},
+  {0, 0, 11840, 2496, 87556298080, 87556338208}, {0, 0, 11840, 2496, 87556454320, 87556494448},
+  {0, 0, 12752, 2496, 87556610560, 87556650688}, {0, 0, 12752, 2496, 87556766800, 87556806928},
+  {0, 0, 12752, 2496, 87556923040, 87556963168}, {0, 0, 12752, 2496, 87557079280, 87557119408},
+  {0, 0, 12752, 2496, 87557235520, 87557275648}, {0, 0, 12752, 2496, 87557391760, 87557431888},
+  {0, 0, 12752, 2496, 87557548000, 87557588128}, {0, 0, 12752, 2496, 87557704240, 87557744368},
+  {0, 0, 3680, 9664, 87557860480, 87557897824}, {0, 0, 11840, 2496, 87558011200, 87558051328},
+  {0, 0, 11840, 2496, 87558167440, 87558207568}, {0, 0, 11840, 2496, 87558323680, 87558363808},
+  {0, 0, 13376, 2496, 87558479920, 87558520048}, {0, 0, 13376, 2496, 87558636160, 87558676288},
+  {0, 0, 13376, 2496, 87558792400, 87558832528}, {0, 0, 13376, 2496, 87558948640, 87558988768},
+  {0, 0, 15680, 4800, 87559104880, 87559145008}, {0, 0, 15680, 4800, 87559261120, 87559301248},
+  {0, 0, 15680, 4800, 87559417360, 87559457488}, {0, 0, 15680, 4800, 87559573600, 87559613728},
+  {0, 0, 15680, 4800, 87559729840, 87559769968}, {0, 0, 15680, 4800, 87559886080, 87559926208},
+  {0, 0, 15680, 4800, 87560042320, 87560082448}, {0, 0, 15680, 4800, 87560198560, 87560238688},
+  {0, 0, 15680, 4800, 87560354800, 87560394928}, {0, 0, 15680, 4800, 87560511040, 87560551168},
+  {0, 0, 15680, 4800, 87560667280, 87560707408}, {0, 0, 15680, 4800, 87560823520, 87560863648},
+  {0, 0, 15680, 4800, 87560979760, 87561019888}, {0, 0, 15680, 4800, 87561136000, 87561176128},
+  {0, 0, 15680, 4800, 87561292240, 87561332368}, {0, 0, 15680, 4800, 87561448480, 87561488608},
+  {0, 0, 15680, 2752, 87561604720, 87561644848}, {0, 0, 208, 2752, 87561760960, 87561801088},
+  {0, 0, 208, 2752, 87561917200, 87561957328}, {0, 0, 208, 2752, 87562073440, 87562113568},
+  {0, 0, 208, 2752, 87562229680, 87562269808}, {0, 0, 208, 2752, 87562385920, 87562426048},
+  {0, 0, 208, 2752, 87562542160, 87562582288}, {0, 0, 208, 2752, 87562698400, 87562738528},
+  {0, 0, 208, 2752, 87562854640, 87562894768}, {0, 0, 7520, 9920, 87563010880, 87563048224},
+  {0, 0, 15680, 2752, 87563161600, 87563201728}, {0, 0, 15680, 2752, 87563317840, 87563357968},
+  {0, 0, 15680, 2752, 87563474080, 87563514208}, {0, 0, 15680, 2752, 87563630320, 87563670448},
+  {0, 0, 15680, 2752, 87563786560, 87563826688}, {0, 0, 15680, 2752, 87563942800, 87563982928},
+  {0, 0, 15680, 2752, 87564099040, 87564139168}, {0, 0, 15680, 2752, 87564255280, 87564295408},
+  {0, 0, 15680, 2752, 87564411520, 87564451648}, {0, 0, 15680, 2752, 87564567760, 87564607888},
+  {0, 0, 15680, 2752, 87564724000, 87564764128}, {0, 0, 15680, 2752, 87564880240, 87564920368},
+  {0, 0, 15680, 2752, 87565036480, 87565076608}, {0, 0, 15680, 2752, 87565192720, 87565232848},
+  {0, 0, 15680, 2752, 87565348960, 87565389088}, {0, 0, 15680, 2752, 87565505200, 87565545328},
+  {0, 0, 15680, 2752, 87565661440, 87565701568}, {0, 0, 15680, 2752, 87565817680, 87565857808},
+  {0, 0, 15680, 2752, 87565973920, 87566014048}, {0, 0, 15680, 2752, 87566130160, 87566170288},
+  {0, 0, 15680, 2752, 87566286400, 87566326528}, {0, 0, 15680, 2752, 87566442640, 87566482768},
+  {0, 0, 15680, 2752, 87566598880, 87566639008}, {0, 0, 15680, 2752, 87566755120, 87566795248},
+  {0, 0, 208, 2752, 87566911360, 87566951488}, {0, 0, 208, 2752, 87567067600, 87567107728},
+  {0, 0, 208, 2752, 87567223840, 87567263968}, {0, 0, 208, 2752, 87567380080, 87567420208},
+  {0, 0, 208, 2752, 87567536320, 87567576448}, {0, 0, 208, 2752, 87567692560, 87567732688},
+  {0, 0, 208, 2752, 87567848800, 87567888928}, {0, 0, 208, 2752, 87568005040, 87568045168},
+  {0, 0, 7520, 9920, 87568161280, 87568198624}, {0, 0, 15680, 2752, 87568312000, 87568352128},
+  {0, 0, 15680, 2752, 87568468240, 87568508368}, {0, 0, 15680, 2752, 87568624480, 87568664608},
+  {0, 0, 15680, 2752, 87568780720, 87568820848}, {0, 0, 15680, 2752, 87568936960, 87568977088},
+  {0, 0, 15680, 2752, 87569093200, 87569133328}, {0, 0, 15680, 2752, 87569249440, 87569289568},
+  {0, 0, 15680, 2752, 87569405680, 87569445808}, {0, 0, 15680, 2752, 87569561920, 87569602048},
+  {0, 0, 15680, 2752, 87569718160, 87569758288}, {0, 0, 15680, 2752, 87569874400, 87569914528},
+  {0, 0, 15680, 2752, 87570030640, 87570070768}, {0, 0, 15680, 2752, 87570186880, 87570227008},
+  {0, 0, 15680, 2752, 87570343120, 87570383248}, {0, 0, 15680, 2752, 87570499360, 87570539488},
+  {0, 0, 15680, 2752, 87570655600, 87570695728}, {0, 0, 15680, 2752, 87570811840, 87570851968},
+  {0, 0, 15680, 2752, 87570968080, 87571008208}, {0, 0, 15680, 2752, 87571124320, 87571164448},
+  {0, 0, 15680, 2752, 87571280560, 87571320688}, {0, 0, 15680, 2752, 87571436800, 87571476928},
+  {0, 0, 15680, 2752, 87571593040, 87571633168}, {0, 0, 15680, 2752, 87571749280, 87571789408},
+  {0, 0, 15680, 2752, 87571905520, 87571945648}, {0, 0, 208, 2752, 87572061760, 87572101888},
+  {0, 0, 14544, 704, 87572218000, 87572258128}, {0, 0, 14544, 704, 87572374240, 87572414368},
+  {0, 0, 14544, 704, 87572530480, 87572570608}, {0, 0, 14544, 704, 87572686720, 87572726848},
+  {0, 0, 14544, 704, 87572842960, 87572883088}, {0, 0, 14544, 704, 87572999200, 87573039328},
+  {0, 0, 14544, 704, 87573155440, 87573195568}, {0, 0, 5472, 7872, 87573311680, 87573349024},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -4059,6 +4432,1737 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_12[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1], u32(address[2]), u32(address[3])}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][11] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ
+  {2, 1853388800, 576, 2112, 12352},  // layer 0: W_UQ, W_QR
+  {3, 2112, 4160},  // layer 0: W_UK
+  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 275520},  // layer 0: attention
+  {5, 13376, 275520, 276032},  // layer 0: hop
+  {6, 276032, 284224},  // layer 0: W_UV
+  {7, 284224, 0},  // layer 0: W_O
+  {8, 0, 0, 286272, 2304},  // layer 0: all-reduce
+  {9, 1853394944, 286272, 293440},  // layer 0: gate, up
+  {10, 293440, 57344},  // layer 0: down
+  {11, 57344, 2304, 295744, 2528},  // layer 0: all-reduce
+  {12, 1853423616, 295744, 302912, 303424, 303488},  // layer 1: W_DKV, W_KR, W_DQ
+  {2, 1853454336, 303488, 305024, 315264},  // layer 1: W_UQ, W_QR
+  {3, 305024, 307072},  // layer 1: W_UK
+  {4, 150994944, 302912, 303424, 307072, 315264, 2048, 2176, 1853452288, 316288, 578432},  // layer 1: attention
+  {5, 316288, 578432, 578944},  // layer 1: hop
+  {6, 578944, 587136},  // layer 1: W_UV
+  {7, 587136, 114688},  // layer 1: W_O
+  {13, 114688, 2528, 589184, 2304},  // layer 1: all-reduce
+  {9, 1853460480, 589184, 596352},  // layer 1: gate, up
+  {10, 596352, 172032},  // layer 1: down
+  {11, 172032, 2304, 598656, 2528},  // layer 1: all-reduce
+  {12, 1853489152, 598656, 605824, 606336, 606400},  // layer 2: W_DKV, W_KR, W_DQ
+  {2, 1853519872, 606400, 607936, 618176},  // layer 2: W_UQ, W_QR
+  {3, 607936, 609984},  // layer 2: W_UK
+  {4, 301989888, 605824, 606336, 609984, 618176, 2048, 2176, 1853517824, 619200, 881344},  // layer 2: attention
+  {5, 619200, 881344, 881856},  // layer 2: hop
+  {6, 881856, 890048},  // layer 2: W_UV
+  {7, 890048, 229376},  // layer 2: W_O
+  {13, 229376, 2528, 892096, 2304},  // layer 2: all-reduce
+  {9, 1853526016, 892096, 899264},  // layer 2: gate, up
+  {10, 899264, 286720},  // layer 2: down
+  {11, 286720, 2304, 901568, 2528},  // layer 2: all-reduce
+  {12, 1853554688, 901568, 908736, 909248, 909312},  // layer 3: W_DKV, W_KR, W_DQ
+  {2, 1853585408, 909312, 910848, 921088},  // layer 3: W_UQ, W_QR
+  {3, 910848, 912896},  // layer 3: W_UK
+  {4, 452984832, 908736, 909248, 912896, 921088, 2048, 2176, 1853583360, 922112, 1184256},  // layer 3: attention
+  {5, 922112, 1184256, 1184768},  // layer 3: hop
+  {6, 1184768, 1192960},  // layer 3: W_UV
+  {7, 1192960, 344064},  // layer 3: W_O
+  {13, 344064, 2528, 1195008, 2304},  // layer 3: all-reduce
+  {14, 1853591552, 1195008, 1202176},  // layer 3: router
+  {15, 1202176, 1853620224, 2528, 2560, 2592, 2528, 7936, 1},  // layer 3: route
+  {16, 1853591552, 1195008, 1202432},  // layer 3: s_gate, s_up
+  {17, 1853591552, 1195008, 2592, 1202688, 7936},  // layer 3: e_gate, e_up
+  {18, 1202432, 2560},  // layer 3: s_down
+  {19, 1202688, 2560, 401408},  // layer 3: e_down
+  {20, 401408, 2304, 1204736, 2528},  // layer 3: all-reduce
+  {12, 1853621248, 1204736, 1211904, 1212416, 1212480},  // layer 4: W_DKV, W_KR, W_DQ
+  {2, 1853651968, 1212480, 1214016, 1224256},  // layer 4: W_UQ, W_QR
+  {3, 1214016, 1216064},  // layer 4: W_UK
+  {4, 603979776, 1211904, 1212416, 1216064, 1224256, 2048, 2176, 1853649920, 1225280, 1487424},  // layer 4: attention
+  {5, 1225280, 1487424, 1487936},  // layer 4: hop
+  {6, 1487936, 1496128},  // layer 4: W_UV
+  {7, 1496128, 458752},  // layer 4: W_O
+  {13, 458752, 2528, 1498176, 2304},  // layer 4: all-reduce
+  {14, 1853658112, 1498176, 1505344},  // layer 4: router
+  {15, 1505344, 1853686784, 2528, 2560, 2592, 2528, 7936, 2},  // layer 4: route
+  {16, 1853658112, 1498176, 1505600},  // layer 4: s_gate, s_up
+  {17, 1853658112, 1498176, 2592, 1505856, 7936},  // layer 4: e_gate, e_up
+  {18, 1505600, 2560},  // layer 4: s_down
+  {19, 1505856, 2560, 516096},  // layer 4: e_down
+  {20, 516096, 2304, 1507904, 2528},  // layer 4: all-reduce
+  {12, 1853687808, 1507904, 1515072, 1515584, 1515648},  // layer 5: W_DKV, W_KR, W_DQ
+  {2, 1853718528, 1515648, 1517184, 1527424},  // layer 5: W_UQ, W_QR
+  {3, 1517184, 1519232},  // layer 5: W_UK
+  {4, 754974720, 1515072, 1515584, 1519232, 1527424, 2048, 2176, 1853716480, 1528448, 1790592},  // layer 5: attention
+  {5, 1528448, 1790592, 1791104},  // layer 5: hop
+  {6, 1791104, 1799296},  // layer 5: W_UV
+  {7, 1799296, 573440},  // layer 5: W_O
+  {13, 573440, 2528, 1801344, 2304},  // layer 5: all-reduce
+  {14, 1853724672, 1801344, 1808512},  // layer 5: router
+  {15, 1808512, 1853753344, 2528, 2560, 2592, 2528, 7936, 3},  // layer 5: route
+  {16, 1853724672, 1801344, 1808768},  // layer 5: s_gate, s_up
+  {17, 1853724672, 1801344, 2592, 1809024, 7936},  // layer 5: e_gate, e_up
+  {18, 1808768, 2560},  // layer 5: s_down
+  {19, 1809024, 2560, 630784},  // layer 5: e_down
+  {20, 630784, 2304, 1811072, 2528},  // layer 5: all-reduce
+  {12, 1853754368, 1811072, 1818240, 1818752, 1818816},  // layer 6: W_DKV, W_KR, W_DQ
+  {2, 1853785088, 1818816, 1820352, 1830592},  // layer 6: W_UQ, W_QR
+  {3, 1820352, 1822400},  // layer 6: W_UK
+  {4, 905969664, 1818240, 1818752, 1822400, 1830592, 2048, 2176, 1853783040, 1831616, 2093760},  // layer 6: attention
+  {5, 1831616, 2093760, 2094272},  // layer 6: hop
+  {6, 2094272, 2102464},  // layer 6: W_UV
+  {7, 2102464, 688128},  // layer 6: W_O
+  {13, 688128, 2528, 2104512, 2304},  // layer 6: all-reduce
+  {14, 1853791232, 2104512, 2111680},  // layer 6: router
+  {15, 2111680, 1853819904, 2528, 2560, 2592, 2528, 7936, 4},  // layer 6: route
+  {16, 1853791232, 2104512, 2111936},  // layer 6: s_gate, s_up
+  {17, 1853791232, 2104512, 2592, 2112192, 7936},  // layer 6: e_gate, e_up
+  {18, 2111936, 2560},  // layer 6: s_down
+  {19, 2112192, 2560, 745472},  // layer 6: e_down
+  {20, 745472, 2304, 2114240, 2528},  // layer 6: all-reduce
+  {12, 1853820928, 2114240, 2121408, 2121920, 2121984},  // layer 7: W_DKV, W_KR, W_DQ
+  {2, 1853851648, 2121984, 2123520, 2133760},  // layer 7: W_UQ, W_QR
+  {3, 2123520, 2125568},  // layer 7: W_UK
+  {4, 1056964608, 2121408, 2121920, 2125568, 2133760, 2048, 2176, 1853849600, 2134784, 2396928},  // layer 7: attention
+  {5, 2134784, 2396928, 2397440},  // layer 7: hop
+  {6, 2397440, 2405632},  // layer 7: W_UV
+  {7, 2405632, 802816},  // layer 7: W_O
+  {13, 802816, 2528, 2407680, 2304},  // layer 7: all-reduce
+  {14, 1853857792, 2407680, 2414848},  // layer 7: router
+  {15, 2414848, 1853886464, 2528, 2560, 2592, 2528, 7936, 5},  // layer 7: route
+  {16, 1853857792, 2407680, 2415104},  // layer 7: s_gate, s_up
+  {17, 1853857792, 2407680, 2592, 2415360, 7936},  // layer 7: e_gate, e_up
+  {18, 2415104, 2560},  // layer 7: s_down
+  {19, 2415360, 2560, 860160},  // layer 7: e_down
+  {20, 860160, 2304, 2417408, 2528},  // layer 7: all-reduce
+  {12, 1853887488, 2417408, 2424576, 2425088, 2425152},  // layer 8: W_DKV, W_KR, W_DQ
+  {2, 1853918208, 2425152, 2426688, 2436928},  // layer 8: W_UQ, W_QR
+  {3, 2426688, 2428736},  // layer 8: W_UK
+  {4, 1207959552, 2424576, 2425088, 2428736, 2436928, 2048, 2176, 1853916160, 2437952, 2700096},  // layer 8: attention
+  {5, 2437952, 2700096, 2700608},  // layer 8: hop
+  {6, 2700608, 2708800},  // layer 8: W_UV
+  {7, 2708800, 917504},  // layer 8: W_O
+  {13, 917504, 2528, 2710848, 2304},  // layer 8: all-reduce
+  {14, 1853924352, 2710848, 2718016},  // layer 8: router
+  {15, 2718016, 1853953024, 2528, 2560, 2592, 2528, 7936, 6},  // layer 8: route
+  {16, 1853924352, 2710848, 2718272},  // layer 8: s_gate, s_up
+  {17, 1853924352, 2710848, 2592, 2718528, 7936},  // layer 8: e_gate, e_up
+  {18, 2718272, 2560},  // layer 8: s_down
+  {19, 2718528, 2560, 974848},  // layer 8: e_down
+  {20, 974848, 2304, 2720576, 2528},  // layer 8: all-reduce
+  {12, 1853954048, 2720576, 2727744, 2728256, 2728320},  // layer 9: W_DKV, W_KR, W_DQ
+  {2, 1853984768, 2728320, 2729856, 2740096},  // layer 9: W_UQ, W_QR
+  {3, 2729856, 2731904},  // layer 9: W_UK
+  {4, 1358954496, 2727744, 2728256, 2731904, 2740096, 2048, 2176, 1853982720, 2741120, 3003264},  // layer 9: attention
+  {5, 2741120, 3003264, 3003776},  // layer 9: hop
+  {6, 3003776, 3011968},  // layer 9: W_UV
+  {7, 3011968, 1032192},  // layer 9: W_O
+  {13, 1032192, 2528, 3014016, 2304},  // layer 9: all-reduce
+  {14, 1853990912, 3014016, 3021184},  // layer 9: router
+  {15, 3021184, 1854019584, 2528, 2560, 2592, 2528, 7936, 7},  // layer 9: route
+  {16, 1853990912, 3014016, 3021440},  // layer 9: s_gate, s_up
+  {17, 1853990912, 3014016, 2592, 3021696, 7936},  // layer 9: e_gate, e_up
+  {18, 3021440, 2560},  // layer 9: s_down
+  {19, 3021696, 2560, 1089536},  // layer 9: e_down
+  {20, 1089536, 2304, 3023744, 2528},  // layer 9: all-reduce
+  {12, 1854020608, 3023744, 3030912, 3031424, 3031488},  // layer 10: W_DKV, W_KR, W_DQ
+  {2, 1854051328, 3031488, 3033024, 3043264},  // layer 10: W_UQ, W_QR
+  {3, 3033024, 3035072},  // layer 10: W_UK
+  {4, 1509949440, 3030912, 3031424, 3035072, 3043264, 2048, 2176, 1854049280, 3044288, 3306432},  // layer 10: attention
+  {5, 3044288, 3306432, 3306944},  // layer 10: hop
+  {6, 3306944, 3315136},  // layer 10: W_UV
+  {7, 3315136, 1146880},  // layer 10: W_O
+  {13, 1146880, 2528, 3317184, 2304},  // layer 10: all-reduce
+  {14, 1854057472, 3317184, 3324352},  // layer 10: router
+  {15, 3324352, 1854086144, 2528, 2560, 2592, 2528, 7936, 8},  // layer 10: route
+  {16, 1854057472, 3317184, 3324608},  // layer 10: s_gate, s_up
+  {17, 1854057472, 3317184, 2592, 3324864, 7936},  // layer 10: e_gate, e_up
+  {18, 3324608, 2560},  // layer 10: s_down
+  {19, 3324864, 2560, 1204224},  // layer 10: e_down
+  {20, 1204224, 2304, 3326912, 2528},  // layer 10: all-reduce
+  {12, 1854087168, 3326912, 3334080, 3334592, 3334656},  // layer 11: W_DKV, W_KR, W_DQ
+  {2, 1854117888, 3334656, 3336192, 3346432},  // layer 11: W_UQ, W_QR
+  {3, 3336192, 3338240},  // layer 11: W_UK
+  {4, 1660944384, 3334080, 3334592, 3338240, 3346432, 2048, 2176, 1854115840, 3347456, 3609600},  // layer 11: attention
+  {5, 3347456, 3609600, 3610112},  // layer 11: hop
+  {6, 3610112, 3618304},  // layer 11: W_UV
+  {7, 3618304, 1261568},  // layer 11: W_O
+  {13, 1261568, 2528, 3620352, 2304},  // layer 11: all-reduce
+  {14, 1854124032, 3620352, 3627520},  // layer 11: router
+  {15, 3627520, 1854152704, 2528, 2560, 2592, 2528, 7936, 9},  // layer 11: route
+  {16, 1854124032, 3620352, 3627776},  // layer 11: s_gate, s_up
+  {17, 1854124032, 3620352, 2592, 3628032, 7936},  // layer 11: e_gate, e_up
+  {18, 3627776, 2560},  // layer 11: s_down
+  {19, 3628032, 2560, 1318912},  // layer 11: e_down
+  {20, 1318912, 2304, 3630080, 2528},  // layer 11: all-reduce
+  {12, 1854153728, 3630080, 3637248, 3637760, 3637824},  // layer 12: W_DKV, W_KR, W_DQ
+  {2, 1854184448, 3637824, 3639360, 3649600},  // layer 12: W_UQ, W_QR
+  {3, 3639360, 3641408},  // layer 12: W_UK
+  {4, 1811939328, 3637248, 3637760, 3641408, 3649600, 2048, 2176, 1854182400, 3650624, 3912768},  // layer 12: attention
+  {5, 3650624, 3912768, 3913280},  // layer 12: hop
+  {6, 3913280, 3921472},  // layer 12: W_UV
+  {7, 3921472, 1376256},  // layer 12: W_O
+  {13, 1376256, 2528, 3923520, 2304},  // layer 12: all-reduce
+  {14, 1854190592, 3923520, 3930688},  // layer 12: router
+  {15, 3930688, 1854219264, 2528, 2560, 2592, 2528, 7936, 10},  // layer 12: route
+  {16, 1854190592, 3923520, 3930944},  // layer 12: s_gate, s_up
+  {17, 1854190592, 3923520, 2592, 3931200, 7936},  // layer 12: e_gate, e_up
+  {18, 3930944, 2560},  // layer 12: s_down
+  {19, 3931200, 2560, 1433600},  // layer 12: e_down
+  {20, 1433600, 2304, 3933248, 2528},  // layer 12: all-reduce
+  {12, 1854220288, 3933248, 3940416, 3940928, 3940992},  // layer 13: W_DKV, W_KR, W_DQ
+  {2, 1854251008, 3940992, 3942528, 3952768},  // layer 13: W_UQ, W_QR
+  {3, 3942528, 3944576},  // layer 13: W_UK
+  {4, 1962934272, 3940416, 3940928, 3944576, 3952768, 2048, 2176, 1854248960, 3953792, 4215936},  // layer 13: attention
+  {5, 3953792, 4215936, 4216448},  // layer 13: hop
+  {6, 4216448, 4224640},  // layer 13: W_UV
+  {7, 4224640, 1490944},  // layer 13: W_O
+  {13, 1490944, 2528, 4226688, 2304},  // layer 13: all-reduce
+  {14, 1854257152, 4226688, 4233856},  // layer 13: router
+  {15, 4233856, 1854285824, 2528, 2560, 2592, 2528, 7936, 11},  // layer 13: route
+  {16, 1854257152, 4226688, 4234112},  // layer 13: s_gate, s_up
+  {17, 1854257152, 4226688, 2592, 4234368, 7936},  // layer 13: e_gate, e_up
+  {18, 4234112, 2560},  // layer 13: s_down
+  {19, 4234368, 2560, 1548288},  // layer 13: e_down
+  {20, 1548288, 2304, 4236416, 2528},  // layer 13: all-reduce
+  {12, 1854286848, 4236416, 4243584, 4244096, 4244160},  // layer 14: W_DKV, W_KR, W_DQ
+  {2, 1854317568, 4244160, 4245696, 4255936},  // layer 14: W_UQ, W_QR
+  {3, 4245696, 4247744},  // layer 14: W_UK
+  {4, 2113929216, 4243584, 4244096, 4247744, 4255936, 2048, 2176, 1854315520, 4256960, 4519104},  // layer 14: attention
+  {5, 4256960, 4519104, 4519616},  // layer 14: hop
+  {6, 4519616, 4527808},  // layer 14: W_UV
+  {7, 4527808, 1605632},  // layer 14: W_O
+  {13, 1605632, 2528, 4529856, 2304},  // layer 14: all-reduce
+  {14, 1854323712, 4529856, 4537024},  // layer 14: router
+  {15, 4537024, 1854352384, 2528, 2560, 2592, 2528, 7936, 12},  // layer 14: route
+  {16, 1854323712, 4529856, 4537280},  // layer 14: s_gate, s_up
+  {17, 1854323712, 4529856, 2592, 4537536, 7936},  // layer 14: e_gate, e_up
+  {18, 4537280, 2560},  // layer 14: s_down
+  {19, 4537536, 2560, 1662976},  // layer 14: e_down
+  {20, 1662976, 2304, 4539584, 2528},  // layer 14: all-reduce
+  {12, 1854353408, 4539584, 4546752, 4547264, 4547328},  // layer 15: W_DKV, W_KR, W_DQ
+  {2, 1854384128, 4547328, 4548864, 4559104},  // layer 15: W_UQ, W_QR
+  {3, 4548864, 4550912},  // layer 15: W_UK
+  {4, 2264924160, 4546752, 4547264, 4550912, 4559104, 2048, 2176, 1854382080, 4560128, 4822272},  // layer 15: attention
+  {5, 4560128, 4822272, 4822784},  // layer 15: hop
+  {6, 4822784, 4830976},  // layer 15: W_UV
+  {7, 4830976, 1720320},  // layer 15: W_O
+  {13, 1720320, 2528, 4833024, 2304},  // layer 15: all-reduce
+  {14, 1854390272, 4833024, 4840192},  // layer 15: router
+  {15, 4840192, 1854418944, 2528, 2560, 2592, 2528, 7936, 13},  // layer 15: route
+  {16, 1854390272, 4833024, 4840448},  // layer 15: s_gate, s_up
+  {17, 1854390272, 4833024, 2592, 4840704, 7936},  // layer 15: e_gate, e_up
+  {18, 4840448, 2560},  // layer 15: s_down
+  {19, 4840704, 2560, 1777664},  // layer 15: e_down
+  {20, 1777664, 2304, 4842752, 2528},  // layer 15: all-reduce
+  {12, 1854419968, 4842752, 4849920, 4850432, 4850496},  // layer 16: W_DKV, W_KR, W_DQ
+  {2, 1854450688, 4850496, 4852032, 4862272},  // layer 16: W_UQ, W_QR
+  {3, 4852032, 4854080},  // layer 16: W_UK
+  {4, 2415919104, 4849920, 4850432, 4854080, 4862272, 2048, 2176, 1854448640, 4863296, 5125440},  // layer 16: attention
+  {5, 4863296, 5125440, 5125952},  // layer 16: hop
+  {6, 5125952, 5134144},  // layer 16: W_UV
+  {7, 5134144, 1835008},  // layer 16: W_O
+  {13, 1835008, 2528, 5136192, 2304},  // layer 16: all-reduce
+  {14, 1854456832, 5136192, 5143360},  // layer 16: router
+  {15, 5143360, 1854485504, 2528, 2560, 2592, 2528, 7936, 14},  // layer 16: route
+  {16, 1854456832, 5136192, 5143616},  // layer 16: s_gate, s_up
+  {17, 1854456832, 5136192, 2592, 5143872, 7936},  // layer 16: e_gate, e_up
+  {18, 5143616, 2560},  // layer 16: s_down
+  {19, 5143872, 2560, 1892352},  // layer 16: e_down
+  {20, 1892352, 2304, 5145920, 2528},  // layer 16: all-reduce
+  {12, 1854486528, 5145920, 5153088, 5153600, 5153664},  // layer 17: W_DKV, W_KR, W_DQ
+  {2, 1854517248, 5153664, 5155200, 5165440},  // layer 17: W_UQ, W_QR
+  {3, 5155200, 5157248},  // layer 17: W_UK
+  {4, 2566914048, 5153088, 5153600, 5157248, 5165440, 2048, 2176, 1854515200, 5166464, 5428608},  // layer 17: attention
+  {5, 5166464, 5428608, 5429120},  // layer 17: hop
+  {6, 5429120, 5437312},  // layer 17: W_UV
+  {7, 5437312, 1949696},  // layer 17: W_O
+  {13, 1949696, 2528, 5439360, 2304},  // layer 17: all-reduce
+  {14, 1854523392, 5439360, 5446528},  // layer 17: router
+  {15, 5446528, 1854552064, 2528, 2560, 2592, 2528, 7936, 15},  // layer 17: route
+  {16, 1854523392, 5439360, 5446784},  // layer 17: s_gate, s_up
+  {17, 1854523392, 5439360, 2592, 5447040, 7936},  // layer 17: e_gate, e_up
+  {18, 5446784, 2560},  // layer 17: s_down
+  {19, 5447040, 2560, 2007040},  // layer 17: e_down
+  {20, 2007040, 2304, 5449088, 2528},  // layer 17: all-reduce
+  {12, 1854553088, 5449088, 5456256, 5456768, 5456832},  // layer 18: W_DKV, W_KR, W_DQ
+  {2, 1854583808, 5456832, 5458368, 5468608},  // layer 18: W_UQ, W_QR
+  {3, 5458368, 5460416},  // layer 18: W_UK
+  {4, 2717908992, 5456256, 5456768, 5460416, 5468608, 2048, 2176, 1854581760, 5469632, 5731776},  // layer 18: attention
+  {5, 5469632, 5731776, 5732288},  // layer 18: hop
+  {6, 5732288, 5740480},  // layer 18: W_UV
+  {7, 5740480, 2064384},  // layer 18: W_O
+  {13, 2064384, 2528, 5742528, 2304},  // layer 18: all-reduce
+  {14, 1854589952, 5742528, 5749696},  // layer 18: router
+  {15, 5749696, 1854618624, 2528, 2560, 2592, 2528, 7936, 16},  // layer 18: route
+  {16, 1854589952, 5742528, 5749952},  // layer 18: s_gate, s_up
+  {17, 1854589952, 5742528, 2592, 5750208, 7936},  // layer 18: e_gate, e_up
+  {18, 5749952, 2560},  // layer 18: s_down
+  {19, 5750208, 2560, 2121728},  // layer 18: e_down
+  {20, 2121728, 2304, 5752256, 2528},  // layer 18: all-reduce
+  {12, 1854619648, 5752256, 5759424, 5759936, 5760000},  // layer 19: W_DKV, W_KR, W_DQ
+  {2, 1854650368, 5760000, 5761536, 5771776},  // layer 19: W_UQ, W_QR
+  {3, 5761536, 5763584},  // layer 19: W_UK
+  {4, 2868903936, 5759424, 5759936, 5763584, 5771776, 2048, 2176, 1854648320, 5772800, 6034944},  // layer 19: attention
+  {5, 5772800, 6034944, 6035456},  // layer 19: hop
+  {6, 6035456, 6043648},  // layer 19: W_UV
+  {7, 6043648, 2179072},  // layer 19: W_O
+  {13, 2179072, 2528, 6045696, 2304},  // layer 19: all-reduce
+  {14, 1854656512, 6045696, 6052864},  // layer 19: router
+  {15, 6052864, 1854685184, 2528, 2560, 2592, 2528, 7936, 17},  // layer 19: route
+  {16, 1854656512, 6045696, 6053120},  // layer 19: s_gate, s_up
+  {17, 1854656512, 6045696, 2592, 6053376, 7936},  // layer 19: e_gate, e_up
+  {18, 6053120, 2560},  // layer 19: s_down
+  {19, 6053376, 2560, 2236416},  // layer 19: e_down
+  {20, 2236416, 2304, 6055424, 2528},  // layer 19: all-reduce
+  {12, 1854686208, 6055424, 6062592, 6063104, 6063168},  // layer 20: W_DKV, W_KR, W_DQ
+  {2, 1854716928, 6063168, 6064704, 6074944},  // layer 20: W_UQ, W_QR
+  {3, 6064704, 6066752},  // layer 20: W_UK
+  {4, 3019898880, 6062592, 6063104, 6066752, 6074944, 2048, 2176, 1854714880, 6075968, 6338112},  // layer 20: attention
+  {5, 6075968, 6338112, 6338624},  // layer 20: hop
+  {6, 6338624, 6346816},  // layer 20: W_UV
+  {7, 6346816, 2293760},  // layer 20: W_O
+  {13, 2293760, 2528, 6348864, 2304},  // layer 20: all-reduce
+  {14, 1854723072, 6348864, 6356032},  // layer 20: router
+  {15, 6356032, 1854751744, 2528, 2560, 2592, 2528, 7936, 18},  // layer 20: route
+  {16, 1854723072, 6348864, 6356288},  // layer 20: s_gate, s_up
+  {17, 1854723072, 6348864, 2592, 6356544, 7936},  // layer 20: e_gate, e_up
+  {18, 6356288, 2560},  // layer 20: s_down
+  {19, 6356544, 2560, 2351104},  // layer 20: e_down
+  {20, 2351104, 2304, 6358592, 2528},  // layer 20: all-reduce
+  {12, 1854752768, 6358592, 6365760, 6366272, 6366336},  // layer 21: W_DKV, W_KR, W_DQ
+  {2, 1854783488, 6366336, 6367872, 6378112},  // layer 21: W_UQ, W_QR
+  {3, 6367872, 6369920},  // layer 21: W_UK
+  {4, 3170893824, 6365760, 6366272, 6369920, 6378112, 2048, 2176, 1854781440, 6379136, 6641280},  // layer 21: attention
+  {5, 6379136, 6641280, 6641792},  // layer 21: hop
+  {6, 6641792, 6649984},  // layer 21: W_UV
+  {7, 6649984, 2408448},  // layer 21: W_O
+  {13, 2408448, 2528, 6652032, 2304},  // layer 21: all-reduce
+  {14, 1854789632, 6652032, 6659200},  // layer 21: router
+  {15, 6659200, 1854818304, 2528, 2560, 2592, 2528, 7936, 19},  // layer 21: route
+  {16, 1854789632, 6652032, 6659456},  // layer 21: s_gate, s_up
+  {17, 1854789632, 6652032, 2592, 6659712, 7936},  // layer 21: e_gate, e_up
+  {18, 6659456, 2560},  // layer 21: s_down
+  {19, 6659712, 2560, 2465792},  // layer 21: e_down
+  {20, 2465792, 2304, 6661760, 2528},  // layer 21: all-reduce
+  {12, 1854819328, 6661760, 6668928, 6669440, 6669504},  // layer 22: W_DKV, W_KR, W_DQ
+  {2, 1854850048, 6669504, 6671040, 6681280},  // layer 22: W_UQ, W_QR
+  {3, 6671040, 6673088},  // layer 22: W_UK
+  {4, 3321888768, 6668928, 6669440, 6673088, 6681280, 2048, 2176, 1854848000, 6682304, 6944448},  // layer 22: attention
+  {5, 6682304, 6944448, 6944960},  // layer 22: hop
+  {6, 6944960, 6953152},  // layer 22: W_UV
+  {7, 6953152, 2523136},  // layer 22: W_O
+  {13, 2523136, 2528, 6955200, 2304},  // layer 22: all-reduce
+  {14, 1854856192, 6955200, 6962368},  // layer 22: router
+  {15, 6962368, 1854884864, 2528, 2560, 2592, 2528, 7936, 20},  // layer 22: route
+  {16, 1854856192, 6955200, 6962624},  // layer 22: s_gate, s_up
+  {17, 1854856192, 6955200, 2592, 6962880, 7936},  // layer 22: e_gate, e_up
+  {18, 6962624, 2560},  // layer 22: s_down
+  {19, 6962880, 2560, 2580480},  // layer 22: e_down
+  {20, 2580480, 2304, 6964928, 2528},  // layer 22: all-reduce
+  {12, 1854885888, 6964928, 6972096, 6972608, 6972672},  // layer 23: W_DKV, W_KR, W_DQ
+  {2, 1854916608, 6972672, 6974208, 6984448},  // layer 23: W_UQ, W_QR
+  {3, 6974208, 6976256},  // layer 23: W_UK
+  {4, 3472883712, 6972096, 6972608, 6976256, 6984448, 2048, 2176, 1854914560, 6985472, 7247616},  // layer 23: attention
+  {5, 6985472, 7247616, 7248128},  // layer 23: hop
+  {6, 7248128, 7256320},  // layer 23: W_UV
+  {7, 7256320, 2637824},  // layer 23: W_O
+  {13, 2637824, 2528, 7258368, 2304},  // layer 23: all-reduce
+  {14, 1854922752, 7258368, 7265536},  // layer 23: router
+  {15, 7265536, 1854951424, 2528, 2560, 2592, 2528, 7936, 21},  // layer 23: route
+  {16, 1854922752, 7258368, 7265792},  // layer 23: s_gate, s_up
+  {17, 1854922752, 7258368, 2592, 7266048, 7936},  // layer 23: e_gate, e_up
+  {18, 7265792, 2560},  // layer 23: s_down
+  {19, 7266048, 2560, 2695168},  // layer 23: e_down
+  {20, 2695168, 2304, 7268096, 2528},  // layer 23: all-reduce
+  {12, 1854952448, 7268096, 7275264, 7275776, 7275840},  // layer 24: W_DKV, W_KR, W_DQ
+  {2, 1854983168, 7275840, 7277376, 7287616},  // layer 24: W_UQ, W_QR
+  {3, 7277376, 7279424},  // layer 24: W_UK
+  {4, 3623878656, 7275264, 7275776, 7279424, 7287616, 2048, 2176, 1854981120, 7288640, 7550784},  // layer 24: attention
+  {5, 7288640, 7550784, 7551296},  // layer 24: hop
+  {6, 7551296, 7559488},  // layer 24: W_UV
+  {7, 7559488, 2752512},  // layer 24: W_O
+  {13, 2752512, 2528, 7561536, 2304},  // layer 24: all-reduce
+  {14, 1854989312, 7561536, 7568704},  // layer 24: router
+  {15, 7568704, 1855017984, 2528, 2560, 2592, 2528, 7936, 22},  // layer 24: route
+  {16, 1854989312, 7561536, 7568960},  // layer 24: s_gate, s_up
+  {17, 1854989312, 7561536, 2592, 7569216, 7936},  // layer 24: e_gate, e_up
+  {18, 7568960, 2560},  // layer 24: s_down
+  {19, 7569216, 2560, 2809856},  // layer 24: e_down
+  {20, 2809856, 2304, 7571264, 2528},  // layer 24: all-reduce
+  {12, 1855019008, 7571264, 7578432, 7578944, 7579008},  // layer 25: W_DKV, W_KR, W_DQ
+  {2, 1855049728, 7579008, 7580544, 7590784},  // layer 25: W_UQ, W_QR
+  {3, 7580544, 7582592},  // layer 25: W_UK
+  {4, 3774873600, 7578432, 7578944, 7582592, 7590784, 2048, 2176, 1855047680, 7591808, 7853952},  // layer 25: attention
+  {5, 7591808, 7853952, 7854464},  // layer 25: hop
+  {6, 7854464, 7862656},  // layer 25: W_UV
+  {7, 7862656, 2867200},  // layer 25: W_O
+  {13, 2867200, 2528, 7864704, 2304},  // layer 25: all-reduce
+  {14, 1855055872, 7864704, 7871872},  // layer 25: router
+  {15, 7871872, 1855084544, 2528, 2560, 2592, 2528, 7936, 23},  // layer 25: route
+  {16, 1855055872, 7864704, 7872128},  // layer 25: s_gate, s_up
+  {17, 1855055872, 7864704, 2592, 7872384, 7936},  // layer 25: e_gate, e_up
+  {18, 7872128, 2560},  // layer 25: s_down
+  {19, 7872384, 2560, 2924544},  // layer 25: e_down
+  {20, 2924544, 2304, 7874432, 2528},  // layer 25: all-reduce
+  {12, 1855085568, 7874432, 7881600, 7882112, 7882176},  // layer 26: W_DKV, W_KR, W_DQ
+  {2, 1855116288, 7882176, 7883712, 7893952},  // layer 26: W_UQ, W_QR
+  {3, 7883712, 7885760},  // layer 26: W_UK
+  {4, 3925868544, 7881600, 7882112, 7885760, 7893952, 2048, 2176, 1855114240, 7894976, 8157120},  // layer 26: attention
+  {5, 7894976, 8157120, 8157632},  // layer 26: hop
+  {6, 8157632, 8165824},  // layer 26: W_UV
+  {7, 8165824, 2981888},  // layer 26: W_O
+  {13, 2981888, 2528, 8167872, 2304},  // layer 26: all-reduce
+  {14, 1855122432, 8167872, 8175040},  // layer 26: router
+  {15, 8175040, 1855151104, 2528, 2560, 2592, 2528, 7936, 24},  // layer 26: route
+  {16, 1855122432, 8167872, 8175296},  // layer 26: s_gate, s_up
+  {17, 1855122432, 8167872, 2592, 8175552, 7936},  // layer 26: e_gate, e_up
+  {18, 8175296, 2560},  // layer 26: s_down
+  {19, 8175552, 2560, 3039232},  // layer 26: e_down
+  {20, 3039232, 2304, 8177600, 2528},  // layer 26: all-reduce
+  {12, 1855152128, 8177600, 8184768, 8185280, 8185344},  // layer 27: W_DKV, W_KR, W_DQ
+  {2, 1855182848, 8185344, 8186880, 8197120},  // layer 27: W_UQ, W_QR
+  {3, 8186880, 8188928},  // layer 27: W_UK
+  {4, 4076863488, 8184768, 8185280, 8188928, 8197120, 2048, 2176, 1855180800, 8198144, 8460288},  // layer 27: attention
+  {5, 8198144, 8460288, 8460800},  // layer 27: hop
+  {6, 8460800, 8468992},  // layer 27: W_UV
+  {7, 8468992, 3096576},  // layer 27: W_O
+  {13, 3096576, 2528, 8471040, 2304},  // layer 27: all-reduce
+  {14, 1855188992, 8471040, 8478208},  // layer 27: router
+  {15, 8478208, 1855217664, 2528, 2560, 2592, 2528, 7936, 25},  // layer 27: route
+  {16, 1855188992, 8471040, 8478464},  // layer 27: s_gate, s_up
+  {17, 1855188992, 8471040, 2592, 8478720, 7936},  // layer 27: e_gate, e_up
+  {18, 8478464, 2560},  // layer 27: s_down
+  {19, 8478720, 2560, 3153920},  // layer 27: e_down
+  {20, 3153920, 2304, 8480768, 2528},  // layer 27: all-reduce
+  {12, 1855218688, 8480768, 8487936, 8488448, 8488512},  // layer 28: W_DKV, W_KR, W_DQ
+  {2, 1855249408, 8488512, 8490048, 8500288},  // layer 28: W_UQ, W_QR
+  {3, 8490048, 8492096},  // layer 28: W_UK
+  {4, 4227858432, 8487936, 8488448, 8492096, 8500288, 2048, 2176, 1855247360, 8501312, 8763456},  // layer 28: attention
+  {5, 8501312, 8763456, 8763968},  // layer 28: hop
+  {6, 8763968, 8772160},  // layer 28: W_UV
+  {7, 8772160, 3211264},  // layer 28: W_O
+  {13, 3211264, 2528, 8774208, 2304},  // layer 28: all-reduce
+  {14, 1855255552, 8774208, 8781376},  // layer 28: router
+  {15, 8781376, 1855284224, 2528, 2560, 2592, 2528, 7936, 26},  // layer 28: route
+  {16, 1855255552, 8774208, 8781632},  // layer 28: s_gate, s_up
+  {17, 1855255552, 8774208, 2592, 8781888, 7936},  // layer 28: e_gate, e_up
+  {18, 8781632, 2560},  // layer 28: s_down
+  {19, 8781888, 2560, 3268608},  // layer 28: e_down
+  {20, 3268608, 2304, 8783936, 2528},  // layer 28: all-reduce
+  {12, 1855285248, 8783936, 8791104, 8791616, 8791680},  // layer 29: W_DKV, W_KR, W_DQ
+  {2, 1855315968, 8791680, 8793216, 8803456},  // layer 29: W_UQ, W_QR
+  {3, 8793216, 8795264},  // layer 29: W_UK
+  {4, 4378853376, 8791104, 8791616, 8795264, 8803456, 2048, 2176, 1855313920, 8804480, 9066624},  // layer 29: attention
+  {5, 8804480, 9066624, 9067136},  // layer 29: hop
+  {6, 9067136, 9075328},  // layer 29: W_UV
+  {7, 9075328, 3325952},  // layer 29: W_O
+  {13, 3325952, 2528, 9077376, 2304},  // layer 29: all-reduce
+  {14, 1855322112, 9077376, 9084544},  // layer 29: router
+  {15, 9084544, 1855350784, 2528, 2560, 2592, 2528, 7936, 27},  // layer 29: route
+  {16, 1855322112, 9077376, 9084800},  // layer 29: s_gate, s_up
+  {17, 1855322112, 9077376, 2592, 9085056, 7936},  // layer 29: e_gate, e_up
+  {18, 9084800, 2560},  // layer 29: s_down
+  {19, 9085056, 2560, 3383296},  // layer 29: e_down
+  {20, 3383296, 2304, 9087104, 2528},  // layer 29: all-reduce
+  {12, 1855351808, 9087104, 9094272, 9094784, 9094848},  // layer 30: W_DKV, W_KR, W_DQ
+  {2, 1855382528, 9094848, 9096384, 9106624},  // layer 30: W_UQ, W_QR
+  {3, 9096384, 9098432},  // layer 30: W_UK
+  {4, 4529848320, 9094272, 9094784, 9098432, 9106624, 2048, 2176, 1855380480, 9107648, 9369792},  // layer 30: attention
+  {5, 9107648, 9369792, 9370304},  // layer 30: hop
+  {6, 9370304, 9378496},  // layer 30: W_UV
+  {7, 9378496, 3440640},  // layer 30: W_O
+  {13, 3440640, 2528, 9380544, 2304},  // layer 30: all-reduce
+  {14, 1855388672, 9380544, 9387712},  // layer 30: router
+  {15, 9387712, 1855417344, 2528, 2560, 2592, 2528, 7936, 28},  // layer 30: route
+  {16, 1855388672, 9380544, 9387968},  // layer 30: s_gate, s_up
+  {17, 1855388672, 9380544, 2592, 9388224, 7936},  // layer 30: e_gate, e_up
+  {18, 9387968, 2560},  // layer 30: s_down
+  {19, 9388224, 2560, 3497984},  // layer 30: e_down
+  {20, 3497984, 2304, 9390272, 2528},  // layer 30: all-reduce
+  {12, 1855418368, 9390272, 9397440, 9397952, 9398016},  // layer 31: W_DKV, W_KR, W_DQ
+  {2, 1855449088, 9398016, 9399552, 9409792},  // layer 31: W_UQ, W_QR
+  {3, 9399552, 9401600},  // layer 31: W_UK
+  {4, 4680843264, 9397440, 9397952, 9401600, 9409792, 2048, 2176, 1855447040, 9410816, 9672960},  // layer 31: attention
+  {5, 9410816, 9672960, 9673472},  // layer 31: hop
+  {6, 9673472, 9681664},  // layer 31: W_UV
+  {7, 9681664, 3555328},  // layer 31: W_O
+  {13, 3555328, 2528, 9683712, 2304},  // layer 31: all-reduce
+  {14, 1855455232, 9683712, 9690880},  // layer 31: router
+  {15, 9690880, 1855483904, 2528, 2560, 2592, 2528, 7936, 29},  // layer 31: route
+  {16, 1855455232, 9683712, 9691136},  // layer 31: s_gate, s_up
+  {17, 1855455232, 9683712, 2592, 9691392, 7936},  // layer 31: e_gate, e_up
+  {18, 9691136, 2560},  // layer 31: s_down
+  {19, 9691392, 2560, 3612672},  // layer 31: e_down
+  {20, 3612672, 2304, 9693440, 2528},  // layer 31: all-reduce
+  {12, 1855484928, 9693440, 9700608, 9701120, 9701184},  // layer 32: W_DKV, W_KR, W_DQ
+  {2, 1855515648, 9701184, 9702720, 9712960},  // layer 32: W_UQ, W_QR
+  {3, 9702720, 9704768},  // layer 32: W_UK
+  {4, 4831838208, 9700608, 9701120, 9704768, 9712960, 2048, 2176, 1855513600, 9713984, 9976128},  // layer 32: attention
+  {5, 9713984, 9976128, 9976640},  // layer 32: hop
+  {6, 9976640, 9984832},  // layer 32: W_UV
+  {7, 9984832, 3670016},  // layer 32: W_O
+  {13, 3670016, 2528, 9986880, 2304},  // layer 32: all-reduce
+  {14, 1855521792, 9986880, 9994048},  // layer 32: router
+  {15, 9994048, 1855550464, 2528, 2560, 2592, 2528, 7936, 30},  // layer 32: route
+  {16, 1855521792, 9986880, 9994304},  // layer 32: s_gate, s_up
+  {17, 1855521792, 9986880, 2592, 9994560, 7936},  // layer 32: e_gate, e_up
+  {18, 9994304, 2560},  // layer 32: s_down
+  {19, 9994560, 2560, 3727360},  // layer 32: e_down
+  {20, 3727360, 2304, 9996608, 2528},  // layer 32: all-reduce
+  {12, 1855551488, 9996608, 10003776, 10004288, 10004352},  // layer 33: W_DKV, W_KR, W_DQ
+  {2, 1855582208, 10004352, 10005888, 10016128},  // layer 33: W_UQ, W_QR
+  {3, 10005888, 10007936},  // layer 33: W_UK
+  {4, 4982833152, 10003776, 10004288, 10007936, 10016128, 2048, 2176, 1855580160, 10017152, 10279296},  // layer 33: attention
+  {5, 10017152, 10279296, 10279808},  // layer 33: hop
+  {6, 10279808, 10288000},  // layer 33: W_UV
+  {7, 10288000, 3784704},  // layer 33: W_O
+  {13, 3784704, 2528, 10290048, 2304},  // layer 33: all-reduce
+  {14, 1855588352, 10290048, 10297216},  // layer 33: router
+  {15, 10297216, 1855617024, 2528, 2560, 2592, 2528, 7936, 31},  // layer 33: route
+  {16, 1855588352, 10290048, 10297472},  // layer 33: s_gate, s_up
+  {17, 1855588352, 10290048, 2592, 10297728, 7936},  // layer 33: e_gate, e_up
+  {18, 10297472, 2560},  // layer 33: s_down
+  {19, 10297728, 2560, 3842048},  // layer 33: e_down
+  {20, 3842048, 2304, 10299776, 2528},  // layer 33: all-reduce
+  {12, 1855618048, 10299776, 10306944, 10307456, 10307520},  // layer 34: W_DKV, W_KR, W_DQ
+  {2, 1855648768, 10307520, 10309056, 10319296},  // layer 34: W_UQ, W_QR
+  {3, 10309056, 10311104},  // layer 34: W_UK
+  {4, 5133828096, 10306944, 10307456, 10311104, 10319296, 2048, 2176, 1855646720, 10320320, 10582464},  // layer 34: attention
+  {5, 10320320, 10582464, 10582976},  // layer 34: hop
+  {6, 10582976, 10591168},  // layer 34: W_UV
+  {7, 10591168, 3899392},  // layer 34: W_O
+  {13, 3899392, 2528, 10593216, 2304},  // layer 34: all-reduce
+  {14, 1855654912, 10593216, 10600384},  // layer 34: router
+  {15, 10600384, 1855683584, 2528, 2560, 2592, 2528, 7936, 32},  // layer 34: route
+  {16, 1855654912, 10593216, 10600640},  // layer 34: s_gate, s_up
+  {17, 1855654912, 10593216, 2592, 10600896, 7936},  // layer 34: e_gate, e_up
+  {18, 10600640, 2560},  // layer 34: s_down
+  {19, 10600896, 2560, 3956736},  // layer 34: e_down
+  {20, 3956736, 2304, 10602944, 2528},  // layer 34: all-reduce
+  {12, 1855684608, 10602944, 10610112, 10610624, 10610688},  // layer 35: W_DKV, W_KR, W_DQ
+  {2, 1855715328, 10610688, 10612224, 10622464},  // layer 35: W_UQ, W_QR
+  {3, 10612224, 10614272},  // layer 35: W_UK
+  {4, 5284823040, 10610112, 10610624, 10614272, 10622464, 2048, 2176, 1855713280, 10623488, 10885632},  // layer 35: attention
+  {5, 10623488, 10885632, 10886144},  // layer 35: hop
+  {6, 10886144, 10894336},  // layer 35: W_UV
+  {7, 10894336, 4014080},  // layer 35: W_O
+  {13, 4014080, 2528, 10896384, 2304},  // layer 35: all-reduce
+  {14, 1855721472, 10896384, 10903552},  // layer 35: router
+  {15, 10903552, 1855750144, 2528, 2560, 2592, 2528, 7936, 33},  // layer 35: route
+  {16, 1855721472, 10896384, 10903808},  // layer 35: s_gate, s_up
+  {17, 1855721472, 10896384, 2592, 10904064, 7936},  // layer 35: e_gate, e_up
+  {18, 10903808, 2560},  // layer 35: s_down
+  {19, 10904064, 2560, 4071424},  // layer 35: e_down
+  {20, 4071424, 2304, 10906112, 2528},  // layer 35: all-reduce
+  {12, 1855751168, 10906112, 10913280, 10913792, 10913856},  // layer 36: W_DKV, W_KR, W_DQ
+  {2, 1855781888, 10913856, 10915392, 10925632},  // layer 36: W_UQ, W_QR
+  {3, 10915392, 10917440},  // layer 36: W_UK
+  {4, 5435817984, 10913280, 10913792, 10917440, 10925632, 2048, 2176, 1855779840, 10926656, 11188800},  // layer 36: attention
+  {5, 10926656, 11188800, 11189312},  // layer 36: hop
+  {6, 11189312, 11197504},  // layer 36: W_UV
+  {7, 11197504, 4128768},  // layer 36: W_O
+  {13, 4128768, 2528, 11199552, 2304},  // layer 36: all-reduce
+  {14, 1855788032, 11199552, 11206720},  // layer 36: router
+  {15, 11206720, 1855816704, 2528, 2560, 2592, 2528, 7936, 34},  // layer 36: route
+  {16, 1855788032, 11199552, 11206976},  // layer 36: s_gate, s_up
+  {17, 1855788032, 11199552, 2592, 11207232, 7936},  // layer 36: e_gate, e_up
+  {18, 11206976, 2560},  // layer 36: s_down
+  {19, 11207232, 2560, 4186112},  // layer 36: e_down
+  {20, 4186112, 2304, 11209280, 2528},  // layer 36: all-reduce
+  {12, 1855817728, 11209280, 11216448, 11216960, 11217024},  // layer 37: W_DKV, W_KR, W_DQ
+  {2, 1855848448, 11217024, 11218560, 11228800},  // layer 37: W_UQ, W_QR
+  {3, 11218560, 11220608},  // layer 37: W_UK
+  {4, 5586812928, 11216448, 11216960, 11220608, 11228800, 2048, 2176, 1855846400, 11229824, 11491968},  // layer 37: attention
+  {5, 11229824, 11491968, 11492480},  // layer 37: hop
+  {6, 11492480, 11500672},  // layer 37: W_UV
+  {7, 11500672, 4243456},  // layer 37: W_O
+  {13, 4243456, 2528, 11502720, 2304},  // layer 37: all-reduce
+  {14, 1855854592, 11502720, 11509888},  // layer 37: router
+  {15, 11509888, 1855883264, 2528, 2560, 2592, 2528, 7936, 35},  // layer 37: route
+  {16, 1855854592, 11502720, 11510144},  // layer 37: s_gate, s_up
+  {17, 1855854592, 11502720, 2592, 11510400, 7936},  // layer 37: e_gate, e_up
+  {18, 11510144, 2560},  // layer 37: s_down
+  {19, 11510400, 2560, 4300800},  // layer 37: e_down
+  {20, 4300800, 2304, 11512448, 2528},  // layer 37: all-reduce
+  {12, 1855884288, 11512448, 11519616, 11520128, 11520192},  // layer 38: W_DKV, W_KR, W_DQ
+  {2, 1855915008, 11520192, 11521728, 11531968},  // layer 38: W_UQ, W_QR
+  {3, 11521728, 11523776},  // layer 38: W_UK
+  {4, 5737807872, 11519616, 11520128, 11523776, 11531968, 2048, 2176, 1855912960, 11532992, 11795136},  // layer 38: attention
+  {5, 11532992, 11795136, 11795648},  // layer 38: hop
+  {6, 11795648, 11803840},  // layer 38: W_UV
+  {7, 11803840, 4358144},  // layer 38: W_O
+  {13, 4358144, 2528, 11805888, 2304},  // layer 38: all-reduce
+  {14, 1855921152, 11805888, 11813056},  // layer 38: router
+  {15, 11813056, 1855949824, 2528, 2560, 2592, 2528, 7936, 36},  // layer 38: route
+  {16, 1855921152, 11805888, 11813312},  // layer 38: s_gate, s_up
+  {17, 1855921152, 11805888, 2592, 11813568, 7936},  // layer 38: e_gate, e_up
+  {18, 11813312, 2560},  // layer 38: s_down
+  {19, 11813568, 2560, 4415488},  // layer 38: e_down
+  {20, 4415488, 2304, 11815616, 2528},  // layer 38: all-reduce
+  {12, 1855950848, 11815616, 11822784, 11823296, 11823360},  // layer 39: W_DKV, W_KR, W_DQ
+  {2, 1855981568, 11823360, 11824896, 11835136},  // layer 39: W_UQ, W_QR
+  {3, 11824896, 11826944},  // layer 39: W_UK
+  {4, 5888802816, 11822784, 11823296, 11826944, 11835136, 2048, 2176, 1855979520, 11836160, 12098304},  // layer 39: attention
+  {5, 11836160, 12098304, 12098816},  // layer 39: hop
+  {6, 12098816, 12107008},  // layer 39: W_UV
+  {7, 12107008, 4472832},  // layer 39: W_O
+  {13, 4472832, 2528, 12109056, 2304},  // layer 39: all-reduce
+  {14, 1855987712, 12109056, 12116224},  // layer 39: router
+  {15, 12116224, 1856016384, 2528, 2560, 2592, 2528, 7936, 37},  // layer 39: route
+  {16, 1855987712, 12109056, 12116480},  // layer 39: s_gate, s_up
+  {17, 1855987712, 12109056, 2592, 12116736, 7936},  // layer 39: e_gate, e_up
+  {18, 12116480, 2560},  // layer 39: s_down
+  {19, 12116736, 2560, 4530176},  // layer 39: e_down
+  {20, 4530176, 2304, 12118784, 2528},  // layer 39: all-reduce
+  {12, 1856017408, 12118784, 12125952, 12126464, 12126528},  // layer 40: W_DKV, W_KR, W_DQ
+  {2, 1856048128, 12126528, 12128064, 12138304},  // layer 40: W_UQ, W_QR
+  {3, 12128064, 12130112},  // layer 40: W_UK
+  {4, 6039797760, 12125952, 12126464, 12130112, 12138304, 2048, 2176, 1856046080, 12139328, 12401472},  // layer 40: attention
+  {5, 12139328, 12401472, 12401984},  // layer 40: hop
+  {6, 12401984, 12410176},  // layer 40: W_UV
+  {7, 12410176, 4587520},  // layer 40: W_O
+  {13, 4587520, 2528, 12412224, 2304},  // layer 40: all-reduce
+  {14, 1856054272, 12412224, 12419392},  // layer 40: router
+  {15, 12419392, 1856082944, 2528, 2560, 2592, 2528, 7936, 38},  // layer 40: route
+  {16, 1856054272, 12412224, 12419648},  // layer 40: s_gate, s_up
+  {17, 1856054272, 12412224, 2592, 12419904, 7936},  // layer 40: e_gate, e_up
+  {18, 12419648, 2560},  // layer 40: s_down
+  {19, 12419904, 2560, 4644864},  // layer 40: e_down
+  {20, 4644864, 2304, 12421952, 2528},  // layer 40: all-reduce
+  {12, 1856083968, 12421952, 12429120, 12429632, 12429696},  // layer 41: W_DKV, W_KR, W_DQ
+  {2, 1856114688, 12429696, 12431232, 12441472},  // layer 41: W_UQ, W_QR
+  {3, 12431232, 12433280},  // layer 41: W_UK
+  {4, 6190792704, 12429120, 12429632, 12433280, 12441472, 2048, 2176, 1856112640, 12442496, 12704640},  // layer 41: attention
+  {5, 12442496, 12704640, 12705152},  // layer 41: hop
+  {6, 12705152, 12713344},  // layer 41: W_UV
+  {7, 12713344, 4702208},  // layer 41: W_O
+  {13, 4702208, 2528, 12715392, 2304},  // layer 41: all-reduce
+  {14, 1856120832, 12715392, 12722560},  // layer 41: router
+  {15, 12722560, 1856149504, 2528, 2560, 2592, 2528, 7936, 39},  // layer 41: route
+  {16, 1856120832, 12715392, 12722816},  // layer 41: s_gate, s_up
+  {17, 1856120832, 12715392, 2592, 12723072, 7936},  // layer 41: e_gate, e_up
+  {18, 12722816, 2560},  // layer 41: s_down
+  {19, 12723072, 2560, 4759552},  // layer 41: e_down
+  {20, 4759552, 2304, 12725120, 2528},  // layer 41: all-reduce
+  {12, 1856150528, 12725120, 12732288, 12732800, 12732864},  // layer 42: W_DKV, W_KR, W_DQ
+  {2, 1856181248, 12732864, 12734400, 12744640},  // layer 42: W_UQ, W_QR
+  {3, 12734400, 12736448},  // layer 42: W_UK
+  {4, 6341787648, 12732288, 12732800, 12736448, 12744640, 2048, 2176, 1856179200, 12745664, 13007808},  // layer 42: attention
+  {5, 12745664, 13007808, 13008320},  // layer 42: hop
+  {6, 13008320, 13016512},  // layer 42: W_UV
+  {7, 13016512, 4816896},  // layer 42: W_O
+  {13, 4816896, 2528, 13018560, 2304},  // layer 42: all-reduce
+  {14, 1856187392, 13018560, 13025728},  // layer 42: router
+  {15, 13025728, 1856216064, 2528, 2560, 2592, 2528, 7936, 40},  // layer 42: route
+  {16, 1856187392, 13018560, 13025984},  // layer 42: s_gate, s_up
+  {17, 1856187392, 13018560, 2592, 13026240, 7936},  // layer 42: e_gate, e_up
+  {18, 13025984, 2560},  // layer 42: s_down
+  {19, 13026240, 2560, 4874240},  // layer 42: e_down
+  {20, 4874240, 2304, 13028288, 2528},  // layer 42: all-reduce
+  {12, 1856217088, 13028288, 13035456, 13035968, 13036032},  // layer 43: W_DKV, W_KR, W_DQ
+  {2, 1856247808, 13036032, 13037568, 13047808},  // layer 43: W_UQ, W_QR
+  {3, 13037568, 13039616},  // layer 43: W_UK
+  {4, 6492782592, 13035456, 13035968, 13039616, 13047808, 2048, 2176, 1856245760, 13048832, 13310976},  // layer 43: attention
+  {5, 13048832, 13310976, 13311488},  // layer 43: hop
+  {6, 13311488, 13319680},  // layer 43: W_UV
+  {7, 13319680, 4931584},  // layer 43: W_O
+  {13, 4931584, 2528, 13321728, 2304},  // layer 43: all-reduce
+  {14, 1856253952, 13321728, 13328896},  // layer 43: router
+  {15, 13328896, 1856282624, 2528, 2560, 2592, 2528, 7936, 41},  // layer 43: route
+  {16, 1856253952, 13321728, 13329152},  // layer 43: s_gate, s_up
+  {17, 1856253952, 13321728, 2592, 13329408, 7936},  // layer 43: e_gate, e_up
+  {18, 13329152, 2560},  // layer 43: s_down
+  {19, 13329408, 2560, 4988928},  // layer 43: e_down
+  {20, 4988928, 2304, 13331456, 2528},  // layer 43: all-reduce
+  {12, 1856283648, 13331456, 13338624, 13339136, 13339200},  // layer 44: W_DKV, W_KR, W_DQ
+  {2, 1856314368, 13339200, 13340736, 13350976},  // layer 44: W_UQ, W_QR
+  {3, 13340736, 13342784},  // layer 44: W_UK
+  {4, 6643777536, 13338624, 13339136, 13342784, 13350976, 2048, 2176, 1856312320, 13352000, 13614144},  // layer 44: attention
+  {5, 13352000, 13614144, 13614656},  // layer 44: hop
+  {6, 13614656, 13622848},  // layer 44: W_UV
+  {7, 13622848, 5046272},  // layer 44: W_O
+  {13, 5046272, 2528, 13624896, 2304},  // layer 44: all-reduce
+  {14, 1856320512, 13624896, 13632064},  // layer 44: router
+  {15, 13632064, 1856349184, 2528, 2560, 2592, 2528, 7936, 42},  // layer 44: route
+  {16, 1856320512, 13624896, 13632320},  // layer 44: s_gate, s_up
+  {17, 1856320512, 13624896, 2592, 13632576, 7936},  // layer 44: e_gate, e_up
+  {18, 13632320, 2560},  // layer 44: s_down
+  {19, 13632576, 2560, 5103616},  // layer 44: e_down
+  {20, 5103616, 2304, 13634624, 2528},  // layer 44: all-reduce
+  {12, 1856350208, 13634624, 13641792, 13642304, 13642368},  // layer 45: W_DKV, W_KR, W_DQ
+  {2, 1856380928, 13642368, 13643904, 13654144},  // layer 45: W_UQ, W_QR
+  {3, 13643904, 13645952},  // layer 45: W_UK
+  {4, 6794772480, 13641792, 13642304, 13645952, 13654144, 2048, 2176, 1856378880, 13655168, 13917312},  // layer 45: attention
+  {5, 13655168, 13917312, 13917824},  // layer 45: hop
+  {6, 13917824, 13926016},  // layer 45: W_UV
+  {7, 13926016, 5160960},  // layer 45: W_O
+  {13, 5160960, 2528, 13928064, 2304},  // layer 45: all-reduce
+  {14, 1856387072, 13928064, 13935232},  // layer 45: router
+  {15, 13935232, 1856415744, 2528, 2560, 2592, 2528, 7936, 43},  // layer 45: route
+  {16, 1856387072, 13928064, 13935488},  // layer 45: s_gate, s_up
+  {17, 1856387072, 13928064, 2592, 13935744, 7936},  // layer 45: e_gate, e_up
+  {18, 13935488, 2560},  // layer 45: s_down
+  {19, 13935744, 2560, 5218304},  // layer 45: e_down
+  {20, 5218304, 2304, 13937792, 2528},  // layer 45: all-reduce
+  {12, 1856416768, 13937792, 13944960, 13945472, 13945536},  // layer 46: W_DKV, W_KR, W_DQ
+  {2, 1856447488, 13945536, 13947072, 13957312},  // layer 46: W_UQ, W_QR
+  {3, 13947072, 13949120},  // layer 46: W_UK
+  {4, 6945767424, 13944960, 13945472, 13949120, 13957312, 2048, 2176, 1856445440, 13958336, 14220480},  // layer 46: attention
+  {5, 13958336, 14220480, 14220992},  // layer 46: hop
+  {6, 14220992, 14229184},  // layer 46: W_UV
+  {7, 14229184, 5275648},  // layer 46: W_O
+  {13, 5275648, 2528, 14231232, 2304},  // layer 46: all-reduce
+  {14, 1856453632, 14231232, 14238400},  // layer 46: router
+  {15, 14238400, 1856482304, 2528, 2560, 2592, 2528, 7936, 44},  // layer 46: route
+  {16, 1856453632, 14231232, 14238656},  // layer 46: s_gate, s_up
+  {17, 1856453632, 14231232, 2592, 14238912, 7936},  // layer 46: e_gate, e_up
+  {18, 14238656, 2560},  // layer 46: s_down
+  {19, 14238912, 2560, 5332992},  // layer 46: e_down
+  {20, 5332992, 2304, 14240960, 2528},  // layer 46: all-reduce
+  {12, 1856483328, 14240960, 14248128, 14248640, 14248704},  // layer 47: W_DKV, W_KR, W_DQ
+  {2, 1856514048, 14248704, 14250240, 14260480},  // layer 47: W_UQ, W_QR
+  {3, 14250240, 14252288},  // layer 47: W_UK
+  {4, 7096762368, 14248128, 14248640, 14252288, 14260480, 2048, 2176, 1856512000, 14261504, 14523648},  // layer 47: attention
+  {5, 14261504, 14523648, 14524160},  // layer 47: hop
+  {6, 14524160, 14532352},  // layer 47: W_UV
+  {7, 14532352, 5390336},  // layer 47: W_O
+  {13, 5390336, 2528, 14534400, 2304},  // layer 47: all-reduce
+  {14, 1856520192, 14534400, 14541568},  // layer 47: router
+  {15, 14541568, 1856548864, 2528, 2560, 2592, 2528, 7936, 45},  // layer 47: route
+  {16, 1856520192, 14534400, 14541824},  // layer 47: s_gate, s_up
+  {17, 1856520192, 14534400, 2592, 14542080, 7936},  // layer 47: e_gate, e_up
+  {18, 14541824, 2560},  // layer 47: s_down
+  {19, 14542080, 2560, 5447680},  // layer 47: e_down
+  {20, 5447680, 2304, 14544128, 2528},  // layer 47: all-reduce
+  {12, 1856549888, 14544128, 14551296, 14551808, 14551872},  // layer 48: W_DKV, W_KR, W_DQ
+  {2, 1856580608, 14551872, 14553408, 14563648},  // layer 48: W_UQ, W_QR
+  {3, 14553408, 14555456},  // layer 48: W_UK
+  {4, 7247757312, 14551296, 14551808, 14555456, 14563648, 2048, 2176, 1856578560, 14564672, 14826816},  // layer 48: attention
+  {5, 14564672, 14826816, 14827328},  // layer 48: hop
+  {6, 14827328, 14835520},  // layer 48: W_UV
+  {7, 14835520, 5505024},  // layer 48: W_O
+  {13, 5505024, 2528, 14837568, 2304},  // layer 48: all-reduce
+  {14, 1856586752, 14837568, 14844736},  // layer 48: router
+  {15, 14844736, 1856615424, 2528, 2560, 2592, 2528, 7936, 46},  // layer 48: route
+  {16, 1856586752, 14837568, 14844992},  // layer 48: s_gate, s_up
+  {17, 1856586752, 14837568, 2592, 14845248, 7936},  // layer 48: e_gate, e_up
+  {18, 14844992, 2560},  // layer 48: s_down
+  {19, 14845248, 2560, 5562368},  // layer 48: e_down
+  {20, 5562368, 2304, 14847296, 2528},  // layer 48: all-reduce
+  {12, 1856616448, 14847296, 14854464, 14854976, 14855040},  // layer 49: W_DKV, W_KR, W_DQ
+  {2, 1856647168, 14855040, 14856576, 14866816},  // layer 49: W_UQ, W_QR
+  {3, 14856576, 14858624},  // layer 49: W_UK
+  {4, 7398752256, 14854464, 14854976, 14858624, 14866816, 2048, 2176, 1856645120, 14867840, 15129984},  // layer 49: attention
+  {5, 14867840, 15129984, 15130496},  // layer 49: hop
+  {6, 15130496, 15138688},  // layer 49: W_UV
+  {7, 15138688, 5619712},  // layer 49: W_O
+  {13, 5619712, 2528, 15140736, 2304},  // layer 49: all-reduce
+  {14, 1856653312, 15140736, 15147904},  // layer 49: router
+  {15, 15147904, 1856681984, 2528, 2560, 2592, 2528, 7936, 47},  // layer 49: route
+  {16, 1856653312, 15140736, 15148160},  // layer 49: s_gate, s_up
+  {17, 1856653312, 15140736, 2592, 15148416, 7936},  // layer 49: e_gate, e_up
+  {18, 15148160, 2560},  // layer 49: s_down
+  {19, 15148416, 2560, 5677056},  // layer 49: e_down
+  {20, 5677056, 2304, 15150464, 2528},  // layer 49: all-reduce
+  {12, 1856683008, 15150464, 15157632, 15158144, 15158208},  // layer 50: W_DKV, W_KR, W_DQ
+  {2, 1856713728, 15158208, 15159744, 15169984},  // layer 50: W_UQ, W_QR
+  {3, 15159744, 15161792},  // layer 50: W_UK
+  {4, 7549747200, 15157632, 15158144, 15161792, 15169984, 2048, 2176, 1856711680, 15171008, 15433152},  // layer 50: attention
+  {5, 15171008, 15433152, 15433664},  // layer 50: hop
+  {6, 15433664, 15441856},  // layer 50: W_UV
+  {7, 15441856, 5734400},  // layer 50: W_O
+  {13, 5734400, 2528, 15443904, 2304},  // layer 50: all-reduce
+  {14, 1856719872, 15443904, 15451072},  // layer 50: router
+  {15, 15451072, 1856748544, 2528, 2560, 2592, 2528, 7936, 48},  // layer 50: route
+  {16, 1856719872, 15443904, 15451328},  // layer 50: s_gate, s_up
+  {17, 1856719872, 15443904, 2592, 15451584, 7936},  // layer 50: e_gate, e_up
+  {18, 15451328, 2560},  // layer 50: s_down
+  {19, 15451584, 2560, 5791744},  // layer 50: e_down
+  {20, 5791744, 2304, 15453632, 2528},  // layer 50: all-reduce
+  {12, 1856749568, 15453632, 15460800, 15461312, 15461376},  // layer 51: W_DKV, W_KR, W_DQ
+  {2, 1856780288, 15461376, 15462912, 15473152},  // layer 51: W_UQ, W_QR
+  {3, 15462912, 15464960},  // layer 51: W_UK
+  {4, 7700742144, 15460800, 15461312, 15464960, 15473152, 2048, 2176, 1856778240, 15474176, 15736320},  // layer 51: attention
+  {5, 15474176, 15736320, 15736832},  // layer 51: hop
+  {6, 15736832, 15745024},  // layer 51: W_UV
+  {7, 15745024, 5849088},  // layer 51: W_O
+  {13, 5849088, 2528, 15747072, 2304},  // layer 51: all-reduce
+  {14, 1856786432, 15747072, 15754240},  // layer 51: router
+  {15, 15754240, 1856815104, 2528, 2560, 2592, 2528, 7936, 49},  // layer 51: route
+  {16, 1856786432, 15747072, 15754496},  // layer 51: s_gate, s_up
+  {17, 1856786432, 15747072, 2592, 15754752, 7936},  // layer 51: e_gate, e_up
+  {18, 15754496, 2560},  // layer 51: s_down
+  {19, 15754752, 2560, 5906432},  // layer 51: e_down
+  {20, 5906432, 2304, 15756800, 2528},  // layer 51: all-reduce
+  {12, 1856816128, 15756800, 15763968, 15764480, 15764544},  // layer 52: W_DKV, W_KR, W_DQ
+  {2, 1856846848, 15764544, 15766080, 15776320},  // layer 52: W_UQ, W_QR
+  {3, 15766080, 15768128},  // layer 52: W_UK
+  {4, 7851737088, 15763968, 15764480, 15768128, 15776320, 2048, 2176, 1856844800, 15777344, 16039488},  // layer 52: attention
+  {5, 15777344, 16039488, 16040000},  // layer 52: hop
+  {6, 16040000, 16048192},  // layer 52: W_UV
+  {7, 16048192, 5963776},  // layer 52: W_O
+  {13, 5963776, 2528, 16050240, 2304},  // layer 52: all-reduce
+  {14, 1856852992, 16050240, 16057408},  // layer 52: router
+  {15, 16057408, 1856881664, 2528, 2560, 2592, 2528, 7936, 50},  // layer 52: route
+  {16, 1856852992, 16050240, 16057664},  // layer 52: s_gate, s_up
+  {17, 1856852992, 16050240, 2592, 16057920, 7936},  // layer 52: e_gate, e_up
+  {18, 16057664, 2560},  // layer 52: s_down
+  {19, 16057920, 2560, 6021120},  // layer 52: e_down
+  {20, 6021120, 2304, 16059968, 2528},  // layer 52: all-reduce
+  {12, 1856882688, 16059968, 16067136, 16067648, 16067712},  // layer 53: W_DKV, W_KR, W_DQ
+  {2, 1856913408, 16067712, 16069248, 16079488},  // layer 53: W_UQ, W_QR
+  {3, 16069248, 16071296},  // layer 53: W_UK
+  {4, 8002732032, 16067136, 16067648, 16071296, 16079488, 2048, 2176, 1856911360, 16080512, 16342656},  // layer 53: attention
+  {5, 16080512, 16342656, 16343168},  // layer 53: hop
+  {6, 16343168, 16351360},  // layer 53: W_UV
+  {7, 16351360, 6078464},  // layer 53: W_O
+  {13, 6078464, 2528, 16353408, 2304},  // layer 53: all-reduce
+  {14, 1856919552, 16353408, 16360576},  // layer 53: router
+  {15, 16360576, 1856948224, 2528, 2560, 2592, 2528, 7936, 51},  // layer 53: route
+  {16, 1856919552, 16353408, 16360832},  // layer 53: s_gate, s_up
+  {17, 1856919552, 16353408, 2592, 16361088, 7936},  // layer 53: e_gate, e_up
+  {18, 16360832, 2560},  // layer 53: s_down
+  {19, 16361088, 2560, 6135808},  // layer 53: e_down
+  {20, 6135808, 2304, 16363136, 2528},  // layer 53: all-reduce
+  {12, 1856949248, 16363136, 16370304, 16370816, 16370880},  // layer 54: W_DKV, W_KR, W_DQ
+  {2, 1856979968, 16370880, 16372416, 16382656},  // layer 54: W_UQ, W_QR
+  {3, 16372416, 16374464},  // layer 54: W_UK
+  {4, 8153726976, 16370304, 16370816, 16374464, 16382656, 2048, 2176, 1856977920, 16383680, 16645824},  // layer 54: attention
+  {5, 16383680, 16645824, 16646336},  // layer 54: hop
+  {6, 16646336, 16654528},  // layer 54: W_UV
+  {7, 16654528, 6193152},  // layer 54: W_O
+  {13, 6193152, 2528, 16656576, 2304},  // layer 54: all-reduce
+  {14, 1856986112, 16656576, 16663744},  // layer 54: router
+  {15, 16663744, 1857014784, 2528, 2560, 2592, 2528, 7936, 52},  // layer 54: route
+  {16, 1856986112, 16656576, 16664000},  // layer 54: s_gate, s_up
+  {17, 1856986112, 16656576, 2592, 16664256, 7936},  // layer 54: e_gate, e_up
+  {18, 16664000, 2560},  // layer 54: s_down
+  {19, 16664256, 2560, 6250496},  // layer 54: e_down
+  {20, 6250496, 2304, 16666304, 2528},  // layer 54: all-reduce
+  {12, 1857015808, 16666304, 16673472, 16673984, 16674048},  // layer 55: W_DKV, W_KR, W_DQ
+  {2, 1857046528, 16674048, 16675584, 16685824},  // layer 55: W_UQ, W_QR
+  {3, 16675584, 16677632},  // layer 55: W_UK
+  {4, 8304721920, 16673472, 16673984, 16677632, 16685824, 2048, 2176, 1857044480, 16686848, 16948992},  // layer 55: attention
+  {5, 16686848, 16948992, 16949504},  // layer 55: hop
+  {6, 16949504, 16957696},  // layer 55: W_UV
+  {7, 16957696, 6307840},  // layer 55: W_O
+  {13, 6307840, 2528, 16959744, 2304},  // layer 55: all-reduce
+  {14, 1857052672, 16959744, 16966912},  // layer 55: router
+  {15, 16966912, 1857081344, 2528, 2560, 2592, 2528, 7936, 53},  // layer 55: route
+  {16, 1857052672, 16959744, 16967168},  // layer 55: s_gate, s_up
+  {17, 1857052672, 16959744, 2592, 16967424, 7936},  // layer 55: e_gate, e_up
+  {18, 16967168, 2560},  // layer 55: s_down
+  {19, 16967424, 2560, 6365184},  // layer 55: e_down
+  {20, 6365184, 2304, 16969472, 2528},  // layer 55: all-reduce
+  {12, 1857082368, 16969472, 16976640, 16977152, 16977216},  // layer 56: W_DKV, W_KR, W_DQ
+  {2, 1857113088, 16977216, 16978752, 16988992},  // layer 56: W_UQ, W_QR
+  {3, 16978752, 16980800},  // layer 56: W_UK
+  {4, 8455716864, 16976640, 16977152, 16980800, 16988992, 2048, 2176, 1857111040, 16990016, 17252160},  // layer 56: attention
+  {5, 16990016, 17252160, 17252672},  // layer 56: hop
+  {6, 17252672, 17260864},  // layer 56: W_UV
+  {7, 17260864, 6422528},  // layer 56: W_O
+  {13, 6422528, 2528, 17262912, 2304},  // layer 56: all-reduce
+  {14, 1857119232, 17262912, 17270080},  // layer 56: router
+  {15, 17270080, 1857147904, 2528, 2560, 2592, 2528, 7936, 54},  // layer 56: route
+  {16, 1857119232, 17262912, 17270336},  // layer 56: s_gate, s_up
+  {17, 1857119232, 17262912, 2592, 17270592, 7936},  // layer 56: e_gate, e_up
+  {18, 17270336, 2560},  // layer 56: s_down
+  {19, 17270592, 2560, 6479872},  // layer 56: e_down
+  {20, 6479872, 2304, 17272640, 2528},  // layer 56: all-reduce
+  {12, 1857148928, 17272640, 17279808, 17280320, 17280384},  // layer 57: W_DKV, W_KR, W_DQ
+  {2, 1857179648, 17280384, 17281920, 17292160},  // layer 57: W_UQ, W_QR
+  {3, 17281920, 17283968},  // layer 57: W_UK
+  {4, 8606711808, 17279808, 17280320, 17283968, 17292160, 2048, 2176, 1857177600, 17293184, 17555328},  // layer 57: attention
+  {5, 17293184, 17555328, 17555840},  // layer 57: hop
+  {6, 17555840, 17564032},  // layer 57: W_UV
+  {7, 17564032, 6537216},  // layer 57: W_O
+  {13, 6537216, 2528, 17566080, 2304},  // layer 57: all-reduce
+  {14, 1857185792, 17566080, 17573248},  // layer 57: router
+  {15, 17573248, 1857214464, 2528, 2560, 2592, 2528, 7936, 55},  // layer 57: route
+  {16, 1857185792, 17566080, 17573504},  // layer 57: s_gate, s_up
+  {17, 1857185792, 17566080, 2592, 17573760, 7936},  // layer 57: e_gate, e_up
+  {18, 17573504, 2560},  // layer 57: s_down
+  {19, 17573760, 2560, 6594560},  // layer 57: e_down
+  {20, 6594560, 2304, 17575808, 2528},  // layer 57: all-reduce
+  {12, 1857215488, 17575808, 17582976, 17583488, 17583552},  // layer 58: W_DKV, W_KR, W_DQ
+  {2, 1857246208, 17583552, 17585088, 17595328},  // layer 58: W_UQ, W_QR
+  {3, 17585088, 17587136},  // layer 58: W_UK
+  {4, 8757706752, 17582976, 17583488, 17587136, 17595328, 2048, 2176, 1857244160, 17596352, 17858496},  // layer 58: attention
+  {5, 17596352, 17858496, 17859008},  // layer 58: hop
+  {6, 17859008, 17867200},  // layer 58: W_UV
+  {7, 17867200, 6651904},  // layer 58: W_O
+  {13, 6651904, 2528, 17869248, 2304},  // layer 58: all-reduce
+  {14, 1857252352, 17869248, 17876416},  // layer 58: router
+  {15, 17876416, 1857281024, 2528, 2560, 2592, 2528, 7936, 56},  // layer 58: route
+  {16, 1857252352, 17869248, 17876672},  // layer 58: s_gate, s_up
+  {17, 1857252352, 17869248, 2592, 17876928, 7936},  // layer 58: e_gate, e_up
+  {18, 17876672, 2560},  // layer 58: s_down
+  {19, 17876928, 2560, 6709248},  // layer 58: e_down
+  {20, 6709248, 2304, 17878976, 2528},  // layer 58: all-reduce
+  {12, 1857282048, 17878976, 17886144, 17886656, 17886720},  // layer 59: W_DKV, W_KR, W_DQ
+  {2, 1857312768, 17886720, 17888256, 17898496},  // layer 59: W_UQ, W_QR
+  {3, 17888256, 17890304},  // layer 59: W_UK
+  {4, 8908701696, 17886144, 17886656, 17890304, 17898496, 2048, 2176, 1857310720, 17899520, 18161664},  // layer 59: attention
+  {5, 17899520, 18161664, 18162176},  // layer 59: hop
+  {6, 18162176, 18170368},  // layer 59: W_UV
+  {7, 18170368, 6766592},  // layer 59: W_O
+  {13, 6766592, 2528, 18172416, 2304},  // layer 59: all-reduce
+  {14, 1857318912, 18172416, 18179584},  // layer 59: router
+  {15, 18179584, 1857347584, 2528, 2560, 2592, 2528, 7936, 57},  // layer 59: route
+  {16, 1857318912, 18172416, 18179840},  // layer 59: s_gate, s_up
+  {17, 1857318912, 18172416, 2592, 18180096, 7936},  // layer 59: e_gate, e_up
+  {18, 18179840, 2560},  // layer 59: s_down
+  {19, 18180096, 2560, 6823936},  // layer 59: e_down
+  {20, 6823936, 2304, 18182144, 2528},  // layer 59: all-reduce
+  {12, 1857348608, 18182144, 18189312, 18189824, 18189888},  // layer 60: W_DKV, W_KR, W_DQ
+  {2, 1857379328, 18189888, 18191424, 18201664},  // layer 60: W_UQ, W_QR
+  {3, 18191424, 18193472},  // layer 60: W_UK
+  {4, 9059696640, 18189312, 18189824, 18193472, 18201664, 2048, 2176, 1857377280, 18202688, 18464832},  // layer 60: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_DKV, W_KR, W_DQ
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 3584, 128, 128>, 16>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(125568), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 7168, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 129279);
+        const float x_0 = widen(embed_0[vocab_0 * 7168 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 129279);
+          const float x_1 = widen(embed_0[vocab_1 * 7168 + (first + i)]);
+          const float mul_0 = (x_1 * attn_norm_0[(first + i)]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(125056) + member * 16;
+      u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_dkv_0 = products_0[r];
+        publish(b, w_dkv_mail_0 + row, w_dkv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float w_kr_0 = products_0[task.rows[0].count + r];
+        publish(b, w_kr_mail_0 + row, w_kr_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[2].count); r += THREADS) {
+        const Count row = task.rows[2].begin + r;
+        const float w_dq_0 = products_0[task.rows[0].count + task.rows[1].count + r];
+        publish(b, w_dq_mail_0 + row, w_dq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_UQ, W_QR
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const auto task = DEAL_2[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 1536, 1536, 1536, 128, 128>, 24>(b, turn, task.rows[0].count + task.rows[1].count, b.local<float>(10112), b.local<float>(59520), b.local<float>(60288), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(60288);
+      float* sum_0 = b.local<float>(66432);
+      u64* w_dq_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<1536>(w_dq_mail_0), [&](u32 i) {
+        return q_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.0006510417f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float c_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, c_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(59520) + member * 24;
+      u64* plain_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* rotary_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float plain_0 = products_0[r];
+        publish(b, plain_mail_0 + row, plain_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float rotary_0 = products_0[task.rows[0].count + r];
+        publish(b, rotary_mail_0 + row, rotary_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_UK
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 128, 128, 128, 128, 128>, 64>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(14464), b.local<float>(16512), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* plain_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<128>(plain_mail_0 + task.item * 128), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(14464) + member * 64;
+      u64* w_uk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_uk_0 = products_0[r];
+        publish(b, w_uk_mail_0 + row, w_uk_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* w_dkv_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_uk_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* rotary_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      float* w_dkv_0 = b.local<float>(10112);
+      float* query_0 = b.local<float>(21632);
+      float* w_uk_0 = b.local<float>(12416);
+      float* rotary_0 = b.local<float>(20608);
+      float* cos_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(30848);
+      const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[7]);
+      float* w_kr_0 = b.local<float>(12160);
+      float* partials_0 = b.local<float>(33152);
+      u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
+      const Cache<4, 576, 512, 32768, 32, 128, 73728> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 32 * 2048), span<256>(rotary_mail_0 + task.item / 32 * 256));
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 512, [&](u32 j) {
+        return w_dkv_0[j] * w_dkv_0[j];
+      });
+      each<8>(b, 2304, [&](auto i, auto j) {
+        const u32 latent_0 = min(int(i % 72 * 8 + j), 511);
+        const u32 rot_0 = max(int(i % 72 * 8 + j) - 512, 0);
+        const int eq_0 = int(int(rot_0 % 2) == 0);
+        query_0[i * 8 + j] = (int(i % 72 * 8 + j) < 512 ? w_uk_0[i / 72 * 512 + latent_0] : ((rotary_0[i / 72 * 64 + rot_0] * cos_kept_0[rot_0 / 2]) + (select(float(eq_0), neg(rotary_0[i / 72 * 64 + rot_0 / 2 * 2 + 1]), rotary_0[i / 72 * 64 + rot_0 / 2 * 2]) * sin_kept_0[rot_0 / 2]))) * 0.13523377f;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.001953125f) + 1e-06f);
+      each<8>(b, 576, [&](auto i, auto j) {
+        const u32 latent_1 = min(int(i * 8 + j), 511);
+        const u32 rot_1 = max(int(i * 8 + j) - 512, 0);
+        const int eq_1 = int(int(rot_1 % 2) == 0);
+        const float iz_0 = select(float(eq_1), neg(w_kr_0[rot_1 / 2 * 2 + 1]), w_kr_0[rot_1 / 2 * 2]);
+        key_0[i * 8 + j] = int(i * 8 + j) < 512 ? (kv_norm_0[latent_1] * (w_dkv_0[latent_1] * rsqrt_0)) : ((w_kr_0[rot_1] * cos_kept_0[rot_1 / 2]) + (iz_0 * sin_kept_0[rot_1 / 2]));
+      });
+      b.sync();
+      attend(b, cache, query_0, key_0, key_0, partials_0,
+             shares_mail_0 + task.item / 32 * 65536 + task.item % 32 * 512, logsumexp_mail_0 + task.item / 32 * 128 + task.item % 32);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* logsumexp_0 = b.local<float>(10112);
+      float* shares_0 = b.local<float>(10240);
+      float* weight_0 = b.local<float>(18432);
+      float* sum_1 = b.local<float>(18560);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      auto shares_rows_0 = row_span<32, 512, 64>(shares_mail_0 + task.item * 16384 + u32(task.rows[0].begin) % 512, task.rows[0].count);
+      receive(b, logsumexp_0, span<32>(logsumexp_mail_0 + task.item * 32));
+      receive_rows(b, shares_0, shares_rows_0);
+      b.sync();
+      const float max_0 = reduce<Max>(b, 32, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 32, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 64, 32>(b, sum_1, [&](u32 i, u32 j) {
+        const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
+        return shares_0[j * 64 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[r] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// W_UV
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 512, 512, 512, 128, 128>, 16>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(26752), b.local<float>(27264), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<512>(hop_mail_0 + task.item * 512), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(26752) + member * 16;
+      u64* w_uv_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_uv_0 = products_0[r];
+        publish(b, w_uv_mail_0 + row, w_uv_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_O
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 2048, 2048, 2048, 128, 128>, 55>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(75904), b.local<float>(77664), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* w_uv_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(w_uv_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(75904) + member * 55;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_o_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 7168 + row, w_o_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* w_o_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* w_o_0 = b.local<float>(10112);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto w_o_rows_0 = row_span<8, 7168, 55>(w_o_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 129279);
+        const float x_0 = widen(embed_0[vocab_0 * 7168 + row]);
+        x_1 = x_0;
+      }
+      receive_rows(b, w_o_0, w_o_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((w_o_0[r] + w_o_0[r + 55]) + w_o_0[r + 110]) + w_o_0[r + 165]) + w_o_0[r + 220]) + w_o_0[r + 275]) + w_o_0[r + 330]) + w_o_0[r + 385];
+        const float x_2 = x_1 + hop_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
+  if (int t = DEAL_7_FIRST[b.index]; t < DEAL_7_FIRST[b.index + 1]) {
+    const auto task = DEAL_7[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 3584, 128, 128>, 36>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(126208), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(126208);
+      float* sum_0 = b.local<float>(154880);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(125056) + member * 36;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 2304, 2304, 2304, 128, 128>, 55>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(84096), b.local<float>(85856), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2304>(mul_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(84096) + member * 55;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 7168 + row, down_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* down_0 = b.local<float>(10112);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 7168, 55>(down_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((down_0[r] + down_0[r + 55]) + down_0[r + 110]) + down_0[r + 165]) + down_0[r + 220]) + down_0[r + 275]) + down_0[r + 330]) + down_0[r + 385];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// W_DKV, W_KR, W_DQ
+KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 3584, 128, 128>, 16>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(125568), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(125568);
+      float* sum_0 = b.local<float>(154240);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(125056) + member * 16;
+      u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_dkv_0 = products_0[r];
+        publish(b, w_dkv_mail_0 + row, w_dkv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float w_kr_0 = products_0[task.rows[0].count + r];
+        publish(b, w_kr_mail_0 + row, w_kr_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[2].count); r += THREADS) {
+        const Count row = task.rows[2].begin + r;
+        const float w_dq_0 = products_0[task.rows[0].count + task.rows[1].count + r];
+        publish(b, w_dq_mail_0 + row, w_dq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_13(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* w_o_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* w_o_0 = b.local<float>(10112);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto w_o_rows_0 = row_span<8, 7168, 55>(w_o_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, w_o_0, w_o_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((w_o_0[r] + w_o_0[r + 55]) + w_o_0[r + 110]) + w_o_0[r + 165]) + w_o_0[r + 220]) + w_o_0[r + 275]) + w_o_0[r + 330]) + w_o_0[r + 385];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// router
+KOG_PHASE void wide_phase_14(Block& b, const i64* address) {
+  if (int t = DEAL_8_FIRST[b.index]; t < DEAL_8_FIRST[b.index + 1]) {
+    const auto task = DEAL_8[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 7168, 7168, 3584, 64>, 2>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(125120), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(125120);
+      float* sum_0 = b.local<float>(153792);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(125056) + member * 2;
+      u64* s_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float router_0 = products_0[r];
+        const float neg_0 = neg(router_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float s_0 = div(1.0f, add_0);
+        publish(b, s_mail_0 + row, s_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// route
+KOG_PHASE void wide_phase_15(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      u64* s_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* s_0 = b.local<float>(10112);
+      int* value_0 = b.local<int>(11136);
+      const f32* balance_0 = (const f32*)(b.launch.tables + address[1]);
+      int* kept_0 = b.local<int>(11200);
+      int* e_kept_0 = b.local<int>(address[2] + token * KEPT_BYTES);
+      float* gather_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* g_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      receive(b, s_0, span<256>(s_mail_0));
+      b.sync();
+      top_k<8, 32, 2>(b, value_0, [&](u32 i, u32 j) {
+        return s_0[i * 32 + j] + balance_0[i * 32 + j];
+      });
+      b.sync();
+      top_k<1, 8, 4>(b, kept_0, [&](u32 i, u32 j) {
+        const u32 member_0 = min(max(value_0[j * 2], 0), 31);
+        const float best_0 = s_0[j * 32 + member_0] + balance_0[j * 32 + member_0];
+        const u32 member_1 = min(max(value_0[j * 2 + 1], 0), 31);
+        const float best_1 = s_0[j * 32 + member_1] + balance_0[j * 32 + member_1];
+        return best_0 + best_1;
+      });
+      b.sync();
+      top_k<1, 256, 8>(b, e_kept_0, [&](u32 i, u32 j) {
+        return select(max(max(max(float(int(int(j / 32) == kept_0[0])), float(int(int(j / 32) == kept_0[1]))), float(int(int(j / 32) == kept_0[2]))), float(int(int(j / 32) == kept_0[3]))), s_0[j] + balance_0[j], -infinity());
+      });
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const u32 expert_0 = min(max(e_kept_0[i], 0), 255);
+        gather_kept_0[i] = s_0[expert_0];
+      }
+      b.sync();
+      const float sum_0 = ((((((gather_kept_0[0] + gather_kept_0[1]) + gather_kept_0[2]) + gather_kept_0[3]) + gather_kept_0[4]) + gather_kept_0[5]) + gather_kept_0[6]) + gather_kept_0[7];
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        g_kept_0[i] = div(2.5f * gather_kept_0[i], sum_0 + 1e-20f);
+      }
+      b.sync();
+    }
+    make_plan(b, *b.local<Plan<8>>(address[6]), b.local<char>(address[5]), address[7]);
+    b.sync();
+  }
+}
+
+// s_gate, s_up
+KOG_PHASE void wide_phase_16(Block& b, const i64* address) {
+  if (int t = DEAL_9_FIRST[b.index]; t < DEAL_9_FIRST[b.index + 1]) {
+    const auto task = DEAL_9[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 3584, 128, 128>, 4>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(125184), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(125184);
+      float* sum_0 = b.local<float>(153856);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(125056) + member * 4;
+      u64* common_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float s_gate_0 = products_0[r];
+        const float neg_0 = neg(s_gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(s_gate_0, add_0);
+        const float s_up_0 = products_0[task.rows[0].count + r];
+        const float common_0 = div_0 * s_up_0;
+        publish(b, common_mail_0 + row, common_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// e_gate, e_up
+KOG_PHASE void wide_phase_17(Block& b, const i64* address) {
+  if (int t = DEAL_10_FIRST[b.index]; t < DEAL_10_FIRST[b.index + 1]) {
+    const auto task = DEAL_10[t];
+    for (Union<8, 1, 256> turn(*b.local<Plan<8>>(address[4]), task.item); turn.next();) {
+      wide_matvec<Layout<fp8, 7168, 7168, 3584, 128, 128, 1, 1>, 32>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(10112), b.local<float>(125056), b.local<float>(126080), [&](u32 member, auto supply) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+        float* gained_0 = b.local<float>(126080);
+        float* sum_0 = b.local<float>(154752);
+        u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+        receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+          return ffn_norm_0[i];
+        });
+        b.sync();
+        const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+        supply([&](u32 first, u32 count, auto operand) {
+          for (Count i = b.thread; i < count; i += THREADS) {
+            const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+            operand.put(i, mul_0);
+          }
+        });
+        b.sync();
+      });
+      KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
+        float* products_0 = b.local<float>(125056) + member * 32;
+        float* g_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+        u64* mul_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+        for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+          const Count row = task.rows[0].begin + r;
+          const float e_gate_0 = products_0[r];
+          const float neg_0 = neg(e_gate_0);
+          const float exp_0 = exp(neg_0);
+          const float add_0 = 1.0f + exp_0;
+          const float div_0 = div(e_gate_0, add_0);
+          const float e_up_0 = products_0[task.rows[0].count + r];
+          const float routed_0 = div_0 * e_up_0;
+          const float mul_0 = routed_0 * g_kept_0[row / 256];
+          publish(b, mul_mail_0 + row, mul_0);
+        }
+      }
+      b.sync();
+    }
+    b.pass_experts();
+    b.sync();
+  }
+}
+
+// s_down
+KOG_PHASE void wide_phase_18(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 256, 256, 256, 128, 128>, 55>(b, turn, task.rows[0].count, b.local<float>(10112), b.local<float>(18560), b.local<float>(20320), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* common_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<256>(common_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(18560) + member * 55;
+      float* s_down_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float s_down_0 = products_0[r];
+        s_down_kept_0[task.rows[0].base + r] = s_down_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// e_down
+KOG_PHASE void wide_phase_19(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* operand_0 = b.local<float>(10112);
+      float* products_0 = b.local<float>(18304);
+      float* s_down_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      matvec<Layout<fp8, 256, 256, 256, 128, 128, 8, 8>>(b, task.rows[0].count, operand_0, products_0, [&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(mul_mail_0), count);
+      });
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float e_down_0 = products_0[r];
+        const float add_0 = s_down_kept_0[task.rows[0].base + r] + e_down_0;
+        push(b, address[2] + token * INBOX_WORDS + b.launch.rank * 7168 + row, add_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_20(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* add_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* add_0 = b.local<float>(10112);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto add_rows_0 = row_span<8, 7168, 55>(add_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, add_0, add_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((add_0[r] + add_0[r + 55]) + add_0[r + 110]) + add_0[r + 165]) + add_0[r + 220]) + add_0[r + 275]) + add_0[r + 330]) + add_0[r + 385];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 893;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+        case 9: wide_phase_9(b, row + 1); break;
+        case 10: wide_phase_10(b, row + 1); break;
+        case 11: wide_phase_11(b, row + 1); break;
+        case 12: wide_phase_12(b, row + 1); break;
+        case 13: wide_phase_13(b, row + 1); break;
+        case 14: wide_phase_14(b, row + 1); break;
+        case 15: wide_phase_15(b, row + 1); break;
+        case 16: wide_phase_16(b, row + 1); break;
+        case 17: wide_phase_17(b, row + 1); break;
+        case 18: wide_phase_18(b, row + 1); break;
+        case 19: wide_phase_19(b, row + 1); break;
+        case 20: wide_phase_20(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(10112), b.launch.mail + 18492480, b.launch.mail + 18765136, 6995968, 7014400}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -4116,20 +6220,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -4137,4 +6253,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

@@ -189,6 +189,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 20480;
 constexpr int LOCAL_BYTES = 42368;
+constexpr int STEP_TOKENS = 2;
+constexpr int WIDE_RING_BYTES = 12288;
+constexpr int WIDE_LOCAL_BYTES = 51968;
+constexpr int SHARED_BYTES = 64256;
+constexpr int KEPT_BYTES = 544;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 19020352;
+constexpr int INBOX_WORDS = 7014432;
 constexpr int ROUTES = 58;
 constexpr int VOCAB = 129280;
 constexpr int RANK_VOCAB = 16160;
@@ -205,10 +213,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -227,13 +235,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -249,6 +258,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -260,6 +270,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -469,8 +481,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -492,16 +504,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/amd/ring.h
@@ -524,6 +572,7 @@ struct RingState {
     for (u32& position : freed) position = 0;
     arrivals = finished = 0;
   }
+  KOG_DEVICE void retire() {}
 };
 
 // Whether any of these positions is short of `goal`. Each lane looks at one.
@@ -534,7 +583,8 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
   u32 real = 0;  // a bit for each of those
@@ -546,12 +596,12 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
     KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       if (real >> i & 1) {
         position += SLOT_BYTES;
-        while (any_before(state.freed, position - RING_BYTES) && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        while (any_before(state.freed, position - size) && !(finished = any_lane(load_flag(&state.finished)))) relax();
         acquire_from_block();
         *(Quad*)(data + offset + wave * WAVE_BYTES + own) = held[i];
         release_to_block();
         store_flag(state.filled + wave, position);
-        offset = offset + SLOT_BYTES == RING_BYTES ? 0 : offset + SLOT_BYTES;
+        offset = offset + SLOT_BYTES == size ? 0 : offset + SLOT_BYTES;
         real ^= 1 << i;
       }
       bool wanted = true;
@@ -567,16 +617,19 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   }
 }
 
+// Every thread calls this before the ring's memory is put to another use.
+KOG_DEVICE void leave_ring() {}
+
 // All lanes of a consumer wave call these together.
 struct Ring : RingPosition {
   RingState& state;
   u32 position = 0;  // in bytes since the launch; it may wrap
 
-  KOG_DEVICE Ring(RingState& state_, const char* data_) : RingPosition{data_}, state(state_) {}
+  KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
   // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    position += bytes, offset = (offset + bytes) % RING_BYTES;
+    position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);
     if (!wanted) return;
@@ -611,7 +664,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -648,12 +701,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -699,6 +752,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -834,8 +897,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -949,19 +1013,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1010,8 +1077,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1115,24 +1184,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1153,7 +1222,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1667,8 +1738,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1676,7 +1745,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1690,95 +1764,381 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/amd/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+static_assert(STEP_TOKENS <= 8, "operand B has 16 columns");
+
+// Each token has two of operand B's columns, for its high and low halves. Columns to spare repeat the last token's.
+template <class Element, int APART>
+struct WideTile : Tile<Element> {
+  u32 members;
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane)
+      : Tile<Element>(rows, first + min(lane % 16 / 2, members_ - 1) * APART, lane), members(members_) {}
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
+    }
+  }
+};
+
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int APART>
+struct WideQuantisedTile {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  float sums[COUPLES][4] = {};
+  u32 rows, members, own, scale, second;
+  typename Step::Activations activations;
+
+  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : rows(rows_), members(members_), own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
+        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)), second(lane / 8 % 2),
+        activations(first, zeros, lane % 8, lane / 16) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[4 * Step::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
+      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+    }
+    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    const Four scales = *(const Four*)ring.at(scale);
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      Quad x[4];
+      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      Floats4 d = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 3072, 1024, 87534174208}, {0, 0, 3072, 1024, 87534208768}, {0, 0, 3072, 1024, 87534243328},
-  {0, 0, 3072, 1024, 87534277888}, {0, 0, 3072, 1024, 87534312448}, {0, 0, 3072, 1024, 87534347008},
-  {0, 0, 3072, 1024, 87534381568}, {0, 0, 3072, 1024, 87534416128}, {0, 0, 3072, 1024, 87534450688},
-  {0, 0, 3072, 1024, 87534485248}, {0, 0, 3072, 1024, 87534519808}, {0, 0, 3072, 1024, 87534554368},
-  {0, 0, 3072, 1024, 87534588928}, {0, 0, 3072, 1024, 87534623488}, {0, 0, 3072, 1024, 87534658048},
-  {0, 0, 3072, 1024, 87534692608}, {0, 0, 3072, 1024, 87534727168}, {0, 0, 3072, 1024, 87534761728},
-  {0, 0, 3072, 1024, 87534796288}, {0, 0, 3072, 1024, 87534830848}, {0, 0, 3072, 1024, 87534865408},
-  {0, 0, 3072, 1024, 87534899968}, {0, 0, 3072, 1024, 87534934528}, {0, 0, 3072, 1024, 87534969088},
-  {0, 0, 3072, 1024, 87535003648}, {0, 0, 3072, 1024, 87535038208}, {0, 0, 3072, 1024, 87535072768},
-  {0, 0, 3072, 1024, 87535107328}, {0, 0, 3072, 1024, 87535141888}, {0, 0, 3072, 1024, 87535176448},
-  {0, 0, 3072, 1024, 87535211008}, {0, 0, 3072, 1024, 87535245568}, {0, 0, 3072, 3072, 87535280128},
-  {0, 0, 3072, 3072, 87535314688}, {0, 0, 3072, 3072, 87535349248}, {0, 0, 3072, 3072, 87535383808},
-  {0, 0, 3072, 3072, 87535418368}, {0, 0, 3072, 3072, 87535452928}, {0, 0, 3072, 3072, 87535487488},
-  {0, 0, 3072, 3072, 87535522048}, {0, 0, 3072, 3072, 87535556608}, {0, 0, 3072, 3072, 87535591168},
-  {0, 0, 3072, 3072, 87535625728}, {0, 0, 3072, 3072, 87535660288}, {0, 0, 3072, 3072, 87535694848},
-  {0, 0, 3072, 3072, 87535729408}, {0, 0, 3072, 3072, 87535763968}, {0, 0, 3072, 3072, 87535798528},
-  {0, 0, 3072, 3072, 87535833088}, {0, 0, 3072, 3072, 87535867648}, {0, 0, 3072, 3072, 87535902208},
-  {0, 0, 3072, 3072, 87535936768}, {0, 0, 3072, 3072, 87535971328}, {0, 0, 3072, 3072, 87536005888},
-  {0, 0, 3072, 3072, 87536040448}, {0, 0, 3072, 3072, 87536075008}, {0, 0, 3072, 3072, 87536109568},
-  {0, 0, 3072, 3072, 87536144128}, {0, 0, 3072, 3072, 87536178688}, {0, 0, 3072, 3072, 87536213248},
-  {0, 0, 3072, 3072, 87536247808}, {0, 0, 3072, 3072, 87536282368}, {0, 0, 3072, 3072, 87536316928},
-  {0, 0, 3072, 3072, 87536351488}, {0, 0, 3072, 3072, 87536386048}, {0, 0, 3072, 3072, 87536420608},
-  {0, 0, 3072, 3072, 87536455168}, {0, 0, 3072, 3072, 87536489728}, {0, 0, 3072, 3072, 87536524288},
-  {0, 0, 3072, 3072, 87536558848}, {0, 0, 3072, 3072, 87536593408}, {0, 0, 3072, 3072, 87536627968},
-  {0, 0, 3072, 3072, 87536662528}, {0, 0, 3072, 3072, 87536697088}, {0, 0, 3072, 3072, 87536731648},
-  {0, 0, 3072, 3072, 87536766208}, {0, 0, 3072, 3072, 87536800768}, {0, 0, 3072, 3072, 87536835328},
-  {0, 0, 3072, 3072, 87536869888}, {0, 0, 3072, 3072, 87536904448}, {0, 0, 3072, 3072, 87536939008},
-  {0, 0, 3072, 3072, 87536973568}, {0, 0, 3072, 3072, 87537008128}, {0, 0, 3072, 3072, 87537042688},
-  {0, 0, 3072, 3072, 87537077248}, {0, 0, 3072, 3072, 87537111808}, {0, 0, 3072, 3072, 87537146368},
-  {0, 0, 3072, 3072, 87537180928}, {0, 0, 3072, 3072, 87537215488}, {0, 0, 3072, 3072, 87537250048},
-  {0, 0, 3072, 3072, 87537284608}, {0, 0, 3072, 3072, 87537319168}, {0, 0, 3072, 3072, 87537353728},
-  {0, 0, 3072, 3072, 87537388288}, {0, 0, 3072, 3072, 87537422848}, {0, 0, 3072, 3072, 87537457408},
-  {0, 0, 3072, 3072, 87537491968}, {0, 0, 3072, 3072, 87537526528}, {0, 0, 3072, 3072, 87537561088},
-  {0, 0, 3072, 3072, 87537595648}, {0, 0, 3072, 3072, 87537630208}, {0, 0, 3072, 3072, 87537664768},
-  {0, 0, 3072, 3072, 87537699328}, {0, 0, 3072, 3072, 87537733888}, {0, 0, 3072, 3072, 87537768448},
-  {0, 0, 3072, 3072, 87537803008}, {0, 0, 3072, 3072, 87537837568}, {0, 0, 3072, 3072, 87537872128},
-  {0, 0, 3072, 3072, 87537906688}, {0, 0, 3072, 3072, 87537941248}, {0, 0, 3072, 3072, 87537975808},
-  {0, 0, 3072, 3072, 87538010368}, {0, 0, 3072, 3072, 87538044928}, {0, 0, 3072, 3072, 87538079488},
-  {0, 0, 3072, 3072, 87538114048}, {0, 0, 3072, 3072, 87538148608}, {0, 0, 3072, 3072, 87538183168},
-  {0, 0, 3072, 3072, 87538217728}, {0, 0, 3072, 3072, 87538252288}, {0, 0, 3072, 3072, 87538286848},
-  {0, 0, 3072, 3072, 87538321408}, {0, 0, 3072, 3072, 87538355968}, {0, 0, 3072, 3072, 87538390528},
-  {0, 0, 3072, 3072, 87538425088}, {0, 0, 3072, 3072, 87538459648}, {0, 0, 3072, 3072, 87538494208},
-  {0, 0, 3072, 3072, 87538528768}, {0, 0, 3072, 3072, 87538563328}, {0, 0, 3072, 3072, 87538597888},
-  {0, 0, 3072, 3072, 87538632448}, {0, 0, 3072, 3072, 87538667008}, {0, 0, 3072, 3072, 87538701568},
-  {0, 0, 3072, 3072, 87538736128}, {0, 0, 3072, 3072, 87538770688}, {0, 0, 3072, 3072, 87538805248},
-  {0, 0, 3072, 3072, 87538839808}, {0, 0, 3072, 3072, 87538874368}, {0, 0, 3072, 3072, 87538908928},
-  {0, 0, 3072, 3072, 87538943488}, {0, 0, 3072, 3072, 87538978048}, {0, 0, 3072, 3072, 87539012608},
-  {0, 0, 3072, 3072, 87539047168}, {0, 0, 3072, 3072, 87539081728}, {0, 0, 3072, 3072, 87539116288},
-  {0, 0, 3072, 3072, 87539150848}, {0, 0, 3072, 3072, 87539185408}, {0, 0, 3072, 3072, 87539219968},
-  {0, 0, 3072, 3072, 87539254528}, {0, 0, 3072, 3072, 87539289088}, {0, 0, 3072, 3072, 87539323648},
-  {0, 0, 3072, 3072, 87539358208}, {0, 0, 3072, 3072, 87539392768}, {0, 0, 3072, 3072, 87539427328},
-  {0, 0, 3072, 3072, 87539461888}, {0, 0, 3072, 3072, 87539496448}, {0, 0, 3072, 3072, 87539531008},
-  {0, 0, 3072, 3072, 87539565568}, {0, 0, 3072, 3072, 87539600128}, {0, 0, 3072, 3072, 87539634688},
-  {0, 0, 3072, 3072, 87539669248}, {0, 0, 3072, 3072, 87539703808}, {0, 0, 3072, 3072, 87539738368},
-  {0, 0, 3072, 3072, 87539772928}, {0, 0, 3072, 3072, 87539807488}, {0, 0, 3072, 3072, 87539842048},
-  {0, 0, 3072, 3072, 87539876608}, {0, 0, 3072, 3072, 87539911168}, {0, 0, 3072, 3072, 87539945728},
-  {0, 0, 3072, 3072, 87539980288}, {0, 0, 3072, 3072, 87540014848}, {0, 0, 3072, 3072, 87540049408},
-  {0, 0, 3072, 3072, 87540083968}, {0, 0, 3072, 3072, 87540118528}, {0, 0, 3072, 3072, 87540153088},
-  {0, 0, 3072, 3072, 87540187648}, {0, 0, 3072, 3072, 87540222208}, {0, 0, 3072, 3072, 87540256768},
-  {0, 0, 3072, 3072, 87540291328}, {0, 0, 3072, 3072, 87540325888}, {0, 0, 3072, 3072, 87540360448},
-  {0, 0, 3072, 3072, 87540395008}, {0, 0, 3072, 3072, 87540429568}, {0, 0, 3072, 3072, 87540464128},
-  {0, 0, 3072, 3072, 87540498688}, {0, 0, 3072, 3072, 87540533248}, {0, 0, 3072, 3072, 87540567808},
-  {0, 0, 3072, 3072, 87540602368}, {0, 0, 3072, 3072, 87540636928}, {0, 0, 3072, 3072, 87540671488},
-  {0, 0, 3072, 3072, 87540706048}, {0, 0, 3072, 3072, 87540740608}, {0, 0, 3072, 3072, 87540775168},
-  {0, 0, 3072, 3072, 87540809728}, {0, 0, 3072, 3072, 87540844288}, {0, 0, 3072, 3072, 87540878848},
-  {0, 0, 3072, 3072, 87540913408}, {0, 0, 3072, 3072, 87540947968}, {0, 0, 3072, 3072, 87540982528},
-  {0, 0, 3072, 3072, 87541017088}, {0, 0, 3072, 3072, 87541051648}, {0, 0, 3072, 3072, 87541086208},
-  {0, 0, 3072, 3072, 87541120768}, {0, 0, 3072, 3072, 87541155328}, {0, 0, 3072, 3072, 87541189888},
-  {0, 0, 3072, 3072, 87541224448}, {0, 0, 3072, 3072, 87541259008}, {0, 0, 3072, 3072, 87541293568},
-  {0, 0, 3072, 3072, 87541328128}, {0, 0, 3072, 3072, 87541362688}, {0, 0, 3072, 3072, 87541397248},
-  {0, 0, 3072, 3072, 87541431808}, {0, 0, 3072, 3072, 87541466368}, {0, 0, 3072, 3072, 87541500928},
-  {0, 0, 3072, 3072, 87541535488}, {0, 0, 3072, 3072, 87541570048}, {0, 0, 3072, 3072, 87541604608},
-  {0, 0, 3072, 3072, 87541639168}, {0, 0, 3072, 3072, 87541673728}, {0, 0, 3072, 3072, 87541708288},
-  {0, 0, 3072, 3072, 87541742848}, {0, 0, 3072, 3072, 87541777408}, {0, 0, 3072, 3072, 87541811968},
-  {0, 0, 3072, 3072, 87541846528}, {0, 0, 3072, 3072, 87541881088}, {0, 0, 3072, 3072, 87541915648},
-  {0, 0, 3072, 3072, 87541950208}, {0, 0, 3072, 3072, 87541984768}, {0, 0, 3072, 3072, 87542019328},
-  {0, 0, 3072, 3072, 87542053888}, {0, 0, 3072, 3072, 87542088448}, {0, 0, 3072, 3072, 87542123008},
-  {0, 0, 3072, 3072, 87542157568}, {0, 0, 3072, 3072, 87542192128}, {0, 0, 3072, 3072, 87542226688},
-  {0, 0, 3072, 3072, 87542261248}, {0, 0, 3072, 3072, 87542295808}, {0, 0, 3072, 3072, 87542330368},
-  {0, 0, 3072, 3072, 87542364928}, {0, 0, 3072, 3072, 87542399488}, {0, 0, 3072, 3072, 87542434048},
-  {0, 0, 3072, 3072, 87542468608}, {0, 0, 3072, 3072, 87542503168}, {0, 0, 3072, 3072, 87542537728},
-  {0, 0, 3072, 3072, 87542572288}, {0, 0, 3072, 3072, 87542606848}, {0, 0, 3072, 3072, 87542641408},
-  {0, 0, 3072, 3072, 87542675968}, {0, 0, 3072, 3072, 87542710528}, {0, 0, 3072, 3072, 87542745088},
-  {0, 0, 3072, 3072, 87542779648}, {0, 0, 3072, 3072, 87542814208}, {0, 0, 3072, 3072, 87542848768},
-  {0, 0, 3072, 3072, 87542883328}, {0, 0, 3072, 3072, 87542917888}, {0, 0, 3072, 3072, 87542952448},
-  {0, 0, 3072, 3072, 87542987008},
+  {0, 0, 3072, 1024, 87534174208, 87534208768}, {0, 0, 3072, 1024, 87534248272, 87534282832},
+  {0, 0, 3072, 1024, 87534322336, 87534356896}, {0, 0, 3072, 1024, 87534396400, 87534430960},
+  {0, 0, 3072, 1024, 87534470464, 87534505024}, {0, 0, 3072, 1024, 87534544528, 87534579088},
+  {0, 0, 3072, 1024, 87534618592, 87534653152}, {0, 0, 3072, 1024, 87534692656, 87534727216},
+  {0, 0, 3072, 1024, 87534766720, 87534801280}, {0, 0, 3072, 1024, 87534840784, 87534875344},
+  {0, 0, 3072, 1024, 87534914848, 87534949408}, {0, 0, 3072, 1024, 87534988912, 87535023472},
+  {0, 0, 3072, 1024, 87535062976, 87535097536}, {0, 0, 3072, 1024, 87535137040, 87535171600},
+  {0, 0, 3072, 1024, 87535211104, 87535245664}, {0, 0, 3072, 1024, 87535285168, 87535319728},
+  {0, 0, 3072, 1024, 87535359232, 87535393792}, {0, 0, 3072, 1024, 87535433296, 87535467856},
+  {0, 0, 3072, 1024, 87535507360, 87535541920}, {0, 0, 3072, 1024, 87535581424, 87535615984},
+  {0, 0, 3072, 1024, 87535655488, 87535690048}, {0, 0, 3072, 1024, 87535729552, 87535764112},
+  {0, 0, 3072, 1024, 87535803616, 87535838176}, {0, 0, 3072, 1024, 87535877680, 87535912240},
+  {0, 0, 3072, 1024, 87535951744, 87535986304}, {0, 0, 3072, 1024, 87536025808, 87536060368},
+  {0, 0, 3072, 1024, 87536099872, 87536134432}, {0, 0, 3072, 1024, 87536173936, 87536208496},
+  {0, 0, 3072, 1024, 87536248000, 87536282560}, {0, 0, 3072, 1024, 87536322064, 87536356624},
+  {0, 0, 3072, 1024, 87536396128, 87536430688}, {0, 0, 3072, 1024, 87536470192, 87536504752},
+  {0, 0, 3072, 3072, 87536544256, 87536578816}, {0, 0, 3072, 3072, 87536618320, 87536652880},
+  {0, 0, 3072, 3072, 87536692384, 87536726944}, {0, 0, 3072, 3072, 87536766448, 87536801008},
+  {0, 0, 3072, 3072, 87536840512, 87536875072}, {0, 0, 3072, 3072, 87536914576, 87536949136},
+  {0, 0, 3072, 3072, 87536988640, 87537023200}, {0, 0, 3072, 3072, 87537062704, 87537097264},
+  {0, 0, 3072, 3072, 87537136768, 87537171328}, {0, 0, 3072, 3072, 87537210832, 87537245392},
+  {0, 0, 3072, 3072, 87537284896, 87537319456}, {0, 0, 3072, 3072, 87537358960, 87537393520},
+  {0, 0, 3072, 3072, 87537433024, 87537467584}, {0, 0, 3072, 3072, 87537507088, 87537541648},
+  {0, 0, 3072, 3072, 87537581152, 87537615712}, {0, 0, 3072, 3072, 87537655216, 87537689776},
+  {0, 0, 3072, 3072, 87537729280, 87537763840}, {0, 0, 3072, 3072, 87537803344, 87537837904},
+  {0, 0, 3072, 3072, 87537877408, 87537911968}, {0, 0, 3072, 3072, 87537951472, 87537986032},
+  {0, 0, 3072, 3072, 87538025536, 87538060096}, {0, 0, 3072, 3072, 87538099600, 87538134160},
+  {0, 0, 3072, 3072, 87538173664, 87538208224}, {0, 0, 3072, 3072, 87538247728, 87538282288},
+  {0, 0, 3072, 3072, 87538321792, 87538356352}, {0, 0, 3072, 3072, 87538395856, 87538430416},
+  {0, 0, 3072, 3072, 87538469920, 87538504480}, {0, 0, 3072, 3072, 87538543984, 87538578544},
+  {0, 0, 3072, 3072, 87538618048, 87538652608}, {0, 0, 3072, 3072, 87538692112, 87538726672},
+  {0, 0, 3072, 3072, 87538766176, 87538800736}, {0, 0, 3072, 3072, 87538840240, 87538874800},
+  {0, 0, 3072, 3072, 87538914304, 87538948864}, {0, 0, 3072, 3072, 87538988368, 87539022928},
+  {0, 0, 3072, 3072, 87539062432, 87539096992}, {0, 0, 3072, 3072, 87539136496, 87539171056},
+  {0, 0, 3072, 3072, 87539210560, 87539245120}, {0, 0, 3072, 3072, 87539284624, 87539319184},
+  {0, 0, 3072, 3072, 87539358688, 87539393248}, {0, 0, 3072, 3072, 87539432752, 87539467312},
+  {0, 0, 3072, 3072, 87539506816, 87539541376}, {0, 0, 3072, 3072, 87539580880, 87539615440},
+  {0, 0, 3072, 3072, 87539654944, 87539689504}, {0, 0, 3072, 3072, 87539729008, 87539763568},
+  {0, 0, 3072, 3072, 87539803072, 87539837632}, {0, 0, 3072, 3072, 87539877136, 87539911696},
+  {0, 0, 3072, 3072, 87539951200, 87539985760}, {0, 0, 3072, 3072, 87540025264, 87540059824},
+  {0, 0, 3072, 3072, 87540099328, 87540133888}, {0, 0, 3072, 3072, 87540173392, 87540207952},
+  {0, 0, 3072, 3072, 87540247456, 87540282016}, {0, 0, 3072, 3072, 87540321520, 87540356080},
+  {0, 0, 3072, 3072, 87540395584, 87540430144}, {0, 0, 3072, 3072, 87540469648, 87540504208},
+  {0, 0, 3072, 3072, 87540543712, 87540578272}, {0, 0, 3072, 3072, 87540617776, 87540652336},
+  {0, 0, 3072, 3072, 87540691840, 87540726400}, {0, 0, 3072, 3072, 87540765904, 87540800464},
+  {0, 0, 3072, 3072, 87540839968, 87540874528}, {0, 0, 3072, 3072, 87540914032, 87540948592},
+  {0, 0, 3072, 3072, 87540988096, 87541022656}, {0, 0, 3072, 3072, 87541062160, 87541096720},
+  {0, 0, 3072, 3072, 87541136224, 87541170784}, {0, 0, 3072, 3072, 87541210288, 87541244848},
+  {0, 0, 3072, 3072, 87541284352, 87541318912}, {0, 0, 3072, 3072, 87541358416, 87541392976},
+  {0, 0, 3072, 3072, 87541432480, 87541467040}, {0, 0, 3072, 3072, 87541506544, 87541541104},
+  {0, 0, 3072, 3072, 87541580608, 87541615168}, {0, 0, 3072, 3072, 87541654672, 87541689232},
+  {0, 0, 3072, 3072, 87541728736, 87541763296}, {0, 0, 3072, 3072, 87541802800, 87541837360},
+  {0, 0, 3072, 3072, 87541876864, 87541911424}, {0, 0, 3072, 3072, 87541950928, 87541985488},
+  {0, 0, 3072, 3072, 87542024992, 87542059552}, {0, 0, 3072, 3072, 87542099056, 87542133616},
+  {0, 0, 3072, 3072, 87542173120, 87542207680}, {0, 0, 3072, 3072, 87542247184, 87542281744},
+  {0, 0, 3072, 3072, 87542321248, 87542355808}, {0, 0, 3072, 3072, 87542395312, 87542429872},
+  {0, 0, 3072, 3072, 87542469376, 87542503936}, {0, 0, 3072, 3072, 87542543440, 87542578000},
+  {0, 0, 3072, 3072, 87542617504, 87542652064}, {0, 0, 3072, 3072, 87542691568, 87542726128},
+  {0, 0, 3072, 3072, 87542765632, 87542800192}, {0, 0, 3072, 3072, 87542839696, 87542874256},
+  {0, 0, 3072, 3072, 87542913760, 87542948320}, {0, 0, 3072, 3072, 87542987824, 87543022384},
+  {0, 0, 3072, 3072, 87543061888, 87543096448}, {0, 0, 3072, 3072, 87543135952, 87543170512},
+  {0, 0, 3072, 3072, 87543210016, 87543244576}, {0, 0, 3072, 3072, 87543284080, 87543318640},
+  {0, 0, 3072, 3072, 87543358144, 87543392704}, {0, 0, 3072, 3072, 87543432208, 87543466768},
+  {0, 0, 3072, 3072, 87543506272, 87543540832}, {0, 0, 3072, 3072, 87543580336, 87543614896},
+  {0, 0, 3072, 3072, 87543654400, 87543688960}, {0, 0, 3072, 3072, 87543728464, 87543763024},
+  {0, 0, 3072, 3072, 87543802528, 87543837088}, {0, 0, 3072, 3072, 87543876592, 87543911152},
+  {0, 0, 3072, 3072, 87543950656, 87543985216}, {0, 0, 3072, 3072, 87544024720, 87544059280},
+  {0, 0, 3072, 3072, 87544098784, 87544133344}, {0, 0, 3072, 3072, 87544172848, 87544207408},
+  {0, 0, 3072, 3072, 87544246912, 87544281472}, {0, 0, 3072, 3072, 87544320976, 87544355536},
+  {0, 0, 3072, 3072, 87544395040, 87544429600}, {0, 0, 3072, 3072, 87544469104, 87544503664},
+  {0, 0, 3072, 3072, 87544543168, 87544577728}, {0, 0, 3072, 3072, 87544617232, 87544651792},
+  {0, 0, 3072, 3072, 87544691296, 87544725856}, {0, 0, 3072, 3072, 87544765360, 87544799920},
+  {0, 0, 3072, 3072, 87544839424, 87544873984}, {0, 0, 3072, 3072, 87544913488, 87544948048},
+  {0, 0, 3072, 3072, 87544987552, 87545022112}, {0, 0, 3072, 3072, 87545061616, 87545096176},
+  {0, 0, 3072, 3072, 87545135680, 87545170240}, {0, 0, 3072, 3072, 87545209744, 87545244304},
+  {0, 0, 3072, 3072, 87545283808, 87545318368}, {0, 0, 3072, 3072, 87545357872, 87545392432},
+  {0, 0, 3072, 3072, 87545431936, 87545466496}, {0, 0, 3072, 3072, 87545506000, 87545540560},
+  {0, 0, 3072, 3072, 87545580064, 87545614624}, {0, 0, 3072, 3072, 87545654128, 87545688688},
+  {0, 0, 3072, 3072, 87545728192, 87545762752}, {0, 0, 3072, 3072, 87545802256, 87545836816},
+  {0, 0, 3072, 3072, 87545876320, 87545910880}, {0, 0, 3072, 3072, 87545950384, 87545984944},
+  {0, 0, 3072, 3072, 87546024448, 87546059008}, {0, 0, 3072, 3072, 87546098512, 87546133072},
+  {0, 0, 3072, 3072, 87546172576, 87546207136}, {0, 0, 3072, 3072, 87546246640, 87546281200},
+  {0, 0, 3072, 3072, 87546320704, 87546355264}, {0, 0, 3072, 3072, 87546394768, 87546429328},
+  {0, 0, 3072, 3072, 87546468832, 87546503392}, {0, 0, 3072, 3072, 87546542896, 87546577456},
+  {0, 0, 3072, 3072, 87546616960, 87546651520}, {0, 0, 3072, 3072, 87546691024, 87546725584},
+  {0, 0, 3072, 3072, 87546765088, 87546799648}, {0, 0, 3072, 3072, 87546839152, 87546873712},
+  {0, 0, 3072, 3072, 87546913216, 87546947776}, {0, 0, 3072, 3072, 87546987280, 87547021840},
+  {0, 0, 3072, 3072, 87547061344, 87547095904}, {0, 0, 3072, 3072, 87547135408, 87547169968},
+  {0, 0, 3072, 3072, 87547209472, 87547244032}, {0, 0, 3072, 3072, 87547283536, 87547318096},
+  {0, 0, 3072, 3072, 87547357600, 87547392160}, {0, 0, 3072, 3072, 87547431664, 87547466224},
+  {0, 0, 3072, 3072, 87547505728, 87547540288}, {0, 0, 3072, 3072, 87547579792, 87547614352},
+  {0, 0, 3072, 3072, 87547653856, 87547688416}, {0, 0, 3072, 3072, 87547727920, 87547762480},
+  {0, 0, 3072, 3072, 87547801984, 87547836544}, {0, 0, 3072, 3072, 87547876048, 87547910608},
+  {0, 0, 3072, 3072, 87547950112, 87547984672}, {0, 0, 3072, 3072, 87548024176, 87548058736},
+  {0, 0, 3072, 3072, 87548098240, 87548132800}, {0, 0, 3072, 3072, 87548172304, 87548206864},
+  {0, 0, 3072, 3072, 87548246368, 87548280928}, {0, 0, 3072, 3072, 87548320432, 87548354992},
+  {0, 0, 3072, 3072, 87548394496, 87548429056}, {0, 0, 3072, 3072, 87548468560, 87548503120},
+  {0, 0, 3072, 3072, 87548542624, 87548577184}, {0, 0, 3072, 3072, 87548616688, 87548651248},
+  {0, 0, 3072, 3072, 87548690752, 87548725312}, {0, 0, 3072, 3072, 87548764816, 87548799376},
+  {0, 0, 3072, 3072, 87548838880, 87548873440}, {0, 0, 3072, 3072, 87548912944, 87548947504},
+  {0, 0, 3072, 3072, 87548987008, 87549021568}, {0, 0, 3072, 3072, 87549061072, 87549095632},
+  {0, 0, 3072, 3072, 87549135136, 87549169696}, {0, 0, 3072, 3072, 87549209200, 87549243760},
+  {0, 0, 3072, 3072, 87549283264, 87549317824}, {0, 0, 3072, 3072, 87549357328, 87549391888},
+  {0, 0, 3072, 3072, 87549431392, 87549465952}, {0, 0, 3072, 3072, 87549505456, 87549540016},
+  {0, 0, 3072, 3072, 87549579520, 87549614080}, {0, 0, 3072, 3072, 87549653584, 87549688144},
+  {0, 0, 3072, 3072, 87549727648, 87549762208}, {0, 0, 3072, 3072, 87549801712, 87549836272},
+  {0, 0, 3072, 3072, 87549875776, 87549910336}, {0, 0, 3072, 3072, 87549949840, 87549984400},
+  {0, 0, 3072, 3072, 87550023904, 87550058464}, {0, 0, 3072, 3072, 87550097968, 87550132528},
+  {0, 0, 3072, 3072, 87550172032, 87550206592}, {0, 0, 3072, 3072, 87550246096, 87550280656},
+  {0, 0, 3072, 3072, 87550320160, 87550354720}, {0, 0, 3072, 3072, 87550394224, 87550428784},
+  {0, 0, 3072, 3072, 87550468288, 87550502848}, {0, 0, 3072, 3072, 87550542352, 87550576912},
+  {0, 0, 3072, 3072, 87550616416, 87550650976}, {0, 0, 3072, 3072, 87550690480, 87550725040},
+  {0, 0, 3072, 3072, 87550764544, 87550799104}, {0, 0, 3072, 3072, 87550838608, 87550873168},
+  {0, 0, 3072, 3072, 87550912672, 87550947232}, {0, 0, 3072, 3072, 87550986736, 87551021296},
+  {0, 0, 3072, 3072, 87551060800, 87551095360}, {0, 0, 3072, 3072, 87551134864, 87551169424},
+  {0, 0, 3072, 3072, 87551208928, 87551243488}, {0, 0, 3072, 3072, 87551282992, 87551317552},
+  {0, 0, 3072, 3072, 87551357056, 87551391616}, {0, 0, 3072, 3072, 87551431120, 87551465680},
+  {0, 0, 3072, 3072, 87551505184, 87551539744}, {0, 0, 3072, 3072, 87551579248, 87551613808},
+  {0, 0, 3072, 3072, 87551653312, 87551687872}, {0, 0, 3072, 3072, 87551727376, 87551761936},
+  {0, 0, 3072, 3072, 87551801440, 87551836000}, {0, 0, 3072, 3072, 87551875504, 87551910064},
+  {0, 0, 3072, 3072, 87551949568, 87551984128}, {0, 0, 3072, 3072, 87552023632, 87552058192},
+  {0, 0, 3072, 3072, 87552097696, 87552132256}, {0, 0, 3072, 3072, 87552171760, 87552206320},
+  {0, 0, 3072, 3072, 87552245824, 87552280384}, {0, 0, 3072, 3072, 87552319888, 87552354448},
+  {0, 0, 3072, 3072, 87552393952, 87552428512}, {0, 0, 3072, 3072, 87552468016, 87552502576},
+  {0, 0, 3072, 3072, 87552542080, 87552576640}, {0, 0, 3072, 3072, 87552616144, 87552650704},
+  {0, 0, 3072, 3072, 87552690208, 87552724768}, {0, 0, 3072, 3072, 87552764272, 87552798832},
+  {0, 0, 3072, 3072, 87552838336, 87552872896}, {0, 0, 3072, 3072, 87552912400, 87552946960},
+  {0, 0, 3072, 3072, 87552986464, 87553021024}, {0, 0, 3072, 3072, 87553060528, 87553095088},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -4457,6 +4817,1737 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_12[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1], u32(address[2]), u32(address[3])}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][11] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ
+  {2, 1853388800, 576, 2112, 12352},  // layer 0: W_UQ, W_QR
+  {3, 2112, 4160},  // layer 0: W_UK
+  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 275520},  // layer 0: attention
+  {5, 13376, 275520, 276032},  // layer 0: hop
+  {6, 276032, 284224},  // layer 0: W_UV
+  {7, 284224, 0},  // layer 0: W_O
+  {8, 0, 0, 286272, 2304},  // layer 0: all-reduce
+  {9, 1853394944, 286272, 293440},  // layer 0: gate, up
+  {10, 293440, 57344},  // layer 0: down
+  {11, 57344, 2304, 295744, 2432},  // layer 0: all-reduce
+  {12, 1853423616, 295744, 302912, 303424, 303488},  // layer 1: W_DKV, W_KR, W_DQ
+  {2, 1853454336, 303488, 305024, 315264},  // layer 1: W_UQ, W_QR
+  {3, 305024, 307072},  // layer 1: W_UK
+  {4, 150994944, 302912, 303424, 307072, 315264, 2048, 2176, 1853452288, 316288, 578432},  // layer 1: attention
+  {5, 316288, 578432, 578944},  // layer 1: hop
+  {6, 578944, 587136},  // layer 1: W_UV
+  {7, 587136, 114688},  // layer 1: W_O
+  {13, 114688, 2432, 589184, 2304},  // layer 1: all-reduce
+  {9, 1853460480, 589184, 596352},  // layer 1: gate, up
+  {10, 596352, 172032},  // layer 1: down
+  {11, 172032, 2304, 598656, 2432},  // layer 1: all-reduce
+  {12, 1853489152, 598656, 605824, 606336, 606400},  // layer 2: W_DKV, W_KR, W_DQ
+  {2, 1853519872, 606400, 607936, 618176},  // layer 2: W_UQ, W_QR
+  {3, 607936, 609984},  // layer 2: W_UK
+  {4, 301989888, 605824, 606336, 609984, 618176, 2048, 2176, 1853517824, 619200, 881344},  // layer 2: attention
+  {5, 619200, 881344, 881856},  // layer 2: hop
+  {6, 881856, 890048},  // layer 2: W_UV
+  {7, 890048, 229376},  // layer 2: W_O
+  {13, 229376, 2432, 892096, 2304},  // layer 2: all-reduce
+  {9, 1853526016, 892096, 899264},  // layer 2: gate, up
+  {10, 899264, 286720},  // layer 2: down
+  {11, 286720, 2304, 901568, 2432},  // layer 2: all-reduce
+  {12, 1853554688, 901568, 908736, 909248, 909312},  // layer 3: W_DKV, W_KR, W_DQ
+  {2, 1853585408, 909312, 910848, 921088},  // layer 3: W_UQ, W_QR
+  {3, 910848, 912896},  // layer 3: W_UK
+  {4, 452984832, 908736, 909248, 912896, 921088, 2048, 2176, 1853583360, 922112, 1184256},  // layer 3: attention
+  {5, 922112, 1184256, 1184768},  // layer 3: hop
+  {6, 1184768, 1192960},  // layer 3: W_UV
+  {7, 1192960, 344064},  // layer 3: W_O
+  {13, 344064, 2432, 1195008, 2304},  // layer 3: all-reduce
+  {14, 1853591552, 1195008, 1202176},  // layer 3: router
+  {15, 1202176, 1853620224, 2432, 2464, 2496, 2432, 3136, 1},  // layer 3: route
+  {16, 1853591552, 1195008, 1202432},  // layer 3: s_gate, s_up
+  {17, 1853591552, 1195008, 2496, 1202688, 3136},  // layer 3: e_gate, e_up
+  {18, 1202432, 2464},  // layer 3: s_down
+  {19, 1202688, 2464, 401408},  // layer 3: e_down
+  {20, 401408, 2304, 1204736, 2432},  // layer 3: all-reduce
+  {12, 1853621248, 1204736, 1211904, 1212416, 1212480},  // layer 4: W_DKV, W_KR, W_DQ
+  {2, 1853651968, 1212480, 1214016, 1224256},  // layer 4: W_UQ, W_QR
+  {3, 1214016, 1216064},  // layer 4: W_UK
+  {4, 603979776, 1211904, 1212416, 1216064, 1224256, 2048, 2176, 1853649920, 1225280, 1487424},  // layer 4: attention
+  {5, 1225280, 1487424, 1487936},  // layer 4: hop
+  {6, 1487936, 1496128},  // layer 4: W_UV
+  {7, 1496128, 458752},  // layer 4: W_O
+  {13, 458752, 2432, 1498176, 2304},  // layer 4: all-reduce
+  {14, 1853658112, 1498176, 1505344},  // layer 4: router
+  {15, 1505344, 1853686784, 2432, 2464, 2496, 2432, 3136, 2},  // layer 4: route
+  {16, 1853658112, 1498176, 1505600},  // layer 4: s_gate, s_up
+  {17, 1853658112, 1498176, 2496, 1505856, 3136},  // layer 4: e_gate, e_up
+  {18, 1505600, 2464},  // layer 4: s_down
+  {19, 1505856, 2464, 516096},  // layer 4: e_down
+  {20, 516096, 2304, 1507904, 2432},  // layer 4: all-reduce
+  {12, 1853687808, 1507904, 1515072, 1515584, 1515648},  // layer 5: W_DKV, W_KR, W_DQ
+  {2, 1853718528, 1515648, 1517184, 1527424},  // layer 5: W_UQ, W_QR
+  {3, 1517184, 1519232},  // layer 5: W_UK
+  {4, 754974720, 1515072, 1515584, 1519232, 1527424, 2048, 2176, 1853716480, 1528448, 1790592},  // layer 5: attention
+  {5, 1528448, 1790592, 1791104},  // layer 5: hop
+  {6, 1791104, 1799296},  // layer 5: W_UV
+  {7, 1799296, 573440},  // layer 5: W_O
+  {13, 573440, 2432, 1801344, 2304},  // layer 5: all-reduce
+  {14, 1853724672, 1801344, 1808512},  // layer 5: router
+  {15, 1808512, 1853753344, 2432, 2464, 2496, 2432, 3136, 3},  // layer 5: route
+  {16, 1853724672, 1801344, 1808768},  // layer 5: s_gate, s_up
+  {17, 1853724672, 1801344, 2496, 1809024, 3136},  // layer 5: e_gate, e_up
+  {18, 1808768, 2464},  // layer 5: s_down
+  {19, 1809024, 2464, 630784},  // layer 5: e_down
+  {20, 630784, 2304, 1811072, 2432},  // layer 5: all-reduce
+  {12, 1853754368, 1811072, 1818240, 1818752, 1818816},  // layer 6: W_DKV, W_KR, W_DQ
+  {2, 1853785088, 1818816, 1820352, 1830592},  // layer 6: W_UQ, W_QR
+  {3, 1820352, 1822400},  // layer 6: W_UK
+  {4, 905969664, 1818240, 1818752, 1822400, 1830592, 2048, 2176, 1853783040, 1831616, 2093760},  // layer 6: attention
+  {5, 1831616, 2093760, 2094272},  // layer 6: hop
+  {6, 2094272, 2102464},  // layer 6: W_UV
+  {7, 2102464, 688128},  // layer 6: W_O
+  {13, 688128, 2432, 2104512, 2304},  // layer 6: all-reduce
+  {14, 1853791232, 2104512, 2111680},  // layer 6: router
+  {15, 2111680, 1853819904, 2432, 2464, 2496, 2432, 3136, 4},  // layer 6: route
+  {16, 1853791232, 2104512, 2111936},  // layer 6: s_gate, s_up
+  {17, 1853791232, 2104512, 2496, 2112192, 3136},  // layer 6: e_gate, e_up
+  {18, 2111936, 2464},  // layer 6: s_down
+  {19, 2112192, 2464, 745472},  // layer 6: e_down
+  {20, 745472, 2304, 2114240, 2432},  // layer 6: all-reduce
+  {12, 1853820928, 2114240, 2121408, 2121920, 2121984},  // layer 7: W_DKV, W_KR, W_DQ
+  {2, 1853851648, 2121984, 2123520, 2133760},  // layer 7: W_UQ, W_QR
+  {3, 2123520, 2125568},  // layer 7: W_UK
+  {4, 1056964608, 2121408, 2121920, 2125568, 2133760, 2048, 2176, 1853849600, 2134784, 2396928},  // layer 7: attention
+  {5, 2134784, 2396928, 2397440},  // layer 7: hop
+  {6, 2397440, 2405632},  // layer 7: W_UV
+  {7, 2405632, 802816},  // layer 7: W_O
+  {13, 802816, 2432, 2407680, 2304},  // layer 7: all-reduce
+  {14, 1853857792, 2407680, 2414848},  // layer 7: router
+  {15, 2414848, 1853886464, 2432, 2464, 2496, 2432, 3136, 5},  // layer 7: route
+  {16, 1853857792, 2407680, 2415104},  // layer 7: s_gate, s_up
+  {17, 1853857792, 2407680, 2496, 2415360, 3136},  // layer 7: e_gate, e_up
+  {18, 2415104, 2464},  // layer 7: s_down
+  {19, 2415360, 2464, 860160},  // layer 7: e_down
+  {20, 860160, 2304, 2417408, 2432},  // layer 7: all-reduce
+  {12, 1853887488, 2417408, 2424576, 2425088, 2425152},  // layer 8: W_DKV, W_KR, W_DQ
+  {2, 1853918208, 2425152, 2426688, 2436928},  // layer 8: W_UQ, W_QR
+  {3, 2426688, 2428736},  // layer 8: W_UK
+  {4, 1207959552, 2424576, 2425088, 2428736, 2436928, 2048, 2176, 1853916160, 2437952, 2700096},  // layer 8: attention
+  {5, 2437952, 2700096, 2700608},  // layer 8: hop
+  {6, 2700608, 2708800},  // layer 8: W_UV
+  {7, 2708800, 917504},  // layer 8: W_O
+  {13, 917504, 2432, 2710848, 2304},  // layer 8: all-reduce
+  {14, 1853924352, 2710848, 2718016},  // layer 8: router
+  {15, 2718016, 1853953024, 2432, 2464, 2496, 2432, 3136, 6},  // layer 8: route
+  {16, 1853924352, 2710848, 2718272},  // layer 8: s_gate, s_up
+  {17, 1853924352, 2710848, 2496, 2718528, 3136},  // layer 8: e_gate, e_up
+  {18, 2718272, 2464},  // layer 8: s_down
+  {19, 2718528, 2464, 974848},  // layer 8: e_down
+  {20, 974848, 2304, 2720576, 2432},  // layer 8: all-reduce
+  {12, 1853954048, 2720576, 2727744, 2728256, 2728320},  // layer 9: W_DKV, W_KR, W_DQ
+  {2, 1853984768, 2728320, 2729856, 2740096},  // layer 9: W_UQ, W_QR
+  {3, 2729856, 2731904},  // layer 9: W_UK
+  {4, 1358954496, 2727744, 2728256, 2731904, 2740096, 2048, 2176, 1853982720, 2741120, 3003264},  // layer 9: attention
+  {5, 2741120, 3003264, 3003776},  // layer 9: hop
+  {6, 3003776, 3011968},  // layer 9: W_UV
+  {7, 3011968, 1032192},  // layer 9: W_O
+  {13, 1032192, 2432, 3014016, 2304},  // layer 9: all-reduce
+  {14, 1853990912, 3014016, 3021184},  // layer 9: router
+  {15, 3021184, 1854019584, 2432, 2464, 2496, 2432, 3136, 7},  // layer 9: route
+  {16, 1853990912, 3014016, 3021440},  // layer 9: s_gate, s_up
+  {17, 1853990912, 3014016, 2496, 3021696, 3136},  // layer 9: e_gate, e_up
+  {18, 3021440, 2464},  // layer 9: s_down
+  {19, 3021696, 2464, 1089536},  // layer 9: e_down
+  {20, 1089536, 2304, 3023744, 2432},  // layer 9: all-reduce
+  {12, 1854020608, 3023744, 3030912, 3031424, 3031488},  // layer 10: W_DKV, W_KR, W_DQ
+  {2, 1854051328, 3031488, 3033024, 3043264},  // layer 10: W_UQ, W_QR
+  {3, 3033024, 3035072},  // layer 10: W_UK
+  {4, 1509949440, 3030912, 3031424, 3035072, 3043264, 2048, 2176, 1854049280, 3044288, 3306432},  // layer 10: attention
+  {5, 3044288, 3306432, 3306944},  // layer 10: hop
+  {6, 3306944, 3315136},  // layer 10: W_UV
+  {7, 3315136, 1146880},  // layer 10: W_O
+  {13, 1146880, 2432, 3317184, 2304},  // layer 10: all-reduce
+  {14, 1854057472, 3317184, 3324352},  // layer 10: router
+  {15, 3324352, 1854086144, 2432, 2464, 2496, 2432, 3136, 8},  // layer 10: route
+  {16, 1854057472, 3317184, 3324608},  // layer 10: s_gate, s_up
+  {17, 1854057472, 3317184, 2496, 3324864, 3136},  // layer 10: e_gate, e_up
+  {18, 3324608, 2464},  // layer 10: s_down
+  {19, 3324864, 2464, 1204224},  // layer 10: e_down
+  {20, 1204224, 2304, 3326912, 2432},  // layer 10: all-reduce
+  {12, 1854087168, 3326912, 3334080, 3334592, 3334656},  // layer 11: W_DKV, W_KR, W_DQ
+  {2, 1854117888, 3334656, 3336192, 3346432},  // layer 11: W_UQ, W_QR
+  {3, 3336192, 3338240},  // layer 11: W_UK
+  {4, 1660944384, 3334080, 3334592, 3338240, 3346432, 2048, 2176, 1854115840, 3347456, 3609600},  // layer 11: attention
+  {5, 3347456, 3609600, 3610112},  // layer 11: hop
+  {6, 3610112, 3618304},  // layer 11: W_UV
+  {7, 3618304, 1261568},  // layer 11: W_O
+  {13, 1261568, 2432, 3620352, 2304},  // layer 11: all-reduce
+  {14, 1854124032, 3620352, 3627520},  // layer 11: router
+  {15, 3627520, 1854152704, 2432, 2464, 2496, 2432, 3136, 9},  // layer 11: route
+  {16, 1854124032, 3620352, 3627776},  // layer 11: s_gate, s_up
+  {17, 1854124032, 3620352, 2496, 3628032, 3136},  // layer 11: e_gate, e_up
+  {18, 3627776, 2464},  // layer 11: s_down
+  {19, 3628032, 2464, 1318912},  // layer 11: e_down
+  {20, 1318912, 2304, 3630080, 2432},  // layer 11: all-reduce
+  {12, 1854153728, 3630080, 3637248, 3637760, 3637824},  // layer 12: W_DKV, W_KR, W_DQ
+  {2, 1854184448, 3637824, 3639360, 3649600},  // layer 12: W_UQ, W_QR
+  {3, 3639360, 3641408},  // layer 12: W_UK
+  {4, 1811939328, 3637248, 3637760, 3641408, 3649600, 2048, 2176, 1854182400, 3650624, 3912768},  // layer 12: attention
+  {5, 3650624, 3912768, 3913280},  // layer 12: hop
+  {6, 3913280, 3921472},  // layer 12: W_UV
+  {7, 3921472, 1376256},  // layer 12: W_O
+  {13, 1376256, 2432, 3923520, 2304},  // layer 12: all-reduce
+  {14, 1854190592, 3923520, 3930688},  // layer 12: router
+  {15, 3930688, 1854219264, 2432, 2464, 2496, 2432, 3136, 10},  // layer 12: route
+  {16, 1854190592, 3923520, 3930944},  // layer 12: s_gate, s_up
+  {17, 1854190592, 3923520, 2496, 3931200, 3136},  // layer 12: e_gate, e_up
+  {18, 3930944, 2464},  // layer 12: s_down
+  {19, 3931200, 2464, 1433600},  // layer 12: e_down
+  {20, 1433600, 2304, 3933248, 2432},  // layer 12: all-reduce
+  {12, 1854220288, 3933248, 3940416, 3940928, 3940992},  // layer 13: W_DKV, W_KR, W_DQ
+  {2, 1854251008, 3940992, 3942528, 3952768},  // layer 13: W_UQ, W_QR
+  {3, 3942528, 3944576},  // layer 13: W_UK
+  {4, 1962934272, 3940416, 3940928, 3944576, 3952768, 2048, 2176, 1854248960, 3953792, 4215936},  // layer 13: attention
+  {5, 3953792, 4215936, 4216448},  // layer 13: hop
+  {6, 4216448, 4224640},  // layer 13: W_UV
+  {7, 4224640, 1490944},  // layer 13: W_O
+  {13, 1490944, 2432, 4226688, 2304},  // layer 13: all-reduce
+  {14, 1854257152, 4226688, 4233856},  // layer 13: router
+  {15, 4233856, 1854285824, 2432, 2464, 2496, 2432, 3136, 11},  // layer 13: route
+  {16, 1854257152, 4226688, 4234112},  // layer 13: s_gate, s_up
+  {17, 1854257152, 4226688, 2496, 4234368, 3136},  // layer 13: e_gate, e_up
+  {18, 4234112, 2464},  // layer 13: s_down
+  {19, 4234368, 2464, 1548288},  // layer 13: e_down
+  {20, 1548288, 2304, 4236416, 2432},  // layer 13: all-reduce
+  {12, 1854286848, 4236416, 4243584, 4244096, 4244160},  // layer 14: W_DKV, W_KR, W_DQ
+  {2, 1854317568, 4244160, 4245696, 4255936},  // layer 14: W_UQ, W_QR
+  {3, 4245696, 4247744},  // layer 14: W_UK
+  {4, 2113929216, 4243584, 4244096, 4247744, 4255936, 2048, 2176, 1854315520, 4256960, 4519104},  // layer 14: attention
+  {5, 4256960, 4519104, 4519616},  // layer 14: hop
+  {6, 4519616, 4527808},  // layer 14: W_UV
+  {7, 4527808, 1605632},  // layer 14: W_O
+  {13, 1605632, 2432, 4529856, 2304},  // layer 14: all-reduce
+  {14, 1854323712, 4529856, 4537024},  // layer 14: router
+  {15, 4537024, 1854352384, 2432, 2464, 2496, 2432, 3136, 12},  // layer 14: route
+  {16, 1854323712, 4529856, 4537280},  // layer 14: s_gate, s_up
+  {17, 1854323712, 4529856, 2496, 4537536, 3136},  // layer 14: e_gate, e_up
+  {18, 4537280, 2464},  // layer 14: s_down
+  {19, 4537536, 2464, 1662976},  // layer 14: e_down
+  {20, 1662976, 2304, 4539584, 2432},  // layer 14: all-reduce
+  {12, 1854353408, 4539584, 4546752, 4547264, 4547328},  // layer 15: W_DKV, W_KR, W_DQ
+  {2, 1854384128, 4547328, 4548864, 4559104},  // layer 15: W_UQ, W_QR
+  {3, 4548864, 4550912},  // layer 15: W_UK
+  {4, 2264924160, 4546752, 4547264, 4550912, 4559104, 2048, 2176, 1854382080, 4560128, 4822272},  // layer 15: attention
+  {5, 4560128, 4822272, 4822784},  // layer 15: hop
+  {6, 4822784, 4830976},  // layer 15: W_UV
+  {7, 4830976, 1720320},  // layer 15: W_O
+  {13, 1720320, 2432, 4833024, 2304},  // layer 15: all-reduce
+  {14, 1854390272, 4833024, 4840192},  // layer 15: router
+  {15, 4840192, 1854418944, 2432, 2464, 2496, 2432, 3136, 13},  // layer 15: route
+  {16, 1854390272, 4833024, 4840448},  // layer 15: s_gate, s_up
+  {17, 1854390272, 4833024, 2496, 4840704, 3136},  // layer 15: e_gate, e_up
+  {18, 4840448, 2464},  // layer 15: s_down
+  {19, 4840704, 2464, 1777664},  // layer 15: e_down
+  {20, 1777664, 2304, 4842752, 2432},  // layer 15: all-reduce
+  {12, 1854419968, 4842752, 4849920, 4850432, 4850496},  // layer 16: W_DKV, W_KR, W_DQ
+  {2, 1854450688, 4850496, 4852032, 4862272},  // layer 16: W_UQ, W_QR
+  {3, 4852032, 4854080},  // layer 16: W_UK
+  {4, 2415919104, 4849920, 4850432, 4854080, 4862272, 2048, 2176, 1854448640, 4863296, 5125440},  // layer 16: attention
+  {5, 4863296, 5125440, 5125952},  // layer 16: hop
+  {6, 5125952, 5134144},  // layer 16: W_UV
+  {7, 5134144, 1835008},  // layer 16: W_O
+  {13, 1835008, 2432, 5136192, 2304},  // layer 16: all-reduce
+  {14, 1854456832, 5136192, 5143360},  // layer 16: router
+  {15, 5143360, 1854485504, 2432, 2464, 2496, 2432, 3136, 14},  // layer 16: route
+  {16, 1854456832, 5136192, 5143616},  // layer 16: s_gate, s_up
+  {17, 1854456832, 5136192, 2496, 5143872, 3136},  // layer 16: e_gate, e_up
+  {18, 5143616, 2464},  // layer 16: s_down
+  {19, 5143872, 2464, 1892352},  // layer 16: e_down
+  {20, 1892352, 2304, 5145920, 2432},  // layer 16: all-reduce
+  {12, 1854486528, 5145920, 5153088, 5153600, 5153664},  // layer 17: W_DKV, W_KR, W_DQ
+  {2, 1854517248, 5153664, 5155200, 5165440},  // layer 17: W_UQ, W_QR
+  {3, 5155200, 5157248},  // layer 17: W_UK
+  {4, 2566914048, 5153088, 5153600, 5157248, 5165440, 2048, 2176, 1854515200, 5166464, 5428608},  // layer 17: attention
+  {5, 5166464, 5428608, 5429120},  // layer 17: hop
+  {6, 5429120, 5437312},  // layer 17: W_UV
+  {7, 5437312, 1949696},  // layer 17: W_O
+  {13, 1949696, 2432, 5439360, 2304},  // layer 17: all-reduce
+  {14, 1854523392, 5439360, 5446528},  // layer 17: router
+  {15, 5446528, 1854552064, 2432, 2464, 2496, 2432, 3136, 15},  // layer 17: route
+  {16, 1854523392, 5439360, 5446784},  // layer 17: s_gate, s_up
+  {17, 1854523392, 5439360, 2496, 5447040, 3136},  // layer 17: e_gate, e_up
+  {18, 5446784, 2464},  // layer 17: s_down
+  {19, 5447040, 2464, 2007040},  // layer 17: e_down
+  {20, 2007040, 2304, 5449088, 2432},  // layer 17: all-reduce
+  {12, 1854553088, 5449088, 5456256, 5456768, 5456832},  // layer 18: W_DKV, W_KR, W_DQ
+  {2, 1854583808, 5456832, 5458368, 5468608},  // layer 18: W_UQ, W_QR
+  {3, 5458368, 5460416},  // layer 18: W_UK
+  {4, 2717908992, 5456256, 5456768, 5460416, 5468608, 2048, 2176, 1854581760, 5469632, 5731776},  // layer 18: attention
+  {5, 5469632, 5731776, 5732288},  // layer 18: hop
+  {6, 5732288, 5740480},  // layer 18: W_UV
+  {7, 5740480, 2064384},  // layer 18: W_O
+  {13, 2064384, 2432, 5742528, 2304},  // layer 18: all-reduce
+  {14, 1854589952, 5742528, 5749696},  // layer 18: router
+  {15, 5749696, 1854618624, 2432, 2464, 2496, 2432, 3136, 16},  // layer 18: route
+  {16, 1854589952, 5742528, 5749952},  // layer 18: s_gate, s_up
+  {17, 1854589952, 5742528, 2496, 5750208, 3136},  // layer 18: e_gate, e_up
+  {18, 5749952, 2464},  // layer 18: s_down
+  {19, 5750208, 2464, 2121728},  // layer 18: e_down
+  {20, 2121728, 2304, 5752256, 2432},  // layer 18: all-reduce
+  {12, 1854619648, 5752256, 5759424, 5759936, 5760000},  // layer 19: W_DKV, W_KR, W_DQ
+  {2, 1854650368, 5760000, 5761536, 5771776},  // layer 19: W_UQ, W_QR
+  {3, 5761536, 5763584},  // layer 19: W_UK
+  {4, 2868903936, 5759424, 5759936, 5763584, 5771776, 2048, 2176, 1854648320, 5772800, 6034944},  // layer 19: attention
+  {5, 5772800, 6034944, 6035456},  // layer 19: hop
+  {6, 6035456, 6043648},  // layer 19: W_UV
+  {7, 6043648, 2179072},  // layer 19: W_O
+  {13, 2179072, 2432, 6045696, 2304},  // layer 19: all-reduce
+  {14, 1854656512, 6045696, 6052864},  // layer 19: router
+  {15, 6052864, 1854685184, 2432, 2464, 2496, 2432, 3136, 17},  // layer 19: route
+  {16, 1854656512, 6045696, 6053120},  // layer 19: s_gate, s_up
+  {17, 1854656512, 6045696, 2496, 6053376, 3136},  // layer 19: e_gate, e_up
+  {18, 6053120, 2464},  // layer 19: s_down
+  {19, 6053376, 2464, 2236416},  // layer 19: e_down
+  {20, 2236416, 2304, 6055424, 2432},  // layer 19: all-reduce
+  {12, 1854686208, 6055424, 6062592, 6063104, 6063168},  // layer 20: W_DKV, W_KR, W_DQ
+  {2, 1854716928, 6063168, 6064704, 6074944},  // layer 20: W_UQ, W_QR
+  {3, 6064704, 6066752},  // layer 20: W_UK
+  {4, 3019898880, 6062592, 6063104, 6066752, 6074944, 2048, 2176, 1854714880, 6075968, 6338112},  // layer 20: attention
+  {5, 6075968, 6338112, 6338624},  // layer 20: hop
+  {6, 6338624, 6346816},  // layer 20: W_UV
+  {7, 6346816, 2293760},  // layer 20: W_O
+  {13, 2293760, 2432, 6348864, 2304},  // layer 20: all-reduce
+  {14, 1854723072, 6348864, 6356032},  // layer 20: router
+  {15, 6356032, 1854751744, 2432, 2464, 2496, 2432, 3136, 18},  // layer 20: route
+  {16, 1854723072, 6348864, 6356288},  // layer 20: s_gate, s_up
+  {17, 1854723072, 6348864, 2496, 6356544, 3136},  // layer 20: e_gate, e_up
+  {18, 6356288, 2464},  // layer 20: s_down
+  {19, 6356544, 2464, 2351104},  // layer 20: e_down
+  {20, 2351104, 2304, 6358592, 2432},  // layer 20: all-reduce
+  {12, 1854752768, 6358592, 6365760, 6366272, 6366336},  // layer 21: W_DKV, W_KR, W_DQ
+  {2, 1854783488, 6366336, 6367872, 6378112},  // layer 21: W_UQ, W_QR
+  {3, 6367872, 6369920},  // layer 21: W_UK
+  {4, 3170893824, 6365760, 6366272, 6369920, 6378112, 2048, 2176, 1854781440, 6379136, 6641280},  // layer 21: attention
+  {5, 6379136, 6641280, 6641792},  // layer 21: hop
+  {6, 6641792, 6649984},  // layer 21: W_UV
+  {7, 6649984, 2408448},  // layer 21: W_O
+  {13, 2408448, 2432, 6652032, 2304},  // layer 21: all-reduce
+  {14, 1854789632, 6652032, 6659200},  // layer 21: router
+  {15, 6659200, 1854818304, 2432, 2464, 2496, 2432, 3136, 19},  // layer 21: route
+  {16, 1854789632, 6652032, 6659456},  // layer 21: s_gate, s_up
+  {17, 1854789632, 6652032, 2496, 6659712, 3136},  // layer 21: e_gate, e_up
+  {18, 6659456, 2464},  // layer 21: s_down
+  {19, 6659712, 2464, 2465792},  // layer 21: e_down
+  {20, 2465792, 2304, 6661760, 2432},  // layer 21: all-reduce
+  {12, 1854819328, 6661760, 6668928, 6669440, 6669504},  // layer 22: W_DKV, W_KR, W_DQ
+  {2, 1854850048, 6669504, 6671040, 6681280},  // layer 22: W_UQ, W_QR
+  {3, 6671040, 6673088},  // layer 22: W_UK
+  {4, 3321888768, 6668928, 6669440, 6673088, 6681280, 2048, 2176, 1854848000, 6682304, 6944448},  // layer 22: attention
+  {5, 6682304, 6944448, 6944960},  // layer 22: hop
+  {6, 6944960, 6953152},  // layer 22: W_UV
+  {7, 6953152, 2523136},  // layer 22: W_O
+  {13, 2523136, 2432, 6955200, 2304},  // layer 22: all-reduce
+  {14, 1854856192, 6955200, 6962368},  // layer 22: router
+  {15, 6962368, 1854884864, 2432, 2464, 2496, 2432, 3136, 20},  // layer 22: route
+  {16, 1854856192, 6955200, 6962624},  // layer 22: s_gate, s_up
+  {17, 1854856192, 6955200, 2496, 6962880, 3136},  // layer 22: e_gate, e_up
+  {18, 6962624, 2464},  // layer 22: s_down
+  {19, 6962880, 2464, 2580480},  // layer 22: e_down
+  {20, 2580480, 2304, 6964928, 2432},  // layer 22: all-reduce
+  {12, 1854885888, 6964928, 6972096, 6972608, 6972672},  // layer 23: W_DKV, W_KR, W_DQ
+  {2, 1854916608, 6972672, 6974208, 6984448},  // layer 23: W_UQ, W_QR
+  {3, 6974208, 6976256},  // layer 23: W_UK
+  {4, 3472883712, 6972096, 6972608, 6976256, 6984448, 2048, 2176, 1854914560, 6985472, 7247616},  // layer 23: attention
+  {5, 6985472, 7247616, 7248128},  // layer 23: hop
+  {6, 7248128, 7256320},  // layer 23: W_UV
+  {7, 7256320, 2637824},  // layer 23: W_O
+  {13, 2637824, 2432, 7258368, 2304},  // layer 23: all-reduce
+  {14, 1854922752, 7258368, 7265536},  // layer 23: router
+  {15, 7265536, 1854951424, 2432, 2464, 2496, 2432, 3136, 21},  // layer 23: route
+  {16, 1854922752, 7258368, 7265792},  // layer 23: s_gate, s_up
+  {17, 1854922752, 7258368, 2496, 7266048, 3136},  // layer 23: e_gate, e_up
+  {18, 7265792, 2464},  // layer 23: s_down
+  {19, 7266048, 2464, 2695168},  // layer 23: e_down
+  {20, 2695168, 2304, 7268096, 2432},  // layer 23: all-reduce
+  {12, 1854952448, 7268096, 7275264, 7275776, 7275840},  // layer 24: W_DKV, W_KR, W_DQ
+  {2, 1854983168, 7275840, 7277376, 7287616},  // layer 24: W_UQ, W_QR
+  {3, 7277376, 7279424},  // layer 24: W_UK
+  {4, 3623878656, 7275264, 7275776, 7279424, 7287616, 2048, 2176, 1854981120, 7288640, 7550784},  // layer 24: attention
+  {5, 7288640, 7550784, 7551296},  // layer 24: hop
+  {6, 7551296, 7559488},  // layer 24: W_UV
+  {7, 7559488, 2752512},  // layer 24: W_O
+  {13, 2752512, 2432, 7561536, 2304},  // layer 24: all-reduce
+  {14, 1854989312, 7561536, 7568704},  // layer 24: router
+  {15, 7568704, 1855017984, 2432, 2464, 2496, 2432, 3136, 22},  // layer 24: route
+  {16, 1854989312, 7561536, 7568960},  // layer 24: s_gate, s_up
+  {17, 1854989312, 7561536, 2496, 7569216, 3136},  // layer 24: e_gate, e_up
+  {18, 7568960, 2464},  // layer 24: s_down
+  {19, 7569216, 2464, 2809856},  // layer 24: e_down
+  {20, 2809856, 2304, 7571264, 2432},  // layer 24: all-reduce
+  {12, 1855019008, 7571264, 7578432, 7578944, 7579008},  // layer 25: W_DKV, W_KR, W_DQ
+  {2, 1855049728, 7579008, 7580544, 7590784},  // layer 25: W_UQ, W_QR
+  {3, 7580544, 7582592},  // layer 25: W_UK
+  {4, 3774873600, 7578432, 7578944, 7582592, 7590784, 2048, 2176, 1855047680, 7591808, 7853952},  // layer 25: attention
+  {5, 7591808, 7853952, 7854464},  // layer 25: hop
+  {6, 7854464, 7862656},  // layer 25: W_UV
+  {7, 7862656, 2867200},  // layer 25: W_O
+  {13, 2867200, 2432, 7864704, 2304},  // layer 25: all-reduce
+  {14, 1855055872, 7864704, 7871872},  // layer 25: router
+  {15, 7871872, 1855084544, 2432, 2464, 2496, 2432, 3136, 23},  // layer 25: route
+  {16, 1855055872, 7864704, 7872128},  // layer 25: s_gate, s_up
+  {17, 1855055872, 7864704, 2496, 7872384, 3136},  // layer 25: e_gate, e_up
+  {18, 7872128, 2464},  // layer 25: s_down
+  {19, 7872384, 2464, 2924544},  // layer 25: e_down
+  {20, 2924544, 2304, 7874432, 2432},  // layer 25: all-reduce
+  {12, 1855085568, 7874432, 7881600, 7882112, 7882176},  // layer 26: W_DKV, W_KR, W_DQ
+  {2, 1855116288, 7882176, 7883712, 7893952},  // layer 26: W_UQ, W_QR
+  {3, 7883712, 7885760},  // layer 26: W_UK
+  {4, 3925868544, 7881600, 7882112, 7885760, 7893952, 2048, 2176, 1855114240, 7894976, 8157120},  // layer 26: attention
+  {5, 7894976, 8157120, 8157632},  // layer 26: hop
+  {6, 8157632, 8165824},  // layer 26: W_UV
+  {7, 8165824, 2981888},  // layer 26: W_O
+  {13, 2981888, 2432, 8167872, 2304},  // layer 26: all-reduce
+  {14, 1855122432, 8167872, 8175040},  // layer 26: router
+  {15, 8175040, 1855151104, 2432, 2464, 2496, 2432, 3136, 24},  // layer 26: route
+  {16, 1855122432, 8167872, 8175296},  // layer 26: s_gate, s_up
+  {17, 1855122432, 8167872, 2496, 8175552, 3136},  // layer 26: e_gate, e_up
+  {18, 8175296, 2464},  // layer 26: s_down
+  {19, 8175552, 2464, 3039232},  // layer 26: e_down
+  {20, 3039232, 2304, 8177600, 2432},  // layer 26: all-reduce
+  {12, 1855152128, 8177600, 8184768, 8185280, 8185344},  // layer 27: W_DKV, W_KR, W_DQ
+  {2, 1855182848, 8185344, 8186880, 8197120},  // layer 27: W_UQ, W_QR
+  {3, 8186880, 8188928},  // layer 27: W_UK
+  {4, 4076863488, 8184768, 8185280, 8188928, 8197120, 2048, 2176, 1855180800, 8198144, 8460288},  // layer 27: attention
+  {5, 8198144, 8460288, 8460800},  // layer 27: hop
+  {6, 8460800, 8468992},  // layer 27: W_UV
+  {7, 8468992, 3096576},  // layer 27: W_O
+  {13, 3096576, 2432, 8471040, 2304},  // layer 27: all-reduce
+  {14, 1855188992, 8471040, 8478208},  // layer 27: router
+  {15, 8478208, 1855217664, 2432, 2464, 2496, 2432, 3136, 25},  // layer 27: route
+  {16, 1855188992, 8471040, 8478464},  // layer 27: s_gate, s_up
+  {17, 1855188992, 8471040, 2496, 8478720, 3136},  // layer 27: e_gate, e_up
+  {18, 8478464, 2464},  // layer 27: s_down
+  {19, 8478720, 2464, 3153920},  // layer 27: e_down
+  {20, 3153920, 2304, 8480768, 2432},  // layer 27: all-reduce
+  {12, 1855218688, 8480768, 8487936, 8488448, 8488512},  // layer 28: W_DKV, W_KR, W_DQ
+  {2, 1855249408, 8488512, 8490048, 8500288},  // layer 28: W_UQ, W_QR
+  {3, 8490048, 8492096},  // layer 28: W_UK
+  {4, 4227858432, 8487936, 8488448, 8492096, 8500288, 2048, 2176, 1855247360, 8501312, 8763456},  // layer 28: attention
+  {5, 8501312, 8763456, 8763968},  // layer 28: hop
+  {6, 8763968, 8772160},  // layer 28: W_UV
+  {7, 8772160, 3211264},  // layer 28: W_O
+  {13, 3211264, 2432, 8774208, 2304},  // layer 28: all-reduce
+  {14, 1855255552, 8774208, 8781376},  // layer 28: router
+  {15, 8781376, 1855284224, 2432, 2464, 2496, 2432, 3136, 26},  // layer 28: route
+  {16, 1855255552, 8774208, 8781632},  // layer 28: s_gate, s_up
+  {17, 1855255552, 8774208, 2496, 8781888, 3136},  // layer 28: e_gate, e_up
+  {18, 8781632, 2464},  // layer 28: s_down
+  {19, 8781888, 2464, 3268608},  // layer 28: e_down
+  {20, 3268608, 2304, 8783936, 2432},  // layer 28: all-reduce
+  {12, 1855285248, 8783936, 8791104, 8791616, 8791680},  // layer 29: W_DKV, W_KR, W_DQ
+  {2, 1855315968, 8791680, 8793216, 8803456},  // layer 29: W_UQ, W_QR
+  {3, 8793216, 8795264},  // layer 29: W_UK
+  {4, 4378853376, 8791104, 8791616, 8795264, 8803456, 2048, 2176, 1855313920, 8804480, 9066624},  // layer 29: attention
+  {5, 8804480, 9066624, 9067136},  // layer 29: hop
+  {6, 9067136, 9075328},  // layer 29: W_UV
+  {7, 9075328, 3325952},  // layer 29: W_O
+  {13, 3325952, 2432, 9077376, 2304},  // layer 29: all-reduce
+  {14, 1855322112, 9077376, 9084544},  // layer 29: router
+  {15, 9084544, 1855350784, 2432, 2464, 2496, 2432, 3136, 27},  // layer 29: route
+  {16, 1855322112, 9077376, 9084800},  // layer 29: s_gate, s_up
+  {17, 1855322112, 9077376, 2496, 9085056, 3136},  // layer 29: e_gate, e_up
+  {18, 9084800, 2464},  // layer 29: s_down
+  {19, 9085056, 2464, 3383296},  // layer 29: e_down
+  {20, 3383296, 2304, 9087104, 2432},  // layer 29: all-reduce
+  {12, 1855351808, 9087104, 9094272, 9094784, 9094848},  // layer 30: W_DKV, W_KR, W_DQ
+  {2, 1855382528, 9094848, 9096384, 9106624},  // layer 30: W_UQ, W_QR
+  {3, 9096384, 9098432},  // layer 30: W_UK
+  {4, 4529848320, 9094272, 9094784, 9098432, 9106624, 2048, 2176, 1855380480, 9107648, 9369792},  // layer 30: attention
+  {5, 9107648, 9369792, 9370304},  // layer 30: hop
+  {6, 9370304, 9378496},  // layer 30: W_UV
+  {7, 9378496, 3440640},  // layer 30: W_O
+  {13, 3440640, 2432, 9380544, 2304},  // layer 30: all-reduce
+  {14, 1855388672, 9380544, 9387712},  // layer 30: router
+  {15, 9387712, 1855417344, 2432, 2464, 2496, 2432, 3136, 28},  // layer 30: route
+  {16, 1855388672, 9380544, 9387968},  // layer 30: s_gate, s_up
+  {17, 1855388672, 9380544, 2496, 9388224, 3136},  // layer 30: e_gate, e_up
+  {18, 9387968, 2464},  // layer 30: s_down
+  {19, 9388224, 2464, 3497984},  // layer 30: e_down
+  {20, 3497984, 2304, 9390272, 2432},  // layer 30: all-reduce
+  {12, 1855418368, 9390272, 9397440, 9397952, 9398016},  // layer 31: W_DKV, W_KR, W_DQ
+  {2, 1855449088, 9398016, 9399552, 9409792},  // layer 31: W_UQ, W_QR
+  {3, 9399552, 9401600},  // layer 31: W_UK
+  {4, 4680843264, 9397440, 9397952, 9401600, 9409792, 2048, 2176, 1855447040, 9410816, 9672960},  // layer 31: attention
+  {5, 9410816, 9672960, 9673472},  // layer 31: hop
+  {6, 9673472, 9681664},  // layer 31: W_UV
+  {7, 9681664, 3555328},  // layer 31: W_O
+  {13, 3555328, 2432, 9683712, 2304},  // layer 31: all-reduce
+  {14, 1855455232, 9683712, 9690880},  // layer 31: router
+  {15, 9690880, 1855483904, 2432, 2464, 2496, 2432, 3136, 29},  // layer 31: route
+  {16, 1855455232, 9683712, 9691136},  // layer 31: s_gate, s_up
+  {17, 1855455232, 9683712, 2496, 9691392, 3136},  // layer 31: e_gate, e_up
+  {18, 9691136, 2464},  // layer 31: s_down
+  {19, 9691392, 2464, 3612672},  // layer 31: e_down
+  {20, 3612672, 2304, 9693440, 2432},  // layer 31: all-reduce
+  {12, 1855484928, 9693440, 9700608, 9701120, 9701184},  // layer 32: W_DKV, W_KR, W_DQ
+  {2, 1855515648, 9701184, 9702720, 9712960},  // layer 32: W_UQ, W_QR
+  {3, 9702720, 9704768},  // layer 32: W_UK
+  {4, 4831838208, 9700608, 9701120, 9704768, 9712960, 2048, 2176, 1855513600, 9713984, 9976128},  // layer 32: attention
+  {5, 9713984, 9976128, 9976640},  // layer 32: hop
+  {6, 9976640, 9984832},  // layer 32: W_UV
+  {7, 9984832, 3670016},  // layer 32: W_O
+  {13, 3670016, 2432, 9986880, 2304},  // layer 32: all-reduce
+  {14, 1855521792, 9986880, 9994048},  // layer 32: router
+  {15, 9994048, 1855550464, 2432, 2464, 2496, 2432, 3136, 30},  // layer 32: route
+  {16, 1855521792, 9986880, 9994304},  // layer 32: s_gate, s_up
+  {17, 1855521792, 9986880, 2496, 9994560, 3136},  // layer 32: e_gate, e_up
+  {18, 9994304, 2464},  // layer 32: s_down
+  {19, 9994560, 2464, 3727360},  // layer 32: e_down
+  {20, 3727360, 2304, 9996608, 2432},  // layer 32: all-reduce
+  {12, 1855551488, 9996608, 10003776, 10004288, 10004352},  // layer 33: W_DKV, W_KR, W_DQ
+  {2, 1855582208, 10004352, 10005888, 10016128},  // layer 33: W_UQ, W_QR
+  {3, 10005888, 10007936},  // layer 33: W_UK
+  {4, 4982833152, 10003776, 10004288, 10007936, 10016128, 2048, 2176, 1855580160, 10017152, 10279296},  // layer 33: attention
+  {5, 10017152, 10279296, 10279808},  // layer 33: hop
+  {6, 10279808, 10288000},  // layer 33: W_UV
+  {7, 10288000, 3784704},  // layer 33: W_O
+  {13, 3784704, 2432, 10290048, 2304},  // layer 33: all-reduce
+  {14, 1855588352, 10290048, 10297216},  // layer 33: router
+  {15, 10297216, 1855617024, 2432, 2464, 2496, 2432, 3136, 31},  // layer 33: route
+  {16, 1855588352, 10290048, 10297472},  // layer 33: s_gate, s_up
+  {17, 1855588352, 10290048, 2496, 10297728, 3136},  // layer 33: e_gate, e_up
+  {18, 10297472, 2464},  // layer 33: s_down
+  {19, 10297728, 2464, 3842048},  // layer 33: e_down
+  {20, 3842048, 2304, 10299776, 2432},  // layer 33: all-reduce
+  {12, 1855618048, 10299776, 10306944, 10307456, 10307520},  // layer 34: W_DKV, W_KR, W_DQ
+  {2, 1855648768, 10307520, 10309056, 10319296},  // layer 34: W_UQ, W_QR
+  {3, 10309056, 10311104},  // layer 34: W_UK
+  {4, 5133828096, 10306944, 10307456, 10311104, 10319296, 2048, 2176, 1855646720, 10320320, 10582464},  // layer 34: attention
+  {5, 10320320, 10582464, 10582976},  // layer 34: hop
+  {6, 10582976, 10591168},  // layer 34: W_UV
+  {7, 10591168, 3899392},  // layer 34: W_O
+  {13, 3899392, 2432, 10593216, 2304},  // layer 34: all-reduce
+  {14, 1855654912, 10593216, 10600384},  // layer 34: router
+  {15, 10600384, 1855683584, 2432, 2464, 2496, 2432, 3136, 32},  // layer 34: route
+  {16, 1855654912, 10593216, 10600640},  // layer 34: s_gate, s_up
+  {17, 1855654912, 10593216, 2496, 10600896, 3136},  // layer 34: e_gate, e_up
+  {18, 10600640, 2464},  // layer 34: s_down
+  {19, 10600896, 2464, 3956736},  // layer 34: e_down
+  {20, 3956736, 2304, 10602944, 2432},  // layer 34: all-reduce
+  {12, 1855684608, 10602944, 10610112, 10610624, 10610688},  // layer 35: W_DKV, W_KR, W_DQ
+  {2, 1855715328, 10610688, 10612224, 10622464},  // layer 35: W_UQ, W_QR
+  {3, 10612224, 10614272},  // layer 35: W_UK
+  {4, 5284823040, 10610112, 10610624, 10614272, 10622464, 2048, 2176, 1855713280, 10623488, 10885632},  // layer 35: attention
+  {5, 10623488, 10885632, 10886144},  // layer 35: hop
+  {6, 10886144, 10894336},  // layer 35: W_UV
+  {7, 10894336, 4014080},  // layer 35: W_O
+  {13, 4014080, 2432, 10896384, 2304},  // layer 35: all-reduce
+  {14, 1855721472, 10896384, 10903552},  // layer 35: router
+  {15, 10903552, 1855750144, 2432, 2464, 2496, 2432, 3136, 33},  // layer 35: route
+  {16, 1855721472, 10896384, 10903808},  // layer 35: s_gate, s_up
+  {17, 1855721472, 10896384, 2496, 10904064, 3136},  // layer 35: e_gate, e_up
+  {18, 10903808, 2464},  // layer 35: s_down
+  {19, 10904064, 2464, 4071424},  // layer 35: e_down
+  {20, 4071424, 2304, 10906112, 2432},  // layer 35: all-reduce
+  {12, 1855751168, 10906112, 10913280, 10913792, 10913856},  // layer 36: W_DKV, W_KR, W_DQ
+  {2, 1855781888, 10913856, 10915392, 10925632},  // layer 36: W_UQ, W_QR
+  {3, 10915392, 10917440},  // layer 36: W_UK
+  {4, 5435817984, 10913280, 10913792, 10917440, 10925632, 2048, 2176, 1855779840, 10926656, 11188800},  // layer 36: attention
+  {5, 10926656, 11188800, 11189312},  // layer 36: hop
+  {6, 11189312, 11197504},  // layer 36: W_UV
+  {7, 11197504, 4128768},  // layer 36: W_O
+  {13, 4128768, 2432, 11199552, 2304},  // layer 36: all-reduce
+  {14, 1855788032, 11199552, 11206720},  // layer 36: router
+  {15, 11206720, 1855816704, 2432, 2464, 2496, 2432, 3136, 34},  // layer 36: route
+  {16, 1855788032, 11199552, 11206976},  // layer 36: s_gate, s_up
+  {17, 1855788032, 11199552, 2496, 11207232, 3136},  // layer 36: e_gate, e_up
+  {18, 11206976, 2464},  // layer 36: s_down
+  {19, 11207232, 2464, 4186112},  // layer 36: e_down
+  {20, 4186112, 2304, 11209280, 2432},  // layer 36: all-reduce
+  {12, 1855817728, 11209280, 11216448, 11216960, 11217024},  // layer 37: W_DKV, W_KR, W_DQ
+  {2, 1855848448, 11217024, 11218560, 11228800},  // layer 37: W_UQ, W_QR
+  {3, 11218560, 11220608},  // layer 37: W_UK
+  {4, 5586812928, 11216448, 11216960, 11220608, 11228800, 2048, 2176, 1855846400, 11229824, 11491968},  // layer 37: attention
+  {5, 11229824, 11491968, 11492480},  // layer 37: hop
+  {6, 11492480, 11500672},  // layer 37: W_UV
+  {7, 11500672, 4243456},  // layer 37: W_O
+  {13, 4243456, 2432, 11502720, 2304},  // layer 37: all-reduce
+  {14, 1855854592, 11502720, 11509888},  // layer 37: router
+  {15, 11509888, 1855883264, 2432, 2464, 2496, 2432, 3136, 35},  // layer 37: route
+  {16, 1855854592, 11502720, 11510144},  // layer 37: s_gate, s_up
+  {17, 1855854592, 11502720, 2496, 11510400, 3136},  // layer 37: e_gate, e_up
+  {18, 11510144, 2464},  // layer 37: s_down
+  {19, 11510400, 2464, 4300800},  // layer 37: e_down
+  {20, 4300800, 2304, 11512448, 2432},  // layer 37: all-reduce
+  {12, 1855884288, 11512448, 11519616, 11520128, 11520192},  // layer 38: W_DKV, W_KR, W_DQ
+  {2, 1855915008, 11520192, 11521728, 11531968},  // layer 38: W_UQ, W_QR
+  {3, 11521728, 11523776},  // layer 38: W_UK
+  {4, 5737807872, 11519616, 11520128, 11523776, 11531968, 2048, 2176, 1855912960, 11532992, 11795136},  // layer 38: attention
+  {5, 11532992, 11795136, 11795648},  // layer 38: hop
+  {6, 11795648, 11803840},  // layer 38: W_UV
+  {7, 11803840, 4358144},  // layer 38: W_O
+  {13, 4358144, 2432, 11805888, 2304},  // layer 38: all-reduce
+  {14, 1855921152, 11805888, 11813056},  // layer 38: router
+  {15, 11813056, 1855949824, 2432, 2464, 2496, 2432, 3136, 36},  // layer 38: route
+  {16, 1855921152, 11805888, 11813312},  // layer 38: s_gate, s_up
+  {17, 1855921152, 11805888, 2496, 11813568, 3136},  // layer 38: e_gate, e_up
+  {18, 11813312, 2464},  // layer 38: s_down
+  {19, 11813568, 2464, 4415488},  // layer 38: e_down
+  {20, 4415488, 2304, 11815616, 2432},  // layer 38: all-reduce
+  {12, 1855950848, 11815616, 11822784, 11823296, 11823360},  // layer 39: W_DKV, W_KR, W_DQ
+  {2, 1855981568, 11823360, 11824896, 11835136},  // layer 39: W_UQ, W_QR
+  {3, 11824896, 11826944},  // layer 39: W_UK
+  {4, 5888802816, 11822784, 11823296, 11826944, 11835136, 2048, 2176, 1855979520, 11836160, 12098304},  // layer 39: attention
+  {5, 11836160, 12098304, 12098816},  // layer 39: hop
+  {6, 12098816, 12107008},  // layer 39: W_UV
+  {7, 12107008, 4472832},  // layer 39: W_O
+  {13, 4472832, 2432, 12109056, 2304},  // layer 39: all-reduce
+  {14, 1855987712, 12109056, 12116224},  // layer 39: router
+  {15, 12116224, 1856016384, 2432, 2464, 2496, 2432, 3136, 37},  // layer 39: route
+  {16, 1855987712, 12109056, 12116480},  // layer 39: s_gate, s_up
+  {17, 1855987712, 12109056, 2496, 12116736, 3136},  // layer 39: e_gate, e_up
+  {18, 12116480, 2464},  // layer 39: s_down
+  {19, 12116736, 2464, 4530176},  // layer 39: e_down
+  {20, 4530176, 2304, 12118784, 2432},  // layer 39: all-reduce
+  {12, 1856017408, 12118784, 12125952, 12126464, 12126528},  // layer 40: W_DKV, W_KR, W_DQ
+  {2, 1856048128, 12126528, 12128064, 12138304},  // layer 40: W_UQ, W_QR
+  {3, 12128064, 12130112},  // layer 40: W_UK
+  {4, 6039797760, 12125952, 12126464, 12130112, 12138304, 2048, 2176, 1856046080, 12139328, 12401472},  // layer 40: attention
+  {5, 12139328, 12401472, 12401984},  // layer 40: hop
+  {6, 12401984, 12410176},  // layer 40: W_UV
+  {7, 12410176, 4587520},  // layer 40: W_O
+  {13, 4587520, 2432, 12412224, 2304},  // layer 40: all-reduce
+  {14, 1856054272, 12412224, 12419392},  // layer 40: router
+  {15, 12419392, 1856082944, 2432, 2464, 2496, 2432, 3136, 38},  // layer 40: route
+  {16, 1856054272, 12412224, 12419648},  // layer 40: s_gate, s_up
+  {17, 1856054272, 12412224, 2496, 12419904, 3136},  // layer 40: e_gate, e_up
+  {18, 12419648, 2464},  // layer 40: s_down
+  {19, 12419904, 2464, 4644864},  // layer 40: e_down
+  {20, 4644864, 2304, 12421952, 2432},  // layer 40: all-reduce
+  {12, 1856083968, 12421952, 12429120, 12429632, 12429696},  // layer 41: W_DKV, W_KR, W_DQ
+  {2, 1856114688, 12429696, 12431232, 12441472},  // layer 41: W_UQ, W_QR
+  {3, 12431232, 12433280},  // layer 41: W_UK
+  {4, 6190792704, 12429120, 12429632, 12433280, 12441472, 2048, 2176, 1856112640, 12442496, 12704640},  // layer 41: attention
+  {5, 12442496, 12704640, 12705152},  // layer 41: hop
+  {6, 12705152, 12713344},  // layer 41: W_UV
+  {7, 12713344, 4702208},  // layer 41: W_O
+  {13, 4702208, 2432, 12715392, 2304},  // layer 41: all-reduce
+  {14, 1856120832, 12715392, 12722560},  // layer 41: router
+  {15, 12722560, 1856149504, 2432, 2464, 2496, 2432, 3136, 39},  // layer 41: route
+  {16, 1856120832, 12715392, 12722816},  // layer 41: s_gate, s_up
+  {17, 1856120832, 12715392, 2496, 12723072, 3136},  // layer 41: e_gate, e_up
+  {18, 12722816, 2464},  // layer 41: s_down
+  {19, 12723072, 2464, 4759552},  // layer 41: e_down
+  {20, 4759552, 2304, 12725120, 2432},  // layer 41: all-reduce
+  {12, 1856150528, 12725120, 12732288, 12732800, 12732864},  // layer 42: W_DKV, W_KR, W_DQ
+  {2, 1856181248, 12732864, 12734400, 12744640},  // layer 42: W_UQ, W_QR
+  {3, 12734400, 12736448},  // layer 42: W_UK
+  {4, 6341787648, 12732288, 12732800, 12736448, 12744640, 2048, 2176, 1856179200, 12745664, 13007808},  // layer 42: attention
+  {5, 12745664, 13007808, 13008320},  // layer 42: hop
+  {6, 13008320, 13016512},  // layer 42: W_UV
+  {7, 13016512, 4816896},  // layer 42: W_O
+  {13, 4816896, 2432, 13018560, 2304},  // layer 42: all-reduce
+  {14, 1856187392, 13018560, 13025728},  // layer 42: router
+  {15, 13025728, 1856216064, 2432, 2464, 2496, 2432, 3136, 40},  // layer 42: route
+  {16, 1856187392, 13018560, 13025984},  // layer 42: s_gate, s_up
+  {17, 1856187392, 13018560, 2496, 13026240, 3136},  // layer 42: e_gate, e_up
+  {18, 13025984, 2464},  // layer 42: s_down
+  {19, 13026240, 2464, 4874240},  // layer 42: e_down
+  {20, 4874240, 2304, 13028288, 2432},  // layer 42: all-reduce
+  {12, 1856217088, 13028288, 13035456, 13035968, 13036032},  // layer 43: W_DKV, W_KR, W_DQ
+  {2, 1856247808, 13036032, 13037568, 13047808},  // layer 43: W_UQ, W_QR
+  {3, 13037568, 13039616},  // layer 43: W_UK
+  {4, 6492782592, 13035456, 13035968, 13039616, 13047808, 2048, 2176, 1856245760, 13048832, 13310976},  // layer 43: attention
+  {5, 13048832, 13310976, 13311488},  // layer 43: hop
+  {6, 13311488, 13319680},  // layer 43: W_UV
+  {7, 13319680, 4931584},  // layer 43: W_O
+  {13, 4931584, 2432, 13321728, 2304},  // layer 43: all-reduce
+  {14, 1856253952, 13321728, 13328896},  // layer 43: router
+  {15, 13328896, 1856282624, 2432, 2464, 2496, 2432, 3136, 41},  // layer 43: route
+  {16, 1856253952, 13321728, 13329152},  // layer 43: s_gate, s_up
+  {17, 1856253952, 13321728, 2496, 13329408, 3136},  // layer 43: e_gate, e_up
+  {18, 13329152, 2464},  // layer 43: s_down
+  {19, 13329408, 2464, 4988928},  // layer 43: e_down
+  {20, 4988928, 2304, 13331456, 2432},  // layer 43: all-reduce
+  {12, 1856283648, 13331456, 13338624, 13339136, 13339200},  // layer 44: W_DKV, W_KR, W_DQ
+  {2, 1856314368, 13339200, 13340736, 13350976},  // layer 44: W_UQ, W_QR
+  {3, 13340736, 13342784},  // layer 44: W_UK
+  {4, 6643777536, 13338624, 13339136, 13342784, 13350976, 2048, 2176, 1856312320, 13352000, 13614144},  // layer 44: attention
+  {5, 13352000, 13614144, 13614656},  // layer 44: hop
+  {6, 13614656, 13622848},  // layer 44: W_UV
+  {7, 13622848, 5046272},  // layer 44: W_O
+  {13, 5046272, 2432, 13624896, 2304},  // layer 44: all-reduce
+  {14, 1856320512, 13624896, 13632064},  // layer 44: router
+  {15, 13632064, 1856349184, 2432, 2464, 2496, 2432, 3136, 42},  // layer 44: route
+  {16, 1856320512, 13624896, 13632320},  // layer 44: s_gate, s_up
+  {17, 1856320512, 13624896, 2496, 13632576, 3136},  // layer 44: e_gate, e_up
+  {18, 13632320, 2464},  // layer 44: s_down
+  {19, 13632576, 2464, 5103616},  // layer 44: e_down
+  {20, 5103616, 2304, 13634624, 2432},  // layer 44: all-reduce
+  {12, 1856350208, 13634624, 13641792, 13642304, 13642368},  // layer 45: W_DKV, W_KR, W_DQ
+  {2, 1856380928, 13642368, 13643904, 13654144},  // layer 45: W_UQ, W_QR
+  {3, 13643904, 13645952},  // layer 45: W_UK
+  {4, 6794772480, 13641792, 13642304, 13645952, 13654144, 2048, 2176, 1856378880, 13655168, 13917312},  // layer 45: attention
+  {5, 13655168, 13917312, 13917824},  // layer 45: hop
+  {6, 13917824, 13926016},  // layer 45: W_UV
+  {7, 13926016, 5160960},  // layer 45: W_O
+  {13, 5160960, 2432, 13928064, 2304},  // layer 45: all-reduce
+  {14, 1856387072, 13928064, 13935232},  // layer 45: router
+  {15, 13935232, 1856415744, 2432, 2464, 2496, 2432, 3136, 43},  // layer 45: route
+  {16, 1856387072, 13928064, 13935488},  // layer 45: s_gate, s_up
+  {17, 1856387072, 13928064, 2496, 13935744, 3136},  // layer 45: e_gate, e_up
+  {18, 13935488, 2464},  // layer 45: s_down
+  {19, 13935744, 2464, 5218304},  // layer 45: e_down
+  {20, 5218304, 2304, 13937792, 2432},  // layer 45: all-reduce
+  {12, 1856416768, 13937792, 13944960, 13945472, 13945536},  // layer 46: W_DKV, W_KR, W_DQ
+  {2, 1856447488, 13945536, 13947072, 13957312},  // layer 46: W_UQ, W_QR
+  {3, 13947072, 13949120},  // layer 46: W_UK
+  {4, 6945767424, 13944960, 13945472, 13949120, 13957312, 2048, 2176, 1856445440, 13958336, 14220480},  // layer 46: attention
+  {5, 13958336, 14220480, 14220992},  // layer 46: hop
+  {6, 14220992, 14229184},  // layer 46: W_UV
+  {7, 14229184, 5275648},  // layer 46: W_O
+  {13, 5275648, 2432, 14231232, 2304},  // layer 46: all-reduce
+  {14, 1856453632, 14231232, 14238400},  // layer 46: router
+  {15, 14238400, 1856482304, 2432, 2464, 2496, 2432, 3136, 44},  // layer 46: route
+  {16, 1856453632, 14231232, 14238656},  // layer 46: s_gate, s_up
+  {17, 1856453632, 14231232, 2496, 14238912, 3136},  // layer 46: e_gate, e_up
+  {18, 14238656, 2464},  // layer 46: s_down
+  {19, 14238912, 2464, 5332992},  // layer 46: e_down
+  {20, 5332992, 2304, 14240960, 2432},  // layer 46: all-reduce
+  {12, 1856483328, 14240960, 14248128, 14248640, 14248704},  // layer 47: W_DKV, W_KR, W_DQ
+  {2, 1856514048, 14248704, 14250240, 14260480},  // layer 47: W_UQ, W_QR
+  {3, 14250240, 14252288},  // layer 47: W_UK
+  {4, 7096762368, 14248128, 14248640, 14252288, 14260480, 2048, 2176, 1856512000, 14261504, 14523648},  // layer 47: attention
+  {5, 14261504, 14523648, 14524160},  // layer 47: hop
+  {6, 14524160, 14532352},  // layer 47: W_UV
+  {7, 14532352, 5390336},  // layer 47: W_O
+  {13, 5390336, 2432, 14534400, 2304},  // layer 47: all-reduce
+  {14, 1856520192, 14534400, 14541568},  // layer 47: router
+  {15, 14541568, 1856548864, 2432, 2464, 2496, 2432, 3136, 45},  // layer 47: route
+  {16, 1856520192, 14534400, 14541824},  // layer 47: s_gate, s_up
+  {17, 1856520192, 14534400, 2496, 14542080, 3136},  // layer 47: e_gate, e_up
+  {18, 14541824, 2464},  // layer 47: s_down
+  {19, 14542080, 2464, 5447680},  // layer 47: e_down
+  {20, 5447680, 2304, 14544128, 2432},  // layer 47: all-reduce
+  {12, 1856549888, 14544128, 14551296, 14551808, 14551872},  // layer 48: W_DKV, W_KR, W_DQ
+  {2, 1856580608, 14551872, 14553408, 14563648},  // layer 48: W_UQ, W_QR
+  {3, 14553408, 14555456},  // layer 48: W_UK
+  {4, 7247757312, 14551296, 14551808, 14555456, 14563648, 2048, 2176, 1856578560, 14564672, 14826816},  // layer 48: attention
+  {5, 14564672, 14826816, 14827328},  // layer 48: hop
+  {6, 14827328, 14835520},  // layer 48: W_UV
+  {7, 14835520, 5505024},  // layer 48: W_O
+  {13, 5505024, 2432, 14837568, 2304},  // layer 48: all-reduce
+  {14, 1856586752, 14837568, 14844736},  // layer 48: router
+  {15, 14844736, 1856615424, 2432, 2464, 2496, 2432, 3136, 46},  // layer 48: route
+  {16, 1856586752, 14837568, 14844992},  // layer 48: s_gate, s_up
+  {17, 1856586752, 14837568, 2496, 14845248, 3136},  // layer 48: e_gate, e_up
+  {18, 14844992, 2464},  // layer 48: s_down
+  {19, 14845248, 2464, 5562368},  // layer 48: e_down
+  {20, 5562368, 2304, 14847296, 2432},  // layer 48: all-reduce
+  {12, 1856616448, 14847296, 14854464, 14854976, 14855040},  // layer 49: W_DKV, W_KR, W_DQ
+  {2, 1856647168, 14855040, 14856576, 14866816},  // layer 49: W_UQ, W_QR
+  {3, 14856576, 14858624},  // layer 49: W_UK
+  {4, 7398752256, 14854464, 14854976, 14858624, 14866816, 2048, 2176, 1856645120, 14867840, 15129984},  // layer 49: attention
+  {5, 14867840, 15129984, 15130496},  // layer 49: hop
+  {6, 15130496, 15138688},  // layer 49: W_UV
+  {7, 15138688, 5619712},  // layer 49: W_O
+  {13, 5619712, 2432, 15140736, 2304},  // layer 49: all-reduce
+  {14, 1856653312, 15140736, 15147904},  // layer 49: router
+  {15, 15147904, 1856681984, 2432, 2464, 2496, 2432, 3136, 47},  // layer 49: route
+  {16, 1856653312, 15140736, 15148160},  // layer 49: s_gate, s_up
+  {17, 1856653312, 15140736, 2496, 15148416, 3136},  // layer 49: e_gate, e_up
+  {18, 15148160, 2464},  // layer 49: s_down
+  {19, 15148416, 2464, 5677056},  // layer 49: e_down
+  {20, 5677056, 2304, 15150464, 2432},  // layer 49: all-reduce
+  {12, 1856683008, 15150464, 15157632, 15158144, 15158208},  // layer 50: W_DKV, W_KR, W_DQ
+  {2, 1856713728, 15158208, 15159744, 15169984},  // layer 50: W_UQ, W_QR
+  {3, 15159744, 15161792},  // layer 50: W_UK
+  {4, 7549747200, 15157632, 15158144, 15161792, 15169984, 2048, 2176, 1856711680, 15171008, 15433152},  // layer 50: attention
+  {5, 15171008, 15433152, 15433664},  // layer 50: hop
+  {6, 15433664, 15441856},  // layer 50: W_UV
+  {7, 15441856, 5734400},  // layer 50: W_O
+  {13, 5734400, 2432, 15443904, 2304},  // layer 50: all-reduce
+  {14, 1856719872, 15443904, 15451072},  // layer 50: router
+  {15, 15451072, 1856748544, 2432, 2464, 2496, 2432, 3136, 48},  // layer 50: route
+  {16, 1856719872, 15443904, 15451328},  // layer 50: s_gate, s_up
+  {17, 1856719872, 15443904, 2496, 15451584, 3136},  // layer 50: e_gate, e_up
+  {18, 15451328, 2464},  // layer 50: s_down
+  {19, 15451584, 2464, 5791744},  // layer 50: e_down
+  {20, 5791744, 2304, 15453632, 2432},  // layer 50: all-reduce
+  {12, 1856749568, 15453632, 15460800, 15461312, 15461376},  // layer 51: W_DKV, W_KR, W_DQ
+  {2, 1856780288, 15461376, 15462912, 15473152},  // layer 51: W_UQ, W_QR
+  {3, 15462912, 15464960},  // layer 51: W_UK
+  {4, 7700742144, 15460800, 15461312, 15464960, 15473152, 2048, 2176, 1856778240, 15474176, 15736320},  // layer 51: attention
+  {5, 15474176, 15736320, 15736832},  // layer 51: hop
+  {6, 15736832, 15745024},  // layer 51: W_UV
+  {7, 15745024, 5849088},  // layer 51: W_O
+  {13, 5849088, 2432, 15747072, 2304},  // layer 51: all-reduce
+  {14, 1856786432, 15747072, 15754240},  // layer 51: router
+  {15, 15754240, 1856815104, 2432, 2464, 2496, 2432, 3136, 49},  // layer 51: route
+  {16, 1856786432, 15747072, 15754496},  // layer 51: s_gate, s_up
+  {17, 1856786432, 15747072, 2496, 15754752, 3136},  // layer 51: e_gate, e_up
+  {18, 15754496, 2464},  // layer 51: s_down
+  {19, 15754752, 2464, 5906432},  // layer 51: e_down
+  {20, 5906432, 2304, 15756800, 2432},  // layer 51: all-reduce
+  {12, 1856816128, 15756800, 15763968, 15764480, 15764544},  // layer 52: W_DKV, W_KR, W_DQ
+  {2, 1856846848, 15764544, 15766080, 15776320},  // layer 52: W_UQ, W_QR
+  {3, 15766080, 15768128},  // layer 52: W_UK
+  {4, 7851737088, 15763968, 15764480, 15768128, 15776320, 2048, 2176, 1856844800, 15777344, 16039488},  // layer 52: attention
+  {5, 15777344, 16039488, 16040000},  // layer 52: hop
+  {6, 16040000, 16048192},  // layer 52: W_UV
+  {7, 16048192, 5963776},  // layer 52: W_O
+  {13, 5963776, 2432, 16050240, 2304},  // layer 52: all-reduce
+  {14, 1856852992, 16050240, 16057408},  // layer 52: router
+  {15, 16057408, 1856881664, 2432, 2464, 2496, 2432, 3136, 50},  // layer 52: route
+  {16, 1856852992, 16050240, 16057664},  // layer 52: s_gate, s_up
+  {17, 1856852992, 16050240, 2496, 16057920, 3136},  // layer 52: e_gate, e_up
+  {18, 16057664, 2464},  // layer 52: s_down
+  {19, 16057920, 2464, 6021120},  // layer 52: e_down
+  {20, 6021120, 2304, 16059968, 2432},  // layer 52: all-reduce
+  {12, 1856882688, 16059968, 16067136, 16067648, 16067712},  // layer 53: W_DKV, W_KR, W_DQ
+  {2, 1856913408, 16067712, 16069248, 16079488},  // layer 53: W_UQ, W_QR
+  {3, 16069248, 16071296},  // layer 53: W_UK
+  {4, 8002732032, 16067136, 16067648, 16071296, 16079488, 2048, 2176, 1856911360, 16080512, 16342656},  // layer 53: attention
+  {5, 16080512, 16342656, 16343168},  // layer 53: hop
+  {6, 16343168, 16351360},  // layer 53: W_UV
+  {7, 16351360, 6078464},  // layer 53: W_O
+  {13, 6078464, 2432, 16353408, 2304},  // layer 53: all-reduce
+  {14, 1856919552, 16353408, 16360576},  // layer 53: router
+  {15, 16360576, 1856948224, 2432, 2464, 2496, 2432, 3136, 51},  // layer 53: route
+  {16, 1856919552, 16353408, 16360832},  // layer 53: s_gate, s_up
+  {17, 1856919552, 16353408, 2496, 16361088, 3136},  // layer 53: e_gate, e_up
+  {18, 16360832, 2464},  // layer 53: s_down
+  {19, 16361088, 2464, 6135808},  // layer 53: e_down
+  {20, 6135808, 2304, 16363136, 2432},  // layer 53: all-reduce
+  {12, 1856949248, 16363136, 16370304, 16370816, 16370880},  // layer 54: W_DKV, W_KR, W_DQ
+  {2, 1856979968, 16370880, 16372416, 16382656},  // layer 54: W_UQ, W_QR
+  {3, 16372416, 16374464},  // layer 54: W_UK
+  {4, 8153726976, 16370304, 16370816, 16374464, 16382656, 2048, 2176, 1856977920, 16383680, 16645824},  // layer 54: attention
+  {5, 16383680, 16645824, 16646336},  // layer 54: hop
+  {6, 16646336, 16654528},  // layer 54: W_UV
+  {7, 16654528, 6193152},  // layer 54: W_O
+  {13, 6193152, 2432, 16656576, 2304},  // layer 54: all-reduce
+  {14, 1856986112, 16656576, 16663744},  // layer 54: router
+  {15, 16663744, 1857014784, 2432, 2464, 2496, 2432, 3136, 52},  // layer 54: route
+  {16, 1856986112, 16656576, 16664000},  // layer 54: s_gate, s_up
+  {17, 1856986112, 16656576, 2496, 16664256, 3136},  // layer 54: e_gate, e_up
+  {18, 16664000, 2464},  // layer 54: s_down
+  {19, 16664256, 2464, 6250496},  // layer 54: e_down
+  {20, 6250496, 2304, 16666304, 2432},  // layer 54: all-reduce
+  {12, 1857015808, 16666304, 16673472, 16673984, 16674048},  // layer 55: W_DKV, W_KR, W_DQ
+  {2, 1857046528, 16674048, 16675584, 16685824},  // layer 55: W_UQ, W_QR
+  {3, 16675584, 16677632},  // layer 55: W_UK
+  {4, 8304721920, 16673472, 16673984, 16677632, 16685824, 2048, 2176, 1857044480, 16686848, 16948992},  // layer 55: attention
+  {5, 16686848, 16948992, 16949504},  // layer 55: hop
+  {6, 16949504, 16957696},  // layer 55: W_UV
+  {7, 16957696, 6307840},  // layer 55: W_O
+  {13, 6307840, 2432, 16959744, 2304},  // layer 55: all-reduce
+  {14, 1857052672, 16959744, 16966912},  // layer 55: router
+  {15, 16966912, 1857081344, 2432, 2464, 2496, 2432, 3136, 53},  // layer 55: route
+  {16, 1857052672, 16959744, 16967168},  // layer 55: s_gate, s_up
+  {17, 1857052672, 16959744, 2496, 16967424, 3136},  // layer 55: e_gate, e_up
+  {18, 16967168, 2464},  // layer 55: s_down
+  {19, 16967424, 2464, 6365184},  // layer 55: e_down
+  {20, 6365184, 2304, 16969472, 2432},  // layer 55: all-reduce
+  {12, 1857082368, 16969472, 16976640, 16977152, 16977216},  // layer 56: W_DKV, W_KR, W_DQ
+  {2, 1857113088, 16977216, 16978752, 16988992},  // layer 56: W_UQ, W_QR
+  {3, 16978752, 16980800},  // layer 56: W_UK
+  {4, 8455716864, 16976640, 16977152, 16980800, 16988992, 2048, 2176, 1857111040, 16990016, 17252160},  // layer 56: attention
+  {5, 16990016, 17252160, 17252672},  // layer 56: hop
+  {6, 17252672, 17260864},  // layer 56: W_UV
+  {7, 17260864, 6422528},  // layer 56: W_O
+  {13, 6422528, 2432, 17262912, 2304},  // layer 56: all-reduce
+  {14, 1857119232, 17262912, 17270080},  // layer 56: router
+  {15, 17270080, 1857147904, 2432, 2464, 2496, 2432, 3136, 54},  // layer 56: route
+  {16, 1857119232, 17262912, 17270336},  // layer 56: s_gate, s_up
+  {17, 1857119232, 17262912, 2496, 17270592, 3136},  // layer 56: e_gate, e_up
+  {18, 17270336, 2464},  // layer 56: s_down
+  {19, 17270592, 2464, 6479872},  // layer 56: e_down
+  {20, 6479872, 2304, 17272640, 2432},  // layer 56: all-reduce
+  {12, 1857148928, 17272640, 17279808, 17280320, 17280384},  // layer 57: W_DKV, W_KR, W_DQ
+  {2, 1857179648, 17280384, 17281920, 17292160},  // layer 57: W_UQ, W_QR
+  {3, 17281920, 17283968},  // layer 57: W_UK
+  {4, 8606711808, 17279808, 17280320, 17283968, 17292160, 2048, 2176, 1857177600, 17293184, 17555328},  // layer 57: attention
+  {5, 17293184, 17555328, 17555840},  // layer 57: hop
+  {6, 17555840, 17564032},  // layer 57: W_UV
+  {7, 17564032, 6537216},  // layer 57: W_O
+  {13, 6537216, 2432, 17566080, 2304},  // layer 57: all-reduce
+  {14, 1857185792, 17566080, 17573248},  // layer 57: router
+  {15, 17573248, 1857214464, 2432, 2464, 2496, 2432, 3136, 55},  // layer 57: route
+  {16, 1857185792, 17566080, 17573504},  // layer 57: s_gate, s_up
+  {17, 1857185792, 17566080, 2496, 17573760, 3136},  // layer 57: e_gate, e_up
+  {18, 17573504, 2464},  // layer 57: s_down
+  {19, 17573760, 2464, 6594560},  // layer 57: e_down
+  {20, 6594560, 2304, 17575808, 2432},  // layer 57: all-reduce
+  {12, 1857215488, 17575808, 17582976, 17583488, 17583552},  // layer 58: W_DKV, W_KR, W_DQ
+  {2, 1857246208, 17583552, 17585088, 17595328},  // layer 58: W_UQ, W_QR
+  {3, 17585088, 17587136},  // layer 58: W_UK
+  {4, 8757706752, 17582976, 17583488, 17587136, 17595328, 2048, 2176, 1857244160, 17596352, 17858496},  // layer 58: attention
+  {5, 17596352, 17858496, 17859008},  // layer 58: hop
+  {6, 17859008, 17867200},  // layer 58: W_UV
+  {7, 17867200, 6651904},  // layer 58: W_O
+  {13, 6651904, 2432, 17869248, 2304},  // layer 58: all-reduce
+  {14, 1857252352, 17869248, 17876416},  // layer 58: router
+  {15, 17876416, 1857281024, 2432, 2464, 2496, 2432, 3136, 56},  // layer 58: route
+  {16, 1857252352, 17869248, 17876672},  // layer 58: s_gate, s_up
+  {17, 1857252352, 17869248, 2496, 17876928, 3136},  // layer 58: e_gate, e_up
+  {18, 17876672, 2464},  // layer 58: s_down
+  {19, 17876928, 2464, 6709248},  // layer 58: e_down
+  {20, 6709248, 2304, 17878976, 2432},  // layer 58: all-reduce
+  {12, 1857282048, 17878976, 17886144, 17886656, 17886720},  // layer 59: W_DKV, W_KR, W_DQ
+  {2, 1857312768, 17886720, 17888256, 17898496},  // layer 59: W_UQ, W_QR
+  {3, 17888256, 17890304},  // layer 59: W_UK
+  {4, 8908701696, 17886144, 17886656, 17890304, 17898496, 2048, 2176, 1857310720, 17899520, 18161664},  // layer 59: attention
+  {5, 17899520, 18161664, 18162176},  // layer 59: hop
+  {6, 18162176, 18170368},  // layer 59: W_UV
+  {7, 18170368, 6766592},  // layer 59: W_O
+  {13, 6766592, 2432, 18172416, 2304},  // layer 59: all-reduce
+  {14, 1857318912, 18172416, 18179584},  // layer 59: router
+  {15, 18179584, 1857347584, 2432, 2464, 2496, 2432, 3136, 57},  // layer 59: route
+  {16, 1857318912, 18172416, 18179840},  // layer 59: s_gate, s_up
+  {17, 1857318912, 18172416, 2496, 18180096, 3136},  // layer 59: e_gate, e_up
+  {18, 18179840, 2464},  // layer 59: s_down
+  {19, 18180096, 2464, 6823936},  // layer 59: e_down
+  {20, 6823936, 2304, 18182144, 2432},  // layer 59: all-reduce
+  {12, 1857348608, 18182144, 18189312, 18189824, 18189888},  // layer 60: W_DKV, W_KR, W_DQ
+  {2, 1857379328, 18189888, 18191424, 18201664},  // layer 60: W_UQ, W_QR
+  {3, 18191424, 18193472},  // layer 60: W_UK
+  {4, 9059696640, 18189312, 18189824, 18193472, 18201664, 2048, 2176, 1857377280, 18202688, 18464832},  // layer 60: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_DKV, W_KR, W_DQ
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23104), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 7168, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 129279);
+        const float x_0 = widen(embed_0[vocab_0 * 7168 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 129279);
+          const float x_1 = widen(embed_0[vocab_1 * 7168 + (first + i)]);
+          const float mul_0 = (x_1 * attn_norm_0[(first + i)]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(23008) + member * 9;
+      u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_dkv_0 = products_0[r];
+        publish(b, w_dkv_mail_0 + row, w_dkv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float w_kr_0 = products_0[task.rows[0].count + r];
+        publish(b, w_kr_mail_0 + row, w_kr_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[2].count); r += THREADS) {
+        const Count row = task.rows[2].begin + r;
+        const float w_dq_0 = products_0[task.rows[0].count + task.rows[1].count + r];
+        publish(b, w_dq_mail_0 + row, w_dq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_UQ, W_QR
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const auto task = DEAL_2[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 1536, 1536, 1536, 128, 128>, 12>(b, turn, task.rows[0].count + task.rows[1].count, b.local<float>(3488), b.local<float>(15840), b.local<float>(15936), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(15936);
+      float* sum_0 = b.local<float>(22080);
+      u64* w_dq_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<1536>(w_dq_mail_0), [&](u32 i) {
+        return q_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.0006510417f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float c_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, c_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(15840) + member * 12;
+      u64* plain_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* rotary_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float plain_0 = products_0[r];
+        publish(b, plain_mail_0 + row, plain_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float rotary_0 = products_0[task.rows[0].count + r];
+        publish(b, rotary_mail_0 + row, rotary_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_UK
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 128, 128, 128, 128, 128>, 32>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(4576), b.local<float>(4832), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* plain_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<128>(plain_mail_0 + task.item * 128), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(4576) + member * 32;
+      u64* w_uk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_uk_0 = products_0[r];
+        publish(b, w_uk_mail_0 + row, w_uk_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* w_dkv_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_uk_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* rotary_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      float* w_dkv_0 = b.local<float>(3488);
+      float* query_0 = b.local<float>(15008);
+      float* w_uk_0 = b.local<float>(5792);
+      float* rotary_0 = b.local<float>(13984);
+      float* cos_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(24224);
+      const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[7]);
+      float* w_kr_0 = b.local<float>(5536);
+      float* partials_0 = b.local<float>(26528);
+      u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
+      const Cache<4, 576, 512, 32768, 32, 128, 73728> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 32 * 2048), span<256>(rotary_mail_0 + task.item / 32 * 256));
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 512, [&](u32 j) {
+        return w_dkv_0[j] * w_dkv_0[j];
+      });
+      each<8>(b, 2304, [&](auto i, auto j) {
+        const u32 latent_0 = min(int(i % 72 * 8 + j), 511);
+        const u32 rot_0 = max(int(i % 72 * 8 + j) - 512, 0);
+        const int eq_0 = int(int(rot_0 % 2) == 0);
+        query_0[i * 8 + j] = (int(i % 72 * 8 + j) < 512 ? w_uk_0[i / 72 * 512 + latent_0] : ((rotary_0[i / 72 * 64 + rot_0] * cos_kept_0[rot_0 / 2]) + (select(float(eq_0), neg(rotary_0[i / 72 * 64 + rot_0 / 2 * 2 + 1]), rotary_0[i / 72 * 64 + rot_0 / 2 * 2]) * sin_kept_0[rot_0 / 2]))) * 0.13523377f;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.001953125f) + 1e-06f);
+      each<8>(b, 576, [&](auto i, auto j) {
+        const u32 latent_1 = min(int(i * 8 + j), 511);
+        const u32 rot_1 = max(int(i * 8 + j) - 512, 0);
+        const int eq_1 = int(int(rot_1 % 2) == 0);
+        const float iz_0 = select(float(eq_1), neg(w_kr_0[rot_1 / 2 * 2 + 1]), w_kr_0[rot_1 / 2 * 2]);
+        key_0[i * 8 + j] = int(i * 8 + j) < 512 ? (kv_norm_0[latent_1] * (w_dkv_0[latent_1] * rsqrt_0)) : ((w_kr_0[rot_1] * cos_kept_0[rot_1 / 2]) + (iz_0 * sin_kept_0[rot_1 / 2]));
+      });
+      b.sync();
+      attend(b, cache, query_0, key_0, key_0, partials_0,
+             shares_mail_0 + task.item / 32 * 65536 + task.item % 32 * 512, logsumexp_mail_0 + task.item / 32 * 128 + task.item % 32);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* logsumexp_0 = b.local<float>(3488);
+      float* shares_0 = b.local<float>(3616);
+      float* weight_0 = b.local<float>(7712);
+      float* sum_1 = b.local<float>(3488);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      auto shares_rows_0 = row_span<32, 512, 32>(shares_mail_0 + task.item * 16384 + u32(task.rows[0].begin) % 512, task.rows[0].count);
+      receive(b, logsumexp_0, span<32>(logsumexp_mail_0 + task.item * 32));
+      receive_rows(b, shares_0, shares_rows_0);
+      b.sync();
+      const float max_0 = reduce<Max>(b, 32, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 32, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 32, 32>(b, sum_1, [&](u32 i, u32 j) {
+        const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
+        return shares_0[j * 32 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[r] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// W_UV
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 512, 512, 512, 128, 128>, 8>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(7648), b.local<float>(7712), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<512>(hop_mail_0 + task.item * 512), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(7648) + member * 8;
+      u64* w_uv_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_uv_0 = products_0[r];
+        publish(b, w_uv_mail_0 + row, w_uv_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// W_O
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 2048, 2048, 2048, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(19936), b.local<float>(20160), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* w_uv_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(w_uv_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(19936) + member * 28;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_o_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 7168 + row, w_o_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* w_o_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* w_o_0 = b.local<float>(3488);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 129279);
+        const float x_0 = widen(embed_0[vocab_0 * 7168 + row]);
+        x_1 = x_0;
+      }
+      receive_rows(b, w_o_0, w_o_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((w_o_0[r] + w_o_0[r + 28]) + w_o_0[r + 56]) + w_o_0[r + 84]) + w_o_0[r + 112]) + w_o_0[r + 140]) + w_o_0[r + 168]) + w_o_0[r + 196];
+        const float x_2 = x_1 + hop_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
+  if (int t = DEAL_7_FIRST[b.index]; t < DEAL_7_FIRST[b.index + 1]) {
+    const auto task = DEAL_7[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 18>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23168), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(23168);
+      float* sum_0 = b.local<float>(51840);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(23008) + member * 18;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 2304, 2304, 2304, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(21984), b.local<float>(22208), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2304>(mul_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(21984) + member * 28;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 7168 + row, down_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* down_0 = b.local<float>(3488);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 7168, 28>(down_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((down_0[r] + down_0[r + 28]) + down_0[r + 56]) + down_0[r + 84]) + down_0[r + 112]) + down_0[r + 140]) + down_0[r + 168]) + down_0[r + 196];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// W_DKV, W_KR, W_DQ
+KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23104), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(23104);
+      float* sum_0 = b.local<float>(51776);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(23008) + member * 9;
+      u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float w_dkv_0 = products_0[r];
+        publish(b, w_dkv_mail_0 + row, w_dkv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float w_kr_0 = products_0[task.rows[0].count + r];
+        publish(b, w_kr_mail_0 + row, w_kr_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[2].count); r += THREADS) {
+        const Count row = task.rows[2].begin + r;
+        const float w_dq_0 = products_0[task.rows[0].count + task.rows[1].count + r];
+        publish(b, w_dq_mail_0 + row, w_dq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_13(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* w_o_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* w_o_0 = b.local<float>(3488);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, w_o_0, w_o_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((w_o_0[r] + w_o_0[r + 28]) + w_o_0[r + 56]) + w_o_0[r + 84]) + w_o_0[r + 112]) + w_o_0[r + 140]) + w_o_0[r + 168]) + w_o_0[r + 196];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// router
+KOG_PHASE void wide_phase_14(Block& b, const i64* address) {
+  if (int t = DEAL_8_FIRST[b.index]; t < DEAL_8_FIRST[b.index + 1]) {
+    const auto task = DEAL_8[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 7168, 7168, 2432, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23040), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(23040);
+      float* sum_0 = b.local<float>(51712);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(23008) + member * 1;
+      u64* s_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float router_0 = products_0[r];
+        const float neg_0 = neg(router_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float s_0 = div(1.0f, add_0);
+        publish(b, s_mail_0 + row, s_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// route
+KOG_PHASE void wide_phase_15(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      u64* s_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* s_0 = b.local<float>(3488);
+      int* value_0 = b.local<int>(4512);
+      const f32* balance_0 = (const f32*)(b.launch.tables + address[1]);
+      int* kept_0 = b.local<int>(4576);
+      int* e_kept_0 = b.local<int>(address[2] + token * KEPT_BYTES);
+      float* gather_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* g_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      receive(b, s_0, span<256>(s_mail_0));
+      b.sync();
+      top_k<8, 32, 2>(b, value_0, [&](u32 i, u32 j) {
+        return s_0[i * 32 + j] + balance_0[i * 32 + j];
+      });
+      b.sync();
+      top_k<1, 8, 4>(b, kept_0, [&](u32 i, u32 j) {
+        const u32 member_0 = min(max(value_0[j * 2], 0), 31);
+        const float best_0 = s_0[j * 32 + member_0] + balance_0[j * 32 + member_0];
+        const u32 member_1 = min(max(value_0[j * 2 + 1], 0), 31);
+        const float best_1 = s_0[j * 32 + member_1] + balance_0[j * 32 + member_1];
+        return best_0 + best_1;
+      });
+      b.sync();
+      top_k<1, 256, 8>(b, e_kept_0, [&](u32 i, u32 j) {
+        return select(max(max(max(float(int(int(j / 32) == kept_0[0])), float(int(int(j / 32) == kept_0[1]))), float(int(int(j / 32) == kept_0[2]))), float(int(int(j / 32) == kept_0[3]))), s_0[j] + balance_0[j], -infinity());
+      });
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const u32 expert_0 = min(max(e_kept_0[i], 0), 255);
+        gather_kept_0[i] = s_0[expert_0];
+      }
+      b.sync();
+      const float sum_0 = ((((((gather_kept_0[0] + gather_kept_0[1]) + gather_kept_0[2]) + gather_kept_0[3]) + gather_kept_0[4]) + gather_kept_0[5]) + gather_kept_0[6]) + gather_kept_0[7];
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        g_kept_0[i] = div(2.5f * gather_kept_0[i], sum_0 + 1e-20f);
+      }
+      b.sync();
+    }
+    make_plan(b, *b.local<Plan<8>>(address[6]), b.local<char>(address[5]), address[7]);
+    b.sync();
+  }
+}
+
+// s_gate, s_up
+KOG_PHASE void wide_phase_16(Block& b, const i64* address) {
+  if (int t = DEAL_9_FIRST[b.index]; t < DEAL_9_FIRST[b.index + 1]) {
+    const auto task = DEAL_9[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 2>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23040), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(23040);
+      float* sum_0 = b.local<float>(51712);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(23008) + member * 2;
+      u64* common_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float s_gate_0 = products_0[r];
+        const float neg_0 = neg(s_gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(s_gate_0, add_0);
+        const float s_up_0 = products_0[task.rows[0].count + r];
+        const float common_0 = div_0 * s_up_0;
+        publish(b, common_mail_0 + row, common_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// e_gate, e_up
+KOG_PHASE void wide_phase_17(Block& b, const i64* address) {
+  if (int t = DEAL_10_FIRST[b.index]; t < DEAL_10_FIRST[b.index + 1]) {
+    const auto task = DEAL_10[t];
+    for (Union<8, 1, 256> turn(*b.local<Plan<8>>(address[4]), task.item); turn.next();) {
+      wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128, 1, 1>, 16>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23136), [&](u32 member, auto supply) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+        float* gained_0 = b.local<float>(23136);
+        float* sum_0 = b.local<float>(51808);
+        u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+        receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
+          return ffn_norm_0[i];
+        });
+        b.sync();
+        const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00013950893f) + 1e-06f);
+        supply([&](u32 first, u32 count, auto operand) {
+          for (Count i = b.thread; i < count; i += THREADS) {
+            const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+            operand.put(i, mul_0);
+          }
+        });
+        b.sync();
+      });
+      KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
+        float* products_0 = b.local<float>(23008) + member * 16;
+        float* g_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+        u64* mul_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+        for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+          const Count row = task.rows[0].begin + r;
+          const float e_gate_0 = products_0[r];
+          const float neg_0 = neg(e_gate_0);
+          const float exp_0 = exp(neg_0);
+          const float add_0 = 1.0f + exp_0;
+          const float div_0 = div(e_gate_0, add_0);
+          const float e_up_0 = products_0[task.rows[0].count + r];
+          const float routed_0 = div_0 * e_up_0;
+          const float mul_0 = routed_0 * g_kept_0[row / 256];
+          publish(b, mul_mail_0 + row, mul_0);
+        }
+      }
+      b.sync();
+    }
+    b.pass_experts();
+    b.sync();
+  }
+}
+
+// s_down
+KOG_PHASE void wide_phase_18(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const auto task = DEAL_6[t];
+    const Together turn(b);
+    wide_matvec<Layout<fp8, 256, 256, 256, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(5600), b.local<float>(5824), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* common_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<256>(common_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(5600) + member * 28;
+      float* s_down_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float s_down_0 = products_0[r];
+        s_down_kept_0[task.rows[0].base + r] = s_down_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// e_down
+KOG_PHASE void wide_phase_19(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* operand_0 = b.local<float>(3488);
+      float* products_0 = b.local<float>(11680);
+      float* s_down_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      matvec<Layout<fp8, 256, 256, 256, 128, 128, 8, 8>>(b, task.rows[0].count, operand_0, products_0, [&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(mul_mail_0), count);
+      });
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float e_down_0 = products_0[r];
+        const float add_0 = s_down_kept_0[task.rows[0].base + r] + e_down_0;
+        push(b, address[2] + token * INBOX_WORDS + b.launch.rank * 7168 + row, add_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_20(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      const Packet* add_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      float* add_0 = b.local<float>(3488);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      auto add_rows_0 = row_span<8, 7168, 28>(add_mail_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
+      receive_rows(b, add_0, add_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((add_0[r] + add_0[r + 28]) + add_0[r + 56]) + add_0[r + 84]) + add_0[r + 112]) + add_0[r + 140]) + add_0[r + 168]) + add_0[r + 196];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + hop_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 893;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+        case 9: wide_phase_9(b, row + 1); break;
+        case 10: wide_phase_10(b, row + 1); break;
+        case 11: wide_phase_11(b, row + 1); break;
+        case 12: wide_phase_12(b, row + 1); break;
+        case 13: wide_phase_13(b, row + 1); break;
+        case 14: wide_phase_14(b, row + 1); break;
+        case 15: wide_phase_15(b, row + 1); break;
+        case 16: wide_phase_16(b, row + 1); break;
+        case 17: wide_phase_17(b, row + 1); break;
+        case 18: wide_phase_18(b, row + 1); break;
+        case 19: wide_phase_19(b, row + 1); break;
+        case 20: wide_phase_20(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(3488), b.launch.mail + 18492480, b.launch.mail + 19019328, 6995968, 7014400}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -4514,20 +6605,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -4535,4 +6638,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

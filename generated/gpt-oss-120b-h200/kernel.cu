@@ -161,6 +161,9 @@ KOG_DEVICE u32 other_half(u32 value) { return lane_xor<MASK>(value); }
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
+KOG_DEVICE void mbarrier_invalidate(u64* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 KOG_DEVICE void mbarrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -168,6 +171,15 @@ KOG_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 // Whether the phase of this parity is over. On a new barrier, parity 1 is.
+KOG_DEVICE bool mbarrier_test(u64* barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  return passed;
+}
+// The same, but it may suspend the warp for a while, in the hope of a yes.
 KOG_DEVICE bool mbarrier_passed(u64* barrier, u32 parity) {
   u32 passed;
   asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -237,6 +249,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int RING_BYTES = 196608;
 constexpr int LOCAL_BYTES = 27008;
+constexpr int STEP_TOKENS = 8;
+constexpr int WIDE_RING_BYTES = 114688;
+constexpr int WIDE_LOCAL_BYTES = 114560;
+constexpr int SHARED_BYTES = 229248;
+constexpr int KEPT_BYTES = 576;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 994048;
+constexpr int INBOX_WORDS = 1677344;
 constexpr int ROUTES = 36;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
@@ -253,10 +273,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -275,13 +295,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -297,6 +318,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -308,6 +330,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -517,8 +541,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -540,16 +564,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/nvidia/ring.h
@@ -557,7 +617,6 @@ struct RingPosition {
 // so memory keeps streaming through hand-offs, attention and sampling.
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-constexpr int FLIGHT_SLOTS = FLIGHT_BYTES < SLOT_BYTES ? 1 : FLIGHT_BYTES < RING_BYTES ? FLIGHT_BYTES / SLOT_BYTES : SLOTS;
 static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
 
 struct RingState {
@@ -569,31 +628,36 @@ struct RingState {
     finished = 0;
     fence_copies();
   }
+  KOG_DEVICE void retire() {
+    for (int slot = 0; slot < SLOTS; ++slot) mbarrier_invalidate(full + slot), mbarrier_invalidate(empty + slot);
+  }
 };
 
 // A slot, and the parity of the lap. Parity is never reset, so it runs on through every phase and token.
 struct Slot {
   u32 index = 0, lap = 0;
-  KOG_DEVICE void next() {
-    if (++index == SLOTS) index = 0, lap ^= 1;
+  KOG_DEVICE void next(u32 slots) {
+    if (++index == slots) index = 0, lap ^= 1;
   }
 };
 
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   if (thread_index() != THREADS) return;
+  const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;
   int flying = 0;
   const auto land_oldest = [&] {
     // A block that has given up must still outlive its copies, so this wait has a bound of its own.
     for (const u64 start = ticks(); !mbarrier_passed(state.full + oldest.index, oldest.lap); relax())
       if (ticks() - start > TIMEOUT_SECONDS * TICKS_PER_SECOND) break;
-    oldest.next(), --flying;
+    oldest.next(slots), --flying;
   };
   cursor.advance(0);
   // Consumers' waits are all bounded, and they set `finished` as they leave.
-  for (bool finished = false; !finished; filling.next()) {
+  for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
-    if (flying == FLIGHT_SLOTS) land_oldest();
+    if (flying == flight_slots) land_oldest();
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
     if (finished) break;
     u32 copied = 0;
@@ -616,6 +680,9 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   while (flying > 0) land_oldest();
 }
 
+// Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
+KOG_DEVICE void leave_ring() { fence_copies(), sync_warp(); }
+
 // Every consumer warp passes every slot, whether or not it reads any of it. Each lane follows one slot from lap to lap,
 // so a move costs the same however many slots it passes.
 struct Ring : RingPosition {
@@ -623,23 +690,26 @@ struct Ring : RingPosition {
 
   u64* full;
   int start;  // of this lane's slot, from the warp's position
-  u32 lap = 0, landed = 0;
+  u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
-  KOG_DEVICE Ring(RingState& state, const char* data_)
-      : RingPosition{data_}, full(state.full + thread_index() % WARP_LANES % SLOTS), start(thread_index() % WARP_LANES % SLOTS * SLOT_BYTES) {}
+  KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
+      : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
+
+  KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
+  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start -= bytes;
-    offset = RING_BYTES >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - RING_BYTES) : offset % RING_BYTES;
+    offset += bytes, start = int(start - bytes);
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
-      if (!landed && start < int(wanted)) landed = mbarrier_passed(full, lap);
+      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
+      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES;
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < SLOTS) mbarrier_arrive(full + SLOTS);
-      if (passed) start += RING_BYTES, lap ^= 1, landed = 0;
+      if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }
@@ -660,7 +730,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -697,12 +767,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -748,6 +818,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -883,8 +963,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -995,19 +1076,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1056,8 +1140,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1161,24 +1247,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1199,7 +1285,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1713,8 +1801,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1722,7 +1808,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1736,53 +1827,335 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/nvidia/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+// Operand B's eight columns take the high and low halves of four tokens. A column's results depend on no other column,
+// so those of missing tokens may hold anything.
+template <class Element, int APART>
+struct WideTile {
+  static constexpr int GROUPS = (STEP_TOKENS + 3) / 4;
+  float sums[GROUPS][2][4] = {};
+  u32 members, own[4];
+  const char* operands[GROUPS];
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+  }
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    Quad a[4];
+    KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (g > 0 && 4 * g >= members) break;
+      Quad x[2];
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[g] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+    }
+  }
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (4 * g + lane % 4 >= members) break;
+      const auto& s = sums[g];
+      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
+      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
+      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+    }
+  }
+};
+
+// One token's scales take all eight columns, so tokens share only the decoding.
+template <class L, int APART>
+struct WideQuantisedTile : QuantisedTile<L> {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  u32 members;
+  float totals[STEP_TOKENS][2] = {};
+
+  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+    float scales[2];
+    KOG_UNROLL for (int r = 0; r < 2; ++r) {
+      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
+        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
+      }
+      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
+    }
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      Quad x[4];
+      this->activations.load(step, x, m * APART);
+      float d[4] = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
+      }
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      KOG_UNROLL for (int r = 0; r < 2; ++r) {
+        const float sum = across_lanes<Sum, 4>(totals[m][r]);
+        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 13920, 7520, 8678946816}, {0, 0, 13920, 7520, 8678959056}, {0, 0, 13920, 7520, 8678971296},
-  {0, 0, 13920, 7520, 8678983536}, {0, 0, 13920, 7520, 8678995776}, {0, 0, 13920, 7520, 8679008016},
-  {0, 0, 13920, 7520, 8679020256}, {0, 0, 13920, 7520, 8679032496}, {0, 0, 13920, 7520, 8679044736},
-  {0, 0, 13920, 7520, 8679056976}, {0, 0, 13920, 7520, 8679069216}, {0, 0, 13920, 7520, 8679081456},
-  {0, 0, 13920, 7520, 8679093696}, {0, 0, 13920, 7520, 8679105936}, {0, 0, 13920, 7520, 8679118176},
-  {0, 0, 13920, 7520, 8679130416}, {0, 0, 13920, 7520, 8679142656}, {0, 0, 13920, 7520, 8679154896},
-  {0, 0, 13920, 7520, 8679167136}, {0, 0, 13920, 7520, 8679179376}, {0, 0, 13920, 7520, 8679191616},
-  {0, 0, 480, 10464, 8679203856}, {0, 0, 480, 10464, 8679216096}, {0, 0, 480, 10464, 8679228336},
-  {0, 0, 480, 10464, 8679240576}, {0, 0, 480, 10464, 8679252816}, {0, 0, 480, 10464, 8679265056},
-  {0, 0, 480, 10464, 8679277296}, {0, 0, 480, 10464, 8679289536}, {0, 0, 480, 10464, 8679301776},
-  {0, 0, 480, 10464, 8679314016}, {0, 0, 480, 10464, 8679326256}, {0, 0, 480, 10464, 8679338496},
-  {0, 0, 13920, 7520, 8679350736}, {0, 0, 13920, 7520, 8679362976}, {0, 0, 13920, 7520, 8679375216},
-  {0, 0, 13920, 7520, 8679387456}, {0, 0, 13920, 7520, 8679399696}, {0, 0, 13920, 7520, 8679411936},
-  {0, 0, 13920, 7520, 8679424176}, {0, 0, 13920, 7520, 8679436416}, {0, 0, 13920, 7520, 8679448656},
-  {0, 0, 13920, 7520, 8679460896}, {0, 0, 13920, 7520, 8679473136}, {0, 0, 13920, 7520, 8679485376},
-  {0, 0, 13920, 7520, 8679497616}, {0, 0, 13920, 7520, 8679509856}, {0, 0, 13920, 7520, 8679522096},
-  {0, 0, 13920, 7520, 8679534336}, {0, 0, 13920, 7520, 8679546576}, {0, 0, 13920, 7520, 8679558816},
-  {0, 0, 13920, 7520, 8679571056}, {0, 0, 13920, 7520, 8679583296}, {0, 0, 13920, 7520, 8679595536},
-  {0, 0, 480, 10464, 8679607776}, {0, 0, 480, 10464, 8679620016}, {0, 0, 480, 16224, 8679632256},
-  {0, 0, 480, 16224, 8679644496}, {0, 0, 480, 16224, 8679656736}, {0, 0, 480, 16224, 8679668976},
-  {0, 0, 480, 16224, 8679681216}, {0, 0, 480, 16224, 8679693456}, {0, 0, 480, 16224, 8679705696},
-  {0, 0, 480, 16224, 8679717936}, {0, 0, 480, 16224, 8679730176}, {0, 0, 480, 16224, 8679742416},
-  {0, 0, 13920, 13280, 8679754656}, {0, 0, 13920, 13280, 8679766896}, {0, 0, 13920, 13280, 8679779136},
-  {0, 0, 13920, 13280, 8679791376}, {0, 0, 13920, 13280, 8679803616}, {0, 0, 13920, 13280, 8679815856},
-  {0, 0, 13920, 13280, 8679828096}, {0, 0, 13920, 13280, 8679840336}, {0, 0, 13920, 13280, 8679852576},
-  {0, 0, 13920, 13280, 8679864816}, {0, 0, 13920, 13280, 8679877056}, {0, 0, 13920, 13280, 8679889296},
-  {0, 0, 13920, 13280, 8679901536}, {0, 0, 13920, 13280, 8679913776}, {0, 0, 13920, 13280, 8679926016},
-  {0, 0, 13920, 13280, 8679938256}, {0, 0, 13920, 13280, 8679950496}, {0, 0, 13920, 13280, 8679962736},
-  {0, 0, 13920, 13280, 8679974976}, {0, 0, 13920, 13280, 8679987216}, {0, 0, 13920, 13280, 8679999456},
-  {0, 0, 480, 16224, 8680011696}, {0, 0, 480, 16224, 8680023936}, {0, 0, 480, 16224, 8680036176},
-  {0, 0, 480, 16224, 8680048416}, {0, 0, 480, 16224, 8680060656}, {0, 0, 480, 16224, 8680072896},
-  {0, 0, 480, 16224, 8680085136}, {0, 0, 480, 16224, 8680097376}, {0, 0, 480, 16224, 8680109616},
-  {0, 0, 480, 16224, 8680121856}, {0, 0, 480, 16224, 8680134096}, {0, 0, 480, 16224, 8680146336},
-  {0, 0, 13920, 13280, 8680158576}, {0, 0, 13920, 13280, 8680170816}, {0, 0, 13920, 13280, 8680183056},
-  {0, 0, 13920, 13280, 8680195296}, {0, 0, 13920, 13280, 8680207536}, {0, 0, 13920, 13280, 8680219776},
-  {0, 0, 13920, 13280, 8680232016}, {0, 0, 13920, 13280, 8680244256}, {0, 0, 13920, 13280, 8680256496},
-  {0, 0, 14688, 14048, 8680268736}, {0, 0, 14688, 14048, 8680280976}, {0, 0, 14688, 14048, 8680293216},
-  {0, 0, 14688, 14048, 8680305456}, {0, 0, 4064, 14048, 8680317696}, {0, 0, 4064, 14048, 8680329936},
-  {0, 0, 4064, 14048, 8680342176}, {0, 0, 4064, 14048, 8680354416}, {0, 0, 4064, 14048, 8680366656},
-  {0, 0, 4064, 14048, 8680378896}, {0, 0, 4064, 14048, 8680391136}, {0, 0, 4064, 14048, 8680403376},
-  {0, 0, 7008, 608, 8680415616}, {0, 0, 7008, 608, 8680427856}, {0, 0, 7008, 608, 8680440096},
-  {0, 0, 7008, 608, 8680452336}, {0, 0, 7008, 608, 8680464576}, {0, 0, 7008, 608, 8680476816},
-  {0, 0, 7008, 608, 8680489056}, {0, 0, 7008, 608, 8680501296}, {0, 0, 7008, 608, 8680513536},
-  {0, 0, 7008, 608, 8680524048}, {0, 0, 7008, 608, 8680534560}, {0, 0, 7008, 608, 8680545072},
+  {0, 0, 13920, 7520, 8678946816, 8678959056}, {0, 0, 13920, 7520, 8678994432, 8679006672},
+  {0, 0, 13920, 7520, 8679042048, 8679054288}, {0, 0, 13920, 7520, 8679089664, 8679101904},
+  {0, 0, 13920, 7520, 8679137280, 8679149520}, {0, 0, 13920, 7520, 8679184896, 8679197136},
+  {0, 0, 13920, 7520, 8679232512, 8679244752}, {0, 0, 13920, 7520, 8679280128, 8679292368},
+  {0, 0, 13920, 7520, 8679327744, 8679339984}, {0, 0, 13920, 7520, 8679375360, 8679387600},
+  {0, 0, 13920, 7520, 8679422976, 8679435216}, {0, 0, 13920, 7520, 8679470592, 8679482832},
+  {0, 0, 13920, 7520, 8679518208, 8679530448}, {0, 0, 13920, 7520, 8679565824, 8679578064},
+  {0, 0, 13920, 7520, 8679613440, 8679625680}, {0, 0, 13920, 7520, 8679661056, 8679673296},
+  {0, 0, 13920, 7520, 8679708672, 8679720912}, {0, 0, 13920, 7520, 8679756288, 8679768528},
+  {0, 0, 13920, 7520, 8679803904, 8679816144}, {0, 0, 13920, 7520, 8679851520, 8679863760},
+  {0, 0, 13920, 7520, 8679899136, 8679911376}, {0, 0, 480, 10464, 8679946752, 8679958992},
+  {0, 0, 480, 10464, 8679994368, 8680006608}, {0, 0, 480, 10464, 8680041984, 8680054224},
+  {0, 0, 480, 10464, 8680089600, 8680101840}, {0, 0, 480, 10464, 8680137216, 8680149456},
+  {0, 0, 480, 10464, 8680184832, 8680197072}, {0, 0, 480, 10464, 8680232448, 8680244688},
+  {0, 0, 480, 10464, 8680280064, 8680292304}, {0, 0, 480, 10464, 8680327680, 8680339920},
+  {0, 0, 480, 10464, 8680375296, 8680387536}, {0, 0, 480, 10464, 8680422912, 8680435152},
+  {0, 0, 480, 10464, 8680470528, 8680482768}, {0, 0, 13920, 7520, 8680518144, 8680530384},
+  {0, 0, 13920, 7520, 8680565760, 8680578000}, {0, 0, 13920, 7520, 8680613376, 8680625616},
+  {0, 0, 13920, 7520, 8680660992, 8680673232}, {0, 0, 13920, 7520, 8680708608, 8680720848},
+  {0, 0, 13920, 7520, 8680756224, 8680768464}, {0, 0, 13920, 7520, 8680803840, 8680816080},
+  {0, 0, 13920, 7520, 8680851456, 8680863696}, {0, 0, 13920, 7520, 8680899072, 8680911312},
+  {0, 0, 13920, 7520, 8680946688, 8680958928}, {0, 0, 13920, 7520, 8680994304, 8681006544},
+  {0, 0, 13920, 7520, 8681041920, 8681054160}, {0, 0, 13920, 7520, 8681089536, 8681101776},
+  {0, 0, 13920, 7520, 8681137152, 8681149392}, {0, 0, 13920, 7520, 8681184768, 8681197008},
+  {0, 0, 13920, 7520, 8681232384, 8681244624}, {0, 0, 13920, 7520, 8681280000, 8681292240},
+  {0, 0, 13920, 7520, 8681327616, 8681339856}, {0, 0, 13920, 7520, 8681375232, 8681387472},
+  {0, 0, 13920, 7520, 8681422848, 8681435088}, {0, 0, 13920, 7520, 8681470464, 8681482704},
+  {0, 0, 480, 10464, 8681518080, 8681530320}, {0, 0, 480, 10464, 8681565696, 8681577936},
+  {0, 0, 480, 16224, 8681613312, 8681625552}, {0, 0, 480, 16224, 8681660928, 8681673168},
+  {0, 0, 480, 16224, 8681708544, 8681720784}, {0, 0, 480, 16224, 8681756160, 8681768400},
+  {0, 0, 480, 16224, 8681803776, 8681816016}, {0, 0, 480, 16224, 8681851392, 8681863632},
+  {0, 0, 480, 16224, 8681899008, 8681911248}, {0, 0, 480, 16224, 8681946624, 8681958864},
+  {0, 0, 480, 16224, 8681994240, 8682006480}, {0, 0, 480, 16224, 8682041856, 8682054096},
+  {0, 0, 13920, 13280, 8682089472, 8682101712}, {0, 0, 13920, 13280, 8682137088, 8682149328},
+  {0, 0, 13920, 13280, 8682184704, 8682196944}, {0, 0, 13920, 13280, 8682232320, 8682244560},
+  {0, 0, 13920, 13280, 8682279936, 8682292176}, {0, 0, 13920, 13280, 8682327552, 8682339792},
+  {0, 0, 13920, 13280, 8682375168, 8682387408}, {0, 0, 13920, 13280, 8682422784, 8682435024},
+  {0, 0, 13920, 13280, 8682470400, 8682482640}, {0, 0, 13920, 13280, 8682518016, 8682530256},
+  {0, 0, 13920, 13280, 8682565632, 8682577872}, {0, 0, 13920, 13280, 8682613248, 8682625488},
+  {0, 0, 13920, 13280, 8682660864, 8682673104}, {0, 0, 13920, 13280, 8682708480, 8682720720},
+  {0, 0, 13920, 13280, 8682756096, 8682768336}, {0, 0, 13920, 13280, 8682803712, 8682815952},
+  {0, 0, 13920, 13280, 8682851328, 8682863568}, {0, 0, 13920, 13280, 8682898944, 8682911184},
+  {0, 0, 13920, 13280, 8682946560, 8682958800}, {0, 0, 13920, 13280, 8682994176, 8683006416},
+  {0, 0, 13920, 13280, 8683041792, 8683054032}, {0, 0, 480, 16224, 8683089408, 8683101648},
+  {0, 0, 480, 16224, 8683137024, 8683149264}, {0, 0, 480, 16224, 8683184640, 8683196880},
+  {0, 0, 480, 16224, 8683232256, 8683244496}, {0, 0, 480, 16224, 8683279872, 8683292112},
+  {0, 0, 480, 16224, 8683327488, 8683339728}, {0, 0, 480, 16224, 8683375104, 8683387344},
+  {0, 0, 480, 16224, 8683422720, 8683434960}, {0, 0, 480, 16224, 8683470336, 8683482576},
+  {0, 0, 480, 16224, 8683517952, 8683530192}, {0, 0, 480, 16224, 8683565568, 8683577808},
+  {0, 0, 480, 16224, 8683613184, 8683625424}, {0, 0, 13920, 13280, 8683660800, 8683673040},
+  {0, 0, 13920, 13280, 8683708416, 8683720656}, {0, 0, 13920, 13280, 8683756032, 8683768272},
+  {0, 0, 13920, 13280, 8683803648, 8683815888}, {0, 0, 13920, 13280, 8683851264, 8683863504},
+  {0, 0, 13920, 13280, 8683898880, 8683911120}, {0, 0, 13920, 13280, 8683946496, 8683958736},
+  {0, 0, 13920, 13280, 8683994112, 8684006352}, {0, 0, 13920, 13280, 8684041728, 8684053968},
+  {0, 0, 14688, 14048, 8684089344, 8684101584}, {0, 0, 14688, 14048, 8684136960, 8684149200},
+  {0, 0, 14688, 14048, 8684184576, 8684196816}, {0, 0, 14688, 14048, 8684232192, 8684244432},
+  {0, 0, 4064, 14048, 8684279808, 8684292048}, {0, 0, 4064, 14048, 8684327424, 8684339664},
+  {0, 0, 4064, 14048, 8684375040, 8684387280}, {0, 0, 4064, 14048, 8684422656, 8684434896},
+  {0, 0, 4064, 14048, 8684470272, 8684482512}, {0, 0, 4064, 14048, 8684517888, 8684530128},
+  {0, 0, 4064, 14048, 8684565504, 8684577744}, {0, 0, 4064, 14048, 8684613120, 8684625360},
+  {0, 0, 7008, 608, 8684660736, 8684672976}, {0, 0, 7008, 608, 8684708352, 8684720592},
+  {0, 0, 7008, 608, 8684755968, 8684768208}, {0, 0, 7008, 608, 8684803584, 8684815824},
+  {0, 0, 7008, 608, 8684851200, 8684863440}, {0, 0, 7008, 608, 8684898816, 8684911056},
+  {0, 0, 7008, 608, 8684946432, 8684958672}, {0, 0, 7008, 608, 8684994048, 8685006288},
+  {0, 0, 7008, 608, 8685041664, 8685052176}, {0, 0, 7008, 608, 8685085872, 8685096384},
+  {0, 0, 7008, 608, 8685130080, 8685140592}, {0, 0, 7008, 608, 8685174288, 8685184800},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -3297,6 +3670,1155 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_9[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1], u32(address[2]), u32(address[3])}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][10] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 1158266880, 1158278400, 1158279424, 1158291968, 0, 64, 128},  // layer 0: wk, wv, wq
+  {2, 0, 0, 64, 128, 2048, 2176, 640, 1664},  // layer 0: attention
+  {3, 640, 1664, 1158300160, 0},  // layer 0: wo
+  {4, 0, 1158280448, 0, 1680, 2304},  // layer 0: all-reduce
+  {5, 1158300288, 1680, 1158311808, 4560},  // layer 0: router
+  {6, 4560, 2400, 2432, 2464, 2496, 2400, 6656, 1},  // layer 0: route
+  {7, 1158300288, 1680, 2400, 1158312320, 1159049600, 2496, 4688, 6656},  // layer 0: gate, up
+  {8, 4688, 23040},  // layer 0: down
+  {9, 23040, 2400, 1159786880, 2496, 2304, 6224, 2528},  // layer 0: all-reduce
+  {10, 1160524160, 6224, 1160535680, 1160536704, 9104, 9168, 9232},  // layer 1: wk, wv, wq
+  {11, 262144, 9104, 9168, 9232, 1160549248, 2048, 2176, 9744, 31760},  // layer 1: attention
+  {12, 9744, 31760, 1160557440, 32112},  // layer 1: hop
+  {13, 32112, 46080},  // layer 1: wo
+  {14, 46080, 1160537728, 2528, 32624, 2304},  // layer 1: all-reduce
+  {5, 1160557568, 32624, 1160569088, 35504},  // layer 1: router
+  {6, 35504, 2400, 2432, 2464, 2496, 2400, 6656, 2},  // layer 1: route
+  {7, 1160557568, 32624, 2400, 1160569600, 1161306880, 2496, 35632, 6656},  // layer 1: gate, up
+  {8, 35632, 69120},  // layer 1: down
+  {9, 69120, 2400, 1162044160, 2496, 2304, 37168, 2528},  // layer 1: all-reduce
+  {15, 1162781440, 37168, 1162792960, 1162793984, 1162806528, 40048, 40112, 40176},  // layer 2: wk, wv, wq
+  {2, 17170432, 40048, 40112, 40176, 2048, 2176, 40688, 41712},  // layer 2: attention
+  {3, 40688, 41712, 1162814720, 92160},  // layer 2: wo
+  {14, 92160, 1162795008, 2528, 41728, 2304},  // layer 2: all-reduce
+  {5, 1162814848, 41728, 1162826368, 44608},  // layer 2: router
+  {6, 44608, 2400, 2432, 2464, 2496, 2400, 6656, 3},  // layer 2: route
+  {7, 1162814848, 41728, 2400, 1162826880, 1163564160, 2496, 44736, 6656},  // layer 2: gate, up
+  {8, 44736, 115200},  // layer 2: down
+  {9, 115200, 2400, 1164301440, 2496, 2304, 46272, 2528},  // layer 2: all-reduce
+  {10, 1165038720, 46272, 1165050240, 1165051264, 49152, 49216, 49280},  // layer 3: wk, wv, wq
+  {11, 17432576, 49152, 49216, 49280, 1165063808, 2048, 2176, 49792, 71808},  // layer 3: attention
+  {12, 49792, 71808, 1165072000, 72160},  // layer 3: hop
+  {13, 72160, 138240},  // layer 3: wo
+  {14, 138240, 1165052288, 2528, 72672, 2304},  // layer 3: all-reduce
+  {5, 1165072128, 72672, 1165083648, 75552},  // layer 3: router
+  {6, 75552, 2400, 2432, 2464, 2496, 2400, 6656, 4},  // layer 3: route
+  {7, 1165072128, 72672, 2400, 1165084160, 1165821440, 2496, 75680, 6656},  // layer 3: gate, up
+  {8, 75680, 161280},  // layer 3: down
+  {9, 161280, 2400, 1166558720, 2496, 2304, 77216, 2528},  // layer 3: all-reduce
+  {15, 1167296000, 77216, 1167307520, 1167308544, 1167321088, 80096, 80160, 80224},  // layer 4: wk, wv, wq
+  {2, 34340864, 80096, 80160, 80224, 2048, 2176, 80736, 81760},  // layer 4: attention
+  {3, 80736, 81760, 1167329280, 184320},  // layer 4: wo
+  {14, 184320, 1167309568, 2528, 81776, 2304},  // layer 4: all-reduce
+  {5, 1167329408, 81776, 1167340928, 84656},  // layer 4: router
+  {6, 84656, 2400, 2432, 2464, 2496, 2400, 6656, 5},  // layer 4: route
+  {7, 1167329408, 81776, 2400, 1167341440, 1168078720, 2496, 84784, 6656},  // layer 4: gate, up
+  {8, 84784, 207360},  // layer 4: down
+  {9, 207360, 2400, 1168816000, 2496, 2304, 86320, 2528},  // layer 4: all-reduce
+  {10, 1169553280, 86320, 1169564800, 1169565824, 89200, 89264, 89328},  // layer 5: wk, wv, wq
+  {11, 34603008, 89200, 89264, 89328, 1169578368, 2048, 2176, 89840, 111856},  // layer 5: attention
+  {12, 89840, 111856, 1169586560, 112208},  // layer 5: hop
+  {13, 112208, 230400},  // layer 5: wo
+  {14, 230400, 1169566848, 2528, 112720, 2304},  // layer 5: all-reduce
+  {5, 1169586688, 112720, 1169598208, 115600},  // layer 5: router
+  {6, 115600, 2400, 2432, 2464, 2496, 2400, 6656, 6},  // layer 5: route
+  {7, 1169586688, 112720, 2400, 1169598720, 1170336000, 2496, 115728, 6656},  // layer 5: gate, up
+  {8, 115728, 253440},  // layer 5: down
+  {9, 253440, 2400, 1171073280, 2496, 2304, 117264, 2528},  // layer 5: all-reduce
+  {15, 1171810560, 117264, 1171822080, 1171823104, 1171835648, 120144, 120208, 120272},  // layer 6: wk, wv, wq
+  {2, 51511296, 120144, 120208, 120272, 2048, 2176, 120784, 121808},  // layer 6: attention
+  {3, 120784, 121808, 1171843840, 276480},  // layer 6: wo
+  {14, 276480, 1171824128, 2528, 121824, 2304},  // layer 6: all-reduce
+  {5, 1171843968, 121824, 1171855488, 124704},  // layer 6: router
+  {6, 124704, 2400, 2432, 2464, 2496, 2400, 6656, 7},  // layer 6: route
+  {7, 1171843968, 121824, 2400, 1171856000, 1172593280, 2496, 124832, 6656},  // layer 6: gate, up
+  {8, 124832, 299520},  // layer 6: down
+  {9, 299520, 2400, 1173330560, 2496, 2304, 126368, 2528},  // layer 6: all-reduce
+  {10, 1174067840, 126368, 1174079360, 1174080384, 129248, 129312, 129376},  // layer 7: wk, wv, wq
+  {11, 51773440, 129248, 129312, 129376, 1174092928, 2048, 2176, 129888, 151904},  // layer 7: attention
+  {12, 129888, 151904, 1174101120, 152256},  // layer 7: hop
+  {13, 152256, 322560},  // layer 7: wo
+  {14, 322560, 1174081408, 2528, 152768, 2304},  // layer 7: all-reduce
+  {5, 1174101248, 152768, 1174112768, 155648},  // layer 7: router
+  {6, 155648, 2400, 2432, 2464, 2496, 2400, 6656, 8},  // layer 7: route
+  {7, 1174101248, 152768, 2400, 1174113280, 1174850560, 2496, 155776, 6656},  // layer 7: gate, up
+  {8, 155776, 345600},  // layer 7: down
+  {9, 345600, 2400, 1175587840, 2496, 2304, 157312, 2528},  // layer 7: all-reduce
+  {15, 1176325120, 157312, 1176336640, 1176337664, 1176350208, 160192, 160256, 160320},  // layer 8: wk, wv, wq
+  {2, 68681728, 160192, 160256, 160320, 2048, 2176, 160832, 161856},  // layer 8: attention
+  {3, 160832, 161856, 1176358400, 368640},  // layer 8: wo
+  {14, 368640, 1176338688, 2528, 161872, 2304},  // layer 8: all-reduce
+  {5, 1176358528, 161872, 1176370048, 164752},  // layer 8: router
+  {6, 164752, 2400, 2432, 2464, 2496, 2400, 6656, 9},  // layer 8: route
+  {7, 1176358528, 161872, 2400, 1176370560, 1177107840, 2496, 164880, 6656},  // layer 8: gate, up
+  {8, 164880, 391680},  // layer 8: down
+  {9, 391680, 2400, 1177845120, 2496, 2304, 166416, 2528},  // layer 8: all-reduce
+  {10, 1178582400, 166416, 1178593920, 1178594944, 169296, 169360, 169424},  // layer 9: wk, wv, wq
+  {11, 68943872, 169296, 169360, 169424, 1178607488, 2048, 2176, 169936, 191952},  // layer 9: attention
+  {12, 169936, 191952, 1178615680, 192304},  // layer 9: hop
+  {13, 192304, 414720},  // layer 9: wo
+  {14, 414720, 1178595968, 2528, 192816, 2304},  // layer 9: all-reduce
+  {5, 1178615808, 192816, 1178627328, 195696},  // layer 9: router
+  {6, 195696, 2400, 2432, 2464, 2496, 2400, 6656, 10},  // layer 9: route
+  {7, 1178615808, 192816, 2400, 1178627840, 1179365120, 2496, 195824, 6656},  // layer 9: gate, up
+  {8, 195824, 437760},  // layer 9: down
+  {9, 437760, 2400, 1180102400, 2496, 2304, 197360, 2528},  // layer 9: all-reduce
+  {15, 1180839680, 197360, 1180851200, 1180852224, 1180864768, 200240, 200304, 200368},  // layer 10: wk, wv, wq
+  {2, 85852160, 200240, 200304, 200368, 2048, 2176, 200880, 201904},  // layer 10: attention
+  {3, 200880, 201904, 1180872960, 460800},  // layer 10: wo
+  {14, 460800, 1180853248, 2528, 201920, 2304},  // layer 10: all-reduce
+  {5, 1180873088, 201920, 1180884608, 204800},  // layer 10: router
+  {6, 204800, 2400, 2432, 2464, 2496, 2400, 6656, 11},  // layer 10: route
+  {7, 1180873088, 201920, 2400, 1180885120, 1181622400, 2496, 204928, 6656},  // layer 10: gate, up
+  {8, 204928, 483840},  // layer 10: down
+  {9, 483840, 2400, 1182359680, 2496, 2304, 206464, 2528},  // layer 10: all-reduce
+  {10, 1183096960, 206464, 1183108480, 1183109504, 209344, 209408, 209472},  // layer 11: wk, wv, wq
+  {11, 86114304, 209344, 209408, 209472, 1183122048, 2048, 2176, 209984, 232000},  // layer 11: attention
+  {12, 209984, 232000, 1183130240, 232352},  // layer 11: hop
+  {13, 232352, 506880},  // layer 11: wo
+  {14, 506880, 1183110528, 2528, 232864, 2304},  // layer 11: all-reduce
+  {5, 1183130368, 232864, 1183141888, 235744},  // layer 11: router
+  {6, 235744, 2400, 2432, 2464, 2496, 2400, 6656, 12},  // layer 11: route
+  {7, 1183130368, 232864, 2400, 1183142400, 1183879680, 2496, 235872, 6656},  // layer 11: gate, up
+  {8, 235872, 529920},  // layer 11: down
+  {9, 529920, 2400, 1184616960, 2496, 2304, 237408, 2528},  // layer 11: all-reduce
+  {15, 1185354240, 237408, 1185365760, 1185366784, 1185379328, 240288, 240352, 240416},  // layer 12: wk, wv, wq
+  {2, 103022592, 240288, 240352, 240416, 2048, 2176, 240928, 241952},  // layer 12: attention
+  {3, 240928, 241952, 1185387520, 552960},  // layer 12: wo
+  {14, 552960, 1185367808, 2528, 241968, 2304},  // layer 12: all-reduce
+  {5, 1185387648, 241968, 1185399168, 244848},  // layer 12: router
+  {6, 244848, 2400, 2432, 2464, 2496, 2400, 6656, 13},  // layer 12: route
+  {7, 1185387648, 241968, 2400, 1185399680, 1186136960, 2496, 244976, 6656},  // layer 12: gate, up
+  {8, 244976, 576000},  // layer 12: down
+  {9, 576000, 2400, 1186874240, 2496, 2304, 246512, 2528},  // layer 12: all-reduce
+  {10, 1187611520, 246512, 1187623040, 1187624064, 249392, 249456, 249520},  // layer 13: wk, wv, wq
+  {11, 103284736, 249392, 249456, 249520, 1187636608, 2048, 2176, 250032, 272048},  // layer 13: attention
+  {12, 250032, 272048, 1187644800, 272400},  // layer 13: hop
+  {13, 272400, 599040},  // layer 13: wo
+  {14, 599040, 1187625088, 2528, 272912, 2304},  // layer 13: all-reduce
+  {5, 1187644928, 272912, 1187656448, 275792},  // layer 13: router
+  {6, 275792, 2400, 2432, 2464, 2496, 2400, 6656, 14},  // layer 13: route
+  {7, 1187644928, 272912, 2400, 1187656960, 1188394240, 2496, 275920, 6656},  // layer 13: gate, up
+  {8, 275920, 622080},  // layer 13: down
+  {9, 622080, 2400, 1189131520, 2496, 2304, 277456, 2528},  // layer 13: all-reduce
+  {15, 1189868800, 277456, 1189880320, 1189881344, 1189893888, 280336, 280400, 280464},  // layer 14: wk, wv, wq
+  {2, 120193024, 280336, 280400, 280464, 2048, 2176, 280976, 282000},  // layer 14: attention
+  {3, 280976, 282000, 1189902080, 645120},  // layer 14: wo
+  {14, 645120, 1189882368, 2528, 282016, 2304},  // layer 14: all-reduce
+  {5, 1189902208, 282016, 1189913728, 284896},  // layer 14: router
+  {6, 284896, 2400, 2432, 2464, 2496, 2400, 6656, 15},  // layer 14: route
+  {7, 1189902208, 282016, 2400, 1189914240, 1190651520, 2496, 285024, 6656},  // layer 14: gate, up
+  {8, 285024, 668160},  // layer 14: down
+  {9, 668160, 2400, 1191388800, 2496, 2304, 286560, 2528},  // layer 14: all-reduce
+  {10, 1192126080, 286560, 1192137600, 1192138624, 289440, 289504, 289568},  // layer 15: wk, wv, wq
+  {11, 120455168, 289440, 289504, 289568, 1192151168, 2048, 2176, 290080, 312096},  // layer 15: attention
+  {12, 290080, 312096, 1192159360, 312448},  // layer 15: hop
+  {13, 312448, 691200},  // layer 15: wo
+  {14, 691200, 1192139648, 2528, 312960, 2304},  // layer 15: all-reduce
+  {5, 1192159488, 312960, 1192171008, 315840},  // layer 15: router
+  {6, 315840, 2400, 2432, 2464, 2496, 2400, 6656, 16},  // layer 15: route
+  {7, 1192159488, 312960, 2400, 1192171520, 1192908800, 2496, 315968, 6656},  // layer 15: gate, up
+  {8, 315968, 714240},  // layer 15: down
+  {9, 714240, 2400, 1193646080, 2496, 2304, 317504, 2528},  // layer 15: all-reduce
+  {15, 1194383360, 317504, 1194394880, 1194395904, 1194408448, 320384, 320448, 320512},  // layer 16: wk, wv, wq
+  {2, 137363456, 320384, 320448, 320512, 2048, 2176, 321024, 322048},  // layer 16: attention
+  {3, 321024, 322048, 1194416640, 737280},  // layer 16: wo
+  {14, 737280, 1194396928, 2528, 322064, 2304},  // layer 16: all-reduce
+  {5, 1194416768, 322064, 1194428288, 324944},  // layer 16: router
+  {6, 324944, 2400, 2432, 2464, 2496, 2400, 6656, 17},  // layer 16: route
+  {7, 1194416768, 322064, 2400, 1194428800, 1195166080, 2496, 325072, 6656},  // layer 16: gate, up
+  {8, 325072, 760320},  // layer 16: down
+  {9, 760320, 2400, 1195903360, 2496, 2304, 326608, 2528},  // layer 16: all-reduce
+  {10, 1196640640, 326608, 1196652160, 1196653184, 329488, 329552, 329616},  // layer 17: wk, wv, wq
+  {11, 137625600, 329488, 329552, 329616, 1196665728, 2048, 2176, 330128, 352144},  // layer 17: attention
+  {12, 330128, 352144, 1196673920, 352496},  // layer 17: hop
+  {13, 352496, 783360},  // layer 17: wo
+  {14, 783360, 1196654208, 2528, 353008, 2304},  // layer 17: all-reduce
+  {5, 1196674048, 353008, 1196685568, 355888},  // layer 17: router
+  {6, 355888, 2400, 2432, 2464, 2496, 2400, 6656, 18},  // layer 17: route
+  {7, 1196674048, 353008, 2400, 1196686080, 1197423360, 2496, 356016, 6656},  // layer 17: gate, up
+  {8, 356016, 806400},  // layer 17: down
+  {9, 806400, 2400, 1198160640, 2496, 2304, 357552, 2528},  // layer 17: all-reduce
+  {15, 1198897920, 357552, 1198909440, 1198910464, 1198923008, 360432, 360496, 360560},  // layer 18: wk, wv, wq
+  {2, 154533888, 360432, 360496, 360560, 2048, 2176, 361072, 362096},  // layer 18: attention
+  {3, 361072, 362096, 1198931200, 829440},  // layer 18: wo
+  {14, 829440, 1198911488, 2528, 362112, 2304},  // layer 18: all-reduce
+  {5, 1198931328, 362112, 1198942848, 364992},  // layer 18: router
+  {6, 364992, 2400, 2432, 2464, 2496, 2400, 6656, 19},  // layer 18: route
+  {7, 1198931328, 362112, 2400, 1198943360, 1199680640, 2496, 365120, 6656},  // layer 18: gate, up
+  {8, 365120, 852480},  // layer 18: down
+  {9, 852480, 2400, 1200417920, 2496, 2304, 366656, 2528},  // layer 18: all-reduce
+  {10, 1201155200, 366656, 1201166720, 1201167744, 369536, 369600, 369664},  // layer 19: wk, wv, wq
+  {11, 154796032, 369536, 369600, 369664, 1201180288, 2048, 2176, 370176, 392192},  // layer 19: attention
+  {12, 370176, 392192, 1201188480, 392544},  // layer 19: hop
+  {13, 392544, 875520},  // layer 19: wo
+  {14, 875520, 1201168768, 2528, 393056, 2304},  // layer 19: all-reduce
+  {5, 1201188608, 393056, 1201200128, 395936},  // layer 19: router
+  {6, 395936, 2400, 2432, 2464, 2496, 2400, 6656, 20},  // layer 19: route
+  {7, 1201188608, 393056, 2400, 1201200640, 1201937920, 2496, 396064, 6656},  // layer 19: gate, up
+  {8, 396064, 898560},  // layer 19: down
+  {9, 898560, 2400, 1202675200, 2496, 2304, 397600, 2528},  // layer 19: all-reduce
+  {15, 1203412480, 397600, 1203424000, 1203425024, 1203437568, 400480, 400544, 400608},  // layer 20: wk, wv, wq
+  {2, 171704320, 400480, 400544, 400608, 2048, 2176, 401120, 402144},  // layer 20: attention
+  {3, 401120, 402144, 1203445760, 921600},  // layer 20: wo
+  {14, 921600, 1203426048, 2528, 402160, 2304},  // layer 20: all-reduce
+  {5, 1203445888, 402160, 1203457408, 405040},  // layer 20: router
+  {6, 405040, 2400, 2432, 2464, 2496, 2400, 6656, 21},  // layer 20: route
+  {7, 1203445888, 402160, 2400, 1203457920, 1204195200, 2496, 405168, 6656},  // layer 20: gate, up
+  {8, 405168, 944640},  // layer 20: down
+  {9, 944640, 2400, 1204932480, 2496, 2304, 406704, 2528},  // layer 20: all-reduce
+  {10, 1205669760, 406704, 1205681280, 1205682304, 409584, 409648, 409712},  // layer 21: wk, wv, wq
+  {11, 171966464, 409584, 409648, 409712, 1205694848, 2048, 2176, 410224, 432240},  // layer 21: attention
+  {12, 410224, 432240, 1205703040, 432592},  // layer 21: hop
+  {13, 432592, 967680},  // layer 21: wo
+  {14, 967680, 1205683328, 2528, 433104, 2304},  // layer 21: all-reduce
+  {5, 1205703168, 433104, 1205714688, 435984},  // layer 21: router
+  {6, 435984, 2400, 2432, 2464, 2496, 2400, 6656, 22},  // layer 21: route
+  {7, 1205703168, 433104, 2400, 1205715200, 1206452480, 2496, 436112, 6656},  // layer 21: gate, up
+  {8, 436112, 990720},  // layer 21: down
+  {9, 990720, 2400, 1207189760, 2496, 2304, 437648, 2528},  // layer 21: all-reduce
+  {15, 1207927040, 437648, 1207938560, 1207939584, 1207952128, 440528, 440592, 440656},  // layer 22: wk, wv, wq
+  {2, 188874752, 440528, 440592, 440656, 2048, 2176, 441168, 442192},  // layer 22: attention
+  {3, 441168, 442192, 1207960320, 1013760},  // layer 22: wo
+  {14, 1013760, 1207940608, 2528, 442208, 2304},  // layer 22: all-reduce
+  {5, 1207960448, 442208, 1207971968, 445088},  // layer 22: router
+  {6, 445088, 2400, 2432, 2464, 2496, 2400, 6656, 23},  // layer 22: route
+  {7, 1207960448, 442208, 2400, 1207972480, 1208709760, 2496, 445216, 6656},  // layer 22: gate, up
+  {8, 445216, 1036800},  // layer 22: down
+  {9, 1036800, 2400, 1209447040, 2496, 2304, 446752, 2528},  // layer 22: all-reduce
+  {10, 1210184320, 446752, 1210195840, 1210196864, 449632, 449696, 449760},  // layer 23: wk, wv, wq
+  {11, 189136896, 449632, 449696, 449760, 1210209408, 2048, 2176, 450272, 472288},  // layer 23: attention
+  {12, 450272, 472288, 1210217600, 472640},  // layer 23: hop
+  {13, 472640, 1059840},  // layer 23: wo
+  {14, 1059840, 1210197888, 2528, 473152, 2304},  // layer 23: all-reduce
+  {5, 1210217728, 473152, 1210229248, 476032},  // layer 23: router
+  {6, 476032, 2400, 2432, 2464, 2496, 2400, 6656, 24},  // layer 23: route
+  {7, 1210217728, 473152, 2400, 1210229760, 1210967040, 2496, 476160, 6656},  // layer 23: gate, up
+  {8, 476160, 1082880},  // layer 23: down
+  {9, 1082880, 2400, 1211704320, 2496, 2304, 477696, 2528},  // layer 23: all-reduce
+  {15, 1212441600, 477696, 1212453120, 1212454144, 1212466688, 480576, 480640, 480704},  // layer 24: wk, wv, wq
+  {2, 206045184, 480576, 480640, 480704, 2048, 2176, 481216, 482240},  // layer 24: attention
+  {3, 481216, 482240, 1212474880, 1105920},  // layer 24: wo
+  {14, 1105920, 1212455168, 2528, 482256, 2304},  // layer 24: all-reduce
+  {5, 1212475008, 482256, 1212486528, 485136},  // layer 24: router
+  {6, 485136, 2400, 2432, 2464, 2496, 2400, 6656, 25},  // layer 24: route
+  {7, 1212475008, 482256, 2400, 1212487040, 1213224320, 2496, 485264, 6656},  // layer 24: gate, up
+  {8, 485264, 1128960},  // layer 24: down
+  {9, 1128960, 2400, 1213961600, 2496, 2304, 486800, 2528},  // layer 24: all-reduce
+  {10, 1214698880, 486800, 1214710400, 1214711424, 489680, 489744, 489808},  // layer 25: wk, wv, wq
+  {11, 206307328, 489680, 489744, 489808, 1214723968, 2048, 2176, 490320, 512336},  // layer 25: attention
+  {12, 490320, 512336, 1214732160, 512688},  // layer 25: hop
+  {13, 512688, 1152000},  // layer 25: wo
+  {14, 1152000, 1214712448, 2528, 513200, 2304},  // layer 25: all-reduce
+  {5, 1214732288, 513200, 1214743808, 516080},  // layer 25: router
+  {6, 516080, 2400, 2432, 2464, 2496, 2400, 6656, 26},  // layer 25: route
+  {7, 1214732288, 513200, 2400, 1214744320, 1215481600, 2496, 516208, 6656},  // layer 25: gate, up
+  {8, 516208, 1175040},  // layer 25: down
+  {9, 1175040, 2400, 1216218880, 2496, 2304, 517744, 2528},  // layer 25: all-reduce
+  {15, 1216956160, 517744, 1216967680, 1216968704, 1216981248, 520624, 520688, 520752},  // layer 26: wk, wv, wq
+  {2, 223215616, 520624, 520688, 520752, 2048, 2176, 521264, 522288},  // layer 26: attention
+  {3, 521264, 522288, 1216989440, 1198080},  // layer 26: wo
+  {14, 1198080, 1216969728, 2528, 522304, 2304},  // layer 26: all-reduce
+  {5, 1216989568, 522304, 1217001088, 525184},  // layer 26: router
+  {6, 525184, 2400, 2432, 2464, 2496, 2400, 6656, 27},  // layer 26: route
+  {7, 1216989568, 522304, 2400, 1217001600, 1217738880, 2496, 525312, 6656},  // layer 26: gate, up
+  {8, 525312, 1221120},  // layer 26: down
+  {9, 1221120, 2400, 1218476160, 2496, 2304, 526848, 2528},  // layer 26: all-reduce
+  {10, 1219213440, 526848, 1219224960, 1219225984, 529728, 529792, 529856},  // layer 27: wk, wv, wq
+  {11, 223477760, 529728, 529792, 529856, 1219238528, 2048, 2176, 530368, 552384},  // layer 27: attention
+  {12, 530368, 552384, 1219246720, 552736},  // layer 27: hop
+  {13, 552736, 1244160},  // layer 27: wo
+  {14, 1244160, 1219227008, 2528, 553248, 2304},  // layer 27: all-reduce
+  {5, 1219246848, 553248, 1219258368, 556128},  // layer 27: router
+  {6, 556128, 2400, 2432, 2464, 2496, 2400, 6656, 28},  // layer 27: route
+  {7, 1219246848, 553248, 2400, 1219258880, 1219996160, 2496, 556256, 6656},  // layer 27: gate, up
+  {8, 556256, 1267200},  // layer 27: down
+  {9, 1267200, 2400, 1220733440, 2496, 2304, 557792, 2528},  // layer 27: all-reduce
+  {15, 1221470720, 557792, 1221482240, 1221483264, 1221495808, 560672, 560736, 560800},  // layer 28: wk, wv, wq
+  {2, 240386048, 560672, 560736, 560800, 2048, 2176, 561312, 562336},  // layer 28: attention
+  {3, 561312, 562336, 1221504000, 1290240},  // layer 28: wo
+  {14, 1290240, 1221484288, 2528, 562352, 2304},  // layer 28: all-reduce
+  {5, 1221504128, 562352, 1221515648, 565232},  // layer 28: router
+  {6, 565232, 2400, 2432, 2464, 2496, 2400, 6656, 29},  // layer 28: route
+  {7, 1221504128, 562352, 2400, 1221516160, 1222253440, 2496, 565360, 6656},  // layer 28: gate, up
+  {8, 565360, 1313280},  // layer 28: down
+  {9, 1313280, 2400, 1222990720, 2496, 2304, 566896, 2528},  // layer 28: all-reduce
+  {10, 1223728000, 566896, 1223739520, 1223740544, 569776, 569840, 569904},  // layer 29: wk, wv, wq
+  {11, 240648192, 569776, 569840, 569904, 1223753088, 2048, 2176, 570416, 592432},  // layer 29: attention
+  {12, 570416, 592432, 1223761280, 592784},  // layer 29: hop
+  {13, 592784, 1336320},  // layer 29: wo
+  {14, 1336320, 1223741568, 2528, 593296, 2304},  // layer 29: all-reduce
+  {5, 1223761408, 593296, 1223772928, 596176},  // layer 29: router
+  {6, 596176, 2400, 2432, 2464, 2496, 2400, 6656, 30},  // layer 29: route
+  {7, 1223761408, 593296, 2400, 1223773440, 1224510720, 2496, 596304, 6656},  // layer 29: gate, up
+  {8, 596304, 1359360},  // layer 29: down
+  {9, 1359360, 2400, 1225248000, 2496, 2304, 597840, 2528},  // layer 29: all-reduce
+  {15, 1225985280, 597840, 1225996800, 1225997824, 1226010368, 600720, 600784, 600848},  // layer 30: wk, wv, wq
+  {2, 257556480, 600720, 600784, 600848, 2048, 2176, 601360, 602384},  // layer 30: attention
+  {3, 601360, 602384, 1226018560, 1382400},  // layer 30: wo
+  {14, 1382400, 1225998848, 2528, 602400, 2304},  // layer 30: all-reduce
+  {5, 1226018688, 602400, 1226030208, 605280},  // layer 30: router
+  {6, 605280, 2400, 2432, 2464, 2496, 2400, 6656, 31},  // layer 30: route
+  {7, 1226018688, 602400, 2400, 1226030720, 1226768000, 2496, 605408, 6656},  // layer 30: gate, up
+  {8, 605408, 1405440},  // layer 30: down
+  {9, 1405440, 2400, 1227505280, 2496, 2304, 606944, 2528},  // layer 30: all-reduce
+  {10, 1228242560, 606944, 1228254080, 1228255104, 609824, 609888, 609952},  // layer 31: wk, wv, wq
+  {11, 257818624, 609824, 609888, 609952, 1228267648, 2048, 2176, 610464, 632480},  // layer 31: attention
+  {12, 610464, 632480, 1228275840, 632832},  // layer 31: hop
+  {13, 632832, 1428480},  // layer 31: wo
+  {14, 1428480, 1228256128, 2528, 633344, 2304},  // layer 31: all-reduce
+  {5, 1228275968, 633344, 1228287488, 636224},  // layer 31: router
+  {6, 636224, 2400, 2432, 2464, 2496, 2400, 6656, 32},  // layer 31: route
+  {7, 1228275968, 633344, 2400, 1228288000, 1229025280, 2496, 636352, 6656},  // layer 31: gate, up
+  {8, 636352, 1451520},  // layer 31: down
+  {9, 1451520, 2400, 1229762560, 2496, 2304, 637888, 2528},  // layer 31: all-reduce
+  {15, 1230499840, 637888, 1230511360, 1230512384, 1230524928, 640768, 640832, 640896},  // layer 32: wk, wv, wq
+  {2, 274726912, 640768, 640832, 640896, 2048, 2176, 641408, 642432},  // layer 32: attention
+  {3, 641408, 642432, 1230533120, 1474560},  // layer 32: wo
+  {14, 1474560, 1230513408, 2528, 642448, 2304},  // layer 32: all-reduce
+  {5, 1230533248, 642448, 1230544768, 645328},  // layer 32: router
+  {6, 645328, 2400, 2432, 2464, 2496, 2400, 6656, 33},  // layer 32: route
+  {7, 1230533248, 642448, 2400, 1230545280, 1231282560, 2496, 645456, 6656},  // layer 32: gate, up
+  {8, 645456, 1497600},  // layer 32: down
+  {9, 1497600, 2400, 1232019840, 2496, 2304, 646992, 2528},  // layer 32: all-reduce
+  {10, 1232757120, 646992, 1232768640, 1232769664, 649872, 649936, 650000},  // layer 33: wk, wv, wq
+  {11, 274989056, 649872, 649936, 650000, 1232782208, 2048, 2176, 650512, 672528},  // layer 33: attention
+  {12, 650512, 672528, 1232790400, 672880},  // layer 33: hop
+  {13, 672880, 1520640},  // layer 33: wo
+  {14, 1520640, 1232770688, 2528, 673392, 2304},  // layer 33: all-reduce
+  {5, 1232790528, 673392, 1232802048, 676272},  // layer 33: router
+  {6, 676272, 2400, 2432, 2464, 2496, 2400, 6656, 34},  // layer 33: route
+  {7, 1232790528, 673392, 2400, 1232802560, 1233539840, 2496, 676400, 6656},  // layer 33: gate, up
+  {8, 676400, 1543680},  // layer 33: down
+  {9, 1543680, 2400, 1234277120, 2496, 2304, 677936, 2528},  // layer 33: all-reduce
+  {15, 1235014400, 677936, 1235025920, 1235026944, 1235039488, 680816, 680880, 680944},  // layer 34: wk, wv, wq
+  {2, 291897344, 680816, 680880, 680944, 2048, 2176, 681456, 682480},  // layer 34: attention
+  {3, 681456, 682480, 1235047680, 1566720},  // layer 34: wo
+  {14, 1566720, 1235027968, 2528, 682496, 2304},  // layer 34: all-reduce
+  {5, 1235047808, 682496, 1235059328, 685376},  // layer 34: router
+  {6, 685376, 2400, 2432, 2464, 2496, 2400, 6656, 35},  // layer 34: route
+  {7, 1235047808, 682496, 2400, 1235059840, 1235797120, 2496, 685504, 6656},  // layer 34: gate, up
+  {8, 685504, 1589760},  // layer 34: down
+  {9, 1589760, 2400, 1236534400, 2496, 2304, 687040, 2528},  // layer 34: all-reduce
+  {10, 1237271680, 687040, 1237283200, 1237284224, 689920, 689984, 690048},  // layer 35: wk, wv, wq
+  {11, 292159488, 689920, 689984, 690048, 1237296768, 2048, 2176, 690560, 712576},  // layer 35: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 5>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(7744), b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 2880, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 201087);
+        const float x_0 = widen(embed_0[vocab_0 * 2880 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 201087);
+          const float x_1 = widen(embed_0[vocab_1 * 2880 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+      float* products_0 = b.local<float>(100160) + member * 5;
+      u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      float gather_0 = 0;
+      float gather_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const u32 kv_1 = min(max(add_0, 0), 7);
+        gather_0 = widen(wk_bias_0[kv_0 * 64 + row]);
+        gather_1 = widen(wv_bias_0[kv_1 * 64 + row]);
+      }
+      float gather_2 = 0;
+      if (b.thread < u32(task.rows[1].count)) {
+        const Count row = task.rows[1].begin + b.thread;
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_2 = min(max(add_1, 0), 7);
+        gather_2 = widen(wq_bias_0[kv_2 * 512 + row]);
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float add_2 = wk_0 + gather_0;
+        const float wv_0 = products_0[task.rows[0].count + r];
+        const float add_3 = wv_0 + gather_1;
+        publish(b, add_mail_0 + row, add_2);
+        publish(b, add_mail_1 + row, add_3);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        const float add_4 = wq_0 + gather_2;
+        publish(b, add_mail_2 + row, add_4);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* add_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* add_0 = b.local<float>(7744);
+      float* query_0 = b.local<float>(8512);
+      float* add_1 = b.local<float>(8256);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(8768);
+      float* value_0 = b.local<float>(9024);
+      float* add_2 = b.local<float>(8000);
+      float* partials_0 = b.local<float>(9280);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<1, 64, 64, 128, 2, 16, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, add_0, span<64>(add_mail_0), span<64>(add_mail_1), span<64>(add_mail_2 + task.item / 2 * 64));
+      b.sync();
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 4) == 0);
+        const float iz_0 = select(float(eq_0), neg(add_1[i % 4 * 8 + j + 32]), add_1[i % 4 * 8 + j]);
+        query_0[i * 8 + j] = (1.3465736f * ((add_1[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j]))) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_1 = select(float(eq_1), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = 1.3465736f * ((add_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_1 * sin_kept_0[i % 4 * 8 + j]));
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = add_2[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item * 64, logsumexp_mail_0 + task.item);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 22>(b, turn, task.rows[0].count, b.local<float>(7744), b.local<float>(24384), b.local<float>(25088), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(25088);
+      float* max_0 = b.local<float>(29248);
+      float* logsumexp_0 = b.local<float>(29184);
+      float* weight_0 = b.local<float>(29280);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* div_0 = b.local<float>(29344);
+      receive(b, shares_0, span<1024>(shares_mail_0), span<16>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        max_0[i] = max(logsumexp_0[i * 2], logsumexp_0[i * 2 + 1]);
+      }
+      b.sync();
+      each<8>(b, 16, [&](auto i, auto j) {
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const float gather_0 = widen(sinks_0[kv_0 * 8 + i * 4 + j / 2]);
+        const float max_1 = max(max_0[i * 4 + j / 2], gather_0);
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_1);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_1 = min(max(add_1, 0), 7);
+        const float gather_1 = widen(sinks_0[kv_1 * 8 + i]);
+        const float max_2 = max(max_0[i], gather_1);
+        const float weight_1 = exp(gather_1 - max_2);
+        div_0[i] = div(1.0f, (weight_0[i * 2] + weight_0[i * 2 + 1]) + weight_1);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((shares_0[i / 8 * 128 + i % 8 * 8 + j] * weight_0[i / 8 * 2]) + (shares_0[i / 8 * 128 + i % 8 * 8 + j + 64] * weight_0[i / 8 * 2 + 1])) * div_0[i / 8];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(24384) + member * 22;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        push(b, address[3] + token * INBOX_WORDS + b.launch.rank * 2880 + row, wo_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[1]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* wo_0 = b.local<float>(7744);
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 2880, 22>(wo_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float wo_bias_1 = 0;
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 201087);
+        const float x_0 = widen(embed_0[vocab_0 * 2880 + row]);
+        wo_bias_1 = wo_bias_0[row];
+        x_1 = x_0;
+      }
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((wo_0[r] + wo_0[r + 22]) + wo_0[r + 44]) + wo_0[r + 66]) + wo_0[r + 88]) + wo_0[r + 110]) + wo_0[r + 132]) + wo_0[r + 154];
+        const float add_0 = hop_0 + wo_bias_1;
+        const float x_2 = x_1 + add_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// router
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(7744), b.local<float>(100160), b.local<float>(100192), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(100192);
+      float* sum_0 = b.local<float>(111712);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[2]);
+      float* products_0 = b.local<float>(100160) + member * 1;
+      u64* router_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float router_bias_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        router_bias_1 = router_bias_0[row];
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float router_0 = products_0[r];
+        const float router_1 = router_0 + router_bias_1;
+        publish(b, router_mail_0 + row, router_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// route
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      u64* router_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* router_0 = b.local<float>(7744);
+      int* e_kept_0 = b.local<int>(address[1] + token * KEPT_BYTES);
+      float* score_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      float* e_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* div_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      receive(b, router_0, span<128>(router_mail_0));
+      b.sync();
+      top_k<1, 128, 4>(b, e_kept_0, [&](u32 i, u32 j) {
+        return router_0[j];
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        const u32 expert_0 = min(max(e_kept_0[i], 0), 127);
+        score_kept_0[i] = router_0[expert_0];
+      }
+      b.sync();
+      const float max_0 = max(max(max(score_kept_0[0], score_kept_0[1]), score_kept_0[2]), score_kept_0[3]);
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        e_kept_1[i] = exp(score_kept_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = ((e_kept_1[0] + e_kept_1[1]) + e_kept_1[2]) + e_kept_1[3];
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_kept_0[i] = div(e_kept_1[i], sum_0);
+      }
+      b.sync();
+    }
+    make_plan(b, *b.local<Plan<4>>(address[6]), b.local<char>(address[5]), address[7]);
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    for (Union<4, 1, 384> turn(*b.local<Plan<4>>(address[7]), task.item); turn.next();) {
+      wide_matvec<Layout<mxfp4, 2880, 2944, 2944, 128, 32, 1, 1>, 24>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(7744), b.local<float>(102208), b.local<float>(102976), [&](u32 member, auto supply) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+        float* gained_0 = b.local<float>(102976);
+        float* sum_0 = b.local<float>(114496);
+        u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+        receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+          return ffn_norm_0[i];
+        });
+        b.sync();
+        const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+        supply([&](u32 first, u32 count, auto operand) {
+          for (Count i = b.thread; i < count; i += THREADS) {
+            const float mul_0 = gained_0[i] * rsqrt_0;
+            operand.put(i, mul_0);
+          }
+        });
+        b.sync();
+      });
+      KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+        int* e_kept_0 = b.local<int>(address[2] + token * KEPT_BYTES);
+        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+        float* products_0 = b.local<float>(102208) + member * 24;
+        float* div_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+        u64* mul_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+        float gather_0 = 0;
+        float gather_1 = 0;
+        if (b.thread < u32(task.rows[0].count)) {
+          const Count row = task.rows[0].begin + b.thread;
+          const int add_0 = (b.launch.rank * 384) + int(row % 384);
+          const u32 ffn_0 = min(max(add_0, 0), 2879);
+          const u32 expert_0 = min(max(e_kept_0[row / 384], 0), 127);
+          const u32 ffn_1 = min(max(add_0, 0), 2879);
+          const u32 expert_1 = min(max(e_kept_0[row / 384], 0), 127);
+          gather_0 = widen(gate_bias_0[expert_0 * 2880 + ffn_0]);
+          gather_1 = widen(up_bias_0[expert_1 * 2880 + ffn_1]);
+        }
+        for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+          const Count row = task.rows[0].begin + r;
+          const float gate_0 = products_0[r];
+          const float add_1 = gate_0 + gather_0;
+          const float g_0 = min(add_1, 7.0f);
+          const float up_0 = products_0[task.rows[0].count + r];
+          const float add_2 = up_0 + gather_1;
+          const float max_0 = max(add_2, -7.0f);
+          const float u_0 = min(max_0, 7.0f);
+          const float mul_0 = 1.702f * g_0;
+          const float neg_0 = neg(mul_0);
+          const float exp_0 = exp(neg_0);
+          const float add_3 = 1.0f + exp_0;
+          const float div_0 = div(1.0f, add_3);
+          const float mul_1 = g_0 * div_0;
+          const float add_4 = u_0 + 1.0f;
+          const float mul_2 = mul_1 * add_4;
+          const float mul_3 = mul_2 * div_kept_0[row / 384];
+          publish(b, mul_mail_0 + row, mul_3);
+        }
+      }
+      b.sync();
+    }
+    b.pass_experts();
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* operand_0 = b.local<float>(7744);
+      float* products_0 = b.local<float>(13888);
+      matvec<Layout<mxfp4, 384, 384, 384, 128, 32, 4, 4>>(b, task.rows[0].count, operand_0, products_0, [&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<1536>(mul_mail_0), count);
+      });
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 2880 + row, down_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      int* e_kept_0 = b.local<int>(address[1] + token * KEPT_BYTES);
+      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* div_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* down_0 = b.local<float>(7744);
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 2880, 22>(down_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float sum_0 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 expert_0 = min(max(e_kept_0[0], 0), 127);
+        const u32 expert_1 = min(max(e_kept_0[1], 0), 127);
+        const u32 expert_2 = min(max(e_kept_0[2], 0), 127);
+        const u32 expert_3 = min(max(e_kept_0[3], 0), 127);
+        sum_0 = (((widen(down_bias_0[expert_0 * 2880 + row]) * div_kept_0[0]) + (widen(down_bias_0[expert_1 * 2880 + row]) * div_kept_0[1])) + (widen(down_bias_0[expert_2 * 2880 + row]) * div_kept_0[2])) + (widen(down_bias_0[expert_3 * 2880 + row]) * div_kept_0[3]);
+      }
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((down_0[r] + down_0[r + 22]) + down_0[r + 44]) + down_0[r + 66]) + down_0[r + 88]) + down_0[r + 110]) + down_0[r + 132]) + down_0[r + 154];
+        const float add_0 = hop_0 + sum_0;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + add_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 5>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(7744), b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(100320);
+      float* sum_0 = b.local<float>(111840);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+      float* products_0 = b.local<float>(100160) + member * 5;
+      u64* add_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      float gather_0 = 0;
+      float gather_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const u32 kv_1 = min(max(add_0, 0), 7);
+        gather_0 = widen(wk_bias_0[kv_0 * 64 + row]);
+        gather_1 = widen(wv_bias_0[kv_1 * 64 + row]);
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float add_1 = wk_0 + gather_0;
+        const float wv_0 = products_0[task.rows[0].count + r];
+        const float add_2 = wv_0 + gather_1;
+        publish(b, add_mail_0 + row, add_1);
+        publish(b, add_mail_1 + row, add_2);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* add_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* add_0 = b.local<float>(7744);
+      float* mul_0 = b.local<float>(9280);
+      float* wq_0 = b.local<float>(8256);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+      float* cos_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(10304);
+      float* value_0 = b.local<float>(10560);
+      float* add_2 = b.local<float>(8000);
+      float* query_0 = b.local<float>(7744);
+      float* partials_0 = b.local<float>(10816);
+      u64* shares_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
+      const Cache<4, 64, 64, 32768, 43, 86, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, add_0, span<64>(add_mail_0), span<64>(add_mail_1), span<256>(wq_mail_0 + task.item / 43 * 256));
+      b.sync();
+      each<8>(b, 256, [&](auto i, auto j) {
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_1, 0), 7);
+        const int eq_0 = int(int(i / 4 % 2) == 0);
+        const u32 kv_1 = min(max(add_1, 0), 7);
+        const u32 kv_2 = min(max(add_1, 0), 7);
+        mul_0[i * 8 + j] = (1.3465736f * (((wq_0[i * 8 + j] + widen(wq_bias_0[kv_0 * 512 + task.item / 43 * 256 + i * 8 + j])) * cos_kept_0[i % 4 * 8 + j]) + (select(float(eq_0), neg(wq_0[i / 8 * 64 + i % 4 * 8 + j + 32] + widen(wq_bias_0[kv_1 * 512 + task.item / 43 * 256 + i / 8 * 64 + i % 4 * 8 + j + 32])), wq_0[i / 8 * 64 + i % 4 * 8 + j] + widen(wq_bias_0[kv_2 * 512 + task.item / 43 * 256 + i / 8 * 64 + i % 4 * 8 + j])) * sin_kept_0[i % 4 * 8 + j]))) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_0 = select(float(eq_1), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = 1.3465736f * ((add_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j]));
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = add_2[i];
+      }
+      b.sync();
+      for (Count i = b.thread; i < 256; i += THREADS) {
+        query_0[i] = mul_0[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item / 43 * 11008 + task.item % 43 * 64, logsumexp_mail_0 + task.item / 43 * 172 + task.item % 43);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
+  if (int t = DEAL_7_FIRST[b.index]; t < DEAL_7_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(7744);
+      float* logsumexp_0 = b.local<float>(18752);
+      float* weight_0 = b.local<float>(18944);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* sum_1 = b.local<float>(19136);
+      u64* hop_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      receive(b, shares_0, span<2752>(shares_mail_0 + task.item * 2752), span<43>(logsumexp_mail_0 + task.item * 43));
+      b.sync();
+      const float max_0 = reduce<Max>(b, 43, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 43; i += THREADS) {
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const float max_1 = max(max_0, widen(sinks_0[kv_0 * 8 + task.item]));
+        weight_0[i] = exp(logsumexp_0[i] - max_1);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 43, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 64, 43>(b, sum_1, [&](u32 i, u32 j) {
+        return shares_0[j * 64 + i] * weight_0[j];
+      });
+      const int add_1 = (b.launch.rank * 1) + int(0);
+      const u32 kv_1 = min(max(add_1, 0), 7);
+      const float max_2 = max(max_0, widen(sinks_0[kv_1 * 8 + task.item]));
+      const float weight_1 = exp(widen(sinks_0[kv_1 * 8 + task.item]) - max_2);
+      const float div_0 = div(1.0f, sum_0 + weight_1);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[row % 64] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_13(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 22>(b, turn, task.rows[0].count, b.local<float>(7744), b.local<float>(24384), b.local<float>(25088), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<512>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(24384) + member * 22;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 2880 + row, wo_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_14(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[1]);
+      float* wo_0 = b.local<float>(7744);
+      float* x_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[4] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 2880, 22>(wo_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float wo_bias_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        wo_bias_1 = wo_bias_0[row];
+      }
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((wo_0[r] + wo_0[r + 22]) + wo_0[r + 44]) + wo_0[r + 66]) + wo_0[r + 88]) + wo_0[r + 110]) + wo_0[r + 132]) + wo_0[r + 154];
+        const float add_0 = hop_0 + wo_bias_1;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + add_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_15(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 5>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(7744), b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(100320);
+      float* sum_0 = b.local<float>(111840);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+      float* products_0 = b.local<float>(100160) + member * 5;
+      u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      float gather_0 = 0;
+      float gather_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const u32 kv_1 = min(max(add_0, 0), 7);
+        gather_0 = widen(wk_bias_0[kv_0 * 64 + row]);
+        gather_1 = widen(wv_bias_0[kv_1 * 64 + row]);
+      }
+      float gather_2 = 0;
+      if (b.thread < u32(task.rows[1].count)) {
+        const Count row = task.rows[1].begin + b.thread;
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_2 = min(max(add_1, 0), 7);
+        gather_2 = widen(wq_bias_0[kv_2 * 512 + row]);
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float add_2 = wk_0 + gather_0;
+        const float wv_0 = products_0[task.rows[0].count + r];
+        const float add_3 = wv_0 + gather_1;
+        publish(b, add_mail_0 + row, add_2);
+        publish(b, add_mail_1 + row, add_3);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        const float add_4 = wq_0 + gather_2;
+        publish(b, add_mail_2 + row, add_4);
+      }
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 335;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+        case 9: wide_phase_9(b, row + 1); break;
+        case 10: wide_phase_10(b, row + 1); break;
+        case 11: wide_phase_11(b, row + 1); break;
+        case 12: wide_phase_12(b, row + 1); break;
+        case 13: wide_phase_13(b, row + 1); break;
+        case 14: wide_phase_14(b, row + 1); break;
+        case 15: wide_phase_15(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(7744), b.launch.mail + 720864, b.launch.mail + 993520, 1658880, 1677312}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -3349,20 +4871,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -3370,4 +4904,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

@@ -189,6 +189,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 36864;
 constexpr int LOCAL_BYTES = 26240;
+constexpr int STEP_TOKENS = 3;
+constexpr int WIDE_RING_BYTES = 12288;
+constexpr int WIDE_LOCAL_BYTES = 50816;
+constexpr int SHARED_BYTES = 63104;
+constexpr int KEPT_BYTES = 448;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 902560;
+constexpr int INBOX_WORDS = 1677344;
 constexpr int ROUTES = 36;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
@@ -205,10 +213,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -227,13 +235,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -249,6 +258,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -260,6 +270,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -469,8 +481,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -492,16 +504,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/amd/ring.h
@@ -524,6 +572,7 @@ struct RingState {
     for (u32& position : freed) position = 0;
     arrivals = finished = 0;
   }
+  KOG_DEVICE void retire() {}
 };
 
 // Whether any of these positions is short of `goal`. Each lane looks at one.
@@ -534,7 +583,8 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
   u32 real = 0;  // a bit for each of those
@@ -546,12 +596,12 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
     KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       if (real >> i & 1) {
         position += SLOT_BYTES;
-        while (any_before(state.freed, position - RING_BYTES) && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        while (any_before(state.freed, position - size) && !(finished = any_lane(load_flag(&state.finished)))) relax();
         acquire_from_block();
         *(Quad*)(data + offset + wave * WAVE_BYTES + own) = held[i];
         release_to_block();
         store_flag(state.filled + wave, position);
-        offset = offset + SLOT_BYTES == RING_BYTES ? 0 : offset + SLOT_BYTES;
+        offset = offset + SLOT_BYTES == size ? 0 : offset + SLOT_BYTES;
         real ^= 1 << i;
       }
       bool wanted = true;
@@ -567,16 +617,19 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   }
 }
 
+// Every thread calls this before the ring's memory is put to another use.
+KOG_DEVICE void leave_ring() {}
+
 // All lanes of a consumer wave call these together.
 struct Ring : RingPosition {
   RingState& state;
   u32 position = 0;  // in bytes since the launch; it may wrap
 
-  KOG_DEVICE Ring(RingState& state_, const char* data_) : RingPosition{data_}, state(state_) {}
+  KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
   // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    position += bytes, offset = (offset + bytes) % RING_BYTES;
+    position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);
     if (!wanted) return;
@@ -611,7 +664,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -648,12 +701,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -699,6 +752,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -834,8 +897,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -949,19 +1013,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1010,8 +1077,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1115,24 +1184,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1153,7 +1222,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1667,8 +1738,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1676,7 +1745,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1690,84 +1764,373 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/amd/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+static_assert(STEP_TOKENS <= 8, "operand B has 16 columns");
+
+// Each token has two of operand B's columns, for its high and low halves. Columns to spare repeat the last token's.
+template <class Element, int APART>
+struct WideTile : Tile<Element> {
+  u32 members;
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane)
+      : Tile<Element>(rows, first + min(lane % 16 / 2, members_ - 1) * APART, lane), members(members_) {}
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
+    }
+  }
+};
+
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int APART>
+struct WideQuantisedTile {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  float sums[COUPLES][4] = {};
+  u32 rows, members, own, scale, second;
+  typename Step::Activations activations;
+
+  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : rows(rows_), members(members_), own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
+        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)), second(lane / 8 % 2),
+        activations(first, zeros, lane % 8, lane / 16) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[4 * Step::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
+      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+    }
+    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    const Four scales = *(const Four*)ring.at(scale);
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      Quad x[4];
+      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      Floats4 d = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 0, 0, 8663021568}, {0, 0, 0, 0, 8663032080}, {0, 0, 0, 0, 8663042592}, {0, 0, 0, 0, 8663053104},
-  {0, 0, 0, 0, 8663063616}, {0, 0, 0, 0, 8663074128}, {0, 0, 0, 0, 8663084640}, {0, 0, 0, 0, 8663095152},
-  {0, 0, 0, 0, 8663105664}, {0, 0, 0, 0, 8663116176}, {0, 0, 0, 0, 8663126688}, {0, 0, 0, 0, 8663137200},
-  {0, 0, 0, 0, 8663147712}, {0, 0, 0, 0, 8663158224}, {0, 0, 0, 0, 8663168736}, {0, 0, 0, 0, 8663179248},
-  {0, 0, 0, 0, 8663189760}, {0, 0, 0, 0, 8663200272}, {0, 0, 0, 0, 8663210784}, {0, 0, 0, 0, 8663221296},
-  {0, 0, 0, 0, 8663231808}, {0, 0, 0, 0, 8663242320}, {0, 0, 0, 0, 8663252832}, {0, 0, 0, 0, 8663263344},
-  {0, 0, 0, 0, 8663273856}, {0, 0, 0, 0, 8663284368}, {0, 0, 0, 0, 8663294880}, {0, 0, 0, 0, 8663305392},
-  {0, 0, 0, 0, 8663315904}, {0, 0, 0, 0, 8663326416}, {0, 0, 0, 0, 8663336928}, {0, 0, 0, 0, 8663347440},
-  {0, 0, 0, 0, 8663357952}, {0, 0, 0, 0, 8663368464}, {0, 0, 0, 0, 8663378976}, {0, 0, 0, 0, 8663389488},
-  {0, 0, 0, 0, 8663400000}, {0, 0, 0, 0, 8663410512}, {0, 0, 0, 0, 8663421024}, {0, 0, 0, 0, 8663431536},
-  {0, 0, 0, 0, 8663442048}, {0, 0, 0, 0, 8663452560}, {0, 0, 0, 0, 8663463072}, {0, 0, 0, 0, 8663473584},
-  {0, 0, 0, 0, 8663484096}, {0, 0, 0, 0, 8663494608}, {0, 0, 0, 0, 8663505120}, {0, 0, 0, 0, 8663515632},
-  {0, 0, 0, 1024, 8663526144}, {0, 0, 0, 1024, 8663536656}, {0, 0, 0, 1024, 8663547168}, {0, 0, 0, 1024, 8663557680},
-  {0, 0, 0, 1024, 8663568192}, {0, 0, 0, 1024, 8663578704}, {0, 0, 0, 1024, 8663589216}, {0, 0, 0, 1024, 8663599728},
-  {0, 0, 0, 1024, 8663610240}, {0, 0, 0, 1024, 8663620752}, {0, 0, 0, 1024, 8663631264}, {0, 0, 0, 1024, 8663641776},
-  {0, 0, 0, 1024, 8663652288}, {0, 0, 0, 1024, 8663662800}, {0, 0, 0, 1024, 8663673312}, {0, 0, 0, 1024, 8663683824},
-  {0, 0, 0, 1024, 8663694336}, {0, 0, 0, 1024, 8663704848}, {0, 0, 0, 1024, 8663715360}, {0, 0, 0, 1024, 8663725872},
-  {0, 0, 0, 1024, 8663736384}, {0, 0, 0, 1024, 8663746896}, {0, 0, 0, 1024, 8663757408}, {0, 0, 0, 1024, 8663767920},
-  {0, 0, 0, 1024, 8663778432}, {0, 0, 0, 1024, 8663788944}, {0, 0, 0, 1024, 8663799456}, {0, 0, 0, 1024, 8663809968},
-  {0, 0, 0, 1024, 8663820480}, {0, 0, 0, 1024, 8663830992}, {0, 0, 0, 1024, 8663841504}, {0, 0, 0, 1024, 8663852016},
-  {0, 0, 0, 1024, 8663862528}, {0, 0, 0, 1024, 8663873040}, {0, 0, 0, 1024, 8663883552}, {0, 0, 0, 1024, 8663894064},
-  {0, 0, 0, 1024, 8663904576}, {0, 0, 0, 1024, 8663915088}, {0, 0, 0, 1024, 8663925600}, {0, 0, 0, 1024, 8663936112},
-  {0, 0, 0, 1024, 8663946624}, {0, 0, 0, 1024, 8663957136}, {0, 0, 0, 1024, 8663967648}, {0, 0, 0, 1024, 8663978160},
-  {0, 0, 0, 1024, 8663988672}, {0, 0, 0, 1024, 8663999184}, {0, 0, 0, 1024, 8664009696}, {0, 0, 0, 1024, 8664020208},
-  {0, 0, 0, 1024, 8664030720}, {0, 0, 0, 1024, 8664041232}, {0, 0, 0, 1024, 8664051744}, {0, 0, 0, 1024, 8664062256},
-  {0, 0, 0, 1024, 8664072768}, {0, 0, 0, 1024, 8664083280}, {0, 0, 0, 1024, 8664093792}, {0, 0, 0, 1024, 8664104304},
-  {0, 0, 0, 1024, 8664114816}, {0, 0, 0, 1024, 8664125328}, {0, 0, 0, 1024, 8664135840}, {0, 0, 0, 1024, 8664146352},
-  {0, 0, 0, 1024, 8664156864}, {0, 0, 0, 1024, 8664167376}, {0, 0, 0, 1024, 8664177888}, {0, 0, 0, 1024, 8664188400},
-  {0, 0, 0, 1024, 8664198912}, {0, 0, 0, 1024, 8664209424}, {0, 0, 0, 1024, 8664219936}, {0, 0, 0, 1024, 8664230448},
-  {0, 0, 0, 1024, 8664240960}, {0, 0, 0, 1024, 8664251472}, {0, 0, 0, 1024, 8664261984}, {0, 0, 0, 1024, 8664272496},
-  {0, 0, 0, 1024, 8664283008}, {0, 0, 0, 1024, 8664293520}, {0, 0, 0, 1024, 8664304032}, {0, 0, 0, 1024, 8664314544},
-  {0, 0, 0, 1024, 8664325056}, {0, 0, 0, 1024, 8664335568}, {0, 0, 0, 1024, 8664346080}, {0, 0, 0, 1024, 8664356592},
-  {0, 0, 1024, 1024, 8664367104}, {0, 0, 1024, 1024, 8664375888}, {0, 0, 1024, 1024, 8664384672},
-  {0, 0, 1024, 1024, 8664393456}, {0, 0, 1024, 1024, 8664402240}, {0, 0, 1024, 1024, 8664411024},
-  {0, 0, 1024, 1024, 8664419808}, {0, 0, 1024, 1024, 8664428592}, {0, 0, 1024, 1024, 8664437376},
-  {0, 0, 1024, 1024, 8664446160}, {0, 0, 1024, 1024, 8664454944}, {0, 0, 1024, 1024, 8664463728},
-  {0, 0, 1024, 1024, 8664472512}, {0, 0, 1024, 1024, 8664481296}, {0, 0, 1024, 1024, 8664490080},
-  {0, 0, 1024, 1024, 8664498864}, {0, 0, 1024, 1024, 8664507648}, {0, 0, 1024, 1024, 8664516432},
-  {0, 0, 1024, 1024, 8664525216}, {0, 0, 1024, 1024, 8664534000}, {0, 0, 1024, 1024, 8664542784},
-  {0, 0, 1024, 1024, 8664551568}, {0, 0, 1024, 1024, 8664560352}, {0, 0, 1024, 1024, 8664569136},
-  {0, 0, 1024, 1024, 8664577920}, {0, 0, 1024, 1024, 8664586704}, {0, 0, 1024, 1024, 8664595488},
-  {0, 0, 1024, 1024, 8664604272}, {0, 0, 1024, 1024, 8664613056}, {0, 0, 1024, 1024, 8664621840},
-  {0, 0, 1024, 1024, 8664630624}, {0, 0, 1024, 1024, 8664639408}, {0, 0, 1024, 1024, 8664648192},
-  {0, 0, 1024, 1024, 8664656976}, {0, 0, 1024, 1024, 8664665760}, {0, 0, 1024, 1024, 8664674544},
-  {0, 0, 1024, 1024, 8664683328}, {0, 0, 1024, 1024, 8664692112}, {0, 0, 1024, 1024, 8664700896},
-  {0, 0, 1024, 1024, 8664709680}, {0, 0, 1024, 1024, 8664718464}, {0, 0, 1024, 1024, 8664727248},
-  {0, 0, 1024, 1024, 8664736032}, {0, 0, 1024, 1024, 8664744816}, {0, 0, 1024, 1024, 8664753600},
-  {0, 0, 1024, 1024, 8664762384}, {0, 0, 1024, 1024, 8664771168}, {0, 0, 1024, 1024, 8664779952},
-  {0, 0, 1024, 1024, 8664788736}, {0, 0, 1024, 1024, 8664797520}, {0, 0, 1024, 1024, 8664806304},
-  {0, 0, 1024, 1024, 8664815088}, {0, 0, 1024, 1024, 8664823872}, {0, 0, 1024, 1024, 8664832656},
-  {0, 0, 1024, 1024, 8664841440}, {0, 0, 1024, 1024, 8664850224}, {0, 0, 1024, 1024, 8664859008},
-  {0, 0, 1024, 1024, 8664867792}, {0, 0, 1024, 1024, 8664876576}, {0, 0, 1024, 1024, 8664885360},
-  {0, 0, 1024, 1024, 8664894144}, {0, 0, 1024, 1024, 8664902928}, {0, 0, 1024, 1024, 8664911712},
-  {0, 0, 1024, 1024, 8664920496}, {0, 0, 1024, 1024, 8664929280}, {0, 0, 1024, 1024, 8664938064},
-  {0, 0, 1024, 1024, 8664946848}, {0, 0, 1024, 1024, 8664955632}, {0, 0, 1024, 1024, 8664964416},
-  {0, 0, 1024, 1024, 8664973200}, {0, 0, 1024, 1024, 8664981984}, {0, 0, 1024, 1024, 8664990768},
-  {0, 0, 1024, 1024, 8664999552}, {0, 0, 1024, 1024, 8665008336}, {0, 0, 1024, 1024, 8665017120},
-  {0, 0, 1024, 1024, 8665025904}, {0, 0, 1024, 1024, 8665034688}, {0, 0, 1024, 1024, 8665043472},
-  {0, 0, 1024, 1024, 8665052256}, {0, 0, 1024, 1024, 8665061040}, {0, 0, 1024, 1024, 8665069824},
-  {0, 0, 1024, 1024, 8665078608}, {0, 0, 1024, 1024, 8665087392}, {0, 0, 1024, 1024, 8665096176},
-  {0, 0, 1024, 1024, 8665104960}, {0, 0, 1024, 1024, 8665113744}, {0, 0, 1024, 1024, 8665122528},
-  {0, 0, 1024, 1024, 8665131312}, {0, 0, 1024, 1024, 8665140096}, {0, 0, 1024, 1024, 8665148880},
-  {0, 0, 1024, 1024, 8665157664}, {0, 0, 1024, 1024, 8665166448}, {0, 0, 1024, 1024, 8665175232},
-  {0, 0, 1024, 1024, 8665184016}, {0, 0, 1024, 1024, 8665192800}, {0, 0, 1024, 1024, 8665201584},
-  {0, 0, 1024, 1024, 8665210368}, {0, 0, 1024, 1024, 8665219152}, {0, 0, 1024, 1024, 8665227936},
-  {0, 0, 1024, 1024, 8665236720}, {0, 0, 1024, 1024, 8665245504}, {0, 0, 1024, 1024, 8665254288},
-  {0, 0, 1024, 1024, 8665263072}, {0, 0, 1024, 1024, 8665271856}, {0, 0, 1024, 1024, 8665280640},
-  {0, 0, 1024, 1024, 8665289424}, {0, 0, 1024, 1024, 8665298208}, {0, 0, 1024, 1024, 8665306992},
-  {0, 0, 1024, 1024, 8665315776}, {0, 0, 1024, 1024, 8665324560}, {0, 0, 1024, 1024, 8665333344},
-  {0, 0, 1024, 1024, 8665342128}, {0, 0, 1024, 1024, 8665350912}, {0, 0, 1024, 1024, 8665359696},
-  {0, 0, 1024, 1024, 8665368480}, {0, 0, 1024, 1024, 8665377264}, {0, 0, 1024, 1024, 8665386048},
-  {0, 0, 1024, 1024, 8665394832}, {0, 0, 1024, 1024, 8665403616}, {0, 0, 1024, 1024, 8665412400},
-  {0, 0, 1024, 1024, 8665421184}, {0, 0, 1024, 1024, 8665429968}, {0, 0, 1024, 1024, 8665438752},
-  {0, 0, 1024, 1024, 8665447536}, {0, 0, 1024, 1024, 8665456320}, {0, 0, 1024, 1024, 8665465104},
-  {0, 0, 1024, 1024, 8665473888}, {0, 0, 1024, 1024, 8665482672},
+  {0, 0, 0, 0, 8663021568, 8663032080}, {0, 0, 0, 0, 8663045616, 8663056128}, {0, 0, 0, 0, 8663069664, 8663080176},
+  {0, 0, 0, 0, 8663093712, 8663104224}, {0, 0, 0, 0, 8663117760, 8663128272}, {0, 0, 0, 0, 8663141808, 8663152320},
+  {0, 0, 0, 0, 8663165856, 8663176368}, {0, 0, 0, 0, 8663189904, 8663200416}, {0, 0, 0, 0, 8663213952, 8663224464},
+  {0, 0, 0, 0, 8663238000, 8663248512}, {0, 0, 0, 0, 8663262048, 8663272560}, {0, 0, 0, 0, 8663286096, 8663296608},
+  {0, 0, 0, 0, 8663310144, 8663320656}, {0, 0, 0, 0, 8663334192, 8663344704}, {0, 0, 0, 0, 8663358240, 8663368752},
+  {0, 0, 0, 0, 8663382288, 8663392800}, {0, 0, 0, 0, 8663406336, 8663416848}, {0, 0, 0, 0, 8663430384, 8663440896},
+  {0, 0, 0, 0, 8663454432, 8663464944}, {0, 0, 0, 0, 8663478480, 8663488992}, {0, 0, 0, 0, 8663502528, 8663513040},
+  {0, 0, 0, 0, 8663526576, 8663537088}, {0, 0, 0, 0, 8663550624, 8663561136}, {0, 0, 0, 0, 8663574672, 8663585184},
+  {0, 0, 0, 0, 8663598720, 8663609232}, {0, 0, 0, 0, 8663622768, 8663633280}, {0, 0, 0, 0, 8663646816, 8663657328},
+  {0, 0, 0, 0, 8663670864, 8663681376}, {0, 0, 0, 0, 8663694912, 8663705424}, {0, 0, 0, 0, 8663718960, 8663729472},
+  {0, 0, 0, 0, 8663743008, 8663753520}, {0, 0, 0, 0, 8663767056, 8663777568}, {0, 0, 0, 0, 8663791104, 8663801616},
+  {0, 0, 0, 0, 8663815152, 8663825664}, {0, 0, 0, 0, 8663839200, 8663849712}, {0, 0, 0, 0, 8663863248, 8663873760},
+  {0, 0, 0, 0, 8663887296, 8663897808}, {0, 0, 0, 0, 8663911344, 8663921856}, {0, 0, 0, 0, 8663935392, 8663945904},
+  {0, 0, 0, 0, 8663959440, 8663969952}, {0, 0, 0, 0, 8663983488, 8663994000}, {0, 0, 0, 0, 8664007536, 8664018048},
+  {0, 0, 0, 0, 8664031584, 8664042096}, {0, 0, 0, 0, 8664055632, 8664066144}, {0, 0, 0, 0, 8664079680, 8664090192},
+  {0, 0, 0, 0, 8664103728, 8664114240}, {0, 0, 0, 0, 8664127776, 8664138288}, {0, 0, 0, 0, 8664151824, 8664162336},
+  {0, 0, 0, 1024, 8664175872, 8664186384}, {0, 0, 0, 1024, 8664199920, 8664210432},
+  {0, 0, 0, 1024, 8664223968, 8664234480}, {0, 0, 0, 1024, 8664248016, 8664258528},
+  {0, 0, 0, 1024, 8664272064, 8664282576}, {0, 0, 0, 1024, 8664296112, 8664306624},
+  {0, 0, 0, 1024, 8664320160, 8664330672}, {0, 0, 0, 1024, 8664344208, 8664354720},
+  {0, 0, 0, 1024, 8664368256, 8664378768}, {0, 0, 0, 1024, 8664392304, 8664402816},
+  {0, 0, 0, 1024, 8664416352, 8664426864}, {0, 0, 0, 1024, 8664440400, 8664450912},
+  {0, 0, 0, 1024, 8664464448, 8664474960}, {0, 0, 0, 1024, 8664488496, 8664499008},
+  {0, 0, 0, 1024, 8664512544, 8664523056}, {0, 0, 0, 1024, 8664536592, 8664547104},
+  {0, 0, 0, 1024, 8664560640, 8664571152}, {0, 0, 0, 1024, 8664584688, 8664595200},
+  {0, 0, 0, 1024, 8664608736, 8664619248}, {0, 0, 0, 1024, 8664632784, 8664643296},
+  {0, 0, 0, 1024, 8664656832, 8664667344}, {0, 0, 0, 1024, 8664680880, 8664691392},
+  {0, 0, 0, 1024, 8664704928, 8664715440}, {0, 0, 0, 1024, 8664728976, 8664739488},
+  {0, 0, 0, 1024, 8664753024, 8664763536}, {0, 0, 0, 1024, 8664777072, 8664787584},
+  {0, 0, 0, 1024, 8664801120, 8664811632}, {0, 0, 0, 1024, 8664825168, 8664835680},
+  {0, 0, 0, 1024, 8664849216, 8664859728}, {0, 0, 0, 1024, 8664873264, 8664883776},
+  {0, 0, 0, 1024, 8664897312, 8664907824}, {0, 0, 0, 1024, 8664921360, 8664931872},
+  {0, 0, 0, 1024, 8664945408, 8664955920}, {0, 0, 0, 1024, 8664969456, 8664979968},
+  {0, 0, 0, 1024, 8664993504, 8665004016}, {0, 0, 0, 1024, 8665017552, 8665028064},
+  {0, 0, 0, 1024, 8665041600, 8665052112}, {0, 0, 0, 1024, 8665065648, 8665076160},
+  {0, 0, 0, 1024, 8665089696, 8665100208}, {0, 0, 0, 1024, 8665113744, 8665124256},
+  {0, 0, 0, 1024, 8665137792, 8665148304}, {0, 0, 0, 1024, 8665161840, 8665172352},
+  {0, 0, 0, 1024, 8665185888, 8665196400}, {0, 0, 0, 1024, 8665209936, 8665220448},
+  {0, 0, 0, 1024, 8665233984, 8665244496}, {0, 0, 0, 1024, 8665258032, 8665268544},
+  {0, 0, 0, 1024, 8665282080, 8665292592}, {0, 0, 0, 1024, 8665306128, 8665316640},
+  {0, 0, 0, 1024, 8665330176, 8665340688}, {0, 0, 0, 1024, 8665354224, 8665364736},
+  {0, 0, 0, 1024, 8665378272, 8665388784}, {0, 0, 0, 1024, 8665402320, 8665412832},
+  {0, 0, 0, 1024, 8665426368, 8665436880}, {0, 0, 0, 1024, 8665450416, 8665460928},
+  {0, 0, 0, 1024, 8665474464, 8665484976}, {0, 0, 0, 1024, 8665498512, 8665509024},
+  {0, 0, 0, 1024, 8665522560, 8665533072}, {0, 0, 0, 1024, 8665546608, 8665557120},
+  {0, 0, 0, 1024, 8665570656, 8665581168}, {0, 0, 0, 1024, 8665594704, 8665605216},
+  {0, 0, 0, 1024, 8665618752, 8665629264}, {0, 0, 0, 1024, 8665642800, 8665653312},
+  {0, 0, 0, 1024, 8665666848, 8665677360}, {0, 0, 0, 1024, 8665690896, 8665701408},
+  {0, 0, 0, 1024, 8665714944, 8665725456}, {0, 0, 0, 1024, 8665738992, 8665749504},
+  {0, 0, 0, 1024, 8665763040, 8665773552}, {0, 0, 0, 1024, 8665787088, 8665797600},
+  {0, 0, 0, 1024, 8665811136, 8665821648}, {0, 0, 0, 1024, 8665835184, 8665845696},
+  {0, 0, 0, 1024, 8665859232, 8665869744}, {0, 0, 0, 1024, 8665883280, 8665893792},
+  {0, 0, 0, 1024, 8665907328, 8665917840}, {0, 0, 0, 1024, 8665931376, 8665941888},
+  {0, 0, 0, 1024, 8665955424, 8665965936}, {0, 0, 0, 1024, 8665979472, 8665989984},
+  {0, 0, 0, 1024, 8666003520, 8666014032}, {0, 0, 0, 1024, 8666027568, 8666038080},
+  {0, 0, 0, 1024, 8666051616, 8666062128}, {0, 0, 0, 1024, 8666075664, 8666086176},
+  {0, 0, 1024, 1024, 8666099712, 8666108496}, {0, 0, 1024, 1024, 8666120352, 8666129136},
+  {0, 0, 1024, 1024, 8666140992, 8666149776}, {0, 0, 1024, 1024, 8666161632, 8666170416},
+  {0, 0, 1024, 1024, 8666182272, 8666191056}, {0, 0, 1024, 1024, 8666202912, 8666211696},
+  {0, 0, 1024, 1024, 8666223552, 8666232336}, {0, 0, 1024, 1024, 8666244192, 8666252976},
+  {0, 0, 1024, 1024, 8666264832, 8666273616}, {0, 0, 1024, 1024, 8666285472, 8666294256},
+  {0, 0, 1024, 1024, 8666306112, 8666314896}, {0, 0, 1024, 1024, 8666326752, 8666335536},
+  {0, 0, 1024, 1024, 8666347392, 8666356176}, {0, 0, 1024, 1024, 8666368032, 8666376816},
+  {0, 0, 1024, 1024, 8666388672, 8666397456}, {0, 0, 1024, 1024, 8666409312, 8666418096},
+  {0, 0, 1024, 1024, 8666429952, 8666438736}, {0, 0, 1024, 1024, 8666450592, 8666459376},
+  {0, 0, 1024, 1024, 8666471232, 8666480016}, {0, 0, 1024, 1024, 8666491872, 8666500656},
+  {0, 0, 1024, 1024, 8666512512, 8666521296}, {0, 0, 1024, 1024, 8666533152, 8666541936},
+  {0, 0, 1024, 1024, 8666553792, 8666562576}, {0, 0, 1024, 1024, 8666574432, 8666583216},
+  {0, 0, 1024, 1024, 8666595072, 8666603856}, {0, 0, 1024, 1024, 8666615712, 8666624496},
+  {0, 0, 1024, 1024, 8666636352, 8666645136}, {0, 0, 1024, 1024, 8666656992, 8666665776},
+  {0, 0, 1024, 1024, 8666677632, 8666686416}, {0, 0, 1024, 1024, 8666698272, 8666707056},
+  {0, 0, 1024, 1024, 8666718912, 8666727696}, {0, 0, 1024, 1024, 8666739552, 8666748336},
+  {0, 0, 1024, 1024, 8666760192, 8666768976}, {0, 0, 1024, 1024, 8666780832, 8666789616},
+  {0, 0, 1024, 1024, 8666801472, 8666810256}, {0, 0, 1024, 1024, 8666822112, 8666830896},
+  {0, 0, 1024, 1024, 8666842752, 8666851536}, {0, 0, 1024, 1024, 8666863392, 8666872176},
+  {0, 0, 1024, 1024, 8666884032, 8666892816}, {0, 0, 1024, 1024, 8666904672, 8666913456},
+  {0, 0, 1024, 1024, 8666925312, 8666934096}, {0, 0, 1024, 1024, 8666945952, 8666954736},
+  {0, 0, 1024, 1024, 8666966592, 8666975376}, {0, 0, 1024, 1024, 8666987232, 8666996016},
+  {0, 0, 1024, 1024, 8667007872, 8667016656}, {0, 0, 1024, 1024, 8667028512, 8667037296},
+  {0, 0, 1024, 1024, 8667049152, 8667057936}, {0, 0, 1024, 1024, 8667069792, 8667078576},
+  {0, 0, 1024, 1024, 8667090432, 8667099216}, {0, 0, 1024, 1024, 8667111072, 8667119856},
+  {0, 0, 1024, 1024, 8667131712, 8667140496}, {0, 0, 1024, 1024, 8667152352, 8667161136},
+  {0, 0, 1024, 1024, 8667172992, 8667181776}, {0, 0, 1024, 1024, 8667193632, 8667202416},
+  {0, 0, 1024, 1024, 8667214272, 8667223056}, {0, 0, 1024, 1024, 8667234912, 8667243696},
+  {0, 0, 1024, 1024, 8667255552, 8667264336}, {0, 0, 1024, 1024, 8667276192, 8667284976},
+  {0, 0, 1024, 1024, 8667296832, 8667305616}, {0, 0, 1024, 1024, 8667317472, 8667326256},
+  {0, 0, 1024, 1024, 8667338112, 8667346896}, {0, 0, 1024, 1024, 8667358752, 8667367536},
+  {0, 0, 1024, 1024, 8667379392, 8667388176}, {0, 0, 1024, 1024, 8667400032, 8667408816},
+  {0, 0, 1024, 1024, 8667420672, 8667429456}, {0, 0, 1024, 1024, 8667441312, 8667450096},
+  {0, 0, 1024, 1024, 8667461952, 8667470736}, {0, 0, 1024, 1024, 8667482592, 8667491376},
+  {0, 0, 1024, 1024, 8667503232, 8667512016}, {0, 0, 1024, 1024, 8667523872, 8667532656},
+  {0, 0, 1024, 1024, 8667544512, 8667553296}, {0, 0, 1024, 1024, 8667565152, 8667573936},
+  {0, 0, 1024, 1024, 8667585792, 8667594576}, {0, 0, 1024, 1024, 8667606432, 8667615216},
+  {0, 0, 1024, 1024, 8667627072, 8667635856}, {0, 0, 1024, 1024, 8667647712, 8667656496},
+  {0, 0, 1024, 1024, 8667668352, 8667677136}, {0, 0, 1024, 1024, 8667688992, 8667697776},
+  {0, 0, 1024, 1024, 8667709632, 8667718416}, {0, 0, 1024, 1024, 8667730272, 8667739056},
+  {0, 0, 1024, 1024, 8667750912, 8667759696}, {0, 0, 1024, 1024, 8667771552, 8667780336},
+  {0, 0, 1024, 1024, 8667792192, 8667800976}, {0, 0, 1024, 1024, 8667812832, 8667821616},
+  {0, 0, 1024, 1024, 8667833472, 8667842256}, {0, 0, 1024, 1024, 8667854112, 8667862896},
+  {0, 0, 1024, 1024, 8667874752, 8667883536}, {0, 0, 1024, 1024, 8667895392, 8667904176},
+  {0, 0, 1024, 1024, 8667916032, 8667924816}, {0, 0, 1024, 1024, 8667936672, 8667945456},
+  {0, 0, 1024, 1024, 8667957312, 8667966096}, {0, 0, 1024, 1024, 8667977952, 8667986736},
+  {0, 0, 1024, 1024, 8667998592, 8668007376}, {0, 0, 1024, 1024, 8668019232, 8668028016},
+  {0, 0, 1024, 1024, 8668039872, 8668048656}, {0, 0, 1024, 1024, 8668060512, 8668069296},
+  {0, 0, 1024, 1024, 8668081152, 8668089936}, {0, 0, 1024, 1024, 8668101792, 8668110576},
+  {0, 0, 1024, 1024, 8668122432, 8668131216}, {0, 0, 1024, 1024, 8668143072, 8668151856},
+  {0, 0, 1024, 1024, 8668163712, 8668172496}, {0, 0, 1024, 1024, 8668184352, 8668193136},
+  {0, 0, 1024, 1024, 8668204992, 8668213776}, {0, 0, 1024, 1024, 8668225632, 8668234416},
+  {0, 0, 1024, 1024, 8668246272, 8668255056}, {0, 0, 1024, 1024, 8668266912, 8668275696},
+  {0, 0, 1024, 1024, 8668287552, 8668296336}, {0, 0, 1024, 1024, 8668308192, 8668316976},
+  {0, 0, 1024, 1024, 8668328832, 8668337616}, {0, 0, 1024, 1024, 8668349472, 8668358256},
+  {0, 0, 1024, 1024, 8668370112, 8668378896}, {0, 0, 1024, 1024, 8668390752, 8668399536},
+  {0, 0, 1024, 1024, 8668411392, 8668420176}, {0, 0, 1024, 1024, 8668432032, 8668440816},
+  {0, 0, 1024, 1024, 8668452672, 8668461456}, {0, 0, 1024, 1024, 8668473312, 8668482096},
+  {0, 0, 1024, 1024, 8668493952, 8668502736}, {0, 0, 1024, 1024, 8668514592, 8668523376},
+  {0, 0, 1024, 1024, 8668535232, 8668544016}, {0, 0, 1024, 1024, 8668555872, 8668564656},
+  {0, 0, 1024, 1024, 8668576512, 8668585296}, {0, 0, 1024, 1024, 8668597152, 8668605936},
+  {0, 0, 1024, 1024, 8668617792, 8668626576}, {0, 0, 1024, 1024, 8668638432, 8668647216},
+  {0, 0, 1024, 1024, 8668659072, 8668667856}, {0, 0, 1024, 1024, 8668679712, 8668688496},
+  {0, 0, 1024, 1024, 8668700352, 8668709136}, {0, 0, 1024, 1024, 8668720992, 8668729776},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -3348,6 +3711,1042 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_8[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1], u32(address[2]), u32(address[3])}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][9] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 1158266880, 1158278400, 1158279424, 1158291968, 0, 64, 128},  // layer 0: wk, wv, wq
+  {2, 0, 0, 64, 128, 2048, 2176, 640, 1152},  // layer 0: attention
+  {3, 640, 1152, 1158300160, 0},  // layer 0: wo
+  {4, 0, 1158280448, 0, 1168, 2304},  // layer 0: all-reduce
+  {5, 1158300288, 1168, 1158311808, 4048},  // layer 0: router
+  {6, 4048, 2368, 2400, 2432, 2464, 2368, 3392, 1},  // layer 0: route
+  {7, 1158300288, 1168, 2368, 1158312320, 1159049600, 2464, 4176, 3392},  // layer 0: gate, up
+  {8, 4176, 23040},  // layer 0: down
+  {9, 23040, 2368, 1159786880, 2464, 2304, 5712, 2400},  // layer 0: all-reduce
+  {10, 1160524160, 5712, 1160535680, 1160536704, 1160549248, 8592, 8656, 8720},  // layer 1: wk, wv, wq
+  {11, 262144, 8592, 8656, 8720, 2048, 2176, 9232, 13328},  // layer 1: attention
+  {12, 9232, 13328, 1160557440, 46080},  // layer 1: wo
+  {13, 46080, 1160537728, 2400, 13392, 2304},  // layer 1: all-reduce
+  {5, 1160557568, 13392, 1160569088, 16272},  // layer 1: router
+  {6, 16272, 2368, 2400, 2432, 2464, 2368, 3392, 2},  // layer 1: route
+  {7, 1160557568, 13392, 2368, 1160569600, 1161306880, 2464, 16400, 3392},  // layer 1: gate, up
+  {8, 16400, 69120},  // layer 1: down
+  {9, 69120, 2368, 1162044160, 2464, 2304, 17936, 2400},  // layer 1: all-reduce
+  {10, 1162781440, 17936, 1162792960, 1162793984, 1162806528, 20816, 20880, 20944},  // layer 2: wk, wv, wq
+  {2, 67371008, 20816, 20880, 20944, 2048, 2176, 21456, 21968},  // layer 2: attention
+  {3, 21456, 21968, 1162814720, 92160},  // layer 2: wo
+  {13, 92160, 1162795008, 2400, 21984, 2304},  // layer 2: all-reduce
+  {5, 1162814848, 21984, 1162826368, 24864},  // layer 2: router
+  {6, 24864, 2368, 2400, 2432, 2464, 2368, 3392, 3},  // layer 2: route
+  {7, 1162814848, 21984, 2368, 1162826880, 1163564160, 2464, 24992, 3392},  // layer 2: gate, up
+  {8, 24992, 115200},  // layer 2: down
+  {9, 115200, 2368, 1164301440, 2464, 2304, 26528, 2400},  // layer 2: all-reduce
+  {10, 1165038720, 26528, 1165050240, 1165051264, 1165063808, 29408, 29472, 29536},  // layer 3: wk, wv, wq
+  {11, 67633152, 29408, 29472, 29536, 2048, 2176, 30048, 34144},  // layer 3: attention
+  {12, 30048, 34144, 1165072000, 138240},  // layer 3: wo
+  {13, 138240, 1165052288, 2400, 34208, 2304},  // layer 3: all-reduce
+  {5, 1165072128, 34208, 1165083648, 37088},  // layer 3: router
+  {6, 37088, 2368, 2400, 2432, 2464, 2368, 3392, 4},  // layer 3: route
+  {7, 1165072128, 34208, 2368, 1165084160, 1165821440, 2464, 37216, 3392},  // layer 3: gate, up
+  {8, 37216, 161280},  // layer 3: down
+  {9, 161280, 2368, 1166558720, 2464, 2304, 38752, 2400},  // layer 3: all-reduce
+  {10, 1167296000, 38752, 1167307520, 1167308544, 1167321088, 41632, 41696, 41760},  // layer 4: wk, wv, wq
+  {2, 134742016, 41632, 41696, 41760, 2048, 2176, 42272, 42784},  // layer 4: attention
+  {3, 42272, 42784, 1167329280, 184320},  // layer 4: wo
+  {13, 184320, 1167309568, 2400, 42800, 2304},  // layer 4: all-reduce
+  {5, 1167329408, 42800, 1167340928, 45680},  // layer 4: router
+  {6, 45680, 2368, 2400, 2432, 2464, 2368, 3392, 5},  // layer 4: route
+  {7, 1167329408, 42800, 2368, 1167341440, 1168078720, 2464, 45808, 3392},  // layer 4: gate, up
+  {8, 45808, 207360},  // layer 4: down
+  {9, 207360, 2368, 1168816000, 2464, 2304, 47344, 2400},  // layer 4: all-reduce
+  {10, 1169553280, 47344, 1169564800, 1169565824, 1169578368, 50224, 50288, 50352},  // layer 5: wk, wv, wq
+  {11, 135004160, 50224, 50288, 50352, 2048, 2176, 50864, 54960},  // layer 5: attention
+  {12, 50864, 54960, 1169586560, 230400},  // layer 5: wo
+  {13, 230400, 1169566848, 2400, 55024, 2304},  // layer 5: all-reduce
+  {5, 1169586688, 55024, 1169598208, 57904},  // layer 5: router
+  {6, 57904, 2368, 2400, 2432, 2464, 2368, 3392, 6},  // layer 5: route
+  {7, 1169586688, 55024, 2368, 1169598720, 1170336000, 2464, 58032, 3392},  // layer 5: gate, up
+  {8, 58032, 253440},  // layer 5: down
+  {9, 253440, 2368, 1171073280, 2464, 2304, 59568, 2400},  // layer 5: all-reduce
+  {10, 1171810560, 59568, 1171822080, 1171823104, 1171835648, 62448, 62512, 62576},  // layer 6: wk, wv, wq
+  {2, 202113024, 62448, 62512, 62576, 2048, 2176, 63088, 63600},  // layer 6: attention
+  {3, 63088, 63600, 1171843840, 276480},  // layer 6: wo
+  {13, 276480, 1171824128, 2400, 63616, 2304},  // layer 6: all-reduce
+  {5, 1171843968, 63616, 1171855488, 66496},  // layer 6: router
+  {6, 66496, 2368, 2400, 2432, 2464, 2368, 3392, 7},  // layer 6: route
+  {7, 1171843968, 63616, 2368, 1171856000, 1172593280, 2464, 66624, 3392},  // layer 6: gate, up
+  {8, 66624, 299520},  // layer 6: down
+  {9, 299520, 2368, 1173330560, 2464, 2304, 68160, 2400},  // layer 6: all-reduce
+  {10, 1174067840, 68160, 1174079360, 1174080384, 1174092928, 71040, 71104, 71168},  // layer 7: wk, wv, wq
+  {11, 202375168, 71040, 71104, 71168, 2048, 2176, 71680, 75776},  // layer 7: attention
+  {12, 71680, 75776, 1174101120, 322560},  // layer 7: wo
+  {13, 322560, 1174081408, 2400, 75840, 2304},  // layer 7: all-reduce
+  {5, 1174101248, 75840, 1174112768, 78720},  // layer 7: router
+  {6, 78720, 2368, 2400, 2432, 2464, 2368, 3392, 8},  // layer 7: route
+  {7, 1174101248, 75840, 2368, 1174113280, 1174850560, 2464, 78848, 3392},  // layer 7: gate, up
+  {8, 78848, 345600},  // layer 7: down
+  {9, 345600, 2368, 1175587840, 2464, 2304, 80384, 2400},  // layer 7: all-reduce
+  {10, 1176325120, 80384, 1176336640, 1176337664, 1176350208, 83264, 83328, 83392},  // layer 8: wk, wv, wq
+  {2, 269484032, 83264, 83328, 83392, 2048, 2176, 83904, 84416},  // layer 8: attention
+  {3, 83904, 84416, 1176358400, 368640},  // layer 8: wo
+  {13, 368640, 1176338688, 2400, 84432, 2304},  // layer 8: all-reduce
+  {5, 1176358528, 84432, 1176370048, 87312},  // layer 8: router
+  {6, 87312, 2368, 2400, 2432, 2464, 2368, 3392, 9},  // layer 8: route
+  {7, 1176358528, 84432, 2368, 1176370560, 1177107840, 2464, 87440, 3392},  // layer 8: gate, up
+  {8, 87440, 391680},  // layer 8: down
+  {9, 391680, 2368, 1177845120, 2464, 2304, 88976, 2400},  // layer 8: all-reduce
+  {10, 1178582400, 88976, 1178593920, 1178594944, 1178607488, 91856, 91920, 91984},  // layer 9: wk, wv, wq
+  {11, 269746176, 91856, 91920, 91984, 2048, 2176, 92496, 96592},  // layer 9: attention
+  {12, 92496, 96592, 1178615680, 414720},  // layer 9: wo
+  {13, 414720, 1178595968, 2400, 96656, 2304},  // layer 9: all-reduce
+  {5, 1178615808, 96656, 1178627328, 99536},  // layer 9: router
+  {6, 99536, 2368, 2400, 2432, 2464, 2368, 3392, 10},  // layer 9: route
+  {7, 1178615808, 96656, 2368, 1178627840, 1179365120, 2464, 99664, 3392},  // layer 9: gate, up
+  {8, 99664, 437760},  // layer 9: down
+  {9, 437760, 2368, 1180102400, 2464, 2304, 101200, 2400},  // layer 9: all-reduce
+  {10, 1180839680, 101200, 1180851200, 1180852224, 1180864768, 104080, 104144, 104208},  // layer 10: wk, wv, wq
+  {2, 336855040, 104080, 104144, 104208, 2048, 2176, 104720, 105232},  // layer 10: attention
+  {3, 104720, 105232, 1180872960, 460800},  // layer 10: wo
+  {13, 460800, 1180853248, 2400, 105248, 2304},  // layer 10: all-reduce
+  {5, 1180873088, 105248, 1180884608, 108128},  // layer 10: router
+  {6, 108128, 2368, 2400, 2432, 2464, 2368, 3392, 11},  // layer 10: route
+  {7, 1180873088, 105248, 2368, 1180885120, 1181622400, 2464, 108256, 3392},  // layer 10: gate, up
+  {8, 108256, 483840},  // layer 10: down
+  {9, 483840, 2368, 1182359680, 2464, 2304, 109792, 2400},  // layer 10: all-reduce
+  {10, 1183096960, 109792, 1183108480, 1183109504, 1183122048, 112672, 112736, 112800},  // layer 11: wk, wv, wq
+  {11, 337117184, 112672, 112736, 112800, 2048, 2176, 113312, 117408},  // layer 11: attention
+  {12, 113312, 117408, 1183130240, 506880},  // layer 11: wo
+  {13, 506880, 1183110528, 2400, 117472, 2304},  // layer 11: all-reduce
+  {5, 1183130368, 117472, 1183141888, 120352},  // layer 11: router
+  {6, 120352, 2368, 2400, 2432, 2464, 2368, 3392, 12},  // layer 11: route
+  {7, 1183130368, 117472, 2368, 1183142400, 1183879680, 2464, 120480, 3392},  // layer 11: gate, up
+  {8, 120480, 529920},  // layer 11: down
+  {9, 529920, 2368, 1184616960, 2464, 2304, 122016, 2400},  // layer 11: all-reduce
+  {10, 1185354240, 122016, 1185365760, 1185366784, 1185379328, 124896, 124960, 125024},  // layer 12: wk, wv, wq
+  {2, 404226048, 124896, 124960, 125024, 2048, 2176, 125536, 126048},  // layer 12: attention
+  {3, 125536, 126048, 1185387520, 552960},  // layer 12: wo
+  {13, 552960, 1185367808, 2400, 126064, 2304},  // layer 12: all-reduce
+  {5, 1185387648, 126064, 1185399168, 128944},  // layer 12: router
+  {6, 128944, 2368, 2400, 2432, 2464, 2368, 3392, 13},  // layer 12: route
+  {7, 1185387648, 126064, 2368, 1185399680, 1186136960, 2464, 129072, 3392},  // layer 12: gate, up
+  {8, 129072, 576000},  // layer 12: down
+  {9, 576000, 2368, 1186874240, 2464, 2304, 130608, 2400},  // layer 12: all-reduce
+  {10, 1187611520, 130608, 1187623040, 1187624064, 1187636608, 133488, 133552, 133616},  // layer 13: wk, wv, wq
+  {11, 404488192, 133488, 133552, 133616, 2048, 2176, 134128, 138224},  // layer 13: attention
+  {12, 134128, 138224, 1187644800, 599040},  // layer 13: wo
+  {13, 599040, 1187625088, 2400, 138288, 2304},  // layer 13: all-reduce
+  {5, 1187644928, 138288, 1187656448, 141168},  // layer 13: router
+  {6, 141168, 2368, 2400, 2432, 2464, 2368, 3392, 14},  // layer 13: route
+  {7, 1187644928, 138288, 2368, 1187656960, 1188394240, 2464, 141296, 3392},  // layer 13: gate, up
+  {8, 141296, 622080},  // layer 13: down
+  {9, 622080, 2368, 1189131520, 2464, 2304, 142832, 2400},  // layer 13: all-reduce
+  {10, 1189868800, 142832, 1189880320, 1189881344, 1189893888, 145712, 145776, 145840},  // layer 14: wk, wv, wq
+  {2, 471597056, 145712, 145776, 145840, 2048, 2176, 146352, 146864},  // layer 14: attention
+  {3, 146352, 146864, 1189902080, 645120},  // layer 14: wo
+  {13, 645120, 1189882368, 2400, 146880, 2304},  // layer 14: all-reduce
+  {5, 1189902208, 146880, 1189913728, 149760},  // layer 14: router
+  {6, 149760, 2368, 2400, 2432, 2464, 2368, 3392, 15},  // layer 14: route
+  {7, 1189902208, 146880, 2368, 1189914240, 1190651520, 2464, 149888, 3392},  // layer 14: gate, up
+  {8, 149888, 668160},  // layer 14: down
+  {9, 668160, 2368, 1191388800, 2464, 2304, 151424, 2400},  // layer 14: all-reduce
+  {10, 1192126080, 151424, 1192137600, 1192138624, 1192151168, 154304, 154368, 154432},  // layer 15: wk, wv, wq
+  {11, 471859200, 154304, 154368, 154432, 2048, 2176, 154944, 159040},  // layer 15: attention
+  {12, 154944, 159040, 1192159360, 691200},  // layer 15: wo
+  {13, 691200, 1192139648, 2400, 159104, 2304},  // layer 15: all-reduce
+  {5, 1192159488, 159104, 1192171008, 161984},  // layer 15: router
+  {6, 161984, 2368, 2400, 2432, 2464, 2368, 3392, 16},  // layer 15: route
+  {7, 1192159488, 159104, 2368, 1192171520, 1192908800, 2464, 162112, 3392},  // layer 15: gate, up
+  {8, 162112, 714240},  // layer 15: down
+  {9, 714240, 2368, 1193646080, 2464, 2304, 163648, 2400},  // layer 15: all-reduce
+  {10, 1194383360, 163648, 1194394880, 1194395904, 1194408448, 166528, 166592, 166656},  // layer 16: wk, wv, wq
+  {2, 538968064, 166528, 166592, 166656, 2048, 2176, 167168, 167680},  // layer 16: attention
+  {3, 167168, 167680, 1194416640, 737280},  // layer 16: wo
+  {13, 737280, 1194396928, 2400, 167696, 2304},  // layer 16: all-reduce
+  {5, 1194416768, 167696, 1194428288, 170576},  // layer 16: router
+  {6, 170576, 2368, 2400, 2432, 2464, 2368, 3392, 17},  // layer 16: route
+  {7, 1194416768, 167696, 2368, 1194428800, 1195166080, 2464, 170704, 3392},  // layer 16: gate, up
+  {8, 170704, 760320},  // layer 16: down
+  {9, 760320, 2368, 1195903360, 2464, 2304, 172240, 2400},  // layer 16: all-reduce
+  {10, 1196640640, 172240, 1196652160, 1196653184, 1196665728, 175120, 175184, 175248},  // layer 17: wk, wv, wq
+  {11, 539230208, 175120, 175184, 175248, 2048, 2176, 175760, 179856},  // layer 17: attention
+  {12, 175760, 179856, 1196673920, 783360},  // layer 17: wo
+  {13, 783360, 1196654208, 2400, 179920, 2304},  // layer 17: all-reduce
+  {5, 1196674048, 179920, 1196685568, 182800},  // layer 17: router
+  {6, 182800, 2368, 2400, 2432, 2464, 2368, 3392, 18},  // layer 17: route
+  {7, 1196674048, 179920, 2368, 1196686080, 1197423360, 2464, 182928, 3392},  // layer 17: gate, up
+  {8, 182928, 806400},  // layer 17: down
+  {9, 806400, 2368, 1198160640, 2464, 2304, 184464, 2400},  // layer 17: all-reduce
+  {10, 1198897920, 184464, 1198909440, 1198910464, 1198923008, 187344, 187408, 187472},  // layer 18: wk, wv, wq
+  {2, 606339072, 187344, 187408, 187472, 2048, 2176, 187984, 188496},  // layer 18: attention
+  {3, 187984, 188496, 1198931200, 829440},  // layer 18: wo
+  {13, 829440, 1198911488, 2400, 188512, 2304},  // layer 18: all-reduce
+  {5, 1198931328, 188512, 1198942848, 191392},  // layer 18: router
+  {6, 191392, 2368, 2400, 2432, 2464, 2368, 3392, 19},  // layer 18: route
+  {7, 1198931328, 188512, 2368, 1198943360, 1199680640, 2464, 191520, 3392},  // layer 18: gate, up
+  {8, 191520, 852480},  // layer 18: down
+  {9, 852480, 2368, 1200417920, 2464, 2304, 193056, 2400},  // layer 18: all-reduce
+  {10, 1201155200, 193056, 1201166720, 1201167744, 1201180288, 195936, 196000, 196064},  // layer 19: wk, wv, wq
+  {11, 606601216, 195936, 196000, 196064, 2048, 2176, 196576, 200672},  // layer 19: attention
+  {12, 196576, 200672, 1201188480, 875520},  // layer 19: wo
+  {13, 875520, 1201168768, 2400, 200736, 2304},  // layer 19: all-reduce
+  {5, 1201188608, 200736, 1201200128, 203616},  // layer 19: router
+  {6, 203616, 2368, 2400, 2432, 2464, 2368, 3392, 20},  // layer 19: route
+  {7, 1201188608, 200736, 2368, 1201200640, 1201937920, 2464, 203744, 3392},  // layer 19: gate, up
+  {8, 203744, 898560},  // layer 19: down
+  {9, 898560, 2368, 1202675200, 2464, 2304, 205280, 2400},  // layer 19: all-reduce
+  {10, 1203412480, 205280, 1203424000, 1203425024, 1203437568, 208160, 208224, 208288},  // layer 20: wk, wv, wq
+  {2, 673710080, 208160, 208224, 208288, 2048, 2176, 208800, 209312},  // layer 20: attention
+  {3, 208800, 209312, 1203445760, 921600},  // layer 20: wo
+  {13, 921600, 1203426048, 2400, 209328, 2304},  // layer 20: all-reduce
+  {5, 1203445888, 209328, 1203457408, 212208},  // layer 20: router
+  {6, 212208, 2368, 2400, 2432, 2464, 2368, 3392, 21},  // layer 20: route
+  {7, 1203445888, 209328, 2368, 1203457920, 1204195200, 2464, 212336, 3392},  // layer 20: gate, up
+  {8, 212336, 944640},  // layer 20: down
+  {9, 944640, 2368, 1204932480, 2464, 2304, 213872, 2400},  // layer 20: all-reduce
+  {10, 1205669760, 213872, 1205681280, 1205682304, 1205694848, 216752, 216816, 216880},  // layer 21: wk, wv, wq
+  {11, 673972224, 216752, 216816, 216880, 2048, 2176, 217392, 221488},  // layer 21: attention
+  {12, 217392, 221488, 1205703040, 967680},  // layer 21: wo
+  {13, 967680, 1205683328, 2400, 221552, 2304},  // layer 21: all-reduce
+  {5, 1205703168, 221552, 1205714688, 224432},  // layer 21: router
+  {6, 224432, 2368, 2400, 2432, 2464, 2368, 3392, 22},  // layer 21: route
+  {7, 1205703168, 221552, 2368, 1205715200, 1206452480, 2464, 224560, 3392},  // layer 21: gate, up
+  {8, 224560, 990720},  // layer 21: down
+  {9, 990720, 2368, 1207189760, 2464, 2304, 226096, 2400},  // layer 21: all-reduce
+  {10, 1207927040, 226096, 1207938560, 1207939584, 1207952128, 228976, 229040, 229104},  // layer 22: wk, wv, wq
+  {2, 741081088, 228976, 229040, 229104, 2048, 2176, 229616, 230128},  // layer 22: attention
+  {3, 229616, 230128, 1207960320, 1013760},  // layer 22: wo
+  {13, 1013760, 1207940608, 2400, 230144, 2304},  // layer 22: all-reduce
+  {5, 1207960448, 230144, 1207971968, 233024},  // layer 22: router
+  {6, 233024, 2368, 2400, 2432, 2464, 2368, 3392, 23},  // layer 22: route
+  {7, 1207960448, 230144, 2368, 1207972480, 1208709760, 2464, 233152, 3392},  // layer 22: gate, up
+  {8, 233152, 1036800},  // layer 22: down
+  {9, 1036800, 2368, 1209447040, 2464, 2304, 234688, 2400},  // layer 22: all-reduce
+  {10, 1210184320, 234688, 1210195840, 1210196864, 1210209408, 237568, 237632, 237696},  // layer 23: wk, wv, wq
+  {11, 741343232, 237568, 237632, 237696, 2048, 2176, 238208, 242304},  // layer 23: attention
+  {12, 238208, 242304, 1210217600, 1059840},  // layer 23: wo
+  {13, 1059840, 1210197888, 2400, 242368, 2304},  // layer 23: all-reduce
+  {5, 1210217728, 242368, 1210229248, 245248},  // layer 23: router
+  {6, 245248, 2368, 2400, 2432, 2464, 2368, 3392, 24},  // layer 23: route
+  {7, 1210217728, 242368, 2368, 1210229760, 1210967040, 2464, 245376, 3392},  // layer 23: gate, up
+  {8, 245376, 1082880},  // layer 23: down
+  {9, 1082880, 2368, 1211704320, 2464, 2304, 246912, 2400},  // layer 23: all-reduce
+  {10, 1212441600, 246912, 1212453120, 1212454144, 1212466688, 249792, 249856, 249920},  // layer 24: wk, wv, wq
+  {2, 808452096, 249792, 249856, 249920, 2048, 2176, 250432, 250944},  // layer 24: attention
+  {3, 250432, 250944, 1212474880, 1105920},  // layer 24: wo
+  {13, 1105920, 1212455168, 2400, 250960, 2304},  // layer 24: all-reduce
+  {5, 1212475008, 250960, 1212486528, 253840},  // layer 24: router
+  {6, 253840, 2368, 2400, 2432, 2464, 2368, 3392, 25},  // layer 24: route
+  {7, 1212475008, 250960, 2368, 1212487040, 1213224320, 2464, 253968, 3392},  // layer 24: gate, up
+  {8, 253968, 1128960},  // layer 24: down
+  {9, 1128960, 2368, 1213961600, 2464, 2304, 255504, 2400},  // layer 24: all-reduce
+  {10, 1214698880, 255504, 1214710400, 1214711424, 1214723968, 258384, 258448, 258512},  // layer 25: wk, wv, wq
+  {11, 808714240, 258384, 258448, 258512, 2048, 2176, 259024, 263120},  // layer 25: attention
+  {12, 259024, 263120, 1214732160, 1152000},  // layer 25: wo
+  {13, 1152000, 1214712448, 2400, 263184, 2304},  // layer 25: all-reduce
+  {5, 1214732288, 263184, 1214743808, 266064},  // layer 25: router
+  {6, 266064, 2368, 2400, 2432, 2464, 2368, 3392, 26},  // layer 25: route
+  {7, 1214732288, 263184, 2368, 1214744320, 1215481600, 2464, 266192, 3392},  // layer 25: gate, up
+  {8, 266192, 1175040},  // layer 25: down
+  {9, 1175040, 2368, 1216218880, 2464, 2304, 267728, 2400},  // layer 25: all-reduce
+  {10, 1216956160, 267728, 1216967680, 1216968704, 1216981248, 270608, 270672, 270736},  // layer 26: wk, wv, wq
+  {2, 875823104, 270608, 270672, 270736, 2048, 2176, 271248, 271760},  // layer 26: attention
+  {3, 271248, 271760, 1216989440, 1198080},  // layer 26: wo
+  {13, 1198080, 1216969728, 2400, 271776, 2304},  // layer 26: all-reduce
+  {5, 1216989568, 271776, 1217001088, 274656},  // layer 26: router
+  {6, 274656, 2368, 2400, 2432, 2464, 2368, 3392, 27},  // layer 26: route
+  {7, 1216989568, 271776, 2368, 1217001600, 1217738880, 2464, 274784, 3392},  // layer 26: gate, up
+  {8, 274784, 1221120},  // layer 26: down
+  {9, 1221120, 2368, 1218476160, 2464, 2304, 276320, 2400},  // layer 26: all-reduce
+  {10, 1219213440, 276320, 1219224960, 1219225984, 1219238528, 279200, 279264, 279328},  // layer 27: wk, wv, wq
+  {11, 876085248, 279200, 279264, 279328, 2048, 2176, 279840, 283936},  // layer 27: attention
+  {12, 279840, 283936, 1219246720, 1244160},  // layer 27: wo
+  {13, 1244160, 1219227008, 2400, 284000, 2304},  // layer 27: all-reduce
+  {5, 1219246848, 284000, 1219258368, 286880},  // layer 27: router
+  {6, 286880, 2368, 2400, 2432, 2464, 2368, 3392, 28},  // layer 27: route
+  {7, 1219246848, 284000, 2368, 1219258880, 1219996160, 2464, 287008, 3392},  // layer 27: gate, up
+  {8, 287008, 1267200},  // layer 27: down
+  {9, 1267200, 2368, 1220733440, 2464, 2304, 288544, 2400},  // layer 27: all-reduce
+  {10, 1221470720, 288544, 1221482240, 1221483264, 1221495808, 291424, 291488, 291552},  // layer 28: wk, wv, wq
+  {2, 943194112, 291424, 291488, 291552, 2048, 2176, 292064, 292576},  // layer 28: attention
+  {3, 292064, 292576, 1221504000, 1290240},  // layer 28: wo
+  {13, 1290240, 1221484288, 2400, 292592, 2304},  // layer 28: all-reduce
+  {5, 1221504128, 292592, 1221515648, 295472},  // layer 28: router
+  {6, 295472, 2368, 2400, 2432, 2464, 2368, 3392, 29},  // layer 28: route
+  {7, 1221504128, 292592, 2368, 1221516160, 1222253440, 2464, 295600, 3392},  // layer 28: gate, up
+  {8, 295600, 1313280},  // layer 28: down
+  {9, 1313280, 2368, 1222990720, 2464, 2304, 297136, 2400},  // layer 28: all-reduce
+  {10, 1223728000, 297136, 1223739520, 1223740544, 1223753088, 300016, 300080, 300144},  // layer 29: wk, wv, wq
+  {11, 943456256, 300016, 300080, 300144, 2048, 2176, 300656, 304752},  // layer 29: attention
+  {12, 300656, 304752, 1223761280, 1336320},  // layer 29: wo
+  {13, 1336320, 1223741568, 2400, 304816, 2304},  // layer 29: all-reduce
+  {5, 1223761408, 304816, 1223772928, 307696},  // layer 29: router
+  {6, 307696, 2368, 2400, 2432, 2464, 2368, 3392, 30},  // layer 29: route
+  {7, 1223761408, 304816, 2368, 1223773440, 1224510720, 2464, 307824, 3392},  // layer 29: gate, up
+  {8, 307824, 1359360},  // layer 29: down
+  {9, 1359360, 2368, 1225248000, 2464, 2304, 309360, 2400},  // layer 29: all-reduce
+  {10, 1225985280, 309360, 1225996800, 1225997824, 1226010368, 312240, 312304, 312368},  // layer 30: wk, wv, wq
+  {2, 1010565120, 312240, 312304, 312368, 2048, 2176, 312880, 313392},  // layer 30: attention
+  {3, 312880, 313392, 1226018560, 1382400},  // layer 30: wo
+  {13, 1382400, 1225998848, 2400, 313408, 2304},  // layer 30: all-reduce
+  {5, 1226018688, 313408, 1226030208, 316288},  // layer 30: router
+  {6, 316288, 2368, 2400, 2432, 2464, 2368, 3392, 31},  // layer 30: route
+  {7, 1226018688, 313408, 2368, 1226030720, 1226768000, 2464, 316416, 3392},  // layer 30: gate, up
+  {8, 316416, 1405440},  // layer 30: down
+  {9, 1405440, 2368, 1227505280, 2464, 2304, 317952, 2400},  // layer 30: all-reduce
+  {10, 1228242560, 317952, 1228254080, 1228255104, 1228267648, 320832, 320896, 320960},  // layer 31: wk, wv, wq
+  {11, 1010827264, 320832, 320896, 320960, 2048, 2176, 321472, 325568},  // layer 31: attention
+  {12, 321472, 325568, 1228275840, 1428480},  // layer 31: wo
+  {13, 1428480, 1228256128, 2400, 325632, 2304},  // layer 31: all-reduce
+  {5, 1228275968, 325632, 1228287488, 328512},  // layer 31: router
+  {6, 328512, 2368, 2400, 2432, 2464, 2368, 3392, 32},  // layer 31: route
+  {7, 1228275968, 325632, 2368, 1228288000, 1229025280, 2464, 328640, 3392},  // layer 31: gate, up
+  {8, 328640, 1451520},  // layer 31: down
+  {9, 1451520, 2368, 1229762560, 2464, 2304, 330176, 2400},  // layer 31: all-reduce
+  {10, 1230499840, 330176, 1230511360, 1230512384, 1230524928, 333056, 333120, 333184},  // layer 32: wk, wv, wq
+  {2, 1077936128, 333056, 333120, 333184, 2048, 2176, 333696, 334208},  // layer 32: attention
+  {3, 333696, 334208, 1230533120, 1474560},  // layer 32: wo
+  {13, 1474560, 1230513408, 2400, 334224, 2304},  // layer 32: all-reduce
+  {5, 1230533248, 334224, 1230544768, 337104},  // layer 32: router
+  {6, 337104, 2368, 2400, 2432, 2464, 2368, 3392, 33},  // layer 32: route
+  {7, 1230533248, 334224, 2368, 1230545280, 1231282560, 2464, 337232, 3392},  // layer 32: gate, up
+  {8, 337232, 1497600},  // layer 32: down
+  {9, 1497600, 2368, 1232019840, 2464, 2304, 338768, 2400},  // layer 32: all-reduce
+  {10, 1232757120, 338768, 1232768640, 1232769664, 1232782208, 341648, 341712, 341776},  // layer 33: wk, wv, wq
+  {11, 1078198272, 341648, 341712, 341776, 2048, 2176, 342288, 346384},  // layer 33: attention
+  {12, 342288, 346384, 1232790400, 1520640},  // layer 33: wo
+  {13, 1520640, 1232770688, 2400, 346448, 2304},  // layer 33: all-reduce
+  {5, 1232790528, 346448, 1232802048, 349328},  // layer 33: router
+  {6, 349328, 2368, 2400, 2432, 2464, 2368, 3392, 34},  // layer 33: route
+  {7, 1232790528, 346448, 2368, 1232802560, 1233539840, 2464, 349456, 3392},  // layer 33: gate, up
+  {8, 349456, 1543680},  // layer 33: down
+  {9, 1543680, 2368, 1234277120, 2464, 2304, 350992, 2400},  // layer 33: all-reduce
+  {10, 1235014400, 350992, 1235025920, 1235026944, 1235039488, 353872, 353936, 354000},  // layer 34: wk, wv, wq
+  {2, 1145307136, 353872, 353936, 354000, 2048, 2176, 354512, 355024},  // layer 34: attention
+  {3, 354512, 355024, 1235047680, 1566720},  // layer 34: wo
+  {13, 1566720, 1235027968, 2400, 355040, 2304},  // layer 34: all-reduce
+  {5, 1235047808, 355040, 1235059328, 357920},  // layer 34: router
+  {6, 357920, 2368, 2400, 2432, 2464, 2368, 3392, 35},  // layer 34: route
+  {7, 1235047808, 355040, 2368, 1235059840, 1235797120, 2464, 358048, 3392},  // layer 34: gate, up
+  {8, 358048, 1589760},  // layer 34: down
+  {9, 1589760, 2368, 1236534400, 2464, 2304, 359584, 2400},  // layer 34: all-reduce
+  {10, 1237271680, 359584, 1237283200, 1237284224, 1237296768, 362464, 362528, 362592},  // layer 35: wk, wv, wq
+  {11, 1145569280, 362464, 362528, 362592, 2048, 2176, 363104, 367200},  // layer 35: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38400), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 2880, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 201087);
+        const float x_0 = widen(embed_0[vocab_0 * 2880 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 201087);
+          const float x_1 = widen(embed_0[vocab_1 * 2880 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+      float* products_0 = b.local<float>(38336) + member * 3;
+      u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      float gather_0 = 0;
+      float gather_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const u32 kv_1 = min(max(add_0, 0), 7);
+        gather_0 = widen(wk_bias_0[kv_0 * 64 + row]);
+        gather_1 = widen(wv_bias_0[kv_1 * 64 + row]);
+      }
+      float gather_2 = 0;
+      if (b.thread < u32(task.rows[1].count)) {
+        const Count row = task.rows[1].begin + b.thread;
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_2 = min(max(add_1, 0), 7);
+        gather_2 = widen(wq_bias_0[kv_2 * 512 + row]);
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float add_2 = wk_0 + gather_0;
+        const float wv_0 = products_0[task.rows[0].count + r];
+        const float add_3 = wv_0 + gather_1;
+        publish(b, add_mail_0 + row, add_2);
+        publish(b, add_mail_1 + row, add_3);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        const float add_4 = wq_0 + gather_2;
+        publish(b, add_mail_2 + row, add_4);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* add_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* add_0 = b.local<float>(3680);
+      float* query_0 = b.local<float>(4448);
+      float* add_1 = b.local<float>(4192);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(4704);
+      float* value_0 = b.local<float>(4960);
+      float* add_2 = b.local<float>(3936);
+      float* partials_0 = b.local<float>(5216);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<1, 64, 64, 128, 1, 8, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, add_0, span<64>(add_mail_0), span<64>(add_mail_1), span<64>(add_mail_2 + task.item * 64));
+      b.sync();
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 4) == 0);
+        const float iz_0 = select(float(eq_0), neg(add_1[i % 4 * 8 + j + 32]), add_1[i % 4 * 8 + j]);
+        query_0[i * 8 + j] = (1.3465736f * ((add_1[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j]))) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_1 = select(float(eq_1), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = 1.3465736f * ((add_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_1 * sin_kept_0[i % 4 * 8 + j]));
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = add_2[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item * 64, logsumexp_mail_0 + task.item);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(9920), b.local<float>(10080), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(10080);
+      float* weight_0 = b.local<float>(12160);
+      float* logsumexp_0 = b.local<float>(12128);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* div_0 = b.local<float>(12192);
+      receive(b, shares_0, span<512>(shares_mail_0), span<8>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const float gather_0 = widen(sinks_0[kv_0 * 8 + i]);
+        const float max_0 = max(logsumexp_0[i], gather_0);
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_1 = min(max(add_1, 0), 7);
+        const float gather_1 = widen(sinks_0[kv_1 * 8 + i]);
+        const float max_1 = max(logsumexp_0[i], gather_1);
+        const float weight_1 = exp(gather_1 - max_1);
+        div_0[i] = div(1.0f, weight_0[i] + weight_1);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = (shares_0[i * 8 + j] * weight_0[i / 8]) * div_0[i / 8];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(9920) + member * 12;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        push(b, address[3] + token * INBOX_WORDS + b.launch.rank * 2880 + row, wo_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[1]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* wo_0 = b.local<float>(3680);
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 2880, 12>(wo_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float wo_bias_1 = 0;
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 201087);
+        const float x_0 = widen(embed_0[vocab_0 * 2880 + row]);
+        wo_bias_1 = wo_bias_0[row];
+        x_1 = x_0;
+      }
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((wo_0[r] + wo_0[r + 12]) + wo_0[r + 24]) + wo_0[r + 36]) + wo_0[r + 48]) + wo_0[r + 60]) + wo_0[r + 72]) + wo_0[r + 84];
+        const float add_0 = hop_0 + wo_bias_1;
+        const float x_2 = x_1 + add_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// router
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38368), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(38368);
+      float* sum_0 = b.local<float>(49888);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[2]);
+      float* products_0 = b.local<float>(38336) + member * 1;
+      u64* router_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float router_bias_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        router_bias_1 = router_bias_0[row];
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float router_0 = products_0[r];
+        const float router_1 = router_0 + router_bias_1;
+        publish(b, router_mail_0 + row, router_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// route
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      u64* router_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* router_0 = b.local<float>(3680);
+      int* e_kept_0 = b.local<int>(address[1] + token * KEPT_BYTES);
+      float* score_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      float* e_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* div_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      receive(b, router_0, span<128>(router_mail_0));
+      b.sync();
+      top_k<1, 128, 4>(b, e_kept_0, [&](u32 i, u32 j) {
+        return router_0[j];
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        const u32 expert_0 = min(max(e_kept_0[i], 0), 127);
+        score_kept_0[i] = router_0[expert_0];
+      }
+      b.sync();
+      const float max_0 = max(max(max(score_kept_0[0], score_kept_0[1]), score_kept_0[2]), score_kept_0[3]);
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        e_kept_1[i] = exp(score_kept_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = ((e_kept_1[0] + e_kept_1[1]) + e_kept_1[2]) + e_kept_1[3];
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_kept_0[i] = div(e_kept_1[i], sum_0);
+      }
+      b.sync();
+    }
+    make_plan(b, *b.local<Plan<4>>(address[6]), b.local<char>(address[5]), address[7]);
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    for (Union<4, 1, 384> turn(*b.local<Plan<4>>(address[7]), task.item); turn.next();) {
+      wide_matvec<Layout<mxfp4, 2880, 2944, 2944, 128, 32, 1, 1>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3680), b.local<float>(39104), b.local<float>(39264), [&](u32 member, auto supply) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+        float* gained_0 = b.local<float>(39264);
+        float* sum_0 = b.local<float>(50784);
+        u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+        receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+          return ffn_norm_0[i];
+        });
+        b.sync();
+        const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+        supply([&](u32 first, u32 count, auto operand) {
+          for (Count i = b.thread; i < count; i += THREADS) {
+            const float mul_0 = gained_0[i] * rsqrt_0;
+            operand.put(i, mul_0);
+          }
+        });
+        b.sync();
+      });
+      KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+        const u32 token = begin_token(b, turn.token(member));
+        const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+        int* e_kept_0 = b.local<int>(address[2] + token * KEPT_BYTES);
+        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+        float* products_0 = b.local<float>(39104) + member * 12;
+        float* div_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+        u64* mul_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+        float gather_0 = 0;
+        float gather_1 = 0;
+        if (b.thread < u32(task.rows[0].count)) {
+          const Count row = task.rows[0].begin + b.thread;
+          const int add_0 = (b.launch.rank * 384) + int(row % 384);
+          const u32 ffn_0 = min(max(add_0, 0), 2879);
+          const u32 expert_0 = min(max(e_kept_0[row / 384], 0), 127);
+          const u32 ffn_1 = min(max(add_0, 0), 2879);
+          const u32 expert_1 = min(max(e_kept_0[row / 384], 0), 127);
+          gather_0 = widen(gate_bias_0[expert_0 * 2880 + ffn_0]);
+          gather_1 = widen(up_bias_0[expert_1 * 2880 + ffn_1]);
+        }
+        for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+          const Count row = task.rows[0].begin + r;
+          const float gate_0 = products_0[r];
+          const float add_1 = gate_0 + gather_0;
+          const float g_0 = min(add_1, 7.0f);
+          const float up_0 = products_0[task.rows[0].count + r];
+          const float add_2 = up_0 + gather_1;
+          const float max_0 = max(add_2, -7.0f);
+          const float u_0 = min(max_0, 7.0f);
+          const float mul_0 = 1.702f * g_0;
+          const float neg_0 = neg(mul_0);
+          const float exp_0 = exp(neg_0);
+          const float add_3 = 1.0f + exp_0;
+          const float div_0 = div(1.0f, add_3);
+          const float mul_1 = g_0 * div_0;
+          const float add_4 = u_0 + 1.0f;
+          const float mul_2 = mul_1 * add_4;
+          const float mul_3 = mul_2 * div_kept_0[row / 384];
+          publish(b, mul_mail_0 + row, mul_3);
+        }
+      }
+      b.sync();
+    }
+    b.pass_experts();
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      float* operand_0 = b.local<float>(3680);
+      float* products_0 = b.local<float>(9824);
+      matvec<Layout<mxfp4, 384, 384, 384, 128, 32, 4, 4>>(b, task.rows[0].count, operand_0, products_0, [&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<1536>(mul_mail_0), count);
+      });
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        push(b, address[1] + token * INBOX_WORDS + b.launch.rank * 2880 + row, down_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      int* e_kept_0 = b.local<int>(address[1] + token * KEPT_BYTES);
+      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* div_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* down_0 = b.local<float>(3680);
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 2880, 12>(down_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float sum_0 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 expert_0 = min(max(e_kept_0[0], 0), 127);
+        const u32 expert_1 = min(max(e_kept_0[1], 0), 127);
+        const u32 expert_2 = min(max(e_kept_0[2], 0), 127);
+        const u32 expert_3 = min(max(e_kept_0[3], 0), 127);
+        sum_0 = (((widen(down_bias_0[expert_0 * 2880 + row]) * div_kept_0[0]) + (widen(down_bias_0[expert_1 * 2880 + row]) * div_kept_0[1])) + (widen(down_bias_0[expert_2 * 2880 + row]) * div_kept_0[2])) + (widen(down_bias_0[expert_3 * 2880 + row]) * div_kept_0[3]);
+      }
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((down_0[r] + down_0[r + 12]) + down_0[r + 24]) + down_0[r + 36]) + down_0[r + 48]) + down_0[r + 60]) + down_0[r + 72]) + down_0[r + 84];
+        const float add_0 = hop_0 + sum_0;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + add_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38400), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(38400);
+      float* sum_0 = b.local<float>(49920);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00034722223f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
+      float* products_0 = b.local<float>(38336) + member * 3;
+      u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      float gather_0 = 0;
+      float gather_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const u32 kv_1 = min(max(add_0, 0), 7);
+        gather_0 = widen(wk_bias_0[kv_0 * 64 + row]);
+        gather_1 = widen(wv_bias_0[kv_1 * 64 + row]);
+      }
+      float gather_2 = 0;
+      if (b.thread < u32(task.rows[1].count)) {
+        const Count row = task.rows[1].begin + b.thread;
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_2 = min(max(add_1, 0), 7);
+        gather_2 = widen(wq_bias_0[kv_2 * 512 + row]);
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float add_2 = wk_0 + gather_0;
+        const float wv_0 = products_0[task.rows[0].count + r];
+        const float add_3 = wv_0 + gather_1;
+        publish(b, add_mail_0 + row, add_2);
+        publish(b, add_mail_1 + row, add_3);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        const float add_4 = wq_0 + gather_2;
+        publish(b, add_mail_2 + row, add_4);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
+  if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
+      u64* add_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* add_mail_1 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* add_mail_2 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* add_0 = b.local<float>(3680);
+      float* query_0 = b.local<float>(4448);
+      float* add_1 = b.local<float>(4192);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(4704);
+      float* value_0 = b.local<float>(4960);
+      float* add_2 = b.local<float>(3936);
+      float* partials_0 = b.local<float>(5216);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<1, 64, 64, 32768, 8, 64, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, add_0, span<64>(add_mail_0), span<64>(add_mail_1), span<64>(add_mail_2 + task.item / 8 * 64));
+      b.sync();
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 4) == 0);
+        const float iz_0 = select(float(eq_0), neg(add_1[i % 4 * 8 + j + 32]), add_1[i % 4 * 8 + j]);
+        query_0[i * 8 + j] = (1.3465736f * ((add_1[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j]))) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_1 = select(float(eq_1), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = 1.3465736f * ((add_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_1 * sin_kept_0[i % 4 * 8 + j]));
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = add_2[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item * 64, logsumexp_mail_0 + task.item);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(9920), b.local<float>(10080), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(10080);
+      float* max_0 = b.local<float>(26720);
+      float* logsumexp_0 = b.local<float>(26464);
+      float* weight_0 = b.local<float>(26752);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* div_0 = b.local<float>(27008);
+      receive(b, shares_0, span<4096>(shares_mail_0), span<64>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        max_0[i] = max(max(max(max(max(max(max(logsumexp_0[i * 8], logsumexp_0[i * 8 + 1]), logsumexp_0[i * 8 + 2]), logsumexp_0[i * 8 + 3]), logsumexp_0[i * 8 + 4]), logsumexp_0[i * 8 + 5]), logsumexp_0[i * 8 + 6]), logsumexp_0[i * 8 + 7]);
+      }
+      b.sync();
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int add_0 = (b.launch.rank * 1) + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        const float gather_0 = widen(sinks_0[kv_0 * 8 + i]);
+        const float max_1 = max(max_0[i], gather_0);
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_1);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 8; i += THREADS) {
+        const int add_1 = (b.launch.rank * 1) + int(0);
+        const u32 kv_1 = min(max(add_1, 0), 7);
+        const float gather_1 = widen(sinks_0[kv_1 * 8 + i]);
+        const float max_2 = max(max_0[i], gather_1);
+        const float weight_1 = exp(gather_1 - max_2);
+        div_0[i] = div(1.0f, (((((((weight_0[i * 8] + weight_0[i * 8 + 1]) + weight_0[i * 8 + 2]) + weight_0[i * 8 + 3]) + weight_0[i * 8 + 4]) + weight_0[i * 8 + 5]) + weight_0[i * 8 + 6]) + weight_0[i * 8 + 7]) + weight_1);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((((((((shares_0[i / 8 * 512 + i % 8 * 8 + j] * weight_0[i / 8 * 8]) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 64] * weight_0[i / 8 * 8 + 1])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 128] * weight_0[i / 8 * 8 + 2])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 192] * weight_0[i / 8 * 8 + 3])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 256] * weight_0[i / 8 * 8 + 4])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 320] * weight_0[i / 8 * 8 + 5])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 384] * weight_0[i / 8 * 8 + 6])) + (shares_0[i / 8 * 512 + i % 8 * 8 + j + 448] * weight_0[i / 8 * 8 + 7])) * div_0[i / 8];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(9920) + member * 12;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        push(b, address[3] + token * INBOX_WORDS + b.launch.rank * 2880 + row, wo_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// all-reduce
+KOG_PHASE void wide_phase_13(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[0] + token * INBOX_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[1]);
+      float* wo_0 = b.local<float>(3680);
+      float* x_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[4] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 2880, 12>(wo_mail_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
+      float wo_bias_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        wo_bias_1 = wo_bias_0[row];
+      }
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float hop_0 = ((((((wo_0[r] + wo_0[r + 12]) + wo_0[r + 24]) + wo_0[r + 36]) + wo_0[r + 48]) + wo_0[r + 60]) + wo_0[r + 72]) + wo_0[r + 84];
+        const float add_0 = hop_0 + wo_bias_1;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + add_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 318;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+        case 9: wide_phase_9(b, row + 1); break;
+        case 10: wide_phase_10(b, row + 1); break;
+        case 11: wide_phase_11(b, row + 1); break;
+        case 12: wide_phase_12(b, row + 1); break;
+        case 13: wide_phase_13(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(3680), b.launch.mail + 374688, b.launch.mail + 901536, 1658880, 1677312}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -3398,20 +4797,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -3419,4 +4830,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

@@ -189,6 +189,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 36864;
 constexpr int LOCAL_BYTES = 27648;
+constexpr int STEP_TOKENS = 3;
+constexpr int WIDE_RING_BYTES = 8192;
+constexpr int WIDE_LOCAL_BYTES = 54016;
+constexpr int SHARED_BYTES = 64512;
+constexpr int KEPT_BYTES = 832;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 701152;
+constexpr int INBOX_WORDS = 657440;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 32000;
 constexpr int RANK_VOCAB = 4000;
@@ -205,10 +213,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -227,13 +235,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -249,6 +258,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -260,6 +270,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -469,8 +481,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -492,16 +504,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/amd/ring.h
@@ -524,6 +572,7 @@ struct RingState {
     for (u32& position : freed) position = 0;
     arrivals = finished = 0;
   }
+  KOG_DEVICE void retire() {}
 };
 
 // Whether any of these positions is short of `goal`. Each lane looks at one.
@@ -534,7 +583,8 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
   u32 real = 0;  // a bit for each of those
@@ -546,12 +596,12 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
     KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       if (real >> i & 1) {
         position += SLOT_BYTES;
-        while (any_before(state.freed, position - RING_BYTES) && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        while (any_before(state.freed, position - size) && !(finished = any_lane(load_flag(&state.finished)))) relax();
         acquire_from_block();
         *(Quad*)(data + offset + wave * WAVE_BYTES + own) = held[i];
         release_to_block();
         store_flag(state.filled + wave, position);
-        offset = offset + SLOT_BYTES == RING_BYTES ? 0 : offset + SLOT_BYTES;
+        offset = offset + SLOT_BYTES == size ? 0 : offset + SLOT_BYTES;
         real ^= 1 << i;
       }
       bool wanted = true;
@@ -567,16 +617,19 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   }
 }
 
+// Every thread calls this before the ring's memory is put to another use.
+KOG_DEVICE void leave_ring() {}
+
 // All lanes of a consumer wave call these together.
 struct Ring : RingPosition {
   RingState& state;
   u32 position = 0;  // in bytes since the launch; it may wrap
 
-  KOG_DEVICE Ring(RingState& state_, const char* data_) : RingPosition{data_}, state(state_) {}
+  KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
   // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    position += bytes, offset = (offset + bytes) % RING_BYTES;
+    position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);
     if (!wanted) return;
@@ -611,7 +664,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -648,12 +701,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -699,6 +752,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -834,8 +897,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -949,19 +1013,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1010,8 +1077,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1115,24 +1184,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1153,7 +1222,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1667,8 +1738,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1676,7 +1745,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1690,73 +1764,339 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/amd/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+static_assert(STEP_TOKENS <= 8, "operand B has 16 columns");
+
+// Each token has two of operand B's columns, for its high and low halves. Columns to spare repeat the last token's.
+template <class Element, int APART>
+struct WideTile : Tile<Element> {
+  u32 members;
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane)
+      : Tile<Element>(rows, first + min(lane % 16 / 2, members_ - 1) * APART, lane), members(members_) {}
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
+    }
+  }
+};
+
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int APART>
+struct WideQuantisedTile {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  float sums[COUPLES][4] = {};
+  u32 rows, members, own, scale, second;
+  typename Step::Activations activations;
+
+  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : rows(rows_), members(members_), own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
+        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)), second(lane / 8 % 2),
+        activations(first, zeros, lane % 8, lane / 16) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[4 * Step::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
+      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+    }
+    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    const Four scales = *(const Four*)ring.at(scale);
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      Quad x[4];
+      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      Floats4 d = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 0, 3072, 555417600}, {0, 0, 0, 3072, 555420624}, {0, 0, 0, 3072, 555423648}, {0, 0, 0, 3072, 555426672},
-  {0, 0, 0, 3072, 555429696}, {0, 0, 0, 3072, 555432720}, {0, 0, 0, 3072, 555435744}, {0, 0, 0, 3072, 555438768},
-  {0, 0, 0, 3072, 555441792}, {0, 0, 0, 3072, 555444816}, {0, 0, 0, 3072, 555447840}, {0, 0, 0, 3072, 555450864},
-  {0, 0, 0, 3072, 555453888}, {0, 0, 0, 3072, 555456912}, {0, 0, 0, 3072, 555459936}, {0, 0, 0, 3072, 555462960},
-  {0, 0, 0, 3072, 555465984}, {0, 0, 0, 3072, 555469008}, {0, 0, 0, 3072, 555472032}, {0, 0, 0, 3072, 555475056},
-  {0, 0, 0, 3072, 555478080}, {0, 0, 0, 3072, 555481104}, {0, 0, 0, 3072, 555484128}, {0, 0, 0, 3072, 555487152},
-  {0, 0, 0, 3072, 555490176}, {0, 0, 0, 3072, 555493200}, {0, 0, 0, 3072, 555496224}, {0, 0, 0, 3072, 555499248},
-  {0, 0, 0, 3072, 555502272}, {0, 0, 0, 3072, 555505296}, {0, 0, 0, 3072, 555508320}, {0, 0, 0, 3072, 555511344},
-  {0, 0, 0, 3072, 555514368}, {0, 0, 0, 3072, 555517392}, {0, 0, 0, 3072, 555520416}, {0, 0, 0, 3072, 555523440},
-  {0, 0, 0, 3072, 555526464}, {0, 0, 0, 3072, 555529488}, {0, 0, 0, 3072, 555532512}, {0, 0, 0, 3072, 555535536},
-  {0, 0, 0, 3072, 555538560}, {0, 0, 0, 3072, 555541584}, {0, 0, 0, 3072, 555544608}, {0, 0, 0, 3072, 555547632},
-  {0, 0, 0, 3072, 555550656}, {0, 0, 0, 3072, 555553680}, {0, 0, 0, 3072, 555556704}, {0, 0, 0, 3072, 555559728},
-  {0, 0, 0, 3072, 555562752}, {0, 0, 0, 3072, 555565776}, {0, 0, 0, 3072, 555568800}, {0, 0, 0, 3072, 555571824},
-  {0, 0, 0, 3072, 555574848}, {0, 0, 0, 3072, 555577872}, {0, 0, 0, 3072, 555580896}, {0, 0, 0, 3072, 555583920},
-  {0, 0, 0, 3072, 555586944}, {0, 0, 0, 3072, 555589968}, {0, 0, 0, 3072, 555592992}, {0, 0, 0, 3072, 555596016},
-  {0, 0, 0, 3072, 555599040}, {0, 0, 0, 3072, 555602064}, {0, 0, 0, 3072, 555605088}, {0, 0, 0, 3072, 555608112},
-  {0, 0, 0, 3072, 555611136}, {0, 0, 0, 3072, 555614160}, {0, 0, 0, 3072, 555617184}, {0, 0, 0, 3072, 555620208},
-  {0, 0, 0, 3072, 555623232}, {0, 0, 0, 3072, 555626256}, {0, 0, 0, 3072, 555629280}, {0, 0, 0, 3072, 555632304},
-  {0, 0, 0, 3072, 555635328}, {0, 0, 0, 3072, 555638352}, {0, 0, 0, 3072, 555641376}, {0, 0, 0, 3072, 555644400},
-  {0, 0, 0, 3072, 555647424}, {0, 0, 0, 3072, 555650448}, {0, 0, 0, 3072, 555653472}, {0, 0, 0, 3072, 555656496},
-  {0, 0, 0, 3072, 555659520}, {0, 0, 0, 3072, 555662544}, {0, 0, 0, 3072, 555665568}, {0, 0, 0, 3072, 555668592},
-  {0, 0, 0, 3072, 555671616}, {0, 0, 0, 3072, 555674640}, {0, 0, 0, 3072, 555677664}, {0, 0, 0, 3072, 555680688},
-  {0, 0, 0, 3072, 555683712}, {0, 0, 0, 3072, 555686736}, {0, 0, 0, 3072, 555689760}, {0, 0, 0, 3072, 555692784},
-  {0, 0, 0, 3072, 555695808}, {0, 0, 0, 3072, 555698832}, {0, 0, 0, 3072, 555701856}, {0, 0, 0, 3072, 555704880},
-  {0, 0, 0, 3072, 555707904}, {0, 0, 0, 3072, 555710928}, {0, 0, 0, 3072, 555713952}, {0, 0, 0, 3072, 555716976},
-  {0, 0, 0, 3072, 555720000}, {0, 0, 0, 3072, 555723024}, {0, 0, 0, 3072, 555726048}, {0, 0, 0, 3072, 555729072},
-  {0, 0, 0, 3072, 555732096}, {0, 0, 0, 3072, 555735120}, {0, 0, 0, 3072, 555738144}, {0, 0, 0, 3072, 555741168},
-  {0, 0, 0, 3072, 555744192}, {0, 0, 0, 3072, 555747216}, {0, 0, 0, 3072, 555750240}, {0, 0, 0, 3072, 555753264},
-  {0, 0, 0, 3072, 555756288}, {0, 0, 0, 3072, 555759312}, {0, 0, 0, 3072, 555762336}, {0, 0, 0, 3072, 555765360},
-  {0, 0, 0, 3072, 555768384}, {0, 0, 0, 3072, 555771408}, {0, 0, 0, 3072, 555774432}, {0, 0, 0, 3072, 555777456},
-  {0, 0, 0, 3072, 555780480}, {0, 0, 0, 3072, 555783504}, {0, 0, 0, 3072, 555786528}, {0, 0, 0, 3072, 555789552},
-  {0, 0, 0, 3072, 555792576}, {0, 0, 0, 3072, 555795600}, {0, 0, 0, 3072, 555798624}, {0, 0, 0, 3072, 555801648},
-  {0, 0, 0, 3072, 555804672}, {0, 0, 0, 3072, 555807696}, {0, 0, 0, 3072, 555810720}, {0, 0, 0, 3072, 555813744},
-  {0, 0, 0, 3072, 555816768}, {0, 0, 0, 3072, 555819792}, {0, 0, 0, 3072, 555822816}, {0, 0, 0, 3072, 555825840},
-  {0, 0, 0, 3072, 555828864}, {0, 0, 0, 3072, 555831888}, {0, 0, 0, 3072, 555834912}, {0, 0, 0, 3072, 555837936},
-  {0, 0, 0, 3072, 555840960}, {0, 0, 0, 3072, 555843984}, {0, 0, 0, 3072, 555847008}, {0, 0, 0, 3072, 555850032},
-  {0, 0, 0, 3072, 555853056}, {0, 0, 0, 3072, 555856080}, {0, 0, 0, 3072, 555859104}, {0, 0, 0, 3072, 555862128},
-  {0, 0, 0, 3072, 555865152}, {0, 0, 0, 3072, 555868176}, {0, 0, 0, 3072, 555871200}, {0, 0, 0, 3072, 555874224},
-  {0, 0, 0, 3072, 555877248}, {0, 0, 0, 3072, 555880272}, {0, 0, 0, 3072, 555883296}, {0, 0, 0, 3072, 555886320},
-  {0, 0, 0, 3072, 555889344}, {0, 0, 0, 3072, 555892368}, {0, 0, 0, 3072, 555895392}, {0, 0, 0, 3072, 555898416},
-  {0, 0, 0, 1024, 555901440}, {0, 0, 0, 1024, 555904464}, {0, 0, 0, 1024, 555907488}, {0, 0, 0, 1024, 555910512},
-  {0, 0, 0, 1024, 555913536}, {0, 0, 0, 1024, 555916560}, {0, 0, 0, 1024, 555919584}, {0, 0, 0, 1024, 555922608},
-  {0, 0, 0, 1024, 555925632}, {0, 0, 0, 1024, 555928656}, {0, 0, 0, 1024, 555931680}, {0, 0, 0, 1024, 555934704},
-  {0, 0, 0, 1024, 555937728}, {0, 0, 0, 1024, 555940752}, {0, 0, 0, 1024, 555943776}, {0, 0, 0, 1024, 555946800},
-  {0, 0, 0, 1024, 555949824}, {0, 0, 0, 1024, 555952848}, {0, 0, 0, 1024, 555955872}, {0, 0, 0, 1024, 555958896},
-  {0, 0, 0, 1024, 555961920}, {0, 0, 0, 1024, 555964944}, {0, 0, 0, 1024, 555967968}, {0, 0, 0, 1024, 555970992},
-  {0, 0, 0, 1024, 555974016}, {0, 0, 0, 1024, 555977040}, {0, 0, 0, 1024, 555980064}, {0, 0, 0, 1024, 555983088},
-  {0, 0, 0, 1024, 555986112}, {0, 0, 0, 1024, 555989136}, {0, 0, 0, 1024, 555992160}, {0, 0, 0, 1024, 555995184},
-  {0, 0, 0, 1024, 555998208}, {0, 0, 0, 1024, 556001232}, {0, 0, 0, 1024, 556004256}, {0, 0, 0, 1024, 556007280},
-  {0, 0, 0, 1024, 556010304}, {0, 0, 0, 1024, 556013328}, {0, 0, 0, 1024, 556016352}, {0, 0, 0, 1024, 556019376},
-  {0, 0, 0, 1024, 556022400}, {0, 0, 0, 1024, 556025424}, {0, 0, 0, 1024, 556028448}, {0, 0, 0, 1024, 556031472},
-  {0, 0, 0, 1024, 556034496}, {0, 0, 0, 1024, 556037520}, {0, 0, 0, 1024, 556040544}, {0, 0, 0, 1024, 556043568},
-  {0, 0, 0, 1024, 556046592}, {0, 0, 0, 1024, 556049616}, {0, 0, 0, 1024, 556052640}, {0, 0, 0, 1024, 556055664},
-  {0, 0, 0, 1024, 556058688}, {0, 0, 0, 1024, 556061712}, {0, 0, 0, 1024, 556064736}, {0, 0, 0, 1024, 556067760},
-  {0, 0, 0, 1024, 556070784}, {0, 0, 0, 1024, 556073808}, {0, 0, 0, 1024, 556076832}, {0, 0, 0, 1024, 556079856},
-  {0, 0, 0, 1024, 556082880}, {0, 0, 0, 1024, 556085904}, {0, 0, 0, 1024, 556088928}, {0, 0, 0, 1024, 556091952},
-  {0, 0, 0, 1024, 556094976}, {0, 0, 0, 1024, 556098000}, {0, 0, 0, 1024, 556101024}, {0, 0, 0, 1024, 556104048},
-  {0, 0, 0, 1024, 556107072}, {0, 0, 0, 1024, 556110096}, {0, 0, 0, 1024, 556113120}, {0, 0, 0, 1024, 556116144},
-  {0, 0, 0, 1024, 556119168}, {0, 0, 0, 1024, 556122192}, {0, 0, 0, 1024, 556125216}, {0, 0, 0, 1024, 556128240},
-  {0, 0, 0, 1024, 556131264}, {0, 0, 0, 1024, 556134288}, {0, 0, 0, 1024, 556137312}, {0, 0, 0, 1024, 556140336},
-  {0, 0, 0, 1024, 556143360}, {0, 0, 0, 1024, 556146384}, {0, 0, 0, 1024, 556149408}, {0, 0, 0, 1024, 556152432},
-  {0, 0, 0, 1024, 556155456}, {0, 0, 0, 1024, 556158480}, {0, 0, 0, 1024, 556161504}, {0, 0, 0, 1024, 556164528},
-  {0, 0, 0, 1024, 556167552}, {0, 0, 0, 1024, 556170576}, {0, 0, 0, 1024, 556173600}, {0, 0, 0, 1024, 556176624},
-  {0, 0, 0, 1024, 556179648}, {0, 0, 0, 1024, 556182672}, {0, 0, 0, 1024, 556185696}, {0, 0, 0, 1024, 556188720},
+  {0, 0, 0, 3072, 555417600, 555420624}, {0, 0, 0, 3072, 555423408, 555426432}, {0, 0, 0, 3072, 555429216, 555432240},
+  {0, 0, 0, 3072, 555435024, 555438048}, {0, 0, 0, 3072, 555440832, 555443856}, {0, 0, 0, 3072, 555446640, 555449664},
+  {0, 0, 0, 3072, 555452448, 555455472}, {0, 0, 0, 3072, 555458256, 555461280}, {0, 0, 0, 3072, 555464064, 555467088},
+  {0, 0, 0, 3072, 555469872, 555472896}, {0, 0, 0, 3072, 555475680, 555478704}, {0, 0, 0, 3072, 555481488, 555484512},
+  {0, 0, 0, 3072, 555487296, 555490320}, {0, 0, 0, 3072, 555493104, 555496128}, {0, 0, 0, 3072, 555498912, 555501936},
+  {0, 0, 0, 3072, 555504720, 555507744}, {0, 0, 0, 3072, 555510528, 555513552}, {0, 0, 0, 3072, 555516336, 555519360},
+  {0, 0, 0, 3072, 555522144, 555525168}, {0, 0, 0, 3072, 555527952, 555530976}, {0, 0, 0, 3072, 555533760, 555536784},
+  {0, 0, 0, 3072, 555539568, 555542592}, {0, 0, 0, 3072, 555545376, 555548400}, {0, 0, 0, 3072, 555551184, 555554208},
+  {0, 0, 0, 3072, 555556992, 555560016}, {0, 0, 0, 3072, 555562800, 555565824}, {0, 0, 0, 3072, 555568608, 555571632},
+  {0, 0, 0, 3072, 555574416, 555577440}, {0, 0, 0, 3072, 555580224, 555583248}, {0, 0, 0, 3072, 555586032, 555589056},
+  {0, 0, 0, 3072, 555591840, 555594864}, {0, 0, 0, 3072, 555597648, 555600672}, {0, 0, 0, 3072, 555603456, 555606480},
+  {0, 0, 0, 3072, 555609264, 555612288}, {0, 0, 0, 3072, 555615072, 555618096}, {0, 0, 0, 3072, 555620880, 555623904},
+  {0, 0, 0, 3072, 555626688, 555629712}, {0, 0, 0, 3072, 555632496, 555635520}, {0, 0, 0, 3072, 555638304, 555641328},
+  {0, 0, 0, 3072, 555644112, 555647136}, {0, 0, 0, 3072, 555649920, 555652944}, {0, 0, 0, 3072, 555655728, 555658752},
+  {0, 0, 0, 3072, 555661536, 555664560}, {0, 0, 0, 3072, 555667344, 555670368}, {0, 0, 0, 3072, 555673152, 555676176},
+  {0, 0, 0, 3072, 555678960, 555681984}, {0, 0, 0, 3072, 555684768, 555687792}, {0, 0, 0, 3072, 555690576, 555693600},
+  {0, 0, 0, 3072, 555696384, 555699408}, {0, 0, 0, 3072, 555702192, 555705216}, {0, 0, 0, 3072, 555708000, 555711024},
+  {0, 0, 0, 3072, 555713808, 555716832}, {0, 0, 0, 3072, 555719616, 555722640}, {0, 0, 0, 3072, 555725424, 555728448},
+  {0, 0, 0, 3072, 555731232, 555734256}, {0, 0, 0, 3072, 555737040, 555740064}, {0, 0, 0, 3072, 555742848, 555745872},
+  {0, 0, 0, 3072, 555748656, 555751680}, {0, 0, 0, 3072, 555754464, 555757488}, {0, 0, 0, 3072, 555760272, 555763296},
+  {0, 0, 0, 3072, 555766080, 555769104}, {0, 0, 0, 3072, 555771888, 555774912}, {0, 0, 0, 3072, 555777696, 555780720},
+  {0, 0, 0, 3072, 555783504, 555786528}, {0, 0, 0, 3072, 555789312, 555792336}, {0, 0, 0, 3072, 555795120, 555798144},
+  {0, 0, 0, 3072, 555800928, 555803952}, {0, 0, 0, 3072, 555806736, 555809760}, {0, 0, 0, 3072, 555812544, 555815568},
+  {0, 0, 0, 3072, 555818352, 555821376}, {0, 0, 0, 3072, 555824160, 555827184}, {0, 0, 0, 3072, 555829968, 555832992},
+  {0, 0, 0, 3072, 555835776, 555838800}, {0, 0, 0, 3072, 555841584, 555844608}, {0, 0, 0, 3072, 555847392, 555850416},
+  {0, 0, 0, 3072, 555853200, 555856224}, {0, 0, 0, 3072, 555859008, 555862032}, {0, 0, 0, 3072, 555864816, 555867840},
+  {0, 0, 0, 3072, 555870624, 555873648}, {0, 0, 0, 3072, 555876432, 555879456}, {0, 0, 0, 3072, 555882240, 555885264},
+  {0, 0, 0, 3072, 555888048, 555891072}, {0, 0, 0, 3072, 555893856, 555896880}, {0, 0, 0, 3072, 555899664, 555902688},
+  {0, 0, 0, 3072, 555905472, 555908496}, {0, 0, 0, 3072, 555911280, 555914304}, {0, 0, 0, 3072, 555917088, 555920112},
+  {0, 0, 0, 3072, 555922896, 555925920}, {0, 0, 0, 3072, 555928704, 555931728}, {0, 0, 0, 3072, 555934512, 555937536},
+  {0, 0, 0, 3072, 555940320, 555943344}, {0, 0, 0, 3072, 555946128, 555949152}, {0, 0, 0, 3072, 555951936, 555954960},
+  {0, 0, 0, 3072, 555957744, 555960768}, {0, 0, 0, 3072, 555963552, 555966576}, {0, 0, 0, 3072, 555969360, 555972384},
+  {0, 0, 0, 3072, 555975168, 555978192}, {0, 0, 0, 3072, 555980976, 555984000}, {0, 0, 0, 3072, 555986784, 555989808},
+  {0, 0, 0, 3072, 555992592, 555995616}, {0, 0, 0, 3072, 555998400, 556001424}, {0, 0, 0, 3072, 556004208, 556007232},
+  {0, 0, 0, 3072, 556010016, 556013040}, {0, 0, 0, 3072, 556015824, 556018848}, {0, 0, 0, 3072, 556021632, 556024656},
+  {0, 0, 0, 3072, 556027440, 556030464}, {0, 0, 0, 3072, 556033248, 556036272}, {0, 0, 0, 3072, 556039056, 556042080},
+  {0, 0, 0, 3072, 556044864, 556047888}, {0, 0, 0, 3072, 556050672, 556053696}, {0, 0, 0, 3072, 556056480, 556059504},
+  {0, 0, 0, 3072, 556062288, 556065312}, {0, 0, 0, 3072, 556068096, 556071120}, {0, 0, 0, 3072, 556073904, 556076928},
+  {0, 0, 0, 3072, 556079712, 556082736}, {0, 0, 0, 3072, 556085520, 556088544}, {0, 0, 0, 3072, 556091328, 556094352},
+  {0, 0, 0, 3072, 556097136, 556100160}, {0, 0, 0, 3072, 556102944, 556105968}, {0, 0, 0, 3072, 556108752, 556111776},
+  {0, 0, 0, 3072, 556114560, 556117584}, {0, 0, 0, 3072, 556120368, 556123392}, {0, 0, 0, 3072, 556126176, 556129200},
+  {0, 0, 0, 3072, 556131984, 556135008}, {0, 0, 0, 3072, 556137792, 556140816}, {0, 0, 0, 3072, 556143600, 556146624},
+  {0, 0, 0, 3072, 556149408, 556152432}, {0, 0, 0, 3072, 556155216, 556158240}, {0, 0, 0, 3072, 556161024, 556164048},
+  {0, 0, 0, 3072, 556166832, 556169856}, {0, 0, 0, 3072, 556172640, 556175664}, {0, 0, 0, 3072, 556178448, 556181472},
+  {0, 0, 0, 3072, 556184256, 556187280}, {0, 0, 0, 3072, 556190064, 556193088}, {0, 0, 0, 3072, 556195872, 556198896},
+  {0, 0, 0, 3072, 556201680, 556204704}, {0, 0, 0, 3072, 556207488, 556210512}, {0, 0, 0, 3072, 556213296, 556216320},
+  {0, 0, 0, 3072, 556219104, 556222128}, {0, 0, 0, 3072, 556224912, 556227936}, {0, 0, 0, 3072, 556230720, 556233744},
+  {0, 0, 0, 3072, 556236528, 556239552}, {0, 0, 0, 3072, 556242336, 556245360}, {0, 0, 0, 3072, 556248144, 556251168},
+  {0, 0, 0, 3072, 556253952, 556256976}, {0, 0, 0, 3072, 556259760, 556262784}, {0, 0, 0, 3072, 556265568, 556268592},
+  {0, 0, 0, 3072, 556271376, 556274400}, {0, 0, 0, 3072, 556277184, 556280208}, {0, 0, 0, 3072, 556282992, 556286016},
+  {0, 0, 0, 3072, 556288800, 556291824}, {0, 0, 0, 3072, 556294608, 556297632}, {0, 0, 0, 3072, 556300416, 556303440},
+  {0, 0, 0, 3072, 556306224, 556309248}, {0, 0, 0, 3072, 556312032, 556315056}, {0, 0, 0, 3072, 556317840, 556320864},
+  {0, 0, 0, 3072, 556323648, 556326672}, {0, 0, 0, 3072, 556329456, 556332480}, {0, 0, 0, 3072, 556335264, 556338288},
+  {0, 0, 0, 3072, 556341072, 556344096}, {0, 0, 0, 1024, 556346880, 556349904}, {0, 0, 0, 1024, 556352688, 556355712},
+  {0, 0, 0, 1024, 556358496, 556361520}, {0, 0, 0, 1024, 556364304, 556367328}, {0, 0, 0, 1024, 556370112, 556373136},
+  {0, 0, 0, 1024, 556375920, 556378944}, {0, 0, 0, 1024, 556381728, 556384752}, {0, 0, 0, 1024, 556387536, 556390560},
+  {0, 0, 0, 1024, 556393344, 556396368}, {0, 0, 0, 1024, 556399152, 556402176}, {0, 0, 0, 1024, 556404960, 556407984},
+  {0, 0, 0, 1024, 556410768, 556413792}, {0, 0, 0, 1024, 556416576, 556419600}, {0, 0, 0, 1024, 556422384, 556425408},
+  {0, 0, 0, 1024, 556428192, 556431216}, {0, 0, 0, 1024, 556434000, 556437024}, {0, 0, 0, 1024, 556439808, 556442832},
+  {0, 0, 0, 1024, 556445616, 556448640}, {0, 0, 0, 1024, 556451424, 556454448}, {0, 0, 0, 1024, 556457232, 556460256},
+  {0, 0, 0, 1024, 556463040, 556466064}, {0, 0, 0, 1024, 556468848, 556471872}, {0, 0, 0, 1024, 556474656, 556477680},
+  {0, 0, 0, 1024, 556480464, 556483488}, {0, 0, 0, 1024, 556486272, 556489296}, {0, 0, 0, 1024, 556492080, 556495104},
+  {0, 0, 0, 1024, 556497888, 556500912}, {0, 0, 0, 1024, 556503696, 556506720}, {0, 0, 0, 1024, 556509504, 556512528},
+  {0, 0, 0, 1024, 556515312, 556518336}, {0, 0, 0, 1024, 556521120, 556524144}, {0, 0, 0, 1024, 556526928, 556529952},
+  {0, 0, 0, 1024, 556532736, 556535760}, {0, 0, 0, 1024, 556538544, 556541568}, {0, 0, 0, 1024, 556544352, 556547376},
+  {0, 0, 0, 1024, 556550160, 556553184}, {0, 0, 0, 1024, 556555968, 556558992}, {0, 0, 0, 1024, 556561776, 556564800},
+  {0, 0, 0, 1024, 556567584, 556570608}, {0, 0, 0, 1024, 556573392, 556576416}, {0, 0, 0, 1024, 556579200, 556582224},
+  {0, 0, 0, 1024, 556585008, 556588032}, {0, 0, 0, 1024, 556590816, 556593840}, {0, 0, 0, 1024, 556596624, 556599648},
+  {0, 0, 0, 1024, 556602432, 556605456}, {0, 0, 0, 1024, 556608240, 556611264}, {0, 0, 0, 1024, 556614048, 556617072},
+  {0, 0, 0, 1024, 556619856, 556622880}, {0, 0, 0, 1024, 556625664, 556628688}, {0, 0, 0, 1024, 556631472, 556634496},
+  {0, 0, 0, 1024, 556637280, 556640304}, {0, 0, 0, 1024, 556643088, 556646112}, {0, 0, 0, 1024, 556648896, 556651920},
+  {0, 0, 0, 1024, 556654704, 556657728}, {0, 0, 0, 1024, 556660512, 556663536}, {0, 0, 0, 1024, 556666320, 556669344},
+  {0, 0, 0, 1024, 556672128, 556675152}, {0, 0, 0, 1024, 556677936, 556680960}, {0, 0, 0, 1024, 556683744, 556686768},
+  {0, 0, 0, 1024, 556689552, 556692576}, {0, 0, 0, 1024, 556695360, 556698384}, {0, 0, 0, 1024, 556701168, 556704192},
+  {0, 0, 0, 1024, 556706976, 556710000}, {0, 0, 0, 1024, 556712784, 556715808}, {0, 0, 0, 1024, 556718592, 556721616},
+  {0, 0, 0, 1024, 556724400, 556727424}, {0, 0, 0, 1024, 556730208, 556733232}, {0, 0, 0, 1024, 556736016, 556739040},
+  {0, 0, 0, 1024, 556741824, 556744848}, {0, 0, 0, 1024, 556747632, 556750656}, {0, 0, 0, 1024, 556753440, 556756464},
+  {0, 0, 0, 1024, 556759248, 556762272}, {0, 0, 0, 1024, 556765056, 556768080}, {0, 0, 0, 1024, 556770864, 556773888},
+  {0, 0, 0, 1024, 556776672, 556779696}, {0, 0, 0, 1024, 556782480, 556785504}, {0, 0, 0, 1024, 556788288, 556791312},
+  {0, 0, 0, 1024, 556794096, 556797120}, {0, 0, 0, 1024, 556799904, 556802928}, {0, 0, 0, 1024, 556805712, 556808736},
+  {0, 0, 0, 1024, 556811520, 556814544}, {0, 0, 0, 1024, 556817328, 556820352}, {0, 0, 0, 1024, 556823136, 556826160},
+  {0, 0, 0, 1024, 556828944, 556831968}, {0, 0, 0, 1024, 556834752, 556837776}, {0, 0, 0, 1024, 556840560, 556843584},
+  {0, 0, 0, 1024, 556846368, 556849392}, {0, 0, 0, 1024, 556852176, 556855200}, {0, 0, 0, 1024, 556857984, 556861008},
+  {0, 0, 0, 1024, 556863792, 556866816}, {0, 0, 0, 1024, 556869600, 556872624}, {0, 0, 0, 1024, 556875408, 556878432},
+  {0, 0, 0, 1024, 556881216, 556884240}, {0, 0, 0, 1024, 556887024, 556890048}, {0, 0, 0, 1024, 556892832, 556895856},
+  {0, 0, 0, 1024, 556898640, 556901664},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -2954,6 +3294,759 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, split_head_kept_0, DEAL_6[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1], u32(address[2]), u32(address[3])}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][10] = {
+  {0, 2048, 2240},  // position
+  {1, 0, 196608000, 0, 192, 384},  // layer 0: wk, wv, wq
+  {2, 0, 0, 192, 384, 2048, 2240, 768, 3840},  // layer 0: attention
+  {3, 768, 3840, 0, 3872, 0, 2432, 2496},  // layer 0: wo
+  {4, 196620288, 3872, 6944},  // layer 0: gate, up
+  {5, 6944, 2496, 8480, 24576, 2560, 2624},  // layer 0: down
+  {6, 196632576, 8480, 11552, 11744, 11936},  // layer 1: wk, wv, wq
+  {2, 3145728, 11552, 11744, 11936, 2048, 2240, 12320, 15392},  // layer 1: attention
+  {7, 12320, 15392, 2624, 15424, 49152, 2496, 2688},  // layer 1: wo
+  {4, 196644864, 15424, 18496},  // layer 1: gate, up
+  {5, 18496, 2688, 20032, 73728, 2624, 2752},  // layer 1: down
+  {6, 196657152, 20032, 23104, 23296, 23488},  // layer 2: wk, wv, wq
+  {2, 6291456, 23104, 23296, 23488, 2048, 2240, 23872, 26944},  // layer 2: attention
+  {8, 23872, 26944, 0, 2432, 2752, 26976, 98304, 2688, 2816},  // layer 2: wo
+  {4, 196669440, 26976, 30048},  // layer 2: gate, up
+  {9, 30048, 24576, 2560, 2816, 31584, 122880, 2432, 2752},  // layer 2: down
+  {6, 196681728, 31584, 34656, 34848, 35040},  // layer 3: wk, wv, wq
+  {2, 9437184, 34656, 34848, 35040, 2048, 2240, 35424, 38496},  // layer 3: attention
+  {8, 35424, 38496, 49152, 2496, 2752, 38528, 147456, 2560, 2816},  // layer 3: wo
+  {4, 196694016, 38528, 41600},  // layer 3: gate, up
+  {9, 41600, 73728, 2624, 2816, 43136, 172032, 2496, 2752},  // layer 3: down
+  {6, 196706304, 43136, 46208, 46400, 46592},  // layer 4: wk, wv, wq
+  {2, 12582912, 46208, 46400, 46592, 2048, 2240, 46976, 50048},  // layer 4: attention
+  {8, 46976, 50048, 98304, 2688, 2752, 50080, 196608, 2624, 2816},  // layer 4: wo
+  {4, 196718592, 50080, 53152},  // layer 4: gate, up
+  {9, 53152, 122880, 2432, 2816, 54688, 221184, 2688, 2752},  // layer 4: down
+  {6, 196730880, 54688, 57760, 57952, 58144},  // layer 5: wk, wv, wq
+  {2, 15728640, 57760, 57952, 58144, 2048, 2240, 58528, 61600},  // layer 5: attention
+  {8, 58528, 61600, 147456, 2560, 2752, 61632, 245760, 2432, 2816},  // layer 5: wo
+  {4, 196743168, 61632, 64704},  // layer 5: gate, up
+  {9, 64704, 172032, 2496, 2816, 66240, 270336, 2560, 2752},  // layer 5: down
+  {6, 196755456, 66240, 69312, 69504, 69696},  // layer 6: wk, wv, wq
+  {2, 18874368, 69312, 69504, 69696, 2048, 2240, 70080, 73152},  // layer 6: attention
+  {8, 70080, 73152, 196608, 2624, 2752, 73184, 294912, 2496, 2816},  // layer 6: wo
+  {4, 196767744, 73184, 76256},  // layer 6: gate, up
+  {9, 76256, 221184, 2688, 2816, 77792, 319488, 2624, 2752},  // layer 6: down
+  {6, 196780032, 77792, 80864, 81056, 81248},  // layer 7: wk, wv, wq
+  {2, 22020096, 80864, 81056, 81248, 2048, 2240, 81632, 84704},  // layer 7: attention
+  {8, 81632, 84704, 245760, 2432, 2752, 84736, 344064, 2688, 2816},  // layer 7: wo
+  {4, 196792320, 84736, 87808},  // layer 7: gate, up
+  {9, 87808, 270336, 2560, 2816, 89344, 368640, 2432, 2752},  // layer 7: down
+  {6, 196804608, 89344, 92416, 92608, 92800},  // layer 8: wk, wv, wq
+  {2, 25165824, 92416, 92608, 92800, 2048, 2240, 93184, 96256},  // layer 8: attention
+  {8, 93184, 96256, 294912, 2496, 2752, 96288, 393216, 2560, 2816},  // layer 8: wo
+  {4, 196816896, 96288, 99360},  // layer 8: gate, up
+  {9, 99360, 319488, 2624, 2816, 100896, 417792, 2496, 2752},  // layer 8: down
+  {6, 196829184, 100896, 103968, 104160, 104352},  // layer 9: wk, wv, wq
+  {2, 28311552, 103968, 104160, 104352, 2048, 2240, 104736, 107808},  // layer 9: attention
+  {8, 104736, 107808, 344064, 2688, 2752, 107840, 442368, 2624, 2816},  // layer 9: wo
+  {4, 196841472, 107840, 110912},  // layer 9: gate, up
+  {9, 110912, 368640, 2432, 2816, 112448, 466944, 2688, 2752},  // layer 9: down
+  {6, 196853760, 112448, 115520, 115712, 115904},  // layer 10: wk, wv, wq
+  {10, 31457280, 115520, 115712, 115904, 2048, 2240, 116288, 119360},  // layer 10: attention
+  {8, 116288, 119360, 393216, 2560, 2752, 119392, 491520, 2432, 2816},  // layer 10: wo
+  {4, 196866048, 119392, 122464},  // layer 10: gate, up
+  {9, 122464, 417792, 2496, 2816, 124000, 516096, 2560, 2752},  // layer 10: down
+  {6, 196878336, 124000, 127072, 127264, 127456},  // layer 11: wk, wv, wq
+  {10, 37748736, 127072, 127264, 127456, 2048, 2240, 127840, 130912},  // layer 11: attention
+  {8, 127840, 130912, 442368, 2624, 2752, 130944, 540672, 2496, 2816},  // layer 11: wo
+  {4, 196890624, 130944, 134016},  // layer 11: gate, up
+  {9, 134016, 466944, 2688, 2816, 135552, 565248, 2624, 2752},  // layer 11: down
+  {6, 196902912, 135552, 138624, 138816, 139008},  // layer 12: wk, wv, wq
+  {10, 44040192, 138624, 138816, 139008, 2048, 2240, 139392, 142464},  // layer 12: attention
+  {8, 139392, 142464, 491520, 2432, 2752, 142496, 589824, 2688, 2816},  // layer 12: wo
+  {4, 196915200, 142496, 145568},  // layer 12: gate, up
+  {9, 145568, 516096, 2560, 2816, 147104, 614400, 2432, 2752},  // layer 12: down
+  {6, 196927488, 147104, 150176, 150368, 150560},  // layer 13: wk, wv, wq
+  {10, 50331648, 150176, 150368, 150560, 2048, 2240, 150944, 154016},  // layer 13: attention
+  {11, 150944, 154016, 540672, 2496, 2752, 154048, 2560},  // layer 13: wo
+  {4, 196939776, 154048, 157120},  // layer 13: gate, up
+  {12, 157120, 565248, 2624, 2560, 158656, 2496},  // layer 13: down
+  {6, 196952064, 158656, 161728, 161920, 162112},  // layer 14: wk, wv, wq
+  {10, 56623104, 161728, 161920, 162112, 2048, 2240, 162496, 165568},  // layer 14: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 48; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 48; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41568), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 3072, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 31999);
+        const float x_0 = widen(embed_0[vocab_0 * 3072 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00032552084f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 31999);
+          const float x_1 = widen(embed_0[vocab_1 * 3072 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(41504) + member * 3;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(4544);
+      float* query_0 = b.local<float>(5696);
+      float* wq_0 = b.local<float>(5312);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(6080);
+      float* value_0 = b.local<float>(6464);
+      float* wv_0 = b.local<float>(4928);
+      float* partials_0 = b.local<float>(6848);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<1, 96, 96, 2048, 8, 32, 24576> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<96>(wk_mail_0 + task.item / 16 * 96), span<96>(wv_mail_0 + task.item / 16 * 96), span<96>(wq_mail_0 + task.item / 8 * 96));
+      b.sync();
+      each<8>(b, 96, [&](auto i, auto j) {
+        const int eq_0 = int(int(j % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(wq_0[i * 8 + j / 2 * 2 + 1]), wq_0[i * 8 + j / 2 * 2]);
+        query_0[i * 8 + j] = ((wq_0[i * 8 + j] * cos_kept_0[i * 4 + j / 2]) + (iz_0 * sin_kept_0[i * 4 + j / 2])) * 0.10206208f;
+      });
+      each<8>(b, 96, [&](auto i, auto j) {
+        const int eq_1 = int(int(j % 2) == 0);
+        const float iz_1 = select(float(eq_1), neg(wk_0[i * 8 + j / 2 * 2 + 1]), wk_0[i * 8 + j / 2 * 2]);
+        key_0[i * 8 + j] = (wk_0[i * 8 + j] * cos_kept_0[i * 4 + j / 2]) + (iz_1 * sin_kept_0[i * 4 + j / 2]);
+      });
+      for (Count i = b.thread; i < 96; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item * 96, logsumexp_mail_0 + task.item);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(9408);
+      float* max_0 = b.local<float>(21824);
+      float* logsumexp_0 = b.local<float>(21696);
+      float* weight_0 = b.local<float>(21856);
+      float* div_0 = b.local<float>(21824);
+      receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        max_0[i] = max(max(max(max(max(max(max(logsumexp_0[i * 8], logsumexp_0[i * 8 + 1]), logsumexp_0[i * 8 + 2]), logsumexp_0[i * 8 + 3]), logsumexp_0[i * 8 + 4]), logsumexp_0[i * 8 + 5]), logsumexp_0[i * 8 + 6]), logsumexp_0[i * 8 + 7]);
+      }
+      b.sync();
+      each<8>(b, 32, [&](auto i, auto j) {
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_0[i]);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_0[i] = div(1.0f, ((((((weight_0[i * 8] + weight_0[i * 8 + 1]) + weight_0[i * 8 + 2]) + weight_0[i * 8 + 3]) + weight_0[i * 8 + 4]) + weight_0[i * 8 + 5]) + weight_0[i * 8 + 6]) + weight_0[i * 8 + 7]);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((((((((shares_0[i / 12 * 768 + i % 12 * 8 + j] * weight_0[i / 12 * 8]) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 96] * weight_0[i / 12 * 8 + 1])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 192] * weight_0[i / 12 * 8 + 2])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 288] * weight_0[i / 12 * 8 + 3])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 384] * weight_0[i / 12 * 8 + 4])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 480] * weight_0[i / 12 * 8 + 5])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 576] * weight_0[i / 12 * 8 + 6])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 672] * weight_0[i / 12 * 8 + 7])) * div_0[i / 12];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[2]);
+      float* products_0 = b.local<float>(9248) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wo_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* x_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 31999);
+        const float x_0 = widen(embed_0[vocab_0 * 3072 + row]);
+        x_1 = x_0;
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float mul_0 = 2.828427f * wo_0;
+        const float x_2 = x_1 + mul_0;
+        publish(b, x_mail_0 + row, x_2);
+        push(b, address[4] + token * INBOX_WORDS + b.launch.rank * 3072 + row, wo_0);
+        wo_kept_0[task.rows[0].base + r] = wo_0;
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41664), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(41664);
+      float* sum_0 = b.local<float>(53952);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<3072>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00032552084f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(41504) + member * 12;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<1536>(mul_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(23072) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* down_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* x_kept_1 = b.local<float>(address[5] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        const float mul_0 = 2.828427f * down_0;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + mul_0;
+        publish(b, x_mail_0 + row, x_0);
+        push(b, address[3] + token * INBOX_WORDS + b.launch.rank * 3072 + row, down_0);
+        down_kept_0[task.rows[0].base + r] = down_0;
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41568), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(41568);
+      float* sum_0 = b.local<float>(53856);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<3072>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00032552084f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(41504) + member * 3;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(9408);
+      float* max_0 = b.local<float>(21824);
+      float* logsumexp_0 = b.local<float>(21696);
+      float* weight_0 = b.local<float>(21856);
+      float* div_0 = b.local<float>(21824);
+      receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        max_0[i] = max(max(max(max(max(max(max(logsumexp_0[i * 8], logsumexp_0[i * 8 + 1]), logsumexp_0[i * 8 + 2]), logsumexp_0[i * 8 + 3]), logsumexp_0[i * 8 + 4]), logsumexp_0[i * 8 + 5]), logsumexp_0[i * 8 + 6]), logsumexp_0[i * 8 + 7]);
+      }
+      b.sync();
+      each<8>(b, 32, [&](auto i, auto j) {
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_0[i]);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_0[i] = div(1.0f, ((((((weight_0[i * 8] + weight_0[i * 8 + 1]) + weight_0[i * 8 + 2]) + weight_0[i * 8 + 3]) + weight_0[i * 8 + 4]) + weight_0[i * 8 + 5]) + weight_0[i * 8 + 6]) + weight_0[i * 8 + 7]);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((((((((shares_0[i / 12 * 768 + i % 12 * 8 + j] * weight_0[i / 12 * 8]) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 96] * weight_0[i / 12 * 8 + 1])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 192] * weight_0[i / 12 * 8 + 2])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 288] * weight_0[i / 12 * 8 + 3])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 384] * weight_0[i / 12 * 8 + 4])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 480] * weight_0[i / 12 * 8 + 5])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 576] * weight_0[i / 12 * 8 + 6])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 672] * weight_0[i / 12 * 8 + 7])) * div_0[i / 12];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(9248) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wo_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float mul_0 = 2.828427f * wo_0;
+        const float x_0 = x_kept_0[task.rows[0].base + r] + mul_0;
+        publish(b, x_mail_0 + row, x_0);
+        push(b, address[4] + token * INBOX_WORDS + b.launch.rank * 3072 + row, wo_0);
+        wo_kept_0[task.rows[0].base + r] = wo_0;
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(9408);
+      float* max_0 = b.local<float>(21824);
+      float* logsumexp_0 = b.local<float>(21696);
+      float* weight_0 = b.local<float>(21856);
+      float* div_0 = b.local<float>(21824);
+      receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        max_0[i] = max(max(max(max(max(max(max(logsumexp_0[i * 8], logsumexp_0[i * 8 + 1]), logsumexp_0[i * 8 + 2]), logsumexp_0[i * 8 + 3]), logsumexp_0[i * 8 + 4]), logsumexp_0[i * 8 + 5]), logsumexp_0[i * 8 + 6]), logsumexp_0[i * 8 + 7]);
+      }
+      b.sync();
+      each<8>(b, 32, [&](auto i, auto j) {
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_0[i]);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_0[i] = div(1.0f, ((((((weight_0[i * 8] + weight_0[i * 8 + 1]) + weight_0[i * 8 + 2]) + weight_0[i * 8 + 3]) + weight_0[i * 8 + 4]) + weight_0[i * 8 + 5]) + weight_0[i * 8 + 6]) + weight_0[i * 8 + 7]);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((((((((shares_0[i / 12 * 768 + i % 12 * 8 + j] * weight_0[i / 12 * 8]) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 96] * weight_0[i / 12 * 8 + 1])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 192] * weight_0[i / 12 * 8 + 2])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 288] * weight_0[i / 12 * 8 + 3])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 384] * weight_0[i / 12 * 8 + 4])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 480] * weight_0[i / 12 * 8 + 5])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 576] * weight_0[i / 12 * 8 + 6])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 672] * weight_0[i / 12 * 8 + 7])) * div_0[i / 12];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[2] + token * INBOX_WORDS;
+      float* wo_0 = b.local<float>(9408);
+      float* wo_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(9248) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      float* wo_kept_1 = b.local<float>(address[7] + token * KEPT_BYTES);
+      float* x_kept_1 = b.local<float>(address[8] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 3072, 12>(wo_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_1 = products_0[r];
+        const float add_0 = wo_1 + (((((((wo_0[r] + wo_0[r + 12]) + wo_0[r + 24]) + wo_0[r + 36]) + wo_0[r + 48]) + wo_0[r + 60]) + wo_0[r + 72]) + wo_0[r + 84]);
+        const float sub_0 = add_0 - wo_kept_0[task.rows[0].base + r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + sub_0;
+        publish(b, x_mail_0 + row, x_0);
+        push(b, address[6] + token * INBOX_WORDS + b.launch.rank * 3072 + row, wo_1);
+        wo_kept_1[task.rows[0].base + r] = wo_1;
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<1536>(mul_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[1] + token * INBOX_WORDS;
+      float* down_0 = b.local<float>(23232);
+      float* down_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(23072) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      float* down_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* x_kept_1 = b.local<float>(address[7] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 3072, 12>(down_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_1 = products_0[r];
+        const float add_0 = down_1 + (((((((down_0[r] + down_0[r + 12]) + down_0[r + 24]) + down_0[r + 36]) + down_0[r + 48]) + down_0[r + 60]) + down_0[r + 72]) + down_0[r + 84]);
+        const float sub_0 = add_0 - down_kept_0[task.rows[0].base + r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + sub_0;
+        publish(b, x_mail_0 + row, x_0);
+        push(b, address[5] + token * INBOX_WORDS + b.launch.rank * 3072 + row, down_1);
+        down_kept_1[task.rows[0].base + r] = down_1;
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(4544);
+      float* query_0 = b.local<float>(5696);
+      float* wq_0 = b.local<float>(5312);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(6080);
+      float* value_0 = b.local<float>(6464);
+      float* wv_0 = b.local<float>(4928);
+      float* partials_0 = b.local<float>(6848);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<1, 96, 96, 4096, 8, 32, 24576> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<96>(wk_mail_0 + task.item / 16 * 96), span<96>(wv_mail_0 + task.item / 16 * 96), span<96>(wq_mail_0 + task.item / 8 * 96));
+      b.sync();
+      each<8>(b, 96, [&](auto i, auto j) {
+        const int eq_0 = int(int(j % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(wq_0[i * 8 + j / 2 * 2 + 1]), wq_0[i * 8 + j / 2 * 2]);
+        query_0[i * 8 + j] = ((wq_0[i * 8 + j] * cos_kept_0[i * 4 + j / 2]) + (iz_0 * sin_kept_0[i * 4 + j / 2])) * 0.10206208f;
+      });
+      each<8>(b, 96, [&](auto i, auto j) {
+        const int eq_1 = int(int(j % 2) == 0);
+        const float iz_1 = select(float(eq_1), neg(wk_0[i * 8 + j / 2 * 2 + 1]), wk_0[i * 8 + j / 2 * 2]);
+        key_0[i * 8 + j] = (wk_0[i * 8 + j] * cos_kept_0[i * 4 + j / 2]) + (iz_1 * sin_kept_0[i * 4 + j / 2]);
+      });
+      for (Count i = b.thread; i < 96; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item * 96, logsumexp_mail_0 + task.item);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(9408);
+      float* max_0 = b.local<float>(21824);
+      float* logsumexp_0 = b.local<float>(21696);
+      float* weight_0 = b.local<float>(21856);
+      float* div_0 = b.local<float>(21824);
+      receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        max_0[i] = max(max(max(max(max(max(max(logsumexp_0[i * 8], logsumexp_0[i * 8 + 1]), logsumexp_0[i * 8 + 2]), logsumexp_0[i * 8 + 3]), logsumexp_0[i * 8 + 4]), logsumexp_0[i * 8 + 5]), logsumexp_0[i * 8 + 6]), logsumexp_0[i * 8 + 7]);
+      }
+      b.sync();
+      each<8>(b, 32, [&](auto i, auto j) {
+        weight_0[i * 8 + j] = exp(logsumexp_0[i * 8 + j] - max_0[i]);
+      });
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        div_0[i] = div(1.0f, ((((((weight_0[i * 8] + weight_0[i * 8 + 1]) + weight_0[i * 8 + 2]) + weight_0[i * 8 + 3]) + weight_0[i * 8 + 4]) + weight_0[i * 8 + 5]) + weight_0[i * 8 + 6]) + weight_0[i * 8 + 7]);
+      }
+      b.sync();
+      supply([&](u32 first, u32 count, auto operand) {
+        each<8>(b, count, [&](auto i, auto j) {
+          const float attended_0 = ((((((((shares_0[i / 12 * 768 + i % 12 * 8 + j] * weight_0[i / 12 * 8]) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 96] * weight_0[i / 12 * 8 + 1])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 192] * weight_0[i / 12 * 8 + 2])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 288] * weight_0[i / 12 * 8 + 3])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 384] * weight_0[i / 12 * 8 + 4])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 480] * weight_0[i / 12 * 8 + 5])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 576] * weight_0[i / 12 * 8 + 6])) + (shares_0[i / 12 * 768 + i % 12 * 8 + j + 672] * weight_0[i / 12 * 8 + 7])) * div_0[i / 12];
+          operand.put(i * 8 + j, attended_0);
+        });
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* wo_mail_0 = b.launch.inbox + address[2] + token * INBOX_WORDS;
+      float* wo_0 = b.local<float>(9408);
+      float* wo_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(9248) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
+      auto wo_rows_0 = row_span<8, 3072, 12>(wo_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      receive_rows(b, wo_0, wo_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_1 = products_0[r];
+        const float add_0 = wo_1 + (((((((wo_0[r] + wo_0[r + 12]) + wo_0[r + 24]) + wo_0[r + 36]) + wo_0[r + 48]) + wo_0[r + 60]) + wo_0[r + 72]) + wo_0[r + 84]);
+        const float sub_0 = add_0 - wo_kept_0[task.rows[0].base + r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + sub_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const auto task = DEAL_3[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<1536>(mul_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      const Packet* down_mail_0 = b.launch.inbox + address[1] + token * INBOX_WORDS;
+      float* down_0 = b.local<float>(23232);
+      float* down_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(23072) + member * 12;
+      u64* x_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[5] + token * KEPT_BYTES);
+      auto down_rows_0 = row_span<8, 3072, 12>(down_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      receive_rows(b, down_0, down_rows_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_1 = products_0[r];
+        const float add_0 = down_1 + (((((((down_0[r] + down_0[r + 12]) + down_0[r + 24]) + down_0[r + 36]) + down_0[r + 48]) + down_0[r + 60]) + down_0[r + 72]) + down_0[r + 84]);
+        const float sub_0 = add_0 - down_kept_0[task.rows[0].base + r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + sub_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 73;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+        case 9: wide_phase_9(b, row + 1); break;
+        case 10: wide_phase_10(b, row + 1); break;
+        case 11: wide_phase_11(b, row + 1); break;
+        case 12: wide_phase_12(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(4544), b.launch.mail + 173280, b.launch.mail + 700128, 638976, 657408}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -3002,20 +4095,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -3023,4 +4128,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

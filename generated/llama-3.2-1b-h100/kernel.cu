@@ -161,6 +161,9 @@ KOG_DEVICE u32 other_half(u32 value) { return lane_xor<MASK>(value); }
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
+KOG_DEVICE void mbarrier_invalidate(u64* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 KOG_DEVICE void mbarrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -168,6 +171,15 @@ KOG_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 // Whether the phase of this parity is over. On a new barrier, parity 1 is.
+KOG_DEVICE bool mbarrier_test(u64* barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  return passed;
+}
+// The same, but it may suspend the warp for a while, in the hope of a yes.
 KOG_DEVICE bool mbarrier_passed(u64* barrier, u32 parity) {
   u32 passed;
   asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -237,6 +249,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int RING_BYTES = 196608;
 constexpr int LOCAL_BYTES = 26624;
+constexpr int STEP_TOKENS = 8;
+constexpr int WIDE_RING_BYTES = 81920;
+constexpr int WIDE_LOCAL_BYTES = 141056;
+constexpr int SHARED_BYTES = 223232;
+constexpr int KEPT_BYTES = 384;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 1084192;
+constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 128256;
 constexpr int RANK_VOCAB = 128256;
@@ -253,10 +273,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -275,13 +295,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -297,6 +318,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -308,6 +330,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -517,8 +541,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -540,16 +564,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/nvidia/ring.h
@@ -557,7 +617,6 @@ struct RingPosition {
 // so memory keeps streaming through hand-offs, attention and sampling.
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-constexpr int FLIGHT_SLOTS = FLIGHT_BYTES < SLOT_BYTES ? 1 : FLIGHT_BYTES < RING_BYTES ? FLIGHT_BYTES / SLOT_BYTES : SLOTS;
 static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
 
 struct RingState {
@@ -569,31 +628,36 @@ struct RingState {
     finished = 0;
     fence_copies();
   }
+  KOG_DEVICE void retire() {
+    for (int slot = 0; slot < SLOTS; ++slot) mbarrier_invalidate(full + slot), mbarrier_invalidate(empty + slot);
+  }
 };
 
 // A slot, and the parity of the lap. Parity is never reset, so it runs on through every phase and token.
 struct Slot {
   u32 index = 0, lap = 0;
-  KOG_DEVICE void next() {
-    if (++index == SLOTS) index = 0, lap ^= 1;
+  KOG_DEVICE void next(u32 slots) {
+    if (++index == slots) index = 0, lap ^= 1;
   }
 };
 
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   if (thread_index() != THREADS) return;
+  const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;
   int flying = 0;
   const auto land_oldest = [&] {
     // A block that has given up must still outlive its copies, so this wait has a bound of its own.
     for (const u64 start = ticks(); !mbarrier_passed(state.full + oldest.index, oldest.lap); relax())
       if (ticks() - start > TIMEOUT_SECONDS * TICKS_PER_SECOND) break;
-    oldest.next(), --flying;
+    oldest.next(slots), --flying;
   };
   cursor.advance(0);
   // Consumers' waits are all bounded, and they set `finished` as they leave.
-  for (bool finished = false; !finished; filling.next()) {
+  for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
-    if (flying == FLIGHT_SLOTS) land_oldest();
+    if (flying == flight_slots) land_oldest();
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
     if (finished) break;
     u32 copied = 0;
@@ -616,6 +680,9 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   while (flying > 0) land_oldest();
 }
 
+// Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
+KOG_DEVICE void leave_ring() { fence_copies(), sync_warp(); }
+
 // Every consumer warp passes every slot, whether or not it reads any of it. Each lane follows one slot from lap to lap,
 // so a move costs the same however many slots it passes.
 struct Ring : RingPosition {
@@ -623,23 +690,26 @@ struct Ring : RingPosition {
 
   u64* full;
   int start;  // of this lane's slot, from the warp's position
-  u32 lap = 0, landed = 0;
+  u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
-  KOG_DEVICE Ring(RingState& state, const char* data_)
-      : RingPosition{data_}, full(state.full + thread_index() % WARP_LANES % SLOTS), start(thread_index() % WARP_LANES % SLOTS * SLOT_BYTES) {}
+  KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
+      : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
+
+  KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
+  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start -= bytes;
-    offset = RING_BYTES >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - RING_BYTES) : offset % RING_BYTES;
+    offset += bytes, start = int(start - bytes);
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
-      if (!landed && start < int(wanted)) landed = mbarrier_passed(full, lap);
+      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
+      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES;
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < SLOTS) mbarrier_arrive(full + SLOTS);
-      if (passed) start += RING_BYTES, lap ^= 1, landed = 0;
+      if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }
@@ -660,7 +730,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -697,12 +767,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -748,6 +818,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -883,8 +963,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -995,19 +1076,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1056,8 +1140,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1161,24 +1247,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1199,7 +1285,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1713,8 +1801,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1722,7 +1808,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1736,48 +1827,325 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/nvidia/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+// Operand B's eight columns take the high and low halves of four tokens. A column's results depend on no other column,
+// so those of missing tokens may hold anything.
+template <class Element, int APART>
+struct WideTile {
+  static constexpr int GROUPS = (STEP_TOKENS + 3) / 4;
+  float sums[GROUPS][2][4] = {};
+  u32 members, own[4];
+  const char* operands[GROUPS];
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+  }
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    Quad a[4];
+    KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (g > 0 && 4 * g >= members) break;
+      Quad x[2];
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[g] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+    }
+  }
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (4 * g + lane % 4 >= members) break;
+      const auto& s = sums[g];
+      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
+      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
+      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+    }
+  }
+};
+
+// One token's scales take all eight columns, so tokens share only the decoding.
+template <class L, int APART>
+struct WideQuantisedTile : QuantisedTile<L> {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  u32 members;
+  float totals[STEP_TOKENS][2] = {};
+
+  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+    float scales[2];
+    KOG_UNROLL for (int r = 0; r < 2; ++r) {
+      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
+        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
+      }
+      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
+    }
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      Quad x[4];
+      this->activations.load(step, x, m * APART);
+      float d[4] = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
+      }
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      KOG_UNROLL for (int r = 0; r < 2; ++r) {
+        const float sum = across_lanes<Sum, 4>(totals[m][r]);
+        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 8192, 0, 2471493632}, {0, 0, 8192, 0, 2471496848}, {0, 0, 8192, 0, 2471500064}, {0, 0, 8192, 0, 2471503280},
-  {0, 0, 8192, 0, 2471506496}, {0, 0, 8192, 0, 2471509712}, {0, 0, 8192, 0, 2471512928}, {0, 0, 8192, 0, 2471516144},
-  {0, 0, 0, 0, 2471519360}, {0, 0, 0, 0, 2471522576}, {0, 0, 0, 0, 2471525792}, {0, 0, 0, 0, 2471529008},
-  {0, 0, 0, 0, 2471532224}, {0, 0, 0, 0, 2471535440}, {0, 0, 0, 0, 2471538656}, {0, 0, 0, 0, 2471541872},
-  {0, 0, 0, 0, 2471545088}, {0, 0, 0, 0, 2471548304}, {0, 0, 0, 0, 2471551520}, {0, 0, 0, 0, 2471554736},
-  {0, 0, 0, 0, 2471557952}, {0, 0, 0, 0, 2471561168}, {0, 0, 0, 0, 2471564384}, {0, 0, 0, 0, 2471567600},
-  {0, 0, 0, 0, 2471570816}, {0, 0, 0, 0, 2471574032}, {0, 0, 0, 0, 2471577248}, {0, 0, 0, 0, 2471580464},
-  {0, 0, 0, 0, 2471583680}, {0, 0, 0, 0, 2471586896}, {0, 0, 0, 0, 2471590112}, {0, 0, 0, 0, 2471593328},
-  {0, 0, 0, 0, 2471596544}, {0, 0, 0, 0, 2471599760}, {0, 0, 0, 0, 2471602976}, {0, 0, 0, 0, 2471606192},
-  {0, 0, 0, 0, 2471609408}, {0, 0, 0, 0, 2471612624}, {0, 0, 0, 0, 2471615840}, {0, 0, 0, 0, 2471619056},
-  {0, 0, 0, 0, 2471622272}, {0, 0, 0, 0, 2471625488}, {0, 0, 0, 0, 2471628704}, {0, 0, 0, 0, 2471631920},
-  {0, 0, 0, 0, 2471635136}, {0, 0, 0, 0, 2471638352}, {0, 0, 0, 0, 2471641568}, {0, 0, 0, 0, 2471644784},
-  {0, 0, 0, 0, 2471648000}, {0, 0, 0, 0, 2471651216}, {0, 0, 0, 0, 2471654432}, {0, 0, 0, 0, 2471657648},
-  {0, 0, 0, 0, 2471660864}, {0, 0, 0, 0, 2471664080}, {0, 0, 0, 0, 2471667296}, {0, 0, 0, 0, 2471670512},
-  {0, 0, 0, 0, 2471673728}, {0, 0, 0, 0, 2471676944}, {0, 0, 0, 0, 2471680160}, {0, 0, 0, 0, 2471683376},
-  {0, 0, 0, 0, 2471686592}, {0, 0, 0, 0, 2471689808}, {0, 0, 0, 0, 2471693024}, {0, 0, 0, 0, 2471696240},
-  {0, 0, 0, 0, 2471699456}, {0, 0, 0, 0, 2471702672}, {0, 0, 0, 0, 2471705888}, {0, 0, 0, 0, 2471709104},
-  {0, 0, 12288, 0, 2471712320}, {0, 0, 12288, 0, 2471715536}, {0, 0, 12288, 0, 2471718752},
-  {0, 0, 12288, 0, 2471721968}, {0, 0, 12288, 0, 2471725184}, {0, 0, 12288, 0, 2471728400},
-  {0, 0, 12288, 0, 2471731616}, {0, 0, 12288, 0, 2471734832}, {0, 0, 12288, 0, 2471738048},
-  {0, 0, 12288, 0, 2471741264}, {0, 0, 12288, 0, 2471744480}, {0, 0, 12288, 0, 2471747696},
-  {0, 0, 12288, 0, 2471750912}, {0, 0, 12288, 0, 2471754128}, {0, 0, 12288, 0, 2471757344},
-  {0, 0, 12288, 0, 2471760560}, {0, 0, 12288, 4096, 2471763776}, {0, 0, 12288, 4096, 2471766992},
-  {0, 0, 12288, 4096, 2471770208}, {0, 0, 12288, 4096, 2471773424}, {0, 0, 12288, 4096, 2471776640},
-  {0, 0, 12288, 4096, 2471779856}, {0, 0, 12288, 4096, 2471783072}, {0, 0, 12288, 4096, 2471786288},
-  {0, 0, 12288, 4096, 2471789504}, {0, 0, 12288, 4096, 2471792720}, {0, 0, 12288, 4096, 2471795936},
-  {0, 0, 12288, 4096, 2471799152}, {0, 0, 12288, 4096, 2471802368}, {0, 0, 12288, 4096, 2471805584},
-  {0, 0, 12288, 4096, 2471808800}, {0, 0, 12288, 4096, 2471812016}, {0, 0, 12288, 4096, 2471815232},
-  {0, 0, 12288, 4096, 2471818448}, {0, 0, 12288, 4096, 2471821664}, {0, 0, 12288, 4096, 2471824880},
-  {0, 0, 12288, 4096, 2471828096}, {0, 0, 12288, 4096, 2471831312}, {0, 0, 12288, 4096, 2471834528},
-  {0, 0, 12288, 4096, 2471837744}, {0, 0, 12288, 4096, 2471840960}, {0, 0, 12288, 4096, 2471844176},
-  {0, 0, 12288, 4096, 2471847392}, {0, 0, 12288, 4096, 2471850608}, {0, 0, 12288, 4096, 2471853824},
-  {0, 0, 12288, 4096, 2471857040}, {0, 0, 12288, 4096, 2471860256}, {0, 0, 12288, 4096, 2471863472},
-  {0, 0, 12288, 4096, 2471866688}, {0, 0, 12288, 4096, 2471869904}, {0, 0, 12288, 4096, 2471873120},
-  {0, 0, 12288, 4096, 2471876336}, {0, 0, 12288, 4096, 2471879552}, {0, 0, 12288, 4096, 2471882768},
-  {0, 0, 12288, 4096, 2471885984}, {0, 0, 12288, 4096, 2471889200}, {0, 0, 12288, 4096, 2471892416},
-  {0, 0, 12288, 4096, 2471895632}, {0, 0, 12288, 4096, 2471898848}, {0, 0, 12288, 4096, 2471902064},
-  {0, 0, 12288, 4096, 2471905280}, {0, 0, 12288, 4096, 2471908496}, {0, 0, 12288, 4096, 2471911712},
-  {0, 0, 12288, 4096, 2471914928},
+  {0, 0, 8192, 0, 2471493632, 2471496848}, {0, 0, 8192, 0, 2471499824, 2471503040},
+  {0, 0, 8192, 0, 2471506016, 2471509232}, {0, 0, 8192, 0, 2471512208, 2471515424},
+  {0, 0, 8192, 0, 2471518400, 2471521616}, {0, 0, 8192, 0, 2471524592, 2471527808},
+  {0, 0, 8192, 0, 2471530784, 2471534000}, {0, 0, 8192, 0, 2471536976, 2471540192},
+  {0, 0, 0, 0, 2471543168, 2471546384}, {0, 0, 0, 0, 2471549360, 2471552576}, {0, 0, 0, 0, 2471555552, 2471558768},
+  {0, 0, 0, 0, 2471561744, 2471564960}, {0, 0, 0, 0, 2471567936, 2471571152}, {0, 0, 0, 0, 2471574128, 2471577344},
+  {0, 0, 0, 0, 2471580320, 2471583536}, {0, 0, 0, 0, 2471586512, 2471589728}, {0, 0, 0, 0, 2471592704, 2471595920},
+  {0, 0, 0, 0, 2471598896, 2471602112}, {0, 0, 0, 0, 2471605088, 2471608304}, {0, 0, 0, 0, 2471611280, 2471614496},
+  {0, 0, 0, 0, 2471617472, 2471620688}, {0, 0, 0, 0, 2471623664, 2471626880}, {0, 0, 0, 0, 2471629856, 2471633072},
+  {0, 0, 0, 0, 2471636048, 2471639264}, {0, 0, 0, 0, 2471642240, 2471645456}, {0, 0, 0, 0, 2471648432, 2471651648},
+  {0, 0, 0, 0, 2471654624, 2471657840}, {0, 0, 0, 0, 2471660816, 2471664032}, {0, 0, 0, 0, 2471667008, 2471670224},
+  {0, 0, 0, 0, 2471673200, 2471676416}, {0, 0, 0, 0, 2471679392, 2471682608}, {0, 0, 0, 0, 2471685584, 2471688800},
+  {0, 0, 0, 0, 2471691776, 2471694992}, {0, 0, 0, 0, 2471697968, 2471701184}, {0, 0, 0, 0, 2471704160, 2471707376},
+  {0, 0, 0, 0, 2471710352, 2471713568}, {0, 0, 0, 0, 2471716544, 2471719760}, {0, 0, 0, 0, 2471722736, 2471725952},
+  {0, 0, 0, 0, 2471728928, 2471732144}, {0, 0, 0, 0, 2471735120, 2471738336}, {0, 0, 0, 0, 2471741312, 2471744528},
+  {0, 0, 0, 0, 2471747504, 2471750720}, {0, 0, 0, 0, 2471753696, 2471756912}, {0, 0, 0, 0, 2471759888, 2471763104},
+  {0, 0, 0, 0, 2471766080, 2471769296}, {0, 0, 0, 0, 2471772272, 2471775488}, {0, 0, 0, 0, 2471778464, 2471781680},
+  {0, 0, 0, 0, 2471784656, 2471787872}, {0, 0, 0, 0, 2471790848, 2471794064}, {0, 0, 0, 0, 2471797040, 2471800256},
+  {0, 0, 0, 0, 2471803232, 2471806448}, {0, 0, 0, 0, 2471809424, 2471812640}, {0, 0, 0, 0, 2471815616, 2471818832},
+  {0, 0, 0, 0, 2471821808, 2471825024}, {0, 0, 0, 0, 2471828000, 2471831216}, {0, 0, 0, 0, 2471834192, 2471837408},
+  {0, 0, 0, 0, 2471840384, 2471843600}, {0, 0, 0, 0, 2471846576, 2471849792}, {0, 0, 0, 0, 2471852768, 2471855984},
+  {0, 0, 0, 0, 2471858960, 2471862176}, {0, 0, 0, 0, 2471865152, 2471868368}, {0, 0, 0, 0, 2471871344, 2471874560},
+  {0, 0, 0, 0, 2471877536, 2471880752}, {0, 0, 0, 0, 2471883728, 2471886944}, {0, 0, 0, 0, 2471889920, 2471893136},
+  {0, 0, 0, 0, 2471896112, 2471899328}, {0, 0, 0, 0, 2471902304, 2471905520}, {0, 0, 0, 0, 2471908496, 2471911712},
+  {0, 0, 12288, 0, 2471914688, 2471917904}, {0, 0, 12288, 0, 2471920880, 2471924096},
+  {0, 0, 12288, 0, 2471927072, 2471930288}, {0, 0, 12288, 0, 2471933264, 2471936480},
+  {0, 0, 12288, 0, 2471939456, 2471942672}, {0, 0, 12288, 0, 2471945648, 2471948864},
+  {0, 0, 12288, 0, 2471951840, 2471955056}, {0, 0, 12288, 0, 2471958032, 2471961248},
+  {0, 0, 12288, 0, 2471964224, 2471967440}, {0, 0, 12288, 0, 2471970416, 2471973632},
+  {0, 0, 12288, 0, 2471976608, 2471979824}, {0, 0, 12288, 0, 2471982800, 2471986016},
+  {0, 0, 12288, 0, 2471988992, 2471992208}, {0, 0, 12288, 0, 2471995184, 2471998400},
+  {0, 0, 12288, 0, 2472001376, 2472004592}, {0, 0, 12288, 0, 2472007568, 2472010784},
+  {0, 0, 12288, 4096, 2472013760, 2472016976}, {0, 0, 12288, 4096, 2472019952, 2472023168},
+  {0, 0, 12288, 4096, 2472026144, 2472029360}, {0, 0, 12288, 4096, 2472032336, 2472035552},
+  {0, 0, 12288, 4096, 2472038528, 2472041744}, {0, 0, 12288, 4096, 2472044720, 2472047936},
+  {0, 0, 12288, 4096, 2472050912, 2472054128}, {0, 0, 12288, 4096, 2472057104, 2472060320},
+  {0, 0, 12288, 4096, 2472063296, 2472066512}, {0, 0, 12288, 4096, 2472069488, 2472072704},
+  {0, 0, 12288, 4096, 2472075680, 2472078896}, {0, 0, 12288, 4096, 2472081872, 2472085088},
+  {0, 0, 12288, 4096, 2472088064, 2472091280}, {0, 0, 12288, 4096, 2472094256, 2472097472},
+  {0, 0, 12288, 4096, 2472100448, 2472103664}, {0, 0, 12288, 4096, 2472106640, 2472109856},
+  {0, 0, 12288, 4096, 2472112832, 2472116048}, {0, 0, 12288, 4096, 2472119024, 2472122240},
+  {0, 0, 12288, 4096, 2472125216, 2472128432}, {0, 0, 12288, 4096, 2472131408, 2472134624},
+  {0, 0, 12288, 4096, 2472137600, 2472140816}, {0, 0, 12288, 4096, 2472143792, 2472147008},
+  {0, 0, 12288, 4096, 2472149984, 2472153200}, {0, 0, 12288, 4096, 2472156176, 2472159392},
+  {0, 0, 12288, 4096, 2472162368, 2472165584}, {0, 0, 12288, 4096, 2472168560, 2472171776},
+  {0, 0, 12288, 4096, 2472174752, 2472177968}, {0, 0, 12288, 4096, 2472180944, 2472184160},
+  {0, 0, 12288, 4096, 2472187136, 2472190352}, {0, 0, 12288, 4096, 2472193328, 2472196544},
+  {0, 0, 12288, 4096, 2472199520, 2472202736}, {0, 0, 12288, 4096, 2472205712, 2472208928},
+  {0, 0, 12288, 4096, 2472211904, 2472215120}, {0, 0, 12288, 4096, 2472218096, 2472221312},
+  {0, 0, 12288, 4096, 2472224288, 2472227504}, {0, 0, 12288, 4096, 2472230480, 2472233696},
+  {0, 0, 12288, 4096, 2472236672, 2472239888}, {0, 0, 12288, 4096, 2472242864, 2472246080},
+  {0, 0, 12288, 4096, 2472249056, 2472252272}, {0, 0, 12288, 4096, 2472255248, 2472258464},
+  {0, 0, 12288, 4096, 2472261440, 2472264656}, {0, 0, 12288, 4096, 2472267632, 2472270848},
+  {0, 0, 12288, 4096, 2472273824, 2472277040}, {0, 0, 12288, 4096, 2472280016, 2472283232},
+  {0, 0, 12288, 4096, 2472286208, 2472289424}, {0, 0, 12288, 4096, 2472292400, 2472295616},
+  {0, 0, 12288, 4096, 2472298592, 2472301808}, {0, 0, 12288, 4096, 2472304784, 2472308000},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -2567,6 +2935,493 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_7[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1]}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][9] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq
+  {2, 0, 0, 512, 1024, 2048, 2176, 3072, 35840},  // layer 0: attention
+  {3, 3072, 35840, 36352},  // layer 0: hop
+  {4, 36352, 0, 38400, 2304},  // layer 0: wo
+  {5, 525344768, 38400, 40448},  // layer 0: gate, up
+  {6, 40448, 2304, 48640, 2368},  // layer 0: down
+  {7, 525352960, 48640, 50688, 51200, 51712},  // layer 1: wk, wv, wq
+  {2, 67108864, 50688, 51200, 51712, 2048, 2176, 53760, 86528},  // layer 1: attention
+  {3, 53760, 86528, 87040},  // layer 1: hop
+  {8, 87040, 2368, 89088, 2304},  // layer 1: wo
+  {5, 525361152, 89088, 91136},  // layer 1: gate, up
+  {6, 91136, 2304, 99328, 2368},  // layer 1: down
+  {7, 525369344, 99328, 101376, 101888, 102400},  // layer 2: wk, wv, wq
+  {2, 134217728, 101376, 101888, 102400, 2048, 2176, 104448, 137216},  // layer 2: attention
+  {3, 104448, 137216, 137728},  // layer 2: hop
+  {8, 137728, 2368, 139776, 2304},  // layer 2: wo
+  {5, 525377536, 139776, 141824},  // layer 2: gate, up
+  {6, 141824, 2304, 150016, 2368},  // layer 2: down
+  {7, 525385728, 150016, 152064, 152576, 153088},  // layer 3: wk, wv, wq
+  {2, 201326592, 152064, 152576, 153088, 2048, 2176, 155136, 187904},  // layer 3: attention
+  {3, 155136, 187904, 188416},  // layer 3: hop
+  {8, 188416, 2368, 190464, 2304},  // layer 3: wo
+  {5, 525393920, 190464, 192512},  // layer 3: gate, up
+  {6, 192512, 2304, 200704, 2368},  // layer 3: down
+  {7, 525402112, 200704, 202752, 203264, 203776},  // layer 4: wk, wv, wq
+  {2, 268435456, 202752, 203264, 203776, 2048, 2176, 205824, 238592},  // layer 4: attention
+  {3, 205824, 238592, 239104},  // layer 4: hop
+  {8, 239104, 2368, 241152, 2304},  // layer 4: wo
+  {5, 525410304, 241152, 243200},  // layer 4: gate, up
+  {6, 243200, 2304, 251392, 2368},  // layer 4: down
+  {7, 525418496, 251392, 253440, 253952, 254464},  // layer 5: wk, wv, wq
+  {2, 335544320, 253440, 253952, 254464, 2048, 2176, 256512, 289280},  // layer 5: attention
+  {3, 256512, 289280, 289792},  // layer 5: hop
+  {8, 289792, 2368, 291840, 2304},  // layer 5: wo
+  {5, 525426688, 291840, 293888},  // layer 5: gate, up
+  {6, 293888, 2304, 302080, 2368},  // layer 5: down
+  {7, 525434880, 302080, 304128, 304640, 305152},  // layer 6: wk, wv, wq
+  {2, 402653184, 304128, 304640, 305152, 2048, 2176, 307200, 339968},  // layer 6: attention
+  {3, 307200, 339968, 340480},  // layer 6: hop
+  {8, 340480, 2368, 342528, 2304},  // layer 6: wo
+  {5, 525443072, 342528, 344576},  // layer 6: gate, up
+  {6, 344576, 2304, 352768, 2368},  // layer 6: down
+  {7, 525451264, 352768, 354816, 355328, 355840},  // layer 7: wk, wv, wq
+  {2, 469762048, 354816, 355328, 355840, 2048, 2176, 357888, 390656},  // layer 7: attention
+  {3, 357888, 390656, 391168},  // layer 7: hop
+  {8, 391168, 2368, 393216, 2304},  // layer 7: wo
+  {5, 525459456, 393216, 395264},  // layer 7: gate, up
+  {6, 395264, 2304, 403456, 2368},  // layer 7: down
+  {7, 525467648, 403456, 405504, 406016, 406528},  // layer 8: wk, wv, wq
+  {2, 536870912, 405504, 406016, 406528, 2048, 2176, 408576, 441344},  // layer 8: attention
+  {3, 408576, 441344, 441856},  // layer 8: hop
+  {8, 441856, 2368, 443904, 2304},  // layer 8: wo
+  {5, 525475840, 443904, 445952},  // layer 8: gate, up
+  {6, 445952, 2304, 454144, 2368},  // layer 8: down
+  {7, 525484032, 454144, 456192, 456704, 457216},  // layer 9: wk, wv, wq
+  {2, 603979776, 456192, 456704, 457216, 2048, 2176, 459264, 492032},  // layer 9: attention
+  {3, 459264, 492032, 492544},  // layer 9: hop
+  {8, 492544, 2368, 494592, 2304},  // layer 9: wo
+  {5, 525492224, 494592, 496640},  // layer 9: gate, up
+  {6, 496640, 2304, 504832, 2368},  // layer 9: down
+  {7, 525500416, 504832, 506880, 507392, 507904},  // layer 10: wk, wv, wq
+  {2, 671088640, 506880, 507392, 507904, 2048, 2176, 509952, 542720},  // layer 10: attention
+  {3, 509952, 542720, 543232},  // layer 10: hop
+  {8, 543232, 2368, 545280, 2304},  // layer 10: wo
+  {5, 525508608, 545280, 547328},  // layer 10: gate, up
+  {6, 547328, 2304, 555520, 2368},  // layer 10: down
+  {7, 525516800, 555520, 557568, 558080, 558592},  // layer 11: wk, wv, wq
+  {2, 738197504, 557568, 558080, 558592, 2048, 2176, 560640, 593408},  // layer 11: attention
+  {3, 560640, 593408, 593920},  // layer 11: hop
+  {8, 593920, 2368, 595968, 2304},  // layer 11: wo
+  {5, 525524992, 595968, 598016},  // layer 11: gate, up
+  {6, 598016, 2304, 606208, 2368},  // layer 11: down
+  {7, 525533184, 606208, 608256, 608768, 609280},  // layer 12: wk, wv, wq
+  {2, 805306368, 608256, 608768, 609280, 2048, 2176, 611328, 644096},  // layer 12: attention
+  {3, 611328, 644096, 644608},  // layer 12: hop
+  {8, 644608, 2368, 646656, 2304},  // layer 12: wo
+  {5, 525541376, 646656, 648704},  // layer 12: gate, up
+  {6, 648704, 2304, 656896, 2368},  // layer 12: down
+  {7, 525549568, 656896, 658944, 659456, 659968},  // layer 13: wk, wv, wq
+  {2, 872415232, 658944, 659456, 659968, 2048, 2176, 662016, 694784},  // layer 13: attention
+  {3, 662016, 694784, 695296},  // layer 13: hop
+  {8, 695296, 2368, 697344, 2304},  // layer 13: wo
+  {5, 525557760, 697344, 699392},  // layer 13: gate, up
+  {6, 699392, 2304, 707584, 2368},  // layer 13: down
+  {7, 525565952, 707584, 709632, 710144, 710656},  // layer 14: wk, wv, wq
+  {2, 939524096, 709632, 710144, 710656, 2048, 2176, 712704, 745472},  // layer 14: attention
+  {3, 712704, 745472, 745984},  // layer 14: hop
+  {8, 745984, 2368, 748032, 2304},  // layer 14: wo
+  {5, 525574144, 748032, 750080},  // layer 14: gate, up
+  {6, 750080, 2304, 758272, 2368},  // layer 14: down
+  {7, 525582336, 758272, 760320, 760832, 761344},  // layer 15: wk, wv, wq
+  {2, 1006632960, 760320, 760832, 761344, 2048, 2176, 763392, 796160},  // layer 15: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(5120), b.local<float>(70912), b.local<float>(71680), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 128255);
+        const float x_0 = widen(embed_0[vocab_0 * 2048 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 128255);
+          const float x_1 = widen(embed_0[vocab_1 * 2048 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(70912) + member * 24;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(5120);
+      float* query_0 = b.local<float>(6656);
+      float* wq_0 = b.local<float>(5632);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(7680);
+      float* value_0 = b.local<float>(7936);
+      float* wv_0 = b.local<float>(5376);
+      float* partials_0 = b.local<float>(8192);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<4, 64, 64, 32768, 16, 128, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<64>(wk_mail_0 + task.item / 16 * 64), span<64>(wv_mail_0 + task.item / 16 * 64), span<256>(wq_mail_0 + task.item / 16 * 256));
+      b.sync();
+      each<8>(b, 256, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 4 % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(wq_0[i / 8 * 64 + i % 4 * 8 + j + 32]), wq_0[i / 8 * 64 + i % 4 * 8 + j]);
+        query_0[i * 8 + j] = ((wq_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j])) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_1 = select(float(eq_1), neg(wk_0[i % 4 * 8 + j + 32]), wk_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = (wk_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_1 * sin_kept_0[i % 4 * 8 + j]);
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item / 16 * 4096 + task.item % 16 * 64, logsumexp_mail_0 + task.item / 16 * 64 + task.item % 16);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(5120);
+      float* logsumexp_0 = b.local<float>(9216);
+      float* weight_0 = b.local<float>(9280);
+      float* sum_1 = b.local<float>(9344);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      receive(b, shares_0, span<1024>(shares_mail_0 + task.item * 1024), span<16>(logsumexp_mail_0 + task.item * 16));
+      b.sync();
+      const float max_0 = reduce<Max>(b, 16, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 16; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 16, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 64, 16>(b, sum_1, [&](u32 i, u32 j) {
+        return shares_0[j * 64 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[row % 64] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(5120), b.local<float>(70912), b.local<float>(71424), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* products_0 = b.local<float>(70912) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 128255);
+        const float x_0 = widen(embed_0[vocab_0 * 2048 + row]);
+        x_1 = x_0;
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_2 = x_1 + wo_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 126>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(5120), b.local<float>(70912), b.local<float>(74944), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(74944);
+      float* sum_0 = b.local<float>(83136);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(70912) + member * 126;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 8192, 8192, 4096, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(5120), b.local<float>(136448), b.local<float>(136960), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<4096>(mul_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(136448) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + down_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(5120), b.local<float>(70912), b.local<float>(71680), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(71680);
+      float* sum_0 = b.local<float>(79872);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(70912) + member * 24;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(5120), b.local<float>(70912), b.local<float>(71424), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(70912) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + wo_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 93;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(5120), b.launch.mail + 811008, b.launch.mail + 1083664}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -2611,20 +3466,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -2632,4 +3499,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

@@ -189,6 +189,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 40960;
 constexpr int LOCAL_BYTES = 22784;
+constexpr int STEP_TOKENS = 4;
+constexpr int WIDE_RING_BYTES = 12288;
+constexpr int WIDE_LOCAL_BYTES = 49664;
+constexpr int SHARED_BYTES = 63744;
+constexpr int KEPT_BYTES = 320;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 1871360;
+constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 128256;
 constexpr int RANK_VOCAB = 128256;
@@ -205,10 +213,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -227,13 +235,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -249,6 +258,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -260,6 +270,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -469,8 +481,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -492,16 +504,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/amd/ring.h
@@ -524,6 +572,7 @@ struct RingState {
     for (u32& position : freed) position = 0;
     arrivals = finished = 0;
   }
+  KOG_DEVICE void retire() {}
 };
 
 // Whether any of these positions is short of `goal`. Each lane looks at one.
@@ -534,7 +583,8 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
   u32 real = 0;  // a bit for each of those
@@ -546,12 +596,12 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
     KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       if (real >> i & 1) {
         position += SLOT_BYTES;
-        while (any_before(state.freed, position - RING_BYTES) && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        while (any_before(state.freed, position - size) && !(finished = any_lane(load_flag(&state.finished)))) relax();
         acquire_from_block();
         *(Quad*)(data + offset + wave * WAVE_BYTES + own) = held[i];
         release_to_block();
         store_flag(state.filled + wave, position);
-        offset = offset + SLOT_BYTES == RING_BYTES ? 0 : offset + SLOT_BYTES;
+        offset = offset + SLOT_BYTES == size ? 0 : offset + SLOT_BYTES;
         real ^= 1 << i;
       }
       bool wanted = true;
@@ -567,16 +617,19 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   }
 }
 
+// Every thread calls this before the ring's memory is put to another use.
+KOG_DEVICE void leave_ring() {}
+
 // All lanes of a consumer wave call these together.
 struct Ring : RingPosition {
   RingState& state;
   u32 position = 0;  // in bytes since the launch; it may wrap
 
-  KOG_DEVICE Ring(RingState& state_, const char* data_) : RingPosition{data_}, state(state_) {}
+  KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
   // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    position += bytes, offset = (offset + bytes) % RING_BYTES;
+    position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);
     if (!wanted) return;
@@ -611,7 +664,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -648,12 +701,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -699,6 +752,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -834,8 +897,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -949,19 +1013,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1010,8 +1077,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1115,24 +1184,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1153,7 +1222,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1667,8 +1738,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1676,7 +1745,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1690,73 +1764,339 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/amd/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+static_assert(STEP_TOKENS <= 8, "operand B has 16 columns");
+
+// Each token has two of operand B's columns, for its high and low halves. Columns to spare repeat the last token's.
+template <class Element, int APART>
+struct WideTile : Tile<Element> {
+  u32 members;
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane)
+      : Tile<Element>(rows, first + min(lane % 16 / 2, members_ - 1) * APART, lane), members(members_) {}
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
+    }
+  }
+};
+
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int APART>
+struct WideQuantisedTile {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  float sums[COUPLES][4] = {};
+  u32 rows, members, own, scale, second;
+  typename Step::Activations activations;
+
+  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : rows(rows_), members(members_), own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
+        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)), second(lane / 8 % 2),
+        activations(first, zeros, lane % 8, lane / 16) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[4 * Step::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
+      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+    }
+    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    const Four scales = *(const Four*)ring.at(scale);
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      Quad x[4];
+      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      Floats4 d = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 0, 0, 2471493632}, {0, 0, 0, 0, 2471496848}, {0, 0, 0, 0, 2471500064}, {0, 0, 0, 0, 2471503280},
-  {0, 0, 0, 0, 2471506496}, {0, 0, 0, 0, 2471509712}, {0, 0, 0, 0, 2471512928}, {0, 0, 0, 0, 2471516144},
-  {0, 0, 0, 0, 2471519360}, {0, 0, 0, 0, 2471522576}, {0, 0, 0, 0, 2471525792}, {0, 0, 0, 0, 2471529008},
-  {0, 0, 0, 0, 2471532224}, {0, 0, 0, 0, 2471535440}, {0, 0, 0, 0, 2471538656}, {0, 0, 0, 0, 2471541872},
-  {0, 0, 0, 0, 2471545088}, {0, 0, 0, 0, 2471548304}, {0, 0, 0, 0, 2471551520}, {0, 0, 0, 0, 2471554736},
-  {0, 0, 0, 0, 2471557952}, {0, 0, 0, 0, 2471561168}, {0, 0, 0, 0, 2471564384}, {0, 0, 0, 0, 2471567600},
-  {0, 0, 0, 0, 2471570816}, {0, 0, 0, 0, 2471574032}, {0, 0, 0, 0, 2471577248}, {0, 0, 0, 0, 2471580464},
-  {0, 0, 0, 0, 2471583680}, {0, 0, 0, 0, 2471586896}, {0, 0, 0, 0, 2471590112}, {0, 0, 0, 0, 2471593328},
-  {0, 0, 0, 0, 2471596544}, {0, 0, 0, 0, 2471599760}, {0, 0, 0, 0, 2471602976}, {0, 0, 0, 0, 2471606192},
-  {0, 0, 0, 0, 2471609408}, {0, 0, 0, 0, 2471612624}, {0, 0, 0, 0, 2471615840}, {0, 0, 0, 0, 2471619056},
-  {0, 0, 0, 0, 2471622272}, {0, 0, 0, 0, 2471625488}, {0, 0, 0, 0, 2471628704}, {0, 0, 0, 0, 2471631920},
-  {0, 0, 0, 0, 2471635136}, {0, 0, 0, 0, 2471638352}, {0, 0, 0, 0, 2471641568}, {0, 0, 0, 0, 2471644784},
-  {0, 0, 0, 0, 2471648000}, {0, 0, 0, 0, 2471651216}, {0, 0, 0, 0, 2471654432}, {0, 0, 0, 0, 2471657648},
-  {0, 0, 0, 0, 2471660864}, {0, 0, 0, 0, 2471664080}, {0, 0, 0, 0, 2471667296}, {0, 0, 0, 0, 2471670512},
-  {0, 0, 0, 0, 2471673728}, {0, 0, 0, 0, 2471676944}, {0, 0, 0, 0, 2471680160}, {0, 0, 0, 0, 2471683376},
-  {0, 0, 0, 0, 2471686592}, {0, 0, 0, 0, 2471689808}, {0, 0, 0, 0, 2471693024}, {0, 0, 0, 0, 2471696240},
-  {0, 0, 0, 0, 2471699456}, {0, 0, 0, 0, 2471702672}, {0, 0, 0, 0, 2471705888}, {0, 0, 0, 0, 2471709104},
-  {0, 0, 0, 0, 2471712320}, {0, 0, 0, 0, 2471715536}, {0, 0, 0, 0, 2471718752}, {0, 0, 0, 0, 2471721968},
-  {0, 0, 0, 0, 2471725184}, {0, 0, 0, 0, 2471728400}, {0, 0, 0, 0, 2471731616}, {0, 0, 0, 0, 2471734832},
-  {0, 0, 0, 0, 2471738048}, {0, 0, 0, 0, 2471741264}, {0, 0, 0, 0, 2471744480}, {0, 0, 0, 0, 2471747696},
-  {0, 0, 0, 0, 2471750912}, {0, 0, 0, 0, 2471754128}, {0, 0, 0, 0, 2471757344}, {0, 0, 0, 0, 2471760560},
-  {0, 0, 0, 0, 2471763776}, {0, 0, 0, 0, 2471766992}, {0, 0, 0, 0, 2471770208}, {0, 0, 0, 0, 2471773424},
-  {0, 0, 0, 0, 2471776640}, {0, 0, 0, 0, 2471779856}, {0, 0, 0, 0, 2471783072}, {0, 0, 0, 0, 2471786288},
-  {0, 0, 0, 0, 2471789504}, {0, 0, 0, 0, 2471792720}, {0, 0, 0, 0, 2471795936}, {0, 0, 0, 0, 2471799152},
-  {0, 0, 0, 0, 2471802368}, {0, 0, 0, 0, 2471805584}, {0, 0, 0, 0, 2471808800}, {0, 0, 0, 0, 2471812016},
-  {0, 0, 0, 0, 2471815232}, {0, 0, 0, 0, 2471818448}, {0, 0, 0, 0, 2471821664}, {0, 0, 0, 0, 2471824880},
-  {0, 0, 0, 0, 2471828096}, {0, 0, 0, 0, 2471831312}, {0, 0, 0, 0, 2471834528}, {0, 0, 0, 0, 2471837744},
-  {0, 0, 0, 0, 2471840960}, {0, 0, 0, 0, 2471844176}, {0, 0, 0, 0, 2471847392}, {0, 0, 0, 0, 2471850608},
-  {0, 0, 0, 0, 2471853824}, {0, 0, 0, 0, 2471857040}, {0, 0, 0, 0, 2471860256}, {0, 0, 0, 0, 2471863472},
-  {0, 0, 0, 0, 2471866688}, {0, 0, 0, 0, 2471869904}, {0, 0, 0, 0, 2471873120}, {0, 0, 0, 0, 2471876336},
-  {0, 0, 0, 0, 2471879552}, {0, 0, 0, 0, 2471882768}, {0, 0, 0, 0, 2471885984}, {0, 0, 0, 0, 2471889200},
-  {0, 0, 0, 0, 2471892416}, {0, 0, 0, 0, 2471895632}, {0, 0, 0, 0, 2471898848}, {0, 0, 0, 0, 2471902064},
-  {0, 0, 0, 0, 2471905280}, {0, 0, 0, 0, 2471908496}, {0, 0, 0, 0, 2471911712}, {0, 0, 0, 0, 2471914928},
-  {0, 0, 0, 0, 2471918144}, {0, 0, 0, 0, 2471921360}, {0, 0, 0, 0, 2471924576}, {0, 0, 0, 0, 2471927792},
-  {0, 0, 0, 0, 2471931008}, {0, 0, 0, 0, 2471934224}, {0, 0, 0, 0, 2471937440}, {0, 0, 0, 0, 2471940656},
-  {0, 0, 0, 0, 2471943872}, {0, 0, 0, 0, 2471947088}, {0, 0, 0, 0, 2471950304}, {0, 0, 0, 0, 2471953520},
-  {0, 0, 0, 0, 2471956736}, {0, 0, 0, 0, 2471959952}, {0, 0, 0, 0, 2471963168}, {0, 0, 0, 0, 2471966384},
-  {0, 0, 0, 0, 2471969600}, {0, 0, 0, 0, 2471972816}, {0, 0, 0, 0, 2471976032}, {0, 0, 0, 0, 2471979248},
-  {0, 0, 0, 0, 2471982464}, {0, 0, 0, 0, 2471985680}, {0, 0, 0, 0, 2471988896}, {0, 0, 0, 0, 2471992112},
-  {0, 0, 0, 0, 2471995328}, {0, 0, 0, 0, 2471998544}, {0, 0, 0, 0, 2472001760}, {0, 0, 0, 0, 2472004976},
-  {0, 0, 0, 0, 2472008192}, {0, 0, 0, 0, 2472011408}, {0, 0, 0, 0, 2472014624}, {0, 0, 0, 0, 2472017840},
-  {0, 0, 0, 0, 2472021056}, {0, 0, 0, 0, 2472024272}, {0, 0, 0, 0, 2472027488}, {0, 0, 0, 0, 2472030704},
-  {0, 0, 0, 0, 2472033920}, {0, 0, 0, 0, 2472037136}, {0, 0, 0, 0, 2472040352}, {0, 0, 0, 0, 2472043568},
-  {0, 0, 0, 0, 2472046784}, {0, 0, 0, 0, 2472050000}, {0, 0, 0, 0, 2472053216}, {0, 0, 0, 0, 2472056432},
-  {0, 0, 0, 0, 2472059648}, {0, 0, 0, 0, 2472062864}, {0, 0, 0, 0, 2472066080}, {0, 0, 0, 0, 2472069296},
-  {0, 0, 0, 0, 2472072512}, {0, 0, 0, 0, 2472075728}, {0, 0, 0, 0, 2472078944}, {0, 0, 0, 0, 2472082160},
-  {0, 0, 0, 0, 2472085376}, {0, 0, 0, 0, 2472088592}, {0, 0, 0, 0, 2472091808}, {0, 0, 0, 0, 2472095024},
-  {0, 0, 0, 0, 2472098240}, {0, 0, 0, 0, 2472101456}, {0, 0, 0, 0, 2472104672}, {0, 0, 0, 0, 2472107888},
-  {0, 0, 0, 0, 2472111104}, {0, 0, 0, 0, 2472114320}, {0, 0, 0, 0, 2472117536}, {0, 0, 0, 0, 2472120752},
-  {0, 0, 0, 0, 2472123968}, {0, 0, 0, 0, 2472127184}, {0, 0, 0, 0, 2472130400}, {0, 0, 0, 0, 2472133616},
-  {0, 0, 0, 0, 2472136832}, {0, 0, 0, 0, 2472140048}, {0, 0, 0, 0, 2472143264}, {0, 0, 0, 0, 2472146480},
-  {0, 0, 0, 0, 2472149696}, {0, 0, 0, 0, 2472152912}, {0, 0, 0, 0, 2472156128}, {0, 0, 0, 0, 2472159344},
-  {0, 0, 0, 0, 2472162560}, {0, 0, 0, 0, 2472165776}, {0, 0, 0, 0, 2472168992}, {0, 0, 0, 0, 2472172208},
-  {0, 0, 0, 0, 2472175424}, {0, 0, 0, 0, 2472178640}, {0, 0, 0, 0, 2472181856}, {0, 0, 0, 0, 2472185072},
-  {0, 0, 0, 0, 2472188288}, {0, 0, 0, 0, 2472191504}, {0, 0, 0, 0, 2472194720}, {0, 0, 0, 0, 2472197936},
-  {0, 0, 0, 0, 2472201152}, {0, 0, 0, 0, 2472204368}, {0, 0, 0, 0, 2472207584}, {0, 0, 0, 0, 2472210800},
-  {0, 0, 0, 0, 2472214016}, {0, 0, 0, 0, 2472217232}, {0, 0, 0, 0, 2472220448}, {0, 0, 0, 0, 2472223664},
-  {0, 0, 0, 0, 2472226880}, {0, 0, 0, 0, 2472230096}, {0, 0, 0, 0, 2472233312}, {0, 0, 0, 0, 2472236528},
-  {0, 0, 0, 0, 2472239744}, {0, 0, 0, 0, 2472242960}, {0, 0, 0, 0, 2472246176}, {0, 0, 0, 0, 2472249392},
-  {0, 0, 0, 0, 2472252608}, {0, 0, 0, 0, 2472255824}, {0, 0, 0, 0, 2472259040}, {0, 0, 0, 0, 2472262256},
-  {0, 0, 0, 0, 2472265472}, {0, 0, 0, 0, 2472268688}, {0, 0, 0, 0, 2472271904}, {0, 0, 0, 0, 2472275120},
-  {0, 0, 0, 0, 2472278336}, {0, 0, 0, 0, 2472281552}, {0, 0, 0, 0, 2472284768}, {0, 0, 0, 0, 2472287984},
-  {0, 0, 0, 0, 2472291200}, {0, 0, 0, 0, 2472294416}, {0, 0, 0, 0, 2472297632}, {0, 0, 0, 0, 2472300848},
-  {0, 0, 0, 0, 2472304064}, {0, 0, 0, 0, 2472307280}, {0, 0, 0, 0, 2472310496}, {0, 0, 0, 0, 2472313712},
+  {0, 0, 0, 0, 2471493632, 2471496848}, {0, 0, 0, 0, 2471499824, 2471503040}, {0, 0, 0, 0, 2471506016, 2471509232},
+  {0, 0, 0, 0, 2471512208, 2471515424}, {0, 0, 0, 0, 2471518400, 2471521616}, {0, 0, 0, 0, 2471524592, 2471527808},
+  {0, 0, 0, 0, 2471530784, 2471534000}, {0, 0, 0, 0, 2471536976, 2471540192}, {0, 0, 0, 0, 2471543168, 2471546384},
+  {0, 0, 0, 0, 2471549360, 2471552576}, {0, 0, 0, 0, 2471555552, 2471558768}, {0, 0, 0, 0, 2471561744, 2471564960},
+  {0, 0, 0, 0, 2471567936, 2471571152}, {0, 0, 0, 0, 2471574128, 2471577344}, {0, 0, 0, 0, 2471580320, 2471583536},
+  {0, 0, 0, 0, 2471586512, 2471589728}, {0, 0, 0, 0, 2471592704, 2471595920}, {0, 0, 0, 0, 2471598896, 2471602112},
+  {0, 0, 0, 0, 2471605088, 2471608304}, {0, 0, 0, 0, 2471611280, 2471614496}, {0, 0, 0, 0, 2471617472, 2471620688},
+  {0, 0, 0, 0, 2471623664, 2471626880}, {0, 0, 0, 0, 2471629856, 2471633072}, {0, 0, 0, 0, 2471636048, 2471639264},
+  {0, 0, 0, 0, 2471642240, 2471645456}, {0, 0, 0, 0, 2471648432, 2471651648}, {0, 0, 0, 0, 2471654624, 2471657840},
+  {0, 0, 0, 0, 2471660816, 2471664032}, {0, 0, 0, 0, 2471667008, 2471670224}, {0, 0, 0, 0, 2471673200, 2471676416},
+  {0, 0, 0, 0, 2471679392, 2471682608}, {0, 0, 0, 0, 2471685584, 2471688800}, {0, 0, 0, 0, 2471691776, 2471694992},
+  {0, 0, 0, 0, 2471697968, 2471701184}, {0, 0, 0, 0, 2471704160, 2471707376}, {0, 0, 0, 0, 2471710352, 2471713568},
+  {0, 0, 0, 0, 2471716544, 2471719760}, {0, 0, 0, 0, 2471722736, 2471725952}, {0, 0, 0, 0, 2471728928, 2471732144},
+  {0, 0, 0, 0, 2471735120, 2471738336}, {0, 0, 0, 0, 2471741312, 2471744528}, {0, 0, 0, 0, 2471747504, 2471750720},
+  {0, 0, 0, 0, 2471753696, 2471756912}, {0, 0, 0, 0, 2471759888, 2471763104}, {0, 0, 0, 0, 2471766080, 2471769296},
+  {0, 0, 0, 0, 2471772272, 2471775488}, {0, 0, 0, 0, 2471778464, 2471781680}, {0, 0, 0, 0, 2471784656, 2471787872},
+  {0, 0, 0, 0, 2471790848, 2471794064}, {0, 0, 0, 0, 2471797040, 2471800256}, {0, 0, 0, 0, 2471803232, 2471806448},
+  {0, 0, 0, 0, 2471809424, 2471812640}, {0, 0, 0, 0, 2471815616, 2471818832}, {0, 0, 0, 0, 2471821808, 2471825024},
+  {0, 0, 0, 0, 2471828000, 2471831216}, {0, 0, 0, 0, 2471834192, 2471837408}, {0, 0, 0, 0, 2471840384, 2471843600},
+  {0, 0, 0, 0, 2471846576, 2471849792}, {0, 0, 0, 0, 2471852768, 2471855984}, {0, 0, 0, 0, 2471858960, 2471862176},
+  {0, 0, 0, 0, 2471865152, 2471868368}, {0, 0, 0, 0, 2471871344, 2471874560}, {0, 0, 0, 0, 2471877536, 2471880752},
+  {0, 0, 0, 0, 2471883728, 2471886944}, {0, 0, 0, 0, 2471889920, 2471893136}, {0, 0, 0, 0, 2471896112, 2471899328},
+  {0, 0, 0, 0, 2471902304, 2471905520}, {0, 0, 0, 0, 2471908496, 2471911712}, {0, 0, 0, 0, 2471914688, 2471917904},
+  {0, 0, 0, 0, 2471920880, 2471924096}, {0, 0, 0, 0, 2471927072, 2471930288}, {0, 0, 0, 0, 2471933264, 2471936480},
+  {0, 0, 0, 0, 2471939456, 2471942672}, {0, 0, 0, 0, 2471945648, 2471948864}, {0, 0, 0, 0, 2471951840, 2471955056},
+  {0, 0, 0, 0, 2471958032, 2471961248}, {0, 0, 0, 0, 2471964224, 2471967440}, {0, 0, 0, 0, 2471970416, 2471973632},
+  {0, 0, 0, 0, 2471976608, 2471979824}, {0, 0, 0, 0, 2471982800, 2471986016}, {0, 0, 0, 0, 2471988992, 2471992208},
+  {0, 0, 0, 0, 2471995184, 2471998400}, {0, 0, 0, 0, 2472001376, 2472004592}, {0, 0, 0, 0, 2472007568, 2472010784},
+  {0, 0, 0, 0, 2472013760, 2472016976}, {0, 0, 0, 0, 2472019952, 2472023168}, {0, 0, 0, 0, 2472026144, 2472029360},
+  {0, 0, 0, 0, 2472032336, 2472035552}, {0, 0, 0, 0, 2472038528, 2472041744}, {0, 0, 0, 0, 2472044720, 2472047936},
+  {0, 0, 0, 0, 2472050912, 2472054128}, {0, 0, 0, 0, 2472057104, 2472060320}, {0, 0, 0, 0, 2472063296, 2472066512},
+  {0, 0, 0, 0, 2472069488, 2472072704}, {0, 0, 0, 0, 2472075680, 2472078896}, {0, 0, 0, 0, 2472081872, 2472085088},
+  {0, 0, 0, 0, 2472088064, 2472091280}, {0, 0, 0, 0, 2472094256, 2472097472}, {0, 0, 0, 0, 2472100448, 2472103664},
+  {0, 0, 0, 0, 2472106640, 2472109856}, {0, 0, 0, 0, 2472112832, 2472116048}, {0, 0, 0, 0, 2472119024, 2472122240},
+  {0, 0, 0, 0, 2472125216, 2472128432}, {0, 0, 0, 0, 2472131408, 2472134624}, {0, 0, 0, 0, 2472137600, 2472140816},
+  {0, 0, 0, 0, 2472143792, 2472147008}, {0, 0, 0, 0, 2472149984, 2472153200}, {0, 0, 0, 0, 2472156176, 2472159392},
+  {0, 0, 0, 0, 2472162368, 2472165584}, {0, 0, 0, 0, 2472168560, 2472171776}, {0, 0, 0, 0, 2472174752, 2472177968},
+  {0, 0, 0, 0, 2472180944, 2472184160}, {0, 0, 0, 0, 2472187136, 2472190352}, {0, 0, 0, 0, 2472193328, 2472196544},
+  {0, 0, 0, 0, 2472199520, 2472202736}, {0, 0, 0, 0, 2472205712, 2472208928}, {0, 0, 0, 0, 2472211904, 2472215120},
+  {0, 0, 0, 0, 2472218096, 2472221312}, {0, 0, 0, 0, 2472224288, 2472227504}, {0, 0, 0, 0, 2472230480, 2472233696},
+  {0, 0, 0, 0, 2472236672, 2472239888}, {0, 0, 0, 0, 2472242864, 2472246080}, {0, 0, 0, 0, 2472249056, 2472252272},
+  {0, 0, 0, 0, 2472255248, 2472258464}, {0, 0, 0, 0, 2472261440, 2472264656}, {0, 0, 0, 0, 2472267632, 2472270848},
+  {0, 0, 0, 0, 2472273824, 2472277040}, {0, 0, 0, 0, 2472280016, 2472283232}, {0, 0, 0, 0, 2472286208, 2472289424},
+  {0, 0, 0, 0, 2472292400, 2472295616}, {0, 0, 0, 0, 2472298592, 2472301808}, {0, 0, 0, 0, 2472304784, 2472308000},
+  {0, 0, 0, 0, 2472310976, 2472314192}, {0, 0, 0, 0, 2472317168, 2472320384}, {0, 0, 0, 0, 2472323360, 2472326576},
+  {0, 0, 0, 0, 2472329552, 2472332768}, {0, 0, 0, 0, 2472335744, 2472338960}, {0, 0, 0, 0, 2472341936, 2472345152},
+  {0, 0, 0, 0, 2472348128, 2472351344}, {0, 0, 0, 0, 2472354320, 2472357536}, {0, 0, 0, 0, 2472360512, 2472363728},
+  {0, 0, 0, 0, 2472366704, 2472369920}, {0, 0, 0, 0, 2472372896, 2472376112}, {0, 0, 0, 0, 2472379088, 2472382304},
+  {0, 0, 0, 0, 2472385280, 2472388496}, {0, 0, 0, 0, 2472391472, 2472394688}, {0, 0, 0, 0, 2472397664, 2472400880},
+  {0, 0, 0, 0, 2472403856, 2472407072}, {0, 0, 0, 0, 2472410048, 2472413264}, {0, 0, 0, 0, 2472416240, 2472419456},
+  {0, 0, 0, 0, 2472422432, 2472425648}, {0, 0, 0, 0, 2472428624, 2472431840}, {0, 0, 0, 0, 2472434816, 2472438032},
+  {0, 0, 0, 0, 2472441008, 2472444224}, {0, 0, 0, 0, 2472447200, 2472450416}, {0, 0, 0, 0, 2472453392, 2472456608},
+  {0, 0, 0, 0, 2472459584, 2472462800}, {0, 0, 0, 0, 2472465776, 2472468992}, {0, 0, 0, 0, 2472471968, 2472475184},
+  {0, 0, 0, 0, 2472478160, 2472481376}, {0, 0, 0, 0, 2472484352, 2472487568}, {0, 0, 0, 0, 2472490544, 2472493760},
+  {0, 0, 0, 0, 2472496736, 2472499952}, {0, 0, 0, 0, 2472502928, 2472506144}, {0, 0, 0, 0, 2472509120, 2472512336},
+  {0, 0, 0, 0, 2472515312, 2472518528}, {0, 0, 0, 0, 2472521504, 2472524720}, {0, 0, 0, 0, 2472527696, 2472530912},
+  {0, 0, 0, 0, 2472533888, 2472537104}, {0, 0, 0, 0, 2472540080, 2472543296}, {0, 0, 0, 0, 2472546272, 2472549488},
+  {0, 0, 0, 0, 2472552464, 2472555680}, {0, 0, 0, 0, 2472558656, 2472561872}, {0, 0, 0, 0, 2472564848, 2472568064},
+  {0, 0, 0, 0, 2472571040, 2472574256}, {0, 0, 0, 0, 2472577232, 2472580448}, {0, 0, 0, 0, 2472583424, 2472586640},
+  {0, 0, 0, 0, 2472589616, 2472592832}, {0, 0, 0, 0, 2472595808, 2472599024}, {0, 0, 0, 0, 2472602000, 2472605216},
+  {0, 0, 0, 0, 2472608192, 2472611408}, {0, 0, 0, 0, 2472614384, 2472617600}, {0, 0, 0, 0, 2472620576, 2472623792},
+  {0, 0, 0, 0, 2472626768, 2472629984}, {0, 0, 0, 0, 2472632960, 2472636176}, {0, 0, 0, 0, 2472639152, 2472642368},
+  {0, 0, 0, 0, 2472645344, 2472648560}, {0, 0, 0, 0, 2472651536, 2472654752}, {0, 0, 0, 0, 2472657728, 2472660944},
+  {0, 0, 0, 0, 2472663920, 2472667136}, {0, 0, 0, 0, 2472670112, 2472673328}, {0, 0, 0, 0, 2472676304, 2472679520},
+  {0, 0, 0, 0, 2472682496, 2472685712}, {0, 0, 0, 0, 2472688688, 2472691904}, {0, 0, 0, 0, 2472694880, 2472698096},
+  {0, 0, 0, 0, 2472701072, 2472704288}, {0, 0, 0, 0, 2472707264, 2472710480}, {0, 0, 0, 0, 2472713456, 2472716672},
+  {0, 0, 0, 0, 2472719648, 2472722864}, {0, 0, 0, 0, 2472725840, 2472729056}, {0, 0, 0, 0, 2472732032, 2472735248},
+  {0, 0, 0, 0, 2472738224, 2472741440}, {0, 0, 0, 0, 2472744416, 2472747632}, {0, 0, 0, 0, 2472750608, 2472753824},
+  {0, 0, 0, 0, 2472756800, 2472760016}, {0, 0, 0, 0, 2472762992, 2472766208}, {0, 0, 0, 0, 2472769184, 2472772400},
+  {0, 0, 0, 0, 2472775376, 2472778592}, {0, 0, 0, 0, 2472781568, 2472784784}, {0, 0, 0, 0, 2472787760, 2472790976},
+  {0, 0, 0, 0, 2472793952, 2472797168}, {0, 0, 0, 0, 2472800144, 2472803360}, {0, 0, 0, 0, 2472806336, 2472809552},
+  {0, 0, 0, 0, 2472812528, 2472815744}, {0, 0, 0, 0, 2472818720, 2472821936}, {0, 0, 0, 0, 2472824912, 2472828128},
+  {0, 0, 0, 0, 2472831104, 2472834320}, {0, 0, 0, 0, 2472837296, 2472840512}, {0, 0, 0, 0, 2472843488, 2472846704},
+  {0, 0, 0, 0, 2472849680, 2472852896}, {0, 0, 0, 0, 2472855872, 2472859088}, {0, 0, 0, 0, 2472862064, 2472865280},
+  {0, 0, 0, 0, 2472868256, 2472871472}, {0, 0, 0, 0, 2472874448, 2472877664}, {0, 0, 0, 0, 2472880640, 2472883856},
+  {0, 0, 0, 0, 2472886832, 2472890048}, {0, 0, 0, 0, 2472893024, 2472896240}, {0, 0, 0, 0, 2472899216, 2472902432},
+  {0, 0, 0, 0, 2472905408, 2472908624}, {0, 0, 0, 0, 2472911600, 2472914816}, {0, 0, 0, 0, 2472917792, 2472921008},
+  {0, 0, 0, 0, 2472923984, 2472927200}, {0, 0, 0, 0, 2472930176, 2472933392}, {0, 0, 0, 0, 2472936368, 2472939584},
+  {0, 0, 0, 0, 2472942560, 2472945776}, {0, 0, 0, 0, 2472948752, 2472951968}, {0, 0, 0, 0, 2472954944, 2472958160},
+  {0, 0, 0, 0, 2472961136, 2472964352}, {0, 0, 0, 0, 2472967328, 2472970544}, {0, 0, 0, 0, 2472973520, 2472976736},
+  {0, 0, 0, 0, 2472979712, 2472982928}, {0, 0, 0, 0, 2472985904, 2472989120}, {0, 0, 0, 0, 2472992096, 2472995312},
+  {0, 0, 0, 0, 2472998288, 2473001504}, {0, 0, 0, 0, 2473004480, 2473007696}, {0, 0, 0, 0, 2473010672, 2473013888},
+  {0, 0, 0, 0, 2473016864, 2473020080}, {0, 0, 0, 0, 2473023056, 2473026272}, {0, 0, 0, 0, 2473029248, 2473032464},
+  {0, 0, 0, 0, 2473035440, 2473038656}, {0, 0, 0, 0, 2473041632, 2473044848}, {0, 0, 0, 0, 2473047824, 2473051040},
+  {0, 0, 0, 0, 2473054016, 2473057232}, {0, 0, 0, 0, 2473060208, 2473063424}, {0, 0, 0, 0, 2473066400, 2473069616},
+  {0, 0, 0, 0, 2473072592, 2473075808},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -2757,6 +3097,493 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_7[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1]}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][9] = {
+  {0, 2048, 2176},  // position
+  {1, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq
+  {2, 0, 0, 512, 1024, 2048, 2176, 3072, 68608},  // layer 0: attention
+  {3, 3072, 68608, 69632},  // layer 0: hop
+  {4, 69632, 0, 71680, 2304},  // layer 0: wo
+  {5, 525344768, 71680, 73728},  // layer 0: gate, up
+  {6, 73728, 2304, 81920, 2336},  // layer 0: down
+  {7, 525352960, 81920, 83968, 84480, 84992},  // layer 1: wk, wv, wq
+  {2, 67108864, 83968, 84480, 84992, 2048, 2176, 87040, 152576},  // layer 1: attention
+  {3, 87040, 152576, 153600},  // layer 1: hop
+  {8, 153600, 2336, 155648, 2304},  // layer 1: wo
+  {5, 525361152, 155648, 157696},  // layer 1: gate, up
+  {6, 157696, 2304, 165888, 2336},  // layer 1: down
+  {7, 525369344, 165888, 167936, 168448, 168960},  // layer 2: wk, wv, wq
+  {2, 134217728, 167936, 168448, 168960, 2048, 2176, 171008, 236544},  // layer 2: attention
+  {3, 171008, 236544, 237568},  // layer 2: hop
+  {8, 237568, 2336, 239616, 2304},  // layer 2: wo
+  {5, 525377536, 239616, 241664},  // layer 2: gate, up
+  {6, 241664, 2304, 249856, 2336},  // layer 2: down
+  {7, 525385728, 249856, 251904, 252416, 252928},  // layer 3: wk, wv, wq
+  {2, 201326592, 251904, 252416, 252928, 2048, 2176, 254976, 320512},  // layer 3: attention
+  {3, 254976, 320512, 321536},  // layer 3: hop
+  {8, 321536, 2336, 323584, 2304},  // layer 3: wo
+  {5, 525393920, 323584, 325632},  // layer 3: gate, up
+  {6, 325632, 2304, 333824, 2336},  // layer 3: down
+  {7, 525402112, 333824, 335872, 336384, 336896},  // layer 4: wk, wv, wq
+  {2, 268435456, 335872, 336384, 336896, 2048, 2176, 338944, 404480},  // layer 4: attention
+  {3, 338944, 404480, 405504},  // layer 4: hop
+  {8, 405504, 2336, 407552, 2304},  // layer 4: wo
+  {5, 525410304, 407552, 409600},  // layer 4: gate, up
+  {6, 409600, 2304, 417792, 2336},  // layer 4: down
+  {7, 525418496, 417792, 419840, 420352, 420864},  // layer 5: wk, wv, wq
+  {2, 335544320, 419840, 420352, 420864, 2048, 2176, 422912, 488448},  // layer 5: attention
+  {3, 422912, 488448, 489472},  // layer 5: hop
+  {8, 489472, 2336, 491520, 2304},  // layer 5: wo
+  {5, 525426688, 491520, 493568},  // layer 5: gate, up
+  {6, 493568, 2304, 501760, 2336},  // layer 5: down
+  {7, 525434880, 501760, 503808, 504320, 504832},  // layer 6: wk, wv, wq
+  {2, 402653184, 503808, 504320, 504832, 2048, 2176, 506880, 572416},  // layer 6: attention
+  {3, 506880, 572416, 573440},  // layer 6: hop
+  {8, 573440, 2336, 575488, 2304},  // layer 6: wo
+  {5, 525443072, 575488, 577536},  // layer 6: gate, up
+  {6, 577536, 2304, 585728, 2336},  // layer 6: down
+  {7, 525451264, 585728, 587776, 588288, 588800},  // layer 7: wk, wv, wq
+  {2, 469762048, 587776, 588288, 588800, 2048, 2176, 590848, 656384},  // layer 7: attention
+  {3, 590848, 656384, 657408},  // layer 7: hop
+  {8, 657408, 2336, 659456, 2304},  // layer 7: wo
+  {5, 525459456, 659456, 661504},  // layer 7: gate, up
+  {6, 661504, 2304, 669696, 2336},  // layer 7: down
+  {7, 525467648, 669696, 671744, 672256, 672768},  // layer 8: wk, wv, wq
+  {2, 536870912, 671744, 672256, 672768, 2048, 2176, 674816, 740352},  // layer 8: attention
+  {3, 674816, 740352, 741376},  // layer 8: hop
+  {8, 741376, 2336, 743424, 2304},  // layer 8: wo
+  {5, 525475840, 743424, 745472},  // layer 8: gate, up
+  {6, 745472, 2304, 753664, 2336},  // layer 8: down
+  {7, 525484032, 753664, 755712, 756224, 756736},  // layer 9: wk, wv, wq
+  {2, 603979776, 755712, 756224, 756736, 2048, 2176, 758784, 824320},  // layer 9: attention
+  {3, 758784, 824320, 825344},  // layer 9: hop
+  {8, 825344, 2336, 827392, 2304},  // layer 9: wo
+  {5, 525492224, 827392, 829440},  // layer 9: gate, up
+  {6, 829440, 2304, 837632, 2336},  // layer 9: down
+  {7, 525500416, 837632, 839680, 840192, 840704},  // layer 10: wk, wv, wq
+  {2, 671088640, 839680, 840192, 840704, 2048, 2176, 842752, 908288},  // layer 10: attention
+  {3, 842752, 908288, 909312},  // layer 10: hop
+  {8, 909312, 2336, 911360, 2304},  // layer 10: wo
+  {5, 525508608, 911360, 913408},  // layer 10: gate, up
+  {6, 913408, 2304, 921600, 2336},  // layer 10: down
+  {7, 525516800, 921600, 923648, 924160, 924672},  // layer 11: wk, wv, wq
+  {2, 738197504, 923648, 924160, 924672, 2048, 2176, 926720, 992256},  // layer 11: attention
+  {3, 926720, 992256, 993280},  // layer 11: hop
+  {8, 993280, 2336, 995328, 2304},  // layer 11: wo
+  {5, 525524992, 995328, 997376},  // layer 11: gate, up
+  {6, 997376, 2304, 1005568, 2336},  // layer 11: down
+  {7, 525533184, 1005568, 1007616, 1008128, 1008640},  // layer 12: wk, wv, wq
+  {2, 805306368, 1007616, 1008128, 1008640, 2048, 2176, 1010688, 1076224},  // layer 12: attention
+  {3, 1010688, 1076224, 1077248},  // layer 12: hop
+  {8, 1077248, 2336, 1079296, 2304},  // layer 12: wo
+  {5, 525541376, 1079296, 1081344},  // layer 12: gate, up
+  {6, 1081344, 2304, 1089536, 2336},  // layer 12: down
+  {7, 525549568, 1089536, 1091584, 1092096, 1092608},  // layer 13: wk, wv, wq
+  {2, 872415232, 1091584, 1092096, 1092608, 2048, 2176, 1094656, 1160192},  // layer 13: attention
+  {3, 1094656, 1160192, 1161216},  // layer 13: hop
+  {8, 1161216, 2336, 1163264, 2304},  // layer 13: wo
+  {5, 525557760, 1163264, 1165312},  // layer 13: gate, up
+  {6, 1165312, 2304, 1173504, 2336},  // layer 13: down
+  {7, 525565952, 1173504, 1175552, 1176064, 1176576},  // layer 14: wk, wv, wq
+  {2, 939524096, 1175552, 1176064, 1176576, 2048, 2176, 1178624, 1244160},  // layer 14: attention
+  {3, 1178624, 1244160, 1245184},  // layer 14: hop
+  {8, 1245184, 2336, 1247232, 2304},  // layer 14: wo
+  {5, 525574144, 1247232, 1249280},  // layer 14: gate, up
+  {6, 1249280, 2304, 1257472, 2336},  // layer 14: down
+  {7, 525582336, 1257472, 1259520, 1260032, 1260544},  // layer 15: wk, wv, wq
+  {2, 1006632960, 1259520, 1260032, 1260544, 2048, 2176, 1262592, 1328128},  // layer 15: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36416), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 128255);
+        const float x_0 = widen(embed_0[vocab_0 * 2048 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 128255);
+          const float x_1 = widen(embed_0[vocab_1 * 2048 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(36224) + member * 12;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(3328);
+      float* query_0 = b.local<float>(4864);
+      float* wq_0 = b.local<float>(3840);
+      float* cos_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(5888);
+      float* value_0 = b.local<float>(6144);
+      float* wv_0 = b.local<float>(3584);
+      float* partials_0 = b.local<float>(6400);
+      u64* shares_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[7] + token * MAIL_WORDS;
+      const Cache<4, 64, 64, 32768, 32, 256, 16384> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<64>(wk_mail_0 + task.item / 32 * 64), span<64>(wv_mail_0 + task.item / 32 * 64), span<256>(wq_mail_0 + task.item / 32 * 256));
+      b.sync();
+      each<8>(b, 256, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 4 % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(wq_0[i / 8 * 64 + i % 4 * 8 + j + 32]), wq_0[i / 8 * 64 + i % 4 * 8 + j]);
+        query_0[i * 8 + j] = ((wq_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_0 * sin_kept_0[i % 4 * 8 + j])) * 0.125f;
+      });
+      each<8>(b, 64, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 4) == 0);
+        const float iz_1 = select(float(eq_1), neg(wk_0[i % 4 * 8 + j + 32]), wk_0[i % 4 * 8 + j]);
+        key_0[i * 8 + j] = (wk_0[i * 8 + j] * cos_kept_0[i % 4 * 8 + j]) + (iz_1 * sin_kept_0[i % 4 * 8 + j]);
+      });
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item / 32 * 8192 + task.item % 32 * 64, logsumexp_mail_0 + task.item / 32 * 128 + task.item % 32);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(3328);
+      float* logsumexp_0 = b.local<float>(11520);
+      float* weight_0 = b.local<float>(11648);
+      float* sum_1 = b.local<float>(11776);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      receive(b, shares_0, span<2048>(shares_mail_0 + task.item * 2048), span<32>(logsumexp_mail_0 + task.item * 32));
+      b.sync();
+      const float max_0 = reduce<Max>(b, 32, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 32; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 32, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 64, 32>(b, sum_1, [&](u32 i, u32 j) {
+        return shares_0[j * 64 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[row % 64] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36352), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* products_0 = b.local<float>(36224) + member * 8;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 128255);
+        const float x_0 = widen(embed_0[vocab_0 * 2048 + row]);
+        x_1 = x_0;
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_2 = x_1 + wo_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 64>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(37248), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(37248);
+      float* sum_0 = b.local<float>(45440);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(36224) + member * 64;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 8192, 8192, 2752, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(47488), b.local<float>(47616), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2752>(mul_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(47488) + member * 8;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + down_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36416), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(36416);
+      float* sum_0 = b.local<float>(44608);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00048828125f) + 1e-05f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(36224) + member * 12;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36352), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(36224) + member * 8;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + wo_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 93;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(3328), b.launch.mail + 1343488, b.launch.mail + 1870336}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -2801,20 +3628,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -2822,4 +3661,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

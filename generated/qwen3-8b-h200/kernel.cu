@@ -161,6 +161,9 @@ KOG_DEVICE u32 other_half(u32 value) { return lane_xor<MASK>(value); }
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
+KOG_DEVICE void mbarrier_invalidate(u64* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
 KOG_DEVICE void mbarrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -168,6 +171,15 @@ KOG_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 // Whether the phase of this parity is over. On a new barrier, parity 1 is.
+KOG_DEVICE bool mbarrier_test(u64* barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  return passed;
+}
+// The same, but it may suspend the warp for a while, in the hope of a yes.
 KOG_DEVICE bool mbarrier_passed(u64* barrier, u32 parity) {
   u32 passed;
   asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -237,6 +249,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int RING_BYTES = 180224;
 constexpr int LOCAL_BYTES = 44672;
+constexpr int STEP_TOKENS = 8;
+constexpr int WIDE_RING_BYTES = 65536;
+constexpr int WIDE_LOCAL_BYTES = 162048;
+constexpr int SHARED_BYTES = 227584;
+constexpr int KEPT_BYTES = 768;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 3756832;
+constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 151936;
 constexpr int RANK_VOCAB = 151936;
@@ -253,10 +273,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -275,13 +295,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -297,6 +318,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -308,6 +330,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -517,8 +541,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -540,16 +564,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/nvidia/ring.h
@@ -557,7 +617,6 @@ struct RingPosition {
 // so memory keeps streaming through hand-offs, attention and sampling.
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-constexpr int FLIGHT_SLOTS = FLIGHT_BYTES < SLOT_BYTES ? 1 : FLIGHT_BYTES < RING_BYTES ? FLIGHT_BYTES / SLOT_BYTES : SLOTS;
 static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
 
 struct RingState {
@@ -569,31 +628,36 @@ struct RingState {
     finished = 0;
     fence_copies();
   }
+  KOG_DEVICE void retire() {
+    for (int slot = 0; slot < SLOTS; ++slot) mbarrier_invalidate(full + slot), mbarrier_invalidate(empty + slot);
+  }
 };
 
 // A slot, and the parity of the lap. Parity is never reset, so it runs on through every phase and token.
 struct Slot {
   u32 index = 0, lap = 0;
-  KOG_DEVICE void next() {
-    if (++index == SLOTS) index = 0, lap ^= 1;
+  KOG_DEVICE void next(u32 slots) {
+    if (++index == slots) index = 0, lap ^= 1;
   }
 };
 
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   if (thread_index() != THREADS) return;
+  const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;
   int flying = 0;
   const auto land_oldest = [&] {
     // A block that has given up must still outlive its copies, so this wait has a bound of its own.
     for (const u64 start = ticks(); !mbarrier_passed(state.full + oldest.index, oldest.lap); relax())
       if (ticks() - start > TIMEOUT_SECONDS * TICKS_PER_SECOND) break;
-    oldest.next(), --flying;
+    oldest.next(slots), --flying;
   };
   cursor.advance(0);
   // Consumers' waits are all bounded, and they set `finished` as they leave.
-  for (bool finished = false; !finished; filling.next()) {
+  for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
-    if (flying == FLIGHT_SLOTS) land_oldest();
+    if (flying == flight_slots) land_oldest();
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
     if (finished) break;
     u32 copied = 0;
@@ -616,6 +680,9 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   while (flying > 0) land_oldest();
 }
 
+// Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
+KOG_DEVICE void leave_ring() { fence_copies(), sync_warp(); }
+
 // Every consumer warp passes every slot, whether or not it reads any of it. Each lane follows one slot from lap to lap,
 // so a move costs the same however many slots it passes.
 struct Ring : RingPosition {
@@ -623,23 +690,26 @@ struct Ring : RingPosition {
 
   u64* full;
   int start;  // of this lane's slot, from the warp's position
-  u32 lap = 0, landed = 0;
+  u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
-  KOG_DEVICE Ring(RingState& state, const char* data_)
-      : RingPosition{data_}, full(state.full + thread_index() % WARP_LANES % SLOTS), start(thread_index() % WARP_LANES % SLOTS * SLOT_BYTES) {}
+  KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
+      : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
+
+  KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
+  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start -= bytes;
-    offset = RING_BYTES >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - RING_BYTES) : offset % RING_BYTES;
+    offset += bytes, start = int(start - bytes);
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
-      if (!landed && start < int(wanted)) landed = mbarrier_passed(full, lap);
+      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
+      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES;
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
-      if (passed && thread_index() % WARP_LANES < SLOTS) mbarrier_arrive(full + SLOTS);
-      if (passed) start += RING_BYTES, lap ^= 1, landed = 0;
+      if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
       if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
     }
@@ -660,7 +730,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -697,12 +767,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -748,6 +818,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -883,8 +963,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -995,19 +1076,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1056,8 +1140,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1161,24 +1247,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1199,7 +1285,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1713,8 +1801,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1722,7 +1808,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1736,53 +1827,335 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/nvidia/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+// Operand B's eight columns take the high and low halves of four tokens. A column's results depend on no other column,
+// so those of missing tokens may hold anything.
+template <class Element, int APART>
+struct WideTile {
+  static constexpr int GROUPS = (STEP_TOKENS + 3) / 4;
+  float sums[GROUPS][2][4] = {};
+  u32 members, own[4];
+  const char* operands[GROUPS];
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+  }
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    Quad a[4];
+    KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (g > 0 && 4 * g >= members) break;
+      Quad x[2];
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[g] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+    }
+  }
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+      if (4 * g + lane % 4 >= members) break;
+      const auto& s = sums[g];
+      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
+      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
+      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+    }
+  }
+};
+
+// One token's scales take all eight columns, so tokens share only the decoding.
+template <class L, int APART>
+struct WideQuantisedTile : QuantisedTile<L> {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  u32 members;
+  float totals[STEP_TOKENS][2] = {};
+
+  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+    float scales[2];
+    KOG_UNROLL for (int r = 0; r < 2; ++r) {
+      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
+        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
+      }
+      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
+    }
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      Quad x[4];
+      this->activations.load(step, x, m * APART);
+      float d[4] = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
+      }
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      if (m > 0 && m >= members) break;
+      KOG_UNROLL for (int r = 0; r < 2; ++r) {
+        const float sum = across_lanes<Sum, 4>(totals[m][r]);
+        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 0, 0, 15136194560}, {0, 0, 0, 0, 15136201616}, {0, 0, 0, 0, 15136208672}, {0, 0, 0, 0, 15136215728},
-  {0, 0, 0, 8192, 15136222784}, {0, 0, 0, 8192, 15136229840}, {0, 0, 0, 8192, 15136236896},
-  {0, 0, 0, 8192, 15136243952}, {0, 0, 0, 8192, 15136251008}, {0, 0, 0, 8192, 15136258064},
-  {0, 0, 0, 8192, 15136265120}, {0, 0, 0, 8192, 15136272176}, {0, 0, 0, 8192, 15136279232},
-  {0, 0, 0, 8192, 15136286288}, {0, 0, 0, 8192, 15136293344}, {0, 0, 0, 8192, 15136300400},
-  {0, 0, 0, 8192, 15136307456}, {0, 0, 0, 8192, 15136314512}, {0, 0, 0, 8192, 15136321568},
-  {0, 0, 0, 8192, 15136328624}, {0, 0, 0, 8192, 15136335680}, {0, 0, 0, 8192, 15136342736},
-  {0, 0, 0, 8192, 15136349792}, {0, 0, 0, 8192, 15136356848}, {0, 0, 0, 8192, 15136363904},
-  {0, 0, 0, 8192, 15136370960}, {0, 0, 0, 8192, 15136378016}, {0, 0, 0, 8192, 15136385072},
-  {0, 0, 0, 8192, 15136392128}, {0, 0, 0, 8192, 15136399184}, {0, 0, 0, 8192, 15136406240},
-  {0, 0, 0, 8192, 15136413296}, {0, 0, 0, 8192, 15136420352}, {0, 0, 0, 8192, 15136427408},
-  {0, 0, 0, 8192, 15136434464}, {0, 0, 0, 8192, 15136441520}, {0, 0, 0, 8192, 15136448576},
-  {0, 0, 0, 8192, 15136455632}, {0, 0, 0, 8192, 15136462688}, {0, 0, 0, 8192, 15136469744},
-  {0, 0, 0, 8192, 15136476800}, {0, 0, 0, 8192, 15136483856}, {0, 0, 0, 8192, 15136490912},
-  {0, 0, 0, 8192, 15136497968}, {0, 0, 0, 8192, 15136505024}, {0, 0, 0, 8192, 15136512080},
-  {0, 0, 0, 8192, 15136519136}, {0, 0, 0, 8192, 15136526192}, {0, 0, 0, 8192, 15136533248},
-  {0, 0, 0, 8192, 15136540304}, {0, 0, 0, 8192, 15136547360}, {0, 0, 0, 8192, 15136554416},
-  {0, 0, 0, 8192, 15136561472}, {0, 0, 0, 8192, 15136568528}, {0, 0, 0, 8192, 15136575584},
-  {0, 0, 0, 8192, 15136582640}, {0, 0, 0, 8192, 15136589696}, {0, 0, 0, 8192, 15136596752},
-  {0, 0, 0, 8192, 15136603808}, {0, 0, 0, 8192, 15136610864}, {0, 0, 0, 8192, 15136617920},
-  {0, 0, 0, 8192, 15136624976}, {0, 0, 0, 8192, 15136632032}, {0, 0, 0, 8192, 15136639088},
-  {0, 0, 0, 8192, 15136646144}, {0, 0, 0, 8192, 15136653200}, {0, 0, 0, 8192, 15136660256},
-  {0, 0, 0, 8192, 15136667312}, {0, 0, 0, 8192, 15136674368}, {0, 0, 0, 8192, 15136681424},
-  {0, 0, 0, 8192, 15136688480}, {0, 0, 0, 8192, 15136695536}, {0, 0, 0, 8192, 15136702592},
-  {0, 0, 0, 8192, 15136709648}, {0, 0, 0, 8192, 15136716704}, {0, 0, 0, 8192, 15136723760},
-  {0, 0, 0, 8192, 15136730816}, {0, 0, 0, 8192, 15136737872}, {0, 0, 0, 8192, 15136744928},
-  {0, 0, 0, 8192, 15136751984}, {0, 0, 0, 8192, 15136759040}, {0, 0, 0, 8192, 15136766096},
-  {0, 0, 0, 8192, 15136773152}, {0, 0, 0, 8192, 15136780208}, {0, 0, 0, 8192, 15136787264},
-  {0, 0, 0, 8192, 15136794320}, {0, 0, 0, 8192, 15136801376}, {0, 0, 0, 8192, 15136808432},
-  {0, 0, 0, 8192, 15136815488}, {0, 0, 0, 8192, 15136822544}, {0, 0, 0, 8192, 15136829600},
-  {0, 0, 0, 8192, 15136836656}, {0, 0, 0, 8192, 15136843712}, {0, 0, 0, 8192, 15136850768},
-  {0, 0, 0, 8192, 15136857824}, {0, 0, 0, 8192, 15136864880}, {0, 0, 0, 8192, 15136871936},
-  {0, 0, 0, 8192, 15136878992}, {0, 0, 0, 8192, 15136886048}, {0, 0, 0, 8192, 15136893104},
-  {0, 0, 0, 8192, 15136900160}, {0, 0, 0, 8192, 15136907216}, {0, 0, 0, 8192, 15136914272},
-  {0, 0, 0, 8192, 15136921328}, {0, 0, 0, 8192, 15136928384}, {0, 0, 0, 8192, 15136935440},
-  {0, 0, 0, 8192, 15136942496}, {0, 0, 0, 8192, 15136949552}, {0, 0, 0, 8192, 15136956608},
-  {0, 0, 0, 8192, 15136963664}, {0, 0, 0, 8192, 15136970720}, {0, 0, 0, 8192, 15136977776},
-  {0, 0, 0, 8192, 15136984832}, {0, 0, 0, 8192, 15136991888}, {0, 0, 0, 8192, 15136998944},
-  {0, 0, 0, 8192, 15137006000}, {0, 0, 0, 8192, 15137013056}, {0, 0, 0, 8192, 15137020112},
-  {0, 0, 0, 8192, 15137027168}, {0, 0, 0, 8192, 15137034224}, {0, 0, 0, 8192, 15137041280},
-  {0, 0, 0, 8192, 15137048336}, {0, 0, 0, 8192, 15137055392}, {0, 0, 0, 8192, 15137062448},
-  {0, 0, 0, 8192, 15137069504}, {0, 0, 0, 8192, 15137076560}, {0, 0, 0, 8192, 15137083616},
-  {0, 0, 0, 8192, 15137090672}, {0, 0, 0, 8192, 15137097728}, {0, 0, 0, 8192, 15137104784},
-  {0, 0, 0, 8192, 15137111840}, {0, 0, 0, 8192, 15137118896},
+  {0, 0, 0, 0, 15136194560, 15136201616}, {0, 0, 0, 0, 15136208432, 15136215488},
+  {0, 0, 0, 0, 15136222304, 15136229360}, {0, 0, 0, 0, 15136236176, 15136243232},
+  {0, 0, 0, 8192, 15136250048, 15136257104}, {0, 0, 0, 8192, 15136263920, 15136270976},
+  {0, 0, 0, 8192, 15136277792, 15136284848}, {0, 0, 0, 8192, 15136291664, 15136298720},
+  {0, 0, 0, 8192, 15136305536, 15136312592}, {0, 0, 0, 8192, 15136319408, 15136326464},
+  {0, 0, 0, 8192, 15136333280, 15136340336}, {0, 0, 0, 8192, 15136347152, 15136354208},
+  {0, 0, 0, 8192, 15136361024, 15136368080}, {0, 0, 0, 8192, 15136374896, 15136381952},
+  {0, 0, 0, 8192, 15136388768, 15136395824}, {0, 0, 0, 8192, 15136402640, 15136409696},
+  {0, 0, 0, 8192, 15136416512, 15136423568}, {0, 0, 0, 8192, 15136430384, 15136437440},
+  {0, 0, 0, 8192, 15136444256, 15136451312}, {0, 0, 0, 8192, 15136458128, 15136465184},
+  {0, 0, 0, 8192, 15136472000, 15136479056}, {0, 0, 0, 8192, 15136485872, 15136492928},
+  {0, 0, 0, 8192, 15136499744, 15136506800}, {0, 0, 0, 8192, 15136513616, 15136520672},
+  {0, 0, 0, 8192, 15136527488, 15136534544}, {0, 0, 0, 8192, 15136541360, 15136548416},
+  {0, 0, 0, 8192, 15136555232, 15136562288}, {0, 0, 0, 8192, 15136569104, 15136576160},
+  {0, 0, 0, 8192, 15136582976, 15136590032}, {0, 0, 0, 8192, 15136596848, 15136603904},
+  {0, 0, 0, 8192, 15136610720, 15136617776}, {0, 0, 0, 8192, 15136624592, 15136631648},
+  {0, 0, 0, 8192, 15136638464, 15136645520}, {0, 0, 0, 8192, 15136652336, 15136659392},
+  {0, 0, 0, 8192, 15136666208, 15136673264}, {0, 0, 0, 8192, 15136680080, 15136687136},
+  {0, 0, 0, 8192, 15136693952, 15136701008}, {0, 0, 0, 8192, 15136707824, 15136714880},
+  {0, 0, 0, 8192, 15136721696, 15136728752}, {0, 0, 0, 8192, 15136735568, 15136742624},
+  {0, 0, 0, 8192, 15136749440, 15136756496}, {0, 0, 0, 8192, 15136763312, 15136770368},
+  {0, 0, 0, 8192, 15136777184, 15136784240}, {0, 0, 0, 8192, 15136791056, 15136798112},
+  {0, 0, 0, 8192, 15136804928, 15136811984}, {0, 0, 0, 8192, 15136818800, 15136825856},
+  {0, 0, 0, 8192, 15136832672, 15136839728}, {0, 0, 0, 8192, 15136846544, 15136853600},
+  {0, 0, 0, 8192, 15136860416, 15136867472}, {0, 0, 0, 8192, 15136874288, 15136881344},
+  {0, 0, 0, 8192, 15136888160, 15136895216}, {0, 0, 0, 8192, 15136902032, 15136909088},
+  {0, 0, 0, 8192, 15136915904, 15136922960}, {0, 0, 0, 8192, 15136929776, 15136936832},
+  {0, 0, 0, 8192, 15136943648, 15136950704}, {0, 0, 0, 8192, 15136957520, 15136964576},
+  {0, 0, 0, 8192, 15136971392, 15136978448}, {0, 0, 0, 8192, 15136985264, 15136992320},
+  {0, 0, 0, 8192, 15136999136, 15137006192}, {0, 0, 0, 8192, 15137013008, 15137020064},
+  {0, 0, 0, 8192, 15137026880, 15137033936}, {0, 0, 0, 8192, 15137040752, 15137047808},
+  {0, 0, 0, 8192, 15137054624, 15137061680}, {0, 0, 0, 8192, 15137068496, 15137075552},
+  {0, 0, 0, 8192, 15137082368, 15137089424}, {0, 0, 0, 8192, 15137096240, 15137103296},
+  {0, 0, 0, 8192, 15137110112, 15137117168}, {0, 0, 0, 8192, 15137123984, 15137131040},
+  {0, 0, 0, 8192, 15137137856, 15137144912}, {0, 0, 0, 8192, 15137151728, 15137158784},
+  {0, 0, 0, 8192, 15137165600, 15137172656}, {0, 0, 0, 8192, 15137179472, 15137186528},
+  {0, 0, 0, 8192, 15137193344, 15137200400}, {0, 0, 0, 8192, 15137207216, 15137214272},
+  {0, 0, 0, 8192, 15137221088, 15137228144}, {0, 0, 0, 8192, 15137234960, 15137242016},
+  {0, 0, 0, 8192, 15137248832, 15137255888}, {0, 0, 0, 8192, 15137262704, 15137269760},
+  {0, 0, 0, 8192, 15137276576, 15137283632}, {0, 0, 0, 8192, 15137290448, 15137297504},
+  {0, 0, 0, 8192, 15137304320, 15137311376}, {0, 0, 0, 8192, 15137318192, 15137325248},
+  {0, 0, 0, 8192, 15137332064, 15137339120}, {0, 0, 0, 8192, 15137345936, 15137352992},
+  {0, 0, 0, 8192, 15137359808, 15137366864}, {0, 0, 0, 8192, 15137373680, 15137380736},
+  {0, 0, 0, 8192, 15137387552, 15137394608}, {0, 0, 0, 8192, 15137401424, 15137408480},
+  {0, 0, 0, 8192, 15137415296, 15137422352}, {0, 0, 0, 8192, 15137429168, 15137436224},
+  {0, 0, 0, 8192, 15137443040, 15137450096}, {0, 0, 0, 8192, 15137456912, 15137463968},
+  {0, 0, 0, 8192, 15137470784, 15137477840}, {0, 0, 0, 8192, 15137484656, 15137491712},
+  {0, 0, 0, 8192, 15137498528, 15137505584}, {0, 0, 0, 8192, 15137512400, 15137519456},
+  {0, 0, 0, 8192, 15137526272, 15137533328}, {0, 0, 0, 8192, 15137540144, 15137547200},
+  {0, 0, 0, 8192, 15137554016, 15137561072}, {0, 0, 0, 8192, 15137567888, 15137574944},
+  {0, 0, 0, 8192, 15137581760, 15137588816}, {0, 0, 0, 8192, 15137595632, 15137602688},
+  {0, 0, 0, 8192, 15137609504, 15137616560}, {0, 0, 0, 8192, 15137623376, 15137630432},
+  {0, 0, 0, 8192, 15137637248, 15137644304}, {0, 0, 0, 8192, 15137651120, 15137658176},
+  {0, 0, 0, 8192, 15137664992, 15137672048}, {0, 0, 0, 8192, 15137678864, 15137685920},
+  {0, 0, 0, 8192, 15137692736, 15137699792}, {0, 0, 0, 8192, 15137706608, 15137713664},
+  {0, 0, 0, 8192, 15137720480, 15137727536}, {0, 0, 0, 8192, 15137734352, 15137741408},
+  {0, 0, 0, 8192, 15137748224, 15137755280}, {0, 0, 0, 8192, 15137762096, 15137769152},
+  {0, 0, 0, 8192, 15137775968, 15137783024}, {0, 0, 0, 8192, 15137789840, 15137796896},
+  {0, 0, 0, 8192, 15137803712, 15137810768}, {0, 0, 0, 8192, 15137817584, 15137824640},
+  {0, 0, 0, 8192, 15137831456, 15137838512}, {0, 0, 0, 8192, 15137845328, 15137852384},
+  {0, 0, 0, 8192, 15137859200, 15137866256}, {0, 0, 0, 8192, 15137873072, 15137880128},
+  {0, 0, 0, 8192, 15137886944, 15137894000}, {0, 0, 0, 8192, 15137900816, 15137907872},
+  {0, 0, 0, 8192, 15137914688, 15137921744}, {0, 0, 0, 8192, 15137928560, 15137935616},
+  {0, 0, 0, 8192, 15137942432, 15137949488}, {0, 0, 0, 8192, 15137956304, 15137963360},
+  {0, 0, 0, 8192, 15137970176, 15137977232}, {0, 0, 0, 8192, 15137984048, 15137991104},
+  {0, 0, 0, 8192, 15137997920, 15138004976}, {0, 0, 0, 8192, 15138011792, 15138018848},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -2719,6 +3092,629 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_7[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1]}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][11] = {
+  {0, 2048, 2304},  // position
+  {1, 0, 1244659712, 0, 1024, 2048},  // layer 0: wk, wv, wq
+  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 71680},  // layer 0: attention
+  {3, 6144, 71680, 72192},  // layer 0: hop
+  {4, 72192, 0, 76288, 2560},  // layer 0: wo
+  {5, 1244677120, 76288, 80384},  // layer 0: gate, up
+  {6, 80384, 2560, 92672, 2688},  // layer 0: down
+  {7, 1244693504, 92672, 96768, 97792, 98816},  // layer 1: wk, wv, wq
+  {2, 134217728, 96768, 97792, 98816, 1244710400, 2048, 2304, 1244709888, 102912, 168448},  // layer 1: attention
+  {3, 102912, 168448, 168960},  // layer 1: hop
+  {8, 168960, 2688, 173056, 2560},  // layer 1: wo
+  {5, 1244710912, 173056, 177152},  // layer 1: gate, up
+  {6, 177152, 2560, 189440, 2688},  // layer 1: down
+  {7, 1244727296, 189440, 193536, 194560, 195584},  // layer 2: wk, wv, wq
+  {2, 268435456, 193536, 194560, 195584, 1244744192, 2048, 2304, 1244743680, 199680, 265216},  // layer 2: attention
+  {3, 199680, 265216, 265728},  // layer 2: hop
+  {8, 265728, 2688, 269824, 2560},  // layer 2: wo
+  {5, 1244744704, 269824, 273920},  // layer 2: gate, up
+  {6, 273920, 2560, 286208, 2688},  // layer 2: down
+  {7, 1244761088, 286208, 290304, 291328, 292352},  // layer 3: wk, wv, wq
+  {2, 402653184, 290304, 291328, 292352, 1244777984, 2048, 2304, 1244777472, 296448, 361984},  // layer 3: attention
+  {3, 296448, 361984, 362496},  // layer 3: hop
+  {8, 362496, 2688, 366592, 2560},  // layer 3: wo
+  {5, 1244778496, 366592, 370688},  // layer 3: gate, up
+  {6, 370688, 2560, 382976, 2688},  // layer 3: down
+  {7, 1244794880, 382976, 387072, 388096, 389120},  // layer 4: wk, wv, wq
+  {2, 536870912, 387072, 388096, 389120, 1244811776, 2048, 2304, 1244811264, 393216, 458752},  // layer 4: attention
+  {3, 393216, 458752, 459264},  // layer 4: hop
+  {8, 459264, 2688, 463360, 2560},  // layer 4: wo
+  {5, 1244812288, 463360, 467456},  // layer 4: gate, up
+  {6, 467456, 2560, 479744, 2688},  // layer 4: down
+  {7, 1244828672, 479744, 483840, 484864, 485888},  // layer 5: wk, wv, wq
+  {2, 671088640, 483840, 484864, 485888, 1244845568, 2048, 2304, 1244845056, 489984, 555520},  // layer 5: attention
+  {3, 489984, 555520, 556032},  // layer 5: hop
+  {8, 556032, 2688, 560128, 2560},  // layer 5: wo
+  {5, 1244846080, 560128, 564224},  // layer 5: gate, up
+  {6, 564224, 2560, 576512, 2688},  // layer 5: down
+  {7, 1244862464, 576512, 580608, 581632, 582656},  // layer 6: wk, wv, wq
+  {2, 805306368, 580608, 581632, 582656, 1244879360, 2048, 2304, 1244878848, 586752, 652288},  // layer 6: attention
+  {3, 586752, 652288, 652800},  // layer 6: hop
+  {8, 652800, 2688, 656896, 2560},  // layer 6: wo
+  {5, 1244879872, 656896, 660992},  // layer 6: gate, up
+  {6, 660992, 2560, 673280, 2688},  // layer 6: down
+  {7, 1244896256, 673280, 677376, 678400, 679424},  // layer 7: wk, wv, wq
+  {2, 939524096, 677376, 678400, 679424, 1244913152, 2048, 2304, 1244912640, 683520, 749056},  // layer 7: attention
+  {3, 683520, 749056, 749568},  // layer 7: hop
+  {8, 749568, 2688, 753664, 2560},  // layer 7: wo
+  {5, 1244913664, 753664, 757760},  // layer 7: gate, up
+  {6, 757760, 2560, 770048, 2688},  // layer 7: down
+  {7, 1244930048, 770048, 774144, 775168, 776192},  // layer 8: wk, wv, wq
+  {2, 1073741824, 774144, 775168, 776192, 1244946944, 2048, 2304, 1244946432, 780288, 845824},  // layer 8: attention
+  {3, 780288, 845824, 846336},  // layer 8: hop
+  {8, 846336, 2688, 850432, 2560},  // layer 8: wo
+  {5, 1244947456, 850432, 854528},  // layer 8: gate, up
+  {6, 854528, 2560, 866816, 2688},  // layer 8: down
+  {7, 1244963840, 866816, 870912, 871936, 872960},  // layer 9: wk, wv, wq
+  {2, 1207959552, 870912, 871936, 872960, 1244980736, 2048, 2304, 1244980224, 877056, 942592},  // layer 9: attention
+  {3, 877056, 942592, 943104},  // layer 9: hop
+  {8, 943104, 2688, 947200, 2560},  // layer 9: wo
+  {5, 1244981248, 947200, 951296},  // layer 9: gate, up
+  {6, 951296, 2560, 963584, 2688},  // layer 9: down
+  {7, 1244997632, 963584, 967680, 968704, 969728},  // layer 10: wk, wv, wq
+  {2, 1342177280, 967680, 968704, 969728, 1245014528, 2048, 2304, 1245014016, 973824, 1039360},  // layer 10: attention
+  {3, 973824, 1039360, 1039872},  // layer 10: hop
+  {8, 1039872, 2688, 1043968, 2560},  // layer 10: wo
+  {5, 1245015040, 1043968, 1048064},  // layer 10: gate, up
+  {6, 1048064, 2560, 1060352, 2688},  // layer 10: down
+  {7, 1245031424, 1060352, 1064448, 1065472, 1066496},  // layer 11: wk, wv, wq
+  {2, 1476395008, 1064448, 1065472, 1066496, 1245048320, 2048, 2304, 1245047808, 1070592, 1136128},  // layer 11: attention
+  {3, 1070592, 1136128, 1136640},  // layer 11: hop
+  {8, 1136640, 2688, 1140736, 2560},  // layer 11: wo
+  {5, 1245048832, 1140736, 1144832},  // layer 11: gate, up
+  {6, 1144832, 2560, 1157120, 2688},  // layer 11: down
+  {7, 1245065216, 1157120, 1161216, 1162240, 1163264},  // layer 12: wk, wv, wq
+  {2, 1610612736, 1161216, 1162240, 1163264, 1245082112, 2048, 2304, 1245081600, 1167360, 1232896},  // layer 12: attention
+  {3, 1167360, 1232896, 1233408},  // layer 12: hop
+  {8, 1233408, 2688, 1237504, 2560},  // layer 12: wo
+  {5, 1245082624, 1237504, 1241600},  // layer 12: gate, up
+  {6, 1241600, 2560, 1253888, 2688},  // layer 12: down
+  {7, 1245099008, 1253888, 1257984, 1259008, 1260032},  // layer 13: wk, wv, wq
+  {2, 1744830464, 1257984, 1259008, 1260032, 1245115904, 2048, 2304, 1245115392, 1264128, 1329664},  // layer 13: attention
+  {3, 1264128, 1329664, 1330176},  // layer 13: hop
+  {8, 1330176, 2688, 1334272, 2560},  // layer 13: wo
+  {5, 1245116416, 1334272, 1338368},  // layer 13: gate, up
+  {6, 1338368, 2560, 1350656, 2688},  // layer 13: down
+  {7, 1245132800, 1350656, 1354752, 1355776, 1356800},  // layer 14: wk, wv, wq
+  {2, 1879048192, 1354752, 1355776, 1356800, 1245149696, 2048, 2304, 1245149184, 1360896, 1426432},  // layer 14: attention
+  {3, 1360896, 1426432, 1426944},  // layer 14: hop
+  {8, 1426944, 2688, 1431040, 2560},  // layer 14: wo
+  {5, 1245150208, 1431040, 1435136},  // layer 14: gate, up
+  {6, 1435136, 2560, 1447424, 2688},  // layer 14: down
+  {7, 1245166592, 1447424, 1451520, 1452544, 1453568},  // layer 15: wk, wv, wq
+  {2, 2013265920, 1451520, 1452544, 1453568, 1245183488, 2048, 2304, 1245182976, 1457664, 1523200},  // layer 15: attention
+  {3, 1457664, 1523200, 1523712},  // layer 15: hop
+  {8, 1523712, 2688, 1527808, 2560},  // layer 15: wo
+  {5, 1245184000, 1527808, 1531904},  // layer 15: gate, up
+  {6, 1531904, 2560, 1544192, 2688},  // layer 15: down
+  {7, 1245200384, 1544192, 1548288, 1549312, 1550336},  // layer 16: wk, wv, wq
+  {2, 2147483648, 1548288, 1549312, 1550336, 1245217280, 2048, 2304, 1245216768, 1554432, 1619968},  // layer 16: attention
+  {3, 1554432, 1619968, 1620480},  // layer 16: hop
+  {8, 1620480, 2688, 1624576, 2560},  // layer 16: wo
+  {5, 1245217792, 1624576, 1628672},  // layer 16: gate, up
+  {6, 1628672, 2560, 1640960, 2688},  // layer 16: down
+  {7, 1245234176, 1640960, 1645056, 1646080, 1647104},  // layer 17: wk, wv, wq
+  {2, 2281701376, 1645056, 1646080, 1647104, 1245251072, 2048, 2304, 1245250560, 1651200, 1716736},  // layer 17: attention
+  {3, 1651200, 1716736, 1717248},  // layer 17: hop
+  {8, 1717248, 2688, 1721344, 2560},  // layer 17: wo
+  {5, 1245251584, 1721344, 1725440},  // layer 17: gate, up
+  {6, 1725440, 2560, 1737728, 2688},  // layer 17: down
+  {7, 1245267968, 1737728, 1741824, 1742848, 1743872},  // layer 18: wk, wv, wq
+  {2, 2415919104, 1741824, 1742848, 1743872, 1245284864, 2048, 2304, 1245284352, 1747968, 1813504},  // layer 18: attention
+  {3, 1747968, 1813504, 1814016},  // layer 18: hop
+  {8, 1814016, 2688, 1818112, 2560},  // layer 18: wo
+  {5, 1245285376, 1818112, 1822208},  // layer 18: gate, up
+  {6, 1822208, 2560, 1834496, 2688},  // layer 18: down
+  {7, 1245301760, 1834496, 1838592, 1839616, 1840640},  // layer 19: wk, wv, wq
+  {2, 2550136832, 1838592, 1839616, 1840640, 1245318656, 2048, 2304, 1245318144, 1844736, 1910272},  // layer 19: attention
+  {3, 1844736, 1910272, 1910784},  // layer 19: hop
+  {8, 1910784, 2688, 1914880, 2560},  // layer 19: wo
+  {5, 1245319168, 1914880, 1918976},  // layer 19: gate, up
+  {6, 1918976, 2560, 1931264, 2688},  // layer 19: down
+  {7, 1245335552, 1931264, 1935360, 1936384, 1937408},  // layer 20: wk, wv, wq
+  {2, 2684354560, 1935360, 1936384, 1937408, 1245352448, 2048, 2304, 1245351936, 1941504, 2007040},  // layer 20: attention
+  {3, 1941504, 2007040, 2007552},  // layer 20: hop
+  {8, 2007552, 2688, 2011648, 2560},  // layer 20: wo
+  {5, 1245352960, 2011648, 2015744},  // layer 20: gate, up
+  {6, 2015744, 2560, 2028032, 2688},  // layer 20: down
+  {7, 1245369344, 2028032, 2032128, 2033152, 2034176},  // layer 21: wk, wv, wq
+  {2, 2818572288, 2032128, 2033152, 2034176, 1245386240, 2048, 2304, 1245385728, 2038272, 2103808},  // layer 21: attention
+  {3, 2038272, 2103808, 2104320},  // layer 21: hop
+  {8, 2104320, 2688, 2108416, 2560},  // layer 21: wo
+  {5, 1245386752, 2108416, 2112512},  // layer 21: gate, up
+  {6, 2112512, 2560, 2124800, 2688},  // layer 21: down
+  {7, 1245403136, 2124800, 2128896, 2129920, 2130944},  // layer 22: wk, wv, wq
+  {2, 2952790016, 2128896, 2129920, 2130944, 1245420032, 2048, 2304, 1245419520, 2135040, 2200576},  // layer 22: attention
+  {3, 2135040, 2200576, 2201088},  // layer 22: hop
+  {8, 2201088, 2688, 2205184, 2560},  // layer 22: wo
+  {5, 1245420544, 2205184, 2209280},  // layer 22: gate, up
+  {6, 2209280, 2560, 2221568, 2688},  // layer 22: down
+  {7, 1245436928, 2221568, 2225664, 2226688, 2227712},  // layer 23: wk, wv, wq
+  {2, 3087007744, 2225664, 2226688, 2227712, 1245453824, 2048, 2304, 1245453312, 2231808, 2297344},  // layer 23: attention
+  {3, 2231808, 2297344, 2297856},  // layer 23: hop
+  {8, 2297856, 2688, 2301952, 2560},  // layer 23: wo
+  {5, 1245454336, 2301952, 2306048},  // layer 23: gate, up
+  {6, 2306048, 2560, 2318336, 2688},  // layer 23: down
+  {7, 1245470720, 2318336, 2322432, 2323456, 2324480},  // layer 24: wk, wv, wq
+  {2, 3221225472, 2322432, 2323456, 2324480, 1245487616, 2048, 2304, 1245487104, 2328576, 2394112},  // layer 24: attention
+  {3, 2328576, 2394112, 2394624},  // layer 24: hop
+  {8, 2394624, 2688, 2398720, 2560},  // layer 24: wo
+  {5, 1245488128, 2398720, 2402816},  // layer 24: gate, up
+  {6, 2402816, 2560, 2415104, 2688},  // layer 24: down
+  {7, 1245504512, 2415104, 2419200, 2420224, 2421248},  // layer 25: wk, wv, wq
+  {2, 3355443200, 2419200, 2420224, 2421248, 1245521408, 2048, 2304, 1245520896, 2425344, 2490880},  // layer 25: attention
+  {3, 2425344, 2490880, 2491392},  // layer 25: hop
+  {8, 2491392, 2688, 2495488, 2560},  // layer 25: wo
+  {5, 1245521920, 2495488, 2499584},  // layer 25: gate, up
+  {6, 2499584, 2560, 2511872, 2688},  // layer 25: down
+  {7, 1245538304, 2511872, 2515968, 2516992, 2518016},  // layer 26: wk, wv, wq
+  {2, 3489660928, 2515968, 2516992, 2518016, 1245555200, 2048, 2304, 1245554688, 2522112, 2587648},  // layer 26: attention
+  {3, 2522112, 2587648, 2588160},  // layer 26: hop
+  {8, 2588160, 2688, 2592256, 2560},  // layer 26: wo
+  {5, 1245555712, 2592256, 2596352},  // layer 26: gate, up
+  {6, 2596352, 2560, 2608640, 2688},  // layer 26: down
+  {7, 1245572096, 2608640, 2612736, 2613760, 2614784},  // layer 27: wk, wv, wq
+  {2, 3623878656, 2612736, 2613760, 2614784, 1245588992, 2048, 2304, 1245588480, 2618880, 2684416},  // layer 27: attention
+  {3, 2618880, 2684416, 2684928},  // layer 27: hop
+  {8, 2684928, 2688, 2689024, 2560},  // layer 27: wo
+  {5, 1245589504, 2689024, 2693120},  // layer 27: gate, up
+  {6, 2693120, 2560, 2705408, 2688},  // layer 27: down
+  {7, 1245605888, 2705408, 2709504, 2710528, 2711552},  // layer 28: wk, wv, wq
+  {2, 3758096384, 2709504, 2710528, 2711552, 1245622784, 2048, 2304, 1245622272, 2715648, 2781184},  // layer 28: attention
+  {3, 2715648, 2781184, 2781696},  // layer 28: hop
+  {8, 2781696, 2688, 2785792, 2560},  // layer 28: wo
+  {5, 1245623296, 2785792, 2789888},  // layer 28: gate, up
+  {6, 2789888, 2560, 2802176, 2688},  // layer 28: down
+  {7, 1245639680, 2802176, 2806272, 2807296, 2808320},  // layer 29: wk, wv, wq
+  {2, 3892314112, 2806272, 2807296, 2808320, 1245656576, 2048, 2304, 1245656064, 2812416, 2877952},  // layer 29: attention
+  {3, 2812416, 2877952, 2878464},  // layer 29: hop
+  {8, 2878464, 2688, 2882560, 2560},  // layer 29: wo
+  {5, 1245657088, 2882560, 2886656},  // layer 29: gate, up
+  {6, 2886656, 2560, 2898944, 2688},  // layer 29: down
+  {7, 1245673472, 2898944, 2903040, 2904064, 2905088},  // layer 30: wk, wv, wq
+  {2, 4026531840, 2903040, 2904064, 2905088, 1245690368, 2048, 2304, 1245689856, 2909184, 2974720},  // layer 30: attention
+  {3, 2909184, 2974720, 2975232},  // layer 30: hop
+  {8, 2975232, 2688, 2979328, 2560},  // layer 30: wo
+  {5, 1245690880, 2979328, 2983424},  // layer 30: gate, up
+  {6, 2983424, 2560, 2995712, 2688},  // layer 30: down
+  {7, 1245707264, 2995712, 2999808, 3000832, 3001856},  // layer 31: wk, wv, wq
+  {2, 4160749568, 2999808, 3000832, 3001856, 1245724160, 2048, 2304, 1245723648, 3005952, 3071488},  // layer 31: attention
+  {3, 3005952, 3071488, 3072000},  // layer 31: hop
+  {8, 3072000, 2688, 3076096, 2560},  // layer 31: wo
+  {5, 1245724672, 3076096, 3080192},  // layer 31: gate, up
+  {6, 3080192, 2560, 3092480, 2688},  // layer 31: down
+  {7, 1245741056, 3092480, 3096576, 3097600, 3098624},  // layer 32: wk, wv, wq
+  {2, 4294967296, 3096576, 3097600, 3098624, 1245757952, 2048, 2304, 1245757440, 3102720, 3168256},  // layer 32: attention
+  {3, 3102720, 3168256, 3168768},  // layer 32: hop
+  {8, 3168768, 2688, 3172864, 2560},  // layer 32: wo
+  {5, 1245758464, 3172864, 3176960},  // layer 32: gate, up
+  {6, 3176960, 2560, 3189248, 2688},  // layer 32: down
+  {7, 1245774848, 3189248, 3193344, 3194368, 3195392},  // layer 33: wk, wv, wq
+  {2, 4429185024, 3193344, 3194368, 3195392, 1245791744, 2048, 2304, 1245791232, 3199488, 3265024},  // layer 33: attention
+  {3, 3199488, 3265024, 3265536},  // layer 33: hop
+  {8, 3265536, 2688, 3269632, 2560},  // layer 33: wo
+  {5, 1245792256, 3269632, 3273728},  // layer 33: gate, up
+  {6, 3273728, 2560, 3286016, 2688},  // layer 33: down
+  {7, 1245808640, 3286016, 3290112, 3291136, 3292160},  // layer 34: wk, wv, wq
+  {2, 4563402752, 3290112, 3291136, 3292160, 1245825536, 2048, 2304, 1245825024, 3296256, 3361792},  // layer 34: attention
+  {3, 3296256, 3361792, 3362304},  // layer 34: hop
+  {8, 3362304, 2688, 3366400, 2560},  // layer 34: wo
+  {5, 1245826048, 3366400, 3370496},  // layer 34: gate, up
+  {6, 3370496, 2560, 3382784, 2688},  // layer 34: down
+  {7, 1245842432, 3382784, 3386880, 3387904, 3388928},  // layer 35: wk, wv, wq
+  {2, 4697620480, 3386880, 3387904, 3388928, 1245859328, 2048, 2304, 1245858816, 3393024, 3458560},  // layer 35: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 4096, 64>, 47>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(141024), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 4096, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 151935);
+        const float x_0 = widen(embed_0[vocab_0 * 4096 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 151935);
+          const float x_1 = widen(embed_0[vocab_1 * 4096 + i]);
+          const float mul_0 = (x_1 * attn_norm_0[i]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(139520) + member * 47;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(8192);
+      float* sum_1 = b.local<float>(11264);
+      float* wq_0 = b.local<float>(9216);
+      float* value_0 = b.local<float>(11296);
+      float* wv_0 = b.local<float>(8704);
+      float* rsqrt_1 = b.local<float>(11808);
+      float* query_0 = b.local<float>(11840);
+      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[4]);
+      float* cos_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(13888);
+      const f32* k_norm_0 = (const f32*)(b.launch.tables + address[7]);
+      float* partials_0 = b.local<float>(14400);
+      u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
+      const Cache<4, 128, 128, 32768, 16, 128, 32768> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<128>(wk_mail_0 + task.item / 16 * 128), span<128>(wv_mail_0 + task.item / 16 * 128), span<512>(wq_mail_0 + task.item / 16 * 512));
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 128, [&](u32 j) {
+        return wk_0[j] * wk_0[j];
+      });
+      reduce_each<Sum, 4, 128>(b, sum_1, [&](u32 i, u32 j) {
+        return wq_0[i * 128 + j] * wq_0[i * 128 + j];
+      });
+      for (Count i = b.thread; i < 128; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      const float rsqrt_0 = rsqrt((sum_0 * 0.0078125f) + 1e-06f);
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        rsqrt_1[i] = rsqrt((sum_1[i] * 0.0078125f) + 1e-06f);
+      }
+      b.sync();
+      each<8>(b, 512, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 8 % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(q_norm_0[i % 8 * 8 + j + 64] * (wq_0[i / 16 * 128 + i % 8 * 8 + j + 64] * rsqrt_1[i / 16])), q_norm_0[i % 8 * 8 + j] * (wq_0[i / 16 * 128 + i % 8 * 8 + j] * rsqrt_1[i / 16]));
+        query_0[i * 8 + j] = (((q_norm_0[i % 16 * 8 + j] * (wq_0[i * 8 + j] * rsqrt_1[i / 16])) * cos_kept_0[i % 8 * 8 + j]) + (iz_0 * sin_kept_0[i % 8 * 8 + j])) * 0.088388346f;
+      });
+      each<8>(b, 128, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 8) == 0);
+        const float iz_1 = select(float(eq_1), neg(k_norm_0[i % 8 * 8 + j + 64] * (wk_0[i % 8 * 8 + j + 64] * rsqrt_0)), k_norm_0[i % 8 * 8 + j] * (wk_0[i % 8 * 8 + j] * rsqrt_0));
+        key_0[i * 8 + j] = ((k_norm_0[i * 8 + j] * (wk_0[i * 8 + j] * rsqrt_0)) * cos_kept_0[i % 8 * 8 + j]) + (iz_1 * sin_kept_0[i % 8 * 8 + j]);
+      });
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item / 16 * 8192 + task.item % 16 * 128, logsumexp_mail_0 + task.item / 16 * 64 + task.item % 16);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(8192);
+      float* logsumexp_0 = b.local<float>(16384);
+      float* weight_0 = b.local<float>(16448);
+      float* sum_1 = b.local<float>(16512);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      receive(b, shares_0, span<2048>(shares_mail_0 + task.item * 2048), span<16>(logsumexp_mail_0 + task.item * 16));
+      b.sync();
+      const float max_0 = reduce<Max>(b, 16, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 16; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 16, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 128, 16>(b, sum_1, [&](u32 i, u32 j) {
+        return shares_0[j * 128 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[row % 128] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 4096, 64>, 32>(b, turn, task.rows[0].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(140544), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<4096>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* products_0 = b.local<float>(139520) + member * 32;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 151935);
+        const float x_0 = widen(embed_0[vocab_0 * 4096 + row]);
+        x_1 = x_0;
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_2 = x_1 + wo_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 4096, 64>, 188>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(145536), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(145536);
+      float* sum_0 = b.local<float>(161920);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(139520) + member * 188;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 12288, 12288, 4096, 64>, 32>(b, turn, task.rows[0].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(140544), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<4096>(mul_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(139520) + member * 32;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + down_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 4096, 64>, 47>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(141024), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(141024);
+      float* sum_0 = b.local<float>(157408);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[i] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(139520) + member * 47;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 4096, 64>, 32>(b, turn, task.rows[0].count, b.local<float>(8192), b.local<float>(139520), b.local<float>(140544), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<4096>(hop_mail_0), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(139520) + member * 32;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + wo_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 213;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(8192), b.launch.mail + 3483648, b.launch.mail + 3756304}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -2763,20 +3759,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -2784,4 +3792,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }

@@ -189,6 +189,14 @@ constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 32768;
 constexpr int LOCAL_BYTES = 32000;
+constexpr int STEP_TOKENS = 4;
+constexpr int WIDE_RING_BYTES = 8192;
+constexpr int WIDE_LOCAL_BYTES = 56192;
+constexpr int SHARED_BYTES = 64768;
+constexpr int KEPT_BYTES = 640;
+constexpr int OPERAND_SKEW = 32;
+constexpr int MAIL_WORDS = 5646208;
+constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 151936;
 constexpr int RANK_VOCAB = 151936;
@@ -205,10 +213,10 @@ constexpr int SELECTION_WORDS = 272;
 
 struct Fault {  // what a block gave up waiting for
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;
+  u32 phase;    // with WIDE_PHASE added in a wide step
   u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
 };
-constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31;
+constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -227,13 +235,14 @@ struct Launch {  // one rank's
   const int* eos;
   float* logits;    // [steps][RANK_VOCAB], or null
   u32* tokens;      // host memory, filled with ~0, so that each token is its own flag; null but on one rank
-  const u32* stop;  // host memory
+  u32* stop;        // host memory. In the word after it, the first rank counts the wide steps that it has finished
   Fault* faults;    // host memory, one for each block
   u64 seed;
   int first_pos, prompt_length, steps, eos_count, top_k;
   u32 first_tag;  // no word of `mail` or `inbox` holds this tag, or any of the next `steps`
   float temperature, top_p;
   int rank;
+  int wide_tokens;  // that wide steps read first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`
   const Packet* inbox;
   Packet* peers[16];  // every rank's inbox, this one's included
 
@@ -249,6 +258,7 @@ struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
   i64 segments;                // the offset of its first Segment
+  i64 wide_segments;           // with a ring: the same for a wide step
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
@@ -260,6 +270,8 @@ struct Segment {
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has announced this many routes
   u32 end, unused;
+
+  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
 
   KOG_DEVICE i64 offset_of(int expert) const { return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1); }
 };
@@ -469,8 +481,8 @@ struct StreamCursor {
   Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, const Stream& stream, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + stream.segments)),
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
         next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
@@ -492,16 +504,52 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
+struct WideCursor : StreamCursor {
+  using StreamCursor::StreamCursor;
+  u32 start = 0;  // of this piece, in its slot
+  bool settled = false;
+
+  KOG_DEVICE void advance(u32 bytes) {
+    at += bytes;
+    if (at >= segment.span) settled = settle();
+  }
+  KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+
+  KOG_DEVICE bool settle() {
+    KOG_ROLLED for (;;) {
+      if (routed() && !agreed(StreamCursor::route_known())) return false;
+      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      if (at < span) return true;
+      at -= span, start = (start + span) % SLOT_BYTES;
+      if (++piece < segment.pieces) continue;
+      step += segment.end != Segment::NOTHING;
+      segment = upcoming, piece = 0;
+      if (segment.bytes == 0) segment.span = wide_pause(start);
+      if (segment.end != Segment::NOTHING) next = first;
+      upcoming = load_uniform(next++);
+    }
+  }
+};
+
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
+  u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - RING_BYTES); }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
 // ---- targets/amd/ring.h
@@ -524,6 +572,7 @@ struct RingState {
     for (u32& position : freed) position = 0;
     arrivals = finished = 0;
   }
+  KOG_DEVICE void retire() {}
 };
 
 // Whether any of these positions is short of `goal`. Each lane looks at one.
@@ -534,7 +583,8 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
+template <class Cursor>
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
   u32 real = 0;  // a bit for each of those
@@ -546,12 +596,12 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
     KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
       if (real >> i & 1) {
         position += SLOT_BYTES;
-        while (any_before(state.freed, position - RING_BYTES) && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        while (any_before(state.freed, position - size) && !(finished = any_lane(load_flag(&state.finished)))) relax();
         acquire_from_block();
         *(Quad*)(data + offset + wave * WAVE_BYTES + own) = held[i];
         release_to_block();
         store_flag(state.filled + wave, position);
-        offset = offset + SLOT_BYTES == RING_BYTES ? 0 : offset + SLOT_BYTES;
+        offset = offset + SLOT_BYTES == size ? 0 : offset + SLOT_BYTES;
         real ^= 1 << i;
       }
       bool wanted = true;
@@ -567,16 +617,19 @@ KOG_DEVICE void produce(RingState& state, char* data, StreamCursor cursor) {
   }
 }
 
+// Every thread calls this before the ring's memory is put to another use.
+KOG_DEVICE void leave_ring() {}
+
 // All lanes of a consumer wave call these together.
 struct Ring : RingPosition {
   RingState& state;
   u32 position = 0;  // in bytes since the launch; it may wrap
 
-  KOG_DEVICE Ring(RingState& state_, const char* data_) : RingPosition{data_}, state(state_) {}
+  KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
   // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    position += bytes, offset = (offset + bytes) % RING_BYTES;
+    position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);
     if (!wanted) return;
@@ -611,7 +664,7 @@ struct Reserved {
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
   Fault fault;
-  u32 stop, announced;
+  u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -648,12 +701,12 @@ struct Block : Watchdog {
   u32 tag = 0;
   u32 turn = 0;  // which half of a double buffer in Reserved is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
-        ring(reserved().ring, shared + LOCAL_BYTES),
+        ring(reserved().ring, shared + ring_start, ring_bytes),
         barrier(reserved().ring) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
@@ -699,6 +752,16 @@ struct Block : Watchdog {
 
   // Passes the padding after the step's last weight.
   KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+
+  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void announce_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  }
+  KOG_DEVICE void pass_experts() {}
+  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
+  // As in `begin_phase`, for the loops over a wide step's tokens.
+  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
   KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
@@ -834,8 +897,9 @@ struct QuantisedStep {
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
-    KOG_DEVICE void load(u32 step, Quad (&x)[4]) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride))[8 * i];
+    // `further` is the way to another token's operand.
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
     }
   };
 };
@@ -949,19 +1013,22 @@ template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
   const u32 tag = b.tag;
-  KOG_ROLLED for (u32 first = b.thread; first < count; first += BATCH * THREADS) {
+  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    if (first >= count) break;
     u64 got[BATCH];
     float others[BATCH];
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && first == b.thread) got[0] = *seen;
+    if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
         if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
-      u32 late = count;
+      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
       KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) late = first + j * THREADS;
-      if (late == count || !b.keep_waiting(patience, word(late))) break;
+        if (u32(got[j] >> 32) != tag) late = j;
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j)
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
@@ -1010,8 +1077,10 @@ KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
 // Puts the slices' values side by side.
 template <class Word, int... COUNTS>
 KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...);
-  poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
+  // Each by itself takes fewer registers, where that takes no more trips.
+  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP) ((receive(b, values, spans), values += COUNTS), ...);
+  else poll<TOTAL>(b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
 }
 
 // Stores each value times its gain, and each warp's sum of the values' squares.
@@ -1115,24 +1184,24 @@ constexpr KOG_DEVICE int steps_at_once() {
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
-template <class L>
-KOG_DEVICE void stream_tile(Block& b, u32 height, u32 pieces, u32 each, const char* operand, float* by_row, u32 warp) {
+template <class L, class T>
+KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  const auto run = [&](auto tile, u32 step_bytes) {
-    const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-    const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
-    constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-    u32 step = warp * RUN;
-    KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-      b.ring.skip(by, b, RUN * step_bytes);
-      KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(RingPosition{b.ring.data, b.ring.offset + i * step_bytes}, step + i);
-      by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
-    }
-    b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
-    tile.store(by_row, b.lane());
-  };
-  if constexpr (L::SCALED > 0) run(QuantisedTile<L>(height, operand, b.reserved().zeros, b.lane()), opaque_uniform(QuantisedStep<L>::bytes(height)));
-  else run(Tile<typename L::Element>(height, operand, b.lane()), opaque_uniform(height * L::STEP * sizeof(typename L::Element)));
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  u32 step_bytes;
+  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
+  u32 step = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
+    b.ring.skip(by, b, RUN * step_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  }
+  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  tile.store(by_row, b.lane());
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
@@ -1153,7 +1222,9 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        stream_tile<L>(b, height, pieces, columns / L::STEP, operand.bytes, by_row[warp], warp);
+        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
+        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -1667,8 +1738,6 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
@@ -1676,7 +1745,12 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    u64 best = b.launch.scores(b.step) ? candidate() : 0;
+    return settle(b.launch.scores(b.step) ? candidate() : 0);
+  }
+
+  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // being read. The vote's own words are the exception, which is why it has two copies.
+  KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
     among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
@@ -1690,73 +1764,381 @@ struct Sampler {
   }
 };
 
+// ---- templates/wide.h
+// The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
+// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+
+KOG_DEVICE int wide_steps(const Launch& launch) { return u32(launch.wide_tokens + STEP_TOKENS - 1) / STEP_TOKENS; }
+KOG_DEVICE u32 tokens_in_step(const Block& b) { return min(STEP_TOKENS, b.launch.wide_tokens - b.step * STEP_TOKENS); }
+
+KOG_DEVICE void begin_wide_phase(Block& b, int phase) {
+  b.token = 0;  // or every phase would load each token's id, for the next to keep
+  b.begin_phase(WIDE_PHASE + phase);
+  b.tag = b.launch.first_tag + b.step - wide_steps(b.launch);
+}
+
+KOG_DEVICE u32 begin_token(Block& b, u32 token) {
+  b.begin_token();
+  const int before = b.launch.wide_tokens - b.step * STEP_TOKENS - token;
+  b.pos = b.launch.first_pos - before, b.token = b.launch.prompt[-before];
+  return token;
+}
+
+// One turn for all the tokens.
+struct Together {
+  u32 count;
+
+  KOG_DEVICE explicit Together(const Block& b) : count(tokens_in_step(b)) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  template <class T> KOG_DEVICE T task(T own, u32) const { return own; }
+};
+
+// What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct expert
+// becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that picked it.
+template <int SLOTS>
+struct Plan {
+  static constexpr int PICKS = STEP_TOKENS * SLOTS;
+  static_assert(PICKS <= 1 << 16, "too long a route");
+
+  u32 experts[PICKS];  // of each pick, or ABSENT
+  u32 turns[PICKS];    // [slot][turn]: its expert, or ABSENT
+  u32 counts[PICKS];   // and its members
+  u32 leaders[PICKS];  // the expert of each pick that starts a turn, or ABSENT
+  u16 places[PICKS];   // of each pick in its turn. An expert that has more picks than a turn holds gets several
+  u16 members[PICKS][STEP_TOKENS];
+};
+
+// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+template <int SLOTS>
+KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
+  const u32 picks = tokens_in_step(b) * SLOTS;
+  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS)
+      KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
+  };
+  b.await_pause();
+  b.sync();
+  for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
+    store_flag(plan.experts + i, i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+    store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 earlier = 0;
+    up_to(i, [&](u32 j) { earlier += (j < i) & (plan.experts[j] == expert); });
+    plan.places[i] = earlier % STEP_TOKENS, plan.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
+  }
+  b.sync();
+  for (u32 i = b.thread; i < picks; i += THREADS) {
+    const u32 expert = plan.experts[i];
+    u32 turns = 0, own = 0;
+    up_to(i, [&](u32 j) { own = (j <= i) & (plan.leaders[j] == expert) ? turns : own, turns += plan.leaders[j] != Segment::ABSENT; });
+    const u32 turn = own % SLOTS * STEP_TOKENS + own / SLOTS;
+    plan.members[turn][plan.places[i]] = i;
+    shared_add(plan.counts + turn, 1);
+    if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
+  }
+  b.sync();
+  b.announce_plan(number);
+}
+
+// One turn for all the tokens, each with its own experts: those from `first_slot` on.
+template <int SLOTS>
+struct Routed : Together {
+  const u32* experts;
+
+  KOG_DEVICE Routed(const Block& b, const Plan<SLOTS>& plan, u32 first_slot) : Together(b), experts(plan.experts + first_slot) {}
+  KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the pick.
+// Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+template <int SLOTS, int ITEMS, int ROWS>
+struct Union {
+  const Plan<SLOTS>& plan;
+  u32 slot, turn, count = 0;
+
+  KOG_DEVICE Union(const Plan<SLOTS>& plan_, u32 item) : plan(plan_), slot(item / ITEMS), turn(slot * STEP_TOKENS - 1) {}
+  KOG_DEVICE bool next() { return ++turn < (slot + 1) * STEP_TOKENS && (count = first_lane(plan.counts[turn])) > 0; }
+
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(plan.members[turn][member]); }
+  KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
+  KOG_DEVICE u32 expert(u32, u32) const { return plan.turns[turn]; }
+  KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
+    const int further = int(pick(member) % SLOTS - slot);
+    own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
+    return own;
+  }
+};
+
+// ---- targets/amd/wide_tile.h
+// The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+
+static_assert(STEP_TOKENS <= 8, "operand B has 16 columns");
+
+// Each token has two of operand B's columns, for its high and low halves. Columns to spare repeat the last token's.
+template <class Element, int APART>
+struct WideTile : Tile<Element> {
+  u32 members;
+
+  KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane)
+      : Tile<Element>(rows, first + min(lane % 16 / 2, members_ - 1) * APART, lane), members(members_) {}
+
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
+    }
+  }
+};
+
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int APART>
+struct WideQuantisedTile {
+  using Step = QuantisedStep<L>;
+  using Codes = Decoder<typename L::Element>;
+  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  float sums[COUPLES][4] = {};
+  u32 rows, members, own, scale, second;
+  typename Step::Activations activations;
+
+  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : rows(rows_), members(members_), own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
+        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)), second(lane / 8 % 2),
+        activations(first, zeros, lane % 8, lane / 16) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    u32 a[4 * Step::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
+      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+    }
+    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    const Four scales = *(const Four*)ring.at(scale);
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      Quad x[4];
+      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      Floats4 d = {};
+      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+        const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32 lane) const {
+    KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
+      if (c > 0 && 2 * c >= members) break;
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
+      }
+    }
+  }
+};
+
+// ---- templates/gpu/wide_matvec.h
+// A wide step's products. Each member's sums are made as `matvec` makes them, in the same order.
+
+template <int APART>
+struct WideTile<f32, APART> {
+  u32 rows, members;
+  const char* operands;
+  u32 lane;
+  float sums[STEP_TOKENS] = {};
+
+  KOG_DEVICE WideTile(u32 rows_, u32 members_, const char* operands_, u32 lane_) : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+
+  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+    KOG_ROLLED for (u32 unit = lane / 16; unit < 16; unit += WARP_LANES / 16) {
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+      KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+        if (m >= members) break;
+        const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+        KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
+  }
+};
+
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// It runs again for each panel, as there is room for no more, and its buffers may lie over `by_row`.
+template <class L, int MOST, class Turn, class Prepare>
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, float* products, float* by_row, Prepare prepare) {
+  constexpr int APART = 4 * L::PANEL + OPERAND_SKEW, SHARE = STEP_TOKENS * TILE_ROWS;
+  static_assert(L::SLOTS == 1, "tokens that add up several experts take them apart");
+  KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+    const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)
+      prepare(member, [&](auto fill) {
+        const Operand<L> operand{(char*)area + member * APART};
+        fill(u32(first), real, operand);
+        if constexpr (L::PADDED > L::COLUMNS)
+          for (u32 i = real + b.thread; i < columns; i += THREADS) operand.place(i, 0);
+      });
+    b.sync();
+    const u32 warp = b.warp();
+    KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
+      const u32 height = min(TILE_ROWS, rows - row);
+      const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, 1, columns / L::STEP, by_row + warp * SHARE, warp); };
+      if constexpr (L::SCALED > 0) stream(WideQuantisedTile<L, APART>(height, turn.count, (char*)area, b.reserved().zeros, b.lane()));
+      else stream(WideTile<typename L::Element, APART>(height, turn.count, (char*)area, b.lane()));
+      b.sync();
+      for (u32 i = b.thread; i < turn.count * TILE_ROWS; i += THREADS) {
+        if (i % TILE_ROWS >= height) continue;
+        float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+        float sum = first > 0 ? product : 0;
+        KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+        product = sum;
+      }
+      b.sync();
+    }
+  }
+  if constexpr (PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+}
+
 // ---- The model: tables
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
-  {0, 0, 0, 0, 15136194560}, {0, 0, 0, 0, 15136201616}, {0, 0, 0, 0, 15136208672}, {0, 0, 0, 0, 15136215728},
-  {0, 0, 0, 0, 15136222784}, {0, 0, 0, 0, 15136229840}, {0, 0, 0, 0, 15136236896}, {0, 0, 0, 0, 15136243952},
-  {0, 0, 0, 0, 15136251008}, {0, 0, 0, 0, 15136258064}, {0, 0, 0, 0, 15136265120}, {0, 0, 0, 0, 15136272176},
-  {0, 0, 0, 0, 15136279232}, {0, 0, 0, 0, 15136286288}, {0, 0, 0, 0, 15136293344}, {0, 0, 0, 0, 15136300400},
-  {0, 0, 0, 0, 15136307456}, {0, 0, 0, 0, 15136314512}, {0, 0, 0, 0, 15136321568}, {0, 0, 0, 0, 15136328624},
-  {0, 0, 0, 0, 15136335680}, {0, 0, 0, 0, 15136342736}, {0, 0, 0, 0, 15136349792}, {0, 0, 0, 0, 15136356848},
-  {0, 0, 0, 0, 15136363904}, {0, 0, 0, 0, 15136370960}, {0, 0, 0, 0, 15136378016}, {0, 0, 0, 0, 15136385072},
-  {0, 0, 0, 0, 15136392128}, {0, 0, 0, 0, 15136399184}, {0, 0, 0, 0, 15136406240}, {0, 0, 0, 0, 15136413296},
-  {0, 0, 0, 0, 15136420352}, {0, 0, 0, 0, 15136427408}, {0, 0, 0, 0, 15136434464}, {0, 0, 0, 0, 15136441520},
-  {0, 0, 0, 0, 15136448576}, {0, 0, 0, 0, 15136455632}, {0, 0, 0, 0, 15136462688}, {0, 0, 0, 0, 15136469744},
-  {0, 0, 0, 0, 15136476800}, {0, 0, 0, 0, 15136483856}, {0, 0, 0, 0, 15136490912}, {0, 0, 0, 0, 15136497968},
-  {0, 0, 0, 0, 15136505024}, {0, 0, 0, 0, 15136512080}, {0, 0, 0, 0, 15136519136}, {0, 0, 0, 0, 15136526192},
-  {0, 0, 0, 0, 15136533248}, {0, 0, 0, 0, 15136540304}, {0, 0, 0, 0, 15136547360}, {0, 0, 0, 0, 15136554416},
-  {0, 0, 0, 0, 15136561472}, {0, 0, 0, 0, 15136568528}, {0, 0, 0, 0, 15136575584}, {0, 0, 0, 0, 15136582640},
-  {0, 0, 0, 0, 15136589696}, {0, 0, 0, 0, 15136596752}, {0, 0, 0, 0, 15136603808}, {0, 0, 0, 0, 15136610864},
-  {0, 0, 0, 0, 15136617920}, {0, 0, 0, 0, 15136624976}, {0, 0, 0, 0, 15136632032}, {0, 0, 0, 0, 15136639088},
-  {0, 0, 0, 0, 15136646144}, {0, 0, 0, 0, 15136653200}, {0, 0, 0, 0, 15136660256}, {0, 0, 0, 0, 15136667312},
-  {0, 0, 0, 0, 15136674368}, {0, 0, 0, 0, 15136681424}, {0, 0, 0, 0, 15136688480}, {0, 0, 0, 0, 15136695536},
-  {0, 0, 0, 0, 15136702592}, {0, 0, 0, 0, 15136709648}, {0, 0, 0, 0, 15136716704}, {0, 0, 0, 0, 15136723760},
-  {0, 0, 0, 0, 15136730816}, {0, 0, 0, 0, 15136737872}, {0, 0, 0, 0, 15136744928}, {0, 0, 0, 0, 15136751984},
-  {0, 0, 0, 0, 15136759040}, {0, 0, 0, 0, 15136766096}, {0, 0, 0, 0, 15136773152}, {0, 0, 0, 0, 15136780208},
-  {0, 0, 0, 0, 15136787264}, {0, 0, 0, 0, 15136794320}, {0, 0, 0, 0, 15136801376}, {0, 0, 0, 0, 15136808432},
-  {0, 0, 0, 0, 15136815488}, {0, 0, 0, 0, 15136822544}, {0, 0, 0, 0, 15136829600}, {0, 0, 0, 0, 15136836656},
-  {0, 0, 0, 0, 15136843712}, {0, 0, 0, 0, 15136850768}, {0, 0, 0, 0, 15136857824}, {0, 0, 0, 0, 15136864880},
-  {0, 0, 0, 0, 15136871936}, {0, 0, 0, 0, 15136878992}, {0, 0, 0, 0, 15136886048}, {0, 0, 0, 0, 15136893104},
-  {0, 0, 0, 0, 15136900160}, {0, 0, 0, 0, 15136907216}, {0, 0, 0, 0, 15136914272}, {0, 0, 0, 0, 15136921328},
-  {0, 0, 0, 0, 15136928384}, {0, 0, 0, 0, 15136935440}, {0, 0, 0, 0, 15136942496}, {0, 0, 0, 0, 15136949552},
-  {0, 0, 0, 0, 15136956608}, {0, 0, 0, 0, 15136963664}, {0, 0, 0, 0, 15136970720}, {0, 0, 0, 0, 15136977776},
-  {0, 0, 0, 0, 15136984832}, {0, 0, 0, 0, 15136991888}, {0, 0, 0, 0, 15136998944}, {0, 0, 0, 0, 15137006000},
-  {0, 0, 0, 0, 15137013056}, {0, 0, 0, 0, 15137020112}, {0, 0, 0, 0, 15137027168}, {0, 0, 0, 0, 15137034224},
-  {0, 0, 0, 0, 15137041280}, {0, 0, 0, 0, 15137048336}, {0, 0, 0, 0, 15137055392}, {0, 0, 0, 0, 15137062448},
-  {0, 0, 0, 0, 15137069504}, {0, 0, 0, 0, 15137076560}, {0, 0, 0, 0, 15137083616}, {0, 0, 0, 0, 15137090672},
-  {0, 0, 0, 0, 15137097728}, {0, 0, 0, 0, 15137104784}, {0, 0, 0, 0, 15137111840}, {0, 0, 0, 0, 15137118896},
-  {0, 0, 0, 0, 15137125952}, {0, 0, 0, 0, 15137133008}, {0, 0, 0, 0, 15137140064}, {0, 0, 0, 0, 15137147120},
-  {0, 0, 0, 0, 15137154176}, {0, 0, 0, 0, 15137161232}, {0, 0, 0, 0, 15137168288}, {0, 0, 0, 0, 15137175344},
-  {0, 0, 0, 0, 15137182400}, {0, 0, 0, 0, 15137189456}, {0, 0, 0, 0, 15137196512}, {0, 0, 0, 0, 15137203568},
-  {0, 0, 0, 0, 15137210624}, {0, 0, 0, 0, 15137217680}, {0, 0, 0, 0, 15137224736}, {0, 0, 0, 0, 15137231792},
-  {0, 0, 0, 0, 15137238848}, {0, 0, 0, 0, 15137245904}, {0, 0, 0, 0, 15137252960}, {0, 0, 0, 0, 15137260016},
-  {0, 0, 0, 0, 15137267072}, {0, 0, 0, 0, 15137274128}, {0, 0, 0, 0, 15137281184}, {0, 0, 0, 0, 15137288240},
-  {0, 0, 0, 0, 15137295296}, {0, 0, 0, 0, 15137302352}, {0, 0, 0, 0, 15137309408}, {0, 0, 0, 0, 15137316464},
-  {0, 0, 0, 0, 15137323520}, {0, 0, 0, 0, 15137330576}, {0, 0, 0, 0, 15137337632}, {0, 0, 0, 0, 15137344688},
-  {0, 0, 0, 0, 15137351744}, {0, 0, 0, 0, 15137358800}, {0, 0, 0, 0, 15137365856}, {0, 0, 0, 0, 15137372912},
-  {0, 0, 0, 0, 15137379968}, {0, 0, 0, 0, 15137387024}, {0, 0, 0, 0, 15137394080}, {0, 0, 0, 0, 15137401136},
-  {0, 0, 0, 0, 15137408192}, {0, 0, 0, 0, 15137415248}, {0, 0, 0, 0, 15137422304}, {0, 0, 0, 0, 15137429360},
-  {0, 0, 0, 0, 15137436416}, {0, 0, 0, 0, 15137443472}, {0, 0, 0, 0, 15137450528}, {0, 0, 0, 0, 15137457584},
-  {0, 0, 0, 0, 15137464640}, {0, 0, 0, 0, 15137471696}, {0, 0, 0, 0, 15137478752}, {0, 0, 0, 0, 15137485808},
-  {0, 0, 0, 0, 15137492864}, {0, 0, 0, 0, 15137499920}, {0, 0, 0, 0, 15137506976}, {0, 0, 0, 0, 15137514032},
-  {0, 0, 0, 0, 15137521088}, {0, 0, 0, 0, 15137528144}, {0, 0, 0, 0, 15137535200}, {0, 0, 0, 0, 15137542256},
-  {0, 0, 0, 0, 15137549312}, {0, 0, 0, 0, 15137556368}, {0, 0, 0, 0, 15137563424}, {0, 0, 0, 0, 15137570480},
-  {0, 0, 0, 0, 15137577536}, {0, 0, 0, 0, 15137584592}, {0, 0, 0, 0, 15137591648}, {0, 0, 0, 0, 15137598704},
-  {0, 0, 0, 0, 15137605760}, {0, 0, 0, 0, 15137612816}, {0, 0, 0, 0, 15137619872}, {0, 0, 0, 0, 15137626928},
-  {0, 0, 0, 0, 15137633984}, {0, 0, 0, 0, 15137641040}, {0, 0, 0, 0, 15137648096}, {0, 0, 0, 0, 15137655152},
-  {0, 0, 0, 0, 15137662208}, {0, 0, 0, 0, 15137669264}, {0, 0, 0, 0, 15137676320}, {0, 0, 0, 0, 15137683376},
-  {0, 0, 0, 0, 15137690432}, {0, 0, 0, 0, 15137697488}, {0, 0, 0, 0, 15137704544}, {0, 0, 0, 0, 15137711600},
-  {0, 0, 0, 0, 15137718656}, {0, 0, 0, 0, 15137725712}, {0, 0, 0, 0, 15137732768}, {0, 0, 0, 0, 15137739824},
-  {0, 0, 0, 0, 15137746880}, {0, 0, 0, 0, 15137753936}, {0, 0, 0, 0, 15137760992}, {0, 0, 0, 0, 15137768048},
-  {0, 0, 0, 0, 15137775104}, {0, 0, 0, 0, 15137782160}, {0, 0, 0, 0, 15137789216}, {0, 0, 0, 0, 15137796272},
-  {0, 0, 0, 0, 15137803328}, {0, 0, 0, 0, 15137810384}, {0, 0, 0, 0, 15137817440}, {0, 0, 0, 0, 15137824496},
-  {0, 0, 0, 0, 15137831552}, {0, 0, 0, 0, 15137838608}, {0, 0, 0, 0, 15137845664}, {0, 0, 0, 0, 15137852720},
-  {0, 0, 0, 0, 15137859776}, {0, 0, 0, 0, 15137866832}, {0, 0, 0, 0, 15137873888}, {0, 0, 0, 0, 15137880944},
-  {0, 0, 0, 0, 15137888000}, {0, 0, 0, 0, 15137895056}, {0, 0, 0, 0, 15137902112}, {0, 0, 0, 0, 15137909168},
-  {0, 0, 0, 0, 15137916224}, {0, 0, 0, 0, 15137923280}, {0, 0, 0, 0, 15137930336}, {0, 0, 0, 0, 15137937392},
-  {0, 0, 0, 0, 15137944448}, {0, 0, 0, 0, 15137951504}, {0, 0, 0, 0, 15137958560}, {0, 0, 0, 0, 15137965616},
-  {0, 0, 0, 0, 15137972672}, {0, 0, 0, 0, 15137979728}, {0, 0, 0, 0, 15137986784}, {0, 0, 0, 0, 15137993840},
+  {0, 0, 0, 0, 15136194560, 15136201616}, {0, 0, 0, 0, 15136208432, 15136215488},
+  {0, 0, 0, 0, 15136222304, 15136229360}, {0, 0, 0, 0, 15136236176, 15136243232},
+  {0, 0, 0, 0, 15136250048, 15136257104}, {0, 0, 0, 0, 15136263920, 15136270976},
+  {0, 0, 0, 0, 15136277792, 15136284848}, {0, 0, 0, 0, 15136291664, 15136298720},
+  {0, 0, 0, 0, 15136305536, 15136312592}, {0, 0, 0, 0, 15136319408, 15136326464},
+  {0, 0, 0, 0, 15136333280, 15136340336}, {0, 0, 0, 0, 15136347152, 15136354208},
+  {0, 0, 0, 0, 15136361024, 15136368080}, {0, 0, 0, 0, 15136374896, 15136381952},
+  {0, 0, 0, 0, 15136388768, 15136395824}, {0, 0, 0, 0, 15136402640, 15136409696},
+  {0, 0, 0, 0, 15136416512, 15136423568}, {0, 0, 0, 0, 15136430384, 15136437440},
+  {0, 0, 0, 0, 15136444256, 15136451312}, {0, 0, 0, 0, 15136458128, 15136465184},
+  {0, 0, 0, 0, 15136472000, 15136479056}, {0, 0, 0, 0, 15136485872, 15136492928},
+  {0, 0, 0, 0, 15136499744, 15136506800}, {0, 0, 0, 0, 15136513616, 15136520672},
+  {0, 0, 0, 0, 15136527488, 15136534544}, {0, 0, 0, 0, 15136541360, 15136548416},
+  {0, 0, 0, 0, 15136555232, 15136562288}, {0, 0, 0, 0, 15136569104, 15136576160},
+  {0, 0, 0, 0, 15136582976, 15136590032}, {0, 0, 0, 0, 15136596848, 15136603904},
+  {0, 0, 0, 0, 15136610720, 15136617776}, {0, 0, 0, 0, 15136624592, 15136631648},
+  {0, 0, 0, 0, 15136638464, 15136645520}, {0, 0, 0, 0, 15136652336, 15136659392},
+  {0, 0, 0, 0, 15136666208, 15136673264}, {0, 0, 0, 0, 15136680080, 15136687136},
+  {0, 0, 0, 0, 15136693952, 15136701008}, {0, 0, 0, 0, 15136707824, 15136714880},
+  {0, 0, 0, 0, 15136721696, 15136728752}, {0, 0, 0, 0, 15136735568, 15136742624},
+  {0, 0, 0, 0, 15136749440, 15136756496}, {0, 0, 0, 0, 15136763312, 15136770368},
+  {0, 0, 0, 0, 15136777184, 15136784240}, {0, 0, 0, 0, 15136791056, 15136798112},
+  {0, 0, 0, 0, 15136804928, 15136811984}, {0, 0, 0, 0, 15136818800, 15136825856},
+  {0, 0, 0, 0, 15136832672, 15136839728}, {0, 0, 0, 0, 15136846544, 15136853600},
+  {0, 0, 0, 0, 15136860416, 15136867472}, {0, 0, 0, 0, 15136874288, 15136881344},
+  {0, 0, 0, 0, 15136888160, 15136895216}, {0, 0, 0, 0, 15136902032, 15136909088},
+  {0, 0, 0, 0, 15136915904, 15136922960}, {0, 0, 0, 0, 15136929776, 15136936832},
+  {0, 0, 0, 0, 15136943648, 15136950704}, {0, 0, 0, 0, 15136957520, 15136964576},
+  {0, 0, 0, 0, 15136971392, 15136978448}, {0, 0, 0, 0, 15136985264, 15136992320},
+  {0, 0, 0, 0, 15136999136, 15137006192}, {0, 0, 0, 0, 15137013008, 15137020064},
+  {0, 0, 0, 0, 15137026880, 15137033936}, {0, 0, 0, 0, 15137040752, 15137047808},
+  {0, 0, 0, 0, 15137054624, 15137061680}, {0, 0, 0, 0, 15137068496, 15137075552},
+  {0, 0, 0, 0, 15137082368, 15137089424}, {0, 0, 0, 0, 15137096240, 15137103296},
+  {0, 0, 0, 0, 15137110112, 15137117168}, {0, 0, 0, 0, 15137123984, 15137131040},
+  {0, 0, 0, 0, 15137137856, 15137144912}, {0, 0, 0, 0, 15137151728, 15137158784},
+  {0, 0, 0, 0, 15137165600, 15137172656}, {0, 0, 0, 0, 15137179472, 15137186528},
+  {0, 0, 0, 0, 15137193344, 15137200400}, {0, 0, 0, 0, 15137207216, 15137214272},
+  {0, 0, 0, 0, 15137221088, 15137228144}, {0, 0, 0, 0, 15137234960, 15137242016},
+  {0, 0, 0, 0, 15137248832, 15137255888}, {0, 0, 0, 0, 15137262704, 15137269760},
+  {0, 0, 0, 0, 15137276576, 15137283632}, {0, 0, 0, 0, 15137290448, 15137297504},
+  {0, 0, 0, 0, 15137304320, 15137311376}, {0, 0, 0, 0, 15137318192, 15137325248},
+  {0, 0, 0, 0, 15137332064, 15137339120}, {0, 0, 0, 0, 15137345936, 15137352992},
+  {0, 0, 0, 0, 15137359808, 15137366864}, {0, 0, 0, 0, 15137373680, 15137380736},
+  {0, 0, 0, 0, 15137387552, 15137394608}, {0, 0, 0, 0, 15137401424, 15137408480},
+  {0, 0, 0, 0, 15137415296, 15137422352}, {0, 0, 0, 0, 15137429168, 15137436224},
+  {0, 0, 0, 0, 15137443040, 15137450096}, {0, 0, 0, 0, 15137456912, 15137463968},
+  {0, 0, 0, 0, 15137470784, 15137477840}, {0, 0, 0, 0, 15137484656, 15137491712},
+  {0, 0, 0, 0, 15137498528, 15137505584}, {0, 0, 0, 0, 15137512400, 15137519456},
+  {0, 0, 0, 0, 15137526272, 15137533328}, {0, 0, 0, 0, 15137540144, 15137547200},
+  {0, 0, 0, 0, 15137554016, 15137561072}, {0, 0, 0, 0, 15137567888, 15137574944},
+  {0, 0, 0, 0, 15137581760, 15137588816}, {0, 0, 0, 0, 15137595632, 15137602688},
+  {0, 0, 0, 0, 15137609504, 15137616560}, {0, 0, 0, 0, 15137623376, 15137630432},
+  {0, 0, 0, 0, 15137637248, 15137644304}, {0, 0, 0, 0, 15137651120, 15137658176},
+  {0, 0, 0, 0, 15137664992, 15137672048}, {0, 0, 0, 0, 15137678864, 15137685920},
+  {0, 0, 0, 0, 15137692736, 15137699792}, {0, 0, 0, 0, 15137706608, 15137713664},
+  {0, 0, 0, 0, 15137720480, 15137727536}, {0, 0, 0, 0, 15137734352, 15137741408},
+  {0, 0, 0, 0, 15137748224, 15137755280}, {0, 0, 0, 0, 15137762096, 15137769152},
+  {0, 0, 0, 0, 15137775968, 15137783024}, {0, 0, 0, 0, 15137789840, 15137796896},
+  {0, 0, 0, 0, 15137803712, 15137810768}, {0, 0, 0, 0, 15137817584, 15137824640},
+  {0, 0, 0, 0, 15137831456, 15137838512}, {0, 0, 0, 0, 15137845328, 15137852384},
+  {0, 0, 0, 0, 15137859200, 15137866256}, {0, 0, 0, 0, 15137873072, 15137880128},
+  {0, 0, 0, 0, 15137886944, 15137894000}, {0, 0, 0, 0, 15137900816, 15137907872},
+  {0, 0, 0, 0, 15137914688, 15137921744}, {0, 0, 0, 0, 15137928560, 15137935616},
+  {0, 0, 0, 0, 15137942432, 15137949488}, {0, 0, 0, 0, 15137956304, 15137963360},
+  {0, 0, 0, 0, 15137970176, 15137977232}, {0, 0, 0, 0, 15137984048, 15137991104},
+  {0, 0, 0, 0, 15137997920, 15138004976}, {0, 0, 0, 0, 15138011792, 15138018848},
+  {0, 0, 0, 0, 15138025664, 15138032720}, {0, 0, 0, 0, 15138039536, 15138046592},
+  {0, 0, 0, 0, 15138053408, 15138060464}, {0, 0, 0, 0, 15138067280, 15138074336},
+  {0, 0, 0, 0, 15138081152, 15138088208}, {0, 0, 0, 0, 15138095024, 15138102080},
+  {0, 0, 0, 0, 15138108896, 15138115952}, {0, 0, 0, 0, 15138122768, 15138129824},
+  {0, 0, 0, 0, 15138136640, 15138143696}, {0, 0, 0, 0, 15138150512, 15138157568},
+  {0, 0, 0, 0, 15138164384, 15138171440}, {0, 0, 0, 0, 15138178256, 15138185312},
+  {0, 0, 0, 0, 15138192128, 15138199184}, {0, 0, 0, 0, 15138206000, 15138213056},
+  {0, 0, 0, 0, 15138219872, 15138226928}, {0, 0, 0, 0, 15138233744, 15138240800},
+  {0, 0, 0, 0, 15138247616, 15138254672}, {0, 0, 0, 0, 15138261488, 15138268544},
+  {0, 0, 0, 0, 15138275360, 15138282416}, {0, 0, 0, 0, 15138289232, 15138296288},
+  {0, 0, 0, 0, 15138303104, 15138310160}, {0, 0, 0, 0, 15138316976, 15138324032},
+  {0, 0, 0, 0, 15138330848, 15138337904}, {0, 0, 0, 0, 15138344720, 15138351776},
+  {0, 0, 0, 0, 15138358592, 15138365648}, {0, 0, 0, 0, 15138372464, 15138379520},
+  {0, 0, 0, 0, 15138386336, 15138393392}, {0, 0, 0, 0, 15138400208, 15138407264},
+  {0, 0, 0, 0, 15138414080, 15138421136}, {0, 0, 0, 0, 15138427952, 15138435008},
+  {0, 0, 0, 0, 15138441824, 15138448880}, {0, 0, 0, 0, 15138455696, 15138462752},
+  {0, 0, 0, 0, 15138469568, 15138476624}, {0, 0, 0, 0, 15138483440, 15138490496},
+  {0, 0, 0, 0, 15138497312, 15138504368}, {0, 0, 0, 0, 15138511184, 15138518240},
+  {0, 0, 0, 0, 15138525056, 15138532112}, {0, 0, 0, 0, 15138538928, 15138545984},
+  {0, 0, 0, 0, 15138552800, 15138559856}, {0, 0, 0, 0, 15138566672, 15138573728},
+  {0, 0, 0, 0, 15138580544, 15138587600}, {0, 0, 0, 0, 15138594416, 15138601472},
+  {0, 0, 0, 0, 15138608288, 15138615344}, {0, 0, 0, 0, 15138622160, 15138629216},
+  {0, 0, 0, 0, 15138636032, 15138643088}, {0, 0, 0, 0, 15138649904, 15138656960},
+  {0, 0, 0, 0, 15138663776, 15138670832}, {0, 0, 0, 0, 15138677648, 15138684704},
+  {0, 0, 0, 0, 15138691520, 15138698576}, {0, 0, 0, 0, 15138705392, 15138712448},
+  {0, 0, 0, 0, 15138719264, 15138726320}, {0, 0, 0, 0, 15138733136, 15138740192},
+  {0, 0, 0, 0, 15138747008, 15138754064}, {0, 0, 0, 0, 15138760880, 15138767936},
+  {0, 0, 0, 0, 15138774752, 15138781808}, {0, 0, 0, 0, 15138788624, 15138795680},
+  {0, 0, 0, 0, 15138802496, 15138809552}, {0, 0, 0, 0, 15138816368, 15138823424},
+  {0, 0, 0, 0, 15138830240, 15138837296}, {0, 0, 0, 0, 15138844112, 15138851168},
+  {0, 0, 0, 0, 15138857984, 15138865040}, {0, 0, 0, 0, 15138871856, 15138878912},
+  {0, 0, 0, 0, 15138885728, 15138892784}, {0, 0, 0, 0, 15138899600, 15138906656},
+  {0, 0, 0, 0, 15138913472, 15138920528}, {0, 0, 0, 0, 15138927344, 15138934400},
+  {0, 0, 0, 0, 15138941216, 15138948272}, {0, 0, 0, 0, 15138955088, 15138962144},
+  {0, 0, 0, 0, 15138968960, 15138976016}, {0, 0, 0, 0, 15138982832, 15138989888},
+  {0, 0, 0, 0, 15138996704, 15139003760}, {0, 0, 0, 0, 15139010576, 15139017632},
+  {0, 0, 0, 0, 15139024448, 15139031504}, {0, 0, 0, 0, 15139038320, 15139045376},
+  {0, 0, 0, 0, 15139052192, 15139059248}, {0, 0, 0, 0, 15139066064, 15139073120},
+  {0, 0, 0, 0, 15139079936, 15139086992}, {0, 0, 0, 0, 15139093808, 15139100864},
+  {0, 0, 0, 0, 15139107680, 15139114736}, {0, 0, 0, 0, 15139121552, 15139128608},
+  {0, 0, 0, 0, 15139135424, 15139142480}, {0, 0, 0, 0, 15139149296, 15139156352},
+  {0, 0, 0, 0, 15139163168, 15139170224}, {0, 0, 0, 0, 15139177040, 15139184096},
+  {0, 0, 0, 0, 15139190912, 15139197968}, {0, 0, 0, 0, 15139204784, 15139211840},
+  {0, 0, 0, 0, 15139218656, 15139225712}, {0, 0, 0, 0, 15139232528, 15139239584},
+  {0, 0, 0, 0, 15139246400, 15139253456}, {0, 0, 0, 0, 15139260272, 15139267328},
+  {0, 0, 0, 0, 15139274144, 15139281200}, {0, 0, 0, 0, 15139288016, 15139295072},
+  {0, 0, 0, 0, 15139301888, 15139308944}, {0, 0, 0, 0, 15139315760, 15139322816},
+  {0, 0, 0, 0, 15139329632, 15139336688}, {0, 0, 0, 0, 15139343504, 15139350560},
+  {0, 0, 0, 0, 15139357376, 15139364432}, {0, 0, 0, 0, 15139371248, 15139378304},
+  {0, 0, 0, 0, 15139385120, 15139392176}, {0, 0, 0, 0, 15139398992, 15139406048},
+  {0, 0, 0, 0, 15139412864, 15139419920}, {0, 0, 0, 0, 15139426736, 15139433792},
+  {0, 0, 0, 0, 15139440608, 15139447664}, {0, 0, 0, 0, 15139454480, 15139461536},
+  {0, 0, 0, 0, 15139468352, 15139475408}, {0, 0, 0, 0, 15139482224, 15139489280},
+  {0, 0, 0, 0, 15139496096, 15139503152}, {0, 0, 0, 0, 15139509968, 15139517024},
+  {0, 0, 0, 0, 15139523840, 15139530896}, {0, 0, 0, 0, 15139537712, 15139544768},
+  {0, 0, 0, 0, 15139551584, 15139558640}, {0, 0, 0, 0, 15139565456, 15139572512},
+  {0, 0, 0, 0, 15139579328, 15139586384}, {0, 0, 0, 0, 15139593200, 15139600256},
+  {0, 0, 0, 0, 15139607072, 15139614128}, {0, 0, 0, 0, 15139620944, 15139628000},
+  {0, 0, 0, 0, 15139634816, 15139641872}, {0, 0, 0, 0, 15139648688, 15139655744},
+  {0, 0, 0, 0, 15139662560, 15139669616}, {0, 0, 0, 0, 15139676432, 15139683488},
+  {0, 0, 0, 0, 15139690304, 15139697360}, {0, 0, 0, 0, 15139704176, 15139711232},
+  {0, 0, 0, 0, 15139718048, 15139725104}, {0, 0, 0, 0, 15139731920, 15139738976},
 };
 
 KOG_TABLE double CONSTANT_0[] = {
@@ -2901,6 +3283,629 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
   return Sampler{b, logits_kept_0, DEAL_7[b.index].rows[0], tally_0, b.launch.mail + address[0], b.launch.mail + address[1]}.choose();
 }
 
+// ---- The wide step
+
+KOG_TABLE i64 WIDE_PROGRAM[][11] = {
+  {0, 2048, 2304},  // position
+  {1, 0, 1244659712, 0, 1024, 2048},  // layer 0: wk, wv, wq
+  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 116736},  // layer 0: attention
+  {3, 6144, 116736, 117600},  // layer 0: hop
+  {4, 117600, 0, 121696, 2560},  // layer 0: wo
+  {5, 1244677120, 121696, 125792},  // layer 0: gate, up
+  {6, 125792, 2560, 138080, 2624},  // layer 0: down
+  {7, 1244693504, 138080, 142176, 143200, 144224},  // layer 1: wk, wv, wq
+  {2, 134479872, 142176, 143200, 144224, 1244710400, 2048, 2304, 1244709888, 148320, 258912},  // layer 1: attention
+  {3, 148320, 258912, 259776},  // layer 1: hop
+  {8, 259776, 2624, 263872, 2560},  // layer 1: wo
+  {5, 1244710912, 263872, 267968},  // layer 1: gate, up
+  {6, 267968, 2560, 280256, 2624},  // layer 1: down
+  {7, 1244727296, 280256, 284352, 285376, 286400},  // layer 2: wk, wv, wq
+  {2, 268959744, 284352, 285376, 286400, 1244744192, 2048, 2304, 1244743680, 290496, 401088},  // layer 2: attention
+  {3, 290496, 401088, 401952},  // layer 2: hop
+  {8, 401952, 2624, 406048, 2560},  // layer 2: wo
+  {5, 1244744704, 406048, 410144},  // layer 2: gate, up
+  {6, 410144, 2560, 422432, 2624},  // layer 2: down
+  {7, 1244761088, 422432, 426528, 427552, 428576},  // layer 3: wk, wv, wq
+  {2, 403439616, 426528, 427552, 428576, 1244777984, 2048, 2304, 1244777472, 432672, 543264},  // layer 3: attention
+  {3, 432672, 543264, 544128},  // layer 3: hop
+  {8, 544128, 2624, 548224, 2560},  // layer 3: wo
+  {5, 1244778496, 548224, 552320},  // layer 3: gate, up
+  {6, 552320, 2560, 564608, 2624},  // layer 3: down
+  {7, 1244794880, 564608, 568704, 569728, 570752},  // layer 4: wk, wv, wq
+  {2, 537919488, 568704, 569728, 570752, 1244811776, 2048, 2304, 1244811264, 574848, 685440},  // layer 4: attention
+  {3, 574848, 685440, 686304},  // layer 4: hop
+  {8, 686304, 2624, 690400, 2560},  // layer 4: wo
+  {5, 1244812288, 690400, 694496},  // layer 4: gate, up
+  {6, 694496, 2560, 706784, 2624},  // layer 4: down
+  {7, 1244828672, 706784, 710880, 711904, 712928},  // layer 5: wk, wv, wq
+  {2, 672399360, 710880, 711904, 712928, 1244845568, 2048, 2304, 1244845056, 717024, 827616},  // layer 5: attention
+  {3, 717024, 827616, 828480},  // layer 5: hop
+  {8, 828480, 2624, 832576, 2560},  // layer 5: wo
+  {5, 1244846080, 832576, 836672},  // layer 5: gate, up
+  {6, 836672, 2560, 848960, 2624},  // layer 5: down
+  {7, 1244862464, 848960, 853056, 854080, 855104},  // layer 6: wk, wv, wq
+  {2, 806879232, 853056, 854080, 855104, 1244879360, 2048, 2304, 1244878848, 859200, 969792},  // layer 6: attention
+  {3, 859200, 969792, 970656},  // layer 6: hop
+  {8, 970656, 2624, 974752, 2560},  // layer 6: wo
+  {5, 1244879872, 974752, 978848},  // layer 6: gate, up
+  {6, 978848, 2560, 991136, 2624},  // layer 6: down
+  {7, 1244896256, 991136, 995232, 996256, 997280},  // layer 7: wk, wv, wq
+  {2, 941359104, 995232, 996256, 997280, 1244913152, 2048, 2304, 1244912640, 1001376, 1111968},  // layer 7: attention
+  {3, 1001376, 1111968, 1112832},  // layer 7: hop
+  {8, 1112832, 2624, 1116928, 2560},  // layer 7: wo
+  {5, 1244913664, 1116928, 1121024},  // layer 7: gate, up
+  {6, 1121024, 2560, 1133312, 2624},  // layer 7: down
+  {7, 1244930048, 1133312, 1137408, 1138432, 1139456},  // layer 8: wk, wv, wq
+  {2, 1075838976, 1137408, 1138432, 1139456, 1244946944, 2048, 2304, 1244946432, 1143552, 1254144},  // layer 8: attention
+  {3, 1143552, 1254144, 1255008},  // layer 8: hop
+  {8, 1255008, 2624, 1259104, 2560},  // layer 8: wo
+  {5, 1244947456, 1259104, 1263200},  // layer 8: gate, up
+  {6, 1263200, 2560, 1275488, 2624},  // layer 8: down
+  {7, 1244963840, 1275488, 1279584, 1280608, 1281632},  // layer 9: wk, wv, wq
+  {2, 1210318848, 1279584, 1280608, 1281632, 1244980736, 2048, 2304, 1244980224, 1285728, 1396320},  // layer 9: attention
+  {3, 1285728, 1396320, 1397184},  // layer 9: hop
+  {8, 1397184, 2624, 1401280, 2560},  // layer 9: wo
+  {5, 1244981248, 1401280, 1405376},  // layer 9: gate, up
+  {6, 1405376, 2560, 1417664, 2624},  // layer 9: down
+  {7, 1244997632, 1417664, 1421760, 1422784, 1423808},  // layer 10: wk, wv, wq
+  {2, 1344798720, 1421760, 1422784, 1423808, 1245014528, 2048, 2304, 1245014016, 1427904, 1538496},  // layer 10: attention
+  {3, 1427904, 1538496, 1539360},  // layer 10: hop
+  {8, 1539360, 2624, 1543456, 2560},  // layer 10: wo
+  {5, 1245015040, 1543456, 1547552},  // layer 10: gate, up
+  {6, 1547552, 2560, 1559840, 2624},  // layer 10: down
+  {7, 1245031424, 1559840, 1563936, 1564960, 1565984},  // layer 11: wk, wv, wq
+  {2, 1479278592, 1563936, 1564960, 1565984, 1245048320, 2048, 2304, 1245047808, 1570080, 1680672},  // layer 11: attention
+  {3, 1570080, 1680672, 1681536},  // layer 11: hop
+  {8, 1681536, 2624, 1685632, 2560},  // layer 11: wo
+  {5, 1245048832, 1685632, 1689728},  // layer 11: gate, up
+  {6, 1689728, 2560, 1702016, 2624},  // layer 11: down
+  {7, 1245065216, 1702016, 1706112, 1707136, 1708160},  // layer 12: wk, wv, wq
+  {2, 1613758464, 1706112, 1707136, 1708160, 1245082112, 2048, 2304, 1245081600, 1712256, 1822848},  // layer 12: attention
+  {3, 1712256, 1822848, 1823712},  // layer 12: hop
+  {8, 1823712, 2624, 1827808, 2560},  // layer 12: wo
+  {5, 1245082624, 1827808, 1831904},  // layer 12: gate, up
+  {6, 1831904, 2560, 1844192, 2624},  // layer 12: down
+  {7, 1245099008, 1844192, 1848288, 1849312, 1850336},  // layer 13: wk, wv, wq
+  {2, 1748238336, 1848288, 1849312, 1850336, 1245115904, 2048, 2304, 1245115392, 1854432, 1965024},  // layer 13: attention
+  {3, 1854432, 1965024, 1965888},  // layer 13: hop
+  {8, 1965888, 2624, 1969984, 2560},  // layer 13: wo
+  {5, 1245116416, 1969984, 1974080},  // layer 13: gate, up
+  {6, 1974080, 2560, 1986368, 2624},  // layer 13: down
+  {7, 1245132800, 1986368, 1990464, 1991488, 1992512},  // layer 14: wk, wv, wq
+  {2, 1882718208, 1990464, 1991488, 1992512, 1245149696, 2048, 2304, 1245149184, 1996608, 2107200},  // layer 14: attention
+  {3, 1996608, 2107200, 2108064},  // layer 14: hop
+  {8, 2108064, 2624, 2112160, 2560},  // layer 14: wo
+  {5, 1245150208, 2112160, 2116256},  // layer 14: gate, up
+  {6, 2116256, 2560, 2128544, 2624},  // layer 14: down
+  {7, 1245166592, 2128544, 2132640, 2133664, 2134688},  // layer 15: wk, wv, wq
+  {2, 2017198080, 2132640, 2133664, 2134688, 1245183488, 2048, 2304, 1245182976, 2138784, 2249376},  // layer 15: attention
+  {3, 2138784, 2249376, 2250240},  // layer 15: hop
+  {8, 2250240, 2624, 2254336, 2560},  // layer 15: wo
+  {5, 1245184000, 2254336, 2258432},  // layer 15: gate, up
+  {6, 2258432, 2560, 2270720, 2624},  // layer 15: down
+  {7, 1245200384, 2270720, 2274816, 2275840, 2276864},  // layer 16: wk, wv, wq
+  {2, 2151677952, 2274816, 2275840, 2276864, 1245217280, 2048, 2304, 1245216768, 2280960, 2391552},  // layer 16: attention
+  {3, 2280960, 2391552, 2392416},  // layer 16: hop
+  {8, 2392416, 2624, 2396512, 2560},  // layer 16: wo
+  {5, 1245217792, 2396512, 2400608},  // layer 16: gate, up
+  {6, 2400608, 2560, 2412896, 2624},  // layer 16: down
+  {7, 1245234176, 2412896, 2416992, 2418016, 2419040},  // layer 17: wk, wv, wq
+  {2, 2286157824, 2416992, 2418016, 2419040, 1245251072, 2048, 2304, 1245250560, 2423136, 2533728},  // layer 17: attention
+  {3, 2423136, 2533728, 2534592},  // layer 17: hop
+  {8, 2534592, 2624, 2538688, 2560},  // layer 17: wo
+  {5, 1245251584, 2538688, 2542784},  // layer 17: gate, up
+  {6, 2542784, 2560, 2555072, 2624},  // layer 17: down
+  {7, 1245267968, 2555072, 2559168, 2560192, 2561216},  // layer 18: wk, wv, wq
+  {2, 2420637696, 2559168, 2560192, 2561216, 1245284864, 2048, 2304, 1245284352, 2565312, 2675904},  // layer 18: attention
+  {3, 2565312, 2675904, 2676768},  // layer 18: hop
+  {8, 2676768, 2624, 2680864, 2560},  // layer 18: wo
+  {5, 1245285376, 2680864, 2684960},  // layer 18: gate, up
+  {6, 2684960, 2560, 2697248, 2624},  // layer 18: down
+  {7, 1245301760, 2697248, 2701344, 2702368, 2703392},  // layer 19: wk, wv, wq
+  {2, 2555117568, 2701344, 2702368, 2703392, 1245318656, 2048, 2304, 1245318144, 2707488, 2818080},  // layer 19: attention
+  {3, 2707488, 2818080, 2818944},  // layer 19: hop
+  {8, 2818944, 2624, 2823040, 2560},  // layer 19: wo
+  {5, 1245319168, 2823040, 2827136},  // layer 19: gate, up
+  {6, 2827136, 2560, 2839424, 2624},  // layer 19: down
+  {7, 1245335552, 2839424, 2843520, 2844544, 2845568},  // layer 20: wk, wv, wq
+  {2, 2689597440, 2843520, 2844544, 2845568, 1245352448, 2048, 2304, 1245351936, 2849664, 2960256},  // layer 20: attention
+  {3, 2849664, 2960256, 2961120},  // layer 20: hop
+  {8, 2961120, 2624, 2965216, 2560},  // layer 20: wo
+  {5, 1245352960, 2965216, 2969312},  // layer 20: gate, up
+  {6, 2969312, 2560, 2981600, 2624},  // layer 20: down
+  {7, 1245369344, 2981600, 2985696, 2986720, 2987744},  // layer 21: wk, wv, wq
+  {2, 2824077312, 2985696, 2986720, 2987744, 1245386240, 2048, 2304, 1245385728, 2991840, 3102432},  // layer 21: attention
+  {3, 2991840, 3102432, 3103296},  // layer 21: hop
+  {8, 3103296, 2624, 3107392, 2560},  // layer 21: wo
+  {5, 1245386752, 3107392, 3111488},  // layer 21: gate, up
+  {6, 3111488, 2560, 3123776, 2624},  // layer 21: down
+  {7, 1245403136, 3123776, 3127872, 3128896, 3129920},  // layer 22: wk, wv, wq
+  {2, 2958557184, 3127872, 3128896, 3129920, 1245420032, 2048, 2304, 1245419520, 3134016, 3244608},  // layer 22: attention
+  {3, 3134016, 3244608, 3245472},  // layer 22: hop
+  {8, 3245472, 2624, 3249568, 2560},  // layer 22: wo
+  {5, 1245420544, 3249568, 3253664},  // layer 22: gate, up
+  {6, 3253664, 2560, 3265952, 2624},  // layer 22: down
+  {7, 1245436928, 3265952, 3270048, 3271072, 3272096},  // layer 23: wk, wv, wq
+  {2, 3093037056, 3270048, 3271072, 3272096, 1245453824, 2048, 2304, 1245453312, 3276192, 3386784},  // layer 23: attention
+  {3, 3276192, 3386784, 3387648},  // layer 23: hop
+  {8, 3387648, 2624, 3391744, 2560},  // layer 23: wo
+  {5, 1245454336, 3391744, 3395840},  // layer 23: gate, up
+  {6, 3395840, 2560, 3408128, 2624},  // layer 23: down
+  {7, 1245470720, 3408128, 3412224, 3413248, 3414272},  // layer 24: wk, wv, wq
+  {2, 3227516928, 3412224, 3413248, 3414272, 1245487616, 2048, 2304, 1245487104, 3418368, 3528960},  // layer 24: attention
+  {3, 3418368, 3528960, 3529824},  // layer 24: hop
+  {8, 3529824, 2624, 3533920, 2560},  // layer 24: wo
+  {5, 1245488128, 3533920, 3538016},  // layer 24: gate, up
+  {6, 3538016, 2560, 3550304, 2624},  // layer 24: down
+  {7, 1245504512, 3550304, 3554400, 3555424, 3556448},  // layer 25: wk, wv, wq
+  {2, 3361996800, 3554400, 3555424, 3556448, 1245521408, 2048, 2304, 1245520896, 3560544, 3671136},  // layer 25: attention
+  {3, 3560544, 3671136, 3672000},  // layer 25: hop
+  {8, 3672000, 2624, 3676096, 2560},  // layer 25: wo
+  {5, 1245521920, 3676096, 3680192},  // layer 25: gate, up
+  {6, 3680192, 2560, 3692480, 2624},  // layer 25: down
+  {7, 1245538304, 3692480, 3696576, 3697600, 3698624},  // layer 26: wk, wv, wq
+  {2, 3496476672, 3696576, 3697600, 3698624, 1245555200, 2048, 2304, 1245554688, 3702720, 3813312},  // layer 26: attention
+  {3, 3702720, 3813312, 3814176},  // layer 26: hop
+  {8, 3814176, 2624, 3818272, 2560},  // layer 26: wo
+  {5, 1245555712, 3818272, 3822368},  // layer 26: gate, up
+  {6, 3822368, 2560, 3834656, 2624},  // layer 26: down
+  {7, 1245572096, 3834656, 3838752, 3839776, 3840800},  // layer 27: wk, wv, wq
+  {2, 3630956544, 3838752, 3839776, 3840800, 1245588992, 2048, 2304, 1245588480, 3844896, 3955488},  // layer 27: attention
+  {3, 3844896, 3955488, 3956352},  // layer 27: hop
+  {8, 3956352, 2624, 3960448, 2560},  // layer 27: wo
+  {5, 1245589504, 3960448, 3964544},  // layer 27: gate, up
+  {6, 3964544, 2560, 3976832, 2624},  // layer 27: down
+  {7, 1245605888, 3976832, 3980928, 3981952, 3982976},  // layer 28: wk, wv, wq
+  {2, 3765436416, 3980928, 3981952, 3982976, 1245622784, 2048, 2304, 1245622272, 3987072, 4097664},  // layer 28: attention
+  {3, 3987072, 4097664, 4098528},  // layer 28: hop
+  {8, 4098528, 2624, 4102624, 2560},  // layer 28: wo
+  {5, 1245623296, 4102624, 4106720},  // layer 28: gate, up
+  {6, 4106720, 2560, 4119008, 2624},  // layer 28: down
+  {7, 1245639680, 4119008, 4123104, 4124128, 4125152},  // layer 29: wk, wv, wq
+  {2, 3899916288, 4123104, 4124128, 4125152, 1245656576, 2048, 2304, 1245656064, 4129248, 4239840},  // layer 29: attention
+  {3, 4129248, 4239840, 4240704},  // layer 29: hop
+  {8, 4240704, 2624, 4244800, 2560},  // layer 29: wo
+  {5, 1245657088, 4244800, 4248896},  // layer 29: gate, up
+  {6, 4248896, 2560, 4261184, 2624},  // layer 29: down
+  {7, 1245673472, 4261184, 4265280, 4266304, 4267328},  // layer 30: wk, wv, wq
+  {2, 4034396160, 4265280, 4266304, 4267328, 1245690368, 2048, 2304, 1245689856, 4271424, 4382016},  // layer 30: attention
+  {3, 4271424, 4382016, 4382880},  // layer 30: hop
+  {8, 4382880, 2624, 4386976, 2560},  // layer 30: wo
+  {5, 1245690880, 4386976, 4391072},  // layer 30: gate, up
+  {6, 4391072, 2560, 4403360, 2624},  // layer 30: down
+  {7, 1245707264, 4403360, 4407456, 4408480, 4409504},  // layer 31: wk, wv, wq
+  {2, 4168876032, 4407456, 4408480, 4409504, 1245724160, 2048, 2304, 1245723648, 4413600, 4524192},  // layer 31: attention
+  {3, 4413600, 4524192, 4525056},  // layer 31: hop
+  {8, 4525056, 2624, 4529152, 2560},  // layer 31: wo
+  {5, 1245724672, 4529152, 4533248},  // layer 31: gate, up
+  {6, 4533248, 2560, 4545536, 2624},  // layer 31: down
+  {7, 1245741056, 4545536, 4549632, 4550656, 4551680},  // layer 32: wk, wv, wq
+  {2, 4303355904, 4549632, 4550656, 4551680, 1245757952, 2048, 2304, 1245757440, 4555776, 4666368},  // layer 32: attention
+  {3, 4555776, 4666368, 4667232},  // layer 32: hop
+  {8, 4667232, 2624, 4671328, 2560},  // layer 32: wo
+  {5, 1245758464, 4671328, 4675424},  // layer 32: gate, up
+  {6, 4675424, 2560, 4687712, 2624},  // layer 32: down
+  {7, 1245774848, 4687712, 4691808, 4692832, 4693856},  // layer 33: wk, wv, wq
+  {2, 4437835776, 4691808, 4692832, 4693856, 1245791744, 2048, 2304, 1245791232, 4697952, 4808544},  // layer 33: attention
+  {3, 4697952, 4808544, 4809408},  // layer 33: hop
+  {8, 4809408, 2624, 4813504, 2560},  // layer 33: wo
+  {5, 1245792256, 4813504, 4817600},  // layer 33: gate, up
+  {6, 4817600, 2560, 4829888, 2624},  // layer 33: down
+  {7, 1245808640, 4829888, 4833984, 4835008, 4836032},  // layer 34: wk, wv, wq
+  {2, 4572315648, 4833984, 4835008, 4836032, 1245825536, 2048, 2304, 1245825024, 4840128, 4950720},  // layer 34: attention
+  {3, 4840128, 4950720, 4951584},  // layer 34: hop
+  {8, 4951584, 2624, 4955680, 2560},  // layer 34: wo
+  {5, 1245826048, 4955680, 4959776},  // layer 34: gate, up
+  {6, 4959776, 2560, 4972064, 2624},  // layer 34: down
+  {7, 1245842432, 4972064, 4976160, 4977184, 4978208},  // layer 35: wk, wv, wq
+  {2, 4706795520, 4976160, 4977184, 4978208, 1245859328, 2048, 2304, 1245858816, 4982304, 5092896},  // layer 35: attention
+};
+
+// position
+KOG_PHASE void wide_phase_0(Block& b, const i64* address) {
+  if (int t = DEAL_0_FIRST[b.index]; t < DEAL_0_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_0[opaque_uniform(t)], member);
+      float* cos_kept_0 = b.local<float>(address[0] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        const double angle_0 = double(b.pos) * CONSTANT_0[i];
+        cos_kept_0[i] = cos(angle_0);
+      }
+      for (Count i = b.thread; i < 64; i += THREADS) {
+        const double angle_1 = double(b.pos) * CONSTANT_0[i];
+        sin_kept_0[i] = sin(angle_1);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37888), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
+      const float sum_0 = reduce<Sum>(b, 4096, [&](u32 j) {
+        const u32 vocab_0 = min(max(b.token, 0), 151935);
+        const float x_0 = widen(embed_0[vocab_0 * 4096 + j]);
+        return x_0 * x_0;
+      });
+      const float rsqrt_0 = rsqrt((sum_0 * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const u32 vocab_1 = min(max(b.token, 0), 151935);
+          const float x_1 = widen(embed_0[vocab_1 * 4096 + (first + i)]);
+          const float mul_0 = (x_1 * attn_norm_0[(first + i)]) * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(37504) + member * 24;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// attention
+KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
+  if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
+      u64* wk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      float* wk_0 = b.local<float>(4608);
+      float* sum_1 = b.local<float>(7680);
+      float* wq_0 = b.local<float>(5632);
+      float* value_0 = b.local<float>(7712);
+      float* wv_0 = b.local<float>(5120);
+      float* rsqrt_1 = b.local<float>(8224);
+      float* query_0 = b.local<float>(8256);
+      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[4]);
+      float* cos_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
+      float* sin_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
+      float* key_0 = b.local<float>(10304);
+      const f32* k_norm_0 = (const f32*)(b.launch.tables + address[7]);
+      float* partials_0 = b.local<float>(10816);
+      u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
+      const Cache<4, 128, 128, 32768, 27, 216, 32768> cache(b.launch.state + address[0], task.item, b.pos);
+      prefetch_cache(b, cache);
+      receive(b, wk_0, span<128>(wk_mail_0 + task.item / 27 * 128), span<128>(wv_mail_0 + task.item / 27 * 128), span<512>(wq_mail_0 + task.item / 27 * 512));
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 128, [&](u32 j) {
+        return wk_0[j] * wk_0[j];
+      });
+      reduce_each<Sum, 4, 128>(b, sum_1, [&](u32 i, u32 j) {
+        return wq_0[i * 128 + j] * wq_0[i * 128 + j];
+      });
+      for (Count i = b.thread; i < 128; i += THREADS) {
+        value_0[i] = wv_0[i];
+      }
+      const float rsqrt_0 = rsqrt((sum_0 * 0.0078125f) + 1e-06f);
+      b.sync();
+      for (Count i = b.thread; i < 4; i += THREADS) {
+        rsqrt_1[i] = rsqrt((sum_1[i] * 0.0078125f) + 1e-06f);
+      }
+      b.sync();
+      each<8>(b, 512, [&](auto i, auto j) {
+        const int eq_0 = int(int(i / 8 % 2) == 0);
+        const float iz_0 = select(float(eq_0), neg(q_norm_0[i % 8 * 8 + j + 64] * (wq_0[i / 16 * 128 + i % 8 * 8 + j + 64] * rsqrt_1[i / 16])), q_norm_0[i % 8 * 8 + j] * (wq_0[i / 16 * 128 + i % 8 * 8 + j] * rsqrt_1[i / 16]));
+        query_0[i * 8 + j] = (((q_norm_0[i % 16 * 8 + j] * (wq_0[i * 8 + j] * rsqrt_1[i / 16])) * cos_kept_0[i % 8 * 8 + j]) + (iz_0 * sin_kept_0[i % 8 * 8 + j])) * 0.088388346f;
+      });
+      each<8>(b, 128, [&](auto i, auto j) {
+        const int eq_1 = int(int(i / 8) == 0);
+        const float iz_1 = select(float(eq_1), neg(k_norm_0[i % 8 * 8 + j + 64] * (wk_0[i % 8 * 8 + j + 64] * rsqrt_0)), k_norm_0[i % 8 * 8 + j] * (wk_0[i % 8 * 8 + j] * rsqrt_0));
+        key_0[i * 8 + j] = ((k_norm_0[i * 8 + j] * (wk_0[i * 8 + j] * rsqrt_0)) * cos_kept_0[i % 8 * 8 + j]) + (iz_1 * sin_kept_0[i % 8 * 8 + j]);
+      });
+      b.sync();
+      attend(b, cache, query_0, key_0, value_0, partials_0,
+             shares_mail_0 + task.item / 27 * 13824 + task.item % 27 * 128, logsumexp_mail_0 + task.item / 27 * 108 + task.item % 27);
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// hop
+KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
+  if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
+    const Together turn(b);
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
+      u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      float* shares_0 = b.local<float>(4608);
+      float* logsumexp_0 = b.local<float>(18432);
+      float* weight_0 = b.local<float>(18560);
+      float* sum_1 = b.local<float>(18688);
+      u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      receive(b, shares_0, span<3456>(shares_mail_0 + task.item * 3456), span<27>(logsumexp_mail_0 + task.item * 27));
+      b.sync();
+      const float max_0 = reduce<Max>(b, 27, [&](u32 j) {
+        return logsumexp_0[j];
+      });
+      for (Count i = b.thread; i < 27; i += THREADS) {
+        weight_0[i] = exp(logsumexp_0[i] - max_0);
+      }
+      b.sync();
+      const float sum_0 = reduce<Sum>(b, 27, [&](u32 j) {
+        return weight_0[j];
+      });
+      reduce_each<Sum, 128, 27>(b, sum_1, [&](u32 i, u32 j) {
+        return shares_0[j * 128 + i] * weight_0[j];
+      });
+      const float div_0 = div(1.0f, sum_0);
+      b.sync();
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float attended_0 = sum_1[row % 128] * div_0;
+        const float hop_0 = attended_0;
+        publish(b, hop_mail_0 + row, hop_0);
+      }
+      b.sync();
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37760), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
+      float* products_0 = b.local<float>(37504) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
+      float x_1 = 0;
+      if (b.thread < u32(task.rows[0].count)) {
+        const Count row = task.rows[0].begin + b.thread;
+        const u32 vocab_0 = min(max(b.token, 0), 151935);
+        const float x_0 = widen(embed_0[vocab_0 * 4096 + row]);
+        x_1 = x_0;
+      }
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_2 = x_1 + wo_0;
+        publish(b, x_mail_0 + row, x_2);
+        x_kept_0[task.rows[0].base + r] = x_2;
+      }
+    }
+    b.sync();
+  }
+}
+
+// gate, up
+KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
+  if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
+    const auto task = DEAL_5[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 96>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(39040), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(39040);
+      float* sum_0 = b.local<float>(55424);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
+        return ffn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(37504) + member * 96;
+      u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float gate_0 = products_0[r];
+        const float neg_0 = neg(gate_0);
+        const float exp_0 = exp(neg_0);
+        const float add_0 = 1.0f + exp_0;
+        const float div_0 = div(gate_0, add_0);
+        const float up_0 = products_0[task.rows[0].count + r];
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_mail_0 + row, mul_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// down
+KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 12288, 12288, 3072, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(53888), b.local<float>(54144), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<3072>(mul_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(53888) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float down_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + down_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// wk, wv, wq
+KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
+  if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
+    const auto task = DEAL_1[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37888), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
+      float* gained_0 = b.local<float>(37888);
+      float* sum_0 = b.local<float>(54272);
+      u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
+      receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
+        return attn_norm_0[i];
+      });
+      b.sync();
+      const float rsqrt_0 = rsqrt((sum_of_warps(sum_0) * 0.00024414062f) + 1e-06f);
+      supply([&](u32 first, u32 count, auto operand) {
+        for (Count i = b.thread; i < count; i += THREADS) {
+          const float mul_0 = gained_0[(first + i)] * rsqrt_0;
+          operand.put(i, mul_0);
+        }
+      });
+      b.sync();
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
+      float* products_0 = b.local<float>(37504) + member * 24;
+      u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
+      u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wk_0 = products_0[r];
+        const float wv_0 = products_0[task.rows[0].count + r];
+        publish(b, wk_mail_0 + row, wk_0);
+        publish(b, wv_mail_0 + row, wv_0);
+      }
+      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+        const Count row = task.rows[1].begin + r;
+        const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+        publish(b, wq_mail_0 + row, wq_0);
+      }
+    }
+    b.sync();
+  }
+}
+
+// wo
+KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
+  if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
+    const auto task = DEAL_4[t];
+    const Together turn(b);
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37760), [&](u32 member, auto supply) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
+      supply([&](u32 first, u32 count, auto operand) {
+        receive_operand(b, operand, span<2048>(hop_mail_0 + first), count);
+      });
+    });
+    KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
+      const u32 token = begin_token(b, turn.token(member));
+      const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
+      float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
+      float* products_0 = b.local<float>(37504) + member * 16;
+      u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
+      float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
+      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+        const Count row = task.rows[0].begin + r;
+        const float wo_0 = products_0[r];
+        const float x_0 = x_kept_0[task.rows[0].base + r] + wo_0;
+        publish(b, x_mail_0 + row, x_0);
+        x_kept_1[task.rows[0].base + r] = x_0;
+      }
+    }
+    b.sync();
+  }
+}
+
+// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
+KOG_DEVICE bool read_prompt(Block& b) {
+  constexpr int VOTE = 213;
+  for (int step = 0; step < wide_steps(b.launch); ++step) {
+    b.begin_step(step, 0);
+    for (int phase = 0; phase < VOTE; ++phase) {
+      begin_wide_phase(b, phase);
+      const i64* row = WIDE_PROGRAM[phase];
+      switch (int(row[0])) {
+        case 0: wide_phase_0(b, row + 1); break;
+        case 1: wide_phase_1(b, row + 1); break;
+        case 2: wide_phase_2(b, row + 1); break;
+        case 3: wide_phase_3(b, row + 1); break;
+        case 4: wide_phase_4(b, row + 1); break;
+        case 5: wide_phase_5(b, row + 1); break;
+        case 6: wide_phase_6(b, row + 1); break;
+        case 7: wide_phase_7(b, row + 1); break;
+        case 8: wide_phase_8(b, row + 1); break;
+      }
+    }
+    begin_wide_phase(b, VOTE);
+    step = b.step;
+    b.end_wide_step();
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(4608), b.launch.mail + 5118336, b.launch.mail + 5645184}.settle(0).stop;
+    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
+    if (stop) return false;
+  }
+  return true;
+}
+
 // ---- The token loop
 
 KOG_DEVICE void decode(Block& b) {
@@ -2945,20 +3950,32 @@ KOG_DEVICE void decode(Block& b) {
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
 
-KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
-  using namespace kog;
-  char* shared = shared_memory<LOCAL_BYTES + RING_BYTES>();
+namespace kog {
+
+// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
+template <bool WIDE>
+KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
+  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS)
-    return produce(reserved.ring, shared + LOCAL_BYTES, StreamCursor(reread(launch), STREAMS[first_lane(block)], shared, &reserved.announced));
+  if (first_lane(thread_index()) >= THREADS) {
+    const Stream& stream = STREAMS[first_lane(block)];
+    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    return;
+  }
 
-  Block b(launch, shared);
-  decode(b);
+  Block b(launch, shared, START, SIZE);
+  if constexpr (WIDE) {
+    const bool halted = !read_prompt(b);
+    if (b.thread == 0) reserved.halted = halted;
+  } else {
+    decode(b);
+  }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
   if (!b.failed()) return;
@@ -2966,4 +3983,19 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   store_host(&report->phase, load_flag(&reserved.fault.phase));
   store_host(&report->word, load_flag(&reserved.fault.word));
   store_host(&report->step, load_flag(&reserved.fault.step));
+}
+
+}  // namespace kog
+
+KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
+  using namespace kog;
+  char* shared = shared_memory<SHARED_BYTES>();
+  if constexpr (STEP_TOKENS > 1)
+    if (reread(launch).wide_tokens > 0) {
+      run_stage<true>(launch, shared);
+      leave_ring(), sync_block();
+      if (first_lane(((Reserved*)shared)->halted)) return;
+      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
+    }
+  run_stage<false>(launch, shared);
 }
