@@ -239,6 +239,7 @@ constexpr int TILE_ROWS = 16;
 constexpr int STRANDS = 1;
 constexpr int UNIT_BYTES = 16;
 constexpr int STEP_COLUMNS = 64;
+constexpr int QUANTISED_COLUMNS = 128;
 constexpr int PANEL_COLUMNS = 4096;
 constexpr int SLOT_BYTES = 16384;
 constexpr int PIECE_BYTES = 16;

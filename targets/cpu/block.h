@@ -96,7 +96,8 @@ struct Block {
   KOG_DEVICE void announce_plan(u32) {}
   KOG_DEVICE void pass_experts() { ++segment; }
   KOG_DEVICE void end_wide_step() { rewind_stream(stream, false); }
-  KOG_DEVICE void begin_token() {}
+  // A wide step hides its weights behind arithmetic, and its misses are better spent on the mailboxes.
+  KOG_DEVICE void begin_token() { ahead = next + RING_BYTES; }
 
   KOG_DEVICE bool failed() const { return gave_up; }
   KOG_DEVICE bool wants_stop() const {

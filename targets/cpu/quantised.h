@@ -13,11 +13,15 @@ struct Strands {
   }
 };
 
+static KOG_RARE void add_some_products(Four totals, int rows, float* products, bool add) {
+  for (int r = 0; r < rows; ++r) products[r] = add ? products[r] + totals[r] : totals[r];
+}
+
 KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products, bool add) {
-  float totals[4];
-  sum_each(sums, totals);
-  KOG_UNROLL for (int r = 0; r < 4; ++r)
-    if (r < rows) products[r] = add ? products[r] + totals[r] : totals[r];
+  const Four totals = sum_each(sums);
+  if (__builtin_expect(rows < 4, 0)) return add_some_products(totals, rows, products, add);
+  const Four result = add ? read_as<Four>(products) + totals : totals;
+  __builtin_memcpy(products, &result, sizeof result);
 }
 
 // ---- E4M3. Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.

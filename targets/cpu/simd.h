@@ -1,6 +1,7 @@
 // Eight floats at a time, in the compiler's own vector types.
 
 typedef float Floats __attribute__((vector_size(32)));
+typedef float Four __attribute__((vector_size(16)));
 typedef u32 Words __attribute__((vector_size(32)));
 typedef int Ints __attribute__((vector_size(32)));
 
@@ -44,12 +45,12 @@ KOG_DEVICE float fold(Floats x) {
 }
 
 // The sums of four vectors.
-KOG_DEVICE void sum_each(const Floats (&x)[4], float (&sums)[4]) {
+KOG_DEVICE Four sum_each(const Floats (&x)[4]) {
 #ifdef KOG_AVX2
   const Floats halves = __builtin_ia32_haddps256(__builtin_ia32_haddps256(x[0], x[1]), __builtin_ia32_haddps256(x[2], x[3]));
-  for (int i = 0; i < 4; ++i) sums[i] = halves[i] + halves[i + 4];
+  return Four{halves[0], halves[1], halves[2], halves[3]} + Four{halves[4], halves[5], halves[6], halves[7]};
 #else
-  for (int i = 0; i < 4; ++i) sums[i] = fold<Sum>(x[i]);
+  return Four{fold<Sum>(x[0]), fold<Sum>(x[1]), fold<Sum>(x[2]), fold<Sum>(x[3])};
 #endif
 }
 

@@ -11,18 +11,18 @@ struct Panel {
   bool add;
 };
 
-template <class Vector, int T, class Tile>
+template <int T, class Tile>
 KOG_DEVICE void serve_members(const Tile& tile, const Member* members, Panel panel, int row, Lookahead& ahead) {
   const float* x[T];
   KOG_UNROLL for (int t = 0; t < T; ++t) x[t] = members[t].x + panel.first;
   Floats sums[T][4];
-  tile.template multiply<Vector>(x, panel.columns, sums, ahead);
+  tile.multiply(x, panel.columns, sums, ahead);
   KOG_UNROLL for (int t = 0; t < T; ++t) add_products(sums[t], panel.rows - row, members[t].products + row, panel.add);
 }
 
-// MOST members at once fill the registers.
-template <class Tile, class Vector, int MOST>
+template <class Tile>
 KOG_DEVICE void stream_for_members(Strands& strands, const Member* members, int count, Panel panel) {
+  constexpr int MOST = Tile::MEMBERS;
   Tile tile;
   Strands w = strands;
   for (int row = 0; row < panel.rows; row += 4) {
@@ -31,10 +31,10 @@ KOG_DEVICE void stream_for_members(Strands& strands, const Member* members, int 
     const int turns = panel.columns / Tile::STEP * ((count + MOST - 1) / MOST);
     Lookahead ahead = {w.at, w.stride, (int(w.at - start) + turns - 1) / turns};
     int done = 0;
-    for (; done + MOST <= count; done += MOST) serve_members<Vector, MOST>(tile, members + done, panel, row, ahead);
+    for (; done + MOST <= count; done += MOST) serve_members<MOST>(tile, members + done, panel, row, ahead);
     if constexpr (MOST > 3)
-      for (; done + 2 <= count; done += 2) serve_members<Vector, 2>(tile, members + done, panel, row, ahead);
-    for (; done < count; ++done) serve_members<Vector, 1>(tile, members + done, panel, row, ahead);
+      for (; done + 2 <= count; done += 2) serve_members<2>(tile, members + done, panel, row, ahead);
+    for (; done < count; ++done) serve_members<1>(tile, members + done, panel, row, ahead);
   }
   strands = w;
 }
@@ -53,7 +53,7 @@ static const bool HAS_AVX512 = has_avx512();
 
 template <class Tile>
 __attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Strands& strands, const Member* members, int count, Panel panel) {
-  stream_for_members<Tile, SixteenFloats, 6>(strands, members, count, panel);
+  stream_for_members<Tile>(strands, members, count, panel);
 }
 #endif
 
@@ -61,14 +61,18 @@ template <class Element, int SCALED>
 __attribute__((noinline)) void stream_panel(Strands& strands, const Member* members, int count, Panel panel) {
 #ifdef KOG_AVX2
   if constexpr (SCALED == 0)
-    if (HAS_AVX512) return stream_sixteens<WideTile<Element, 0>>(strands, members, count, panel);
+    if (HAS_AVX512) return stream_sixteens<WidePlainTile<Element, SixteenFloats>>(strands, members, count, panel);
 #endif
-  stream_for_members<WideTile<Element, SCALED>, Floats, 3>(strands, members, count, panel);
+  stream_for_members<WideTile<Element, SCALED>>(strands, members, count, panel);
 }
 
 template <class Element, int SCALED>
 __attribute__((noinline)) void prepare_operand(float* x, int real, int columns) {
   for (int i = real; i < columns; ++i) x[i] = 0;
+#ifdef KOG_AVX2
+  if constexpr (SCALED == 0)
+    if (HAS_AVX512) return WidePlainTile<Element, SixteenFloats>::prepare(x, columns);
+#endif
   WideTile<Element, SCALED>::prepare(x, columns);
 }
 

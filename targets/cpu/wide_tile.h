@@ -1,5 +1,7 @@
 // Four rows of a panel, decoded once and multiplied by several operands. Each sum is made of the same terms, in the same
-// order, as in matvec.h and quantised.h, whatever the width of the vectors.
+// order, as in matvec.h and quantised.h, whatever the width of the vectors. MEMBERS at once fill the registers.
+
+constexpr int MOST_COLUMNS = PANEL_COLUMNS + (QUANTISED_COLUMNS > STEP_COLUMNS ? QUANTISED_COLUMNS : STEP_COLUMNS) + 128;  // a panel is whole steps
 
 // Asks for the next tile evenly over the work on this one, a strand at a time.
 struct Lookahead {
@@ -9,43 +11,50 @@ struct Lookahead {
   KOG_DEVICE void some(u32 turn) { prefetch_far(at + turn % 4 * stride), at += pace; }
 };
 
-template <class Element>
+// Each 16 columns go to two running sums of 8. A vector of 16 holds both. With vectors of 8 each sum takes a pass, and
+// what a pass reads lies together.
+template <class Element, class Vector>
 struct WidePlainTile {
-  static constexpr int STEP = 16;
-  alignas(64) float weights[(PANEL_COLUMNS + 128) / 16][4][16];
+  static constexpr int STEP = 16, LANES = sizeof(Vector) / 4, PASSES = 16 / LANES, MEMBERS = LANES == 16 ? 6 : 3;
+  alignas(64) float weights[MOST_COLUMNS / LANES][4][LANES];
 
-  static KOG_DEVICE void prepare(float* x, int columns) { match_order((const Element*)nullptr, x, columns); }
+  static KOG_DEVICE void prepare(float* x, int columns) {
+    match_order((const Element*)nullptr, x, columns);
+    if constexpr (PASSES == 1) return;
+    float seconds[MOST_COLUMNS / 2];
+    for (int i = 0; i < columns / 2; i += 8) store_floats(seconds + i, load_floats(x + 2 * i + 8)), store_floats(x + i, load_floats(x + 2 * i));
+    __builtin_memcpy(x + columns / 2, seconds, 2 * columns);
+  }
 
   KOG_DEVICE void decode(Strands& w, int columns) {
     for (int step = 0; step < columns / 16; ++step, w.at += 16 * sizeof(Element)) {
       if (step * 16 * sizeof(Element) % 64 == 0) w.prefetch();
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        Floats even, odd;
-        widen16((const Element*)(w.at + r * w.stride), even, odd);
-        store_floats(weights[step][r], even), store_floats(weights[step][r] + 8, odd);
+        Floats first, second;
+        widen16((const Element*)(w.at + r * w.stride), first, second);
+        store_floats(weights[step][r], first), store_floats(PASSES == 1 ? weights[step][r] + 8 : weights[columns / 16 + step][r], second);
       }
     }
   }
 
-  // A vector of 16 holds the even sums and the odd ones. With 8, each kind takes a pass.
-  template <class Vector, int T>
+  template <int T>
   KOG_DEVICE void multiply(const float* const (&x)[T], int columns, Floats (&sums)[T][4], Lookahead& ahead) const {
-    constexpr int LANES = sizeof(Vector) / 4;
-    KOG_UNROLL for (int lane = 0; lane < 16; lane += LANES) {
+    const u64 steps = u32(columns) / 16;
+    KOG_UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       Vector own[T][4] = {};
-      KOG_ROLLED for (u64 step = 0; step < u32(columns) / 16; ++step) {
-        if (lane == 0) ahead.some(step);
+      KOG_ROLLED for (u64 step = pass * steps; step < (pass + 1) * steps; ++step) {
+        if (pass == 0) ahead.some(step);
         Vector operands[T], w;
-        KOG_UNROLL for (int t = 0; t < T; ++t) __builtin_memcpy(operands + t, x[t] + 16 * step + lane, sizeof w);
+        KOG_UNROLL for (int t = 0; t < T; ++t) __builtin_memcpy(operands + t, x[t] + LANES * step, sizeof w);
         KOG_UNROLL for (int r = 0; r < 4; ++r) {
-          __builtin_memcpy(&w, weights[step][r] + lane, sizeof w);
+          __builtin_memcpy(&w, weights[step][r], sizeof w);
           KOG_UNROLL for (int t = 0; t < T; ++t) own[t][r] += w * operands[t];
         }
       }
       KOG_UNROLL for (int t = 0; t < T; ++t)
         KOG_UNROLL for (int r = 0; r < 4; ++r) {
           const Vector& v = own[t][r];
-          if constexpr (LANES == 8) sums[t][r] = lane ? sums[t][r] + v : v;
+          if constexpr (LANES == 8) sums[t][r] = pass ? sums[t][r] + v : v;
           else sums[t][r] = Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} + Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
         }
     }
@@ -54,9 +63,9 @@ struct WidePlainTile {
 
 template <int SCALED>
 struct WideFp8Tile {
-  static constexpr int STEP = 8;
-  Floats weights[(PANEL_COLUMNS + 128) / 8][4];
-  float scales[4][(PANEL_COLUMNS + 128) / SCALED];
+  static constexpr int STEP = 8, MEMBERS = 3;
+  Floats weights[MOST_COLUMNS / 8][4];
+  float scales[4][MOST_COLUMNS / SCALED];
 
   static KOG_DEVICE void prepare(float* x, int columns) { match_order(fp8(), x, columns); }
 
@@ -72,7 +81,7 @@ struct WideFp8Tile {
     }
   }
 
-  template <class, int T>
+  template <int T>
   KOG_DEVICE void multiply(const float* const (&x)[T], int columns, Floats (&sums)[T][4], Lookahead& ahead) const {
     KOG_UNROLL for (int i = 0; i < 4 * T; ++i) sums[i / 4][i % 4] = Floats{};
     for (int group = 0; group < columns / SCALED; ++group) {
@@ -92,11 +101,11 @@ struct WideFp8Tile {
 
 template <class Format>
 struct WideNibbleTile {
-  static constexpr int STEP = 64, SHORTS = 32;  // a step of the operand is so many floats' worth of shorts, then its scales
+  static constexpr int STEP = 64, MEMBERS = 3, SHORTS = 32;  // a step of the operand is so many floats' worth of shorts, then its scales
   struct Row {
     Shorts numbers[4];
     Floats scales;
-  } weights[(PANEL_COLUMNS + 128) / 64][4];
+  } weights[MOST_COLUMNS / 64][4];
 
   static KOG_DEVICE void prepare(float* x, int columns) {
     for (float* part = x; part < x + columns; part += 64) {
@@ -121,7 +130,7 @@ struct WideNibbleTile {
     }
   }
 
-  template <class, int T>
+  template <int T>
   KOG_DEVICE void multiply(const float* const (&x)[T], int columns, Floats (&sums)[T][4], Lookahead& ahead) const {
     KOG_ROLLED for (int t = 0; t < T; ++t) {
       Floats own[4] = {};
@@ -142,6 +151,6 @@ struct WideNibbleTile {
 template <class Format, int SCALED>
 struct WideTile : WideNibbleTile<Format> {};
 template <class Element>
-struct WideTile<Element, 0> : WidePlainTile<Element> {};
+struct WideTile<Element, 0> : WidePlainTile<Element, Floats> {};
 template <int SCALED>
 struct WideTile<fp8, SCALED> : WideFp8Tile<SCALED> {};
