@@ -79,7 +79,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
         step_tokens=schedule.step_tokens,
         wide_products=plan.wide_products,
         wide_phases=(*(each.first.title for each in schedule.wide.phases), "vote") if schedule.wide else (),
-        regions=None if target.traced else tuple(_regions(schedule)),  # a trace counts on every step being run
+        regions=tuple(_regions(schedule)),
     )
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from kogc.graph import Node, without
 from kogc.manifest import Part, Piece, Product, Tasks, WideProduct
-from kogc.schedule.ir import Announce, Deal, Multiply, Schedule, Wide
+from kogc.schedule.ir import Announce, Deal, Multiply, Schedule
+from kogc.schedule.wide_ir import Wide
 from kogc.stream_map import StreamMap, map_streams
 
 

@@ -47,12 +47,15 @@ def decoding(driver, folder):
         held = len(driver.allocations)
         made = list(engine.generate(tokens[:4], 5, ignore_eos=True))
         assert len(driver.allocations) == held
+        list(engine.generate(tokens[:24], 1))
+        (forked,) = engine.generate(tokens[:4], 1)  # its start is copied to a state of its own
+        assert (forked, engine.reused_tokens, len(driver.allocations)) == (made[0], 3, held + 1)
     assert made[0] == expected[3].argmax()
     with kogc.load(MODEL, target="reference") as reference:
         scores = reference.logits(tokens[:4] + made)[3:-1]
     assert all(row[token] >= row.max() - 0.03 * row.std() for row, token in zip(scores, made, strict=True))
     shape = (288, built.sizes.shared) if driver.VENDOR == "nvidia" else (768, 0)
-    assert driver.launches == [(2, *shape)] * 2
+    assert driver.launches == [(2, *shape)] * 4
 
 
 def stopping(driver, folder):

@@ -32,7 +32,7 @@ BOTH = {
     "past a table's end": (r"widen\(embed_0\[", "widen(embed_0[1000000000 + ", "out-of-bounds access .* global memory"),
     "past shared memory's end": (
         r"return data \+ min\(",
-        "return data + RING_BYTES + min(",
+        "return data + SHARED_BYTES + min(",
         "out-of-bounds access to shared",
     ),
     "part of a warp in an mma": (r"tile\.multiply\(", "if (b.lane() < 16) tile.multiply(", "part of a warp"),

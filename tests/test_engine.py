@@ -12,7 +12,7 @@ from support import CASES, changed_target, golden
 
 import kogc
 from kogc import pipeline
-from kogc.runtime import kernel
+from kogc.runtime import run
 
 MODEL = CASES / "llama"
 ENDLESS = 4_000_000  # steps; attention over them would take days
@@ -70,7 +70,7 @@ def test_dropping_the_iterator_stops_the_kernel(endless):
     first = next(stream)
     running = threads()
     del stream
-    assert not kernel._running
+    assert not run._running
     assert threads() < running
     assert next(endless.generate([3])) == first
 
@@ -103,14 +103,14 @@ def test_a_closed_engine_refuses(endless):
 @pytest.mark.parametrize("ending", ["next(engine.generate([3] * N))", "engine.logits([3] * (N // 4))"])
 def test_ctrl_c_stops_a_long_prompt(endless, ending):
     script = (
-        f"import kogc, threading, time\nfrom kogc.runtime import kernel\nN = {ENDLESS - 1}\n"
+        f"import kogc, threading, time\nfrom kogc.runtime import run\nN = {ENDLESS - 1}\n"
         f"engine = kogc.load({str(MODEL)!r}, blocks=2, context=N + 1)\n"
         "def announce():\n"
-        "    while not kernel._running: time.sleep(0.01)\n"
+        "    while not run._running: time.sleep(0.01)\n"
         "    print('running', flush=True)\n"
         "threading.Thread(target=announce).start()\n"
         f"try: {ending}\n"
-        "except KeyboardInterrupt: print(len(kernel._running), len(engine.logits([1])))\n"
+        "except KeyboardInterrupt: print(len(run._running), len(engine.logits([1])))\n"
     )
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
     with subprocess.Popen(

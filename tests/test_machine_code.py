@@ -6,7 +6,7 @@ import sys
 import networkx as nx
 import pytest
 from machine_code import cuda_tool, gcn, sass, text_bytes
-from support import changed_target
+from support import CASES, changed_target
 
 from kogc.compiler import compile_cached
 from kogc.model import resolve
@@ -122,6 +122,15 @@ def test_a_deleted_spin_and_a_drained_queue_are_noticed(tmp_path):
 def test_the_loaders_depth_follows_the_target(tmp_path):
     folder, _ = build("llama-3.2-1b", changed_target(tmp_path, "mi300x", flight_bytes=16 * 4096))
     assert set(loader_waits(gcn((folder / "kernel.s").read_text()))) == {15}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("number", "case"), list(enumerate(sorted(path.name for path in CASES.iterdir()))))
+def test_small_models_build_for_amd(number, case):
+    """With few blocks, the compiler makes other choices of registers."""
+    target = load_target("mi300x", blocks=2 + number % 2, ranks=1 if "v4" in case else 1 + number % 2)
+    folder, _ = compile_cached(resolve(CASES / case), target, None)
+    assert re.findall(r"\.private_segment_fixed_size: +(\d+)", (folder / "kernel.s").read_text()) == ["0"]
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x"])

@@ -54,7 +54,9 @@ KOG_DEVICE u32 opaque(u32 value) {
   asm volatile("" : "+v"(value));
   return value;
 }
+// The compiler may have worked a uniform value out in a vector register, and would then refuse to move it.
 KOG_DEVICE u32 opaque_uniform(u32 value) {
+  value = __builtin_amdgcn_readfirstlane(value);
   asm volatile("" : "+s"(value));
   return value;
 }

@@ -16,6 +16,7 @@ from kogc.files import DATA
 from kogc.runtime.abi import TRACED_STEPS
 from kogc.schedule import ir
 from kogc.schedule.ir import Phase, Schedule
+from kogc.schedule.wide_ir import operand_skew
 from kogc.stream_map import Stream
 from kogc.target import Target
 
@@ -72,7 +73,7 @@ def emit_kernel(schedule: Schedule, streams: Sequence[Stream]) -> str:
         "WIDE_LOCAL_BYTES": (wide or schedule).local_bytes,
         "SHARED_BYTES": schedule.shared_bytes,
         "KEPT_BYTES": wide.kept_bytes if wide else 0,
-        "OPERAND_SKEW": ir.operand_skew(target),
+        "OPERAND_SKEW": operand_skew(target),
         "MAIL_WORDS": schedule.mailbox_words,
         "INBOX_WORDS": schedule.inbox_words,
         "ROUTES": schedule.routes,
@@ -130,8 +131,8 @@ def header_text(name: str, traced: bool = False) -> str:
 def target_constants(target: Target) -> dict[str, int]:
     names = (
         "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "strands", "unit_bytes",
-        "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes", "attention_chunk",
-        "attention_queries", "timeout_seconds",
+        "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
+        "attention_chunk", "attention_queries", "timeout_seconds",
     )  # fmt: skip
     constants = {name.upper(): getattr(target, name) for name in names}
     return constants | {"THREADS": target.consumer_warps * target.warp_lanes}

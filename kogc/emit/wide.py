@@ -6,7 +6,8 @@ from kogc.emit.loops import braces, indent
 from kogc.emit.phase import Body, PhaseWriter, layout_type, row_count
 from kogc.emit.symbols import Symbols, Tables, TokenSymbols, comment
 from kogc.graph import size_of
-from kogc.schedule.ir import Choose, Multiply, Phase, Schedule, WidePhase
+from kogc.schedule.ir import Choose, Multiply, Phase, Schedule
+from kogc.schedule.wide_ir import WidePhase
 
 
 def emit_wide_phase(schedule: Schedule, phase: WidePhase, tables: Tables) -> Body:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from kogc.explain.simulate import Player, Times
 from kogc.explain.work import task_rows
 from kogc.schedule.cost import Pace
-from kogc.schedule.ir import Announce, Choose, Multiply, Phase, Schedule, Step, Wide
+from kogc.schedule.ir import Announce, Choose, Multiply, Phase, Schedule, Step
+from kogc.schedule.wide_ir import Wide
 
 
 def prompt_us(schedule: Schedule, load: float, tokens: int) -> float:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kogc.graph import Axes, Axis, Graph, Node, names_of, size_of
 from kogc.layout import Layout
 from kogc.target import Target
+
+if TYPE_CHECKING:
+    from kogc.schedule.wide_ir import Wide
 
 # Sizes that the device headers get as constants, and assert against their own needs.
 RESERVED_BYTES = 2048  # the start of shared memory, for the block's own primitives
@@ -265,60 +268,6 @@ class Phase:
     def waits(self) -> Iterator[Node]:
         for step in self.steps:
             yield from awaited(step)
-
-
-# How a wide step's tokens share a phase. `apart`: each runs all of it in turn. `together`: one pass over its matrices
-# serves them all. `union`: the experts that they picked are dealt to the tasks, and each serves those that picked it.
-Sharing = Literal["apart", "together", "union"]
-
-
-class Plan(NamedTuple):
-    """Where a block lists the experts that a wide step's tokens picked. It is the step's `number`th route, from 1."""
-
-    route: Node
-    number: int
-    local: Local
-
-
-def operand_skew(target: Target) -> int:
-    """Bytes between the operands of a wide step's tokens, which put them in different banks, or cache sets."""
-    return 32 if target.producer_warps else 64
-
-
-def plan_bytes(tokens: int, slots: int) -> int:
-    """The size of the `Plan` of templates/wide.h."""
-    return tokens * slots * (18 + 2 * tokens)
-
-
-@dataclass(frozen=True, eq=False)
-class WidePhase:
-    """Each token runs `first`. If they share its Multiply, which is then its last step, each goes on to run `rest`."""
-
-    sharing: Sharing
-    first: Phase
-    rest: Phase | None = None
-    plan: Plan | None = None  # that its matrices follow; with no matrices, that it makes
-    partials: Local | None = None  # the shared Multiply's work area
-
-    @property
-    def parts(self) -> tuple[Phase, ...]:
-        return (self.first, self.rest) if self.rest else (self.first,)
-
-    def buffers(self) -> list[Local]:
-        own = (local for part in self.parts for local in part.locals.values())
-        return [*own, *filter(None, [self.partials, self.plan and self.plan.local])]
-
-
-@dataclass(frozen=True, eq=False)
-class Wide:
-    """A step over up to `tokens` of a prompt. It only feeds the caches, and divides shared memory in its own way."""
-
-    tokens: int
-    phases: tuple[WidePhase, ...]
-    vote: Phase
-    kept_bytes: int  # from one token's kept values to the next one's
-    local_bytes: int
-    ring_bytes: int
 
 
 def own_axis(row_set: int, most: int) -> Axis:

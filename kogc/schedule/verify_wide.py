@@ -23,12 +23,10 @@ from kogc.schedule.ir import (
     Schedule,
     Step,
     Store,
-    Wide,
-    WidePhase,
-    plan_bytes,
     published,
 )
 from kogc.schedule.verify_shared import check_shared_memory, overlap
+from kogc.schedule.wide_ir import Wide, WidePhase, plan_bytes
 
 _SHARED_AREAS = ("operand", "products")
 

@@ -13,26 +13,10 @@ from typing import NamedTuple
 
 from kogc.graph import Axes, Node
 from kogc.layout import round_up
-from kogc.schedule.ir import (
-    RESERVED_BYTES,
-    Announce,
-    Compute,
-    Finish,
-    Key,
-    Local,
-    Multiply,
-    Phase,
-    Plan,
-    Schedule,
-    Sharing,
-    Store,
-    Wide,
-    WidePhase,
-    operand_skew,
-    plan_bytes,
-)
+from kogc.schedule.ir import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Schedule, Store
 from kogc.schedule.memory import ALIGNMENT, allocate, lay_out
 from kogc.schedule.prologue import Access, Prologue
+from kogc.schedule.wide_ir import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes
 from kogc.target import Target
 
 
@@ -58,7 +42,7 @@ def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
     steps = [step for phase in phases for step in phase.steps]
     products = [phase for phase in phases if phase.multiply]
     # Tokens take turns at a state, which they cannot do on both sides of a matrix that they share.
-    if target.traced or not products or any(isinstance(step, Store) for phase in products for step in phase.steps):
+    if not products or any(isinstance(step, Store) for phase in products for step in phase.steps):
         return None
     parts = _split_all(schedule, phases, drafts)
     made = [node for step in steps if isinstance(step, Finish) for node in step.keeps]

@@ -224,6 +224,9 @@ class Driver:
         out[0] = self.node.allocate(size, kind, self.current())
         self.allocations[out[0]] = Allocation(self.current(), size, host)
 
+    def start_of(self, address):
+        return max((each for each in self.allocations if each <= address), default=0)
+
     def allocation(self, address, host, size=0):
         found = self.allocations.get(address)
         require(found and found.host == host and size <= found.size, INVALID_VALUE, "unknown pointer, or a bad size")
@@ -244,7 +247,7 @@ class Driver:
 
     def enqueue(self, stream, address, size, work):
         self.enter_idle()
-        start = max((each for each in self.allocations if each <= address), default=0)
+        start = self.start_of(address)
         self.allocation(start, False, address - start + size)
         self.held(self.streams, stream).queue.append(work)
 
@@ -263,7 +266,8 @@ class Driver:
         launch = Launch.from_buffer_copy(ctypes.string_at(parameters[0], ctypes.sizeof(Launch)))
         for name in _HOST_POINTERS + _DEVICE_POINTERS:
             if address := getattr(launch, name):
-                found = self.allocation(address, name in _HOST_POINTERS)
+                start = self.start_of(address) if name == "prompt" else address
+                found = self.allocation(start, name in _HOST_POINTERS, address - start)
                 require(found.mapped == found.host, INVALID_VALUE, f"`{name}` is not mapped")
         self.drain(stream)
         require(not any(each.queue for each in self.streams.values()), INVALID_VALUE, "another stream has work")
