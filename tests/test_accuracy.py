@@ -56,8 +56,9 @@ def test_kernels(folder, target, tp, blocks, request):
     with kogc.load(folder, target=target, tp=tp, blocks=blocks, emulate=not on_cpu) as engine:
         found = engine.logits(tokens[:count])
         assert_close(found, expected[:count], TOLERANCES["cpu" if on_cpu else "gpu"])
-        # Wide steps must leave the same caches. The last of them is not full.
-        assert np.array_equal(engine.logits(tokens[:count], count - 1), found[-1:])
+        # Wide steps must leave the same caches.
+        last = (count if on_cpu or request.config.getoption("--full") else min(count, 12)) - 1
+        assert np.array_equal(engine.logits(tokens[: last + 1], last)[0], found[last])
         length = len(tokens) - 3 if on_cpu else 3
         assert next(engine.generate(tokens[:length])) == found[length - 1].argmax()
         again = count if on_cpu else min(count, 5)

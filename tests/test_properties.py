@@ -19,7 +19,7 @@ from kogc.schedule.verify import verify
 from kogc.streams import plan_streams
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", [0, 1, pytest.param(2, marks=pytest.mark.full)])
 def test_kernels_agree_with_the_reference(number):
     @seed(number)
     @examples(8)
@@ -40,7 +40,7 @@ def test_kernels_agree_with_the_reference(number):
     check()
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("number", [1, pytest.param(0, marks=pytest.mark.full)])
 def test_ranks_agree_with_the_reference(number):
     @seed(number)
     @examples(7)
