@@ -73,6 +73,7 @@ def per_byte(stored: str, columns: int, name: str) -> tuple[float, float]:
     products = code.matching("HMMA")
     (loop,) = [loop for loop in code.loops(avoiding=r"\bBAR\b") if products[0] in loop]
     ring = sorted(loop & set(code.matching(r"SYNCS\.(ARRIVE|PHASECHK)|FENCE")))
+    ring = [i for i in ring if i < products[-1]]  # later ones are copies, out of line, for a warp that has diverged
     turn_bytes = step_bytes * len(products) // (layout.step // 16)
     return target.warp_lanes * cheapest_turn(code, products + ring) / turn_bytes, 0
 
