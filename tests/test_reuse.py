@@ -65,6 +65,49 @@ def test_side_requests_leave_a_long_conversation(case):
         assert ask(engine, conversation + answer + words(15, 5))[1] == len(conversation + answer) - 1
 
 
+@models
+def test_a_template_may_rewrite_the_end_of_each_prompt(case):
+    """As one does that opens `<think>` for the answer, and leaves it out of the history."""
+    with kogc.load(CASES / case, blocks=2) as engine:
+        history = words(1, 90)
+        ask(engine, [*history, 0, 0])
+        for seed in (2, 3):
+            earlier, history = len(history), history + words(seed, 70)
+            assert earlier - 16 <= ask(engine, [*history, 0, 0])[1] <= earlier
+        assert len(engine._backend.sequences._held) == 1
+
+
+@models
+def test_conversations_come_to_share_their_start(case):
+    with kogc.load(CASES / case, blocks=2) as engine:
+        reused = [ask(engine, words(1, 70) + words(seed, 30))[1] for seed in range(2, 9)]
+        assert reused[2:] == [70] * 5
+
+
+@models
+def test_a_conversation_can_go_back_many_turns(case):
+    """Harmony's template drops the reasoning of a whole chain of calls once the user speaks again."""
+    with kogc.load(CASES / case, blocks=2) as engine:
+        turns = [words(1, 40)]
+        for seed in range(2, 22):
+            list(engine.generate(turns[-1], 1))
+            turns.append(turns[-1] + words(seed, 10))
+        assert len(engine._backend.sequences._held[0].snapshots) <= sequences.MOST_SNAPSHOTS
+        for turn, lag in ((17, 1), (10, 41), (0, 1)):
+            assert len(turns[turn]) - lag <= ask(engine, turns[turn] + words(39, 5))[1] <= len(turns[turn])
+
+
+def test_snapshots_leave_room_for_a_side_request():
+    with kogc.load(CASES / "qwen3_next", blocks=2) as engine:
+        backend, conversation = engine._backend, words(1, 40)
+        spare = backend.manifest.sizes.state + backend.sequences._snapshot_bytes
+        backend.sequences = sequences.Sequences(backend.device.ranks, backend.manifest, spare)
+        for seed in range(2, 6):
+            ask(engine, conversation := conversation + words(seed, 10))
+        ask(engine, words(9, 5))
+        assert ask(engine, conversation)[1] == len(conversation) - 1
+
+
 def test_a_shared_start_is_copied_and_old_sequences_go_in_the_end():
     with kogc.load(CASES / "llama", blocks=2) as engine:
         ask(engine, old := words(1, 100))
@@ -85,8 +128,10 @@ def test_a_shared_start_is_copied_and_old_sequences_go_in_the_end():
         pytest.param("qwen3_next", "mi300x", 1, 6, marks=[emulated, pytest.mark.full]),
     ],
 )
-def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns):
+def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns, monkeypatch):
     """Requests extend, cut and fork earlier ones, and some are dropped before or within their answers."""
+    monkeypatch.setattr(sequences, "_WORTH_A_PAUSE", 3)  # so that these short prompts have every kind of snapshot
+    monkeypatch.setattr(sequences, "_TEMPLATE_TAIL", 4)
     rng, seen, reused = np.random.default_rng(0), [[1, 2]], 0
     with kogc.load(CASES / case, target=target, tp=tp, blocks=2, emulate=target != "cpu") as engine:
         for _ in range(turns):

@@ -22,17 +22,17 @@ _running: set[Run] = set()  # keeps a launch's memory alive for as long as its k
 
 
 class Run:
-    """A request's launch. Where the state is wanted in mid-prompt, another launch comes first, which only feeds it."""
+    """A request's launch. Wherever the state is wanted in mid-prompt, a launch comes first that only feeds it."""
 
     def __init__(self, backend: KernelBackend, request: Request, logits: Sequence[int] = (), first: int = 0) -> None:
         """`logits` has an address in each rank, for the rows from `first` on."""
         self._backend, self._request, self._logits, self._count = backend, request, logits, 0
         self._prompt, sequences, ranks = np.array(request.prompt, np.int32), backend.sequences, backend.device.ranks
-        self._held = sequences.fresh() if logits else sequences.resume(self._prompt, request.new_tokens)
+        if logits:
+            self._held, self._pauses = sequences.fresh(), [first] if first else []
+        else:
+            self._held, self._pauses = sequences.resume(self._prompt, request.new_tokens)
         self.reused = len(self._held.tokens)
-        if not logits and sequences.wants_snapshot(self._held, len(self._prompt), request.new_tokens):
-            first = len(self._prompt) - 1
-        self._pause = first or None  # the tokens after which the launch that is running ends, unless it is the last
         self._lock, self._stopping = threading.RLock(), False  # a waiting thread may take the lock again at once
         self._addresses: list[dict[str, int]] = [{} for _ in ranks]
         self._host: list[dict[str, NDArray[Any]]] = [
@@ -49,6 +49,11 @@ class Run:
         except BaseException:
             self._end(HOST_ABORT)
             raise
+
+    @property
+    def _pause(self) -> int | None:
+        """The tokens after which the launch that is running ends, unless it is the last."""
+        return self._pauses[0] if self._pauses else None
 
     def _upload(self) -> None:
         for memory, host, addresses in zip(self._backend.device.ranks, self._host, self._addresses, strict=True):
@@ -87,7 +92,7 @@ class Run:
         backend.device.launch(launches)
 
     def _go_on(self) -> None:
-        fed, self._pause = self._pause or 0, None
+        fed = self._pauses.pop(0)
         if not self._logits:
             self._backend.sequences.take_snapshot(self._held, self._prompt[:fed])
         self._launch(fed)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,9 @@ from kogc.manifest import Manifest, Region
 from kogc.runtime.device import Memory
 
 MOST_SEQUENCES = 4
-_SNAPSHOTS = 2  # the last prompt's may have been an aside, after which the conversation goes on from the one before
+MOST_SNAPSHOTS = 8  # of each sequence
+_LATEST = 3  # always kept, since a conversation goes on from the prompt before if the last was an aside
+_WORTH_A_PAUSE = 64  # tokens that a snapshot in mid-prompt must save
 _TEMPLATE_TAIL = 16  # a chat template may rewrite so many of a prompt's last tokens when it adds the next turn
 _UNKNOWN = 2**63
 Tokens = NDArray[np.int32]
@@ -42,6 +44,12 @@ class Held:
         self.tokens = self.tokens[:length]
         self.spare_snapshots += [self.snapshots.pop(each) for each in list(self.snapshots) if each > length]
 
+    def give_up_snapshot(self) -> Addresses:
+        """The one that saves the fewest tokens. The first may be a start that other conversations share."""
+        older = list(self.snapshots)[: 1 - _LATEST] or list(self.snapshots)[:1]
+        _, length = min(pairwise(older), key=lambda pair: pair[1] - pair[0], default=(0, older[0]))
+        return self.snapshots.pop(length)
+
 
 class Sequences:
     def __init__(self, ranks: Sequence[Memory], manifest: Manifest, spare_bytes: int) -> None:
@@ -61,11 +69,15 @@ class Sequences:
         held.reach = held.prompt_length = held.worth = 0
         return held
 
-    def resume(self, prompt: Tokens, new_tokens: int) -> Held:
-        """A state whose `tokens` are as much of the prompt as can be reused. The prompt's last token is always left."""
-        options = [(*self._resumable(held, prompt), held) for held in self._held]
+    def resume(self, prompt: Tokens, new_tokens: int) -> tuple[Held, list[int]]:
+        """A state whose `tokens` are as much of the prompt as can be reused, and the lengths that want a snapshot.
+
+        The prompt's last token is always left.
+        """
+        shared = {held: _shared(held.tokens, prompt[:-1]) for held in self._held}
+        options = [(*self._resumable(held, common), held) for held, common in shared.items()]
         length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))
-        goes_on = length and length >= min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
+        goes_on = length and shared[source] >= min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
         held = source if goes_on else self._victim()
         held.cut(length if held is source else 0)
         held.reach = _UNKNOWN  # so that an interrupted copy leaves nothing to trust but snapshots
@@ -78,21 +90,16 @@ class Sequences:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._volatile])
         held.tokens, held.worth = prompt[:length], self._clock + length
         held.prompt_length, held.reach = len(prompt), len(prompt) + max(new_tokens - 1, 0)
-        return held
-
-    def wants_snapshot(self, held: Held, prompt_length: int, new_tokens: int) -> bool:
-        """Before the prompt's last token, which lets the same prompt be asked again."""
-        fed = prompt_length - 1
-        return self._reuses and fed > 0 and fed + new_tokens > self._unwrapped and fed not in held.snapshots
+        return held, self._pauses(held, max(shared.values()))
 
     def take_snapshot(self, held: Held, tokens: Tokens) -> None:
         """The state has been given exactly these."""
         held.tokens, held.worth = tokens, self._clock + len(tokens)
         snapshot = held.spare_snapshots.pop() if held.spare_snapshots else None
-        if snapshot is None and len(held.snapshots) < _SNAPSHOTS:
+        if snapshot is None and self._has_room_for_snapshot(held):
             snapshot = self._allocate(self._snapshot_bytes)
         if snapshot is None and held.snapshots:
-            snapshot = held.snapshots.pop(next(iter(held.snapshots)))
+            snapshot = held.give_up_snapshot()
         if snapshot is not None:
             spans = zip(self._volatile, self._packed, strict=True)
             self._copy(snapshot, held.state, [(at, r.offset, _used(r, len(tokens))) for r, at in spans])
@@ -104,10 +111,27 @@ class Sequences:
             held.tokens, held.worth = tokens, self._clock + len(tokens)
             held.reach = len(tokens) if exact else held.reach
 
-    def _resumable(self, held: Held, prompt: Tokens) -> tuple[int, Addresses | None]:
-        """How many of the prompt's tokens it can give, and from which snapshot, if any."""
-        most = min(len(held.tokens), len(prompt) - 1)
-        common = int(next(iter(np.flatnonzero(held.tokens[:most] != prompt[:most])), most))
+    def _pauses(self, held: Held, fork: int) -> list[int]:
+        """Where later prompts are likely to leave this one, in rising order.
+
+        Those are where it left an earlier one, before a template's tail, and before its last token.
+        """
+        fed, lengths = held.prompt_length - 1, [max(held.snapshots, default=0)]
+        if not self._reuses or held.reach <= self._unwrapped:
+            return []
+        for length in (fork, fed - _TEMPLATE_TAIL):
+            if max(lengths[-1] + _WORTH_A_PAUSE, len(held.tokens)) <= length < fed:
+                lengths.append(length)
+        return lengths[1:] + [fed] * (fed > lengths[-1])
+
+    def _has_room_for_snapshot(self, held: Held) -> bool:
+        """Only a sequence's first may take memory that another sequence could have."""
+        states = min(MOST_SEQUENCES - len(self._held), self._spare_bytes // max(self._state_bytes, 1))
+        is_spare = self._snapshot_bytes + states * self._state_bytes <= self._spare_bytes
+        return not held.snapshots or (is_spare and len(held.snapshots) < MOST_SNAPSHOTS)
+
+    def _resumable(self, held: Held, common: int) -> tuple[int, Addresses | None]:
+        """How many of its first `common` tokens it can give, and from which snapshot, if any."""
         if not self._volatile or held.reach <= max(self._unwrapped, common):
             return common, None
         usable = (length for length in held.snapshots if length <= max(self._unwrapped, common))
@@ -139,6 +163,11 @@ class Sequences:
         if spans := [span for span in spans if span[2]]:
             for memory, *addresses in zip(self._ranks, to, source, strict=True):
                 memory.copy(addresses[0], addresses[1], spans)
+
+
+def _shared(first: Tokens, second: Tokens) -> int:
+    most = min(len(first), len(second))
+    return int(next(iter(np.flatnonzero(first[:most] != second[:most])), most))
 
 
 def _used(region: Region, tokens: int) -> int:
