@@ -197,7 +197,7 @@ constexpr int WIDE_RING_BYTES = 12288;
 constexpr int WIDE_LOCAL_BYTES = 51968;
 constexpr int SHARED_BYTES = 64256;
 constexpr int KEPT_BYTES = 544;
-constexpr int OPERAND_SKEW = 32;
+constexpr int OPERAND_SKEW = 64;
 constexpr int MAIL_WORDS = 19020352;
 constexpr int INBOX_WORDS = 7014432;
 constexpr int ROUTES = 58;
@@ -481,7 +481,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
@@ -5745,7 +5745,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23104), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23200), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
@@ -5768,7 +5768,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(23008) + member * 9;
+      float* products_0 = b.local<float>(23104) + member * 9;
       u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -5797,12 +5797,12 @@ KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
   if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
     const auto task = DEAL_2[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 1536, 1536, 1536, 128, 128>, 12>(b, turn, task.rows[0].count + task.rows[1].count, b.local<float>(3488), b.local<float>(15840), b.local<float>(15936), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 1536, 1536, 1536, 128, 128>, 12>(b, turn, task.rows[0].count + task.rows[1].count, b.local<float>(3520), b.local<float>(15936), b.local<float>(16032), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
       const f32* q_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(15936);
-      float* sum_0 = b.local<float>(22080);
+      float* gained_0 = b.local<float>(16032);
+      float* sum_0 = b.local<float>(22176);
       u64* w_dq_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<1536>(w_dq_mail_0), [&](u32 i) {
         return q_norm_0[i];
@@ -5820,7 +5820,7 @@ KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_2[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(15840) + member * 12;
+      float* products_0 = b.local<float>(15936) + member * 12;
       u64* plain_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* rotary_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
@@ -5843,7 +5843,7 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 128, 128, 128, 128, 128>, 32>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(4576), b.local<float>(4832), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 128, 128, 128, 128, 128>, 32>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(4672), b.local<float>(4928), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* plain_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -5854,7 +5854,7 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(4576) + member * 32;
+      float* products_0 = b.local<float>(4672) + member * 32;
       u64* w_uk_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -5970,7 +5970,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
   if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
     const auto task = DEAL_5[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 512, 512, 512, 128, 128>, 8>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(7648), b.local<float>(7712), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 512, 512, 512, 128, 128>, 8>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(7744), b.local<float>(7808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
       u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -5981,7 +5981,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(7648) + member * 8;
+      float* products_0 = b.local<float>(7744) + member * 8;
       u64* w_uv_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -5998,7 +5998,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
   if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
     const auto task = DEAL_6[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 2048, 2048, 2048, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(19936), b.local<float>(20160), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 2048, 2048, 2048, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(20032), b.local<float>(20256), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
       u64* w_uv_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -6009,7 +6009,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(19936) + member * 28;
+      float* products_0 = b.local<float>(20032) + member * 28;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float w_o_0 = products_0[r];
@@ -6060,12 +6060,12 @@ KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
   if (int t = DEAL_7_FIRST[b.index]; t < DEAL_7_FIRST[b.index + 1]) {
     const auto task = DEAL_7[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 18>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23168), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 18>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23264), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(23168);
-      float* sum_0 = b.local<float>(51840);
+      float* gained_0 = b.local<float>(23264);
+      float* sum_0 = b.local<float>(51936);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -6083,7 +6083,7 @@ KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_7[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(23008) + member * 18;
+      float* products_0 = b.local<float>(23104) + member * 18;
       u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -6106,7 +6106,7 @@ KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
   if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
     const auto task = DEAL_6[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 2304, 2304, 2304, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(21984), b.local<float>(22208), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 2304, 2304, 2304, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(22080), b.local<float>(22304), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -6117,7 +6117,7 @@ KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(21984) + member * 28;
+      float* products_0 = b.local<float>(22080) + member * 28;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = products_0[r];
@@ -6161,12 +6161,12 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23104), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 9>(b, turn, task.rows[0].count + task.rows[1].count + task.rows[2].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23200), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(23104);
-      float* sum_0 = b.local<float>(51776);
+      float* gained_0 = b.local<float>(23200);
+      float* sum_0 = b.local<float>(51872);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
         return attn_norm_0[i];
@@ -6184,7 +6184,7 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(23008) + member * 9;
+      float* products_0 = b.local<float>(23104) + member * 9;
       u64* w_dkv_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* w_kr_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* w_dq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -6241,12 +6241,12 @@ KOG_PHASE void wide_phase_14(Block& b, const i64* address) {
   if (int t = DEAL_8_FIRST[b.index]; t < DEAL_8_FIRST[b.index + 1]) {
     const auto task = DEAL_8[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 7168, 7168, 2432, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23040), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 7168, 7168, 2432, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23136), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(23040);
-      float* sum_0 = b.local<float>(51712);
+      float* gained_0 = b.local<float>(23136);
+      float* sum_0 = b.local<float>(51808);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -6264,7 +6264,7 @@ KOG_PHASE void wide_phase_14(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_8[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(23008) + member * 1;
+      float* products_0 = b.local<float>(23104) + member * 1;
       u64* s_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -6334,12 +6334,12 @@ KOG_PHASE void wide_phase_16(Block& b, const i64* address) {
   if (int t = DEAL_9_FIRST[b.index]; t < DEAL_9_FIRST[b.index + 1]) {
     const auto task = DEAL_9[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 2>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23040), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128>, 2>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23136), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(23040);
-      float* sum_0 = b.local<float>(51712);
+      float* gained_0 = b.local<float>(23136);
+      float* sum_0 = b.local<float>(51808);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -6357,7 +6357,7 @@ KOG_PHASE void wide_phase_16(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_9[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(23008) + member * 2;
+      float* products_0 = b.local<float>(23104) + member * 2;
       u64* common_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -6380,12 +6380,12 @@ KOG_PHASE void wide_phase_17(Block& b, const i64* address) {
   if (int t = DEAL_10_FIRST[b.index]; t < DEAL_10_FIRST[b.index + 1]) {
     const auto task = DEAL_10[t];
     for (Union<8, 1, 256> turn(*b.local<Plan<8>>(address[4]), task.item); turn.next();) {
-      wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128, 1, 1>, 16>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3488), b.local<float>(23008), b.local<float>(23136), [&](u32 member, auto supply) {
+      wide_matvec<Layout<fp8, 7168, 7168, 2432, 128, 128, 1, 1>, 16>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3520), b.local<float>(23104), b.local<float>(23232), [&](u32 member, auto supply) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-        float* gained_0 = b.local<float>(23136);
-        float* sum_0 = b.local<float>(51808);
+        float* gained_0 = b.local<float>(23232);
+        float* sum_0 = b.local<float>(51904);
         u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
         receive_normed(b, gained_0, sum_0, span<7168>(x_mail_0), [&](u32 i) {
           return ffn_norm_0[i];
@@ -6403,7 +6403,7 @@ KOG_PHASE void wide_phase_17(Block& b, const i64* address) {
       KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(DEAL_10[opaque_uniform(t)], member);
-        float* products_0 = b.local<float>(23008) + member * 16;
+        float* products_0 = b.local<float>(23104) + member * 16;
         float* g_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
         u64* mul_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
         for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
@@ -6431,7 +6431,7 @@ KOG_PHASE void wide_phase_18(Block& b, const i64* address) {
   if (int t = DEAL_6_FIRST[b.index]; t < DEAL_6_FIRST[b.index + 1]) {
     const auto task = DEAL_6[t];
     const Together turn(b);
-    wide_matvec<Layout<fp8, 256, 256, 256, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3488), b.local<float>(5600), b.local<float>(5824), [&](u32 member, auto supply) {
+    wide_matvec<Layout<fp8, 256, 256, 256, 128, 128>, 28>(b, turn, task.rows[0].count, b.local<float>(3520), b.local<float>(5696), b.local<float>(5920), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
       u64* common_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -6442,7 +6442,7 @@ KOG_PHASE void wide_phase_18(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_6[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(5600) + member * 28;
+      float* products_0 = b.local<float>(5696) + member * 28;
       float* s_down_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;

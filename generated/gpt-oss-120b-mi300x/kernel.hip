@@ -194,10 +194,10 @@ constexpr int RING_BYTES = 36864;
 constexpr int LOCAL_BYTES = 26240;
 constexpr int STEP_TOKENS = 3;
 constexpr int WIDE_RING_BYTES = 12288;
-constexpr int WIDE_LOCAL_BYTES = 50816;
-constexpr int SHARED_BYTES = 63104;
+constexpr int WIDE_LOCAL_BYTES = 50944;
+constexpr int SHARED_BYTES = 63232;
 constexpr int KEPT_BYTES = 448;
-constexpr int OPERAND_SKEW = 32;
+constexpr int OPERAND_SKEW = 64;
 constexpr int MAIL_WORDS = 902560;
 constexpr int INBOX_WORDS = 1677344;
 constexpr int ROUTES = 36;
@@ -481,7 +481,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
@@ -4064,7 +4064,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38400), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3712), b.local<float>(38464), b.local<float>(38528), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
@@ -4090,7 +4090,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
       const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
       const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
       const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
-      float* products_0 = b.local<float>(38336) + member * 3;
+      float* products_0 = b.local<float>(38464) + member * 3;
       u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
       u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
       u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
@@ -4183,16 +4183,16 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(9920), b.local<float>(10080), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3712), b.local<float>(10048), b.local<float>(10208), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(10080);
-      float* weight_0 = b.local<float>(12160);
-      float* logsumexp_0 = b.local<float>(12128);
+      float* shares_0 = b.local<float>(10208);
+      float* weight_0 = b.local<float>(12288);
+      float* logsumexp_0 = b.local<float>(12256);
       const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
-      float* div_0 = b.local<float>(12192);
+      float* div_0 = b.local<float>(12320);
       receive(b, shares_0, span<512>(shares_mail_0), span<8>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 8; i += THREADS) {
@@ -4223,7 +4223,7 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(9920) + member * 12;
+      float* products_0 = b.local<float>(10048) + member * 12;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = products_0[r];
@@ -4278,12 +4278,12 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38368), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 1>(b, turn, task.rows[0].count, b.local<float>(3712), b.local<float>(38464), b.local<float>(38496), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(38368);
-      float* sum_0 = b.local<float>(49888);
+      float* gained_0 = b.local<float>(38496);
+      float* sum_0 = b.local<float>(50016);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -4302,7 +4302,7 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       const f32* router_bias_0 = (const f32*)(b.launch.tables + address[2]);
-      float* products_0 = b.local<float>(38336) + member * 1;
+      float* products_0 = b.local<float>(38464) + member * 1;
       u64* router_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       float router_bias_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4365,12 +4365,12 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
   if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
     const auto task = DEAL_5[t];
     for (Union<4, 1, 384> turn(*b.local<Plan<4>>(address[7]), task.item); turn.next();) {
-      wide_matvec<Layout<mxfp4, 2880, 2944, 2944, 128, 32, 1, 1>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3680), b.local<float>(39104), b.local<float>(39264), [&](u32 member, auto supply) {
+      wide_matvec<Layout<mxfp4, 2880, 2944, 2944, 128, 32, 1, 1>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3712), b.local<float>(39232), b.local<float>(39392), [&](u32 member, auto supply) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-        float* gained_0 = b.local<float>(39264);
-        float* sum_0 = b.local<float>(50784);
+        float* gained_0 = b.local<float>(39392);
+        float* sum_0 = b.local<float>(50912);
         u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
         receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
           return ffn_norm_0[i];
@@ -4391,7 +4391,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
         int* e_kept_0 = b.local<int>(address[2] + token * KEPT_BYTES);
         const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[3]);
         const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[4]);
-        float* products_0 = b.local<float>(39104) + member * 12;
+        float* products_0 = b.local<float>(39232) + member * 12;
         float* div_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
         u64* mul_mail_0 = b.launch.mail + address[6] + token * MAIL_WORDS;
         float gather_0 = 0;
@@ -4505,12 +4505,12 @@ KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3680), b.local<float>(38336), b.local<float>(38400), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2880, 2880, 2880, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3712), b.local<float>(38464), b.local<float>(38528), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(38400);
-      float* sum_0 = b.local<float>(49920);
+      float* gained_0 = b.local<float>(38528);
+      float* sum_0 = b.local<float>(50048);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_mail_0), [&](u32 i) {
         return attn_norm_0[i];
@@ -4531,7 +4531,7 @@ KOG_PHASE void wide_phase_10(Block& b, const i64* address) {
       const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[2]);
       const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[3]);
       const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[4]);
-      float* products_0 = b.local<float>(38336) + member * 3;
+      float* products_0 = b.local<float>(38464) + member * 3;
       u64* add_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
       u64* add_mail_1 = b.launch.mail + address[6] + token * MAIL_WORDS;
       u64* add_mail_2 = b.launch.mail + address[7] + token * MAIL_WORDS;
@@ -4624,17 +4624,17 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3680), b.local<float>(9920), b.local<float>(10080), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 512, 512, 512, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(3712), b.local<float>(10048), b.local<float>(10208), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(10080);
-      float* max_0 = b.local<float>(26720);
-      float* logsumexp_0 = b.local<float>(26464);
-      float* weight_0 = b.local<float>(26752);
+      float* shares_0 = b.local<float>(10208);
+      float* max_0 = b.local<float>(26848);
+      float* logsumexp_0 = b.local<float>(26592);
+      float* weight_0 = b.local<float>(26880);
       const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[2]);
-      float* div_0 = b.local<float>(27008);
+      float* div_0 = b.local<float>(27136);
       receive(b, shares_0, span<4096>(shares_mail_0), span<64>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 8; i += THREADS) {
@@ -4669,7 +4669,7 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(9920) + member * 12;
+      float* products_0 = b.local<float>(10048) + member * 12;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = products_0[r];

@@ -194,10 +194,10 @@ constexpr int RING_BYTES = 36864;
 constexpr int LOCAL_BYTES = 27648;
 constexpr int STEP_TOKENS = 3;
 constexpr int WIDE_RING_BYTES = 8192;
-constexpr int WIDE_LOCAL_BYTES = 54016;
+constexpr int WIDE_LOCAL_BYTES = 54144;
 constexpr int SHARED_BYTES = 64512;
 constexpr int KEPT_BYTES = 832;
-constexpr int OPERAND_SKEW = 32;
+constexpr int OPERAND_SKEW = 64;
 constexpr int MAIL_WORDS = 701152;
 constexpr int INBOX_WORDS = 657440;
 constexpr int ROUTES = 0;
@@ -481,7 +481,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
@@ -3402,7 +3402,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41568), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41600), b.local<float>(41664), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
@@ -3425,7 +3425,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(41504) + member * 3;
+      float* products_0 = b.local<float>(41600) + member * 3;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3498,16 +3498,16 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9344), b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(9408);
-      float* max_0 = b.local<float>(21824);
-      float* logsumexp_0 = b.local<float>(21696);
-      float* weight_0 = b.local<float>(21856);
-      float* div_0 = b.local<float>(21824);
+      float* shares_0 = b.local<float>(9504);
+      float* max_0 = b.local<float>(21920);
+      float* logsumexp_0 = b.local<float>(21792);
+      float* weight_0 = b.local<float>(21952);
+      float* div_0 = b.local<float>(21920);
       receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 4; i += THREADS) {
@@ -3534,7 +3534,7 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[2]);
-      float* products_0 = b.local<float>(9248) + member * 12;
+      float* products_0 = b.local<float>(9344) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       float* wo_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
       float* x_kept_0 = b.local<float>(address[6] + token * KEPT_BYTES);
@@ -3565,12 +3565,12 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41664), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4544), b.local<float>(41600), b.local<float>(41760), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(41664);
-      float* sum_0 = b.local<float>(53952);
+      float* gained_0 = b.local<float>(41760);
+      float* sum_0 = b.local<float>(54048);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -3588,7 +3588,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(41504) + member * 12;
+      float* products_0 = b.local<float>(41600) + member * 12;
       u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -3611,7 +3611,7 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23168), b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3623,7 +3623,7 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(23072) + member * 12;
+      float* products_0 = b.local<float>(23168) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* down_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
       float* x_kept_1 = b.local<float>(address[5] + token * KEPT_BYTES);
@@ -3647,12 +3647,12 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41504), b.local<float>(41568), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 3072, 3072, 3072, 64>, 3>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4544), b.local<float>(41600), b.local<float>(41664), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(41568);
-      float* sum_0 = b.local<float>(53856);
+      float* gained_0 = b.local<float>(41664);
+      float* sum_0 = b.local<float>(53952);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_mail_0), [&](u32 i) {
         return attn_norm_0[i];
@@ -3670,7 +3670,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(41504) + member * 3;
+      float* products_0 = b.local<float>(41600) + member * 3;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3696,16 +3696,16 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9344), b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(9408);
-      float* max_0 = b.local<float>(21824);
-      float* logsumexp_0 = b.local<float>(21696);
-      float* weight_0 = b.local<float>(21856);
-      float* div_0 = b.local<float>(21824);
+      float* shares_0 = b.local<float>(9504);
+      float* max_0 = b.local<float>(21920);
+      float* logsumexp_0 = b.local<float>(21792);
+      float* weight_0 = b.local<float>(21952);
+      float* div_0 = b.local<float>(21920);
       receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 4; i += THREADS) {
@@ -3732,7 +3732,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(9248) + member * 12;
+      float* products_0 = b.local<float>(9344) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       float* wo_kept_0 = b.local<float>(address[5] + token * KEPT_BYTES);
       float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
@@ -3756,16 +3756,16 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9344), b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(9408);
-      float* max_0 = b.local<float>(21824);
-      float* logsumexp_0 = b.local<float>(21696);
-      float* weight_0 = b.local<float>(21856);
-      float* div_0 = b.local<float>(21824);
+      float* shares_0 = b.local<float>(9504);
+      float* max_0 = b.local<float>(21920);
+      float* logsumexp_0 = b.local<float>(21792);
+      float* weight_0 = b.local<float>(21952);
+      float* div_0 = b.local<float>(21920);
       receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 4; i += THREADS) {
@@ -3792,10 +3792,10 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       const Packet* wo_mail_0 = b.launch.inbox + address[2] + token * INBOX_WORDS;
-      float* wo_0 = b.local<float>(9408);
+      float* wo_0 = b.local<float>(9504);
       float* wo_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
       float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(9248) + member * 12;
+      float* products_0 = b.local<float>(9344) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
       float* wo_kept_1 = b.local<float>(address[7] + token * KEPT_BYTES);
       float* x_kept_1 = b.local<float>(address[8] + token * KEPT_BYTES);
@@ -3824,7 +3824,7 @@ KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23168), b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3836,10 +3836,10 @@ KOG_PHASE void wide_phase_9(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       const Packet* down_mail_0 = b.launch.inbox + address[1] + token * INBOX_WORDS;
-      float* down_0 = b.local<float>(23232);
+      float* down_0 = b.local<float>(23328);
       float* down_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
       float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(23072) + member * 12;
+      float* products_0 = b.local<float>(23168) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
       float* down_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
       float* x_kept_1 = b.local<float>(address[7] + token * KEPT_BYTES);
@@ -3915,16 +3915,16 @@ KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9248), b.local<float>(9408), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 384, 384, 384, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(9344), b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
-      float* shares_0 = b.local<float>(9408);
-      float* max_0 = b.local<float>(21824);
-      float* logsumexp_0 = b.local<float>(21696);
-      float* weight_0 = b.local<float>(21856);
-      float* div_0 = b.local<float>(21824);
+      float* shares_0 = b.local<float>(9504);
+      float* max_0 = b.local<float>(21920);
+      float* logsumexp_0 = b.local<float>(21792);
+      float* weight_0 = b.local<float>(21952);
+      float* div_0 = b.local<float>(21920);
       receive(b, shares_0, span<3072>(shares_mail_0), span<32>(logsumexp_mail_0));
       b.sync();
       for (Count i = b.thread; i < 4; i += THREADS) {
@@ -3951,10 +3951,10 @@ KOG_PHASE void wide_phase_11(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       const Packet* wo_mail_0 = b.launch.inbox + address[2] + token * INBOX_WORDS;
-      float* wo_0 = b.local<float>(9408);
+      float* wo_0 = b.local<float>(9504);
       float* wo_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
       float* x_kept_0 = b.local<float>(address[4] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(9248) + member * 12;
+      float* products_0 = b.local<float>(9344) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[5] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[6] + token * KEPT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 12>(wo_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3980,7 +3980,7 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23072), b.local<float>(23232), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 1536, 1536, 1536, 64>, 12>(b, turn, task.rows[0].count, b.local<float>(4544), b.local<float>(23168), b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3992,10 +3992,10 @@ KOG_PHASE void wide_phase_12(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_3[opaque_uniform(t)], member);
       const Packet* down_mail_0 = b.launch.inbox + address[1] + token * INBOX_WORDS;
-      float* down_0 = b.local<float>(23232);
+      float* down_0 = b.local<float>(23328);
       float* down_kept_0 = b.local<float>(address[2] + token * KEPT_BYTES);
       float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(23072) + member * 12;
+      float* products_0 = b.local<float>(23168) + member * 12;
       u64* x_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[5] + token * KEPT_BYTES);
       auto down_rows_0 = row_span<8, 3072, 12>(down_mail_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);

@@ -194,10 +194,10 @@ constexpr int RING_BYTES = 40960;
 constexpr int LOCAL_BYTES = 22784;
 constexpr int STEP_TOKENS = 4;
 constexpr int WIDE_RING_BYTES = 12288;
-constexpr int WIDE_LOCAL_BYTES = 49664;
+constexpr int WIDE_LOCAL_BYTES = 49792;
 constexpr int SHARED_BYTES = 63744;
 constexpr int KEPT_BYTES = 320;
-constexpr int OPERAND_SKEW = 32;
+constexpr int OPERAND_SKEW = 64;
 constexpr int MAIL_WORDS = 1871360;
 constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
@@ -481,7 +481,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
@@ -3225,7 +3225,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36416), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36352), b.local<float>(36544), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
@@ -3248,7 +3248,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(36224) + member * 12;
+      float* products_0 = b.local<float>(36352) + member * 12;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3364,7 +3364,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36352), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36352), b.local<float>(36480), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3376,7 +3376,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
-      float* products_0 = b.local<float>(36224) + member * 8;
+      float* products_0 = b.local<float>(36352) + member * 8;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
       float x_1 = 0;
@@ -3403,12 +3403,12 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
   if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
     const auto task = DEAL_5[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 64>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(37248), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 64>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(3328), b.local<float>(36352), b.local<float>(37376), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(37248);
-      float* sum_0 = b.local<float>(45440);
+      float* gained_0 = b.local<float>(37376);
+      float* sum_0 = b.local<float>(45568);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -3426,7 +3426,7 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(36224) + member * 64;
+      float* products_0 = b.local<float>(36352) + member * 64;
       u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -3449,7 +3449,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 8192, 8192, 2752, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(47488), b.local<float>(47616), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 8192, 8192, 2752, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(47616), b.local<float>(47744), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3461,7 +3461,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(47488) + member * 8;
+      float* products_0 = b.local<float>(47616) + member * 8;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
@@ -3481,12 +3481,12 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36416), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 12>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(3328), b.local<float>(36352), b.local<float>(36544), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(36416);
-      float* sum_0 = b.local<float>(44608);
+      float* gained_0 = b.local<float>(36544);
+      float* sum_0 = b.local<float>(44736);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2048>(x_mail_0), [&](u32 i) {
         return attn_norm_0[i];
@@ -3504,7 +3504,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(36224) + member * 12;
+      float* products_0 = b.local<float>(36352) + member * 12;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3530,7 +3530,7 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36224), b.local<float>(36352), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 2048, 2048, 2048, 64>, 8>(b, turn, task.rows[0].count, b.local<float>(3328), b.local<float>(36352), b.local<float>(36480), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3542,7 +3542,7 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(36224) + member * 8;
+      float* products_0 = b.local<float>(36352) + member * 8;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {

@@ -539,7 +539,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)

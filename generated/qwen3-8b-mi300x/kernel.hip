@@ -194,10 +194,10 @@ constexpr int RING_BYTES = 32768;
 constexpr int LOCAL_BYTES = 32000;
 constexpr int STEP_TOKENS = 4;
 constexpr int WIDE_RING_BYTES = 8192;
-constexpr int WIDE_LOCAL_BYTES = 56192;
+constexpr int WIDE_LOCAL_BYTES = 56320;
 constexpr int SHARED_BYTES = 64768;
 constexpr int KEPT_BYTES = 640;
-constexpr int OPERAND_SKEW = 32;
+constexpr int OPERAND_SKEW = 64;
 constexpr int MAIL_WORDS = 5646208;
 constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
@@ -481,7 +481,7 @@ struct StreamCursor {
   const char* shared;
   const u32* announced;  // the last route's ticket
   const Segment *first, *next;
-  Segment segment = {}, upcoming;  // the next is loaded a segment early, so that nothing waits for it
+  Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
@@ -3531,7 +3531,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37888), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37632), b.local<float>(38016), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
@@ -3554,7 +3554,7 @@ KOG_PHASE void wide_phase_1(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(37504) + member * 24;
+      float* products_0 = b.local<float>(37632) + member * 24;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3686,7 +3686,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37760), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37632), b.local<float>(37888), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3698,7 +3698,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
-      float* products_0 = b.local<float>(37504) + member * 16;
+      float* products_0 = b.local<float>(37632) + member * 16;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_0 = b.local<float>(address[3] + token * KEPT_BYTES);
       float x_1 = 0;
@@ -3725,12 +3725,12 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
   if (int t = DEAL_5_FIRST[b.index]; t < DEAL_5_FIRST[b.index + 1]) {
     const auto task = DEAL_5[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 96>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(39040), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 96>(b, turn, task.rows[0].count + task.rows[0].count, b.local<float>(4608), b.local<float>(37632), b.local<float>(39168), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
       const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(39040);
-      float* sum_0 = b.local<float>(55424);
+      float* gained_0 = b.local<float>(39168);
+      float* sum_0 = b.local<float>(55552);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
         return ffn_norm_0[i];
@@ -3748,7 +3748,7 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_5[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(37504) + member * 96;
+      float* products_0 = b.local<float>(37632) + member * 96;
       u64* mul_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
@@ -3771,7 +3771,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 12288, 12288, 3072, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(53888), b.local<float>(54144), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 12288, 12288, 3072, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(54016), b.local<float>(54272), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* mul_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3783,7 +3783,7 @@ KOG_PHASE void wide_phase_6(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(53888) + member * 16;
+      float* products_0 = b.local<float>(54016) + member * 16;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
@@ -3803,12 +3803,12 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
   if (int t = DEAL_1_FIRST[b.index]; t < DEAL_1_FIRST[b.index + 1]) {
     const auto task = DEAL_1[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37888), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 24>(b, turn, task.rows[0].count + task.rows[0].count + task.rows[1].count, b.local<float>(4608), b.local<float>(37632), b.local<float>(38016), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
       const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
-      float* gained_0 = b.local<float>(37888);
-      float* sum_0 = b.local<float>(54272);
+      float* gained_0 = b.local<float>(38016);
+      float* sum_0 = b.local<float>(54400);
       u64* x_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       receive_normed(b, gained_0, sum_0, span<4096>(x_mail_0), [&](u32 i) {
         return attn_norm_0[i];
@@ -3826,7 +3826,7 @@ KOG_PHASE void wide_phase_7(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_1[opaque_uniform(t)], member);
-      float* products_0 = b.local<float>(37504) + member * 24;
+      float* products_0 = b.local<float>(37632) + member * 24;
       u64* wk_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       u64* wv_mail_0 = b.launch.mail + address[3] + token * MAIL_WORDS;
       u64* wq_mail_0 = b.launch.mail + address[4] + token * MAIL_WORDS;
@@ -3852,7 +3852,7 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
     const Together turn(b);
-    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37504), b.local<float>(37760), [&](u32 member, auto supply) {
+    wide_matvec<Layout<bf16, 4096, 4096, 2048, 64>, 16>(b, turn, task.rows[0].count, b.local<float>(4608), b.local<float>(37632), b.local<float>(37888), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       u64* hop_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
@@ -3864,7 +3864,7 @@ KOG_PHASE void wide_phase_8(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(DEAL_4[opaque_uniform(t)], member);
       float* x_kept_0 = b.local<float>(address[1] + token * KEPT_BYTES);
-      float* products_0 = b.local<float>(37504) + member * 16;
+      float* products_0 = b.local<float>(37632) + member * 16;
       u64* x_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
       float* x_kept_1 = b.local<float>(address[3] + token * KEPT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {

@@ -23,8 +23,12 @@ class Plan(NamedTuple):
 
 
 def operand_skew(target: Target) -> int:
-    """Bytes between the operands of a wide step's tokens, which put them in different banks, or cache sets."""
-    return 32 if target.producer_warps else 64
+    """Bytes between the operands of a wide step's tokens, which put them in different banks, or cache sets.
+
+    `ldmatrix` serves eight neighbouring lanes at once. CDNA serves lanes of two quarters of a wave together, whose
+    columns are already 32 bytes apart.
+    """
+    return 32 if target.warp_lanes == 32 else 64
 
 
 def plan_bytes(tokens: int, slots: int) -> int:
