@@ -50,13 +50,19 @@ def _build(source: Path, vendor: str, folder: Path) -> None:
     options = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing"]
     hooked = ["-fsanitize=thread", "-w", "-include", str(_MACHINE / f"{vendor}.h")]
     run([*command, "-x", "c++", *options, *hooked, "-c", str(source.absolute()), "-o", "kernel.o"], folder)
-    cpu.link_library(
-        folder,
-        [f"-DKOG_WARP_LANES={_WARP_LANES[vendor]}", str(_MACHINE / "machine.cpp"), "kernel.o"],
-        _LIBRARY,
-        host.has_avx2(),
-    )
+    cpu.link_library(folder, [str(_machine_object(vendor)), "kernel.o"], _LIBRARY, host.has_avx2())
     (folder / "kernel.o").unlink()
+
+
+def _machine_object(vendor: str) -> Path:
+    """It is the same for all of a vendor's kernels."""
+    inputs, name = [f"-DKOG_WARP_LANES={_WARP_LANES[vendor]}", str(_MACHINE / "machine.cpp")], "machine.o"
+    entry = cached_folder(
+        ["emulator", vendor, host.has_avx2(), cpu.compiler()],
+        lambda folder: cpu.compile_object(folder, inputs, name, host.has_avx2()),
+        lambda folder: (folder / name).is_file(),
+    )
+    return entry / name
 
 
 class Emulator:

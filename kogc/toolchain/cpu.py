@@ -14,7 +14,7 @@ from kogc.toolchain.process import run, zig
 
 SOURCE, BINARY = "kernel.cpp", "kernel.so"
 _FLAGS = [
-    "-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden",
+    "-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fPIC", "-pthread", "-fvisibility=hidden",
     "-fno-exceptions", "-fno-rtti", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast",
     "-w", "-Wno-psabi",
 ]  # fmt: skip
@@ -32,11 +32,18 @@ def build(folder: Path, target: Target) -> None:
 
 
 def link_library(folder: Path, inputs: list[str], output: str, avx2: bool) -> None:
-    features = [f"-m{feature}" for feature in host.AVX2.split() if avx2]
-    run([*_compiler(), *_FLAGS, *features, *inputs, "-o", output, "-lm"], folder)
+    run([*_command(avx2), "-shared", *inputs, "-o", output, "-lm"], folder)
 
 
-def _compiler() -> list[str]:
+def compile_object(folder: Path, inputs: list[str], output: str, avx2: bool) -> None:
+    run([*_command(avx2), "-c", *inputs, "-o", output], folder)
+
+
+def _command(avx2: bool) -> list[str]:
+    return [*compiler(), *_FLAGS, *(f"-m{feature}" for feature in host.AVX2.split() if avx2)]
+
+
+def compiler() -> list[str]:
     if chosen := shlex.split(os.environ.get("CXX", "")):
         return chosen
     if found := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):

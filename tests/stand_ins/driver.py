@@ -14,7 +14,7 @@ from kogc.emulator.memory import Kind, NodeMemory
 from kogc.errors import KogcError
 from kogc.runtime import devices
 from kogc.runtime.abi import Launch
-from kogc.toolchain.cpu import _compiler
+from kogc.toolchain.cpu import compiler
 from kogc.toolchain.process import run
 
 # The two vendors number these alike.
@@ -128,7 +128,7 @@ class Driver:
         (folder := Path(folder) / self.VENDOR / "lib").mkdir(parents=True, exist_ok=True)
         (folder / "shim.c").write_text(_SHIM + "".join(f"FORWARD({name})\n" for name in self.exports()))
         options = ["-shared", "-fPIC", f"-Wl,-soname,{self.LIBRARY}"]
-        run([*_compiler(), "-x", "c", "shim.c", *options, "-o", self.LIBRARY], folder)
+        run([*compiler(), "-x", "c", "shim.c", *options, "-o", self.LIBRARY], folder)
         self.library = ctypes.CDLL(str(folder / self.LIBRARY))
         for name in self.exports():
             ctypes.c_void_p.in_dll(self.library, f"{name}_handler").value = self.address_of(name)
