@@ -19,8 +19,8 @@ def pytest_generate_tests(metafunc):
 
 
 def grids(folders):
-    """By default each checkpoint runs once on each target, with the grids in rotation. --full runs them all, on the
-    folders of --checkpoints if there are any."""
+    """By default each checkpoint runs once on the CPU and each case on one GPU, with GPUs and grids in rotation.
+    --full runs each on both GPUs, and all grids on the folders of --checkpoints, or on the cases if there are none."""
     cases, has_extras = [], any(name.startswith("extra") for name in folders)
     for i, (name, folder) in enumerate(folders.items()):
         extra, routed = name.startswith("extra"), "expert" in (folder / "config.json").read_text()
@@ -34,7 +34,8 @@ def grids(folders):
         for j, (target, choices) in enumerate(options.items()):
             for grid in choices:
                 usual = grid == choices[(i + j) % len(choices)] and target != "h100" and (target == "cpu" or not extra)
-                marks = [emulated] * (target != "cpu") + [pytest.mark.full] * (not usual)
+                default = usual and target in ("cpu", ("h200", "mi300x")[i % 2])
+                marks = [emulated] * (target != "cpu") + [pytest.mark.full] * (not default)
                 if usual or extra == has_extras:
                     cases.append(
                         pytest.param(folder, target, *grid, marks=marks, id=f"{name}-{target}-{grid[0]}x{grid[1]}")

@@ -31,7 +31,7 @@ from kogc.target import load_target
 TARGETS = {"nvidia": "h100", "amd": "mi300x"}
 
 
-@pytest.mark.parametrize("vendor", TARGETS)
+@pytest.mark.parametrize("vendor", ["nvidia", pytest.param("amd", marks=pytest.mark.full)])
 def test_a_rehearsal_without_ziglang_fills_every_section(vendor, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks"), "TMPDIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("rehearsal.py"), vendor, tmp_path]

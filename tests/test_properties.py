@@ -19,7 +19,7 @@ from kogc.schedule.verify import verify
 from kogc.streams import plan_streams
 
 
-@pytest.mark.parametrize("number", [0, 1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("number", [0, *(pytest.param(number, marks=pytest.mark.full) for number in (1, 2))])
 def test_kernels_agree_with_the_reference(number):
     @seed(number)
     @examples(8)
