@@ -87,8 +87,8 @@ static void touch(const void* address, u64 bytes, u32 alignment, bool write) {
   if (u64(at - machine.stacks) < machine.stack_bytes) return;
   const Thread& thread = *machine.current;
   check_alignment(address, alignment);
-  // A margin around shared memory makes a near miss a shared-memory fault.
-  if (u64(at - thread.warp->block->shared + 4096) < u64(machine.shared_bytes) + 8192)
+  // A miss by a page below shared memory, or by its whole size above, is a shared-memory fault. Only the emulator's own state lies there.
+  if (u64(at - thread.warp->block->shared + 4096) < 2 * u64(machine.shared_bytes) + 8192)
     touch_shared(thread, shared_offset(address, bytes), bytes, write ? thread.index + 1 : NOBODY);
   else if (write || at < __ehdr_start || at >= _end)
     touch_global(address, bytes, write, Scope::BLOCK);
