@@ -80,7 +80,7 @@ def test_real_widths(model, target, tmp_path):
     cut = CUTS.get(model, "layers: 1")
     (spec := tmp_path / "cut.yaml").write_text(f"extends: {model}\nparams: {{vocab: 1000, {cut}}}\n")
     with kogc.load(spec, "random", "reference") as reference:
-        expected = reference.logits(tokens := [7, 900] + [31] * ("v4" not in model))
+        expected = reference.logits(tokens := [7, 900, 31])
     blocks = 32 if "v4" in model and target == "mi300x" else 16  # with fewer, a block's rows overflow its 64 KB
     with kogc.load(spec, "random", target, emulate=True, blocks=blocks if load_spec(spec).tp > 1 else None) as engine:
         assert_close(found := engine.logits(tokens), expected, TOLERANCES["gpu"])
