@@ -4,9 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # A folder of more checkpoints for `make test`, each with a golden.npz.
 CHECKPOINTS ?=
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(CHECKPOINTS),--checkpoints="$(CHECKPOINTS)")
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(if $(CHECKPOINTS),--checkpoints="$(CHECKPOINTS)")
 
-.PHONY: demo test test-full lint bench gpu-report clean
+.PHONY: demo test test-full lint lint-source lint-generated bench gpu-report clean
 
 demo: $(VENV)/installed
 	$(BIN)/kogc run HuggingFaceTB/SmolLM2-135M-Instruct --prompt "What is the capital of France?"
@@ -17,10 +17,14 @@ test: $(VENV)/installed-dev
 test-full: $(VENV)/installed-dev
 	$(PYTEST) --full
 
-lint: $(VENV)/installed-dev
+lint: lint-source lint-generated
+
+lint-source: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-generated: $(VENV)/installed-dev
 	$(BIN)/kogc regen --check
 
 # Builds llama.cpp for this processor the first time, which takes 10 to 20 minutes.

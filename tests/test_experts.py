@@ -35,7 +35,9 @@ def cut(folder, model, params):
     return write(folder / "cut.yaml", f"extends: {model}\nparams: {{{params}}}\n")
 
 
-@pytest.mark.parametrize("model", [pytest.param(m, marks=[pytest.mark.full] * ("v4" in m)) for m in PUBLISHED])
+@pytest.mark.parametrize(
+    "model", [pytest.param(m, marks=[pytest.mark.full] * (size > 200e9)) for m, (size, _) in PUBLISHED.items()]
+)
 def test_sizes_are_the_published_ones(model):
     _, built = generate(resolve(model, weights=False), load_target("cpu", 1), {})
     assert built.parameters == pytest.approx(PUBLISHED[model][0], rel=0.001)
