@@ -1,4 +1,8 @@
-"""The compile cache: one folder for each hash of everything that decides a kernel."""
+"""The compile cache, in which each entry is a folder named by a hash of everything that decides it.
+
+A kernel's entry is keyed by its spec and by kogc itself, so it is found with no parsing and no scheduling. A binary's
+is keyed by its source, flags and toolchain, so it outlives every change to kogc that leaves those alone.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,8 @@ from pathlib import Path
 from kogc.errors import KogcError
 from kogc.files import DATA, PACKAGE
 from kogc.manifest import FILE, Manifest
+
+_DIGESTS = "digests.json"
 
 
 def cache_root() -> Path:
@@ -45,14 +51,37 @@ def read_intact(folder: Path) -> Manifest:
 
 def cached(inputs: object, build: Callable[[Path], None]) -> tuple[Path, Manifest]:
     """A compiled kernel's folder and manifest."""
-    entry = cached_folder(inputs, build, _is_whole)
+    entry = _entry(cache_root(), [_compiler_digest(), inputs], build, _is_whole)
     return entry, Manifest.read(entry)
 
 
-def cached_folder(inputs: object, build: Callable[[Path], None], is_whole: Callable[[Path], bool]) -> Path:
+def cached_binaries(inputs: object, build: Callable[[Path], None]) -> dict[str, Path]:
+    """The files that a toolchain makes, by name. `inputs` must cover every source, flag and tool that `build` uses."""
+
+    def build_and_list(folder: Path) -> None:
+        build(folder)
+        (folder / _DIGESTS).write_text(json.dumps(_digests(folder)))
+
+    def is_whole(entry: Path) -> bool:
+        try:
+            return (entry / _DIGESTS).read_bytes() == json.dumps(_digests(entry)).encode()
+        except OSError:
+            return False
+
+    return _binaries(_entry(cache_root() / "binaries", inputs, build_and_list, is_whole))
+
+
+def _binaries(entry: Path) -> dict[str, Path]:
+    return {path.name: path for path in sorted(entry.iterdir()) if path.name != _DIGESTS}
+
+
+def _digests(entry: Path) -> dict[str, str]:
+    return {name: digest(path) for name, path in _binaries(entry).items()}
+
+
+def _entry(root: Path, inputs: object, build: Callable[[Path], None], is_whole: Callable[[Path], bool]) -> Path:
     """The entry for these inputs, built if need be. It appears by one rename, so it is whole or absent."""
-    root = cache_root()
-    entry = root / hashlib.sha256(json.dumps([_compiler_digest(), inputs], sort_keys=True).encode()).hexdigest()[:32]
+    entry = root / hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
     if is_whole(entry):
         return entry
 

@@ -40,7 +40,7 @@ def compile_cached(
         pipeline.build(model, target, stored, folder, binary)
 
     sources = [(Path(source.name).name, source.text) for source in model.spec.sources]
-    machine = [dataclasses.asdict(target), binary and toolchain_for(target).needs(target), os.environ.get("CXX")]
+    machine = [dataclasses.asdict(target), binary and toolchain_for(target).recipe(target)]
     return cached([sources, model.config.values, model.context, stored, machine], build)
 
 

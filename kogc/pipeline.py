@@ -20,7 +20,7 @@ from kogc.schedule.verify import verify
 from kogc.spec.document import Source
 from kogc.streams import plan_streams
 from kogc.target import Target
-from kogc.toolchain import toolchain_for
+from kogc.toolchain import compile_into, toolchain_for
 from kogc.weights import FORMATS
 
 
@@ -28,7 +28,7 @@ def build(model: Model, target: Target, stored: Mapping[str, str], folder: Path,
     (source, described), toolchain = generate(model, target, stored), toolchain_for(target)
     (folder / described.source).write_bytes(source)
     if binary:
-        toolchain.build(folder, target)
+        compile_into(folder, source, target)
         files = {path.name: digest(path) for path in sorted(folder.iterdir())}
         described = replace(described, needs=toolchain.needs(target), files=files)
     (folder / manifest.FILE).write_bytes(described.text().encode())

@@ -12,7 +12,7 @@ from kogc.files import DATA
 from kogc.runtime.abi import Launch
 from kogc.runtime.device import Device, Program
 from kogc.target import Target
-from kogc.toolchain import toolchain_for
+from kogc.toolchain import compile_into, toolchain_for
 
 Results = dict[str, NDArray[np.uint32]]
 
@@ -50,8 +50,7 @@ def build(target: Target, folder: Path) -> Program:
         _header(f"targets/{target.vendor}/selftest.h"),
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    source.write_text("\n".join(parts), encoding="ascii")
-    toolchain.build(folder, target)
+    compile_into(folder, "\n".join(parts).encode("ascii"), target)
     return program
 
 

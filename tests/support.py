@@ -23,7 +23,7 @@ from kogc.runtime.kernel import KernelBackend
 from kogc.schedule.scheduler import make_schedule
 from kogc.spec.model import load_spec, shipped_specs
 from kogc.target import load_target
-from kogc.toolchain import cpu
+from kogc.toolchain import compile_into, cpu
 
 CASES = Path(__file__).parent / "cases"
 ROOT = DATA
@@ -83,7 +83,7 @@ def planted(folder, model, target, tp=1, pattern=None, replacement=None):
     assert count, "the fault was not planted"
     (folder / manifest.source).write_text(text)
     if chip.vendor == "cpu":
-        cpu.build(folder, chip)
+        compile_into(folder, text.encode(), chip)
         manifest = replace(manifest, needs=cpu.needs(chip))
     device = open_device(program_of(folder, manifest), emulate=True)
     backend = KernelBackend(device, manifest, resolved.open_weights(), lambda *_: None)

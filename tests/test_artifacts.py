@@ -52,8 +52,8 @@ def test_processes_share_one_build_and_a_damaged_entry_is_rebuilt(tmp_path):
     children = [subprocess.Popen([*KOGC, *CHECK], env=environment) for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]
     assert (tmp_path / "log").read_text() == "built\n"
-    (binary,) = tmp_path.glob("cache/*/kernel.so")
-    binary.write_bytes(binary.read_bytes()[:1000])
+    for binary in tmp_path.glob("cache/**/kernel.so"):
+        binary.write_bytes(binary.read_bytes()[:1000])
     assert subprocess.run([*KOGC, *CHECK], env=environment).returncode == 0
     assert (tmp_path / "log").read_text() == "built\n" * 2
 
@@ -69,7 +69,7 @@ def test_a_killed_compile_leaves_no_broken_entry(tmp_path):
     child.wait()
     assert not list(tmp_path.glob("cache/*/manifest.json"))
     assert subprocess.run([*KOGC, *CHECK], env=environment).returncode == 0
-    assert len([path for path in (tmp_path / "cache").iterdir() if path.is_dir()]) == 1
+    assert not list(tmp_path.glob("cache/**/*.building*"))
 
 
 def test_a_changed_config_is_not_served_from_the_cache(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import statistics
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_report.plan import Plan
-from kogc.cache import cached_folder
 from kogc.emit.kernel import header_text, target_constants
 from kogc.errors import KogcError
 from kogc.runtime.abi import Launch
@@ -23,7 +21,7 @@ from kogc.runtime.devices import open_device
 from kogc.schedule.ir import RESERVED_BYTES
 from kogc.stream_map import Segment, StreamMap
 from kogc.target import Target
-from kogc.toolchain import toolchain_for
+from kogc.toolchain import compiled, toolchain_for
 
 MOST_WORDS = 2048
 _CHUNK_BYTES = 16384
@@ -66,15 +64,9 @@ def build(target: Target, flight_bytes: int) -> Program:
             Path(__file__).with_suffix(".h").read_text(encoding="ascii"),
         ]
     )
-
-    def make(folder: Path) -> None:
-        (folder / toolchain.SOURCE).write_text(source, encoding="ascii")
-        toolchain.build(folder, target)
-
-    needs = toolchain.needs(target)
-    folder = cached_folder([source, dataclasses.asdict(target), needs], make, lambda each: each.is_dir())
+    files, needs = compiled(source.encode("ascii"), target), toolchain.needs(target)
     launched = replace(target, consumer_warps=2 * _WARPS)
-    return Program(launched, folder / toolchain.SOURCE, folder / toolchain.BINARY, needs, RESERVED_BYTES + ring, 0)
+    return Program(launched, files[toolchain.SOURCE], files[toolchain.BINARY], needs, RESERVED_BYTES + ring, 0)
 
 
 class Probe:

@@ -11,17 +11,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kogc import host
-from kogc.cache import cached_folder, digest
+from kogc.cache import cached_binaries, digest
 from kogc.emulator.memory import NodeMemory
 from kogc.errors import KogcError
 from kogc.files import DATA
 from kogc.runtime.abi import Launch
 from kogc.runtime.memory import load_library
 from kogc.toolchain import cpu
-from kogc.toolchain.process import llvm, run
+from kogc.toolchain.process import identity, llvm, run
 
 _MACHINE = DATA / "targets" / "emulator"
-_LIBRARY = "emulated.so"
+_OBJECT, _LIBRARY = "emulated.o", "emulated.so"
 _WARP_LANES = {"nvidia": 32, "amd": 64}
 _MESSAGE_BYTES = 512
 
@@ -40,29 +40,38 @@ class EmulatorFault(KogcError):
     """The kernel did something that a GPU would not forgive, or might not."""
 
 
-def _build(source: Path, vendor: str, folder: Path) -> None:
-    if command := llvm("clang"):
-        command += ["-fno-sanitize-thread-func-entry-exit"]
+def _library(source: Path, vendor: str) -> Path:
+    objects, avx2 = [_machine_object(vendor), _kernel_object(source, vendor)], host.has_avx2()
+    return cached_binaries(
+        [[digest(each) for each in objects], cpu.recipe_for(avx2)],
+        lambda folder: cpu.link_library(folder, list(map(str, objects)), _LIBRARY, avx2),
+    )[_LIBRARY]
+
+
+def _kernel_object(source: Path, vendor: str) -> Path:
+    if tool := llvm("clang"):
+        options = ["-fno-sanitize-thread-func-entry-exit"]
     elif gcc := shutil.which("g++"):
-        command = [gcc, "--param=tsan-instrument-func-entry-exit=0"]
+        tool, options = [gcc], ["--param=tsan-instrument-func-entry-exit=0"]
     else:
         raise KogcError("the emulator needs clang or g++: `pip install ziglang`")
-    options = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing"]
-    hooked = ["-fsanitize=thread", "-w", "-include", str(_MACHINE / f"{vendor}.h")]
-    run([*command, "-x", "c++", *options, *hooked, "-c", str(source.absolute()), "-o", "kernel.o"], folder)
-    cpu.link_library(folder, [str(_machine_object(vendor)), "kernel.o"], _LIBRARY, host.has_avx2())
-    (folder / "kernel.o").unlink()
+    options += ["-x", "c++", "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"]
+    options += ["-fno-strict-aliasing", "-fsanitize=thread", "-w", "-c", "-o", _OBJECT]
+    headers = [_MACHINE / name for name in (f"{vendor}.h", "common.h", "interface.h")]
+    return cached_binaries(
+        [[digest(each) for each in (source, *headers)], options, identity(tool)],
+        lambda folder: run([*tool, *options, "-include", str(headers[0]), str(source.absolute())], folder),
+    )[_OBJECT]
 
 
 def _machine_object(vendor: str) -> Path:
     """It is the same for all of a vendor's kernels."""
-    inputs, name = [f"-DKOG_WARP_LANES={_WARP_LANES[vendor]}", str(_MACHINE / "machine.cpp")], "machine.o"
-    entry = cached_folder(
-        ["emulator", vendor, host.has_avx2(), cpu.compiler()],
-        lambda folder: cpu.compile_object(folder, inputs, name, host.has_avx2()),
-        lambda folder: (folder / name).is_file(),
-    )
-    return entry / name
+    lanes, avx2 = f"-DKOG_WARP_LANES={_WARP_LANES[vendor]}", host.has_avx2()
+    sources = [*sorted(_MACHINE.glob("*.*")), _MACHINE.parent / "cpu" / "base.h"]
+    return cached_binaries(
+        [[digest(each) for each in sources], lanes, cpu.recipe_for(avx2)],
+        lambda folder: cpu.compile_object(folder, [lanes, str(_MACHINE / "machine.cpp")], _OBJECT, avx2),
+    )[_OBJECT]
 
 
 class Emulator:
@@ -73,12 +82,7 @@ class Emulator:
             raise KogcError("the emulator runs on x86-64 Linux only")
         if not source.is_file():
             raise KogcError(f"{source}: the emulator needs the kernel's source, which is missing")
-        folder = cached_folder(
-            ["emulated", digest(source), vendor, host.has_avx2()],
-            lambda folder: _build(source, vendor, folder),
-            lambda folder: (folder / _LIBRARY).is_file(),
-        )
-        self._library = load_library(folder / _LIBRARY)
+        self._library = load_library(_library(source, vendor))
         self._thread: threading.Thread | None = None
         self._message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         self.seed, self.links = 0, Links()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kogc.errors import KogcError
 from kogc.target import Target
-from kogc.toolchain.process import llvm, run
+from kogc.toolchain.process import identity, llvm, run
 
 SOURCE, BINARY = "kernel.hip", "kernel.hsaco"
 
@@ -15,7 +15,17 @@ def needs(target: Target) -> dict[str, str]:
     return {"driver": "ROCm 6.0"}  # the first with gfx942; it reads code objects of version 5
 
 
+def recipe(target: Target) -> object:
+    return [(command, identity(command[:3])) for command in _commands(target)]
+
+
 def build(folder: Path, target: Target) -> None:
+    for command in _commands(target):
+        run(command, folder)
+    (folder / "kernel.o").unlink()
+
+
+def _commands(target: Target) -> list[list[str]]:
     clang, linker = llvm("clang"), llvm("ld.lld")
     if not clang or not linker:
         raise KogcError("AMD targets need clang and lld: `pip install ziglang`, or set ROCM_PATH")
@@ -33,10 +43,8 @@ def build(folder: Path, target: Target) -> None:
     options += ["-mllvm", "-disable-machine-licm"]  # it would keep every phase's constants in registers at once
     # With their results in one vector, each of a batch's polls would wait for the one before.
     options += ["-mllvm", "-disable-promote-alloca-to-vector"]
-    run([*clang, *device, *options, "-S", SOURCE, "-o", "kernel.s"], folder)
-    run(
+    return [
+        [*clang, *device, *options, "-S", SOURCE, "-o", "kernel.s"],
         [*clang, "-target", "amdgcn-amd-amdhsa", f"-mcpu={target.arch}", "-c", "kernel.s", "-o", "kernel.o"],
-        folder,
-    )
-    run([*linker, "-shared", "--no-undefined", "kernel.o", "-o", BINARY], folder)
-    (folder / "kernel.o").unlink()
+        [*linker, "-shared", "--no-undefined", "kernel.o", "-o", BINARY],
+    ]

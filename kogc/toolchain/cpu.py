@@ -10,7 +10,7 @@ from pathlib import Path
 from kogc import host
 from kogc.errors import KogcError
 from kogc.target import Target
-from kogc.toolchain.process import run, zig
+from kogc.toolchain.process import identity, run, zig
 
 SOURCE, BINARY = "kernel.cpp", "kernel.so"
 _FLAGS = [
@@ -25,6 +25,14 @@ def needs(target: Target) -> dict[str, str]:
         raise KogcError(f"unknown CPU arch `{target.arch}`; write native, avx2 or portable")
     avx2 = target.arch == "avx2" or (target.arch == "native" and host.has_avx2())
     return {"platform": host.platform_name(), "features": host.AVX2 if avx2 else ""}
+
+
+def recipe(target: Target) -> object:
+    return recipe_for(bool(needs(target)["features"]))
+
+
+def recipe_for(avx2: bool) -> object:
+    return [_command(avx2), identity(compiler()), host.platform_name()]
 
 
 def build(folder: Path, target: Target) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kogc.errors import KogcError
 from kogc.target import Target
-from kogc.toolchain.process import failure
+from kogc.toolchain.process import failure, stamp
 
 SOURCE, BINARY = "kernel.cu", "kernel.cubin"
 
@@ -26,6 +26,19 @@ def needs(target: Target) -> dict[str, str]:
     return {"driver": f"CUDA {_nvrtc()[1]}.0"}
 
 
+def recipe(target: Target) -> object:
+    nvrtc, _ = _nvrtc()
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path  # the one that the bindings have loaded
+    return [_options(target), nvrtc.nvrtcVersion()[1:], library and stamp(Path(library))]
+
+
+def _options(target: Target) -> list[str]:
+    # Without the last, NVRTC 13.0 takes a generic lambda for host code.
+    return [f"--gpu-architecture={target.arch}", "--std=c++17", "-default-device"]
+
+
 def build(folder: Path, target: Target) -> None:
     nvrtc, _ = _nvrtc()
 
@@ -41,8 +54,7 @@ def build(folder: Path, target: Target) -> None:
 
     program = checked(nvrtc.nvrtcCreateProgram((folder / SOURCE).read_bytes(), SOURCE.encode(), 0, [], []))
     try:
-        # Without the last, NVRTC 13.0 takes a generic lambda for host code.
-        options = [f"--gpu-architecture={target.arch}".encode(), b"--std=c++17", b"-default-device"]
+        options = [option.encode() for option in _options(target)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise failure("NVRTC", fetch("ProgramLog").decode(errors="replace"))
         (folder / "kernel.ptx").write_bytes(fetch("PTX").rstrip(b"\0"))

@@ -27,6 +27,22 @@ def llvm(tool: str) -> list[str] | None:
     return [found] if found else None
 
 
+def identity(command: Sequence[str]) -> list[object]:
+    """Tells one installation of a command's programs from another."""
+    if list(command[1:3]) == ["-m", "ziglang"] and (package := importlib.util.find_spec("ziglang")):
+        return [stamp(Path(str(package.origin)).with_name("zig"))]  # Python only starts it
+    return [stamp(Path(found)) for word in command if (found := shutil.which(word))]
+
+
+def stamp(file: Path) -> object:
+    """Its size and date, since hashing a compiler would take longer than a cached start."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns]
+
+
 def run(command: Sequence[str], folder: Path) -> None:
     """Run in the folder, on relative paths, so that nothing of this machine's layout gets into the result."""
     shared = str(folder.parent / "zig")  # the default is under the home folder, which may be read-only

@@ -178,7 +178,7 @@ class Driver:
         """The emulator runs source, so an image is traced to the folder that it was built in."""
         self.enter_idle()
         binary, source = (f"kernel.{suffix}" for suffix in self.SUFFIXES)
-        for path in itertools.chain(cache_root().glob(f"*/{binary}"), Path(tempfile.gettempdir()).rglob(binary)):
+        for path in itertools.chain(cache_root().glob(f"*/*/{binary}"), Path(tempfile.gettempdir()).rglob(binary)):
             data = path.read_bytes()
             if all(ctypes.string_at(image, size) == data[:size] for size in (64, len(data))):
                 out[0] = next(self.handles)
