@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kogc.engine import Engine
 
 __all__ = ["Engine", "KogcError", "load"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def load(

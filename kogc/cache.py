@@ -6,22 +6,44 @@ is keyed by its source, flags and toolchain, so it outlives every change to kogc
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from kogc.errors import KogcError
 from kogc.files import DATA, PACKAGE
-from kogc.manifest import FILE, Manifest
+from kogc.manifest import Manifest
 
 _DIGESTS = "digests.json"
+_temporary = ContextVar[Path | None]("temporary cache", default=None)
+
+
+class UnwritableCache(KogcError):
+    """An entry is missing, and cannot be added."""
+
+
+@contextlib.contextmanager
+def temporary_cache() -> Iterator[None]:
+    """Within this, the thread's cache is a new folder, which is deleted afterwards."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="kogc-", ignore_cleanup_errors=True) as folder:
+        token = _temporary.set(Path(folder))
+        try:
+            yield
+        finally:
+            _temporary.reset(token)
 
 
 def cache_root() -> Path:
+    if temporary := _temporary.get():
+        return temporary
     if chosen := os.environ.get("KOGC_CACHE_DIR"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kogc").absolute()
@@ -38,15 +60,6 @@ def _compiler_digest() -> str:
         *(path for name in ("ir", "templates", "targets") for path in (DATA / name).rglob("*.*")),
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
-
-
-def read_intact(folder: Path) -> Manifest:
-    """A folder's manifest, if its binary is the one that the manifest was written for."""
-    manifest = Manifest.read(folder)
-    binary = folder / Path(manifest.binary).name
-    if not binary.is_file() or digest(binary) != manifest.files.get(manifest.binary):
-        raise KogcError(f"{binary}: missing, or not the file that {FILE} describes; compile the folder again")
-    return manifest
 
 
 def cached(inputs: object, build: Callable[[Path], None]) -> tuple[Path, Manifest]:
@@ -103,7 +116,7 @@ def _entry(root: Path, inputs: object, build: Callable[[Path], None], is_whole: 
                 finally:
                     shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        raise KogcError(
+        raise UnwritableCache(
             f"{root}: cannot write the compile cache ({error.strerror}); point KOGC_CACHE_DIR at another folder"
         ) from None
     return entry

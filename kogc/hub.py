@@ -46,6 +46,12 @@ class Repository:
         path = Path(self.name, name) if self.local else self._fetch(name)
         return path if path and os.path.isfile(path) else None
 
+    def cached_commit(self) -> str | None:
+        """The hub's commit that its files come from on this machine, if any have been fetched."""
+        repo, _, revision = self.name.partition("@")
+        snapshot = None if self.local else _cached_snapshot(repo, revision or "main")
+        return snapshot.name if snapshot else None
+
     def tokenizer(self) -> Path | None:
         """The best tokenizer file that can be had. A failed download counts only if there is none."""
         failures = []

@@ -6,8 +6,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from kogc import host
-from kogc.cache import read_intact
-from kogc.compiler import compile_cached, ranks_of
+from kogc.compiler import kernel_of, ranks_of
 from kogc.engine import Engine
 from kogc.errors import KogcError, amount
 from kogc.manifest import Manifest
@@ -37,38 +36,38 @@ def open_engine(
 ) -> tuple[Engine, Manifest | None]:
     """The engine, and its kernel's manifest unless it is the reference."""
     ranks = ranks_of(model, options.tp)
+    if model.folder and model.context != (stored := model.folder.recipe.context):
+        raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
     if options.target == "reference" and not options.emulate:
         return _reference(model), None
-    if options.traced and model.compiled:
+    if options.traced and model.folder:
         raise KogcError(
-            f"{model.compiled[0]} is a `compile` folder, whose kernel has no tracing; trace its spec or checkpoint"
+            f"{model.folder.path} is a `compile` folder, whose kernel has no tracing; trace its spec or checkpoint"
         )
     target = replace(_target(model, options, ranks), traced=options.traced)
     if options.emulate and target.vendor == "cpu":
         raise _nothing_to_emulate()
     on_host, room = target.vendor == "cpu" or options.emulate, (host.memory_bytes(), "this machine")
     if not on_host:  # before any download, compiling or packing
-        needs = model.compiled[1].needs if model.compiled else toolchain_for(target).needs(target)
+        built = model.folder and model.folder.manifest
+        needs = built.needs if built else toolchain_for(target).needs(target)
         card = min(choose_cards(cards_of(target.vendor), target, needs), key=lambda card: card.memory_bytes)
         room = card.memory_bytes, str(card)
     if _weights_are_to_come(model):
         _check_fit(model, {}, None if on_host else target, *room)
     checkpoint, eos = model.open_weights(), model.eos_tokens()
-    if model.compiled:  # the emulator needs only the source
-        folder, manifest = model.compiled[0], model.compiled[1] if options.emulate else read_intact(model.compiled[0])
-    else:
-        folder, manifest = compile_cached(model, target, checkpoint, binary=not options.emulate)
-    checkpoint.check(manifest.weights, manifest.ignored)
-    program = program_of(folder, manifest)
-    needed = manifest.tp * manifest.sizes.streams + manifest.sizes.tables if on_host else program.memory_bytes
-    if needed > room[0]:  # only now, since a cached start does not otherwise need the graph
-        _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
-        if on_host:
-            raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
-    spare = int(_USABLE_SHARE * room[0]) - needed
-    if on_host:  # where states take room only as they fill, and a second is always worth that
-        spare = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
-    backend = KernelBackend(open_device(program, options.emulate), manifest, checkpoint, progress, spare)
+    with kernel_of(model, target, checkpoint, binary=not options.emulate) as (folder, manifest):
+        checkpoint.check(manifest.weights, manifest.ignored)
+        program = program_of(folder, manifest)
+        needed = manifest.tp * manifest.sizes.streams + manifest.sizes.tables if on_host else program.memory_bytes
+        if needed > room[0]:  # only now, since a cached start does not otherwise need the graph
+            _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
+            if on_host:
+                raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
+        spare = int(_USABLE_SHARE * room[0]) - needed
+        if on_host:  # where states take room only as they fill, and a second is always worth that
+            spare = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
+        backend = KernelBackend(open_device(program, options.emulate), manifest, checkpoint, progress, spare)
     return Engine(backend, target.name, manifest.vocab, manifest.context, eos), manifest
 
 
@@ -83,10 +82,10 @@ def _check_fit(model: Model, stored: dict[str, str], gpu: Target | None, memory:
 
 
 def _target(model: Model, options: Options, ranks: int) -> Target:
-    if options.target == "reference" or (options.emulate and options.target == "auto" and not model.compiled):
+    if options.target == "reference" or (options.emulate and options.target == "auto" and not model.folder):
         raise _nothing_to_emulate()
-    if model.compiled:
-        folder, built = model.compiled[0], model.compiled[1].target
+    if model.folder:
+        folder, built = model.folder.path, model.folder.target
         other_target = options.target != "auto" and load_target(options.target).name != built.name
         if other_target or options.blocks not in (None, built.blocks) or ranks != built.ranks:
             raise KogcError(f"{folder} was compiled for {built.name} with {built.grid}; compile it again for another")

@@ -1,29 +1,37 @@
-"""`manifest.json`: all that the runtime needs to pack weights for a kernel and launch it, with no compiler.
+"""`manifest.json`: what a kernel was built from, and what the runtime needs to pack its weights and launch it.
 
-Users keep these, so a change of meaning needs a new FORMAT and a migration in `Manifest.read`.
+Users keep these. The `Recipe` is read by every later kogc, and the rest only by one with the same ABI and PACKING.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from kogc.errors import KogcError
+from kogc import __version__
+from kogc.errors import KogcError, printable
 from kogc.files import read_json
 from kogc.layout import Layout
 from kogc.spec.document import Source
 from kogc.target import Target
 from kogc.weights import Weight
 
-FORMAT = 1
 FILE = "manifest.json"
+FORMAT = 2  # of the Recipe
+
+# A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
+# that tests/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
+ABI = "2.e6295c7e"  # the structs and entries that host and kernel share, and the Manifest's records
+PACKING = "2.16f5f5d4"  # where each byte of a weight goes
 
 
 # Each task's block, and the begin and count of each of its row sets.
@@ -109,19 +117,34 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Manifest:
-    target: Target
+class Recipe:
+    """All that it takes to build a kernel again. A new field needs a default, or else a new FORMAT and a migration."""
+
+    spec: tuple[Source, ...]
+    shipped: int  # how many of the spec's first files were kogc's own
+    config: dict[str, Any]
+    checkpoint: str | None  # a hub id
+    revision: str | None  # its commit, if the hub's cache had one
+    formats: dict[str, str]  # by tensor, where a checkpoint's headers gave them
+    hardware: dict[str, Any]  # the target, as a hardware YAML would give it
     tp: int
     context: int
+    source: str
+    binary: str
+    files: dict[str, str]  # each file's SHA-256
+
+    @classmethod
+    def decoded(cls, data: dict[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls) if field.name in data]
+        return typing.cast(Self, _decoder(typing.cast(Any, cls))({name: data[name] for name in names}))
+
+
+@dataclass(frozen=True)
+class Manifest(Recipe):
+    target: Target
     vocab: int
     rank_vocab: int  # the logits that each rank gives, padding included
     needs: dict[str, str]  # of the machine: its system and processor, or its oldest driver
-    files: dict[str, str]  # each file's SHA-256
-    source: str
-    binary: str
-    spec: tuple[Source, ...]
-    config: dict[str, Any]
-    checkpoint: str | None
     parameters: int
     weight_bytes_per_token: int
     cache_bytes: tuple[Reading, ...]
@@ -138,16 +161,15 @@ class Manifest:
     phases: tuple[str, ...]
     # For reporting a time-out: each one's first word and name and, in the inbox, the words from each rank.
     mailboxes: tuple[tuple[int, str, int], ...]
-    # A manifest without the rest has no wide step, and reuses no prefix.
-    step_tokens: int = 1
-    wide_products: tuple[WideProduct, ...] = ()
-    wide_phases: tuple[str, ...] = ()
-    regions: tuple[Region, ...] | None = None
+    step_tokens: int
+    wide_products: tuple[WideProduct, ...]
+    wide_phases: tuple[str, ...]
+    regions: tuple[Region, ...]
 
     def text(self) -> str:
         """JSON with one entry of each long list on a line."""
-        lines = [f'"format": {FORMAT}']
-        for name, value in _encode(self).items():
+        data, lines = {"format": FORMAT, "kogc": __version__, "abi": ABI, "packing": PACKING, **_encode(self)}, []
+        for name, value in (data | {"checksum": _checksum(data)}).items():
             rows = isinstance(value, list) and len(value) > 1
             text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]" if rows else json.dumps(value)
             lines.append(f'"{name}": {text}')
@@ -155,16 +177,44 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
-        data = read_json(path := folder / FILE)
-        if (version := data.pop("format", None)) != FORMAT:
-            later = isinstance(version, int) and version > FORMAT
-            raise KogcError(
-                f"{path}: " + (f"format {version} needs a later kogc" if later else "this is not a kogc manifest")
-            )
-        try:
-            return typing.cast(Manifest, _decoder(Manifest)(data))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise KogcError(f"{path}: the manifest is damaged ({error}); compile the folder again") from None
+        """One of this kogc's versions. `Folder.read` takes any."""
+        if not is_current(data := read_checked(path := folder / FILE)):
+            raise KogcError(f"{path} was written by another version of kogc; compile the folder again")
+        with decoding(path):
+            return Manifest.decoded(data)
+
+
+def read_checked(path: Path) -> dict[str, Any]:
+    """A manifest's JSON, if its format is known and nothing in it has changed since it was written."""
+    data = read_json(path)
+    if type(version := data.get("format")) is not int or version < 1:
+        raise KogcError(f"{path}: this is not a kogc manifest")
+    if version > FORMAT:
+        raise KogcError(f"{path}: format {version} needs a later kogc")
+    with decoding(path):
+        if (version > 1 or "checksum" in data) and data.get("checksum") != _checksum(data):
+            raise ValueError("it does not match its checksum")
+    return data
+
+
+def is_current(data: dict[str, Any]) -> bool:
+    return (data["format"], data.get("abi"), data.get("packing")) == (FORMAT, ABI, PACKING)
+
+
+@contextlib.contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Within this, data of the wrong shape is a damaged manifest."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        cause = printable(f"it lacks {error}" if isinstance(error, KeyError) else str(error))[:200]
+        raise KogcError(f"{path}: the manifest is damaged ({cause}); compile the model again") from None
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    """It leaves out `files`, since a wrong hash there shows when its file is read."""
+    covered = {name: value for name, value in data.items() if name not in ("checksum", "files")}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 
 def _encode(value: Any) -> Any:
@@ -185,9 +235,6 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         parts = [_decoder(argument) for argument in arguments]
         return lambda data: tuple(part(item) for part, item in zip(parts, data, strict=True))
-    if origin is types.UnionType and typing.get_origin(arguments[0]) is tuple:
-        present = _decoder(arguments[0])
-        return lambda data: None if data is None else present(data)
     if origin is None and (hints := typing.get_type_hints(kind)):
         named = {name: _decoder(hint) for name, hint in hints.items()}
         return lambda data: kind(**{name: named[name](item) for name, item in data.items()})

@@ -6,17 +6,18 @@ import functools
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kogc import limits, manifest
 from kogc.errors import KogcError, SourceError, count_of, printable, suggest
 from kogc.files import is_shipped
+from kogc.folder import Folder
 from kogc.hub import WEIGHT_SUFFIXES, Repository, is_hub_id
-from kogc.manifest import Manifest
 from kogc.spec.config import Config
-from kogc.spec.model import Spec, family_spec, load_spec, merge, shipped_specs
+from kogc.spec.model import Spec, family_spec, load_spec, shipped_specs
 from kogc.spec.usage import check_usage, mentioned
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Model:
     context: int
     repository: Repository | None  # None if the weights are random, or nobody has said where they are
     random: bool = False
-    compiled: tuple[Path, Manifest] | None = None
+    folder: Folder | None = None  # if MODEL is a `compile` folder
     own: str | None = None  # the checkpoint that the model itself names
 
     @functools.cached_property
@@ -56,13 +57,20 @@ class Model:
             "f16" if "float16" in (self.config.values.get("dtype"), self.config.values.get("torch_dtype")) else "bf16"
         )
 
+    @property
+    def shipped_sources(self) -> int:
+        """How many of the spec's files are kogc's own. They come first."""
+        return sum(1 for _ in takewhile(is_shipped, (source.name for source in self.spec.sources)))
+
+    def stored_formats(self, checkpoint: Checkpoint | None) -> Mapping[str, str]:
+        """Tensors' formats: the checkpoint's, or else those that a `compile` folder was built for."""
+        return (checkpoint and checkpoint.formats()) or (self.folder.recipe.formats if self.folder else {})
+
     def weight_formats(self, stored: Mapping[str, str]) -> list[str]:
         """Each weight's format: its header's where there is one."""
         formats = []
         for weight in self.graph.weights:
-            found = (
-                stored[name] for name in (weight.member(0) if weight.stacked else weight).tensors if name in stored
-            )
+            found = (stored[name] for name in weight.first_names if name in stored)
             formats.append("f32" if weight.indices else next(found, weight.format or self.default_format))
         return formats
 
@@ -92,11 +100,11 @@ class Model:
 def resolve(
     model: PathLike, checkpoint: PathLike | None = None, context: int | None = None, weights: bool = True
 ) -> Model:
-    """Without `weights`, a spec that has its own config does not reach for the checkpoint that it names."""
+    """Without `weights`, a spec or a folder that has its own config does not reach for the checkpoint that it names."""
     name, given = _text(model, "model"), None if checkpoint is None else _text(checkpoint, "checkpoint")
     path, shipped = Path(name), shipped_specs()
     if os.path.isfile(path / manifest.FILE) and _is_compiled(path):
-        return _compiled(path, given, context)
+        return _compiled(Folder.read(path), given, context, weights)
     spec: Spec | None = None
     config: Config | None = None
     if os.path.isfile(path) and path.suffix in WEIGHT_SUFFIXES:
@@ -173,17 +181,13 @@ def _context(config: Config, asked: int | None) -> int:
     return context
 
 
-def _compiled(folder: Path, given: str | None, context: int | None) -> Model:
-    built = Manifest.read(folder)
-    if context not in (None, built.context):
-        raise KogcError(f"{folder} was compiled for a context of {built.context:,}; compile it again for another")
-    beside = str(folder) if any(folder.glob("*.safetensors")) else None
-    place = given or beside or built.checkpoint
+def _compiled(folder: Folder, given: str | None, context: int | None, weights: bool) -> Model:
+    own, beside = folder.checkpoint, str(folder.path) if any(folder.path.glob("*.safetensors")) else None
+    place = given or beside or (own if weights else None)
     repository = Repository.named(place) if place and place != RANDOM else None
-    config = Config(built.config, {}, str(folder / manifest.FILE))
-    model = Model(
-        merge(built.spec), config, built.context, repository, place == RANDOM, (folder, built), built.checkpoint
-    )
+    config = Config(folder.recipe.config, {}, str(folder.path / manifest.FILE))
+    context = folder.recipe.context if context in (None, folder.recipe.context) else _context(config, context)
+    model = Model(folder.spec, config, context, repository, place == RANDOM, folder, own)
     if (
         not (file := repository and repository.file("config.json"))
         or (published := Config.read(file)).values == config.values
@@ -191,10 +195,10 @@ def _compiled(folder: Path, given: str | None, context: int | None) -> Model:
         return model
 
     # Sizes show in the tensors' shapes, but a different epsilon or RoPE would pass unseen.
-    other = Model(model.spec, model.spec.config.updated(published), built.context, repository, False, (folder, built))
+    other = replace(model, config=model.spec.config.updated(published))
     if str(other.graph) != str(model.graph):
         keys = [key for key in published.values if key in config.values and published.values[key] != config.values[key]]
-        cause = f"{folder} was compiled for another model" + (
+        cause = f"{folder.path} was compiled for another model" + (
             f" (they differ in {', '.join(keys[:8])})" if keys else ""
         )
         raise SourceError(published.where(keys[0] if keys else ""), f"{cause}; compile it again with this checkpoint")

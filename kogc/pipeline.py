@@ -19,7 +19,7 @@ from kogc.schedule.scheduler import make_schedule
 from kogc.schedule.verify import verify
 from kogc.spec.document import Source
 from kogc.streams import plan_streams
-from kogc.target import Target
+from kogc.target import Target, hardware_of
 from kogc.toolchain import compile_into, toolchain_for
 from kogc.weights import FORMATS
 
@@ -42,18 +42,22 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
     graph, toolchain, plan = model.graph, toolchain_for(target), plan_streams(schedule)
     source = emit_kernel(schedule, plan.map.streams).encode("ascii")
     return source, Manifest(
-        target=target,
+        spec=tuple(Source(Path(source.name).name, source.text) for source in model.spec.sources),
+        shipped=model.shipped_sources,
+        config=dict(model.config.values),
+        checkpoint=None,
+        revision=None,
+        formats={name: stored[name] for weight in graph.weights for name in weight.first_names if name in stored},
+        hardware=hardware_of(target),
         tp=target.ranks,
         context=model.context,
+        source=toolchain.SOURCE,
+        binary=toolchain.BINARY,
+        files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},
+        target=target,
         vocab=schedule.vocab,
         rank_vocab=schedule.graph.logits.size,
         needs={},
-        files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},
-        source=toolchain.SOURCE,
-        binary=toolchain.BINARY,
-        spec=tuple(Source(Path(source.name).name, source.text) for source in model.spec.sources),
-        config=dict(model.config.values),
-        checkpoint=None,
         parameters=parameters_of(graph),
         weight_bytes_per_token=weight_bytes(graph, formats),
         cache_bytes=tuple(_reading(node) for node in graph.nodes if node.op in ("state", *CACHED_OPS)),

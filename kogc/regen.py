@@ -5,15 +5,16 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kogc import limits, manifest
-from kogc.compiler import hub_id_of, ranks_of
+from kogc.compiler import ranks_of, with_origin
 from kogc.errors import KogcError, SourceError
 from kogc.files import read_text
+from kogc.folder import Folder
 from kogc.model import resolve
 from kogc.pipeline import generate
 from kogc.spec.document import Item, Source, read_document
@@ -21,6 +22,7 @@ from kogc.target import load_target
 
 LIST, FORMAT = "kernels.yaml", 1
 _DIFF_LINES = 40
+_SOURCES = ("kernel.cpp", "kernel.cu", "kernel.hip")
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,8 @@ class Listed:
             raise SourceError(
                 self.item.where, "a CPU kernel needs `blocks`, or it would depend on this machine's cores"
             )
-        source, described = generate(model, target, {})
-        return {
-            described.source: source,
-            manifest.FILE: replace(described, checkpoint=hub_id_of(model)).text().encode(),
-        }
+        source, described = generate(model, target, model.stored_formats(None))
+        return {described.source: source, manifest.FILE: with_origin(described, model, pinned=False).text().encode()}
 
 
 def read_list(folder: Path) -> list[Listed]:
@@ -66,6 +65,23 @@ def read_list(folder: Path) -> list[Listed]:
             options[option] = str(beside) if ("/" in text or beside.is_file()) and beside.exists() else text
         listed.append(Listed(folder / name, options, item))
     return listed
+
+
+def leftovers(folder: Path, listed: list[Listed]) -> list[Path]:
+    """What `regen` once wrote and no longer would: a kernel that has left the list, or a source for another vendor."""
+    found, kept = [], {kernel.folder for kernel in listed}
+    for path in sorted(each.parent for each in folder.glob(f"*/{manifest.FILE}")):
+        sources = [path / name for name in _SOURCES if (path / name).is_file()]
+        try:
+            recipe = Folder.read(path).recipe
+        except KogcError:  # a checkpoint's own manifest has no source beside it
+            found += [path] if sources and path not in kept else []
+            continue
+        if path in kept:
+            found += [source for source in sources if source.name != recipe.source]
+        elif recipe.binary not in recipe.files:  # a `compile` folder is not ours to judge
+            found.append(path)
+    return found
 
 
 def differences(folder: Path, contents: dict[str, bytes]) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kogc import limits
 from kogc.errors import KogcError, SourceError, count_of, suggest
@@ -14,11 +16,29 @@ from kogc.files import DATA, read_text
 from kogc.spec.document import Item, Source, read_document
 
 VENDORS = ("cpu", "nvidia", "amd")
+NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target
 LEAST_SLOTS = 4
 _MOST_CPU_BLOCKS = 64  # memory is saturated long before
 _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
+log = logging.getLogger("kogc")
 
 
+class Change(NamedTuple):
+    """How a version of the hardware YAML differs from the one before. A cost is named as `costs.step_us`.
+
+    A key whose old values no longer work is both removed and added.
+    """
+
+    added: tuple[str, ...] = ()  # an older file takes the value of the shipped target that is most like it
+    removed: tuple[str, ...] = ()
+
+
+# Users' files and `compile` folders hold every earlier version, so a change to the keys needs a line here.
+CHANGES: dict[int, Change] = {
+    1: Change(),
+}
+
+Entries = dict[str, tuple[Item, Item]]
 Range = tuple[float, float]  # on an idle chip, and while weights stream
 
 
@@ -47,7 +67,7 @@ class Costs:
     fp8_instructions: float
     mxfp4_instructions: float
     int4_instructions: float
-    wide_instructions: float = 0.25
+    wide_instructions: float
 
 
 @dataclass(frozen=True)
@@ -110,28 +130,81 @@ def load_target(name: str | os.PathLike[str], blocks: int | None = None, ranks: 
     if name not in shipped and not os.path.isfile(name):
         known = f"; the targets are {', '.join(shipped)}, or the path of a hardware YAML"
         raise KogcError(f"unknown target `{name}`{suggest(name, shipped) or known}")
-    target = _read(shipped.get(name, Path(name)), ranks)
-    if blocks is not None:
-        return replace(
-            target, blocks=count_of("blocks", blocks, 1, target.blocks if target.vendor != "cpu" else limits.BLOCKS)
-        )
-    return target
+    target = _read(_source(shipped.get(name, Path(name))), ranks)
+    return with_blocks(target, blocks, target.blocks)
 
 
-def _entries(path: Path) -> tuple[Item, dict[str, tuple[Item, Item]]]:
+def with_blocks(target: Target, blocks: int | None, on_chip: int) -> Target:
+    if blocks is None:
+        return target
+    return replace(target, blocks=count_of("blocks", blocks, 1, limits.BLOCKS if target.vendor == "cpu" else on_chip))
+
+
+def hardware_of(target: Target) -> dict[str, Any]:
+    """The target as a hardware YAML. It lists only what is not shipped, so that a rebuild gets any better tuning."""
+    base = nearest_shipped(target.name, target.vendor, target.arch)
+
+    def changed(ours: Any, theirs: Any) -> dict[str, Any]:
+        usual = asdict(theirs)
+        return {key: value for key, value in asdict(ours).items() if value != usual[key] and key not in NO_KEYS}
+
+    hardware = {"kogc": max(CHANGES), "extends": base.name, "blocks": target.blocks, **changed(target, base)}
+    return hardware | ({"costs": changed(target.costs, base.costs)} if "costs" in hardware else {})
+
+
+def target_of(hardware: dict[str, Any], name: str, ranks: int) -> Target:
+    """The inverse of `hardware_of`, for any version. Errors give `name` as the file."""
+    return _read(Source(name, json.dumps(hardware, indent=1)), ranks)
+
+
+def nearest_shipped(name: object, vendor: object, arch: object) -> Target:
+    """Of the vendor's shipped targets: the one of that name, or else the first of that architecture, or the first."""
+    shipped = shipped_targets()
+    own = [load_target(each) for each, path in shipped.items() if path.parent.name == vendor] or [load_target("cpu")]
+    return max(own, key=lambda each: (each.name == name, each.arch == arch))
+
+
+def _source(path: Path) -> Source:
+    return Source(str(path), read_text(path, limits.SPEC_BYTES))
+
+
+def _entries(source: Source) -> tuple[Item, Entries]:
     """A file's keys, over those of the shipped target that it extends."""
-    root = read_document(Source(str(path), read_text(path, limits.SPEC_BYTES)))
-    keys = [field.name for field in fields(Target) if field.name not in ("ranks", "traced")]
-    entries = dict(root.entries("a target", ["extends", *keys]))
+    root, shipped, latest = read_document(source), shipped_targets(), max(CHANGES)
+    version = latest if Path(source.name) in shipped.values() else 1
+    given = root.entries("a target").get("kogc")
+    if given and (type(version := given[1].value) is not int or version not in CHANGES):
+        raise SourceError(
+            given[1].where, f"this kogc reads hardware formats up to {latest}; a later one needs a later kogc"
+        )
+    changes = [change for number, change in CHANGES.items() if number > version]
+    removed = [key for change in changes for key in change.removed]
+    keys = [field.name for field in fields(Target) if field.name not in NO_KEYS]
+    entries = dict(root.entries("a target", ["kogc", "extends", *keys, *removed]))
+    entries.pop("kogc", None)
     if "costs" in entries:  # each overrides by itself
-        costs = entries.pop("costs")[1].entries("`costs`", [field.name for field in fields(Costs)])
-        entries |= {f"costs.{name}": entry for name, entry in costs.items()}
+        known = [*(field.name for field in fields(Costs)), *(key[6:] for key in removed if key.startswith("costs."))]
+        entries |= {f"costs.{name}": entry for name, entry in entries.pop("costs")[1].entries("`costs`", known).items()}
+    entries = _migrated(entries, changes)
     if "extends" not in entries:
         return root, entries
-    parent, shipped = entries.pop("extends")[1], shipped_targets()
+    parent = entries.pop("extends")[1]
     if (name := parent.text("`extends`").text) not in shipped:
         raise SourceError(parent.where, f"`{name}` is not a shipped target{suggest(name, shipped)}")
-    return root, _entries(shipped[name])[1] | entries
+    return root, _entries(_source(shipped[name]))[1] | entries
+
+
+def _migrated(entries: Entries, changes: list[Change]) -> Entries:
+    """An older file's keys, as the latest version has them."""
+    removed, added = {key for each in changes for key in each.removed}, {key for each in changes for key in each.added}
+    if dropped := [key for key in entries if key in removed]:
+        log.warning(f"{entries[dropped[0]][0].where.file}: this kogc ignores an older file's {', '.join(dropped)}")
+    entries = {key: entry for key, entry in entries.items() if key not in removed}
+    if "extends" in entries or not added:
+        return entries
+    like = nearest_shipped(*(entries[key][1].value if key in entries else None for key in ("name", "vendor", "arch")))
+    usual = _entries(_source(shipped_targets()[like.name]))[1]
+    return {key: entry for key, entry in usual.items() if key in added} | entries
 
 
 def _costs(root: Item, items: dict[str, Item]) -> Costs:
@@ -150,8 +223,8 @@ def _costs(root: Item, items: dict[str, Item]) -> Costs:
     return Costs(**values)
 
 
-def _read(path: Path, ranks: int) -> Target:
-    root, entries = _entries(path)
+def _read(source: Source, ranks: int) -> Target:
+    root, entries = _entries(source)
     costs = _costs(root, {key[6:]: entries.pop(key)[1] for key in list(entries) if key.startswith("costs.")})
     values: dict[str, Any] = {key: item.value for key, (_, item) in entries.items()} | {"costs": costs}
     if values.get("blocks") == "cores":

@@ -65,6 +65,11 @@ class Weight:
         return [self.member(index) for index in range(self.stored[0])] if self.stacked else [self]
 
     @property
+    def first_names(self) -> tuple[str, ...]:
+        """Those of the tensor whose header gives the weight's format."""
+        return (self.member(0) if self.stacked else self).tensors
+
+    @property
     def columns(self) -> int:
         return math.prod(self.stored[len(self.stored) - self.inputs :])
 

@@ -13,11 +13,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
+from inputs import edit_json, write
 from safetensors.numpy import load_file, save_file
-from support import CASES, ROOT, TOLERANCES, assert_close, golden
+from stored_folders import files_of, rewrite_manifest
+from support import CASES, ROOT, TOLERANCES, assert_close, emulated, golden
 
 import kogc
 from kogc.cli import main
+from kogc.compiler import compile_cached
+from kogc.model import resolve
+from kogc.pipeline import generate
+from kogc.target import load_target
 
 MODEL = CASES / "llama"
 KOGC = [sys.executable, "-m", "kogc"]
@@ -147,17 +154,86 @@ def test_a_folder_refuses_a_checkpoint_with_other_maths(built, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "needs a later kogc"),
-        ({"streams": "none"}, "damaged"),
+        ({"format": 3}, "needs a later kogc"),
+        ({"format": "2"}, "not a kogc manifest"),
         ({"files": {}}, "not the file that manifest.json describes"),
-        ({"needs": {"platform": "linux-riscv64", "features": ""}}, "compiled for linux-riscv64"),
     ],
 )
 def test_a_folder_that_cannot_run_says_why(built, change, cause):
-    manifest = built / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    edit_json(built / "manifest.json", **change)
     with pytest.raises(kogc.KogcError, match=cause):
         kogc.load(built, MODEL)
+
+
+def test_a_folder_for_another_machine_says_so(built):
+    rewrite_manifest(built, needs={"platform": "linux-riscv64", "features": ""})
+    with pytest.raises(kogc.KogcError, match="compiled for linux-riscv64"):
+        kogc.load(built, MODEL)
+
+
+def damaged(value):
+    """Its last number, text or null is another."""
+    if value and isinstance(value, dict | list):
+        last = list(value)[-1] if isinstance(value, dict) else -1
+        (value := value.copy())[last] = damaged(value[last])
+        return value
+    return value - 1 if isinstance(value, int | float) else f"{value}x"
+
+
+def test_no_change_to_a_manifest_passes_unseen(built):
+    whole = json.loads((path := built / "manifest.json").read_text())
+    for key in whole.keys() - {"files"}:
+        for changed in (whole | {key: damaged(whole[key])}, {name: whole[name] for name in whole.keys() - {key}}):
+            path.write_text(json.dumps(changed))
+            with pytest.raises(kogc.KogcError, match=r"manifest is damaged|not a kogc manifest"):
+                kogc.load(built, MODEL)
+    assert compile_to(built).exit_code == 0
+    path.write_text(json.dumps(whole, indent=4, sort_keys=True))  # a formatter does no harm
+    kogc.load(built, MODEL).close()
+
+
+def test_a_cached_manifest_that_is_damaged_is_built_again():
+    entry, _ = compile_cached(model := resolve(MODEL, context=77), load_target("cpu", 2), model.open_weights(), False)
+    whole = (entry / "manifest.json").read_text()
+    edit_json(entry / "manifest.json", tables=damaged(json.loads(whole)["tables"]))
+    assert compile_cached(model, load_target("cpu", 2), model.open_weights(), False)[1].text() == whole
+
+
+@emulated
+def test_the_emulator_refuses_a_source_that_is_not_the_manifests(tmp_path):
+    source, described = generate(resolve(MODEL), load_target("h100", 2), {})
+    (tmp_path / "manifest.json").write_text(described.text())
+    (tmp_path / described.source).write_bytes(source + b"// edited")
+    with pytest.raises(kogc.KogcError, match=r"kernel\.cu: missing, or not the file"):
+        kogc.load(tmp_path, MODEL, emulate=True)
+
+
+def publish(hub, commit, model):
+    """Put `owner/tiny` in the hub's cache at a commit, which becomes the latest."""
+    shutil.copytree(model, hub / "models--owner--tiny" / "snapshots" / commit)
+    write(hub / "models--owner--tiny" / "refs" / "main", commit)
+
+
+@pytest.mark.parametrize("by_spec", [False, True], ids=["hub id", "spec with a config"])
+def test_a_folder_names_its_kogc_and_keeps_to_its_hub_revision(by_spec, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub := tmp_path / "hub"))
+    publish(hub, "a" * 40, MODEL)
+    config = json.loads((MODEL / "config.json").read_text())
+    spec = write(tmp_path / "tiny.yaml", json.dumps({"extends": "llama", "checkpoint": "owner/tiny", "config": config}))
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert compile_to(first, model=spec if by_spec else "owner/tiny").exit_code == 0
+    named = json.loads((first / "manifest.json").read_text())
+    assert (named["kogc"], named["checkpoint"], named["revision"]) == (kogc.__version__, "owner/tiny", "a" * 40)
+
+    publish(hub, "b" * 40, CASES / "qwen3")
+    assert compile_to(second, model=first).exit_code == 0
+    assert files_of(second) == files_of(first)
+    with kogc.load(second) as engine:
+        tokens, expected = golden(MODEL)
+        assert_close(engine.logits(tokens), expected, TOLERANCES["cpu"])
+
+    shutil.rmtree(hub)  # compiling needs nothing of the hub
+    assert compile_to(first, "--check", model=spec if by_spec else second).exit_code == 0
 
 
 @pytest.mark.parametrize("options", [{"blocks": 3}, {"context": 64}, {"target": "h100"}], ids=str)

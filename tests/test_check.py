@@ -8,7 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from inputs import CASES, cli, cli_refusal, copy_case, edit_json, edit_tensors, line_of, write
+from inputs import CASES, cli, cli_refusal, copy_case, edit_tensors, line_of, write
+from stored_folders import rewrite_manifest
 from support import emulated, planted, schedule_of
 
 from kogc.check import TOLERANCES, sample_tokens, transformers
@@ -16,6 +17,7 @@ from kogc.check.finding import varying
 from kogc.check.kernel import locate, record, schedule_behind
 from kogc.check.original import Record, Trace, compare_with
 from kogc.cli.common import start_engine
+from kogc.manifest import Manifest
 from kogc.model import resolve
 from kogc.reference import Reference
 
@@ -113,17 +115,15 @@ def test_a_kernel_that_does_not_repeat(tmp_path, monkeypatch):
 
 def test_a_compile_folder_is_localised_only_if_its_source_is_this_version_s(tmp_path):
     assert cli("compile", LLAMA, *CPU, "-o", tmp_path).exit_code == 0
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    names = [weight["name"] for weight in manifest["weights"]]
-    tables = [table for table in manifest["tables"] if names[table["weight"]] == "ffn_norm"]
-    tables[1]["weight"] = tables[0]["weight"]  # so that layer 1 is packed with layer 0's gains
-    edit_json(tmp_path / "manifest.json", tables=manifest["tables"])
+    built = Manifest.read(tmp_path)
+    first, second, *_ = (table for table in built.tables if built.weights[table.weight].name == "ffn_norm")
+    tables = (table._replace(weight=first.weight) if table == second else table for table in built.tables)
+    rewrite_manifest(tmp_path, tables=tuple(tables))  # so that layer 1 is packed with layer 0's gains
     fault = report_of(tmp_path, "--checkpoint", LLAMA, "--tokens", 4)["fault"]
     assert fault["layer"] == 1
     assert any(line["text"].startswith("ffn_norm:") for line in fault["weights"])
 
-    manifest["spec"][-1]["text"] = manifest["spec"][-1]["text"].replace("x += mlp", "x += 2 * mlp")
-    edit_json(tmp_path / "manifest.json", spec=manifest["spec"])
+    rewrite_manifest(tmp_path, files=built.files | {built.source: "that of another source"})
     report = report_of(tmp_path, "--checkpoint", LLAMA, "--tokens", 4)
     assert report["fault"] is None
     assert "cannot be localised" in report["note"]

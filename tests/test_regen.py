@@ -1,9 +1,15 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
+from inputs import cli, write
+from stored_folders import unpack
+from support import CASES
 
 from kogc.cli import main
 
@@ -46,6 +52,51 @@ def test_check_shows_a_diff_and_writes_nothing(tmp_path):
     result = regen(folder, "--check")
     assert (result.exit_code, files(folder)) == (1, before)
     assert any(line.startswith("+") and "0.25f" in line for line in result.stdout.splitlines())
+
+
+def tiny_project(folder, *names, model=CASES / "llama"):
+    entries = {name: {"model": str(model), "target": "cpu", "blocks": 2} for name in names}
+    return write(folder / "kernels.yaml", json.dumps({"kernels": entries})).parent
+
+
+def test_check_names_what_belongs_to_no_entry(tmp_path):
+    assert regen(tiny_project(tmp_path, "kept", "dropped")).exit_code == 0
+    unpack("llama-cpu", tmp_path)  # neither a `compile` folder nor a checkpoint is regen's
+    write(tmp_path / "weights" / "manifest.json", "{}")
+    assert regen(tmp_path, "--check").exit_code == 0
+
+    stray = write(tmp_path / "kept" / "kernel.cu", "// for another vendor")
+    before = files(tiny_project(tmp_path, "kept"))
+    for options, status in ((["--check"], 1), ([], 0)):
+        result = regen(tmp_path, *options)
+        assert (result.exit_code, files(tmp_path)) == (status, before)
+        assert all(f"{path} belongs to no entry" in result.stderr for path in (tmp_path / "dropped", stray))
+    shutil.rmtree(tmp_path / "dropped")
+    stray.unlink()
+    assert regen(tmp_path, "--check").exit_code == 0
+
+
+def test_the_output_does_not_depend_on_the_hubs_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    folder = tiny_project(tmp_path / "generated", "tiny", model="owner/tiny")
+    for commit, options in (("a" * 40, []), ("b" * 40, ["--check"])):
+        shutil.copytree(CASES / "llama", tmp_path / "hub" / "models--owner--tiny" / "snapshots" / commit)
+        write(tmp_path / "hub" / "models--owner--tiny" / "refs" / "main", commit)
+        assert regen(folder, *options).exit_code == 0
+
+
+def test_building_an_entry_never_swaps_its_source_unsaid(tmp_path):
+    assert regen(tiny_project(tmp_path, "mine")).exit_code == 0
+    source, command = tmp_path / "mine" / "kernel.cpp", ["compile", tmp_path / "mine", "-o", tmp_path / "out"]
+    result = cli(*command)
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert (tmp_path / "out" / "kernel.cpp").read_bytes() == source.read_bytes()
+    source.write_bytes(source.read_bytes() + b"// as an older kogc wrote it\n")
+    for options in ([], ["--json"]):
+        result = cli(*command, *options)
+        assert result.exit_code == 0
+        assert f"differs from {source}" in result.stderr
+        assert f"kogc regen {tmp_path}" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,12 @@ class _Part(NamedTuple):
 
 def schedule_behind(model: Model, manifest: Manifest) -> Schedule | None:
     """A kernel's schedule, made again; None for a `compile` folder whose source this kogc would not write."""
-    for stored in (model.open_weights().formats(), {}):  # a folder may have been built with no weights at hand
-        if not model.compiled or (
-            hashlib.sha256(generate(model, manifest.target, stored)[0]).hexdigest() == manifest.files[manifest.source]
-        ):
-            return make_schedule(model.graph, model.weight_formats(stored), manifest.target)
-    return None
+    target, stored = manifest.target, manifest.formats
+    if model.folder and hashlib.sha256(generate(model, target, stored)[0]).hexdigest() != manifest.files.get(
+        manifest.source
+    ):
+        return None
+    return make_schedule(model.graph, model.weight_formats(stored), target)
 
 
 def record(engine: Engine, ids: Sequence[int], found: Array, expected: Array, tolerance: float) -> list[Step]:

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from kogc.cli.common import model_options, working
 from kogc.errors import KogcError
+
+if TYPE_CHECKING:
+    from kogc.folder import Folder
+    from kogc.model import Model
+    from kogc.target import Target
 
 _FACTS = (
     "tp", "context", "parameters", "weight_bytes_per_token", "handoffs_per_token",
@@ -18,7 +25,7 @@ _FACTS = (
 
 @click.command("compile")
 @model_options
-@click.option("--target", required=True, help="cpu, a GPU's name, or a hardware YAML.")
+@click.option("--target", help="cpu, a GPU's name, or a hardware YAML. [default: a compile folder's own]")
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: build/MODEL-TARGET]")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 1 if the folder is out of date.")
 def compile_command(
@@ -28,28 +35,35 @@ def compile_command(
     tp: int | None,
     blocks: int | None,
     as_json: bool,
-    target: str,
+    target: str | None,
     output: Path | None,
     check: bool,
 ) -> None:
-    """Write MODEL's kernel, its binary and a manifest. Needs no GPU and no weights."""
+    """Write MODEL's kernel, its binary and a manifest. Needs no GPU and no weights.
+
+    If MODEL is a compile folder, this kogc builds it again, by default with the settings that it stores.
+    """
     from kogc import compiler
+    from kogc.folder import contents_of, outdated, write_contents
     from kogc.model import resolve
-    from kogc.target import load_target
 
     if target in ("reference", "auto"):
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
     resolved = resolve(model, checkpoint, context, weights=False)
-    chip = load_target(target, blocks, compiler.ranks_of(resolved, tp))
+    chip = _chip(resolved, target, blocks, compiler.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
     with working("compiling"):
         at_hand = resolved.repository and resolved.repository.has_weights_here()
         entry, built = compiler.compile_cached(resolved, chip, resolved.open_weights() if at_hand else None)
-    contents = compiler.folder_contents(resolved, entry, built)
+    built = compiler.with_origin(built, resolved)
+    contents = contents_of(entry, built)
 
-    stale = compiler.outdated(folder, contents, built) if check else []
+    stale = outdated(folder, contents, built) if check else []
     if not check:
-        compiler.write_contents(folder, contents)
+        note = resolved.folder and _other_source(resolved.folder, built.source, contents[built.source])
+        write_contents(folder, contents)
+        if note:
+            click.echo(note, err=True)
     if as_json:
         facts = {name: getattr(built, name) for name in _FACTS}
         click.echo(
@@ -59,6 +73,30 @@ def compile_command(
         click.echo(f"{folder} is up to date" if check else f"wrote {', '.join(contents)} to {folder}")
     if stale:
         raise KogcError("; ".join(stale))
+
+
+def _chip(model: Model, name: str | None, blocks: int | None, ranks: int) -> Target:
+    from kogc.target import load_target, shipped_targets
+
+    folder = model.folder
+    if name is None and folder:
+        return folder.target_to_build(blocks, ranks)
+    if name is None:
+        raise click.UsageError("Missing option '--target'.")
+    chip = load_target(name, blocks, ranks)
+    if blocks is None and folder and name in shipped_targets() and name == folder.target.name:
+        return replace(chip, blocks=folder.target.blocks)
+    return chip
+
+
+def _other_source(folder: Folder, name: str, source: bytes) -> str | None:
+    """Someone may have reviewed a folder's source, so they are told when a binary comes from another."""
+    stored = folder.path / Path(folder.recipe.source).name
+    if stored.is_file() and stored.read_bytes() == source:
+        return None
+    cause = f"the {name} that was built differs from {stored}, which is from another kogc or other settings"
+    checked_in = folder.recipe.binary not in folder.recipe.files
+    return cause + f"; run `kogc regen {folder.path.parent}` and review the change" * checked_in
 
 
 def _short_name(model: str) -> str:

@@ -41,13 +41,13 @@ def explain(
     from kogc.target import load_target
 
     resolved = resolve(model, checkpoint, context, weights=False)
-    if target is None and resolved.compiled and tp is None and blocks is None:
-        chip = resolved.compiled[1].target
+    if target is None and resolved.folder and tp is None and blocks is None:
+        chip = resolved.folder.target
     elif target in (None, "reference", "auto"):
         raise KogcError("name the chip to explain, such as --target h200 or --target cpu")
     else:
         chip = load_target(str(target), blocks, ranks_of(resolved, tp))
-    stored = {}
+    stored = resolved.stored_formats(None)
     if resolved.repository and resolved.repository.has_weights_here():
         (weights := resolved.open_weights()).check(resolved.graph.weights, resolved.graph.ignored)
         stored = weights.formats()

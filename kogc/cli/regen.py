@@ -12,14 +12,16 @@ from kogc.errors import KogcError
 
 @click.command()
 @click.argument("folder", metavar="[DIR]", default="generated", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--check", is_flag=True, help="Write nothing; show a diff and exit 1 if any kernel is out of date.")
+@click.option(
+    "--check", is_flag=True, help="Write nothing; show a diff and exit 1 if a kernel is out of date or unlisted."
+)
 def regen(folder: Path, check: bool) -> None:
     """Rewrite the kernels that DIR/kernels.yaml lists (by default, in generated/)."""
-    from kogc.compiler import write_contents
-    from kogc.regen import differences, read_list
+    from kogc.folder import write_contents
+    from kogc.regen import LIST, differences, leftovers, read_list
 
-    stale = []
-    for kernel in read_list(folder):
+    stale, listed = [], read_list(folder)
+    for kernel in listed:
         with working(f"generating {kernel.folder.name}"):
             contents = kernel.contents()
         if not (found := list(differences(kernel.folder, contents))):
@@ -30,5 +32,9 @@ def regen(folder: Path, check: bool) -> None:
         else:
             write_contents(kernel.folder, contents)
             click.echo(f"wrote {kernel.folder}")
-    if stale:
-        raise KogcError(f"out of date: {', '.join(stale)}; run `kogc regen {folder}`")
+    faults = [f"out of date: {', '.join(stale)}; run `kogc regen {folder}`"] if stale else []
+    faults += [f"{path} belongs to no entry of {LIST}; delete it, or list it" for path in leftovers(folder, listed)]
+    if faults and check:
+        raise KogcError("\n  ".join(faults))
+    for fault in faults:
+        click.echo(fault, err=True)

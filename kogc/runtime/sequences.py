@@ -55,9 +55,8 @@ class Sequences:
     def __init__(self, ranks: Sequence[Memory], manifest: Manifest, spare_bytes: int) -> None:
         """Each rank may use `spare_bytes` beyond the first sequence's state."""
         self._ranks, self._state_bytes, self._spare_bytes = ranks, manifest.sizes.state, spare_bytes
-        self._reuses, regions = manifest.regions is not None, manifest.regions or ()
-        self._lasting = [region for region in regions if region.tokens >= manifest.context]
-        self._volatile = [region for region in regions if region.tokens < manifest.context]
+        self._lasting = [region for region in manifest.regions if region.tokens >= manifest.context]
+        self._volatile = [region for region in manifest.regions if region.tokens < manifest.context]
         self._unwrapped = min((region.tokens for region in self._volatile), default=manifest.context)
         *self._packed, self._snapshot_bytes = accumulate((region.bytes for region in self._volatile), initial=0)
         self._held, self._clock = [Held([memory.zeros(self._state_bytes) for memory in ranks])], 0
@@ -107,9 +106,8 @@ class Sequences:
 
     def keep(self, held: Held, tokens: Tokens, exact: bool) -> None:
         """The state has been given these and, unless `exact`, perhaps more."""
-        if self._reuses:
-            held.tokens, held.worth = tokens, self._clock + len(tokens)
-            held.reach = len(tokens) if exact else held.reach
+        held.tokens, held.worth = tokens, self._clock + len(tokens)
+        held.reach = len(tokens) if exact else held.reach
 
     def _pauses(self, held: Held, fork: int) -> list[int]:
         """Where later prompts are likely to leave this one, in rising order.
@@ -117,7 +115,7 @@ class Sequences:
         Those are where it left an earlier one, before a template's tail, and before its last token.
         """
         fed, lengths = held.prompt_length - 1, [max(held.snapshots, default=0)]
-        if not self._reuses or held.reach <= self._unwrapped:
+        if held.reach <= self._unwrapped:
             return []
         for length in (fork, fed - _TEMPLATE_TAIL):
             if max(lengths[-1] + _WORTH_A_PAUSE, len(held.tokens)) <= length < fed:

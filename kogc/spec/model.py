@@ -77,7 +77,11 @@ def load_spec(path: Path) -> Spec:
         sources.append(_source(parent))
         if sum(len(source.text) for source in sources) > limits.SPEC_BYTES:
             raise SourceError(where, f"with this file, the spec is over the limit of {limits.SPEC_BYTES:,} bytes")
-    return merge([_source(DATA / "ir" / "library.yaml"), *reversed(sources)])
+    return merge([library_source(), *reversed(sources)])
+
+
+def library_source() -> Source:
+    return _source(DATA / "ir" / "library.yaml")
 
 
 def family_spec(config: Config) -> Spec:

@@ -1,0 +1,119 @@
+"""`compile` folders and checked-in kernels on disk: reading one of any version, and writing one."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kogc import limits
+from kogc.cache import digest
+from kogc.errors import KogcError, printable
+from kogc.format1 import as_format_2
+from kogc.manifest import FILE, Manifest, Recipe, decoding, is_current, read_checked
+from kogc.spec.document import Source
+from kogc.spec.model import Spec, library_source, load_spec, merge, shipped_specs
+from kogc.target import Target, nearest_shipped, target_of, with_blocks
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    version: str  # of the kogc that wrote it
+    recipe: Recipe  # a whole Manifest, if its ABI and packing are this kogc's
+
+    @staticmethod
+    def read(path: Path) -> Folder:
+        data = read_checked(path / FILE)
+        with decoding(path / FILE):
+            data = as_format_2(data) if data["format"] == 1 else data
+            recipe = (Manifest if is_current(data) else Recipe).decoded(data)
+            if not (recipe.spec and 1 <= recipe.tp <= limits.RANKS and 1 <= recipe.context <= limits.CONTEXT):
+                raise ValueError("its spec, tp or context is impossible")
+            return Folder(path, printable(data["kogc"]), recipe)
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """The user's own files as stored, over today's library and shipped specs, in which faults are corrected."""
+        stored, shipped = self.recipe.spec, self.recipe.shipped
+        if shipped > 1 and (family := shipped_specs().get(Path(stored[shipped - 1].name).stem)):
+            return merge([*load_spec(family).sources, *stored[shipped:]])
+        return merge([library_source() if shipped else stored[0], *stored[1:]])
+
+    @functools.cached_property
+    def manifest(self) -> Manifest | None:
+        """None if the folder's kernel must not run: this kogc would pack or launch it wrongly, or has another spec."""
+        today = tuple(Source(Path(source.name).name, source.text) for source in self.spec.sources)
+        return self.recipe if isinstance(self.recipe, Manifest) and self.recipe.spec == today else None
+
+    @property
+    def origin(self) -> str:
+        return f"another version of kogc ({self.version})"
+
+    @property
+    def checkpoint(self) -> str | None:
+        """Its hub id, at the commit that it was built from."""
+        name, revision = self.recipe.checkpoint, self.recipe.revision
+        return f"{name.partition('@')[0]}@{revision}" if name and revision else name
+
+    @property
+    def target(self) -> Target:
+        """That of the kernel which runs when the folder is loaded."""
+        return self.manifest.target if self.manifest else self.target_to_build()
+
+    def target_to_build(self, blocks: int | None = None, ranks: int | None = None) -> Target:
+        target = target_of(self.recipe.hardware, f"the target in {self.path / FILE}", ranks or self.recipe.tp)
+        chip = nearest_shipped(target.name, target.vendor, target.arch)
+        return with_blocks(target, blocks, max(target.blocks, chip.blocks))
+
+    def check_file(self, name: str) -> None:
+        file = self.path / Path(name).name
+        if not file.is_file() or digest(file) != self.recipe.files.get(name):
+            raise KogcError(f"{file}: missing, or not the file that {FILE} describes; compile the folder again")
+
+
+def contents_of(entry: Path, built: Manifest) -> dict[str, bytes]:
+    """The files of a `compile` folder, the manifest last."""
+    return {name: (entry / name).read_bytes() for name in built.files} | {FILE: built.text().encode()}
+
+
+def outdated(path: Path, contents: dict[str, bytes], built: Manifest) -> list[str]:
+    """What differs in a folder. Binaries vary with the toolchain, so their own manifest vouches for them."""
+    try:
+        folder = Folder.read(path)
+        if not (found := folder.manifest):
+            return [f"{path} is out of date: it is from {folder.origin}"]
+        folder.check_file(found.binary)
+    except KogcError as error:
+        return [str(error)]
+    source = path / built.source
+    stale = [] if source.is_file() and source.read_bytes() == contents[built.source] else [f"{source} is out of date"]
+    revision = found.revision if found.revision and built.revision else built.revision  # a machine may know of none
+    if replace(found, files=built.files, revision=revision).text().encode() != contents[FILE]:
+        stale.append(f"{path / FILE} is out of date")
+    return stale
+
+
+def write_contents(folder: Path, contents: dict[str, bytes]) -> None:
+    """Replace kogc's own files, each by a rename, since a running process may have the old binary mapped."""
+    try:
+        earlier = Folder.read(folder).recipe.files if (folder / FILE).exists() else {}
+    except KogcError as error:
+        if not any(folder.glob("kernel.*")):
+            raise KogcError(f"{error}; it will not be overwritten, so choose another folder") from None
+        earlier = dict.fromkeys(contents, "")
+    if strangers := [name for name in contents if name not in (*earlier, FILE) and (folder / name).exists()]:
+        raise KogcError(
+            f"{folder / strangers[0]} was not written by kogc, and will not be overwritten; choose another folder"
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in contents.items():
+            (folder / f".{name}.new").write_bytes(data)
+        for name in reversed(contents):  # the manifest first, so that an interrupted write is known as ours
+            (folder / f".{name}.new").replace(folder / name)
+        for name in earlier.keys() - contents.keys():
+            if name.startswith("kernel.") and Path(name).name == name:
+                (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise KogcError(f"{folder}: cannot write there: {error.strerror}") from None
