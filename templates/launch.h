@@ -1,11 +1,12 @@
 // What the host and the kernel share. kogc/runtime/abi.py mirrors it, and `compile` folders freeze it.
 
-struct Fault {  // what a block gave up waiting for
+struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
   u32 phase;    // with WIDE_PHASE added in a wide step
-  u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
+  u32 word;     // a word of `mail`, IN_INBOX plus one of `inbox`, IN_BLOCK, or a BAD_ code
 };
 constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
+constexpr u32 BAD_CACHE_ROW = ~1u, BAD_PRODUCT = ~2u, BAD_LOGIT = ~3u;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -99,6 +100,11 @@ struct int4 {  // the code less 8
 KOG_DEVICE float widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float widen(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float widen(f32 x) { return x; }
+
+// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
+// low term still holds the smallest values.
+constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
+constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }  // 2^-127, which is no normal float, counts as 0

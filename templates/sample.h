@@ -16,7 +16,7 @@ KOG_DEVICE float uniform(u64 salt, u32 token) {
 KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f + u * (1.f / 3))) : -log(1 - u)); }
 
 struct Choice {
-  int token;
+  int token;  // -1 if no block had one
   bool stop;
 };
 
@@ -147,6 +147,7 @@ struct Sampler {
     u32 token = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
+      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
@@ -177,7 +178,10 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    return settle(b.launch.scores(b.step) ? candidate() : 0);
+    const bool scored = b.launch.scores(b.step);
+    Choice choice = settle(scored ? candidate() : 0);
+    if (scored && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    return choice;
   }
 
   // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
@@ -192,6 +196,6 @@ struct Sampler {
       among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
       best = count_votes(RANKS);
     }
-    return {best >> 32 ? int(~u32(best)) : 0, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
 };

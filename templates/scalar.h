@@ -54,9 +54,17 @@ KOG_DEVICE u32 key_of(float x) {
   return x != x ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Saturates, because an infinity in a cache would spoil every later token.
-KOG_DEVICE u16 to_half(float x) { return float_to_half(min(max(x, -65504.f), 65504.f)); }
-KOG_DEVICE float round16(float x) { return half_to_float(to_half(x)); }
+KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f800000u; }
+
+// What is left over goes into a `precise` cache's second term, so this saturates.
+KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
+
+// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
+template <class Block>
+KOG_DEVICE u16 cached(Block& b, float x) {
+  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
 
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }

@@ -78,7 +78,7 @@ def test_a_kernel_s_fault_is_named_in_text_and_json(tmp_path, monkeypatch):
             "llama",
             "cpu",
             4,
-            (0, "wv", "b.launch.rank == 3", '__builtin_nanf("") +'),
+            (0, "wv", "b.launch.rank == 3", "9 +"),
             0,
             "on rank 3",
         ),  # ranks pad the group

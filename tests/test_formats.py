@@ -83,10 +83,22 @@ def test_every_code_decodes_right(target, tmp_path):
     tensors, expected = every_code()
     np.testing.assert_allclose(columns_of(tmp_path, tensors, target), expected, rtol=1e-6)
 
-    tensors["small.weight"].view(np.uint8)[[2, 3], 140] = 0x7F, 0xFF
-    tensors["tiny_scales"][5, 1] = 255
-    spoiled = np.isnan(columns_of(tmp_path, tensors, target, 1)[:, 0])
-    assert np.flatnonzero(spoiled).tolist() == [2, 3, ROWS + 5]
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        ("small.weight", 0x7F),
+        ("small.weight", 0xFF),
+        ("small.weight_scale_inv", 0x7F800000),
+        ("tiny_scales", 0xFF),
+        ("whole.weight_scale", 0xFFC0),
+    ],
+)
+def test_a_code_or_scale_that_is_no_number_is_refused(tmp_path, name, bits):
+    tensors, _ = every_code()
+    tensors[name].view(f"u{tensors[name].itemsize}")[-1, -1] = bits
+    with pytest.raises(kogc.KogcError, match=f"`{name[:4]}.*` holds NaN or infinity"):
+        columns_of(tmp_path, tensors, "cpu", 1)
 
 
 @pytest.mark.parametrize(

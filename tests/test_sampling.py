@@ -71,9 +71,9 @@ def test_a_seed_gives_the_same_tokens_on_any_target(engine, tmp_path, settings):
             assert list(other.generate([0], 200, seed=2**63 + 5, **settings)) == tokens
 
 
-def test_greedy_takes_the_lowest_of_equal_tokens_and_never_a_nan(tmp_path):
+def test_greedy_takes_the_lowest_of_equal_tokens_and_never_one_ruled_out(tmp_path):
     scores = np.full(300, -3, np.float32)
-    scores[[0, 140, 141, 290]] = np.nan, -1, -1, -1
+    scores[[0, 140, 141, 290]] = -np.inf, -1, -1, -1
     with load(tmp_path, scores) as engine:
         assert list(engine.generate([0], 2)) == [140, 140]
         assert Counter(engine.generate([0], 300, temperature=1, top_k=2)).keys() == {140, 141, 290}

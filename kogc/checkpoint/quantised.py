@@ -43,13 +43,3 @@ class Quantised:
         with np.errstate(all="ignore"):
             values *= scales.astype(np.float32).repeat(facts.block[1], axis=1)[:, : values.shape[1]]
         return values
-
-    def with_plain_codes(self) -> Quantised:
-        """The same products with no NaN that a kernel would have to look for: an infinite scale, times zeros."""
-        codes, scales = self.codes, self.scales
-        if self.format == "mxfp4" and scales.max() == 255:
-            return Quantised(self.format, codes * (scales != 255).repeat(16, axis=1), scales)
-        if self.format == "fp8" and (codes.max() == 255 or codes.view(np.int8).max() == 127):
-            rows, columns = np.nonzero(codes & 127 == 127)
-            (scales := scales.copy())[rows, columns // FORMATS["fp8"].block[1]] = np.nan
-        return Quantised(self.format, codes, scales)

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from kogc.checkpoint import DTYPES, Checkpoint, Tensor
+from kogc.checkpoint.finite import is_finite
 from kogc.checkpoint.headers import Header, read_headers
 from kogc.checkpoint.quantised import SCALE_TYPES, Quantised
 from kogc.errors import KogcError, printable, suggest
@@ -65,6 +66,11 @@ class Safetensors(Checkpoint):
             )
 
     def _tensor(self, weight: Weight, index: int | None) -> Tensor:
+        if not is_finite(tensor := self._as_stored(weight, index), may_mask=not weight.inputs):
+            raise KogcError(f"{self._header(weight)} holds NaN or infinity; download or export the checkpoint again")
+        return tensor
+
+    def _as_stored(self, weight: Weight, index: int | None) -> Tensor:
         header = self._header(weight)
         part = (0, 1) if index is None else (index, weight.stored[0])
         if header.scales:

@@ -10,6 +10,7 @@ from kogc import limits
 
 NO_TOKEN = 0xFFFFFFFF
 IN_BLOCK, IN_INBOX, WIDE_PHASE = 0xFFFFFFFF, 1 << 31, 1 << 30
+BAD_CACHE_ROW, BAD_PRODUCT, BAD_LOGIT = 0xFFFFFFFE, 0xFFFFFFFD, 0xFFFFFFFC
 HOST_STOP, HOST_ABORT = 1, 2
 FAULT = np.dtype([("step", np.uint32), ("phase", np.uint32), ("word", np.uint32)])
 RECORD = np.dtype([("end", np.int64), *((name, np.uint32) for name in ("handoffs", "weights", "barriers", "unused"))])

@@ -1,4 +1,4 @@
-"""Says what a kernel that timed out was waiting for."""
+"""Says why a kernel stopped: what it waited for in vain, or where a number was out of range."""
 
 from __future__ import annotations
 
@@ -9,11 +9,24 @@ from numpy.typing import NDArray
 
 from kogc.errors import KogcError
 from kogc.manifest import Manifest
-from kogc.runtime.abi import IN_BLOCK, IN_INBOX, WIDE_PHASE
+from kogc.runtime.abi import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_INBOX, WIDE_PHASE
+
+_FIND_THE_LINE = "`--target reference` names the line of the spec"
+_OUT_OF_RANGE = {
+    BAD_CACHE_ROW: (
+        "a key or a value is NaN, or beyond 65,504, which the fp16 cache cannot hold; in the spec, scale it down where "
+        "it is appended, and the query or the attention's result up to match. `--target reference` has an fp32 cache"
+    ),
+    BAD_PRODUCT: (
+        f"a matrix's input or product is NaN or infinite; {_FIND_THE_LINE}. If that runs, an input passes 67,000,000, "
+        "the most that a GPU multiplies by fp16 or quantised weights: use bf16 weights, or `--target cpu`"
+    ),
+    BAD_LOGIT: f"a logit is NaN or infinite, or every token is ruled out; {_FIND_THE_LINE}",
+}
 
 
-def time_out(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
-    """The earliest wait that failed; the later ones follow from it."""
+def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
+    """The earliest of the blocks' faults; the later ones follow from it."""
     narrow, _, phase, rank, block, word = min(
         (phase < WIDE_PHASE, step, phase % WIDE_PHASE, rank, block, word)
         for rank, blocks in enumerate(faults.tolist())
@@ -21,6 +34,8 @@ def time_out(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
         if step
     )
     place = f"phase {phase} ({manifest.phases[phase]})" if narrow else f"a wide step ({manifest.wide_phases[phase]})"
+    if word in _OUT_OF_RANGE:
+        return KogcError(f"in {place}{f' on rank {rank}' * (manifest.tp > 1)}, {_OUT_OF_RANGE[word]}")
     return KogcError(
         f"the kernel timed out: rank {rank}, block {block}, in {place}, "
         f"waited {manifest.target.timeout_seconds} s for {'its weights' if word == IN_BLOCK else _name(manifest, word)}"

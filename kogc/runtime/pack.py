@@ -100,9 +100,7 @@ def _sources(
             sources.append(partial(plain_rows, matrix, piece, columns=layout.columns))
         elif isinstance(found := tensors[key], Quantised) and found.format == layout.format:
             shape = replace(weight if expert is None else weight.member(0), tensors=())
-            sources.append(
-                partial(quantised_rows, found.with_plain_codes(), shape, piece._replace(weight=0), layout=layout)
-            )
+            sources.append(partial(quantised_rows, found, shape, piece._replace(weight=0), layout=layout))
         else:
             raise checkpoint.mismatch(weight, found, layout.format, expert)
     return sources

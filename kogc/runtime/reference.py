@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.arrays import Array
+from kogc.errors import SourceError
+from kogc.graph import Node
 from kogc.reference import Reference
 from kogc.runtime.backend import Request
 
@@ -14,6 +17,21 @@ from kogc.runtime.backend import Request
 class ReferenceBackend:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
+        reference.observer = self._in_range
+
+    def _in_range(self, node: Node, positions: Array, value: Array) -> Array:
+        """As in a kernel, products must be finite, and some logit must be. Other values may be infinite on the way."""
+        if node is self._reference.graph.logits:
+            spoiled, what = ~np.isfinite(value.max(-1)), "a logit is NaN or infinite, or every token is ruled out"
+        elif node.op == "dot":
+            spoiled, what = ~np.isfinite(value), "a matrix's input or product is NaN or infinite"
+        else:
+            return value
+        if spoiled.any():
+            layer = "" if node.layer is None else f"in layer {node.layer}, "
+            position = positions[np.argwhere(spoiled)[0, 0]]
+            raise SourceError(node.where, f"{layer}at position {position}, {what}; check the spec and the config")
+        return value
 
     def logits(self, ids: Sequence[int], first: int) -> NDArray[np.float32]:
         self._reference.reset()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kogc.errors import KogcError
 from kogc.runtime.abi import FAULT, HOST_ABORT, HOST_STOP, NO_TOKEN, Launch
 from kogc.runtime.backend import Request
-from kogc.runtime.faults import time_out
+from kogc.runtime.faults import first_fault
 
 if TYPE_CHECKING:
     from kogc.runtime.kernel import KernelBackend
@@ -121,7 +121,7 @@ class Run:
                 if ended or self._stopping:
                     self._end(HOST_STOP)
         if (faults := self._faults())["step"].any():
-            raise time_out(self._backend.manifest, faults)
+            raise first_fault(self._backend.manifest, faults)
         return None
 
     def stop(self) -> bool:

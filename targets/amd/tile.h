@@ -4,6 +4,10 @@
 KOG_DEVICE Floats4 mfma(bf16, u64 a, u64 b, Floats4 d) { return mfma_bf16(a, b, d); }
 KOG_DEVICE Floats4 mfma(f16, u64 a, u64 b, Floats4 d) { return mfma_f16(a, b, d); }
 
+// Even lanes hold the results of high halves.
+template <class Half>
+KOG_DEVICE float unit_of(Half, u32 lane) { return lane % 2 ? 1 : high_unit(Half()); }
+
 template <class Element>
 struct Tile {
   Floats4 sums[2] = {};  // two chains, so that one MFMA need not wait for the last
@@ -27,7 +31,7 @@ struct Tile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(sums[0][i] + sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (sums[0][i] + sums[1][i]));
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum;
     }
   }
@@ -80,7 +84,7 @@ struct QuantisedTile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 8>(sums[i]);
+      const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[i]);
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum * Codes::FACTOR;
     }
   }

@@ -13,7 +13,7 @@ struct WideTile : Tile<Element> {
   // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (this->sums[0][i] + this->sums[1][i]));
       if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
     }
   }
@@ -59,7 +59,7 @@ struct WideQuantisedTile {
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[c][i]);
         if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
       }
     }

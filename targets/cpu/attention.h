@@ -110,11 +110,11 @@ KOG_DEVICE void prefetch_cache(Block&, const C& cache) {
 }
 
 template <class C>
-KOG_DEVICE void append(Block&, const C& cache, const float* key, const float* value) {
+KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const int row = cache.new_row % ATTENTION_CHUNK;
-  for (int i = 0; i < C::KEY; ++i) cache.keys(cache.new_row)[C::PICKED ? row * C::KEY_PADDED + i : i * ATTENTION_CHUNK + row] = to_half(key[i]);
-  for (int i = 0; i < C::VALUE; ++i) cache.values(cache.new_row)[row * C::VALUE_PADDED + i] = to_half(value[i]);
+  for (int i = 0; i < C::KEY; ++i) cache.keys(cache.new_row)[C::PICKED ? row * C::KEY_PADDED + i : i * ATTENTION_CHUNK + row] = cached(b, key[i]);
+  for (int i = 0; i < C::VALUE; ++i) cache.values(cache.new_row)[row * C::VALUE_PADDED + i] = cached(b, value[i]);
 }
 
 // Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.

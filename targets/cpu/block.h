@@ -63,7 +63,7 @@ struct Block {
   const char* ahead = next;                           // and how far it has been prefetched
   const Segment* segment = (const Segment*)(launch.streams + stream.segments);  // of the next routed matrices
   i64 spin = team.longest_spin;
-  bool gave_up = false;
+  bool gave_up = false, rejected = false;
 #ifdef KOG_TRACED
   Tracer totals = {};
   KOG_DEVICE Tracer& tracer() { return totals; }
@@ -100,9 +100,14 @@ struct Block {
   KOG_DEVICE void begin_token() { ahead = next + RING_BYTES; }
 
   KOG_DEVICE bool failed() const { return gave_up; }
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  KOG_RARE void reject(u32 code) {
+    if (!rejected && !gave_up) launch.faults[index] = {u32(step + 1), u32(phase), code};
+    rejected = true;
+  }
   KOG_DEVICE bool wants_stop() const {
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    return gave_up || (index == 0 && launch.rank == 0 && __atomic_load_n(launch.stop, __ATOMIC_RELAXED));
+    return gave_up || rejected || (index == 0 && launch.rank == 0 && __atomic_load_n(launch.stop, __ATOMIC_RELAXED));
   }
   void deliver(u32* slot, int chosen) {
     __atomic_store_n(slot, chosen, __ATOMIC_RELEASE);

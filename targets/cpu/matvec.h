@@ -24,6 +24,13 @@ struct Operand {
   KOG_DEVICE void put(u32 column, float value) const { x[column] = value; }
 };
 
+// The 4-bit formats take their operand as integers, which would hide a NaN.
+KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
+  u32 spoiled = 0;
+  for (int i = 0; i < columns; ++i) spoiled |= !is_finite(x[i]);
+  if (spoiled) b.reject(BAD_PRODUCT);
+}
+
 template <class Element>
 __attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int columns, int rows, float* products, bool add) {
   match_order((const Element*)nullptr, x, columns);
@@ -59,6 +66,7 @@ KOG_DEVICE void matvec(Block& b, int rows, float* operand, float* products, Fill
     for (int first = 0; first < L::PADDED; first += L::PANEL) {
       const int columns = min(L::PANEL, L::PADDED - first), real = min(columns, L::COLUMNS - first);
       fill(u32(slot * L::COLUMNS + first), u32(real), Operand{operand});
+      check_operand(b, operand, real);
       for (int i = real; i < columns; ++i) operand[i] = 0;
       if constexpr (L::SCALED > 0) stream_quantised<L::SCALED>(Element(), strands, operand, columns, rows, products, slot + first > 0);
       else stream_tiles<Element>(strands, operand, columns, rows, products, slot + first > 0);

@@ -110,6 +110,7 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operand
           const int columns = min(L::PANEL, L::PADDED - first), real = min(columns, L::COLUMNS - first);
           float* x = operands + member * APART + slot * L::PADDED + first;
           fill(u32(slot * L::COLUMNS + first), u32(real), Operand{x});
+          check_operand(b, x, real);
           prepare_operand<Element, L::SCALED>(x, real, columns);
         }
     });

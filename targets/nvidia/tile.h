@@ -4,6 +4,12 @@
 KOG_DEVICE void mma(bf16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_bf16(d, a, b0, b1); }
 KOG_DEVICE void mma(f16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_f16(d, a, b0, b1); }
 
+// Of row g + 8 r, from two chains of results.
+template <class Half>
+KOG_DEVICE float row_sum(Half, const float (&sums)[2][4], int r) {
+  return high_unit(Half()) * (sums[0][2 * r] + sums[1][2 * r]) + (sums[0][2 * r + 1] + sums[1][2 * r + 1]);
+}
+
 template <class Element>
 struct Tile {
   float sums[2][4] = {};  // two chains, so that one mma need not wait for the last
@@ -25,8 +31,7 @@ struct Tile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     if (lane % 4) return;
-    by_row[lane / 4] = (sums[0][0] + sums[1][0]) + (sums[0][1] + sums[1][1]);
-    by_row[lane / 4 + 8] = (sums[0][2] + sums[1][2]) + (sums[0][3] + sums[1][3]);
+    KOG_UNROLL for (int r = 0; r < 2; ++r) by_row[lane / 4 + 8 * r] = row_sum(Element(), sums, r);
   }
 };
 
@@ -72,7 +77,7 @@ struct QuantisedTile {
       }
     }
     KOG_UNROLL for (int r = 0; r < 2; ++r)
-      sums[r] += scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r])) * (d[2 * r] + d[2 * r + 1]);
+      sums[r] += scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r])) * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
   }
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {

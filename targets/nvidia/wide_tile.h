@@ -29,10 +29,7 @@ struct WideTile {
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
       if (4 * g + lane % 4 >= members) break;
-      const auto& s = sums[g];
-      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
-      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
-      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+      KOG_UNROLL for (int r = 0; r < 2; ++r) by_row[(4 * g + lane % 4) * TILE_ROWS + lane / 4 + 8 * r] = row_sum(Element(), sums[g], r);
     }
   }
 };
@@ -67,7 +64,7 @@ struct WideQuantisedTile : QuantisedTile<L> {
         const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
         mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
       }
-      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
     }
   }
 

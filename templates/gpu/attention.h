@@ -123,10 +123,10 @@ template <class C>
 KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? to_half(key[i]) : 0;
+  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
   if constexpr (!C::INSIDE)
     for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? to_half(value[i]) : 0;
+      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
   b.sync();
 }
 

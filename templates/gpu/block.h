@@ -5,7 +5,7 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
-  Fault fault;
+  Fault rejection, fault;
 #ifdef KOG_TRACED
   Tracer tracer;  // the watchdog finds it after the fault
 #endif
@@ -111,7 +111,12 @@ struct Block : Watchdog {
   // As in `begin_phase`, for the loops over a wide step's tokens.
   KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
-  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    if (!load_flag(&first.step)) store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
+  }
+  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) { return allows(patience, launch.number_of(word), launch.stop); }

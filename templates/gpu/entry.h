@@ -8,7 +8,7 @@ template <bool WIDE>
 KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
+  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
 #ifdef KOG_TRACED
   if (thread_index() == 0) reserved.tracer = {};
 #endif
@@ -32,11 +32,12 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
-  if (!b.failed()) return;
+  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
+  if (!load_flag(&fault.step)) return;
   Fault* report = reread(launch).faults + b.index;
-  store_host(&report->phase, load_flag(&reserved.fault.phase));
-  store_host(&report->word, load_flag(&reserved.fault.word));
-  store_host(&report->step, load_flag(&reserved.fault.step));
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
 }
 
 }  // namespace kog

@@ -4,7 +4,7 @@ static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this i
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
 KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {to_half(x)}; }
+KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
 
 // Four bytes a column: for every 8 columns, their high halves and then what those leave over.
 template <class L>
@@ -13,8 +13,8 @@ struct Operand {
 
   template <class Half>
   KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value);
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - widen(high));
+    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
+    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * widen(high));
   }
 
   KOG_DEVICE void place(u32 column, float value) const {
@@ -81,6 +81,12 @@ KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, 
   tile.store(by_row, b.lane());
 }
 
+// An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
+KOG_DEVICE float checked_product(Block& b, float sum) {
+  if (__builtin_expect(!is_finite(sum), 0)) b.reject(BAD_PRODUCT);
+  return sum;
+}
+
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
 template <class L, class Fill>
 KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fill) {
@@ -106,7 +112,7 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
           KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w][b.thread];
-          products[row + b.thread] = sum;
+          products[row + b.thread] = checked_product(b, sum);
         }
       }
     }

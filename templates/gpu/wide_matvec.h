@@ -56,7 +56,7 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, f
         float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
         float sum = first > 0 ? product : 0;
         KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-        product = sum;
+        product = checked_product(b, sum);
       }
       b.sync();
     }
