@@ -212,8 +212,8 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def _checksum(data: dict[str, Any]) -> str:
-    """It leaves out `files`, since a wrong hash there shows when its file is read."""
-    covered = {name: value for name, value in data.items() if name not in ("checksum", "files")}
+    """Of `files` it covers only the names, since a wrong hash there shows when its file is read."""
+    covered = data | {"files": sorted(data["files"]), "checksum": None}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 

@@ -29,7 +29,7 @@ FORMAT_1 = {
     "qwen3-cpu-own-spec": Settings("qwen3", "cpu", 2),
     "kimi-cpu-tp2": Settings("kimi", "cpu", 1, tp=2),
     "qwen3_next-cpu": Settings("qwen3_next", "cpu", 3, context=100),
-    "llama-h100-tp2": Settings("llama", str(STORED / "hardware-1.yaml"), 2, tp=2),
+    "llama-h100-tp2": Settings("llama", str(STORED / "hardware-1-nvidia.yaml"), 2, tp=2),
     "gpt_oss-h100": Settings("gpt_oss", "h100", 2),
     "qwen3_next-mi300x": Settings("qwen3_next", "mi300x", 2),
     "qwen3_moe-mi300x": Settings("qwen3_moe", "mi300x", 2),

@@ -156,7 +156,8 @@ def test_a_folder_refuses_a_checkpoint_with_other_maths(built, tmp_path):
     [
         ({"format": 3}, "needs a later kogc"),
         ({"format": "2"}, "not a kogc manifest"),
-        ({"files": {}}, "not the file that manifest.json describes"),
+        ({"files": {}}, "damaged"),
+        ({"files": {"kernel.cpp": "0", "kernel.so": "0"}}, "not the file that manifest.json describes"),
     ],
 )
 def test_a_folder_that_cannot_run_says_why(built, change, cause):
@@ -195,8 +196,9 @@ def test_no_change_to_a_manifest_passes_unseen(built):
 def test_a_cached_manifest_that_is_damaged_is_built_again():
     entry, _ = compile_cached(model := resolve(MODEL, context=77), load_target("cpu", 2), model.open_weights(), False)
     whole = (entry / "manifest.json").read_text()
-    edit_json(entry / "manifest.json", tables=damaged(json.loads(whole)["tables"]))
-    assert compile_cached(model, load_target("cpu", 2), model.open_weights(), False)[1].text() == whole
+    for key in ("tables", "files"):
+        edit_json(entry / "manifest.json", **{key: damaged(json.loads(whole)[key])})
+        assert compile_cached(model, load_target("cpu", 2), model.open_weights(), False)[1].text() == whole
 
 
 @emulated

@@ -23,7 +23,7 @@ from kogc.spec.model import load_spec, shipped_specs
 from kogc.target import CHANGES, NO_KEYS, Change, Costs, Target, hardware_of, load_target, shipped_targets, target_of
 
 LLAMA = CASES / "llama"
-HARDWARE = STORED / "hardware-1.yaml"
+HARDWARE = STORED / "hardware-1-nvidia.yaml"
 QUICK = ("llama-cpu", "qwen3_next-cpu", "llama-h100-tp2")
 
 
@@ -38,9 +38,9 @@ def new(tmp_path):
     return tmp_path / "new"
 
 
-def assert_golden(folder, weights=LLAMA, emulate=False):
+def assert_golden(model, weights=LLAMA, emulate=False, **options):
     tokens, expected = (each[: 16 if emulate else None] for each in golden(weights))
-    with kogc.load(folder, weights, emulate=emulate) as engine:
+    with kogc.load(model, weights, emulate=emulate, **options) as engine:
         assert_close(engine.logits(tokens), expected, TOLERANCES["gpu" if emulate else "cpu"])
 
 
@@ -178,6 +178,12 @@ def test_every_change_to_the_hardware_keys_has_its_migration():
     today = {field.name for field in fields(Target)} - set(NO_KEYS) | {f"costs.{field.name}" for field in fields(Costs)}
     line = f"{max(CHANGES) + 1}: Change(added={tuple(sorted(today - keys))}, removed={tuple(sorted(keys - today))}),"
     assert keys == today, f"The hardware YAML's keys have changed. Add this to CHANGES in kogc/target.py:\n{line}"
+
+
+@pytest.mark.parametrize("vendor", ["cpu", pytest.param("amd", marks=emulated)])
+def test_an_old_hardware_file_gives_the_golden_logits(vendor):
+    """If today's headers cannot take one of its values, list that key in CHANGES as both removed and added."""
+    assert_golden(LLAMA, emulate=vendor != "cpu", target=STORED / f"hardware-1-{vendor}.yaml", blocks=2)
 
 
 def test_an_old_hardware_file_opens_after_keys_come_and_go(tmp_path, monkeypatch):
