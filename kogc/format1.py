@@ -16,6 +16,8 @@ _SPECS = {
 }  # fmt: skip
 _TARGETS = {"0e5016074813", "42adb87abd1f", "eb49ae7e8d65", "23c65135f1ff", "ca719732f0e3", "f1724010d6fc"}
 _FORMATS = ("bf16", "f16", "f32", "fp8", "mxfp4", "int4")
+# Format 1 says only how a tensor was packed. In f32 that is its own format if it is a look-up table, and else unknown.
+PACKED_AS_F32 = "f32 if looked up"
 
 
 def as_format_2(data: dict[str, Any]) -> dict[str, Any]:
@@ -41,9 +43,10 @@ def _hardware(target: dict[str, Any]) -> dict[str, Any]:
 
 
 def _formats(data: dict[str, Any]) -> dict[str, str]:
-    """Each tensor's format, as it was packed. A table may have been widened, so a matrix has the last word."""
-    packed = [(table["weight"], table["format"]) for table in data["tables"]]
-    packed += [(piece["weight"], each["layout"]["format"]) for each in data["products"] for piece in each["pieces"]]
-    if unknown := [stored for _, stored in packed if stored not in _FORMATS]:
+    """A tensor may be both a table and a matrix, and then the matrix has the last word."""
+    tables = [(table["weight"], table["format"]) for table in data["tables"]]
+    pieces = [(piece["weight"], each["layout"]["format"]) for each in data["products"] for piece in each["pieces"]]
+    if unknown := [stored for _, stored in tables + pieces if stored not in _FORMATS]:
         raise ValueError(f"unknown format {unknown[0]!r}")
+    packed = [(weight, PACKED_AS_F32 if stored == "f32" else stored) for weight, stored in tables] + pieces
     return {name.replace("{}", "0"): stored for weight, stored in packed for name in data["weights"][weight]["tensors"]}

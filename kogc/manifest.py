@@ -125,7 +125,7 @@ class Recipe:
     config: dict[str, Any]
     checkpoint: str | None  # a hub id
     revision: str | None  # its commit, if the hub's cache had one
-    formats: dict[str, str]  # by tensor, where a checkpoint's headers gave them
+    formats: dict[str, str]  # by tensor, where a checkpoint's headers differed from what the spec expects
     hardware: dict[str, Any]  # the target, as a hardware YAML would give it
     tp: int
     context: int

@@ -15,6 +15,7 @@ from kogc import limits, manifest
 from kogc.errors import KogcError, SourceError, count_of, printable, suggest
 from kogc.files import is_shipped
 from kogc.folder import Folder
+from kogc.format1 import PACKED_AS_F32
 from kogc.hub import WEIGHT_SUFFIXES, Repository, is_hub_id
 from kogc.spec.config import Config
 from kogc.spec.model import Spec, family_spec, load_spec, shipped_specs
@@ -69,10 +70,22 @@ class Model:
     def weight_formats(self, stored: Mapping[str, str]) -> list[str]:
         """Each weight's format: its header's where there is one."""
         formats = []
-        for weight in self.graph.weights:
-            found = (stored[name] for name in weight.first_names if name in stored)
-            formats.append("f32" if weight.indices else next(found, weight.format or self.default_format))
+        for number, weight in enumerate(self.graph.weights):
+            found = next((stored[name] for name in weight.first_names if name in stored), None)
+            if found == PACKED_AS_F32:
+                found = "f32" if number in self._looked_up else None
+            formats.append("f32" if weight.indices else found or weight.format or self.default_format)
         return formats
+
+    def unusual_formats(self, stored: Mapping[str, str]) -> dict[str, str]:
+        """The least that gives the same `weight_formats`. So weights that are as the spec expects leave no trace."""
+        triples = zip(self.graph.weights, self.weight_formats(stored), self.weight_formats({}), strict=True)
+        return {name: found for weight, found, usual in triples if found != usual for name in weight.first_names}
+
+    @functools.cached_property
+    def _looked_up(self) -> set[int]:
+        sources = (node.inputs[0] for node in self.graph.nodes if node.op == "gather")
+        return {source.attr for source in sources if source.op == "weight"}
 
     def open_weights(self) -> Checkpoint:
         from kogc.checkpoint.random import RandomCheckpoint

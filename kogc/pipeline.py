@@ -47,7 +47,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
         config=dict(model.config.values),
         checkpoint=None,
         revision=None,
-        formats={name: stored[name] for weight in graph.weights for name in weight.first_names if name in stored},
+        formats=model.unusual_formats(stored),
         hardware=hardware_of(target),
         tp=target.ranks,
         context=model.context,

@@ -69,6 +69,23 @@ def test_an_old_folder_needs_no_weights_to_give_the_source_of_a_fresh_compile(na
     assert generate(stored, target, stored.stored_formats(None))[0] == expected
 
 
+def test_a_rebuild_keeps_formats_that_the_spec_does_not_expect(old):
+    """As an fp32 checkpoint's folders have them, first in format 1 and then in today's."""
+    text = (old / "manifest.json").read_text()
+    (old / "manifest.json").write_text(text.replace('"format": "bf16"', '"format": "f32"'))
+    for _ in range(2):
+        model = resolve(old, weights=False)
+        built = generate(model, model.folder.target, model.stored_formats(None))[1]
+        assert {each.format for each in (*built.tables, *(product.layout for product in built.products))} == {"f32"}
+        (old / "manifest.json").write_text(built.text())
+
+
+def test_a_manifest_is_the_same_with_weights_at_hand_without_them_and_migrated(old, new):
+    (alone := new.parent / "alone").mkdir()
+    for model in (old, shutil.copy(LLAMA / "config.json", alone)):
+        assert cli("compile", model, "--target", "cpu", "--blocks", 2, "-o", new, "--check").exit_code == 0
+
+
 def test_compile_migrates_for_good_with_the_stored_settings(tmp_path):
     before, out = files_of(folder := unpack("qwen3_next-cpu", tmp_path)), tmp_path / "out"
     assert "from another version" in cli_refusal("compile", folder, "-o", folder, "--check")
