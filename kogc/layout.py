@@ -47,6 +47,11 @@ class Layout:
     slots: int = 1  # picked matrices whose products are added up; the numbers above are for one
     group: int = 1  # how many of those share a panel
 
+    @property
+    def operand_bytes(self) -> int:
+        """Of a block's shared memory."""
+        return 4 * self.panel * self.group
+
     def code_bytes(self, columns: int) -> int:
         return columns * FORMATS[self.format].bits // 8
 

@@ -64,12 +64,6 @@ def test_every_target_gets_the_same_phase_code(monkeypatch):
     assert phases("cpu") == phases("h100") == phases("mi300x")
 
 
-def test_a_model_too_wide_for_shared_memory_is_refused(tmp_path):
-    (spec := tmp_path / "wide.yaml").write_text("extends: llama-3.2-1b\nparams: {hidden: 32768, layers: 1}\n")
-    with pytest.raises(kogc.KogcError, match=r"does not fit mi300x.*bytes of shared memory"):
-        schedule_of(spec, "mi300x")
-
-
 def test_the_compiler_names_no_model():
     families = "|".join(re.match(r"[a-z]+", name)[0] for name in shipped_specs())
     files = [path for folder in ("kogc", "templates", "targets") for path in (ROOT / folder).rglob("*.*")]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kogc.graph import DType, Node
-from kogc.schedule.ir import Deal, Key, Phase, Schedule
+from kogc.schedule.ir import SPILLED, Deal, Key, Local, Phase, Schedule
 
 C_TYPES = {"int": "int", "wide": "double", "float": "float"}
 
@@ -118,13 +118,18 @@ class Symbols:
         """What is added to an address of which each token has a copy."""
         return ""
 
+    def _buffer(self, kind: str, key: Key, ctype: str, local: Local, copy: str = "") -> str:
+        if not local.is_spilled:
+            return self._pointer(kind, key, ctype, f"b.local<{ctype}>({{}}{copy})", local.offset)
+        spill = self.schedule.spill
+        form = f"({ctype}*)(b.launch.state + {{}} + i64(b.index) * {spill.stride})"
+        return self._pointer(f"{kind}_spilled", key, ctype, form, spill.offset + local.offset - SPILLED)
+
     def local(self, key: Key, ctype: str = "float") -> str:
-        return self._pointer("local", key, ctype, f"b.local<{ctype}>({{}})", self.phase.locals[key].offset)
+        return self._buffer("local", key, ctype, self.phase.locals[key])
 
     def kept(self, node: Node) -> str:
-        ctype = C_TYPES[node.dtype]
-        form = f"b.local<{ctype}>({{}}{self._copy('KEPT_BYTES')})"
-        return self._pointer("kept", node, ctype, form, self.schedule.kept[node].offset)
+        return self._buffer("kept", node, C_TYPES[node.dtype], self.schedule.kept[node], self._copy("KEPT_BYTES"))
 
     def mail(self, node: Node) -> str:
         box = self.schedule.mailboxes[node]

@@ -1,4 +1,4 @@
-"""Gives an address to what outlives a phase: mailboxes, caches, tables, the values that blocks keep, and the ring."""
+"""Gives an address to what outlives a phase: mailboxes, caches, tables, what blocks keep or spill, and the ring."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from itertools import pairwise
 from kogc.errors import KogcError
 from kogc.graph import Axes, Node, size_of, without
 from kogc.layout import round_up
-from kogc.schedule.ir import RESERVED_BYTES, Local, Mailbox, Phase
-from kogc.schedule.memory import ALIGNMENT, allocate
+from kogc.schedule.ir import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
+from kogc.schedule.memory import Room, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
 from kogc.weights import FORMATS
 
 _LINE_WORDS = 16  # mailboxes start on a cache line
 _MOST_SHARED_ANGLES = 1024
+_KEPT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
 
 
 def bytes_of(node: Node, axes: Axes) -> int:
@@ -23,15 +24,17 @@ def bytes_of(node: Node, axes: Axes) -> int:
 
 
 class Addresses:
-    def __init__(self, placement: Placement) -> None:
-        self.placement, self.graph, self.homes = placement, placement.graph, placement.homes
+    def __init__(self, placement: Placement, target: Target) -> None:
+        self.placement, self.graph, self.homes, self.target = placement, placement.graph, placement.homes, target
         self.split = {  # an exchange's mailbox has one more axis than its home: the rank
             node: node.axes if node.op == "regroup" else without(node.axes, home.axes) + home.axes
             for node, home in self.homes.items()
         }
         self.angles = self._angles()
-        self.kept = self._keep()
-        self.kept_end = round_up(max(local.offset + local.bytes for local in self.kept.values()), ALIGNMENT)
+        self._least_ring = LEAST_SLOTS * target.slot_bytes if target.producer_warps else 0
+        room = Room(RESERVED_BYTES, (target.shared_bytes - self._least_ring) // 128 * 128)
+        self.kept = self._keep(room._replace(end=room.start + (room.end - room.start) // _KEPT_SHARE))
+        self.room = room.after(self.kept.values())  # for each phase's own buffers
         self.state_bytes, self.words = 0, [0, 0]  # of the rank's own mailboxes, and of its inbox
         self.mailboxes = {
             node: self.mailbox(node.size, self.split[node], inbox=node.op == "exchange")
@@ -61,7 +64,7 @@ class Addresses:
                     found.append(node)
         return found
 
-    def _keep(self) -> dict[Node, Local]:
+    def _keep(self, room: Room) -> dict[Node, Local]:
         end = len(self.placement.stages)
         lives = {node: (4 * node.size, -1, end) for node in self.angles}
         last_read = self._last_reads()
@@ -75,7 +78,7 @@ class Addresses:
                 end if node is self.graph.logits else max(user.stage.index for user in users if user.shares_rows(home))
             )
             lives[node] = 4 * max(b - a for a, b in pairwise(stage.deal.bounds[row_set])), stage.index, last
-        offsets = allocate(lives, RESERVED_BYTES)
+        offsets = allocate_or_spill(lives, room, self.placement.kept)
         return {
             node: Local(offsets[node], life[0], () if node in self.homes else node.axes) for node, life in lives.items()
         }
@@ -100,14 +103,18 @@ class Addresses:
                 end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
         return tables, end
 
-    def ring(self, target: Target, local_bytes: int, largest: Phase) -> int:
+    def spill(self, end: int) -> Spill:
+        stride = round_up(end - SPILLED, 128)
+        return Spill(self.state(self.target.blocks * stride), stride)
+
+    def ring(self, local_bytes: int, largest: Phase) -> int:
         """The weight ring takes what shared memory is left. With no producer warps, the ring is the data cache."""
-        room = target.shared_bytes - local_bytes
-        least = LEAST_SLOTS * target.slot_bytes if target.producer_warps else 0
-        if room < least:
+        target, least = self.target, self._least_ring
+        if (room := target.shared_bytes - local_bytes) < least:
             raise KogcError(
-                f"this model does not fit {target.name} at {target.blocks} blocks: `{largest.title}` needs "
-                f"{local_bytes + least:,} bytes of shared memory in a block, and there are {target.shared_bytes:,}"
+                f"this model does not fit {target.name}: with all else spilled, `{largest.title}` still needs "
+                f"{local_bytes + least:,} bytes of shared memory in a block, and there are {target.shared_bytes:,}; "
+                "in a hardware YAML, lower `panel_columns` or `slot_bytes`, or raise `shared_bytes`"
             )
         slots = min(room // target.slot_bytes, target.warp_lanes)  # a lane follows each
         return min(target.ring_bytes, slots * target.slot_bytes) if least else target.ring_bytes

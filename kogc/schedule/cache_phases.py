@@ -9,8 +9,8 @@ from kogc.errors import SourceError
 from kogc.graph import Axes, Node, size_of
 from kogc.layout import round_up
 from kogc.schedule.addresses import Addresses
+from kogc.schedule.homes import Stage
 from kogc.schedule.ir import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, Pick, Sync
-from kogc.schedule.placement import Stage
 from kogc.schedule.prologue import Access, Prologue, Root
 from kogc.target import Target
 
@@ -43,8 +43,10 @@ class CachePhases:
         areas = {"partials": 4 * target.consumer_warps * min(queries, target.attention_queries, merged) * (value + 8)}
         accesses, reads = list[Access](), set[Key](roots)
         if attend.picks:
-            rows, held = self._chunks(node) * target.attention_chunk, min(attend.window, target.poll_words)
-            areas |= {"picks": 4 * min(rows, attend.picks), "selection": 4 * (SELECTION_WORDS + held + -(-rows // 32))}
+            rows, room = self._chunks(node) * target.attention_chunk, self.addresses.room
+            words = SELECTION_WORDS + -(-rows // 32)  # a bit marks each row
+            held = max(1, min(attend.window, target.poll_words, (room.end - room.start) // 4 - words))
+            areas |= {"picks": 4 * min(rows, attend.picks), "selection": 4 * (words + held)}
             areas["partials"] += 0 if target.producer_warps else step.chunk_bytes  # a CPU gathers the rows into a chunk
             accesses += [Access(Pick(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
             reads.add("picks")

@@ -93,10 +93,10 @@ def attention_plan(
     return min(plans)[1:]
 
 
-def takes_one_hop(target: Target, size: int) -> bool:
-    """Whether every block should add up the ranks' terms and the residual for itself, or wait for their owners to."""
-    pace, words = Pace(target), (target.ranks + 1) * size
-    direct = pace.poll(words, target.blocks) + pace.small(size, 2 * target.ranks)
+def recomputes(target: Target, size: int, terms: int) -> bool:
+    """Whether every block should poll a residual's terms and add them up for itself, or wait for their owners to."""
+    pace, words = Pace(target), terms * size
+    direct = pace.poll(words, target.blocks) + pace.small(size, 2 * (terms - 1))
     return words <= target.poll_words and direct < _hop(pace) + pace.poll(size, target.blocks)
 
 

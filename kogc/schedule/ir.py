@@ -20,6 +20,8 @@ MERGED_FLOATS = 544  # of a warp's attention results that a GPU's block merges a
 SEARCHED_ROWS = 16  # that a GPU's block scores at once
 SELECTION_WORDS = SELECT_BINS + 16  # the counts of a selection among a cache's rows
 
+SPILLED = 1 << 40  # a block's offsets from here on are in its spill area, which is in global memory
+
 _MOST_TERMS = 8
 MOST_EXCHANGED_TERMS = 16
 COPIED_ON_ROWS = ("exchange", "regroup")  # ops that only say how their input is published
@@ -82,11 +84,22 @@ class Mailbox(NamedTuple):
 
 
 class Local(NamedTuple):
-    """Bytes of a block's shared memory."""
+    """Bytes of a block's shared memory, or of its spill area."""
 
     offset: int
     bytes: int
     axes: Axes = ()  # a value's axes, less those that the task pins
+
+    @property
+    def is_spilled(self) -> bool:
+        return self.offset >= SPILLED
+
+
+class Spill(NamedTuple):
+    """The blocks' spill areas lie side by side in the state. Nothing in them outlives a step."""
+
+    offset: int
+    stride: int  # whole cache lines, so that no two blocks write one
 
 
 @dataclass(frozen=True)
@@ -330,6 +343,7 @@ class Schedule:
     inbox_words: int
     local_bytes: int
     ring_bytes: int
+    spill: Spill
     wide: Wide | None = None
 
     @property

@@ -1,17 +1,37 @@
-"""Gives block-local buffers their offsets by liveness, and puts a barrier wherever two steps meet in one."""
+"""Gives block-local buffers their offsets by liveness, and puts a barrier wherever two steps meet in one.
+
+What shared memory cannot hold is spilled to global memory. Only its own block touches it, so the same barriers serve.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from kogc.graph import Axes
 from kogc.layout import round_up
-from kogc.schedule.ir import Key, Local, Receive, Step, Sync
+from kogc.schedule.ir import SPILLED, Key, Local, Receive, Step, Sync
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32
 K = TypeVar("K")
+# Matrix units read the operand, and atomics count in a selection. Partials are few, and the busiest of all.
+_NEVER_SPILLED = ("operand", "selection", "partials")
+
+
+class Room(NamedTuple):
+    """What is free: shared memory from `start` to `end`, and the spill area from `spill` on."""
+
+    start: int
+    end: int = SPILLED
+    spill: int = SPILLED
+
+    def after(self, buffers: Iterable[Local]) -> Room:
+        start, spill = self.start, self.spill
+        for local in buffers:
+            end = round_up(local.offset + local.bytes, ALIGNMENT)
+            start, spill = (start, max(spill, end)) if local.is_spilled else (max(start, end), spill)
+        return Room(start, self.end, spill)
 
 
 def allocate(lives: Mapping[K, tuple[int, int, int]], start: int = 0) -> dict[K, int]:
@@ -30,8 +50,30 @@ def allocate(lives: Mapping[K, tuple[int, int, int]], start: int = 0) -> dict[K,
     return offsets
 
 
+def allocate_or_spill(lives: Mapping[K, tuple[int, int, int]], room: Room, movable: Iterable[K]) -> dict[K, int]:
+    """Spills the smallest buffers whose going makes the rest fit; while none does, the largest.
+
+    Buffers of one size go together, so that all layers are treated alike.
+    """
+    by_size: dict[int, set[K]] = {}
+    for key in movable:
+        by_size.setdefault(lives[key][0], set()).add(key)
+
+    def rest(gone: set[K]) -> dict[K, int]:
+        return allocate({key: life for key, life in lives.items() if key not in gone}, room.start)
+
+    def fits(offsets: Mapping[K, int]) -> bool:
+        return all(at + lives[key][0] <= room.end for key, at in offsets.items())
+
+    spilled = set[K]()
+    while not fits(offsets := rest(spilled)) and by_size:
+        enough = (size for size in sorted(by_size) if fits(rest(spilled | by_size[size])))
+        spilled |= by_size.pop(next(enough, max(by_size)))
+    return offsets | allocate({key: life for key, life in lives.items() if key in spilled}, room.spill)
+
+
 def lay_out(
-    accesses: Sequence[Access], shapes: Mapping[Key, tuple[int, Axes]], kept: Collection[Key], start: int
+    accesses: Sequence[Access], shapes: Mapping[Key, tuple[int, Axes]], kept: Collection[Key], room: Room
 ) -> tuple[tuple[Step, ...], dict[Key, Local]]:
     """A phase's steps with their barriers, and its buffers. `shapes` gives each buffer's bytes and axes."""
     steps: list[Step] = []
@@ -54,8 +96,8 @@ def lay_out(
         group: (sum(shapes[key][0] for key in group), born, max(last[key] for key in group))
         for group, born in first.items()
     }
-    buffers = {}
-    for group, at in allocate(lives, start).items():
+    buffers, movable = {}, (group for group in lives if group[0] not in _NEVER_SPILLED)
+    for group, at in allocate_or_spill(lives, room, movable).items():
         for key in group:
             buffers[key] = Local(at, *shapes[key])
             at += shapes[key][0]

@@ -1,7 +1,6 @@
 """Lets the matrices after an all-reduce add up the ranks' terms for themselves, where that beats waiting for a hop.
 
-Later layers must not have to, so the sum still gets owners. Their hop comes after those matrices, off the longest path.
-The exchange's `attr` says that it is read directly.
+The exchange's `attr` says that it is read directly. The residual is then a carried value, which gets a late hop.
 """
 
 from __future__ import annotations
@@ -9,28 +8,29 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kogc.builder import Builder, rebuild
-from kogc.graph import Graph, Hop, Node
-from kogc.schedule.choices import takes_one_hop
+from kogc.graph import Graph, Node
+from kogc.schedule.choices import recomputes
 from kogc.schedule.ir import SMALL_OPS
 from kogc.schedule.partition import is_total
 from kogc.target import Target
 
 
 def read_directly(graph: Graph, target: Target) -> Graph:
+    ranks = target.ranks
     totals = [node for node in graph.nodes if is_total(node) and node.inputs[0].op == "exchange"]
-    if not (totals := [node for node in totals if takes_one_hop(target, node.inputs[0].size // target.ranks)]):
+    if not (totals := [node for node in totals if recomputes(target, node.inputs[0].size // ranks, ranks + 1)]):
         return graph
     needs: dict[Node, int] = {}  # the last stage or exchange on which each depends
     for node in graph.nodes:
         needs[node] = (
             max((needs[s] for s in node.inputs), default=-1) if node.op in SMALL_OPS or not node.inputs else node.id
         )
-    direct, after, late = set[Node](), dict[Node, Node](), dict[Node, set[Node]]()
+    direct, served = set[Node](), set[Node]()
     for total in totals:
         early, readers, later = _uses(graph, total, needs)
         kept = [node for node in early if later.intersection(graph.digraph[node])]
         first = min(readers, key=lambda node: node.id, default=None)
-        if not first or first in after or any(node.op != "dot" for node in readers) or graph.logits in early:
+        if not first or first in served or any(node.op != "dot" for node in readers) or graph.logits in early:
             continue
         if (
             len(kept) > 1
@@ -39,21 +39,10 @@ def read_directly(graph: Graph, target: Target) -> Graph:
         ):
             continue
         direct.add(total.inputs[0])
-        for node in kept:
-            after[first], late[node] = node, later
+        served.update([first] * len(kept))
 
-    hops: dict[Node, Node] = {}
-
-    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node:
-        inputs = [hops[source] if node in late.get(source, ()) else new[source] for source in node.inputs]
-        made = builder.add(node.op, inputs, node.axes, attr=True) if node in direct else builder.like(node, inputs)
-        if value := after.get(node):
-            builder.where, builder.layer = value.where, value.layer
-            hops[value] = builder.add("hop", [new[value]], value.axes, attr=Hop())
-            builder.names[hops[value]] = graph.name(value)
-            if value in graph.origins:
-                builder.origins[hops[value]] = graph.origins[value]
-        return made
+    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
+        return builder.add(node.op, [new[node.inputs[0]]], node.axes, attr=True) if node in direct else None
 
     return rebuild(graph, remake)
 

@@ -13,6 +13,7 @@ from kogc.schedule.cache_phases import CachePhases
 from kogc.schedule.carried import hop_carried
 from kogc.schedule.chains import fuse_chains
 from kogc.schedule.deal import deal_items, deal_owners
+from kogc.schedule.homes import Stage
 from kogc.schedule.ir import (
     CACHED_OPS,
     SELECT_BINS,
@@ -35,11 +36,11 @@ from kogc.schedule.ir import (
     warp_axis,
 )
 from kogc.schedule.layouts import layout_of
-from kogc.schedule.memory import ALIGNMENT, lay_out
+from kogc.schedule.memory import lay_out
 from kogc.schedule.norms import regroup_norms
 from kogc.schedule.one_hop import read_directly
 from kogc.schedule.partition import is_total, partition
-from kogc.schedule.placement import Stage, place
+from kogc.schedule.placement import place
 from kogc.schedule.prologue import Access, OwnRows, Prologue, Root, with_stores
 from kogc.schedule.rewrite import rewrite
 from kogc.schedule.routes import fold_routes
@@ -52,8 +53,8 @@ def make_schedule(graph: Graph, formats: Sequence[str], target: Target) -> Sched
     """`formats` gives the stored format of each of the graph's weights."""
     graph = replace(graph, origins={node: Origin(node.id) for node in graph.nodes})
     own = rewrite(partition(fold_routes(graph), formats, target.ranks), target)
-    own = hop_carried(hop_states(own, target), target)
-    own = regroup_norms(fuse_chains(read_directly(own, target)))
+    own = hop_carried(read_directly(hop_states(own, target), target), target)
+    own = regroup_norms(fuse_chains(own))
     return _Scheduler(own, formats, target).schedule(graph.logits.size)
 
 
@@ -67,8 +68,8 @@ class _Scheduler:
         }
         self.placement = place(graph, self.layouts, target)
         self.graph, self.homes = self.placement.graph, self.placement.homes
-        self.addresses = addresses = Addresses(self.placement)
-        self.split, self.angles, self.start = addresses.split, addresses.angles, addresses.kept_end
+        self.addresses = addresses = Addresses(self.placement, target)
+        self.split, self.angles, self.room = addresses.split, addresses.angles, addresses.room
         self.shared = set(self.angles)  # what every block has, as the phases are made
         self.held: dict[Node, Local] = {}  # received once for several phases; they lie before those phases' own buffers
         self.drafts: dict[Phase, Draft] = {}
@@ -79,7 +80,7 @@ class _Scheduler:
         for stage in self.placement.stages:
             if stage.index > held_until:
                 self._release()
-                if stage in reuses and (holding := self._holding_phase(stage)).steps:
+                if stage in reuses and (holding := self._holding_phase(stage, reuses[stage])).steps:
                     phases.append(holding)
                     held_until = reuses[stage]
             if stage.nodes[0].op in CACHED_OPS:
@@ -91,14 +92,14 @@ class _Scheduler:
                 prompt_phases = len(phases)
         self._release()
         phases.append(self._choice_phase())
-        ends = [max((local.offset + local.bytes for local in p.locals.values()), default=self.start) for p in phases]
+        left, addresses = [self.room.after(phase.locals.values()) for phase in phases], self.addresses
+        ends, spill = [room.start for room in left], addresses.spill(max(room.spill for room in left))
         local_bytes = round_up(max(ends), 128)
-        addresses = self.addresses
         tables, table_bytes = addresses.tables(self.formats)
         narrow = Schedule(
             self.graph, self.target, vocab, tuple(phases), prompt_phases, addresses.mailboxes, addresses.kept, tables,
             table_bytes, addresses.state_bytes, addresses.words[False], addresses.words[True], local_bytes,
-            addresses.ring(self.target, local_bytes, phases[ends.index(max(ends))]),
+            addresses.ring(local_bytes, phases[ends.index(max(ends))]), spill,
         )  # fmt: skip
         return replace(narrow, wide=widen(narrow, [self.drafts[phase] for phase in phases[:-1]]))
 
@@ -111,13 +112,14 @@ class _Scheduler:
         accesses: list[Access],
         prologue: Prologue,
         areas: dict[str, int],
+        spare: int = 0,
     ) -> Phase:
         shapes: dict[Key, tuple[int, Axes]] = {area: (size, ()) for area, size in areas.items()}
         for node, axes in prologue.free.items():
             axes = (warp_axis(self.target),) if node in prologue.squares else axes
             shapes[node] = bytes_of(node, axes), axes
-        start = max((round_up(held.offset + held.bytes, ALIGNMENT) for held in self.held.values()), default=self.start)
-        steps, buffers = lay_out(accesses, shapes, self.shared, start)
+        room = self.room.after(self.held.values())
+        steps, buffers = lay_out(accesses, shapes, self.shared, room._replace(end=room.end - spare))
         phase = Phase(name, anchor.layer, pins, deal, steps, buffers | self.held, tuple(self.held))
         self.drafts[phase] = Draft(accesses, shapes, prologue)
         return phase
@@ -133,12 +135,14 @@ class _Scheduler:
                 reuses[first.setdefault(operand, stage)] = stage.index
         return {stage: last for stage, last in reuses.items() if last > stage.index}
 
-    def _holding_phase(self, stage: Stage) -> Phase:
-        """Every block polls the operand's inputs once, for all those stages."""
+    def _holding_phase(self, stage: Stage, last: int) -> Phase:
+        """Every block polls the operand's inputs once, for all those stages. It leaves room for their panels."""
+        firsts = (each.nodes[0] for each in self.placement.stages[stage.index : last + 1])
+        spare = max(self.layouts[node.attr].operand_bytes for node in firsts if node.op == "dot")
         operand, blocks = stage.nodes[0].inputs[0], self.target.blocks
         prologue = Prologue([Root(operand, operand.axes)], (), self.split, self.shared)
         receives = [access for access in prologue.prepare([operand]) if awaited(access.step)]
-        phase = self._phase("receive", stage.nodes[0], (), deal_items(blocks, blocks), receives, prologue, {})
+        phase = self._phase("receive", stage.nodes[0], (), deal_items(blocks, blocks), receives, prologue, {}, spare)
         self.held = {node: local for node, local in phase.locals.items() if isinstance(node, Node)}
         self.shared.update(self.held)
         return phase
@@ -188,7 +192,7 @@ class _Scheduler:
         accesses += [Access(recall, set(), (recall.node,)) for recall in recalls]
         if multiply:
             rows = max(sum(task.rows[row_set].length for _, row_set in multiply.dots) for task in stage.deal.tasks)
-            areas = {"operand": 4 * multiply.layout.panel * multiply.layout.group, "products": 4 * rows}
+            areas = {"operand": multiply.layout.operand_bytes, "products": 4 * rows}
             operand = [root.node for root in early]
             accesses += [*prologue.prepare(operand), Access(multiply, prologue.reads(operand), tuple(areas))]
         # What only the epilogue needs is awaited after the matrices have streamed. A chain's one warp starts first.
@@ -249,5 +253,5 @@ class _Scheduler:
         if (ranks := self.target.ranks) > 1:
             select = mailbox((SELECT_ROUNDS + 1) * ranks * SELECT_BINS, inbox=True)
             step = replace(step, across=(select, mailbox(ranks * VOTE_WORDS, copies=2, inbox=True)))
-        tally = Local(self.start, 4 * max(SELECT_BINS, 2 * blocks))
+        tally = Local(self.room.start, 4 * max(SELECT_BINS, 2 * blocks))
         return Phase("choose", None, (), deal_owners(stage.deal.bounds[row_set]), (step,), {"tally": tally})

@@ -262,7 +262,8 @@ def _check_routes(schedule: Schedule) -> None:
 
 
 def _check_state(schedule: Schedule) -> None:
-    spans = []
+    spill = schedule.spill
+    spans = [(spill.offset, spill.offset + schedule.target.blocks * spill.stride)]
     for number, phase in enumerate(schedule.phases):
         own = [(step.cache, step.cache + step.cache_bytes) for step in phase.steps if isinstance(step, Attention)]
         recalled = {step.node: (step.offset, step.stride) for step in phase.steps if isinstance(step, Recall)}
@@ -274,4 +275,4 @@ def _check_state(schedule: Schedule) -> None:
             raise ScheduleFault("prompt steps skip a phase that writes a cache or a state")
         spans += own
     if any(end > begin for (_, end), (begin, _) in pairwise([*sorted(spans), (schedule.state_bytes, 0)])):
-        raise ScheduleFault("two caches or states overlap, or one lies outside their memory")
+        raise ScheduleFault("two caches or states overlap, or one lies over the spill areas, or outside their memory")

@@ -9,6 +9,7 @@ from kogc.errors import ScheduleFault
 from kogc.graph import Node
 from kogc.schedule.ir import (
     COPIED_ON_ROWS,
+    SPILLED,
     Announce,
     Append,
     Attention,
@@ -65,8 +66,7 @@ def check_shared_memory(schedule: Schedule) -> None:
             if any(overlap(*pair) for pair in combinations(places.values(), 2)):
                 raise ScheduleFault(f"early buffer reuse: two buffers of one step of `{phase.title}` overlap")
             for key, local in places.items():
-                if local.offset + local.bytes > schedule.local_bytes:
-                    raise ScheduleFault(f"a buffer of `{phase.title}` lies outside shared memory")
+                _check_place(schedule, phase, key[0], local)
                 if any(overlap(local, other) for other in in_use):
                     raise ScheduleFault(
                         f"early buffer reuse: `{phase.title}` writes shared memory that is still in use"
@@ -77,6 +77,15 @@ def check_shared_memory(schedule: Schedule) -> None:
             _check_own_rows(phase, step, rows)
         if [task.block for task in phase.deal.tasks] != list(range(target.blocks)):  # some blocks did not receive
             held = {key: local for key, local in held.items() if key[1] or key[0] in phase.inherited}
+
+
+def _check_place(schedule: Schedule, phase: Phase, key: Key, local: Local) -> None:
+    if local.offset + local.bytes > (SPILLED + schedule.spill.stride if local.is_spilled else schedule.local_bytes):
+        raise ScheduleFault(f"a buffer of `{phase.title}` lies outside shared memory, or its block's spill area")
+    # Matrix units, the atomics that count, and a producer that reads a route all reach shared memory alone.
+    routes = (step.route for step in phase.steps if isinstance(step, Announce))
+    if local.is_spilled and key in ("operand", "selection", "tally", *routes):
+        raise ScheduleFault(f"`{phase.title}` spills a buffer that must be in shared memory")
 
 
 def _check_own_rows(phase: Phase, step: Step, rows: dict[Node, tuple[int, ...]]) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kogc.graph import Axes, Node
 from kogc.layout import round_up
 from kogc.schedule.ir import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Schedule, Store
-from kogc.schedule.memory import ALIGNMENT, allocate, lay_out
+from kogc.schedule.memory import ALIGNMENT, Room, allocate, lay_out
 from kogc.schedule.prologue import Access, Prologue
 from kogc.schedule.wide_ir import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes
 from kogc.target import Target
@@ -47,6 +47,8 @@ def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
     parts = _split_all(schedule, phases, drafts)
     made = [node for step in steps if isinstance(step, Finish) for node in step.keeps]
     made += [step.node for step in steps if isinstance(step, Compute) and step.node in schedule.kept]
+    if any(schedule.kept[node].is_spilled for node in made):  # tokens' copies lie in shared memory
+        return None
     ends = (schedule.kept[node].offset + schedule.kept[node].bytes for node in made)
     kept_bytes = round_up(max(ends, default=RESERVED_BYTES) - RESERVED_BYTES, ALIGNMENT)
     for tokens in range(target.step_tokens, 1, -1):
@@ -91,7 +93,7 @@ def _split(schedule: Schedule, phase: Phase, draft: Draft, held: Draft | None) -
         shapes = {**(held.shapes if held else {}), **draft.shapes}
         if held and any(access.reads.intersection(phase.inherited) for access in accesses):
             accesses, shapes = [*held.accesses, *accesses], shapes | {key: held.shapes[key] for key in phase.inherited}
-        steps, buffers = lay_out(accesses, shapes, {*outliving, *apart}, 0)
+        steps, buffers = lay_out(accesses, shapes, {*outliving, *apart}, Room(0))
         return replace(phase, steps=steps, locals=buffers, inherited=())
 
     outliving = {key for key, local in schedule.kept.items() if local.axes}
