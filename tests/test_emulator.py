@@ -66,7 +66,9 @@ IN_CI = {
 
 
 def planted(folder, target, *fault):
-    return support.planted(folder, MODEL, changed_target(folder, target, **SMALL_RING[target]), 1, *fault)
+    return support.planted(
+        folder, MODEL, changed_target(folder, target, step_tokens=1, **SMALL_RING[target]), 1, *fault
+    )
 
 
 @pytest.mark.parametrize("target", SMALL_RING)

@@ -75,16 +75,8 @@ KOG_IN_REGISTERS u64 timestamp() {
   return 1000 * ++readings;
 }
 
-KOG_IN_REGISTERS u32 from_lane(u32 value, u32 lane) {
-  emu::Registers r = {{value, lane}};
-  emu::warpwide(emu::Warpwide::SHUFFLE, &r);
-  return r.b[0];
-}
-KOG_IN_REGISTERS bool any_lane(bool test) {
-  emu::Registers r = {{test}};
-  emu::warpwide(emu::Warpwide::ANY, &r);
-  return r.b[0];
-}
+inline u32 from_lane(u32 value, u32 lane) { return emu::shuffle(value, lane); }
+inline bool any_lane(bool test) { return emu::any(test); }
 inline u32 first_lane(u32 value) { return from_lane(value, 0); }
 template <int MASK> u32 lane_xor(u32 value) { return from_lane(value, thread_index() ^ MASK); }
 

@@ -10,11 +10,42 @@ using u64 = unsigned long long;
 
 enum class Scope { BLOCK, DEVICE, SYSTEM };
 
-u32 thread_index();
-u32 block_index();
+// Why a thread gives up the processor. The first kinds are instructions that a whole warp executes together.
+enum class Warpwide : u32 { SYNC, SHUFFLE, ANY, LDMATRIX, MMA_BF16, MMA_F16, MFMA_BF16, MFMA_F16 };
+enum Stop : u32 { BARRIER = 64, PARKED, DONE };
+
+struct Fiber {
+  void *stack, *frame, *code;  // where it goes on
+  Fiber* next;                 // the warp's next lane in this pass, or the scheduler
+  u64 operand;                 // and, when it resumes, its result
+  u32 stop, index;
+};
+extern "C" __attribute__((visibility("hidden"))) Fiber* emu_current;
+
+// Hands over to the next fiber. This is most of what the emulator does, so it is inline: only live registers are
+// saved, and since a warp's lanes stop at the same places, each site's jump is predicted, as a return would not be.
+inline __attribute__((always_inline)) u64 yield(u32 stop, u64 operand) {
+  asm volatile(
+      "mov emu_current(%%rip), %%rsi; lea 1f(%%rip), %%rdx\n"
+      "mov %%rsp, (%%rsi); mov %%rbp, 8(%%rsi); mov %%rdx, 16(%%rsi); mov %%rax, 32(%%rsi); mov %%edi, 40(%%rsi)\n"
+      "mov 24(%%rsi), %%rsi; mov %%rsi, emu_current(%%rip)\n"
+      "mov (%%rsi), %%rsp; mov 8(%%rsi), %%rbp; mov 32(%%rsi), %%rax; jmp *16(%%rsi)\n"
+      "1:"
+      : "+a"(operand), "+D"(stop)
+      :
+      : "rbx", "rcx", "rdx", "rsi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5",
+        "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+  return operand;
+}
+
+__attribute__((const)) u32 thread_index();
+__attribute__((const)) u32 block_index();
 char* shared_memory(u32 bytes);
 u64 seconds();
-void relax();
+bool should_park();
+inline void relax() {
+  if (should_park()) yield(PARKED, 0);
+}
 
 float half_to_float(u16 bits);
 u16 float_to_half(float x);
@@ -34,9 +65,10 @@ struct Registers {
   float d[4];
   const void* address;
 };
-enum class Warpwide { SYNC, SHUFFLE, ANY, LDMATRIX, MMA_BF16, MMA_F16, MFMA_BF16, MFMA_F16 };
-void warpwide(Warpwide instruction, Registers* registers);
-void barrier(u32 id, u32 threads);  // 0 threads is the whole block
+inline __attribute__((always_inline)) void warpwide(Warpwide instruction, Registers* registers) { yield(u32(instruction), u64(registers)); }
+inline u32 shuffle(u32 value, u32 lane) { return u32(yield(u32(Warpwide::SHUFFLE), u64(lane) << 32 | value)); }
+inline bool any(bool test) { return yield(u32(Warpwide::ANY), test); }
+inline void barrier(u32 id, u32 threads) { yield(BARRIER, u64(threads) << 32 | id); }  // 0 threads is the whole block
 
 void mbarrier_init(u64* barrier, u32 arrivals);
 void mbarrier_invalidate(u64* barrier);

@@ -3,46 +3,80 @@
 // This library's own image, which holds the kernel's tables.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 
-static void check_alignment(const void* address, u32 alignment) {
+KOG_DEVICE void check_alignment(const void* address, u32 alignment) {
   if (u64(address) & (alignment - 1)) fail("misaligned access of %u bytes at an address ending in %#x", alignment, u32(u64(address) & 0xff));
 }
 
-static u32 shared_offset(const void* address, u64 bytes) {
-  const u64 offset = (const char*)address - machine.current->warp->block->shared;
+KOG_DEVICE u32 shared_offset(const void* address, u64 bytes) {
+  const u64 offset = (const char*)address - current().warp->block->shared;
   if (offset > u64(machine.shared_bytes) || offset + bytes > u64(machine.shared_bytes)) fail("out-of-bounds access to shared memory, at offset %lld", (long long)offset);
   return u32(offset);
 }
 
-static bool is_over(u16 who, u32 when, const Thread& thread) {
-  if (who == NOBODY) return true;
-  if (who >= ENGINE) return who == ENGINE && when <= thread.warp->clock.of[COPY_ENGINE];
-  const u32 other = (who & ~ATOMIC) - 1, warp = other / WARP_LANES;
-  return other == thread.index || when + (warp == u32(thread.warp->index)) <= thread.warp->clock.of[warp];
+// Whether every lane of the warp is ordered after the access. Clocks only advance, so it stays so.
+KOG_DEVICE bool is_over(Access access, const Warp& warp) {
+  if (access.who == NOBODY) return true;
+  if (access.who >= ENGINE) return access.who == ENGINE && access.when <= warp.clock.of[COPY_ENGINE];
+  const int other = u32((access.who & ~ATOMIC) - 1) / WARP_LANES;
+  return access.when + (other == warp.index) <= warp.clock.of[other];
 }
 
-__attribute__((cold)) static void race(const char* access, u32 offset, const char* earlier, u16 who) {
+KOG_DEVICE bool is_own(Access access, const Thread& thread) { return (access.who & ~ATOMIC) == thread.index + 1; }
+
+__attribute__((cold, noreturn)) static void race(const char* access, u32 offset, const char* earlier, u16 who) {
   if (who >= ENGINE) fail("%s shared memory at offset %u before waiting for the copy that fills it", access, offset);
   fail("%s shared memory at offset %u with no barrier since thread %d %s it", access, offset, (who & ~ATOMIC) - 1, earlier);
 }
 
-// `as` is who the cells will say wrote them; NOBODY for a read.
-static void touch_shared(const Thread& thread, u32 offset, u32 bytes, u16 as) {
-  const u32 now = thread.warp->clock.of[thread.warp->index];
-  const char* access = as == NOBODY ? "reads" : as == IN_FLIGHT ? "copies over" : "writes";
-  Cell *cell = thread.warp->block->cells + offset / 2, *end = cell + (bytes + 1) / 2, checked = {0, 0, NOBODY, NOBODY};
-  for (; cell < end; ++cell) {
-    if (cell->writer != checked.writer || cell->written != checked.written) {
-      const bool both_atomic = as < ENGINE && cell->writer < ENGINE && as & cell->writer & ATOMIC;
-      const bool refill = as == IN_FLIGHT && cell->writer == ENGINE;
-      if (!both_atomic && !refill && !is_over(cell->writer, cell->written, thread)) race(access, offset, "wrote", cell->writer);
-      checked.writer = cell->writer, checked.written = cell->written;
-    }
-    if (as == NOBODY) {
-      cell->reader = thread.index + 1, cell->read = now;
-      continue;
-    }
-    if (!is_over(cell->reader, cell->read, thread)) race(access, offset, "read", cell->reader);
-    *cell = {now, 0, as, NOBODY};
+KOG_DEVICE void split(Access& whole, Access (&halves)[8]) {
+  if (whole.who == SPLIT) return;
+  for (Access& half : halves) half = whole;
+  whole.who = SPLIT;
+}
+
+// An access within one granule. `as` is who will have written it; NOBODY for a read.
+KOG_DEVICE void touch_granule(const Thread& thread, u32 offset, u32 bytes, u16 as) {
+  const Warp& warp = *thread.warp;
+  Granule& granule = warp.block->granules[offset / 16];
+  Halves& halves = warp.block->halves[offset / 16];
+  const u32 first = offset % 16 / 2, end = (offset % 16 + bytes + 1) / 2, now = warp.clock.of[warp.index];
+  const char* verb = as == NOBODY ? "reads" : as == IN_FLIGHT ? "copies over" : "writes";
+  const auto each = [&](Access whole, const Access(&parts)[8], auto check) {
+    if (whole.who != SPLIT) return check(whole);
+    for (u32 i = first; i < end; ++i) check(parts[i]);
+  };
+
+  if (!(granule.cleared >> warp.index & 1)) {
+    bool cleared = bytes == 16 || granule.write.who != SPLIT;
+    each(granule.write, halves.write, [&](Access write) {
+      if (is_over(write, warp)) return;
+      const bool both_atomic = as < ENGINE && write.who < ENGINE && as & write.who & ATOMIC;
+      const bool refill = as == IN_FLIGHT && write.who == ENGINE;
+      if (!both_atomic && !refill && !is_own(write, thread)) race(verb, offset, "wrote", write.who);
+      cleared = false;
+    });
+    granule.cleared |= u32(cleared) << warp.index;
+  }
+  if (as != NOBODY) {
+    each(granule.read, halves.read, [&](Access read) {
+      if (!is_over(read, warp) && !is_own(read, thread)) race(verb, offset, "read", read.who);
+    });
+    granule.cleared = 0;
+  }
+
+  const auto record = [&](Access& whole, Access(&parts)[8], Access access) {
+    if (bytes == 16) return void(whole = access);
+    split(whole, parts);
+    for (u32 i = first; i < end; ++i) parts[i] = access;
+  };
+  if (as != NOBODY) record(granule.write, halves.write, {now, as});
+  record(granule.read, halves.read, {now, u16(as == NOBODY ? thread.index + 1 : NOBODY)});
+}
+
+KOG_DEVICE void touch_shared(const Thread& thread, u32 offset, u32 bytes, u16 as) {
+  for (u32 part; bytes; offset += part, bytes -= part) {
+    part = bytes < 16 - offset % 16 ? bytes : 16 - offset % 16;
+    touch_granule(thread, offset, part, as);
   }
 }
 
@@ -67,7 +101,7 @@ static void check_peer_access(const Region& region, u64 gpu, bool write, Scope s
 
 static Region& touch_global(const void* address, u64 bytes, bool write, Scope scope) {
   Region& region = region_of(address, bytes);
-  const Block& block = *machine.current->warp->block;
+  const Block& block = *current().warp->block;
   if (region.gpu != block.start->gpu) check_peer_access(region, block.start->gpu, write, scope);
   if (region.kind == Region::HOST && scope != Scope::SYSTEM) fail("too narrow a scope: host memory is reached without system scope");
   if (write && !region.writers) region.writers = (u16*)calloc(region.bytes / 8 + 1, sizeof(u16));
@@ -82,16 +116,19 @@ static Region& touch_global(const void* address, u64 bytes, bool write, Scope sc
   return region;
 }
 
-static void touch(const void* address, u64 bytes, u32 alignment, bool write) {
+__attribute__((noinline)) static void touch_memory(const void* address, u64 bytes, u32 alignment, bool write) {
   const char* at = (const char*)address;
-  if (u64(at - machine.stacks) < machine.stack_bytes) return;
-  const Thread& thread = *machine.current;
+  const Thread& thread = current();
   check_alignment(address, alignment);
   // A miss by a page below shared memory, or by its whole size above, is a shared-memory fault. Only the emulator's own state lies there.
   if (u64(at - thread.warp->block->shared + 4096) < 2 * u64(machine.shared_bytes) + 8192)
     touch_shared(thread, shared_offset(address, bytes), bytes, write ? thread.index + 1 : NOBODY);
   else if (write || at < __ehdr_start || at >= _end)
     touch_global(address, bytes, write, Scope::BLOCK);
+}
+
+KOG_DEVICE void touch(const void* address, u64 bytes, u32 alignment, bool write) {
+  if (u64((const char*)address - machine.stacks) >= machine.stack_bytes) touch_memory(address, bytes, alignment, write);
 }
 
 #define HOOKS(n)                                                                            \
@@ -126,17 +163,20 @@ u64 load_global(const void* word, u32 bytes, Scope scope) {
   check_alignment(word, bytes);
   touch_global(word, bytes, false, scope);
   if (bytes == 4) return __atomic_load_n((const u32*)word, __ATOMIC_ACQUIRE);
-  machine.current->polled = (const u64*)word;
-  return machine.current->polled_value = *(const u64*)word;
+  Warp& warp = *current().warp;
+  Poll& poll = warp.polls[lane_of(current())];
+  warp.has_polled |= 1ull << lane_of(current());
+  poll.polled = (const u64*)word;
+  return poll.polled_value = *poll.polled;
 }
 
 void store_global(void* word, u32 bytes, u64 value, Scope scope) {
   check_alignment(word, bytes);
   Region& region = touch_global(word, bytes, true, scope);
   if (scope == Scope::BLOCK) fail("too narrow a scope: a store that other blocks need never see");
-  const Warp& warp = *machine.current->warp;
-  for (u64 lanes = WARP_LANES == 64 ? warp.parked : 0; lanes; lanes &= lanes - 1)
-    if (warp.lanes[__builtin_ctzll(lanes)].watched == word) fail("a lane of this wave spins on this store, but a wave's lanes move together");
+  const Warp& warp = *current().warp;
+  for (u64 lanes = WARP_LANES == 64 ? warp.parked & warp.has_watched : 0; lanes; lanes &= lanes - 1)
+    if (warp.polls[__builtin_ctzll(lanes)].watched == word) fail("a lane of this wave spins on this store, but a wave's lanes move together");
   if (machine.stores_flying == MOST_STORES) land_store(random_below(MOST_STORES));
   if (!region.landed) region.landed = (u32*)calloc(region.bytes / 4 + 1, sizeof(u32));
   u32* landed = region.landed + ((char*)word - region.start) / 4;
@@ -147,21 +187,21 @@ void prefetch(const void* address) { region_of(address, 1); }
 
 // Flags in shared memory. They pass on what their warp had done by its last warp-wide sync.
 
-static SyncWord& sync_word(const void* address, u32 bytes) {
+KOG_DEVICE SyncWord& sync_word(const void* address, u32 bytes) {
   check_alignment(address, bytes);
-  return machine.current->warp->block->sync_words[shared_offset(address, bytes) / 4];
+  return current().warp->block->sync_words[shared_offset(address, bytes) / 4];
 }
 
 static void release_into(Clock& clock) {
-  Warp& warp = *machine.current->warp;
+  Warp& warp = *current().warp;
   --warp.clock.of[warp.index];
   clock.join(warp.clock);
   ++warp.clock.of[warp.index];
 }
 
 // A warp that relaxes sleeps until one of the flags that it read has changed. True if the warp has not seen this value.
-static bool watch(const u32* flag) {
-  Warp& warp = *machine.current->warp;
+KOG_DEVICE bool watch(const u32* flag) {
+  Warp& warp = *current().warp;
   for (int i = 0; i < warp.watching && i < MOST_WATCHED; ++i)
     if (warp.watch[i].flag == flag) return warp.watch[i].value != *flag;
   if (warp.watching < MOST_WATCHED) warp.watch[warp.watching] = {flag, *flag};
@@ -171,13 +211,13 @@ static bool watch(const u32* flag) {
 
 u32 load_flag(const u32* flag) {
   const SyncWord& word = sync_word(flag, 4);
-  Warp& warp = *machine.current->warp;
+  Warp& warp = *current().warp;
   if (watch(flag)) warp.offered.join(word.done), warp.has_offers = true;
   return *flag;
 }
 
 void acquire() {
-  Warp& warp = *machine.current->warp;
+  Warp& warp = *current().warp;
   if (warp.has_offers) warp.clock.join(warp.offered), warp.has_offers = false;
 }
 
@@ -189,7 +229,7 @@ void store_flag(u32* flag, u32 value) {
 
 void shared_add(u32* counter, u32 amount) {
   release_into(sync_word(counter, 4).done);
-  touch_shared(*machine.current, shared_offset(counter, 4), 4, (machine.current->index + 1) | ATOMIC);
+  touch_shared(current(), shared_offset(counter, 4), 4, (current().index + 1) | ATOMIC);
   *counter += amount;
 }
 
@@ -228,18 +268,18 @@ void mbarrier_arrive(u64* barrier, u32 expected_bytes) {
 bool mbarrier_passed(u64* barrier, u32 parity) {
   const SyncWord& word = mbarrier(barrier);
   if (*barrier % 2 == parity) return watch((const u32*)barrier), false;
-  machine.current->warp->clock.join(word.done);
+  current().warp->clock.join(word.done);
   return true;
 }
 
 // "cp.async.bulk": the bytes land at some later time, and only then count on the barrier.
 
 void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
-  Block& block = *machine.current->warp->block;
+  Block& block = *current().warp->block;
   check_alignment((void*)(u64(to) | u64(from) | bytes), 16);
   mbarrier(barrier);
   touch_global(from, bytes, false, Scope::BLOCK);
-  touch_shared(*machine.current, shared_offset(to, bytes), bytes, IN_FLIGHT);
+  touch_shared(current(), shared_offset(to, bytes), bytes, IN_FLIGHT);
   if (block.copies_flying == sizeof block.copies / sizeof(Copy)) fail("too many copies in flight");
   block.copies[block.copies_flying++] = {(char*)to, from, bytes, ++block.copies_issued, barrier};
 }
@@ -248,8 +288,8 @@ static void land_copy(Block& block, int i) {
   const Copy copy = block.copies[i];
   block.copies[i] = block.copies[--block.copies_flying];
   memcpy(copy.to, copy.from, copy.bytes);
-  Cell* cells = block.cells + (copy.to - block.shared) / 2;
-  for (u32 cell = 0; cell < copy.bytes / 2; ++cell) cells[cell] = {copy.number, 0, ENGINE, NOBODY};
+  Granule* granules = block.granules + (copy.to - block.shared) / 16;
+  for (u32 i = 0; i < copy.bytes / 16; ++i) granules[i] = {{copy.number, ENGINE}};
   SyncWord& word = block.sync_words[((char*)copy.barrier - block.shared) / 4];
   u32& newest = word.gathering.of[COPY_ENGINE];
   word.bytes -= copy.bytes, newest = newest < copy.number ? copy.number : newest;

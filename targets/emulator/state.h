@@ -1,7 +1,7 @@
 // The machine's state: a fiber for every thread of every block of every GPU, all live at once on one host thread.
 
 constexpr int MOST_WARPS = 32, COPY_ENGINE = MOST_WARPS, MOST_WATCHED = 24;
-constexpr u16 NOBODY = 0, ENGINE = 0xfffd, IN_FLIGHT = 0xfffe, ATOMIC = 0x4000;  // else a thread's index, plus 1
+constexpr u16 NOBODY = 0, ENGINE = 0xfffd, IN_FLIGHT = 0xfffe, SPLIT = 0xffff, ATOMIC = 0x4000;  // else a thread's index, plus 1
 
 // For each warp, and the copy engine: its last epoch whose accesses are known to be over.
 struct Clock {
@@ -11,9 +11,18 @@ struct Clock {
   }
 };
 
-struct Cell {  // the last accesses to two bytes of shared memory
-  u32 written, read;
-  u16 writer, reader;
+struct Access {
+  u32 when;
+  u16 who;
+};
+
+// The last write and the last read of 16 bytes of shared memory. One that is SPLIT is in Halves instead.
+struct Granule {
+  Access write, read;
+  u32 cleared;  // a mask of the warps for which all of its writes are known to be over
+};
+struct Halves {  // the same, for every two bytes
+  Access write[8], read[8];
 };
 
 struct SyncWord {  // what a flag or an mbarrier passes on
@@ -40,34 +49,34 @@ struct Links {  // kogc/emulator/machine.py describes it
   int hold, stalls, held_at_first_stall;
 };
 
-enum class Status : unsigned char { READY, WARPWIDE, BARRIER, PARKED, DONE };
 struct Block;
 struct Warp;
 
-struct Thread {
-  void* stack;
-  const char* stack_limit;
+struct alignas(64) Thread : Fiber {
   Warp* warp;
-  Registers* registers;
-  const u64 *polled, *watched;  // the last global word that it read since it relaxed, and before that
+  const char* stack_limit;
+};
+
+struct Poll {  // the last global word that a thread read since it relaxed, and the one before that
+  const u64 *polled, *watched;
   u64 polled_value, watched_value;
-  u16 index;
-  Status status;
-  unsigned char barrier;
 };
 
 struct Warp {
   Block* block;
   Thread* lanes;
-  u64 ready, parked;  // masks of lanes
-  int index, arrived, watching;
+  u64 ready, parked, arrived, at_barrier[2];  // masks of lanes; `arrived` is at `instruction`
+  u64 has_polled, has_watched;                // those whose Poll has such a word
+  u64 linked;                                 // those that `next` leads through, in the order of `backwards`
+  int index, watching;
   Warpwide instruction;
-  bool has_offers;
+  bool backwards, has_offers;
   Clock clock, offered;  // `offered` came with flags, and counts after an acquire
   struct {
     const u32* flag;
     u32 value;
   } watch[MOST_WATCHED];
+  Poll polls[WARP_LANES];
 };
 
 struct Copy {
@@ -80,7 +89,8 @@ struct Copy {
 struct Block {
   Warp* warps;
   char* shared;
-  Cell* cells;
+  Granule* granules;
+  Halves* halves;
   SyncWord* sync_words;  // one for every 4 bytes
   Copy copies[256];
   u32 copies_flying, copies_issued, arrived[2];
@@ -109,12 +119,11 @@ static struct Machine {
   int region_count, rank_count, block_count, warp_count, shared_bytes, stores_flying;  // blocks of all ranks
   int stalled[MOST_RANKS];
   u32 stores_made;
-  Thread* current;
-  void* scheduler;
-  u64 pass;  // the current warp's lanes that have yet to run in this pass
-  int passes_left;
-  bool backwards, failed;
+  Fiber scheduler;
+  void* exit[5];  // for __builtin_longjmp
 } machine;
+
+Fiber* emu_current;
 
 constexpr int MESSAGE_BYTES = 512, MOST_STORES = 1 << 20;
 
@@ -123,58 +132,18 @@ static u32 random_below(u32 bound) {
   return (machine.random >> 32) * bound >> 32;
 }
 
-// Saves the callee-saved registers and the stack pointer, and resumes another stack.
-extern "C" void emu_switch(void** save, void* resume);
-asm(R"(
-.text
-.hidden emu_switch
-.globl emu_switch
-emu_switch:
-  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
-)");
+constexpr u64 ALL_LANES = ~0ull >> (64 - WARP_LANES);
 
-static u64 lane_bit(const Thread& thread) { return 1ull << (thread.index % WARP_LANES); }
+static Thread& current() { return *static_cast<Thread*>(emu_current); }
+static u32 lane_of(const Thread& thread) { return thread.index % WARP_LANES; }
 
-// The warp's next lane to run, or null when its turn is over.
-static Thread* next_lane(Warp& warp) {
-  if (!machine.pass && machine.passes_left-- > 0) machine.pass = warp.ready;
-  if (!machine.pass || machine.failed) return nullptr;
-  const int lane = machine.backwards ? 63 - __builtin_clzll(machine.pass) : __builtin_ctzll(machine.pass);
-  machine.pass &= ~(1ull << lane);
-  const char* later = (const char*)warp.lanes[(lane + (machine.backwards ? -2 : 2)) & (WARP_LANES - 1)].stack;
-  for (int line = 0; line < 4; ++line) __builtin_prefetch(later + 64 * line);
-  return warp.lanes + lane;
-}
-
-// Lanes hand over directly. They stop at the same places, so the processor predicts every return.
-static void suspend(Status status) {
-  Thread& thread = *machine.current;
-  thread.status = status;
-  if (status != Status::READY) thread.warp->ready &= ~lane_bit(thread);
-  if ((char*)__builtin_frame_address(0) < thread.stack_limit && !machine.failed)
-    machine.failed = snprintf(machine.message, MESSAGE_BYTES, "a thread's stack is too deep for the emulator");
-  Thread* next = machine.current = next_lane(*thread.warp);
-  if (next != &thread) emu_switch(&thread.stack, next ? next->stack : machine.scheduler);
-}
-
-static void resume(Thread& thread) {
-  thread.status = Status::READY;
-  thread.warp->ready |= lane_bit(thread), thread.warp->parked &= ~lane_bit(thread);
-}
-
-// Ends the launch. The current thread, if one is running, never resumes.
-__attribute__((format(printf, 1, 2), cold)) static void fail(const char* format, ...) {
-  const Thread* thread = machine.current;
-  const Block* block = thread ? thread->warp->block : nullptr;
-  const int used = block ? snprintf(machine.message, MESSAGE_BYTES, "rank %d, block %d, thread %d: ", block->rank, block->index, thread->index) : 0;
+// Ends the launch. The fault is the current thread's, unless the scheduler is running.
+__attribute__((format(printf, 1, 2), cold, noreturn)) static void fail(const char* format, ...) {
+  const Block* block = emu_current == &machine.scheduler ? nullptr : current().warp->block;
+  const int used = block ? snprintf(machine.message, MESSAGE_BYTES, "rank %d, block %d, thread %d: ", block->rank, block->index, current().index) : 0;
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(machine.message + used, MESSAGE_BYTES - used, format, arguments);
   va_end(arguments);
-  machine.failed = true;
-  if (thread) suspend(Status::DONE);
+  __builtin_longjmp(machine.exit, 1);
 }
