@@ -36,6 +36,7 @@ class Change(NamedTuple):
 # Users' files and `compile` folders hold every earlier version, so a change to the keys needs a line here.
 CHANGES: dict[int, Change] = {
     1: Change(),
+    2: Change(added=("attention_prefetch_bytes",)),
 }
 
 Entries = dict[str, tuple[Item, Item]]
@@ -92,6 +93,7 @@ class Target:
     quantised_columns: int
     attention_words: int
     costs: Costs
+    attention_prefetch_bytes: int = 0
     strands: int = 1
     quarters_together: int = 1
     piece_bytes: int = 16

@@ -132,7 +132,7 @@ def target_constants(target: Target) -> dict[str, int]:
     names = (
         "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "strands", "unit_bytes",
         "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
-        "attention_chunk", "attention_queries", "timeout_seconds",
+        "attention_chunk", "attention_queries", "attention_prefetch_bytes", "timeout_seconds",
     )  # fmt: skip
     constants = {name.upper(): getattr(target, name) for name in names}
     return constants | {"THREADS": target.consumer_warps * target.warp_lanes}

@@ -60,7 +60,7 @@ class Pace:
             return max(issued, rows * row_bytes / self.block_bandwidth) + self.small(queries * value, 2)
         passes = -(-queries // max(target.attention_queries // -(-max(value, 1) // (8 * target.warp_lanes)), 1))
         trips = -(-rows * row_bytes // (self.threads * _BYTES_IN_FLIGHT))
-        cold = max(trips - target.flight_bytes // (self.threads * _BYTES_IN_FLIGHT), 0)  # the first are prefetched
+        cold = max(trips - target.attention_prefetch_bytes // (self.threads * _BYTES_IN_FLIGHT), 0)
         merges = max(passes, -(-queries // max(MERGED_FLOATS // (value + 8), 1)))
         merging = merges * (2 * costs.sync_us + costs.step_us) + self.small(queries * value, 2 * target.consumer_warps)
         return issued + passes * trips * self.trip + cold * max(costs.memory_us - self.trip, 0) + merging

@@ -34,9 +34,9 @@ costs:
   read_gb_s: 4250  # ETX and Kog report 3,600 to 4,300
   memory_us: 0.69  # a dependent load under load, reported by ETX
   load_us: [0.45, 0.69]  # estimated as half a hand-off; and as above
-  handoff_us: [0.9, 6.0]  # tagged data, reported by Kog and ETX; an event across XCDs while streaming, by fleet-mi300x
+  handoff_us: [0.9, 3.0]  # tagged data, reported by Kog and ETX; half of a round trip across XCDs while streaming, by fleet-mi300x
   link_us: [1.0, 3.0]  # a flag over xGMI, reported by ETX
-  poll_gb_s: 4250  # estimated: polls miss L2, and cross the fabric as weights do
+  poll_gb_s: 34000  # estimated: every block's rate, since others found on MI355X that `sc1` loads hit L2
   block_poll_gb_s: 134  # estimated: 64 bytes a cycle
   words_per_trip: 4096  # 8 polls in each consumer thread
   phase_us: 0.4  # estimated, as are the next two

@@ -7,4 +7,3 @@ costs:
   memory_gb: 288  # AMD's datasheet
   datasheet_gb_s: 8000
   read_gb_s: 6400  # estimated: MI300X's share of its datasheet
-  poll_gb_s: 6400

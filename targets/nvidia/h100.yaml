@@ -25,6 +25,7 @@ attention_chunk: 64
 attention_splits: 64
 attention_queries: 4
 attention_words: 4096
+attention_prefetch_bytes: 32768
 poll_words: 8192
 
 # None of these was measured by kogc. `make gpu-report` measures the bandwidth and the latencies.

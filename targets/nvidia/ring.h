@@ -92,8 +92,8 @@ struct Ring : RingPosition {
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif
     KOG_ROLLED for (Patience patience;;) {
-      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
-      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
+      // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
+      if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
       const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();

@@ -15,7 +15,7 @@ KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word
 // Called before the task waits for its query, so that the first rows come from L2.
 template <class C>
 KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (FLIGHT_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
+  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
   for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
     prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
 }
