@@ -5,14 +5,14 @@ An array has one leading dimension for time (of length 1 if it does not vary), t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kogc.graph import Axes, Node, size_of, without
-from kogc.scalars import NUMPY_TYPES, SCALARS, operand_type
+from kogc.scalars import NUMPY_TYPES, SCALARS, working_type
 
 Array = NDArray[Any]
 
@@ -34,6 +34,17 @@ def shaped(array: Array, axes: Axes) -> Array:
     return array.reshape(len(array), *(axis.size for axis in axes))
 
 
+def evaluate_from(roots: Sequence[Node], given: Mapping[Node, Array]) -> dict[Node, Array]:
+    """The values of some nodes, and of the small ops that lead to them from the given ones."""
+    values, pending = dict(given), list(roots)
+    while pending:
+        if missing := [source for source in pending[-1].inputs if pending[-1] not in values and source not in values]:
+            pending += missing
+        elif (node := pending.pop()) not in values:
+            values[node] = evaluate(node, [values[source] for source in node.inputs])
+    return values
+
+
 def evaluate(node: Node, inputs: Sequence[Array], exact: bool = False) -> Array:
     """One small op. With `exact`, what would be computed in float32 is computed in float64."""
     types = NUMPY_TYPES | {"float": np.float64} if exact else NUMPY_TYPES
@@ -45,7 +56,7 @@ def evaluate(node: Node, inputs: Sequence[Array], exact: bool = False) -> Array:
         case "index":
             result = np.arange(node.size)[None]
         case "map":
-            common = types[operand_type(attr, [source.dtype for source in node.inputs])]
+            common = types[working_type(node)]
             with np.errstate(all="ignore"):
                 result = SCALARS[attr].apply(*(align(*pair, node.axes).astype(common, copy=False) for pair in pairs))
         case "reduce":

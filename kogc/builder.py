@@ -26,7 +26,7 @@ from kogc.graph import (
     size_of,
     without,
 )
-from kogc.scalars import result_type
+from kogc.scalars import WHOLE_TYPES, result_type
 
 _FOLDED_OPS = {"const", "index", "map", "reduce", "view", "concat", "gather"}
 _FOLDED_ELEMENTS = 4096  # larger constants are computed in the kernel, not written into it
@@ -50,7 +50,9 @@ class Builder:
     def error(self, cause: str) -> SourceError:
         return SourceError(self.where, cause)
 
-    def add(self, op: str, inputs: Sequence[Node], axes: Axes, dtype: DType = "float", attr: Any = None) -> Node:
+    def add(
+        self, op: str, inputs: Sequence[Node], axes: Axes, dtype: DType = "float", attr: Any = None, fold: bool = True
+    ) -> Node:
         self.steps += 2
         key = (op, tuple(inputs), axes, dtype, attr)
         if key in self._nodes:
@@ -58,16 +60,24 @@ class Builder:
         self._check(op, axes)
         node = Node(len(self._nodes), op, tuple(inputs), axes, dtype, attr, self.where, self.layer)
         self._nodes[key] = node
-        known = op in _FOLDED_OPS and all(source in self._known for source in inputs)
+        known = op in _FOLDED_OPS and all(source in self._known for source in inputs) and self._is_defined(node)
         if known and node.size <= _FOLDED_ELEMENTS and self._folded < _FOLDED_TOTAL:
             self._folded += node.size
             self.steps += 20
             value = self._known[node] = evaluate(node, [self._known[source] for source in inputs], exact=True)
             # Whole numbers stay as arithmetic on indices, which is cheaper than reading a table.
-            if dtype != "int" and op != "const":
+            if dtype not in WHOLE_TYPES and op != "const" and fold:
                 table = tuple(value.ravel().tolist())
                 node = self._nodes[key] = self.add("const", (), axes, "wide", table if axes else table[0])
         return node
+
+    def _is_defined(self, node: Node) -> bool:
+        """An index outside its axis, or a whole divisor of zero, must stay in the graph for the frontend to judge."""
+        if node.op == "gather":
+            index = self._known[node.inputs[1]]
+            return bool(index.min() >= 0 and index.max() < node.attr.size)
+        divides = node.op == "map" and node.attr in ("floordiv", "mod") and node.dtype in WHOLE_TYPES
+        return not divides or bool(self._known[node.inputs[1]].all())
 
     def _check(self, op: str, axes: Axes) -> None:
         if len(self._nodes) >= limits.GRAPH_NODES:
@@ -97,14 +107,14 @@ class Builder:
             raise self.error(f"mismatched axes: {what} takes {wanted}, but this value has {found}")
 
     def constant(self, value: float) -> Node:
-        if isinstance(value, int) and abs(value) < 2**31:
-            return self.add("const", (), (), "int", int(value))
+        if isinstance(value, int) and abs(value) < 2**63:
+            return self.add("const", (), (), "int" if abs(value) < 2**31 else "long", int(value))
         return self.add("const", (), (), "wide", float(value))
 
-    def map(self, name: str, *inputs: Node) -> Node:
+    def map(self, name: str, *inputs: Node, dtype: DType | None = None, fold: bool = True) -> Node:
         widest = sorted(inputs, key=lambda x: -len(x.axes))
         axes = tuple(dict.fromkeys(axis for x in widest for axis in x.axes))
-        return self.add("map", inputs, axes, result_type(name, [x.dtype for x in inputs]), name)
+        return self.add("map", inputs, axes, dtype or result_type(name, [x.dtype for x in inputs]), name, fold)
 
     def reduce(self, kind: Any, x: Node, over: Axes) -> Node:
         self.require(x, over, f"`{kind}`")
@@ -178,21 +188,26 @@ class Builder:
             return parts[0]
         return self.add("merge", [*parts, sink] if sink else parts, parts[0].axes, "float", sink is not None)
 
-    def finish(self, graph: Graph) -> Graph:
-        """The graph with the nodes on which its logits depend, in this step or a later one, numbered in order."""
-        live, pending = set(), [graph.logits]
+    def live(self, logits: Node) -> list[Node]:
+        """The nodes on which the logits depend, in this step or a later one, in order."""
+        live, pending = set(), [logits]
         while pending:
             if (node := pending.pop()) not in live:
                 live.add(node)
                 pending += [self.stores[node]] if node in self.stores else node.inputs
-        nodes = sorted(set(self._nodes.values()), key=lambda node: node.id)
+        return sorted(live, key=lambda node: node.id)
+
+    def finish(self, graph: Graph) -> Graph:
+        """The graph with its live nodes, numbered in order."""
         kept: dict[Node, Node] = {}
-        for node in nodes:
-            if node in live:
-                kept[node] = replace(node, id=len(kept), inputs=tuple(kept[source] for source in node.inputs))
+        for node in self.live(graph.logits):
+            kept[node] = replace(node, id=len(kept), inputs=tuple(kept[source] for source in node.inputs))
         names = {kept[node]: name for node, name in self.names.items() if node in kept}
         origins = {kept[node]: origin for node, origin in self.origins.items() if node in kept}
         return replace(graph, nodes=tuple(kept.values()), logits=kept[graph.logits], names=names, origins=origins)
+
+    def as_float(self, x: Node) -> Node:
+        return x if x.dtype == "float" else self.add("map", [x, self.constant(1)], x.axes, attr="mul")
 
     def store(self, state: Node, value: Node) -> Node:
         self.stores[state] = self.add("store", [state, value], state.axes)

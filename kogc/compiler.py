@@ -80,7 +80,8 @@ def compile_cached(
 
     sources = [(Path(source.name).name, source.text) for source in model.spec.sources]
     machine = [dataclasses.asdict(target), binary and toolchain_for(target).recipe(target)]
-    return cached([sources, model.shipped_sources, model.config.values, model.context, stored, machine], build)
+    context = [model.context, model.context_asked]
+    return cached([sources, model.shipped_sources, model.config.values, context, stored, machine], build)
 
 
 def with_origin(built: Manifest, model: Model, pinned: bool = True) -> Manifest:

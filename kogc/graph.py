@@ -10,7 +10,7 @@ Inside a value, axes count in row-major order. Between values they match by name
     reduce       `attr` is a Reduce
     view         index arithmetic; `attr` is a View
     concat       two inputs joined; `attr` is a Concat
-    gather       the first input at the second input's indices, clamped, along the axis `attr`
+    gather       the first input at the second input's indices along the axis `attr`; one outside it is never used
     topk         the indices of the largest elements, the largest first and the lowest winning ties; `attr` is a TopK
     dot          a matrix applied to the first input; `attr` is a Dot. A second input, the route, picks the matrices
     attend       inputs are the scaled query, this step's key and value, and perhaps a search; `attr` is an Attend
@@ -34,8 +34,9 @@ from kogc.weights import Weight
 if TYPE_CHECKING:
     import networkx as nx
 
-# `wide` is float64. It is for values made from positions and constants alone: angles, above all.
-DType = Literal["int", "wide", "float"]
+# `int` and `long` have 32 and 64 bits, and the frontend picks the one that cannot overflow. `wide` is float64. It is
+# for values made from positions and constants alone: angles, above all.
+DType = Literal["int", "long", "wide", "float"]
 
 
 class Axis(NamedTuple):
@@ -152,6 +153,7 @@ class Hop(NamedTuple):
 class State(NamedTuple):
     number: int
     fill: float  # what a sequence starts with
+    rows: int = 0  # of a ring
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,6 +8,7 @@ EXTENDS_DEPTH = 16
 SYNTAX_DEPTH = 64
 EVALUATION_DEPTH = 150
 EVALUATION_STEPS = 1_000_000  # an expression takes one, and slower work counts as several
+WHOLE_BITS = 1000  # of a whole number at compile time; a float can still hold it
 GRAPH_NODES = 100_000
 AXES_PER_VALUE = 12
 JOINED_PARTS = 32  # of one `a | b | ...`

@@ -126,4 +126,4 @@ def _reference(model: Model) -> Engine:
     graph, checkpoint = model.graph, model.open_weights()
     checkpoint.check(graph.weights, graph.ignored)
     backend = ReferenceBackend(Reference(graph, checkpoint))
-    return Engine(backend, "reference", graph.logits.size, model.context, model.eos_tokens())
+    return Engine(backend, "reference", graph.logits.size, graph.context, model.eos_tokens())

@@ -39,12 +39,13 @@ class Model:
     random: bool = False
     folder: Folder | None = None  # if MODEL is a `compile` folder
     own: str | None = None  # the checkpoint that the model itself names
+    context_asked: bool = False  # if not, the graph's may be shorter, where the spec's tables end
 
     @functools.cached_property
     def graph(self) -> Graph:
         from kogc.frontend.elaborate import elaborate
 
-        return elaborate(self.spec, self.config, self.context)
+        return elaborate(self.spec, self.config, self.context, or_less=not self.context_asked)
 
     @property
     def own_repository(self) -> Repository | None:
@@ -151,7 +152,8 @@ def resolve(
         config = spec.config.confirmed_by(Config.read(file)) if file else spec.config
         _check_model_type(spec, config)
         check_usage(spec, config)
-    return Model(spec, config, _context(config, context), repository, place == RANDOM, own=own)
+    length, asked = _context(config, context), context is not None
+    return Model(spec, config, length, repository, place == RANDOM, own=own, context_asked=asked)
 
 
 def _text(value: PathLike, what: str) -> str:
@@ -199,8 +201,8 @@ def _compiled(folder: Folder, given: str | None, context: int | None, weights: b
     place = given or beside or (own if weights else None)
     repository = Repository.named(place) if place and place != RANDOM else None
     config = Config(folder.recipe.config, {}, str(folder.path / manifest.FILE))
-    context = folder.recipe.context if context in (None, folder.recipe.context) else _context(config, context)
-    model = Model(folder.spec, config, context, repository, place == RANDOM, folder, own)
+    length = folder.recipe.context if context in (None, folder.recipe.context) else _context(config, context)
+    model = Model(folder.spec, config, length, repository, place == RANDOM, folder, own, context is not None)
     if (
         not (file := repository and repository.file("config.json"))
         or (published := Config.read(file)).values == config.values

@@ -50,7 +50,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[b
         formats=model.unusual_formats(stored),
         hardware=hardware_of(target),
         tp=target.ranks,
-        context=model.context,
+        context=graph.context,
         source=toolchain.SOURCE,
         binary=toolchain.BINARY,
         files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kogc.graph import DType
+from kogc.graph import DType, Node
 
 
 class Scalar(NamedTuple):
@@ -52,8 +52,9 @@ SCALARS = {
     "pow": Scalar(2, np.power, "float", costly=True),
 }
 
-NUMPY_TYPES = {"int": np.int64, "wide": np.float64, "float": np.float32}
-_ORDER: tuple[DType, ...] = ("int", "wide", "float")
+WHOLE_TYPES = ("int", "long")
+NUMPY_TYPES = {"int": np.int64, "long": np.int64, "wide": np.float64, "float": np.float32}
+_ORDER: tuple[DType, ...] = ("int", "long", "wide", "float")
 
 
 def operand_type(name: str, dtypes: Sequence[DType]) -> DType:
@@ -61,8 +62,14 @@ def operand_type(name: str, dtypes: Sequence[DType]) -> DType:
     return max((SCALARS[name].floor, *dtypes), key=_ORDER.index)
 
 
+def working_type(node: Node) -> DType:
+    """The type in which a `map` computes: its operands', or its own where whole numbers outgrow theirs."""
+    dtype = operand_type(node.attr, [source.dtype for source in node.inputs])
+    return max(dtype, node.dtype, key=_ORDER.index) if dtype in WHOLE_TYPES else dtype
+
+
 def result_type(name: str, dtypes: Sequence[DType]) -> DType:
     dtype = operand_type(name, dtypes)
     if name in ("sin", "cos"):
         return "float"
-    return "int" if SCALARS[name].test and dtype == "wide" else dtype
+    return "int" if SCALARS[name].test and dtype != "float" else dtype

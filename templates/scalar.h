@@ -11,11 +11,30 @@ template <class T> KOG_DEVICE T ceil(T x) { return -floor(-x); }
 template <class T> KOG_DEVICE T select(T test, T yes, T no) { return test != 0 ? yes : no; }
 
 KOG_DEVICE double div(double a, double b) { return a / b; }
-template <class T> KOG_DEVICE T floordiv(T a, T b) { return floor(a / b); }  // a GPU's `div` is not exact
-template <class T> KOG_DEVICE T mod(T a, T b) { return a - b * floordiv(a, b); }
-// Whole numbers divide as in NumPy: towards minus infinity, and to 0 by 0.
-KOG_DEVICE int floordiv(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-KOG_DEVICE int mod(int a, int b) { return b == 0 ? 0 : a - b * floordiv(a, b); }
+
+// Division rounds towards minus infinity, as in Python. A whole divisor is 0 only where the result is discarded.
+template <class T> KOG_DEVICE T whole_floordiv(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> KOG_DEVICE T whole_mod(T a, T b) { return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+KOG_DEVICE int floordiv(int a, int b) { return whole_floordiv(a, b); }
+KOG_DEVICE i64 floordiv(i64 a, i64 b) { return whole_floordiv(a, b); }
+KOG_DEVICE int mod(int a, int b) { return whole_mod(a, b); }
+KOG_DEVICE i64 mod(i64 a, i64 b) { return whole_mod(a, b); }
+
+// Long division, in which every step is exact; `a - b * floor(a / b)` is off by a whole b when the quotient rounds up.
+template <class T> KOG_DEVICE T mod(T a, T b) {
+  const T unit = abs(b);
+  T left = abs(a), step = unit;
+  if (!(left < infinity() && unit > 0)) return infinity() * 0;
+  while (2 * step <= left) step *= 2;
+  for (; left >= unit; step /= 2) left -= left >= step ? step : 0;
+  left = a < 0 ? -left : left;
+  return left != 0 && (a < 0) != (b < 0) ? left + b : left;
+}
+template <class T> KOG_DEVICE T floordiv(T a, T b) {
+  const T left = mod(abs(a), abs(b)), quotient = (abs(a) - left) / abs(b), below = floor(quotient);
+  const T whole = quotient - below > T(0.5) ? below + 1 : below;
+  return b == 0 ? a / b : (a < 0) == (b < 0) ? whole : -whole - (left != 0);
+}
 
 KOG_DEVICE float exp(float x) { return exp2(x * LOG2_E); }
 KOG_DEVICE float log(float x) { return log2(x) * LN_2; }

@@ -68,7 +68,7 @@ SUBLAYERS = {
     "lanes": ["return sum(lane_out @ silu(lane_in @ h), lane)"],
     "shared": ["return max(down @ (lane_in @ h), lane) + min(lane_out @ (gate @ h), lane)"],
     "transposed": ["return dot(square, tanh(square @ h), hidden') + (square @ h)[hidden' -> hidden]"],
-    "shifted": ["return h[hidden=(index(hidden) + pos - 3) % hidden] * places[slots=pos // 2]"],
+    "shifted": ["return h[hidden=(index(hidden) + pos - 3) % hidden] * places[slots=min(pos // 2, slots - 1)]"],
     "balanced": [
         "c = exp(tanh(lane_in @ h))",
         "for n in 4: c /= sum(c, lane) + 0.1; c /= sum(c, ffn) + 0.1",
@@ -80,7 +80,7 @@ SUBLAYERS = {
     ],
     "picked": [
         "_, e = topk(router @ h, expert -> chosen)",
-        "f = (pos + 2 * index(chosen)) % (expert + 2) - 1",
+        "f = clip((pos + 2 * index(chosen)) % (expert + 2) - 1, 0, expert - 1)",
         "return max(e_out[expert=f] @ (e_in[e] @ h), chosen) + mean(e_lanes[e] @ (lane_in @ h), (chosen, lane))",
     ],
     "hashed": ["e = by_token[token]", "return sum((router @ h)[e] * (e_out[e] @ (e_in[e] @ h)), chosen)"],

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from inputs import CASES, copy_case, edit_tensors, logits, write
 
+import kogc
+
 IDS = [3, 0, 5, 5, 1, 4, 2]
 POS = np.arange(len(IDS))[:, None]
 RNG = np.random.default_rng(0)
@@ -61,7 +63,7 @@ MEANINGS = {
     "y = (index(a) * 10 + index(b) + 0.5 * x[hidden=2])[(a, b) -> hidden]": [0, 1, 2, 10, 11, 12] + X[:, 2:3] / 2,
     "p, q = x[hidden -> a | c]\ny = (q | p)[c | a -> hidden]": np.roll(X, -2, 1),
     "y = x[hidden=(index(hidden) + pos) % hidden]": np.array([np.roll(row, -t) for t, row in enumerate(X)]),
-    "y = x + x[hidden=pos * 2]": X + np.take_along_axis(X, np.minimum(POS * 2, 5), 1),
+    "y = x + x[hidden=min(pos * 2, 5)]": X + np.take_along_axis(X, np.minimum(POS * 2, 5), 1),
     "y = sum(x[hidden -> hidden'] * (index(hidden') <= index(hidden)), hidden')": X.cumsum(1),
     "axis n = hidden / 2\ny = x * size((n, a)) + n": X * 6 + 3,
     "y = x\nfor i in b: y *= i + 2; y -= 1": ((X * 2 - 1) * 3 - 1) * 4 - 1,
@@ -69,6 +71,20 @@ MEANINGS = {
     "def f(v, by=b): return v * by, v + by\np, q = f(x)\ny, _ = f(by=q, v=p)": 3 * X * (X + 3),
     "def apply(f, v): return f(f(v))\ndef shift(v): return v + x\ny = apply(shift, x)": 3 * X,
     "y = x\nfor layer in 3:\n  o[layer] = y\n  y = 2 * y + (o[layer - 2] if layer >= 2 else 0)": 9 * X,
+    "y = x + token * 19349663 * 83492791 % 97": X + np.c_[[t * 19349663 * 83492791 % 97 for t in IDS]],
+    "y = x + (token + 2 ** 70) * 6364136223846793005 % 97": X
+    + np.c_[[(t + 2**70) * 6364136223846793005 % 97 for t in IDS]],
+    "y = x + sum(token * 1000003 ** index(b), b) % 11": X + np.c_[[t * (1 + 1000003 + 1000003**2) % 11 for t in IDS]],
+    "y = x * (2 ** 53 + 1 > 2 ** 53) + 3 ** 40 % 10 + (3 ** 40 / 3) % 10": X + 1 + 7,
+    "y = x + (x[hidden=pos] if pos < 6 else 0)": X + np.c_[[*X.diagonal(), 0]],
+    "y = x + (pos > 0) * x[hidden=(pos - 1) % 6 - (pos == 0) * 9]": X + np.c_[[0, *X[1:].diagonal()]],
+    "y = x[hidden=index(hidden) - 1] if index(hidden) else 0": np.c_[np.zeros(len(X)), X[:, :-1]],
+    "y = x + x[hidden=pos - pos // 6 * 6]": X + np.take_along_axis(X, POS % 6, 1),
+    "y = x + (token // pos if pos else 9)": X + np.c_[[9, *(t // p for p, t in enumerate(IDS) if p)]],
+    "y = x + (3 in [pos, token]) + 2 * (pos not in [1, 2])": X + np.c_[[3, 0, 0, 3, 2, 2, 2]],
+    "_, e = topk(x, hidden -> c)\n_, f = topk(-x, hidden -> c)\ny = x + sum(e in f, c)": X + 2,
+    "eps = 5\ny = rmsnorm(x, hidden) + eps": X / np.sqrt((X * X).mean(1, keepdims=True) + 0.01) + 5,
+    "y = x + (clip ?? 2) + (floor ?? 3)": X + 5,
     "y = x * (absent ?? null ?? 0 ?? 5) + (absent.key[2] ?? 2)": 2,
 }
 
@@ -83,6 +99,76 @@ def test_params_read_the_config_on_use_and_may_depend_on_the_layer(tmp_path):
     write(tmp_path / "base.yaml", "params:\n  gain: gains[layer]\n  step: step + 1\n  never: 1 / 0")
     code = "y = x\nfor layer in 2: y = y * gain + step + (inner.none ?? inner.shift) + (never if false else 0)"
     assert_close(evaluate(tmp_path, code, more="extends: base"), (X * 2 + 10) * 3.5 + 10)
+
+
+def test_a_spec_s_names_come_before_the_library_s_and_the_built_ins(tmp_path):
+    write(tmp_path / "config.json", '{"size": 3, "clip": 0.5, "stretch": 7}')
+    write(tmp_path / "base.yaml", "params: {mean: 2, sum: 4, silu: relu}")
+    code = "y = mean * mean(x, hidden) + sum * size + clip(x, -clip, clip) + stretch + frequency + silu(x)"
+    found = evaluate(tmp_path, code, "frequency: f [hidden]", {"f": TABLE[0]}, "extends: base")
+    assert_close(found, 2 * X.mean(1, keepdims=True) + 12 + X.clip(-0.5, 0.5) + 7 + TABLE[0] + np.maximum(X, 0))
+
+
+def test_the_library_s_variables_and_axes_are_its_own(tmp_path):
+    more = "config: {rope_theta: 100}\nstate:\n  e: array(0) [hidden]"
+    code = "axis part = 2\ne += x\ny = softmax(x, hidden) + e + rope(repeat(x, part), hidden, at=0 * pos)[part=1]"
+    assert_close(evaluate(tmp_path, code, more=more), softmax(X) + X.cumsum(0) + X)
+
+
+def test_a_config_s_keys_do_not_change_what_a_shipped_family_reads(tmp_path):
+    np.testing.assert_array_equal(logits(copy_case("llama", tmp_path, scaling=2, theta=3)), logits(CASES / "llama"))
+
+
+def test_an_argument_named_layer_is_the_layer(tmp_path):
+    write(tmp_path / "base.yaml", "params: {gain: layer + 2}")
+    code = "def f(v, layer): return v * gain + layer\ny = x\nfor layer in 2: y = f(y, 1 - layer)"
+    assert_close(evaluate(tmp_path, code, more="extends: base"), (X * 3 + 1) * 2)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "for layer in 2:\n  K.append(x * (layer + 1))\n  if layer == 0: first = K\n  y = mean_of(first)",
+        "for layer in 2:\n  o[layer] = K\n  K.append(x * (layer + 1))\n  y = mean_of(o[0])",
+        "def kept(v):\n  K.append(v)\n  return K\nfirst, second = kept(x), kept(-x)\ny = mean_of(first)",
+        "def keep(v): K.append(v)\nfor layer in 2:\n  keep(x * (2 - layer))\n  y = mean_of(K)",
+        "keys = K\nfor i in 2:\n  keys.append(x * (2 - i))\n  y = mean_of(keys)",
+    ],
+)
+def test_a_variable_holds_the_cache_that_it_was_given(tmp_path, code):
+    more = "state:\n  K: cache [context, hidden]\n"
+    more += "define: |\n  def mean_of(C): return attend(0 * embed[token], C, C, hidden)"
+    assert_close(evaluate(tmp_path, code, more=more), X.cumsum(0) / (POS + 1))
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_table_of_positions_bounds_the_context(tmp_path, target):
+    evaluate(
+        tmp_path, "y = x + wpe[n=pos // a]", "wpe: wpe [n, hidden]", {"wpe": TABLE[:5]}, write_base(tmp_path, "n: 5")
+    )
+    with kogc.load(tmp_path / "spec.yaml", target=target, blocks=1) as engine:
+        assert engine.context == 10
+        assert_close(engine.logits([1] * 10), TABLE[1] + TABLE[:5].repeat(2, 0))
+    with pytest.raises(kogc.KogcError, match=r"at position 10, this index is 5, .* pass --context 10 or less"):
+        kogc.load(tmp_path / "spec.yaml", target=target, blocks=1, context=32_768)
+
+
+def write_base(folder, params):
+    write(folder / "base.yaml", f"params: {{{params}}}")
+    return "extends: base"
+
+
+@pytest.mark.parametrize(
+    ("json", "more"),
+    [
+        ('{"limit": [{"__float__": "-Infinity"}, {"__float__": "Infinity"}], "one": 1}', ""),
+        ('{"limit": [-Infinity, Infinity], "one": 1}', "config: {limit: [-.inf, .inf]}"),
+        ("{}", "config: {limit: [-.Inf, +.INF], one: 0x1}"),
+    ],
+)
+def test_infinity_in_a_config(tmp_path, json, more):
+    write(tmp_path / "config.json", json)
+    assert_close(evaluate(tmp_path, "y = clip(x, limit[0], limit[1]) + one * (limit[1] == inf)", more=more), X + 1)
 
 
 def test_matrices_with_a_bias_or_stored_transposed(tmp_path):

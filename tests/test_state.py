@@ -145,7 +145,7 @@ decode: |
         ("logits = x + S", "`S` is never written"),
         ("S = sum(x, vocab)", r"`S` is \[vocab\], but this value has \[\]"),
         ("S += x; logits = (W @ x)[vocab' -> vocab]", "this write is lost"),
-        ("logits = x", "only arithmetic on indices"),
+        ("logits = index(vocab)", "only a constant"),
         ("S.append(x)", "cannot append to the array `S`"),
         ("P = x", "cannot assign to the ring `P`"),
         ("P.append(x, every=2)", "a cache's takes `every=`"),

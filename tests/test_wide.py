@@ -32,7 +32,7 @@ state:
   K, V: cache [window, dim]
 decode: |
   x = embed[token]
-  e = index(chosen) * (pos // 8) - 1
+  e = clip(index(chosen) * (pos // 8) - 1, 0, expert - 1)
   x += sum((1 + index(chosen)) * swiglu(x, gate[expert=e], up[expert=e], down[expert=e]), chosen)
   K.append(wk @ x); V.append(wv @ x)
   logits = head @ attend(wq @ x, K, V, over=dim)

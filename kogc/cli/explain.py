@@ -52,7 +52,7 @@ def explain(
         (weights := resolved.open_weights()).check(resolved.graph.weights, resolved.graph.ignored)
         stored = weights.formats()
     with working("playing the schedule"):
-        tokens = prompt_tokens or min(_USUAL_TOKENS, resolved.context)
+        tokens = prompt_tokens or min(_USUAL_TOKENS, resolved.graph.context)
         account = account_for(resolved, chip, stored, tokens, measured_here if target == "cpu" else None)
     drawn = layer_of(account, layer)
     if html:

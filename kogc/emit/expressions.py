@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from kogc.emit.index import Index, Place, flatten, split, variable
 from kogc.emit.symbols import C_TYPES, Symbols, literal
-from kogc.graph import Axes, Axis, DType, Node, size_of
-from kogc.scalars import SCALARS, operand_type
+from kogc.graph import Axes, Axis, DType, Graph, Node, size_of
+from kogc.scalars import SCALARS, working_type
 from kogc.schedule.ir import warp_axis
+
+_STEPS = ("floor", "ceil", "floordiv", "mod", "select")
 
 
 def bare(text: str) -> str:
@@ -28,6 +30,19 @@ def applied(name: str, arguments: Sequence[str], dtype: DType = "float") -> str:
         return f"{name}({', '.join(map(bare, arguments))})"
     text = f"({arguments[0]} {scalar.infix} {arguments[1]})"
     return C_TYPES[dtype] + text if scalar.test else text
+
+
+def _decides(graph: Graph, constant: Node) -> bool:
+    """Whether a constant is compared or rounded in fp64, as in `floor(pos * (1 / 3))`. Its last digit counts then."""
+    seen, pending = set[Node](), [constant]
+    while pending:
+        for user in graph.digraph[pending.pop()]:
+            if user.op == "map" and working_type(user) == "wide" and (user.attr in _STEPS or SCALARS[user.attr].test):
+                return True
+            if user.dtype == "wide" and user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return False
 
 
 class Expressions:
@@ -55,7 +70,7 @@ class Expressions:
     def read(self, node: Node, at: Place, dtype: DType) -> str:
         """The node's element at a place, in the given type."""
         if node.op == "const" and not node.axes:
-            return literal(node.attr, dtype)
+            return literal(node.attr, dtype, dtype == "wide" and _decides(self.schedule.graph, node))
         symbols, actual = self.symbols, node.dtype
         if node in symbols.registers:
             text = symbols.registers[node]
@@ -85,7 +100,8 @@ class Expressions:
             case "rank":
                 return "b.launch.rank"
             case "const":
-                return f"{self.symbols.tables.constant(attr)}[{flatten(node.axes, at)}]"
+                table = self.symbols.tables.constant(attr, _decides(self.schedule.graph, node))
+                return f"{table}[{flatten(node.axes, at)}]"
             case "index":
                 return f"int({at[node.axes[0]]})"
             case "weight":
@@ -99,7 +115,7 @@ class Expressions:
             case "store":
                 return self.read(node.inputs[1], at, "float")
             case "map":
-                return self.apply(node, [self.read(source, at, self.operand_type(node)) for source in node.inputs])
+                return self.apply(node, [self.read(source, at, working_type(node)) for source in node.inputs])
             case "reduce":  # only short ones are not stored
                 places = [{**at, **self.place(Index((), i), attr.over)} for i in range(size_of(attr.over))]
                 terms = [self.read(node.inputs[0], place, "float") for place in places]
@@ -122,9 +138,7 @@ class Expressions:
         raise AssertionError(f"`{node.op}` must be stored before it is read")
 
     @staticmethod
-    def operand_type(node: Node) -> DType:
-        return operand_type(node.attr, [source.dtype for source in node.inputs])
-
-    @staticmethod
     def apply(node: Node, arguments: Sequence[str]) -> str:
-        return applied(node.attr, arguments, node.dtype)
+        text = applied(node.attr, arguments, node.dtype)
+        converted = working_type(node) != node.dtype and node.attr not in ("sin", "cos") and not SCALARS[node.attr].test
+        return f"{C_TYPES[node.dtype]}({bare(text)})" if converted else text

@@ -14,7 +14,7 @@ import numpy as np
 from kogc.graph import DType, Node
 from kogc.schedule.ir import SPILLED, Deal, Key, Local, Phase, Schedule
 
-C_TYPES = {"int": "int", "wide": "double", "float": "float"}
+C_TYPES = {"int": "int", "long": "i64", "wide": "double", "float": "float"}
 
 
 def comment(text: str) -> str:
@@ -27,13 +27,13 @@ def _steady(value: float) -> float:
     return value if abs(value) % 1 == 0 else float(f"{value:.13g}")
 
 
-def literal(value: float, dtype: DType) -> str:
-    if dtype == "int":
-        return str(int(value))
+def literal(value: float, dtype: DType, exact: bool = False) -> str:
+    if dtype in ("int", "long"):
+        return str(int(value)) + "ll" * (dtype == "long")
     if dtype == "float":
         with np.errstate(over="ignore"):
             value = float(str(np.float32(value)))
-    value = _steady(value)
+    value = value if exact else _steady(value)
     if math.isfinite(value):
         return repr(float(value)) + "f" * (dtype == "float")
     special = "(infinity() * 0)" if math.isnan(value) else "infinity()" if value > 0 else "-infinity()"
@@ -55,12 +55,12 @@ class Tables:
         self.constants: list[tuple[str, list[str]]] = []
         self.deals: list[tuple[str, DealTable]] = []
 
-    def constant(self, values: tuple[float, ...]) -> str:
-        if values not in self._names:
-            self._names[values] = f"CONSTANT_{len(self.constants)}"
+    def constant(self, values: tuple[float, ...], exact: bool = False) -> str:
+        if (values, exact) not in self._names:
+            name = self._names[values, exact] = f"CONSTANT_{len(self.constants)}"
             special = {"inf": "__builtin_huge_val()", "-inf": "-__builtin_huge_val()", "nan": '__builtin_nan("")'}
-            self.constants.append((self._names[values], [special.get(repr(v), repr(_steady(v))) for v in values]))
-        return self._names[values]
+            self.constants.append((name, [special.get(repr(v), repr(v if exact else _steady(v))) for v in values]))
+        return self._names[values, exact]
 
     def deal(self, deal: Deal) -> str:
         if deal not in self._names:

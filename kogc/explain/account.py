@@ -52,8 +52,8 @@ def account_for(
     model: Model, target: Target, stored: Mapping[str, str], tokens: int, measure: Measure | None = None
 ) -> Account:
     """The schedule is the target's, as `compile` makes it. `measure` may give other costs to play it with."""
-    if tokens > model.context:
-        raise KogcError(f"{tokens:,} tokens do not fit the context of {model.context:,}")
+    if tokens > model.graph.context:
+        raise KogcError(f"{tokens:,} tokens do not fit the context of {model.graph.context:,}")
     formats, ranks = model.weight_formats(stored), target.ranks
     schedule = make_schedule(model.graph, formats, target)
     used = {step.layout.format for phase in schedule.phases for step in phase.steps if isinstance(step, Multiply)}
@@ -78,7 +78,7 @@ def account_for(
         "target": target.name,
         "tp": ranks,
         "blocks": target.blocks,
-        "context": model.context,
+        "context": model.graph.context,
         "prompt_tokens": tokens,
         "method": "predicted",
         "parameters": parameters_of(model.graph),

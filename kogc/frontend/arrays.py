@@ -28,8 +28,7 @@ def append(builder: Builder, ring: Array, row: Node) -> None:
 
 
 def _write(builder: Builder, array: Array, value: Node) -> None:
-    if value.dtype != "float":  # it is what the next step will read
-        value = builder.add("map", [value, builder.constant(1)], value.axes, attr="mul")
+    value = builder.as_float(value)  # it is what the next step will read
     array.value, array.unread = value, builder.where
     builder.names.setdefault(value, array.name)
     builder.store(array.state, value)

@@ -22,28 +22,37 @@ _HALVES = Axis("#halves", 2)
 class Caches:
     def __init__(self, builder: Builder, tensor: Callable[[Any], Node], context: int) -> None:
         self.builder, self.tensor, self.context = builder, tensor, context
-        self._rows: dict[str, Rows] = {}  # each cache's newest row
-        self._unread: set[str] = set()
+        self._layers: dict[tuple[str, int | None], list[Rows]] = {}  # what all the calls in a layer have appended
+        self._unread: set[int] = set()  # by identity, since two caches may take equal rows
 
     def append(self, cache: Cache, row: Any, every: Any = 1) -> None:
         row = self.tensor(row)
         check_row(cache.name, cache.axes, row)
         if not 1 <= whole(every) <= limits.CONTEXT:
             raise Mistake(f"`every` must be from 1 to {limits.CONTEXT:,} steps", every)
-        if cache.name in self._unread:
+        if cache.appended and id(cache.appended[-1]) in self._unread:
             raise Mistake(f"`{cache.name}` takes one row a step, and `attend` has not read the last one")
-        self._unread.add(cache.name)
-        self._rows[cache.name] = Rows(row, cache.rows.size, whole(every), precise=cache.precise)
+        cache.appended.append(rows := Rows(row, cache.rows.size, whole(every), precise=cache.precise))
+        self._layers.setdefault((cache.name, cache.layer), []).append(rows)
+        self._unread.add(id(rows))
 
     def read(self, cache: Any) -> Rows:
         if isinstance(cache, Rows):
             return cache
         if not isinstance(cache, Cache):
             raise Mistake(f"expected a cache from `state`, but this is {describe(cache)}")
-        if cache.name not in self._rows:
-            raise Mistake(f"`{cache.name}` is read before `{cache.name}.append(...)`")
-        self._unread.discard(cache.name)
-        return self._rows[cache.name]
+        name, appended = cache.name, cache.appended or self._layers.get((cache.name, cache.layer), [])
+        if not appended:
+            others = any(other == name for other, _ in self._layers)
+            hint = f"; each layer has its own, so keep another's in a variable (`shared = {name}`) and read that"
+            raise Mistake(f"`{name}` is read before `{name}.append(...)`{hint * others}")
+        if len(appended) > 1 and cache.seen != len(appended):
+            raise Mistake(
+                f"this could be any of the {len(appended)} caches that `{name}.append` has made in one layer; "
+                f"append in a function, which has its own `{name}`, and return that"
+            )
+        self._unread.discard(id(appended[-1]))
+        return appended[-1]
 
     def joined(self, caches: Sequence[Any]) -> Rows:
         rows = [self.read(cache) for cache in caches]

@@ -47,11 +47,13 @@ class Declarations:
             raise SourceError(shape.where, f"a {kind}'s shape is its number of rows, then one row's axes")
         axes = sum((parts[0] for parts in extents), ())
         if kind == "cache":
-            return Cache(declaration.name, axes[0], axes[1:], precise is not None)
+            return Cache(declaration.name, self.builder.layer, axes[0], axes[1:], precise is not None)
         start = float(number(self.evaluate(fill, scope))) if fill else 0.0
         if _LARGEST_FLOAT < abs(start) < math.inf:
             raise SourceError(fill.where, f"a fill of {start:g} does not fit in fp32")
-        state = self.builder.add("state", (), axes, attr=State(len(self.arrays), start))
+        state = self.builder.add(
+            "state", (), axes, attr=State(len(self.arrays), start, axes[0].size if kind == "ring" else 0)
+        )
         self.builder.names[state] = declaration.name
         self.arrays.append(Array(declaration.name, kind == "ring", state, state))
         return self.arrays[-1]

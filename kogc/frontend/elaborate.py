@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 
 from kogc import limits
 from kogc.errors import SourceError, suggest
+from kogc.frontend.bounds import Bounds, PastTheContext
 from kogc.frontend.caches import SEARCH_FORM
 from kogc.frontend.declarations import parse_state, parse_weight
 from kogc.frontend.evaluator import Evaluator
@@ -15,8 +17,25 @@ from kogc.graph import Graph, Node
 from kogc.spec.config import Config
 from kogc.spec.model import Spec
 
+log = logging.getLogger("kogc")
 
-def elaborate(spec: Spec, config: Config, context: int) -> Graph:
+
+def elaborate(spec: Spec, config: Config, context: int, or_less: bool = False) -> Graph:
+    """With `or_less`, the context ends where a table of positions does."""
+    try:
+        return _elaborate(spec, config, context)
+    except PastTheContext as error:
+        if not or_less:
+            raise
+        try:
+            graph = _elaborate(spec, config, error.fits)
+        except SourceError:
+            raise error from None
+        log.info(f"{error.where}: this line limits the context to {error.fits:,} tokens")
+        return graph
+
+
+def _elaborate(spec: Spec, config: Config, context: int) -> Graph:
     assert spec.decode is not None
     _check_syntax(spec)
     evaluator = Evaluator(spec, config, context)
@@ -28,15 +47,17 @@ def elaborate(spec: Spec, config: Config, context: int) -> Graph:
     scope = evaluator.root.new_child()
     evaluator.run(parse(spec.decode, "program"), scope)
 
-    where, logits = spec.decode.locate(), scope.get("logits")
+    where, logits = spec.decode.locate(), evaluator.shadows.use(scope["logits"]) if "logits" in scope else None
     if not isinstance(logits, Node):
         raise SourceError(where, "`decode` must end by assigning a tensor to `logits`")
     try:
         vocab = axes_of(evaluator.run(Syntax("name", ("vocab",), where), evaluator.root))
     except Mistake as mistake:
         raise SourceError(where, f"param `vocab`: {mistake}") from None
+    evaluator.builder.where = logits.where
+    logits = evaluator.builder.as_float(logits)
     if logits.axes == vocab and logits.dtype != "float":
-        raise SourceError(logits.where, "`logits` must be real scores, but this value is only arithmetic on indices")
+        raise SourceError(logits.where, "`logits` must be real scores, but this value is only a constant")
     if logits.axes != vocab:
         raise SourceError(
             logits.where, f"mismatched axes: `logits` must be real scores [vocab], not {describe(logits)}"
@@ -44,6 +65,7 @@ def elaborate(spec: Spec, config: Config, context: int) -> Graph:
     shard = _shard(spec)
     ignored = tuple(evaluator.declarations.fill(code.text, code.locate(), evaluator.root) for code in spec.ignore)
     weights = tuple(evaluator.declarations.weights())
+    evaluator.shadows.check()
     graph = evaluator.builder.finish(Graph((), logits, {}, weights, ignored, context, shard))
     for node in graph.nodes:
         if node.op == "products":
@@ -59,6 +81,7 @@ def elaborate(spec: Spec, config: Config, context: int) -> Graph:
             raise SourceError(
                 array.unread, cause, "name it only in one function, or in functions defined inside that one"
             )
+    Bounds(evaluator.builder.live(logits), evaluator.operations.integers).check(logits)
     return graph
 
 

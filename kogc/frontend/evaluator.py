@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections import ChainMap
+from dataclasses import replace
 from typing import Any
 
 from kogc import limits
@@ -13,6 +16,7 @@ from kogc.files import is_shipped
 from kogc.frontend import arrays
 from kogc.frontend.blame import Blame
 from kogc.frontend.declarations import Declarations
+from kogc.frontend.names import Kind, Names, Shadows, Variable
 from kogc.frontend.operations import OPERATORS, Operations
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import (
@@ -51,10 +55,12 @@ class Evaluator:
     def __init__(self, spec: Spec, config: Config, context: int) -> None:
         self.spec, self.config = spec, config
         self.builder = Builder(spec.where)
-        self.operations = Operations(self.builder, context)
+        self.operations = Operations(self.builder, context, lambda: self.vocab().size)
+        self.names = Names(spec, config, {*self.operations.functions, "refuse"})
+        self.shadows = Shadows(self.names)
         self.blame = Blame(config)
         self.declarations = Declarations(spec, self.builder, self.blame, self.run)
-        self.root: Scope = ChainMap({})  # the functions of `define`
+        self.root: Scope = ChainMap({})  # outside any function, there are no variables
         self.constants = _CONSTANTS | {"context": Axis("context", context)}
         self.params: dict[tuple[str, int | None], Any] = {}
         self._active: list[str | Syntax] = []  # the params, declarations and functions being evaluated
@@ -80,34 +86,64 @@ class Evaluator:
 
     # Names
 
+    def vocab(self) -> Axis:
+        try:
+            return axes_of(self._name(self.root, "vocab"))[0]
+        except Mistake as mistake:
+            raise Mistake(f"param `vocab`: {mistake}", *mistake.culprits) from None
+
     def _name(self, scope: Scope, name: str) -> Any:
         if name in scope:
-            return scope[name]
+            return self.shadows.use(scope[name])
         if name.endswith("'"):
             base = self._name(scope, stem := name.rstrip("'"))
             return Axis(axes_of(base)[0].name + name[len(stem) :], whole(base))
-        if name in self.constants:
-            return self.constants[name]
-        if name in ("token", "pos"):
-            return self.builder.add(name, (), (), "int")
         if name == "layer":
             if self.builder.layer is None:
                 raise Mistake("`layer` is known only inside `for layer in ...`")
             return self.builder.layer
-        # A param may refine the config key of its own name.
-        if name in self.spec.params and not (self._active[-1:] == [name] and name in self.config.values):
-            return self._param(name)
-        if name in self.spec.weights or name in self.spec.state:
-            if isinstance(found := self._declared(scope, name), Array):
-                found.unread = None
-                return found.value
-            return found
-        if name in self.operations.functions or name == "refuse":
-            return Builtin(name)
-        if name in self.config.values:
-            self.blame.read.append(name)
-            return _named(name, self.config.values[name])
-        raise self._unknown(scope, name) if self._reports else Absent(self.builder.where, name)
+        if name in self.constants or name in ("token", "pos"):
+            value = self.constants[name] if name in self.constants else self.builder.add(name, (), (), "int")
+            self.shadows.read_outside(name, "built-in value", value, self.builder.where, self.builder.steps)
+            return value
+        refines = self._refines(name) and name in self.config.values
+        return self._outside(scope, name, "config key" if refines else self.names.value(name, self.builder.where))
+
+    def _refines(self, name: str) -> bool:
+        """In a param, its own name is the config's key."""
+        return next((each for each in reversed(self._active) if each != "??"), None) == name
+
+    def _callee(self, scope: Scope, syntax: Syntax) -> Any:
+        """A call passes over the numbers and tensors that share a function's name."""
+        if syntax.kind != "name" or (name := syntax.parts[0]) in scope or not (kind := self.names.function(name)):
+            return self.run(syntax, scope)
+        if self.names.may_replace_function(name) and name not in self._active:
+            with contextlib.suppress(SourceError):  # a param that cannot be worked out here is no function
+                if isinstance(value := self._param(name), Function | Builtin):
+                    return value
+        return self._outside(scope, name, kind)
+
+    def _outside(self, scope: Scope, name: str, kind: Kind | None) -> Any:
+        value = None
+        try:
+            match kind:
+                case "param":
+                    value = self._param(name)
+                case "weight" | "state":
+                    if isinstance(value := self._declared(scope, name), Array):
+                        value.unread, value = None, value.value
+                case "function":
+                    value = self.names.functions[name]
+                case "built-in":
+                    value = Builtin(name)
+                case "config key":
+                    self.blame.read.append(name)
+                    value = _named(name, self.config.values[name])
+                case None:
+                    raise self._unknown(scope, name) if self._reports else Absent(self.builder.where, name)
+        finally:  # a name that is absent has been looked for all the same
+            self.shadows.read_outside(name, kind or "config key", value, self.builder.where, self.builder.steps)
+        return value
 
     def _unknown(self, scope: Scope, name: str) -> Absent:
         spec, config, where = self.spec, self.config, self.builder.where
@@ -117,6 +153,7 @@ class Evaluator:
                 Location(config.file, 1), f"the config has no key `{name}`{near}", f"{where}: {where.text.strip()}"
             )
         known = [*scope, *spec.params, *spec.weights, *spec.state, *self.operations.functions, *config.values]
+        known += self.names.functions
         source = config.file if config.values else "the spec has no config: give it `config:` or a checkpoint"
         notes = [f"it is not in the spec, nor a key of the config ({source})"]
         if any(quote + name + quote in where.text for quote in "\"'"):
@@ -141,19 +178,21 @@ class Evaluator:
     def _declared(self, scope: Scope, name: str) -> Any:
         if name in self._active:
             raise Mistake(f"recursion: the declaration of `{name}` depends on itself")
-        # An array belongs to the call that first names it, like a variable, and to the layer.
-        if (key := f"{name} in layer {self.builder.layer}") in scope:
-            return scope[key]
+        if (key := self._state_key(name)) in scope:
+            return _as_named_now(scope[key])
         self.builder.steps += _DECLARATION_STEPS
         self._active.append(name)
         try:
             if name not in self.spec.state:
                 return self.declarations.weight(self.spec.weights[name], scope)
-            if isinstance(state := self.declarations.state(self.spec.state[name], scope), Array):
-                scope[key] = state
-            return state
+            scope[key] = self.declarations.state(self.spec.state[name], scope)
+            return scope[key]
         finally:
             self._active.pop()
+
+    def _state_key(self, name: str) -> str:
+        """A state belongs to the call that first names it, like a variable, and to the layer."""
+        return f"{name} in layer {self.builder.layer}"
 
     def _inside(self, what: str | Syntax, syntax: Syntax, scope: Scope) -> Any:
         self._active.append(what)
@@ -165,7 +204,7 @@ class Evaluator:
     # Expressions
 
     def _number(self, scope: Scope, text: str) -> int | float:
-        return int(text) if text.isdigit() and len(text) < 19 else float(text)
+        return int(text) if text.isdigit() and len(text) < limits.WHOLE_BITS // 4 else float(text)
 
     def _string(self, scope: Scope, text: str) -> str:
         return text[1:-1]
@@ -207,13 +246,17 @@ class Evaluator:
         value, options = plain(self.run(item, scope)), self.run(among, scope)
         if isinstance(options, Node):
             return self.operations.member(value, options)
-        if type(options) not in (list, tuple) or not (value is None or isinstance(value, int | float | str)):
+        if type(options) not in (list, tuple) or not (value is None or isinstance(value, int | float | str | Node)):
             raise Mistake(
                 f"`in` looks for a number or text in a list, not for {describe(value)} in {describe(options)}",
                 options if type(options) not in (list, tuple) else value,
             )
         self.builder.steps += len(options) // 8
-        return value in map(plain, options)
+        if not any(isinstance(each, Node) for each in (value, *options)):
+            return value in map(plain, options)
+        tests = (self.operations.scalar("eq", value, option) for option in options)
+        found: bool | Node = functools.reduce(functools.partial(self.operations.scalar, "max"), tests, False)
+        return found
 
     def _stranger(self, scope: Scope, item: Syntax, among: Syntax) -> Any:
         found = self._member(scope, item, among)
@@ -225,9 +268,10 @@ class Evaluator:
         return self.run(yes if truth(test) else no, scope)
 
     def _fallback(self, scope: Scope, first: Syntax, second: Syntax) -> Any:
+        name = first.parts[0] if first.kind == "name" and first.parts[0] not in scope else ""
         try:
-            refines = first.kind == "name" and self._active[-1:] == [first.parts[0]]
-            value = self.config.values.get(first.parts[0]) if refines else self._inside("??", first, scope)
+            is_key = name and (self._refines(name) or self.names.is_kogc_function(name))
+            value = self.config.values.get(name) if is_key else self._inside("??", first, scope)
         except Absent:
             value = None
         return self.run(second, scope) if value is None else value
@@ -243,10 +287,10 @@ class Evaluator:
         return _named(key, value[key])
 
     def _subscript(self, scope: Scope, owner: Syntax, *indices: Syntax) -> Any:
-        value = self.run(owner, scope)
+        value, shared = self.run(owner, scope), set[Axis]()
         for index in indices:
             if isinstance(value, Node | Matrix):
-                value = self._tensor_index(scope, value, index)
+                value = self._tensor_index(scope, value, index, shared)
                 continue
             if isinstance(value, Cache | Rows) and index.kind != "keyword":
                 value = self.operations.caches.picked(value, self.run(index, scope))
@@ -261,16 +305,22 @@ class Evaluator:
             value = value[at]
         return value
 
-    def _tensor_index(self, scope: Scope, x: Node | Matrix, index: Syntax) -> Any:
+    def _tensor_index(self, scope: Scope, x: Node | Matrix, index: Syntax, shared: set[Axis]) -> Any:
+        """`shared` gathers the tensor's axes that the indices in these brackets have too."""
         if index.kind == "keyword":
-            return self.operations.pick(x, self._name(scope, index.parts[0]), self.run(index.parts[1], scope))
-        if isinstance(value := self.run(index, scope), Arrow) and isinstance(x, Node):
+            axis, value = self._name(scope, index.parts[0]), self.run(index.parts[1], scope)
+        elif isinstance(value := self.run(index, scope), Arrow) and isinstance(x, Node):
             return self.operations.view(x, value)
-        if isinstance(value, Node) and value.op == "token":
-            return self.operations.pick(x, self._name(self.root, "vocab"), value)
-        if isinstance(value, Node) and value in self.builder.indices:
-            return self.operations.pick(x, self.builder.indices[value], value)
-        raise Mistake("name the axis that this indexes: `x[axis=i]`")
+        elif isinstance(value, Node) and (value.op == "token" or value in self.builder.indices):
+            axis = self.vocab() if value.op == "token" else self.builder.indices[value]
+        else:
+            raise Mistake("name the axis that this indexes: `x[axis=i]`")
+        if isinstance(axis, Axis) and axis in shared:
+            raise Mistake(
+                f"an earlier index in these brackets has `{axis.name}` too; rename that axis, or pick in turn"
+            )
+        shared.update(set(value.axes) & set(x.axes) if isinstance(value, Node) else ())
+        return self.operations.pick(x, axis, value)
 
     def _call(self, scope: Scope, callee: Syntax, *parts: Syntax) -> Any:
         arguments = [self.run(part, scope) for part in parts if part.kind != "keyword"]
@@ -283,8 +333,11 @@ class Evaluator:
                 raise Mistake(f"a cache or a ring has one method: `{state.name}.append(row)`; a cache's takes `every=`")
             if isinstance(state, Array):
                 return arrays.append(self.builder, state, self.operations.tensor(arguments[0]))
-            return self.operations.caches.append(state, arguments[0], **keywords)
-        function = self.run(callee, scope)
+            self.operations.caches.append(state, arguments[0], **keywords)
+            if (owner := callee.parts[0]).kind == "name" and (variable := scope.get(owner.parts[0])):
+                variable.value = _as_named_now(state)
+            return None
+        function = self._callee(scope, callee)
         if function == Builtin("refuse"):
             raise self._refuse(arguments)
         if isinstance(function, Builtin):
@@ -319,16 +372,22 @@ class Evaluator:
             if key not in bound:
                 if default is None:
                     raise Mistake(f"{signature}, but `{key}` is missing")
-                bound[key] = self._inside(function.syntax, default, function.scope)
-        where = self.builder.where
+                bound[key] = self._inside(function.syntax, default, function.scope.new_child())
+        where, outer, since = self.builder.where, self.builder.layer, self.builder.steps + 1
+        variables = {key: Variable(key, value, function.syntax.where) for key, value in bound.items()}
+        if type(layer := plain(bound.get("layer"))) is int:  # params, weights and state must agree on which it is
+            self.builder.layer = layer
         try:
-            self._inside(function.syntax, body, function.scope.new_child(bound))
+            self._inside(function.syntax, body, function.scope.new_child(dict(variables)))
         except _Returned as returned:
             return returned.args[0]
         except SourceError as error:
             if len(error.notes) < 6:
                 error.notes.append(f"{where}: in this call of `{name}`")
             raise
+        finally:
+            self.builder.layer = outer
+            self.shadows.leave(variables.values(), since)
         return None
 
     # Statements
@@ -348,7 +407,11 @@ class Evaluator:
         self.builder.steps += len(names)
         if len(set(names)) != len(names):
             raise Mistake(f"`{name}` has two parameters of one name")
-        scope[name] = Function(Syntax("def", (name, *rest), self.builder.where), scope)
+        function = Function(Syntax("def", (name, *rest), self.builder.where), scope)
+        if scope is self.root:
+            self.names.define(name, function)
+        else:
+            self.shadows.assign(scope, Variable(name, function, self.builder.where))
 
     def _return(self, scope: Scope, value: Syntax) -> None:
         raise _Returned(self.run(value, scope), self.builder.where)
@@ -369,19 +432,25 @@ class Evaluator:
         outer, times = self.builder.layer, whole(self.run(count, scope))
         if not 0 <= times <= limits.GRAPH_NODES:
             raise Mistake(f"a loop of {times:,} rounds is outside the limit of 0 to {limits.GRAPH_NODES:,}", times)
+        if name == "layer" and name in scope:
+            raise Mistake("`layer` is a variable here, which would hide this loop's; rename the variable")
+        where, since = self.builder.where, self.builder.steps + 1
         try:
             for i in range(times):
                 if name == "layer":
                     self.builder.layer = i
                 else:
-                    scope[name] = i
+                    scope[name] = Variable(name, i, where)
                 self.run(body, scope)
+            self.shadows.leave([Variable(name, times - 1, where)], since)
         finally:
             self.builder.layer = outer
 
     def _axis(self, scope: Scope, *sizes: Syntax) -> None:
         for name, size in (each.parts for each in sizes):
-            scope[name] = Axis(name, whole(self.run(size, scope)))
+            private = "#" * self.names.in_library(self.builder.where)  # so that it is never one of the spec's axes
+            axis = Axis(private + name, whole(self.run(size, scope)))
+            self.shadows.assign(scope, Variable(name, axis, self.builder.where))
 
     def _update(self, scope: Scope, target: Syntax, symbol: str, operand: Syntax) -> None:
         self._bind(scope, target, self._binary(scope, target, symbol[0], operand))
@@ -389,35 +458,48 @@ class Evaluator:
     def _assign(self, scope: Scope, target: Syntax, value: Syntax) -> None:
         self._bind(scope, target, self.run(value, scope))
 
-    def _bind(self, scope: Scope, target: Syntax, value: Any) -> None:
-        if target.kind == "name" and target.parts[0] in self.spec.state:
-            if not isinstance(array := self._state(scope, target), Array):
-                raise Mistake(f"cannot assign to `{target.parts[0]}`")
+    def _bind(self, scope: Scope, target: Syntax, value: Any, unpacked: bool = False) -> None:
+        if target.kind == "name" and self._writes_state(scope, name := target.parts[0]):
+            if not isinstance(array := self._declared(scope, name), Array):
+                raise Mistake(f"cannot assign to `{name}`")
             arrays.overwrite(self.builder, array, self.operations.tensor(value))
         elif target.kind == "name":
-            if (name := target.parts[0]) in ("token", "pos", "layer", *self.constants):
-                raise Mistake(f"cannot assign to `{name}`")
-            scope[name] = value
-            if isinstance(value, Node):
-                self.builder.names.setdefault(value, name)
+            self._set(scope, target.parts[0], value, unpacked)
         elif target.kind == "tuple":
             self.builder.steps += len(target.parts)
             if type(value) is not tuple or len(value) != len(target.parts):
                 raise Mistake(f"expected {len(target.parts)} values, but this is {describe(value)}")
             for part, each in zip(target.parts, value, strict=True):
-                self._bind(scope, part, each)
+                self._bind(scope, part, each, unpacked=True)
         elif target.kind == "subscript" and [part.kind for part in target.parts[:-1]] == ["name"]:
-            kept = scope.setdefault(target.parts[0].parts[0], PerLayer())
+            if (name := target.parts[0].parts[0]) not in scope and not self._writes_state(scope, name):
+                self._set(scope, name, PerLayer())
+            kept = scope[name].value if name in scope else None
             if not isinstance(kept, PerLayer) or target.parts[1].kind == "keyword":
                 raise Mistake("only `name[layer] = ...` can be assigned by index; tensors never change")
             kept[whole(self.run(target.parts[1], scope))] = value
         else:
             raise Mistake("only a name, `name[layer]` or a list of names can be assigned to")
 
+    def _writes_state(self, scope: Scope, name: str) -> bool:
+        """A file's variables stay variables when a file that extends it declares a state of the same name."""
+        return name not in scope and (
+            self.names.is_state_in(name, self.builder.where) or self._state_key(name) in scope
+        )
+
+    def _set(self, scope: Scope, name: str, value: Any, unpacked: bool = False) -> None:
+        if name in ("token", "pos", "layer", *self.constants):
+            raise Mistake(f"cannot assign to `{name}`")
+        self.shadows.assign(scope, Variable(name, value, self.builder.where), unpacked)
+        if isinstance(value, Node):
+            self.builder.names.setdefault(value, name)
+
+
+def _as_named_now(state: Cache | Array) -> Cache | Array:
+    return replace(state, seen=len(state.appended)) if isinstance(state, Cache) else state
+
 
 def _named(name: str, value: Any) -> Any:
     """A whole number takes its name along, so that it can serve as an axis."""
     value = plain(value)
-    if type(value) is int and abs(value) >= 2**63:
-        raise Mistake(f"`{name}` is too large", value)
-    return Axis(name, value) if type(value) is int else value
+    return Axis(name, value) if type(value) is int and abs(value) < 2**63 else value

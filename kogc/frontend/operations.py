@@ -14,6 +14,7 @@ import numpy as np
 from kogc import limits
 from kogc.builder import Builder
 from kogc.frontend.caches import Caches
+from kogc.frontend.integers import Integers
 from kogc.frontend.values import Arrow, Cache, Cut, Matrix, Mistake, Rows, axes_of, describe, number, plain, whole
 from kogc.graph import Axis, Node, names_of, size_of
 from kogc.scalars import SCALARS
@@ -26,17 +27,18 @@ _ELEMENTWISE = ("abs", "floor", "ceil", "sin", "cos", "exp", "log", "sqrt", "rsq
 _DIVISIONS = ("div", "floordiv", "mod")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 _EXACT: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")
+    name: getattr(operator, name)
+    for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "lt", "le", "gt", "ge")
 } | {"min": min, "max": max}
 
 
 class Operations:
-    def __init__(self, builder: Builder, context: int) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, context: int, vocab: Callable[[], int]) -> None:
+        self.builder, self.integers = builder, Integers(builder, context, vocab)
         self.caches = Caches(builder, self.tensor, context)
         self.functions: dict[str, Callable[..., Any]] = {
             **{name: self._elementwise(name) for name in _ELEMENTWISE},
-            "sum": lambda x, over: builder.reduce("sum", self.tensor(x), axes_of(over)),
+            "sum": lambda x, over: self.integers.reduce("sum", self.tensor(x), axes_of(over)),
             "max": lambda x, y: self._extreme("max", x, y),
             "min": lambda x, y: self._extreme("min", x, y),
             "size": lambda over: size_of(axes_of(over)),
@@ -63,7 +65,7 @@ class Operations:
     def tensor(self, value: Any) -> Node:
         if isinstance(value, Matrix):
             raise Mistake(f"`{value.name}` is a matrix; apply it with `@` or `dot`")
-        return value if isinstance(value, Node) else self.builder.constant(number(value))
+        return value if isinstance(value, Node) else self.integers.constant(number(value))
 
     def scalar(self, name: str, *values: Any) -> Any:
         if not any(isinstance(value, Node | Matrix) for value in values):
@@ -77,7 +79,7 @@ class Operations:
             return self.tensor(values[1])
         if name == "pow" and plain(values[1]) in (2, 3, 4):
             return self.scalar("mul", self.scalar("pow", values[0], number(values[1]) - 1), values[0])
-        return self.builder.map(name, *map(self.tensor, values))
+        return self.integers.map(name, *map(self.tensor, values))
 
     def _elementwise(self, name: str) -> Callable[[Any], Any]:
         return lambda x: self.scalar(name, x)
@@ -89,8 +91,8 @@ class Operations:
             return self.scalar(name, x, y)
         self.builder.require(x, axes_of(y), f"`{name}`")
         if name == "max":
-            return self.builder.reduce("max", x, axes_of(y))
-        return self.scalar("neg", self.builder.reduce("max", self.scalar("neg", x), axes_of(y)))
+            return self.integers.reduce("max", x, axes_of(y))
+        return self.scalar("neg", self.integers.reduce("max", self.scalar("neg", x), axes_of(y)))
 
     def _index(self, axis: Any) -> Node:
         return self.builder.add("index", (), (_one_axis(axis),), "int")
@@ -104,7 +106,7 @@ class Operations:
             cache, query = (a, b) if isinstance(a, Cache) else (b, a)
             return self.caches.products(cache, self.tensor(query), axes_of(over))
         if not isinstance(a, Matrix):
-            return self.builder.reduce("sum", self.builder.map("mul", self.tensor(a), self.tensor(b)), axes_of(over))
+            return self.integers.reduce("sum", self.integers.map("mul", self.tensor(a), self.tensor(b)), axes_of(over))
         if a.bias is not None and set(axes_of(over)) != set(a.inputs):
             raise Mistake(f"`{a.name}` has a bias, so it can only contract {names_of(a.inputs)}")
         result = self.builder.dot(a.weight, a.name, a.axes, self.tensor(b), axes_of(over), a.route)
@@ -152,6 +154,11 @@ class Operations:
         """Whether each element is one of a `topk`'s indices."""
         if among.op != "topk":
             raise Mistake(f"`in` looks in a list or in the indices from `topk`, not in {describe(among)}")
+        if isinstance(value, Node) and (best := among.attr.best) in value.axes:  # each still meets all the indices
+            apart = Axis(f"#{best.name}", best.size)
+            return self.builder.reduce(
+                "max", self.scalar("eq", value, self.builder.view(among, (best,), (apart,))), (apart,)
+            )
         return self.builder.reduce("max", self.scalar("eq", value, among), (among.attr.best,))
 
     def _route(self, matrix: Matrix, along: Axis, index: Any) -> Matrix:
@@ -167,6 +174,7 @@ class Operations:
 
     def pick(self, x: Node | Matrix, axis: Any, index: Any) -> Node | Matrix:
         along = _one_axis(axis)
+        index = self.integers.index(index, along.size) if isinstance(index, Node) else index
         if isinstance(x, Matrix):
             return self._route(x, along, index)
         if isinstance(index, Node):
@@ -191,16 +199,27 @@ def _fold(name: str, values: list[Any]) -> Any:
     values = [number(value) for value in values]
     if name in _DIVISIONS and values[1] == 0:
         raise Mistake("division by zero", values[1])
-    if any(isinstance(value, int) and abs(value) >= 2**63 for value in values):
-        raise Mistake("this number is too large")
-    if name in _EXACT:
+    result = _fold_whole(name, *values) if all(isinstance(value, int) for value in values) else None
+    if result is None and name in _EXACT:
         result = _EXACT[name](*values)
-    else:
+    elif result is None:
         with np.errstate(all="ignore"):
             result = SCALARS[name].apply(*np.array(values, np.float64)).item()
+    if isinstance(result, int) and result.bit_length() > limits.WHOLE_BITS:
+        raise Mistake("this number is too large")
     if math.isnan(result):
         raise Mistake(f"`{name}` of {' and '.join(map(describe, values))} is not a number", *values)
-    from_whole = name in ("div", "pow") and all(isinstance(value, int) for value in values)
-    if (from_whole or name in ("floor", "ceil")) and abs(result) < 2**53 and result == int(result):
-        return int(result)
-    return result
+    return int(result) if name in ("floor", "ceil") and abs(result) < 2**limits.WHOLE_BITS else result
+
+
+def _fold_whole(name: str, a: int, b: int = 0) -> int | None:
+    """The exact result of what would otherwise go through a float, if it is whole."""
+    if name in ("floor", "ceil"):
+        return int(a)
+    if name == "div" and a % b == 0:
+        return a // b
+    if name == "pow" and abs(a) == 1:
+        return int(a ** (b % 2))
+    if name == "pow" and b >= 0 and b * math.log2(abs(a) or 1) < limits.WHOLE_BITS:
+        return int(a**b)
+    return None

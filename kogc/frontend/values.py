@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import ChainMap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kogc import limits
@@ -55,12 +55,17 @@ class Matrix:
     route: Node | None = None  # the indices that pick among those
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cache:
+    """A `cache` of `state`, in one layer and one call. All the variables that hold it share `appended`."""
+
     name: str
+    layer: int | None
     rows: Axis
     axes: Axes
     precise: bool
+    appended: list[Rows] = field(default_factory=list)  # each `append` after the first starts the cache anew
+    seen: int = 0  # how many there were when this was named
 
 
 @dataclass(frozen=True)
@@ -144,6 +149,8 @@ def plain(value: Any) -> Any:
 def number(value: Any) -> int | float:
     if not isinstance(value := plain(value), int | float) or (isinstance(value, float) and math.isnan(value)):
         raise Mistake(f"expected a number, but this is {describe(value)}", value)
+    if isinstance(value, int) and value.bit_length() > limits.WHOLE_BITS:
+        raise Mistake("this number is too large", value)
     return value
 
 

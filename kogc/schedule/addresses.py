@@ -20,7 +20,7 @@ _KEPT_SHARE = 4  # kept rows burden every phase, so they get at most this share 
 
 
 def bytes_of(node: Node, axes: Axes) -> int:
-    return (8 if node.dtype == "wide" else 4) * size_of(axes)
+    return (8 if node.dtype in ("long", "wide") else 4) * size_of(axes)
 
 
 class Addresses:

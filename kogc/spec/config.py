@@ -23,6 +23,9 @@ class Config:
     file: str = ""
     text: str = ""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", {key: _untagged(value) for key, value in self.values.items()})
+
     @staticmethod
     def read(path: Path) -> Config:
         text = read_text(path, limits.CONFIG_BYTES)
@@ -64,6 +67,15 @@ class Config:
                 "name the checkpoint itself as the model, or change the spec",
             )
         return self.updated(published)
+
+
+def _untagged(value: Any, levels: int = limits.YAML_DEPTH) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    if isinstance(value, dict) and levels:
+        if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+            return float(value["__float__"])
+        return {key: _untagged(each, levels - 1) for key, each in value.items()}
+    return [_untagged(each, levels - 1) for each in value] if isinstance(value, list) and levels else value
 
 
 def _nests_past(value: Any, levels: int) -> bool:
