@@ -16,6 +16,7 @@ from kogc.check import TOLERANCES, sample_tokens, transformers
 from kogc.check.finding import varying
 from kogc.check.kernel import locate, record, schedule_behind
 from kogc.check.original import Record, Trace, compare_with
+from kogc.check.reach import unreached
 from kogc.cli.common import start_engine
 from kogc.manifest import Manifest
 from kogc.model import resolve
@@ -30,6 +31,35 @@ def report_of(*arguments, exit_code=1):
     result = cli("check", *arguments, "--json")
     assert result.exit_code == exit_code, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("mine", "what", "tokens"),
+    [
+        ("params: {window: 500}", "a window of 500 rows", 501),
+        ("params: {window: 5000}", "a window of 5,000 rows", 5001),
+        ("define: |\n  def mlp(h): return swiglu(h, gate, up, down) * (pos < 700)", "a threshold", 701),
+        ("define: |\n  def mlp(h): return swiglu(h, gate, up, down) * (1 + pos % 300 - pos)", "a period", 301),
+    ],
+)
+def test_what_the_tokens_never_reached_is_named(tmp_path, mine, what, tokens):
+    """Each of these specs is right on the saved tokens, and wrong later."""
+    arguments = (spec_with(tmp_path, mine), "--checkpoint", LLAMA, "--target", "reference", "--context", 1000)
+    arguments += ("--golden", LLAMA / "golden.npz")
+    (found,) = report_of(*arguments, exit_code=0)["unreached"]
+    assert (found["what"].startswith(what), found["tokens"]) == (True, tokens)
+    text = cli("check", *arguments).stdout
+    assert text.startswith("ok as far as it went: ")
+    assert (what in text, "--context 5001" in text) == (True, tokens > 1000)
+
+
+def test_enough_tokens_reach_every_window_period_and_search():
+    model = resolve(CASES / "deepseek_v4")
+    early = unreached(model, 1)
+    for words in ("a window of", "takes a row every", "`top_rows`", "the ring `Z`", "a period"):
+        assert any(words in each.what for each in early)
+    assert unreached(model, early[-1].tokens - 1) != unreached(model, early[-1].tokens) == []
+    assert unreached(resolve(LLAMA), 1) == []
 
 
 # The kernel against the reference
@@ -285,7 +315,7 @@ def test_a_spec_s_fault_is_named_against_transformers(deep, tmp_path, fault, par
 @pytest.mark.parametrize("case", ["qwen3", "deepseek_v2", "gpt_oss"])
 def test_shipped_specs_agree_with_transformers(case):
     result = really(CASES / case)
-    assert (result.returncode, result.stdout.count("\n"), result.stderr) == (0, 1, "")
+    assert (result.returncode, "\nfirst in " in result.stdout, result.stderr) == (0, False, "")
 
 
 @pytest.mark.full

@@ -71,6 +71,13 @@ def varying(graph: Graph) -> set[Node]:
     return found
 
 
+def outside_library(model: Model, node: Node) -> Node:
+    """A value made in the library is shown by the first line of the spec itself that takes it."""
+    while node.where.file == model.spec.sources[0].name and model.graph.digraph[node]:
+        node = min(model.graph.digraph[node], key=lambda each: each.id)
+    return node
+
+
 def explain(model: Model, gap: Gap, agreed: Container[Node]) -> Finding:
     graph, node, library = model.graph, gap.node, model.spec.sources[0]
     behind, activations = {node}, varying(graph)
@@ -84,10 +91,7 @@ def explain(model: Model, gap: Gap, agreed: Container[Node]) -> Finding:
     shown = (behind | taken) & activations
     places = [each.where for each in graph.nodes if each in shown and each.inputs]
     functions = [_function_at(library.text, place.line) for place in places if place.file == library.name]
-    user = node  # a value made in the library is shown by the first line of the spec itself that takes it
-    while user.where.file == library.name and graph.digraph[user]:
-        user = min(graph.digraph[user], key=lambda each: each.id)
-    own = [place for place in (*places, user.where) if place.file != library.name]
+    own = [place for place in (*places, outside_library(model, node).where) if place.file != library.name]
     used = (each.attr if each.op == "weight" else each.attr.weight for each in path if each.op in ("weight", "dot"))
     declared = (model.spec.weights.get(graph.weights[number].name) for number in used)  # a bias has no line of its own
     layered = [each.id for each in graph.nodes if each.layer is not None]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kogc.arrays import Array
     from kogc.check import Verdict
     from kogc.check.finding import Finding
+    from kogc.check.reach import Unreached
     from kogc.manifest import Manifest
     from kogc.model import Model
 
@@ -56,6 +57,7 @@ def check(
     **options: Any,
 ) -> None:
     """Compare MODEL's kernel with the reference interpreter, and find where they part. Exits 1 on a mismatch."""
+    from kogc.check.reach import unreached
     from kogc.model import resolve
 
     if against and golden:
@@ -64,26 +66,38 @@ def check(
         given = [name for name, value in options.items() if value not in (None, False, "auto", "reference")]
         if given:
             raise click.UsageError(f"--against transformers runs no kernel, so it takes no --{given[0]}")
-        report = _check_spec(resolve(model, checkpoint, context), tokens)
+        report = _check_spec(resolved := resolve(model, checkpoint, context), tokens)
     elif options["target"] == "reference" and not golden:
         raise KogcError("the reference has no kernel to check; pass --golden FILE.npz, or --against transformers")
     else:
-        report = _check_engine(resolve(model, checkpoint, context), golden, tokens, options)
+        report = _check_engine(resolved := resolve(model, checkpoint, context), golden, tokens, options)
 
     target, other, verdict, fault, note = report
+    untried = unreached(resolved, verdict.positions) if verdict.passed else []
     if as_json:
-        found = {"fault": fault and dataclasses.asdict(fault), "note": note}
+        found: dict[str, Any] = {"fault": fault and dataclasses.asdict(fault), "note": note}
+        found["unreached"] = [dataclasses.asdict(each) for each in untried]
         click.echo(json.dumps({"target": target, "against": other, **dataclasses.asdict(verdict), **found}))
     else:
+        outcome = "MISMATCH" if not verdict.passed else "ok as far as it went" if untried else "ok"
         click.echo(
-            f"{'ok' if verdict.passed else 'MISMATCH'}: {target} against {other}, "
+            f"{outcome}: {target} against {other}, "
             f"{verdict.positions} positions: error {verdict.error_p90:.2g} at the 90th percentile "
             f"(tolerance {verdict.tolerance:g}), {verdict.error_max:.2g} at worst (position {verdict.worst_position})"
         )
         for line in filter(None, (note, fault)):
             click.echo(line)
+        if untried:
+            click.echo(_left_untried(untried, resolved.graph.context, bool(golden)))
     if not verdict.passed:
         raise SystemExit(1)
+
+
+def _left_untried(untried: list[Unreached], context: int, golden: bool) -> str:
+    needed = untried[-1].tokens
+    remedy = f"save logits for {needed:,} tokens" if golden else f"pass --tokens {needed}"
+    remedy += f", with --context {needed}" * (needed > context)
+    return "\n".join(["not reached:", *(f"  {each}" for each in untried), f"to reach it all, {remedy}"])
 
 
 def _check_spec(model: Model, tokens: int) -> _Report:
@@ -94,7 +108,7 @@ def _check_spec(model: Model, tokens: int) -> _Report:
         raise KogcError("--against transformers needs the model's weights; pass --checkpoint with a folder or a hub id")
     graph = model.graph
     model.open_weights().check(graph.weights, graph.ignored)
-    ids = sample_tokens(min(tokens, model.context), graph.logits.size)
+    ids = sample_tokens(min(tokens, graph.context), graph.logits.size)
     with working("running transformers"):
         trace = transformers.trace(model.repository.weights(), ids)
     with working("running the reference"):
