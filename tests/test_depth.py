@@ -89,6 +89,38 @@ def test_emulated_residuals_and_spills_agree_with_the_reference(tmp_path, name, 
     agrees(spec, chip, tp, 2, 3)
 
 
+WIDE_ROWS = """\
+params: {vocab: 16, hidden: 16, head: 2, dim: %d, wide: %d, window: context}
+weights:
+  embed: embed [vocab, hidden]
+  wq: q [head, dim] <- [hidden]
+  wk, wv: kv [dim | wide] <- [hidden]
+  out: out [vocab] <- [head, wide]
+state:
+  K, Index: cache [window, dim]
+  V: cache [window, wide]
+decode: |
+  x = embed[token]
+  K.append(wk @ x); V.append(wv @ x); Index.append(-(wk @ x))
+  best = top_rows(sum(dot(Index, wq @ x, dim), head), 2)
+  logits = out @ attend(wq @ x, K[best], V[best], over=dim)
+"""
+
+
+@emulated
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "key"), [("h100", 1024), ("mi300x", 2048)])
+def test_attention_takes_rows_wider_than_a_warps_registers(tmp_path, target, key):
+    (spec := tmp_path / "rows.yaml").write_text(WIDE_ROWS % (key, 1500))
+    agrees(spec, target, 1, 2, 4)
+
+
+def test_a_search_of_rows_too_wide_for_a_warp_is_refused(tmp_path):
+    (spec := tmp_path / "rows.yaml").write_text(WIDE_ROWS % (1032, 8))
+    with pytest.raises(kogc.KogcError, match=r"rows.yaml:\d+.*`top_rows` on h100 scores rows up to 1,024 wide"):
+        schedule_of(spec, "h100", 2, 64)
+
+
 @pytest.mark.parametrize(
     ("model", "params", "blocks"),
     [

@@ -14,7 +14,7 @@ from kogc.schedule.ir import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Appe
 from kogc.schedule.prologue import Access, Prologue, Root
 from kogc.target import Target
 
-_WIDEST_KEY, _WIDEST_VALUE = 768, 512  # what a GPU's warp can hold in registers
+_SEARCHED_CHANNELS = 32  # of a query, that each lane of a GPU's warp holds in registers
 
 
 class Draft(NamedTuple):
@@ -37,7 +37,7 @@ class CachePhases:
         node, target = stage.nodes[0], self.target
         attend, roots = node.attr, node.inputs[:3]
         prologue = Prologue([Root(root, root.axes) for root in roots], stage.pins, self.addresses.split, self.shared)
-        queries, (key, value) = size_of(attend.query), self._widths(node, attend.key, attend.value)
+        queries, key, value = size_of(attend.query), _width(attend.key), _width(attend.value)
         step = self._cache(stage, key if attend.inside else key + value)
         merged = max(1, MERGED_FLOATS // (value + 8)) if target.producer_warps else queries
         areas = {"partials": 4 * target.consumer_warps * min(queries, target.attention_queries, merged) * (value + 8)}
@@ -55,7 +55,10 @@ class CachePhases:
 
     def _search(self, stage: Stage) -> Draft:
         node, target = stage.nodes[0], self.target
-        (q, row, *others), (key, _) = node.inputs, self._widths(node, node.attr.key, ())
+        (q, row, *others), key = node.inputs, _width(node.attr.key)
+        if target.producer_warps and key > (widest := _SEARCHED_CHANNELS * target.warp_lanes):
+            cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
+            raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
         roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + node.attr.query) for each in others)]
         prologue = Prologue(roots, stage.pins, self.addresses.split, self.shared)
         accesses = [*prologue.prepare([row]), Access(Append(node), {row}), Access(Sync())]
@@ -74,9 +77,6 @@ class CachePhases:
         size, weight = self._chunks(node) * size_of(stage.pins) * chunk_bytes, next(iter(stage.nodes[1:]), None)
         return Attention(node, weight, self.addresses.state(size), chunk_bytes, size)
 
-    def _widths(self, node: Node, *rows: Axes) -> tuple[int, int]:
-        key, value = (round_up(size_of(axes), 8) for axes in rows)
-        if self.target.producer_warps and (key > _WIDEST_KEY or value > _WIDEST_VALUE):
-            cause = f"takes keys up to {_WIDEST_KEY} wide, and values up to {_WIDEST_VALUE}; half that if `precise`"
-            raise SourceError(node.where, f"attention on {self.target.name} {cause}")
-        return key, value
+
+def _width(axes: Axes) -> int:
+    return round_up(size_of(axes), 8)

@@ -15,8 +15,7 @@ from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32
 K = TypeVar("K")
-# Matrix units read the operand, and atomics count in a selection. Partials are few, and the busiest of all.
-_NEVER_SPILLED = ("operand", "selection", "partials")
+_NEVER_SPILLED = ("operand", "selection")  # matrix units read the one, and atomics count in the other
 
 
 class Room(NamedTuple):

@@ -137,7 +137,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* ke
   append(b, cache, key, value);
   constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
   constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
+  constexpr int MERGED = PARTIAL > MERGED_FLOATS ? 1 : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
   KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
     const int queries = min(G, C::QUERIES - first);
     Softmax<C, G> softmax;
