@@ -11,7 +11,7 @@ import click
 import yaml
 
 from kogc.errors import KogcError
-from kogc.target import Target
+from kogc.target import CHANGES, Target
 
 Row = dict[str, Any]
 _LEAST_COST = 1e-3  # a difference of two times may come out at 0, or below
@@ -50,7 +50,7 @@ class Report:
         self.save()
 
     def save(self) -> None:
-        target = {"extends": self.facts["target"], "blocks": self.facts["blocks"], **self.tuning}
+        target = {"kogc": max(CHANGES), "extends": self.facts["target"], "blocks": self.facts["blocks"], **self.tuning}
         target |= {"costs": self.costs} if self.costs else {}
         origin = f"# From `make gpu-report`, {self.facts['method']} on {_cell(self.facts['card'])}.\n"
         everything = self.facts | {"failures": self.failures, "sections": self.sections, "hardware": target}
