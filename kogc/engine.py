@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import operator
-import threading
-from collections.abc import Generator, Iterable
-from typing import Self
+import weakref
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kogc.errors import KogcError, count_of
-from kogc.runtime.backend import Backend, Generation, Request
+from kogc.runtime.backend import Backend, Request
+from kogc.runtime.worker import Job, Stopped, Worker
 from kogc.sampling import Sampling
 
 log = logging.getLogger("kogc")
+T = TypeVar("T")
 
 
 class Engine:
-    """Made by `kogc.load`. It runs one request at a time: a new one stops a generation that is still running."""
+    """Made by `kogc.load`. It runs one request at a time: a new one stops a generation that is still running.
 
-    def __init__(self, backend: Backend, target: str, vocab: int, context: int, eos_tokens: Iterable[int]) -> None:
+    Its methods may be called from any thread, or from a signal's handler, and may be interrupted at any point.
+    """
+
+    def __init__(
+        self, load: Callable[[Job[Any]], Backend], target: str, vocab: int, context: int, eos_tokens: Iterable[int]
+    ) -> None:
         self.target, self.vocab, self.context = target, vocab, context
         self.eos_tokens = frozenset(eos_tokens)
         self.reused_tokens = 0  # of the latest generation's prompt, those that an earlier one had computed
-        self._backend: Backend | None = backend
-        self._active: tuple[Generation, threading.Event] | None = None  # the event marks it as cut short
-        self._lock = threading.RLock()
+        loaded = contextlib.ExitStack()
+        self._worker = Worker(loaded.close)
+        weakref.finalize(self, self._worker.retire).atexit = False  # the process's end frees as much
+        try:
+            self._backend: Backend = self._worker.call(lambda job: loaded.enter_context(contextlib.closing(load(job))))
+        except BaseException:
+            self.close()
+            raise
 
     def logits(self, ids: Iterable[int], first: int = 0) -> NDArray[np.float32]:
         """Scores [len(ids), vocab] from a fresh sequence. Row t follows ids[0..t].
@@ -36,8 +49,7 @@ class Engine:
         """
         prompt = self._prompt(ids)
         first = count_of("first", first, 0, len(prompt) - 1)
-        with self._lock:
-            return self._idle_backend().logits(prompt, first)
+        return self._worker.call(lambda job: self._backend.logits(prompt, first, job))
 
     def generate(
         self,
@@ -51,22 +63,17 @@ class Engine:
     ) -> Generator[int, None, None]:
         """Yield the tokens that follow `ids`, an EOS token included. Dropping the iterator stops the kernel."""
         prompt, wanted = self._prompt(ids), count_of("max_tokens", max_tokens, 0, 2**63 - 1)
-        eos = () if ignore_eos else sorted(token for token in self.eos_tokens if 0 <= token < self.vocab)
+        eos = () if ignore_eos else sorted({token for token in self.eos_tokens if 0 <= token < self.vocab})
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
         return self._stream(Request(prompt, min(wanted, self.context - len(prompt)), sampling, eos), wanted)
 
     def stop(self) -> None:
         """End the running generation early, from any thread, even within its prompt. Its iterator simply ends."""
-        with self._lock:
-            if self._active:
-                self._active[0].stop()
+        self._worker.cancel_generations()
 
     def close(self) -> None:
-        """Stop the kernel and free its memory. Closing twice is harmless."""
-        with self._lock:
-            if self._backend is not None:
-                backend, self._backend = self._idle_backend(), None
-                backend.close()
+        """Stop the kernel and free its memory. A request that this cuts short raises. Closing twice is harmless."""
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -77,33 +84,31 @@ class Engine:
     def _stream(self, request: Request, wanted: int) -> Generator[int, None, None]:
         last = None
         if request.new_tokens:
-            with self._lock:
-                generation, cut_short = self._active = self._idle_backend().start(request), threading.Event()
-                self.reused_tokens = generation.reused
+            job: Job[None] = self._worker.job(lambda job: self._backend.generate(request, job), is_generation=True)
             try:
-                while (token := generation.next_token()) is not None:
+                self._worker.submit(job)
+                for token in job.tokens():
+                    if last is None:
+                        self.reused_tokens = job.reused
                     yield (last := token)
+                job.result()
+            except Stopped:
+                if job.cancelled:
+                    return
+                raise
             finally:
-                generation.stop()
-                with self._lock:  # also waits for a thread that is stopping this generation to mark it
-                    if self._active and self._active[0] is generation:
-                        self._active = None
-            if cut_short.is_set():
-                raise KogcError("this generation was stopped, because its engine was closed or given another request")
+                job.cancel()
+                if last is None:
+                    self.reused_tokens = job.reused
         if request.new_tokens < wanted and last not in request.eos:
             log.warning(f"the context of {self.context:,} tokens is full, so the generation ends here")
 
-    def _idle_backend(self) -> Backend:
-        if self._backend is None:
-            raise KogcError("this engine is closed")
-        if self._active and self._active[0].stop():
-            self._active[1].set()
-        self._active = None
-        return self._backend
+    def _inspect(self, read: Callable[[], T]) -> T:
+        """Read something of the backend's, once it is idle."""
+        return self._worker.call(lambda job: read())
 
     def _prompt(self, ids: Iterable[int]) -> list[int]:
-        if self._backend is None:
-            raise KogcError("this engine is closed")
+        self._worker.check_open()
         try:
             if isinstance(ids, str | bytes):
                 raise TypeError

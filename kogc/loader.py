@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kogc import host
+from kogc.checkpoint import Checkpoint
 from kogc.compiler import kernel_of, ranks_of
 from kogc.engine import Engine
 from kogc.errors import KogcError, amount
 from kogc.manifest import Manifest
 from kogc.model import Model, PathLike
 from kogc.runtime.card import choose_cards, first_supported
-from kogc.runtime.devices import cards_of, open_device, program_of, vendors_present
+from kogc.runtime.device import Program
+from kogc.runtime.devices import cards_of, open_device, open_node, program_of, vendors_present
 from kogc.runtime.kernel import KernelBackend
 from kogc.runtime.pack import Progress
+from kogc.runtime.worker import Job
 from kogc.target import Target, load_target
 from kogc.toolchain import toolchain_for
 
@@ -64,11 +69,36 @@ def open_engine(
             _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
             if on_host:
                 raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
-        spare = int(_USABLE_SHARE * room[0]) - needed
-        if on_host:  # where states take room only as they fill, and a second is always worth that
-            spare = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
-        backend = KernelBackend(open_device(program, options.emulate), manifest, checkpoint, progress, spare)
-    return Engine(backend, target.name, manifest.vocab, manifest.context, eos), manifest
+        load = _loading(program, manifest, checkpoint, progress, needed, room[0], on_host)
+        return Engine(load, target.name, manifest.vocab, manifest.context, eos), manifest
+
+
+def _loading(
+    program: Program,
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    progress: Progress,
+    needed: int,
+    memory: int,
+    on_host: bool,
+) -> Callable[[Job[Any]], KernelBackend]:
+    """What the engine's own thread is to do. Opening the emulator compiles, so that stays where signals land."""
+    ready = open_device(program, emulate=True) if on_host else None
+    spare = int(_USABLE_SHARE * memory) - needed
+
+    def load(job: Job[Any]) -> KernelBackend:
+        def report(done: int, total: int) -> None:
+            job.check()
+            progress(done, total)
+
+        if ready:  # where states take room only as they fill, and a second is always worth that
+            own = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
+            return KernelBackend(ready, manifest, checkpoint, report, own)
+        node = open_node(program)
+        taken = max(gpu.card.memory_bytes - gpu.free_bytes for gpu in node.ranks)
+        return KernelBackend(node, manifest, checkpoint, report, spare - taken)
+
+    return load
 
 
 def _weights_are_to_come(model: Model) -> bool:
@@ -126,4 +156,4 @@ def _reference(model: Model) -> Engine:
     graph, checkpoint = model.graph, model.open_weights()
     checkpoint.check(graph.weights, graph.ignored)
     backend = ReferenceBackend(Reference(graph, checkpoint))
-    return Engine(backend, "reference", graph.logits.size, graph.context, model.eos_tokens())
+    return Engine(lambda job: backend, "reference", graph.logits.size, graph.context, model.eos_tokens())

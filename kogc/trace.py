@@ -122,9 +122,9 @@ class Trace:
 
 def read_trace(engine: Engine, prompt_tokens: int, tokens: int, emulated: bool) -> Trace:
     """The end of a traced engine's last generation, which ran so many steps after its prompt."""
-    backend, steps = engine._idle_backend(), prompt_tokens + tokens
+    backend, steps = engine._backend, prompt_tokens + tokens
     assert isinstance(backend, KernelBackend)
-    records, manifest = backend.records()[:, :, -tokens - 1 :], backend.manifest
+    records, manifest = engine._inspect(backend.records)[:, :, -tokens - 1 :], backend.manifest
     return Trace.of(records, manifest.target, manifest.phases, emulated, steps - 1)
 
 

@@ -3,7 +3,10 @@
 import dataclasses
 import json
 import logging
+import signal
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,21 +15,23 @@ import pytest
 import stand_ins
 from click.testing import CliRunner
 from inputs import add_tokenizer
+from mishaps import in_a_fork, interruptions
 from support import CASES, TOLERANCES, assert_close, golden
 
 import kogc
 from kogc import doctor
 from kogc.cli import main
 from kogc.emulator.machine import Emulator
-from kogc.loader import Options, _target
+from kogc.loader import Options, _target, open_engine
 from kogc.manifest import Manifest
 from kogc.model import Model, resolve
-from kogc.runtime import devices, kernel
+from kogc.runtime import devices, kernel, sequences
 from kogc.runtime.abi import Launch
+from kogc.runtime.turns import GPU_TURNS
 
 TARGETS = {"nvidia": "h100", "amd": "mi300x"}
-MODEL = CASES / "llama"
-CONTEXT = 100_000  # more steps than the emulator could take in hours
+MODEL, WINDOWED = CASES / "llama", CASES / "gpt_oss"
+CONTEXT = 20_000  # more steps than the emulator could take in an hour
 
 
 def load(folder, **options):
@@ -43,19 +48,110 @@ def decoding(driver, folder):
     tokens, expected = golden(MODEL)
     built = Manifest.read(folder / "compiled")
     with load(folder) as engine:
+        changes = driver.memory_changes
         assert_close(engine.logits(tokens[:12]), expected[:12], TOLERANCES["gpu"])
-        held = len(driver.allocations)
         made = list(engine.generate(tokens[:4], 5, ignore_eos=True))
-        assert len(driver.allocations) == held
+        engine._backend.next_tag = 2**32 - 2
         list(engine.generate(tokens[:24], 1))
         (forked,) = engine.generate(tokens[:4], 1)  # its start is copied to a state of its own
-        assert (forked, engine.reused_tokens, len(driver.allocations)) == (made[0], 3, held + 1)
+        assert (forked, engine.reused_tokens, driver.memory_changes) == (made[0], 3, changes)
     assert made[0] == expected[3].argmax()
     with kogc.load(MODEL, target="reference") as reference:
         scores = reference.logits(tokens[:4] + made)[3:-1]
     assert all(row[token] >= row.max() - 0.03 * row.std() for row, token in zip(scores, made, strict=True))
     shape = (288, built.sizes.shared) if driver.VENDOR == "nvidia" else (768, 0)
     assert driver.launches == [(2, *shape)] * 4
+
+
+def reusing(driver, folder):
+    """A model with windows, on two ranks: snapshots are taken, restored and given up with no allocation."""
+    driver.count, sequences.MOST_SNAPSHOTS = 2, 1
+    tokens, expected = golden(WINDOWED)
+    with kogc.load(WINDOWED, target=TARGETS[driver.VENDOR], tp=2, blocks=2) as engine:
+        changes, length = driver.memory_changes, engine._backend.sequences._unwrapped + 2
+        for more, reused in ((0, 0), (0, length - 1), (2, length)):
+            assert list(engine.generate(tokens[: length + more], 1)) == [expected[length + more - 1].argmax()]
+            assert engine.reused_tokens == reused
+        assert driver.memory_changes == changes
+
+
+def leaving_room(driver, folder):
+    """Further sequences take only what is free, and never the last tenth."""
+    built = Manifest.read(folder / "compiled")
+    needed = devices.program_of(folder / "compiled", built).memory_bytes
+    for states, held in ((0.9, 1), (1.1, 2), (9, 4)):
+        driver.free_bytes = driver.memory // 10 + needed + int(states * built.sizes.state)
+        with load(folder) as engine:
+            assert len(engine._backend.sequences._held) == held
+            taken = sum(each.size for each in driver.allocations.values() if not each.host)
+            assert taken == needed + (held - 1) * built.sizes.state
+
+
+def taking_turns(driver, folder):
+    """The stand-in refuses a launch, a free or a copy while any kernel is running, or half launched."""
+    driver.count = 3
+    tokens, expected = golden(MODEL)
+    first, second, dropped = (kogc.load(folder / "shared", MODEL) for _ in range(3))
+    vendor = type(first._backend.device.ranks[0])
+    start, abandoned, worker = vendor._start, [dropped], dropped._worker
+    del dropped
+
+    def slowly(gpu, arguments):
+        start(gpu, arguments)
+        abandoned.clear()  # its finaliser runs here, between two ranks' launches
+        time.sleep(0.02)
+
+    vendor._start = slowly
+    with first, second, ThreadPoolExecutor(3) as pool:
+        answers = [pool.submit(engine.logits, tokens[:2]) for engine in (first, second)]
+        pool.submit(lambda: kogc.load(folder / "shared", MODEL).close()).result()
+        for answer in answers:
+            assert_close(answer.result(), expected[:2], TOLERANCES["gpu"])
+        worker._last.wait()
+
+        stream = first.generate(tokens[:1], CONTEXT - 1, ignore_eos=True)
+        assert next(stream) == expected[0].argmax()
+        waiting = pool.submit(list, second.generate(tokens[:1], 1))
+        while len(GPU_TURNS._line) < 2:
+            time.sleep(0.001)
+        second.stop()
+        assert waiting.result() == []
+        waiting = pool.submit(list, second.generate(tokens[:1], 1))
+        stream.close()
+        assert waiting.result() == [expected[0].argmax()]
+
+
+def interrupting(driver, folder):
+    tokens, expected = golden(MODEL)
+    with load(folder) as engine:
+        for _ in interruptions(lambda: list(engine.generate(tokens[:1], 1))):
+            assert list(engine.generate(tokens[:1], 1)) == [expected[0].argmax()]
+
+    sent = []
+
+    def give_up(done, total):
+        if done < total:
+            time.sleep(0.02)
+        if not sent:
+            sent.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        open_engine(resolve(folder / "compiled", MODEL), Options(), give_up)
+
+
+def forking(driver, folder):
+    def child():
+        for call in (lambda: engine.logits([3]), lambda: load(folder)):
+            with pytest.raises(kogc.KogcError, match=r"forked from one that had used a GPU.*`spawn`"):
+                call()
+        changes = driver.memory_changes
+        engine.close()
+        assert driver.memory_changes == changes
+
+    with load(folder) as engine:
+        in_a_fork(child)
+        assert len(engine.logits([3])) == 1
 
 
 def stopping(driver, folder):

@@ -87,7 +87,7 @@ def planted(folder, model, target, tp=1, pattern=None, replacement=None):
         manifest = replace(manifest, needs=cpu.needs(chip))
     device = open_device(program_of(folder, manifest), emulate=True)
     backend = KernelBackend(device, manifest, resolved.open_weights(), lambda *_: None)
-    return Engine(backend, chip.name, manifest.vocab, manifest.context, [])
+    return Engine(lambda job: backend, chip.name, manifest.vocab, manifest.context, [])
 
 
 def schedule_of(model, target="cpu", blocks=None, context=None, tp=None):

@@ -12,7 +12,7 @@ from support import CASES, changed_target, golden
 
 import kogc
 from kogc import pipeline
-from kogc.runtime import run
+from kogc.runtime import buffers
 
 MODEL = CASES / "llama"
 ENDLESS = 4_000_000  # steps; attention over them would take days
@@ -70,7 +70,7 @@ def test_dropping_the_iterator_stops_the_kernel(endless):
     first = next(stream)
     running = threads()
     del stream
-    assert not run._running
+    assert not endless._backend.device._run
     assert threads() < running
     assert next(endless.generate([3])) == first
 
@@ -103,14 +103,14 @@ def test_a_closed_engine_refuses(endless):
 @pytest.mark.parametrize("ending", ["next(engine.generate([3] * N))", "engine.logits([3] * (N // 4))"])
 def test_ctrl_c_stops_a_long_prompt(endless, ending):
     script = (
-        f"import kogc, threading, time\nfrom kogc.runtime import run\nN = {ENDLESS - 1}\n"
+        f"import kogc, threading, time\nN = {ENDLESS - 1}\n"
         f"engine = kogc.load({str(MODEL)!r}, blocks=2, context=N + 1)\n"
         "def announce():\n"
-        "    while not run._running: time.sleep(0.01)\n"
+        "    while not engine._backend.device._run: time.sleep(0.01)\n"
         "    print('running', flush=True)\n"
         "threading.Thread(target=announce).start()\n"
         f"try: {ending}\n"
-        "except KeyboardInterrupt: print(len(run._running), len(engine.logits([1])))\n"
+        "except KeyboardInterrupt: print(int(bool(engine._backend.device._run)), len(engine.logits([1])))\n"
     )
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
     with subprocess.Popen(
@@ -140,6 +140,15 @@ def test_threads_may_share_an_engine(engine):
             np.array_equal(found, expected[: len(found)])
             for found in pool.map(engine.logits, [tokens[:n] for n in range(1, 30)])
         )
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_logits_do_not_depend_on_how_many_rows_a_launch_holds(engine, first, monkeypatch):
+    tokens, _ = golden(MODEL)
+    expected = engine.logits(tokens, first)
+    monkeypatch.setattr(buffers, "_LOGITS_BYTES", 7 * 4 * engine.vocab)
+    with kogc.load(MODEL, blocks=2) as short:
+        assert np.array_equal(short.logits(tokens, first), expected)
 
 
 def test_results_survive_the_wrap_of_the_tag(engine):

@@ -42,6 +42,18 @@ def test_logits_and_tokens_are_right_and_nothing_leaks(scenario):
     scenario("decoding")
 
 
+@pytest.mark.parametrize("scenario", ["nvidia", pytest.param("amd", marks=pytest.mark.full)], indirect=True)
+@pytest.mark.parametrize("name", ["reusing", "leaving_room"])
+def test_all_memory_is_allocated_at_load(scenario, name):
+    scenario(name)
+
+
+@pytest.mark.parametrize("scenario", ["nvidia", pytest.param("amd", marks=pytest.mark.full)], indirect=True)
+@pytest.mark.parametrize("name", ["taking_turns", "interrupting", "forking"])
+def test_an_engine_survives_other_engines_ctrl_c_and_fork(scenario, name):
+    scenario(name)
+
+
 def test_any_thread_may_stop_a_running_kernel(scenario):
     scenario("stopping")
 

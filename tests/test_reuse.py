@@ -9,8 +9,6 @@ from support import CASES, emulated
 import kogc
 from kogc.runtime import sequences
 from kogc.runtime.abi import HOST_STOP
-from kogc.runtime.backend import Request
-from kogc.sampling import Sampling
 
 # Whole caches; windows beside whole caches; a recurrent state; pooled rows, which are searched.
 models = pytest.mark.parametrize("case", ["llama", "gpt_oss", "qwen3_next", "deepseek_v4"])
@@ -28,6 +26,24 @@ def ask(engine, prompt, count=4):
     reused = engine.reused_tokens
     assert made == alone(engine, prompt + made)[len(prompt) - 1 : -1].argmax(1).tolist()
     return made, reused
+
+
+def in_use(engine):
+    return [held for held in engine._backend.sequences._held if len(held.tokens)]
+
+
+def stop_at_launch(engine, prompt, count):
+    """A generation whose first launch finds that it is to stop."""
+    device, launch = engine._backend.device, engine._backend.device.launch
+
+    def stopped(launches):
+        engine.stop()
+        ctypes.c_uint32.from_address(launches[0].stop).value = HOST_STOP
+        launch(launches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "launch", stopped)
+        assert list(engine.generate(prompt, count, ignore_eos=True)) == []
 
 
 def alone(engine, tokens):
@@ -74,7 +90,7 @@ def test_a_template_may_rewrite_the_end_of_each_prompt(case):
         for seed in (2, 3):
             earlier, history = len(history), history + words(seed, 70)
             assert earlier - 16 <= ask(engine, [*history, 0, 0])[1] <= earlier
-        assert len(engine._backend.sequences._held) == 1
+        assert len(in_use(engine)) == 1
 
 
 @models
@@ -115,7 +131,7 @@ def test_a_shared_start_is_copied_and_old_sequences_go_in_the_end():
         assert ask(engine, [*old, 1])[1] >= 100
         for seed in range(2, 30):
             ask(engine, words(seed, 40), 1)
-        assert len(engine._backend.sequences._held) == sequences.MOST_SEQUENCES
+        assert len(in_use(engine)) == sequences.MOST_SEQUENCES
         assert ask(engine, old)[1] == 0
 
 
@@ -139,7 +155,7 @@ def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns
             kept = rng.choice([len(earlier), len(earlier), max(len(earlier) - 3, 0), rng.integers(len(earlier))])
             prompt = earlier[: kept if kept < 90 else 2] + rng.integers(40, size=rng.integers(kept == 0, 14)).tolist()
             if rng.random() < 0.1:
-                engine._backend.start(Request(prompt, 9, Sampling(), ())).stop()
+                stop_at_launch(engine, prompt, 9)
             stream = engine.generate(prompt, 8, ignore_eos=True)
             made = [next(stream) for _ in range(rng.choice([1, 3, 8]))]
             stream.close()
@@ -160,14 +176,15 @@ def test_with_no_memory_to_spare(monkeypatch):
     with kogc.load(CASES / "gpt_oss", blocks=2) as engine:
         memory = engine._backend.device.ranks[0]
         engine._backend.scratch = sequences.Sequences([memory], engine._backend.manifest, 0)
-        zeros, refused = memory.zeros, (engine._backend.manifest.sizes.state, engine._backend.sequences._snapshot_bytes)
+        left = [memory.zeros]
 
         def scarce(size):
-            if size in refused:
+            if not left:
                 raise kogc.KogcError("out of memory")
-            return zeros(size)
+            return left.pop()(size)
 
         monkeypatch.setattr(memory, "zeros", scarce)
+        engine._backend.sequences = sequences.Sequences([memory], engine._backend.manifest, 1 << 40)
         answer, _ = ask(engine, prompt := words(1, 30))
         assert ask(engine, prompt + answer)[1] == len(prompt + answer) - 1
         assert ask(engine, words(2, 30))[1] == 0
@@ -175,16 +192,8 @@ def test_with_no_memory_to_spare(monkeypatch):
 
 
 @pytest.mark.parametrize(("case", "target"), [("gpt_oss", "cpu"), pytest.param("llama", "h200", marks=emulated)])
-def test_a_prompt_that_was_stopped_goes_on_from_there(case, target, monkeypatch):
+def test_a_prompt_that_was_stopped_goes_on_from_there(case, target):
     with kogc.load(CASES / case, target=target, blocks=2, emulate=target != "cpu") as engine:
-        backend, launch = engine._backend, engine._backend.device.launch
-        prompt = words(1, 2 * backend.manifest.step_tokens + 3)
-
-        def stopped(launches):
-            ctypes.c_uint32.from_address(launches[0].stop).value = HOST_STOP
-            launch(launches)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(backend.device, "launch", stopped)
-            assert backend.start(Request(prompt, 4, Sampling(), ())).stop()
-        assert ask(engine, prompt, 2)[1] == backend.manifest.step_tokens
+        width = engine._backend.manifest.step_tokens
+        stop_at_launch(engine, prompt := words(1, 2 * width + 3), 4)
+        assert ask(engine, prompt, 2)[1] == width

@@ -66,7 +66,7 @@ def record(engine: Engine, ids: Sequence[int], found: Array, expected: Array, to
     for position in dict.fromkeys(map(int, (off[0], errors.argmax(), off[-1]))):
         logits, backend = engine.logits(ids[: position + 1])[-1], engine._backend
         assert isinstance(backend, KernelBackend)
-        steps.append(Step(ids[: position + 1], logits, *backend.mail()))
+        steps.append(Step(ids[: position + 1], logits, *engine._inspect(backend.mail)))
     return steps
 
 

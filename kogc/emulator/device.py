@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.cache import digest
 from kogc.emulator.machine import Emulator
 from kogc.emulator.memory import Kind, NodeMemory
 from kogc.runtime.abi import Launch
 from kogc.runtime.device import Program
 from kogc.runtime.memory import allocate, as_bytes
+from kogc.runtime.turns import Turns
 
 _WAIT_SECONDS = 0.01
+_turns: dict[str, Turns] = {}  # engines with one source share a library, which holds one machine
 
 
 class _RankMemory:
@@ -41,7 +44,7 @@ class _RankMemory:
         return array, self._node.adopt(as_bytes(array), Kind.HOST, self._gpu)
 
     def read(self, address: int, out: NDArray[Any]) -> None:
-        out.reshape(-1).view(np.uint8)[:] = self._node.arrays[address][0]
+        out.reshape(-1).view(np.uint8)[:] = self._node.arrays[address][0][: out.nbytes]
 
     def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
         for at, start, size in spans:
@@ -57,6 +60,7 @@ class EmulatedDevice:
         self.memory, gpus = NodeMemory(), range(program.target.ranks)
         self.memory.guests.update({gpu: set(gpus) for gpu in gpus})
         self.ranks = [_RankMemory(self.memory, gpu) for gpu in gpus]
+        self.turns = _turns.setdefault(digest(program.source), Turns())
 
     def launch(self, launches: Sequence[Launch]) -> None:
         shape = self._program.target.blocks, self._program.threads, self._program.shared_bytes

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.runtime.worker import Job
 from kogc.sampling import Sampling
 
 
@@ -20,23 +21,12 @@ class Request:
     eos: Sequence[int]
 
 
-class Generation(Protocol):
-    """Tokens being made. `stop` may come from any thread."""
-
-    reused: int  # of the prompt's tokens, those that an earlier request had computed
-
-    def next_token(self) -> int | None:
-        """Wait for the next token; None when there will be no more."""
-
-    def stop(self) -> bool:
-        """End it and wait until it has. True if it was cut short."""
-
-
 class Backend(Protocol):
-    """It runs one request at a time."""
+    """Only its engine's worker calls it. A request that its job stops before its end raises `Stopped`."""
 
-    def logits(self, ids: Sequence[int], first: int) -> NDArray[np.float32]: ...
+    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]: ...
 
-    def start(self, request: Request) -> Generation: ...
+    def generate(self, request: Request, job: Job[Any]) -> None:
+        """Give the job each token as it comes."""
 
     def close(self) -> None: ...

@@ -15,9 +15,10 @@ from kogc.errors import KogcError
 from kogc.runtime.abi import Launch
 from kogc.runtime.device import Program
 from kogc.runtime.memory import allocate, as_bytes, load_library
+from kogc.runtime.turns import Turns
 from kogc.target import usable_cores
 
-WAIT_MILLISECONDS = 50  # Python handles Ctrl-C between waits
+WAIT_MILLISECONDS = 50  # a request to stop is noticed between waits
 
 
 class HostMemory:
@@ -47,7 +48,7 @@ class HostMemory:
         return array, self.put(array)
 
     def read(self, address: int, out: NDArray[Any]) -> None:
-        out.reshape(-1).view(np.uint8)[:] = self.arrays[address]
+        out.reshape(-1).view(np.uint8)[:] = self.arrays[address][: out.nbytes]
 
     def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
         for at, start, size in spans:
@@ -65,6 +66,7 @@ class CpuDevice:
             raise KogcError(f"{program.binary.parent} {cause}")
         self._library, self._blocks, self._run = load_library(program.binary), program.target.blocks, ctypes.c_void_p()
         self.ranks = [HostMemory() for _ in range(program.target.ranks)]
+        self.turns = Turns()
 
     def launch(self, launches: Sequence[Launch]) -> None:
         self._library.kog_start((Launch * len(launches))(*launches), usable_cores(), ctypes.byref(self._run))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.runtime.abi import Launch
+from kogc.runtime.turns import Turns
 from kogc.target import Target
 
 ENTRY = "kog_decode"  # a GPU kernel's one entry, which takes a Launch by value
@@ -54,7 +55,8 @@ class Memory(Protocol):
     def share(self, array: NDArray[Any]) -> tuple[NDArray[Any], int]:
         """Host memory that the running kernel can reach, starting as a copy of the array. It is valid until freed."""
 
-    def read(self, address: int, out: NDArray[Any]) -> None: ...
+    def read(self, address: int, out: NDArray[Any]) -> None:
+        """Fill a contiguous array from the start of an allocation."""
 
     def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
         """Between two allocations. Each span is an offset in the first, one in the second, and its bytes."""
@@ -65,8 +67,11 @@ class Memory(Protocol):
 class Device(Protocol):
     """All the ranks. Made from a Program, which it checks itself against and loads.
 
-    Between `launch` and `join` only `wait` is called. Calls may come from any thread, one at a time.
+    Between `launch` and `join` only `wait` is called, and where the process may have other devices, the caller has
+    the turn. Calls may come from any thread, one at a time.
     """
+
+    turns: Turns  # shared by all devices that cannot run at once
 
     @property
     def ranks(self) -> Sequence[Memory]: ...

@@ -9,10 +9,12 @@ from typing import Any
 
 from kogc.errors import KogcError
 from kogc.manifest import Manifest
+from kogc.runtime.buffers import device_bytes
 from kogc.runtime.card import WITHOUT_A_GPU, Card
 from kogc.runtime.cpu import CpuDevice
 from kogc.runtime.device import Device, Program
 from kogc.runtime.node import Node
+from kogc.runtime.turns import GPU_TURNS
 
 # What each vendor's kernel module provides. Looking for these costs nothing, unlike importing the bindings.
 DRIVER_FILES = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
@@ -22,6 +24,7 @@ _BINDINGS = {"nvidia": "cuda-python", "amd": "hip-python"}
 def program_of(folder: Path, manifest: Manifest) -> Program:
     sizes = manifest.sizes
     memory = sizes.streams + sizes.tables + sizes.state + sizes.mail + sizes.inbox
+    memory += sum(device_bytes(manifest).values())
     return Program(
         manifest.target, folder / manifest.source, folder / manifest.binary, manifest.needs, sizes.shared, memory
     )
@@ -34,8 +37,12 @@ def open_device(program: Program, emulate: bool = False) -> Device:
         from kogc.emulator.device import EmulatedDevice
 
         return EmulatedDevice(program)
-    module = _module(program.target.vendor)
-    return Node(program, module.cards(), module.NvidiaGpu if program.target.vendor == "nvidia" else module.AmdGpu)
+    return open_node(program)
+
+
+def open_node(program: Program) -> Node:
+    module = _module(vendor := program.target.vendor)
+    return Node(program, cards_of(vendor), module.NvidiaGpu if vendor == "nvidia" else module.AmdGpu)
 
 
 def vendors_present() -> list[str]:
@@ -44,7 +51,10 @@ def vendors_present() -> list[str]:
 
 def cards_of(vendor: str) -> list[Card]:
     """At least one of a vendor's GPUs, or else an error that says why there is none."""
-    return list(_module(vendor).cards())
+    GPU_TURNS.check()
+    cards = list(_module(vendor).cards())
+    GPU_TURNS.has_driver = True
+    return cards
 
 
 def _module(vendor: str) -> Any:

@@ -16,12 +16,16 @@ from kogc.errors import KogcError, amount
 from kogc.runtime.abi import Launch
 from kogc.runtime.card import Card
 from kogc.runtime.device import Program
+from kogc.runtime.turns import GPU_TURNS
 
 LESS_MEMORY = "use a smaller model, a smaller --context or a larger --tp, or end the GPU's other work"
 
 
 class Gpu(ABC):
-    """Copies, fills and launches all go to one stream, and each copy or fill is waited for."""
+    """Copies, fills and launches all go to one stream, and each copy or fill is waited for.
+
+    Every call takes the process's turn on its GPUs. Only uploads may share one.
+    """
 
     def __init__(self, program: Program, card: Card) -> None:
         self.program, self.card = program, card
@@ -35,18 +39,20 @@ class Gpu(ABC):
         self._handles: list[Callable[[], object]] = []
         self._uploading = threading.Lock()
         self._launched = self._failed = self._closed = False
-        self._attach()
-        try:
-            with self._current():
-                self._load()
-                self._check_room()
-        except BaseException:
-            self._failed = True
-            self.close()
-            raise
+        with GPU_TURNS.take():
+            self._attach()
+            try:
+                with self._current():
+                    self._load()
+                    self.free_bytes = self._free_bytes()  # before anything of the model's is allocated
+                    self._check_room()
+            except BaseException:
+                self._failed = True
+                self.close()
+                raise
 
     def put(self, array: NDArray[Any]) -> int:
-        with self._current():
+        with self._turn():
             address = self._allocate(array.nbytes, self._allocate_device)
             if array.nbytes:
                 self._upload(address, array.ctypes.data, array.nbytes)
@@ -60,7 +66,7 @@ class Gpu(ABC):
         return self._cleared(size, self._allocate_inbox)
 
     def write(self, address: int, offset: int, data: NDArray[np.uint8]) -> None:
-        with self._uploading, self._current():
+        with GPU_TURNS.take(together=True), self._uploading, self._current():
             self._upload(address + offset, data.ctypes.data, data.size)
             self._synchronise()
 
@@ -71,11 +77,11 @@ class Gpu(ABC):
 
     def reach(self, peer: Self) -> None:
         """Let this GPU's kernels use a peer's memory. It is never undone: other users of the GPU may rely on it."""
-        with self._current():
+        with self._turn():
             self._enable_peer(peer)
 
     def share(self, array: NDArray[Any]) -> tuple[NDArray[Any], int]:
-        with self._current():
+        with self._turn():
             host = self._allocate_host(max(array.nbytes, 1))
             try:
                 address = self._map(host)
@@ -90,12 +96,12 @@ class Gpu(ABC):
 
     def read(self, address: int, out: NDArray[Any]) -> None:
         if out.nbytes:
-            with self._current():
+            with self._turn():
                 self._download(out.ctypes.data, address, out.nbytes)
                 self._synchronise()
 
     def copy(self, to: int, source: int, spans: Sequence[tuple[int, int, int]]) -> None:
-        with self._current():
+        with self._turn():
             for at, start, size in spans:
                 self._copy(to + at, source + start, size)
             self._synchronise()
@@ -106,7 +112,7 @@ class Gpu(ABC):
     def launch(self, launch: Launch) -> None:
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(launch))  # the driver copies the value before it returns
         self._launched = True  # first, so that an interrupt cannot leave a kernel that nobody joins
-        with self._current():
+        with self._turn():
             self._start(ctypes.addressof(arguments))
 
     def idle(self) -> bool:
@@ -124,12 +130,17 @@ class Gpu(ABC):
         if self._closed:
             return
         self._closed = True
-        with contextlib.ExitStack() as steps:  # runs every step, last first, even if one fails
+        with GPU_TURNS.take(), contextlib.ExitStack() as steps:  # runs every step, last first, even if one fails
             steps.callback(self._detach)
             for release in (*self._handles, *self._allocations.values()):
                 steps.callback(self._release, release)
             self._allocations.clear()
             self.join()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with GPU_TURNS.take(), self._current():
+            yield
 
     def _check_room(self) -> None:
         program = self.program
@@ -138,14 +149,14 @@ class Gpu(ABC):
                 f"a block of {program.threads} threads and {program.shared_bytes:,} bytes of shared memory does not "
                 f"fit {self.card}; compile for a target with fewer warps, or a smaller `shared_bytes`"
             )
-        if program.memory_bytes > (free := self._free_bytes()):
+        if program.memory_bytes > self.free_bytes:
             raise KogcError(
                 f"the model needs {amount(program.memory_bytes)} of GPU memory, but {self.card} has "
-                f"{amount(free)} free of {amount(self.card.memory_bytes)}; {LESS_MEMORY}"
+                f"{amount(self.free_bytes)} free of {amount(self.card.memory_bytes)}; {LESS_MEMORY}"
             )
 
     def _cleared(self, size: int, allocator: Callable[[int], int]) -> int:
-        with self._current():
+        with self._turn():
             address = self._allocate(size, allocator)
             if size:
                 self._clear(address, size)
@@ -160,7 +171,7 @@ class Gpu(ABC):
     def _watch(self, call: Callable[[], object]) -> object:
         """A kernel's fault surfaces in whichever call next looks at its stream."""
         try:
-            with self._current():
+            with self._turn():
                 return call()
         except KogcError as error:
             self._failed = True
@@ -171,7 +182,7 @@ class Gpu(ABC):
     def _release(self, release: Callable[[], object]) -> None:
         """After a fault the driver fails every call, and those errors must not hide the first."""
         try:
-            with self._current():
+            with self._turn():
                 release()
         except KogcError:
             if not self._failed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from kogc.checkpoint import Checkpoint
 from kogc.manifest import Manifest
 from kogc.runtime.abi import RECORD, TRACED_STEPS
 from kogc.runtime.backend import Request
+from kogc.runtime.buffers import Buffers
 from kogc.runtime.device import Device
 from kogc.runtime.pack import Progress, pack
 from kogc.runtime.run import Run
 from kogc.runtime.sequences import Sequences
+from kogc.runtime.worker import Job
 from kogc.sampling import Sampling
 
 _LAST_TAG = 2**32 - 1
@@ -26,11 +27,9 @@ class KernelBackend:
     def __init__(
         self, device: Device, manifest: Manifest, checkpoint: Checkpoint, progress: Progress, spare_bytes: int = 0
     ) -> None:
-        """Each rank may use `spare_bytes` to keep more sequences."""
+        """It allocates all that it will ever use. Each rank may use `spare_bytes` to keep more sequences."""
         self.device, self.manifest, self.next_tag = device, manifest, 1
         self.narrow_steps = 0  # of the last launch
-        self._close = weakref.finalize(self, device.close)
-        self._close.atexit = False  # the process's end frees as much, and a kernel may still be running
         try:
             sizes = manifest.sizes
             streams = [(memory, memory.zeros(sizes.streams)) for memory in device.ranks]
@@ -39,32 +38,28 @@ class KernelBackend:
             )  # threads can share one copy
             tables = [(memory, memory.zeros(sizes.tables)) for memory in holders]
             self.addresses = [
-                {"streams": address, "tables": tables[rank % len(tables)][1]}
-                for rank, (_, address) in enumerate(streams)
+                {
+                    "streams": address,
+                    "tables": tables[rank % len(tables)][1],
+                    "mail": memory.zeros(self._mail_bytes()),
+                    "inbox": memory.inbox(sizes.inbox) if sizes.inbox else 0,
+                }
+                for rank, (memory, address) in enumerate(streams)
             ]
+            self.buffers = Buffers(device.ranks, manifest)
             self.sequences = Sequences(device.ranks, manifest, spare_bytes)
-            self._new_mailboxes()
             pack(manifest, checkpoint, streams, tables, progress)
         except BaseException:
             self.close()
             raise
 
-    def logits(self, ids: Sequence[int], first: int = 0) -> NDArray[np.float32]:
-        ranks, manifest = self.device.ranks, self.manifest
-        parts, addresses = [np.empty((len(ids) - first, manifest.rank_vocab), np.float32) for _ in ranks], list[int]()
-        try:
-            addresses.extend(memory.zeros(parts[0].nbytes) for memory in ranks)
-            run = Run(self, Request(ids, 0, Sampling(), ()), addresses, first)
-            try:
-                run.next_token()
-            finally:
-                run.stop()
-            for memory, address, part in zip(ranks, addresses, parts, strict=True):
-                memory.read(address, part)
-        finally:
-            for memory, address in zip(ranks, addresses, strict=False):
-                memory.free(address)
-        return np.ascontiguousarray(np.hstack(parts)[:, : manifest.vocab]) if parts[1:] else parts[0]
+    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]:
+        with self.device.turns.take(job.check):
+            return Run(self, Request(ids, 0, Sampling(), ()), job).logits(first)
+
+    def generate(self, request: Request, job: Job[Any]) -> None:
+        with self.device.turns.take(job.check):
+            Run(self, request, job).generate()
 
     def mail(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """After `logits`: the value in each word of each rank's mailboxes, and whether the last step wrote it."""
@@ -83,16 +78,14 @@ class KernelBackend:
             ranks.append(records[:, order])
         return np.stack(ranks)
 
-    def start(self, request: Request) -> Run:
-        return Run(self, request)
-
     def close(self) -> None:
-        self._close()
+        if not self.device.turns.refusal:  # or else what it holds is another process's
+            self.device.close()
 
     def take_tags(self, steps: int) -> int:
-        """Words that a step skips keep old tags for ever, so the mailboxes are replaced before the count wraps."""
+        """Words that a step skips keep old tags for ever, so the mailboxes are cleared before the count wraps."""
         if self.next_tag + steps > _LAST_TAG:
-            self._new_mailboxes()
+            self._clear_mailboxes()
             self.next_tag = 1
         self.next_tag += steps
         return self.next_tag - steps
@@ -103,10 +96,8 @@ class KernelBackend:
         records = target.blocks * TRACED_STEPS * len(manifest.phases) if target.traced else 0
         return manifest.sizes.mail + records * RECORD.itemsize
 
-    def _new_mailboxes(self) -> None:
-        mail, inbox = self._mail_bytes(), self.manifest.sizes.inbox
+    def _clear_mailboxes(self) -> None:
         for memory, addresses in zip(self.device.ranks, self.addresses, strict=True):
-            for name, make, size in (("mail", memory.zeros, mail), ("inbox", memory.inbox, inbox)):
-                stale, addresses[name] = addresses.get(name), make(size) if size else 0
-                if stale:
-                    memory.free(stale)
+            for name, size in (("mail", self._mail_bytes()), ("inbox", self.manifest.sizes.inbox)):
+                if size:
+                    memory.write(addresses[name], 0, np.zeros(size, np.uint8))

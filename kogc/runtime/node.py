@@ -16,6 +16,7 @@ from kogc.runtime.abi import NO_TOKEN, Launch
 from kogc.runtime.card import Card, choose_cards
 from kogc.runtime.device import Program
 from kogc.runtime.gpu import Gpu
+from kogc.runtime.turns import GPU_TURNS
 
 # The kernel never waits for the host, so a pause delays a token's delivery but not the next token.
 _PAUSE_SECONDS = 20e-6
@@ -27,6 +28,8 @@ _BLOCKING: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 class Node:
+    turns = GPU_TURNS
+
     def __init__(self, program: Program, cards: Sequence[Card], open_gpu: Callable[[Program, Card], Gpu]) -> None:
         self.ranks: list[Gpu] = []
         for variable, blocking in _BLOCKING[program.target.vendor].items():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +14,41 @@ from kogc.errors import SourceError
 from kogc.graph import Node
 from kogc.reference import Reference
 from kogc.runtime.backend import Request
+from kogc.runtime.worker import Job
 
 
 class ReferenceBackend:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        reference.observer = self._in_range
+
+    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]:
+        with self._afresh(job):
+            return self._reference.extend(ids)[first:].astype(np.float32)
+
+    def generate(self, request: Request, job: Job[Any]) -> None:
+        unread, first = request.prompt, len(request.prompt) - 1
+        with self._afresh(job):
+            for position in range(first, first + request.new_tokens):
+                job.put(token := request.sampling.choose(self._reference.extend(unread)[-1], position))
+                if token in request.eos:
+                    break
+                unread = [token]
+
+    def close(self) -> None:
+        del self._reference
+
+    @contextlib.contextmanager
+    def _afresh(self, job: Job[Any]) -> Iterator[None]:
+        def observe(node: Node, positions: Array, value: Array) -> Array:
+            job.check()
+            return self._in_range(node, positions, value)
+
+        self._reference.reset()
+        unobserved, self._reference.observer = self._reference.observer, observe
+        try:
+            yield
+        finally:
+            self._reference.observer = unobserved
 
     def _in_range(self, node: Node, positions: Array, value: Array) -> Array:
         """As in a kernel, products must be finite, and some logit must be. Other values may be infinite on the way."""
@@ -32,34 +63,3 @@ class ReferenceBackend:
             position = positions[np.argwhere(spoiled)[0, 0]]
             raise SourceError(node.where, f"{layer}at position {position}, {what}; check the spec and the config")
         return value
-
-    def logits(self, ids: Sequence[int], first: int) -> NDArray[np.float32]:
-        self._reference.reset()
-        return self._reference.extend(ids)[first:].astype(np.float32)
-
-    def start(self, request: Request) -> _Generation:
-        self._reference.reset()
-        return _Generation(self._reference, request)
-
-    def close(self) -> None:
-        self._reference.reset()
-
-
-class _Generation:
-    reused = 0
-
-    def __init__(self, reference: Reference, request: Request) -> None:
-        self._reference, self._request = reference, request
-        self._unread, self._position, self._left = request.prompt, len(request.prompt) - 1, request.new_tokens
-
-    def next_token(self) -> int | None:
-        if self._left <= 0:
-            return None
-        token = self._request.sampling.choose(self._reference.extend(self._unread)[-1], self._position)
-        self._unread, self._position = [token], self._position + 1
-        self._left = 0 if token in self._request.eos else self._left - 1
-        return token
-
-    def stop(self) -> bool:
-        cut_short, self._left = self._left > 0, 0
-        return cut_short

@@ -33,18 +33,19 @@ class Held:
     """One sequence's state."""
 
     state: Addresses
+    store: Addresses = field(default_factory=list)  # its snapshots, one after another
+    spare_snapshots: list[int] = field(default_factory=list)  # offsets in the store
     tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # that its caches are known to hold
     reach: int = 0  # the most tokens that it may have been given
     prompt_length: int = 0
     worth: int = 0
-    snapshots: dict[int, Addresses] = field(default_factory=dict)  # by their tokens, the oldest first
-    spare_snapshots: list[Addresses] = field(default_factory=list)
+    snapshots: dict[int, int] = field(default_factory=dict)  # likewise, by their tokens, the oldest first
 
     def cut(self, length: int) -> None:
         self.tokens = self.tokens[:length]
         self.spare_snapshots += [self.snapshots.pop(each) for each in list(self.snapshots) if each > length]
 
-    def give_up_snapshot(self) -> Addresses:
+    def give_up_snapshot(self) -> int:
         """The one that saves the fewest tokens. The first may be a start that other conversations share."""
         older = list(self.snapshots)[: 1 - _LATEST] or list(self.snapshots)[:1]
         _, length = min(pairwise(older), key=lambda pair: pair[1] - pair[0], default=(0, older[0]))
@@ -53,13 +54,20 @@ class Held:
 
 class Sequences:
     def __init__(self, ranks: Sequence[Memory], manifest: Manifest, spare_bytes: int) -> None:
-        """Each rank may use `spare_bytes` beyond the first sequence's state."""
-        self._ranks, self._state_bytes, self._spare_bytes = ranks, manifest.sizes.state, spare_bytes
+        """All their memory is allocated here. Each rank may use `spare_bytes` beyond the first sequence's state."""
+        self._ranks, state_bytes = ranks, manifest.sizes.state
         self._lasting = [region for region in manifest.regions if region.tokens >= manifest.context]
         self._volatile = [region for region in manifest.regions if region.tokens < manifest.context]
         self._unwrapped = min((region.tokens for region in self._volatile), default=manifest.context)
         *self._packed, self._snapshot_bytes = accumulate((region.bytes for region in self._volatile), initial=0)
-        self._held, self._clock = [Held([memory.zeros(self._state_bytes) for memory in ranks])], 0
+        self._held, self._clock = [Held([memory.zeros(state_bytes) for memory in ranks])], 0
+        with contextlib.suppress(KogcError):  # another process has just taken the memory
+            for number, snapshots in enumerate(_allowances(spare_bytes, state_bytes, self._snapshot_bytes)):
+                if number:
+                    self._held.append(Held(self._allocate(state_bytes)))
+                if snapshots:
+                    self._held[-1].store = self._allocate(snapshots * self._snapshot_bytes)
+                    self._held[-1].spare_snapshots = [i * self._snapshot_bytes for i in range(snapshots)]
 
     def fresh(self) -> Held:
         """A state to compute in, which is worth nothing afterwards."""
@@ -79,12 +87,12 @@ class Sequences:
         goes_on = length and shared[source] >= min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
         held = source if goes_on else self._victim()
         held.cut(length if held is source else 0)
-        held.reach = _UNKNOWN  # so that an interrupted copy leaves nothing to trust but snapshots
+        held.reach = _UNKNOWN  # so that a failed copy leaves nothing to trust but snapshots
         if held is not source:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._lasting])
-        if snapshot:
+        if snapshot is not None:
             spans = zip(self._volatile, self._packed, strict=True)
-            self._copy(held.state, snapshot, [(r.offset, at, _used(r, length)) for r, at in spans])
+            self._copy(held.state, source.store, [(r.offset, snapshot + at, _used(r, length)) for r, at in spans])
         elif held is not source:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._volatile])
         held.tokens, held.worth = prompt[:length], self._clock + length
@@ -94,15 +102,10 @@ class Sequences:
     def take_snapshot(self, held: Held, tokens: Tokens) -> None:
         """The state has been given exactly these."""
         held.tokens, held.worth = tokens, self._clock + len(tokens)
-        snapshot = held.spare_snapshots.pop() if held.spare_snapshots else None
-        if snapshot is None and self._has_room_for_snapshot(held):
-            snapshot = self._allocate(self._snapshot_bytes)
-        if snapshot is None and held.snapshots:
-            snapshot = held.give_up_snapshot()
-        if snapshot is not None:
-            spans = zip(self._volatile, self._packed, strict=True)
-            self._copy(snapshot, held.state, [(at, r.offset, _used(r, len(tokens))) for r, at in spans])
-            held.snapshots[len(tokens)] = snapshot
+        snapshot = held.spare_snapshots.pop() if held.spare_snapshots else held.give_up_snapshot()
+        spans = zip(self._volatile, self._packed, strict=True)
+        self._copy(held.store, held.state, [(snapshot + at, r.offset, _used(r, len(tokens))) for r, at in spans])
+        held.snapshots[len(tokens)] = snapshot
 
     def keep(self, held: Held, tokens: Tokens, exact: bool) -> None:
         """The state has been given these and, unless `exact`, perhaps more."""
@@ -115,20 +118,14 @@ class Sequences:
         Those are where it left an earlier one, before a template's tail, and before its last token.
         """
         fed, lengths = held.prompt_length - 1, [max(held.snapshots, default=0)]
-        if held.reach <= self._unwrapped:
+        if held.reach <= self._unwrapped or not held.store:
             return []
         for length in (fork, fed - _TEMPLATE_TAIL):
             if max(lengths[-1] + _WORTH_A_PAUSE, len(held.tokens)) <= length < fed:
                 lengths.append(length)
         return lengths[1:] + [fed] * (fed > lengths[-1])
 
-    def _has_room_for_snapshot(self, held: Held) -> bool:
-        """Only a sequence's first may take memory that another sequence could have."""
-        states = min(MOST_SEQUENCES - len(self._held), self._spare_bytes // max(self._state_bytes, 1))
-        is_spare = self._snapshot_bytes + states * self._state_bytes <= self._spare_bytes
-        return not held.snapshots or (is_spare and len(held.snapshots) < MOST_SNAPSHOTS)
-
-    def _resumable(self, held: Held, common: int) -> tuple[int, Addresses | None]:
+    def _resumable(self, held: Held, common: int) -> tuple[int, int | None]:
         """How many of its first `common` tokens it can give, and from which snapshot, if any."""
         if not self._volatile or held.reach <= max(self._unwrapped, common):
             return common, None
@@ -139,28 +136,37 @@ class Sequences:
     def _victim(self) -> Held:
         """The least worth keeping. Worth is length, on a clock that evictions advance: long ones go only with age."""
         least = min(self._held, key=lambda held: (len(held.tokens) > 0, held.worth))
-        if len(least.tokens) and len(self._held) < MOST_SEQUENCES and (state := self._allocate(self._state_bytes)):
-            self._held.append(least := Held(state))
         self._clock = max(self._clock, least.worth)
         return least
 
-    def _allocate(self, size: int) -> Addresses | None:
-        if size > self._spare_bytes:
-            return None
+    def _allocate(self, size: int) -> Addresses:
         addresses = list[int]()
-        with contextlib.suppress(KogcError):
+        try:
             addresses.extend(memory.zeros(size) for memory in self._ranks)
-            self._spare_bytes -= size
-            return addresses
-        for memory, address in zip(self._ranks, addresses, strict=False):
-            memory.free(address)
-        self._spare_bytes = size - 1  # others are using the memory
-        return None
+        except KogcError:
+            for memory, address in zip(self._ranks, addresses, strict=False):
+                memory.free(address)
+            raise
+        return addresses
 
     def _copy(self, to: Addresses, source: Addresses, spans: Sequence[tuple[int, int, int]]) -> None:
         if spans := [span for span in spans if span[2]]:
             for memory, *addresses in zip(self._ranks, to, source, strict=True):
                 memory.copy(addresses[0], addresses[1], spans)
+
+
+def _allowances(spare_bytes: int, state_bytes: int, snapshot_bytes: int) -> list[int]:
+    """The snapshots of each sequence that there is room for. Only its first comes before another sequence's state."""
+    counts = list[int]()
+    while len(counts) < MOST_SEQUENCES and (not counts or state_bytes <= spare_bytes):
+        spare_bytes -= state_bytes if counts else 0
+        counts.append(int(0 < snapshot_bytes <= spare_bytes))
+        spare_bytes -= counts[-1] * snapshot_bytes
+    for number in list(range(len(counts))) * (MOST_SNAPSHOTS - 1):
+        if 0 < snapshot_bytes <= spare_bytes:
+            counts[number] += 1
+            spare_bytes -= snapshot_bytes
+    return counts
 
 
 def _shared(first: Tokens, second: Tokens) -> int:

@@ -98,6 +98,7 @@ class Driver:
         vars(self).update(changes)
         self.modules, self.streams, self.allocations = {}, {}, {}
         self.misuses, self.launches = [], []
+        self.memory_changes = 0  # allocations and frees, on a device or in pinned memory
         self.initialised, self.broken, self.node = False, set(), NodeMemory()
         self.waiting, self.running = (
             {},
@@ -217,7 +218,7 @@ class Driver:
 
     def allocate(self, out, size, kind=Kind.DEVICE):
         self.enter_idle()
-        host = kind == Kind.HOST
+        host, self.memory_changes = kind == Kind.HOST, self.memory_changes + 1
         require(size > 0, INVALID_VALUE, "an allocation of 0 bytes")
         if not host and self.used_bytes() + size > self.memory:
             raise Failure(OUT_OF_MEMORY)
@@ -243,6 +244,7 @@ class Driver:
         require(not any(stream.queue for stream in self.streams.values()), INVALID_VALUE, "work is still queued")
         self.allocation(address, host)
         self.node.free(address)
+        self.memory_changes += 1
         del self.allocations[address]
 
     def enqueue(self, stream, address, size, work):

@@ -1,0 +1,35 @@
+"""The memory through which a request reaches a kernel, and its results come back. One set serves every request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kogc.manifest import Manifest
+from kogc.runtime.abi import FAULT
+from kogc.runtime.device import Memory
+
+_LOGITS_BYTES = 16 << 20  # in each rank; more rows take more launches
+
+
+def logit_rows(manifest: Manifest) -> int:
+    return min(max(_LOGITS_BYTES // (4 * manifest.rank_vocab), 1), manifest.context)
+
+
+def device_bytes(manifest: Manifest) -> dict[str, int]:
+    """`ids` holds the EOS tokens, and then the prompt."""
+    return {"ids": 4 * (manifest.vocab + manifest.context), "logits": 4 * logit_rows(manifest) * manifest.rank_vocab}
+
+
+class Buffers:
+    def __init__(self, ranks: Sequence[Memory], manifest: Manifest) -> None:
+        """Each list has an entry for each rank, but only the first rank delivers tokens."""
+        sizes = device_bytes(manifest)
+        self.ids = [memory.zeros(sizes["ids"]) for memory in ranks]
+        self.logits = [memory.zeros(sizes["logits"]) for memory in ranks]
+        self.tokens, self.tokens_address = ranks[0].share(np.zeros(manifest.context, np.uint32))
+        stops = [memory.share(np.zeros(2, np.uint32)) for memory in ranks]
+        faults = [memory.share(np.zeros(manifest.target.blocks, FAULT)) for memory in ranks]
+        self.stops, self.stop_addresses = zip(*stops, strict=True)
+        self.faults, self.fault_addresses = zip(*faults, strict=True)
