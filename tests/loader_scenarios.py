@@ -25,7 +25,7 @@ from kogc.emulator.machine import Emulator
 from kogc.loader import Options, _target, open_engine
 from kogc.manifest import Manifest
 from kogc.model import Model, resolve
-from kogc.runtime import devices, kernel, sequences
+from kogc.runtime import card, devices, kernel, sequences
 from kogc.runtime.abi import Launch
 from kogc.runtime.turns import GPU_TURNS
 
@@ -61,6 +61,14 @@ def decoding(driver, folder):
     assert all(row[token] >= row.max() - 0.03 * row.std() for row, token in zip(scores, made, strict=True))
     shape = (288, built.sizes.shared) if driver.VENDOR == "nvidia" else (768, 0)
     assert driver.launches == [(2, *shape)] * 4
+
+
+def on_the_oldest_driver(driver, folder):
+    """The bindings look up every function as of the version that they were written for, which it may refuse."""
+    driver.version = 12000
+    with pytest.MonkeyPatch.context() as patch:  # even where the tests have only CUDA 13's NVRTC
+        patch.setattr(card, "_version", lambda text: [])
+        decoding(driver, folder)
 
 
 def reusing(driver, folder):
@@ -189,7 +197,7 @@ def refusals(driver, folder):
         refused("finds no usable GPU", count=0)
         refused("is for (sm_90a|gfx942), but .*(sm_80|gfx90a).* no shipped target", arch=(8, 0) if nvidia else "gfx90a")
         refused(f"compile for --target {later}", arch=(10, 0) if nvidia else "gfx950:xnack-")
-        refused("needs a driver for .* is for (CUDA 12.4|ROCm 5.7)", version=12040 if nvidia else 50731921)
+        refused("needs a driver for .* is for (CUDA 11.8|HIP 5.7); update it", version=11080 if nvidia else 50731921)
         refused("2 blocks, .* only 1 .* --blocks 1", units=1)
         refused("cannot launch kernels cooperatively", cooperative=False)
     with pytest.MonkeyPatch.context() as patch:
@@ -229,11 +237,12 @@ def choosing(driver, folder):
         assert chosen() == ("h100", 132)
         assert chosen(name="NVIDIA H200") == ("h200", 132)
         assert chosen(name="NVIDIA H100 PCIe", units=114) == ("h100", 114)
-        assert chosen(version=12040)[0] == "cpu" and "CUDA 12.4" in notes[-1]
+        assert chosen(version=11080)[0] == "cpu" and "CUDA 11.8" in notes[-1]
         assert chosen(arch=(8, 9))[0] == "cpu" and "no shipped target suits" in notes[-1]
     else:
         assert chosen() == ("mi300x", 256)
-        assert chosen(name="", arch="gfx950", units=256) == ("mi355x", 256)
+        assert chosen(name="", arch="gfx950", units=256, version=71500000) == ("mi355x", 256)
+        assert chosen(arch="gfx950")[0] == "cpu" and "HIP 7.0 or later, but this one is for HIP 6.4" in notes[-1]
         assert chosen(arch="gfx1100")[0] == "cpu" and "gfx1100" in notes[-1]
     assert chosen(count=0)[0] == "cpu"
 

@@ -54,6 +54,11 @@ def test_an_engine_survives_other_engines_ctrl_c_and_fork(scenario, name):
     scenario(name)
 
 
+@pytest.mark.parametrize("scenario", ["nvidia"], indirect=True)
+def test_the_bindings_need_nothing_that_cuda_12_0_lacks(scenario):
+    scenario("on_the_oldest_driver")
+
+
 def test_any_thread_may_stop_a_running_kernel(scenario):
     scenario("stopping")
 

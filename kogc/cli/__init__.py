@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import signal
 import sys
 from typing import Any
 
@@ -19,20 +21,24 @@ from kogc.cli.init import init
 from kogc.cli.regen import regen
 from kogc.cli.run import run
 from kogc.cli.serve import serve
+from kogc.cli.signals import Terminated, unwinding
 from kogc.errors import KogcError
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with unwinding():
+                return super().invoke(ctx)
         except KogcError as error:
             click.echo(f"error: {error}", err=True)
         except MemoryError:
             click.echo("error: out of memory; use a smaller model, or a smaller --context", err=True)
-        except KeyboardInterrupt:
-            click.echo("\nstopped", err=True)
-            ctx.exit(130)
+        except KeyboardInterrupt as interrupt:
+            with contextlib.suppress(OSError):  # the terminal has gone
+                click.echo("\nstopped", err=True)
+            number = interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT
+            ctx.exit(0 if (ctx.invoked_subcommand, number) == ("serve", signal.SIGTERM) else 128 + number)
         except BrokenPipeError:  # the reader has left, as `head` does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)

@@ -6,8 +6,6 @@ import contextlib
 import importlib.util
 import json
 import re
-import signal
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -16,24 +14,6 @@ from kogc.cli.common import engine_options, start_engine, text_options
 from kogc.errors import KogcError
 
 _EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
-
-
-@contextlib.contextmanager
-def _until_terminated() -> Iterator[None]:
-    def terminate(*_: object) -> None:
-        raise _Terminated
-
-    before = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    except _Terminated:
-        click.echo("stopped", err=True)
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @click.command()
@@ -73,7 +53,7 @@ def serve(
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise click.UsageError("--api-key must be printable ASCII with no spaces, and not empty")
 
-    with _until_terminated(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         from kogc.model import resolve
         from kogc.serve.prompts import Prompts
         from kogc.serve.server import Server

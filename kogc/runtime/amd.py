@@ -29,7 +29,7 @@ def _call(name: str, *arguments: object) -> Any:
     try:
         status, *outputs = getattr(hip, name)(*arguments)
     except RuntimeError:  # the bindings look each function up when it is first called
-        raise KogcError(f"this HIP runtime lacks {name}; update to ROCm 6.0 or later") from None
+        raise KogcError(f"this HIP runtime lacks {name}; update ROCm") from None
     _checked(name, status)
     return outputs[0] if outputs else None
 
@@ -71,7 +71,7 @@ def _card(index: int, count: int) -> Card:
         shared_bytes=attribute("MaxSharedMemoryPerBlock"),
         memory_bytes=properties.totalGlobalMem,
         cooperative=bool(attribute("CooperativeLaunch")),
-        driver=f"ROCm {version // 10_000_000}.{version // 100_000 % 100}",
+        driver=f"HIP {version // 10_000_000}.{version // 100_000 % 100}",
         peers=frozenset(
             peer for peer in range(count) if peer != index and _call("hipDeviceCanAccessPeer", index, peer)
         ),

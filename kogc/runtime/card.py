@@ -12,6 +12,10 @@ from kogc.target import Target, load_target, shipped_targets
 from kogc.toolchain import toolchain_for
 
 WITHOUT_A_GPU = "use --target cpu, or add --emulate to run a GPU's kernel, slowly, on this CPU"
+_OLD_DRIVER = {  # remedies, by what is needed and by the driver's major version
+    ("CUDA 13.0", "CUDA 12"): "`pip install nvidia-cuda-nvrtc-cu12` and compile it again, or update the driver",
+    ("HIP 7.0", "HIP 6"): "update to ROCm 7.0.2 or later",
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ class Card:
             remedy = f"compile for --target {own.name}" if own else f"no shipped target suits it, so {WITHOUT_A_GPU}"
             return f"the target {target.name} is for {target.arch}, but this machine has {self}; {remedy}"
         if _version(self.driver) < _version(needed := needs.get("driver", "")):
-            return f"the kernel needs a driver for {needed} or later, but this one is for {self.driver}; update it"
+            cause = f"the kernel needs a driver for {needed} or later, but this one is for {self.driver}"
+            return f"{cause}; {_OLD_DRIVER.get((needed, self.driver.partition('.')[0]), 'update it')}"
         if not self.cooperative:
             return f"{self} cannot launch kernels cooperatively, as blocks that wait for one another need"
         if self.units < target.blocks:

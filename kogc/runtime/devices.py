@@ -18,7 +18,7 @@ from kogc.runtime.turns import GPU_TURNS
 
 # What each vendor's kernel module provides. Looking for these costs nothing, unlike importing the bindings.
 DRIVER_FILES = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
-_BINDINGS = {"nvidia": "cuda-python", "amd": "hip-python"}
+_BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
 
 
 def program_of(folder: Path, manifest: Manifest) -> Program:

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the CUDA driver API."""
+"""An NVIDIA GPU, through the CUDA driver API. Every function used is in CUDA 12.0, whichever the bindings are for."""
 
 from __future__ import annotations
 

@@ -12,7 +12,8 @@ SOURCE, BINARY = "kernel.hip", "kernel.hsaco"
 
 
 def needs(target: Target) -> dict[str, str]:
-    return {"driver": "ROCm 6.0"}  # the first with gfx942; it reads code objects of version 5
+    """The first that knows the chip. The runtime tells only HIP's version, which need not be ROCm's."""
+    return {"driver": "HIP 7.0" if target.arch.startswith("gfx95") else "HIP 6.0"}
 
 
 def recipe(target: Target) -> object:

@@ -1,37 +1,51 @@
-"""NVRTC, from the `nvidia-cuda-nvrtc` package. It needs no GPU and no driver."""
+"""NVRTC, from NVIDIA's wheels. It needs no GPU and no driver.
+
+A cubin loads on any driver of its compiler's major version, or later. So CUDA 12's NVRTC is preferred: a node's tenant
+often cannot update its driver.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import re
+import sys
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from kogc.errors import KogcError
 from kogc.target import Target
-from kogc.toolchain.process import failure, stamp
+from kogc.toolchain import nvrtc
+from kogc.toolchain.process import run, stamp
 
 SOURCE, BINARY = "kernel.cu", "kernel.cubin"
+_WHEELS = {
+    "nvidia-cuda-nvrtc-cu12": "nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
+    "nvidia-cuda-nvrtc": "nvidia/cu13/lib/libnvrtc.so.13",
+}
+_FIRST_RELEASES = {100: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8), 121: (12, 9)}  # to know each later sm_N
 
 
-def _nvrtc() -> tuple[Any, int]:
-    try:
-        from cuda.bindings import nvrtc
-
-        return nvrtc, nvrtc.nvrtcVersion()[1]
-    except (ImportError, RuntimeError, OSError):
-        raise KogcError("NVIDIA targets need NVRTC: `pip install cuda-python nvidia-cuda-nvrtc` (on Linux)") from None
+class _Nvrtc(NamedTuple):
+    library: Path
+    version: tuple[int, ...]
 
 
 def needs(target: Target) -> dict[str, str]:
-    # A cubin loads on any driver of its compiler's major version, or later.
-    return {"driver": f"CUDA {_nvrtc()[1]}.0"}
+    major, minor = max((_nvrtc(target).version[0], 0), _first_release(target))
+    return {"driver": f"CUDA {major}.{minor}"}
 
 
 def recipe(target: Target) -> object:
-    nvrtc, _ = _nvrtc()
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+    chosen = _nvrtc(target)
+    return [_options(target), chosen.version, stamp(chosen.library)]
 
-    library = load_nvidia_dynamic_lib("nvrtc").abs_path  # the one that the bindings have loaded
-    return [_options(target), nvrtc.nvrtcVersion()[1:], library and stamp(Path(library))]
+
+def build(folder: Path, target: Target) -> None:
+    command = [sys.executable, "-P", "-S", nvrtc.__file__, str(_nvrtc(target).library)]
+    run([*command, SOURCE, "kernel.ptx", BINARY, *_options(target)], folder, "NVRTC")
 
 
 def _options(target: Target) -> list[str]:
@@ -39,25 +53,38 @@ def _options(target: Target) -> list[str]:
     return [f"--gpu-architecture={target.arch}", "--std=c++17", "-default-device"]
 
 
-def build(folder: Path, target: Target) -> None:
-    nvrtc, _ = _nvrtc()
+def _first_release(target: Target) -> tuple[int, int]:
+    number = re.search(r"\d+", target.arch)
+    return _FIRST_RELEASES.get(int(number[0]) if number else 0, (12, 0))
 
-    def checked(result: tuple[Any, ...]) -> Any:
-        if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise failure("NVRTC", result[0].name)
-        return result[-1]
 
-    def fetch(what: str) -> bytes:
-        buffer = bytearray(checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
-        checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
-        return bytes(buffer)
+def _nvrtc(target: Target) -> _Nvrtc:
+    if not (installed := _installed()):
+        raise KogcError("NVIDIA targets need NVRTC: `pip install nvidia-cuda-nvrtc-cu12` (on Linux)")
+    major, minor = first = _first_release(target)
+    if not (suited := [each for each in installed if each.version >= first]):
+        wheel = next(name for name, library in _WHEELS.items() if library.endswith(f".{major}"))
+        raise KogcError(
+            f"{target.arch} needs NVRTC {major}.{minor} or later, but this one is "
+            f"{'.'.join(map(str, installed[-1].version))}; `pip install -U {wheel}`"
+        )
+    return suited[0]
 
-    program = checked(nvrtc.nvrtcCreateProgram((folder / SOURCE).read_bytes(), SOURCE.encode(), 0, [], []))
-    try:
-        options = [option.encode() for option in _options(target)]
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise failure("NVRTC", fetch("ProgramLog").decode(errors="replace"))
-        (folder / "kernel.ptx").write_bytes(fetch("PTX").rstrip(b"\0"))
-        (folder / BINARY).write_bytes(fetch("CUBIN"))
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+
+@functools.cache
+def _installed() -> list[_Nvrtc]:
+    """The wheels', oldest first; or else a toolkit's."""
+    found = []
+    for name, file in _WHEELS.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            wheel = importlib.metadata.distribution(name)
+            if (library := Path(str(wheel.locate_file(file))).absolute()).is_file():
+                found.append(_Nvrtc(library, tuple(map(int, wheel.version.split(".")[:2]))))
+    if not found:
+        with contextlib.suppress(ImportError, RuntimeError, OSError):
+            from cuda.pathfinder import load_nvidia_dynamic_lib
+
+            path, major, minor = load_nvidia_dynamic_lib("nvrtc").abs_path, ctypes.c_int(), ctypes.c_int()
+            ctypes.CDLL(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+            found.append(_Nvrtc(Path(path), (major.value, minor.value)))
+    return found

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kogc.errors import KogcError
@@ -43,16 +46,37 @@ def stamp(file: Path) -> object:
     return [str(file.resolve()), status.st_size, status.st_mtime_ns]
 
 
-def run(command: Sequence[str], folder: Path) -> None:
+def run(command: Sequence[str], folder: Path, name: str | None = None) -> None:
     """Run in the folder, on relative paths, so that nothing of this machine's layout gets into the result."""
     shared = str(folder.parent / "zig")  # the default is under the home folder, which may be read-only
-    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": shared, "ZIG_LOCAL_CACHE_DIR": shared}
     try:
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch, _group() as group:
+            places = {"ZIG_GLOBAL_CACHE_DIR": shared, "ZIG_LOCAL_CACHE_DIR": shared, "TMPDIR": os.path.abspath(scratch)}
+            result = subprocess.run(
+                command,
+                cwd=folder,
+                env=os.environ | places,
+                process_group=group,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
     except OSError as error:
-        raise KogcError(f"cannot run the compiler `{command[0]}`: {error.strerror}") from None
+        raise KogcError(f"cannot run the compiler `{name or command[0]}`: {error.strerror}") from None
     if result.returncode:
-        raise failure(Path(command[0]).name, result.stderr)
+        raise failure(name or Path(command[0]).name, result.stderr)
+
+
+@contextlib.contextmanager
+def _group() -> Iterator[int]:
+    """A process group that ends with the block, or with this process however that dies: compilers start others."""
+    nowhere, guard = subprocess.DEVNULL, ["/bin/sh", "-c", "read line; kill -s KILL 0"]
+    with subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, process_group=0) as leader:
+        try:
+            yield leader.pid
+        finally:
+            os.killpg(leader.pid, signal.SIGKILL)
 
 
 def failure(compiler: str, log: str) -> KogcError:

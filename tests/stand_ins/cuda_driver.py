@@ -38,7 +38,10 @@ class CudaDriver(Driver):
 
     @exported("sPipI")
     def cuGetProcAddress_v2(self, name, out, version, flags, found):
-        out[0] = self.address_of(name.decode()) if name.decode() in self.callbacks else 0
+        """A driver refuses any version later than its own."""
+        out[0] = self.address_of(name.decode()) if name.decode() in self.callbacks and version <= self.version else 0
+        if version > self.version:
+            return INVALID_VALUE
         if found:
             found[0] = 0 if out[0] else 1
 
