@@ -18,6 +18,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 # Offline, a cached model that lacks one of these is taken not to have it.
 _OPTIONAL = {"generation_config.json", "chat_template.jinja", "special_tokens_map.json", "tokenizer_config.json"}
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")  # in order of preference
+_ADAPTER, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.*", "adapters.safetensors")  # PEFT's, and MLX's
 
 
 def is_hub_id(text: str) -> bool:
@@ -73,8 +74,26 @@ class Repository:
             return any(folder.glob("*.safetensors"))
         return all(os.path.isfile(folder / shard) for shard in _shards(index))
 
+    def refuse_adapter(self) -> None:
+        """transformers would apply an adapter that lies beside the weights, so they alone are not the model."""
+        try:
+            found = self.file(_ADAPTER)
+        except KogcError:
+            if not self.has_weights_here():  # a cached model runs offline, and is judged by the files that it has
+                raise
+            found = None
+        folder = Path(self.name) if self.local else (config := self.file("config.json")) and config.parent
+        others = (each for name in _ADAPTER_WEIGHTS for each in folder.glob(name)) if folder else iter(())
+        if found := found or next(others, None):
+            raise KogcError(
+                f"{self.name}: this holds an adapter ({found.name}), which kogc does not apply; merge it into the "
+                "weights (PEFT's `merge_and_unload`) and save them to another folder. To run the weights as they are, "
+                "give a folder with no adapter's files"
+            )
+
     def weights(self) -> Path:
         """The folder, with the safetensors files in it."""
+        self.refuse_adapter()
         if self.local:
             return Path(self.name)
         config = self.file("config.json")
@@ -103,7 +122,7 @@ class Repository:
             return Path(hf_hub_download(repo, name, revision=revision or None))
         except errors.LocalEntryNotFoundError as error:
             absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
-            if snapshot and (name in _OPTIONAL or (absent and name in _TOKENIZERS)):
+            if snapshot and (name in _OPTIONAL or (absent and name in (*_TOKENIZERS, _ADAPTER))):
                 if absent:
                     with contextlib.suppress(OSError):
                         _absent(revision, name).parent.mkdir(parents=True, exist_ok=True)

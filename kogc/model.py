@@ -132,6 +132,7 @@ def resolve(
             raise SourceError(spec.checkpoint_place, f"`{own}` is not a folder, a hub id or `random`")
     elif os.path.isdir(path) or is_hub_id(name):
         if not (file := Repository.named(name).file("config.json")):
+            Repository.named(name).refuse_adapter()
             raise KogcError(f"{name}: there is no config.json, nor a {manifest.FILE} from `kogc compile`")
         config, own = Config.read(file), name
     else:

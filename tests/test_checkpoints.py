@@ -248,6 +248,37 @@ def test_a_hub_model_comes_from_one_commit_and_then_needs_no_network(hub, name, 
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+def test_weights_are_never_run_without_the_adapter_beside_them(folder, name):
+    write(folder / name, "{}")
+    cause = f"holds an adapter ({name}), which kogc does not apply; merge it"
+    assert cause in refusal(folder)
+    assert cause in refusal(folder / "config.json")
+    assert cause in refusal(CASES / "llama", checkpoint=folder)
+    (folder / "config.json").unlink()
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_an_adapter_on_the_hub_is_refused_before_weights_are_downloaded(hub, tmp_path, is_cached):
+    hub.served = copy_case("llama", tmp_path)
+    write(hub.served / "adapter_config.json", "{}")
+    for name in ("config.json", "model.safetensors") * is_cached:
+        hub.download("owner/tiny", name)
+    hub.requests.clear()
+    assert "owner/tiny: this holds an adapter" in refusal("owner/tiny")
+    assert not any("safetensors" in name for name, _ in hub.requests)
+
+
+def test_only_cached_weights_may_go_without_asking_the_hub_for_an_adapter(hub):
+    hub.served = CASES / "llama"
+    hub.download("owner/tiny", "config.json")
+    hub.failure = errors.LocalEntryNotFoundError("offline")
+    assert "cannot fetch adapter_config.json" in refusal("owner/tiny")
+    shutil.copy(hub.served / "model.safetensors", hub.root / "snapshots" / COMMIT)
+    np.testing.assert_array_equal(logits("owner/tiny"), logits(hub.served))
+
+
 def test_a_config_is_refused_before_weights_are_downloaded(hub, tmp_path):
     hub.served = copy_case("llama", tmp_path, hidden_act="relu")
     assert "unknown activation" in refusal("owner/tiny")
