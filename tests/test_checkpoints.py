@@ -19,6 +19,7 @@ from inputs import (
     refusal,
     write,
 )
+from safetensors.numpy import save_file
 
 import kogc
 
@@ -86,6 +87,22 @@ def test_a_missing_shard_or_index(tmp_path):
     assert refusal(folder).startswith(f"{folder / SHARD}: this shard is missing")
     (folder / INDEX).unlink()
     assert f"no {INDEX}" in refusal(folder)
+
+
+@pytest.mark.parametrize("shards_remain", [True, False])
+def test_a_whole_file_wins_over_the_index_of_an_earlier_save(folder, shards_remain):
+    old = {name: np.ascontiguousarray(tensor[::-1]) for name, tensor in read_tensors(folder).items()}
+    edit_json(folder / INDEX, weight_map=dict.fromkeys(old, SHARD))
+    if shards_remain:
+        save_file(old, folder / SHARD)
+    np.testing.assert_array_equal(logits(folder), logits(CASES / "llama"))
+
+
+def test_an_index_may_list_the_usual_file_among_others(folder):
+    save_file({UP: read_tensors(folder)[UP]}, folder / SHARD)
+    edit_tensors(folder, {UP: REMOVED})
+    edit_json(folder / INDEX, weight_map=dict.fromkeys(read_tensors(folder), "model.safetensors") | {UP: SHARD})
+    np.testing.assert_array_equal(logits(folder), logits(CASES / "llama"))
 
 
 @pytest.mark.parametrize("weight_map", [None, {EMBED: 3}, {EMBED: "../other.safetensors"}])

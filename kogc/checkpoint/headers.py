@@ -18,7 +18,7 @@ from kogc.files import LFS_ADVICE, LFS_POINTER, read_json
 from kogc.hub import WEIGHT_SUFFIXES
 from kogc.weights import FORMATS
 
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class _Naming(NamedTuple):
@@ -69,6 +69,8 @@ class Header:
 def read_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
     """The tensors that are there, and the files of those that an index lists in vain, as with draft layers."""
     listed, headers = _index(folder), dict[str, Header]()
+    if (whole := folder / _WHOLE).is_file() and whole not in listed.values():
+        listed = {}  # it is left from an earlier save, and transformers passes it over too
     files = sorted(set(listed.values())) or [_single(folder)]
     missing = {file for file in files if not os.path.isfile(file)}
     for header in (header for file in files if file not in missing for header in _headers(file)):
@@ -123,7 +125,7 @@ def _index(folder: Path) -> dict[str, Path]:
 
 def _single(folder: Path) -> Path:
     files = sorted(folder.glob("*.safetensors"))
-    if (usual := folder / "model.safetensors") in files:
+    if (usual := folder / _WHOLE) in files:
         return usual
     if len(files) != 1:
         found = f"several .safetensors files but no {_INDEX}" if files else "no .safetensors file"
