@@ -32,7 +32,7 @@ class Instant:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
 
-    def generate(self, ids: list[int], max_tokens: int, *_: object) -> Iterator[int]:
+    def generate(self, ids: list[int], max_tokens: int, *_: object, scope: str) -> Iterator[int]:
         yield from itertools.islice(itertools.cycle(self._tokens), max_tokens)
 
     def stop(self) -> None:

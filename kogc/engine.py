@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.errors import KogcError, count_of
-from kogc.runtime.backend import Backend, Request
+from kogc.runtime.backend import Backend, Request, Scope
 from kogc.runtime.worker import Job, Stopped, Worker
 from kogc.sampling import Sampling
 
@@ -60,12 +60,18 @@ class Engine:
         top_p: float = 1.0,
         seed: int = 0,
         ignore_eos: bool = False,
+        *,
+        scope: str | None = None,
     ) -> Generator[int, None, None]:
-        """Yield the tokens that follow `ids`, an EOS token included. Dropping the iterator stops the kernel."""
+        """Yield the tokens that follow `ids`, an EOS token included. Dropping the iterator stops the kernel.
+
+        A server gives `scope`. The request then reuses only that scope's work, and only whole blocks and turns of it.
+        """
         prompt, wanted = self._prompt(ids), count_of("max_tokens", max_tokens, 0, 2**63 - 1)
-        eos = () if ignore_eos else sorted({token for token in self.eos_tokens if 0 <= token < self.vocab})
+        ends = sorted({token for token in self.eos_tokens if 0 <= token < self.vocab})
+        eos, shared = () if ignore_eos else ends, None if scope is None else Scope(scope, ends)
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
-        return self._stream(Request(prompt, min(wanted, self.context - len(prompt)), sampling, eos), wanted)
+        return self._stream(Request(prompt, min(wanted, self.context - len(prompt)), sampling, eos, shared), wanted)
 
     def stop(self) -> None:
         """End the running generation early, from any thread, even within its prompt. Its iterator simply ends."""

@@ -118,8 +118,8 @@ class Scripted:
     def prompt(self):
         return TOKENIZER.decode(self.requests[-1]["ids"], skip_special_tokens=False)
 
-    def generate(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos):
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    def generate(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos, scope):
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "scope": scope}
         self.requests.append({"ids": ids, "max_tokens": max_tokens, **settings})
         script, hold, self.before_start = self.script, self.before_start, None
         if hold:
@@ -195,7 +195,7 @@ class Live:
         connection.settimeout(PATIENCE)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect((place.hostname, place.port))
-        head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(data) + missing_bytes}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data) + missing_bytes}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 
@@ -223,11 +223,11 @@ class Live:
 
 
 @contextlib.contextmanager
-def serving(folder, template="none", context=4096, key=None, queue=8, parser="auto", started=True):
+def serving(folder, template="none", context=4096, key=None, queue=8, parser="auto", started=True, names=()):
     """A real uvicorn in this process, with a scripted engine."""
     service, engine = Service("scripted", key, queue), Scripted(context)
     prompts = Prompts(text_of(folder, TEMPLATES.get(template, template)), None, parser)
-    with contextlib.closing(prompts), Server(service, "127.0.0.1", 0) as server:
+    with contextlib.closing(prompts), Server(service, "127.0.0.1", 0, names) as server:
         live = Live(server.url, key)
         live.engine, live.service, live.start = engine, service, lambda: service.start(engine, prompts)
         if started:

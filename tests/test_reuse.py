@@ -20,9 +20,9 @@ def words(seed, count):
     return [seed, *np.random.default_rng(seed).integers(40, size=count - 1).tolist()]
 
 
-def ask(engine, prompt, count=4):
+def ask(engine, prompt, count=4, scope=None):
     """Greedy tokens, which must be those of a sequence computed from nothing; and how many tokens were reused."""
-    made = list(engine.generate(prompt, count, ignore_eos=True))
+    made = list(engine.generate(prompt, count, ignore_eos=True, scope=scope))
     reused = engine.reused_tokens
     assert made == alone(engine, prompt + made)[len(prompt) - 1 : -1].argmax(1).tolist()
     return made, reused
@@ -148,21 +148,61 @@ def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns
     """Requests extend, cut and fork earlier ones, and some are dropped before or within their answers."""
     monkeypatch.setattr(sequences, "_WORTH_A_PAUSE", 3)  # so that these short prompts have every kind of snapshot
     monkeypatch.setattr(sequences, "_TEMPLATE_TAIL", 4)
+    monkeypatch.setattr(sequences, "BLOCK", 4)
     rng, seen, reused = np.random.default_rng(0), [[1, 2]], 0
     with kogc.load(CASES / case, target=target, tp=tp, blocks=2, emulate=target != "cpu") as engine:
-        for _ in range(turns):
+        engine.eos_tokens = {7, 8}
+        for turn in range(turns):
             earlier = seen[-rng.integers(1, min(len(seen), 6) + 1)]
             kept = rng.choice([len(earlier), len(earlier), max(len(earlier) - 3, 0), rng.integers(len(earlier))])
             prompt = earlier[: kept if kept < 90 else 2] + rng.integers(40, size=rng.integers(kept == 0, 14)).tolist()
             if rng.random() < 0.1:
                 stop_at_launch(engine, prompt, 9)
-            stream = engine.generate(prompt, 8, ignore_eos=True)
+            stream = engine.generate(prompt, 8, ignore_eos=True, scope="a" if turn > turns / 2 else None)
             made = [next(stream) for _ in range(rng.choice([1, 3, 8]))]
             stream.close()
             reused += engine.reused_tokens
             assert made == alone(engine, prompt + made)[len(prompt) - 1 : -1].argmax(1).tolist()
             seen.append(prompt + made)
     assert reused > sum(map(len, seen)) / 4
+
+
+END = 41  # of a turn; `words` has none
+
+
+@models
+def test_a_scope_reuses_only_its_own_whole_blocks_and_turns(case):
+    with kogc.load(CASES / case, blocks=2) as engine:
+        engine.eos_tokens, first = {END}, [*words(1, 70), END, 0, 0]
+        answer, _ = ask(engine, first, scope="a")
+        assert [ask(engine, first, scope=other)[1] for other in ("b", None)] == [0, 0]
+        second = [*first, *answer[:-1], END, *words(2, 9), END, 0, 0]
+        assert ask(engine, second, scope="a")[1] == len(first + answer) - 1
+        assert ask(engine, [*second[:-2], 1, 1], scope="a")[1] == len(second) - 3  # a template has rewritten the end
+        ask(engine, document := words(3, 140), scope="a")
+        assert ask(engine, document[:135] + words(4, 9), scope="a")[1] == 2 * sequences.BLOCK
+
+
+@models
+@pytest.mark.parametrize("after", [[], [0], [END, 0]], ids=["bare", "padded", "with an end"])
+@pytest.mark.parametrize("planted", [False, True], ids=["after the victim", "before the victim"])
+def test_a_right_guess_at_a_token_shows_no_more_than_a_wrong_one(case, after, planted):
+    """Counts, launches and what stays in memory are all the same."""
+    secret = [*words(1, 20), END, *words(2, 130), END, 0]
+    with kogc.load(CASES / case, blocks=2) as engine, pytest.MonkeyPatch.context() as patch:
+        engine.eos_tokens, backend, launch = {END}, engine._backend, engine._backend.device.launch
+
+        def shown(guess):
+            backend.sequences, seen = sequences.Sequences(backend.device.ranks, backend.manifest, 1 << 30), []
+            patch.setattr(backend.device, "launch", lambda each: (seen.append(each[0].wide_tokens), launch(each)))
+            for prompt in (guess, secret) if planted else (secret, guess):
+                list(engine.generate(prompt, 1, scope=""))
+                seen.append(engine.reused_tokens)
+            return seen, [(len(held.tokens), list(held.snapshots)) for held in in_use(engine)]
+
+        for known in (5, 30, 100, len(secret) - 17, len(secret) - 4):
+            right, wrong = ([*secret[:known], token, *after] for token in (secret[known], (secret[known] + 1) % 40))
+            assert shown(right) == shown(wrong)
 
 
 def test_sampling_does_not_depend_on_reuse():

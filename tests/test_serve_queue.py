@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from serving import Hold, ids_of, serving, until
+from starlette.datastructures import Headers
 
 from kogc.errors import KogcError
+from kogc.serve.pages import NoForeignPages
 
 PATH = "/v1/completions"
 both = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -16,6 +18,12 @@ both = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"
 @pytest.fixture
 def live(tmp_path):
     with serving(tmp_path, None, context=2**20, queue=2) as live:
+        yield live
+
+
+@pytest.fixture(scope="module")
+def proxied(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("proxied"), None, names=["Mine.test"]) as live:
         yield live
 
 
@@ -49,6 +57,42 @@ def test_an_api_key(tmp_path):
                 assert (status, json.loads(text)["error"]["code"]) == (401, "invalid_api_key")
         assert prompts_seen(live) == []
         assert (complete(live).choices[0].finish_reason, live.health()) == ("stop", (200, "ok"))
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "status"),
+    [
+        *[(host, None, 200) for host in ("localhost:1", "LOCALHOST.", "127.0.0.1", "[::1]:80", "mine.test:443")],
+        *[(host, None, 403) for host in ("a.test", "localhost.a.test:1", "127.0.0.1.a.test", "amine.test", "[")],
+        ("localhost:1", "http://localhost:1", 200),
+        ("localhost:1", "https://mine.test", 200),
+        *[("localhost:1", origin, 403) for origin in ("https://a.test", "null", "", "file://", "http://localhost:2")],
+        ("a.test:1", "http://a.test:1", 403),
+    ],
+)
+def test_no_foreign_page_is_answered(proxied, host, origin, status):
+    headers, before = {"host": host} | ({} if origin is None else {"origin": origin}), len(proxied.engine.requests)
+    for path, body in ((PATH, {"prompt": "a"}), ("/v1/models", None), ("/metrics", None), ("/health", None)):
+        assert proxied.http(path, body, **headers)[0] == status
+    assert len(proxied.engine.requests) - before == (status == 200)
+
+
+def test_any_host_goes_with_the_key_or_beyond_loopback(tmp_path):
+    with serving(tmp_path, None, key="secret") as live:
+        for key, status in (("secret", 200), ("guess", 403)):
+            assert live.http("/v1/models", host="a.test", authorization=f"Bearer {key}")[0] == status
+    public = NoForeignPages(None, "0.0.0.0", False, [], lambda header: False)
+    assert public._objection(Headers({"host": "a.test"})) is None
+    assert "Origin" in public._objection(Headers({"host": "a.test", "origin": "http://a.test"}))
+
+
+def test_each_name_for_a_client_makes_a_scope_of_its_own(live):
+    keys = "cache_salt", "prompt_cache_key", "safety_identifier", "user"
+    names = [{}, *({key: value} for key in keys for value in "ab"), {"user": "a", "prompt_cache_key": "a"}]
+    for each in names * 2:
+        complete(live, extra_body=each)
+    scopes = [request["scope"] for request in live.engine.requests]
+    assert (scopes[: len(names)], len(set(scopes) - {None})) == (scopes[len(names) :], len(names))
 
 
 def test_metrics_count_tokens_and_take_no_label_from_a_request(live):

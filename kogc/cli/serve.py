@@ -20,6 +20,9 @@ _EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
 @engine_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option(
+    "--allow-host", metavar="NAME", multiple=True, help="Answer requests for this name, and web pages that are from it."
+)
 @click.option("--api-key", metavar="KEY", envvar="KOGC_API_KEY", show_envvar=True, help="Require this bearer token.")
 @click.option("--queue", type=click.IntRange(0), default=32, show_default=True, help="How many requests may wait.")
 @click.option("--name", help="The model's name in replies. [default: MODEL]")
@@ -38,6 +41,7 @@ def serve(
     as_json: bool,
     host: str,
     port: int,
+    allow_host: tuple[str, ...],
     api_key: str | None,
     queue: int,
     name: str | None,
@@ -61,7 +65,7 @@ def serve(
         from kogc.text import Text
 
         service = Service(name or model, api_key, queue)
-        server = stack.enter_context(Server(service, host, port))
+        server = stack.enter_context(Server(service, host, port, allow_host))
         click.echo(f"listening on {server.url}; loading the model", err=True)
         if api_key is None and not server.is_loopback:
             click.echo("warning: there is no --api-key, so anyone who can reach this port can use the model", err=True)

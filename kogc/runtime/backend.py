@@ -14,11 +14,20 @@ from kogc.sampling import Sampling
 
 
 @dataclass(frozen=True)
+class Scope:
+    """Requests that may reuse each other's work, though their senders must not read each other's prompts."""
+
+    name: str
+    turn_ends: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     new_tokens: int
     sampling: Sampling
     eos: Sequence[int]
+    scope: Scope | None = None  # None for the program's own requests
 
 
 class Backend(Protocol):

@@ -48,7 +48,7 @@ class Run:
 
     def generate(self) -> None:
         sequences, job, length = self._backend.sequences, self._job, len(self._prompt)
-        held, pauses = sequences.resume(self._prompt, self._request.new_tokens)
+        held, pauses = sequences.resume(self._prompt, self._request.new_tokens, self._request.scope)
         begin = job.reused = len(held.tokens)
         for pause in pauses:
             if pause > begin:

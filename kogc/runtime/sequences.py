@@ -2,6 +2,9 @@
 
 A cache that holds the whole context can go back to any token. A window can until it wraps, and an array never can, so
 those are *volatile*: a sequence goes on from its very end, or from a snapshot of them.
+
+A client can see what was reused: in counts, in times, and in what is evicted. So within a scope, every choice here
+depends only on the last *boundary* that two sequences share, and a guess at another's prompt is right or wrong whole.
 """
 
 from __future__ import annotations
@@ -16,8 +19,10 @@ from numpy.typing import NDArray
 
 from kogc.errors import KogcError
 from kogc.manifest import Manifest, Region
+from kogc.runtime.backend import Scope
 from kogc.runtime.device import Memory
 
+BLOCK = 64  # tokens between boundaries, where no turn ends
 MOST_SEQUENCES = 4
 MOST_SNAPSHOTS = 8  # of each sequence
 _LATEST = 3  # always kept, since a conversation goes on from the prompt before if the last was an aside
@@ -39,6 +44,7 @@ class Held:
     reach: int = 0  # the most tokens that it may have been given
     prompt_length: int = 0
     worth: int = 0
+    scope: Scope | None = None
     snapshots: dict[int, int] = field(default_factory=dict)  # likewise, by their tokens, the oldest first
 
     def cut(self, length: int) -> None:
@@ -50,6 +56,26 @@ class Held:
         older = list(self.snapshots)[: 1 - _LATEST] or list(self.snapshots)[:1]
         _, length = min(pairwise(older), key=lambda pair: pair[1] - pair[0], default=(0, older[0]))
         return self.snapshots.pop(length)
+
+
+class _Boundaries:
+    """The lengths at which a sequence may be shared. No request can move those of another."""
+
+    def __init__(self, tokens: Tokens, scope: Scope | None) -> None:
+        self._tokens, self._block = tokens, BLOCK if scope else 1
+        self._turns = np.flatnonzero(np.isin(tokens, scope.turn_ends if scope else ()))
+
+    def floor(self, length: int) -> int:
+        return self._last(max(length, 0), length)
+
+    def shared_with(self, held: Tokens) -> int:
+        """Both must end a turn, or a guess could bring its own end. But an answer's last token is never held."""
+        most = min(len(held), len(self._tokens))
+        common = int(next(iter(np.flatnonzero(held[:most] != self._tokens[:most])), most))
+        return self._last(common, common - (common < len(held)))
+
+    def _last(self, block: int, turn: int) -> int:
+        return max(block - block % self._block, int(self._turns[self._turns <= turn].max(initial=0)))
 
 
 class Sequences:
@@ -76,17 +102,20 @@ class Sequences:
         held.reach = held.prompt_length = held.worth = 0
         return held
 
-    def resume(self, prompt: Tokens, new_tokens: int) -> tuple[Held, list[int]]:
+    def resume(self, prompt: Tokens, new_tokens: int, scope: Scope | None) -> tuple[Held, list[int]]:
         """A state whose `tokens` are as much of the prompt as can be reused, and the lengths that want a snapshot.
 
         The prompt's last token is always left.
         """
-        shared = {held: _shared(held.tokens, prompt[:-1]) for held in self._held}
+        boundaries, fed = _Boundaries(prompt, scope), len(prompt) - 1
+        shared = {each: min(boundaries.shared_with(each.tokens), fed) * (each.scope == scope) for each in self._held}
         options = [(*self._resumable(held, common), held) for held, common in shared.items()]
         length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))
-        goes_on = length and shared[source] >= min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
+        settled = min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
+        goes_on = length and shared[source] >= _Boundaries(source.tokens, scope).floor(settled)
         held = source if goes_on else self._victim()
         held.cut(length if held is source else 0)
+        held.scope = scope
         held.reach = _UNKNOWN  # so that a failed copy leaves nothing to trust but snapshots
         if held is not source:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._lasting])
@@ -97,7 +126,7 @@ class Sequences:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._volatile])
         held.tokens, held.worth = prompt[:length], self._clock + length
         held.prompt_length, held.reach = len(prompt), len(prompt) + max(new_tokens - 1, 0)
-        return held, self._pauses(held, max(shared.values()))
+        return held, self._pauses(held, max(shared.values()), boundaries)
 
     def take_snapshot(self, held: Held, tokens: Tokens) -> None:
         """The state has been given exactly these."""
@@ -112,18 +141,19 @@ class Sequences:
         held.tokens, held.worth = tokens, self._clock + len(tokens)
         held.reach = len(tokens) if exact else held.reach
 
-    def _pauses(self, held: Held, fork: int) -> list[int]:
+    def _pauses(self, held: Held, fork: int, boundaries: _Boundaries) -> list[int]:
         """Where later prompts are likely to leave this one, in rising order.
 
         Those are where it left an earlier one, before a template's tail, and before its last token.
         """
         fed, lengths = held.prompt_length - 1, [max(held.snapshots, default=0)]
+        last = max(boundaries.floor(fed), len(held.tokens))
         if held.reach <= self._unwrapped or not held.store:
             return []
-        for length in (fork, fed - _TEMPLATE_TAIL):
-            if max(lengths[-1] + _WORTH_A_PAUSE, len(held.tokens)) <= length < fed:
+        for length in (fork, boundaries.floor(fed - _TEMPLATE_TAIL)):
+            if max(lengths[-1] + _WORTH_A_PAUSE, len(held.tokens)) <= length < last:
                 lengths.append(length)
-        return lengths[1:] + [fed] * (fed > lengths[-1])
+        return lengths[1:] + [last] * (last > lengths[-1])
 
     def _resumable(self, held: Held, common: int) -> tuple[int, int | None]:
         """How many of its first `common` tokens it can give, and from which snapshot, if any."""
@@ -167,11 +197,6 @@ def _allowances(spare_bytes: int, state_bytes: int, snapshot_bytes: int) -> list
             counts[number] += 1
             spare_bytes -= snapshot_bytes
     return counts
-
-
-def _shared(first: Tokens, second: Tokens) -> int:
-    most = min(len(first), len(second))
-    return int(next(iter(np.flatnonzero(first[:most] != second[:most])), most))
 
 
 def _used(region: Region, tokens: int) -> int:

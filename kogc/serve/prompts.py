@@ -23,6 +23,7 @@ class Task:
     max_tokens: int
     sampling: Sampling
     ignore_eos: bool
+    scope: str
     answer: Answer
 
 
@@ -75,7 +76,7 @@ class Prompts:
         sampling = Sampling.checked(temperature, max(request.top_k, 0), request.top_p or 1.0, seed)
         eos, stops = () if request.ignore_eos else engine.eos_tokens, [stop for stop in request.stop if stop]
         answer = Answer(decoder, parser, markers, eos, stops, one_call)
-        return Task(ids, min(most or room, room), sampling, request.ignore_eos, answer)
+        return Task(ids, min(most or room, room), sampling, request.ignore_eos, request.scope, answer)
 
     def _chat(self, request: ChatRequest) -> tuple[list[int], Parser]:
         if self.template is None:

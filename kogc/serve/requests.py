@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,8 +14,8 @@ from kogc.serve.errors import ApiError
 _DEPTH = 64
 # These do not change the answer.
 _IGNORED = {
-    *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
+    *("model", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 }
 # These would, and cannot be honoured, so only the values that ask for nothing are accepted.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -123,6 +124,16 @@ class Request(_Object):
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(_as_list)] = Field([], max_length=16)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    cache_salt: Any = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
+    user: Any = None
+
+    @property
+    def scope(self) -> str:
+        """Requests share work only if all these agree. It is a hash, so the time of a comparison tells nothing."""
+        names = self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 class CompletionRequest(Request):

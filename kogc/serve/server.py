@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from typing import Self
 
 import uvicorn
@@ -14,6 +15,7 @@ import uvicorn
 from kogc.errors import KogcError, printable
 from kogc.serve.app import make_app
 from kogc.serve.exchange import STALL_SECONDS
+from kogc.serve.pages import NoForeignPages
 from kogc.serve.service import Service
 
 _GRACE_SECONDS = 2  # for clients to take the last of their replies
@@ -22,13 +24,13 @@ _GRACE_SECONDS = 2  # for clients to take the last of their replies
 class Server:
     """The port is open from the start, and answers that the model is loading until `service.start`."""
 
-    def __init__(self, service: Service, host: str, port: int) -> None:
+    def __init__(self, service: Service, host: str, port: int, names: Iterable[str] = ()) -> None:
         self._service, self._socket = service, _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.is_loopback = ipaddress.ip_address(address).is_loopback
         config = uvicorn.Config(
-            make_app(service),
+            NoForeignPages(make_app(service), host, self.is_loopback, names, service.is_key),
             lifespan="off",
             ws="none",
             log_level="error",

@@ -49,11 +49,14 @@ class Service:
         assert self._loaded
         return self._loaded[1]
 
-    def check_key(self, authorization: str) -> None:
+    def is_key(self, authorization: str) -> bool:
         scheme, _, key = authorization.partition(" ")
-        if self._api_key is None:
-            return
-        if not hmac.compare_digest(key.strip().encode(), self._api_key.encode()) or scheme.lower() != "bearer":
+        if self._api_key is None or scheme.lower() != "bearer":
+            return False
+        return hmac.compare_digest(key.strip().encode(), self._api_key.encode())
+
+    def check_key(self, authorization: str) -> None:
+        if self._api_key is not None and not self.is_key(authorization):
             cause = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
             raise ApiError(cause, code="invalid_api_key", status=401)
 

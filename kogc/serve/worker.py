@@ -79,9 +79,7 @@ class Worker:
         self.refusal: ApiError | None = None  # why it takes no more jobs
         self._waiting: collections.deque[Job] = collections.deque()
         self._running: Job | None = None
-        self._queue = (
-            threading.Condition()
-        )  # the event loop takes this, so it is never held across a call of the engine
+        self._queue = threading.Condition()  # the event loop takes this, so no call of the engine is made under it
         self._turn = threading.Condition()  # keeps the next job from starting while this one is being stopped
         self._thread = threading.Thread(target=self._work, name="kogc-engine", daemon=True)
         metrics.waiting.set_function(lambda: len(self._waiting))
@@ -155,7 +153,8 @@ class Worker:
         settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed, task.ignore_eos
         cached, first, in_engine = 0, 0.0, True
         try:
-            with contextlib.closing(self.engine.generate(task.ids, task.max_tokens, *settings)) as tokens:
+            tokens = self.engine.generate(task.ids, task.max_tokens, *settings, scope=task.scope)
+            with contextlib.closing(tokens):
                 for token in tokens:
                     in_engine = False
                     if not answer.tokens:
