@@ -22,16 +22,20 @@ def load(
     context: int | None = None,
     emulate: bool = False,
     blocks: int | None = None,
+    *,
+    prebuilt: bool = False,
 ) -> Engine:
     """Compile a model (or find it in the cache), load its weights, and give an engine.
 
     `model` is a spec's path or shipped name, a checkpoint folder, a config.json, a hub id, or a `compile` folder.
     `checkpoint` is a folder, a hub id or "random", and replaces the model's own weights.
+    `prebuilt` says that you trust a `compile` folder: its own binary runs, or it is refused, and nothing is compiled.
     """
     from kogc.loader import Options, open_engine
     from kogc.model import resolve
 
-    return open_engine(resolve(model, checkpoint, context), Options(target, tp, emulate, blocks))[0]
+    options = Options(target, tp, emulate, blocks, prebuilt=prebuilt)
+    return open_engine(resolve(model, checkpoint, context), options)[0]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,13 +34,15 @@ def ranks_of(model: Model, tp: int | None) -> int:
 
 
 @contextlib.contextmanager
-def kernel_of(model: Model, target: Target, checkpoint: Checkpoint, binary: bool) -> Iterator[tuple[Path, Manifest]]:
-    """The folder and manifest of the kernel to run. The files may be gone afterwards."""
+def kernel_of(
+    model: Model, target: Target, checkpoint: Checkpoint, binary: bool, own: Manifest | None
+) -> Iterator[tuple[Path, Manifest]]:
+    """The folder and manifest of the kernel to run, which is a folder's `own` if given. Its files may not last."""
     if not model.folder:
         yield compile_cached(model, target, checkpoint, binary)
-    elif built := model.folder.manifest:
-        model.folder.check_file(built.binary if binary else built.source)
-        yield model.folder.path, built
+    elif own:
+        model.folder.check_file(own.binary if binary else own.source)
+        yield model.folder.path, own
     else:
         with contextlib.ExitStack() as cleanup:
             yield _rebuilt(model, model.folder, target, binary, cleanup)
@@ -50,8 +51,13 @@ def kernel_of(model: Model, target: Target, checkpoint: Checkpoint, binary: bool
 def _rebuilt(
     model: Model, folder: Folder, target: Target, binary: bool, cleanup: contextlib.ExitStack
 ) -> tuple[Path, Manifest]:
-    command = f"`kogc compile {shlex.quote(str(folder.path))} -o NEW`"
-    log.warning(f"{folder.path} is from {folder.origin}, so a rebuilt kernel runs; {command} saves that for good")
+    if folder.manifest:
+        cause, remedy = f"{folder.path} holds host code", "if you trust the folder, --prebuilt runs its own kernel"
+        log.info(f"{cause}, so a kernel generated from its spec runs; {remedy}")
+    else:
+        cause = f"{folder.path} is from {folder.origin}"
+        remedy = f"run {folder.upgrade} where there is a compiler and room to write, and use NEW with --prebuilt"
+        log.warning(f"{cause}, so a rebuilt kernel runs; {folder.upgrade} saves that for good")
     try:
         try:
             return compile_cached(model, target, None, binary)
@@ -59,10 +65,7 @@ def _rebuilt(
             cleanup.enter_context(temporary_cache())
             return compile_cached(model, target, None, binary)
     except (KogcError, OSError) as error:
-        raise KogcError(
-            f"{folder.path} is from {folder.origin}, and cannot be rebuilt here: {error}\n"
-            f"  run {command} where there is a compiler and room to write, and use NEW"
-        ) from None
+        raise KogcError(f"{cause}, and cannot be rebuilt here: {error}\n  {remedy}") from None
 
 
 def compile_cached(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import re
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kogc import limits
 from kogc.cache import digest
 from kogc.errors import KogcError, printable
-from kogc.format1 import as_format_2
+from kogc.format1 import PACKED_AS_F32, as_format_2
 from kogc.manifest import FILE, Manifest, Recipe, decoding, is_current, read_checked
 from kogc.spec.document import Source
 from kogc.spec.model import Spec, library_source, load_spec, merge, shipped_specs
 from kogc.target import Target, nearest_shipped, target_of, with_blocks
+from kogc.weights import FORMATS
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,7 @@ class Folder:
         with decoding(path / FILE):
             data = as_format_2(data) if data["format"] == 1 else data
             recipe = (Manifest if is_current(data) else Recipe).decoded(data)
-            if not (recipe.spec and 1 <= recipe.tp <= limits.RANKS and 1 <= recipe.context <= limits.CONTEXT):
-                raise ValueError("its spec, tp or context is impossible")
+            _check_recipe(recipe)
             return Folder(path, printable(data["kogc"]), recipe)
 
     @functools.cached_property
@@ -44,7 +46,25 @@ class Folder:
     def manifest(self) -> Manifest | None:
         """None if the folder's kernel must not run: this kogc would pack or launch it wrongly, or has another spec."""
         today = tuple(Source(Path(source.name).name, source.text) for source in self.spec.sources)
-        return self.recipe if isinstance(self.recipe, Manifest) and self.recipe.spec == today else None
+        if not isinstance(built := self.recipe, Manifest) or built.spec != today:
+            return None
+        # Only `hardware` is checked as it is read, and the vendor decides whether the binary is host code.
+        stated, chip = built.target, self.target_to_build()
+        return built if (stated.name, stated.vendor, stated.arch) == (chip.name, chip.vendor, chip.arch) else None
+
+    def own_kernel(self, prebuilt: bool, emulate: bool) -> Manifest | None:
+        """None if the kernel is to be generated again. Code for this processor runs only at the user's word."""
+        if prebuilt and not self.manifest:
+            raise KogcError(
+                f"{self.path} is from {self.origin}, so --prebuilt cannot run it; "
+                f"run {self.upgrade} where there is a compiler, and use NEW"
+            )
+        is_host_code = emulate or (self.manifest and self.manifest.target.vendor == "cpu")
+        return self.manifest if prebuilt or not is_host_code else None
+
+    @property
+    def upgrade(self) -> str:
+        return f"`kogc compile {shlex.quote(str(self.path))} -o NEW`"
 
     @property
     def origin(self) -> str:
@@ -56,20 +76,31 @@ class Folder:
         name, revision = self.recipe.checkpoint, self.recipe.revision
         return f"{name.partition('@')[0]}@{revision}" if name and revision else name
 
-    @property
-    def target(self) -> Target:
-        """That of the kernel which runs when the folder is loaded."""
-        return self.manifest.target if self.manifest else self.target_to_build()
-
     def target_to_build(self, blocks: int | None = None, ranks: int | None = None) -> Target:
         target = target_of(self.recipe.hardware, f"the target in {self.path / FILE}", ranks or self.recipe.tp)
         chip = nearest_shipped(target.name, target.vendor, target.arch)
         return with_blocks(target, blocks, max(target.blocks, chip.blocks))
 
     def check_file(self, name: str) -> None:
-        file = self.path / Path(name).name
+        file = self.path / name
         if not file.is_file() or digest(file) != self.recipe.files.get(name):
             raise KogcError(f"{file}: missing, or not the file that {FILE} describes; compile the folder again")
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    """Anyone can write a manifest and its checksum, so what goes from it into paths and source is held to its form."""
+    size = sum(len(source.text) for source in recipe.spec[recipe.shipped :])
+    if not (recipe.spec and 0 <= recipe.shipped <= len(recipe.spec) <= limits.EXTENDS_DEPTH + 1):
+        raise ValueError("its spec is impossible")
+    if size > limits.SPEC_BYTES:
+        raise ValueError(f"its spec is over the limit of {limits.SPEC_BYTES:,} bytes")
+    for count, most in ((recipe.tp, limits.RANKS), (recipe.context, limits.CONTEXT)):
+        if type(count) is not int or not 1 <= count <= most:
+            raise ValueError("its tp or context is impossible")
+    if any(each not in (*FORMATS, PACKED_AS_F32) for each in recipe.formats.values()):
+        raise ValueError("it names an unknown format")
+    if not all(re.fullmatch(r"kernel\.[a-z]+", name) for name in (recipe.source, recipe.binary, *recipe.files)):
+        raise ValueError("it names a file that is no kernel's")
 
 
 def contents_of(entry: Path, built: Manifest) -> dict[str, bytes]:

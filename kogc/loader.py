@@ -34,6 +34,7 @@ class Options:
     emulate: bool = False
     blocks: int | None = None
     traced: bool = False
+    prebuilt: bool = False
 
 
 def open_engine(
@@ -43,25 +44,26 @@ def open_engine(
     ranks = ranks_of(model, options.tp)
     if model.folder and model.context != (stored := model.folder.recipe.context):
         raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
+    _check_prebuilt(model, options)
     if options.target == "reference" and not options.emulate:
         return _reference(model), None
     if options.traced and model.folder:
         raise KogcError(
             f"{model.folder.path} is a `compile` folder, whose kernel has no tracing; trace its spec or checkpoint"
         )
-    target = replace(_target(model, options, ranks), traced=options.traced)
+    own = model.folder.own_kernel(options.prebuilt, options.emulate) if model.folder else None
+    target = replace(_target(model, options, ranks, own), traced=options.traced)
     if options.emulate and target.vendor == "cpu":
         raise _nothing_to_emulate()
     on_host, room = target.vendor == "cpu" or options.emulate, (host.memory_bytes(), "this machine")
     if not on_host:  # before any download, compiling or packing
-        built = model.folder and model.folder.manifest
-        needs = built.needs if built else toolchain_for(target).needs(target)
+        needs = own.needs if own else toolchain_for(target).needs(target)
         card = min(choose_cards(cards_of(target.vendor), target, needs), key=lambda card: card.memory_bytes)
         room = card.memory_bytes, str(card)
     if _weights_are_to_come(model):
         _check_fit(model, {}, None if on_host else target, *room)
     checkpoint, eos = model.open_weights(), model.eos_tokens()
-    with kernel_of(model, target, checkpoint, binary=not options.emulate) as (folder, manifest):
+    with kernel_of(model, target, checkpoint, not options.emulate, own) as (folder, manifest):
         checkpoint.check(manifest.weights, manifest.ignored)
         program = program_of(folder, manifest)
         needed = manifest.tp * manifest.sizes.streams + manifest.sizes.tables if on_host else program.memory_bytes
@@ -111,11 +113,20 @@ def _check_fit(model: Model, stored: dict[str, str], gpu: Target | None, memory:
     check_fit(model.graph, model.weight_formats(stored), gpu, memory, holder)
 
 
-def _target(model: Model, options: Options, ranks: int) -> Target:
+def _check_prebuilt(model: Model, options: Options) -> None:
+    if not isinstance(options.prebuilt, bool):  # the text "false" must not pass for trust
+        raise KogcError(f"prebuilt must be True or False, not {options.prebuilt!r}")
+    if options.prebuilt and not model.folder:
+        raise KogcError("--prebuilt runs the kernel in a `compile` folder, and this model is none; run `kogc compile`")
+    if options.prebuilt and options.target == "reference":
+        raise KogcError("--prebuilt runs a folder's own kernel, and the reference has none")
+
+
+def _target(model: Model, options: Options, ranks: int, own: Manifest | None) -> Target:
     if options.target == "reference" or (options.emulate and options.target == "auto" and not model.folder):
         raise _nothing_to_emulate()
     if model.folder:
-        folder, built = model.folder.path, model.folder.target
+        folder, built = model.folder.path, own.target if own else model.folder.target_to_build()
         other_target = options.target != "auto" and load_target(options.target).name != built.name
         if other_target or options.blocks not in (None, built.blocks) or ranks != built.ranks:
             raise KogcError(f"{folder} was compiled for {built.name} with {built.grid}; compile it again for another")

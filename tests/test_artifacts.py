@@ -91,12 +91,15 @@ def test_a_folder_runs_with_no_compiler_and_nowhere_to_write(built, tmp_path):
     (tmp_path / "file").touch()  # nothing can be made beneath a file, even by root
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ziglang', 'lark', 'networkx', 'filelock', 'kogc.pipeline']))\n"
-        "from kogc.cli import main; main()"
+        "import kogc, numpy\n"
+        "with kogc.load(sys.argv[1], sys.argv[2], prebuilt=True) as engine:\n"
+        "    numpy.save(sys.argv[3], engine.logits(numpy.load(sys.argv[2] + '/golden.npz')['tokens']))"
     )
-    command = [sys.executable, "-c", script, "check", built, "--checkpoint", MODEL, "--golden", MODEL / "golden.npz"]
     environment = {"PATH": "", "HOME": str(tmp_path / "file" / "home"), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", script, built, MODEL, found := tmp_path / "found.npy"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (result.returncode, result.stdout[:3]) == (0, "ok:"), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert_close(np.load(found), golden(MODEL)[1], TOLERANCES["cpu"])
 
 
 def test_check_finds_a_stale_folder_and_writes_nothing(built):
@@ -113,7 +116,7 @@ def test_check_finds_a_stale_folder_and_writes_nothing(built):
 def test_a_folder_compiled_anew_loads_its_new_kernel(built):
     for model in (MODEL, CASES / "qwen2", CASES / "qwen3"):
         assert compile_to(built, model=model).exit_code == 0
-        with kogc.load(built, model) as engine:
+        with kogc.load(built, model, prebuilt=True) as engine:
             tokens, expected = golden(model)
             assert_close(engine.logits(tokens), expected, TOLERANCES["cpu"])
 
@@ -163,13 +166,13 @@ def test_a_folder_refuses_a_checkpoint_with_other_maths(built, tmp_path):
 def test_a_folder_that_cannot_run_says_why(built, change, cause):
     edit_json(built / "manifest.json", **change)
     with pytest.raises(kogc.KogcError, match=cause):
-        kogc.load(built, MODEL)
+        kogc.load(built, MODEL, prebuilt=True)
 
 
 def test_a_folder_for_another_machine_says_so(built):
     rewrite_manifest(built, needs={"platform": "linux-riscv64", "features": ""})
     with pytest.raises(kogc.KogcError, match="compiled for linux-riscv64"):
-        kogc.load(built, MODEL)
+        kogc.load(built, MODEL, prebuilt=True)
 
 
 def damaged(value):
@@ -207,7 +210,7 @@ def test_the_emulator_refuses_a_source_that_is_not_the_manifests(tmp_path):
     (tmp_path / "manifest.json").write_text(described.text())
     (tmp_path / described.source).write_bytes(source + b"// edited")
     with pytest.raises(kogc.KogcError, match=r"kernel\.cu: missing, or not the file"):
-        kogc.load(tmp_path, MODEL, emulate=True)
+        kogc.load(tmp_path, MODEL, emulate=True, prebuilt=True)
 
 
 def publish(hub, commit, model):

@@ -149,12 +149,12 @@ def test_a_compile_folder_is_localised_only_if_its_source_is_this_version_s(tmp_
     first, second, *_ = (table for table in built.tables if built.weights[table.weight].name == "ffn_norm")
     tables = (table._replace(weight=first.weight) if table == second else table for table in built.tables)
     rewrite_manifest(tmp_path, tables=tuple(tables))  # so that layer 1 is packed with layer 0's gains
-    fault = report_of(tmp_path, "--checkpoint", LLAMA, "--tokens", 4)["fault"]
+    fault = report_of(tmp_path, "--prebuilt", "--checkpoint", LLAMA, "--tokens", 4)["fault"]
     assert fault["layer"] == 1
     assert any(line["text"].startswith("ffn_norm:") for line in fault["weights"])
 
     rewrite_manifest(tmp_path, files=built.files | {built.source: "that of another source"})
-    report = report_of(tmp_path, "--checkpoint", LLAMA, "--tokens", 4)
+    report = report_of(tmp_path, "--prebuilt", "--checkpoint", LLAMA, "--tokens", 4)
     assert report["fault"] is None
     assert "cannot be localised" in report["note"]
 

@@ -64,7 +64,7 @@ def test_an_old_folder_needs_no_weights_to_give_the_source_of_a_fresh_compile(na
     settings, stored = FORMAT_1[name], resolve(unpack(name, tmp_path), weights=False)
     fresh = resolve(settings.weights, context=settings.context)
     target = load_target(settings.target, settings.blocks, settings.tp)
-    assert stored.folder.target == target
+    assert stored.folder.target_to_build() == target
     expected = generate(fresh, target, fresh.open_weights().formats())[0]
     assert generate(stored, target, stored.stored_formats(None))[0] == expected
 
@@ -75,7 +75,7 @@ def test_a_rebuild_keeps_formats_that_the_spec_does_not_expect(old):
     (old / "manifest.json").write_text(text.replace('"format": "bf16"', '"format": "f32"'))
     for _ in range(2):
         model = resolve(old, weights=False)
-        built = generate(model, model.folder.target, model.stored_formats(None))[1]
+        built = generate(model, model.folder.target_to_build(), model.stored_formats(None))[1]
         assert {each.format for each in (*built.tables, *(product.layout for product in built.products))} == {"f32"}
         (old / "manifest.json").write_text(built.text())
 

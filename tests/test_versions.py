@@ -69,7 +69,10 @@ def test_the_abi_has_its_version():
 def packed_for_a_stored_schedule(name, tmp_path):
     """The schedule is an old folder's, so that only a change to the packer shows, and none to tuning."""
     model = resolve(folder := unpack(name, tmp_path), FORMAT_1[name].weights)
-    stored, today = json.loads((folder / manifest.FILE).read_text()), generate(model, model.folder.target, {})[1]
+    stored, today = (
+        json.loads((folder / manifest.FILE).read_text()),
+        generate(model, model.folder.target_to_build(), {})[1],
+    )
     data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY}
     tuning = {field.name for field in fields(Target)} & stored["target"].keys() - {"costs"}
     built = Manifest.decoded(data | {"target": data["target"] | {key: stored["target"][key] for key in tuning}})

@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kogc.cli.common import engine_options, start_engine, working
 from kogc.errors import KogcError
+
+if TYPE_CHECKING:
+    from kogc.bandwidth import BandwidthProbe
+    from kogc.manifest import Manifest
 
 
 @click.command()
@@ -37,7 +41,6 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's decoding speed, and the share of memory bandwidth that it reaches."""
-    from kogc.bandwidth import BandwidthProbe
     from kogc.bench import cache_bytes_per_token, decode_speed, prompt_speed
     from kogc.model import resolve
     from kogc.trace import check_writable, read_trace
@@ -49,11 +52,7 @@ def bench(
     engine, manifest = start_engine(resolve(model, checkpoint, context), traced=bool(trace_file), **options)
     assert manifest is not None
     with engine, working("measuring"):
-        try:
-            probe = BandwidthProbe(manifest.target.blocks * manifest.tp) if manifest.target.vendor == "cpu" else None
-        except KogcError as error:  # a `compile` folder runs where there is no compiler
-            probe = None
-            click.echo(f"bandwidth is not measured: {error}", err=True)
+        probe = _probe(manifest, options["prebuilt"])
         reading = [prompt_speed(engine, prompt_tokens, 1 + run) for run in range(runs * (prompt_tokens > 1))]
         # In turn, so that a busy neighbour slows both alike.
         pairs = [(decode_speed(engine, prompt_tokens, tokens), probe.measure() if probe else 0) for _ in range(runs)]
@@ -101,3 +100,18 @@ def bench(
         some = f", from {shown.blocks} blocks of each rank" if shown.blocks < manifest.target.blocks else ""
         click.echo(f"\n{trace.summary()}\n")
         click.echo(f"wrote {trace_file}, for ui.perfetto.dev: {shown.slices:,} slices of {last}{some}")
+
+
+def _probe(manifest: Manifest, prebuilt: bool) -> BandwidthProbe | None:
+    from kogc.bandwidth import BandwidthProbe
+
+    if manifest.target.vendor != "cpu":
+        return None
+    cause = "its probe must be compiled, and --prebuilt compiles nothing"
+    try:
+        if not prebuilt:
+            return BandwidthProbe(manifest.target.blocks * manifest.tp)
+    except KogcError as error:
+        cause = str(error)
+    click.echo(f"bandwidth is not measured: {cause}", err=True)
+    return None

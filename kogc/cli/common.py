@@ -42,6 +42,7 @@ engine_options = _together(
         "--target", default="auto", show_default=True, help="cpu, reference, a GPU's name, or a hardware YAML."
     ),
     click.option("--emulate", is_flag=True, help="Run a GPU target's kernel on this CPU."),
+    click.option("--prebuilt", is_flag=True, help="Trust a `compile` folder: run its own binary, and never compile."),
 )
 text_options = _together(
     click.option("--tokenizer", metavar="FILE|DIR|ID", help="Another tokenizer.json or tiktoken .model to use."),

@@ -84,8 +84,8 @@ def _chip(model: Model, name: str | None, blocks: int | None, ranks: int) -> Tar
     if name is None:
         raise click.UsageError("Missing option '--target'.")
     chip = load_target(name, blocks, ranks)
-    if blocks is None and folder and name in shipped_targets() and name == folder.target.name:
-        return replace(chip, blocks=folder.target.blocks)
+    if blocks is None and folder and name in shipped_targets() and name == (own := folder.target_to_build()).name:
+        return replace(chip, blocks=own.blocks)
     return chip
 
 

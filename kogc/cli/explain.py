@@ -42,7 +42,7 @@ def explain(
 
     resolved = resolve(model, checkpoint, context, weights=False)
     if target is None and resolved.folder and tp is None and blocks is None:
-        chip = resolved.folder.target
+        chip = resolved.folder.target_to_build()
     elif target in (None, "reference", "auto"):
         raise KogcError("name the chip to explain, such as --target h200 or --target cpu")
     else:
