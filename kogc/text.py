@@ -105,6 +105,11 @@ class Text:
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
+    def special_spellings(self) -> dict[int, str]:
+        """Of the tokens that decode to nothing."""
+        special = (token for token, is_special in self._tokenizer.added_tokens.items() if is_special)
+        return {found: token for token in special if (found := self.token_id(token)) is not None}
+
     def eos_tokens(self) -> set[int]:
         token = self._special_tokens().get("eos_token")
         return set() if token is None or (found := self.token_id(token)) is None else {found}
@@ -132,14 +137,13 @@ class Text:
         starts = sorted({token[: max(2, min(4, len(token) - 1))] for token in controls})
         return re.compile("|".join(f"{re.escape(start[0])}(?={re.escape(start[1:])})" for start in starts) or "(?!)")
 
-    def chat(self, prompt: str, template_file: str | None = None) -> list[int]:
-        """One user message, and the opening of the answer. The template writes its own special tokens."""
+    def chat(self, prompt: str, template_file: str | None = None) -> tuple[str, str]:
+        """The text of one user message and the opening of the answer; and the source of the template that wrote it."""
         if (template := self.template(template_file)) is None:
             raise KogcError(f"{self._repository.name}: there is no chat template; pass --raw, or --chat-template FILE")
         with contextlib.closing(template):
             template.check()
-            text = template.render([{"role": "user", "content": self.guarded(prompt)}])
-        return self.encode(text, add_special_tokens=False)
+            return template.render([{"role": "user", "content": self.guarded(prompt)}]), template.source
 
     def template(self, given: str | None) -> ChatTemplate | None:
         """The one in the file `given`, or else the checkpoint's."""

@@ -118,7 +118,7 @@ class Scripted:
     def prompt(self):
         return TOKENIZER.decode(self.requests[-1]["ids"], skip_special_tokens=False)
 
-    def generate(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos, scope):
+    def generate(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos=False, scope=None):
         settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "scope": scope}
         self.requests.append({"ids": ids, "max_tokens": max_tokens, **settings})
         script, hold, self.before_start = self.script, self.before_start, None

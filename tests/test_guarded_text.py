@@ -34,4 +34,5 @@ def test_a_tiktoken_tokenizer_and_the_prompt_of_run(tmp_path):
     added = {"256": {"content": "[END]", "special": True}, "257": {"content": "<think>"}}
     template = "{{ messages[0].content }}[END]<think>"
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added, chat_template=template)
-    assert Text(None, str(tmp_path)).chat(PLAIN) == [*PLAIN.encode(), 256, 257]
+    text = Text(None, str(tmp_path))
+    assert text.encode(text.chat(PLAIN)[0], False) == [*PLAIN.encode(), 256, 257]

@@ -7,8 +7,8 @@ import openai
 import pytest
 from serving import SPECIAL, TAGS, TEMPLATES, ids_of, serving, spelt_out, text_of
 
+from kogc.answers.formats import choose_format
 from kogc.errors import KogcError
-from kogc.serve.formats import choose_format
 
 both = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 USER = {"role": "user", "content": "hi"}
@@ -112,6 +112,33 @@ def test_where_an_answer_ends(live, stream, options, content, reason, tokens):
     live.engine.script = ["aé?éé!bc<|eos|>de"]
     message, found, usage = live.chat("hi", stream, **options)
     assert (message["content"], found, usage.completion_tokens, live.engine.made) == (content, reason, tokens, tokens)
+
+
+@both
+@pytest.mark.parametrize(
+    ("said", "stop", "content", "reasoning"),
+    [
+        ("a<|turn|>b", "<|turn|>", "a", None),
+        ("a<|turn|>b", None, "ab", None),
+        ("a\n<|turn|>user b", "\n<|turn|>user", "a", None),
+        ("<think>hm<|turn|>b", "<|turn|>", "", "hm"),
+        ("a<|end|>b", "<|turn|>", "a", None),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(servers, stream, said, stop, content, reasoning):
+    (live := servers["json"]).engine.script = [said, "<|eos|>"]
+    message, reason, _ = live.chat("hi", stream, stop=stop)
+    assert (message["content"], message.get("reasoning"), reason) == (content, reasoning, "stop")
+
+
+def test_a_special_token_in_a_call_is_kept(servers):
+    (live := servers["json"]).engine.script = ['<tool_call>{"name": "f", "arguments": {"a": "<|turn|>"}}<|eos|>']
+    assert functions(live.chat(tools=TOOLS)[0]) == [("f", '{"a": "<|turn|>"}')]
+
+
+def test_a_plain_completion_shows_the_markers(servers):
+    (live := servers["harmony"]).engine.script = [said := "<|channel|>final<|message|>yes", "<|return|>"]
+    assert live.client.completions.create(model="m", prompt="a").choices[0].text == said
 
 
 def test_an_answer_is_cut_to_the_context(live):

@@ -14,8 +14,8 @@ from inputs import add_tokenizer, cli_refusal, copy_case, write
 from serving import PATIENCE, command, until
 
 import kogc
+from kogc.answers.formats import FORMATS
 from kogc.cli import main
-from kogc.serve.formats import FORMATS
 
 SLOW_LOAD = (
     "import time, kogc.loader\nkogc.loader.open_engine = lambda *_: print('loading', flush=True) or time.sleep(99)"

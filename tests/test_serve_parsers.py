@@ -2,15 +2,16 @@
 
 import json
 import re
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kogc.serve.answer import Stops
-from kogc.serve.formats import FORMATS
-from kogc.serve.harmony import MARKERS
-from kogc.serve.pieces import Call, Content, Reasoning, joined
+from kogc.answers.answer import Stops
+from kogc.answers.formats import FORMATS
+from kogc.answers.harmony import MARKERS
+from kogc.answers.pieces import Call, Content, Reasoning, joined
 
 TYPED = {
     "text": {"type": "string"},
@@ -36,14 +37,14 @@ def call(name="f", **arguments):
     return Call(name, json.dumps(arguments, ensure_ascii=False))
 
 
-def parse(form, text, size, schemas=SCHEMAS, thinking=False):
+def parse(form, text, size, schemas=SCHEMAS, thinking=False, cut_off=False):
     parser, pieces = FORMATS[form].parser(schemas, thinking), []
     for place, part in enumerate(re.split(f"({'|'.join(map(re.escape, MARKERS))})", text)):
         if place % 2:
             pieces += parser.mark(part)
         else:
             pieces += [piece for at in range(0, len(part), size) for piece in parser.feed(part[at : at + size])]
-    return joined(pieces + parser.finish())
+    return joined(pieces + parser.finish(cut_off))
 
 
 def parsed(form, text, **options):
@@ -68,6 +69,12 @@ def parsed(form, text, **options):
         ("json", F.removesuffix("</tool_call>"), [call(text="é")]),
         ("json", '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "new"}</tool_call>', [call("new", a=1)]),
         ("json", f'<tool_call>{{"oops</tool_call>\n{G}', [Content('<tool_call>{"oops</tool_call>'), call("g")]),
+        ("json", f"<think>hm\n{F}\n{G}", [Reasoning("hm"), call(text="é"), call("g")]),
+        ("json", f"<think>hm {F}, no</think>{G}", [Reasoning(f"hm {F}, no"), call("g")]),
+        ("json", '<think>hm <tool_call>{"na', [Reasoning('hm <tool_call>{"na')]),
+        ("json", f"{F.removesuffix('</tool_call>')}{G}", [call(text="é"), call("g")]),
+        ("xml", f"<think>hm\n{XML}\ndone", [Reasoning("hm"), call(text="é"), Content("\ndone")]),
+        ("xml", f"<tool_call>{FUNCTION}\n<tool_call><function=g", [call(text="é"), Content("<tool_call><function=g")]),
         ("think", f"<think>hm</think>{G}", [Reasoning("hm"), Content(G)]),
         ("none", "<think>hm</think>", [Content("<think>hm</think>")]),
         ("xml", f"so\n\n{XML}\n{XML}", [Content("so"), call(text="é"), call(text="é")]),
@@ -78,7 +85,15 @@ def parsed(form, text, **options):
         ("xml", XML.replace("é", "é\n<parameter=other>\n2"), [call(text="é\n<parameter=other>\n2")]),
         ("xml", XML.replace("</parameter>\n", ""), [call(text="é")]),
         ("harmony", f"{THOUGHT}{NEXT}<|channel|>final<|message|>yes", [Reasoning("hm"), Content("yes")]),
-        ("harmony", f"{THOUGHT}{NEXT}{THOUGHT}{NEXT}<|channel|>fi", [Reasoning("hm\n\nhm")]),
+        ("harmony", f"{THOUGHT}{NEXT}{THOUGHT}{NEXT}", [Reasoning("hm\n\nhm")]),
+        ("harmony", "finally, an analysis", [Content("finally, an analysis")]),
+        ("harmony", "<|channel|>comment to=functions.g <|constrain|>text<|message|>{}", [call("g")]),
+        ("harmony", "a", [Content("a")]),
+        ("harmony", "Well<|channel|>final so<|message|>yes", [Content("Well so\n\nyes")]),
+        ("harmony", "<|channel|>final<|message|>yes<|end|>and more", [Content("yes\n\nand more")]),
+        ("harmony", "<|channel|>analysis hm<|end|>", [Reasoning("hm")]),
+        ("harmony", '<|channel|>commentary to=functions.f {"count": 1}', [call(count=1)]),
+        ("harmony", TO_F + '{"text": "<|message|>"}', [call(text="<|message|>")]),
         ("harmony", f'{THOUGHT}{NEXT}{TO_F}{{"count":1}}', [Reasoning("hm"), call(count=1)]),
         ("harmony", " to=functions.g<|channel|>commentary json<|message|>{}<|call|>", [call("g")]),
         ("harmony", "<|channel|>analysis to=functions.gjson<|message|>", [call("g")]),
@@ -100,9 +115,55 @@ def test_reasoning_that_the_prompt_opened():
         assert parsed("xml", text, thinking=True) == [Reasoning("hm"), Content("yes")]
 
 
+def test_what_was_cut_off_is_not_taken_for_more_than_it_is():
+    assert parsed("json", f"<think>say {G}", cut_off=True) == [Reasoning(f"say {G}")]
+    assert parsed("harmony", f"{THOUGHT}{NEXT}<|channel|>fi", cut_off=True) == [Reasoning("hm")]
+
+
+@pytest.mark.parametrize(
+    ("form", "opening", "repeated"),
+    [
+        *[(form, opening, " \n") for form in ("json", "xml") for opening in ("", "a", "<tool_call>")],
+        ("json", "", '<tool_call>{"name": "g"}'),
+        ("json", "", '<tool_call>{"a": "</tool_call>'),
+        ("json", '<tool_call>{"a": "', "</tool_call>"),
+        ("json", "<think>", G),
+        ("xml", "", f"<tool_call>{FUNCTION}"),
+        ("xml", "", "<function=f><parameter=text></tool_call>"),
+        ("xml", "", "<function=unknown></function>"),
+        ("harmony", "", "<|channel|>final "),
+    ],
+)
+def test_a_model_that_loops_costs_no_more_than_its_length(form, opening, repeated):
+    def work(count):
+        """The characters that are searched or held as one text, at each step of the parser."""
+        total = 0
+
+        def note(frame, event, _):
+            nonlocal total
+            if event == "return" and "answers" in frame.f_code.co_filename:
+                values = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
+                total += 1 + sum(len(value) for value in values if isinstance(value, str))
+
+        sys.setprofile(note)
+        try:
+            parse(form, f"{opening}{repeated * count}<tool_call>{{", 5)
+        finally:
+            sys.setprofile(None)
+        return total
+
+    assert work(200) < 4.5 * work(50)
+
+
+def test_a_schema_that_refers_to_itself_many_times():
+    schema = {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}] * 5000 + [{"type": "integer"}]}}}
+    assert parse("xml", XML.replace("=text", "=a").replace("é", "1"), 99, {"f": schema}) == [call(a=1)]
+
+
 @pytest.mark.parametrize(
     ("form", "text"),
     [
+        ("json", F.replace('"é"', '"é", "text": "other"')),
         ("json", F.replace("}}", "}")),
         ("json", F.replace('"é"', "NaN")),
         ("json", F.replace('{"text": "é"}', "[1]")),

@@ -126,7 +126,8 @@ def test_characters_split_across_tokens_are_streamed_whole(text):
 def test_which_tokenizer_is_used(folder):
     other = shutil.copy(folder / "tiktoken.model", folder / "other.model")
     assert Text(None, str(folder)).path == folder / "tiktoken.model"
-    assert Text(None, str(other)).chat("é") == [TURN, *'"é"'.encode(), THINK]
+    text = Text(None, str(other))
+    assert text.encode(text.chat("é")[0], False) == [TURN, *'"é"'.encode(), THINK]
     add_tokenizer(folder)
     assert Text(None, str(folder)).path == folder / "tokenizer.json"
     assert "no such tokenizer" in refused_before_weights_load(folder, "--tokenizer", "gone/tiktoken.model")
@@ -216,7 +217,8 @@ def hub(folder, tmp_path, monkeypatch):
 
 
 def test_offline_a_cached_rank_file_is_used(hub):
-    assert Text(None, "owner/tiny").chat("hi") == [TURN, *b'"hi"', THINK]
+    text = Text(None, "owner/tiny")
+    assert text.encode(text.chat("hi")[0], False) == [TURN, *b'"hi"', THINK]
     (hub.snapshot / "config.json").unlink()  # as when only the tokenizer was ever fetched
     assert Text(None, "owner/tiny").path == hub.snapshot / "tiktoken.model"
 

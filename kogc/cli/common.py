@@ -47,6 +47,13 @@ engine_options = _together(
 text_options = _together(
     click.option("--tokenizer", metavar="FILE|DIR|ID", help="Another tokenizer.json or tiktoken .model to use."),
     click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the checkpoint's."),
+    click.option(
+        "--parser",
+        type=click.Choice(["auto", "harmony", "json", "xml", "think", "none"]),
+        default="auto",
+        show_default=True,
+        help="How the model writes reasoning and tool calls; `auto` reads that from the chat template.",
+    ),
 )
 
 

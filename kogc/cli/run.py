@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
-import sys
 import time
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
@@ -19,7 +16,7 @@ from kogc.errors import KogcError
 @click.command()
 @engine_options
 @click.option("--prompt", required=True, help="The user's message.")
-@click.option("--max-tokens", type=click.IntRange(0), default=256, show_default=True)
+@click.option("--max-tokens", type=click.IntRange(0), help="Stop after so many. [default: the whole answer]")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="0 always takes the likeliest token.")
 @click.option("--top-k", type=int, default=0, show_default=True, help="Sample from the k likeliest tokens; 0 is all.")
 @click.option(
@@ -38,7 +35,7 @@ def run(
     context: int | None,
     as_json: bool,
     prompt: str,
-    max_tokens: int,
+    max_tokens: int | None,
     temperature: float,
     top_k: int,
     top_p: float,
@@ -46,9 +43,14 @@ def run(
     raw: bool,
     tokenizer: str | None,
     chat_template: str | None,
+    parser: str,
     **options: Any,
 ) -> None:
     """Stream MODEL's answer to a prompt."""
+    from kogc.answers.formats import NONE, choose_format
+    from kogc.answers.pieces import Content, Piece, Reasoning
+    from kogc.answers.reader import Reader
+    from kogc.cli.display import Display
     from kogc.engine import check_prompt
     from kogc.model import resolve
     from kogc.sampling import Sampling
@@ -59,55 +61,61 @@ def run(
         raise KogcError("the prompt is empty")
     if raw and chat_template:
         raise click.UsageError("--raw uses no chat template, so it cannot go with --chat-template")
+    if raw and parser not in ("auto", "none"):
+        raise click.UsageError("--raw parses nothing, so it cannot go with --parser")
     Sampling.checked(temperature, top_k, top_p, seed)
     resolved = resolve(model, checkpoint, context)
     text = Text(resolved.repository or resolved.own_repository, tokenizer)
-    ids = text.encode(prompt, add_special_tokens=True) if raw else text.chat(prompt, chat_template)
+    prompt, template = (prompt, "") if raw else text.chat(prompt, chat_template)
+    reader = Reader(text, NONE if raw else choose_format(parser, template, text))
+    ids = text.encode(prompt, add_special_tokens=raw)  # a template writes its own
     check_prompt(ids, resolved.context)
     if isinstance(vocab := resolved.config.values.get("vocab_size"), int) and max(ids) >= vocab:
         raise KogcError(
             f"{text.path}: this tokenizer gives token id {max(ids)}, out of range for a vocabulary of {vocab:,}"
         )
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    with start_engine(resolved, **options)[0] as engine:
-        engine.eos_tokens |= text.eos_tokens()
-        tokens, times, pieces = list[int](), [time.perf_counter()], []
+    tokens, pieces, display = list[int](), list[Piece](), Display()
 
-        def recorded(stream: Iterable[int]) -> Iterator[int]:
+    def take(new: list[Piece]) -> None:
+        pieces.extend(new)
+        for piece in () if as_json else new:
+            display.show(piece)
+
+    with start_engine(resolved, **options)[0] as engine:
+        eos = engine.eos_tokens = reader.eos_tokens(engine.eos_tokens)
+        answer = reader.continuation(ids, eos) if raw else reader.reply(prompt, eos)
+        room, times = engine.context - len(ids), [time.perf_counter()]
+        most = room if max_tokens is None else min(max_tokens, room)
+        with contextlib.closing(engine.generate(ids, most, temperature, top_k, top_p, seed)) as stream:
             for token in stream:
                 tokens.append(token)
                 times.append(time.perf_counter())
-                if token not in engine.eos_tokens:
-                    yield token
-
-        with contextlib.closing(engine.generate(ids, max_tokens, temperature, top_k, top_p, seed)) as stream:
-            for piece in text.stream(ids, recorded(stream)):
-                pieces.append(piece)
-                if not as_json:
-                    print(piece, end="", flush=True)
+                take(answer.add(token))
+        take(answer.finish())
 
     speed = (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None
-    ending = (
-        "eos"
-        if tokens and tokens[-1] in engine.eos_tokens
-        else "max_tokens"
-        if len(tokens) == max_tokens
-        else "context"
-    )
+    ending = "eos" if answer.ended else "max_tokens" if len(tokens) == max_tokens else "context"
     method = "emulated" if options["emulate"] else "measured"
+    reasoning = "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
     result = {
-        "text": "".join(pieces),
+        "text": "".join(piece.text for piece in pieces if isinstance(piece, Content)),
+        **({"reasoning": reasoning} if reasoning else {}),
         "tokens": tokens,
         "prompt_tokens": len(ids),
         "finish_reason": ending,
         "tokens_per_s": speed,
         "method": method,
     }
-    print(json.dumps(result) if as_json else "", flush=True)
+    print(json.dumps(result), flush=True) if as_json else display.close()
     timing = (f", the first after {times[1] - times[0]:.2f} s" if tokens else "") + (
         f", then {speed:,.1f} tokens/s" if speed else ""
     )
     cut = "; stopped at --max-tokens" if ending == "max_tokens" else ""
     click.echo(f"{len(ids):,} prompt tokens, {len(tokens):,} new{timing} ({method} on {engine.target}){cut}", err=True)
+    if ending == "context":
+        cause = f"the context of {engine.context:,} tokens is full, so the answer is cut short"
+        # A raw text need have no end, and a limit that the user set is no surprise.
+        if max_tokens is None and context is None and not raw and not as_json:
+            raise KogcError(f"{cause}; raise --context, or pass --max-tokens to accept a part")
+        click.echo(cause, err=True)

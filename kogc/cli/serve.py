@@ -26,13 +26,6 @@ _EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
 @click.option("--api-key", metavar="KEY", envvar="KOGC_API_KEY", show_envvar=True, help="Require this bearer token.")
 @click.option("--queue", type=click.IntRange(0), default=32, show_default=True, help="How many requests may wait.")
 @click.option("--name", help="The model's name in replies. [default: MODEL]")
-@click.option(
-    "--parser",
-    type=click.Choice(["auto", "harmony", "json", "xml", "think", "none"]),
-    default="auto",
-    show_default=True,
-    help="How the model writes reasoning and tool calls; `auto` reads that from the chat template.",
-)
 @text_options
 def serve(
     model: str,

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from kogc.answers import formats, tags
+from kogc.answers.answer import Answer
+from kogc.answers.reader import Reader, opens_thought
 from kogc.engine import Engine, check_prompt
 from kogc.errors import KogcError
 from kogc.sampling import Sampling
-from kogc.serve import conversation, formats, tags
-from kogc.serve.answer import Answer
+from kogc.serve import conversation
 from kogc.serve.errors import ApiError
-from kogc.serve.pieces import Parser
 from kogc.serve.requests import ChatRequest, CompletionRequest, Request
 from kogc.text import TemplateError, Text
 
@@ -33,7 +34,7 @@ class Prompts:
     def __init__(self, text: Text, template_file: str | None, parser: str) -> None:
         self._text, self.template = text, text.template(template_file)
         self.format = formats.choose_format(parser, self.template.source if self.template else "", text)
-        self._markers = self._tokens(self.format.markers)
+        self.reader = Reader(text, self.format)
         try:
             if self.template:
                 self.template.check()
@@ -46,27 +47,24 @@ class Prompts:
         if self.template:
             self.template.close()
 
-    def eos_tokens(self, configured: frozenset[int]) -> frozenset[int]:
-        ends = configured.union(self._text.eos_tokens(), self._tokens(self.format.turn_ends))
-        return ends.difference(self._tokens(self.format.not_turn_ends))
-
     def task(self, request: Request, engine: Engine) -> Task:
         param = "messages" if isinstance(request, ChatRequest) else "prompt"
+        eos, stops = () if request.ignore_eos else engine.eos_tokens, [stop for stop in request.stop if stop]
         try:
             if isinstance(request, ChatRequest):
-                (ids, parser), markers = self._chat(request), self._markers
-                most, one_call = request.max_completion_tokens or request.max_tokens, _wants_one_call(request)
+                ids, answer = self._chat(request, eos, stops)
+                most = request.max_completion_tokens or request.max_tokens
             else:
                 assert isinstance(request, CompletionRequest)
                 ids = self._text.encode(request.prompt, True) if isinstance(request.prompt, str) else request.prompt
-                parser, markers, most, one_call = Parser(), {}, request.max_tokens, False
+                answer, most = None, request.max_tokens
             if (room := engine.context - len(ids)) < 1:
                 # Agents recognise OpenAI's wording, and shorten the conversation.
                 limit = f"This model's maximum context length is {engine.context} tokens"
                 found = f"However, your {param} resulted in {len(ids)} tokens, which leaves no room for an answer"
                 raise ApiError(f"{limit}. {found}.", param, "context_length_exceeded")
             check_prompt(ids, engine.context, engine.vocab)
-            decoder = self._text.decoder(ids)
+            answer = answer or self.reader.continuation(ids, eos, stops)
         except TemplateError as error:
             raise ApiError(f"the chat template cannot render this request: {error.reason}", param) from None
         except KogcError as error:
@@ -74,11 +72,9 @@ class Prompts:
         seed = secrets.randbits(64) if request.seed is None else request.seed
         temperature = request.temperature if request.top_p else 0.0
         sampling = Sampling.checked(temperature, max(request.top_k, 0), request.top_p or 1.0, seed)
-        eos, stops = () if request.ignore_eos else engine.eos_tokens, [stop for stop in request.stop if stop]
-        answer = Answer(decoder, parser, markers, eos, stops, one_call)
         return Task(ids, min(most or room, room), sampling, request.ignore_eos, request.scope, answer)
 
-    def _chat(self, request: ChatRequest) -> tuple[list[int], Parser]:
+    def _chat(self, request: ChatRequest, eos: Collection[int], stops: list[str]) -> tuple[list[int], Answer]:
         if self.template is None:
             remedy = "use /v1/completions, or start the server with --chat-template FILE"
             raise ApiError(f"this model has no chat template; {remedy}", "messages")
@@ -94,18 +90,11 @@ class Prompts:
         variables = _variables(request) | {"tools": tools or None}
         prompt = self.template.render(self._text.guarded(messages), self._text.guarded(variables))
 
-        thinking = prompt.rstrip().endswith(tags.THINK)
-        if forced and thinking:
-            prompt, thinking = f"{prompt}\n{tags.END_THINK}\n\n", False
-        parser = self.format.parser({tool.function.name: tool.function.parameters for tool in offered}, thinking)
-        if forced:  # the parser hears it as if the model had said it, and holds it until the call ends
-            decoder = self._text.decoder([])
-            for token in self._text.encode(forced, False):
-                if token in self._markers:
-                    parser.mark(self._markers[token])
-                else:
-                    parser.feed(decoder.add(token))
-        return self._text.encode(prompt + forced, False), parser
+        if forced and opens_thought(prompt):
+            prompt += f"\n{tags.END_THINK}\n\n"
+        schemas = {tool.function.name: tool.function.parameters for tool in offered}
+        answer = self.reader.reply(prompt, eos, stops, schemas, forced, _wants_one_call(request))
+        return self._text.encode(prompt + forced, False), answer
 
     def _forced_call(self, request: ChatRequest) -> str:
         """The opening of the call that `tool_choice` asks for, if it asks for one."""
@@ -128,9 +117,6 @@ class Prompts:
             return self.template is not None and "a late instruction" in self.template.render(messages)
         except TemplateError:
             return False
-
-    def _tokens(self, spellings: Iterable[str]) -> dict[int, str]:
-        return {found: spelling for spelling in spellings if (found := self._text.token_id(spelling)) is not None}
 
 
 def _wants_one_call(request: ChatRequest) -> bool:

@@ -6,7 +6,7 @@ import secrets
 import time
 from typing import Any
 
-from kogc.serve.pieces import Call, Content, Piece, Reasoning
+from kogc.answers.pieces import Call, Content, Piece, Reasoning
 from kogc.serve.requests import ChatRequest, Request
 from kogc.serve.worker import Ending
 

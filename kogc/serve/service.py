@@ -27,7 +27,7 @@ class Service:
         self.metrics.ready.set_function(lambda: self.refusal() is None)
 
     def start(self, engine: Engine, prompts: Prompts) -> None:
-        engine.eos_tokens = prompts.eos_tokens(engine.eos_tokens)
+        engine.eos_tokens = prompts.reader.eos_tokens(engine.eos_tokens)
         self._loaded = prompts, Worker(engine, self.metrics)
 
     def close(self) -> None:

@@ -10,10 +10,10 @@ import threading
 import time
 from dataclasses import dataclass
 
+from kogc.answers.pieces import Piece, joined
 from kogc.engine import Engine
 from kogc.serve.errors import ApiError
 from kogc.serve.metrics import Metrics
-from kogc.serve.pieces import Piece, joined
 from kogc.serve.prompts import Task
 
 log = logging.getLogger("kogc")

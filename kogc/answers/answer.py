@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from kogc.serve.pieces import Call, Content, Parser, Piece
+from kogc.answers.pieces import Call, Content, Parser, Piece
 from kogc.text import Decoder
 
 
@@ -14,6 +14,7 @@ class Stops:
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings, self._held, self.found = strings, "", False
         self._starts = {string[:length] for string in strings for length in range(1, len(string))}
+        self._longest = max(map(len, strings), default=0)
 
     def feed(self, text: str) -> str:
         if not self._strings:
@@ -22,7 +23,8 @@ class Stops:
         if places := [(at + len(string), at) for string in self._strings if (at := text.find(string)) >= 0]:
             self._held, self.found = "", True
             return text[: min(places)[1]]
-        safe = next((at for at in range(len(text)) if text[at:] in self._starts), len(text))
+        ends = range(max(len(text) - self._longest, 0), len(text))
+        safe = next((at for at in ends if text[at:] in self._starts), len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -32,19 +34,24 @@ class Stops:
 
 
 class Answer:
-    """Stop strings apply to the content only: one that cut reasoning or a call would leave no answer."""
+    """Stop strings apply to the content only: one that cut reasoning or a call would leave no answer.
+
+    But one that spells a marker or a special token ends the answer wherever that token comes.
+    """
 
     def __init__(
         self,
         decoder: Decoder,
         parser: Parser,
         markers: Mapping[int, str],
+        special: Mapping[int, str],
         eos: Collection[int],
         stops: Sequence[str],
         one_call: bool = False,
     ) -> None:
         self._decoder, self._parser, self._markers, self._eos = decoder, parser, markers, eos
         self._stops, self._one_call = Stops(stops), one_call
+        self._special, self._stop_strings = special, stops
         self._called = self._cut = self._saw_eos = False
         self.tokens = 0
 
@@ -56,18 +63,31 @@ class Answer:
     def finish_reason(self) -> str:
         return "length" if not self.ended else "tool_calls" if self._called else "stop"
 
+    def prime(self, tokens: Sequence[int]) -> None:
+        """Hear the opening of a call, which the parser holds until the call ends."""
+        for token in tokens:
+            self._parse(token)
+
     def add(self, token: int) -> list[Piece]:
         self.tokens += 1
-        if token in self._eos:
+        if token in self._eos or (self._markers.get(token) or self._special.get(token)) in self._stop_strings:
             self._saw_eos = True
             return []
-        if marker := self._markers.get(token):
-            return self._until_the_end(self._parser.feed(self._decoder.flush()) + self._parser.mark(marker))
-        return self._until_the_end(self._parser.feed(self._decoder.add(token)))
+        return self._until_the_end(self._parse(token))
 
     def finish(self) -> list[Piece]:
         """What was held back."""
-        return self._until_the_end(self._parser.feed(self._decoder.flush()) + self._parser.finish()) + self._held()
+        pieces = self._parser.feed(self._decoder.flush()) + self._parser.finish(not self._saw_eos)
+        return self._until_the_end(pieces) + self._held()
+
+    def _parse(self, token: int) -> list[Piece]:
+        if marker := self._markers.get(token):
+            return self._parser.feed(self._decoder.flush()) + self._parser.mark(marker)
+        pieces = self._parser.feed(self._decoder.add(token))
+        if spelling := self._special.get(token):
+            may_stop = any(spelling in string for string in self._stop_strings)
+            pieces += self._parser.feed(spelling) if may_stop else self._parser.special(spelling)
+        return pieces
 
     def _until_the_end(self, pieces: list[Piece]) -> list[Piece]:
         kept: list[Piece] = []

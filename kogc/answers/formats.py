@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kogc.answers import harmony, tags
+from kogc.answers.pieces import Parser, Schemas
 from kogc.errors import KogcError
-from kogc.serve import harmony, tags
-from kogc.serve.pieces import Parser, Schemas
 from kogc.text import Text
 
 

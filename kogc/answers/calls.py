@@ -8,23 +8,42 @@ import re
 import warnings
 from typing import Any
 
-from kogc.serve.pieces import Call, Schemas
+from kogc.answers.pieces import Call, Schemas
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 _BETWEEN_FUNCTIONS = re.compile(r"(?<=</function>)\s*(?:<tool_call>\s*)?(?=<function=)")
 _PARAMETER = re.compile(r"(\A\s*|</parameter>\s*|(?<=\n))<parameter=([^<>\n]+)>")
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
-class Unfinished(Exception):
-    """The text stops inside a value, so what looked like the call's end belongs to that value."""
+def ends_in_string(text: str, starts_in_one: bool) -> bool:
+    """If so, what looks like the end of the JSON call belongs to a value."""
+    return starts_in_one != bool(_ESCAPE.sub("", text).count('"') % 2)
+
+
+def ends_in_parameter(text: str, starts_in_one: bool) -> bool:
+    opened, closed = text.rfind("<parameter="), text.rfind("</parameter>")
+    return (starts_in_one if opened == closed else opened > closed) and not text.rstrip().endswith("</function>")
+
+
+def _load(text: str) -> Any:
+    """Models leave line breaks in strings. A key with two values is an error, since one would be lost."""
+
+    def without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs) and any(found[key] != value for key, value in pairs):
+            raise ValueError("a key is repeated")
+        return found
+
+    return json.loads(text, strict=False, object_pairs_hook=without_loss)
 
 
 def call_of(name: object, arguments: object) -> Call | None:
     """None unless the name is text, and the arguments are a JSON object or the text of one."""
     try:
         if isinstance(arguments, str):
-            arguments = json.loads(arguments.strip() or "{}", strict=False)
+            arguments = _load(arguments.strip() or "{}")
         if name and isinstance(name, str) and isinstance(arguments, dict):
             return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     except (ValueError, RecursionError):
@@ -35,10 +54,8 @@ def call_of(name: object, arguments: object) -> Call | None:
 def json_calls(body: str, schemas: Schemas) -> list[Call]:
     """The call in {"name": ..., "arguments": {...}}, or none if it is malformed."""
     try:
-        found = json.loads(body, strict=False)  # models leave line breaks in strings
-    except (ValueError, RecursionError) as error:
-        if str(error).startswith("Unterminated string"):
-            raise Unfinished from None
+        found = _load(body)
+    except (ValueError, RecursionError):
         return []
     if not isinstance(found, dict) or set(found) not in ({"name"}, {"name", "arguments"}, {"name", "parameters"}):
         return []
@@ -48,8 +65,6 @@ def json_calls(body: str, schemas: Schemas) -> list[Call]:
 
 def xml_calls(body: str, schemas: Schemas) -> list[Call]:
     """The calls in a run of <function=...> elements, or none if any is malformed."""
-    if not body.rstrip().endswith("</function>") and body.rfind("<parameter=") > body.rfind("</parameter>"):
-        raise Unfinished
     calls = []
     for element in _BETWEEN_FUNCTIONS.split(body):
         if not (match := _FUNCTION.fullmatch(element)):
@@ -83,24 +98,29 @@ def _parameters(text: str, schema: dict[str, Any]) -> dict[str, Any] | None:
     return values
 
 
-def _types(schema: object, root: dict[str, Any], depth: int = 4) -> set[str]:
-    """The JSON types that a schema allows; none if it does not say."""
-    if not isinstance(schema, dict) or not depth:
-        return set()
+def _types(schema: object, root: dict[str, Any]) -> set[str]:
+    """The JSON types that a schema allows; none if it does not say. Each part is read only once."""
+    types, seen, waiting = set[str](), set[int](), [schema]
+    while waiting:
+        if not isinstance(part := waiting.pop(), dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if named := {kind for kind in _listed(part, "type") if isinstance(kind, str)}:
+            types |= named | ({"null"} if part.get("nullable") else set())
+            continue
+        types |= {_JSON_TYPES.get(type(value), "string") for value in _listed(part, "enum", "const")}
+        waiting += _listed(part, "anyOf", "oneOf", "allOf")
+        if isinstance(reference := part.get("$ref"), str):
+            target: object = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return types
 
-    def listed(key: str) -> list[Any]:
-        return value if isinstance(value := schema.get(key, []), list) else [value]
 
-    if named := {kind for kind in listed("type") if isinstance(kind, str)}:
-        return named | ({"null"} if schema.get("nullable") else set())
-    others = [*listed("anyOf"), *listed("oneOf"), *listed("allOf")]
-    if isinstance(reference := schema.get("$ref"), str):
-        target: object = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        others.append(target)
-    values = {_JSON_TYPES.get(type(value), "string") for value in [*listed("enum"), *listed("const")]}
-    return values.union(*(_types(other, root, depth - 1) for other in others[:16]))
+def _listed(schema: dict[str, Any], *keys: str) -> list[Any]:
+    values = (schema.get(key, []) for key in keys)
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]
 
 
 def _typed(text: str, types: set[str]) -> Any:
@@ -109,8 +129,8 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
     try:
         try:
-            value = json.loads(text, strict=False)
-        except ValueError:  # some templates show a model Python's spellings
+            value = _load(text)
+        except json.JSONDecodeError:  # some templates show a model Python's spellings
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(text.strip())
         json.dumps(value, allow_nan=False)

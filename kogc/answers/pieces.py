@@ -39,8 +39,12 @@ class Parser:
         """The model gave one of its format's markers as a token, where `feed` gets what it spelt out."""
         return self.feed(marker)
 
-    def finish(self) -> list[Piece]:
-        """What was held back. It is called once, however the answer ended."""
+    def special(self, spelling: str) -> list[Piece]:
+        """The model gave any other special token. That is no text, except in a call's arguments."""
+        return []
+
+    def finish(self, cut_off: bool) -> list[Piece]:
+        """What was held back. It is called once. `cut_off` says that the model had not ended its turn."""
         return []
 
 

@@ -1,0 +1,52 @@
+"""How one model's answers are read: in which format, and up to which tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from kogc.answers import harmony, tags
+from kogc.answers.answer import Answer
+from kogc.answers.formats import Format
+from kogc.answers.pieces import Parser, Schemas
+from kogc.text import Text
+
+
+class Reader:
+    def __init__(self, text: Text, form: Format) -> None:
+        self._text, self.format, self._special = text, form, text.special_spellings()
+        self._markers = self._tokens(form.markers)
+        # Where nothing parses markers they are shown, or else a channel's name would run into its text.
+        channels = self._tokens(harmony.MARKERS)
+        self._shown = self._tokens(tags.MARKERS) | (channels if len(channels) == len(harmony.MARKERS) else {})
+
+    def eos_tokens(self, configured: frozenset[int]) -> frozenset[int]:
+        ends = configured.union(self._text.eos_tokens(), self._tokens(self.format.turn_ends))
+        return ends.difference(self._tokens(self.format.not_turn_ends))
+
+    def continuation(self, prompt: Sequence[int], eos: Collection[int], stops: Sequence[str] = ()) -> Answer:
+        """Nothing is parsed out of it."""
+        return Answer(self._text.decoder(prompt), Parser(), self._shown, self._special, eos, stops)
+
+    def reply(
+        self,
+        prompt: str,
+        eos: Collection[int],
+        stops: Sequence[str] = (),
+        schemas: Schemas | None = None,
+        forced: str = "",
+        one_call: bool = False,
+    ) -> Answer:
+        """The answer to a rendered chat. `forced` follows that in the prompt, and is read as if the model said it."""
+        parser = self.format.parser(schemas or {}, opens_thought(prompt))
+        opening = self._text.encode(forced, False) if forced else []
+        markers = self._markers or self._shown
+        answer = Answer(self._text.decoder([]), parser, markers, self._special, eos, stops, one_call)
+        answer.prime(opening)
+        return answer
+
+    def _tokens(self, spellings: Iterable[str]) -> dict[int, str]:
+        return {found: spelling for spelling in spellings if (found := self._text.token_id(spelling)) is not None}
+
+
+def opens_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith(tags.THINK)
