@@ -258,7 +258,8 @@ def test_what_agents_send(servers):
     for live in servers.values():
         live.engine.script = ["<|eos|>"]
         assert live.chat(messages, **neutral)[1] == "stop"
-    turns = ["system one\n\na\nb", "user a\nb", "assistant ", "assistant <think>hm</think>so", "system late"]
+    turns = ["system one", "system a\nb", "user a\nb", "assistant ", f"assistant {messages[4]['content']}"]
+    turns.append("system late")
     assert servers["json"].engine.prompt == "".join(f"<|turn|>{turn}<|eos|>" for turn in turns) + "<|turn|>assistant "
     assert "<|start|>user<|message|>late" in servers["harmony"].engine.prompt  # whose template drops a late `system`
 
@@ -323,10 +324,12 @@ def test_harmonys_markers_count_only_as_tokens(servers):
         ({"messages": [USER, "hi"]}, "messages[1]", "invalid_value"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role", "invalid_value"),
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages[0].content", "invalid_value"),
+        ({"messages": [USER, {"role": "assistant", "audio": {"id": "1"}}]}, "messages[1]", "invalid_value"),
+        ({"messages": [USER | {"tool_calls": [called("f", "1")]}]}, "messages[0]", "invalid_value"),
         ({"messages": [USER | {"content": "\ud83d"}]}, "messages", None),
         ({"messages": [USER, {"role": "tool", "tool_call_id": "1"}]}, "messages[1].tool_call_id", None),
         (
-            {"messages": [{"role": "assistant", "tool_calls": [called("f", "1", "{")]}]},
+            {"messages": [{"role": "assistant", "tool_calls": [called("f", "1", 1)]}]},
             "messages[0].tool_calls[0].function.arguments",
             "invalid_value",
         ),

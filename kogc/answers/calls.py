@@ -76,6 +76,18 @@ def xml_calls(body: str, schemas: Schemas) -> list[Call]:
     return calls
 
 
+def json_text(name: str, arguments: dict[str, Any]) -> str:
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+def xml_text(name: str, arguments: dict[str, Any]) -> str:
+    texts = {
+        key: each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for key, each in arguments.items()
+    }
+    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
 def _parameters(text: str, schema: dict[str, Any]) -> dict[str, Any] | None:
     """Values are not escaped, so a tag counts only where it can be one. Models sometimes leave </parameter> out."""
     properties = found if isinstance(found := schema.get("properties"), dict) else {}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from kogc.answers import harmony, tags
+from kogc.answers import calls, harmony, tags
 from kogc.answers.pieces import Parser, Schemas
 from kogc.errors import KogcError
 from kogc.text import Text
@@ -20,6 +21,7 @@ class Format:
     # How a call opens, which is put in the model's mouth to force one. Empty if the format has no tools.
     any_call: str = ""
     named_call: str = ""  # with NAME for the tool's
+    write_call: Callable[[str, dict[str, Any]], str] | None = None  # for a template that shows no earlier calls
     turn_ends: tuple[str, ...] = ()
     not_turn_ends: tuple[str, ...] = ()  # whatever the checkpoint's configs say
 
@@ -32,6 +34,7 @@ JSON = Format(
     tags.MARKERS,
     any_call='<tool_call>\n{"name": "',
     named_call='<tool_call>\n{"name": "NAME", "arguments":',
+    write_call=calls.json_text,
 )
 XML = Format(
     "xml",
@@ -39,6 +42,7 @@ XML = Format(
     tags.MARKERS,
     any_call="<tool_call>\n<function",  # the `=` often shares a token with the name
     named_call="<tool_call>\n<function=NAME>\n",
+    write_call=calls.xml_text,
 )
 HARMONY = Format(
     "harmony",

@@ -1,64 +1,113 @@
-"""A request's messages and tools, in the shapes that published chat templates read."""
+"""A request's messages and tools, as its chat template is to get them.
+
+That is as they were sent, as in transformers, except where the template would refuse or drop something.
+"""
 
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
+from kogc.answers import tags
+from kogc.answers.formats import Format
 from kogc.serve.errors import ApiError
-from kogc.serve.requests import Message, Tool
+from kogc.serve.habits import Habits, Json
+from kogc.serve.requests import Invocation, Message, Tool
 
-Json = dict[str, Any]
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
+Guard = Callable[[Any], Any]  # keeps the texts in a JSON value from spelling control tokens
+_INSTRUCTIONS = "system", "developer"
+_REASONING = "reasoning_content", "reasoning", "thinking"
 
 
-def plain_messages(messages: list[Message], late_system_role: str) -> list[Json]:
-    """Content is always text, arguments are objects, and the opening instructions are one system message.
-
-    Templates show no call's id, so results are put in the order of their calls.
-    """
+def plain_messages(messages: list[Message], habits: Habits, form: Format, guard: Guard) -> list[Json]:
+    """Guarded. Content is always text, and arguments are objects where they can be."""
     shaped: list[Json] = []
     asked: dict[str, tuple[int, str]] = {}  # each call of the latest assistant's message: its place, and its tool
-    for number, message in enumerate(messages):
-        entry: Json = {"role": message.role, "content": message.content}
-        if message.name:
-            entry["name"] = message.name
-        place = len(shaped)
-        if message.role in ("system", "developer"):
-            if len(shaped) == 1 and shaped[0]["role"] == "system":
-                shaped[0]["content"] += "\n\n" + message.content
-                continue
-            entry["role"] = late_system_role if shaped else "system"
-        elif message.role == "assistant":
-            entry |= _assistant(message)
-            asked = {call.id: (order, call.function.name) for order, call in enumerate(message.tool_calls)}
-        elif message.role == "tool":
-            if message.tool_call_id not in asked:
-                param = f"messages[{number}].tool_call_id"
-                raise ApiError(f"`{param}` must be the id of a call in the assistant's message before it", param)
-            order, name = asked[message.tool_call_id]
-            entry |= {"tool_call_id": message.tool_call_id, "name": name}
-            while shaped[place - 1]["role"] == "tool" and asked[shaped[place - 1]["tool_call_id"]][0] > order:
-                place -= 1
-        shaped.insert(place, entry)
-    return shaped
+    for is_result, run in groupby(enumerate(messages), lambda pair: pair[1].role == "tool"):
+        if is_result:
+            shaped += guard(_results(list(run), asked, habits))
+            continue
+        for _, message in run:
+            if message.role == "assistant":
+                shaped.append(_assistant(message, habits, form, guard))
+                asked = {call.id: (order, call.function.name) for order, call in enumerate(message.calls)}
+            else:
+                shaped.append(guard(_entry(message, habits)))
+    return _with_instructions(shaped, habits)
 
 
-def _assistant(message: Message) -> Json:
-    """Templates test whether a key is there, so empty ones are left out."""
-    entry: Json = {}
-    if reasoning := message.reasoning_content or message.reasoning:
+def _entry(message: Message, habits: Habits) -> Json:
+    """Templates test whether a key is there, so nulls and empty lists of calls are left out."""
+    content = "\n".join(filter(None, [habits.between_parts.join(message.content), message.refusal]))
+    moved = "refusal", "function_call", "tool_calls"
+    kept = {key: value for key, value in message.sent.items() if value is not None and key not in moved}
+    return kept | {"content": content}
+
+
+def _with_instructions(messages: list[Json], habits: Habits) -> list[Json]:
+    opening = next((at for at, message in enumerate(messages) if message["role"] not in _INSTRUCTIONS), len(messages))
+    if opening > 1 and not habits.second_system:
+        joined = messages[0] | {"content": "\n\n".join(message["content"] for message in messages[:opening])}
+        messages, opening = [joined, *messages[opening:]], 1
+    for at, message in enumerate(messages):
+        if message["role"] in _INSTRUCTIONS:
+            is_shown = habits.first_system if at < opening else habits.late_system
+            message["role"] = "user" if not is_shown else message["role"] if habits.developer else "system"
+    return messages
+
+
+def _assistant(message: Message, habits: Habits, form: Format, guard: Guard) -> Json:
+    entry = _entry(message, habits)
+    if reasoning := "\n\n".join(filter(None, dict.fromkeys(getattr(message, key) for key in _REASONING))):
         entry["reasoning_content"] = reasoning
-    elif thought := _THOUGHT.match(message.content):  # some clients keep it in the content
-        entry = {"reasoning_content": thought[1].strip("\n"), "content": message.content[thought.end() :]}
-    if message.tool_calls:
-        entry["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-    return entry
+    has_thought = entry["content"].lstrip().startswith(tags.THINK) and tags.END_THINK in entry["content"]
+    guarded: Json = guard(entry)
+    for tag in (tags.THINK, tags.END_THINK) if has_thought else ():  # the model wrote these as tokens
+        guarded["content"] = guarded["content"].replace(guard(tag), tag, 1)
+    if not message.calls:
+        return guarded
+    if habits.object_arguments or habits.text_arguments or not form.write_call:
+        calls = [call.sent | {"function": _function(call.function, habits)} for call in message.calls]
+        return guarded | {"tool_calls": guard([{**call, "type": "function"} for call in calls])}
+    written = (form.write_call(*guard([call.function.name, _object(call.function)])) for call in message.calls)
+    return guarded | {"content": "\n".join(filter(None, [guarded["content"], *written]))}
 
 
-def plain_tools(tools: list[Tool]) -> list[Json]:
-    return [tool.model_dump() for tool in tools]
+def _function(function: Invocation, habits: Habits) -> Json:
+    """Arguments that are not a JSON object go back as the model wrote them, since its tool has answered those."""
+    arguments: Json | str = function.arguments
+    if not habits.text_arguments:
+        arguments = _object(function)
+    elif not habits.object_arguments and isinstance(arguments, dict):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return function.sent | {"arguments": arguments}
+
+
+def _object(function: Invocation) -> Json:
+    return function.arguments if isinstance(function.arguments, dict) else {"arguments": function.arguments}
+
+
+def _results(run: list[tuple[int, Message]], asked: dict[str, tuple[int, str]], habits: Habits) -> list[Json]:
+    for number, message in run:
+        if message.tool_call_id not in asked:
+            param = f"messages[{number}].tool_call_id"
+            raise ApiError(f"`{param}` must be the id of a call in the assistant's message before it", param)
+    messages = [message for _, message in run]
+    if not habits.result_ids:  # only their order then tells which is whose
+        messages.sort(key=lambda message: asked[message.tool_call_id][0])
+    role = {} if habits.results else {"role": "user"}
+    names = ({} if habits.unnamed_results else {"name": asked[message.tool_call_id][1]} for message in messages)
+    return [_entry(message, habits) | name | role for message, name in zip(messages, names, strict=True)]
+
+
+def plain_tools(tools: list[Tool], habits: Habits) -> list[Json]:
+    def plain(tool: Tool) -> Json:
+        filled = {} if habits.bare_tools else tool.function.model_dump()
+        return tool.sent | {"type": "function", "function": tool.function.sent | filled}
+
+    return [plain(tool) for tool in tools]
 
 
 def harmony_messages(messages: list[Json]) -> list[Json]:
@@ -67,31 +116,31 @@ def harmony_messages(messages: list[Json]) -> list[Json]:
     With a call it takes `thinking` or content but not both, and writes either as reasoning.
     """
     shaped: list[Json] = []
-    waiting: list[Json] = []  # calls whose results are yet to come
-
-    def add_calls(count: int) -> None:
-        shaped.extend(waiting[:count])
-        del waiting[:count]
-
+    waiting: list[Json] = []  # the latest message's calls
+    places: dict[object, int] = {}  # of their ids
+    added = 0  # how many of them are in `shaped`
     for message in messages:
-        if message["role"] == "tool":
-            ids = [each["tool_calls"][0]["id"] for each in waiting]
-            add_calls(ids.index(message["tool_call_id"]) + 1 if message["tool_call_id"] in ids else 0)
-        else:
-            add_calls(len(waiting))
+        due = places.get(message.get("tool_call_id"), -1) + 1 if message["role"] == "tool" else len(waiting)
+        if message["role"] == "tool" and len(places) < len(waiting):  # ids are missing or repeated
+            due = added + 1
+        shaped += waiting[added:due]
+        added = max(added, due)
         if "tool_calls" not in message:
-            shaped.append({"role": message["role"], "content": message["content"]})
+            shaped.append(message)
             continue
-        waiting += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in message["tool_calls"]]
-        if thinking := "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]])):
-            waiting[0]["thinking"] = thinking
-    return shaped + waiting
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in message["tool_calls"]]
+        places, added = {call.get("id"): at for at, call in enumerate(message["tool_calls"])}, 0
+        if reasoning := message.get("reasoning_content"):
+            waiting[0]["thinking"] = "\n\n".join(filter(None, [reasoning, message["content"]]))
+        else:
+            waiting[0]["content"] = message["content"]
+    return shaped + waiting[added:]
 
 
 def harmony_tools(tools: list[Json]) -> list[Json]:
     """Its template adds the default of a choice to a text, which fails unless that default is text too."""
     for tool in tools:
-        properties = tool["function"]["parameters"].get("properties")
+        properties = (tool["function"].get("parameters") or {}).get("properties")
         for schema in properties.values() if isinstance(properties, dict) else ():
             is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
             if is_choice and not isinstance(schema.get("default", ""), str):

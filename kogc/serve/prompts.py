@@ -14,6 +14,7 @@ from kogc.errors import KogcError
 from kogc.sampling import Sampling
 from kogc.serve import conversation
 from kogc.serve.errors import ApiError
+from kogc.serve.habits import Json, find_habits
 from kogc.serve.requests import ChatRequest, CompletionRequest, Request
 from kogc.text import TemplateError, Text
 
@@ -38,7 +39,7 @@ class Prompts:
         try:
             if self.template:
                 self.template.check()
-            self._late_system_role = "system" if self._shows_late_system_messages() else "user"
+                self._habits = {with_tools: find_habits(self.template, with_tools) for with_tools in (False, True)}
         except BaseException:
             self.close()
             raise
@@ -79,16 +80,17 @@ class Prompts:
             remedy = "use /v1/completions, or start the server with --chat-template FILE"
             raise ApiError(f"this model has no chat template; {remedy}", "messages")
         offered = [] if request.tool_choice == "none" else request.tools
-        if not self.format.any_call and (offered or any(message.tool_calls for message in request.messages)):
+        if not self.format.any_call and (offered or any(message.calls for message in request.messages)):
             remedy = "leave tools and calls out, or start the server with --parser and a --chat-template that has tools"
             raise ApiError(f"there is no parser for this model's tool calls; {remedy}", "tools", "tools_not_supported")
         forced = self._forced_call(request)
-        messages = conversation.plain_messages(request.messages, self._late_system_role)
-        tools = conversation.plain_tools(offered)
+        habits = self._habits[bool(offered)]
+        messages = conversation.plain_messages(request.messages, habits, self.format, self._text.guarded)
+        tools = conversation.plain_tools(offered, habits)
         if self.format is formats.HARMONY:
             messages, tools = conversation.harmony_messages(messages), conversation.harmony_tools(tools)
         variables = _variables(request) | {"tools": tools or None}
-        prompt = self.template.render(self._text.guarded(messages), self._text.guarded(variables))
+        prompt = self.template.render(messages, self._text.guarded(variables))
 
         if forced and opens_thought(prompt):
             prompt += f"\n{tags.END_THINK}\n\n"
@@ -109,25 +111,16 @@ class Prompts:
         cause = 'must be "auto", "none" or, with `tools`, "required" or a function that they define'
         raise ApiError(f"`tool_choice` {cause}", "tool_choice", "invalid_value")
 
-    def _shows_late_system_messages(self) -> bool:
-        """Some templates refuse a system message that is not the first message, and some silently drop it."""
-        turns = ("user", "a"), ("assistant", "b"), ("system", "a late instruction"), ("user", "c")
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            return self.template is not None and "a late instruction" in self.template.render(messages)
-        except TemplateError:
-            return False
-
 
 def _wants_one_call(request: ChatRequest) -> bool:
     return not request.parallel_tool_calls or isinstance(request.tool_choice, dict)
 
 
-def _variables(request: ChatRequest) -> conversation.Json:
+def _variables(request: ChatRequest) -> Json:
     for name in ("messages", "tools", "add_generation_prompt"):
         if name in request.chat_template_kwargs:
             raise ApiError(f"`chat_template_kwargs` cannot set `{name}`", "chat_template_kwargs", "invalid_value")
-    variables: conversation.Json = {}
+    variables: Json = {}
     if effort := request.reasoning_effort:  # templates read one or the other
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     return variables | request.chat_template_kwargs

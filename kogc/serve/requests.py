@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -12,6 +13,7 @@ from kogc.errors import printable, suggest
 from kogc.serve.errors import ApiError
 
 _DEPTH = 64
+_MEDIA = "audio", "images", "videos"
 # These do not change the answer.
 _IGNORED = {
     *("model", "metadata", "store", "service_tier", "prediction"),
@@ -34,23 +36,28 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _text_of_parts(content: object) -> object:
+def _texts_of_parts(content: object) -> list[str]:
+    if isinstance(content, str):
+        return [content]
     if not isinstance(content, list):
-        return content
+        raise ValueError("it must be a string or a list of text parts")
     texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
             raise ValueError('only text is supported, in parts of the form {"type": "text", "text": "..."}')
         texts.append(part[kind])
-    return "\n".join(texts)
+    return texts
 
 
-def _object_of_text(arguments: object) -> object:
-    try:
-        return _load(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise ValueError(f"it must be the text of a JSON object ({error})") from None
+def _object_or_text(arguments: object) -> object:
+    """Text that is not a JSON object stays text: a model wrote it, and the conversation must go on."""
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            return value if isinstance(value := _load(arguments.strip() or "{}"), dict) else arguments
+    elif not isinstance(arguments, dict):
+        raise ValueError("it must be the text of a JSON object")
+    return arguments
 
 
 def _as_list(stop: object) -> object:
@@ -67,43 +74,74 @@ def _one_prompt(prompt: object) -> object:
     return prompt
 
 
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, value: Any) -> Any:
-        return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else value
+        return _without_nulls(value) if isinstance(value, dict) else value
 
 
-class Invocation(_Object):
+class _ForTemplate(_Object):
+    """A template may write all its keys, in their order, so it is also kept as it was sent."""
+
+    sent: dict[str, Any] = Field(exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: Any) -> Any:
+        return _without_nulls(value) | {"sent": value} if isinstance(value, dict) else value
+
+
+class Invocation(_ForTemplate):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_object_of_text)] = {}
+    arguments: Annotated[dict[str, Any] | str, BeforeValidator(_object_or_text)] = {}
 
 
-class ToolCall(_Object):
+class ToolCall(_ForTemplate):
     id: str = ""
     type: Literal["function"] = "function"
     function: Invocation
 
 
-class Message(_Object):
+class Message(_ForTemplate):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text_of_parts)] = ""
+    content: Annotated[list[str], BeforeValidator(_texts_of_parts)] = []
+    refusal: str = ""
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
+    thinking: str = ""
     tool_calls: list[ToolCall] = []
+    function_call: Invocation | None = None  # the older form of a call
     tool_call_id: str = ""
 
+    @property
+    def calls(self) -> list[ToolCall]:
+        older = [ToolCall.model_validate({"function": self.function_call.sent})] if self.function_call else []
+        return self.tool_calls + older
 
-class Function(_Object):
+    @model_validator(mode="after")
+    def _nothing_is_dropped(self) -> Self:
+        if media := next((key for key in _MEDIA if self.sent.get(key)), None):
+            raise ValueError(f"only text is supported, so leave `{media}` out")
+        if self.calls and self.role != "assistant":
+            raise ValueError("only an assistant's message can have calls")
+        return self
+
+
+class Function(_ForTemplate):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
 
 
-class Tool(_Object):
+class Tool(_ForTemplate):
     type: Literal["function"] = "function"
     function: Function
 

@@ -1,0 +1,75 @@
+"""What a chat template does with the less usual parts of a conversation, found by rendering examples of them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from kogc.text import ChatTemplate, TemplateError
+
+Json = dict[str, Any]
+_ONE, _TWO = "firstmark", "nextmark2"  # some templates take only ids of nine letters and digits
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A text."}}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class Habits:
+    """Each flag says that the template neither refuses nor drops such a part."""
+
+    developer: bool  # as a role that it knows
+    first_system: bool
+    second_system: bool
+    late_system: bool
+    bare_tools: bool  # with no description and no parameters
+    object_arguments: bool
+    text_arguments: bool
+    results: bool
+    unnamed_results: bool
+    result_ids: bool
+    between_parts: str
+
+
+def find_habits(template: ChatTemplate, with_tools: bool) -> Habits:
+    """A checkpoint may have another template for requests with tools."""
+    tools = _TOOLS if with_tools else None
+
+    def render(*messages: Json, tools: list[Json] | None = tools) -> str:
+        try:
+            return template.render(list(messages), {"tools": tools})
+        except TemplateError:
+            return ""
+
+    def say(role: str, content: object = "a") -> Json:
+        return {"role": role, "content": content}
+
+    def called(arguments: object, **result: str) -> str:
+        call = {"id": _TWO, "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return render(
+            user, say("assistant", "") | {"tool_calls": [call]}, say("tool") | {"tool_call_id": _TWO} | result
+        )
+
+    def has_both(text: str) -> bool:
+        return _ONE in text and _TWO in text
+
+    user, first, second = say("user"), say("system", _ONE), say("system", _TWO)
+    first_system, object_arguments = _ONE in render(first, user), _ONE in called({"a": _ONE}, name="f")
+    arguments = {"a": "b"} if object_arguments else '{"a": "b"}'
+    result = called(arguments, content=_ONE, name="f")
+    parts = render(say("user", [{"type": "text", "text": text} for text in (_ONE, _TWO)]))
+    return Habits(
+        developer="developer" in template.source and _ONE in render(say("developer", _ONE), user),
+        first_system=first_system,
+        second_system=has_both(render(first, second, user)),
+        late_system=has_both(
+            render(first if first_system else say("user", _ONE), user, say("assistant"), second, user)
+        ),
+        bare_tools=bool(render(user, tools=[{"type": "function", "function": {"name": "f"}}])),
+        object_arguments=object_arguments,
+        text_arguments=_ONE in called(f'{{"a": "{_ONE}', name="f"),
+        results=_ONE in result,
+        unnamed_results=_ONE in called(arguments, content=_ONE),
+        result_ids=result.count(_TWO) > 1,
+        between_parts=found[1] if (found := re.search(rf"{_ONE}(\s*){_TWO}", parts)) else "\n",
+    )
