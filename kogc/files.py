@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -26,21 +25,18 @@ def is_shipped(file: str) -> bool:
 def read_text(path: Path, limit: int) -> str:
     """The file's text with no byte-order mark, and with plain newlines."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
     except OSError as error:
         raise KogcError(f"{path}: cannot read it: {error.strerror}") from None
-    if len(data) > limit:
-        raise KogcError(f"{path}: the file is over the limit of {limit:,} bytes")
-    if data.startswith(LFS_POINTER):
-        raise KogcError(f"{path}: {LFS_ADVICE}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        where = Location(str(path), data.count(b"\n", 0, error.start) + 1)
+        where = Location(str(path), error.object.count(b"\n", 0, error.start) + 1)
         raise SourceError(where, "this is not UTF-8 text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(text) > limit:
+        raise KogcError(f"{path}: the file is over the limit of {limit:,} bytes")
+    if text.startswith(LFS_POINTER.decode()):
+        raise KogcError(f"{path}: {LFS_ADVICE}")
+    return text
 
 
 def locate_key(file: str, text: str, key: str, last: bool = False) -> Location:

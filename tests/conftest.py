@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 
 def pytest_addoption(parser):
@@ -27,6 +28,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KOGC_CACHE_DIR", os.environ.get("KOGC_TEST_CACHE_DIR", str(cache)))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
         for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):  # so that `auto` is the CPU on any machine
             patch.setenv(variable, "-1")
         yield

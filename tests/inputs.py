@@ -100,3 +100,13 @@ def add_tokenizer(folder, tokenizer=None):
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
     return tokenizer
+
+
+def chat_ids(text, prompt):
+    return text.encode(text.chat(prompt)[0], False)
+
+
+def streamed(text, context, tokens):
+    """The pieces of text that these tokens give, as they come."""
+    decoder = text.decoder(context)
+    return list(filter(None, [*map(decoder.add, tokens), decoder.flush()]))

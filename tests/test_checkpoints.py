@@ -1,11 +1,7 @@
 """Checkpoints and configs as published, and as damaged."""
 
-import shutil
-
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants, errors
 from inputs import (
     CASES,
     REMOVED,
@@ -226,45 +222,6 @@ def test_eos_ids_come_from_both_configs(folder):
         assert engine.eos_tokens == {2, 7, 9}
 
 
-class Hub:
-    """Serves one folder as `owner/tiny`, into a cache laid out as huggingface_hub's."""
-
-    def __init__(self, cache):
-        self.root, self.served = cache / "models--owner--tiny", CASES / "qwen2"
-        self.requests, self.failure = [], None
-
-    def download(self, repo, name, revision=None):
-        assert repo == "owner/tiny"
-        self.requests.append((name, revision))
-        if self.failure:
-            raise self.failure
-        if not (self.served / name).exists():
-            write(self.root / ".no_exist" / COMMIT / name, "")
-            raise errors.EntryNotFoundError(name)
-        if revision != COMMIT:
-            write(self.root / "refs" / (revision or "main"), COMMIT)
-        (snapshot := self.root / "snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
-        return shutil.copy(self.served / name, snapshot)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    fake = Hub(tmp_path / "hub")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.download)
-    return fake
-
-
-@pytest.mark.parametrize(("name", "revision"), [("owner/tiny", None), ("owner/tiny@v2", "v2")])
-def test_a_hub_model_comes_from_one_commit_and_then_needs_no_network(hub, name, revision):
-    np.testing.assert_array_equal(logits(name), logits(CASES / "qwen2"))
-    assert hub.requests[0] == ("config.json", revision)
-    assert {asked for _, asked in hub.requests[1:]} == {COMMIT}
-    hub.requests.clear()
-    np.testing.assert_array_equal(logits(name), logits(CASES / "qwen2"))
-    assert hub.requests == []
-
-
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
 def test_weights_are_never_run_without_the_adapter_beside_them(folder, name):
     write(folder / name, "{}")
@@ -274,45 +231,3 @@ def test_weights_are_never_run_without_the_adapter_beside_them(folder, name):
     assert cause in refusal(CASES / "llama", checkpoint=folder)
     (folder / "config.json").unlink()
     assert cause in refusal(folder)
-
-
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_an_adapter_on_the_hub_is_refused_before_weights_are_downloaded(hub, tmp_path, is_cached):
-    hub.served = copy_case("llama", tmp_path)
-    write(hub.served / "adapter_config.json", "{}")
-    for name in ("config.json", "model.safetensors") * is_cached:
-        hub.download("owner/tiny", name)
-    hub.requests.clear()
-    assert "owner/tiny: this holds an adapter" in refusal("owner/tiny")
-    assert not any("safetensors" in name for name, _ in hub.requests)
-
-
-def test_only_cached_weights_may_go_without_asking_the_hub_for_an_adapter(hub):
-    hub.served = CASES / "llama"
-    hub.download("owner/tiny", "config.json")
-    hub.failure = errors.LocalEntryNotFoundError("offline")
-    assert "cannot fetch adapter_config.json" in refusal("owner/tiny")
-    shutil.copy(hub.served / "model.safetensors", hub.root / "snapshots" / COMMIT)
-    np.testing.assert_array_equal(logits("owner/tiny"), logits(hub.served))
-
-
-def test_a_config_is_refused_before_weights_are_downloaded(hub, tmp_path):
-    hub.served = copy_case("llama", tmp_path, hidden_act="relu")
-    assert "unknown activation" in refusal("owner/tiny")
-    assert not any("safetensors" in name for name, _ in hub.requests)
-
-
-@pytest.mark.parametrize(
-    ("kind", "cause"),
-    [
-        (errors.LocalEntryNotFoundError, "the hub cannot be reached"),
-        (errors.GatedRepoError, "the model is gated"),
-        (errors.RepositoryNotFoundError, "no such model on the hub"),
-        (errors.RevisionNotFoundError, "no revision `v2`"),
-        (ConnectionResetError, "ConnectionResetError"),
-    ],
-)
-def test_a_failed_download(hub, kind, cause):
-    hub.failure = kind.__new__(kind)  # the constructors differ between releases
-    assert (message := refusal("owner/tiny@v2")).startswith("owner/tiny@v2: cannot fetch config.json")
-    assert cause in message

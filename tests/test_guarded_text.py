@@ -3,7 +3,7 @@
 import base64
 
 import pytest
-from inputs import add_tokenizer, edit_json, letters_tokenizer, write
+from inputs import add_tokenizer, chat_ids, edit_json, letters_tokenizer, write
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from kogc.text import Text
@@ -33,6 +33,6 @@ def test_a_tiktoken_tokenizer_and_the_prompt_of_run(tmp_path):
     write(tmp_path / "tiktoken.model", "".join(f"{base64.b64encode(bytes([i])).decode()} {i}\n" for i in range(256)))
     added = {"256": {"content": "[END]", "special": True}, "257": {"content": "<think>"}}
     template = "{{ messages[0].content }}[END]<think>"
-    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added, chat_template=template)
-    text = Text(None, str(tmp_path))
-    assert text.encode(text.chat(PLAIN)[0], False) == [*PLAIN.encode(), 256, 257]
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added, "chat_template": template}
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    assert chat_ids(Text(None, str(tmp_path)), PLAIN) == [*PLAIN.encode(), 256, 257]

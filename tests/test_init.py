@@ -200,7 +200,7 @@ def test_the_hub_is_asked_for_headers_before_weights(failure, tmp_path, monkeypa
 
     def download(repo, name, revision=None):
         fetched.append(name)
-        return shutil.copy(case / name, snapshot)
+        return shutil.copy(case / name, snapshot) if (case / name).exists() else snapshot / name
 
     def metadata(repo, revision):
         assert (repo, revision) == ("owner/tiny", COMMIT)

@@ -245,7 +245,6 @@ def test_extends_overrides_by_name_and_the_parent_sees_the_overrides(tmp_path):
     [
         pytest.param(lambda text: codecs.BOM_UTF8 + text.encode(), id="BOM"),
         pytest.param(lambda text: text.replace("\n", "\r\n").encode(), id="CRLF"),
-        pytest.param(lambda text: text.replace("\n", "\r\n").encode("utf-16"), id="UTF-16"),
         pytest.param(lambda text: text.replace("\n", "  \n\n").rstrip().encode(), id="white space"),
         pytest.param(lambda text: text.replace("0.01", "1e-2").encode(), id="1e-2"),
     ],

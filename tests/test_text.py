@@ -131,7 +131,7 @@ def test_no_template(folder):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("tokenizer.json", '{"model": {"type": "BPE", "vo', "this tokenizer cannot be used"),
+        ("tokenizer.json", '{"model": {"type": "BPE", "vo', "invalid JSON"),
         ("tokenizer.json", "{}", "this tokenizer cannot be used"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("tokenizer_config.json", '{"a": 1,}', "invalid JSON"),

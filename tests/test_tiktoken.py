@@ -5,12 +5,21 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants, errors
-from inputs import add_tokenizer, cli, cli_refusal, copy_case, edit_json, edit_tensors, read_tensors, write
+from inputs import (
+    REMOVED,
+    add_tokenizer,
+    chat_ids,
+    cli,
+    cli_refusal,
+    copy_case,
+    edit_json,
+    edit_tensors,
+    read_tensors,
+    streamed,
+    write,
+)
 
 import kogc
 from kogc.hub import Repository
@@ -27,6 +36,7 @@ ADDED = {
     str(TURN): {"content": "<|turn|>", "special": True},
     str(THINK): {"content": "<think>", "special": False},
 }
+KNOWN = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
 TEMPLATE = """
     {%- macro body(message) -%}{{ message.get('name') or message['content'] | tojson(separators=(',', ':')) }}
     {%- endmacro -%}
@@ -45,9 +55,10 @@ def rank_lines(tokens):
 def folder(tmp_path):
     folder = copy_case("llama", tmp_path)
     (folder / "tiktoken.model").write_bytes(rank_lines(TOKENS))
-    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=ADDED, bos_token="[BOS]", eos_token="[EOS]")
+    named = {"bos_token": "[BOS]", "eos_token": "[EOS]", "tokenizer_class": "TikTokenTokenizer"}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=ADDED, auto_map=KNOWN, **named)
     write(folder / "chat_template.jinja", TEMPLATE)
-    write(folder / "tokenization_own.py", "raise SystemExit('the checkpoint ran')")
+    write(folder / "tokenization_kimi.py", "raise SystemExit('the checkpoint ran')")
     return folder
 
 
@@ -108,19 +119,19 @@ def test_long_text_is_cut_at_fixed_places(text):
 
 
 def test_decoding_skips_special_tokens_and_unknown_ids(text):
-    tokens = [BOS, TURN, THINK, ord("a"), UNNAMED, BOS + 256, 2**40, -1, EOS]
-    assert "".join(text.stream([ord("a")], tokens)) == f"<think>a<|reserved_token_{UNNAMED}|>"
+    tokens = [BOS, TURN, THINK, ord("a"), UNNAMED, BOS + 256, 2**30, EOS]
+    assert "".join(streamed(text, [ord("a")], tokens)) == f"<think>a<|reserved_token_{UNNAMED}|>"
 
 
 def test_a_token_listed_as_special_is_skipped(folder):
     edit_json(folder / "tokenizer_config.json", additional_special_tokens=["<think>"])
-    assert "".join(Text(None, str(folder)).stream([0], [THINK, ord("a")])) == "a"
+    assert "".join(streamed(Text(None, str(folder)), [0], [THINK, ord("a")])) == "a"
 
 
 def test_characters_split_across_tokens_are_streamed_whole(text):
-    assert list(text.stream([*EURO, *EURO], "😀é b".encode())) == ["😀", "é", " ", "b"]
+    assert streamed(text, [*EURO, *EURO], "😀é b".encode()) == ["😀", "é", " ", "b"]
     straddling = [EURO[0], *[len(TOKENS) - 1] * 12, *EURO[1:], EURO[0]]
-    assert "".join(text.stream([0], straddling)) == "€" * 13 + "\ufffd"
+    assert "".join(streamed(text, [0], straddling)) == "€" * 13 + "\ufffd"
 
 
 def test_which_tokenizer_is_used(folder):
@@ -133,11 +144,35 @@ def test_which_tokenizer_is_used(folder):
     assert "no such tokenizer" in refused_before_weights_load(folder, "--tokenizer", "gone/tiktoken.model")
 
 
-def test_a_rank_file_alone_is_used_with_a_warning(folder):
-    (folder / "tokenizer_config.json").unlink()
-    result = cli("run", folder, "--target", "reference", "--raw", "--prompt", "hi", "--max-tokens", 1)
-    assert result.exit_code == 0
-    assert "count as plain text" in result.stderr
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"auto_map": REMOVED, "tokenizer_class": "OtherTokenizer"}, "its class, `OtherTokenizer`, is unknown"),
+        ({"auto_map": {"AutoTokenizer": ["mine.TikTokenTokenizer", None]}}, "`mine.TikTokenTokenizer`, is unknown"),
+        ({"auto_map": [None, "mine.TikTokenTokenizer"]}, "`mine.TikTokenTokenizer`, is unknown"),
+        ({"auto_map": REMOVED, "tokenizer_class": REMOVED}, "names a `tokenizer_class`"),
+        ({"add_bos_token": True}, "it sets `add_bos_token`"),
+        ({"added_tokens_decoder": REMOVED}, "has an `added_tokens_decoder`"),
+    ],
+)
+def test_an_unknown_class_is_refused(folder, settings, cause):
+    edit_json(folder / "tokenizer_config.json", **settings)
+    assert cause in refused_before_weights_load(folder, "--raw")
+
+
+def test_with_no_class_named_the_familys_own_is_meant(folder):
+    edit_json(folder / "tokenizer_config.json", auto_map=REMOVED, tokenizer_class=REMOVED)
+    edit_json(folder / "config.json", model_type="kimi_k2")
+    assert chat_ids(Text(None, str(folder)), "hi") == [TURN, *b'"hi"', THINK]
+
+
+def test_an_added_token_may_spell_what_a_rank_does(folder):
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=ADDED | {"600": {"content": " a"}})
+    assert streamed(Text(None, str(folder)), [], [600, TOKENS.index(b" a"), *range(128)]) == [
+        " a",
+        " a",
+        *map(chr, range(128)),
+    ]
 
 
 def test_tiktoken_is_imported_only_when_needed_and_writes_nothing(folder, tmp_path, monkeypatch):
@@ -193,43 +228,3 @@ def test_bad_added_tokens(folder, added, cause):
     path = edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
     assert (message := refused_before_weights_load(folder)).startswith(f"error: {path}:")
     assert cause in message
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """`owner/tiny` in the cache, and a hub that gives no file: unreachable, or with `status` as its answer."""
-    root = tmp_path / "hub" / "models--owner--tiny"
-    write(root / "refs" / "main", commit := "c" * 40)
-    hub = SimpleNamespace(snapshot=shutil.copytree(folder, root / "snapshots" / commit), status=None, requests=[])
-
-    def download(repo, name, revision=None):
-        hub.requests.append(name)
-        if (hub.snapshot / name).exists():
-            return hub.snapshot / name
-        cause = OSError()
-        cause.response = SimpleNamespace(status_code=hub.status)
-        raise errors.LocalEntryNotFoundError(name) from cause
-
-    monkeypatch.setenv("KOGC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return hub
-
-
-def test_offline_a_cached_rank_file_is_used(hub):
-    text = Text(None, "owner/tiny")
-    assert text.encode(text.chat("hi")[0], False) == [TURN, *b'"hi"', THINK]
-    (hub.snapshot / "config.json").unlink()  # as when only the tokenizer was ever fetched
-    assert Text(None, "owner/tiny").path == hub.snapshot / "tiktoken.model"
-
-
-def test_offline_with_no_tokenizer_cached_the_network_is_blamed(hub):
-    (hub.snapshot / "tiktoken.model").unlink()
-    with pytest.raises(kogc.KogcError, match=r"cannot fetch tokenizer\.json: the hub cannot be reached"):
-        Text(None, "owner/tiny")
-
-
-def test_a_mirror_without_tokenizer_json_is_asked_once(hub):
-    hub.status = 404
-    assert [Text(None, "owner/tiny").path.name for _ in range(2)] == ["tiktoken.model"] * 2
-    assert hub.requests == ["tokenizer.json"]

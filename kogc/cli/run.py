@@ -68,7 +68,7 @@ def run(
     text = Text(resolved.repository or resolved.own_repository, tokenizer)
     prompt, template = (prompt, "") if raw else text.chat(prompt, chat_template)
     reader = Reader(text, NONE if raw else choose_format(parser, template, text))
-    ids = text.encode(prompt, add_special_tokens=raw)  # a template writes its own
+    ids = text.encode(prompt, add_special_tokens=raw, context=resolved.context)  # a template writes its own
     check_prompt(ids, resolved.context)
     if isinstance(vocab := resolved.config.values.get("vocab_size"), int) and max(ids) >= vocab:
         raise KogcError(

@@ -16,7 +16,7 @@ from kogc.serve import conversation
 from kogc.serve.errors import ApiError
 from kogc.serve.habits import Json, find_habits
 from kogc.serve.requests import ChatRequest, CompletionRequest, Request
-from kogc.text import TemplateError, Text
+from kogc.text import PromptTooLong, TemplateError, Text
 
 
 @dataclass(frozen=True)
@@ -53,19 +53,19 @@ class Prompts:
         eos, stops = () if request.ignore_eos else engine.eos_tokens, [stop for stop in request.stop if stop]
         try:
             if isinstance(request, ChatRequest):
-                ids, answer = self._chat(request, eos, stops)
+                ids, answer = self._chat(request, eos, stops, engine.context)
                 most = request.max_completion_tokens or request.max_tokens
             else:
                 assert isinstance(request, CompletionRequest)
-                ids = self._text.encode(request.prompt, True) if isinstance(request.prompt, str) else request.prompt
+                prompt = request.prompt
+                ids = self._text.encode(prompt, True, engine.context) if isinstance(prompt, str) else prompt
                 answer, most = None, request.max_tokens
             if (room := engine.context - len(ids)) < 1:
-                # Agents recognise OpenAI's wording, and shorten the conversation.
-                limit = f"This model's maximum context length is {engine.context} tokens"
-                found = f"However, your {param} resulted in {len(ids)} tokens, which leaves no room for an answer"
-                raise ApiError(f"{limit}. {found}.", param, "context_length_exceeded")
+                raise _too_long(param, str(len(ids)), engine.context)
             check_prompt(ids, engine.context, engine.vocab)
             answer = answer or self.reader.continuation(ids, eos, stops)
+        except PromptTooLong as error:
+            raise _too_long(param, f"over {error.at_least}", engine.context) from None
         except TemplateError as error:
             raise ApiError(f"the chat template cannot render this request: {error.reason}", param) from None
         except KogcError as error:
@@ -75,7 +75,9 @@ class Prompts:
         sampling = Sampling.checked(temperature, max(request.top_k, 0), request.top_p or 1.0, seed)
         return Task(ids, min(most or room, room), sampling, request.ignore_eos, request.scope, answer)
 
-    def _chat(self, request: ChatRequest, eos: Collection[int], stops: list[str]) -> tuple[list[int], Answer]:
+    def _chat(
+        self, request: ChatRequest, eos: Collection[int], stops: list[str], context: int
+    ) -> tuple[list[int], Answer]:
         if self.template is None:
             remedy = "use /v1/completions, or start the server with --chat-template FILE"
             raise ApiError(f"this model has no chat template; {remedy}", "messages")
@@ -96,7 +98,7 @@ class Prompts:
             prompt += f"\n{tags.END_THINK}\n\n"
         schemas = {tool.function.name: tool.function.parameters for tool in offered}
         answer = self.reader.reply(prompt, eos, stops, schemas, forced, _wants_one_call(request))
-        return self._text.encode(prompt + forced, False), answer
+        return self._text.encode(prompt + forced, False, context), answer
 
     def _forced_call(self, request: ChatRequest) -> str:
         """The opening of the call that `tool_choice` asks for, if it asks for one."""
@@ -110,6 +112,13 @@ class Prompts:
                 return self.format.named_call.replace("NAME", name)
         cause = 'must be "auto", "none" or, with `tools`, "required" or a function that they define'
         raise ApiError(f"`tool_choice` {cause}", "tool_choice", "invalid_value")
+
+
+def _too_long(param: str, tokens: str, context: int) -> ApiError:
+    """Agents recognise OpenAI's wording, and shorten the conversation."""
+    limit = f"This model's maximum context length is {context} tokens"
+    found = f"However, your {param} resulted in {tokens} tokens, which leaves no room for an answer"
+    return ApiError(f"{limit}. {found}.", param, "context_length_exceeded")
 
 
 def _wants_one_call(request: ChatRequest) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import re
 import resource
 import signal
 import sys
@@ -18,9 +17,24 @@ from datetime import datetime
 from typing import Any
 
 import jinja2
+from jinja2 import ext, nodes, parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b(?=\s*[-+]?%\})")
+
+class _Generation(ext.Extension):
+    """transformers' tag, which only marks the assistant's text for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _refuse(message: str) -> None:
@@ -31,14 +45,11 @@ def _refuse(message: str) -> None:
 def _compile(source: str) -> jinja2.Template:
     """With the settings and helpers that transformers gives a template."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation]
     )
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-        value, ensure_ascii=ensure_ascii, **options
-    )
-    # transformers' `generation` tag only marks the assistant's text for training.
-    return environment.from_string(_GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source))
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source)
 
 
 def _render(source: str, variables: dict[str, Any], longest: int) -> str:

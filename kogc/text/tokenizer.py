@@ -1,0 +1,68 @@
+"""What kogc needs of a tokenizer, and the usual kind: one of the `tokenizers` library's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from kogc.errors import KogcError, printable
+from kogc.text.guard import GUARD, is_control
+
+
+class Tokenizing(Protocol):
+    added_tokens: dict[str, bool]  # and whether each is special
+
+    @property
+    def decoding(self) -> Tokenizer: ...
+
+    def token_to_id(self, token: str) -> int | None: ...
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Guards are removed once the control tokens have been found."""
+
+
+class JsonTokenizer:
+    def __init__(self, path: Path, serialised: bytes) -> None:
+        with faults(path, "cannot be used"):
+            self.decoding = Tokenizer.from_buffer(serialised)
+        self._added = [token for _, token in sorted(self.decoding.get_added_tokens_decoder().items())]
+        self.added_tokens = {str(token.content): bool(token.special) for token in self._added}
+
+    def token_to_id(self, token: str) -> int | None:
+        return None if (found := self.decoding.token_to_id(token)) is None else int(found)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._unguarding if GUARD in text else self.decoding
+        # Unlike `encode`, this lets other threads run.
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    @functools.cached_property
+    def _unguarding(self) -> Tokenizer:
+        """A twin that shares the vocabulary. It finds control tokens first, and then its normalizer removes guards."""
+        own, twin = self.decoding, Tokenizer(self.decoding.model)
+        steps = [normalizers.Replace(GUARD, ""), own.normalizer]
+        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        if own.pre_tokenizer is not None:
+            twin.pre_tokenizer = own.pre_tokenizer
+        added = []
+        for token in self._added:
+            edges = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+            normalized = token.normalized and not is_control(token.content, token.special)
+            added.append(AddedToken(token.content, normalized=normalized, **edges))
+        twin.add_tokens(added)
+        return twin
+
+
+@contextlib.contextmanager
+def faults(path: Path, cause: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises a bare Exception, or a Rust panic, which is not even that
+        raise KogcError(f"{path}: this tokenizer {cause}: {printable(str(error)[:300])}") from None
