@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # A folder of more checkpoints for `make test`, each with a golden.npz.
 CHECKPOINTS ?=
+# `make test-full` runs its shards one after another. `SHARD=2` runs only that one.
+SHARDS ?= 2
+SHARD ?= $(shell seq $(SHARDS))
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(if $(CHECKPOINTS),--checkpoints="$(CHECKPOINTS)")
 
 .PHONY: demo test test-full lint lint-source lint-generated bench gpu-report clean
@@ -14,8 +17,15 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST)
 
+# It leaves out what has passed for exactly these files, and keeps its binaries, so it can be stopped and run again.
+test-full: export KOGC_TEST_CACHE_DIR ?= $(CURDIR)/.pytest_cache/kernels
 test-full: $(VENV)/installed-dev
-	$(PYTEST) --full
+	@failed=; for shard in $(SHARD); do \
+	  echo "shard $$shard of $(SHARDS)"; \
+	  $(PYTEST) --full --resume --shard $$shard/$(SHARDS); \
+	  case $$? in 0) ;; 1) failed="$$failed $$shard" ;; *) exit 1 ;; esac; \
+	done; \
+	[ -z "$$failed" ] || { echo "failed shards:$$failed"; exit 1; }
 
 lint: lint-source lint-generated
 

@@ -1,23 +1,31 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
+pytest_plugins = ["pytester", "shards"]
+
+# Every core has a worker, and idle BLAS threads spin. This must come before NumPy's import.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Without bytecode, each of the many processes that tests start would compile all of kogc again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 
 def pytest_addoption(parser):
     parser.addoption("--checkpoints", type=Path, help="A folder of more checkpoints, each with a golden.npz.")
-    parser.addoption("--full", action="store_true", help="Also run what is too slow for CI, or downloads a model.")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: runs only with --full")
+    if (folder := config.getoption("--checkpoints")) and not any(path.is_dir() for path in folder.glob("[!.]*")):
+        raise pytest.UsageError(f"--checkpoints: {folder} holds no checkpoint's folder")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every module and test
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,3 +40,11 @@ def private_cache(tmp_path_factory):
         for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):  # so that `auto` is the CPU on any machine
             patch.setenv(variable, "-1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def freed(request):
+    """Gigabytes of weights in a reference cycle must not wait for the collector, which counts only objects."""
+    yield
+    if request.node.get_closest_marker("full"):
+        gc.collect()

@@ -1,6 +1,5 @@
 """What the kernel's tests share."""
 
-import json
 import os
 import platform
 import re
@@ -21,7 +20,6 @@ from kogc.pipeline import generate
 from kogc.runtime.devices import open_device, program_of
 from kogc.runtime.kernel import KernelBackend
 from kogc.schedule.scheduler import make_schedule
-from kogc.spec.model import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compile_into, cpu
 
@@ -43,17 +41,6 @@ def examples(count):
     )
 
 
-def checkpoint_folders(config):
-    """The project's own cases, and those of a shipped family in the folder given with --checkpoints."""
-    families = {name for path in shipped_specs().values() for name in load_spec(path).model_types}
-    folders = {path.name: path for path in sorted(CASES.iterdir())}
-    extra = config.getoption("--checkpoints")
-    for path in sorted(extra.glob("*/config.json")) if extra else ():
-        if json.loads(path.read_text())["model_type"] in families:
-            folders[f"extra-{path.parent.name}"] = path.parent
-    return folders
-
-
 def golden(folder):
     with np.load(folder / "golden.npz") as saved:
         return saved["tokens"].tolist(), saved["logits"]
@@ -66,6 +53,27 @@ def assert_close(found, expected, tolerance):
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.percentile(errors, 90) <= tolerance
     assert np.mean(errors > 3 * tolerance) <= 0.02
+
+
+def _with_states(engine, tokens, first):
+    """The logits from `first` on, and every rank's caches, bit for bit. The tokens before are read as a prompt."""
+    backend = engine._backend
+    state = backend.sequences.fresh().state
+    for memory, address in zip(backend.device.ranks, state, strict=True):
+        memory.write(address, 0, np.zeros(backend.manifest.sizes.state, np.uint8))
+    logits, found = engine.logits(tokens, first), np.empty((len(state), backend.manifest.sizes.state), np.uint8)
+    for memory, address, out in zip(backend.device.ranks, state, found, strict=True):
+        memory.read(address, out)
+    assert found.any()
+    return logits, found.tobytes()
+
+
+def assert_wide_equals_narrow(engine, tokens):
+    """Gives the narrow steps' logits."""
+    (logits, narrow), (last, wide) = (_with_states(engine, tokens, first) for first in (0, len(tokens) - 1))
+    assert np.array_equal(last, logits[-1:])
+    assert wide == narrow
+    return logits
 
 
 def changed_target(folder, name, **changes):

@@ -109,7 +109,7 @@ def test_wide_latent_attention_in_teams(target, tmp_path):
     """Keys wider than a warp's load, and more heads than a block holds, over several chunks of the cache."""
     params = "layers: 1, vocab: 50, hidden: 32, ffn: 8, head: 6, nope: 8, dim: 8, latent: 512"
     spec, tokens = cut(tmp_path, "deepseek-v2-lite", params), list(range(7))
-    chip = changed_target(tmp_path, target, attention_words=2000, attention_chunk=2)
+    chip = changed_target(tmp_path, target, attention_words=2000, attention_chunk=2, step_tokens=1)
     with (
         kogc.load(spec, "random", "reference") as reference,
         kogc.load(spec, "random", chip, emulate=True, blocks=5) as engine,
@@ -119,7 +119,9 @@ def test_wide_latent_attention_in_teams(target, tmp_path):
 
 @emulated
 def test_a_loader_that_waits_for_a_route_with_loads_in_hand_is_caught(tmp_path):
-    engine = planted(tmp_path, CASES / "gpt_oss", "mi300x", 1, r"&& !real &&", "&&")
+    engine = planted(
+        tmp_path, CASES / "gpt_oss", changed_target(tmp_path, "mi300x", step_tokens=1), 1, r"&& !real &&", "&&"
+    )
     with engine, pytest.raises(kogc.KogcError, match=r"timed out.*for its weights"):
         engine.logits(golden(CASES / "gpt_oss")[0][:1])
 

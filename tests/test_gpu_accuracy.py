@@ -1,5 +1,6 @@
 """The CUDA and HIP kernels' results, in the emulator."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,13 +11,14 @@ import numpy as np
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
+from matrix import Cell
 from random_specs import specs
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, examples, golden
 
 import kogc
 from kogc.spec.model import load_spec, shipped_specs
 
-pytestmark = [emulated, pytest.mark.parametrize("target", ["h100", "mi300x"])]
+pytestmark = [emulated, pytest.mark.parametrize("target", ["h200", "mi300x"])]
 # The params that leave one layer of each kind, and few experts.
 LATENT = "layers: 2, first_k_dense_replace: 1, expert: 16"
 POOLED = "ratio: '[2, 1, 0][layer]', indexed: layer == 1, index_topk: 1, num_hash_layers: 1, expert: 7"
@@ -28,20 +30,40 @@ CUTS = {
     "qwen3-coder-480b": "layers: 1, expert: 12",
     **dict.fromkeys(["deepseek-v2-lite", "deepseek-v3", "kimi-k2.6"], LATENT),
     "qwen3-coder-next": "layers: 2, full_attention_interval: 2, expert: 14",
-    # Such low ratios let two tokens fill both kinds of pool, and leave the indexer a choice.
+    # Such low ratios let a few tokens fill both kinds of pool, and leave the indexer a choice.
     "deepseek-v4-flash": f"layers: 3, {POOLED}",
     "deepseek-v4-pro": f"layers: 2, {POOLED}",
 }
+# The larger of a family's two models runs on two ranks, each with exactly the share that one of its eight has.
+QUARTERS = {
+    "qwen3-coder-480b": "kv: 2, group: 12, moe: 640",
+    "kimi-k2.6": "head: 16, ffn: 4608, moe: 512",
+    "deepseek-v4-pro": "team: 4, head: 8, moe: 768",
+}
+PROMPT = [7, 900, 31, 512]
 folders = pytest.mark.parametrize(
     "folder", [CASES / name for name in ("llama", "laneformer", "gpt_oss", "deepseek_v3")], ids=lambda path: path.name
 )
+
+
+def cut(model):
+    params = filter(None, ["vocab: 1000", CUTS.get(model, "layers: 1"), QUARTERS.get(model)])
+    return f"extends: {model}\nparams: {{{', '.join(params)}}}\n"
+
+
+@functools.cache
+def last_logits(text):
+    with tempfile.TemporaryDirectory() as folder:
+        (spec := Path(folder, "spec.yaml")).write_text(text)
+        with kogc.load(spec, "random", "reference") as reference:
+            return reference.logits(PROMPT)[-1:]
 
 
 def test_sampling_and_stopping(target):
     settings = {"max_tokens": 6, "temperature": 1.5, "top_k": 30, "top_p": 0.8, "seed": 3, "ignore_eos": True}
     with kogc.load(CASES / "llama", target="reference") as reference:
         expected = list(reference.generate([5, 6, 7], **settings))
-    with kogc.load(CASES / "llama", target=target, emulate=True, blocks=4) as engine:
+    with kogc.load(CASES / "llama", target=target, emulate=True, blocks=2) as engine:
         stream = engine.generate([5], 250, ignore_eos=True)
         next(stream)
         assert list(engine.generate([5, 6, 7], **settings)) == expected
@@ -56,10 +78,12 @@ def test_sampling_and_stopping(target):
 
 @pytest.mark.full
 @folders
-@pytest.mark.parametrize("blocks", [1, 7])
-def test_many_orders_give_the_same_bits(folder, target, blocks):
-    tokens, expected = golden(folder)
-    with kogc.load(folder, target=target, emulate=True, blocks=blocks) as engine:
+@pytest.mark.parametrize("tp", [1, 4])
+def test_many_orders_give_the_same_bits(folder, target, tp, tmp_path):
+    """On two of the matrix's kernels: one rank of many blocks, and many ranks of one."""
+    cell, (tokens, expected) = Cell(folder.name, target, tp, "cramped"), golden(folder)
+    chip = changed_target(tmp_path, target, **cell.changes)
+    with kogc.load(folder, target=chip, tp=tp, emulate=True, blocks=cell.blocks) as engine:
         first = engine.logits(tokens[:2])
         assert_close(first, expected[:2], TOLERANCES["gpu"])
         assert all(np.array_equal(engine.logits(tokens[:2]), first) for _ in range(7))
@@ -76,21 +100,21 @@ def test_the_full_grid(folder, target):
 @pytest.mark.full
 @pytest.mark.parametrize("model", [name for name, path in shipped_specs().items() if load_spec(path).config.values])
 def test_real_widths(model, target, tmp_path):
-    """At the model's own tp. Several ranks have few blocks each, since eight full grids would not fit in memory."""
-    cut = CUTS.get(model, "layers: 1")
-    (spec := tmp_path / "cut.yaml").write_text(f"extends: {model}\nparams: {{vocab: 1000, {cut}}}\n")
-    with kogc.load(spec, "random", "reference") as reference:
-        expected = reference.logits(tokens := [7, 900, 31])
+    """A wide step and a narrow one. Several ranks have few blocks each: eight full grids would not fit in memory."""
+    (spec := tmp_path / "cut.yaml").write_text(text := cut(model))
+    tp = 2 if model in QUARTERS else load_spec(spec).tp
     blocks = 32 if "v4" in model and target == "mi300x" else 16  # with fewer, a block's rows overflow its 64 KB
-    with kogc.load(spec, "random", target, emulate=True, blocks=blocks if load_spec(spec).tp > 1 else None) as engine:
-        assert_close(found := engine.logits(tokens), expected, TOLERANCES["gpu"])
-        if engine._backend.manifest.step_tokens > 1:
-            assert np.array_equal(engine.logits(tokens, 2), found[2:])
+    expected = last_logits(text)
+    with kogc.load(spec, "random", target, tp, emulate=True, blocks=blocks if tp > 1 else None) as engine:
+        assert_close(found := engine.logits(PROMPT, len(PROMPT) - 1), expected, TOLERANCES["gpu"])
+        if tp == 1 and target == "h200":  # elsewhere this takes minutes
+            assert np.array_equal(engine.logits(PROMPT)[-1:], found)
 
 
 @pytest.mark.full
 def test_a_real_model(target):
     command = [sys.executable, "-m", "kogc", "check", "smollm2-135m", "--target", target, "--emulate", "--tokens", "3"]
+    command += ["--blocks", "32"]  # test_real_widths runs one of its layers on the full grid
     result = subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "0"}, capture_output=True, text=True)
     assert (result.returncode, result.stdout[:3]) == (0, "ok:"), result.stdout + result.stderr
 

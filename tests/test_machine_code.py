@@ -12,7 +12,7 @@ from kogc.compiler import compile_cached
 from kogc.model import resolve
 from kogc.spec.model import load_spec, shipped_specs
 from kogc.target import load_target
-from kogc.toolchain import amd
+from kogc.toolchain import compiled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 MODELS = [name for name, path in shipped_specs().items() if load_spec(path).config.values]
@@ -104,16 +104,14 @@ def test_amd(model, target):
         assert bool(code.matching(rf"^global_{access}_dwordx2 .* sc0 sc1$")) == (manifest.tp > 1)
 
 
-def test_a_deleted_spin_and_a_drained_queue_are_noticed(tmp_path):
+def test_a_deleted_spin_and_a_drained_queue_are_noticed():
     folder, manifest = build("llama-3.2-1b", "mi300x")
     source = (folder / "kernel.hip").read_text()
     source = source.replace(
         "if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;", "break;"
     )
     source = source.replace("      held[i] = load_once(", "      if (position % 3) held[i] = load_once(")
-    (tmp_path / "kernel.hip").write_text(source)
-    amd.build(tmp_path, manifest.target)
-    code = gcn((tmp_path / "kernel.s").read_text())
+    code = gcn(compiled(source.encode(), manifest.target)["kernel.s"].read_text())
     assert amd_polls_outside_spins(code)
     assert set(loader_waits(code)) != {7}
 

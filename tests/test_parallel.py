@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import CASES, TOLERANCES, assert_close, emulated, golden, planted, schedule_of
+from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden, planted, schedule_of
 
 import kogc
 from kogc.schedule.ir import Multiply
@@ -78,16 +78,23 @@ STALL = """
   }"""
 
 
-@pytest.mark.parametrize("model", ["llama", "laneformer"])
 @pytest.mark.parametrize(
-    "target",
-    ["cpu", pytest.param("h200", marks=emulated), pytest.param("mi300x", marks=[emulated, pytest.mark.full])],
+    ("model", "target", "rounds"),
+    [
+        ("laneformer", "cpu", 3),
+        pytest.param("llama", "h200", 3, marks=emulated),
+        *(pytest.param(model, "cpu", 20, marks=pytest.mark.full) for model in ("llama", "laneformer")),
+        *(
+            pytest.param(model, gpu, 20, marks=[emulated, pytest.mark.full])
+            for model in ("llama", "laneformer")
+            for gpu in ("h200", "mi300x")
+        ),
+    ],
 )
-def test_a_soak_past_the_wrap_of_the_tag(model, target, tmp_path, request):
+def test_a_soak_past_the_wrap_of_the_tag(model, target, rounds, tmp_path):
     """The emulator stalls ranks and blocks by itself. On a CPU, sleeps are planted at random."""
     stalls = (r"\n  KOG_DEVICE void begin_phase.*", STALL) if target == "cpu" else ()
     length = 20 if target == "cpu" else 2
-    rounds = 20 if request.config.getoption("--full") else 3
     tokens, expected = golden(CASES / model)
     with planted(tmp_path, CASES / model, target, 4, *stalls) as engine:
         backend = engine._backend
@@ -138,7 +145,9 @@ def test_every_rank_holds_the_same_residual():
     ids=["a narrow poll", "a narrow push", "a remote poll", "a withheld packet"],
 )
 def test_a_planted_fault_between_ranks(tmp_path, pattern, replacement, report):
-    engine = planted(tmp_path, CASES / "llama", "h200", 2, pattern, replacement)
+    engine = planted(
+        tmp_path, CASES / "llama", changed_target(tmp_path, "h200", step_tokens=1), 2, pattern, replacement
+    )
     with engine, pytest.raises(kogc.KogcError, match=report):
         engine.logits([1, 2])
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden, schedule_of
+from support import changed_target, emulated, schedule_of
 
 import kogc
 from kogc.graph import size_of
@@ -79,16 +79,6 @@ decode: |
     expected = logits_of(tmp_path, text, tokens, "reference")
     np.testing.assert_allclose(logits_of(tmp_path, text, tokens, target), expected, atol=0.002)
     assert abs(logits_of(tmp_path, text.replace(" precise", ""), tokens, target) - expected).max() > 0.1
-
-
-@pytest.mark.parametrize("target", ["cpu", *(pytest.param(gpu, marks=[emulated, pytest.mark.full]) for gpu in GPUS)])
-@pytest.mark.parametrize("case", ["deepseek_v4", "qwen3_next"])
-def test_the_schedule_of_wide_models(case, target, tmp_path):
-    """With so little to poll and hold, a tiny model is sliced as a full-size one is."""
-    tokens, expected = golden(CASES / case)
-    chip = changed_target(tmp_path, target, poll_words=64, attention_words=48)
-    with kogc.load(CASES / case, target=chip, tp=2, blocks=3, emulate=target in GPUS) as engine:
-        assert_close(engine.logits(tokens[:42]), expected[:42], TOLERANCES["gpu" if target in GPUS else "cpu"])
 
 
 def cut(folder, model, params, target):

@@ -1,4 +1,4 @@
-"""Wide steps. test_accuracy.py also runs every checkpoint through them."""
+"""Wide steps. test_matrix.py also runs every checkpoint through them."""
 
 import tempfile
 from dataclasses import replace
@@ -9,7 +9,18 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 from random_specs import specs
-from support import CASES, TOLERANCES, assert_close, changed_target, emulated, examples, golden, planted, schedule_of
+from support import (
+    CASES,
+    TOLERANCES,
+    assert_close,
+    assert_wide_equals_narrow,
+    changed_target,
+    emulated,
+    examples,
+    golden,
+    planted,
+    schedule_of,
+)
 
 import kogc
 from kogc.errors import ScheduleFault
@@ -39,39 +50,13 @@ decode: |
 """
 
 
-def states_after(engine, tokens, first):
-    """Every rank's caches, bit for bit, when the tokens before `first` are read as a prompt."""
-    backend = engine._backend
-    state = backend.sequences.fresh().state
-    for memory, address in zip(backend.device.ranks, state, strict=True):
-        memory.write(address, 0, np.zeros(backend.manifest.sizes.state, np.uint8))
-    logits, found = engine.logits(tokens, first)[-1], np.empty((len(state), backend.manifest.sizes.state), np.uint8)
-    for memory, address, out in zip(backend.device.ranks, state, found, strict=True):
-        memory.read(address, out)
-    assert found.any()
-    return logits.tobytes(), found.tobytes()
-
-
-@pytest.mark.parametrize(
-    ("case", "target", "width", "count"),
-    [
-        ("gpt_oss", "cpu", 48, 60),
-        ("qwen2", "cpu", 5, 44),
-        pytest.param("gpt_oss", "h200", 7, 14, marks=emulated),
-        pytest.param("gpt_oss", "mi300x", 5, 13, marks=emulated),
-    ],
-)
-def test_a_window_that_wraps_within_a_step(case, target, width, count, tmp_path):
-    tokens, expected = golden(CASES / case)
-    chip = changed_target(tmp_path, target, step_tokens=width)
-    with kogc.load(CASES / case, target=chip, blocks=2, emulate=target != "cpu") as engine:
+def test_a_window_that_wraps_several_times_within_a_step():
+    tokens, expected = golden(CASES / "gpt_oss")
+    with kogc.load(CASES / "gpt_oss", target="cpu", blocks=2) as engine:
         manifest = engine._backend.manifest
-        window = min(region.tokens for region in manifest.regions)
-        assert manifest.step_tokens == width
-        assert window % width
-        assert window < count - 1
-        assert_close(engine.logits(tokens[:count], count - 3), expected[count - 3 : count], TOLERANCES["cpu"])
-        assert states_after(engine, tokens[:count], count - 1) == states_after(engine, tokens[:count], 0)
+        assert 2 * min(region.tokens for region in manifest.regions) < manifest.step_tokens < len(tokens)
+        assert_close(engine.logits(tokens[:60], 57), expected[57:60], TOLERANCES["cpu"])
+        assert_wide_equals_narrow(engine, tokens[:60])
 
 
 def test_every_length_of_the_last_step(tmp_path, monkeypatch):
@@ -91,8 +76,7 @@ def test_routes_that_repeat_an_expert_or_leave_the_range(target, tmp_path):
         expected = reference.logits(tokens)
     with kogc.load(path, "random", target, context=64, blocks=3, emulate=target != "cpu") as engine:
         assert any(product.union for product in engine._backend.manifest.wide_products)
-        assert_close(engine.logits(tokens), expected, TOLERANCES["cpu"])
-        assert states_after(engine, tokens, len(tokens) - 1) == states_after(engine, tokens, 0)
+        assert_close(assert_wide_equals_narrow(engine, tokens), expected, TOLERANCES["cpu"])
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(12, marks=pytest.mark.full)])
@@ -109,7 +93,7 @@ def test_random_specs(target, count):
             with kogc.load(spec, "random", chip, grid[1], 128, target != "cpu", grid[0]) as engine:
                 assert engine._backend.manifest.step_tokens == width
                 tokens = np.random.default_rng(0).integers(engine.vocab, size=11)
-                assert states_after(engine, tokens, 10) == states_after(engine, tokens, 0)
+                assert_wide_equals_narrow(engine, tokens)
 
     check()
 
@@ -122,10 +106,6 @@ def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
     assert (wide.ring_bytes, str(wide)) == (narrow.ring_bytes, str(narrow))
     assert schedule_of("qwen3-8b", "mi355x").step_tokens == 8
     assert "lm_head" not in [phase.first.name for phase in wide.wide.phases]
-
-
-def test_every_family_has_wide_steps():
-    assert all(schedule_of(case, "mi300x", 4).step_tokens > 1 for case in CASES.iterdir())
 
 
 def test_explain_gives_the_width_and_the_time_to_the_first_token(tmp_path):
