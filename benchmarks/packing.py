@@ -20,10 +20,11 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.host import usable_cores
 from kogc.model import Model, resolve
 from kogc.pipeline import generate
 from kogc.runtime.pack import pack
-from kogc.target import load_target, usable_cores
+from kogc.target import load_target
 
 _ROUTED = "first_k_dense_replace: 0"
 MODELS = {"gpt-oss-120b": "", "deepseek-v3": _ROUTED, "kimi-k2.6": _ROUTED, "qwen3-30b-a3b": ""}

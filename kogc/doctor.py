@@ -16,7 +16,7 @@ from kogc.loader import Options, open_engine
 from kogc.model import RANDOM, resolve
 from kogc.runtime.card import Card, choose_cards, first_supported
 from kogc.runtime.devices import cards_of, open_device
-from kogc.target import Target, load_target, usable_cores
+from kogc.target import Target, load_target
 from kogc.toolchain import toolchain_for
 
 Status = Literal["ok", "absent", "skipped", "failed"]
@@ -39,7 +39,7 @@ def examine() -> Iterator[Finding]:
         for name in ("cpu", "h100", "mi300x"):
             yield _toolchain(load_target(name), Path(scratch))
         features = ", AVX2" if host.has_avx2() else ""
-        yield Finding("devices", "cpu", "ok", f"{host.platform_name()}{features}, {usable_cores()} usable cores")
+        yield Finding("devices", "cpu", "ok", f"{host.platform_name()}{features}, {host.usable_cores()} usable cores")
         found = []
         for vendor in ("nvidia", "amd"):
             try:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from kogc import limits
 from kogc.errors import KogcError, SourceError, count_of, suggest
 from kogc.files import DATA, read_text
+from kogc.host import usable_cores
 from kogc.spec.document import Item, Source, read_document
 
 VENDORS = ("cpu", "nvidia", "amd")
@@ -115,16 +116,6 @@ class Target:
 
 def shipped_targets() -> dict[str, Path]:
     return {path.stem: path for path in sorted((DATA / "targets").glob("*/*.yaml"))}
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 def load_target(name: str | os.PathLike[str], blocks: int | None = None, ranks: int = 1) -> Target:

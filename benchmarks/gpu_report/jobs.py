@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
 from kogc.errors import KogcError
-from kogc.target import usable_cores
+from kogc.host import usable_cores
 
 T = TypeVar("T")
 _FORK = multiprocessing.get_context("fork")

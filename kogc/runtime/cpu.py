@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from kogc import host
 from kogc.errors import KogcError
+from kogc.host import usable_cores
 from kogc.runtime.abi import Launch
 from kogc.runtime.device import Program
 from kogc.runtime.memory import allocate, as_bytes, load_library
 from kogc.runtime.turns import Turns
-from kogc.target import usable_cores
 
 WAIT_MILLISECONDS = 50  # a request to stop is noticed between waits
 
