@@ -7,6 +7,7 @@ is keyed by its source, flags and toolchain, so it outlives every change to kogc
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import json
@@ -98,28 +99,41 @@ def _entry(root: Path, inputs: object, build: Callable[[Path], None], is_whole: 
     if is_whole(entry):
         return entry
 
-    from filelock import FileLock
-
-    staging = entry.with_suffix(".building")
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):  # the system releases it if its holder is killed
+        with _turn(entry):
             if not is_whole(entry):
-                for stale in (entry, *root.glob(f"{staging.name}*")):
-                    shutil.rmtree(stale, ignore_errors=True)
-                # A killed build's compiler may live on, so each build has a folder of its own.
-                staging = staging.with_suffix(f".building{os.getpid()}")
-                staging.mkdir()
-                try:
-                    build(staging)
-                    staging.rename(entry)
-                finally:
-                    shutil.rmtree(staging, ignore_errors=True)
+                _add(entry, build, is_whole)
     except OSError as error:
         raise UnwritableCache(
             f"{root}: cannot write the compile cache ({error.strerror}); point KOGC_CACHE_DIR at another folder"
         ) from None
     return entry
+
+
+@contextlib.contextmanager
+def _turn(entry: Path) -> Iterator[None]:
+    """Saves others from building the same entry. Where the filesystem has no locks, each builds its own."""
+    with entry.with_suffix(".lock").open("ab") as lock:
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the system releases it if its holder is killed
+            for abandoned in entry.parent.glob(f"{entry.name}.building*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        yield
+
+
+def _add(entry: Path, build: Callable[[Path], None], is_whole: Callable[[Path], bool]) -> None:
+    (staging := entry.with_suffix(f".building{os.urandom(8).hex()}")).mkdir()
+    try:
+        build(staging)
+        if not is_whole(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+            staging.rename(entry)
+    except OSError:
+        if not is_whole(entry):  # or another build came first
+            raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _is_whole(entry: Path) -> bool:

@@ -1,5 +1,7 @@
 """What makes the cache build a binary again, and what does not."""
 
+import errno
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -81,3 +83,18 @@ def test_the_emulator_builds_again_only_what_a_header_changes(tmp_path, monkeypa
         with pytest.raises(SystemExit):
             Emulator(source, "nvidia")
         shutil.copy(cache.DATA / "targets" / "emulator" / header, tmp_path / "emulator" / header)
+
+
+def test_with_no_locks_two_builds_of_one_entry_both_end(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def build(folder, text):
+        if text == "slow":
+            cache.cached_binaries("key", lambda other: build(other, "quick"))
+        (folder / "file").write_text(text)
+
+    monkeypatch.setenv("KOGC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert cache.cached_binaries("key", lambda folder: build(folder, "slow"))["file"].read_text() == "quick"
+    assert not list(tmp_path.rglob("*.building*"))

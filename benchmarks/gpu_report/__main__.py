@@ -18,7 +18,7 @@ from gpu_report.visit import Visit
 from kogc.errors import KogcError
 
 # Jobs inherit these, and a missing dependency shows at once, which is how the Makefile judges a Python.
-for module in ("filelock", "kogc.checkpoint.stored", "kogc.frontend.elaborate", "kogc.pipeline", "kogc.reference"):
+for module in ("kogc.checkpoint.stored", "kogc.frontend.elaborate", "kogc.pipeline", "kogc.reference"):
     importlib.import_module(module)
 
 
