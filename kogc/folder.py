@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import os
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ from kogc.cache import digest
 from kogc.errors import KogcError, printable
 from kogc.format1 import PACKED_AS_F32, as_format_2
 from kogc.manifest import FILE, Manifest, Recipe, decoding, is_current, read_checked
+from kogc.output import refusal, write_files
 from kogc.spec.document import Source
 from kogc.spec.model import Spec, library_source, load_spec, merge, shipped_specs
 from kogc.target import Target, nearest_shipped, target_of, with_blocks
@@ -104,7 +107,7 @@ def _check_recipe(recipe: Recipe) -> None:
 
 
 def contents_of(entry: Path, built: Manifest) -> dict[str, bytes]:
-    """The files of a `compile` folder, the manifest last."""
+    """The files of a `compile` folder."""
     return {name: (entry / name).read_bytes() for name in built.files} | {FILE: built.text().encode()}
 
 
@@ -118,7 +121,7 @@ def outdated(path: Path, contents: dict[str, bytes], built: Manifest) -> list[st
     except KogcError as error:
         return [str(error)]
     source = path / built.source
-    stale = [] if source.is_file() and source.read_bytes() == contents[built.source] else [f"{source} is out of date"]
+    stale = [] if source.is_file() and as_written(source) == contents[built.source] else [f"{source} is out of date"]
     revision = found.revision if found.revision and built.revision else built.revision  # a machine may know of none
     if replace(found, files=built.files, revision=revision).text().encode() != contents[FILE]:
         stale.append(f"{path / FILE} is out of date")
@@ -126,25 +129,29 @@ def outdated(path: Path, contents: dict[str, bytes], built: Manifest) -> list[st
 
 
 def write_contents(folder: Path, contents: dict[str, bytes]) -> None:
-    """Replace kogc's own files, each by a rename, since a running process may have the old binary mapped."""
+    """Replace only a valid manifest, and the files that are as it describes them."""
+    remedy = "move it away, or choose another folder"
     try:
-        earlier = Folder.read(folder).recipe.files if (folder / FILE).exists() else {}
+        earlier = Folder.read(folder).recipe.files if os.path.lexists(folder / FILE) else {}
     except KogcError as error:
-        if not any(folder.glob("kernel.*")):
-            raise KogcError(f"{error}; it will not be overwritten, so choose another folder") from None
-        earlier = dict.fromkeys(contents, "")
-    if strangers := [name for name in contents if name not in (*earlier, FILE) and (folder / name).exists()]:
-        raise KogcError(
-            f"{folder / strangers[0]} was not written by kogc, and will not be overwritten; choose another folder"
-        )
+        raise KogcError(f"{str(error).rsplit('; ', 1)[0]}; it will not be overwritten, so {remedy}") from None
     try:
+        ours = {name for name, found in earlier.items() if _has(folder / name, found)}
+        for name in sorted(contents.keys() - ours - {FILE}):
+            if (folder / name).exists():
+                cause = "has been edited since kogc wrote it" if name in earlier else "was not written by kogc"
+                raise refusal(folder / name, cause, remedy)
         folder.mkdir(parents=True, exist_ok=True)
-        for name, data in contents.items():
-            (folder / f".{name}.new").write_bytes(data)
-        for name in reversed(contents):  # the manifest first, so that an interrupted write is known as ours
-            (folder / f".{name}.new").replace(folder / name)
-        for name in earlier.keys() - contents.keys():
-            if name.startswith("kernel.") and Path(name).name == name:
-                (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise KogcError(f"{folder}: cannot write there: {error.strerror}") from None
+    removed = [folder / name for name in ours - contents.keys()]
+    write_files({folder / name: contents[name] for name in (FILE, *contents)}, removed)
+
+
+def as_written(file: Path) -> bytes:
+    """A source or a manifest, without the line ends that Git may have given it."""
+    return file.read_bytes().replace(b"\r\n", b"\n")
+
+
+def _has(file: Path, expected: str) -> bool:
+    return file.is_file() and expected in (digest(file), hashlib.sha256(as_written(file)).hexdigest())

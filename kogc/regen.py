@@ -14,7 +14,7 @@ from kogc import limits, manifest
 from kogc.compiler import ranks_of, with_origin
 from kogc.errors import KogcError, SourceError
 from kogc.files import read_text
-from kogc.folder import Folder
+from kogc.folder import Folder, as_written
 from kogc.model import resolve
 from kogc.pipeline import generate
 from kogc.spec.document import Item, Source, read_document
@@ -88,7 +88,7 @@ def differences(folder: Path, contents: dict[str, bytes]) -> Iterator[str]:
     for name, wanted in contents.items():
         if not (path := folder / name).is_file():
             yield f"{path} is missing"
-        elif (found := path.read_bytes()) != wanted:
+        elif (found := as_written(path)) != wanted:
             old, new = (text.decode(errors="replace").split("\n") for text in (found, wanted))
             diff = difflib.unified_diff(old, new, str(path), f"{path} (regenerated)", lineterm="")
             yield "\n".join(line[:200] for line in islice(diff, _DIFF_LINES))

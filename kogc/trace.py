@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.engine import Engine
-from kogc.errors import KogcError
+from kogc.output import write_files
 from kogc.runtime.kernel import KernelBackend
 from kogc.target import Target
 
+TRACE_START = b'{"displayTimeUnit":"ns","traceEvents":['
 MOST_SLICES = 500_000  # about 70 MB, which a browser still opens
 
 
@@ -89,13 +88,8 @@ class Trace:
         tokens = max(1, int((by_token[::-1].cumsum() <= MOST_SLICES).sum()))
         by_block = self.worked[:, :, -tokens:].sum(axis=(0, 2, 3))
         stride = next((each for each in range(1, blocks) if by_block[::each].sum() <= MOST_SLICES), blocks)
-        with _draft(path) as draft:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write('{"displayTimeUnit":"ns","traceEvents":[')
-                for number, event in enumerate(self._events(tokens, stride)):
-                    file.write(",\n"[number == 0 :] + json.dumps(event, separators=(",", ":")))
-                file.write("\n]}\n")
-            draft.replace(os.path.realpath(path))
+        events = (json.dumps(event, separators=(",", ":")).encode() for event in self._events(tokens, stride))
+        write_files({path: TRACE_START + b"\n" + b",\n".join(events) + b"\n]}\n"})
         return Shown(tokens, len(by_block[::stride]), int(by_block[::stride].sum()))
 
     def _waits(self) -> dict[str, NDArray[Any]]:
@@ -126,24 +120,3 @@ def read_trace(engine: Engine, prompt_tokens: int, tokens: int, emulated: bool) 
     assert isinstance(backend, KernelBackend)
     records, manifest = engine._inspect(backend.records)[:, :, -tokens - 1 :], backend.manifest
     return Trace.of(records, manifest.target, manifest.phases, emulated, steps - 1)
-
-
-def check_writable(path: Path) -> None:
-    with _draft(path) as draft:
-        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            why = "it is read-only" if path.is_file() else "it is not a regular file"
-            raise KogcError(f"{path}: cannot write the trace: {why}")
-        draft.touch()
-
-
-@contextlib.contextmanager
-def _draft(path: Path) -> Iterator[Path]:
-    """A name beside the file, from which a rename replaces it whole."""
-    draft = Path(os.path.realpath(path)).parent / f".kogc-trace-{os.getpid()}.new"
-    try:
-        yield draft
-    except OSError as error:
-        raise KogcError(f"{path}: cannot write the trace: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

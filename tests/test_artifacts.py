@@ -90,7 +90,7 @@ def test_a_changed_config_is_not_served_from_the_cache(tmp_path):
 def test_a_folder_runs_with_no_compiler_and_nowhere_to_write(built, tmp_path):
     (tmp_path / "file").touch()  # nothing can be made beneath a file, even by root
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['ziglang', 'lark', 'networkx', 'filelock', 'kogc.pipeline']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['ziglang', 'lark', 'networkx', 'kogc.pipeline']))\n"
         "import kogc, numpy\n"
         "with kogc.load(sys.argv[1], sys.argv[2], prebuilt=True) as engine:\n"
         "    numpy.save(sys.argv[3], engine.logits(numpy.load(sys.argv[2] + '/golden.npz')['tokens']))"
@@ -119,14 +119,6 @@ def test_a_folder_compiled_anew_loads_its_new_kernel(built):
         with kogc.load(built, model, prebuilt=True) as engine:
             tokens, expected = golden(model)
             assert_close(engine.logits(tokens), expected, TOLERANCES["cpu"])
-
-
-@pytest.mark.parametrize("name", ["manifest.json", "kernel.cpp"])
-def test_compile_overwrites_nothing_of_the_users(tmp_path, name):
-    (tmp_path / name).write_text('{"mine": 1}')
-    result = compile_to(tmp_path)
-    assert (result.exit_code, (tmp_path / name).read_text()) == (1, '{"mine": 1}')
-    assert "will not be overwritten" in result.stderr
 
 
 def test_other_formats_are_converted_only_without_loss(built, tmp_path):

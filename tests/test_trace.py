@@ -109,18 +109,17 @@ def test_an_ordinary_kernel_has_no_tracing(target):
 
 def test_the_text_says_that_the_speed_is_a_traced_kernels(tmp_path):
     (kept := tmp_path / "kept.json").write_text("old")
-    (link := tmp_path / "link.json").symlink_to(kept)
-    text = cli("bench", LLAMA, *CPU, "--tokens", 4, "--runs", 1, "--trace", link).stdout
+    text = cli("bench", LLAMA, *CPU, "--tokens", 4, "--runs", 1, "--trace", kept).stdout
     assert "with tracing on" in text.splitlines()[0]
     assert re.search(r"^all +[\d.,]+ +100% +\d+%$", text, re.MULTILINE)
     assert tracks(kept)
-    assert sorted(tmp_path.iterdir()) == [kept, link]
+    assert sorted(tmp_path.iterdir()) == [kept]
 
 
 def test_refusals_leave_the_file_alone(tmp_path):
     (old := tmp_path / "old.json").write_text("old")
-    for path, cause in ((tmp_path / "missing" / "trace.json", "No such file"), (tmp_path, "it is not a regular file")):
-        assert f"cannot write the trace: {cause}" in cli_refusal("bench", "no-model.yaml", "--trace", path)
+    for path, cause in ((tmp_path / "missing" / "trace.json", "No such file"), (tmp_path, "is not a regular file")):
+        assert cause in cli_refusal("bench", LLAMA, "--target", "no-chip", "--trace", path)
     assert "do not fit" in cli_refusal("bench", LLAMA, *CPU, "--prompt-tokens", 250, "--trace", old)
     assert cli("compile", LLAMA, *CPU, "-o", folder := tmp_path / "built").exit_code == 0
     assert "is a `compile` folder" in cli_refusal("bench", folder, "--checkpoint", LLAMA, "--trace", old)

@@ -11,6 +11,7 @@ import click
 import yaml
 
 from kogc.errors import KogcError
+from kogc.output import write_files
 from kogc.target import CHANGES, Target
 
 Row = dict[str, Any]
@@ -78,8 +79,7 @@ class Report:
         return "\n".join(lines) + "\n"
 
     def _write(self, name: str, text: str) -> None:
-        (draft := self.folder / f".{name}.new").write_text(text, encoding="utf-8")
-        draft.replace(self.folder / name)
+        write_files({self.folder / name: text.encode()})
 
 
 def _cell(value: object) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kogc.cli.common import engine_options, start_engine, working
+from kogc.cli.common import engine_options, inputs_of, start_engine, working
 from kogc.errors import KogcError
 
 if TYPE_CHECKING:
@@ -43,13 +43,15 @@ def bench(
     """Measure MODEL's decoding speed, and the share of memory bandwidth that it reaches."""
     from kogc.bench import cache_bytes_per_token, decode_speed, prompt_speed
     from kogc.model import resolve
-    from kogc.trace import check_writable, read_trace
+    from kogc.output import check_output
+    from kogc.trace import TRACE_START, read_trace
 
     if options["target"] == "reference":
         raise KogcError("the reference is for checking, not for speed; pick a target with a kernel, such as cpu")
+    resolved = resolve(model, checkpoint, context)
     if trace_file:
-        check_writable(trace_file)
-    engine, manifest = start_engine(resolve(model, checkpoint, context), traced=bool(trace_file), **options)
+        check_output(trace_file, inputs_of(resolved, options["target"]), TRACE_START)
+    engine, manifest = start_engine(resolved, traced=bool(trace_file), **options)
     assert manifest is not None
     with engine, working("measuring"):
         probe = _probe(manifest, options["prebuilt"])

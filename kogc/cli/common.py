@@ -72,6 +72,13 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: progress.update(task, description="loading weights", completed=done, total=total)
 
 
+def inputs_of(model: Model, target: str | None) -> list[str]:
+    """The files and folders that a command on this model reads."""
+    places = [model.config.file, model.own, model.repository and model.repository.name, target]
+    places += [str(model.folder.path)] if model.folder else [source.name for source in model.spec.sources]
+    return [place for place in places if place]
+
+
 def start_engine(model: Model, **options: Any) -> tuple[Engine, Manifest | None]:
     from kogc.loader import Options, open_engine
 

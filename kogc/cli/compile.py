@@ -46,12 +46,15 @@ def compile_command(
     from kogc import compiler
     from kogc.folder import contents_of, outdated, write_contents
     from kogc.model import resolve
+    from kogc.output import refuse_link
 
     if target in ("reference", "auto"):
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
     resolved = resolve(model, checkpoint, context, weights=False)
     chip = _chip(resolved, target, blocks, compiler.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
+    if not (output or check):
+        refuse_link(folder)
     with working("compiling"):
         at_hand = resolved.repository and resolved.repository.has_weights_here()
         entry, built = compiler.compile_cached(resolved, chip, resolved.open_weights() if at_hand else None)
@@ -91,8 +94,10 @@ def _chip(model: Model, name: str | None, blocks: int | None, ranks: int) -> Tar
 
 def _other_source(folder: Folder, name: str, source: bytes) -> str | None:
     """Someone may have reviewed a folder's source, so they are told when a binary comes from another."""
+    from kogc.folder import as_written
+
     stored = folder.path / Path(folder.recipe.source).name
-    if stored.is_file() and stored.read_bytes() == source:
+    if stored.is_file() and as_written(stored) == source:
         return None
     cause = f"the {name} that was built differs from {stored}, which is from another kogc or other settings"
     checked_in = folder.recipe.binary not in folder.recipe.files

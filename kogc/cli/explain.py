@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from kogc.cli.common import model_options, working
+from kogc.cli.common import inputs_of, model_options, working
 from kogc.errors import KogcError, printable
 
 _USUAL_TOKENS = 1000
@@ -38,6 +38,7 @@ def explain(
     from kogc.explain.page import as_page, layer_of
     from kogc.explain.text import as_text
     from kogc.model import resolve
+    from kogc.output import check_output, write_files
     from kogc.target import load_target
 
     resolved = resolve(model, checkpoint, context, weights=False)
@@ -47,6 +48,8 @@ def explain(
         raise KogcError("name the chip to explain, such as --target h200 or --target cpu")
     else:
         chip = load_target(str(target), blocks, ranks_of(resolved, tp))
+    if html:
+        check_output(html, inputs_of(resolved, target), b"<!DOCTYPE html>")
     stored = resolved.stored_formats(None)
     if resolved.repository and resolved.repository.has_weights_here():
         (weights := resolved.open_weights()).check(resolved.graph.weights, resolved.graph.ignored)
@@ -56,5 +59,5 @@ def explain(
         account = account_for(resolved, chip, stored, tokens, measured_here if target == "cpu" else None)
     drawn = layer_of(account, layer)
     if html:
-        html.write_text(as_page(account, printable(Path(model).name), drawn), encoding="utf-8")
+        write_files({html: as_page(account, printable(Path(model).name), drawn).encode()})
     click.echo(json.dumps(account.as_json()) if as_json else "\n".join(as_text(account)))

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from kogc.cli.common import working
-from kogc.errors import KogcError, printable
+from kogc.errors import printable
 
 
 @click.command()
@@ -20,22 +20,23 @@ def init(model: str, family: str | None, output: Path | None) -> None:
 
     MODEL is a checkpoint folder, a config.json or a Hugging Face id. Only the weights' headers are read.
     """
+    from kogc.output import refusal, write_files
     from kogc.starter.match import nearest
     from kogc.starter.survey import survey
     from kogc.starter.text import starting_spec
 
-    if output and os.path.lexists(output):
-        raise KogcError(f"{printable(str(output))} exists, and will not be overwritten; choose another file")
+    def check_new() -> None:
+        if output and os.path.lexists(output):
+            raise refusal(output, "exists")
+
+    check_new()
     with working("comparing it with each family"):
         found = survey(model)
         match = nearest(found, family)
         text = starting_spec(found, match, output.parent if output else Path())
     if output:
-        try:
-            with output.open("x", encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise KogcError(f"{printable(str(output))}: cannot write it: {error.strerror}") from None
+        check_new()
+        write_files({output: text.encode()})
         click.echo(f"wrote {printable(str(output))}, which extends {match.family}")
     else:
         click.echo(text, nl=False)

@@ -18,6 +18,7 @@ from kogc.errors import KogcError
 def regen(folder: Path, check: bool) -> None:
     """Rewrite the kernels that DIR/kernels.yaml lists (by default, in generated/)."""
     from kogc.folder import write_contents
+    from kogc.output import refuse_link
     from kogc.regen import LIST, differences, leftovers, read_list
 
     stale, listed = [], read_list(folder)
@@ -30,6 +31,7 @@ def regen(folder: Path, check: bool) -> None:
             click.echo("\n".join(found))
             stale.append(kernel.folder.name)
         else:
+            refuse_link(kernel.folder)
             write_contents(kernel.folder, contents)
             click.echo(f"wrote {kernel.folder}")
     faults = [f"out of date: {', '.join(stale)}; run `kogc regen {folder}`"] if stale else []
