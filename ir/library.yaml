@@ -6,13 +6,13 @@ require:
     or refuse("unknown quantisation", quant.quant_algo ?? quant.quant_method ?? quant)
 params:
   quant: quantization_config ?? null
-  # transformers 5 keeps RoPE's settings in `rope_parameters`; earlier configs have `rope_scaling` and `rope_theta`.
-  scaling: rope_parameters ?? rope_scaling ?? null
+  # transformers 5 keeps RoPE's settings in `rope_parameters`. Earlier configs' `rope_scaling` replaces that.
+  scaling: (rope_scaling ?? null) or (rope_parameters ?? null)
   theta: scaling.rope_theta ?? rope_theta
   rope_type: scaling.rope_type ?? scaling.type ?? "default"
-  stretch: scaling.factor
-  trained: scaling.original_max_position_embeddings ?? max_position_embeddings
-  rope_gain: scaling.attention_factor ?? yarn_gain() if rope_type == "yarn" else 1
+  stretch: scaling.factor ?? implied_stretch()
+  trained: original_max_position_embeddings ?? scaling.original_max_position_embeddings ?? max_position_embeddings
+  rope_gain: scaling.attention_factor ?? (yarn_gain() if rope_type == "yarn" else longrope_gain()) if rope_type in ["yarn", "longrope"] else 1
   interleaved: false
 define: |
   def mean(x, over):
@@ -57,22 +57,32 @@ define: |
     return clip((x - lo) / max(hi - lo, 0.001), 0, 1)
 
   def mscale(k):
-    return 1 + 0.1 * k * log(stretch) if rope_type == "yarn" and stretch > 1 else 1
+    return 1 + 0.1 * k * log(stretch) if rope_type != "default" and stretch > 1 else 1
 
   def yarn_gain():
     if (scaling.mscale ?? 0) and (scaling.mscale_all_dim ?? 0):
       return mscale(scaling.mscale) / mscale(scaling.mscale_all_dim)
     return mscale(1)
 
+  def longrope_gain():
+    return sqrt(1 + log(stretch) / log(trained)) if stretch > 1 else 1
+
+  def implied_stretch():
+    if rope_type in ["yarn", "longrope"]:
+      return max_position_embeddings / trained
+    return 1 if rope_type == "proportional" else scaling.factor
+
   def check_rope():
+    if (scaling.full_attention ?? scaling.sliding_attention ?? null):
+      refuse("this spec cannot take RoPE settings for each type of layer, as in", scaling)
     if theta <= 0:
       refuse("RoPE's theta must be above 0, not", theta)
     if (stretch ?? 1) <= 0 or (stretch ?? 1) == inf:
       refuse("RoPE's factor must be above 0 and finite, not", stretch)
     if rope_type == "default" and (scaling.factor ?? 1) != 1 and (scaling.rope_type ?? scaling.type ?? null) == null:
       refuse("unknown RoPE scaling, with no `rope_type` for its factor of", scaling.factor)
-    if (rope_parameters ?? null) and (rope_scaling.factor ?? null) not in [null, rope_parameters.factor ?? 1]:
-      refuse("`rope_parameters` contradicts the RoPE scaling of", rope_scaling.factor)
+    if (rope_scaling ?? null) and (rope_parameters.rope_theta ?? null) not in [null, rope_scaling.rope_theta ?? rope_theta ?? null]:
+      refuse("`rope_scaling` replaces `rope_parameters`, and contradicts or lacks its theta; merge into that", rope_scaling)
 
   # Radians per position for pair i of d channels. `keep` is the share of a frequency that is not stretched.
   def frequency(i, d):
@@ -82,12 +92,23 @@ define: |
       return f
     elif rope_type == "linear":
       keep = 0
+    elif rope_type == "proportional":
+      return f / stretch * (i < floor((scaling.partial_rotary_factor ?? partial_rotary_factor ?? 1) * d / 2))
+    elif rope_type == "dynamic":
+      if context <= max_position_embeddings:
+        return f
+      return f * (1 + stretch * max((pos + 1) / max_position_embeddings - 1, 0)) ** (-2 * i / (d - 2))
+    elif rope_type == "longrope":
+      factors, factor = scaling.long_factor if context > trained else scaling.short_factor, 0
+      for j in d / 2:
+        factor += (i == j) * factors[j]
+      return f / factor
     elif rope_type == "llama3":
       keep = ramp(trained * f / (2 * pi), scaling.low_freq_factor, scaling.high_freq_factor)
     elif rope_type == "yarn":
       def pair_at(turns):
         return clip(d * log(trained / (2 * pi * turns)) / (2 * log(theta)), 0, d - 1)
-      lo, hi = pair_at(scaling.beta_fast ?? 32), pair_at(scaling.beta_slow ?? 1)
+      lo, hi = pair_at((scaling.beta_fast ?? 0) or 32), pair_at((scaling.beta_slow ?? 0) or 1)
       keep = 1 - (ramp(i, floor(lo), ceil(hi)) if scaling.truncate ?? true else ramp(i, lo, hi))
     else:
       refuse("unknown RoPE scaling", rope_type)
@@ -101,9 +122,9 @@ define: |
     iz = -z[part=1] if index(part) == 0 else z[part=0]
     return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 
-  # Only the first `rot` channels turn, or only the last.
+  # Only the first `rot` channels turn, or only the last. Proportional RoPE picks its own among all of them.
   def rope_first(x, d, rot, at=pos):
-    if rot == d:
+    if rot == d or rope_type == "proportional":
       return rope(x, d, at)
     axis still = d - rot
     turned, rest = x[d -> rot | still]
@@ -112,6 +133,8 @@ define: |
   def rope_last(x, d, rot, at=pos):
     if rot == d:
       return rope(x, d, at)
+    if rope_type == "proportional":
+      refuse("the last channels alone cannot take the RoPE scaling", rope_type)
     axis still = d - rot
     rest, turned = x[d -> still | rot]
     return (rest | rope(turned, rot, at))[still | rot -> d]

@@ -141,20 +141,45 @@ def resolve(
 
     place = given or own
     repository = Repository.named(place) if place and place != RANDOM else None
+    published = _config_of(repository)
     if spec is None:
         assert config is not None
         spec = family_spec(config)
-        if given and repository and (file := repository.file("config.json")):
-            _warn_of_conflicts(spec, config, Config.read(file))
     else:
-        # Random weights still need a config, which a spec may leave to its checkpoint.
-        described = repository or (Repository.named(own) if own and own != RANDOM and not spec.config.values else None)
-        file = described.file("config.json") if described else None
-        config = spec.config.confirmed_by(Config.read(file)) if file else spec.config
-        _check_model_type(spec, config)
+        if not repository and own and own != RANDOM and not spec.config.values:
+            published = _config_of(Repository.named(own))  # random weights still need a config
+        if published:
+            spec.config.confirm(published)
+        config = spec.config.updated(published) if published else spec.config
         check_usage(spec, config)
-    length, asked = _context(config, context), context is not None
-    return Model(spec, config, length, repository, place == RANDOM, own=own, context_asked=asked)
+    actual = _own_config(spec, published) if published else config
+    length, asked = _context(actual, context), context is not None
+    found = Model(spec, actual, length, repository, place == RANDOM, own=own, context_asked=asked)
+    _check_same(found, config, f"this checkpoint is not the model {name}", "name the checkpoint itself as the model")
+    return found
+
+
+def _config_of(repository: Repository | None) -> Config | None:
+    return Config.read(file) if repository and (file := repository.file("config.json")) else None
+
+
+def _own_config(spec: Spec, published: Config) -> Config:
+    """The config that weights run with. A spec's `config:` adds only what theirs does not settle by leaving it out."""
+    settled = published.respelt()
+    if spec.config.values and spec.defaults_for(published):
+        settled |= mentioned(replace(spec, sources=tuple(each for each in spec.sources if is_shipped(each.name))))
+    if not is_shipped(spec.config.file):
+        settled.discard("eos_token_id")
+    return spec.config.only(spec.config.values.keys() - settled).updated(published)
+
+
+def _check_same(model: Model, named: Config, cause: str, remedy: str) -> None:
+    """Refuse weights whose config gives other maths than MODEL's. Only its sizes would show in their shapes."""
+    _check_model_type(model.spec, model.config)
+    keys = [key for key in named.differences(model.config) if not key.endswith("_token_id")]
+    used = mentioned(model.spec) if keys else set()
+    if (keys := [key for key in keys if key in used]) and str(replace(model, config=named).graph) != str(model.graph):
+        raise SourceError(model.config.where(keys[0]), f"{cause} (they differ in {', '.join(keys[:8])}); {remedy}")
 
 
 def _text(value: PathLike, what: str) -> str:
@@ -177,19 +202,14 @@ def _check_model_type(spec: Spec, config: Config) -> None:
         raise SourceError(config.where("model_type"), cause)
 
 
-def _warn_of_conflicts(spec: Spec, config: Config, published: Config) -> None:
-    """The model's config wins over that of a --checkpoint, since editing a copy is how one changes a setting."""
-    used = mentioned(spec)
-    for key in config.conflicts(published):
-        if key in used:
-            log.warning(printable(f"{published.where(key)}: {published.describe(key)}, but {config.file} overrides it"))
-
-
 def _context(config: Config, asked: int | None) -> int:
     limit = config.values.get("max_position_embeddings")
     if limit is not None and (type(limit) is not int or limit < 1):
         raise SourceError(config.where("max_position_embeddings"), "`max_position_embeddings` must be a whole number")
     if asked is None:
+        if (short := config.short_rope_length()) and short < min(limit or limits.CONTEXT, limits.DEFAULT_CONTEXT):
+            log.info(f"the context is {short:,}, where this model's RoPE changes; --context gives a longer one")
+            return short
         return min(limit or limits.DEFAULT_CONTEXT, limits.DEFAULT_CONTEXT)
     context = count_of("context", asked, 1, limits.CONTEXT)
     if limit and context > limit:
@@ -203,19 +223,7 @@ def _compiled(folder: Folder, given: str | None, context: int | None, weights: b
     repository = Repository.named(place) if place and place != RANDOM else None
     config = Config(folder.recipe.config, {}, str(folder.path / manifest.FILE))
     length = folder.recipe.context if context in (None, folder.recipe.context) else _context(config, context)
-    model = Model(folder.spec, config, length, repository, place == RANDOM, folder, own, context is not None)
-    if (
-        not (file := repository and repository.file("config.json"))
-        or (published := Config.read(file)).values == config.values
-    ):
-        return model
-
-    # Sizes show in the tensors' shapes, but a different epsilon or RoPE would pass unseen.
-    other = replace(model, config=model.spec.config.updated(published))
-    if str(other.graph) != str(model.graph):
-        keys = [key for key in published.values if key in config.values and published.values[key] != config.values[key]]
-        cause = f"{folder.path} was compiled for another model" + (
-            f" (they differ in {', '.join(keys[:8])})" if keys else ""
-        )
-        raise SourceError(published.where(keys[0] if keys else ""), f"{cause}; compile it again with this checkpoint")
-    return other
+    actual = _own_config(folder.spec, published) if (published := _config_of(repository)) else config
+    model = Model(folder.spec, actual, length, repository, place == RANDOM, folder, own, context is not None)
+    _check_same(model, config, f"{folder.path} was compiled for another model", "compile it again with this checkpoint")
+    return model

@@ -2,6 +2,33 @@
 # As in transformers, activations and caches are not rounded to FP8 or FP4.
 kogc: 1
 model_type: [deepseek_v4]
+defaults:
+  deepseek_v4:
+    num_hidden_layers: 43
+    vocab_size: 129280
+    hidden_size: 4096
+    num_attention_heads: 64
+    max_position_embeddings: 1048576
+    rms_norm_eps: 1e-6
+    rope_theta: 10000
+    compress_rope_theta: 160000
+    head_dim: 512
+    q_lora_rank: 1024
+    o_groups: 8
+    o_lora_rank: 1024
+    sliding_window: 128
+    index_n_heads: 64
+    index_head_dim: 128
+    index_topk: 512
+    hc_mult: 4
+    hc_sinkhorn_iters: 20
+    hc_eps: 1e-6
+    moe_intermediate_size: 2048
+    n_routed_experts: 256
+    num_experts_per_tok: 6
+    num_hash_layers: 3
+    routed_scaling_factor: 1.5
+    swiglu_limit: 10.0
 require:
   - (num_key_value_heads ?? 1) == 1 and not (attention_bias ?? false) and (norm_topk_prob ?? true)
   - num_attention_heads % team == 0 and rot % 2 == 0 and eps >= 0
@@ -19,29 +46,34 @@ params:
   team: o_groups
   head: num_attention_heads / team  # in each team
   dim: head_dim
-  rot: qk_rope_head_dim ?? floor(dim * partial_rotary_factor)
+  rot: floor(dim * (rope_parameters.compress.partial_rotary_factor ?? partial_rotary_factor)) ?? qk_rope_head_dim ?? dim // 8
   q_latent: q_lora_rank
   o_latent: o_lora_rank
   window: sliding_window
 
   # A layer pools every `ratio` tokens into an entry. At a ratio of 4, pools overlap, and an indexer picks entries.
   layer_type: layer_types[layer]
-  rate: compress_rates.heavily_compressed_attention if layer_type == "heavily_compressed_attention" else compress_rates.compressed_sparse_attention
-  ratio: compress_ratios[layer] ?? (0 if layer_type == "sliding_attention" else rate)
-  indexed: (layer_type == "compressed_sparse_attention") ?? ratio == 4
+  fine: compress_rate_csa ?? compress_rates.compressed_sparse_attention ?? 4
+  coarse: compress_rate_hca ?? compress_rates.heavily_compressed_attention ?? 128
+  listed: compress_ratios[layer] ?? (4 if layer > 2 and layer % 2 else 128)
+  typed: 0 if layer_type == "sliding_attention" else coarse if layer_type == "heavily_compressed_attention" else fine
+  ratio: typed ?? (fine if listed == 4 else coarse if listed == 128 else listed)
+  indexed: (layer_type == "compressed_sparse_attention") ?? ratio == fine
   half: 2 if indexed else 1
   span: half * ratio
   entry: max(context // ratio, 1)
   index_head: index_n_heads
   index_dim: index_head_dim
 
-  # Only compressed layers stretch RoPE, and none scales its result.
-  scaling: (rope_parameters.compress ?? rope_parameters ?? rope_scaling ?? null) if ratio else null
-  theta: compress_rope_theta if ratio else rope_parameters.main.rope_theta ?? rope_theta
-  rope_gain: 1
+  # RoPE's settings are given for each kind of layer. Or else they are the compressed layers', and scale no result.
+  by_kind: rope_parameters.compress ?? null
+  scaling: (by_kind if ratio else rope_parameters.main) if by_kind else (rope_scaling ?? null) or (rope_parameters ?? null) if ratio else null
+  theta: (scaling.rope_theta ?? rope_theta) if by_kind else compress_rope_theta if ratio else rope_theta
+  trained: scaling.original_max_position_embeddings ?? max_position_embeddings
+  rope_gain: scaling.attention_factor ?? (longrope_gain() if rope_type == "longrope" else yarn_gain() if by_kind else 1) if rope_type in ["yarn", "longrope"] else 1
   interleaved: true
 
-  expert: n_routed_experts
+  expert: num_local_experts ?? n_routed_experts
   chosen: num_experts_per_tok
   moe: moe_intermediate_size
   scoring: scoring_func ?? "sqrtsoftplus"

@@ -2,8 +2,24 @@
 kogc: 1
 extends: llama
 model_type: [gpt_oss]
+defaults:
+  gpt_oss:
+    num_hidden_layers: 36
+    vocab_size: 201088
+    hidden_size: 2880
+    intermediate_size: 2880
+    num_attention_heads: 64
+    max_position_embeddings: 131072
+    rms_norm_eps: 1e-5
+    rope_theta: 150000
+    rope_parameters: {rope_type: yarn, factor: 32, original_max_position_embeddings: 4096, truncate: false}
+    num_key_value_heads: 8
+    head_dim: 64
+    sliding_window: 128
+    num_local_experts: 128
+    num_experts_per_tok: 4
 params:
-  expert: num_local_experts
+  expert: num_experts ?? num_local_experts
   chosen: num_experts_per_tok
   biased: attention_bias ?? true
   layer_type: layer_types[layer] ?? ("sliding_attention" if layer % 2 == 0 else "full_attention")
@@ -28,4 +44,4 @@ define: |
     score, e = topk(router @ h, expert -> chosen)
     g = min(gate[e] @ h, limit + 0)
     u = clip(up[e] @ h, -limit, limit)
-    return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid(1.702 * g) * (u + 1))), chosen)
+    return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u + 1))), chosen)

@@ -18,14 +18,14 @@ params:
   group: num_attention_heads / num_key_value_heads
   ffn: intermediate_size / lane
   words: vocab / lane
-  window: sliding_window if layer in (swa_layers ?? []) else context
+  window: sliding_window if layer in (swa_layers ?? []) and sliding_window != null else context
   eps: norm_eps ?? rms_norm_eps
   own_gains: not replicated_rmsn_scale
   own_last_gain: own_gains and not pre_norm_lane_agg
   gain: ("scale" if own_gains else "weight")
   last_gain: ("scale" if own_last_gain else "weight")
   interleaved: true
-  stretch: scaling.scaling_factor ?? scaling.factor
+  stretch: scaling.scaling_factor ?? scaling.factor ?? implied_stretch()
   rope_type: scaling.rope_type ?? scaling.type ?? ("llama3" if (scaling.scaling_factor ?? null) else "default")
 shard: [lane, vocab]
 weights:

@@ -2,6 +2,19 @@
 kogc: 1
 extends: llama
 model_type: [qwen2]
+defaults:
+  qwen2:
+    num_hidden_layers: 32
+    vocab_size: 151936
+    hidden_size: 4096
+    intermediate_size: 22016
+    num_attention_heads: 32
+    max_position_embeddings: 32768
+    rms_norm_eps: 1e-6
+    rope_theta: 10000
+    num_key_value_heads: 32
+    sliding_window: 4096
+    max_window_layers: 28
 params:
   biased: true
   out_biased: false

@@ -2,7 +2,23 @@
 kogc: 1
 extends: qwen3
 model_type: [qwen3_moe]
+defaults:
+  qwen3_moe:
+    num_hidden_layers: 24
+    vocab_size: 151936
+    hidden_size: 2048
+    intermediate_size: 6144
+    num_attention_heads: 32
+    max_position_embeddings: 32768
+    rms_norm_eps: 1e-6
+    rope_theta: 10000
+    num_key_value_heads: 4
+    sliding_window: 4096
+    moe_intermediate_size: 768
+    num_local_experts: 128
+    num_experts_per_tok: 8
 params:
+  dim: head_dim ?? hidden // num_attention_heads
   expert: num_experts ?? num_local_experts
   chosen: num_experts_per_tok
   moe: moe_intermediate_size

@@ -2,6 +2,28 @@
 kogc: 1
 extends: qwen3-moe
 model_type: [qwen3_next]
+defaults:
+  qwen3_next:
+    num_hidden_layers: 48
+    vocab_size: 151936
+    hidden_size: 2048
+    intermediate_size: 5632
+    num_attention_heads: 16
+    max_position_embeddings: 32768
+    rms_norm_eps: 1e-6
+    rope_theta: 10000
+    num_key_value_heads: 2
+    head_dim: 256
+    partial_rotary_factor: 0.25
+    linear_conv_kernel_dim: 4
+    linear_key_head_dim: 128
+    linear_value_head_dim: 128
+    linear_num_key_heads: 16
+    linear_num_value_heads: 32
+    moe_intermediate_size: 512
+    shared_expert_intermediate_size: 512
+    num_local_experts: 512
+    num_experts_per_tok: 10
 require:
   - num_attention_heads % kv == 0 and linear_num_value_heads % key_head == 0
   - rot % 2 == 0 and 0 < rot and rot <= dim and eps >= 0

@@ -5,7 +5,6 @@ import pytest
 from inputs import (
     CASES,
     REMOVED,
-    cli,
     copy_case,
     edit_json,
     edit_tensors,
@@ -128,8 +127,9 @@ def rope(**settings):
         ("model_type", "lama", "unknown `model_type` 'lama'; did you mean `llama`?"),
         ("model_type", ["llama"], "unknown `model_type`"),
         ("hidden_act", "gelu_new", "unknown activation 'gelu_new'"),
-        ("rope_parameters", rope(rope_type="longrope"), "unknown RoPE scaling 'longrope'"),
-        ("rope_parameters", rope(type="dynamic", factor=2.0), "unknown RoPE scaling 'dynamic'"),
+        ("rope_parameters", rope(rope_type="axial"), "unknown RoPE scaling 'axial'"),
+        ("rope_parameters", rope(type="longrope"), "no key `short_factor`"),
+        ("rope_parameters", {"full_attention": rope()}, "for each type of layer"),
         ("rope_parameters", rope(factor=2.0), "no `rope_type`"),
         ("rope_parameters", rope(rope_type="llama3", factor=2.0), "no key `low_freq_factor`"),
         ("rope_parameters", rope(rope_type="linear", factor=0.0), "factor must be above 0"),
@@ -171,9 +171,9 @@ def test_a_spec_with_its_own_require_still_refuses_an_unknown_activation(tmp_pat
     assert "unknown activation" in refusal(spec, checkpoint=copy_case("llama", tmp_path, hidden_act="relu"))
 
 
-@pytest.mark.parametrize("key", ["model_type", "rms_norm_eps"])
-def test_a_missing_setting(tmp_path, key):
-    folder = copy_case("llama", tmp_path, **{key: REMOVED})
+@pytest.mark.parametrize(("name", "key"), [("llama", "model_type"), ("laneformer", "rope_theta")])
+def test_a_missing_setting_with_no_known_default(tmp_path, name, key):
+    folder = copy_case(name, tmp_path, **{key: REMOVED})
     assert (message := refusal(folder)).startswith(f"{folder / 'config.json'}:1:1: the config has no")
     assert f"`{key}`" in message
 
@@ -201,14 +201,6 @@ def test_both_spellings_of_rope_settings_agree(tmp_path):
 def test_a_shipped_spec_refuses_another_model():
     assert "so this checkpoint is not the spec's model" in refusal("smollm2-135m", checkpoint=CASES / "llama")
     assert "this spec is for llama" in refusal("llama", checkpoint=CASES / "qwen3")
-
-
-def test_overriding_a_checkpoints_own_config_is_reported(tmp_path):
-    folder = copy_case("llama", tmp_path, rms_norm_eps=0.5)
-    golden = ["--golden", folder / "golden.npz", "--target", "reference"]
-    result = cli("check", CASES / "llama" / "config.json", "--checkpoint", folder, *golden)
-    assert result.exit_code == 0
-    assert result.stderr.startswith(line_of(folder / "config.json", "rms_norm_eps"))
 
 
 def test_random_weights_that_no_memory_could_hold(tmp_path):

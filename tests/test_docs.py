@@ -49,7 +49,7 @@ def test_the_porting_guide(tmp_path, monkeypatch):
     add_tokenizer(folder, letters_tokenizer(["▁", ".", *string.ascii_letters]))
     monkeypatch.chdir(tmp_path)
     started, final = (text for language, text in blocks(GUIDE) if language == "yaml")
-    assert final == shipped_specs()["granite-moe"].read_text()
+    assert final == shipped_specs()["granite-moe"].read_text().partition("defaults:")[0]
 
     lines = [line for language, text in blocks(GUIDE) if language == "sh" for line in text.splitlines()]
     commands = [[str(folder) if word == "$MODEL" else word for word in shlex.split(line)] for line in lines[1:]]

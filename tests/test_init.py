@@ -101,9 +101,8 @@ def test_experts_in_files_of_their_own_become_one_declaration(tmp_path):
 
 
 def test_what_is_lacking_or_misshapen(tmp_path):
-    folder = copy_case(
-        "llama", tmp_path, rms_norm_eps=REMOVED, norm_eps=1e-5, rope_parameters={"rope_theta": 9, "m": 2}
-    )
+    keys = {"rms_norm_eps": REMOVED, "norm_eps": 1e-5, "rope_parameters": {"rope_theta": 9, "m": 2}}
+    folder = copy_case("llama", tmp_path, model_type="novel", **keys)
     changes = {"model.norm.weight": REMOVED, "model.embed_tokens.weight": np.zeros((131, 5), np.float32)}
     edit_tensors(folder, changes | {f"model.layers.{n}.mix.{end}": np.ones(shape, np.float32) for n in (0, 1)
                                     for end, shape in (("weight", (101, 72)), ("bias", 101))})  # fmt: skip

@@ -79,6 +79,16 @@ def test_a_checkpoint_decides_the_inferred_values(tmp_path):
     assert generate(early, load_target("cpu", 2, 8), {})[1].blocking_collectives_per_token == 5
 
 
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": None}, OPTIONS["early, lane head"][1]])
+def test_the_model_spec_runs_a_checkpoint_as_its_own_config_says(changes, tmp_path):
+    config, tokens = SMALL | {"norm_eps": 0.1, "rope_theta": 50} | changes, list(range(3, 43, 2))
+    tensors = lanes.write_checkpoint(tmp_path, config)
+    assert tensors["model.layers.0.attention.wo.weight"].ndim == 3
+    expected = lanes.logits(config | {"sliding_window": config["sliding_window"] or len(tokens)}, tensors, tokens)
+    with kogc.load("laneformer-2b", tmp_path, "reference") as engine:
+        assert_close(engine.logits(tokens), expected, TOLERANCES["reference"])
+
+
 @pytest.fixture(scope="module", params=["h200", "mi300x"])
 def full_size(request):
     return schedule_of("laneformer-2b", request.param)

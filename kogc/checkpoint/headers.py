@@ -53,9 +53,13 @@ class Header:
     def __str__(self) -> str:
         return f"{self.file}: tensor `{printable(self.name)}`"
 
+    @property
+    def bytes(self) -> int:
+        return self.span[1] - self.span[0]
+
     def read(self, index: int = 0, parts: int = 1) -> NDArray[np.uint8]:
         """One of equal parts of the bytes. They are read, since a mapping would count the whole file as resident."""
-        data = np.empty((self.span[1] - self.span[0]) // parts, np.uint8)
+        data = np.empty(self.bytes // parts, np.uint8)
         try:
             with self.file.open("rb") as opened:
                 opened.seek(self.span[0] + index * data.size)
@@ -90,6 +94,10 @@ def read_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
     return headers, absent
 
 
+def with_fp8_scales(codes: Header, scales: Header) -> Header:
+    return _joined(_QUANTISED[0], codes, scales)
+
+
 def _joined(naming: _Naming, codes: Header, scales: Header) -> Header:
     """A format or shape that is not understood is an error only if the tensor is used."""
     name, _, code_types, _, scale_types = naming
@@ -104,7 +112,7 @@ def _joined(naming: _Naming, codes: Header, scales: Header) -> Header:
         len(shape) < 2
         or (rows > 1 and len(shape) > 2)
         or (rows == 1 and shape[-1] % columns)
-        or math.prod(shape) * FORMATS[name].bits != 8 * (codes.span[1] - codes.span[0])
+        or math.prod(shape) * FORMATS[name].bits != 8 * codes.bytes
         or scales.shape != (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
     ):
         name = f"{codes.format} {list(codes.shape)} with scales {list(scales.shape)}"

@@ -14,6 +14,7 @@ from kogc.checkpoint import DTYPES, Checkpoint, Tensor
 from kogc.checkpoint.finite import is_finite
 from kogc.checkpoint.headers import Header, read_headers
 from kogc.checkpoint.quantised import SCALE_TYPES, Quantised
+from kogc.checkpoint.stacks import first_members, member_of_stack
 from kogc.errors import KogcError, printable, suggest
 from kogc.weights import FORMATS, Weight
 
@@ -26,10 +27,18 @@ class Safetensors(Checkpoint):
         self._headers, self._absent = read_headers(folder)
 
     def formats(self) -> dict[str, str]:
-        return {name: header.format for name, header in self._headers.items()}
+        return {name: header.format for name, header in (*first_members(self._headers), *self._headers.items())}
+
+    def _find(self, weight: Weight) -> tuple[Header, tuple[str, ...]] | None:
+        """A weight's tensor, and the stacks of which that is a part, if it is one."""
+        if name := next((name for name in weight.tensors if name in self._headers), None):
+            return self._headers[name], ()
+        return member_of_stack(self._headers, weight.tensors[0])
 
     def _header(self, weight: Weight) -> Header:
-        return next(self._headers[name] for name in weight.tensors if name in self._headers)
+        found = self._find(weight)
+        assert found, "`check` comes first"
+        return found[0]
 
     def describe(self, weight: Weight) -> str:
         return str(self._header(weight))
@@ -37,15 +46,18 @@ class Safetensors(Checkpoint):
     def check(self, weights: Sequence[Weight], ignored: Sequence[str]) -> None:
         files = [file for weight in weights for file in weight.files]
         unused = set(self._headers) - {name for weight in files for name in weight.tensors}
+        taken: dict[tuple[str, ...], set[Header]] = {}
         for weight in files:
             wanted = f"`{weight.name}` ({weight.where})"
-            if not any(name in self._headers for name in weight.tensors):
+            if not (found := self._find(weight)):
                 name = next((name for name in weight.tensors if name in self._absent), weight.tensors[0])
                 if name in self._absent:
                     raise KogcError(printable(f"{self._absent[name]}: this shard is missing; it holds `{name}`"))
                 near = [each for each in unused if each[: len(name) // 2] == name[: len(name) // 2]] or unused
                 raise KogcError(printable(f"{self.folder}: missing tensor `{name}`, for {wanted}{suggest(name, near)}"))
-            header = self._header(weight)
+            header, stacks = found
+            if stacks:
+                taken.setdefault(stacks, set()).add(header)
             if weight.indices and header.format not in _INDEX_TYPES:
                 raise KogcError(f"{header} is {header.format.upper()}, but {wanted} holds indices, in I32 or I64")
             if not weight.indices and header.format not in FORMATS:
@@ -58,6 +70,10 @@ class Safetensors(Checkpoint):
                 raise KogcError(f"{header} {cause}")
             if header.scales and (weight.transposed or header.shape[-1] != weight.columns):
                 raise KogcError(f"{header} is quantised, so {wanted} must be a matrix whose inputs are its columns")
+        for stacks, parts in taken.items():
+            if sum(part.bytes for part in parts) != (stack := self._headers[stacks[0]]).bytes:
+                raise KogcError(f"{stack} has shape {list(stack.shape)}, which is more than the model's experts take")
+            unused -= set(stacks)
         if strays := sorted(name for name in unused if not any(fnmatch.fnmatchcase(name, p) for p in ignored)):
             others = f" (and {len(strays) - 1} more)" if strays[1:] else ""
             raise KogcError(

@@ -53,6 +53,7 @@ class Evaluator:
     """Each rule of the grammar is the method `_<rule>`, which takes the scope and then the rule's parts."""
 
     def __init__(self, spec: Spec, config: Config, context: int) -> None:
+        config = config.completed(spec.defaults_for(config))
         self.spec, self.config = spec, config
         self.builder = Builder(spec.where)
         self.operations = Operations(self.builder, context, lambda: self.vocab().size)

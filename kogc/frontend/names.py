@@ -58,7 +58,7 @@ class Names:
         reader = self._files[where.file]
         declared, defined = self._declared.get(name, []), self._defined.get(name, [])
         own = any(file != _LIBRARY for file in (*declared, *defined))
-        if name in self.config.values and not own and (reader not in self._shipped or not (declared or defined)):
+        if not own and (reader not in self._shipped or not (declared or defined)) and name in self.config.values:
             return "config key"
         nearest = [max((file for file in files if file <= reader), default=-1) for files in (declared, defined)]
         if declared and nearest[0] >= nearest[1]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kogc import limits
 from kogc.errors import Location, SourceError
@@ -14,6 +15,7 @@ from kogc.files import locate_key, parse_json, read_text
 
 # A fine-tune may change these without becoming another model.
 _LABELS = {"bos_token_id", "eos_token_id", "torch_dtype", "dtype", "max_position_embeddings", "transformers_version"}
+_ROPE_KEYS = {"rope_scaling", "rope_theta"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Config:
     text: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", {key: _untagged(value) for key, value in self.values.items()})
+        if (plain := {key: _untagged(value) for key, value in self.values.items()}) != self.values:
+            object.__setattr__(self, "values", plain)
 
     @staticmethod
     def read(path: Path) -> Config:
@@ -52,21 +55,40 @@ class Config:
         places = {key: self.where(key) for key in self.values if key not in other.values}
         return Config({**self.values, **other.values}, {**places, **other.places}, other.file, other.text)
 
-    def conflicts(self, other: Config) -> list[str]:
-        """The keys to which the two give different values."""
-        shared = (key for key in self.values if key in other.values and key not in _LABELS)
-        return [key for key in shared if not _agree(self.values[key], other.values[key])]
+    def only(self, keys: Collection[str]) -> Config:
+        return replace(self, values={key: value for key, value in self.values.items() if key in keys})
 
-    def confirmed_by(self, published: Config) -> Config:
-        """A spec's config joined with its checkpoint's. Neither may contradict the other."""
-        for key in self.conflicts(published):
-            raise SourceError(
-                published.where(key),
-                f"{published.describe(key)}, so this checkpoint is not the spec's model",
-                f"{self.where(key)}: here {self.describe(key)}",
-                "name the checkpoint itself as the model, or change the spec",
-            )
-        return self.updated(published)
+    def completed(self, defaults: Mapping[str, Any]) -> Config:
+        """With a default for each key that is left out. Null is a value, except where a group of settings is due."""
+        groups = {key: value for key, value in defaults.items() if isinstance(value, dict) and not self.values.get(key)}
+        return replace(self, values=ChainMap(groups, cast(dict[str, Any], self.values), dict(defaults)))
+
+    def respelt(self) -> set[str]:
+        """The keys that this config has no use for, since `rope_parameters` holds their settings."""
+        return _ROPE_KEYS - self.values.keys() if self.values.get("rope_parameters") else set()
+
+    def differences(self, other: Config) -> list[str]:
+        keys = {**self.values, **other.values}
+        return [key for key in keys if self.values.get(key, ...) != other.values.get(key, ...)]
+
+    def confirm(self, published: Config) -> None:
+        """Refuse a checkpoint whose config gives one of a spec's keys another value."""
+        for key, value in self.values.items():
+            if key in published.values and key not in _LABELS and not _agree(value, published.values[key]):
+                raise SourceError(
+                    published.where(key),
+                    f"{published.describe(key)}, so this checkpoint is not the spec's model",
+                    f"{self.where(key)}: here {self.describe(key)}",
+                    "name the checkpoint itself as the model, or change the spec",
+                )
+
+    def short_rope_length(self) -> int | None:
+        """Where `longrope` turns to its long factors, which then hold for the whole sequence."""
+        scaling = self.values.get("rope_scaling") or self.values.get("rope_parameters")
+        if not isinstance(scaling, dict) or scaling.get("rope_type", scaling.get("type")) != "longrope":
+            return None
+        length = self.values.get(key := "original_max_position_embeddings") or scaling.get(key)
+        return length if type(length) is int and length > 0 else None
 
 
 def _untagged(value: Any, levels: int = limits.YAML_DEPTH) -> Any:

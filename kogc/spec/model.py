@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from kogc import limits
 from kogc.errors import Location, SourceError, suggest
@@ -17,7 +18,7 @@ from kogc.spec.document import Code, Item, Source, read_document
 
 FORMAT = 1
 _KEYS = (
-    "kogc", "extends", "model_type", "checkpoint", "tp", "config", "require", "params",
+    "kogc", "extends", "model_type", "checkpoint", "tp", "config", "defaults", "require", "params",
     "shard", "prefix", "formats", "ignore", "weights", "state", "define", "decode",
 )  # fmt: skip
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
@@ -43,6 +44,7 @@ class Spec:
     checkpoint_place: Location | None = None
     tp: int = 1
     config: Config = field(default_factory=Config)
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by `model_type`
     requires: tuple[Code, ...] = ()
     params: Mapping[str, Code] = field(default_factory=dict)
     shard: tuple[tuple[Code, ...], ...] = ()
@@ -57,6 +59,11 @@ class Spec:
     @property
     def where(self) -> Location:
         return Location(self.sources[-1].name, 1)
+
+    def defaults_for(self, config: Config) -> Mapping[str, Any]:
+        """Each type has its own, so a port that extends a family inherits none that are wrong for it."""
+        kind = config.values.get("model_type")
+        return self.defaults.get(kind, {}) if isinstance(kind, str) else {}
 
 
 def shipped_specs() -> dict[str, Path]:
@@ -167,6 +174,8 @@ def _overlay(spec: Spec, keys: Mapping[str, Item]) -> Spec:
             case "config":
                 places = {name: place.where for name, (place, _) in item.entries("`config`").items()}
                 spec = replace(spec, config=Config(item.plain() or {}, places, item.where.file))
+            case "defaults":
+                spec = replace(spec, defaults=_defaults(item, spec.defaults))
             case "require":
                 spec = replace(spec, requires=_texts(item, key))
             case "shard":
@@ -187,6 +196,14 @@ def _overlay(spec: Spec, keys: Mapping[str, Item]) -> Spec:
 
 def _texts(item: Item, key: str) -> tuple[Code, ...]:
     return tuple(entry.text(f"an entry of `{key}`") for entry in item.items())
+
+
+def _defaults(item: Item, inherited: Mapping[str, Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    found = dict(inherited)
+    for text, (_, keys) in item.entries("`defaults`").items():
+        values = {key: value.plain() for key, (_, value) in keys.entries(f"the defaults of `{text}`").items()}
+        found |= {kind: {**found.get(kind, {}), **values} for kind in map(str.strip, text.split(","))}
+    return found
 
 
 def _checkpoint(item: Item) -> str:
