@@ -6,7 +6,12 @@ config:
   model_type: laneformer
   max_position_embeddings: 4096
   eos_token_id: 2
-# The released config has not been seen, so a checkpoint's own decides all of these. docs/parallelism.md has the sources.
+# The released config has not been seen, so a checkpoint's own decides all that follows.
+# These three are only inferred; docs/parallelism.md has the sources.
+params:
+  early: use_early_comm ?? false
+  eps: norm_eps ?? rms_norm_eps ?? 1e-5
+  theta: scaling.rope_theta ?? rope_theta ?? 10000
 defaults:
   laneformer:
     num_hidden_layers: 15
@@ -25,6 +30,3 @@ defaults:
     tie_word_embeddings: false
     sliding_window: 2048
     swa_layers: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
-    use_early_comm: false
-    rms_norm_eps: 1e-5
-    rope_theta: 10000

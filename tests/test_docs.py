@@ -58,7 +58,9 @@ def test_the_porting_guide(tmp_path, monkeypatch):
         assert program == "kogc"
         if "--against" in arguments:  # needs PyTorch
             continue
-        result = cli(command, *arguments, *["--blocks", 2] * (command in ("check", "run")))
+        result = cli(
+            command, *arguments, *{"check": ["--blocks", 2], "run": ["--blocks", 2, "--max-tokens", 8]}.get(command, [])
+        )
         assert result.exit_code == 0, result.stderr
         printed[command] = result.stdout
         if command == "init":

@@ -83,7 +83,8 @@ def _match(family: str, spec: Spec, survey: Survey, kinds: Mapping[str, str]) ->
         outside = {
             key for name in reached if name not in spec.params or probe.value(name) is None for key in reached[name]
         }
-        needed = sorted(key for key in outside - values.keys() - {"null"} if probe.value(key) is None)
+        absent = outside - values.keys() - {"null", *probe.evaluator.names.built_in}
+        needed = sorted(key for key in absent if probe.value(key) is None)
         for name in (name for name in spec.weights if name in reached and probe.value(name) is None):
             path = spec.prefix + tensor_name(spec.weights[name])
             wanted.append((name, (f"{path}.weight", path), None))
