@@ -45,7 +45,7 @@ def test_verifier(folder, tmp_path):
     for cell in matrix.cells(folder.name):
         target = load_target(changed_target(tmp_path, cell.target, **cell.changes), cell.blocks, cell.tp)
         verify(schedule := make_schedule(model.graph, formats, target))
-        assert schedule.step_tokens > 1, cell
+        assert schedule.step_tokens > 1 or cell.blocks == 1, cell  # one block's rows may leave no room for more tokens
 
 
 def test_kernel(folder, cell, tmp_path):

@@ -47,5 +47,8 @@ KOG_DEVICE void glance(Block&, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
 // values[term][MOST].
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  for (int term = 0; term < TERMS; ++term) receive_words(b, values + term * MOST, rows.words + term * STRIDE, rows.count);
+  for (int term = 0; term < TERMS; ++term) {
+    receive_words(b, values + term * MOST, rows.words + term * STRIDE, rows.count);
+    for (u32 i = rows.count; i < MOST; ++i) values[term * MOST + i] = 0;  // a state's padding is worked out from these
+  }
 }
