@@ -65,12 +65,18 @@ def _compiler_digest() -> str:
 
 def cached(inputs: object, build: Callable[[Path], None]) -> tuple[Path, Manifest]:
     """A compiled kernel's folder and manifest."""
-    entry = _entry(cache_root(), [_compiler_digest(), inputs], build, _is_whole)
-    return entry, Manifest.read(entry)
+    checked: Manifest | None = None
+
+    def is_whole(entry: Path) -> bool:
+        nonlocal checked
+        return (checked := _whole_manifest(entry)) is not None
+
+    entry = _entry(cache_root(), [_compiler_digest(), inputs], build, is_whole)
+    return entry, checked or Manifest.read(entry)
 
 
 def cached_binaries(inputs: object, build: Callable[[Path], None]) -> dict[str, Path]:
-    """The files that a toolchain makes, by name. `inputs` must cover every source, flag and tool that `build` uses."""
+    """The files that another program makes, by name. `inputs` must cover every source, flag and tool of `build`."""
 
     def build_and_list(folder: Path) -> None:
         build(folder)
@@ -136,8 +142,9 @@ def _add(entry: Path, build: Callable[[Path], None], is_whole: Callable[[Path], 
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _is_whole(entry: Path) -> bool:
+def _whole_manifest(entry: Path) -> Manifest | None:
     try:
-        return all(digest(entry / name) == expected for name, expected in Manifest.read(entry).files.items())
+        manifest = Manifest.read(entry)
+        return manifest if all(digest(entry / name) == expected for name, expected in manifest.files.items()) else None
     except (KogcError, OSError):
-        return False
+        return None
