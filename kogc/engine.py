@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import operator
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError, count_of
+from kogc.errors import KogcError, PromptTooLong, count_of
 from kogc.runtime.backend import Backend, Request, Scope
 from kogc.runtime.worker import Job, Stopped, Worker
 from kogc.sampling import Sampling
@@ -118,9 +119,12 @@ class Engine:
         try:
             if isinstance(ids, str | bytes):
                 raise TypeError
-            prompt = [operator.index(token) for token in ids]
+            prompt = [operator.index(token) for token in itertools.islice(ids, self.context + 1)]
         except TypeError:
             raise KogcError("the prompt must be a flat sequence of token ids (whole numbers)") from None
+        if len(prompt) > self.context:  # the rest is not read, and may have no end
+            is_sized = isinstance(ids, Sized)
+            raise PromptTooLong(operator.length_hint(ids) if is_sized else self.context, self.context, is_sized)
         check_prompt(prompt, self.context, self.vocab)
         return prompt
 
@@ -129,10 +133,7 @@ def check_prompt(prompt: list[int], context: int, vocab: int | None = None) -> N
     if not prompt:
         raise KogcError("the prompt is empty; give at least one token")
     if len(prompt) > context:
-        raise KogcError(
-            f"the prompt has {len(prompt):,} tokens, longer than the context of {context:,}; "
-            "shorten it, or raise --context"
-        )
+        raise PromptTooLong(len(prompt), context)
     for position, token in enumerate(prompt):
         if vocab is not None and not 0 <= token < vocab:
             raise KogcError(

@@ -18,6 +18,18 @@ class ScheduleFault(KogcError):
         return f"the verifier rejected the schedule (a fault in kogc; please report it): {self.args[0]}"
 
 
+class PromptTooLong(KogcError):
+    def __init__(self, tokens: int, context: int, is_whole: bool = True) -> None:
+        """Unless `is_whole`, the prompt has more tokens, which were not counted."""
+        super().__init__(tokens, context, is_whole)
+        self.tokens = tokens
+
+    def __str__(self) -> str:
+        tokens, context, is_whole = self.args
+        found = f"the prompt has {'' if is_whole else 'over '}{tokens:,} tokens"
+        return f"{found}, longer than the context of {context:,}; shorten it, or raise --context"
+
+
 @dataclass(frozen=True)
 class Location:
     """A place in a user's file. Lines and columns count from 1; `text` is the whole line."""

@@ -1,18 +1,21 @@
 """Prompts and their tokens against transformers' own, and what is kept so that a later start does without it."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
 
 import pytest
-from inputs import add_tokenizer, chat_ids, cli_refusal, copy_case, edit_json, letters_tokenizer, streamed, write
+from inputs import CASES, add_tokenizer, chat_ids, cli_refusal, copy_case, edit_json, letters_tokenizer, streamed, write
 from serving import byte_tokenizer
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from kogc.text import PromptTooLong, Text
+import kogc
+from kogc.errors import PromptTooLong
+from kogc.text import Text
 from kogc.text.tokenizer import JsonTokenizer
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"é": {}}}}}
@@ -151,6 +154,14 @@ def test_run_refuses_a_prompt_far_past_the_context_by_its_start(tmp_path, tokeni
     add_tokenizer(folder := copy_case("llama", tmp_path))
     assert "longer than the context" in cli_refusal("run", folder, "--prompt", "1," * 500_000, *options)
     assert sum(tokenised) < 50_000
+
+
+def test_an_engine_reads_no_more_of_a_prompt_than_fits():
+    with kogc.load(CASES / "llama", target="reference", context=8) as engine:
+        with pytest.raises(kogc.KogcError, match="has over 8 tokens, longer than the context of 8"):
+            engine.generate(itertools.repeat(1))
+        with pytest.raises(kogc.KogcError, match="has 1,000,000,000,000 tokens"):
+            engine.logits(range(10**12))
 
 
 def test_a_long_text_of_few_tokens_is_not_refused(folder):

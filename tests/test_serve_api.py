@@ -334,6 +334,7 @@ def test_harmonys_markers_count_only_as_tokens(servers):
             "invalid_value",
         ),
         ({"messages": [USER | {"content": "a" * 5000}]}, "messages", "context_length_exceeded"),
+        ({"messages": [USER | {"content": "a" * 500_000}]}, "messages", "context_length_exceeded"),
         ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "invalid_value"),
         ({"tools": TOOLS}, "tools", "tools_not_supported"),
     ],

@@ -1,4 +1,4 @@
-"""Runs a checkpoint in transformers, in fp32, and records what its modules take and give. No other file imports it."""
+"""Runs a checkpoint in transformers, in fp32, and records what its modules take and give."""
 
 from __future__ import annotations
 

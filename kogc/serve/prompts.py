@@ -10,13 +10,13 @@ from kogc.answers import formats, tags
 from kogc.answers.answer import Answer
 from kogc.answers.reader import Reader, opens_thought
 from kogc.engine import Engine, check_prompt
-from kogc.errors import KogcError
+from kogc.errors import KogcError, PromptTooLong
 from kogc.sampling import Sampling
 from kogc.serve import conversation
 from kogc.serve.errors import ApiError
 from kogc.serve.habits import Json, find_habits
 from kogc.serve.requests import ChatRequest, CompletionRequest, Request
-from kogc.text import PromptTooLong, TemplateError, Text
+from kogc.text import TemplateError, Text
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Prompts:
             check_prompt(ids, engine.context, engine.vocab)
             answer = answer or self.reader.continuation(ids, eos, stops)
         except PromptTooLong as error:
-            raise _too_long(param, f"over {error.at_least}", engine.context) from None
+            raise _too_long(param, f"over {error.tokens}", engine.context) from None
         except TemplateError as error:
             raise ApiError(f"the chat template cannot render this request: {error.reason}", param) from None
         except KogcError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kogc import limits
-from kogc.errors import KogcError
+from kogc.errors import KogcError, PromptTooLong
 from kogc.files import read_text
 from kogc.hub import Repository
 from kogc.text.guard import control_starts, guarded
@@ -20,19 +20,10 @@ from kogc.text.stream import Decoder
 from kogc.text.template import ChatTemplate, Source, TemplateError
 from kogc.text.tokenizer import JsonTokenizer, Tokenizing, faults
 
-__all__ = ["ChatTemplate", "Decoder", "PromptTooLong", "TemplateError", "Text"]
+__all__ = ["ChatTemplate", "Decoder", "TemplateError", "Text"]
 
 _PIECE = 32_768  # characters that are counted at a time
 _CUT_TOKENS = 64  # more than cutting a text in two can add to its tokens
-
-
-class PromptTooLong(KogcError):
-    """So far past the context that only its start was tokenised."""
-
-    def __init__(self, at_least: int, context: int) -> None:
-        found = f"the prompt has over {at_least:,} tokens, longer than the context of {context:,}"
-        super().__init__(f"{found}; shorten it, or raise --context")
-        self.at_least = at_least
 
 
 class Text:
@@ -73,8 +64,8 @@ class Text:
             count = 0
             for start in range(0, len(text), _PIECE):
                 count += len(self.encode(text[start : start + _PIECE], False)) - _CUT_TOKENS
-                if count > 2 * context:
-                    raise PromptTooLong(count, context)
+                if count > context + context // 8:  # one that is only a little too long gets its exact count
+                    raise PromptTooLong(count, context, is_whole=False)
         with faults(self.path, "cannot encode the prompt"):
             return self._tokenizer.encode(text, add_special_tokens)
 

@@ -124,5 +124,5 @@ def _ask(place: Path, name: str, blamed: Path) -> bytes:
     if done.returncode:
         last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         cause = printable(last_words[:300]) if done.returncode > 0 else f"signal {-done.returncode} ended transformers"
-        raise KogcError(f"{blamed}: this tokenizer cannot be used: {cause}")
+        raise KogcError(f"{blamed}: this tokenizer cannot be used, with the files beside it: {cause}")
     return done.stdout
