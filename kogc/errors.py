@@ -18,6 +18,10 @@ class ScheduleFault(KogcError):
         return f"the verifier rejected the schedule (a fault in kogc; please report it): {self.args[0]}"
 
 
+class OutOfRange(KogcError):
+    """A number in one request was NaN, or too large for its type. The engine can take the next request."""
+
+
 class PromptTooLong(KogcError):
     def __init__(self, tokens: int, context: int, is_whole: bool = True) -> None:
         """Unless `is_whole`, the prompt has more tokens, which were not counted."""

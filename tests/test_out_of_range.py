@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from support import TOLERANCES, assert_close, emulated
 
 import kogc
+from kogc.errors import OutOfRange
 
 GPUS = [pytest.param(name, marks=emulated) for name in ("h100", "mi300x")]
 
@@ -65,7 +66,7 @@ def test_in_a_kernel(folder, target):
     with load(folder, "reference") as reference, load(folder, target) as engine:
         expected = reference.logits(sound)
         for token, error in errors.items():
-            with pytest.raises(kogc.KogcError, match=error):
+            with pytest.raises(OutOfRange, match=error):
                 engine.logits([1, 2, token, 3])
             for settings in ({}, {"temperature": 1, "top_k": 3, "top_p": 0.9}):
                 with pytest.raises(kogc.KogcError, match=error):

@@ -8,7 +8,7 @@ import pytest
 from serving import Hold, ids_of, serving, until
 from starlette.datastructures import Headers
 
-from kogc.errors import KogcError
+from kogc.errors import KogcError, OutOfRange
 from kogc.serve.pages import NoForeignPages
 
 PATH = "/v1/completions"
@@ -199,6 +199,14 @@ def test_when_the_engine_fails(live):
             list(chunks)
         assert queued.exception().status_code == 503
     assert (live.health(), live.http(PATH, {"prompt": "a"})[0]) == ((503, "failed"), 503)
+
+
+def test_one_requests_overflow_stops_no_other(live):
+    live.engine.script = ["so far", OutOfRange("a logit is NaN")]
+    with pytest.raises(openai.InternalServerError, match="a logit is NaN"):
+        complete(live)
+    live.engine.script = ["fine"]
+    assert (live.health(), complete(live).choices[0].text) == ((200, "ok"), "fine")
 
 
 def test_a_fault_in_reading_one_answer_leaves_the_server_healthy(live):

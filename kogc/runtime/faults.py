@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError
+from kogc.errors import KogcError, OutOfRange
 from kogc.manifest import Manifest
 from kogc.runtime.abi import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_INBOX, WIDE_PHASE
 
@@ -35,7 +35,7 @@ def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
     )
     place = f"phase {phase} ({manifest.phases[phase]})" if narrow else f"a wide step ({manifest.wide_phases[phase]})"
     if word in _OUT_OF_RANGE:
-        return KogcError(f"in {place}{f' on rank {rank}' * (manifest.tp > 1)}, {_OUT_OF_RANGE[word]}")
+        return OutOfRange(f"in {place}{f' on rank {rank}' * (manifest.tp > 1)}, {_OUT_OF_RANGE[word]}")
     return KogcError(
         f"the kernel timed out: rank {rank}, block {block}, in {place}, "
         f"waited {manifest.target.timeout_seconds} s for {'its weights' if word == IN_BLOCK else _name(manifest, word)}"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.arrays import Array
-from kogc.errors import SourceError
+from kogc.errors import OutOfRange, SourceError
 from kogc.graph import Node
 from kogc.reference import Reference
 from kogc.runtime.backend import Request
@@ -61,5 +61,6 @@ class ReferenceBackend:
         if spoiled.any():
             layer = "" if node.layer is None else f"in layer {node.layer}, "
             position = positions[np.argwhere(spoiled)[0, 0]]
-            raise SourceError(node.where, f"{layer}at position {position}, {what}; check the spec and the config")
+            cause = f"{layer}at position {position}, {what}; check the spec and the config"
+            raise OutOfRange(str(SourceError(node.where, cause)))
         return value

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from kogc.answers.pieces import Piece, joined
 from kogc.engine import Engine
+from kogc.errors import OutOfRange
 from kogc.serve.errors import ApiError
 from kogc.serve.metrics import Metrics
 from kogc.serve.prompts import Task
@@ -129,6 +130,9 @@ class Worker:
             outcome: Ending | ApiError | None = None
             try:
                 outcome = self._generate(job)
+            except OutOfRange as error:
+                log.error(f"error: {error}")
+                outcome = ApiError(str(error), code="out_of_range", status=500)
             except _EngineFault as fault:
                 log.error(f"error: the engine has failed, so the server must be restarted: {fault}")
                 self._refuse(ApiError(f"the engine has failed: {fault}", code="failed", status=503))
@@ -166,7 +170,7 @@ class Worker:
                     if answer.ended or job.cancelled:
                         break
         except Exception as error:
-            if in_engine:  # the request was checked, so the fault is not the request's
+            if in_engine and not isinstance(error, OutOfRange):  # all else about the request was checked
                 raise _EngineFault(str(error) or repr(error)) from error
             raise
         finally:
