@@ -18,7 +18,7 @@ from kogc.manifest import FILE, Manifest, Recipe, decoding, is_current, read_che
 from kogc.output import refusal, write_files
 from kogc.spec.document import Source
 from kogc.spec.model import Spec, library_source, load_spec, merge, shipped_specs
-from kogc.target import Target, nearest_shipped, target_of, with_blocks
+from kogc.target import Target, load_target, nearest_shipped, target_of, with_blocks
 from kogc.weights import FORMATS
 
 
@@ -83,6 +83,14 @@ class Folder:
         target = target_of(self.recipe.hardware, f"the target in {self.path / FILE}", ranks or self.recipe.tp)
         chip = nearest_shipped(target.name, target.vendor, target.arch)
         return with_blocks(target, blocks, max(target.blocks, chip.blocks))
+
+    def target_to_run(self) -> Target:
+        """For a kernel generated at load. Ill-matched tuning can make a CPU's stray in this process's memory."""
+        if (own := self.target_to_build()).vendor != "cpu":
+            return own
+        shipped = load_target("cpu", own.blocks, own.ranks)
+        harmless = {key: getattr(own, key) for key in ("name", "arch", "timeout_seconds")}
+        return replace(shipped, **harmless, step_tokens=min(own.step_tokens, shipped.step_tokens))
 
     def check_file(self, name: str) -> None:
         file = self.path / name

@@ -126,7 +126,7 @@ def _target(model: Model, options: Options, ranks: int, own: Manifest | None) ->
     if options.target == "reference" or (options.emulate and options.target == "auto" and not model.folder):
         raise _nothing_to_emulate()
     if model.folder:
-        folder, built = model.folder.path, own.target if own else model.folder.target_to_build()
+        folder, built = model.folder.path, own.target if own else model.folder.target_to_run()
         other_target = options.target != "auto" and load_target(options.target).name != built.name
         if other_target or options.blocks not in (None, built.blocks) or ranks != built.ranks:
             raise KogcError(f"{folder} was compiled for {built.name} with {built.grid}; compile it again for another")

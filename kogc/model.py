@@ -100,7 +100,11 @@ class Model:
 
     def eos_tokens(self) -> frozenset[int]:
         """Chat models often end a turn with an id that only generation_config.json lists."""
-        extra = self.repository and self.repository.file("generation_config.json")
+        described = self.repository
+        if described and not (described.file("config.json") or self.folder or self.spec.config.values):
+            described = self.own_repository or described  # bare weights go with the checkpoint that gave the config
+        files = (each.file("generation_config.json") for each in (self.repository, described) if each)
+        extra = next(filter(None, files), None)
         found: set[int] = set()
         for config in (self.config, Config.read(extra)) if extra else (self.config,):
             value = config.values.get("eos_token_id")
@@ -178,7 +182,8 @@ def _check_same(model: Model, named: Config, cause: str, remedy: str) -> None:
     _check_model_type(model.spec, model.config)
     keys = [key for key in named.differences(model.config) if not key.endswith("_token_id")]
     used = mentioned(model.spec) if keys else set()
-    if (keys := [key for key in keys if key in used]) and str(replace(model, config=named).graph) != str(model.graph):
+    keys = [key for key in keys if key in used]
+    if keys and len({str(replace(model, config=each.whole()).graph) for each in (model.config, named)}) > 1:
         raise SourceError(model.config.where(keys[0]), f"{cause} (they differ in {', '.join(keys[:8])}); {remedy}")
 
 

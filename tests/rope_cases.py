@@ -51,6 +51,7 @@ ROPES = {
     "proportional": Case({"rope_parameters": PROPORTIONAL | {"partial_rotary_factor": 0.45, "factor": 2.0}}),
     "proportional with its share on top": Case({"rope_parameters": PROPORTIONAL, "partial_rotary_factor": 0.5}),
     "proportional where RoPE is partial": Case({"rope_parameters": PROPORTIONAL}, "qwen3_next"),
+    "a family's own scaling, and another gate": Case({"swiglu_alpha": 1.0}, "gpt_oss"),
     "latent attention's scale": Case(
         {"rope_scaling": {"type": "linear", "factor": 4.0, "mscale_all_dim": 1.0}}, "deepseek_v2"
     ),

@@ -136,11 +136,23 @@ def test_weights_never_run_with_another_config_than_their_own(base, changes, tmp
 def test_the_same_maths_in_other_words_runs_with_its_own_end_tokens(base, tmp_path):
     scaling = json.loads((LLAMA / "config.json").read_text())["rope_parameters"]
     older = {"rope_parameters": REMOVED, "rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    scaling |= {key: int(value) for key, value in scaling.items() if isinstance(value, float)}
     tuned = copy_case("llama", tmp_path, eos_token_id=7, max_position_embeddings=300, **older)
     edit_json(tuned / "generation_config.json", eos_token_id=9)
     with kogc.load(base, tuned, "reference") as engine:
         assert engine.eos_tokens == {7, 9}
         np.testing.assert_array_equal(engine.logits([1, 5, 3, 0]), logits(LLAMA))
+
+
+def test_bare_weights_end_as_the_checkpoint_that_describes_them(tmp_path):
+    edit_json((base := copy_case("llama", tmp_path)) / "generation_config.json", eos_token_id=9)
+    (bare := tmp_path / "bare").mkdir()
+    (base / "model.safetensors").rename(bare / "model.safetensors")
+    assert resolve(base, bare).eos_tokens() == {2, 9}
+
+
+def test_a_multimodal_config_keeps_the_end_tokens_of_both_its_levels(tmp_path):
+    assert resolve(copy_case("kimi", tmp_path, eos_token_id=[5, 6])).eos_tokens() == {2, 5, 6}
 
 
 def test_an_edited_copy_of_a_config_does_not_run_the_weights_beside_it(tmp_path):

@@ -11,6 +11,7 @@ from support import CASES, TOLERANCES, assert_close, emulated, golden
 
 import kogc
 from kogc.cache import digest
+from kogc.loader import Options, open_engine
 from kogc.manifest import Manifest
 from kogc.model import resolve
 from kogc.pipeline import generate
@@ -94,6 +95,14 @@ def test_a_target_is_taken_from_the_checked_hardware(tmp_path):
     assert_golden(folder)
     rewrite_manifest(folder, hardware=hardware_of(chip) | {"name": "cpu\n#error"})
     assert "must be a short word" in cli_refusal("check", folder)
+
+
+def test_a_folder_does_not_tune_the_kernel_that_is_generated_for_this_processor(tmp_path):
+    folder, chip = checkpoint_with_kernel(tmp_path), load_target("cpu", 2)
+    rewrite_manifest(folder, hardware=hardware_of(chip) | {"warp_lanes": 2, "quantised_columns": 1, "step_tokens": 1})
+    engine, built = open_engine(resolve(folder), Options())
+    engine.close()
+    assert built.target == replace(chip, step_tokens=1)
 
 
 def test_no_text_of_a_spec_leaves_its_comment(tmp_path):

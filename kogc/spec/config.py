@@ -37,6 +37,9 @@ class Config:
             outer = {key: value for key, value in values.items() if key != "text_config"}
             given = {key: value for key, value in inner.items() if value is not None and key != "model_type"}
             values = inner | outer | given
+            ends = [each.get("eos_token_id") for each in (given, outer)]
+            if None not in ends and ends[0] != ends[1]:  # either may be the one that ends a turn
+                values["eos_token_id"] = [one for each in ends for one in (each if isinstance(each, list) else [each])]
         config = Config(values, {}, str(path), text)
         for key, value in config.values.items():
             if _nests_past(value, limits.YAML_DEPTH):
@@ -66,6 +69,10 @@ class Config:
     def respelt(self) -> set[str]:
         """The keys that this config has no use for, since `rope_parameters` holds their settings."""
         return _ROPE_KEYS - self.values.keys() if self.values.get("rope_parameters") else set()
+
+    def whole(self) -> Config:
+        """With 32 for 32.0, since a graph's text tells the two apart."""
+        return replace(self, values=json.loads(json.dumps(dict(self.values)), parse_float=_whole_or_float))
 
     def differences(self, other: Config) -> list[str]:
         keys = {**self.values, **other.values}
@@ -98,6 +105,10 @@ def _untagged(value: Any, levels: int = limits.YAML_DEPTH) -> Any:
             return float(value["__float__"])
         return {key: _untagged(each, levels - 1) for key, each in value.items()}
     return [_untagged(each, levels - 1) for each in value] if isinstance(value, list) and levels else value
+
+
+def _whole_or_float(text: str) -> int | float:
+    return int(value) if (value := float(text)).is_integer() and abs(value) < 2**31 else value
 
 
 def _nests_past(value: Any, levels: int) -> bool:
