@@ -122,7 +122,7 @@ def _check_prebuilt(model: Model, options: Options) -> None:
         raise KogcError("--prebuilt runs a folder's own kernel, and the reference has none")
 
 
-def _target(model: Model, options: Options, ranks: int, own: Manifest | None) -> Target:
+def _target(model: Model, options: Options, ranks: int, own: Manifest | None = None) -> Target:
     if options.target == "reference" or (options.emulate and options.target == "auto" and not model.folder):
         raise _nothing_to_emulate()
     if model.folder:

@@ -183,7 +183,7 @@ def test_no_change_to_a_manifest_passes_unseen(built):
             path.write_text(json.dumps(changed))
             with pytest.raises(kogc.KogcError, match=r"manifest is damaged|not a kogc manifest"):
                 kogc.load(built, MODEL)
-    assert compile_to(built).exit_code == 0
+    assert "will not be overwritten" in compile_to(built).stderr
     path.write_text(json.dumps(whole, indent=4, sort_keys=True))  # a formatter does no harm
     kogc.load(built, MODEL).close()
 
