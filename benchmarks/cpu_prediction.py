@@ -9,11 +9,11 @@ import statistics
 
 import click
 
-from kogc.bench import decode_speed
-from kogc.explain.account import account_for
-from kogc.explain.measure import measured_here
-from kogc.loader import Options, open_engine
-from kogc.model import resolve
+from kogc.api.loader import Options, open_engine
+from kogc.compiler.model import resolve
+from kogc.tools.bench import decode_speed
+from kogc.tools.explain.account import account_for
+from kogc.tools.explain.measure import measured_here
 
 CASES = [  # a model, its checkpoint, the context and the tokens to time
     ("HuggingFaceTB/SmolLM2-135M-Instruct", None, 1, 64),

@@ -17,8 +17,8 @@ import click
 import networkx as nx
 from machine_code import Code, gcn, sass
 
-from kogc.compiler import compile_cached
-from kogc.model import resolve
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
 from kogc.target import load_target
 
 # Lane-instructions a byte at full bandwidth: units x lanes x clock / sustained bytes a second.

@@ -20,9 +20,9 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.host import usable_cores
-from kogc.model import Model, resolve
-from kogc.pipeline import generate
+from kogc.base.host import usable_cores
+from kogc.compiler.model import Model, resolve
+from kogc.compiler.pipeline import generate
 from kogc.runtime.pack import pack
 from kogc.target import load_target
 

@@ -18,12 +18,12 @@ from llama_cpp_peer import LlamaCpp, write_gguf
 from tokenizers import Tokenizer
 
 import kogc
-from kogc.bandwidth import BandwidthProbe
-from kogc.bench import cache_bytes_per_token, decode_speed, first_token_seconds, prompt_speed
-from kogc.check import TOLERANCES, compare, sample_tokens
-from kogc.engine import Engine
-from kogc.loader import Options, open_engine
-from kogc.model import resolve
+from kogc.api.engine import Engine
+from kogc.api.loader import Options, open_engine
+from kogc.compiler.model import resolve
+from kogc.tools.bandwidth import BandwidthProbe
+from kogc.tools.bench import cache_bytes_per_token, decode_speed, first_token_seconds, prompt_speed
+from kogc.tools.check import TOLERANCES, compare, sample_tokens
 
 CASES = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", 1),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
+from kogc.version import __version__
 
 if TYPE_CHECKING:
-    from kogc.engine import Engine
+    from kogc.api.engine import Engine
 
-__all__ = ["Engine", "KogcError", "load"]
-__version__ = "0.2.0"
+__all__ = ["Engine", "KogcError", "__version__", "load"]
 
 
 def load(
@@ -31,8 +31,8 @@ def load(
     `checkpoint` is a folder, a hub id or "random", and replaces the model's own weights.
     `prebuilt` says that you trust a `compile` folder: its own binary runs, or it is refused, and nothing is compiled.
     """
-    from kogc.loader import Options, open_engine
-    from kogc.model import resolve
+    from kogc.api.loader import Options, open_engine
+    from kogc.compiler.model import resolve
 
     options = Options(target, tp, emulate, blocks, prebuilt=prebuilt)
     return open_engine(resolve(model, checkpoint, context), options)[0]
@@ -42,6 +42,6 @@ def __getattr__(name: str) -> Any:
     """`Engine` needs NumPy, which `kogc --help` should not wait for."""
     if name != "Engine":
         raise AttributeError(f"module 'kogc' has no attribute {name!r}")
-    from kogc.engine import Engine
+    from kogc.api.engine import Engine
 
     return Engine

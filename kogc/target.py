@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kogc import limits
-from kogc.errors import KogcError, SourceError, count_of, suggest
-from kogc.files import DATA, read_text
-from kogc.host import usable_cores
-from kogc.spec.document import Item, Source, read_document
+from kogc.base import limits
+from kogc.base.document import Item, Source, read_document
+from kogc.base.errors import KogcError, SourceError, count_of, suggest
+from kogc.base.files import DATA, read_text
+from kogc.base.host import usable_cores
 
 VENDORS = ("cpu", "nvidia", "amd")
 NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target

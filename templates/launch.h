@@ -1,4 +1,4 @@
-// What the host and the kernel share. kogc/runtime/abi.py mirrors it, and `compile` folders freeze it.
+// What the host and the kernel share. kogc/abi/structs.py mirrors it, and `compile` folders freeze it.
 
 struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
@@ -43,7 +43,7 @@ struct Launch {  // one rank's
   KOG_DEVICE u32 number_of(const Packet* word) const { return IN_INBOX + u32(word - inbox); }
 };
 
-// One block's part of Launch::streams. kogc/stream_map.py lays it out.
+// One block's part of Launch::streams. kogc/abi/segments.py lays it out.
 struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
@@ -110,7 +110,7 @@ KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }  // 2^-127, which is no normal float, counts as 0
 KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << 16); }
 
-// See kogc/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
+// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
 template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0, int GROUP_ = 1>
 struct Layout {
   using Element = Format;

@@ -1,5 +1,5 @@
 // Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
-// kogc/sampling.py is the same in NumPy.
+// kogc/abi/sampling.py is the same in NumPy.
 
 // In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {

@@ -1,4 +1,4 @@
-// The scalar functions of kogc/scalars.py, on top of the few that each target supplies.
+// The scalar functions of kogc/ir/scalars.py, on top of the few that each target supplies.
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }

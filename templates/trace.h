@@ -1,4 +1,4 @@
-// Timestamps for `kogc bench --trace`, which kogc/trace.py reads. Only a traced kernel has this file, and the other
+// Timestamps for `kogc bench --trace`, which kogc/tools/trace.py reads. Only a traced kernel has this file, and the other
 // headers' KOG_TRACED lines. A block's first thread does it all, on words that no other touches, so tracing adds no
 // barrier and no wait, and nothing that it finds steers the kernel.
 

@@ -19,15 +19,16 @@ from mishaps import in_a_fork, interruptions
 from support import CASES, TOLERANCES, assert_close, golden
 
 import kogc
-from kogc import doctor
+from kogc.abi.manifest import Manifest
+from kogc.abi.structs import Launch
+from kogc.api import devices
+from kogc.api.loader import Options, _target, open_engine
 from kogc.cli import main
+from kogc.compiler.model import Model, resolve
 from kogc.emulator.machine import Emulator
-from kogc.loader import Options, _target, open_engine
-from kogc.manifest import Manifest
-from kogc.model import Model, resolve
-from kogc.runtime import card, devices, kernel, sequences
-from kogc.runtime.abi import Launch
+from kogc.runtime import card, kernel, sequences
 from kogc.runtime.turns import GPU_TURNS
+from kogc.tools import doctor
 
 TARGETS = {"nvidia": "h100", "amd": "mi300x"}
 MODEL, WINDOWED = CASES / "llama", CASES / "gpt_oss"

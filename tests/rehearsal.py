@@ -13,8 +13,8 @@ from gpu_report.__main__ import main
 from gpu_report.plan import Plan
 from support import CASES
 
-from kogc import doctor
 from kogc.toolchain import process
+from kogc.tools import doctor
 
 vendor, folder = sys.argv[1], Path(sys.argv[2])
 driver = stand_ins.install(vendor, folder, count=2, units=2)

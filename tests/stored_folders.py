@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from support import CASES
 
-from kogc.manifest import FILE, Manifest
+from kogc.abi.manifest import FILE, Manifest
 
 STORED = Path(__file__).parent / "stored"
 

@@ -12,13 +12,13 @@ import pytest
 import yaml
 from hypothesis import HealthCheck, Phase, settings
 
-from kogc.compiler import ranks_of
-from kogc.engine import Engine
-from kogc.files import DATA
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.runtime.devices import open_device, program_of
-from kogc.runtime.kernel import KernelBackend
+from kogc.api.devices import open_device, program_of
+from kogc.api.engine import Engine
+from kogc.base.files import DATA
+from kogc.compiler.kernels import ranks_of
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
+from kogc.runtime.run import KernelBackend
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import load_target
 from kogc.toolchain import compile_into, cpu

@@ -21,9 +21,9 @@ from support import CASES, ROOT, TOLERANCES, assert_close, emulated, golden
 
 import kogc
 from kogc.cli import main
-from kogc.compiler import compile_cached
-from kogc.model import resolve
-from kogc.pipeline import generate
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
 from kogc.target import load_target
 
 MODEL = CASES / "llama"
@@ -90,7 +90,7 @@ def test_a_changed_config_is_not_served_from_the_cache(tmp_path):
 def test_a_folder_runs_with_no_compiler_and_nowhere_to_write(built, tmp_path):
     (tmp_path / "file").touch()  # nothing can be made beneath a file, even by root
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['ziglang', 'lark', 'networkx', 'kogc.pipeline']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['ziglang', 'lark', 'networkx', 'kogc.compiler.pipeline']))\n"
         "import kogc, numpy\n"
         "with kogc.load(sys.argv[1], sys.argv[2], prebuilt=True) as engine:\n"
         "    numpy.save(sys.argv[3], engine.logits(numpy.load(sys.argv[2] + '/golden.npz')['tokens']))"
@@ -242,6 +242,8 @@ def test_a_folder_refuses_options_that_it_was_not_built_for(built, options):
 def test_the_wheel_compiles_and_runs_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
-    script = f"import kogc.files as f; assert f.DATA.is_relative_to({str(site)!r})\nfrom kogc.cli import main; main()"
+    script = (
+        f"import kogc.base.files as f; assert f.DATA.is_relative_to({str(site)!r})\nfrom kogc.cli import main; main()"
+    )
     environment = {**os.environ, "PYTHONPATH": str(site), "KOGC_CACHE_DIR": str(tmp_path / "cache")}
     assert subprocess.run([sys.executable, "-c", script, *CHECK], cwd=tmp_path, env=environment).returncode == 0

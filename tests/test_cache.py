@@ -10,10 +10,11 @@ from dataclasses import replace
 import pytest
 from support import CASES, emulated
 
-from kogc import cache
-from kogc.compiler import compile_cached
+from kogc.base import cache
+from kogc.base.files import DATA
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
 from kogc.emulator.machine import Emulator
-from kogc.model import resolve
 from kogc.target import load_target
 from kogc.toolchain import compiled, cpu, toolchain_for
 
@@ -38,7 +39,7 @@ def builds(tmp_path, monkeypatch):
 def test_an_edit_that_leaves_the_source_alone_builds_nothing(builds, monkeypatch, target):
     model, chip = resolve(CASES / "llama"), load_target(target, 2)
     before, manifest = compile_cached(model, chip, None)
-    monkeypatch.setattr(cache, "_compiler_digest", lambda: "edited")
+    monkeypatch.setattr("kogc.compiler.kernels._compiler_digest", lambda: "edited")
     after, same = compile_cached(model, chip, None)
     assert (before != after, same, len(builds)) == (True, manifest, 1)
     assert (after / manifest.binary).read_bytes() == builds[0]
@@ -71,10 +72,10 @@ def test_a_damaged_binary_is_built_again(builds):
 @emulated
 def test_the_emulator_builds_again_only_what_a_header_changes(tmp_path, monkeypatch):
     monkeypatch.setattr("kogc.emulator.machine._MACHINE", tmp_path / "emulator")
-    shutil.copytree(cache.DATA / "targets", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(DATA / "targets", tmp_path, dirs_exist_ok=True)
     (source := tmp_path / "kernel.cu").write_text("KOG_KERNEL(32) void kog_decode() {}\n")
     Emulator(source, "nvidia")
-    monkeypatch.setattr(cache, "_compiler_digest", lambda: "edited")
+    monkeypatch.setattr("kogc.compiler.kernels._compiler_digest", lambda: "edited")
     monkeypatch.setattr(subprocess, "run", lambda command, **_: sys.exit(command[-1]))
     Emulator(source, "nvidia")
     for header in ("state.h", "../cpu/base.h"):
@@ -82,7 +83,7 @@ def test_the_emulator_builds_again_only_what_a_header_changes(tmp_path, monkeypa
             file.write("// edited\n")
         with pytest.raises(SystemExit):
             Emulator(source, "nvidia")
-        shutil.copy(cache.DATA / "targets" / "emulator" / header, tmp_path / "emulator" / header)
+        shutil.copy(DATA / "targets" / "emulator" / header, tmp_path / "emulator" / header)
 
 
 def test_with_no_locks_two_builds_of_one_entry_both_end(tmp_path, monkeypatch):

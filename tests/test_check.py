@@ -12,15 +12,15 @@ from inputs import CASES, cli, cli_refusal, copy_case, edit_tensors, line_of, wr
 from stored_folders import rewrite_manifest
 from support import emulated, planted, schedule_of
 
-from kogc.check import TOLERANCES, sample_tokens, transformers
-from kogc.check.finding import varying
-from kogc.check.kernel import locate, record, schedule_behind
-from kogc.check.original import Record, Trace, compare_with
-from kogc.check.reach import unreached
+from kogc.abi.manifest import Manifest
 from kogc.cli.common import start_engine
-from kogc.manifest import Manifest
-from kogc.model import resolve
-from kogc.reference import Reference
+from kogc.compiler.model import resolve
+from kogc.reference.interpreter import Reference
+from kogc.tools.check import TOLERANCES, sample_tokens, transformers
+from kogc.tools.check.finding import varying
+from kogc.tools.check.kernel import locate, record, schedule_behind
+from kogc.tools.check.original import Record, Trace, compare_with
+from kogc.tools.check.reach import unreached
 
 LLAMA = CASES / "llama"
 CPU = ("--target", "cpu", "--blocks", 2)
@@ -271,7 +271,7 @@ def test_a_residual_with_several_axes_over_several_batches(tmp_path, monkeypatch
     folder = copy_case("laneformer", tmp_path)
     ids = sample_tokens(20, resolve(folder).graph.logits.size)
     trace = stand_in(folder, ids)
-    monkeypatch.setattr("kogc.reference._STEPS_AT_ONCE", 8)
+    monkeypatch.setattr("kogc.reference.interpreter._STEPS_AT_ONCE", 8)
     layers_only = trace._replace(records=[each for each in trace.records if each.carried])
     spec = spec_with(tmp_path, "params:\n  theta: 50 if layer == 4 else rope_theta", "laneformer")
     for records in (trace, layers_only):

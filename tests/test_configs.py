@@ -11,10 +11,10 @@ from support import TOLERANCES, assert_close
 from transformers import AutoConfig
 
 import kogc
+from kogc.compiler.model import resolve
 from kogc.frontend.elaborate import elaborate
-from kogc.model import resolve
 from kogc.spec.config import Config
-from kogc.spec.model import family_spec, load_spec, shipped_specs
+from kogc.spec.spec import family_spec, load_spec, shipped_specs
 from kogc.spec.usage import mentioned
 
 LLAMA = CASES / "llama"

@@ -6,9 +6,9 @@ from residuals import REAL, RESIDUALS, SWITCHES, TINY, spec_of
 from support import TOLERANCES, assert_close, changed_target, emulated, schedule_of
 
 import kogc
-from kogc.emit.phase import emit_phase
-from kogc.emit.symbols import Tables
-from kogc.schedule.verify import verify
+from kogc.codegen.phase import emit_phase
+from kogc.codegen.symbols import Tables
+from kogc.verify.schedule import verify
 
 FULL = pytest.mark.full
 TINY_LANES = TINY | {"ffn": 16, "kv": 1}

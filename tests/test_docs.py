@@ -11,7 +11,7 @@ from inputs import REMOVED, add_tokenizer, cli, copy_case, letters_tokenizer, wr
 from support import ROOT
 from test_schema import faults
 
-from kogc.spec.model import load_spec, shipped_specs
+from kogc.spec.spec import load_spec, shipped_specs
 
 GUIDE = ROOT / "docs" / "porting.md"
 

@@ -11,7 +11,7 @@ import pytest
 from support import CASES, changed_target, golden
 
 import kogc
-from kogc import pipeline
+from kogc.compiler import pipeline
 from kogc.runtime import buffers
 
 MODEL = CASES / "llama"
@@ -41,7 +41,7 @@ def test_generation_feeds_its_own_tokens_back(engine):
 
 
 def test_a_full_context_ends_the_generation_and_says_so(engine, caplog, monkeypatch):
-    monkeypatch.setattr(kogc.engine.log, "propagate", True)
+    monkeypatch.setattr(kogc.api.engine.log, "propagate", True)
     assert len(list(engine.generate([3] * 250, 100, ignore_eos=True))) == 6
     assert "context of 256 tokens is full" in caplog.text
     assert list(engine.generate([3], 0)) == []

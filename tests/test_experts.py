@@ -8,14 +8,14 @@ from inputs import write
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden, planted, schedule_of
 
 import kogc
-from kogc.errors import ScheduleFault
-from kogc.fit import check_fit
-from kogc.model import Model, resolve
-from kogc.pipeline import generate
-from kogc.schedule.ir import Announce, Multiply
-from kogc.schedule.verify import verify
-from kogc.streams import plan_streams
+from kogc.base.errors import ScheduleFault
+from kogc.compiler.fit import check_fit
+from kogc.compiler.model import Model, resolve
+from kogc.compiler.pipeline import generate
+from kogc.ir.phases import Announce, Multiply
+from kogc.schedule.streams import plan_streams
 from kogc.target import load_target
+from kogc.verify.schedule import verify
 
 # Parameters, and weight bytes a token, from the published configs and formats.
 PUBLISHED = {

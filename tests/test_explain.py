@@ -8,12 +8,12 @@ from inputs import cli, write
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden, schedule_of
 
 import kogc
-from kogc.explain.simulate import ACTIVITIES, simulate
-from kogc.model import resolve
-from kogc.pipeline import generate, weight_bytes
-from kogc.schedule.ir import Attention, Finish, Multiply, ReceiveNormed
-from kogc.schedule.verify import verify
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate, weight_bytes
+from kogc.ir.phases import Attention, Finish, Multiply, ReceiveNormed
 from kogc.target import load_target
+from kogc.tools.explain.simulate import ACTIVITIES, simulate
+from kogc.verify.schedule import verify
 
 SLOW_POLLS = {"poll_gb_s": 1, "block_poll_gb_s": 1}
 

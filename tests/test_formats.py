@@ -11,7 +11,7 @@ from support import CASES, emulated
 
 import kogc
 from kogc.checkpoint.headers import read_headers
-from kogc.model import resolve
+from kogc.compiler.model import resolve
 
 ROWS, COLUMNS = 19, 160
 SPEC = f"""

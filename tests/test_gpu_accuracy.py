@@ -16,7 +16,7 @@ from random_specs import specs
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, examples, golden
 
 import kogc
-from kogc.spec.model import load_spec, shipped_specs
+from kogc.spec.spec import load_spec, shipped_specs
 
 pytestmark = [emulated, pytest.mark.parametrize("target", ["h200", "mi300x"])]
 # The params that leave one layer of each kind, and few experts.

@@ -24,8 +24,8 @@ from support import CASES, ROOT, TOLERANCES, assert_close, golden
 from test_machine_code import loader_waits
 
 import kogc
+from kogc.api.devices import vendors_present
 from kogc.runtime.card import Card
-from kogc.runtime.devices import vendors_present
 from kogc.target import load_target
 
 TARGETS = {"nvidia": "h100", "amd": "mi300x"}

@@ -5,7 +5,7 @@ import os
 import pytest
 from inputs import write
 
-from kogc import host
+from kogc.base import host
 
 GB = 1 << 30
 

@@ -16,7 +16,7 @@ from huggingface_hub.utils import _http
 from inputs import CASES, add_tokenizer, chat_ids, cli_refusal, copy_case, edit_json, logits, refusal, write
 
 import kogc
-from kogc.hub import Repository
+from kogc.hub.repository import Repository
 from kogc.text import Text
 
 MODEL, COMMIT = "owner/tiny", "c" * 40

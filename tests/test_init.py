@@ -13,13 +13,13 @@ from inputs import CASES, REMOVED, cli, cli_refusal, copy_case, edit_json, edit_
 from safetensors.numpy import save_file
 from test_schema import faults
 
-from kogc import limits
+from kogc.base import limits
 from kogc.checkpoint.headers import read_headers
-from kogc.model import resolve
+from kogc.compiler.model import resolve
 from kogc.spec.config import Config
-from kogc.spec.model import family_spec, load_spec, shipped_specs
-from kogc.starter import family
-from kogc.starter.family import Probe
+from kogc.spec.spec import family_spec, load_spec, shipped_specs
+from kogc.tools.starter import family
+from kogc.tools.starter.family import Probe
 
 COMMIT = "c" * 40
 ODD = [

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 from support import CASES, TOLERANCES, assert_close, emulated, golden, schedule_of
 
 import kogc
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.schedule.ir import Multiply, awaited, published
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
+from kogc.ir.phases import Multiply, awaited, published
 from kogc.target import load_target
 
 MODEL = CASES / "laneformer"

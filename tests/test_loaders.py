@@ -16,7 +16,7 @@ from loader_scenarios import CONTEXT, MODEL, TARGETS  # noqa: E402
 from support import changed_target  # noqa: E402
 
 import kogc  # noqa: E402
-from kogc.runtime.devices import vendors_present  # noqa: E402
+from kogc.api.devices import vendors_present  # noqa: E402
 
 without_a_gpu = pytest.mark.skipif(bool(vendors_present()), reason="this machine has a GPU's driver")
 

@@ -8,9 +8,9 @@ import pytest
 from machine_code import cuda_tool, gcn, sass, text_bytes
 from support import CASES, changed_target
 
-from kogc.compiler import compile_cached
-from kogc.model import resolve
-from kogc.spec.model import load_spec, shipped_specs
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
+from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compiled
 

@@ -10,10 +10,10 @@ from inputs import edit_json
 from support import CASES, TOLERANCES, assert_close, assert_wide_equals_narrow, changed_target, emulated, golden
 
 import kogc
-from kogc.model import resolve
+from kogc.compiler.model import resolve
 from kogc.schedule.scheduler import make_schedule
-from kogc.schedule.verify import verify
 from kogc.target import load_target
+from kogc.verify.schedule import verify
 
 # An emulated cell takes so many tokens, divided by its blocks. Two blocks on NVIDIA pass a chunk of the shipped cache.
 BLOCK_TOKENS = {"h200": 132, "mi300x": 88}

@@ -12,14 +12,14 @@ from stored_folders import FORMAT_1, STORED, files_of, rewrite_manifest, unpack
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden
 
 import kogc
-import kogc.compiler
-import kogc.manifest
-from kogc.folder import Folder
-from kogc.manifest import Manifest
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.spec.document import Source
-from kogc.spec.model import load_spec, shipped_specs
+import kogc.abi.manifest
+import kogc.compiler.kernels
+from kogc.abi.manifest import Manifest
+from kogc.base.document import Source
+from kogc.compiler.folder import Folder
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
+from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import CHANGES, NO_KEYS, Change, Costs, Target, hardware_of, load_target, shipped_targets, target_of
 
 LLAMA = CASES / "llama"
@@ -50,8 +50,8 @@ def marks(name):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in FORMAT_1])
 def test_an_old_folder_gives_its_golden_logits_and_is_left_alone(name, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(kogc.compiler.log, "handlers", [caplog.handler])
-    monkeypatch.setattr(kogc.compiler.log, "propagate", False)
+    monkeypatch.setattr(kogc.compiler.kernels.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(kogc.compiler.kernels.log, "propagate", False)
     before = files_of(folder := unpack(name, tmp_path))
     assert_golden(folder, FORMAT_1[name].weights, emulate=FORMAT_1[name].target != "cpu")
     assert files_of(folder) == before
@@ -110,7 +110,7 @@ def test_compile_takes_other_settings_for_a_folder(old, new, tmp_path):
 @pytest.mark.parametrize("version", ["ABI", "PACKING"])
 def test_the_binary_of_another_version_is_never_run(version, new, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(kogc.manifest, version, "0.other")
+        patch.setattr(kogc.abi.manifest, version, "0.other")
         (new / "manifest.json").write_text(generate(resolve(LLAMA), load_target("cpu", 2), {})[1].text())
     (new / "kernel.so").write_text("no library")
     assert_golden(new)
@@ -118,7 +118,7 @@ def test_the_binary_of_another_version_is_never_run(version, new, monkeypatch):
 
 def test_a_manifest_of_another_abi_may_have_other_records(new, monkeypatch):
     data = json.loads((new / "manifest.json").read_text()) | {"abi": "9.later", "target": {"warps": 3}, "sizes": []}
-    edit_json(new / "manifest.json", **data | {"checksum": kogc.manifest._checksum(data)})
+    edit_json(new / "manifest.json", **data | {"checksum": kogc.abi.manifest._checksum(data)})
     assert_golden(new)
 
 

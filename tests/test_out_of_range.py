@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from support import TOLERANCES, assert_close, emulated
 
 import kogc
-from kogc.errors import OutOfRange
+from kogc.base.errors import OutOfRange
 
 GPUS = [pytest.param(name, marks=emulated) for name in ("h100", "mi300x")]
 

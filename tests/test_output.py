@@ -11,7 +11,7 @@ from inputs import cli, cli_refusal, write
 from support import CASES
 
 import kogc
-from kogc.output import write_files
+from kogc.base.output import write_files
 
 LLAMA, CPU = CASES / "llama", ("--target", "cpu", "--blocks", 2)
 GPU = ("--target", "h100", "--blocks", 2)

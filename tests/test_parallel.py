@@ -7,7 +7,7 @@ import pytest
 from support import CASES, TOLERANCES, assert_close, changed_target, emulated, golden, planted, schedule_of
 
 import kogc
-from kogc.schedule.ir import Multiply
+from kogc.ir.phases import Multiply
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("h200", marks=emulated)])

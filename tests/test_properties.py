@@ -12,11 +12,11 @@ from random_specs import specs
 from support import TOLERANCES, assert_close, changed_target, examples, schedule_of
 
 import kogc
-from kogc.emit.index import flatten, split, variable
-from kogc.emit.kernel import emit_kernel
-from kogc.graph import Axis
-from kogc.schedule.verify import verify
-from kogc.streams import plan_streams
+from kogc.codegen.index import flatten, split, variable
+from kogc.codegen.kernel import emit_kernel
+from kogc.ir.graph import Axis
+from kogc.schedule.streams import plan_streams
+from kogc.verify.schedule import verify
 
 
 @pytest.mark.parametrize("number", [0, *(pytest.param(number, marks=pytest.mark.full) for number in (1, 2))])

@@ -14,7 +14,7 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 import kogc
-from kogc.errors import PromptTooLong
+from kogc.base.errors import PromptTooLong
 from kogc.text import Text
 from kogc.text.tokenizer import JsonTokenizer
 

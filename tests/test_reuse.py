@@ -7,8 +7,8 @@ import pytest
 from support import CASES, emulated
 
 import kogc
+from kogc.abi.structs import HOST_STOP
 from kogc.runtime import sequences
-from kogc.runtime.abi import HOST_STOP
 
 # Whole caches; windows beside whole caches; a recurrent state; pooled rows, which are searched.
 models = pytest.mark.parametrize("case", ["llama", "gpt_oss", "qwen3_next", "deepseek_v4"])

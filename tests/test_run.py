@@ -21,7 +21,7 @@ def run(tmp_path, monkeypatch):
         edit_json(folder / "config.json", vocab_size=TOKENIZER.get_vocab_size())
         engine = Scripted(context)
         engine.script, engine.target = [said], "cpu"
-        monkeypatch.setattr("kogc.loader.open_engine", lambda *_: [contextlib.nullcontext(engine)])
+        monkeypatch.setattr("kogc.api.loader.open_engine", lambda *_: [contextlib.nullcontext(engine)])
         return cli("run", folder, "--prompt", "hi", *options)
 
     return running

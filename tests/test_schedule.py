@@ -6,11 +6,11 @@ import pytest
 from support import ROOT, schedule_of
 
 import kogc
-from kogc.emit.kernel import emit_kernel
-from kogc.schedule.ir import Multiply, published
-from kogc.schedule.verify import verify
-from kogc.spec.model import shipped_specs
-from kogc.streams import plan_streams
+from kogc.codegen.kernel import emit_kernel
+from kogc.ir.phases import Multiply, published
+from kogc.schedule.streams import plan_streams
+from kogc.spec.spec import shipped_specs
+from kogc.verify.schedule import verify
 
 
 def source_of(schedule):

@@ -8,9 +8,9 @@ from jsonschema import Draft7Validator
 from support import ROOT
 
 import kogc
-from kogc import limits
-from kogc.spec import model
-from kogc.spec.document import Source, read_document
+from kogc.base import limits
+from kogc.base.document import Source, read_document
+from kogc.spec import spec as model
 
 SCHEMA = json.loads((ROOT / "ir" / "spec.schema.json").read_text())
 

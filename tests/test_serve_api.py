@@ -8,7 +8,7 @@ import pytest
 from serving import SPECIAL, TAGS, TEMPLATES, ids_of, serving, spelt_out, text_of
 
 from kogc.answers.formats import choose_format
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 both = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 USER = {"role": "user", "content": "hi"}
@@ -381,7 +381,7 @@ def test_an_oversized_request(live):
 
 
 def test_a_template_that_refuses_or_hangs_fails_only_that_request(tmp_path, monkeypatch):
-    monkeypatch.setattr("kogc.limits.TEMPLATE_SECONDS", 0.3)
+    monkeypatch.setattr("kogc.base.limits.TEMPLATE_SECONDS", 0.3)
     refuses = "{% if 'no' in messages[0].content.split() %}{{ raise_exception(messages[0].content) }}{% endif %}"
     hangs = "{% if spin %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
     with serving(tmp_path, refuses + hangs + TEMPLATES["none"]) as live:

@@ -18,7 +18,7 @@ from kogc.answers.formats import FORMATS
 from kogc.cli import main
 
 SLOW_LOAD = (
-    "import time, kogc.loader\nkogc.loader.open_engine = lambda *_: print('loading', flush=True) or time.sleep(99)"
+    "import time, kogc.api.loader\nkogc.loader.open_engine = lambda *_: print('loading', flush=True) or time.sleep(99)"
 )
 HEARS_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job does not
 

@@ -8,7 +8,7 @@ import pytest
 from serving import Hold, ids_of, serving, until
 from starlette.datastructures import Headers
 
-from kogc.errors import KogcError, OutOfRange
+from kogc.base.errors import KogcError, OutOfRange
 from kogc.serve.pages import NoForeignPages
 
 PATH = "/v1/completions"

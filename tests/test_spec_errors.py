@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from inputs import CASES, cli, line_of, logits, refusal, write
 
-from kogc import limits
+from kogc.base import limits
 
 SPEC = """\
 kogc: 1

@@ -5,9 +5,9 @@ import pytest
 from support import changed_target, emulated, schedule_of
 
 import kogc
-from kogc.graph import size_of
-from kogc.schedule.ir import Compute, Recall, Store, Sync
-from kogc.spec.model import shipped_specs
+from kogc.ir.graph import size_of
+from kogc.ir.phases import Compute, Recall, Store, Sync
+from kogc.spec.spec import shipped_specs
 
 TARGETS = ["reference", "cpu", pytest.param("h200", marks=emulated), pytest.param("mi300x", marks=emulated)]
 GPUS = ("h200", "mi300x")

@@ -22,7 +22,7 @@ from inputs import (
 )
 
 import kogc
-from kogc.hub import Repository
+from kogc.hub.repository import Repository
 from kogc.text import Text
 
 BYTES = [bytes([byte]) for byte in range(256)]

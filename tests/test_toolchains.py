@@ -125,7 +125,7 @@ def test_a_signal_in_mid_compile_leaves_no_compiler_and_no_entry(tmp_path, argum
 
 def test_sigterm_ends_a_command_whose_handler_cannot_raise(tmp_path):
     before = (
-        "import time, kogc.model, kogc.cli.signals\nkogc.cli.signals.GRACE_SECONDS = 0.1\n"
+        "import time, kogc.compiler.model, kogc.cli.signals\nkogc.cli.signals.GRACE_SECONDS = 0.1\n"
         "class Deaf:\n    def __del__(self): signal.raise_signal(signal.SIGTERM)\n"
         "def resolve(*arguments, **options): Deaf(); time.sleep(600)\nkogc.model.resolve = resolve"
     )

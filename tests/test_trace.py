@@ -12,13 +12,13 @@ import pytest
 from inputs import cli, cli_refusal
 from support import CASES, changed_target, emulated, golden, schedule_of
 
-from kogc import trace
-from kogc.compiler import compile_cached
-from kogc.loader import Options, open_engine
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.runtime.abi import RECORD
+from kogc.abi.structs import RECORD
+from kogc.api.loader import Options, open_engine
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
 from kogc.target import load_target
+from kogc.tools import trace
 
 LLAMA = CASES / "llama"
 CPU = ("--target", "cpu", "--blocks", 2)

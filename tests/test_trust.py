@@ -10,12 +10,12 @@ from stored_folders import rewrite_manifest, unpack
 from support import CASES, TOLERANCES, assert_close, emulated, golden
 
 import kogc
-from kogc.cache import digest
-from kogc.loader import Options, open_engine
-from kogc.manifest import Manifest
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.spec.document import Source
+from kogc.abi.manifest import Manifest
+from kogc.api.loader import Options, open_engine
+from kogc.base.cache import digest
+from kogc.base.document import Source
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
 from kogc.target import hardware_of, load_target
 from kogc.toolchain import compile_into, toolchain_for
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 from support import CASES, schedule_of
 
-from kogc.errors import ScheduleFault
-from kogc.schedule.ir import Attention, Choose, Finish, Recall, Rows, Store, Sync
-from kogc.schedule.verify import verify
+from kogc.base.errors import ScheduleFault
+from kogc.ir.phases import Attention, Choose, Finish, Recall, Rows, Store, Sync
+from kogc.verify.schedule import verify
 
 
 @pytest.fixture(scope="module")

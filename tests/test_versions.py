@@ -12,12 +12,12 @@ import numpy as np
 from stored_folders import FORMAT_1, unpack
 from support import ROOT
 
-from kogc import manifest, stream_map
-from kogc.layout import Layout
-from kogc.manifest import Manifest
-from kogc.model import resolve
-from kogc.pipeline import generate
-from kogc.runtime import abi
+from kogc.abi import manifest, segments
+from kogc.abi import structs as abi
+from kogc.abi.layout import Layout
+from kogc.abi.manifest import Manifest
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
 from kogc.runtime.cpu import HostMemory
 from kogc.runtime.pack import pack
 from kogc.target import Target
@@ -29,7 +29,7 @@ PACKED_BY = ("weights", "tables", "deals", "products", "prompt_products", "wide_
 def assert_version(name, facts, what):
     found, (number, recorded) = hashlib.sha256(repr(facts).encode()).hexdigest()[:8], getattr(manifest, name).split(".")
     assert found == recorded, (
-        f"{what} changed, so stored binaries must not run any more. If that is meant, write this in kogc/manifest.py, "
+        f"{what} changed, so stored binaries must not run any more. If so meant, write this in kogc/abi/manifest.py, "
         f'and then run `kogc regen`:\n{name} = "{int(number) + 1}.{found}"'
     )
 
@@ -55,7 +55,7 @@ def schema_of(kind):
 
 
 def test_the_abi_has_its_version():
-    host = {name: layout_of(value) for module in (abi, stream_map) for name, value in sorted(vars(module).items())}
+    host = {name: layout_of(value) for module in (abi, segments) for name, value in sorted(vars(module).items())}
     facts = [
         {name: layout for name, layout in host.items() if layout is not None},
         declarations("templates/launch.h", r"^struct (?:Fault|Launch|Segment) \{.*?^\};"),
@@ -76,7 +76,7 @@ def packed_for_a_stored_schedule(name, tmp_path):
     data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY}
     tuning = {field.name for field in fields(Target)} & stored["target"].keys() - {"costs"}
     built = Manifest.decoded(data | {"target": data["target"] | {key: stored["target"][key] for key in tuning}})
-    size = stream_map.map_streams(
+    size = segments.map_streams(
         built.target, built.deals, built.products, built.prompt_products, built.wide_products, built.step_tokens
     ).bytes
     built, memory = replace(built, sizes=built.sizes._replace(streams=size)), HostMemory()

@@ -23,12 +23,12 @@ from support import (
 )
 
 import kogc
-from kogc.errors import ScheduleFault
-from kogc.explain.account import account_for
-from kogc.model import resolve
-from kogc.schedule.ir import Finish, Sync
-from kogc.schedule.verify import verify
+from kogc.base.errors import ScheduleFault
+from kogc.compiler.model import resolve
+from kogc.ir.phases import Finish, Sync
 from kogc.target import load_target
+from kogc.tools.explain.account import account_for
+from kogc.verify.schedule import verify
 
 gpus = [pytest.param(name, marks=emulated) for name in ("h200", "mi300x")]
 ODD_ROUTES = """

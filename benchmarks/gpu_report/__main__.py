@@ -15,10 +15,15 @@ import click
 
 from gpu_report.plan import Plan
 from gpu_report.visit import Visit
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 # Jobs inherit these, and a missing dependency shows at once, which is how the Makefile judges a Python.
-for module in ("kogc.checkpoint.stored", "kogc.frontend.elaborate", "kogc.pipeline", "kogc.reference"):
+for module in (
+    "kogc.checkpoint.stored",
+    "kogc.frontend.elaborate",
+    "kogc.compiler.pipeline",
+    "kogc.reference.interpreter",
+):
     importlib.import_module(module)
 
 

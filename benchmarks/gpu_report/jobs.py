@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
-from kogc.errors import KogcError
-from kogc.host import usable_cores
+from kogc.base.errors import KogcError
+from kogc.base.host import usable_cores
 
 T = TypeVar("T")
 _FORK = multiprocessing.get_context("fork")

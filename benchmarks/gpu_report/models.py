@@ -15,17 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_report.plan import Model, Plan
-from kogc.bench import cache_bytes_per_token, decode_speed
-from kogc.check import TOLERANCES, Verdict, compare, read_golden, sample_tokens
-from kogc.compiler import compile_cached
-from kogc.engine import Engine
-from kogc.errors import KogcError
-from kogc.explain.account import account_for
-from kogc.loader import Options, open_engine
-from kogc.model import RANDOM, resolve
-from kogc.model import Model as Resolved
+from kogc.api.engine import Engine
+from kogc.api.loader import Options, open_engine
+from kogc.base.errors import KogcError
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import RANDOM, resolve
+from kogc.compiler.model import Model as Resolved
 from kogc.target import load_target
-from kogc.trace import read_trace
+from kogc.tools.bench import cache_bytes_per_token, decode_speed
+from kogc.tools.check import TOLERANCES, Verdict, compare, read_golden, sample_tokens
+from kogc.tools.explain.account import account_for
+from kogc.tools.trace import read_trace
 
 _KEPT_ROWS = 16  # of the logits, one in so many leaves a job
 _NO_TORCH = 3  # torch_baseline.py's status

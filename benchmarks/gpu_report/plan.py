@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from kogc.files import DATA
+from kogc.base.files import DATA
 
 Model = str | Path
 _SWEPT = Path(__file__).with_name("swept.yaml")

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_report.plan import Plan
-from kogc.emit.kernel import header_text, target_constants
-from kogc.errors import KogcError
-from kogc.runtime.abi import Launch
+from kogc.abi.segments import Segment, StreamMap
+from kogc.abi.structs import Launch
+from kogc.api.devices import open_device
+from kogc.base.errors import KogcError
+from kogc.codegen.kernel import header_text, target_constants
+from kogc.ir.phases import RESERVED_BYTES
 from kogc.runtime.device import Device, Program
-from kogc.runtime.devices import open_device
-from kogc.schedule.ir import RESERVED_BYTES
-from kogc.stream_map import Segment, StreamMap
 from kogc.target import Target
 from kogc.toolchain import compiled, toolchain_for
 

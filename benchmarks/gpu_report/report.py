@@ -10,8 +10,8 @@ from typing import Any
 import click
 import yaml
 
-from kogc.errors import KogcError
-from kogc.output import write_files
+from kogc.base.errors import KogcError
+from kogc.base.output import write_files
 from kogc.target import CHANGES, Target
 
 Row = dict[str, Any]

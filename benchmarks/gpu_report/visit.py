@@ -15,15 +15,16 @@ from gpu_report import jobs, models, probe
 from gpu_report.plan import Model, Plan
 from gpu_report.probe import Kind
 from gpu_report.report import Report
-from kogc import doctor, limits
-from kogc.check import TOLERANCES, compare
-from kogc.errors import KogcError
-from kogc.loader import Options
-from kogc.model import resolve
+from kogc.api.devices import cards_of, vendors_present
+from kogc.api.loader import Options
+from kogc.base import limits
+from kogc.base.errors import KogcError
+from kogc.compiler.model import resolve
+from kogc.cost.pace import WORD_BYTES
 from kogc.runtime.card import Card, choose_cards, first_supported
-from kogc.runtime.devices import cards_of, vendors_present
-from kogc.schedule.cost import WORD_BYTES
 from kogc.target import Target
+from kogc.tools import doctor
+from kogc.tools.check import TOLERANCES, compare
 
 T = TypeVar("T")
 _WORTH_TUNING = 0.98  # of the shipped tuning's time; less of a gain may be noise

@@ -9,7 +9,7 @@ from typing import Any
 
 from kogc.answers import calls, harmony, tags
 from kogc.answers.pieces import Parser, Schemas
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 from kogc.text import Text
 
 

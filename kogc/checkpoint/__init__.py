@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.base.errors import KogcError
 from kogc.checkpoint.quantised import Quantised
-from kogc.errors import KogcError
 from kogc.weights import Weight
 
 DTYPES: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from kogc.errors import KogcError, printable
-from kogc.files import LFS_ADVICE, LFS_POINTER, read_json
-from kogc.hub import WEIGHT_SUFFIXES
+from kogc.base.errors import KogcError, printable
+from kogc.base.files import LFS_ADVICE, LFS_POINTER, read_json
+from kogc.hub.repository import WEIGHT_SUFFIXES
 from kogc.weights import FORMATS
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -10,12 +10,12 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from kogc.base.errors import KogcError, printable, suggest
 from kogc.checkpoint import DTYPES, Checkpoint, Tensor
 from kogc.checkpoint.finite import is_finite
 from kogc.checkpoint.headers import Header, read_headers
 from kogc.checkpoint.quantised import SCALE_TYPES, Quantised
 from kogc.checkpoint.stacks import first_members, member_of_stack
-from kogc.errors import KogcError, printable, suggest
 from kogc.weights import FORMATS, Weight
 
 _INDEX_TYPES = {"i32": np.int32, "i64": np.int64}

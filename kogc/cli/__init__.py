@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from kogc import __version__
+from kogc.base.errors import KogcError
 from kogc.cli.bench import bench
 from kogc.cli.check import check
 from kogc.cli.compile import compile_command
@@ -22,7 +22,7 @@ from kogc.cli.regen import regen
 from kogc.cli.run import run
 from kogc.cli.serve import serve
 from kogc.cli.signals import Terminated, unwinding
-from kogc.errors import KogcError
+from kogc.version import __version__
 
 
 class _Commands(click.Group):

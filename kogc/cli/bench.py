@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import engine_options, inputs_of, start_engine, working
-from kogc.errors import KogcError
 
 if TYPE_CHECKING:
-    from kogc.bandwidth import BandwidthProbe
-    from kogc.manifest import Manifest
+    from kogc.abi.manifest import Manifest
+    from kogc.tools.bandwidth import BandwidthProbe
 
 
 @click.command()
@@ -41,10 +41,10 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's decoding speed, and the share of memory bandwidth that it reaches."""
-    from kogc.bench import cache_bytes_per_token, decode_speed, prompt_speed
-    from kogc.model import resolve
-    from kogc.output import check_output
-    from kogc.trace import TRACE_START, read_trace
+    from kogc.base.output import check_output
+    from kogc.compiler.model import resolve
+    from kogc.tools.bench import cache_bytes_per_token, decode_speed, prompt_speed
+    from kogc.tools.trace import TRACE_START, read_trace
 
     if options["target"] == "reference":
         raise KogcError("the reference is for checking, not for speed; pick a target with a kernel, such as cpu")
@@ -105,7 +105,7 @@ def bench(
 
 
 def _probe(manifest: Manifest, prebuilt: bool) -> BandwidthProbe | None:
-    from kogc.bandwidth import BandwidthProbe
+    from kogc.tools.bandwidth import BandwidthProbe
 
     if manifest.target.vendor != "cpu":
         return None

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import engine_options, start_engine, working
-from kogc.errors import KogcError
 
 if TYPE_CHECKING:
-    from kogc.arrays import Array
-    from kogc.check import Verdict
-    from kogc.check.finding import Finding
-    from kogc.check.reach import Unreached
-    from kogc.manifest import Manifest
-    from kogc.model import Model
+    from kogc.abi.manifest import Manifest
+    from kogc.compiler.model import Model
+    from kogc.ir.arrays import Array
+    from kogc.tools.check import Verdict
+    from kogc.tools.check.finding import Finding
+    from kogc.tools.check.reach import Unreached
 
 
 class _Report(NamedTuple):
@@ -57,8 +57,8 @@ def check(
     **options: Any,
 ) -> None:
     """Compare MODEL's kernel with the reference interpreter, and find where they part. Exits 1 on a mismatch."""
-    from kogc.check.reach import unreached
-    from kogc.model import resolve
+    from kogc.compiler.model import resolve
+    from kogc.tools.check.reach import unreached
 
     if against and golden:
         raise click.UsageError("give --against or --golden, not both")
@@ -101,8 +101,8 @@ def _left_untried(untried: list[Unreached], context: int, golden: bool) -> str:
 
 
 def _check_spec(model: Model, tokens: int) -> _Report:
-    from kogc.check import sample_tokens, transformers
-    from kogc.check.original import compare_with
+    from kogc.tools.check import sample_tokens, transformers
+    from kogc.tools.check.original import compare_with
 
     if model.random or not model.repository:
         raise KogcError("--against transformers needs the model's weights; pass --checkpoint with a folder or a hub id")
@@ -118,7 +118,7 @@ def _check_spec(model: Model, tokens: int) -> _Report:
 
 
 def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[str, Any]) -> _Report:
-    from kogc.check import TOLERANCES, compare, read_golden, sample_tokens
+    from kogc.tools.check import TOLERANCES, compare, read_golden, sample_tokens
 
     ids, saved = read_golden(golden) if golden else ([], None)
     engine, manifest = start_engine(model, **options)
@@ -161,7 +161,7 @@ def _locate(
     tolerance: float,
 ) -> tuple[Finding | None, str | None]:
     """The kernel is loaded a second time, so that it and the reference never hold the weights at once."""
-    from kogc.check.kernel import locate, record, schedule_behind
+    from kogc.tools.check.kernel import locate, record, schedule_behind
 
     if not (schedule := schedule_behind(model, manifest)):
         return None, "the fault cannot be localised, since this kogc writes another kernel; compile the folder again"

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from kogc.engine import Engine
-    from kogc.manifest import Manifest
-    from kogc.model import Model
+    from kogc.abi.manifest import Manifest
+    from kogc.api.engine import Engine
+    from kogc.compiler.model import Model
 
 Command = Callable[..., Any]
 
@@ -80,7 +80,7 @@ def inputs_of(model: Model, target: str | None) -> list[str]:
 
 
 def start_engine(model: Model, **options: Any) -> tuple[Engine, Manifest | None]:
-    from kogc.loader import Options, open_engine
+    from kogc.api.loader import Options, open_engine
 
     with working("preparing the kernel") as progress:
         return open_engine(model, Options(**options), progress)

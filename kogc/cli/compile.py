@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import model_options, working
-from kogc.errors import KogcError
 
 if TYPE_CHECKING:
-    from kogc.folder import Folder
-    from kogc.model import Model
+    from kogc.compiler.folder import Folder
+    from kogc.compiler.model import Model
     from kogc.target import Target
 
 _FACTS = (
@@ -43,22 +43,22 @@ def compile_command(
 
     If MODEL is a compile folder, this kogc builds it again, by default with the settings that it stores.
     """
-    from kogc import compiler
-    from kogc.folder import contents_of, outdated, write_contents
-    from kogc.model import resolve
-    from kogc.output import refuse_link
+    from kogc.base.output import refuse_link
+    from kogc.compiler import kernels
+    from kogc.compiler.folder import contents_of, outdated, write_contents
+    from kogc.compiler.model import resolve
 
     if target in ("reference", "auto"):
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
     resolved = resolve(model, checkpoint, context, weights=False)
-    chip = _chip(resolved, target, blocks, compiler.ranks_of(resolved, tp))
+    chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
     if not (output or check):
         refuse_link(folder)
     with working("compiling"):
         at_hand = resolved.repository and resolved.repository.has_weights_here()
-        entry, built = compiler.compile_cached(resolved, chip, resolved.open_weights() if at_hand else None)
-    built = compiler.with_origin(built, resolved)
+        entry, built = kernels.compile_cached(resolved, chip, resolved.open_weights() if at_hand else None)
+    built = kernels.with_origin(built, resolved)
     contents = contents_of(entry, built)
 
     stale = outdated(folder, contents, built) if check else []
@@ -94,7 +94,7 @@ def _chip(model: Model, name: str | None, blocks: int | None, ranks: int) -> Tar
 
 def _other_source(folder: Folder, name: str, source: bytes) -> str | None:
     """Someone may have reviewed a folder's source, so they are told when a binary comes from another."""
-    from kogc.folder import as_written
+    from kogc.compiler.folder import as_written
 
     stored = folder.path / Path(folder.recipe.source).name
     if stored.is_file() and as_written(stored) == source:

@@ -12,7 +12,7 @@ import click
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def doctor(as_json: bool) -> None:
     """List this machine's toolchains and devices, and test its GPU. Exits 1 if a test fails."""
-    from kogc.doctor import Finding, examine
+    from kogc.tools.doctor import Finding, examine
 
     findings: list[Finding] = []
     for finding in examine():

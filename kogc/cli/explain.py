@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from kogc.base.errors import KogcError, printable
 from kogc.cli.common import inputs_of, model_options, working
-from kogc.errors import KogcError, printable
 
 _USUAL_TOKENS = 1000
 
@@ -32,14 +32,14 @@ def explain(
     layer: int | None,
 ) -> None:
     """Show MODEL's schedule, its memory and its predicted speed. Needs no GPU and no weights."""
-    from kogc.compiler import ranks_of
-    from kogc.explain.account import account_for
-    from kogc.explain.measure import measured_here
-    from kogc.explain.page import as_page, layer_of
-    from kogc.explain.text import as_text
-    from kogc.model import resolve
-    from kogc.output import check_output, write_files
+    from kogc.base.output import check_output, write_files
+    from kogc.compiler.kernels import ranks_of
+    from kogc.compiler.model import resolve
     from kogc.target import load_target
+    from kogc.tools.explain.account import account_for
+    from kogc.tools.explain.measure import measured_here
+    from kogc.tools.explain.page import as_page, layer_of
+    from kogc.tools.explain.text import as_text
 
     resolved = resolve(model, checkpoint, context, weights=False)
     if target is None and resolved.folder and tp is None and blocks is None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from kogc.base.errors import printable
 from kogc.cli.common import working
-from kogc.errors import printable
 
 
 @click.command()
@@ -20,10 +20,10 @@ def init(model: str, family: str | None, output: Path | None) -> None:
 
     MODEL is a checkpoint folder, a config.json or a Hugging Face id. Only the weights' headers are read.
     """
-    from kogc.output import refusal, write_files
-    from kogc.starter.match import nearest
-    from kogc.starter.survey import survey
-    from kogc.starter.text import starting_spec
+    from kogc.base.output import refusal, write_files
+    from kogc.tools.starter.match import nearest
+    from kogc.tools.starter.survey import survey
+    from kogc.tools.starter.text import starting_spec
 
     def check_new() -> None:
         if output and os.path.lexists(output):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import working
-from kogc.errors import KogcError
 
 
 @click.command()
@@ -17,9 +17,9 @@ from kogc.errors import KogcError
 )
 def regen(folder: Path, check: bool) -> None:
     """Rewrite the kernels that DIR/kernels.yaml lists (by default, in generated/)."""
-    from kogc.folder import write_contents
-    from kogc.output import refuse_link
-    from kogc.regen import LIST, differences, leftovers, read_list
+    from kogc.base.output import refuse_link
+    from kogc.compiler.folder import write_contents
+    from kogc.tools.regen import LIST, differences, leftovers, read_list
 
     stale, listed = [], read_list(folder)
     for kernel in listed:

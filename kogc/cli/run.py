@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import engine_options, start_engine, text_options
-from kogc.errors import KogcError
 
 
 @click.command()
@@ -47,13 +47,13 @@ def run(
     **options: Any,
 ) -> None:
     """Stream MODEL's answer to a prompt."""
+    from kogc.abi.sampling import Sampling
     from kogc.answers.formats import NONE, choose_format
     from kogc.answers.pieces import Content, Piece, Reasoning
     from kogc.answers.reader import Reader
+    from kogc.api.engine import check_prompt
     from kogc.cli.display import Display
-    from kogc.engine import check_prompt
-    from kogc.model import resolve
-    from kogc.sampling import Sampling
+    from kogc.compiler.model import resolve
     from kogc.text import Text
 
     # All that can be wrong with the request is found before any weight is read.

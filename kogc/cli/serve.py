@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
+from kogc.base.errors import KogcError
 from kogc.cli.common import engine_options, start_engine, text_options
-from kogc.errors import KogcError
 
 _EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
 
@@ -51,7 +51,7 @@ def serve(
         raise click.UsageError("--api-key must be printable ASCII with no spaces, and not empty")
 
     with contextlib.ExitStack() as stack:
-        from kogc.model import resolve
+        from kogc.compiler.model import resolve
         from kogc.serve.prompts import Prompts
         from kogc.serve.server import Server
         from kogc.serve.service import Service

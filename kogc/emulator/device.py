@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.cache import digest
+from kogc.abi.structs import Launch
+from kogc.base.cache import digest
 from kogc.emulator.machine import Emulator
 from kogc.emulator.memory import Kind, NodeMemory
-from kogc.runtime.abi import Launch
 from kogc.runtime.device import Program
 from kogc.runtime.memory import allocate, as_bytes
 from kogc.runtime.turns import Turns

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from kogc import host
-from kogc.cache import cached_binaries, digest
+from kogc.abi.structs import Launch
+from kogc.base import host
+from kogc.base.cache import cached_binaries, digest
+from kogc.base.errors import KogcError
+from kogc.base.files import DATA
 from kogc.emulator.memory import NodeMemory
-from kogc.errors import KogcError
-from kogc.files import DATA
-from kogc.runtime.abi import Launch
 from kogc.runtime.memory import load_library
 from kogc.toolchain import cpu
 from kogc.toolchain.process import identity, llvm, run

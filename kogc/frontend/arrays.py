@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from kogc.builder import Builder
 from kogc.frontend.caches import check_row
 from kogc.frontend.values import Array, Mistake
-from kogc.graph import Node
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Node
 
 
 def overwrite(builder: Builder, array: Array, value: Node) -> None:

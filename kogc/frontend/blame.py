@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kogc.errors import Location, SourceError
-from kogc.files import is_shipped
+from kogc.base.errors import Location, SourceError
+from kogc.base.files import is_shipped
 from kogc.frontend.values import Mistake, plain
 from kogc.spec.config import Config
 

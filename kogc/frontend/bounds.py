@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kogc.arrays import Array, align, evaluate_from
-from kogc.errors import SourceError
+from kogc.base.errors import SourceError
 from kogc.frontend.integers import Integers, Span
-from kogc.graph import Node, size_of
-from kogc.scalars import WHOLE_TYPES
+from kogc.ir.arrays import Array, align, evaluate_from
+from kogc.ir.graph import Node, size_of
+from kogc.ir.scalars import WHOLE_TYPES
 
 _MOST_TRIED = 2**26  # elements, for a whole graph
 _AT_ONCE = 2**18

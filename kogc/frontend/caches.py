@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kogc import limits
-from kogc.builder import Builder
+from kogc.base import limits
 from kogc.frontend.values import Cache, Mistake, Picks, Rows, describe, whole
-from kogc.graph import Axes, Axis, Node, Search, formula_of, names_of, without
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Axes, Axis, Node, Search, formula_of, names_of, without
 
 SEARCH_FORM = (
     "`top_rows(sum(f(dot(cache, q, axes)), the other axes of q), count)`, with all other maths in the elementwise f"

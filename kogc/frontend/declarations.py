@@ -11,16 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kogc import limits
-from kogc.builder import Builder
-from kogc.errors import Location, SourceError, suggest
+from kogc.base import limits
+from kogc.base.document import Code
+from kogc.base.errors import Location, SourceError, suggest
 from kogc.frontend.blame import Blame
 from kogc.frontend.formats import format_of
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Array, Cache, Cut, Matrix, Mistake, Scope, axes_of, describe, number, plain, truth
-from kogc.graph import Axes, Axis, Node, State, size_of
-from kogc.spec.document import Code
-from kogc.spec.model import Declaration, Spec
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Axes, Axis, Node, State, size_of
+from kogc.spec.spec import Declaration, Spec
 from kogc.weights import FORMATS, Weight
 
 _LARGEST_FLOAT = 3.4e38

@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 
-from kogc import limits
-from kogc.errors import SourceError, suggest
+from kogc.base import limits
+from kogc.base.errors import SourceError, suggest
 from kogc.frontend.bounds import Bounds, PastTheContext
 from kogc.frontend.caches import SEARCH_FORM
 from kogc.frontend.declarations import parse_state, parse_weight
 from kogc.frontend.evaluator import Evaluator
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Mistake, axes_of, describe, truth
-from kogc.graph import Graph, Node
+from kogc.ir.graph import Graph, Node
 from kogc.spec.config import Config
-from kogc.spec.model import Spec
+from kogc.spec.spec import Spec
 
 log = logging.getLogger("kogc")
 

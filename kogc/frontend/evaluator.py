@@ -9,17 +9,16 @@ from collections import ChainMap
 from dataclasses import replace
 from typing import Any
 
-from kogc import limits
-from kogc.builder import Builder
-from kogc.errors import Location, SourceError, suggest
-from kogc.files import is_shipped
+from kogc.base import limits
+from kogc.base.errors import Location, SourceError, suggest
+from kogc.base.files import is_shipped
 from kogc.frontend import arrays
 from kogc.frontend.blame import Blame
 from kogc.frontend.declarations import Declarations
 from kogc.frontend.names import Kind, Names, Shadows, Variable
 from kogc.frontend.operations import OPERATORS, Operations
 from kogc.frontend.syntax import Syntax, parse
-from kogc.frontend.values import (
+from kogc.frontend.values import (  # fmt: skip
     Absent,
     Array,
     Arrow,
@@ -36,10 +35,11 @@ from kogc.frontend.values import (
     plain,
     truth,
     whole,
-)  # fmt: skip
-from kogc.graph import Axis, Node
+)
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Axis, Node
 from kogc.spec.config import Config
-from kogc.spec.model import Spec
+from kogc.spec.spec import Spec
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf, "pi": math.pi}
 _DECLARATION_STEPS = 20  # what resolving a weight or a state costs, beyond its expressions

@@ -12,10 +12,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kogc.builder import Builder
 from kogc.frontend.values import Mistake
-from kogc.graph import Axes, DType, Node, size_of
-from kogc.scalars import SCALARS, WHOLE_TYPES, result_type
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Axes, DType, Node, size_of
+from kogc.ir.scalars import SCALARS, WHOLE_TYPES, result_type
 
 _EXACT_BELOW = {"int": 2**31, "long": 2**63, "wide": 2**53, "float": 2**24}
 _LARGEST = 2**1024  # a span stops growing here

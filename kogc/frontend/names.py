@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from kogc.errors import Location, SourceError
-from kogc.files import is_shipped
+from kogc.base.errors import Location, SourceError
+from kogc.base.files import is_shipped
 from kogc.frontend.values import Function, Scope, plain
 from kogc.spec.config import Config
-from kogc.spec.model import Spec, layers
+from kogc.spec.spec import Spec, layers
 
 Kind = Literal["param", "weight", "state", "function", "built-in", "config key"]
 _LIBRARY = 0

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from kogc import limits
-from kogc.builder import Builder
+from kogc.base import limits
 from kogc.frontend.caches import Caches
 from kogc.frontend.integers import Integers
 from kogc.frontend.values import Arrow, Cache, Cut, Matrix, Mistake, Rows, axes_of, describe, number, plain, whole
-from kogc.graph import Axis, Node, names_of, size_of
-from kogc.scalars import SCALARS
+from kogc.ir.builder import Builder
+from kogc.ir.graph import Axis, Node, names_of, size_of
+from kogc.ir.scalars import SCALARS
 
 OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",

@@ -9,10 +9,10 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.indenter import DedentError, Indenter
 
-from kogc import limits
-from kogc.errors import Location, SourceError
-from kogc.files import DATA
-from kogc.spec.document import Code
+from kogc.base import limits
+from kogc.base.document import Code
+from kogc.base.errors import Location, SourceError
+from kogc.base.files import DATA
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,11 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any
 
-from kogc import limits
-from kogc.builder import join_axes
-from kogc.errors import Location, SourceError
+from kogc.base import limits
+from kogc.base.errors import Location, SourceError
 from kogc.frontend.syntax import Syntax
-from kogc.graph import Axes, Axis, Node, names_of
+from kogc.ir.builder import join_axes
+from kogc.ir.graph import Axes, Axis, Node, names_of
 
 Scope = ChainMap[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.abi.sampling import Sampling
 from kogc.runtime.worker import Job
-from kogc.sampling import Sampling
 
 
 @dataclass(frozen=True)

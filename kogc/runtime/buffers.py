@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kogc.manifest import Manifest
-from kogc.runtime.abi import FAULT
+from kogc.abi.manifest import Manifest
+from kogc.abi.structs import FAULT
 from kogc.runtime.device import Memory
 
 _LOGITS_BYTES = 16 << 20  # in each rank; more rows take more launches

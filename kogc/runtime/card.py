@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 from kogc.target import Target, load_target, shipped_targets
 from kogc.toolchain import toolchain_for
 

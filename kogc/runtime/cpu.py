@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc import host
-from kogc.errors import KogcError
-from kogc.host import usable_cores
-from kogc.runtime.abi import Launch
+from kogc.abi.structs import Launch
+from kogc.base import host
+from kogc.base.errors import KogcError
+from kogc.base.host import usable_cores
 from kogc.runtime.device import Program
 from kogc.runtime.memory import allocate, as_bytes, load_library
 from kogc.runtime.turns import Turns

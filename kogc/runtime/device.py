@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.runtime.abi import Launch
+from kogc.abi.structs import Launch
 from kogc.runtime.turns import Turns
 from kogc.target import Target
 

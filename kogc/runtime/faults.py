@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError, OutOfRange
-from kogc.manifest import Manifest
-from kogc.runtime.abi import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_INBOX, WIDE_PHASE
+from kogc.abi.manifest import Manifest
+from kogc.abi.structs import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_INBOX, WIDE_PHASE
+from kogc.base.errors import KogcError, OutOfRange
 
 _FIND_THE_LINE = "`--target reference` names the line of the spec"
 _OUT_OF_RANGE = {

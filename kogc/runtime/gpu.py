@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError, amount
-from kogc.runtime.abi import Launch
+from kogc.abi.structs import Launch
+from kogc.base.errors import KogcError, amount
 from kogc.runtime.card import Card
 from kogc.runtime.device import Program
 from kogc.runtime.turns import GPU_TURNS

@@ -1,29 +1,24 @@
-"""A loaded kernel and its memory, as a backend."""
+"""A loaded kernel and its memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.abi.manifest import Manifest
+from kogc.abi.structs import RECORD, TRACED_STEPS
 from kogc.checkpoint import Checkpoint
-from kogc.manifest import Manifest
-from kogc.runtime.abi import RECORD, TRACED_STEPS
-from kogc.runtime.backend import Request
 from kogc.runtime.buffers import Buffers
 from kogc.runtime.device import Device
 from kogc.runtime.pack import Progress, pack
-from kogc.runtime.run import Run
 from kogc.runtime.sequences import Sequences
-from kogc.runtime.worker import Job
-from kogc.sampling import Sampling
 
 _LAST_TAG = 2**32 - 1
 
 
-class KernelBackend:
+class LoadedKernel:
     def __init__(
         self, device: Device, manifest: Manifest, checkpoint: Checkpoint, progress: Progress, spare_bytes: int = 0
     ) -> None:
@@ -52,14 +47,6 @@ class KernelBackend:
         except BaseException:
             self.close()
             raise
-
-    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]:
-        with self.device.turns.take(job.check):
-            return Run(self, Request(ids, 0, Sampling(), ()), job).logits(first)
-
-    def generate(self, request: Request, job: Job[Any]) -> None:
-        with self.device.turns.take(job.check):
-            Run(self, request, job).generate()
 
     def mail(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """After `logits`: the value in each word of each rank's mailboxes, and whether the last step wrote it."""

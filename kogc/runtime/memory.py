@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 _HUGE_PAGE = 2 << 20
 _libraries: dict[bytes, ctypes.CDLL] = {}

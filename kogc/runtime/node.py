@@ -11,8 +11,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError
-from kogc.runtime.abi import NO_TOKEN, Launch
+from kogc.abi.structs import NO_TOKEN, Launch
+from kogc.base.errors import KogcError
 from kogc.runtime.card import Card, choose_cards
 from kogc.runtime.device import Program
 from kogc.runtime.gpu import Gpu

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from cuda.bindings import driver as cuda
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 from kogc.runtime.card import WITHOUT_A_GPU, Card
 from kogc.runtime.device import ENTRY
 from kogc.runtime.gpu import LESS_MEMORY, Gpu

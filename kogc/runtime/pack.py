@@ -9,16 +9,16 @@ from functools import partial
 
 import numpy as np
 
+from kogc.abi.layout import Bytes
+from kogc.abi.manifest import Manifest, Product, Table
+from kogc.abi.segments import Batch, Extent, map_streams
+from kogc.base.errors import KogcError
+from kogc.base.host import usable_cores
 from kogc.checkpoint import Checkpoint, Tensor
 from kogc.checkpoint.quantised import Quantised
-from kogc.errors import KogcError
-from kogc.host import usable_cores
-from kogc.layout import Bytes
-from kogc.manifest import Manifest, Product, Table
 from kogc.runtime.device import Memory
 from kogc.runtime.memory import as_bytes
 from kogc.runtime.shards import plain_rows, quantised_rows
-from kogc.stream_map import Batch, Extent, map_streams
 
 Progress = Callable[[int, int], None]  # elements done, and in all
 Places = Sequence[tuple[Memory, int]]  # zeroed memory, by its rank and address

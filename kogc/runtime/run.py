@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.runtime.abi import HOST_ABORT, HOST_STOP, NO_TOKEN, Launch
+from kogc.abi.sampling import Sampling
+from kogc.abi.structs import HOST_ABORT, HOST_STOP, NO_TOKEN, Launch
 from kogc.runtime.backend import Request
 from kogc.runtime.buffers import logit_rows
 from kogc.runtime.faults import first_fault
+from kogc.runtime.kernel import LoadedKernel
 from kogc.runtime.sequences import Held
 from kogc.runtime.worker import Job
 
-if TYPE_CHECKING:
-    from kogc.runtime.kernel import KernelBackend
+
+class KernelBackend(LoadedKernel):
+    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]:
+        with self.device.turns.take(job.check):
+            return Run(self, Request(ids, 0, Sampling(), ()), job).logits(first)
+
+    def generate(self, request: Request, job: Job[Any]) -> None:
+        with self.device.turns.take(job.check):
+            Run(self, request, job).generate()
 
 
 class Run:
     """A request's launches. Wherever the state is wanted in mid-prompt, a launch comes first that only feeds it."""
 
-    def __init__(self, backend: KernelBackend, request: Request, job: Job[Any]) -> None:
+    def __init__(self, backend: LoadedKernel, request: Request, job: Job[Any]) -> None:
         self._backend, self._buffers, self._request, self._job = backend, backend.buffers, request, job
         self._prompt = np.array(request.prompt, np.int32)
         self._tokens, self._count = self._buffers.tokens[: request.new_tokens], 0

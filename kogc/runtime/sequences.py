@@ -17,8 +17,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.errors import KogcError
-from kogc.manifest import Manifest, Region
+from kogc.abi.manifest import Manifest, Region
+from kogc.base.errors import KogcError
 from kogc.runtime.backend import Scope
 from kogc.runtime.device import Memory
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.abi.layout import QUARTER, Bytes, Layout
+from kogc.abi.manifest import Piece
 from kogc.checkpoint.quantised import Quantised
-from kogc.layout import QUARTER, Bytes, Layout
-from kogc.manifest import Piece
 from kogc.weights import FORMATS, Weight
 
 

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 _CHECK_SECONDS = 0.01
 

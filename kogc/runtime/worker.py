@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 T = TypeVar("T")
 _WAIT_SECONDS = 0.05  # a signal that lands just before a wait is handled only after it

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 
-from kogc.errors import KogcError
-from kogc.graph import Axes, Node, size_of, without
-from kogc.layout import round_up
-from kogc.schedule.ir import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
+from kogc.abi.layout import round_up
+from kogc.base.errors import KogcError
+from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir.phases import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
 from kogc.schedule.memory import Room, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
-from kogc.errors import SourceError
-from kogc.graph import Axes, Node, size_of
-from kogc.layout import round_up
+from kogc.abi.layout import round_up
+from kogc.base.errors import SourceError
+from kogc.ir.graph import Axes, Node, size_of
+from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, Pick, Sync
+from kogc.passes.homes import Stage
 from kogc.schedule.addresses import Addresses
-from kogc.schedule.homes import Stage
-from kogc.schedule.ir import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, Pick, Sync
 from kogc.schedule.prologue import Access, Prologue, Root
 from kogc.target import Target
 

@@ -7,7 +7,7 @@ import math
 from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 
-from kogc.schedule.ir import Deal, Rows, Task
+from kogc.ir.phases import Deal, Rows, Task
 
 _TEAM_SIZE = 8  # from here on, a team one block short is within about a tenth of the others
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from kogc.graph import Dot, Node, size_of, without
-from kogc.layout import QUARTER, Layout, round_up
+from kogc.abi.layout import QUARTER, Layout, round_up
+from kogc.ir.graph import Dot, Node, size_of, without
 from kogc.target import Target
 from kogc.weights import FORMATS, Weight
 

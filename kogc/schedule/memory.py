@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from kogc.graph import Axes
-from kogc.layout import round_up
-from kogc.schedule.ir import SPILLED, Key, Local, Receive, Step, Sync
+from kogc.abi.layout import round_up
+from kogc.ir.graph import Axes
+from kogc.ir.phases import SPILLED, Key, Local, Receive, Step, Sync
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32

@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kogc.graph import Dot, Graph, Node, size_of
-from kogc.layout import Layout
-from kogc.schedule.carried import overgrown
-from kogc.schedule.choices import blocks_for
+from kogc.abi.layout import Layout
+from kogc.cost.choices import blocks_for
+from kogc.ir.graph import Dot, Graph, Node, size_of
+from kogc.ir.phases import CACHED_OPS, COPIED_ON_ROWS, Deal
+from kogc.passes.homes import Home, Homes, Stage, with_hops
+from kogc.passes.residuals import overgrown
 from kogc.schedule.deal import deal_chunks, deal_items, deal_rows, spread
-from kogc.schedule.homes import Home, Homes, Stage, with_hops
-from kogc.schedule.ir import CACHED_OPS, COPIED_ON_ROWS, Deal
 from kogc.target import Target
 
 _WHOLE_ITEM_ROWS = 128

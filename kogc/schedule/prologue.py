@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import NamedTuple
 
-from kogc.graph import Axes, Node, size_of, without
-from kogc.scalars import SCALARS
-from kogc.schedule.ir import Compute, Key, Receive, ReceiveNormed, ReceiveRows, Step, is_long_reduction, own_axis
+from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir.phases import Compute, Key, Receive, ReceiveNormed, ReceiveRows, Step, is_long_reduction, own_axis
+from kogc.ir.scalars import SCALARS
 
 _MOST_INLINED = 48  # ops in one expression; past this a value is stored, so that code stays linear in the graph
 _NEVER_ON_ROWS = ("copy", "topk", "chain")

@@ -5,16 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kogc.errors import SourceError
-from kogc.graph import Axes, Graph, Node, Origin, without
-from kogc.layout import round_up
-from kogc.schedule.addresses import Addresses, bytes_of
-from kogc.schedule.cache_phases import CachePhases
-from kogc.schedule.carried import hop_carried
-from kogc.schedule.chains import fuse_chains
-from kogc.schedule.deal import deal_items, deal_owners
-from kogc.schedule.homes import Stage
-from kogc.schedule.ir import (
+from kogc.abi.layout import round_up
+from kogc.base.errors import SourceError
+from kogc.ir.graph import Axes, Graph, Node, Origin, without
+from kogc.ir.phases import (
     CACHED_OPS,
     SELECT_BINS,
     SELECT_ROUNDS,
@@ -29,22 +23,28 @@ from kogc.schedule.ir import (
     Multiply,
     Phase,
     Recall,
-    Schedule,
     Store,
     awaited,
     is_long_reduction,
     warp_axis,
 )
+from kogc.ir.schedule import Schedule
+from kogc.passes.attention import rewrite
+from kogc.passes.chains import fuse_chains
+from kogc.passes.direct_reads import read_directly
+from kogc.passes.homes import Stage
+from kogc.passes.norms import regroup_norms
+from kogc.passes.ranks import is_total, partition
+from kogc.passes.residuals import hop_carried
+from kogc.passes.routes import fold_routes
+from kogc.passes.states import hop_states
+from kogc.schedule.addresses import Addresses, bytes_of
+from kogc.schedule.cache_phases import CachePhases
+from kogc.schedule.deal import deal_items, deal_owners
 from kogc.schedule.layouts import layout_of
 from kogc.schedule.memory import lay_out
-from kogc.schedule.norms import regroup_norms
-from kogc.schedule.one_hop import read_directly
-from kogc.schedule.partition import is_total, partition
 from kogc.schedule.placement import place
 from kogc.schedule.prologue import Access, OwnRows, Prologue, Root, with_stores
-from kogc.schedule.rewrite import rewrite
-from kogc.schedule.routes import fold_routes
-from kogc.schedule.states import hop_states
 from kogc.schedule.wide import Draft, widen
 from kogc.target import Target
 

@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kogc.graph import Axes, Node
-from kogc.layout import round_up
-from kogc.schedule.ir import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Schedule, Store
+from kogc.abi.layout import round_up
+from kogc.ir.graph import Axes, Node
+from kogc.ir.phases import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Store
+from kogc.ir.schedule import Schedule
+from kogc.ir.wide import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes
 from kogc.schedule.memory import ALIGNMENT, Room, allocate, lay_out
 from kogc.schedule.prologue import Access, Prologue
-from kogc.schedule.wide_ir import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes
 from kogc.target import Target
 
 

@@ -6,12 +6,12 @@ import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from kogc.abi.sampling import Sampling
 from kogc.answers import formats, tags
 from kogc.answers.answer import Answer
 from kogc.answers.reader import Reader, opens_thought
-from kogc.engine import Engine, check_prompt
-from kogc.errors import KogcError, PromptTooLong
-from kogc.sampling import Sampling
+from kogc.api.engine import Engine, check_prompt
+from kogc.base.errors import KogcError, PromptTooLong
 from kogc.serve import conversation
 from kogc.serve.errors import ApiError
 from kogc.serve.habits import Json, find_habits

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from kogc.errors import printable, suggest
+from kogc.base.errors import printable, suggest
 from kogc.serve.errors import ApiError
 
 _DEPTH = 64

@@ -12,7 +12,7 @@ from typing import Self
 
 import uvicorn
 
-from kogc.errors import KogcError, printable
+from kogc.base.errors import KogcError, printable
 from kogc.serve.app import make_app
 from kogc.serve.exchange import STALL_SECONDS
 from kogc.serve.pages import NoForeignPages

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from kogc.engine import Engine
+from kogc.api.engine import Engine
 from kogc.serve.errors import ApiError
 from kogc.serve.metrics import Metrics
 from kogc.serve.prompts import Prompts, Task

@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass
 
 from kogc.answers.pieces import Piece, joined
-from kogc.engine import Engine
-from kogc.errors import OutOfRange
+from kogc.api.engine import Engine
+from kogc.base.errors import OutOfRange
 from kogc.serve.errors import ApiError
 from kogc.serve.metrics import Metrics
 from kogc.serve.prompts import Task

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from kogc import limits
-from kogc.errors import Location, SourceError
-from kogc.files import locate_key, parse_json, read_text
+from kogc.base import limits
+from kogc.base.errors import Location, SourceError
+from kogc.base.files import locate_key, parse_json, read_text
 
 # A fine-tune may change these without becoming another model.
 _LABELS = {"bos_token_id", "eos_token_id", "torch_dtype", "dtype", "max_position_embeddings", "transformers_version"}

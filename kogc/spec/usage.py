@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from kogc.errors import Location, SourceError, suggest
-from kogc.files import is_shipped
+from kogc.base.errors import Location, SourceError, suggest
+from kogc.base.files import is_shipped
 from kogc.spec.config import Config
-from kogc.spec.model import Spec, layers
+from kogc.spec.spec import Spec, layers
 
 log = logging.getLogger("kogc")
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kogc import limits
-from kogc.errors import KogcError, PromptTooLong
-from kogc.files import read_text
-from kogc.hub import Repository
+from kogc.base import limits
+from kogc.base.errors import KogcError, PromptTooLong
+from kogc.base.files import read_text
+from kogc.hub.repository import Repository
 from kogc.text.guard import control_starts, guarded
 from kogc.text.resolve import Resolved, resolve
 from kogc.text.stream import Decoder

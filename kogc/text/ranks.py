@@ -17,9 +17,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kogc import limits
-from kogc.errors import KogcError, Location, SourceError, printable
-from kogc.files import DATA, read_json, read_text
+from kogc.base import limits
+from kogc.base.errors import KogcError, Location, SourceError, printable
+from kogc.base.files import DATA, read_json, read_text
 from kogc.text.guard import GUARD
 from kogc.text.resolve import SETTINGS
 

@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kogc import limits
-from kogc.cache import UnwritableCache, cached_binaries, digest
-from kogc.errors import KogcError, printable
-from kogc.files import parse_json, read_json, read_text
-from kogc.hub import TOKENIZER_COMPANIONS
+from kogc.base import limits
+from kogc.base.cache import UnwritableCache, cached_binaries, digest
+from kogc.base.errors import KogcError, printable
+from kogc.base.files import parse_json, read_json, read_text
+from kogc.hub.repository import TOKENIZER_COMPANIONS
 from kogc.text.template import Source
 
 SETTINGS = "tokenizer_config.json"

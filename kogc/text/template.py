@@ -11,8 +11,8 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kogc import limits
-from kogc.errors import Location, SourceError
+from kogc.base import limits
+from kogc.base.errors import Location, SourceError
 from kogc.text.guard import GUARD
 
 Message = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from kogc.errors import KogcError, printable
+from kogc.base.errors import KogcError, printable
 from kogc.text.guard import GUARD, is_control
 
 

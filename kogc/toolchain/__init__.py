@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Protocol, cast
 
-from kogc.cache import cached_binaries
+from kogc.base.cache import cached_binaries
 from kogc.target import Target
 
 

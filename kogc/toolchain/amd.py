@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 from kogc.target import Target
 from kogc.toolchain.process import identity, llvm, run
 

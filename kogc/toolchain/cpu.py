@@ -7,8 +7,8 @@ import shlex
 import shutil
 from pathlib import Path
 
-from kogc import host
-from kogc.errors import KogcError
+from kogc.base import host
+from kogc.base.errors import KogcError
 from kogc.target import Target
 from kogc.toolchain.process import identity, run, zig
 

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 from kogc.target import Target
 from kogc.toolchain import nvrtc
 from kogc.toolchain.process import run, stamp

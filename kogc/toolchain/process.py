@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kogc.errors import KogcError
+from kogc.base.errors import KogcError
 
 
 def zig() -> list[str] | None:

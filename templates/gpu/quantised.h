@@ -37,7 +37,7 @@ struct Decoder<int4> : Nibbles {
   }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/layout.py has the same numbers.
+// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedStep {
   using Format = typename L::Element;

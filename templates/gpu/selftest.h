@@ -1,4 +1,4 @@
-// `kogc doctor`'s kernel: every wrapper of base.h on known inputs. kogc/selftest.py declares Check and the constants,
+// `kogc doctor`'s kernel: every wrapper of base.h on known inputs. kogc/tools/selftest.py declares Check and the constants,
 // runs this on a GPU and on the emulator, and compares what the two report.
 
 namespace kog {

@@ -8,12 +8,12 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kogc.cache import cache_root
+from kogc.abi.structs import Launch
+from kogc.api import devices
+from kogc.base.cache import cache_root
+from kogc.base.errors import KogcError
 from kogc.emulator.machine import Emulator
 from kogc.emulator.memory import Kind, NodeMemory
-from kogc.errors import KogcError
-from kogc.runtime import devices
-from kogc.runtime.abi import Launch
 from kogc.toolchain.cpu import compiler
 from kogc.toolchain.process import run
 

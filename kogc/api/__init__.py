@@ -1,0 +1,1 @@
+"""What `kogc.load` does: it picks a device and a backend, and gives an engine."""

@@ -1,0 +1,67 @@
+"""Picks the device for a program. A vendor's module is imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from kogc.abi.manifest import Manifest
+from kogc.base.errors import KogcError
+from kogc.runtime.buffers import device_bytes
+from kogc.runtime.card import WITHOUT_A_GPU, Card
+from kogc.runtime.cpu import CpuDevice
+from kogc.runtime.device import Device, Program
+from kogc.runtime.node import Node
+from kogc.runtime.turns import GPU_TURNS
+
+# What each vendor's kernel module provides. Looking for these costs nothing, unlike importing the bindings.
+DRIVER_FILES = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
+_BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
+
+
+def program_of(folder: Path, manifest: Manifest) -> Program:
+    sizes = manifest.sizes
+    memory = sizes.streams + sizes.tables + sizes.state + sizes.mail + sizes.inbox
+    memory += sum(device_bytes(manifest).values())
+    return Program(
+        manifest.target, folder / manifest.source, folder / manifest.binary, manifest.needs, sizes.shared, memory
+    )
+
+
+def open_device(program: Program, emulate: bool = False) -> Device:
+    if program.target.vendor == "cpu":
+        return CpuDevice(program)
+    if emulate:
+        from kogc.emulator.device import EmulatedDevice
+
+        return EmulatedDevice(program)
+    return open_node(program)
+
+
+def open_node(program: Program) -> Node:
+    module = _module(vendor := program.target.vendor)
+    return Node(program, cards_of(vendor), module.NvidiaGpu if vendor == "nvidia" else module.AmdGpu)
+
+
+def vendors_present() -> list[str]:
+    return [vendor for vendor, path in DRIVER_FILES.items() if os.path.exists(path)]
+
+
+def cards_of(vendor: str) -> list[Card]:
+    """At least one of a vendor's GPUs, or else an error that says why there is none."""
+    GPU_TURNS.check()
+    cards = list(_module(vendor).cards())
+    GPU_TURNS.has_driver = True
+    return cards
+
+
+def _module(vendor: str) -> Any:
+    try:
+        return importlib.import_module(f"kogc.runtime.{vendor}")
+    except ImportError as error:
+        raise KogcError(
+            f"launching on this GPU needs {_BINDINGS[vendor]}, on Linux ({error}); "
+            f"`pip install {_BINDINGS[vendor]}`, or {WITHOUT_A_GPU}"
+        ) from None

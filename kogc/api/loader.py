@@ -1,0 +1,170 @@
+"""Turns a resolved model into an engine."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kogc.abi.manifest import Manifest
+from kogc.api.devices import cards_of, open_device, open_node, program_of, vendors_present
+from kogc.api.engine import Engine
+from kogc.base import host
+from kogc.base.errors import KogcError, amount
+from kogc.checkpoint import Checkpoint
+from kogc.compiler.kernels import kernel_of, ranks_of
+from kogc.compiler.model import Model, PathLike
+from kogc.runtime.card import choose_cards, first_supported
+from kogc.runtime.device import Program
+from kogc.runtime.pack import Progress
+from kogc.runtime.run import KernelBackend
+from kogc.runtime.worker import Job
+from kogc.target import Target, load_target
+from kogc.toolchain import toolchain_for
+
+log = logging.getLogger("kogc")
+_USABLE_SHARE = 0.9  # of a device's memory, beyond which no further sequence is kept
+
+
+@dataclass(frozen=True)
+class Options:
+    target: PathLike = "auto"
+    tp: int | None = None
+    emulate: bool = False
+    blocks: int | None = None
+    traced: bool = False
+    prebuilt: bool = False
+
+
+def open_engine(
+    model: Model, options: Options, progress: Progress = lambda done, total: None
+) -> tuple[Engine, Manifest | None]:
+    """The engine, and its kernel's manifest unless it is the reference."""
+    ranks = ranks_of(model, options.tp)
+    if model.folder and model.context != (stored := model.folder.recipe.context):
+        raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
+    _check_prebuilt(model, options)
+    if options.target == "reference" and not options.emulate:
+        return _reference(model), None
+    if options.traced and model.folder:
+        raise KogcError(
+            f"{model.folder.path} is a `compile` folder, whose kernel has no tracing; trace its spec or checkpoint"
+        )
+    own = model.folder.own_kernel(options.prebuilt, options.emulate) if model.folder else None
+    target = replace(_target(model, options, ranks, own), traced=options.traced)
+    if options.emulate and target.vendor == "cpu":
+        raise _nothing_to_emulate()
+    on_host, room = target.vendor == "cpu" or options.emulate, (host.memory_bytes(), "this machine")
+    if not on_host:  # before any download, compiling or packing
+        needs = own.needs if own else toolchain_for(target).needs(target)
+        card = min(choose_cards(cards_of(target.vendor), target, needs), key=lambda card: card.memory_bytes)
+        room = card.memory_bytes, str(card)
+    if _weights_are_to_come(model):
+        _check_fit(model, {}, None if on_host else target, *room)
+    checkpoint, eos = model.open_weights(), model.eos_tokens()
+    with kernel_of(model, target, checkpoint, not options.emulate, own) as (folder, manifest):
+        checkpoint.check(manifest.weights, manifest.ignored)
+        program = program_of(folder, manifest)
+        needed = manifest.tp * manifest.sizes.streams + manifest.sizes.tables if on_host else program.memory_bytes
+        if needed > room[0]:  # only now, since a cached start does not otherwise need the graph
+            _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
+            if on_host:
+                raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
+        load = _loading(program, manifest, checkpoint, progress, needed, room[0], on_host)
+        return Engine(load, target.name, manifest.vocab, manifest.context, eos), manifest
+
+
+def _loading(
+    program: Program,
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    progress: Progress,
+    needed: int,
+    memory: int,
+    on_host: bool,
+) -> Callable[[Job[Any]], KernelBackend]:
+    """What the engine's own thread is to do. Opening the emulator compiles, so that stays where signals land."""
+    ready = open_device(program, emulate=True) if on_host else None
+    spare = int(_USABLE_SHARE * memory) - needed
+
+    def load(job: Job[Any]) -> KernelBackend:
+        def report(done: int, total: int) -> None:
+            job.check()
+            progress(done, total)
+
+        if ready:  # where states take room only as they fill, and a second is always worth that
+            own = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
+            return KernelBackend(ready, manifest, checkpoint, report, own)
+        node = open_node(program)
+        taken = max(gpu.card.memory_bytes - gpu.free_bytes for gpu in node.ranks)
+        return KernelBackend(node, manifest, checkpoint, report, spare - taken)
+
+    return load
+
+
+def _weights_are_to_come(model: Model) -> bool:
+    return model.random or (model.repository is not None and not model.repository.has_weights_here())
+
+
+def _check_fit(model: Model, stored: dict[str, str], gpu: Target | None, memory: int, holder: str) -> None:
+    from kogc.compiler.fit import check_fit
+
+    check_fit(model.graph, model.weight_formats(stored), gpu, memory, holder)
+
+
+def _check_prebuilt(model: Model, options: Options) -> None:
+    if not isinstance(options.prebuilt, bool):  # the text "false" must not pass for trust
+        raise KogcError(f"prebuilt must be True or False, not {options.prebuilt!r}")
+    if options.prebuilt and not model.folder:
+        raise KogcError("--prebuilt runs the kernel in a `compile` folder, and this model is none; run `kogc compile`")
+    if options.prebuilt and options.target == "reference":
+        raise KogcError("--prebuilt runs a folder's own kernel, and the reference has none")
+
+
+def _target(model: Model, options: Options, ranks: int, own: Manifest | None = None) -> Target:
+    if options.target == "reference" or (options.emulate and options.target == "auto" and not model.folder):
+        raise _nothing_to_emulate()
+    if model.folder:
+        folder, built = model.folder.path, own.target if own else model.folder.target_to_run()
+        other_target = options.target != "auto" and load_target(options.target).name != built.name
+        if other_target or options.blocks not in (None, built.blocks) or ranks != built.ranks:
+            raise KogcError(f"{folder} was compiled for {built.name} with {built.grid}; compile it again for another")
+        return built
+    if options.target == "auto":
+        return _automatic(options.blocks, ranks)
+    return load_target(options.target, options.blocks, ranks)
+
+
+def _nothing_to_emulate() -> KogcError:
+    return KogcError("--emulate runs a GPU's kernel on this CPU, so it needs a GPU target, such as --target h100")
+
+
+def _automatic(blocks: int | None, ranks: int) -> Target:
+    """A shipped target for the first GPU that has one, or else the CPU."""
+    passed_over = []
+    for vendor in vendors_present():
+        try:
+            card, target = first_supported(cards_of(vendor))
+        except KogcError as error:
+            passed_over.append(str(error).split(";")[0])  # the cause, without its remedy
+            continue
+        target = load_target(target.name, target.blocks if blocks is None else blocks, ranks)
+        log.info(f"target: {target.name}, {target.grid}, on {card}{' and its like' * (ranks > 1)}")
+        return target
+    target = load_target("cpu", blocks, ranks)
+    why = f" ({passed_over[0]})" if passed_over else ""
+    log.info(f"target: {target.name}, {target.grid}{why}")
+    return target
+
+
+def _reference(model: Model) -> Engine:
+    from kogc.reference.backend import ReferenceBackend
+    from kogc.reference.interpreter import Reference
+
+    if _weights_are_to_come(model):
+        _check_fit(model, {}, None, host.memory_bytes(), "this machine")
+    graph, checkpoint = model.graph, model.open_weights()
+    checkpoint.check(graph.weights, graph.ignored)
+    backend = ReferenceBackend(Reference(graph, checkpoint))
+    return Engine(lambda job: backend, "reference", graph.logits.size, graph.context, model.eos_tokens())

@@ -1,5 +1,0 @@
-"""Compares logits, and finds where two runs of a model part."""
-
-from kogc.check.verdict import TOLERANCES, Verdict, compare, read_golden, sample_tokens
-
-__all__ = ["TOLERANCES", "Verdict", "compare", "read_golden", "sample_tokens"]

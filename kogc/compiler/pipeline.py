@@ -1,0 +1,135 @@
+"""The compiler from end to end: graph -> schedule -> verifier -> source -> binary -> manifest."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from kogc.abi import manifest
+from kogc.abi.manifest import Manifest, Reading, Region, Sizes, Table
+from kogc.abi.structs import IN_INBOX
+from kogc.base.cache import digest
+from kogc.base.document import Source
+from kogc.codegen.kernel import emit_kernel
+from kogc.compiler.model import Model
+from kogc.ir.graph import Graph, Node, row_size, size_of
+from kogc.ir.phases import CACHED_OPS, SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall
+from kogc.ir.schedule import Schedule
+from kogc.schedule.scheduler import make_schedule
+from kogc.schedule.streams import plan_streams
+from kogc.target import Target, hardware_of
+from kogc.toolchain import compile_into, toolchain_for
+from kogc.verify.schedule import verify
+from kogc.weights import FORMATS
+
+
+def build(model: Model, target: Target, stored: Mapping[str, str], folder: Path, binary: bool) -> None:
+    (source, described), toolchain = generate(model, target, stored), toolchain_for(target)
+    (folder / described.source).write_bytes(source)
+    if binary:
+        compile_into(folder, source, target)
+        files = {path.name: digest(path) for path in sorted(folder.iterdir())}
+        described = replace(described, needs=toolchain.needs(target), files=files)
+    (folder / manifest.FILE).write_bytes(described.text().encode())
+
+
+def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[bytes, Manifest]:
+    """A kernel's source, and its manifest as it stands before there is a binary."""
+    formats = model.weight_formats(stored)
+    schedule = make_schedule(model.graph, formats, target)
+    verify(schedule)
+    graph, toolchain, plan = model.graph, toolchain_for(target), plan_streams(schedule)
+    source = emit_kernel(schedule, plan.map.streams).encode("ascii")
+    return source, Manifest(
+        spec=tuple(Source(Path(source.name).name, source.text) for source in model.spec.sources),
+        shipped=model.shipped_sources,
+        config=dict(model.config.values),
+        checkpoint=None,
+        revision=None,
+        formats=model.unusual_formats(stored),
+        hardware=hardware_of(target),
+        tp=target.ranks,
+        context=graph.context,
+        source=toolchain.SOURCE,
+        binary=toolchain.BINARY,
+        files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},
+        target=target,
+        vocab=schedule.vocab,
+        rank_vocab=schedule.graph.logits.size,
+        needs={},
+        parameters=parameters_of(graph),
+        weight_bytes_per_token=weight_bytes(graph, formats),
+        cache_bytes=tuple(_reading(node) for node in graph.nodes if node.op in ("state", *CACHED_OPS)),
+        handoffs_per_token=schedule.handoffs,
+        blocking_collectives_per_token=schedule.blocking_collectives,
+        delayed_collectives_per_token=sum(each.delayed for each in schedule.collectives),
+        sizes=Sizes(
+            plan.map.bytes,
+            schedule.table_bytes,
+            schedule.state_bytes,
+            8 * schedule.mailbox_words * schedule.step_tokens,
+            8 * schedule.inbox_words * schedule.step_tokens,
+            schedule.shared_bytes,
+        ),
+        weights=graph.weights,
+        ignored=graph.ignored,
+        tables=tuple(Table(weight, stored_as, offset) for weight, (offset, stored_as) in schedule.tables.items()),
+        deals=plan.deals,
+        products=plan.products,
+        prompt_products=plan.prompt_products,
+        phases=tuple(phase.title for phase in schedule.phases),
+        mailboxes=_mailbox_names(schedule),
+        step_tokens=schedule.step_tokens,
+        wide_products=plan.wide_products,
+        wide_phases=(*(each.first.title for each in schedule.wide.phases), "vote") if schedule.wide else (),
+        regions=tuple(_regions(schedule)),
+    )
+
+
+def _regions(schedule: Schedule) -> Iterator[Region]:
+    for phase in schedule.phases:
+        for step in phase.steps:
+            if isinstance(step, Recall):
+                yield Region(step.offset, len(phase.deal.tasks) * step.stride)
+            elif isinstance(step, Attention):
+                attr, rows = step.node.attr, schedule.target.attention_chunk * step.node.attr.splits
+                growth = rows * attr.every, size_of(phase.pins) * step.chunk_bytes
+                yield Region(step.cache, step.cache_bytes, (attr.window + 1) * attr.every - 1, *growth)
+
+
+def _reading(node: Node) -> Reading:
+    if node.op == "state":
+        return Reading(1, 4 * node.size, 1)
+    attr = node.attr
+    return Reading(attr.picks if node.op == "attend" and attr.picks else attr.window, 2 * row_size(node), attr.every)
+
+
+def parameters_of(graph: Graph) -> int:
+    return sum({(frozenset(weight.tensors), weight.cut): weight.size for weight in graph.weights}.values())
+
+
+def weight_bytes(graph: Graph, formats: list[str]) -> int:
+    """What a token reads, as stored: every matrix and vector, the picked experts, and one row of each table."""
+    elements: dict[int, int] = {}
+    for node in graph.nodes:
+        if node.op == "dot":
+            size, experts = graph.weights[node.attr.weight].size, node.attr.experts
+            elements[node.attr.weight] = size // experts * node.inputs[1].size if experts else size
+        elif node.op == "weight":
+            elements[node.attr] = (
+                max(user.size if user.op == "gather" else node.size for user in graph.digraph[node])
+                if node is not graph.logits
+                else node.size
+            )
+    return sum(FORMATS[formats[weight]].stored_bytes(count) for weight, count in elements.items())
+
+
+def _mailbox_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
+    choose, ranks = schedule.phases[-1].steps[0], schedule.target.ranks
+    assert isinstance(choose, Choose)
+    boxes = [(box, schedule.graph.name(node), box.words // ranks) for node, box in schedule.mailboxes.items()]
+    for select, vote in filter(None, [(choose.select, choose.vote), choose.across]):
+        boxes += [(select, "top-k and top-p counts", SELECT_BINS), (vote, "vote", VOTE_WORDS)]
+    return tuple(sorted((box.offset + IN_INBOX * box.inbox, name, each * box.inbox) for box, name, each in boxes))

@@ -1,0 +1,1 @@
+"""The cost model, and the choices that passes and the scheduler make by it."""

@@ -1,0 +1,121 @@
+"""The scheduler's choices, each made by comparing the cost model's times for its options."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from kogc.abi.layout import Layout, round_up
+from kogc.cost.pace import WORD_BYTES, Pace
+from kogc.target import Target
+
+# Lengths of a sequence, each weighed by its inverse, so that the short and the long count alike.
+_LENGTHS = (1024, 8192, 32768)
+_MERGING_OPS = 3
+_MOST_COPIED_BYTES = 128 << 20  # of one layer's caches, where copies are made only for speed
+
+
+class Caches(NamedTuple):
+    """So many caches in one attention, each with so many queries."""
+
+    number: int
+    queries: int
+    key: int
+    value: int
+    row_bytes: int
+    window: int
+    every: int
+    picks: int
+
+
+class Split(NamedTuple):
+    """The blocks that share each cache, and whether a hop merges their shares, or else every block that reads them."""
+
+    splits: int
+    hop: bool
+
+
+def _hop(pace: Pace) -> float:
+    return pace.handoff + pace.costs.phase_us + 3 * pace.costs.sync_us
+
+
+def _attention_time(pace: Pace, caches: Caches, split: Split) -> float:
+    target, tasks = pace.target, caches.number * split.splits
+    reading = traffic = 0.0
+    for length in _LENGTHS:
+        live = min(length // caches.every, caches.window)
+        rows = min(live, round_up(-(-live // split.splits), target.attention_chunk))
+        rows = -(-rows * caches.picks // live) if 0 < caches.picks < live else rows
+        reading += pace.attend(caches.queries, caches.key, caches.value, caches.row_bytes, rows) / length
+        traffic += caches.number * min(live, caches.picks or live) * caches.row_bytes / pace.bandwidth / length
+    inputs = (caches.queries + 2) * caches.key
+    task = pace.trip + pace.poll(inputs, min(tasks, target.blocks)) + pace.small(inputs, _MERGING_OPS)
+    rounds, weights = -(-tasks // target.blocks), sum(1 / length for length in _LENGTHS)
+    time = rounds * task + (rounds * reading + traffic * pace.on_gpu) / weights  # on a GPU, weights give way to caches
+    heads = caches.number * caches.queries
+    words = heads * split.splits * (caches.value + 1)
+    if not split.hop:
+        return time + pace.poll(words, target.blocks) + pace.small(words, _MERGING_OPS) * (split.splits > 1)
+    owners = min(heads, target.blocks)
+    merging = pace.poll(words // owners, owners) + pace.small(words // owners, _MERGING_OPS)
+    return time + _hop(pace) + merging + pace.poll(heads * caches.value, target.blocks)
+
+
+def _best_split(pace: Pace, caches: Caches, must_hop: bool) -> tuple[float, Split]:
+    target = pace.target
+    most = min(target.attention_splits, -(-caches.window // target.attention_chunk))
+    words = caches.number * caches.queries * (caches.value + 1)
+    options = [Split(splits, True) for splits in range(1, most + 1)]
+    if not must_hop:
+        options += [Split(n, False) for n in range(1, most + 1) if n == 1 or n * words <= target.poll_words]
+    return min((_attention_time(pace, caches, split), split) for split in options)
+
+
+@functools.lru_cache(maxsize=256)
+def attention_plan(
+    target: Target, parts: tuple[Caches, ...], queries: tuple[int, ...]
+) -> tuple[int, tuple[Split, ...]]:
+    """Into how many teams a cache's queries go, and each part's split. `queries` are the sizes of their axes.
+
+    A team has a copy of the cache. There are at least enough for a block to hold a team's queries.
+    """
+    pace, first, counts = Pace(target), parts[0], {1}
+    for position, size in enumerate(queries):
+        counts |= {math.prod(queries[:position]) * n for n in range(1, size + 1) if size % n == 0}
+    least = min((n for n in counts if first.queries // n * first.key <= target.attention_words), default=max(counts))
+    size = sum(each.number * each.window * each.row_bytes for each in parts)
+    plans = []
+    for teams in (n for n in counts if n == least or (n > least and n * size <= _MOST_COPIED_BYTES)):
+        copies = (each._replace(number=each.number * teams, queries=each.queries // teams) for each in parts)
+        times, splits = zip(*(_best_split(pace, each, least > 1) for each in copies), strict=True)
+        plans.append((sum(times), teams, splits))
+    return min(plans)[1:]
+
+
+def recomputes(target: Target, size: int, terms: int) -> bool:
+    """Whether every block should poll a residual's terms and add them up for itself, or wait for their owners to."""
+    pace, words = Pace(target), terms * size
+    direct = pace.poll(words, target.blocks) + pace.small(size, 2 * (terms - 1))
+    return words <= target.poll_words and direct < _hop(pace) + pace.poll(size, target.blocks)
+
+
+@functools.lru_cache(maxsize=1024)
+def blocks_for(target: Target, layout: Layout, rows: int) -> int:
+    """Fewer blocks poll less between them, but stream more each.
+
+    That leaves less room in their rings for what follows, so it is weighed only while polls far outweigh weights.
+    """
+    pace, words = Pace(target), layout.columns * layout.slots
+
+    def size(blocks: int) -> int:
+        return layout.strand_bytes(-(-rows // blocks)) * layout.strands * layout.slots
+
+    def time(blocks: int) -> float:
+        streaming = size(blocks) / min(pace.block_bandwidth, pace.bandwidth / blocks)
+        return pace.poll(words, min(blocks, rows)) + max(streaming, pace.multiply(layout, -(-rows // blocks)))
+
+    options = [target.blocks]
+    while options[-1] > 1 and 2 * size(options[-1]) <= WORD_BYTES * words:
+        options.append(options[-1] // 2)
+    return min(options, key=time)

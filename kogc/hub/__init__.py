@@ -1,0 +1,1 @@
+"""A model's files, from a folder or from the Hugging Face hub."""

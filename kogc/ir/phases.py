@@ -1,0 +1,315 @@
+"""A schedule's phases. Every block walks them all, and in each it runs the steps once for each of its tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kogc.abi.layout import Layout
+from kogc.ir.graph import Axes, Axis, Node, size_of
+from kogc.target import Target
+
+# Sizes that the device headers get as constants, and assert against their own needs.
+RESERVED_BYTES = 2048  # the start of shared memory, for the block's own primitives
+SELECT_ROUNDS, SELECT_BINS, VOTE_WORDS = 8, 256, 2
+MERGED_FLOATS = 544  # of a warp's attention results that a GPU's block merges at once
+SEARCHED_ROWS = 16  # that a GPU's block scores at once
+SELECTION_WORDS = SELECT_BINS + 16  # the counts of a selection among a cache's rows
+
+SPILLED = 1 << 40  # a block's offsets from here on are in its spill area, which is in global memory
+
+_MOST_TERMS = 8
+MOST_EXCHANGED_TERMS = 16
+COPIED_ON_ROWS = ("exchange", "regroup")  # ops that only say how their input is published
+SMALL_OPS = (
+    "map",
+    "reduce",
+    "view",
+    "concat",
+    "gather",
+    "topk",
+    "chain",
+    "gain",
+    "state",
+    "store",
+)  # any block may redo them
+CACHED_OPS = ("attend", "search")
+
+# A block-local buffer holds a node's value, or is one of a step's work areas, named by a string.
+Key = Node | str
+
+
+class Rows(NamedTuple):
+    """A range of a row set, which is counted flat over its axes. `base` rows of this block come before it."""
+
+    begin: int
+    length: int
+    base: int = 0
+
+
+class Task(NamedTuple):
+    block: int
+    item: int  # the flat index over the phase's pinned axes
+    rows: tuple[Rows, ...] = ()  # one range for each row set
+
+
+@dataclass(frozen=True, eq=False)
+class Deal:
+    """Who does what in a phase. Phases of equal shape share one."""
+
+    tasks: tuple[Task, ...]  # in block order
+    bounds: tuple[tuple[int, ...], ...] = ()  # for each row set, where each block's rows begin, then the end
+
+    @property
+    def is_single(self) -> bool:
+        """Whether no block has more than one task."""
+        return len({task.block for task in self.tasks}) == len(self.tasks)
+
+
+class Mailbox(NamedTuple):
+    """Words in global memory, each a value and the tag of the step that wrote it. Steps alternate between copies.
+
+    One in the inbox, which is a memory of its own, has a part from each rank.
+    """
+
+    offset: int
+    words: int
+    axes: Axes = ()
+    copies: int = 1
+    inbox: bool = False
+
+
+class Local(NamedTuple):
+    """Bytes of a block's shared memory, or of its spill area."""
+
+    offset: int
+    bytes: int
+    axes: Axes = ()  # a value's axes, less those that the task pins
+
+    @property
+    def is_spilled(self) -> bool:
+        return self.offset >= SPILLED
+
+
+class Spill(NamedTuple):
+    """The blocks' spill areas lie side by side in the state. Nothing in them outlives a step."""
+
+    offset: int
+    stride: int  # whole cache lines, so that no two blocks write one
+
+
+@dataclass(frozen=True)
+class Receive:
+    """Wait for the task's slice of published values. They land side by side, so one round of polls brings all."""
+
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class ReceiveRows:
+    """Wait for a published value on the task's own rows alone. Its local's last axis counts those rows."""
+
+    node: Node
+    row_set: int
+    axes: Axes  # the rows', which are the mailbox's last
+
+
+@dataclass(frozen=True)
+class ReceiveNormed:
+    """Wait for the task's slice of a value that is only normalised. As its words arrive, store them times their gains,
+    and add up their squares; each warp leaves its part of that sum."""
+
+    gained: Node
+    squares: Node
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Evaluate a small op, with whatever feeds it and is not stored. A node with no local stays in a register."""
+
+    node: Node
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """Stream the task's rows of the matrices, one after another, against one operand, into `products`."""
+
+    operand: Node
+    dots: tuple[tuple[Node, int], ...]  # each with its row set
+    layout: Layout
+    direct: bool  # the operand is published, and is polled straight into the matrix unit's format
+
+    @property
+    def route(self) -> Node | None:
+        return next(iter(self.dots[0][0].inputs[1:]), None)
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Tell the block's producer that a route is in its kept buffer. It is the step's `number`th, from 1."""
+
+    route: Node
+    number: int
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Copy the task's own slice of a state into its local. In memory, the tasks' copies lie side by side."""
+
+    node: Node
+    offset: int
+    stride: int  # whole cache lines, so that no two blocks write one
+
+
+@dataclass(frozen=True)
+class Store:
+    """Work out the next step's state on that slice, and write it over the task's copy."""
+
+    node: Node
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Append this step's row if the task owns it, attend over the task's share of the cache, and publish.
+
+    A `search` scores that share instead; an Append before it has added the row.
+    """
+
+    node: Node
+    weight: Node | None  # the share's log-sum-exp, where shares must be merged
+    cache: int  # offset in the state
+    chunk_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Append:
+    """Append this step's row to a search's cache. The task ends here unless some rows will be left unpicked."""
+
+    node: Node
+
+
+@dataclass(frozen=True)
+class Pick:
+    """List the task's rows that are among a search's best. It waits for scores only if some rows are not."""
+
+    search: Node
+    held: int  # so many scores are polled once; the rest, in each round of the selection
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Elementwise work on the task's own rows. An `exchange` among its sends goes to every rank."""
+
+    row_set: int
+    axes: Axes
+    recalled: tuple[Node, ...]  # kept by an earlier phase with the same rows
+    chain: tuple[Node, ...]
+    sends: tuple[Node, ...]
+    keeps: tuple[Node, ...]
+    early: tuple[Node, ...] = ()  # inputs from tables, which each row's thread loads as the task starts
+
+    def outside(self) -> list[Node]:
+        """The chain's inputs that are not on these rows already."""
+        own = {*self.chain, *self.recalled}
+        return [source for node in self.chain if node.op != "dot" for source in node.inputs if source not in own]
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Sample from the logits, which stay with their owners, and join the step's barrier."""
+
+    logits: Node
+    select: Mailbox
+    vote: Mailbox
+    across: tuple[Mailbox, ...] = ()  # the same two between ranks, if there are several
+
+
+@dataclass(frozen=True)
+class Sync:
+    """A barrier within the block. Every task also ends in one."""
+
+
+Step = (
+    Receive
+    | ReceiveRows
+    | ReceiveNormed
+    | Compute
+    | Multiply
+    | Announce
+    | Recall
+    | Store
+    | Attention
+    | Append
+    | Pick
+    | Finish
+    | Choose
+    | Sync
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    name: str
+    layer: int | None
+    pins: Axes
+    deal: Deal
+    steps: tuple[Step, ...]
+    locals: Mapping[Key, Local]
+    inherited: tuple[Node, ...] = ()  # received values that the phase before left in these locals
+
+    @property
+    def title(self) -> str:
+        return self.name if self.layer is None else f"layer {self.layer}: {self.name}"
+
+    @property
+    def multiply(self) -> Multiply | None:
+        return next((step for step in self.steps if isinstance(step, Multiply)), None)
+
+    @property
+    def most_rows(self) -> int:
+        """That a task streams."""
+        dots = self.multiply.dots if self.multiply else ()
+        return max(sum(task.rows[row_set].length for _, row_set in dots) for task in self.deal.tasks)
+
+    def waits(self) -> Iterator[Node]:
+        for step in self.steps:
+            yield from awaited(step)
+
+
+def own_axis(row_set: int, most: int) -> Axis:
+    """Counts a task's own rows, in a buffer that holds no others."""
+    return Axis(f"#own{row_set}", most)
+
+
+def warp_axis(target: Target) -> Axis:
+    """Counts the parts of a sum that its readers add up."""
+    return Axis("#warp", target.consumer_warps)
+
+
+def is_long_reduction(node: Node) -> bool:
+    """Threads share a long reduction. A short one is written out term by term, like any other expression."""
+    if node.op != "reduce":
+        return False
+    return size_of(node.attr.over) > (MOST_EXCHANGED_TERMS if node.inputs[0].op == "exchange" else _MOST_TERMS)
+
+
+def awaited(step: Step) -> tuple[Node, ...]:
+    if isinstance(step, Multiply) and step.direct:
+        return (step.operand,)
+    if isinstance(step, ReceiveRows):
+        return (step.node,)
+    if isinstance(step, ReceiveNormed):
+        return step.gained.inputs[:1]
+    if isinstance(step, Pick):
+        return (step.search,)
+    return step.nodes if isinstance(step, Receive) else ()
+
+
+def published(step: Step) -> tuple[Node, ...]:
+    if isinstance(step, Attention):
+        return (step.node, step.weight) if step.weight else (step.node,)
+    return step.sends if isinstance(step, Finish) else ()

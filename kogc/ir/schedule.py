@@ -1,0 +1,132 @@
+"""The schedule: the phases that every block walks, and the memory that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kogc.ir.graph import Graph, Node, names_of
+from kogc.ir.phases import (
+    Announce,
+    Append,
+    Attention,
+    Compute,
+    Finish,
+    Local,
+    Mailbox,
+    Multiply,
+    Phase,
+    Pick,
+    Recall,
+    Receive,
+    ReceiveNormed,
+    ReceiveRows,
+    Spill,
+    Store,
+    awaited,
+    published,
+)
+from kogc.ir.wide import Wide
+from kogc.target import Target
+
+
+class Collective(NamedTuple):
+    """An exchange between ranks, and the phases that send it and first wait for it."""
+
+    node: Node
+    sent: int
+    awaited: int
+    delayed: bool  # matrices stream in between
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    graph: Graph  # one rank's, after the scheduler's rewrites
+    target: Target
+    vocab: int  # of all ranks together, without padding
+    phases: tuple[Phase, ...]  # the last one chooses the token
+    prompt_phases: int  # a step whose logits nobody wants runs this many, then the last
+    mailboxes: Mapping[Node, Mailbox]
+    kept: Mapping[Node, Local]  # own rows, routes, and values of the position, that outlive their phase
+    tables: Mapping[int, tuple[int, str]]  # for each weight that is not streamed, its offset and format
+    table_bytes: int
+    state_bytes: int
+    mailbox_words: int
+    inbox_words: int
+    local_bytes: int
+    ring_bytes: int
+    spill: Spill
+    wide: Wide | None = None
+
+    @property
+    def step_tokens(self) -> int:
+        return self.wide.tokens if self.wide else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """That a block needs. With no producer warps, the ring is the data cache."""
+        kinds: list[Schedule | Wide] = [self, self.wide or self]
+        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in kinds)
+
+    @property
+    def handoffs(self) -> int:
+        """Grid-wide waits on a token's longest path."""
+        return sum(self.handoffs_by_phase())
+
+    def handoffs_by_phase(self) -> list[int]:
+        """How many of those each phase adds. The last one's are the vote's."""
+        depth: dict[Node, int] = {}
+        deepest, added = 0, []
+        for phase in self.phases[:-1]:
+            added.append(max((deepest, *(depth[node] + 1 for node in phase.waits()))) - deepest)
+            deepest += added[-1]
+            depth |= {node: deepest for step in phase.steps for node in published(step)}
+        return [*added, 1 if self.target.ranks == 1 else 2]
+
+    @property
+    def routes(self) -> int:
+        return sum(isinstance(step, Announce) for phase in self.phases for step in phase.steps)
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """A token's exchanges, apart from the vote."""
+        sent: dict[Node, tuple[int, int]] = {}
+        found, streamed = [], 0
+        for number, phase in enumerate(self.phases):
+            for step in phase.steps:
+                streamed += isinstance(step, Multiply)
+                for node in awaited(step):
+                    if node in sent:
+                        start, before = sent.pop(node)
+                        found.append(Collective(node, start, number, streamed > before))
+                sent |= {node: (number, streamed) for node in published(step) if node.op == "exchange"}
+        return found
+
+    @property
+    def blocking_collectives(self) -> int:
+        """For a greedy token, the vote included."""
+        return sum(not each.delayed for each in self.collectives) + (self.target.ranks > 1)
+
+    def __str__(self) -> str:
+        def named(nodes: tuple[Node, ...]) -> str:
+            return ", ".join(f"{self.graph.name(node)}{node}" for node in nodes) or "-"
+
+        lines = []
+        for number, phase in enumerate(self.phases):
+            pins = f", each with one {names_of(phase.pins)}" if phase.pins else ""
+            lines.append(f"phase {number}, {phase.title}: {len(phase.deal.tasks)} tasks{pins}")
+            for step in phase.steps:
+                match step:
+                    case Receive() | ReceiveNormed() | Pick():
+                        detail = named(awaited(step))
+                    case ReceiveRows() | Compute() | Recall() | Store() | Attention() | Append():
+                        detail = named((step.node,))
+                    case Multiply():
+                        detail = f"{named(tuple(dot for dot, _ in step.dots))} @ {named((step.operand,))}"
+                    case Finish():
+                        detail = f"{names_of(step.axes)} send {named(step.sends)} keep {named(step.keeps)}"
+                    case _:
+                        detail = ""
+                lines.append(f"  {type(step).__name__.lower()} {detail}".rstrip())
+        return "\n".join(lines)

@@ -1,0 +1,62 @@
+"""Lets the matrices after an all-reduce add up the ranks' terms for themselves, where that beats waiting for a hop.
+
+The exchange's `attr` says that it is read directly. The residual is then a carried value, which gets a late hop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kogc.cost.choices import recomputes
+from kogc.ir.builder import Builder, rebuild
+from kogc.ir.graph import Graph, Node
+from kogc.ir.phases import SMALL_OPS
+from kogc.passes.ranks import is_total
+from kogc.target import Target
+
+
+def read_directly(graph: Graph, target: Target) -> Graph:
+    ranks = target.ranks
+    totals = [node for node in graph.nodes if is_total(node) and node.inputs[0].op == "exchange"]
+    if not (totals := [node for node in totals if recomputes(target, node.inputs[0].size // ranks, ranks + 1)]):
+        return graph
+    needs: dict[Node, int] = {}  # the last stage or exchange on which each depends
+    for node in graph.nodes:
+        needs[node] = (
+            max((needs[s] for s in node.inputs), default=-1) if node.op in SMALL_OPS or not node.inputs else node.id
+        )
+    direct, served = set[Node](), set[Node]()
+    for total in totals:
+        early, readers, later = _uses(graph, total, needs)
+        kept = [node for node in early if later.intersection(graph.digraph[node])]
+        first = min(readers, key=lambda node: node.id, default=None)
+        if not first or first in served or any(node.op != "dot" for node in readers) or graph.logits in early:
+            continue
+        if (
+            len(kept) > 1
+            or any(n.axes != total.axes or n.dtype != "float" for n in kept)
+            or any(u.id < first.id for u in later)
+        ):
+            continue
+        direct.add(total.inputs[0])
+        served.update([first] * len(kept))
+
+    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
+        return builder.add(node.op, [new[node.inputs[0]]], node.axes, attr=True) if node in direct else None
+
+    return rebuild(graph, remake)
+
+
+def _uses(graph: Graph, total: Node, needs: Mapping[Node, int]) -> tuple[set[Node], set[Node], set[Node]]:
+    """What small ops make of a sum at once; the stages that read any of that; and the small ops that use it later."""
+    early, readers, later, pending = set[Node](), set[Node](), set[Node](), [total]
+    while pending:
+        node = pending.pop()
+        if node.op not in SMALL_OPS or node.op in ("store", "topk"):
+            readers.add(node)
+        elif needs[node] > needs[total]:
+            later.add(node)
+        elif node not in early:
+            early.add(node)
+            pending += graph.digraph[node]
+    return early, readers, later

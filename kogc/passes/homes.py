@@ -1,0 +1,152 @@
+"""Groups the graph into stages, and finds which values their owners can compute.
+
+A stage (a group of dots, an attention, a search, or a hop) splits its results among blocks. A value with a *home*
+is split: the stage's owners compute it on their own rows. Any other is recomputed by each block that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kogc.abi.layout import Layout
+from kogc.ir.graph import Axes, Dot, Graph, Hop, Node, without
+from kogc.ir.phases import CACHED_OPS, COPIED_ON_ROWS, SMALL_OPS, Deal
+from kogc.passes.ranks import is_total
+
+
+@dataclass(eq=False)
+class Stage:
+    index: int
+    pins: Axes
+    nodes: list[Node]
+    deal: Deal = field(default_factory=lambda: Deal(()))
+    is_route: bool = False
+
+    @property
+    def row_sets(self) -> list[Axes]:
+        return list(dict.fromkeys(node.axes for node in self.nodes))
+
+
+class Home(NamedTuple):
+    stage: Stage
+    row_set: int | None  # None for attention's results, which leave no rows behind
+    axes: Axes
+
+    def shares_rows(self, other: Home) -> bool:
+        if self.row_set is None or other.row_set is None or self.axes != other.axes:
+            return False
+        return self.stage.deal.bounds[self.row_set] == other.stage.deal.bounds[other.row_set]
+
+
+class Homes:
+    """None of this depends on how rows are dealt. Dots that `layouts` lacks count as laid out alike."""
+
+    def __init__(self, graph: Graph, layouts: Mapping[Dot, Layout]) -> None:
+        self.graph, self.stages = graph, _stages(graph, layouts)
+        self.homes = {node: _home(stage, node) for stage in self.stages if not stage.is_route for node in stage.nodes}
+        self.routes = {stage.nodes[0] for stage in self.stages if stage.is_route}
+        self.needs = _extend_homes(graph, self.stages, self.homes)  # the last stage on which each node depends
+
+    def is_recomputed(self, node: Node) -> bool:
+        return node not in self.homes and node.op in SMALL_OPS and self.needs[node] < len(self.stages)
+
+    def first_uses(self, node: Node, reads: Mapping[Node, float]) -> dict[Node, float]:
+        """The first stage that works out each of a node's users. `reads` has that for those with no stage."""
+        users = self.graph.digraph[node]
+        return {user: self.needs[user] if user in self.homes or user in self.routes else reads[user] for user in users}
+
+    def homeless(self) -> set[Node]:
+        return _homeless(self.graph, self.homes)
+
+
+def with_hops(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """All users of these nodes read a hop instead. Also gives the old node that each new one stands for."""
+    nodes: list[Node] = []
+    new, old, names = dict[Node, Node](), dict[Node, Node](), dict[Node, str]()
+    for node in graph.nodes:
+        nodes.append(replace(node, id=len(nodes), inputs=tuple(new[source] for source in node.inputs)))
+        old[nodes[-1]] = node
+        if node in sources:
+            nodes.append(replace(node, id=len(nodes), op="hop", inputs=(nodes[-1],), attr=Hop()))
+        new[node] = nodes[-1]
+        if node in graph.names:
+            names[nodes[-1]] = graph.names[node]
+    origins = {new[node]: origin for node, origin in graph.origins.items()}
+    return replace(graph, nodes=tuple(nodes), logits=new[graph.logits], names=names, origins=origins), old
+
+
+def _stages(graph: Graph, layouts: Mapping[Dot, Layout]) -> list[Stage]:
+    """In the spec's order. Dots that take the same operand in the same way share a stage, but none delays a route."""
+    stages: dict[object, Stage] = {}
+    routes, last_route = {node.inputs[1] for node in graph.nodes if node.op == "dot" and node.attr.experts}, None
+    for node in graph.nodes:
+        if node in routes:
+            stages[last_route := node] = Stage(len(stages), (), [node], is_route=True)
+            continue
+        if node.op == "dot":
+            dot = node.attr
+            key: object = (
+                node.inputs,
+                dot.over,
+                layouts.get(dot),
+                last_route,
+                dot.experts and (dot.experts, node.axes),
+            )
+            pins = dot.batch
+        elif node.op == "attend":
+            key, pins = node, without(node.axes, node.attr.query + node.attr.value)
+        elif node.op == "search":
+            key, pins = node, node.axes[1:2]
+        elif node.op == "logsumexp":
+            key = node.inputs[0]
+        elif node.op == "hop":
+            key, pins = node, node.attr.pins
+        else:
+            continue
+        stages.setdefault(key, Stage(len(stages), pins, [])).nodes.append(node)
+    return list(stages.values())
+
+
+def _home(stage: Stage, node: Node) -> Home:
+    return Home(stage, None if stage.nodes[0].op in CACHED_OPS else stage.row_sets.index(node.axes), node.axes)
+
+
+def _extend_homes(graph: Graph, stages: list[Stage], homes: dict[Node, Home]) -> dict[Node, int]:
+    """Move each elementwise op to the owners of its last input. Gives the last stage on which each node depends."""
+    needs = {node: stage.index for stage in stages for node in stage.nodes}
+    needs |= dict.fromkeys(graph.stores, len(stages))  # so that nothing made of a state leaves its hop
+    for node in graph.nodes:
+        needs.setdefault(node, max((needs[source] for source in node.inputs), default=-1))
+        if node.op in COPIED_ON_ROWS and _has_rows(node.inputs[0], homes):
+            homes[node] = homes[node.inputs[0]]
+        if node.op != "map" or not (split := [homes[source] for source in node.inputs if source in homes]):
+            continue
+        home = max(split, key=lambda each: each.stage.index)
+        at_hand = all(needs[s] < home.stage.index or homes.get(s) == home for s in node.inputs)
+        if at_hand and home.row_set is not None and set(node.axes) == set(home.axes):
+            homes[node] = home
+    return needs
+
+
+def _has_rows(node: Node, homes: dict[Node, Home]) -> bool:
+    return node in homes and homes[node].row_set is not None
+
+
+def _homeless(graph: Graph, homes: dict[Node, Home]) -> set[Node]:
+    """Values that need owners, and have none: the logits, what is exchanged, and a sum over ranks that is due at once.
+
+    A sum that only later stages' owners read is delayed: they add it up on their rows, after their own matrices.
+    """
+    found = {node.inputs[0] for node in graph.nodes if node.op == "exchange" and node not in homes}
+    if not _has_rows(graph.logits, homes) or homes[graph.logits].axes != graph.logits.axes:
+        found.add(graph.logits)
+    on_owners: set[Node] = set()
+    for node in reversed(graph.nodes):
+        users = graph.digraph[node]
+        if node.op == "hop" or (node.op == "map" and (node in homes or on_owners.issuperset(users))):
+            on_owners.add(node)
+        elif is_total(node) and node.inputs[0].attr is not True and not on_owners.issuperset(users):
+            found.add(node)
+    return found

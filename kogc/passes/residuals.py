@@ -1,0 +1,186 @@
+"""Gives owners to a residual that no matrix's rows can hold, or every phase would rebuild it from all earlier layers.
+
+Such a value is *carried*: it is normed after its sublayer, or has more axes than what is added to it, or takes in a sum
+over ranks that is read directly. Its hop comes at once; or *late*, off the longest path, if the next matrices' blocks
+can afford to work it out for themselves.
+Where it is too wide for a block to poll, each thing that reads it whole takes a slice, and the results are handed off.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from kogc.cost.choices import recomputes
+from kogc.ir.builder import Builder, rebuild
+from kogc.ir.graph import Graph, Hop, Node, size_of, without
+from kogc.ir.phases import SMALL_OPS, is_long_reduction
+from kogc.passes.homes import Homes, with_hops
+from kogc.passes.ranks import is_total
+from kogc.target import Target
+
+_MOST_LINKS = 5
+
+
+class _Late(NamedTuple):
+    """A hop that follows a dot, and that only these of the value's users read."""
+
+    after: Node
+    users: set[Node]
+
+
+def hop_carried(graph: Graph, target: Target) -> Graph:
+    if not (carried := _hops(graph, target)):
+        return graph
+    late = {node: when for node, when in carried.items() if when}
+    wide = _wide(graph, carried, target.poll_words)
+    hops, following = dict[Node, Node](), dict[Node, list[Node]]()
+    for value, when in late.items():
+        following.setdefault(when.after, []).append(value)
+
+    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
+        inputs = [hops[s] if s in late and node in late[s].users else new[s] for s in node.inputs]
+        made = _sliced(builder, node, inputs, wide, target) or builder.like(node, inputs)
+        if node in carried and node not in late:
+            return builder.add("hop", [made], node.axes, attr=Hop(node.axes[:-1]))
+        for value in following.get(node, ()):
+            builder.where, builder.layer = value.where, value.layer
+            hops[value] = builder.add("hop", [new[value]], value.axes, attr=Hop(value.axes[:-1]))
+            builder.names[hops[value]] = graph.name(value)
+            if value in graph.origins:
+                builder.origins[hops[value]] = graph.origins[value]
+        return made
+
+    return rebuild(_postponed(graph, late), remake)
+
+
+def overgrown(found: Homes) -> set[Node]:
+    """The links of any other long chain of recomputed values, such as a running sum that only the head reads.
+
+    A link is a value with a user that waits for a later stage than it does, or that is first needed in a later one.
+    """
+    graph, reads = found.graph, dict[Node, float]()
+    for node in reversed(graph.nodes):
+        reads[node] = min(found.first_uses(node, reads).values(), default=math.inf)
+    when = {node: (found.needs[node], reads[node]) for node in graph.nodes if found.is_recomputed(node)}
+    before, after, links = dict[Node, int](), dict[Node, int](), set[Node]()  # the most links on any path
+    for node in when:
+        before[node] = max((before[s] + (when[s] != when[node]) for s in node.inputs if s in when), default=0)
+    for node in reversed(when):
+        users = [user for user in graph.digraph[node] if user in when]
+        after[node] = max((after[user] + (when[user] != when[node]) for user in users), default=0)
+        on_chain = (before[node] + 1 + after[user] > _MOST_LINKS for user in users if when[user] != when[node])
+        if before[node] and node.dtype == "float" and any(on_chain):
+            links.add(node)
+    return links
+
+
+def _hops(graph: Graph, target: Target) -> dict[Node, _Late | None]:
+    """The values that get owners; with None, at once."""
+    found, old = Homes(graph, {}), {node: node for node in graph.nodes}
+    if totals := {node for node in found.homeless() if is_total(node)}:  # as they will be placed
+        hopped, old = with_hops(graph, totals)
+        found = Homes(hopped, {})
+    carried, hops = _carried(found), dict[Node, _Late | None]()
+    ready: dict[Node, float] = {}  # the first stage that can poll each carried value
+    for node, uses in reversed(carried.items()):
+        reader = found.stages[int(first := min(uses.values()))].nodes[0]
+        later = {old[user] for user in uses if user.op in SMALL_OPS and uses[user] > first}
+        polled, made = _ingredients(found, node, {each for each, stage in ready.items() if stage <= first})
+        # A hop that comes at once adds up the ranks' terms too, in place of the hop that they would take.
+        saves_a_hop = not polled <= old.keys() and not any(map(is_long_reduction, made))
+        can_wait = later and reader.op == "dot" and reader.id > node.id and size_of(node.axes[:-1]) == 1
+        terms = max(-(-sum(each.size for each in polled) // node.size), 2)
+        is_late = bool(can_wait) and not saves_a_hop and recomputes(target, node.size, terms)
+        hops[old[node]], ready[node] = _Late(old[reader], later) if is_late else None, first + is_late
+    return hops | {old[node]: None for node in _long_sums(found, carried, target.poll_words)}
+
+
+def _carried(found: Homes) -> dict[Node, dict[Node, float]]:
+    """Recomputed values that a stage reads, and that also go round it into a later such value on the same axes.
+
+    Each comes with the first stage that works out each of its users.
+    """
+    reads, carried = dict[Node, float](), dict[Node, dict[Node, float]]()
+    for node in reversed(found.graph.nodes):
+        uses = found.first_uses(node, reads)
+        first = reads[node] = min(uses.values(), default=math.inf)
+        if node.op == "map" and node.dtype == "float" and found.is_recomputed(node) and found.needs[node] >= 0:
+            later = _same_values(found.graph, node, carried, found.is_recomputed)
+            if any(found.needs[each] >= first for each in later if set(each.axes) == set(node.axes)):
+                carried[node], reads[node] = uses, found.needs[node] + 1
+    return carried
+
+
+def _long_sums(found: Homes, carried: Collection[Node], words: int) -> Iterator[Node]:
+    """Sums of vectors within an operand, whose terms are too many for each of its blocks to poll."""
+    in_operand = {node.inputs[0] for node in found.graph.nodes if node.op == "dot"}
+    for node in reversed(found.graph.nodes):
+        if node not in in_operand or node in carried or not found.is_recomputed(node):
+            continue
+        is_sum = node.op == "map" and node.attr in ("add", "sub") and node.dtype == "float" and node.axes
+        if is_sum and all(node.axes[-1] in term.axes and found.needs[term] >= 0 for term in node.inputs):
+            terms = [each.size for each in _ingredients(found, node, carried)[0] if node.axes[-1] in each.axes]
+            if len(terms) > 1 and sum(terms) > max(words, 2 * node.size - 1):
+                yield node
+                continue
+        in_operand.update(node.inputs)
+
+
+def _ingredients(found: Homes, value: Node, carried: Collection[Node]) -> tuple[set[Node], set[Node]]:
+    """What a block polls to work a carried value out, and what it recomputes on the way."""
+    polled, made, pending = set[Node](), set[Node](), list(value.inputs)
+    while pending:
+        if (node := pending.pop()) in found.homes or node in carried:
+            is_derived = node in found.homes and node.op == "map" and len(set(node.inputs)) == 1  # as squares are
+            polled.add(node.inputs[0] if is_derived else node)
+        elif node not in made and found.needs[node] >= 0:
+            made.add(node)
+            pending += node.inputs
+    return polled, made
+
+
+def _postponed(graph: Graph, late: Mapping[Node, _Late]) -> Graph:
+    """The nodes in an order in which whatever reads a late hop comes after it. They keep their ids."""
+    places: dict[Node, int] = {}
+    for node in graph.nodes:
+        waits = (late[s].after.id if s in late and node in late[s].users else -1 for s in node.inputs)
+        places[node] = max([2 * node.id, *(places[s] for s in node.inputs), *(2 * each + 1 for each in waits)])
+    return replace(graph, nodes=tuple(sorted(graph.nodes, key=places.__getitem__)))
+
+
+def _sliced(builder: Builder, node: Node, inputs: list[Node], wide: Collection[Node], target: Target) -> Node | None:
+    """A dot or a reduction across a wide value's leading axes, in shares that each poll a slice of it."""
+    if node.op not in ("dot", "reduce"):
+        return None
+    source, over = node.inputs[0], node.attr.over
+    if source not in wide or node in wide or node.inputs[1:] or set(source.axes[:-1]) <= set(node.axes):
+        return None
+    if node.op == "reduce" and size_of(over) <= target.poll_words:
+        return builder.add("hop", [builder.like(node, inputs)], node.axes, attr=Hop(node.axes[:-1]))
+    if not (slices := over[:-1]):
+        return None
+    if node.op == "dot":
+        dot = node.attr._replace(over=over[-1:], batch=node.attr.batch + slices)
+        terms = builder.add("dot", inputs, dot.batch + without(node.axes, dot.batch), attr=dot)
+        return builder.reduce("sum", terms, slices)
+    terms = builder.reduce(node.attr.kind, inputs[0], over[-1:])
+    return builder.reduce(node.attr.kind, builder.add("hop", [terms], terms.axes, attr=Hop(terms.axes, True)), slices)
+
+
+def _same_values(graph: Graph, start: Node, hops: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """What such ops make of a value without shrinking it, as far as the next hops."""
+    found, pending, size = set[Node](), list(graph.digraph[start]), start.size
+    while pending:
+        if (node := pending.pop()) not in found and passes(node) and node.size >= size:
+            found.add(node)
+            pending += () if node in hops else graph.digraph[node]
+    return found
+
+
+def _wide(graph: Graph, carried: Collection[Node], words: int) -> set[Node]:
+    """Carried values that no block should poll whole, and what is made of them without shrinking."""
+    values = (node for node in carried if node.size > words)
+    return {each for n in values for each in (n, *_same_values(graph, n, carried, lambda each: each.op in SMALL_OPS))}

@@ -1,0 +1,117 @@
+"""Gives each state a hop, whose blocks keep it, so that only what is read out of it is ever handed off.
+
+Every task that reads a state has a private copy of its slice, and works out the next one for itself. That is right
+wherever the hops are. A state that feeds only another's hop, as a short convolution's does, needs none of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import permutations
+
+import networkx as nx
+
+from kogc.base.errors import SourceError
+from kogc.ir.builder import Builder, rebuild
+from kogc.ir.graph import Axes, Graph, Hop, Node, size_of, without
+from kogc.ir.phases import SMALL_OPS
+from kogc.target import Target
+
+_COPIED_SHARE = 8  # a task may copy a state of this share of the words that it may poll
+
+
+def hop_states(graph: Graph, target: Target) -> Graph:
+    if not graph.stores:
+        return graph
+    if graph.digraph[graph.logits]:  # they feed a state, which must not wait for the hop that gives them owners
+        logits = replace(graph.logits, id=len(graph.nodes), op="hop", inputs=(graph.logits,), attr=Hop())
+        graph = replace(graph, nodes=(*graph.nodes, logits), logits=logits)
+    inside: dict[Node, set[Node]] = {}  # for each value that leaves by a hop, the users that come before the hop
+    pinned: dict[Node, Axes] = {}  # what a state's hop works out, and that hop's pins
+    for states in reversed(_groups(graph)):
+        cone = _cone(graph, states)
+        exits = [node for node in cone if not cone.issuperset(graph.digraph[node])]
+        if any(node.dtype != "float" for node in exits):
+            cause = f"indices made from `{graph.name(states[0])}` cannot be used until after its last write"
+            raise SourceError(graph.stores[states[0]].where, cause)
+        users = {user for node in exits for user in graph.digraph[node]} - cone
+        pins = _pins_downstream(graph, users, pinned)
+        if pins is None or sum(size_of(without(s.axes, pins)) for s in states) > target.poll_words // _COPIED_SHARE:
+            inside |= {node: cone | inside.get(node, set()) for node in exits}
+            pins = min((node.axes[:-1] for node in exits), key=len, default=())
+        pinned |= dict.fromkeys(cone, pins)
+
+    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node:
+        def read(source: Node) -> Node:
+            if source not in inside or node in inside[source]:
+                return new[source]
+            builder.where, builder.layer = source.where, source.layer
+            hop = builder.add("hop", [new[source]], source.axes, attr=Hop(source.axes[:-1]))
+            builder.where, builder.layer = node.where, node.layer
+            if source in graph.origins:
+                builder.origins[hop] = graph.origins[source]
+            return hop
+
+        return builder.like(node, [read(source) for source in node.inputs])
+
+    return rebuild(graph, remake)
+
+
+def _closure(start: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, pending = set[Node](), list(start)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += following(node)
+    return found
+
+
+def _groups(graph: Graph) -> list[list[Node]]:
+    """States that feed one another, in the order of their last writes."""
+    feeds: nx.DiGraph[Node] = nx.DiGraph()
+    feeds.add_nodes_from(graph.stores)
+    for (a, a_store), (b, b_store) in permutations(graph.stores.items(), 2):
+        if a.id < b_store.id and b.id < a_store.id and a in on_the_way(graph, a, {b_store}):
+            feeds.add_edge(a, b)
+    groups = (
+        sorted(group, key=lambda state: graph.stores[state].id) for group in nx.strongly_connected_components(feeds)
+    )
+    return sorted(groups, key=lambda group: graph.stores[group[-1]].id)
+
+
+def _cone(graph: Graph, states: list[Node]) -> set[Node]:
+    """The small ops on states until their stores; and on to the reductions that read them, if nothing else does."""
+    ends, pending = set[Node](), list(states)
+    while pending:
+        node = pending.pop()
+        if node is graph.logits or node.op not in SMALL_OPS or node.op == "topk":
+            ends = set()
+            break
+        if node not in ends:
+            ends.add(node)
+            pending += graph.digraph[node] if node.op != "reduce" else ()
+    written = graph.stores[states[-1]].id
+    early = _closure(states, lambda node: (u for u in graph.digraph[node] if u.op in SMALL_OPS and u.id <= written))
+    return early.union(*(on_the_way(graph, state, ends) for state in states if ends))
+
+
+def on_the_way(graph: Graph, state: Node, ends: set[Node]) -> set[Node]:
+    """The small ops from a state to some nodes, both included."""
+    last = max(node.id for node in ends)
+    after = _closure([state], lambda node: (u for u in graph.digraph[node] if u.op in SMALL_OPS and u.id <= last))
+    return _closure(ends, lambda node: after.intersection(node.inputs))
+
+
+def _pins_downstream(graph: Graph, users: set[Node], pinned: Mapping[Node, Axes]) -> Axes | None:
+    """The pins of the hops in which all these values end, if they do."""
+    found, seen, pending = list[Axes](), set[Node](), list(users)
+    while pending:
+        if (node := pending.pop()) in pinned:
+            found.append(pinned[node])
+        elif node is graph.logits or node.op not in SMALL_OPS:
+            return None
+        elif node not in seen:
+            seen.add(node)
+            pending += graph.digraph[node]
+    return min(found, key=len, default=None)

@@ -1,0 +1,1 @@
+"""The graph run in NumPy, with no schedule and no kernel."""

@@ -1,0 +1,66 @@
+"""The NumPy reference as a backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kogc.base.errors import OutOfRange, SourceError
+from kogc.ir.arrays import Array
+from kogc.ir.graph import Node
+from kogc.reference.interpreter import Reference
+from kogc.runtime.backend import Request
+from kogc.runtime.worker import Job
+
+
+class ReferenceBackend:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+
+    def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]:
+        with self._afresh(job):
+            return self._reference.extend(ids)[first:].astype(np.float32)
+
+    def generate(self, request: Request, job: Job[Any]) -> None:
+        unread, first = request.prompt, len(request.prompt) - 1
+        with self._afresh(job):
+            for position in range(first, first + request.new_tokens):
+                job.put(token := request.sampling.choose(self._reference.extend(unread)[-1], position))
+                if token in request.eos:
+                    break
+                unread = [token]
+
+    def close(self) -> None:
+        del self._reference
+
+    @contextlib.contextmanager
+    def _afresh(self, job: Job[Any]) -> Iterator[None]:
+        def observe(node: Node, positions: Array, value: Array) -> Array:
+            job.check()
+            return self._in_range(node, positions, value)
+
+        self._reference.reset()
+        unobserved, self._reference.observer = self._reference.observer, observe
+        try:
+            yield
+        finally:
+            self._reference.observer = unobserved
+
+    def _in_range(self, node: Node, positions: Array, value: Array) -> Array:
+        """As in a kernel, products must be finite, and some logit must be. Other values may be infinite on the way."""
+        if node is self._reference.graph.logits:
+            spoiled, what = ~np.isfinite(value.max(-1)), "a logit is NaN or infinite, or every token is ruled out"
+        elif node.op == "dot":
+            spoiled, what = ~np.isfinite(value), "a matrix's input or product is NaN or infinite"
+        else:
+            return value
+        if spoiled.any():
+            layer = "" if node.layer is None else f"in layer {node.layer}, "
+            position = positions[np.argwhere(spoiled)[0, 0]]
+            cause = f"{layer}at position {position}, {what}; check the spec and the config"
+            raise OutOfRange(str(SourceError(node.where, cause)))
+        return value

@@ -1,0 +1,62 @@
+"""Schedule -> what each block streams, in the order in which it uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kogc.abi.manifest import Part, Piece, Product, Tasks, WideProduct
+from kogc.abi.segments import StreamMap, map_streams
+from kogc.ir.graph import Node, without
+from kogc.ir.phases import Announce, Deal, Multiply
+from kogc.ir.schedule import Schedule
+from kogc.ir.wide import Wide
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    deals: tuple[Tasks, ...]
+    products: tuple[Product, ...]
+    prompt_products: int
+    wide_products: tuple[WideProduct, ...]
+    map: StreamMap
+
+
+def plan_streams(schedule: Schedule) -> StreamPlan:
+    deals: dict[Deal, int] = {}
+    products, prompt_products, routes = list[Product](), 0, 0
+    for number, phase in enumerate(schedule.phases):
+        for step in phase.steps:
+            routes += isinstance(step, Announce)
+            if isinstance(step, Multiply):
+                pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
+                routing = (step.dots[0][0].attr.experts, schedule.kept[step.route].offset) if step.route else (0, 0)
+                products.append(
+                    Product(step.layout, deals.setdefault(phase.deal, len(deals)), pieces, routes, *routing)
+                )
+                prompt_products += number < schedule.prompt_phases
+    tasks = tuple(tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in deal.tasks) for deal in deals)
+    wide = tuple(_wide_products(schedule.wide)) if schedule.wide else ()
+    mapped = map_streams(schedule.target, tasks, products, prompt_products, wide, schedule.step_tokens)
+    return StreamPlan(tasks, tuple(products), prompt_products, wide, mapped)
+
+
+def _wide_products(wide: Wide) -> Iterator[WideProduct]:
+    routes = 0
+    for phase in wide.phases:
+        if not phase.first.multiply:
+            routes += phase.plan is not None
+        elif phase.plan:
+            slots, union = phase.plan.route.size, phase.sharing == "union"
+            yield WideProduct(routes, phase.plan.local.offset + 4 * wide.tokens * slots * union, slots, union)
+        else:
+            yield WideProduct(routes, 0, 0, False)
+
+
+def _piece(node: Node, row_set: int) -> Piece:
+    dot = node.attr
+    axes = without(node.axes + dot.over, node.inputs[1].axes if dot.experts else ())
+    order = tuple(dot.axes.index(axis) for axis in axes if axis in dot.axes)
+    repeated, shape = tuple(axis not in dot.axes for axis in axes), tuple(axis.size for axis in axes)
+    parts = tuple(Part(axes.index(own), parts, stride, own in dot.over) for own, parts, stride in dot.shards)
+    return Piece(dot.weight, order, repeated, shape, row_set, parts)

@@ -1,0 +1,120 @@
+"""The account of one token: what is counted from the schedule, and what is predicted from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from kogc.base.errors import KogcError
+from kogc.compiler.model import Model
+from kogc.compiler.pipeline import parameters_of, weight_bytes
+from kogc.cost.pace import IDLE, LOADED, WORD_BYTES
+from kogc.ir.phases import Append, Multiply, Phase
+from kogc.ir.schedule import Schedule
+from kogc.schedule.scheduler import make_schedule
+from kogc.schedule.streams import plan_streams
+from kogc.target import Target
+from kogc.tools.explain.prompt import prompt_us
+from kogc.tools.explain.simulate import ACTIVITIES, Token, simulate
+from kogc.tools.explain.work import is_needless, polled_words, streamed_bytes, task_rows
+
+Measure = Callable[[Target, set[str]], Target]  # given the formats of the matrices
+_WATCHED = 4
+
+
+@dataclass(frozen=True)
+class Line:
+    """A phase, in one rank. `balance` is the busiest block's bytes over an even share among those that have any."""
+
+    name: str
+    layer: int | None
+    blocks: int
+    streamed_bytes: int
+    balance: float | None
+    handoffs: int  # that it adds to the longest path
+    polled_bytes: int
+    predicted_us: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Account:
+    schedule: Schedule
+    lines: list[Line]
+    idle: Token
+    loaded: Token
+    facts: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        return self.facts | {"phases": [asdict(line) for line in self.lines]}
+
+
+def account_for(
+    model: Model, target: Target, stored: Mapping[str, str], tokens: int, measure: Measure | None = None
+) -> Account:
+    """The schedule is the target's, as `compile` makes it. `measure` may give other costs to play it with."""
+    if tokens > model.graph.context:
+        raise KogcError(f"{tokens:,} tokens do not fit the context of {model.graph.context:,}")
+    formats, ranks = model.weight_formats(stored), target.ranks
+    schedule = make_schedule(model.graph, formats, target)
+    used = {step.layout.format for phase in schedule.phases for step in phase.steps if isinstance(step, Multiply)}
+    schedule = replace(schedule, target=measure(target, used) if measure else target)
+    costs = schedule.target.costs
+    watched = sorted({i * (target.blocks - 1) // (_WATCHED - 1) for i in range(_WATCHED)})
+    idle, loaded = (simulate(schedule, load, tokens, watched) for load in (IDLE, LOADED))
+    lines = [
+        _line(schedule, phase, tokens, handoffs, (sum(low.values()), sum(high.values())))
+        for phase, handoffs, low, high in zip(
+            schedule.phases, schedule.handoffs_by_phase(), idle.phases, loaded.phases, strict=True
+        )
+    ]
+    memory = {
+        "weights": plan_streams(schedule).map.bytes + schedule.table_bytes,
+        "state": schedule.state_bytes,
+        "mailboxes": WORD_BYTES * (schedule.mailbox_words + schedule.inbox_words) * schedule.step_tokens,
+    }
+    on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
+    bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)
+    facts = {
+        "target": target.name,
+        "tp": ranks,
+        "blocks": target.blocks,
+        "context": model.graph.context,
+        "prompt_tokens": tokens,
+        "method": "predicted",
+        "parameters": parameters_of(model.graph),
+        "weight_bytes_per_token": per_token,
+        "streamed_bytes_per_rank": sum(line.streamed_bytes for line in lines),
+        "handoffs_per_token": schedule.handoffs,
+        "polled_bytes_per_token": sum(line.polled_bytes for line in lines),
+        "blocking_collectives_per_token": schedule.blocking_collectives,
+        "delayed_collectives_per_token": sum(each.delayed for each in schedule.collectives),
+        "memory_bytes_per_rank": memory,
+        "device_memory_bytes": round(1e9 * costs.memory_gb),
+        "fits": (sum(memory.values()) if on_gpu else ranks * memory["weights"]) <= 1e9 * costs.memory_gb,
+        "shared_bytes_per_block": {"buffers": schedule.local_bytes, "ring": schedule.ring_bytes * on_gpu},
+        "bandwidth_bytes_per_s": bandwidth,
+        "bandwidth_method": "measured" if measure else "assumed",
+        "ceiling_tokens_per_s": bandwidth / max(per_token, 1),
+        "predicted_tokens_per_s": sorted(1e6 / token.time for token in (loaded, idle)),
+        "step_tokens": schedule.step_tokens,
+        "predicted_first_token_s": sorted(
+            (prompt_us(schedule, load, tokens) + token.time) / 1e6 for load, token in ((IDLE, idle), (LOADED, loaded))
+        ),
+        "predicted_us": {activity: [idle.total(activity), loaded.total(activity)] for activity in ACTIVITIES},
+    }
+    return Account(schedule, lines, idle, loaded, facts)
+
+
+def _line(schedule: Schedule, phase: Phase, tokens: int, handoffs: int, times: tuple[float, float]) -> Line:
+    by_block, words = dict.fromkeys((task.block for task in phase.deal.tasks), 0), 0
+    for step in phase.steps:
+        if isinstance(step, Append) and is_needless(step.node, tokens):
+            break
+        words += polled_words(schedule, phase, step, tokens) * len(phase.deal.tasks)
+        if isinstance(step, Multiply):
+            for task in phase.deal.tasks:
+                by_block[task.block] += streamed_bytes(step.layout, task_rows(step, task))
+    total = sum(by_block.values())
+    balance = max(by_block.values()) * len(by_block) / total if total else None
+    return Line(phase.name, phase.layer, len(by_block), total, balance, handoffs, WORD_BYTES * words, times)

@@ -1,0 +1,41 @@
+"""A CPU's costs, measured on this machine."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import replace
+
+from kogc.api.loader import Options, open_engine
+from kogc.base import host
+from kogc.base.files import DATA
+from kogc.compiler.model import RANDOM, resolve
+from kogc.cost.pace import instructions_key
+from kogc.target import Target
+from kogc.tools.bandwidth import BandwidthProbe
+from kogc.tools.bench import decode_speed
+from kogc.weights import FORMATS
+
+_ROUNDS, _TOKENS = 3, 16
+
+
+def measured_here(target: Target, formats: Iterable[str]) -> Target:
+    """With this machine's memory, its bandwidth on as many threads, and the cost of a byte in each of these formats."""
+    threads = target.blocks * target.ranks
+    probe = BandwidthProbe(threads)
+    rate = statistics.median(probe.measure() for _ in range(_ROUNDS))
+    costs = {"memory_gb": host.memory_bytes() / 1e9, "read_gb_s": rate / 1e9}
+    for name in sorted(formats):
+        costs[instructions_key(name)] = 1e6 * target.costs.instructions_per_us * threads / _code_rate(name, threads)
+    return replace(target, costs=replace(target.costs, **costs))  # type: ignore[arg-type]
+
+
+def _code_rate(name: str, threads: int) -> float:
+    """Bytes of codes a second. They come from memory, since a core does not wholly overlap its misses with its work."""
+    model, bits = resolve(DATA / "ir" / "rate.yaml", RANDOM, _TOKENS + 2), FORMATS[name].bits
+    model = replace(model, config=replace(model.config, values={"format": name, "bits": bits}))
+    engine, manifest = open_engine(model, Options("cpu", blocks=threads))
+    assert manifest
+    with engine:
+        speed = statistics.median(decode_speed(engine, 1, _TOKENS) for _ in range(_ROUNDS))
+    return speed * manifest.parameters * bits / 8

@@ -1,0 +1,245 @@
+"""Plays a schedule on all of a rank's blocks, with a clock for each one's consumers and a level for its ring.
+
+The stream is a fluid: it fills at the block's share of the bandwidth, until the ring is full or a route is unknown.
+A value arrives one latency after its last owner has published it. All ranks are taken to keep in step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kogc.cost.pace import Pace
+from kogc.ir.graph import Node, size_of
+from kogc.ir.phases import (
+    Announce,
+    Append,
+    Attention,
+    Choose,
+    Compute,
+    Deal,
+    Multiply,
+    Phase,
+    Pick,
+    Recall,
+    ReceiveRows,
+    Step,
+    Sync,
+    Task,
+    awaited,
+    is_long_reduction,
+    published,
+)
+from kogc.ir.schedule import Schedule
+from kogc.tools.explain.work import cache_rows, is_needless, maths_of, polled_words, streamed_bytes, task_rows
+
+Times = NDArray[np.float64]  # one for each block
+Activity = Literal["weights", "matrices", "attention", "maths", "polling", "hand-off", "collective", "streaming"]
+# What consumers do. `weights` is waiting for them to arrive; `streaming` is the producer's, and goes on meanwhile.
+ACTIVITIES: tuple[Activity, ...] = ("weights", "matrices", "attention", "maths", "polling", "hand-off", "collective")
+_SELECTION_ROUNDS = 4
+
+
+class Span(NamedTuple):
+    block: int
+    phase: int
+    activity: Activity
+    start: float
+    end: float
+
+
+@dataclass
+class Token:
+    """One token of a long run, in microseconds."""
+
+    time: float = 0
+    phases: list[dict[Activity, float]] = field(default_factory=list)  # the mean over blocks
+    spans: list[Span] = field(default_factory=list)
+
+    def total(self, activity: Activity) -> float:
+        return sum(phase.get(activity, 0) for phase in self.phases)
+
+
+def simulate(schedule: Schedule, load: float, tokens: int, watched: Sequence[int] = ()) -> Token:
+    """With so many tokens in the caches. The watched blocks leave spans."""
+    player = Player(schedule, Pace(schedule.target, load), tokens, watched)
+    player.play()  # the first token starts with empty rings
+    return player.play()
+
+
+@functools.lru_cache(maxsize=256)
+def _rounds(deal: Deal) -> list[list[Task]]:
+    """Every block's first task, then every second one, and so on."""
+    rounds, counts = list[list[Task]](), dict[int, int]()
+    for task in deal.tasks:
+        counts[task.block] = turn = counts.get(task.block, -1) + 1
+        rounds += [[]] * (turn == len(rounds))
+        rounds[turn].append(task)
+    return rounds
+
+
+class Player:
+    def __init__(self, schedule: Schedule, pace: Pace, tokens: int, watched: Sequence[int]) -> None:
+        self.schedule, self.target, self.pace, self.tokens, self.watched = (
+            schedule,
+            schedule.target,
+            pace,
+            tokens,
+            watched,
+        )
+        self.clock, self.fetched, self.used, self.resumes = (np.zeros(self.target.blocks) for _ in range(4))
+        self.ring = schedule.ring_bytes + self.target.flight_bytes * (
+            self.target.producer_warps > 1
+        )  # loaders' registers
+        self.arrives: dict[Node, float] = {}
+        self._cached: dict[object, Any] = {}
+        self.routes: dict[Node, Times] = {}  # how far the stream can go without each
+        self.length = np.zeros(self.target.blocks)
+        for phase in schedule.phases:
+            for step in (step for step in phase.steps if isinstance(step, Multiply)):
+                if step.route:
+                    self.routes.setdefault(step.route, self.length)
+                self.length = self.length + sum(
+                    self.product(phase, step, i)[0] for i in range(len(_rounds(phase.deal)))
+                )
+        self.share = np.minimum(pace.bandwidth * self.length / max(self.length.sum(), 1), pace.block_bandwidth)
+        self.token, self.unknown = Token(), list[tuple[Node, Times]]()
+
+    def play(self) -> Token:
+        self.token, start, used = Token(), self.clock.max(), self.used.copy()
+        self.unknown = [(route, used + lap * self.length + at) for lap in (0, 1) for route, at in self.routes.items()]
+        self.cache_bytes = 0
+        for phase in self.schedule.phases:
+            self.token.phases.append({})
+            self._repeats = 1
+            self._spend("maths", self.pace.costs.phase_us)
+            for turn, tasks in enumerate(_rounds(phase.deal)):
+                self._tasks(phase, turn, tasks)
+        self.token.time = max(self.clock.max() - start, (self.length.sum() + self.cache_bytes) / self.pace.bandwidth)
+        self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
+        return self.token
+
+    def repeats(self, phase: Phase, step: Step) -> int:
+        """How often a task takes a step, but for its waiting and its streaming."""
+        return 1
+
+    def per_block(self, phase: Phase, turn: int, value: Callable[[Task], float]) -> Times:
+        tasks = _rounds(phase.deal)[turn]
+        return self._per_block(tasks, [value(task) for task in tasks])
+
+    def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
+        spread = np.zeros(self.target.blocks)
+        spread[[task.block for task in tasks]] = values
+        return spread
+
+    def product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
+        """Each block's bytes, and its time if they are at hand."""
+        if (key := (phase.deal, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
+            rows = [task_rows(step, task) for task in _rounds(phase.deal)[turn]]
+            costs = {
+                count: (streamed_bytes(step.layout, count), self.pace.multiply(step.layout, count))
+                for count in set(rows)
+            }
+            columns = zip(*map(costs.__getitem__, rows), strict=True)
+            self._cached[key] = tuple(self._per_block(_rounds(phase.deal)[turn], each) for each in columns)
+        return self._cached[key]  # type: ignore[no-any-return]
+
+    def _tasks(self, phase: Phase, turn: int, tasks: list[Task]) -> None:
+        if (key := (phase.deal, turn)) not in self._cached:
+            self._cached[key] = self._per_block(tasks, 1)
+        busy, pace, began = self._cached[key], self.pace, self.clock.copy()
+        for step in (*phase.steps, Sync()):
+            if isinstance(step, Append) and is_needless(step.node, self.tokens):
+                break
+            self._repeats = self.repeats(phase, step)
+            if words := polled_words(self.schedule, phase, step, self.tokens) * (not isinstance(step, Choose)):
+                early = isinstance(step, ReceiveRows) and any(isinstance(each, Multiply) for each in phase.steps)
+                self._receive(awaited(step), busy, began if early else None)
+                self._spend("polling", busy * pace.poll(words, len(tasks)))
+            if maths := maths_of(self.schedule, phase, step):
+                self._spend("maths", busy * (pace.small(maths.elements, maths.ops) + maths.loads * pace.trip))
+            self._step(phase, step, turn, busy)
+            for node in published(step):
+                latency = pace.link if node.op == "exchange" else pace.handoff
+                self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
+
+    def _receive(self, nodes: Sequence[Node], busy: Times, glanced: Times | None) -> None:
+        """A poll takes a round trip even if its word is there, unless an earlier glance has seen it."""
+        last = max(nodes, key=self.arrives.__getitem__)
+        trip = self.pace.trip * (1 if glanced is None else glanced < self.arrives[last])
+        activity: Activity = "collective" if last.op == "exchange" else "hand-off"
+        self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
+        self._spend("polling", busy * trip)
+
+    def _step(self, phase: Phase, step: Step, turn: int, busy: Times) -> None:
+        pace, costs = self.pace, self.pace.costs
+        match step:
+            case Sync():
+                self._spend("maths", busy * costs.sync_us)
+            case Compute(node) if is_long_reduction(node):
+                self._spend("maths", busy * (costs.step_us + costs.sync_us))
+            case Recall(node):
+                self.cache_bytes += 2 * phase.locals[node].bytes * int(busy.sum())
+                self._spend("maths", busy * (pace.trip + phase.locals[node].bytes / pace.block_bandwidth))
+            case Pick() if words := polled_words(self.schedule, phase, step, self.tokens):
+                self._spend("attention", busy * _SELECTION_ROUNDS * (pace.small(words, 3) + 4 * costs.sync_us))
+            case Announce(route):
+                self.resumes = np.where(self.fetched >= self.unknown[0][1], self.clock + costs.memory_us, self.resumes)
+                self.unknown.pop([each for each, _ in self.unknown].index(route))
+            case Multiply():
+                self._spend("maths", busy * len(step.layout.panels()) * costs.sync_us)
+                self._multiply(*self.product(phase, step, turn))
+            case Attention():
+                self._attend(step, _rounds(phase.deal)[turn])
+            case Choose():
+                self._vote(step)
+
+    def _multiply(self, size: Times, issuing: Times) -> None:
+        pace = self.pace
+        rate = np.minimum(np.maximum(self.share, pace.bandwidth * size / max(size.sum(), 1)), pace.block_bandwidth)
+        missing = self.used + size - self.fetched
+        arriving = np.where(missing > 0, np.maximum(self.resumes - self.clock, 0) + missing / np.maximum(rate, 1), 0)
+        self.used = self.used + size
+        self._spend("weights", np.maximum(arriving - issuing, 0), rate)
+        self._spend("matrices", issuing, rate)
+        self.fetched = np.maximum(self.fetched, self.used)
+
+    def _attend(self, step: Attention, tasks: list[Task]) -> None:
+        attr, chunk = step.node.attr, self.target.attention_chunk
+        shape = size_of(attr.query), size_of(attr.key), size_of(attr.value) if step.node.op == "attend" else 0
+        rows = [cache_rows(step, task, chunk, self.tokens) for task in tasks]
+        times = {count: self.pace.attend(*shape, step.chunk_bytes // chunk, count) for count in set(rows)}
+        self.cache_bytes += (size := sum(rows) * step.chunk_bytes // chunk)
+        self.resumes = np.maximum(self.resumes, self.clock) + size / self.pace.bandwidth  # the streams give way
+        self._spend("attention", self._per_block(tasks, [times[count] for count in rows]))
+
+    def _vote(self, step: Choose) -> None:
+        pace, barriers = self.pace, 5 * self.pace.costs.sync_us + 2 * self.pace.costs.step_us
+        self._spend("hand-off", self.clock.max() + pace.handoff - self.clock)
+        self._spend("polling", pace.poll(2 * self.target.blocks, 1 if step.across else self.target.blocks))
+        self._spend("maths", barriers)
+        if step.across:
+            self._spend("collective", pace.link + barriers)
+
+    def _spend(self, activity: Activity, time: Times | float, rate: Times | None = None) -> None:
+        """Consumers do something, while producers fill the ring. A CPU prefetches only while it waits or multiplies."""
+        time = time * (self._repeats if activity in ("maths", "polling", "attention") else 1)
+        start, self.clock, before = self.clock, self.clock + time, self.fetched
+        if self.pace.on_gpu or activity not in ("maths", "attention"):
+            rate, begins = self.share if rate is None else rate, np.maximum(start, self.resumes)
+            limit = np.minimum(self.used + self.ring, self.unknown[0][1]) if self.unknown else self.used + self.ring
+            self.fetched = np.maximum(np.minimum(before + rate * np.maximum(self.clock - begins, 0), limit), before)
+        spent, phase = self.token.phases[-1], len(self.token.phases) - 1
+        spent[activity] = spent.get(activity, 0) + float((self.clock - start).mean())
+        for block in self.watched:
+            if self.clock[block] > start[block]:
+                self.token.spans.append(Span(block, phase, activity, start[block], self.clock[block]))
+            if rate is not None and (filled := self.fetched[block] - before[block]) > 0:
+                self.token.spans.append(
+                    Span(block, phase, "streaming", begins[block], begins[block] + filled / rate[block])
+                )

@@ -1,0 +1,122 @@
+"""How much work each step of a schedule is, for each task."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from kogc.abi.layout import Layout
+from kogc.ir.graph import Node, size_of
+from kogc.ir.phases import (
+    Attention,
+    Choose,
+    Compute,
+    Finish,
+    Multiply,
+    Phase,
+    Pick,
+    Receive,
+    ReceiveNormed,
+    ReceiveRows,
+    Step,
+    Store,
+    Task,
+)
+from kogc.ir.schedule import Schedule
+
+
+class Maths(NamedTuple):
+    """A loop's elements, the ops that each takes, and whether any of those loads from a table in global memory."""
+
+    elements: int
+    ops: int
+    loads: bool
+
+
+def task_rows(step: Multiply, task: Task) -> int:
+    return sum(task.rows[row_set].length for _, row_set in step.dots)
+
+
+@functools.lru_cache(maxsize=4096)
+def streamed_bytes(layout: Layout, rows: int) -> int:
+    return layout.strand_bytes(rows) * layout.strands * layout.slots
+
+
+def live_rows(node: Node, tokens: int) -> int:
+    """Of a cache, over all its splits."""
+    return int(min(tokens // node.attr.every, node.attr.window))
+
+
+def is_needless(search: Node, tokens: int) -> bool:
+    return bool(live_rows(search, tokens) <= search.attr.picks)
+
+
+def cache_rows(step: Attention, task: Task, chunk: int, tokens: int) -> int:
+    """Those that a task reads, with any picked rows spread evenly."""
+    attr, live = step.node.attr, live_rows(step.node, tokens)
+    rounds, rest = divmod(live, chunk * attr.splits)
+    rows: int = rounds * chunk + min(max(rest - task.item % attr.splits * chunk, 0), chunk)
+    if step.node.op == "search":
+        return 0 if is_needless(step.node, tokens) else rows
+    return -(-rows * attr.picks // live) if 0 < attr.picks < live else rows
+
+
+def polled_words(schedule: Schedule, phase: Phase, step: Step, tokens: int) -> int:
+    """By each task, if every word has arrived when it is first polled."""
+    match step:
+        case Receive():
+            return sum(size_of(phase.locals[node].axes) for node in step.nodes)
+        case ReceiveRows():
+            return size_of(phase.locals[step.node].axes)
+        case ReceiveNormed():
+            return size_of(phase.locals[step.gained].axes)
+        case Multiply() if step.direct:
+            return size_of(step.dots[0][0].attr.over)
+        case Pick() if not is_needless(step.search, tokens):
+            live = live_rows(step.search, tokens)
+            return live + 4 * max(live - step.held, 0)
+        case Choose():
+            return 2 * (schedule.target.ranks if step.across else schedule.target.blocks)
+    return 0
+
+
+def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
+    """The small maths in a step, whose unstored inputs are worked out in place."""
+    stored = {*phase.locals, *(each.node for each in phase.steps if isinstance(each, Compute))}
+
+    def inline(nodes: tuple[Node, ...] | list[Node]) -> tuple[int, bool]:
+        ops, loads = 0, False
+        for node in nodes:
+            if node in stored or node in schedule.kept or node in schedule.mailboxes:
+                ops += 1
+                continue
+            inner, deeper = inline(node.inputs)
+            terms = size_of(node.attr.over) if node.op == "reduce" else 1
+            ops, loads = ops + terms * inner + (node.op != "view"), loads or deeper or node.op == "weight"
+        return ops, loads
+
+    match step:
+        case Compute(node) | Store(node):
+            place = node.inputs[0] if isinstance(step, Store) else node
+            local = phase.locals.get(place) or schedule.kept.get(place)
+            elements, (ops, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
+            if node.op == "reduce":
+                return Maths(elements * size_of(node.attr.over), ops + 1, loads)
+            if node.op == "topk":  # one warp takes each round
+                each = -(-node.attr.along.size // schedule.target.warp_lanes)
+                return Maths(1, each * ops + node.attr.best.size * (2 * each + 12), loads)
+            return Maths(
+                elements, ops + (2 * len(node.attr) if node.op == "chain" else 1), loads or node.op == "weight"
+            )
+        case Multiply():
+            ops, loads = (0, False) if step.direct else inline([step.operand])
+            return Maths(step.layout.columns * step.layout.slots, ops + 2, loads)
+        case ReceiveNormed():
+            return Maths(size_of(phase.locals[step.gained].axes), 2, False)
+        case Finish():
+            ops, loads = inline(step.outside())[0], inline([n for n in step.outside() if n not in step.early])[1]
+            rows = max(task.rows[step.row_set].length for task in phase.deal.tasks)
+            return Maths(rows, ops + len(step.chain) + len(step.sends), loads)
+        case Choose():
+            return Maths(-(-step.logits.size // schedule.target.blocks), 2, False)
+    return None
