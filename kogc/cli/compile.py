@@ -28,6 +28,9 @@ _FACTS = (
 @click.option("--target", help="cpu, a GPU's name, or a hardware YAML. [default: a compile folder's own]")
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: build/MODEL-TARGET]")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 1 if the folder is out of date.")
+@click.option(
+    "--dump-ir", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Also write each pass's result."
+)
 def compile_command(
     model: str,
     checkpoint: str | None,
@@ -38,6 +41,7 @@ def compile_command(
     target: str | None,
     output: Path | None,
     check: bool,
+    dump_ir: Path | None,
 ) -> None:
     """Write MODEL's kernel, its binary and a manifest. Needs no GPU and no weights.
 
@@ -50,6 +54,8 @@ def compile_command(
 
     if target in ("reference", "auto"):
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
+    if check and dump_ir:
+        raise click.UsageError("--check writes nothing, so it cannot go with --dump-ir")
     resolved = resolve(model, checkpoint, context, weights=False)
     chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
@@ -57,7 +63,12 @@ def compile_command(
         refuse_link(folder)
     with working("compiling"):
         at_hand = resolved.repository and resolved.repository.has_weights_here()
-        entry, built = kernels.compile_cached(resolved, chip, resolved.open_weights() if at_hand else None)
+        weights = resolved.open_weights() if at_hand else None
+        if dump_ir:
+            from kogc.tools.dump_ir import write_passes
+
+            write_passes(resolved, chip, resolved.stored_formats(weights), dump_ir)
+        entry, built = kernels.compile_cached(resolved, chip, weights)
     built = kernels.with_origin(built, resolved)
     contents = contents_of(entry, built)
 

@@ -14,6 +14,7 @@ from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
 from kogc.compiler.model import Model
+from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph, Node, row_size, size_of
 from kogc.ir.phases import CACHED_OPS, SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall
 from kogc.ir.schedule import Schedule
@@ -35,13 +36,15 @@ def build(model: Model, target: Target, stored: Mapping[str, str], folder: Path,
     (folder / manifest.FILE).write_bytes(described.text().encode())
 
 
-def generate(model: Model, target: Target, stored: Mapping[str, str]) -> tuple[bytes, Manifest]:
+def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump = NO_DUMP) -> tuple[bytes, Manifest]:
     """A kernel's source, and its manifest as it stands before there is a binary."""
     formats = model.weight_formats(stored)
-    schedule = make_schedule(model.graph, formats, target)
+    schedule = make_schedule(model.graph, formats, target, dump)
     verify(schedule)
     graph, toolchain, plan = model.graph, toolchain_for(target), plan_streams(schedule)
-    source = emit_kernel(schedule, plan.map.streams).encode("ascii")
+    text = emit_kernel(schedule, plan.map.streams)
+    dump(toolchain.SOURCE, text)
+    source = text.encode("ascii")
     return source, Manifest(
         spec=tuple(Source(Path(source.name).name, source.text) for source in model.spec.sources),
         shipped=model.shipped_sources,

@@ -6,24 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kogc.ir.graph import Graph, Node, names_of
+from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import (
     Announce,
-    Append,
-    Attention,
-    Compute,
-    Finish,
     Local,
     Mailbox,
     Multiply,
     Phase,
-    Pick,
-    Recall,
-    Receive,
-    ReceiveNormed,
-    ReceiveRows,
     Spill,
-    Store,
     awaited,
     published,
 )
@@ -107,26 +97,3 @@ class Schedule:
     def blocking_collectives(self) -> int:
         """For a greedy token, the vote included."""
         return sum(not each.delayed for each in self.collectives) + (self.target.ranks > 1)
-
-    def __str__(self) -> str:
-        def named(nodes: tuple[Node, ...]) -> str:
-            return ", ".join(f"{self.graph.name(node)}{node}" for node in nodes) or "-"
-
-        lines = []
-        for number, phase in enumerate(self.phases):
-            pins = f", each with one {names_of(phase.pins)}" if phase.pins else ""
-            lines.append(f"phase {number}, {phase.title}: {len(phase.deal.tasks)} tasks{pins}")
-            for step in phase.steps:
-                match step:
-                    case Receive() | ReceiveNormed() | Pick():
-                        detail = named(awaited(step))
-                    case ReceiveRows() | Compute() | Recall() | Store() | Attention() | Append():
-                        detail = named((step.node,))
-                    case Multiply():
-                        detail = f"{named(tuple(dot for dot, _ in step.dots))} @ {named((step.operand,))}"
-                    case Finish():
-                        detail = f"{names_of(step.axes)} send {named(step.sends)} keep {named(step.keeps)}"
-                    case _:
-                        detail = ""
-                lines.append(f"  {type(step).__name__.lower()} {detail}".rstrip())
-        return "\n".join(lines)

@@ -23,7 +23,7 @@ _MOST_FACTORED = 200
 SPLIT = "#split"
 
 
-def rewrite(graph: Graph, target: Target) -> Graph:
+def split_attention(graph: Graph, target: Target) -> Graph:
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
         if node.op == "search":
             return _search(builder, node, [new[source] for source in node.inputs], target)

@@ -1,4 +1,4 @@
-"""The scheduler's driver: rewrite and place the graph, and make a phase of each stage."""
+"""The scheduler's driver: run the passes, place the graph, and make a phase of each stage."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import SourceError
-from kogc.ir.graph import Axes, Graph, Node, Origin, without
+from kogc.ir.dump import NO_DUMP, Dump
+from kogc.ir.graph import Axes, Graph, Node, without
 from kogc.ir.phases import (
     CACHED_OPS,
     SELECT_BINS,
@@ -29,15 +30,9 @@ from kogc.ir.phases import (
     warp_axis,
 )
 from kogc.ir.schedule import Schedule
-from kogc.passes.attention import rewrite
-from kogc.passes.chains import fuse_chains
-from kogc.passes.direct_reads import read_directly
 from kogc.passes.homes import Stage
-from kogc.passes.norms import regroup_norms
-from kogc.passes.ranks import is_total, partition
-from kogc.passes.residuals import hop_carried
-from kogc.passes.routes import fold_routes
-from kogc.passes.states import hop_states
+from kogc.passes.order import Settings, run_passes
+from kogc.passes.ranks import is_total
 from kogc.schedule.addresses import Addresses, bytes_of
 from kogc.schedule.cache_phases import CachePhases
 from kogc.schedule.deal import deal_items, deal_owners
@@ -49,13 +44,13 @@ from kogc.schedule.wide import Draft, widen
 from kogc.target import Target
 
 
-def make_schedule(graph: Graph, formats: Sequence[str], target: Target) -> Schedule:
+def make_schedule(graph: Graph, formats: Sequence[str], target: Target, dump: Dump = NO_DUMP) -> Schedule:
     """`formats` gives the stored format of each of the graph's weights."""
-    graph = replace(graph, origins={node: Origin(node.id) for node in graph.nodes})
-    own = rewrite(partition(fold_routes(graph), formats, target.ranks), target)
-    own = hop_carried(read_directly(hop_states(own, target), target), target)
-    own = regroup_norms(fuse_chains(own))
-    return _Scheduler(own, formats, target).schedule(graph.logits.size)
+    scheduler = _Scheduler(run_passes(graph, Settings(formats, target), dump), formats, target)
+    dump("place-over-blocks", scheduler.graph)
+    schedule = scheduler.schedule(graph.logits.size)
+    dump("schedule", schedule)
+    return schedule
 
 
 class _Scheduler:

@@ -1,0 +1,113 @@
+"""A graph or a schedule as text. docs/walkthrough.md shows how to read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kogc.base.errors import printable
+from kogc.ir import phases
+from kogc.ir.graph import Axis, Graph, Node
+from kogc.ir.phases import Local, Phase, Step
+from kogc.ir.schedule import Schedule
+
+_LONGEST_TABLE = 4  # of a constant's numbers, so many are shown
+
+
+def graph_text(graph: Graph) -> str:
+    lines, layer = [f"# {len(graph.nodes):,} values; the logits are {graph.logits}"], object()
+    for node in graph.nodes:
+        if node.layer != layer:
+            lines += ["", "outside the layers:" if node.layer is None else f"layer {node.layer}:"]
+            layer = node.layer
+        arguments = ", ".join([*map(repr, node.inputs), *_attributes(graph, node)])
+        value = f"{node} {graph.name(node)}: {node.dtype}{_shown(node.axes)}"
+        op = node.attr if node.op == "map" else node.op
+        lines.append(f"  {value} = {op}({arguments})  # {Path(node.where.file).name}:{node.where.line}")
+    return _joined(lines)
+
+
+def schedule_text(schedule: Schedule) -> str:
+    graph, target = schedule.graph, schedule.target
+    lines = [
+        f"# {target.name}, {target.grid}: {len(schedule.phases):,} phases, {schedule.handoffs:,} hand-offs a token",
+        f"# shared memory: {schedule.local_bytes:,} bytes of buffers, and a weight ring of {schedule.ring_bytes:,}",
+        f"# a prompt's step takes {schedule.step_tokens} tokens through the first {schedule.prompt_phases:,} phases",
+    ]
+    for number, phase in enumerate(schedule.phases):
+        lines += ["", f"phase {number}, {phase.title}: {_tasks(phase)}"]
+        lines += [f"  {type(step).__name__} {_detail(graph, step)}".rstrip() for step in phase.steps]
+        for key, local in phase.locals.items():
+            lines.append(f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}")
+    lines += ["", "mailboxes:"]
+    for node, box in schedule.mailboxes.items():
+        memory = "peer" if box.inbox else "global"
+        lines.append(f"  {_named(graph, [node])}: {box.words:,} words at word {box.offset:,} of {memory} memory")
+    lines += ["", "kept from phase to phase:"]
+    lines += [f"  {_named(graph, [node])}: {_place(local)}" for node, local in schedule.kept.items()]
+    return _joined(lines)
+
+
+def _joined(lines: Iterable[str]) -> str:
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _attributes(graph: Graph, node: Node) -> Iterator[str]:
+    """Those that differ from their defaults."""
+    attr = node.attr
+    if node.op in ("weight", "dot"):
+        yield graph.weights[attr if node.op == "weight" else attr.weight].tensors[0]
+    if node.op == "const" and isinstance(attr, tuple):
+        yield _shown(attr[:_LONGEST_TABLE] + ("...",) * (len(attr) > _LONGEST_TABLE))
+    elif hasattr(attr, "_asdict") and not isinstance(attr, Axis):
+        fields = {name: value for name, value in attr._asdict().items() if name != "weight"}
+        yield from (f"{k}={_shown(v)}" for k, v in fields.items() if v != attr._field_defaults.get(k, ()))
+    elif attr is not None and node.op not in ("weight", "map"):
+        yield _shown(attr)
+
+
+def _shown(value: object) -> str:
+    if type(value) is tuple:
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _tasks(phase: Phase) -> str:
+    tasks = phase.deal.tasks
+    text = f"{len(tasks):,} tasks on {len({task.block for task in tasks}):,} blocks"
+    if phase.pins:
+        text += f", each with one index of {_shown(phase.pins)}"
+    return f"{text}, of up to {phase.most_rows:,} rows" if phase.multiply else text
+
+
+def _detail(graph: Graph, step: Step) -> str:
+    match step:
+        case phases.Receive() | phases.ReceiveNormed() | phases.Pick():
+            return _named(graph, phases.awaited(step))
+        case phases.ReceiveRows() | phases.Compute() | phases.Append():
+            return _named(graph, [step.node])
+        case phases.Recall() | phases.Store():
+            return f"{_named(graph, [step.node])}, at byte {step.offset:,} of the state"
+        case phases.Attention():
+            return f"{_named(graph, [step.node])}, with its cache at byte {step.cache:,} of the state"
+        case phases.Multiply():
+            products, operand = _named(graph, (dot for dot, _ in step.dots)), _named(graph, [step.operand])
+            return f"{products} from {operand}{', as it arrives' * step.direct}; {step.layout.format} weights"
+        case phases.Announce():
+            return _named(graph, [step.route])
+        case phases.Finish():
+            parts = {"computes": step.chain, "publishes": step.sends, "keeps": step.keeps}
+            return "; ".join(f"{verb} {_named(graph, nodes)}" for verb, nodes in parts.items() if nodes)
+        case phases.Choose():
+            return _named(graph, [step.logits])
+        case phases.Sync():
+            return ""
+
+
+def _named(graph: Graph, nodes: Iterable[Node]) -> str:
+    return ", ".join(f"{node} {graph.name(node)}" for node in nodes)
+
+
+def _place(local: Local) -> str:
+    memory = "the spill area" if local.is_spilled else "shared memory"
+    return f"{local.bytes:,} bytes at {local.offset % phases.SPILLED:,} of {memory}"
