@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -64,6 +66,7 @@ def main() -> None:
     MODEL is a spec's path or shipped name, a checkpoint folder, a config.json, a Hugging Face id (ID@REVISION pins it),
     or a folder that `kogc compile` wrote.
     """
+    atexit.register(gc.freeze)  # or Python would search all its objects for cycles as it exits
     log = logging.getLogger("kogc")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)

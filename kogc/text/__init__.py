@@ -82,8 +82,10 @@ class Text:
         if (template := self.template(template_file)) is None:
             raise KogcError(f"{self._name}: there is no chat template; pass --raw, or --chat-template FILE")
         with contextlib.closing(template):
+            template.start()  # it gets ready while the tokenizer loads
+            message = {"role": "user", "content": self.guarded(prompt)}
             template.check()
-            return template.render([{"role": "user", "content": self.guarded(prompt)}]), template.source
+            return template.render([message]), template.source
 
     def template(self, given: str | None) -> ChatTemplate | None:
         """The one in the file `given`, or else the checkpoint's."""

@@ -88,13 +88,17 @@ class ChatTemplate:
                 with contextlib.suppress(BrokenPipeError), process:
                     pass  # leaving closes its pipes, and waits for it
 
+    def start(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.close()
+                # In a session of its own, it does not hear a terminal's Ctrl-C. It ends when its input does.
+                command, pipe = [sys.executable, "-P", str(_PROGRAM)], subprocess.PIPE
+                self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+            return self._process
+
     def _ask(self, request: bytes) -> Any:
-        if self._process is None or self._process.poll() is not None:
-            self.close()
-            # In a session of its own, it does not hear a terminal's Ctrl-C. It ends when its input does.
-            command, pipe = [sys.executable, "-P", str(_PROGRAM)], subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-        process = self._process
+        process = self.start()
         assert process.stdin and process.stdout and process.stderr
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(request)

@@ -15,7 +15,9 @@ from kogc.text.guard import GUARD, is_control
 
 
 class Tokenizing(Protocol):
-    added_tokens: dict[str, bool]  # and whether each is special
+    @property
+    def added_tokens(self) -> dict[str, bool]:
+        """And whether each is special."""
 
     @property
     def decoding(self) -> Tokenizer: ...
@@ -28,10 +30,20 @@ class Tokenizing(Protocol):
 
 class JsonTokenizer:
     def __init__(self, path: Path, serialised: bytes) -> None:
-        with faults(path, "cannot be used"):
-            self.decoding = Tokenizer.from_buffer(serialised)
-        self._added = [token for _, token in sorted(self.decoding.get_added_tokens_decoder().items())]
-        self.added_tokens = {str(token.content): bool(token.special) for token in self._added}
+        self._path, self._serialised = path, serialised
+
+    @functools.cached_property
+    def decoding(self) -> Tokenizer:
+        with faults(self._path, "cannot be used"):
+            return Tokenizer.from_buffer(self._serialised)
+
+    @functools.cached_property
+    def _added(self) -> list[AddedToken]:
+        return [token for _, token in sorted(self.decoding.get_added_tokens_decoder().items())]
+
+    @property
+    def added_tokens(self) -> dict[str, bool]:
+        return {str(token.content): bool(token.special) for token in self._added}
 
     def token_to_id(self, token: str) -> int | None:
         return None if (found := self.decoding.token_to_id(token)) is None else int(found)
