@@ -66,7 +66,9 @@ def main() -> None:
     MODEL is a spec's path or shipped name, a checkpoint folder, a config.json, a Hugging Face id (ID@REVISION pins it),
     or a folder that `kogc compile` wrote.
     """
-    atexit.register(gc.freeze)  # or Python would search all its objects for cycles as it exits
+    # A start makes many objects and little garbage, and at the exit a search for cycles is of no use.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("kogc")
     log.handlers, log.propagate = [_Notes()], False
     log.setLevel(logging.INFO)

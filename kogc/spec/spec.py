@@ -93,16 +93,20 @@ def library_source() -> Source:
 
 def family_spec(config: Config) -> Spec:
     """The shipped family that a config's `model_type` names."""
-    families = {}
-    for path in shipped_specs().values():
-        if entry := _document(_source(path)).get("model_type"):
-            families.update({item.value: path for item in entry.items()})
     wanted = config.values.get("model_type")
-    if not isinstance(wanted, str) or wanted not in families:
+    if not isinstance(wanted, str) or wanted not in (families := _families(wanted)):
+        families = _families()
         cause = "the config has no `model_type`" if wanted is None else f"unknown `model_type` {wanted!r}"
         known = f"kogc has family specs for {', '.join(sorted(families))}; for another, pass a spec of your own"
         raise SourceError(config.where("model_type"), cause + suggest(str(wanted), families, 0.8), known)
     return load_spec(families[wanted])
+
+
+def _families(mentioning: str = "") -> dict[Any, Path]:
+    """Shipped specs by `model_type`. Parsing them all would slow every start."""
+    sources = ((path, source) for path in shipped_specs().values() if mentioning in (source := _source(path)).text)
+    entries = ((path, _document(source).get("model_type")) for path, source in sources)
+    return {item.value: path for path, entry in entries if entry for item in entry.items()}
 
 
 def merge(sources: Sequence[Source]) -> Spec:
