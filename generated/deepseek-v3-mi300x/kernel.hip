@@ -188,6 +188,7 @@ constexpr int PIECE_BYTES = 1024;
 constexpr int FLIGHT_BYTES = 32768;
 constexpr int ATTENTION_CHUNK = 64;
 constexpr int ATTENTION_QUERIES = 4;
+constexpr int ATTENTION_PREFETCH_BYTES = 0;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 20480;
@@ -198,7 +199,7 @@ constexpr int WIDE_LOCAL_BYTES = 51968;
 constexpr int SHARED_BYTES = 64256;
 constexpr int KEPT_BYTES = 544;
 constexpr int OPERAND_SKEW = 64;
-constexpr int MAIL_WORDS = 19020352;
+constexpr int MAIL_WORDS = 24527920;
 constexpr int INBOX_WORDS = 7014432;
 constexpr int ROUTES = 58;
 constexpr int VOCAB = 129280;
@@ -212,14 +213,15 @@ constexpr int SEARCHED_ROWS = 16;
 constexpr int SELECTION_WORDS = 272;
 
 // ---- templates/launch.h
-// What the host and the kernel share. kogc/runtime/abi.py mirrors it, and `compile` folders freeze it.
+// What the host and the kernel share. kogc/abi/structs.py mirrors it, and `compile` folders freeze it.
 
-struct Fault {  // what a block gave up waiting for
+struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
   u32 phase;    // with WIDE_PHASE added in a wide step
-  u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
+  u32 word;     // a word of `mail`, IN_INBOX plus one of `inbox`, IN_BLOCK, or a BAD_ code
 };
 constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
+constexpr u32 BAD_CACHE_ROW = ~1u, BAD_PRODUCT = ~2u, BAD_LOGIT = ~3u;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -256,7 +258,7 @@ struct Launch {  // one rank's
   KOG_DEVICE u32 number_of(const Packet* word) const { return IN_INBOX + u32(word - inbox); }
 };
 
-// One block's part of Launch::streams. kogc/stream_map.py lays it out.
+// One block's part of Launch::streams. kogc/abi/segments.py lays it out.
 struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
@@ -314,11 +316,16 @@ KOG_DEVICE float widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float widen(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float widen(f32 x) { return x; }
 
+// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
+// low term still holds the smallest values.
+constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
+constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
+
 KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }  // 2^-127, which is no normal float, counts as 0
 KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << 16); }
 
-// See kogc/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
+// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
 template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0, int GROUP_ = 1>
 struct Layout {
   using Element = Format;
@@ -360,7 +367,7 @@ struct Cache {
 };
 
 // ---- templates/scalar.h
-// The scalar functions of kogc/scalars.py, on top of the few that each target supplies.
+// The scalar functions of kogc/ir/scalars.py, on top of the few that each target supplies.
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
@@ -373,11 +380,30 @@ template <class T> KOG_DEVICE T ceil(T x) { return -floor(-x); }
 template <class T> KOG_DEVICE T select(T test, T yes, T no) { return test != 0 ? yes : no; }
 
 KOG_DEVICE double div(double a, double b) { return a / b; }
-template <class T> KOG_DEVICE T floordiv(T a, T b) { return floor(a / b); }  // a GPU's `div` is not exact
-template <class T> KOG_DEVICE T mod(T a, T b) { return a - b * floordiv(a, b); }
-// Whole numbers divide as in NumPy: towards minus infinity, and to 0 by 0.
-KOG_DEVICE int floordiv(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-KOG_DEVICE int mod(int a, int b) { return b == 0 ? 0 : a - b * floordiv(a, b); }
+
+// Division rounds towards minus infinity, as in Python. A whole divisor is 0 only where the result is discarded.
+template <class T> KOG_DEVICE T whole_floordiv(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> KOG_DEVICE T whole_mod(T a, T b) { return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+KOG_DEVICE int floordiv(int a, int b) { return whole_floordiv(a, b); }
+KOG_DEVICE i64 floordiv(i64 a, i64 b) { return whole_floordiv(a, b); }
+KOG_DEVICE int mod(int a, int b) { return whole_mod(a, b); }
+KOG_DEVICE i64 mod(i64 a, i64 b) { return whole_mod(a, b); }
+
+// Long division, in which every step is exact; `a - b * floor(a / b)` is off by a whole b when the quotient rounds up.
+template <class T> KOG_DEVICE T mod(T a, T b) {
+  const T unit = abs(b);
+  T left = abs(a), step = unit;
+  if (!(left < infinity() && unit > 0)) return infinity() * 0;
+  while (2 * step <= left) step *= 2;
+  for (; left >= unit; step /= 2) left -= left >= step ? step : 0;
+  left = a < 0 ? -left : left;
+  return left != 0 && (a < 0) != (b < 0) ? left + b : left;
+}
+template <class T> KOG_DEVICE T floordiv(T a, T b) {
+  const T left = mod(abs(a), abs(b)), quotient = (abs(a) - left) / abs(b), below = floor(quotient);
+  const T whole = quotient - below > T(0.5) ? below + 1 : below;
+  return b == 0 ? a / b : (a < 0) == (b < 0) ? whole : -whole - (left != 0);
+}
 
 KOG_DEVICE float exp(float x) { return exp2(x * LOG2_E); }
 KOG_DEVICE float log(float x) { return log2(x) * LN_2; }
@@ -416,9 +442,17 @@ KOG_DEVICE u32 key_of(float x) {
   return x != x ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Saturates, because an infinity in a cache would spoil every later token.
-KOG_DEVICE u16 to_half(float x) { return float_to_half(min(max(x, -65504.f), 65504.f)); }
-KOG_DEVICE float round16(float x) { return half_to_float(to_half(x)); }
+KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f800000u; }
+
+// What is left over goes into a `precise` cache's second term, so this saturates.
+KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
+
+// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
+template <class Block>
+KOG_DEVICE u16 cached(Block& b, float x) {
+  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
 
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
@@ -666,7 +700,7 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
-  Fault fault;
+  Fault rejection, fault;
   u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
@@ -766,7 +800,12 @@ struct Block : Watchdog {
   // As in `begin_phase`, for the loops over a wide step's tokens.
   KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
-  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    if (!load_flag(&first.step)) store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
+  }
+  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) { return allows(patience, launch.number_of(word), launch.stop); }
@@ -871,7 +910,7 @@ struct Decoder<int4> : Nibbles {
   }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/layout.py has the same numbers.
+// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedStep {
   using Format = typename L::Element;
@@ -914,6 +953,10 @@ struct QuantisedStep {
 KOG_DEVICE Floats4 mfma(bf16, u64 a, u64 b, Floats4 d) { return mfma_bf16(a, b, d); }
 KOG_DEVICE Floats4 mfma(f16, u64 a, u64 b, Floats4 d) { return mfma_f16(a, b, d); }
 
+// Even lanes hold the results of high halves.
+template <class Half>
+KOG_DEVICE float unit_of(Half, u32 lane) { return lane % 2 ? 1 : high_unit(Half()); }
+
 template <class Element>
 struct Tile {
   Floats4 sums[2] = {};  // two chains, so that one MFMA need not wait for the last
@@ -937,7 +980,7 @@ struct Tile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(sums[0][i] + sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (sums[0][i] + sums[1][i]));
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum;
     }
   }
@@ -990,7 +1033,7 @@ struct QuantisedTile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 8>(sums[i]);
+      const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[i]);
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum * Codes::FACTOR;
     }
   }
@@ -1130,7 +1173,7 @@ static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this i
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
 KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {to_half(x)}; }
+KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
 
 // Four bytes a column: for every 8 columns, their high halves and then what those leave over.
 template <class L>
@@ -1139,8 +1182,8 @@ struct Operand {
 
   template <class Half>
   KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value);
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - widen(high));
+    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
+    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * widen(high));
   }
 
   KOG_DEVICE void place(u32 column, float value) const {
@@ -1207,6 +1250,12 @@ KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, 
   tile.store(by_row, b.lane());
 }
 
+// An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
+KOG_DEVICE float checked_product(Block& b, float sum) {
+  if (__builtin_expect(!is_finite(sum), 0)) b.reject(BAD_PRODUCT);
+  return sum;
+}
+
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
 template <class L, class Fill>
 KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fill) {
@@ -1232,7 +1281,7 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
           KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w][b.thread];
-          products[row + b.thread] = sum;
+          products[row + b.thread] = checked_product(b, sum);
         }
       }
     }
@@ -1285,7 +1334,7 @@ KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word
 // Called before the task waits for its query, so that the first rows come from L2.
 template <class C>
 KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (FLIGHT_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
+  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
   for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
     prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
 }
@@ -1393,10 +1442,10 @@ template <class C>
 KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? to_half(key[i]) : 0;
+  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
   if constexpr (!C::INSIDE)
     for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? to_half(value[i]) : 0;
+      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
   b.sync();
 }
 
@@ -1407,7 +1456,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* ke
   append(b, cache, key, value);
   constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
   constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
+  constexpr int MERGED = PARTIAL > MERGED_FLOATS ? 1 : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
   KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
     const int queries = min(G, C::QUERIES - first);
     Softmax<C, G> softmax;
@@ -1570,7 +1619,7 @@ KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, const u64* scores, u32*
 
 // ---- templates/sample.h
 // Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
-// kogc/sampling.py is the same in NumPy.
+// kogc/abi/sampling.py is the same in NumPy.
 
 // In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {
@@ -1587,7 +1636,7 @@ KOG_DEVICE float uniform(u64 salt, u32 token) {
 KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f + u * (1.f / 3))) : -log(1 - u)); }
 
 struct Choice {
-  int token;
+  int token;  // -1 if no block had one
   bool stop;
 };
 
@@ -1718,6 +1767,7 @@ struct Sampler {
     u32 token = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
+      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
@@ -1748,7 +1798,10 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    return settle(b.launch.scores(b.step) ? candidate() : 0);
+    const bool scored = b.launch.scores(b.step);
+    Choice choice = settle(scored ? candidate() : 0);
+    if (scored && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    return choice;
   }
 
   // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
@@ -1763,7 +1816,7 @@ struct Sampler {
       among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
       best = count_votes(RANKS);
     }
-    return {best >> 32 ? int(~u32(best)) : 0, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
 };
 
@@ -1891,7 +1944,7 @@ struct WideTile : Tile<Element> {
   // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (this->sums[0][i] + this->sums[1][i]));
       if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
     }
   }
@@ -1937,7 +1990,7 @@ struct WideQuantisedTile {
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[c][i]);
         if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
       }
     }
@@ -2003,7 +2056,7 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, f
         float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
         float sum = first > 0 ? product : 0;
         KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-        product = sum;
+        product = checked_product(b, sum);
       }
       b.sync();
     }
@@ -2503,16 +2556,16 @@ KOG_TABLE Task<1> DEAL_3[] = {
 
 // Block b runs DEAL_4[DEAL_4_FIRST[b]], up to the next block's first.
 KOG_TABLE int DEAL_4_FIRST[BLOCKS + 1] = {
-  0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 8, 9, 9, 10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15, 16, 16, 17,
-  17, 18, 18, 19, 19, 20, 20, 21, 21, 22, 22, 23, 23, 24, 24, 25, 25, 26, 26, 27, 27, 28, 28, 29, 29, 30, 30, 31, 31,
-  32, 32, 33, 33, 34, 34, 35, 35, 36, 36, 37, 37, 38, 38, 39, 39, 40, 40, 41, 41, 42, 42, 43, 43, 44, 44, 45, 45, 46,
-  46, 47, 47, 48, 48, 49, 49, 50, 50, 51, 51, 52, 52, 53, 53, 54, 54, 55, 55, 56, 56, 57, 57, 58, 58, 59, 59, 60, 60,
-  61, 61, 62, 62, 63, 63, 64, 64, 65, 65, 66, 66, 67, 67, 68, 68, 69, 69, 70, 70, 71, 71, 72, 72, 73, 73, 74, 74, 75,
-  75, 76, 76, 77, 77, 78, 78, 79, 79, 80, 80, 81, 81, 82, 82, 83, 83, 84, 84, 85, 85, 86, 86, 87, 87, 88, 88, 89, 89,
-  90, 90, 91, 91, 92, 92, 93, 93, 94, 94, 95, 95, 96, 96, 97, 97, 98, 98, 99, 99, 100, 100, 101, 101, 102, 102, 103,
-  103, 104, 104, 105, 105, 106, 106, 107, 107, 108, 108, 109, 109, 110, 110, 111, 111, 112, 112, 113, 113, 114, 114,
-  115, 115, 116, 116, 117, 117, 118, 118, 119, 119, 120, 120, 121, 121, 122, 122, 123, 123, 124, 124, 125, 125, 126,
-  126, 127, 127, 128, 128,
+  0, 1, 2, 3, 3, 4, 5, 5, 6, 7, 7, 8, 9, 9, 10, 11, 11, 12, 13, 13, 14, 15, 15, 16, 17, 17, 18, 19, 19, 20, 21, 21, 22,
+  23, 23, 24, 25, 25, 26, 27, 27, 28, 29, 29, 30, 31, 31, 32, 33, 33, 34, 35, 35, 36, 37, 37, 38, 39, 39, 40, 41, 41,
+  42, 43, 43, 44, 45, 46, 46, 47, 48, 48, 49, 50, 50, 51, 52, 52, 53, 54, 54, 55, 56, 56, 57, 58, 58, 59, 60, 60, 61,
+  62, 62, 63, 64, 64, 65, 66, 66, 67, 68, 68, 69, 70, 70, 71, 72, 72, 73, 74, 74, 75, 76, 76, 77, 78, 78, 79, 80, 80,
+  81, 82, 82, 83, 84, 84, 85, 86, 86, 87, 88, 89, 89, 90, 91, 91, 92, 93, 93, 94, 95, 95, 96, 97, 97, 98, 99, 99, 100,
+  101, 101, 102, 103, 103, 104, 105, 105, 106, 107, 107, 108, 109, 109, 110, 111, 111, 112, 113, 113, 114, 115, 115,
+  116, 117, 117, 118, 119, 119, 120, 121, 121, 122, 123, 123, 124, 125, 125, 126, 127, 127, 128, 129, 129, 130, 131,
+  132, 132, 133, 134, 134, 135, 136, 136, 137, 138, 138, 139, 140, 140, 141, 142, 142, 143, 144, 144, 145, 146, 146,
+  147, 148, 148, 149, 150, 150, 151, 152, 152, 153, 154, 154, 155, 156, 156, 157, 158, 158, 159, 160, 160, 161, 162,
+  162, 163, 164, 164, 165, 166, 166, 167, 168, 168, 169, 170, 170, 171, 172, 172,
 };
 KOG_TABLE Task<1> DEAL_4[] = {
   {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}, {14}, {15}, {16}, {17}, {18}, {19}, {20},
@@ -2521,7 +2574,10 @@ KOG_TABLE Task<1> DEAL_4[] = {
   {59}, {60}, {61}, {62}, {63}, {64}, {65}, {66}, {67}, {68}, {69}, {70}, {71}, {72}, {73}, {74}, {75}, {76}, {77},
   {78}, {79}, {80}, {81}, {82}, {83}, {84}, {85}, {86}, {87}, {88}, {89}, {90}, {91}, {92}, {93}, {94}, {95}, {96},
   {97}, {98}, {99}, {100}, {101}, {102}, {103}, {104}, {105}, {106}, {107}, {108}, {109}, {110}, {111}, {112}, {113},
-  {114}, {115}, {116}, {117}, {118}, {119}, {120}, {121}, {122}, {123}, {124}, {125}, {126}, {127},
+  {114}, {115}, {116}, {117}, {118}, {119}, {120}, {121}, {122}, {123}, {124}, {125}, {126}, {127}, {128}, {129}, {130},
+  {131}, {132}, {133}, {134}, {135}, {136}, {137}, {138}, {139}, {140}, {141}, {142}, {143}, {144}, {145}, {146}, {147},
+  {148}, {149}, {150}, {151}, {152}, {153}, {154}, {155}, {156}, {157}, {158}, {159}, {160}, {161}, {162}, {163}, {164},
+  {165}, {166}, {167}, {168}, {169}, {170}, {171},
 };
 
 // Block b runs DEAL_5[DEAL_5_FIRST[b]], up to the next block's first.
@@ -3071,973 +3127,973 @@ KOG_TABLE i64 PROGRAM[][11] = {
   {1, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ
   {2, 1853388800, 576, 2112, 12352},  // layer 0: W_UQ, W_QR
   {3, 2112, 4160},  // layer 0: W_UK
-  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 275520},  // layer 0: attention
-  {5, 13376, 275520, 276032},  // layer 0: hop
-  {6, 276032, 284224},  // layer 0: W_UV
-  {7, 284224, 0},  // layer 0: W_O
-  {8, 0, 0, 286272, 2304},  // layer 0: all-reduce
-  {9, 1853394944, 286272, 293440},  // layer 0: gate, up
-  {10, 293440, 57344},  // layer 0: down
-  {11, 57344, 2304, 295744, 2432},  // layer 0: all-reduce
-  {12, 1853423616, 295744, 302912, 303424, 303488},  // layer 1: W_DKV, W_KR, W_DQ
-  {2, 1853454336, 303488, 305024, 315264},  // layer 1: W_UQ, W_QR
-  {3, 305024, 307072},  // layer 1: W_UK
-  {4, 150994944, 302912, 303424, 307072, 315264, 2048, 2176, 1853452288, 316288, 578432},  // layer 1: attention
-  {5, 316288, 578432, 578944},  // layer 1: hop
-  {6, 578944, 587136},  // layer 1: W_UV
-  {7, 587136, 114688},  // layer 1: W_O
-  {13, 114688, 2432, 589184, 2304},  // layer 1: all-reduce
-  {9, 1853460480, 589184, 596352},  // layer 1: gate, up
-  {10, 596352, 172032},  // layer 1: down
-  {11, 172032, 2304, 598656, 2432},  // layer 1: all-reduce
-  {12, 1853489152, 598656, 605824, 606336, 606400},  // layer 2: W_DKV, W_KR, W_DQ
-  {2, 1853519872, 606400, 607936, 618176},  // layer 2: W_UQ, W_QR
-  {3, 607936, 609984},  // layer 2: W_UK
-  {4, 301989888, 605824, 606336, 609984, 618176, 2048, 2176, 1853517824, 619200, 881344},  // layer 2: attention
-  {5, 619200, 881344, 881856},  // layer 2: hop
-  {6, 881856, 890048},  // layer 2: W_UV
-  {7, 890048, 229376},  // layer 2: W_O
-  {13, 229376, 2432, 892096, 2304},  // layer 2: all-reduce
-  {9, 1853526016, 892096, 899264},  // layer 2: gate, up
-  {10, 899264, 286720},  // layer 2: down
-  {11, 286720, 2304, 901568, 2432},  // layer 2: all-reduce
-  {12, 1853554688, 901568, 908736, 909248, 909312},  // layer 3: W_DKV, W_KR, W_DQ
-  {2, 1853585408, 909312, 910848, 921088},  // layer 3: W_UQ, W_QR
-  {3, 910848, 912896},  // layer 3: W_UK
-  {4, 452984832, 908736, 909248, 912896, 921088, 2048, 2176, 1853583360, 922112, 1184256},  // layer 3: attention
-  {5, 922112, 1184256, 1184768},  // layer 3: hop
-  {6, 1184768, 1192960},  // layer 3: W_UV
-  {7, 1192960, 344064},  // layer 3: W_O
-  {13, 344064, 2432, 1195008, 2304},  // layer 3: all-reduce
-  {14, 1853591552, 1195008},  // layer 3: receive
-  {15, 1202176},  // layer 3: router
-  {16, 1202176, 1853620224, 2432, 1, 2464, 2496},  // layer 3: route
-  {17, 1202432},  // layer 3: s_gate, s_up
-  {18, 2496, 1202688},  // layer 3: e_gate, e_up
-  {19, 1202432, 2464},  // layer 3: s_down
-  {20, 1202688, 2464, 401408},  // layer 3: e_down
-  {21, 401408, 2304, 1204736, 2432},  // layer 3: all-reduce
-  {12, 1853621248, 1204736, 1211904, 1212416, 1212480},  // layer 4: W_DKV, W_KR, W_DQ
-  {2, 1853651968, 1212480, 1214016, 1224256},  // layer 4: W_UQ, W_QR
-  {3, 1214016, 1216064},  // layer 4: W_UK
-  {4, 603979776, 1211904, 1212416, 1216064, 1224256, 2048, 2176, 1853649920, 1225280, 1487424},  // layer 4: attention
-  {5, 1225280, 1487424, 1487936},  // layer 4: hop
-  {6, 1487936, 1496128},  // layer 4: W_UV
-  {7, 1496128, 458752},  // layer 4: W_O
-  {13, 458752, 2432, 1498176, 2304},  // layer 4: all-reduce
-  {14, 1853658112, 1498176},  // layer 4: receive
-  {15, 1505344},  // layer 4: router
-  {16, 1505344, 1853686784, 2432, 2, 2464, 2496},  // layer 4: route
-  {17, 1505600},  // layer 4: s_gate, s_up
-  {18, 2496, 1505856},  // layer 4: e_gate, e_up
-  {19, 1505600, 2464},  // layer 4: s_down
-  {20, 1505856, 2464, 516096},  // layer 4: e_down
-  {21, 516096, 2304, 1507904, 2432},  // layer 4: all-reduce
-  {12, 1853687808, 1507904, 1515072, 1515584, 1515648},  // layer 5: W_DKV, W_KR, W_DQ
-  {2, 1853718528, 1515648, 1517184, 1527424},  // layer 5: W_UQ, W_QR
-  {3, 1517184, 1519232},  // layer 5: W_UK
-  {4, 754974720, 1515072, 1515584, 1519232, 1527424, 2048, 2176, 1853716480, 1528448, 1790592},  // layer 5: attention
-  {5, 1528448, 1790592, 1791104},  // layer 5: hop
-  {6, 1791104, 1799296},  // layer 5: W_UV
-  {7, 1799296, 573440},  // layer 5: W_O
-  {13, 573440, 2432, 1801344, 2304},  // layer 5: all-reduce
-  {14, 1853724672, 1801344},  // layer 5: receive
-  {15, 1808512},  // layer 5: router
-  {16, 1808512, 1853753344, 2432, 3, 2464, 2496},  // layer 5: route
-  {17, 1808768},  // layer 5: s_gate, s_up
-  {18, 2496, 1809024},  // layer 5: e_gate, e_up
-  {19, 1808768, 2464},  // layer 5: s_down
-  {20, 1809024, 2464, 630784},  // layer 5: e_down
-  {21, 630784, 2304, 1811072, 2432},  // layer 5: all-reduce
-  {12, 1853754368, 1811072, 1818240, 1818752, 1818816},  // layer 6: W_DKV, W_KR, W_DQ
-  {2, 1853785088, 1818816, 1820352, 1830592},  // layer 6: W_UQ, W_QR
-  {3, 1820352, 1822400},  // layer 6: W_UK
-  {4, 905969664, 1818240, 1818752, 1822400, 1830592, 2048, 2176, 1853783040, 1831616, 2093760},  // layer 6: attention
-  {5, 1831616, 2093760, 2094272},  // layer 6: hop
-  {6, 2094272, 2102464},  // layer 6: W_UV
-  {7, 2102464, 688128},  // layer 6: W_O
-  {13, 688128, 2432, 2104512, 2304},  // layer 6: all-reduce
-  {14, 1853791232, 2104512},  // layer 6: receive
-  {15, 2111680},  // layer 6: router
-  {16, 2111680, 1853819904, 2432, 4, 2464, 2496},  // layer 6: route
-  {17, 2111936},  // layer 6: s_gate, s_up
-  {18, 2496, 2112192},  // layer 6: e_gate, e_up
-  {19, 2111936, 2464},  // layer 6: s_down
-  {20, 2112192, 2464, 745472},  // layer 6: e_down
-  {21, 745472, 2304, 2114240, 2432},  // layer 6: all-reduce
-  {12, 1853820928, 2114240, 2121408, 2121920, 2121984},  // layer 7: W_DKV, W_KR, W_DQ
-  {2, 1853851648, 2121984, 2123520, 2133760},  // layer 7: W_UQ, W_QR
-  {3, 2123520, 2125568},  // layer 7: W_UK
-  {4, 1056964608, 2121408, 2121920, 2125568, 2133760, 2048, 2176, 1853849600, 2134784, 2396928},  // layer 7: attention
-  {5, 2134784, 2396928, 2397440},  // layer 7: hop
-  {6, 2397440, 2405632},  // layer 7: W_UV
-  {7, 2405632, 802816},  // layer 7: W_O
-  {13, 802816, 2432, 2407680, 2304},  // layer 7: all-reduce
-  {14, 1853857792, 2407680},  // layer 7: receive
-  {15, 2414848},  // layer 7: router
-  {16, 2414848, 1853886464, 2432, 5, 2464, 2496},  // layer 7: route
-  {17, 2415104},  // layer 7: s_gate, s_up
-  {18, 2496, 2415360},  // layer 7: e_gate, e_up
-  {19, 2415104, 2464},  // layer 7: s_down
-  {20, 2415360, 2464, 860160},  // layer 7: e_down
-  {21, 860160, 2304, 2417408, 2432},  // layer 7: all-reduce
-  {12, 1853887488, 2417408, 2424576, 2425088, 2425152},  // layer 8: W_DKV, W_KR, W_DQ
-  {2, 1853918208, 2425152, 2426688, 2436928},  // layer 8: W_UQ, W_QR
-  {3, 2426688, 2428736},  // layer 8: W_UK
-  {4, 1207959552, 2424576, 2425088, 2428736, 2436928, 2048, 2176, 1853916160, 2437952, 2700096},  // layer 8: attention
-  {5, 2437952, 2700096, 2700608},  // layer 8: hop
-  {6, 2700608, 2708800},  // layer 8: W_UV
-  {7, 2708800, 917504},  // layer 8: W_O
-  {13, 917504, 2432, 2710848, 2304},  // layer 8: all-reduce
-  {14, 1853924352, 2710848},  // layer 8: receive
-  {15, 2718016},  // layer 8: router
-  {16, 2718016, 1853953024, 2432, 6, 2464, 2496},  // layer 8: route
-  {17, 2718272},  // layer 8: s_gate, s_up
-  {18, 2496, 2718528},  // layer 8: e_gate, e_up
-  {19, 2718272, 2464},  // layer 8: s_down
-  {20, 2718528, 2464, 974848},  // layer 8: e_down
-  {21, 974848, 2304, 2720576, 2432},  // layer 8: all-reduce
-  {12, 1853954048, 2720576, 2727744, 2728256, 2728320},  // layer 9: W_DKV, W_KR, W_DQ
-  {2, 1853984768, 2728320, 2729856, 2740096},  // layer 9: W_UQ, W_QR
-  {3, 2729856, 2731904},  // layer 9: W_UK
-  {4, 1358954496, 2727744, 2728256, 2731904, 2740096, 2048, 2176, 1853982720, 2741120, 3003264},  // layer 9: attention
-  {5, 2741120, 3003264, 3003776},  // layer 9: hop
-  {6, 3003776, 3011968},  // layer 9: W_UV
-  {7, 3011968, 1032192},  // layer 9: W_O
-  {13, 1032192, 2432, 3014016, 2304},  // layer 9: all-reduce
-  {14, 1853990912, 3014016},  // layer 9: receive
-  {15, 3021184},  // layer 9: router
-  {16, 3021184, 1854019584, 2432, 7, 2464, 2496},  // layer 9: route
-  {17, 3021440},  // layer 9: s_gate, s_up
-  {18, 2496, 3021696},  // layer 9: e_gate, e_up
-  {19, 3021440, 2464},  // layer 9: s_down
-  {20, 3021696, 2464, 1089536},  // layer 9: e_down
-  {21, 1089536, 2304, 3023744, 2432},  // layer 9: all-reduce
-  {12, 1854020608, 3023744, 3030912, 3031424, 3031488},  // layer 10: W_DKV, W_KR, W_DQ
-  {2, 1854051328, 3031488, 3033024, 3043264},  // layer 10: W_UQ, W_QR
-  {3, 3033024, 3035072},  // layer 10: W_UK
-  {4, 1509949440, 3030912, 3031424, 3035072, 3043264, 2048, 2176, 1854049280, 3044288, 3306432},  // layer 10: attention
-  {5, 3044288, 3306432, 3306944},  // layer 10: hop
-  {6, 3306944, 3315136},  // layer 10: W_UV
-  {7, 3315136, 1146880},  // layer 10: W_O
-  {13, 1146880, 2432, 3317184, 2304},  // layer 10: all-reduce
-  {14, 1854057472, 3317184},  // layer 10: receive
-  {15, 3324352},  // layer 10: router
-  {16, 3324352, 1854086144, 2432, 8, 2464, 2496},  // layer 10: route
-  {17, 3324608},  // layer 10: s_gate, s_up
-  {18, 2496, 3324864},  // layer 10: e_gate, e_up
-  {19, 3324608, 2464},  // layer 10: s_down
-  {20, 3324864, 2464, 1204224},  // layer 10: e_down
-  {21, 1204224, 2304, 3326912, 2432},  // layer 10: all-reduce
-  {12, 1854087168, 3326912, 3334080, 3334592, 3334656},  // layer 11: W_DKV, W_KR, W_DQ
-  {2, 1854117888, 3334656, 3336192, 3346432},  // layer 11: W_UQ, W_QR
-  {3, 3336192, 3338240},  // layer 11: W_UK
-  {4, 1660944384, 3334080, 3334592, 3338240, 3346432, 2048, 2176, 1854115840, 3347456, 3609600},  // layer 11: attention
-  {5, 3347456, 3609600, 3610112},  // layer 11: hop
-  {6, 3610112, 3618304},  // layer 11: W_UV
-  {7, 3618304, 1261568},  // layer 11: W_O
-  {13, 1261568, 2432, 3620352, 2304},  // layer 11: all-reduce
-  {14, 1854124032, 3620352},  // layer 11: receive
-  {15, 3627520},  // layer 11: router
-  {16, 3627520, 1854152704, 2432, 9, 2464, 2496},  // layer 11: route
-  {17, 3627776},  // layer 11: s_gate, s_up
-  {18, 2496, 3628032},  // layer 11: e_gate, e_up
-  {19, 3627776, 2464},  // layer 11: s_down
-  {20, 3628032, 2464, 1318912},  // layer 11: e_down
-  {21, 1318912, 2304, 3630080, 2432},  // layer 11: all-reduce
-  {12, 1854153728, 3630080, 3637248, 3637760, 3637824},  // layer 12: W_DKV, W_KR, W_DQ
-  {2, 1854184448, 3637824, 3639360, 3649600},  // layer 12: W_UQ, W_QR
-  {3, 3639360, 3641408},  // layer 12: W_UK
-  {4, 1811939328, 3637248, 3637760, 3641408, 3649600, 2048, 2176, 1854182400, 3650624, 3912768},  // layer 12: attention
-  {5, 3650624, 3912768, 3913280},  // layer 12: hop
-  {6, 3913280, 3921472},  // layer 12: W_UV
-  {7, 3921472, 1376256},  // layer 12: W_O
-  {13, 1376256, 2432, 3923520, 2304},  // layer 12: all-reduce
-  {14, 1854190592, 3923520},  // layer 12: receive
-  {15, 3930688},  // layer 12: router
-  {16, 3930688, 1854219264, 2432, 10, 2464, 2496},  // layer 12: route
-  {17, 3930944},  // layer 12: s_gate, s_up
-  {18, 2496, 3931200},  // layer 12: e_gate, e_up
-  {19, 3930944, 2464},  // layer 12: s_down
-  {20, 3931200, 2464, 1433600},  // layer 12: e_down
-  {21, 1433600, 2304, 3933248, 2432},  // layer 12: all-reduce
-  {12, 1854220288, 3933248, 3940416, 3940928, 3940992},  // layer 13: W_DKV, W_KR, W_DQ
-  {2, 1854251008, 3940992, 3942528, 3952768},  // layer 13: W_UQ, W_QR
-  {3, 3942528, 3944576},  // layer 13: W_UK
-  {4, 1962934272, 3940416, 3940928, 3944576, 3952768, 2048, 2176, 1854248960, 3953792, 4215936},  // layer 13: attention
-  {5, 3953792, 4215936, 4216448},  // layer 13: hop
-  {6, 4216448, 4224640},  // layer 13: W_UV
-  {7, 4224640, 1490944},  // layer 13: W_O
-  {13, 1490944, 2432, 4226688, 2304},  // layer 13: all-reduce
-  {14, 1854257152, 4226688},  // layer 13: receive
-  {15, 4233856},  // layer 13: router
-  {16, 4233856, 1854285824, 2432, 11, 2464, 2496},  // layer 13: route
-  {17, 4234112},  // layer 13: s_gate, s_up
-  {18, 2496, 4234368},  // layer 13: e_gate, e_up
-  {19, 4234112, 2464},  // layer 13: s_down
-  {20, 4234368, 2464, 1548288},  // layer 13: e_down
-  {21, 1548288, 2304, 4236416, 2432},  // layer 13: all-reduce
-  {12, 1854286848, 4236416, 4243584, 4244096, 4244160},  // layer 14: W_DKV, W_KR, W_DQ
-  {2, 1854317568, 4244160, 4245696, 4255936},  // layer 14: W_UQ, W_QR
-  {3, 4245696, 4247744},  // layer 14: W_UK
-  {4, 2113929216, 4243584, 4244096, 4247744, 4255936, 2048, 2176, 1854315520, 4256960, 4519104},  // layer 14: attention
-  {5, 4256960, 4519104, 4519616},  // layer 14: hop
-  {6, 4519616, 4527808},  // layer 14: W_UV
-  {7, 4527808, 1605632},  // layer 14: W_O
-  {13, 1605632, 2432, 4529856, 2304},  // layer 14: all-reduce
-  {14, 1854323712, 4529856},  // layer 14: receive
-  {15, 4537024},  // layer 14: router
-  {16, 4537024, 1854352384, 2432, 12, 2464, 2496},  // layer 14: route
-  {17, 4537280},  // layer 14: s_gate, s_up
-  {18, 2496, 4537536},  // layer 14: e_gate, e_up
-  {19, 4537280, 2464},  // layer 14: s_down
-  {20, 4537536, 2464, 1662976},  // layer 14: e_down
-  {21, 1662976, 2304, 4539584, 2432},  // layer 14: all-reduce
-  {12, 1854353408, 4539584, 4546752, 4547264, 4547328},  // layer 15: W_DKV, W_KR, W_DQ
-  {2, 1854384128, 4547328, 4548864, 4559104},  // layer 15: W_UQ, W_QR
-  {3, 4548864, 4550912},  // layer 15: W_UK
-  {4, 2264924160, 4546752, 4547264, 4550912, 4559104, 2048, 2176, 1854382080, 4560128, 4822272},  // layer 15: attention
-  {5, 4560128, 4822272, 4822784},  // layer 15: hop
-  {6, 4822784, 4830976},  // layer 15: W_UV
-  {7, 4830976, 1720320},  // layer 15: W_O
-  {13, 1720320, 2432, 4833024, 2304},  // layer 15: all-reduce
-  {14, 1854390272, 4833024},  // layer 15: receive
-  {15, 4840192},  // layer 15: router
-  {16, 4840192, 1854418944, 2432, 13, 2464, 2496},  // layer 15: route
-  {17, 4840448},  // layer 15: s_gate, s_up
-  {18, 2496, 4840704},  // layer 15: e_gate, e_up
-  {19, 4840448, 2464},  // layer 15: s_down
-  {20, 4840704, 2464, 1777664},  // layer 15: e_down
-  {21, 1777664, 2304, 4842752, 2432},  // layer 15: all-reduce
-  {12, 1854419968, 4842752, 4849920, 4850432, 4850496},  // layer 16: W_DKV, W_KR, W_DQ
-  {2, 1854450688, 4850496, 4852032, 4862272},  // layer 16: W_UQ, W_QR
-  {3, 4852032, 4854080},  // layer 16: W_UK
-  {4, 2415919104, 4849920, 4850432, 4854080, 4862272, 2048, 2176, 1854448640, 4863296, 5125440},  // layer 16: attention
-  {5, 4863296, 5125440, 5125952},  // layer 16: hop
-  {6, 5125952, 5134144},  // layer 16: W_UV
-  {7, 5134144, 1835008},  // layer 16: W_O
-  {13, 1835008, 2432, 5136192, 2304},  // layer 16: all-reduce
-  {14, 1854456832, 5136192},  // layer 16: receive
-  {15, 5143360},  // layer 16: router
-  {16, 5143360, 1854485504, 2432, 14, 2464, 2496},  // layer 16: route
-  {17, 5143616},  // layer 16: s_gate, s_up
-  {18, 2496, 5143872},  // layer 16: e_gate, e_up
-  {19, 5143616, 2464},  // layer 16: s_down
-  {20, 5143872, 2464, 1892352},  // layer 16: e_down
-  {21, 1892352, 2304, 5145920, 2432},  // layer 16: all-reduce
-  {12, 1854486528, 5145920, 5153088, 5153600, 5153664},  // layer 17: W_DKV, W_KR, W_DQ
-  {2, 1854517248, 5153664, 5155200, 5165440},  // layer 17: W_UQ, W_QR
-  {3, 5155200, 5157248},  // layer 17: W_UK
-  {4, 2566914048, 5153088, 5153600, 5157248, 5165440, 2048, 2176, 1854515200, 5166464, 5428608},  // layer 17: attention
-  {5, 5166464, 5428608, 5429120},  // layer 17: hop
-  {6, 5429120, 5437312},  // layer 17: W_UV
-  {7, 5437312, 1949696},  // layer 17: W_O
-  {13, 1949696, 2432, 5439360, 2304},  // layer 17: all-reduce
-  {14, 1854523392, 5439360},  // layer 17: receive
-  {15, 5446528},  // layer 17: router
-  {16, 5446528, 1854552064, 2432, 15, 2464, 2496},  // layer 17: route
-  {17, 5446784},  // layer 17: s_gate, s_up
-  {18, 2496, 5447040},  // layer 17: e_gate, e_up
-  {19, 5446784, 2464},  // layer 17: s_down
-  {20, 5447040, 2464, 2007040},  // layer 17: e_down
-  {21, 2007040, 2304, 5449088, 2432},  // layer 17: all-reduce
-  {12, 1854553088, 5449088, 5456256, 5456768, 5456832},  // layer 18: W_DKV, W_KR, W_DQ
-  {2, 1854583808, 5456832, 5458368, 5468608},  // layer 18: W_UQ, W_QR
-  {3, 5458368, 5460416},  // layer 18: W_UK
-  {4, 2717908992, 5456256, 5456768, 5460416, 5468608, 2048, 2176, 1854581760, 5469632, 5731776},  // layer 18: attention
-  {5, 5469632, 5731776, 5732288},  // layer 18: hop
-  {6, 5732288, 5740480},  // layer 18: W_UV
-  {7, 5740480, 2064384},  // layer 18: W_O
-  {13, 2064384, 2432, 5742528, 2304},  // layer 18: all-reduce
-  {14, 1854589952, 5742528},  // layer 18: receive
-  {15, 5749696},  // layer 18: router
-  {16, 5749696, 1854618624, 2432, 16, 2464, 2496},  // layer 18: route
-  {17, 5749952},  // layer 18: s_gate, s_up
-  {18, 2496, 5750208},  // layer 18: e_gate, e_up
-  {19, 5749952, 2464},  // layer 18: s_down
-  {20, 5750208, 2464, 2121728},  // layer 18: e_down
-  {21, 2121728, 2304, 5752256, 2432},  // layer 18: all-reduce
-  {12, 1854619648, 5752256, 5759424, 5759936, 5760000},  // layer 19: W_DKV, W_KR, W_DQ
-  {2, 1854650368, 5760000, 5761536, 5771776},  // layer 19: W_UQ, W_QR
-  {3, 5761536, 5763584},  // layer 19: W_UK
-  {4, 2868903936, 5759424, 5759936, 5763584, 5771776, 2048, 2176, 1854648320, 5772800, 6034944},  // layer 19: attention
-  {5, 5772800, 6034944, 6035456},  // layer 19: hop
-  {6, 6035456, 6043648},  // layer 19: W_UV
-  {7, 6043648, 2179072},  // layer 19: W_O
-  {13, 2179072, 2432, 6045696, 2304},  // layer 19: all-reduce
-  {14, 1854656512, 6045696},  // layer 19: receive
-  {15, 6052864},  // layer 19: router
-  {16, 6052864, 1854685184, 2432, 17, 2464, 2496},  // layer 19: route
-  {17, 6053120},  // layer 19: s_gate, s_up
-  {18, 2496, 6053376},  // layer 19: e_gate, e_up
-  {19, 6053120, 2464},  // layer 19: s_down
-  {20, 6053376, 2464, 2236416},  // layer 19: e_down
-  {21, 2236416, 2304, 6055424, 2432},  // layer 19: all-reduce
-  {12, 1854686208, 6055424, 6062592, 6063104, 6063168},  // layer 20: W_DKV, W_KR, W_DQ
-  {2, 1854716928, 6063168, 6064704, 6074944},  // layer 20: W_UQ, W_QR
-  {3, 6064704, 6066752},  // layer 20: W_UK
-  {4, 3019898880, 6062592, 6063104, 6066752, 6074944, 2048, 2176, 1854714880, 6075968, 6338112},  // layer 20: attention
-  {5, 6075968, 6338112, 6338624},  // layer 20: hop
-  {6, 6338624, 6346816},  // layer 20: W_UV
-  {7, 6346816, 2293760},  // layer 20: W_O
-  {13, 2293760, 2432, 6348864, 2304},  // layer 20: all-reduce
-  {14, 1854723072, 6348864},  // layer 20: receive
-  {15, 6356032},  // layer 20: router
-  {16, 6356032, 1854751744, 2432, 18, 2464, 2496},  // layer 20: route
-  {17, 6356288},  // layer 20: s_gate, s_up
-  {18, 2496, 6356544},  // layer 20: e_gate, e_up
-  {19, 6356288, 2464},  // layer 20: s_down
-  {20, 6356544, 2464, 2351104},  // layer 20: e_down
-  {21, 2351104, 2304, 6358592, 2432},  // layer 20: all-reduce
-  {12, 1854752768, 6358592, 6365760, 6366272, 6366336},  // layer 21: W_DKV, W_KR, W_DQ
-  {2, 1854783488, 6366336, 6367872, 6378112},  // layer 21: W_UQ, W_QR
-  {3, 6367872, 6369920},  // layer 21: W_UK
-  {4, 3170893824, 6365760, 6366272, 6369920, 6378112, 2048, 2176, 1854781440, 6379136, 6641280},  // layer 21: attention
-  {5, 6379136, 6641280, 6641792},  // layer 21: hop
-  {6, 6641792, 6649984},  // layer 21: W_UV
-  {7, 6649984, 2408448},  // layer 21: W_O
-  {13, 2408448, 2432, 6652032, 2304},  // layer 21: all-reduce
-  {14, 1854789632, 6652032},  // layer 21: receive
-  {15, 6659200},  // layer 21: router
-  {16, 6659200, 1854818304, 2432, 19, 2464, 2496},  // layer 21: route
-  {17, 6659456},  // layer 21: s_gate, s_up
-  {18, 2496, 6659712},  // layer 21: e_gate, e_up
-  {19, 6659456, 2464},  // layer 21: s_down
-  {20, 6659712, 2464, 2465792},  // layer 21: e_down
-  {21, 2465792, 2304, 6661760, 2432},  // layer 21: all-reduce
-  {12, 1854819328, 6661760, 6668928, 6669440, 6669504},  // layer 22: W_DKV, W_KR, W_DQ
-  {2, 1854850048, 6669504, 6671040, 6681280},  // layer 22: W_UQ, W_QR
-  {3, 6671040, 6673088},  // layer 22: W_UK
-  {4, 3321888768, 6668928, 6669440, 6673088, 6681280, 2048, 2176, 1854848000, 6682304, 6944448},  // layer 22: attention
-  {5, 6682304, 6944448, 6944960},  // layer 22: hop
-  {6, 6944960, 6953152},  // layer 22: W_UV
-  {7, 6953152, 2523136},  // layer 22: W_O
-  {13, 2523136, 2432, 6955200, 2304},  // layer 22: all-reduce
-  {14, 1854856192, 6955200},  // layer 22: receive
-  {15, 6962368},  // layer 22: router
-  {16, 6962368, 1854884864, 2432, 20, 2464, 2496},  // layer 22: route
-  {17, 6962624},  // layer 22: s_gate, s_up
-  {18, 2496, 6962880},  // layer 22: e_gate, e_up
-  {19, 6962624, 2464},  // layer 22: s_down
-  {20, 6962880, 2464, 2580480},  // layer 22: e_down
-  {21, 2580480, 2304, 6964928, 2432},  // layer 22: all-reduce
-  {12, 1854885888, 6964928, 6972096, 6972608, 6972672},  // layer 23: W_DKV, W_KR, W_DQ
-  {2, 1854916608, 6972672, 6974208, 6984448},  // layer 23: W_UQ, W_QR
-  {3, 6974208, 6976256},  // layer 23: W_UK
-  {4, 3472883712, 6972096, 6972608, 6976256, 6984448, 2048, 2176, 1854914560, 6985472, 7247616},  // layer 23: attention
-  {5, 6985472, 7247616, 7248128},  // layer 23: hop
-  {6, 7248128, 7256320},  // layer 23: W_UV
-  {7, 7256320, 2637824},  // layer 23: W_O
-  {13, 2637824, 2432, 7258368, 2304},  // layer 23: all-reduce
-  {14, 1854922752, 7258368},  // layer 23: receive
-  {15, 7265536},  // layer 23: router
-  {16, 7265536, 1854951424, 2432, 21, 2464, 2496},  // layer 23: route
-  {17, 7265792},  // layer 23: s_gate, s_up
-  {18, 2496, 7266048},  // layer 23: e_gate, e_up
-  {19, 7265792, 2464},  // layer 23: s_down
-  {20, 7266048, 2464, 2695168},  // layer 23: e_down
-  {21, 2695168, 2304, 7268096, 2432},  // layer 23: all-reduce
-  {12, 1854952448, 7268096, 7275264, 7275776, 7275840},  // layer 24: W_DKV, W_KR, W_DQ
-  {2, 1854983168, 7275840, 7277376, 7287616},  // layer 24: W_UQ, W_QR
-  {3, 7277376, 7279424},  // layer 24: W_UK
-  {4, 3623878656, 7275264, 7275776, 7279424, 7287616, 2048, 2176, 1854981120, 7288640, 7550784},  // layer 24: attention
-  {5, 7288640, 7550784, 7551296},  // layer 24: hop
-  {6, 7551296, 7559488},  // layer 24: W_UV
-  {7, 7559488, 2752512},  // layer 24: W_O
-  {13, 2752512, 2432, 7561536, 2304},  // layer 24: all-reduce
-  {14, 1854989312, 7561536},  // layer 24: receive
-  {15, 7568704},  // layer 24: router
-  {16, 7568704, 1855017984, 2432, 22, 2464, 2496},  // layer 24: route
-  {17, 7568960},  // layer 24: s_gate, s_up
-  {18, 2496, 7569216},  // layer 24: e_gate, e_up
-  {19, 7568960, 2464},  // layer 24: s_down
-  {20, 7569216, 2464, 2809856},  // layer 24: e_down
-  {21, 2809856, 2304, 7571264, 2432},  // layer 24: all-reduce
-  {12, 1855019008, 7571264, 7578432, 7578944, 7579008},  // layer 25: W_DKV, W_KR, W_DQ
-  {2, 1855049728, 7579008, 7580544, 7590784},  // layer 25: W_UQ, W_QR
-  {3, 7580544, 7582592},  // layer 25: W_UK
-  {4, 3774873600, 7578432, 7578944, 7582592, 7590784, 2048, 2176, 1855047680, 7591808, 7853952},  // layer 25: attention
-  {5, 7591808, 7853952, 7854464},  // layer 25: hop
-  {6, 7854464, 7862656},  // layer 25: W_UV
-  {7, 7862656, 2867200},  // layer 25: W_O
-  {13, 2867200, 2432, 7864704, 2304},  // layer 25: all-reduce
-  {14, 1855055872, 7864704},  // layer 25: receive
-  {15, 7871872},  // layer 25: router
-  {16, 7871872, 1855084544, 2432, 23, 2464, 2496},  // layer 25: route
-  {17, 7872128},  // layer 25: s_gate, s_up
-  {18, 2496, 7872384},  // layer 25: e_gate, e_up
-  {19, 7872128, 2464},  // layer 25: s_down
-  {20, 7872384, 2464, 2924544},  // layer 25: e_down
-  {21, 2924544, 2304, 7874432, 2432},  // layer 25: all-reduce
-  {12, 1855085568, 7874432, 7881600, 7882112, 7882176},  // layer 26: W_DKV, W_KR, W_DQ
-  {2, 1855116288, 7882176, 7883712, 7893952},  // layer 26: W_UQ, W_QR
-  {3, 7883712, 7885760},  // layer 26: W_UK
-  {4, 3925868544, 7881600, 7882112, 7885760, 7893952, 2048, 2176, 1855114240, 7894976, 8157120},  // layer 26: attention
-  {5, 7894976, 8157120, 8157632},  // layer 26: hop
-  {6, 8157632, 8165824},  // layer 26: W_UV
-  {7, 8165824, 2981888},  // layer 26: W_O
-  {13, 2981888, 2432, 8167872, 2304},  // layer 26: all-reduce
-  {14, 1855122432, 8167872},  // layer 26: receive
-  {15, 8175040},  // layer 26: router
-  {16, 8175040, 1855151104, 2432, 24, 2464, 2496},  // layer 26: route
-  {17, 8175296},  // layer 26: s_gate, s_up
-  {18, 2496, 8175552},  // layer 26: e_gate, e_up
-  {19, 8175296, 2464},  // layer 26: s_down
-  {20, 8175552, 2464, 3039232},  // layer 26: e_down
-  {21, 3039232, 2304, 8177600, 2432},  // layer 26: all-reduce
-  {12, 1855152128, 8177600, 8184768, 8185280, 8185344},  // layer 27: W_DKV, W_KR, W_DQ
-  {2, 1855182848, 8185344, 8186880, 8197120},  // layer 27: W_UQ, W_QR
-  {3, 8186880, 8188928},  // layer 27: W_UK
-  {4, 4076863488, 8184768, 8185280, 8188928, 8197120, 2048, 2176, 1855180800, 8198144, 8460288},  // layer 27: attention
-  {5, 8198144, 8460288, 8460800},  // layer 27: hop
-  {6, 8460800, 8468992},  // layer 27: W_UV
-  {7, 8468992, 3096576},  // layer 27: W_O
-  {13, 3096576, 2432, 8471040, 2304},  // layer 27: all-reduce
-  {14, 1855188992, 8471040},  // layer 27: receive
-  {15, 8478208},  // layer 27: router
-  {16, 8478208, 1855217664, 2432, 25, 2464, 2496},  // layer 27: route
-  {17, 8478464},  // layer 27: s_gate, s_up
-  {18, 2496, 8478720},  // layer 27: e_gate, e_up
-  {19, 8478464, 2464},  // layer 27: s_down
-  {20, 8478720, 2464, 3153920},  // layer 27: e_down
-  {21, 3153920, 2304, 8480768, 2432},  // layer 27: all-reduce
-  {12, 1855218688, 8480768, 8487936, 8488448, 8488512},  // layer 28: W_DKV, W_KR, W_DQ
-  {2, 1855249408, 8488512, 8490048, 8500288},  // layer 28: W_UQ, W_QR
-  {3, 8490048, 8492096},  // layer 28: W_UK
-  {4, 4227858432, 8487936, 8488448, 8492096, 8500288, 2048, 2176, 1855247360, 8501312, 8763456},  // layer 28: attention
-  {5, 8501312, 8763456, 8763968},  // layer 28: hop
-  {6, 8763968, 8772160},  // layer 28: W_UV
-  {7, 8772160, 3211264},  // layer 28: W_O
-  {13, 3211264, 2432, 8774208, 2304},  // layer 28: all-reduce
-  {14, 1855255552, 8774208},  // layer 28: receive
-  {15, 8781376},  // layer 28: router
-  {16, 8781376, 1855284224, 2432, 26, 2464, 2496},  // layer 28: route
-  {17, 8781632},  // layer 28: s_gate, s_up
-  {18, 2496, 8781888},  // layer 28: e_gate, e_up
-  {19, 8781632, 2464},  // layer 28: s_down
-  {20, 8781888, 2464, 3268608},  // layer 28: e_down
-  {21, 3268608, 2304, 8783936, 2432},  // layer 28: all-reduce
-  {12, 1855285248, 8783936, 8791104, 8791616, 8791680},  // layer 29: W_DKV, W_KR, W_DQ
-  {2, 1855315968, 8791680, 8793216, 8803456},  // layer 29: W_UQ, W_QR
-  {3, 8793216, 8795264},  // layer 29: W_UK
-  {4, 4378853376, 8791104, 8791616, 8795264, 8803456, 2048, 2176, 1855313920, 8804480, 9066624},  // layer 29: attention
-  {5, 8804480, 9066624, 9067136},  // layer 29: hop
-  {6, 9067136, 9075328},  // layer 29: W_UV
-  {7, 9075328, 3325952},  // layer 29: W_O
-  {13, 3325952, 2432, 9077376, 2304},  // layer 29: all-reduce
-  {14, 1855322112, 9077376},  // layer 29: receive
-  {15, 9084544},  // layer 29: router
-  {16, 9084544, 1855350784, 2432, 27, 2464, 2496},  // layer 29: route
-  {17, 9084800},  // layer 29: s_gate, s_up
-  {18, 2496, 9085056},  // layer 29: e_gate, e_up
-  {19, 9084800, 2464},  // layer 29: s_down
-  {20, 9085056, 2464, 3383296},  // layer 29: e_down
-  {21, 3383296, 2304, 9087104, 2432},  // layer 29: all-reduce
-  {12, 1855351808, 9087104, 9094272, 9094784, 9094848},  // layer 30: W_DKV, W_KR, W_DQ
-  {2, 1855382528, 9094848, 9096384, 9106624},  // layer 30: W_UQ, W_QR
-  {3, 9096384, 9098432},  // layer 30: W_UK
-  {4, 4529848320, 9094272, 9094784, 9098432, 9106624, 2048, 2176, 1855380480, 9107648, 9369792},  // layer 30: attention
-  {5, 9107648, 9369792, 9370304},  // layer 30: hop
-  {6, 9370304, 9378496},  // layer 30: W_UV
-  {7, 9378496, 3440640},  // layer 30: W_O
-  {13, 3440640, 2432, 9380544, 2304},  // layer 30: all-reduce
-  {14, 1855388672, 9380544},  // layer 30: receive
-  {15, 9387712},  // layer 30: router
-  {16, 9387712, 1855417344, 2432, 28, 2464, 2496},  // layer 30: route
-  {17, 9387968},  // layer 30: s_gate, s_up
-  {18, 2496, 9388224},  // layer 30: e_gate, e_up
-  {19, 9387968, 2464},  // layer 30: s_down
-  {20, 9388224, 2464, 3497984},  // layer 30: e_down
-  {21, 3497984, 2304, 9390272, 2432},  // layer 30: all-reduce
-  {12, 1855418368, 9390272, 9397440, 9397952, 9398016},  // layer 31: W_DKV, W_KR, W_DQ
-  {2, 1855449088, 9398016, 9399552, 9409792},  // layer 31: W_UQ, W_QR
-  {3, 9399552, 9401600},  // layer 31: W_UK
-  {4, 4680843264, 9397440, 9397952, 9401600, 9409792, 2048, 2176, 1855447040, 9410816, 9672960},  // layer 31: attention
-  {5, 9410816, 9672960, 9673472},  // layer 31: hop
-  {6, 9673472, 9681664},  // layer 31: W_UV
-  {7, 9681664, 3555328},  // layer 31: W_O
-  {13, 3555328, 2432, 9683712, 2304},  // layer 31: all-reduce
-  {14, 1855455232, 9683712},  // layer 31: receive
-  {15, 9690880},  // layer 31: router
-  {16, 9690880, 1855483904, 2432, 29, 2464, 2496},  // layer 31: route
-  {17, 9691136},  // layer 31: s_gate, s_up
-  {18, 2496, 9691392},  // layer 31: e_gate, e_up
-  {19, 9691136, 2464},  // layer 31: s_down
-  {20, 9691392, 2464, 3612672},  // layer 31: e_down
-  {21, 3612672, 2304, 9693440, 2432},  // layer 31: all-reduce
-  {12, 1855484928, 9693440, 9700608, 9701120, 9701184},  // layer 32: W_DKV, W_KR, W_DQ
-  {2, 1855515648, 9701184, 9702720, 9712960},  // layer 32: W_UQ, W_QR
-  {3, 9702720, 9704768},  // layer 32: W_UK
-  {4, 4831838208, 9700608, 9701120, 9704768, 9712960, 2048, 2176, 1855513600, 9713984, 9976128},  // layer 32: attention
-  {5, 9713984, 9976128, 9976640},  // layer 32: hop
-  {6, 9976640, 9984832},  // layer 32: W_UV
-  {7, 9984832, 3670016},  // layer 32: W_O
-  {13, 3670016, 2432, 9986880, 2304},  // layer 32: all-reduce
-  {14, 1855521792, 9986880},  // layer 32: receive
-  {15, 9994048},  // layer 32: router
-  {16, 9994048, 1855550464, 2432, 30, 2464, 2496},  // layer 32: route
-  {17, 9994304},  // layer 32: s_gate, s_up
-  {18, 2496, 9994560},  // layer 32: e_gate, e_up
-  {19, 9994304, 2464},  // layer 32: s_down
-  {20, 9994560, 2464, 3727360},  // layer 32: e_down
-  {21, 3727360, 2304, 9996608, 2432},  // layer 32: all-reduce
-  {12, 1855551488, 9996608, 10003776, 10004288, 10004352},  // layer 33: W_DKV, W_KR, W_DQ
-  {2, 1855582208, 10004352, 10005888, 10016128},  // layer 33: W_UQ, W_QR
-  {3, 10005888, 10007936},  // layer 33: W_UK
-  {4, 4982833152, 10003776, 10004288, 10007936, 10016128, 2048, 2176, 1855580160, 10017152, 10279296},  // layer 33: attention
-  {5, 10017152, 10279296, 10279808},  // layer 33: hop
-  {6, 10279808, 10288000},  // layer 33: W_UV
-  {7, 10288000, 3784704},  // layer 33: W_O
-  {13, 3784704, 2432, 10290048, 2304},  // layer 33: all-reduce
-  {14, 1855588352, 10290048},  // layer 33: receive
-  {15, 10297216},  // layer 33: router
-  {16, 10297216, 1855617024, 2432, 31, 2464, 2496},  // layer 33: route
-  {17, 10297472},  // layer 33: s_gate, s_up
-  {18, 2496, 10297728},  // layer 33: e_gate, e_up
-  {19, 10297472, 2464},  // layer 33: s_down
-  {20, 10297728, 2464, 3842048},  // layer 33: e_down
-  {21, 3842048, 2304, 10299776, 2432},  // layer 33: all-reduce
-  {12, 1855618048, 10299776, 10306944, 10307456, 10307520},  // layer 34: W_DKV, W_KR, W_DQ
-  {2, 1855648768, 10307520, 10309056, 10319296},  // layer 34: W_UQ, W_QR
-  {3, 10309056, 10311104},  // layer 34: W_UK
-  {4, 5133828096, 10306944, 10307456, 10311104, 10319296, 2048, 2176, 1855646720, 10320320, 10582464},  // layer 34: attention
-  {5, 10320320, 10582464, 10582976},  // layer 34: hop
-  {6, 10582976, 10591168},  // layer 34: W_UV
-  {7, 10591168, 3899392},  // layer 34: W_O
-  {13, 3899392, 2432, 10593216, 2304},  // layer 34: all-reduce
-  {14, 1855654912, 10593216},  // layer 34: receive
-  {15, 10600384},  // layer 34: router
-  {16, 10600384, 1855683584, 2432, 32, 2464, 2496},  // layer 34: route
-  {17, 10600640},  // layer 34: s_gate, s_up
-  {18, 2496, 10600896},  // layer 34: e_gate, e_up
-  {19, 10600640, 2464},  // layer 34: s_down
-  {20, 10600896, 2464, 3956736},  // layer 34: e_down
-  {21, 3956736, 2304, 10602944, 2432},  // layer 34: all-reduce
-  {12, 1855684608, 10602944, 10610112, 10610624, 10610688},  // layer 35: W_DKV, W_KR, W_DQ
-  {2, 1855715328, 10610688, 10612224, 10622464},  // layer 35: W_UQ, W_QR
-  {3, 10612224, 10614272},  // layer 35: W_UK
-  {4, 5284823040, 10610112, 10610624, 10614272, 10622464, 2048, 2176, 1855713280, 10623488, 10885632},  // layer 35: attention
-  {5, 10623488, 10885632, 10886144},  // layer 35: hop
-  {6, 10886144, 10894336},  // layer 35: W_UV
-  {7, 10894336, 4014080},  // layer 35: W_O
-  {13, 4014080, 2432, 10896384, 2304},  // layer 35: all-reduce
-  {14, 1855721472, 10896384},  // layer 35: receive
-  {15, 10903552},  // layer 35: router
-  {16, 10903552, 1855750144, 2432, 33, 2464, 2496},  // layer 35: route
-  {17, 10903808},  // layer 35: s_gate, s_up
-  {18, 2496, 10904064},  // layer 35: e_gate, e_up
-  {19, 10903808, 2464},  // layer 35: s_down
-  {20, 10904064, 2464, 4071424},  // layer 35: e_down
-  {21, 4071424, 2304, 10906112, 2432},  // layer 35: all-reduce
-  {12, 1855751168, 10906112, 10913280, 10913792, 10913856},  // layer 36: W_DKV, W_KR, W_DQ
-  {2, 1855781888, 10913856, 10915392, 10925632},  // layer 36: W_UQ, W_QR
-  {3, 10915392, 10917440},  // layer 36: W_UK
-  {4, 5435817984, 10913280, 10913792, 10917440, 10925632, 2048, 2176, 1855779840, 10926656, 11188800},  // layer 36: attention
-  {5, 10926656, 11188800, 11189312},  // layer 36: hop
-  {6, 11189312, 11197504},  // layer 36: W_UV
-  {7, 11197504, 4128768},  // layer 36: W_O
-  {13, 4128768, 2432, 11199552, 2304},  // layer 36: all-reduce
-  {14, 1855788032, 11199552},  // layer 36: receive
-  {15, 11206720},  // layer 36: router
-  {16, 11206720, 1855816704, 2432, 34, 2464, 2496},  // layer 36: route
-  {17, 11206976},  // layer 36: s_gate, s_up
-  {18, 2496, 11207232},  // layer 36: e_gate, e_up
-  {19, 11206976, 2464},  // layer 36: s_down
-  {20, 11207232, 2464, 4186112},  // layer 36: e_down
-  {21, 4186112, 2304, 11209280, 2432},  // layer 36: all-reduce
-  {12, 1855817728, 11209280, 11216448, 11216960, 11217024},  // layer 37: W_DKV, W_KR, W_DQ
-  {2, 1855848448, 11217024, 11218560, 11228800},  // layer 37: W_UQ, W_QR
-  {3, 11218560, 11220608},  // layer 37: W_UK
-  {4, 5586812928, 11216448, 11216960, 11220608, 11228800, 2048, 2176, 1855846400, 11229824, 11491968},  // layer 37: attention
-  {5, 11229824, 11491968, 11492480},  // layer 37: hop
-  {6, 11492480, 11500672},  // layer 37: W_UV
-  {7, 11500672, 4243456},  // layer 37: W_O
-  {13, 4243456, 2432, 11502720, 2304},  // layer 37: all-reduce
-  {14, 1855854592, 11502720},  // layer 37: receive
-  {15, 11509888},  // layer 37: router
-  {16, 11509888, 1855883264, 2432, 35, 2464, 2496},  // layer 37: route
-  {17, 11510144},  // layer 37: s_gate, s_up
-  {18, 2496, 11510400},  // layer 37: e_gate, e_up
-  {19, 11510144, 2464},  // layer 37: s_down
-  {20, 11510400, 2464, 4300800},  // layer 37: e_down
-  {21, 4300800, 2304, 11512448, 2432},  // layer 37: all-reduce
-  {12, 1855884288, 11512448, 11519616, 11520128, 11520192},  // layer 38: W_DKV, W_KR, W_DQ
-  {2, 1855915008, 11520192, 11521728, 11531968},  // layer 38: W_UQ, W_QR
-  {3, 11521728, 11523776},  // layer 38: W_UK
-  {4, 5737807872, 11519616, 11520128, 11523776, 11531968, 2048, 2176, 1855912960, 11532992, 11795136},  // layer 38: attention
-  {5, 11532992, 11795136, 11795648},  // layer 38: hop
-  {6, 11795648, 11803840},  // layer 38: W_UV
-  {7, 11803840, 4358144},  // layer 38: W_O
-  {13, 4358144, 2432, 11805888, 2304},  // layer 38: all-reduce
-  {14, 1855921152, 11805888},  // layer 38: receive
-  {15, 11813056},  // layer 38: router
-  {16, 11813056, 1855949824, 2432, 36, 2464, 2496},  // layer 38: route
-  {17, 11813312},  // layer 38: s_gate, s_up
-  {18, 2496, 11813568},  // layer 38: e_gate, e_up
-  {19, 11813312, 2464},  // layer 38: s_down
-  {20, 11813568, 2464, 4415488},  // layer 38: e_down
-  {21, 4415488, 2304, 11815616, 2432},  // layer 38: all-reduce
-  {12, 1855950848, 11815616, 11822784, 11823296, 11823360},  // layer 39: W_DKV, W_KR, W_DQ
-  {2, 1855981568, 11823360, 11824896, 11835136},  // layer 39: W_UQ, W_QR
-  {3, 11824896, 11826944},  // layer 39: W_UK
-  {4, 5888802816, 11822784, 11823296, 11826944, 11835136, 2048, 2176, 1855979520, 11836160, 12098304},  // layer 39: attention
-  {5, 11836160, 12098304, 12098816},  // layer 39: hop
-  {6, 12098816, 12107008},  // layer 39: W_UV
-  {7, 12107008, 4472832},  // layer 39: W_O
-  {13, 4472832, 2432, 12109056, 2304},  // layer 39: all-reduce
-  {14, 1855987712, 12109056},  // layer 39: receive
-  {15, 12116224},  // layer 39: router
-  {16, 12116224, 1856016384, 2432, 37, 2464, 2496},  // layer 39: route
-  {17, 12116480},  // layer 39: s_gate, s_up
-  {18, 2496, 12116736},  // layer 39: e_gate, e_up
-  {19, 12116480, 2464},  // layer 39: s_down
-  {20, 12116736, 2464, 4530176},  // layer 39: e_down
-  {21, 4530176, 2304, 12118784, 2432},  // layer 39: all-reduce
-  {12, 1856017408, 12118784, 12125952, 12126464, 12126528},  // layer 40: W_DKV, W_KR, W_DQ
-  {2, 1856048128, 12126528, 12128064, 12138304},  // layer 40: W_UQ, W_QR
-  {3, 12128064, 12130112},  // layer 40: W_UK
-  {4, 6039797760, 12125952, 12126464, 12130112, 12138304, 2048, 2176, 1856046080, 12139328, 12401472},  // layer 40: attention
-  {5, 12139328, 12401472, 12401984},  // layer 40: hop
-  {6, 12401984, 12410176},  // layer 40: W_UV
-  {7, 12410176, 4587520},  // layer 40: W_O
-  {13, 4587520, 2432, 12412224, 2304},  // layer 40: all-reduce
-  {14, 1856054272, 12412224},  // layer 40: receive
-  {15, 12419392},  // layer 40: router
-  {16, 12419392, 1856082944, 2432, 38, 2464, 2496},  // layer 40: route
-  {17, 12419648},  // layer 40: s_gate, s_up
-  {18, 2496, 12419904},  // layer 40: e_gate, e_up
-  {19, 12419648, 2464},  // layer 40: s_down
-  {20, 12419904, 2464, 4644864},  // layer 40: e_down
-  {21, 4644864, 2304, 12421952, 2432},  // layer 40: all-reduce
-  {12, 1856083968, 12421952, 12429120, 12429632, 12429696},  // layer 41: W_DKV, W_KR, W_DQ
-  {2, 1856114688, 12429696, 12431232, 12441472},  // layer 41: W_UQ, W_QR
-  {3, 12431232, 12433280},  // layer 41: W_UK
-  {4, 6190792704, 12429120, 12429632, 12433280, 12441472, 2048, 2176, 1856112640, 12442496, 12704640},  // layer 41: attention
-  {5, 12442496, 12704640, 12705152},  // layer 41: hop
-  {6, 12705152, 12713344},  // layer 41: W_UV
-  {7, 12713344, 4702208},  // layer 41: W_O
-  {13, 4702208, 2432, 12715392, 2304},  // layer 41: all-reduce
-  {14, 1856120832, 12715392},  // layer 41: receive
-  {15, 12722560},  // layer 41: router
-  {16, 12722560, 1856149504, 2432, 39, 2464, 2496},  // layer 41: route
-  {17, 12722816},  // layer 41: s_gate, s_up
-  {18, 2496, 12723072},  // layer 41: e_gate, e_up
-  {19, 12722816, 2464},  // layer 41: s_down
-  {20, 12723072, 2464, 4759552},  // layer 41: e_down
-  {21, 4759552, 2304, 12725120, 2432},  // layer 41: all-reduce
-  {12, 1856150528, 12725120, 12732288, 12732800, 12732864},  // layer 42: W_DKV, W_KR, W_DQ
-  {2, 1856181248, 12732864, 12734400, 12744640},  // layer 42: W_UQ, W_QR
-  {3, 12734400, 12736448},  // layer 42: W_UK
-  {4, 6341787648, 12732288, 12732800, 12736448, 12744640, 2048, 2176, 1856179200, 12745664, 13007808},  // layer 42: attention
-  {5, 12745664, 13007808, 13008320},  // layer 42: hop
-  {6, 13008320, 13016512},  // layer 42: W_UV
-  {7, 13016512, 4816896},  // layer 42: W_O
-  {13, 4816896, 2432, 13018560, 2304},  // layer 42: all-reduce
-  {14, 1856187392, 13018560},  // layer 42: receive
-  {15, 13025728},  // layer 42: router
-  {16, 13025728, 1856216064, 2432, 40, 2464, 2496},  // layer 42: route
-  {17, 13025984},  // layer 42: s_gate, s_up
-  {18, 2496, 13026240},  // layer 42: e_gate, e_up
-  {19, 13025984, 2464},  // layer 42: s_down
-  {20, 13026240, 2464, 4874240},  // layer 42: e_down
-  {21, 4874240, 2304, 13028288, 2432},  // layer 42: all-reduce
-  {12, 1856217088, 13028288, 13035456, 13035968, 13036032},  // layer 43: W_DKV, W_KR, W_DQ
-  {2, 1856247808, 13036032, 13037568, 13047808},  // layer 43: W_UQ, W_QR
-  {3, 13037568, 13039616},  // layer 43: W_UK
-  {4, 6492782592, 13035456, 13035968, 13039616, 13047808, 2048, 2176, 1856245760, 13048832, 13310976},  // layer 43: attention
-  {5, 13048832, 13310976, 13311488},  // layer 43: hop
-  {6, 13311488, 13319680},  // layer 43: W_UV
-  {7, 13319680, 4931584},  // layer 43: W_O
-  {13, 4931584, 2432, 13321728, 2304},  // layer 43: all-reduce
-  {14, 1856253952, 13321728},  // layer 43: receive
-  {15, 13328896},  // layer 43: router
-  {16, 13328896, 1856282624, 2432, 41, 2464, 2496},  // layer 43: route
-  {17, 13329152},  // layer 43: s_gate, s_up
-  {18, 2496, 13329408},  // layer 43: e_gate, e_up
-  {19, 13329152, 2464},  // layer 43: s_down
-  {20, 13329408, 2464, 4988928},  // layer 43: e_down
-  {21, 4988928, 2304, 13331456, 2432},  // layer 43: all-reduce
-  {12, 1856283648, 13331456, 13338624, 13339136, 13339200},  // layer 44: W_DKV, W_KR, W_DQ
-  {2, 1856314368, 13339200, 13340736, 13350976},  // layer 44: W_UQ, W_QR
-  {3, 13340736, 13342784},  // layer 44: W_UK
-  {4, 6643777536, 13338624, 13339136, 13342784, 13350976, 2048, 2176, 1856312320, 13352000, 13614144},  // layer 44: attention
-  {5, 13352000, 13614144, 13614656},  // layer 44: hop
-  {6, 13614656, 13622848},  // layer 44: W_UV
-  {7, 13622848, 5046272},  // layer 44: W_O
-  {13, 5046272, 2432, 13624896, 2304},  // layer 44: all-reduce
-  {14, 1856320512, 13624896},  // layer 44: receive
-  {15, 13632064},  // layer 44: router
-  {16, 13632064, 1856349184, 2432, 42, 2464, 2496},  // layer 44: route
-  {17, 13632320},  // layer 44: s_gate, s_up
-  {18, 2496, 13632576},  // layer 44: e_gate, e_up
-  {19, 13632320, 2464},  // layer 44: s_down
-  {20, 13632576, 2464, 5103616},  // layer 44: e_down
-  {21, 5103616, 2304, 13634624, 2432},  // layer 44: all-reduce
-  {12, 1856350208, 13634624, 13641792, 13642304, 13642368},  // layer 45: W_DKV, W_KR, W_DQ
-  {2, 1856380928, 13642368, 13643904, 13654144},  // layer 45: W_UQ, W_QR
-  {3, 13643904, 13645952},  // layer 45: W_UK
-  {4, 6794772480, 13641792, 13642304, 13645952, 13654144, 2048, 2176, 1856378880, 13655168, 13917312},  // layer 45: attention
-  {5, 13655168, 13917312, 13917824},  // layer 45: hop
-  {6, 13917824, 13926016},  // layer 45: W_UV
-  {7, 13926016, 5160960},  // layer 45: W_O
-  {13, 5160960, 2432, 13928064, 2304},  // layer 45: all-reduce
-  {14, 1856387072, 13928064},  // layer 45: receive
-  {15, 13935232},  // layer 45: router
-  {16, 13935232, 1856415744, 2432, 43, 2464, 2496},  // layer 45: route
-  {17, 13935488},  // layer 45: s_gate, s_up
-  {18, 2496, 13935744},  // layer 45: e_gate, e_up
-  {19, 13935488, 2464},  // layer 45: s_down
-  {20, 13935744, 2464, 5218304},  // layer 45: e_down
-  {21, 5218304, 2304, 13937792, 2432},  // layer 45: all-reduce
-  {12, 1856416768, 13937792, 13944960, 13945472, 13945536},  // layer 46: W_DKV, W_KR, W_DQ
-  {2, 1856447488, 13945536, 13947072, 13957312},  // layer 46: W_UQ, W_QR
-  {3, 13947072, 13949120},  // layer 46: W_UK
-  {4, 6945767424, 13944960, 13945472, 13949120, 13957312, 2048, 2176, 1856445440, 13958336, 14220480},  // layer 46: attention
-  {5, 13958336, 14220480, 14220992},  // layer 46: hop
-  {6, 14220992, 14229184},  // layer 46: W_UV
-  {7, 14229184, 5275648},  // layer 46: W_O
-  {13, 5275648, 2432, 14231232, 2304},  // layer 46: all-reduce
-  {14, 1856453632, 14231232},  // layer 46: receive
-  {15, 14238400},  // layer 46: router
-  {16, 14238400, 1856482304, 2432, 44, 2464, 2496},  // layer 46: route
-  {17, 14238656},  // layer 46: s_gate, s_up
-  {18, 2496, 14238912},  // layer 46: e_gate, e_up
-  {19, 14238656, 2464},  // layer 46: s_down
-  {20, 14238912, 2464, 5332992},  // layer 46: e_down
-  {21, 5332992, 2304, 14240960, 2432},  // layer 46: all-reduce
-  {12, 1856483328, 14240960, 14248128, 14248640, 14248704},  // layer 47: W_DKV, W_KR, W_DQ
-  {2, 1856514048, 14248704, 14250240, 14260480},  // layer 47: W_UQ, W_QR
-  {3, 14250240, 14252288},  // layer 47: W_UK
-  {4, 7096762368, 14248128, 14248640, 14252288, 14260480, 2048, 2176, 1856512000, 14261504, 14523648},  // layer 47: attention
-  {5, 14261504, 14523648, 14524160},  // layer 47: hop
-  {6, 14524160, 14532352},  // layer 47: W_UV
-  {7, 14532352, 5390336},  // layer 47: W_O
-  {13, 5390336, 2432, 14534400, 2304},  // layer 47: all-reduce
-  {14, 1856520192, 14534400},  // layer 47: receive
-  {15, 14541568},  // layer 47: router
-  {16, 14541568, 1856548864, 2432, 45, 2464, 2496},  // layer 47: route
-  {17, 14541824},  // layer 47: s_gate, s_up
-  {18, 2496, 14542080},  // layer 47: e_gate, e_up
-  {19, 14541824, 2464},  // layer 47: s_down
-  {20, 14542080, 2464, 5447680},  // layer 47: e_down
-  {21, 5447680, 2304, 14544128, 2432},  // layer 47: all-reduce
-  {12, 1856549888, 14544128, 14551296, 14551808, 14551872},  // layer 48: W_DKV, W_KR, W_DQ
-  {2, 1856580608, 14551872, 14553408, 14563648},  // layer 48: W_UQ, W_QR
-  {3, 14553408, 14555456},  // layer 48: W_UK
-  {4, 7247757312, 14551296, 14551808, 14555456, 14563648, 2048, 2176, 1856578560, 14564672, 14826816},  // layer 48: attention
-  {5, 14564672, 14826816, 14827328},  // layer 48: hop
-  {6, 14827328, 14835520},  // layer 48: W_UV
-  {7, 14835520, 5505024},  // layer 48: W_O
-  {13, 5505024, 2432, 14837568, 2304},  // layer 48: all-reduce
-  {14, 1856586752, 14837568},  // layer 48: receive
-  {15, 14844736},  // layer 48: router
-  {16, 14844736, 1856615424, 2432, 46, 2464, 2496},  // layer 48: route
-  {17, 14844992},  // layer 48: s_gate, s_up
-  {18, 2496, 14845248},  // layer 48: e_gate, e_up
-  {19, 14844992, 2464},  // layer 48: s_down
-  {20, 14845248, 2464, 5562368},  // layer 48: e_down
-  {21, 5562368, 2304, 14847296, 2432},  // layer 48: all-reduce
-  {12, 1856616448, 14847296, 14854464, 14854976, 14855040},  // layer 49: W_DKV, W_KR, W_DQ
-  {2, 1856647168, 14855040, 14856576, 14866816},  // layer 49: W_UQ, W_QR
-  {3, 14856576, 14858624},  // layer 49: W_UK
-  {4, 7398752256, 14854464, 14854976, 14858624, 14866816, 2048, 2176, 1856645120, 14867840, 15129984},  // layer 49: attention
-  {5, 14867840, 15129984, 15130496},  // layer 49: hop
-  {6, 15130496, 15138688},  // layer 49: W_UV
-  {7, 15138688, 5619712},  // layer 49: W_O
-  {13, 5619712, 2432, 15140736, 2304},  // layer 49: all-reduce
-  {14, 1856653312, 15140736},  // layer 49: receive
-  {15, 15147904},  // layer 49: router
-  {16, 15147904, 1856681984, 2432, 47, 2464, 2496},  // layer 49: route
-  {17, 15148160},  // layer 49: s_gate, s_up
-  {18, 2496, 15148416},  // layer 49: e_gate, e_up
-  {19, 15148160, 2464},  // layer 49: s_down
-  {20, 15148416, 2464, 5677056},  // layer 49: e_down
-  {21, 5677056, 2304, 15150464, 2432},  // layer 49: all-reduce
-  {12, 1856683008, 15150464, 15157632, 15158144, 15158208},  // layer 50: W_DKV, W_KR, W_DQ
-  {2, 1856713728, 15158208, 15159744, 15169984},  // layer 50: W_UQ, W_QR
-  {3, 15159744, 15161792},  // layer 50: W_UK
-  {4, 7549747200, 15157632, 15158144, 15161792, 15169984, 2048, 2176, 1856711680, 15171008, 15433152},  // layer 50: attention
-  {5, 15171008, 15433152, 15433664},  // layer 50: hop
-  {6, 15433664, 15441856},  // layer 50: W_UV
-  {7, 15441856, 5734400},  // layer 50: W_O
-  {13, 5734400, 2432, 15443904, 2304},  // layer 50: all-reduce
-  {14, 1856719872, 15443904},  // layer 50: receive
-  {15, 15451072},  // layer 50: router
-  {16, 15451072, 1856748544, 2432, 48, 2464, 2496},  // layer 50: route
-  {17, 15451328},  // layer 50: s_gate, s_up
-  {18, 2496, 15451584},  // layer 50: e_gate, e_up
-  {19, 15451328, 2464},  // layer 50: s_down
-  {20, 15451584, 2464, 5791744},  // layer 50: e_down
-  {21, 5791744, 2304, 15453632, 2432},  // layer 50: all-reduce
-  {12, 1856749568, 15453632, 15460800, 15461312, 15461376},  // layer 51: W_DKV, W_KR, W_DQ
-  {2, 1856780288, 15461376, 15462912, 15473152},  // layer 51: W_UQ, W_QR
-  {3, 15462912, 15464960},  // layer 51: W_UK
-  {4, 7700742144, 15460800, 15461312, 15464960, 15473152, 2048, 2176, 1856778240, 15474176, 15736320},  // layer 51: attention
-  {5, 15474176, 15736320, 15736832},  // layer 51: hop
-  {6, 15736832, 15745024},  // layer 51: W_UV
-  {7, 15745024, 5849088},  // layer 51: W_O
-  {13, 5849088, 2432, 15747072, 2304},  // layer 51: all-reduce
-  {14, 1856786432, 15747072},  // layer 51: receive
-  {15, 15754240},  // layer 51: router
-  {16, 15754240, 1856815104, 2432, 49, 2464, 2496},  // layer 51: route
-  {17, 15754496},  // layer 51: s_gate, s_up
-  {18, 2496, 15754752},  // layer 51: e_gate, e_up
-  {19, 15754496, 2464},  // layer 51: s_down
-  {20, 15754752, 2464, 5906432},  // layer 51: e_down
-  {21, 5906432, 2304, 15756800, 2432},  // layer 51: all-reduce
-  {12, 1856816128, 15756800, 15763968, 15764480, 15764544},  // layer 52: W_DKV, W_KR, W_DQ
-  {2, 1856846848, 15764544, 15766080, 15776320},  // layer 52: W_UQ, W_QR
-  {3, 15766080, 15768128},  // layer 52: W_UK
-  {4, 7851737088, 15763968, 15764480, 15768128, 15776320, 2048, 2176, 1856844800, 15777344, 16039488},  // layer 52: attention
-  {5, 15777344, 16039488, 16040000},  // layer 52: hop
-  {6, 16040000, 16048192},  // layer 52: W_UV
-  {7, 16048192, 5963776},  // layer 52: W_O
-  {13, 5963776, 2432, 16050240, 2304},  // layer 52: all-reduce
-  {14, 1856852992, 16050240},  // layer 52: receive
-  {15, 16057408},  // layer 52: router
-  {16, 16057408, 1856881664, 2432, 50, 2464, 2496},  // layer 52: route
-  {17, 16057664},  // layer 52: s_gate, s_up
-  {18, 2496, 16057920},  // layer 52: e_gate, e_up
-  {19, 16057664, 2464},  // layer 52: s_down
-  {20, 16057920, 2464, 6021120},  // layer 52: e_down
-  {21, 6021120, 2304, 16059968, 2432},  // layer 52: all-reduce
-  {12, 1856882688, 16059968, 16067136, 16067648, 16067712},  // layer 53: W_DKV, W_KR, W_DQ
-  {2, 1856913408, 16067712, 16069248, 16079488},  // layer 53: W_UQ, W_QR
-  {3, 16069248, 16071296},  // layer 53: W_UK
-  {4, 8002732032, 16067136, 16067648, 16071296, 16079488, 2048, 2176, 1856911360, 16080512, 16342656},  // layer 53: attention
-  {5, 16080512, 16342656, 16343168},  // layer 53: hop
-  {6, 16343168, 16351360},  // layer 53: W_UV
-  {7, 16351360, 6078464},  // layer 53: W_O
-  {13, 6078464, 2432, 16353408, 2304},  // layer 53: all-reduce
-  {14, 1856919552, 16353408},  // layer 53: receive
-  {15, 16360576},  // layer 53: router
-  {16, 16360576, 1856948224, 2432, 51, 2464, 2496},  // layer 53: route
-  {17, 16360832},  // layer 53: s_gate, s_up
-  {18, 2496, 16361088},  // layer 53: e_gate, e_up
-  {19, 16360832, 2464},  // layer 53: s_down
-  {20, 16361088, 2464, 6135808},  // layer 53: e_down
-  {21, 6135808, 2304, 16363136, 2432},  // layer 53: all-reduce
-  {12, 1856949248, 16363136, 16370304, 16370816, 16370880},  // layer 54: W_DKV, W_KR, W_DQ
-  {2, 1856979968, 16370880, 16372416, 16382656},  // layer 54: W_UQ, W_QR
-  {3, 16372416, 16374464},  // layer 54: W_UK
-  {4, 8153726976, 16370304, 16370816, 16374464, 16382656, 2048, 2176, 1856977920, 16383680, 16645824},  // layer 54: attention
-  {5, 16383680, 16645824, 16646336},  // layer 54: hop
-  {6, 16646336, 16654528},  // layer 54: W_UV
-  {7, 16654528, 6193152},  // layer 54: W_O
-  {13, 6193152, 2432, 16656576, 2304},  // layer 54: all-reduce
-  {14, 1856986112, 16656576},  // layer 54: receive
-  {15, 16663744},  // layer 54: router
-  {16, 16663744, 1857014784, 2432, 52, 2464, 2496},  // layer 54: route
-  {17, 16664000},  // layer 54: s_gate, s_up
-  {18, 2496, 16664256},  // layer 54: e_gate, e_up
-  {19, 16664000, 2464},  // layer 54: s_down
-  {20, 16664256, 2464, 6250496},  // layer 54: e_down
-  {21, 6250496, 2304, 16666304, 2432},  // layer 54: all-reduce
-  {12, 1857015808, 16666304, 16673472, 16673984, 16674048},  // layer 55: W_DKV, W_KR, W_DQ
-  {2, 1857046528, 16674048, 16675584, 16685824},  // layer 55: W_UQ, W_QR
-  {3, 16675584, 16677632},  // layer 55: W_UK
-  {4, 8304721920, 16673472, 16673984, 16677632, 16685824, 2048, 2176, 1857044480, 16686848, 16948992},  // layer 55: attention
-  {5, 16686848, 16948992, 16949504},  // layer 55: hop
-  {6, 16949504, 16957696},  // layer 55: W_UV
-  {7, 16957696, 6307840},  // layer 55: W_O
-  {13, 6307840, 2432, 16959744, 2304},  // layer 55: all-reduce
-  {14, 1857052672, 16959744},  // layer 55: receive
-  {15, 16966912},  // layer 55: router
-  {16, 16966912, 1857081344, 2432, 53, 2464, 2496},  // layer 55: route
-  {17, 16967168},  // layer 55: s_gate, s_up
-  {18, 2496, 16967424},  // layer 55: e_gate, e_up
-  {19, 16967168, 2464},  // layer 55: s_down
-  {20, 16967424, 2464, 6365184},  // layer 55: e_down
-  {21, 6365184, 2304, 16969472, 2432},  // layer 55: all-reduce
-  {12, 1857082368, 16969472, 16976640, 16977152, 16977216},  // layer 56: W_DKV, W_KR, W_DQ
-  {2, 1857113088, 16977216, 16978752, 16988992},  // layer 56: W_UQ, W_QR
-  {3, 16978752, 16980800},  // layer 56: W_UK
-  {4, 8455716864, 16976640, 16977152, 16980800, 16988992, 2048, 2176, 1857111040, 16990016, 17252160},  // layer 56: attention
-  {5, 16990016, 17252160, 17252672},  // layer 56: hop
-  {6, 17252672, 17260864},  // layer 56: W_UV
-  {7, 17260864, 6422528},  // layer 56: W_O
-  {13, 6422528, 2432, 17262912, 2304},  // layer 56: all-reduce
-  {14, 1857119232, 17262912},  // layer 56: receive
-  {15, 17270080},  // layer 56: router
-  {16, 17270080, 1857147904, 2432, 54, 2464, 2496},  // layer 56: route
-  {17, 17270336},  // layer 56: s_gate, s_up
-  {18, 2496, 17270592},  // layer 56: e_gate, e_up
-  {19, 17270336, 2464},  // layer 56: s_down
-  {20, 17270592, 2464, 6479872},  // layer 56: e_down
-  {21, 6479872, 2304, 17272640, 2432},  // layer 56: all-reduce
-  {12, 1857148928, 17272640, 17279808, 17280320, 17280384},  // layer 57: W_DKV, W_KR, W_DQ
-  {2, 1857179648, 17280384, 17281920, 17292160},  // layer 57: W_UQ, W_QR
-  {3, 17281920, 17283968},  // layer 57: W_UK
-  {4, 8606711808, 17279808, 17280320, 17283968, 17292160, 2048, 2176, 1857177600, 17293184, 17555328},  // layer 57: attention
-  {5, 17293184, 17555328, 17555840},  // layer 57: hop
-  {6, 17555840, 17564032},  // layer 57: W_UV
-  {7, 17564032, 6537216},  // layer 57: W_O
-  {13, 6537216, 2432, 17566080, 2304},  // layer 57: all-reduce
-  {14, 1857185792, 17566080},  // layer 57: receive
-  {15, 17573248},  // layer 57: router
-  {16, 17573248, 1857214464, 2432, 55, 2464, 2496},  // layer 57: route
-  {17, 17573504},  // layer 57: s_gate, s_up
-  {18, 2496, 17573760},  // layer 57: e_gate, e_up
-  {19, 17573504, 2464},  // layer 57: s_down
-  {20, 17573760, 2464, 6594560},  // layer 57: e_down
-  {21, 6594560, 2304, 17575808, 2432},  // layer 57: all-reduce
-  {12, 1857215488, 17575808, 17582976, 17583488, 17583552},  // layer 58: W_DKV, W_KR, W_DQ
-  {2, 1857246208, 17583552, 17585088, 17595328},  // layer 58: W_UQ, W_QR
-  {3, 17585088, 17587136},  // layer 58: W_UK
-  {4, 8757706752, 17582976, 17583488, 17587136, 17595328, 2048, 2176, 1857244160, 17596352, 17858496},  // layer 58: attention
-  {5, 17596352, 17858496, 17859008},  // layer 58: hop
-  {6, 17859008, 17867200},  // layer 58: W_UV
-  {7, 17867200, 6651904},  // layer 58: W_O
-  {13, 6651904, 2432, 17869248, 2304},  // layer 58: all-reduce
-  {14, 1857252352, 17869248},  // layer 58: receive
-  {15, 17876416},  // layer 58: router
-  {16, 17876416, 1857281024, 2432, 56, 2464, 2496},  // layer 58: route
-  {17, 17876672},  // layer 58: s_gate, s_up
-  {18, 2496, 17876928},  // layer 58: e_gate, e_up
-  {19, 17876672, 2464},  // layer 58: s_down
-  {20, 17876928, 2464, 6709248},  // layer 58: e_down
-  {21, 6709248, 2304, 17878976, 2432},  // layer 58: all-reduce
-  {12, 1857282048, 17878976, 17886144, 17886656, 17886720},  // layer 59: W_DKV, W_KR, W_DQ
-  {2, 1857312768, 17886720, 17888256, 17898496},  // layer 59: W_UQ, W_QR
-  {3, 17888256, 17890304},  // layer 59: W_UK
-  {4, 8908701696, 17886144, 17886656, 17890304, 17898496, 2048, 2176, 1857310720, 17899520, 18161664},  // layer 59: attention
-  {5, 17899520, 18161664, 18162176},  // layer 59: hop
-  {6, 18162176, 18170368},  // layer 59: W_UV
-  {7, 18170368, 6766592},  // layer 59: W_O
-  {13, 6766592, 2432, 18172416, 2304},  // layer 59: all-reduce
-  {14, 1857318912, 18172416},  // layer 59: receive
-  {15, 18179584},  // layer 59: router
-  {16, 18179584, 1857347584, 2432, 57, 2464, 2496},  // layer 59: route
-  {17, 18179840},  // layer 59: s_gate, s_up
-  {18, 2496, 18180096},  // layer 59: e_gate, e_up
-  {19, 18179840, 2464},  // layer 59: s_down
-  {20, 18180096, 2464, 6823936},  // layer 59: e_down
-  {21, 6823936, 2304, 18182144, 2432},  // layer 59: all-reduce
-  {12, 1857348608, 18182144, 18189312, 18189824, 18189888},  // layer 60: W_DKV, W_KR, W_DQ
-  {2, 1857379328, 18189888, 18191424, 18201664},  // layer 60: W_UQ, W_QR
-  {3, 18191424, 18193472},  // layer 60: W_UK
-  {4, 9059696640, 18189312, 18189824, 18193472, 18201664, 2048, 2176, 1857377280, 18202688, 18464832},  // layer 60: attention
-  {5, 18202688, 18464832, 18465344},  // layer 60: hop
-  {6, 18465344, 18473536},  // layer 60: W_UV
-  {7, 18473536, 6881280},  // layer 60: W_O
-  {13, 6881280, 2432, 18475584, 2304},  // layer 60: all-reduce
-  {14, 1857385472, 18475584},  // layer 60: receive
-  {15, 18482752},  // layer 60: router
-  {16, 18482752, 1857414144, 2432, 58, 2464, 2496},  // layer 60: route
-  {17, 18483008},  // layer 60: s_gate, s_up
-  {18, 2496, 18483264},  // layer 60: e_gate, e_up
-  {19, 18483008, 2464},  // layer 60: s_down
-  {20, 18483264, 2464, 6938624},  // layer 60: e_down
-  {22, 6938624, 2304, 18485312},  // layer 60: all-reduce
-  {23, 1857415168, 18485312, 2304},  // lm_head
-  {24, 18492480, 19019328, 6995968, 7014400, 2304},  // choose
+  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 365632},  // layer 0: attention
+  {5, 13376, 365632, 366320},  // layer 0: hop
+  {6, 366320, 374512},  // layer 0: W_UV
+  {7, 374512, 0},  // layer 0: W_O
+  {8, 0, 0, 376560, 2304},  // layer 0: all-reduce
+  {9, 1853394944, 376560, 383728},  // layer 0: gate, up
+  {10, 383728, 57344},  // layer 0: down
+  {11, 57344, 2304, 386032, 2432},  // layer 0: all-reduce
+  {12, 1853423616, 386032, 393200, 393712, 393776},  // layer 1: W_DKV, W_KR, W_DQ
+  {2, 1853454336, 393776, 395312, 405552},  // layer 1: W_UQ, W_QR
+  {3, 395312, 397360},  // layer 1: W_UK
+  {4, 152174592, 393200, 393712, 397360, 405552, 2048, 2176, 1853452288, 406576, 758832},  // layer 1: attention
+  {5, 406576, 758832, 759520},  // layer 1: hop
+  {6, 759520, 767712},  // layer 1: W_UV
+  {7, 767712, 114688},  // layer 1: W_O
+  {13, 114688, 2432, 769760, 2304},  // layer 1: all-reduce
+  {9, 1853460480, 769760, 776928},  // layer 1: gate, up
+  {10, 776928, 172032},  // layer 1: down
+  {11, 172032, 2304, 779232, 2432},  // layer 1: all-reduce
+  {12, 1853489152, 779232, 786400, 786912, 786976},  // layer 2: W_DKV, W_KR, W_DQ
+  {2, 1853519872, 786976, 788512, 798752},  // layer 2: W_UQ, W_QR
+  {3, 788512, 790560},  // layer 2: W_UK
+  {4, 304349184, 786400, 786912, 790560, 798752, 2048, 2176, 1853517824, 799776, 1152032},  // layer 2: attention
+  {5, 799776, 1152032, 1152720},  // layer 2: hop
+  {6, 1152720, 1160912},  // layer 2: W_UV
+  {7, 1160912, 229376},  // layer 2: W_O
+  {13, 229376, 2432, 1162960, 2304},  // layer 2: all-reduce
+  {9, 1853526016, 1162960, 1170128},  // layer 2: gate, up
+  {10, 1170128, 286720},  // layer 2: down
+  {11, 286720, 2304, 1172432, 2432},  // layer 2: all-reduce
+  {12, 1853554688, 1172432, 1179600, 1180112, 1180176},  // layer 3: W_DKV, W_KR, W_DQ
+  {2, 1853585408, 1180176, 1181712, 1191952},  // layer 3: W_UQ, W_QR
+  {3, 1181712, 1183760},  // layer 3: W_UK
+  {4, 456523776, 1179600, 1180112, 1183760, 1191952, 2048, 2176, 1853583360, 1192976, 1545232},  // layer 3: attention
+  {5, 1192976, 1545232, 1545920},  // layer 3: hop
+  {6, 1545920, 1554112},  // layer 3: W_UV
+  {7, 1554112, 344064},  // layer 3: W_O
+  {13, 344064, 2432, 1556160, 2304},  // layer 3: all-reduce
+  {14, 1853591552, 1556160},  // layer 3: receive
+  {15, 1563328},  // layer 3: router
+  {16, 1563328, 1853620224, 2432, 1, 2464, 2496},  // layer 3: route
+  {17, 1563584},  // layer 3: s_gate, s_up
+  {18, 2496, 1563840},  // layer 3: e_gate, e_up
+  {19, 1563584, 2464},  // layer 3: s_down
+  {20, 1563840, 2464, 401408},  // layer 3: e_down
+  {21, 401408, 2304, 1565888, 2432},  // layer 3: all-reduce
+  {12, 1853621248, 1565888, 1573056, 1573568, 1573632},  // layer 4: W_DKV, W_KR, W_DQ
+  {2, 1853651968, 1573632, 1575168, 1585408},  // layer 4: W_UQ, W_QR
+  {3, 1575168, 1577216},  // layer 4: W_UK
+  {4, 608698368, 1573056, 1573568, 1577216, 1585408, 2048, 2176, 1853649920, 1586432, 1938688},  // layer 4: attention
+  {5, 1586432, 1938688, 1939376},  // layer 4: hop
+  {6, 1939376, 1947568},  // layer 4: W_UV
+  {7, 1947568, 458752},  // layer 4: W_O
+  {13, 458752, 2432, 1949616, 2304},  // layer 4: all-reduce
+  {14, 1853658112, 1949616},  // layer 4: receive
+  {15, 1956784},  // layer 4: router
+  {16, 1956784, 1853686784, 2432, 2, 2464, 2496},  // layer 4: route
+  {17, 1957040},  // layer 4: s_gate, s_up
+  {18, 2496, 1957296},  // layer 4: e_gate, e_up
+  {19, 1957040, 2464},  // layer 4: s_down
+  {20, 1957296, 2464, 516096},  // layer 4: e_down
+  {21, 516096, 2304, 1959344, 2432},  // layer 4: all-reduce
+  {12, 1853687808, 1959344, 1966512, 1967024, 1967088},  // layer 5: W_DKV, W_KR, W_DQ
+  {2, 1853718528, 1967088, 1968624, 1978864},  // layer 5: W_UQ, W_QR
+  {3, 1968624, 1970672},  // layer 5: W_UK
+  {4, 760872960, 1966512, 1967024, 1970672, 1978864, 2048, 2176, 1853716480, 1979888, 2332144},  // layer 5: attention
+  {5, 1979888, 2332144, 2332832},  // layer 5: hop
+  {6, 2332832, 2341024},  // layer 5: W_UV
+  {7, 2341024, 573440},  // layer 5: W_O
+  {13, 573440, 2432, 2343072, 2304},  // layer 5: all-reduce
+  {14, 1853724672, 2343072},  // layer 5: receive
+  {15, 2350240},  // layer 5: router
+  {16, 2350240, 1853753344, 2432, 3, 2464, 2496},  // layer 5: route
+  {17, 2350496},  // layer 5: s_gate, s_up
+  {18, 2496, 2350752},  // layer 5: e_gate, e_up
+  {19, 2350496, 2464},  // layer 5: s_down
+  {20, 2350752, 2464, 630784},  // layer 5: e_down
+  {21, 630784, 2304, 2352800, 2432},  // layer 5: all-reduce
+  {12, 1853754368, 2352800, 2359968, 2360480, 2360544},  // layer 6: W_DKV, W_KR, W_DQ
+  {2, 1853785088, 2360544, 2362080, 2372320},  // layer 6: W_UQ, W_QR
+  {3, 2362080, 2364128},  // layer 6: W_UK
+  {4, 913047552, 2359968, 2360480, 2364128, 2372320, 2048, 2176, 1853783040, 2373344, 2725600},  // layer 6: attention
+  {5, 2373344, 2725600, 2726288},  // layer 6: hop
+  {6, 2726288, 2734480},  // layer 6: W_UV
+  {7, 2734480, 688128},  // layer 6: W_O
+  {13, 688128, 2432, 2736528, 2304},  // layer 6: all-reduce
+  {14, 1853791232, 2736528},  // layer 6: receive
+  {15, 2743696},  // layer 6: router
+  {16, 2743696, 1853819904, 2432, 4, 2464, 2496},  // layer 6: route
+  {17, 2743952},  // layer 6: s_gate, s_up
+  {18, 2496, 2744208},  // layer 6: e_gate, e_up
+  {19, 2743952, 2464},  // layer 6: s_down
+  {20, 2744208, 2464, 745472},  // layer 6: e_down
+  {21, 745472, 2304, 2746256, 2432},  // layer 6: all-reduce
+  {12, 1853820928, 2746256, 2753424, 2753936, 2754000},  // layer 7: W_DKV, W_KR, W_DQ
+  {2, 1853851648, 2754000, 2755536, 2765776},  // layer 7: W_UQ, W_QR
+  {3, 2755536, 2757584},  // layer 7: W_UK
+  {4, 1065222144, 2753424, 2753936, 2757584, 2765776, 2048, 2176, 1853849600, 2766800, 3119056},  // layer 7: attention
+  {5, 2766800, 3119056, 3119744},  // layer 7: hop
+  {6, 3119744, 3127936},  // layer 7: W_UV
+  {7, 3127936, 802816},  // layer 7: W_O
+  {13, 802816, 2432, 3129984, 2304},  // layer 7: all-reduce
+  {14, 1853857792, 3129984},  // layer 7: receive
+  {15, 3137152},  // layer 7: router
+  {16, 3137152, 1853886464, 2432, 5, 2464, 2496},  // layer 7: route
+  {17, 3137408},  // layer 7: s_gate, s_up
+  {18, 2496, 3137664},  // layer 7: e_gate, e_up
+  {19, 3137408, 2464},  // layer 7: s_down
+  {20, 3137664, 2464, 860160},  // layer 7: e_down
+  {21, 860160, 2304, 3139712, 2432},  // layer 7: all-reduce
+  {12, 1853887488, 3139712, 3146880, 3147392, 3147456},  // layer 8: W_DKV, W_KR, W_DQ
+  {2, 1853918208, 3147456, 3148992, 3159232},  // layer 8: W_UQ, W_QR
+  {3, 3148992, 3151040},  // layer 8: W_UK
+  {4, 1217396736, 3146880, 3147392, 3151040, 3159232, 2048, 2176, 1853916160, 3160256, 3512512},  // layer 8: attention
+  {5, 3160256, 3512512, 3513200},  // layer 8: hop
+  {6, 3513200, 3521392},  // layer 8: W_UV
+  {7, 3521392, 917504},  // layer 8: W_O
+  {13, 917504, 2432, 3523440, 2304},  // layer 8: all-reduce
+  {14, 1853924352, 3523440},  // layer 8: receive
+  {15, 3530608},  // layer 8: router
+  {16, 3530608, 1853953024, 2432, 6, 2464, 2496},  // layer 8: route
+  {17, 3530864},  // layer 8: s_gate, s_up
+  {18, 2496, 3531120},  // layer 8: e_gate, e_up
+  {19, 3530864, 2464},  // layer 8: s_down
+  {20, 3531120, 2464, 974848},  // layer 8: e_down
+  {21, 974848, 2304, 3533168, 2432},  // layer 8: all-reduce
+  {12, 1853954048, 3533168, 3540336, 3540848, 3540912},  // layer 9: W_DKV, W_KR, W_DQ
+  {2, 1853984768, 3540912, 3542448, 3552688},  // layer 9: W_UQ, W_QR
+  {3, 3542448, 3544496},  // layer 9: W_UK
+  {4, 1369571328, 3540336, 3540848, 3544496, 3552688, 2048, 2176, 1853982720, 3553712, 3905968},  // layer 9: attention
+  {5, 3553712, 3905968, 3906656},  // layer 9: hop
+  {6, 3906656, 3914848},  // layer 9: W_UV
+  {7, 3914848, 1032192},  // layer 9: W_O
+  {13, 1032192, 2432, 3916896, 2304},  // layer 9: all-reduce
+  {14, 1853990912, 3916896},  // layer 9: receive
+  {15, 3924064},  // layer 9: router
+  {16, 3924064, 1854019584, 2432, 7, 2464, 2496},  // layer 9: route
+  {17, 3924320},  // layer 9: s_gate, s_up
+  {18, 2496, 3924576},  // layer 9: e_gate, e_up
+  {19, 3924320, 2464},  // layer 9: s_down
+  {20, 3924576, 2464, 1089536},  // layer 9: e_down
+  {21, 1089536, 2304, 3926624, 2432},  // layer 9: all-reduce
+  {12, 1854020608, 3926624, 3933792, 3934304, 3934368},  // layer 10: W_DKV, W_KR, W_DQ
+  {2, 1854051328, 3934368, 3935904, 3946144},  // layer 10: W_UQ, W_QR
+  {3, 3935904, 3937952},  // layer 10: W_UK
+  {4, 1521745920, 3933792, 3934304, 3937952, 3946144, 2048, 2176, 1854049280, 3947168, 4299424},  // layer 10: attention
+  {5, 3947168, 4299424, 4300112},  // layer 10: hop
+  {6, 4300112, 4308304},  // layer 10: W_UV
+  {7, 4308304, 1146880},  // layer 10: W_O
+  {13, 1146880, 2432, 4310352, 2304},  // layer 10: all-reduce
+  {14, 1854057472, 4310352},  // layer 10: receive
+  {15, 4317520},  // layer 10: router
+  {16, 4317520, 1854086144, 2432, 8, 2464, 2496},  // layer 10: route
+  {17, 4317776},  // layer 10: s_gate, s_up
+  {18, 2496, 4318032},  // layer 10: e_gate, e_up
+  {19, 4317776, 2464},  // layer 10: s_down
+  {20, 4318032, 2464, 1204224},  // layer 10: e_down
+  {21, 1204224, 2304, 4320080, 2432},  // layer 10: all-reduce
+  {12, 1854087168, 4320080, 4327248, 4327760, 4327824},  // layer 11: W_DKV, W_KR, W_DQ
+  {2, 1854117888, 4327824, 4329360, 4339600},  // layer 11: W_UQ, W_QR
+  {3, 4329360, 4331408},  // layer 11: W_UK
+  {4, 1673920512, 4327248, 4327760, 4331408, 4339600, 2048, 2176, 1854115840, 4340624, 4692880},  // layer 11: attention
+  {5, 4340624, 4692880, 4693568},  // layer 11: hop
+  {6, 4693568, 4701760},  // layer 11: W_UV
+  {7, 4701760, 1261568},  // layer 11: W_O
+  {13, 1261568, 2432, 4703808, 2304},  // layer 11: all-reduce
+  {14, 1854124032, 4703808},  // layer 11: receive
+  {15, 4710976},  // layer 11: router
+  {16, 4710976, 1854152704, 2432, 9, 2464, 2496},  // layer 11: route
+  {17, 4711232},  // layer 11: s_gate, s_up
+  {18, 2496, 4711488},  // layer 11: e_gate, e_up
+  {19, 4711232, 2464},  // layer 11: s_down
+  {20, 4711488, 2464, 1318912},  // layer 11: e_down
+  {21, 1318912, 2304, 4713536, 2432},  // layer 11: all-reduce
+  {12, 1854153728, 4713536, 4720704, 4721216, 4721280},  // layer 12: W_DKV, W_KR, W_DQ
+  {2, 1854184448, 4721280, 4722816, 4733056},  // layer 12: W_UQ, W_QR
+  {3, 4722816, 4724864},  // layer 12: W_UK
+  {4, 1826095104, 4720704, 4721216, 4724864, 4733056, 2048, 2176, 1854182400, 4734080, 5086336},  // layer 12: attention
+  {5, 4734080, 5086336, 5087024},  // layer 12: hop
+  {6, 5087024, 5095216},  // layer 12: W_UV
+  {7, 5095216, 1376256},  // layer 12: W_O
+  {13, 1376256, 2432, 5097264, 2304},  // layer 12: all-reduce
+  {14, 1854190592, 5097264},  // layer 12: receive
+  {15, 5104432},  // layer 12: router
+  {16, 5104432, 1854219264, 2432, 10, 2464, 2496},  // layer 12: route
+  {17, 5104688},  // layer 12: s_gate, s_up
+  {18, 2496, 5104944},  // layer 12: e_gate, e_up
+  {19, 5104688, 2464},  // layer 12: s_down
+  {20, 5104944, 2464, 1433600},  // layer 12: e_down
+  {21, 1433600, 2304, 5106992, 2432},  // layer 12: all-reduce
+  {12, 1854220288, 5106992, 5114160, 5114672, 5114736},  // layer 13: W_DKV, W_KR, W_DQ
+  {2, 1854251008, 5114736, 5116272, 5126512},  // layer 13: W_UQ, W_QR
+  {3, 5116272, 5118320},  // layer 13: W_UK
+  {4, 1978269696, 5114160, 5114672, 5118320, 5126512, 2048, 2176, 1854248960, 5127536, 5479792},  // layer 13: attention
+  {5, 5127536, 5479792, 5480480},  // layer 13: hop
+  {6, 5480480, 5488672},  // layer 13: W_UV
+  {7, 5488672, 1490944},  // layer 13: W_O
+  {13, 1490944, 2432, 5490720, 2304},  // layer 13: all-reduce
+  {14, 1854257152, 5490720},  // layer 13: receive
+  {15, 5497888},  // layer 13: router
+  {16, 5497888, 1854285824, 2432, 11, 2464, 2496},  // layer 13: route
+  {17, 5498144},  // layer 13: s_gate, s_up
+  {18, 2496, 5498400},  // layer 13: e_gate, e_up
+  {19, 5498144, 2464},  // layer 13: s_down
+  {20, 5498400, 2464, 1548288},  // layer 13: e_down
+  {21, 1548288, 2304, 5500448, 2432},  // layer 13: all-reduce
+  {12, 1854286848, 5500448, 5507616, 5508128, 5508192},  // layer 14: W_DKV, W_KR, W_DQ
+  {2, 1854317568, 5508192, 5509728, 5519968},  // layer 14: W_UQ, W_QR
+  {3, 5509728, 5511776},  // layer 14: W_UK
+  {4, 2130444288, 5507616, 5508128, 5511776, 5519968, 2048, 2176, 1854315520, 5520992, 5873248},  // layer 14: attention
+  {5, 5520992, 5873248, 5873936},  // layer 14: hop
+  {6, 5873936, 5882128},  // layer 14: W_UV
+  {7, 5882128, 1605632},  // layer 14: W_O
+  {13, 1605632, 2432, 5884176, 2304},  // layer 14: all-reduce
+  {14, 1854323712, 5884176},  // layer 14: receive
+  {15, 5891344},  // layer 14: router
+  {16, 5891344, 1854352384, 2432, 12, 2464, 2496},  // layer 14: route
+  {17, 5891600},  // layer 14: s_gate, s_up
+  {18, 2496, 5891856},  // layer 14: e_gate, e_up
+  {19, 5891600, 2464},  // layer 14: s_down
+  {20, 5891856, 2464, 1662976},  // layer 14: e_down
+  {21, 1662976, 2304, 5893904, 2432},  // layer 14: all-reduce
+  {12, 1854353408, 5893904, 5901072, 5901584, 5901648},  // layer 15: W_DKV, W_KR, W_DQ
+  {2, 1854384128, 5901648, 5903184, 5913424},  // layer 15: W_UQ, W_QR
+  {3, 5903184, 5905232},  // layer 15: W_UK
+  {4, 2282618880, 5901072, 5901584, 5905232, 5913424, 2048, 2176, 1854382080, 5914448, 6266704},  // layer 15: attention
+  {5, 5914448, 6266704, 6267392},  // layer 15: hop
+  {6, 6267392, 6275584},  // layer 15: W_UV
+  {7, 6275584, 1720320},  // layer 15: W_O
+  {13, 1720320, 2432, 6277632, 2304},  // layer 15: all-reduce
+  {14, 1854390272, 6277632},  // layer 15: receive
+  {15, 6284800},  // layer 15: router
+  {16, 6284800, 1854418944, 2432, 13, 2464, 2496},  // layer 15: route
+  {17, 6285056},  // layer 15: s_gate, s_up
+  {18, 2496, 6285312},  // layer 15: e_gate, e_up
+  {19, 6285056, 2464},  // layer 15: s_down
+  {20, 6285312, 2464, 1777664},  // layer 15: e_down
+  {21, 1777664, 2304, 6287360, 2432},  // layer 15: all-reduce
+  {12, 1854419968, 6287360, 6294528, 6295040, 6295104},  // layer 16: W_DKV, W_KR, W_DQ
+  {2, 1854450688, 6295104, 6296640, 6306880},  // layer 16: W_UQ, W_QR
+  {3, 6296640, 6298688},  // layer 16: W_UK
+  {4, 2434793472, 6294528, 6295040, 6298688, 6306880, 2048, 2176, 1854448640, 6307904, 6660160},  // layer 16: attention
+  {5, 6307904, 6660160, 6660848},  // layer 16: hop
+  {6, 6660848, 6669040},  // layer 16: W_UV
+  {7, 6669040, 1835008},  // layer 16: W_O
+  {13, 1835008, 2432, 6671088, 2304},  // layer 16: all-reduce
+  {14, 1854456832, 6671088},  // layer 16: receive
+  {15, 6678256},  // layer 16: router
+  {16, 6678256, 1854485504, 2432, 14, 2464, 2496},  // layer 16: route
+  {17, 6678512},  // layer 16: s_gate, s_up
+  {18, 2496, 6678768},  // layer 16: e_gate, e_up
+  {19, 6678512, 2464},  // layer 16: s_down
+  {20, 6678768, 2464, 1892352},  // layer 16: e_down
+  {21, 1892352, 2304, 6680816, 2432},  // layer 16: all-reduce
+  {12, 1854486528, 6680816, 6687984, 6688496, 6688560},  // layer 17: W_DKV, W_KR, W_DQ
+  {2, 1854517248, 6688560, 6690096, 6700336},  // layer 17: W_UQ, W_QR
+  {3, 6690096, 6692144},  // layer 17: W_UK
+  {4, 2586968064, 6687984, 6688496, 6692144, 6700336, 2048, 2176, 1854515200, 6701360, 7053616},  // layer 17: attention
+  {5, 6701360, 7053616, 7054304},  // layer 17: hop
+  {6, 7054304, 7062496},  // layer 17: W_UV
+  {7, 7062496, 1949696},  // layer 17: W_O
+  {13, 1949696, 2432, 7064544, 2304},  // layer 17: all-reduce
+  {14, 1854523392, 7064544},  // layer 17: receive
+  {15, 7071712},  // layer 17: router
+  {16, 7071712, 1854552064, 2432, 15, 2464, 2496},  // layer 17: route
+  {17, 7071968},  // layer 17: s_gate, s_up
+  {18, 2496, 7072224},  // layer 17: e_gate, e_up
+  {19, 7071968, 2464},  // layer 17: s_down
+  {20, 7072224, 2464, 2007040},  // layer 17: e_down
+  {21, 2007040, 2304, 7074272, 2432},  // layer 17: all-reduce
+  {12, 1854553088, 7074272, 7081440, 7081952, 7082016},  // layer 18: W_DKV, W_KR, W_DQ
+  {2, 1854583808, 7082016, 7083552, 7093792},  // layer 18: W_UQ, W_QR
+  {3, 7083552, 7085600},  // layer 18: W_UK
+  {4, 2739142656, 7081440, 7081952, 7085600, 7093792, 2048, 2176, 1854581760, 7094816, 7447072},  // layer 18: attention
+  {5, 7094816, 7447072, 7447760},  // layer 18: hop
+  {6, 7447760, 7455952},  // layer 18: W_UV
+  {7, 7455952, 2064384},  // layer 18: W_O
+  {13, 2064384, 2432, 7458000, 2304},  // layer 18: all-reduce
+  {14, 1854589952, 7458000},  // layer 18: receive
+  {15, 7465168},  // layer 18: router
+  {16, 7465168, 1854618624, 2432, 16, 2464, 2496},  // layer 18: route
+  {17, 7465424},  // layer 18: s_gate, s_up
+  {18, 2496, 7465680},  // layer 18: e_gate, e_up
+  {19, 7465424, 2464},  // layer 18: s_down
+  {20, 7465680, 2464, 2121728},  // layer 18: e_down
+  {21, 2121728, 2304, 7467728, 2432},  // layer 18: all-reduce
+  {12, 1854619648, 7467728, 7474896, 7475408, 7475472},  // layer 19: W_DKV, W_KR, W_DQ
+  {2, 1854650368, 7475472, 7477008, 7487248},  // layer 19: W_UQ, W_QR
+  {3, 7477008, 7479056},  // layer 19: W_UK
+  {4, 2891317248, 7474896, 7475408, 7479056, 7487248, 2048, 2176, 1854648320, 7488272, 7840528},  // layer 19: attention
+  {5, 7488272, 7840528, 7841216},  // layer 19: hop
+  {6, 7841216, 7849408},  // layer 19: W_UV
+  {7, 7849408, 2179072},  // layer 19: W_O
+  {13, 2179072, 2432, 7851456, 2304},  // layer 19: all-reduce
+  {14, 1854656512, 7851456},  // layer 19: receive
+  {15, 7858624},  // layer 19: router
+  {16, 7858624, 1854685184, 2432, 17, 2464, 2496},  // layer 19: route
+  {17, 7858880},  // layer 19: s_gate, s_up
+  {18, 2496, 7859136},  // layer 19: e_gate, e_up
+  {19, 7858880, 2464},  // layer 19: s_down
+  {20, 7859136, 2464, 2236416},  // layer 19: e_down
+  {21, 2236416, 2304, 7861184, 2432},  // layer 19: all-reduce
+  {12, 1854686208, 7861184, 7868352, 7868864, 7868928},  // layer 20: W_DKV, W_KR, W_DQ
+  {2, 1854716928, 7868928, 7870464, 7880704},  // layer 20: W_UQ, W_QR
+  {3, 7870464, 7872512},  // layer 20: W_UK
+  {4, 3043491840, 7868352, 7868864, 7872512, 7880704, 2048, 2176, 1854714880, 7881728, 8233984},  // layer 20: attention
+  {5, 7881728, 8233984, 8234672},  // layer 20: hop
+  {6, 8234672, 8242864},  // layer 20: W_UV
+  {7, 8242864, 2293760},  // layer 20: W_O
+  {13, 2293760, 2432, 8244912, 2304},  // layer 20: all-reduce
+  {14, 1854723072, 8244912},  // layer 20: receive
+  {15, 8252080},  // layer 20: router
+  {16, 8252080, 1854751744, 2432, 18, 2464, 2496},  // layer 20: route
+  {17, 8252336},  // layer 20: s_gate, s_up
+  {18, 2496, 8252592},  // layer 20: e_gate, e_up
+  {19, 8252336, 2464},  // layer 20: s_down
+  {20, 8252592, 2464, 2351104},  // layer 20: e_down
+  {21, 2351104, 2304, 8254640, 2432},  // layer 20: all-reduce
+  {12, 1854752768, 8254640, 8261808, 8262320, 8262384},  // layer 21: W_DKV, W_KR, W_DQ
+  {2, 1854783488, 8262384, 8263920, 8274160},  // layer 21: W_UQ, W_QR
+  {3, 8263920, 8265968},  // layer 21: W_UK
+  {4, 3195666432, 8261808, 8262320, 8265968, 8274160, 2048, 2176, 1854781440, 8275184, 8627440},  // layer 21: attention
+  {5, 8275184, 8627440, 8628128},  // layer 21: hop
+  {6, 8628128, 8636320},  // layer 21: W_UV
+  {7, 8636320, 2408448},  // layer 21: W_O
+  {13, 2408448, 2432, 8638368, 2304},  // layer 21: all-reduce
+  {14, 1854789632, 8638368},  // layer 21: receive
+  {15, 8645536},  // layer 21: router
+  {16, 8645536, 1854818304, 2432, 19, 2464, 2496},  // layer 21: route
+  {17, 8645792},  // layer 21: s_gate, s_up
+  {18, 2496, 8646048},  // layer 21: e_gate, e_up
+  {19, 8645792, 2464},  // layer 21: s_down
+  {20, 8646048, 2464, 2465792},  // layer 21: e_down
+  {21, 2465792, 2304, 8648096, 2432},  // layer 21: all-reduce
+  {12, 1854819328, 8648096, 8655264, 8655776, 8655840},  // layer 22: W_DKV, W_KR, W_DQ
+  {2, 1854850048, 8655840, 8657376, 8667616},  // layer 22: W_UQ, W_QR
+  {3, 8657376, 8659424},  // layer 22: W_UK
+  {4, 3347841024, 8655264, 8655776, 8659424, 8667616, 2048, 2176, 1854848000, 8668640, 9020896},  // layer 22: attention
+  {5, 8668640, 9020896, 9021584},  // layer 22: hop
+  {6, 9021584, 9029776},  // layer 22: W_UV
+  {7, 9029776, 2523136},  // layer 22: W_O
+  {13, 2523136, 2432, 9031824, 2304},  // layer 22: all-reduce
+  {14, 1854856192, 9031824},  // layer 22: receive
+  {15, 9038992},  // layer 22: router
+  {16, 9038992, 1854884864, 2432, 20, 2464, 2496},  // layer 22: route
+  {17, 9039248},  // layer 22: s_gate, s_up
+  {18, 2496, 9039504},  // layer 22: e_gate, e_up
+  {19, 9039248, 2464},  // layer 22: s_down
+  {20, 9039504, 2464, 2580480},  // layer 22: e_down
+  {21, 2580480, 2304, 9041552, 2432},  // layer 22: all-reduce
+  {12, 1854885888, 9041552, 9048720, 9049232, 9049296},  // layer 23: W_DKV, W_KR, W_DQ
+  {2, 1854916608, 9049296, 9050832, 9061072},  // layer 23: W_UQ, W_QR
+  {3, 9050832, 9052880},  // layer 23: W_UK
+  {4, 3500015616, 9048720, 9049232, 9052880, 9061072, 2048, 2176, 1854914560, 9062096, 9414352},  // layer 23: attention
+  {5, 9062096, 9414352, 9415040},  // layer 23: hop
+  {6, 9415040, 9423232},  // layer 23: W_UV
+  {7, 9423232, 2637824},  // layer 23: W_O
+  {13, 2637824, 2432, 9425280, 2304},  // layer 23: all-reduce
+  {14, 1854922752, 9425280},  // layer 23: receive
+  {15, 9432448},  // layer 23: router
+  {16, 9432448, 1854951424, 2432, 21, 2464, 2496},  // layer 23: route
+  {17, 9432704},  // layer 23: s_gate, s_up
+  {18, 2496, 9432960},  // layer 23: e_gate, e_up
+  {19, 9432704, 2464},  // layer 23: s_down
+  {20, 9432960, 2464, 2695168},  // layer 23: e_down
+  {21, 2695168, 2304, 9435008, 2432},  // layer 23: all-reduce
+  {12, 1854952448, 9435008, 9442176, 9442688, 9442752},  // layer 24: W_DKV, W_KR, W_DQ
+  {2, 1854983168, 9442752, 9444288, 9454528},  // layer 24: W_UQ, W_QR
+  {3, 9444288, 9446336},  // layer 24: W_UK
+  {4, 3652190208, 9442176, 9442688, 9446336, 9454528, 2048, 2176, 1854981120, 9455552, 9807808},  // layer 24: attention
+  {5, 9455552, 9807808, 9808496},  // layer 24: hop
+  {6, 9808496, 9816688},  // layer 24: W_UV
+  {7, 9816688, 2752512},  // layer 24: W_O
+  {13, 2752512, 2432, 9818736, 2304},  // layer 24: all-reduce
+  {14, 1854989312, 9818736},  // layer 24: receive
+  {15, 9825904},  // layer 24: router
+  {16, 9825904, 1855017984, 2432, 22, 2464, 2496},  // layer 24: route
+  {17, 9826160},  // layer 24: s_gate, s_up
+  {18, 2496, 9826416},  // layer 24: e_gate, e_up
+  {19, 9826160, 2464},  // layer 24: s_down
+  {20, 9826416, 2464, 2809856},  // layer 24: e_down
+  {21, 2809856, 2304, 9828464, 2432},  // layer 24: all-reduce
+  {12, 1855019008, 9828464, 9835632, 9836144, 9836208},  // layer 25: W_DKV, W_KR, W_DQ
+  {2, 1855049728, 9836208, 9837744, 9847984},  // layer 25: W_UQ, W_QR
+  {3, 9837744, 9839792},  // layer 25: W_UK
+  {4, 3804364800, 9835632, 9836144, 9839792, 9847984, 2048, 2176, 1855047680, 9849008, 10201264},  // layer 25: attention
+  {5, 9849008, 10201264, 10201952},  // layer 25: hop
+  {6, 10201952, 10210144},  // layer 25: W_UV
+  {7, 10210144, 2867200},  // layer 25: W_O
+  {13, 2867200, 2432, 10212192, 2304},  // layer 25: all-reduce
+  {14, 1855055872, 10212192},  // layer 25: receive
+  {15, 10219360},  // layer 25: router
+  {16, 10219360, 1855084544, 2432, 23, 2464, 2496},  // layer 25: route
+  {17, 10219616},  // layer 25: s_gate, s_up
+  {18, 2496, 10219872},  // layer 25: e_gate, e_up
+  {19, 10219616, 2464},  // layer 25: s_down
+  {20, 10219872, 2464, 2924544},  // layer 25: e_down
+  {21, 2924544, 2304, 10221920, 2432},  // layer 25: all-reduce
+  {12, 1855085568, 10221920, 10229088, 10229600, 10229664},  // layer 26: W_DKV, W_KR, W_DQ
+  {2, 1855116288, 10229664, 10231200, 10241440},  // layer 26: W_UQ, W_QR
+  {3, 10231200, 10233248},  // layer 26: W_UK
+  {4, 3956539392, 10229088, 10229600, 10233248, 10241440, 2048, 2176, 1855114240, 10242464, 10594720},  // layer 26: attention
+  {5, 10242464, 10594720, 10595408},  // layer 26: hop
+  {6, 10595408, 10603600},  // layer 26: W_UV
+  {7, 10603600, 2981888},  // layer 26: W_O
+  {13, 2981888, 2432, 10605648, 2304},  // layer 26: all-reduce
+  {14, 1855122432, 10605648},  // layer 26: receive
+  {15, 10612816},  // layer 26: router
+  {16, 10612816, 1855151104, 2432, 24, 2464, 2496},  // layer 26: route
+  {17, 10613072},  // layer 26: s_gate, s_up
+  {18, 2496, 10613328},  // layer 26: e_gate, e_up
+  {19, 10613072, 2464},  // layer 26: s_down
+  {20, 10613328, 2464, 3039232},  // layer 26: e_down
+  {21, 3039232, 2304, 10615376, 2432},  // layer 26: all-reduce
+  {12, 1855152128, 10615376, 10622544, 10623056, 10623120},  // layer 27: W_DKV, W_KR, W_DQ
+  {2, 1855182848, 10623120, 10624656, 10634896},  // layer 27: W_UQ, W_QR
+  {3, 10624656, 10626704},  // layer 27: W_UK
+  {4, 4108713984, 10622544, 10623056, 10626704, 10634896, 2048, 2176, 1855180800, 10635920, 10988176},  // layer 27: attention
+  {5, 10635920, 10988176, 10988864},  // layer 27: hop
+  {6, 10988864, 10997056},  // layer 27: W_UV
+  {7, 10997056, 3096576},  // layer 27: W_O
+  {13, 3096576, 2432, 10999104, 2304},  // layer 27: all-reduce
+  {14, 1855188992, 10999104},  // layer 27: receive
+  {15, 11006272},  // layer 27: router
+  {16, 11006272, 1855217664, 2432, 25, 2464, 2496},  // layer 27: route
+  {17, 11006528},  // layer 27: s_gate, s_up
+  {18, 2496, 11006784},  // layer 27: e_gate, e_up
+  {19, 11006528, 2464},  // layer 27: s_down
+  {20, 11006784, 2464, 3153920},  // layer 27: e_down
+  {21, 3153920, 2304, 11008832, 2432},  // layer 27: all-reduce
+  {12, 1855218688, 11008832, 11016000, 11016512, 11016576},  // layer 28: W_DKV, W_KR, W_DQ
+  {2, 1855249408, 11016576, 11018112, 11028352},  // layer 28: W_UQ, W_QR
+  {3, 11018112, 11020160},  // layer 28: W_UK
+  {4, 4260888576, 11016000, 11016512, 11020160, 11028352, 2048, 2176, 1855247360, 11029376, 11381632},  // layer 28: attention
+  {5, 11029376, 11381632, 11382320},  // layer 28: hop
+  {6, 11382320, 11390512},  // layer 28: W_UV
+  {7, 11390512, 3211264},  // layer 28: W_O
+  {13, 3211264, 2432, 11392560, 2304},  // layer 28: all-reduce
+  {14, 1855255552, 11392560},  // layer 28: receive
+  {15, 11399728},  // layer 28: router
+  {16, 11399728, 1855284224, 2432, 26, 2464, 2496},  // layer 28: route
+  {17, 11399984},  // layer 28: s_gate, s_up
+  {18, 2496, 11400240},  // layer 28: e_gate, e_up
+  {19, 11399984, 2464},  // layer 28: s_down
+  {20, 11400240, 2464, 3268608},  // layer 28: e_down
+  {21, 3268608, 2304, 11402288, 2432},  // layer 28: all-reduce
+  {12, 1855285248, 11402288, 11409456, 11409968, 11410032},  // layer 29: W_DKV, W_KR, W_DQ
+  {2, 1855315968, 11410032, 11411568, 11421808},  // layer 29: W_UQ, W_QR
+  {3, 11411568, 11413616},  // layer 29: W_UK
+  {4, 4413063168, 11409456, 11409968, 11413616, 11421808, 2048, 2176, 1855313920, 11422832, 11775088},  // layer 29: attention
+  {5, 11422832, 11775088, 11775776},  // layer 29: hop
+  {6, 11775776, 11783968},  // layer 29: W_UV
+  {7, 11783968, 3325952},  // layer 29: W_O
+  {13, 3325952, 2432, 11786016, 2304},  // layer 29: all-reduce
+  {14, 1855322112, 11786016},  // layer 29: receive
+  {15, 11793184},  // layer 29: router
+  {16, 11793184, 1855350784, 2432, 27, 2464, 2496},  // layer 29: route
+  {17, 11793440},  // layer 29: s_gate, s_up
+  {18, 2496, 11793696},  // layer 29: e_gate, e_up
+  {19, 11793440, 2464},  // layer 29: s_down
+  {20, 11793696, 2464, 3383296},  // layer 29: e_down
+  {21, 3383296, 2304, 11795744, 2432},  // layer 29: all-reduce
+  {12, 1855351808, 11795744, 11802912, 11803424, 11803488},  // layer 30: W_DKV, W_KR, W_DQ
+  {2, 1855382528, 11803488, 11805024, 11815264},  // layer 30: W_UQ, W_QR
+  {3, 11805024, 11807072},  // layer 30: W_UK
+  {4, 4565237760, 11802912, 11803424, 11807072, 11815264, 2048, 2176, 1855380480, 11816288, 12168544},  // layer 30: attention
+  {5, 11816288, 12168544, 12169232},  // layer 30: hop
+  {6, 12169232, 12177424},  // layer 30: W_UV
+  {7, 12177424, 3440640},  // layer 30: W_O
+  {13, 3440640, 2432, 12179472, 2304},  // layer 30: all-reduce
+  {14, 1855388672, 12179472},  // layer 30: receive
+  {15, 12186640},  // layer 30: router
+  {16, 12186640, 1855417344, 2432, 28, 2464, 2496},  // layer 30: route
+  {17, 12186896},  // layer 30: s_gate, s_up
+  {18, 2496, 12187152},  // layer 30: e_gate, e_up
+  {19, 12186896, 2464},  // layer 30: s_down
+  {20, 12187152, 2464, 3497984},  // layer 30: e_down
+  {21, 3497984, 2304, 12189200, 2432},  // layer 30: all-reduce
+  {12, 1855418368, 12189200, 12196368, 12196880, 12196944},  // layer 31: W_DKV, W_KR, W_DQ
+  {2, 1855449088, 12196944, 12198480, 12208720},  // layer 31: W_UQ, W_QR
+  {3, 12198480, 12200528},  // layer 31: W_UK
+  {4, 4717412352, 12196368, 12196880, 12200528, 12208720, 2048, 2176, 1855447040, 12209744, 12562000},  // layer 31: attention
+  {5, 12209744, 12562000, 12562688},  // layer 31: hop
+  {6, 12562688, 12570880},  // layer 31: W_UV
+  {7, 12570880, 3555328},  // layer 31: W_O
+  {13, 3555328, 2432, 12572928, 2304},  // layer 31: all-reduce
+  {14, 1855455232, 12572928},  // layer 31: receive
+  {15, 12580096},  // layer 31: router
+  {16, 12580096, 1855483904, 2432, 29, 2464, 2496},  // layer 31: route
+  {17, 12580352},  // layer 31: s_gate, s_up
+  {18, 2496, 12580608},  // layer 31: e_gate, e_up
+  {19, 12580352, 2464},  // layer 31: s_down
+  {20, 12580608, 2464, 3612672},  // layer 31: e_down
+  {21, 3612672, 2304, 12582656, 2432},  // layer 31: all-reduce
+  {12, 1855484928, 12582656, 12589824, 12590336, 12590400},  // layer 32: W_DKV, W_KR, W_DQ
+  {2, 1855515648, 12590400, 12591936, 12602176},  // layer 32: W_UQ, W_QR
+  {3, 12591936, 12593984},  // layer 32: W_UK
+  {4, 4869586944, 12589824, 12590336, 12593984, 12602176, 2048, 2176, 1855513600, 12603200, 12955456},  // layer 32: attention
+  {5, 12603200, 12955456, 12956144},  // layer 32: hop
+  {6, 12956144, 12964336},  // layer 32: W_UV
+  {7, 12964336, 3670016},  // layer 32: W_O
+  {13, 3670016, 2432, 12966384, 2304},  // layer 32: all-reduce
+  {14, 1855521792, 12966384},  // layer 32: receive
+  {15, 12973552},  // layer 32: router
+  {16, 12973552, 1855550464, 2432, 30, 2464, 2496},  // layer 32: route
+  {17, 12973808},  // layer 32: s_gate, s_up
+  {18, 2496, 12974064},  // layer 32: e_gate, e_up
+  {19, 12973808, 2464},  // layer 32: s_down
+  {20, 12974064, 2464, 3727360},  // layer 32: e_down
+  {21, 3727360, 2304, 12976112, 2432},  // layer 32: all-reduce
+  {12, 1855551488, 12976112, 12983280, 12983792, 12983856},  // layer 33: W_DKV, W_KR, W_DQ
+  {2, 1855582208, 12983856, 12985392, 12995632},  // layer 33: W_UQ, W_QR
+  {3, 12985392, 12987440},  // layer 33: W_UK
+  {4, 5021761536, 12983280, 12983792, 12987440, 12995632, 2048, 2176, 1855580160, 12996656, 13348912},  // layer 33: attention
+  {5, 12996656, 13348912, 13349600},  // layer 33: hop
+  {6, 13349600, 13357792},  // layer 33: W_UV
+  {7, 13357792, 3784704},  // layer 33: W_O
+  {13, 3784704, 2432, 13359840, 2304},  // layer 33: all-reduce
+  {14, 1855588352, 13359840},  // layer 33: receive
+  {15, 13367008},  // layer 33: router
+  {16, 13367008, 1855617024, 2432, 31, 2464, 2496},  // layer 33: route
+  {17, 13367264},  // layer 33: s_gate, s_up
+  {18, 2496, 13367520},  // layer 33: e_gate, e_up
+  {19, 13367264, 2464},  // layer 33: s_down
+  {20, 13367520, 2464, 3842048},  // layer 33: e_down
+  {21, 3842048, 2304, 13369568, 2432},  // layer 33: all-reduce
+  {12, 1855618048, 13369568, 13376736, 13377248, 13377312},  // layer 34: W_DKV, W_KR, W_DQ
+  {2, 1855648768, 13377312, 13378848, 13389088},  // layer 34: W_UQ, W_QR
+  {3, 13378848, 13380896},  // layer 34: W_UK
+  {4, 5173936128, 13376736, 13377248, 13380896, 13389088, 2048, 2176, 1855646720, 13390112, 13742368},  // layer 34: attention
+  {5, 13390112, 13742368, 13743056},  // layer 34: hop
+  {6, 13743056, 13751248},  // layer 34: W_UV
+  {7, 13751248, 3899392},  // layer 34: W_O
+  {13, 3899392, 2432, 13753296, 2304},  // layer 34: all-reduce
+  {14, 1855654912, 13753296},  // layer 34: receive
+  {15, 13760464},  // layer 34: router
+  {16, 13760464, 1855683584, 2432, 32, 2464, 2496},  // layer 34: route
+  {17, 13760720},  // layer 34: s_gate, s_up
+  {18, 2496, 13760976},  // layer 34: e_gate, e_up
+  {19, 13760720, 2464},  // layer 34: s_down
+  {20, 13760976, 2464, 3956736},  // layer 34: e_down
+  {21, 3956736, 2304, 13763024, 2432},  // layer 34: all-reduce
+  {12, 1855684608, 13763024, 13770192, 13770704, 13770768},  // layer 35: W_DKV, W_KR, W_DQ
+  {2, 1855715328, 13770768, 13772304, 13782544},  // layer 35: W_UQ, W_QR
+  {3, 13772304, 13774352},  // layer 35: W_UK
+  {4, 5326110720, 13770192, 13770704, 13774352, 13782544, 2048, 2176, 1855713280, 13783568, 14135824},  // layer 35: attention
+  {5, 13783568, 14135824, 14136512},  // layer 35: hop
+  {6, 14136512, 14144704},  // layer 35: W_UV
+  {7, 14144704, 4014080},  // layer 35: W_O
+  {13, 4014080, 2432, 14146752, 2304},  // layer 35: all-reduce
+  {14, 1855721472, 14146752},  // layer 35: receive
+  {15, 14153920},  // layer 35: router
+  {16, 14153920, 1855750144, 2432, 33, 2464, 2496},  // layer 35: route
+  {17, 14154176},  // layer 35: s_gate, s_up
+  {18, 2496, 14154432},  // layer 35: e_gate, e_up
+  {19, 14154176, 2464},  // layer 35: s_down
+  {20, 14154432, 2464, 4071424},  // layer 35: e_down
+  {21, 4071424, 2304, 14156480, 2432},  // layer 35: all-reduce
+  {12, 1855751168, 14156480, 14163648, 14164160, 14164224},  // layer 36: W_DKV, W_KR, W_DQ
+  {2, 1855781888, 14164224, 14165760, 14176000},  // layer 36: W_UQ, W_QR
+  {3, 14165760, 14167808},  // layer 36: W_UK
+  {4, 5478285312, 14163648, 14164160, 14167808, 14176000, 2048, 2176, 1855779840, 14177024, 14529280},  // layer 36: attention
+  {5, 14177024, 14529280, 14529968},  // layer 36: hop
+  {6, 14529968, 14538160},  // layer 36: W_UV
+  {7, 14538160, 4128768},  // layer 36: W_O
+  {13, 4128768, 2432, 14540208, 2304},  // layer 36: all-reduce
+  {14, 1855788032, 14540208},  // layer 36: receive
+  {15, 14547376},  // layer 36: router
+  {16, 14547376, 1855816704, 2432, 34, 2464, 2496},  // layer 36: route
+  {17, 14547632},  // layer 36: s_gate, s_up
+  {18, 2496, 14547888},  // layer 36: e_gate, e_up
+  {19, 14547632, 2464},  // layer 36: s_down
+  {20, 14547888, 2464, 4186112},  // layer 36: e_down
+  {21, 4186112, 2304, 14549936, 2432},  // layer 36: all-reduce
+  {12, 1855817728, 14549936, 14557104, 14557616, 14557680},  // layer 37: W_DKV, W_KR, W_DQ
+  {2, 1855848448, 14557680, 14559216, 14569456},  // layer 37: W_UQ, W_QR
+  {3, 14559216, 14561264},  // layer 37: W_UK
+  {4, 5630459904, 14557104, 14557616, 14561264, 14569456, 2048, 2176, 1855846400, 14570480, 14922736},  // layer 37: attention
+  {5, 14570480, 14922736, 14923424},  // layer 37: hop
+  {6, 14923424, 14931616},  // layer 37: W_UV
+  {7, 14931616, 4243456},  // layer 37: W_O
+  {13, 4243456, 2432, 14933664, 2304},  // layer 37: all-reduce
+  {14, 1855854592, 14933664},  // layer 37: receive
+  {15, 14940832},  // layer 37: router
+  {16, 14940832, 1855883264, 2432, 35, 2464, 2496},  // layer 37: route
+  {17, 14941088},  // layer 37: s_gate, s_up
+  {18, 2496, 14941344},  // layer 37: e_gate, e_up
+  {19, 14941088, 2464},  // layer 37: s_down
+  {20, 14941344, 2464, 4300800},  // layer 37: e_down
+  {21, 4300800, 2304, 14943392, 2432},  // layer 37: all-reduce
+  {12, 1855884288, 14943392, 14950560, 14951072, 14951136},  // layer 38: W_DKV, W_KR, W_DQ
+  {2, 1855915008, 14951136, 14952672, 14962912},  // layer 38: W_UQ, W_QR
+  {3, 14952672, 14954720},  // layer 38: W_UK
+  {4, 5782634496, 14950560, 14951072, 14954720, 14962912, 2048, 2176, 1855912960, 14963936, 15316192},  // layer 38: attention
+  {5, 14963936, 15316192, 15316880},  // layer 38: hop
+  {6, 15316880, 15325072},  // layer 38: W_UV
+  {7, 15325072, 4358144},  // layer 38: W_O
+  {13, 4358144, 2432, 15327120, 2304},  // layer 38: all-reduce
+  {14, 1855921152, 15327120},  // layer 38: receive
+  {15, 15334288},  // layer 38: router
+  {16, 15334288, 1855949824, 2432, 36, 2464, 2496},  // layer 38: route
+  {17, 15334544},  // layer 38: s_gate, s_up
+  {18, 2496, 15334800},  // layer 38: e_gate, e_up
+  {19, 15334544, 2464},  // layer 38: s_down
+  {20, 15334800, 2464, 4415488},  // layer 38: e_down
+  {21, 4415488, 2304, 15336848, 2432},  // layer 38: all-reduce
+  {12, 1855950848, 15336848, 15344016, 15344528, 15344592},  // layer 39: W_DKV, W_KR, W_DQ
+  {2, 1855981568, 15344592, 15346128, 15356368},  // layer 39: W_UQ, W_QR
+  {3, 15346128, 15348176},  // layer 39: W_UK
+  {4, 5934809088, 15344016, 15344528, 15348176, 15356368, 2048, 2176, 1855979520, 15357392, 15709648},  // layer 39: attention
+  {5, 15357392, 15709648, 15710336},  // layer 39: hop
+  {6, 15710336, 15718528},  // layer 39: W_UV
+  {7, 15718528, 4472832},  // layer 39: W_O
+  {13, 4472832, 2432, 15720576, 2304},  // layer 39: all-reduce
+  {14, 1855987712, 15720576},  // layer 39: receive
+  {15, 15727744},  // layer 39: router
+  {16, 15727744, 1856016384, 2432, 37, 2464, 2496},  // layer 39: route
+  {17, 15728000},  // layer 39: s_gate, s_up
+  {18, 2496, 15728256},  // layer 39: e_gate, e_up
+  {19, 15728000, 2464},  // layer 39: s_down
+  {20, 15728256, 2464, 4530176},  // layer 39: e_down
+  {21, 4530176, 2304, 15730304, 2432},  // layer 39: all-reduce
+  {12, 1856017408, 15730304, 15737472, 15737984, 15738048},  // layer 40: W_DKV, W_KR, W_DQ
+  {2, 1856048128, 15738048, 15739584, 15749824},  // layer 40: W_UQ, W_QR
+  {3, 15739584, 15741632},  // layer 40: W_UK
+  {4, 6086983680, 15737472, 15737984, 15741632, 15749824, 2048, 2176, 1856046080, 15750848, 16103104},  // layer 40: attention
+  {5, 15750848, 16103104, 16103792},  // layer 40: hop
+  {6, 16103792, 16111984},  // layer 40: W_UV
+  {7, 16111984, 4587520},  // layer 40: W_O
+  {13, 4587520, 2432, 16114032, 2304},  // layer 40: all-reduce
+  {14, 1856054272, 16114032},  // layer 40: receive
+  {15, 16121200},  // layer 40: router
+  {16, 16121200, 1856082944, 2432, 38, 2464, 2496},  // layer 40: route
+  {17, 16121456},  // layer 40: s_gate, s_up
+  {18, 2496, 16121712},  // layer 40: e_gate, e_up
+  {19, 16121456, 2464},  // layer 40: s_down
+  {20, 16121712, 2464, 4644864},  // layer 40: e_down
+  {21, 4644864, 2304, 16123760, 2432},  // layer 40: all-reduce
+  {12, 1856083968, 16123760, 16130928, 16131440, 16131504},  // layer 41: W_DKV, W_KR, W_DQ
+  {2, 1856114688, 16131504, 16133040, 16143280},  // layer 41: W_UQ, W_QR
+  {3, 16133040, 16135088},  // layer 41: W_UK
+  {4, 6239158272, 16130928, 16131440, 16135088, 16143280, 2048, 2176, 1856112640, 16144304, 16496560},  // layer 41: attention
+  {5, 16144304, 16496560, 16497248},  // layer 41: hop
+  {6, 16497248, 16505440},  // layer 41: W_UV
+  {7, 16505440, 4702208},  // layer 41: W_O
+  {13, 4702208, 2432, 16507488, 2304},  // layer 41: all-reduce
+  {14, 1856120832, 16507488},  // layer 41: receive
+  {15, 16514656},  // layer 41: router
+  {16, 16514656, 1856149504, 2432, 39, 2464, 2496},  // layer 41: route
+  {17, 16514912},  // layer 41: s_gate, s_up
+  {18, 2496, 16515168},  // layer 41: e_gate, e_up
+  {19, 16514912, 2464},  // layer 41: s_down
+  {20, 16515168, 2464, 4759552},  // layer 41: e_down
+  {21, 4759552, 2304, 16517216, 2432},  // layer 41: all-reduce
+  {12, 1856150528, 16517216, 16524384, 16524896, 16524960},  // layer 42: W_DKV, W_KR, W_DQ
+  {2, 1856181248, 16524960, 16526496, 16536736},  // layer 42: W_UQ, W_QR
+  {3, 16526496, 16528544},  // layer 42: W_UK
+  {4, 6391332864, 16524384, 16524896, 16528544, 16536736, 2048, 2176, 1856179200, 16537760, 16890016},  // layer 42: attention
+  {5, 16537760, 16890016, 16890704},  // layer 42: hop
+  {6, 16890704, 16898896},  // layer 42: W_UV
+  {7, 16898896, 4816896},  // layer 42: W_O
+  {13, 4816896, 2432, 16900944, 2304},  // layer 42: all-reduce
+  {14, 1856187392, 16900944},  // layer 42: receive
+  {15, 16908112},  // layer 42: router
+  {16, 16908112, 1856216064, 2432, 40, 2464, 2496},  // layer 42: route
+  {17, 16908368},  // layer 42: s_gate, s_up
+  {18, 2496, 16908624},  // layer 42: e_gate, e_up
+  {19, 16908368, 2464},  // layer 42: s_down
+  {20, 16908624, 2464, 4874240},  // layer 42: e_down
+  {21, 4874240, 2304, 16910672, 2432},  // layer 42: all-reduce
+  {12, 1856217088, 16910672, 16917840, 16918352, 16918416},  // layer 43: W_DKV, W_KR, W_DQ
+  {2, 1856247808, 16918416, 16919952, 16930192},  // layer 43: W_UQ, W_QR
+  {3, 16919952, 16922000},  // layer 43: W_UK
+  {4, 6543507456, 16917840, 16918352, 16922000, 16930192, 2048, 2176, 1856245760, 16931216, 17283472},  // layer 43: attention
+  {5, 16931216, 17283472, 17284160},  // layer 43: hop
+  {6, 17284160, 17292352},  // layer 43: W_UV
+  {7, 17292352, 4931584},  // layer 43: W_O
+  {13, 4931584, 2432, 17294400, 2304},  // layer 43: all-reduce
+  {14, 1856253952, 17294400},  // layer 43: receive
+  {15, 17301568},  // layer 43: router
+  {16, 17301568, 1856282624, 2432, 41, 2464, 2496},  // layer 43: route
+  {17, 17301824},  // layer 43: s_gate, s_up
+  {18, 2496, 17302080},  // layer 43: e_gate, e_up
+  {19, 17301824, 2464},  // layer 43: s_down
+  {20, 17302080, 2464, 4988928},  // layer 43: e_down
+  {21, 4988928, 2304, 17304128, 2432},  // layer 43: all-reduce
+  {12, 1856283648, 17304128, 17311296, 17311808, 17311872},  // layer 44: W_DKV, W_KR, W_DQ
+  {2, 1856314368, 17311872, 17313408, 17323648},  // layer 44: W_UQ, W_QR
+  {3, 17313408, 17315456},  // layer 44: W_UK
+  {4, 6695682048, 17311296, 17311808, 17315456, 17323648, 2048, 2176, 1856312320, 17324672, 17676928},  // layer 44: attention
+  {5, 17324672, 17676928, 17677616},  // layer 44: hop
+  {6, 17677616, 17685808},  // layer 44: W_UV
+  {7, 17685808, 5046272},  // layer 44: W_O
+  {13, 5046272, 2432, 17687856, 2304},  // layer 44: all-reduce
+  {14, 1856320512, 17687856},  // layer 44: receive
+  {15, 17695024},  // layer 44: router
+  {16, 17695024, 1856349184, 2432, 42, 2464, 2496},  // layer 44: route
+  {17, 17695280},  // layer 44: s_gate, s_up
+  {18, 2496, 17695536},  // layer 44: e_gate, e_up
+  {19, 17695280, 2464},  // layer 44: s_down
+  {20, 17695536, 2464, 5103616},  // layer 44: e_down
+  {21, 5103616, 2304, 17697584, 2432},  // layer 44: all-reduce
+  {12, 1856350208, 17697584, 17704752, 17705264, 17705328},  // layer 45: W_DKV, W_KR, W_DQ
+  {2, 1856380928, 17705328, 17706864, 17717104},  // layer 45: W_UQ, W_QR
+  {3, 17706864, 17708912},  // layer 45: W_UK
+  {4, 6847856640, 17704752, 17705264, 17708912, 17717104, 2048, 2176, 1856378880, 17718128, 18070384},  // layer 45: attention
+  {5, 17718128, 18070384, 18071072},  // layer 45: hop
+  {6, 18071072, 18079264},  // layer 45: W_UV
+  {7, 18079264, 5160960},  // layer 45: W_O
+  {13, 5160960, 2432, 18081312, 2304},  // layer 45: all-reduce
+  {14, 1856387072, 18081312},  // layer 45: receive
+  {15, 18088480},  // layer 45: router
+  {16, 18088480, 1856415744, 2432, 43, 2464, 2496},  // layer 45: route
+  {17, 18088736},  // layer 45: s_gate, s_up
+  {18, 2496, 18088992},  // layer 45: e_gate, e_up
+  {19, 18088736, 2464},  // layer 45: s_down
+  {20, 18088992, 2464, 5218304},  // layer 45: e_down
+  {21, 5218304, 2304, 18091040, 2432},  // layer 45: all-reduce
+  {12, 1856416768, 18091040, 18098208, 18098720, 18098784},  // layer 46: W_DKV, W_KR, W_DQ
+  {2, 1856447488, 18098784, 18100320, 18110560},  // layer 46: W_UQ, W_QR
+  {3, 18100320, 18102368},  // layer 46: W_UK
+  {4, 7000031232, 18098208, 18098720, 18102368, 18110560, 2048, 2176, 1856445440, 18111584, 18463840},  // layer 46: attention
+  {5, 18111584, 18463840, 18464528},  // layer 46: hop
+  {6, 18464528, 18472720},  // layer 46: W_UV
+  {7, 18472720, 5275648},  // layer 46: W_O
+  {13, 5275648, 2432, 18474768, 2304},  // layer 46: all-reduce
+  {14, 1856453632, 18474768},  // layer 46: receive
+  {15, 18481936},  // layer 46: router
+  {16, 18481936, 1856482304, 2432, 44, 2464, 2496},  // layer 46: route
+  {17, 18482192},  // layer 46: s_gate, s_up
+  {18, 2496, 18482448},  // layer 46: e_gate, e_up
+  {19, 18482192, 2464},  // layer 46: s_down
+  {20, 18482448, 2464, 5332992},  // layer 46: e_down
+  {21, 5332992, 2304, 18484496, 2432},  // layer 46: all-reduce
+  {12, 1856483328, 18484496, 18491664, 18492176, 18492240},  // layer 47: W_DKV, W_KR, W_DQ
+  {2, 1856514048, 18492240, 18493776, 18504016},  // layer 47: W_UQ, W_QR
+  {3, 18493776, 18495824},  // layer 47: W_UK
+  {4, 7152205824, 18491664, 18492176, 18495824, 18504016, 2048, 2176, 1856512000, 18505040, 18857296},  // layer 47: attention
+  {5, 18505040, 18857296, 18857984},  // layer 47: hop
+  {6, 18857984, 18866176},  // layer 47: W_UV
+  {7, 18866176, 5390336},  // layer 47: W_O
+  {13, 5390336, 2432, 18868224, 2304},  // layer 47: all-reduce
+  {14, 1856520192, 18868224},  // layer 47: receive
+  {15, 18875392},  // layer 47: router
+  {16, 18875392, 1856548864, 2432, 45, 2464, 2496},  // layer 47: route
+  {17, 18875648},  // layer 47: s_gate, s_up
+  {18, 2496, 18875904},  // layer 47: e_gate, e_up
+  {19, 18875648, 2464},  // layer 47: s_down
+  {20, 18875904, 2464, 5447680},  // layer 47: e_down
+  {21, 5447680, 2304, 18877952, 2432},  // layer 47: all-reduce
+  {12, 1856549888, 18877952, 18885120, 18885632, 18885696},  // layer 48: W_DKV, W_KR, W_DQ
+  {2, 1856580608, 18885696, 18887232, 18897472},  // layer 48: W_UQ, W_QR
+  {3, 18887232, 18889280},  // layer 48: W_UK
+  {4, 7304380416, 18885120, 18885632, 18889280, 18897472, 2048, 2176, 1856578560, 18898496, 19250752},  // layer 48: attention
+  {5, 18898496, 19250752, 19251440},  // layer 48: hop
+  {6, 19251440, 19259632},  // layer 48: W_UV
+  {7, 19259632, 5505024},  // layer 48: W_O
+  {13, 5505024, 2432, 19261680, 2304},  // layer 48: all-reduce
+  {14, 1856586752, 19261680},  // layer 48: receive
+  {15, 19268848},  // layer 48: router
+  {16, 19268848, 1856615424, 2432, 46, 2464, 2496},  // layer 48: route
+  {17, 19269104},  // layer 48: s_gate, s_up
+  {18, 2496, 19269360},  // layer 48: e_gate, e_up
+  {19, 19269104, 2464},  // layer 48: s_down
+  {20, 19269360, 2464, 5562368},  // layer 48: e_down
+  {21, 5562368, 2304, 19271408, 2432},  // layer 48: all-reduce
+  {12, 1856616448, 19271408, 19278576, 19279088, 19279152},  // layer 49: W_DKV, W_KR, W_DQ
+  {2, 1856647168, 19279152, 19280688, 19290928},  // layer 49: W_UQ, W_QR
+  {3, 19280688, 19282736},  // layer 49: W_UK
+  {4, 7456555008, 19278576, 19279088, 19282736, 19290928, 2048, 2176, 1856645120, 19291952, 19644208},  // layer 49: attention
+  {5, 19291952, 19644208, 19644896},  // layer 49: hop
+  {6, 19644896, 19653088},  // layer 49: W_UV
+  {7, 19653088, 5619712},  // layer 49: W_O
+  {13, 5619712, 2432, 19655136, 2304},  // layer 49: all-reduce
+  {14, 1856653312, 19655136},  // layer 49: receive
+  {15, 19662304},  // layer 49: router
+  {16, 19662304, 1856681984, 2432, 47, 2464, 2496},  // layer 49: route
+  {17, 19662560},  // layer 49: s_gate, s_up
+  {18, 2496, 19662816},  // layer 49: e_gate, e_up
+  {19, 19662560, 2464},  // layer 49: s_down
+  {20, 19662816, 2464, 5677056},  // layer 49: e_down
+  {21, 5677056, 2304, 19664864, 2432},  // layer 49: all-reduce
+  {12, 1856683008, 19664864, 19672032, 19672544, 19672608},  // layer 50: W_DKV, W_KR, W_DQ
+  {2, 1856713728, 19672608, 19674144, 19684384},  // layer 50: W_UQ, W_QR
+  {3, 19674144, 19676192},  // layer 50: W_UK
+  {4, 7608729600, 19672032, 19672544, 19676192, 19684384, 2048, 2176, 1856711680, 19685408, 20037664},  // layer 50: attention
+  {5, 19685408, 20037664, 20038352},  // layer 50: hop
+  {6, 20038352, 20046544},  // layer 50: W_UV
+  {7, 20046544, 5734400},  // layer 50: W_O
+  {13, 5734400, 2432, 20048592, 2304},  // layer 50: all-reduce
+  {14, 1856719872, 20048592},  // layer 50: receive
+  {15, 20055760},  // layer 50: router
+  {16, 20055760, 1856748544, 2432, 48, 2464, 2496},  // layer 50: route
+  {17, 20056016},  // layer 50: s_gate, s_up
+  {18, 2496, 20056272},  // layer 50: e_gate, e_up
+  {19, 20056016, 2464},  // layer 50: s_down
+  {20, 20056272, 2464, 5791744},  // layer 50: e_down
+  {21, 5791744, 2304, 20058320, 2432},  // layer 50: all-reduce
+  {12, 1856749568, 20058320, 20065488, 20066000, 20066064},  // layer 51: W_DKV, W_KR, W_DQ
+  {2, 1856780288, 20066064, 20067600, 20077840},  // layer 51: W_UQ, W_QR
+  {3, 20067600, 20069648},  // layer 51: W_UK
+  {4, 7760904192, 20065488, 20066000, 20069648, 20077840, 2048, 2176, 1856778240, 20078864, 20431120},  // layer 51: attention
+  {5, 20078864, 20431120, 20431808},  // layer 51: hop
+  {6, 20431808, 20440000},  // layer 51: W_UV
+  {7, 20440000, 5849088},  // layer 51: W_O
+  {13, 5849088, 2432, 20442048, 2304},  // layer 51: all-reduce
+  {14, 1856786432, 20442048},  // layer 51: receive
+  {15, 20449216},  // layer 51: router
+  {16, 20449216, 1856815104, 2432, 49, 2464, 2496},  // layer 51: route
+  {17, 20449472},  // layer 51: s_gate, s_up
+  {18, 2496, 20449728},  // layer 51: e_gate, e_up
+  {19, 20449472, 2464},  // layer 51: s_down
+  {20, 20449728, 2464, 5906432},  // layer 51: e_down
+  {21, 5906432, 2304, 20451776, 2432},  // layer 51: all-reduce
+  {12, 1856816128, 20451776, 20458944, 20459456, 20459520},  // layer 52: W_DKV, W_KR, W_DQ
+  {2, 1856846848, 20459520, 20461056, 20471296},  // layer 52: W_UQ, W_QR
+  {3, 20461056, 20463104},  // layer 52: W_UK
+  {4, 7913078784, 20458944, 20459456, 20463104, 20471296, 2048, 2176, 1856844800, 20472320, 20824576},  // layer 52: attention
+  {5, 20472320, 20824576, 20825264},  // layer 52: hop
+  {6, 20825264, 20833456},  // layer 52: W_UV
+  {7, 20833456, 5963776},  // layer 52: W_O
+  {13, 5963776, 2432, 20835504, 2304},  // layer 52: all-reduce
+  {14, 1856852992, 20835504},  // layer 52: receive
+  {15, 20842672},  // layer 52: router
+  {16, 20842672, 1856881664, 2432, 50, 2464, 2496},  // layer 52: route
+  {17, 20842928},  // layer 52: s_gate, s_up
+  {18, 2496, 20843184},  // layer 52: e_gate, e_up
+  {19, 20842928, 2464},  // layer 52: s_down
+  {20, 20843184, 2464, 6021120},  // layer 52: e_down
+  {21, 6021120, 2304, 20845232, 2432},  // layer 52: all-reduce
+  {12, 1856882688, 20845232, 20852400, 20852912, 20852976},  // layer 53: W_DKV, W_KR, W_DQ
+  {2, 1856913408, 20852976, 20854512, 20864752},  // layer 53: W_UQ, W_QR
+  {3, 20854512, 20856560},  // layer 53: W_UK
+  {4, 8065253376, 20852400, 20852912, 20856560, 20864752, 2048, 2176, 1856911360, 20865776, 21218032},  // layer 53: attention
+  {5, 20865776, 21218032, 21218720},  // layer 53: hop
+  {6, 21218720, 21226912},  // layer 53: W_UV
+  {7, 21226912, 6078464},  // layer 53: W_O
+  {13, 6078464, 2432, 21228960, 2304},  // layer 53: all-reduce
+  {14, 1856919552, 21228960},  // layer 53: receive
+  {15, 21236128},  // layer 53: router
+  {16, 21236128, 1856948224, 2432, 51, 2464, 2496},  // layer 53: route
+  {17, 21236384},  // layer 53: s_gate, s_up
+  {18, 2496, 21236640},  // layer 53: e_gate, e_up
+  {19, 21236384, 2464},  // layer 53: s_down
+  {20, 21236640, 2464, 6135808},  // layer 53: e_down
+  {21, 6135808, 2304, 21238688, 2432},  // layer 53: all-reduce
+  {12, 1856949248, 21238688, 21245856, 21246368, 21246432},  // layer 54: W_DKV, W_KR, W_DQ
+  {2, 1856979968, 21246432, 21247968, 21258208},  // layer 54: W_UQ, W_QR
+  {3, 21247968, 21250016},  // layer 54: W_UK
+  {4, 8217427968, 21245856, 21246368, 21250016, 21258208, 2048, 2176, 1856977920, 21259232, 21611488},  // layer 54: attention
+  {5, 21259232, 21611488, 21612176},  // layer 54: hop
+  {6, 21612176, 21620368},  // layer 54: W_UV
+  {7, 21620368, 6193152},  // layer 54: W_O
+  {13, 6193152, 2432, 21622416, 2304},  // layer 54: all-reduce
+  {14, 1856986112, 21622416},  // layer 54: receive
+  {15, 21629584},  // layer 54: router
+  {16, 21629584, 1857014784, 2432, 52, 2464, 2496},  // layer 54: route
+  {17, 21629840},  // layer 54: s_gate, s_up
+  {18, 2496, 21630096},  // layer 54: e_gate, e_up
+  {19, 21629840, 2464},  // layer 54: s_down
+  {20, 21630096, 2464, 6250496},  // layer 54: e_down
+  {21, 6250496, 2304, 21632144, 2432},  // layer 54: all-reduce
+  {12, 1857015808, 21632144, 21639312, 21639824, 21639888},  // layer 55: W_DKV, W_KR, W_DQ
+  {2, 1857046528, 21639888, 21641424, 21651664},  // layer 55: W_UQ, W_QR
+  {3, 21641424, 21643472},  // layer 55: W_UK
+  {4, 8369602560, 21639312, 21639824, 21643472, 21651664, 2048, 2176, 1857044480, 21652688, 22004944},  // layer 55: attention
+  {5, 21652688, 22004944, 22005632},  // layer 55: hop
+  {6, 22005632, 22013824},  // layer 55: W_UV
+  {7, 22013824, 6307840},  // layer 55: W_O
+  {13, 6307840, 2432, 22015872, 2304},  // layer 55: all-reduce
+  {14, 1857052672, 22015872},  // layer 55: receive
+  {15, 22023040},  // layer 55: router
+  {16, 22023040, 1857081344, 2432, 53, 2464, 2496},  // layer 55: route
+  {17, 22023296},  // layer 55: s_gate, s_up
+  {18, 2496, 22023552},  // layer 55: e_gate, e_up
+  {19, 22023296, 2464},  // layer 55: s_down
+  {20, 22023552, 2464, 6365184},  // layer 55: e_down
+  {21, 6365184, 2304, 22025600, 2432},  // layer 55: all-reduce
+  {12, 1857082368, 22025600, 22032768, 22033280, 22033344},  // layer 56: W_DKV, W_KR, W_DQ
+  {2, 1857113088, 22033344, 22034880, 22045120},  // layer 56: W_UQ, W_QR
+  {3, 22034880, 22036928},  // layer 56: W_UK
+  {4, 8521777152, 22032768, 22033280, 22036928, 22045120, 2048, 2176, 1857111040, 22046144, 22398400},  // layer 56: attention
+  {5, 22046144, 22398400, 22399088},  // layer 56: hop
+  {6, 22399088, 22407280},  // layer 56: W_UV
+  {7, 22407280, 6422528},  // layer 56: W_O
+  {13, 6422528, 2432, 22409328, 2304},  // layer 56: all-reduce
+  {14, 1857119232, 22409328},  // layer 56: receive
+  {15, 22416496},  // layer 56: router
+  {16, 22416496, 1857147904, 2432, 54, 2464, 2496},  // layer 56: route
+  {17, 22416752},  // layer 56: s_gate, s_up
+  {18, 2496, 22417008},  // layer 56: e_gate, e_up
+  {19, 22416752, 2464},  // layer 56: s_down
+  {20, 22417008, 2464, 6479872},  // layer 56: e_down
+  {21, 6479872, 2304, 22419056, 2432},  // layer 56: all-reduce
+  {12, 1857148928, 22419056, 22426224, 22426736, 22426800},  // layer 57: W_DKV, W_KR, W_DQ
+  {2, 1857179648, 22426800, 22428336, 22438576},  // layer 57: W_UQ, W_QR
+  {3, 22428336, 22430384},  // layer 57: W_UK
+  {4, 8673951744, 22426224, 22426736, 22430384, 22438576, 2048, 2176, 1857177600, 22439600, 22791856},  // layer 57: attention
+  {5, 22439600, 22791856, 22792544},  // layer 57: hop
+  {6, 22792544, 22800736},  // layer 57: W_UV
+  {7, 22800736, 6537216},  // layer 57: W_O
+  {13, 6537216, 2432, 22802784, 2304},  // layer 57: all-reduce
+  {14, 1857185792, 22802784},  // layer 57: receive
+  {15, 22809952},  // layer 57: router
+  {16, 22809952, 1857214464, 2432, 55, 2464, 2496},  // layer 57: route
+  {17, 22810208},  // layer 57: s_gate, s_up
+  {18, 2496, 22810464},  // layer 57: e_gate, e_up
+  {19, 22810208, 2464},  // layer 57: s_down
+  {20, 22810464, 2464, 6594560},  // layer 57: e_down
+  {21, 6594560, 2304, 22812512, 2432},  // layer 57: all-reduce
+  {12, 1857215488, 22812512, 22819680, 22820192, 22820256},  // layer 58: W_DKV, W_KR, W_DQ
+  {2, 1857246208, 22820256, 22821792, 22832032},  // layer 58: W_UQ, W_QR
+  {3, 22821792, 22823840},  // layer 58: W_UK
+  {4, 8826126336, 22819680, 22820192, 22823840, 22832032, 2048, 2176, 1857244160, 22833056, 23185312},  // layer 58: attention
+  {5, 22833056, 23185312, 23186000},  // layer 58: hop
+  {6, 23186000, 23194192},  // layer 58: W_UV
+  {7, 23194192, 6651904},  // layer 58: W_O
+  {13, 6651904, 2432, 23196240, 2304},  // layer 58: all-reduce
+  {14, 1857252352, 23196240},  // layer 58: receive
+  {15, 23203408},  // layer 58: router
+  {16, 23203408, 1857281024, 2432, 56, 2464, 2496},  // layer 58: route
+  {17, 23203664},  // layer 58: s_gate, s_up
+  {18, 2496, 23203920},  // layer 58: e_gate, e_up
+  {19, 23203664, 2464},  // layer 58: s_down
+  {20, 23203920, 2464, 6709248},  // layer 58: e_down
+  {21, 6709248, 2304, 23205968, 2432},  // layer 58: all-reduce
+  {12, 1857282048, 23205968, 23213136, 23213648, 23213712},  // layer 59: W_DKV, W_KR, W_DQ
+  {2, 1857312768, 23213712, 23215248, 23225488},  // layer 59: W_UQ, W_QR
+  {3, 23215248, 23217296},  // layer 59: W_UK
+  {4, 8978300928, 23213136, 23213648, 23217296, 23225488, 2048, 2176, 1857310720, 23226512, 23578768},  // layer 59: attention
+  {5, 23226512, 23578768, 23579456},  // layer 59: hop
+  {6, 23579456, 23587648},  // layer 59: W_UV
+  {7, 23587648, 6766592},  // layer 59: W_O
+  {13, 6766592, 2432, 23589696, 2304},  // layer 59: all-reduce
+  {14, 1857318912, 23589696},  // layer 59: receive
+  {15, 23596864},  // layer 59: router
+  {16, 23596864, 1857347584, 2432, 57, 2464, 2496},  // layer 59: route
+  {17, 23597120},  // layer 59: s_gate, s_up
+  {18, 2496, 23597376},  // layer 59: e_gate, e_up
+  {19, 23597120, 2464},  // layer 59: s_down
+  {20, 23597376, 2464, 6823936},  // layer 59: e_down
+  {21, 6823936, 2304, 23599424, 2432},  // layer 59: all-reduce
+  {12, 1857348608, 23599424, 23606592, 23607104, 23607168},  // layer 60: W_DKV, W_KR, W_DQ
+  {2, 1857379328, 23607168, 23608704, 23618944},  // layer 60: W_UQ, W_QR
+  {3, 23608704, 23610752},  // layer 60: W_UK
+  {4, 9130475520, 23606592, 23607104, 23610752, 23618944, 2048, 2176, 1857377280, 23619968, 23972224},  // layer 60: attention
+  {5, 23619968, 23972224, 23972912},  // layer 60: hop
+  {6, 23972912, 23981104},  // layer 60: W_UV
+  {7, 23981104, 6881280},  // layer 60: W_O
+  {13, 6881280, 2432, 23983152, 2304},  // layer 60: all-reduce
+  {14, 1857385472, 23983152},  // layer 60: receive
+  {15, 23990320},  // layer 60: router
+  {16, 23990320, 1857414144, 2432, 58, 2464, 2496},  // layer 60: route
+  {17, 23990576},  // layer 60: s_gate, s_up
+  {18, 2496, 23990832},  // layer 60: e_gate, e_up
+  {19, 23990576, 2464},  // layer 60: s_down
+  {20, 23990832, 2464, 6938624},  // layer 60: e_down
+  {22, 6938624, 2304, 23992880},  // layer 60: all-reduce
+  {23, 1857415168, 23992880, 2304},  // lm_head
+  {24, 24000048, 24526896, 6995968, 7014400, 2304},  // choose
 };
 
 // ---- The model: phases
 
 // position
-//   library.yaml:100: angle = at * frequency(index(pair), d)
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:121: angle = at * frequency(index(pair), d)
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_0(Block& b, const i64* address) {
   float* cos_kept_0 = b.local<float>(address[0]);
   float* sin_kept_0 = b.local<float>(address[1]);
@@ -4056,13 +4112,13 @@ KOG_PHASE void phase_0(Block& b, const i64* address) {
 }
 
 // W_DKV, W_KR, W_DQ
-//   llama.yaml:50: x = embed[token]
+//   llama.yaml:60: x = embed[token]
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   deepseek.yaml:54: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
-//   deepseek.yaml:55: R.append(rope(W_KR @ h, rot))
-//   deepseek.yaml:57: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:92: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
+//   deepseek.yaml:93: R.append(rope(W_KR @ h, rot))
+//   deepseek.yaml:95: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void phase_1(Block& b, const i64* address) {
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
@@ -4110,9 +4166,9 @@ KOG_PHASE void phase_1(Block& b, const i64* address) {
 // W_UQ, W_QR
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   deepseek.yaml:57: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
-//   deepseek.yaml:58: plain, rotary = W_UQ @ c, W_QR @ c
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   deepseek.yaml:95: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
+//   deepseek.yaml:96: plain, rotary = W_UQ @ c, W_QR @ c
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_2(Block& b, const i64* address) {
   const f32* q_norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(2592);
@@ -4151,8 +4207,8 @@ KOG_PHASE void phase_2(Block& b, const i64* address) {
 }
 
 // W_UK
-//   deepseek.yaml:61: q = dot(W_UK, plain, nope) | rope(rotary, rot)
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   deepseek.yaml:99: q = dot(W_UK, plain, nope) | rope(rotary, rot)
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_3(Block& b, const i64* address) {
   u64* plain_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4176,11 +4232,11 @@ KOG_PHASE void phase_3(Block& b, const i64* address) {
 // attention
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   deepseek.yaml:54: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
-//   library.yaml:99: z = x[d -> layout]
-//   library.yaml:101: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   deepseek.yaml:92: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
+//   library.yaml:120: z = x[d -> layout]
+//   library.yaml:122: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_4(Block& b, const i64* address) {
   u64* w_dkv_mail_0 = b.launch.mail + address[1];
   u64* w_kr_mail_0 = b.launch.mail + address[2];
@@ -4200,9 +4256,9 @@ KOG_PHASE void phase_4(Block& b, const i64* address) {
   u64* logsumexp_mail_0 = b.launch.mail + address[9];
   if (int t = DEAL_4_FIRST[b.index]; t < DEAL_4_FIRST[b.index + 1]) {
     const auto task = DEAL_4[t];
-    const Cache<4, 576, 512, 32768, 32, 128, 73728> cache(b.launch.state + address[0], task.item, b.pos);
+    const Cache<4, 576, 512, 32768, 43, 172, 73728> cache(b.launch.state + address[0], task.item, b.pos);
     prefetch_cache(b, cache);
-    receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 32 * 2048), span<256>(rotary_mail_0 + task.item / 32 * 256));
+    receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 43 * 2048), span<256>(rotary_mail_0 + task.item / 43 * 256));
     b.sync();
     const float sum_0 = reduce<Sum>(b, 512, [&](u32 j) {
       return w_dkv_0[j] * w_dkv_0[j];
@@ -4223,38 +4279,38 @@ KOG_PHASE void phase_4(Block& b, const i64* address) {
     });
     b.sync();
     attend(b, cache, query_0, key_0, key_0, partials_0,
-           shares_mail_0 + task.item / 32 * 65536 + task.item % 32 * 512, logsumexp_mail_0 + task.item / 32 * 128 + task.item % 32);
+           shares_mail_0 + task.item / 43 * 88064 + task.item % 43 * 512, logsumexp_mail_0 + task.item / 43 * 172 + task.item % 43);
     b.sync();
   }
 }
 
 // hop
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_5(Block& b, const i64* address) {
   u64* shares_mail_0 = b.launch.mail + address[0];
   u64* logsumexp_mail_0 = b.launch.mail + address[1];
   float* logsumexp_0 = b.local<float>(2592);
-  float* shares_0 = b.local<float>(2720);
-  float* weight_0 = b.local<float>(6816);
+  float* shares_0 = b.local<float>(2784);
+  float* weight_0 = b.local<float>(8288);
   float* sum_1 = b.local<float>(2592);
   u64* hop_mail_0 = b.launch.mail + address[2];
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
-    auto shares_rows_0 = row_span<32, 512, 32>(shares_mail_0 + task.item * 16384 + u32(task.rows[0].begin) % 512, task.rows[0].count);
-    receive(b, logsumexp_0, span<32>(logsumexp_mail_0 + task.item * 32));
+    auto shares_rows_0 = row_span<43, 512, 32>(shares_mail_0 + task.item * 22016 + u32(task.rows[0].begin) % 512, task.rows[0].count);
+    receive(b, logsumexp_0, span<43>(logsumexp_mail_0 + task.item * 43));
     receive_rows(b, shares_0, shares_rows_0);
     b.sync();
-    const float max_0 = reduce<Max>(b, 32, [&](u32 j) {
+    const float max_0 = reduce<Max>(b, 43, [&](u32 j) {
       return logsumexp_0[j];
     });
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    for (Count i = b.thread; i < 43; i += THREADS) {
       weight_0[i] = exp(logsumexp_0[i] - max_0);
     }
     b.sync();
-    const float sum_0 = reduce<Sum>(b, 32, [&](u32 j) {
+    const float sum_0 = reduce<Sum>(b, 43, [&](u32 j) {
       return weight_0[j];
     });
-    reduce_each<Sum, 32, 32>(b, sum_1, [&](u32 i, u32 j) {
+    reduce_each<Sum, 32, 43>(b, sum_1, [&](u32 i, u32 j) {
       const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
       return shares_0[j * 32 + i] * weight_0[j];
     });
@@ -4271,7 +4327,7 @@ KOG_PHASE void phase_5(Block& b, const i64* address) {
 }
 
 // W_UV
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_6(Block& b, const i64* address) {
   u64* hop_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4293,8 +4349,8 @@ KOG_PHASE void phase_6(Block& b, const i64* address) {
 }
 
 // W_O
-//   deepseek.yaml:63: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:101: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_7(Block& b, const i64* address) {
   u64* w_uv_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4315,8 +4371,8 @@ KOG_PHASE void phase_7(Block& b, const i64* address) {
 }
 
 // all-reduce
-//   llama.yaml:50: x = embed[token]
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:60: x = embed[token]
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_8(Block& b, const i64* address) {
   const Packet* w_o_mail_0 = b.launch.inbox + address[0];
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[1]);
@@ -4349,7 +4405,7 @@ KOG_PHASE void phase_8(Block& b, const i64* address) {
 // gate, up
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:34: return x / (1 + exp(-x))
 KOG_PHASE void phase_9(Block& b, const i64* address) {
@@ -4391,7 +4447,7 @@ KOG_PHASE void phase_9(Block& b, const i64* address) {
 
 // down
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_10(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4412,7 +4468,7 @@ KOG_PHASE void phase_10(Block& b, const i64* address) {
 }
 
 // all-reduce
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_11(Block& b, const i64* address) {
   const Packet* down_mail_0 = b.launch.inbox + address[0];
   float* down_0 = b.local<float>(2592);
@@ -4438,10 +4494,10 @@ KOG_PHASE void phase_11(Block& b, const i64* address) {
 // W_DKV, W_KR, W_DQ
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   deepseek.yaml:54: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
-//   deepseek.yaml:55: R.append(rope(W_KR @ h, rot))
-//   deepseek.yaml:57: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:92: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
+//   deepseek.yaml:93: R.append(rope(W_KR @ h, rot))
+//   deepseek.yaml:95: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void phase_12(Block& b, const i64* address) {
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(2592);
@@ -4486,7 +4542,7 @@ KOG_PHASE void phase_12(Block& b, const i64* address) {
 }
 
 // all-reduce
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_13(Block& b, const i64* address) {
   const Packet* w_o_mail_0 = b.launch.inbox + address[0];
   float* w_o_0 = b.local<float>(2592);
@@ -4527,8 +4583,8 @@ KOG_PHASE void phase_14(Block& b, const i64* address) {
 // router
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   deepseek.yaml:80: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:118: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
 //   library.yaml:28: return 1 / (1 + exp(-x))
 KOG_PHASE void phase_15(Block& b, const i64* address) {
   float* sum_0 = b.local<float>(31264);
@@ -4560,13 +4616,13 @@ KOG_PHASE void phase_15(Block& b, const i64* address) {
 }
 
 // route
-//   deepseek.yaml:81: e = route(s + balance if method == "noaux_tc" else s)
-//   deepseek.yaml:69: t = t[expert -> (team, member)]
-//   deepseek.yaml:70: best, _ = topk(t, member -> leaders)
-//   deepseek.yaml:71: _, kept = topk(sum(best, leaders), team -> live)
-//   deepseek.yaml:72: t = (t if index(team) in kept else -inf)[(team, member) -> expert]
-//   deepseek.yaml:73: _, e = topk(t, expert -> chosen)
-//   deepseek.yaml:82: g = routed_scaling_factor * s[e] / (sum(s[e], chosen) + 1e-20 if norm_topk_prob else 1)
+//   deepseek.yaml:119: e = route(s + balance if method == "noaux_tc" else s)
+//   deepseek.yaml:107: t = t[expert -> (team, member)]
+//   deepseek.yaml:108: best, _ = topk(t, member -> leaders)
+//   deepseek.yaml:109: _, kept = topk(sum(best, leaders), team -> live)
+//   deepseek.yaml:110: t = (t if index(team) in kept else -inf)[(team, member) -> expert]
+//   deepseek.yaml:111: _, e = topk(t, expert -> chosen)
+//   deepseek.yaml:120: g = routed_scaling_factor * s[e] / (sum(s[e], chosen) + 1e-20 if norm_topk_prob else 1)
 KOG_PHASE void phase_16(Block& b, const i64* address) {
   u64* s_mail_0 = b.launch.mail + address[0];
   float* s_0 = b.local<float>(31296);
@@ -4613,8 +4669,8 @@ KOG_PHASE void phase_16(Block& b, const i64* address) {
 // s_gate, s_up
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   deepseek.yaml:84: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:122: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
 //   library.yaml:34: return x / (1 + exp(-x))
 KOG_PHASE void phase_17(Block& b, const i64* address) {
   float* sum_0 = b.local<float>(31264);
@@ -4650,10 +4706,10 @@ KOG_PHASE void phase_17(Block& b, const i64* address) {
 // e_gate, e_up
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   deepseek.yaml:85: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:123: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
 //   library.yaml:34: return x / (1 + exp(-x))
-//   deepseek.yaml:86: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
+//   deepseek.yaml:124: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void phase_18(Block& b, const i64* address) {
   float* sum_0 = b.local<float>(31264);
   float* gained_0 = b.local<float>(2592);
@@ -4688,7 +4744,7 @@ KOG_PHASE void phase_18(Block& b, const i64* address) {
 }
 
 // s_down
-//   deepseek.yaml:86: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
+//   deepseek.yaml:124: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void phase_19(Block& b, const i64* address) {
   u64* common_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4710,8 +4766,8 @@ KOG_PHASE void phase_19(Block& b, const i64* address) {
 }
 
 // e_down
-//   deepseek.yaml:86: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   deepseek.yaml:124: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_20(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(2592);
@@ -4734,7 +4790,7 @@ KOG_PHASE void phase_20(Block& b, const i64* address) {
 }
 
 // all-reduce
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_21(Block& b, const i64* address) {
   const Packet* add_mail_0 = b.launch.inbox + address[0];
   float* add_0 = b.local<float>(2592);
@@ -4758,7 +4814,7 @@ KOG_PHASE void phase_21(Block& b, const i64* address) {
 }
 
 // all-reduce
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_22(Block& b, const i64* address) {
   const Packet* add_mail_0 = b.launch.inbox + address[0];
   float* add_0 = b.local<float>(2592);
@@ -4782,7 +4838,7 @@ KOG_PHASE void phase_22(Block& b, const i64* address) {
 // lm_head
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:54: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:64: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_23(Block& b, const i64* address) {
   const f32* norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(2592);
@@ -4827,895 +4883,895 @@ KOG_TABLE i64 WIDE_PROGRAM[][11] = {
   {1, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ
   {2, 1853388800, 576, 2112, 12352},  // layer 0: W_UQ, W_QR
   {3, 2112, 4160},  // layer 0: W_UK
-  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 275520},  // layer 0: attention
-  {5, 13376, 275520, 276032},  // layer 0: hop
-  {6, 276032, 284224},  // layer 0: W_UV
-  {7, 284224, 0},  // layer 0: W_O
-  {8, 0, 0, 286272, 2304},  // layer 0: all-reduce
-  {9, 1853394944, 286272, 293440},  // layer 0: gate, up
-  {10, 293440, 57344},  // layer 0: down
-  {11, 57344, 2304, 295744, 2432},  // layer 0: all-reduce
-  {12, 1853423616, 295744, 302912, 303424, 303488},  // layer 1: W_DKV, W_KR, W_DQ
-  {2, 1853454336, 303488, 305024, 315264},  // layer 1: W_UQ, W_QR
-  {3, 305024, 307072},  // layer 1: W_UK
-  {4, 150994944, 302912, 303424, 307072, 315264, 2048, 2176, 1853452288, 316288, 578432},  // layer 1: attention
-  {5, 316288, 578432, 578944},  // layer 1: hop
-  {6, 578944, 587136},  // layer 1: W_UV
-  {7, 587136, 114688},  // layer 1: W_O
-  {13, 114688, 2432, 589184, 2304},  // layer 1: all-reduce
-  {9, 1853460480, 589184, 596352},  // layer 1: gate, up
-  {10, 596352, 172032},  // layer 1: down
-  {11, 172032, 2304, 598656, 2432},  // layer 1: all-reduce
-  {12, 1853489152, 598656, 605824, 606336, 606400},  // layer 2: W_DKV, W_KR, W_DQ
-  {2, 1853519872, 606400, 607936, 618176},  // layer 2: W_UQ, W_QR
-  {3, 607936, 609984},  // layer 2: W_UK
-  {4, 301989888, 605824, 606336, 609984, 618176, 2048, 2176, 1853517824, 619200, 881344},  // layer 2: attention
-  {5, 619200, 881344, 881856},  // layer 2: hop
-  {6, 881856, 890048},  // layer 2: W_UV
-  {7, 890048, 229376},  // layer 2: W_O
-  {13, 229376, 2432, 892096, 2304},  // layer 2: all-reduce
-  {9, 1853526016, 892096, 899264},  // layer 2: gate, up
-  {10, 899264, 286720},  // layer 2: down
-  {11, 286720, 2304, 901568, 2432},  // layer 2: all-reduce
-  {12, 1853554688, 901568, 908736, 909248, 909312},  // layer 3: W_DKV, W_KR, W_DQ
-  {2, 1853585408, 909312, 910848, 921088},  // layer 3: W_UQ, W_QR
-  {3, 910848, 912896},  // layer 3: W_UK
-  {4, 452984832, 908736, 909248, 912896, 921088, 2048, 2176, 1853583360, 922112, 1184256},  // layer 3: attention
-  {5, 922112, 1184256, 1184768},  // layer 3: hop
-  {6, 1184768, 1192960},  // layer 3: W_UV
-  {7, 1192960, 344064},  // layer 3: W_O
-  {13, 344064, 2432, 1195008, 2304},  // layer 3: all-reduce
-  {14, 1853591552, 1195008, 1202176},  // layer 3: router
-  {15, 1202176, 1853620224, 2432, 2464, 2496, 2432, 3136, 1},  // layer 3: route
-  {16, 1853591552, 1195008, 1202432},  // layer 3: s_gate, s_up
-  {17, 1853591552, 1195008, 2496, 1202688, 3136},  // layer 3: e_gate, e_up
-  {18, 1202432, 2464},  // layer 3: s_down
-  {19, 1202688, 2464, 401408},  // layer 3: e_down
-  {20, 401408, 2304, 1204736, 2432},  // layer 3: all-reduce
-  {12, 1853621248, 1204736, 1211904, 1212416, 1212480},  // layer 4: W_DKV, W_KR, W_DQ
-  {2, 1853651968, 1212480, 1214016, 1224256},  // layer 4: W_UQ, W_QR
-  {3, 1214016, 1216064},  // layer 4: W_UK
-  {4, 603979776, 1211904, 1212416, 1216064, 1224256, 2048, 2176, 1853649920, 1225280, 1487424},  // layer 4: attention
-  {5, 1225280, 1487424, 1487936},  // layer 4: hop
-  {6, 1487936, 1496128},  // layer 4: W_UV
-  {7, 1496128, 458752},  // layer 4: W_O
-  {13, 458752, 2432, 1498176, 2304},  // layer 4: all-reduce
-  {14, 1853658112, 1498176, 1505344},  // layer 4: router
-  {15, 1505344, 1853686784, 2432, 2464, 2496, 2432, 3136, 2},  // layer 4: route
-  {16, 1853658112, 1498176, 1505600},  // layer 4: s_gate, s_up
-  {17, 1853658112, 1498176, 2496, 1505856, 3136},  // layer 4: e_gate, e_up
-  {18, 1505600, 2464},  // layer 4: s_down
-  {19, 1505856, 2464, 516096},  // layer 4: e_down
-  {20, 516096, 2304, 1507904, 2432},  // layer 4: all-reduce
-  {12, 1853687808, 1507904, 1515072, 1515584, 1515648},  // layer 5: W_DKV, W_KR, W_DQ
-  {2, 1853718528, 1515648, 1517184, 1527424},  // layer 5: W_UQ, W_QR
-  {3, 1517184, 1519232},  // layer 5: W_UK
-  {4, 754974720, 1515072, 1515584, 1519232, 1527424, 2048, 2176, 1853716480, 1528448, 1790592},  // layer 5: attention
-  {5, 1528448, 1790592, 1791104},  // layer 5: hop
-  {6, 1791104, 1799296},  // layer 5: W_UV
-  {7, 1799296, 573440},  // layer 5: W_O
-  {13, 573440, 2432, 1801344, 2304},  // layer 5: all-reduce
-  {14, 1853724672, 1801344, 1808512},  // layer 5: router
-  {15, 1808512, 1853753344, 2432, 2464, 2496, 2432, 3136, 3},  // layer 5: route
-  {16, 1853724672, 1801344, 1808768},  // layer 5: s_gate, s_up
-  {17, 1853724672, 1801344, 2496, 1809024, 3136},  // layer 5: e_gate, e_up
-  {18, 1808768, 2464},  // layer 5: s_down
-  {19, 1809024, 2464, 630784},  // layer 5: e_down
-  {20, 630784, 2304, 1811072, 2432},  // layer 5: all-reduce
-  {12, 1853754368, 1811072, 1818240, 1818752, 1818816},  // layer 6: W_DKV, W_KR, W_DQ
-  {2, 1853785088, 1818816, 1820352, 1830592},  // layer 6: W_UQ, W_QR
-  {3, 1820352, 1822400},  // layer 6: W_UK
-  {4, 905969664, 1818240, 1818752, 1822400, 1830592, 2048, 2176, 1853783040, 1831616, 2093760},  // layer 6: attention
-  {5, 1831616, 2093760, 2094272},  // layer 6: hop
-  {6, 2094272, 2102464},  // layer 6: W_UV
-  {7, 2102464, 688128},  // layer 6: W_O
-  {13, 688128, 2432, 2104512, 2304},  // layer 6: all-reduce
-  {14, 1853791232, 2104512, 2111680},  // layer 6: router
-  {15, 2111680, 1853819904, 2432, 2464, 2496, 2432, 3136, 4},  // layer 6: route
-  {16, 1853791232, 2104512, 2111936},  // layer 6: s_gate, s_up
-  {17, 1853791232, 2104512, 2496, 2112192, 3136},  // layer 6: e_gate, e_up
-  {18, 2111936, 2464},  // layer 6: s_down
-  {19, 2112192, 2464, 745472},  // layer 6: e_down
-  {20, 745472, 2304, 2114240, 2432},  // layer 6: all-reduce
-  {12, 1853820928, 2114240, 2121408, 2121920, 2121984},  // layer 7: W_DKV, W_KR, W_DQ
-  {2, 1853851648, 2121984, 2123520, 2133760},  // layer 7: W_UQ, W_QR
-  {3, 2123520, 2125568},  // layer 7: W_UK
-  {4, 1056964608, 2121408, 2121920, 2125568, 2133760, 2048, 2176, 1853849600, 2134784, 2396928},  // layer 7: attention
-  {5, 2134784, 2396928, 2397440},  // layer 7: hop
-  {6, 2397440, 2405632},  // layer 7: W_UV
-  {7, 2405632, 802816},  // layer 7: W_O
-  {13, 802816, 2432, 2407680, 2304},  // layer 7: all-reduce
-  {14, 1853857792, 2407680, 2414848},  // layer 7: router
-  {15, 2414848, 1853886464, 2432, 2464, 2496, 2432, 3136, 5},  // layer 7: route
-  {16, 1853857792, 2407680, 2415104},  // layer 7: s_gate, s_up
-  {17, 1853857792, 2407680, 2496, 2415360, 3136},  // layer 7: e_gate, e_up
-  {18, 2415104, 2464},  // layer 7: s_down
-  {19, 2415360, 2464, 860160},  // layer 7: e_down
-  {20, 860160, 2304, 2417408, 2432},  // layer 7: all-reduce
-  {12, 1853887488, 2417408, 2424576, 2425088, 2425152},  // layer 8: W_DKV, W_KR, W_DQ
-  {2, 1853918208, 2425152, 2426688, 2436928},  // layer 8: W_UQ, W_QR
-  {3, 2426688, 2428736},  // layer 8: W_UK
-  {4, 1207959552, 2424576, 2425088, 2428736, 2436928, 2048, 2176, 1853916160, 2437952, 2700096},  // layer 8: attention
-  {5, 2437952, 2700096, 2700608},  // layer 8: hop
-  {6, 2700608, 2708800},  // layer 8: W_UV
-  {7, 2708800, 917504},  // layer 8: W_O
-  {13, 917504, 2432, 2710848, 2304},  // layer 8: all-reduce
-  {14, 1853924352, 2710848, 2718016},  // layer 8: router
-  {15, 2718016, 1853953024, 2432, 2464, 2496, 2432, 3136, 6},  // layer 8: route
-  {16, 1853924352, 2710848, 2718272},  // layer 8: s_gate, s_up
-  {17, 1853924352, 2710848, 2496, 2718528, 3136},  // layer 8: e_gate, e_up
-  {18, 2718272, 2464},  // layer 8: s_down
-  {19, 2718528, 2464, 974848},  // layer 8: e_down
-  {20, 974848, 2304, 2720576, 2432},  // layer 8: all-reduce
-  {12, 1853954048, 2720576, 2727744, 2728256, 2728320},  // layer 9: W_DKV, W_KR, W_DQ
-  {2, 1853984768, 2728320, 2729856, 2740096},  // layer 9: W_UQ, W_QR
-  {3, 2729856, 2731904},  // layer 9: W_UK
-  {4, 1358954496, 2727744, 2728256, 2731904, 2740096, 2048, 2176, 1853982720, 2741120, 3003264},  // layer 9: attention
-  {5, 2741120, 3003264, 3003776},  // layer 9: hop
-  {6, 3003776, 3011968},  // layer 9: W_UV
-  {7, 3011968, 1032192},  // layer 9: W_O
-  {13, 1032192, 2432, 3014016, 2304},  // layer 9: all-reduce
-  {14, 1853990912, 3014016, 3021184},  // layer 9: router
-  {15, 3021184, 1854019584, 2432, 2464, 2496, 2432, 3136, 7},  // layer 9: route
-  {16, 1853990912, 3014016, 3021440},  // layer 9: s_gate, s_up
-  {17, 1853990912, 3014016, 2496, 3021696, 3136},  // layer 9: e_gate, e_up
-  {18, 3021440, 2464},  // layer 9: s_down
-  {19, 3021696, 2464, 1089536},  // layer 9: e_down
-  {20, 1089536, 2304, 3023744, 2432},  // layer 9: all-reduce
-  {12, 1854020608, 3023744, 3030912, 3031424, 3031488},  // layer 10: W_DKV, W_KR, W_DQ
-  {2, 1854051328, 3031488, 3033024, 3043264},  // layer 10: W_UQ, W_QR
-  {3, 3033024, 3035072},  // layer 10: W_UK
-  {4, 1509949440, 3030912, 3031424, 3035072, 3043264, 2048, 2176, 1854049280, 3044288, 3306432},  // layer 10: attention
-  {5, 3044288, 3306432, 3306944},  // layer 10: hop
-  {6, 3306944, 3315136},  // layer 10: W_UV
-  {7, 3315136, 1146880},  // layer 10: W_O
-  {13, 1146880, 2432, 3317184, 2304},  // layer 10: all-reduce
-  {14, 1854057472, 3317184, 3324352},  // layer 10: router
-  {15, 3324352, 1854086144, 2432, 2464, 2496, 2432, 3136, 8},  // layer 10: route
-  {16, 1854057472, 3317184, 3324608},  // layer 10: s_gate, s_up
-  {17, 1854057472, 3317184, 2496, 3324864, 3136},  // layer 10: e_gate, e_up
-  {18, 3324608, 2464},  // layer 10: s_down
-  {19, 3324864, 2464, 1204224},  // layer 10: e_down
-  {20, 1204224, 2304, 3326912, 2432},  // layer 10: all-reduce
-  {12, 1854087168, 3326912, 3334080, 3334592, 3334656},  // layer 11: W_DKV, W_KR, W_DQ
-  {2, 1854117888, 3334656, 3336192, 3346432},  // layer 11: W_UQ, W_QR
-  {3, 3336192, 3338240},  // layer 11: W_UK
-  {4, 1660944384, 3334080, 3334592, 3338240, 3346432, 2048, 2176, 1854115840, 3347456, 3609600},  // layer 11: attention
-  {5, 3347456, 3609600, 3610112},  // layer 11: hop
-  {6, 3610112, 3618304},  // layer 11: W_UV
-  {7, 3618304, 1261568},  // layer 11: W_O
-  {13, 1261568, 2432, 3620352, 2304},  // layer 11: all-reduce
-  {14, 1854124032, 3620352, 3627520},  // layer 11: router
-  {15, 3627520, 1854152704, 2432, 2464, 2496, 2432, 3136, 9},  // layer 11: route
-  {16, 1854124032, 3620352, 3627776},  // layer 11: s_gate, s_up
-  {17, 1854124032, 3620352, 2496, 3628032, 3136},  // layer 11: e_gate, e_up
-  {18, 3627776, 2464},  // layer 11: s_down
-  {19, 3628032, 2464, 1318912},  // layer 11: e_down
-  {20, 1318912, 2304, 3630080, 2432},  // layer 11: all-reduce
-  {12, 1854153728, 3630080, 3637248, 3637760, 3637824},  // layer 12: W_DKV, W_KR, W_DQ
-  {2, 1854184448, 3637824, 3639360, 3649600},  // layer 12: W_UQ, W_QR
-  {3, 3639360, 3641408},  // layer 12: W_UK
-  {4, 1811939328, 3637248, 3637760, 3641408, 3649600, 2048, 2176, 1854182400, 3650624, 3912768},  // layer 12: attention
-  {5, 3650624, 3912768, 3913280},  // layer 12: hop
-  {6, 3913280, 3921472},  // layer 12: W_UV
-  {7, 3921472, 1376256},  // layer 12: W_O
-  {13, 1376256, 2432, 3923520, 2304},  // layer 12: all-reduce
-  {14, 1854190592, 3923520, 3930688},  // layer 12: router
-  {15, 3930688, 1854219264, 2432, 2464, 2496, 2432, 3136, 10},  // layer 12: route
-  {16, 1854190592, 3923520, 3930944},  // layer 12: s_gate, s_up
-  {17, 1854190592, 3923520, 2496, 3931200, 3136},  // layer 12: e_gate, e_up
-  {18, 3930944, 2464},  // layer 12: s_down
-  {19, 3931200, 2464, 1433600},  // layer 12: e_down
-  {20, 1433600, 2304, 3933248, 2432},  // layer 12: all-reduce
-  {12, 1854220288, 3933248, 3940416, 3940928, 3940992},  // layer 13: W_DKV, W_KR, W_DQ
-  {2, 1854251008, 3940992, 3942528, 3952768},  // layer 13: W_UQ, W_QR
-  {3, 3942528, 3944576},  // layer 13: W_UK
-  {4, 1962934272, 3940416, 3940928, 3944576, 3952768, 2048, 2176, 1854248960, 3953792, 4215936},  // layer 13: attention
-  {5, 3953792, 4215936, 4216448},  // layer 13: hop
-  {6, 4216448, 4224640},  // layer 13: W_UV
-  {7, 4224640, 1490944},  // layer 13: W_O
-  {13, 1490944, 2432, 4226688, 2304},  // layer 13: all-reduce
-  {14, 1854257152, 4226688, 4233856},  // layer 13: router
-  {15, 4233856, 1854285824, 2432, 2464, 2496, 2432, 3136, 11},  // layer 13: route
-  {16, 1854257152, 4226688, 4234112},  // layer 13: s_gate, s_up
-  {17, 1854257152, 4226688, 2496, 4234368, 3136},  // layer 13: e_gate, e_up
-  {18, 4234112, 2464},  // layer 13: s_down
-  {19, 4234368, 2464, 1548288},  // layer 13: e_down
-  {20, 1548288, 2304, 4236416, 2432},  // layer 13: all-reduce
-  {12, 1854286848, 4236416, 4243584, 4244096, 4244160},  // layer 14: W_DKV, W_KR, W_DQ
-  {2, 1854317568, 4244160, 4245696, 4255936},  // layer 14: W_UQ, W_QR
-  {3, 4245696, 4247744},  // layer 14: W_UK
-  {4, 2113929216, 4243584, 4244096, 4247744, 4255936, 2048, 2176, 1854315520, 4256960, 4519104},  // layer 14: attention
-  {5, 4256960, 4519104, 4519616},  // layer 14: hop
-  {6, 4519616, 4527808},  // layer 14: W_UV
-  {7, 4527808, 1605632},  // layer 14: W_O
-  {13, 1605632, 2432, 4529856, 2304},  // layer 14: all-reduce
-  {14, 1854323712, 4529856, 4537024},  // layer 14: router
-  {15, 4537024, 1854352384, 2432, 2464, 2496, 2432, 3136, 12},  // layer 14: route
-  {16, 1854323712, 4529856, 4537280},  // layer 14: s_gate, s_up
-  {17, 1854323712, 4529856, 2496, 4537536, 3136},  // layer 14: e_gate, e_up
-  {18, 4537280, 2464},  // layer 14: s_down
-  {19, 4537536, 2464, 1662976},  // layer 14: e_down
-  {20, 1662976, 2304, 4539584, 2432},  // layer 14: all-reduce
-  {12, 1854353408, 4539584, 4546752, 4547264, 4547328},  // layer 15: W_DKV, W_KR, W_DQ
-  {2, 1854384128, 4547328, 4548864, 4559104},  // layer 15: W_UQ, W_QR
-  {3, 4548864, 4550912},  // layer 15: W_UK
-  {4, 2264924160, 4546752, 4547264, 4550912, 4559104, 2048, 2176, 1854382080, 4560128, 4822272},  // layer 15: attention
-  {5, 4560128, 4822272, 4822784},  // layer 15: hop
-  {6, 4822784, 4830976},  // layer 15: W_UV
-  {7, 4830976, 1720320},  // layer 15: W_O
-  {13, 1720320, 2432, 4833024, 2304},  // layer 15: all-reduce
-  {14, 1854390272, 4833024, 4840192},  // layer 15: router
-  {15, 4840192, 1854418944, 2432, 2464, 2496, 2432, 3136, 13},  // layer 15: route
-  {16, 1854390272, 4833024, 4840448},  // layer 15: s_gate, s_up
-  {17, 1854390272, 4833024, 2496, 4840704, 3136},  // layer 15: e_gate, e_up
-  {18, 4840448, 2464},  // layer 15: s_down
-  {19, 4840704, 2464, 1777664},  // layer 15: e_down
-  {20, 1777664, 2304, 4842752, 2432},  // layer 15: all-reduce
-  {12, 1854419968, 4842752, 4849920, 4850432, 4850496},  // layer 16: W_DKV, W_KR, W_DQ
-  {2, 1854450688, 4850496, 4852032, 4862272},  // layer 16: W_UQ, W_QR
-  {3, 4852032, 4854080},  // layer 16: W_UK
-  {4, 2415919104, 4849920, 4850432, 4854080, 4862272, 2048, 2176, 1854448640, 4863296, 5125440},  // layer 16: attention
-  {5, 4863296, 5125440, 5125952},  // layer 16: hop
-  {6, 5125952, 5134144},  // layer 16: W_UV
-  {7, 5134144, 1835008},  // layer 16: W_O
-  {13, 1835008, 2432, 5136192, 2304},  // layer 16: all-reduce
-  {14, 1854456832, 5136192, 5143360},  // layer 16: router
-  {15, 5143360, 1854485504, 2432, 2464, 2496, 2432, 3136, 14},  // layer 16: route
-  {16, 1854456832, 5136192, 5143616},  // layer 16: s_gate, s_up
-  {17, 1854456832, 5136192, 2496, 5143872, 3136},  // layer 16: e_gate, e_up
-  {18, 5143616, 2464},  // layer 16: s_down
-  {19, 5143872, 2464, 1892352},  // layer 16: e_down
-  {20, 1892352, 2304, 5145920, 2432},  // layer 16: all-reduce
-  {12, 1854486528, 5145920, 5153088, 5153600, 5153664},  // layer 17: W_DKV, W_KR, W_DQ
-  {2, 1854517248, 5153664, 5155200, 5165440},  // layer 17: W_UQ, W_QR
-  {3, 5155200, 5157248},  // layer 17: W_UK
-  {4, 2566914048, 5153088, 5153600, 5157248, 5165440, 2048, 2176, 1854515200, 5166464, 5428608},  // layer 17: attention
-  {5, 5166464, 5428608, 5429120},  // layer 17: hop
-  {6, 5429120, 5437312},  // layer 17: W_UV
-  {7, 5437312, 1949696},  // layer 17: W_O
-  {13, 1949696, 2432, 5439360, 2304},  // layer 17: all-reduce
-  {14, 1854523392, 5439360, 5446528},  // layer 17: router
-  {15, 5446528, 1854552064, 2432, 2464, 2496, 2432, 3136, 15},  // layer 17: route
-  {16, 1854523392, 5439360, 5446784},  // layer 17: s_gate, s_up
-  {17, 1854523392, 5439360, 2496, 5447040, 3136},  // layer 17: e_gate, e_up
-  {18, 5446784, 2464},  // layer 17: s_down
-  {19, 5447040, 2464, 2007040},  // layer 17: e_down
-  {20, 2007040, 2304, 5449088, 2432},  // layer 17: all-reduce
-  {12, 1854553088, 5449088, 5456256, 5456768, 5456832},  // layer 18: W_DKV, W_KR, W_DQ
-  {2, 1854583808, 5456832, 5458368, 5468608},  // layer 18: W_UQ, W_QR
-  {3, 5458368, 5460416},  // layer 18: W_UK
-  {4, 2717908992, 5456256, 5456768, 5460416, 5468608, 2048, 2176, 1854581760, 5469632, 5731776},  // layer 18: attention
-  {5, 5469632, 5731776, 5732288},  // layer 18: hop
-  {6, 5732288, 5740480},  // layer 18: W_UV
-  {7, 5740480, 2064384},  // layer 18: W_O
-  {13, 2064384, 2432, 5742528, 2304},  // layer 18: all-reduce
-  {14, 1854589952, 5742528, 5749696},  // layer 18: router
-  {15, 5749696, 1854618624, 2432, 2464, 2496, 2432, 3136, 16},  // layer 18: route
-  {16, 1854589952, 5742528, 5749952},  // layer 18: s_gate, s_up
-  {17, 1854589952, 5742528, 2496, 5750208, 3136},  // layer 18: e_gate, e_up
-  {18, 5749952, 2464},  // layer 18: s_down
-  {19, 5750208, 2464, 2121728},  // layer 18: e_down
-  {20, 2121728, 2304, 5752256, 2432},  // layer 18: all-reduce
-  {12, 1854619648, 5752256, 5759424, 5759936, 5760000},  // layer 19: W_DKV, W_KR, W_DQ
-  {2, 1854650368, 5760000, 5761536, 5771776},  // layer 19: W_UQ, W_QR
-  {3, 5761536, 5763584},  // layer 19: W_UK
-  {4, 2868903936, 5759424, 5759936, 5763584, 5771776, 2048, 2176, 1854648320, 5772800, 6034944},  // layer 19: attention
-  {5, 5772800, 6034944, 6035456},  // layer 19: hop
-  {6, 6035456, 6043648},  // layer 19: W_UV
-  {7, 6043648, 2179072},  // layer 19: W_O
-  {13, 2179072, 2432, 6045696, 2304},  // layer 19: all-reduce
-  {14, 1854656512, 6045696, 6052864},  // layer 19: router
-  {15, 6052864, 1854685184, 2432, 2464, 2496, 2432, 3136, 17},  // layer 19: route
-  {16, 1854656512, 6045696, 6053120},  // layer 19: s_gate, s_up
-  {17, 1854656512, 6045696, 2496, 6053376, 3136},  // layer 19: e_gate, e_up
-  {18, 6053120, 2464},  // layer 19: s_down
-  {19, 6053376, 2464, 2236416},  // layer 19: e_down
-  {20, 2236416, 2304, 6055424, 2432},  // layer 19: all-reduce
-  {12, 1854686208, 6055424, 6062592, 6063104, 6063168},  // layer 20: W_DKV, W_KR, W_DQ
-  {2, 1854716928, 6063168, 6064704, 6074944},  // layer 20: W_UQ, W_QR
-  {3, 6064704, 6066752},  // layer 20: W_UK
-  {4, 3019898880, 6062592, 6063104, 6066752, 6074944, 2048, 2176, 1854714880, 6075968, 6338112},  // layer 20: attention
-  {5, 6075968, 6338112, 6338624},  // layer 20: hop
-  {6, 6338624, 6346816},  // layer 20: W_UV
-  {7, 6346816, 2293760},  // layer 20: W_O
-  {13, 2293760, 2432, 6348864, 2304},  // layer 20: all-reduce
-  {14, 1854723072, 6348864, 6356032},  // layer 20: router
-  {15, 6356032, 1854751744, 2432, 2464, 2496, 2432, 3136, 18},  // layer 20: route
-  {16, 1854723072, 6348864, 6356288},  // layer 20: s_gate, s_up
-  {17, 1854723072, 6348864, 2496, 6356544, 3136},  // layer 20: e_gate, e_up
-  {18, 6356288, 2464},  // layer 20: s_down
-  {19, 6356544, 2464, 2351104},  // layer 20: e_down
-  {20, 2351104, 2304, 6358592, 2432},  // layer 20: all-reduce
-  {12, 1854752768, 6358592, 6365760, 6366272, 6366336},  // layer 21: W_DKV, W_KR, W_DQ
-  {2, 1854783488, 6366336, 6367872, 6378112},  // layer 21: W_UQ, W_QR
-  {3, 6367872, 6369920},  // layer 21: W_UK
-  {4, 3170893824, 6365760, 6366272, 6369920, 6378112, 2048, 2176, 1854781440, 6379136, 6641280},  // layer 21: attention
-  {5, 6379136, 6641280, 6641792},  // layer 21: hop
-  {6, 6641792, 6649984},  // layer 21: W_UV
-  {7, 6649984, 2408448},  // layer 21: W_O
-  {13, 2408448, 2432, 6652032, 2304},  // layer 21: all-reduce
-  {14, 1854789632, 6652032, 6659200},  // layer 21: router
-  {15, 6659200, 1854818304, 2432, 2464, 2496, 2432, 3136, 19},  // layer 21: route
-  {16, 1854789632, 6652032, 6659456},  // layer 21: s_gate, s_up
-  {17, 1854789632, 6652032, 2496, 6659712, 3136},  // layer 21: e_gate, e_up
-  {18, 6659456, 2464},  // layer 21: s_down
-  {19, 6659712, 2464, 2465792},  // layer 21: e_down
-  {20, 2465792, 2304, 6661760, 2432},  // layer 21: all-reduce
-  {12, 1854819328, 6661760, 6668928, 6669440, 6669504},  // layer 22: W_DKV, W_KR, W_DQ
-  {2, 1854850048, 6669504, 6671040, 6681280},  // layer 22: W_UQ, W_QR
-  {3, 6671040, 6673088},  // layer 22: W_UK
-  {4, 3321888768, 6668928, 6669440, 6673088, 6681280, 2048, 2176, 1854848000, 6682304, 6944448},  // layer 22: attention
-  {5, 6682304, 6944448, 6944960},  // layer 22: hop
-  {6, 6944960, 6953152},  // layer 22: W_UV
-  {7, 6953152, 2523136},  // layer 22: W_O
-  {13, 2523136, 2432, 6955200, 2304},  // layer 22: all-reduce
-  {14, 1854856192, 6955200, 6962368},  // layer 22: router
-  {15, 6962368, 1854884864, 2432, 2464, 2496, 2432, 3136, 20},  // layer 22: route
-  {16, 1854856192, 6955200, 6962624},  // layer 22: s_gate, s_up
-  {17, 1854856192, 6955200, 2496, 6962880, 3136},  // layer 22: e_gate, e_up
-  {18, 6962624, 2464},  // layer 22: s_down
-  {19, 6962880, 2464, 2580480},  // layer 22: e_down
-  {20, 2580480, 2304, 6964928, 2432},  // layer 22: all-reduce
-  {12, 1854885888, 6964928, 6972096, 6972608, 6972672},  // layer 23: W_DKV, W_KR, W_DQ
-  {2, 1854916608, 6972672, 6974208, 6984448},  // layer 23: W_UQ, W_QR
-  {3, 6974208, 6976256},  // layer 23: W_UK
-  {4, 3472883712, 6972096, 6972608, 6976256, 6984448, 2048, 2176, 1854914560, 6985472, 7247616},  // layer 23: attention
-  {5, 6985472, 7247616, 7248128},  // layer 23: hop
-  {6, 7248128, 7256320},  // layer 23: W_UV
-  {7, 7256320, 2637824},  // layer 23: W_O
-  {13, 2637824, 2432, 7258368, 2304},  // layer 23: all-reduce
-  {14, 1854922752, 7258368, 7265536},  // layer 23: router
-  {15, 7265536, 1854951424, 2432, 2464, 2496, 2432, 3136, 21},  // layer 23: route
-  {16, 1854922752, 7258368, 7265792},  // layer 23: s_gate, s_up
-  {17, 1854922752, 7258368, 2496, 7266048, 3136},  // layer 23: e_gate, e_up
-  {18, 7265792, 2464},  // layer 23: s_down
-  {19, 7266048, 2464, 2695168},  // layer 23: e_down
-  {20, 2695168, 2304, 7268096, 2432},  // layer 23: all-reduce
-  {12, 1854952448, 7268096, 7275264, 7275776, 7275840},  // layer 24: W_DKV, W_KR, W_DQ
-  {2, 1854983168, 7275840, 7277376, 7287616},  // layer 24: W_UQ, W_QR
-  {3, 7277376, 7279424},  // layer 24: W_UK
-  {4, 3623878656, 7275264, 7275776, 7279424, 7287616, 2048, 2176, 1854981120, 7288640, 7550784},  // layer 24: attention
-  {5, 7288640, 7550784, 7551296},  // layer 24: hop
-  {6, 7551296, 7559488},  // layer 24: W_UV
-  {7, 7559488, 2752512},  // layer 24: W_O
-  {13, 2752512, 2432, 7561536, 2304},  // layer 24: all-reduce
-  {14, 1854989312, 7561536, 7568704},  // layer 24: router
-  {15, 7568704, 1855017984, 2432, 2464, 2496, 2432, 3136, 22},  // layer 24: route
-  {16, 1854989312, 7561536, 7568960},  // layer 24: s_gate, s_up
-  {17, 1854989312, 7561536, 2496, 7569216, 3136},  // layer 24: e_gate, e_up
-  {18, 7568960, 2464},  // layer 24: s_down
-  {19, 7569216, 2464, 2809856},  // layer 24: e_down
-  {20, 2809856, 2304, 7571264, 2432},  // layer 24: all-reduce
-  {12, 1855019008, 7571264, 7578432, 7578944, 7579008},  // layer 25: W_DKV, W_KR, W_DQ
-  {2, 1855049728, 7579008, 7580544, 7590784},  // layer 25: W_UQ, W_QR
-  {3, 7580544, 7582592},  // layer 25: W_UK
-  {4, 3774873600, 7578432, 7578944, 7582592, 7590784, 2048, 2176, 1855047680, 7591808, 7853952},  // layer 25: attention
-  {5, 7591808, 7853952, 7854464},  // layer 25: hop
-  {6, 7854464, 7862656},  // layer 25: W_UV
-  {7, 7862656, 2867200},  // layer 25: W_O
-  {13, 2867200, 2432, 7864704, 2304},  // layer 25: all-reduce
-  {14, 1855055872, 7864704, 7871872},  // layer 25: router
-  {15, 7871872, 1855084544, 2432, 2464, 2496, 2432, 3136, 23},  // layer 25: route
-  {16, 1855055872, 7864704, 7872128},  // layer 25: s_gate, s_up
-  {17, 1855055872, 7864704, 2496, 7872384, 3136},  // layer 25: e_gate, e_up
-  {18, 7872128, 2464},  // layer 25: s_down
-  {19, 7872384, 2464, 2924544},  // layer 25: e_down
-  {20, 2924544, 2304, 7874432, 2432},  // layer 25: all-reduce
-  {12, 1855085568, 7874432, 7881600, 7882112, 7882176},  // layer 26: W_DKV, W_KR, W_DQ
-  {2, 1855116288, 7882176, 7883712, 7893952},  // layer 26: W_UQ, W_QR
-  {3, 7883712, 7885760},  // layer 26: W_UK
-  {4, 3925868544, 7881600, 7882112, 7885760, 7893952, 2048, 2176, 1855114240, 7894976, 8157120},  // layer 26: attention
-  {5, 7894976, 8157120, 8157632},  // layer 26: hop
-  {6, 8157632, 8165824},  // layer 26: W_UV
-  {7, 8165824, 2981888},  // layer 26: W_O
-  {13, 2981888, 2432, 8167872, 2304},  // layer 26: all-reduce
-  {14, 1855122432, 8167872, 8175040},  // layer 26: router
-  {15, 8175040, 1855151104, 2432, 2464, 2496, 2432, 3136, 24},  // layer 26: route
-  {16, 1855122432, 8167872, 8175296},  // layer 26: s_gate, s_up
-  {17, 1855122432, 8167872, 2496, 8175552, 3136},  // layer 26: e_gate, e_up
-  {18, 8175296, 2464},  // layer 26: s_down
-  {19, 8175552, 2464, 3039232},  // layer 26: e_down
-  {20, 3039232, 2304, 8177600, 2432},  // layer 26: all-reduce
-  {12, 1855152128, 8177600, 8184768, 8185280, 8185344},  // layer 27: W_DKV, W_KR, W_DQ
-  {2, 1855182848, 8185344, 8186880, 8197120},  // layer 27: W_UQ, W_QR
-  {3, 8186880, 8188928},  // layer 27: W_UK
-  {4, 4076863488, 8184768, 8185280, 8188928, 8197120, 2048, 2176, 1855180800, 8198144, 8460288},  // layer 27: attention
-  {5, 8198144, 8460288, 8460800},  // layer 27: hop
-  {6, 8460800, 8468992},  // layer 27: W_UV
-  {7, 8468992, 3096576},  // layer 27: W_O
-  {13, 3096576, 2432, 8471040, 2304},  // layer 27: all-reduce
-  {14, 1855188992, 8471040, 8478208},  // layer 27: router
-  {15, 8478208, 1855217664, 2432, 2464, 2496, 2432, 3136, 25},  // layer 27: route
-  {16, 1855188992, 8471040, 8478464},  // layer 27: s_gate, s_up
-  {17, 1855188992, 8471040, 2496, 8478720, 3136},  // layer 27: e_gate, e_up
-  {18, 8478464, 2464},  // layer 27: s_down
-  {19, 8478720, 2464, 3153920},  // layer 27: e_down
-  {20, 3153920, 2304, 8480768, 2432},  // layer 27: all-reduce
-  {12, 1855218688, 8480768, 8487936, 8488448, 8488512},  // layer 28: W_DKV, W_KR, W_DQ
-  {2, 1855249408, 8488512, 8490048, 8500288},  // layer 28: W_UQ, W_QR
-  {3, 8490048, 8492096},  // layer 28: W_UK
-  {4, 4227858432, 8487936, 8488448, 8492096, 8500288, 2048, 2176, 1855247360, 8501312, 8763456},  // layer 28: attention
-  {5, 8501312, 8763456, 8763968},  // layer 28: hop
-  {6, 8763968, 8772160},  // layer 28: W_UV
-  {7, 8772160, 3211264},  // layer 28: W_O
-  {13, 3211264, 2432, 8774208, 2304},  // layer 28: all-reduce
-  {14, 1855255552, 8774208, 8781376},  // layer 28: router
-  {15, 8781376, 1855284224, 2432, 2464, 2496, 2432, 3136, 26},  // layer 28: route
-  {16, 1855255552, 8774208, 8781632},  // layer 28: s_gate, s_up
-  {17, 1855255552, 8774208, 2496, 8781888, 3136},  // layer 28: e_gate, e_up
-  {18, 8781632, 2464},  // layer 28: s_down
-  {19, 8781888, 2464, 3268608},  // layer 28: e_down
-  {20, 3268608, 2304, 8783936, 2432},  // layer 28: all-reduce
-  {12, 1855285248, 8783936, 8791104, 8791616, 8791680},  // layer 29: W_DKV, W_KR, W_DQ
-  {2, 1855315968, 8791680, 8793216, 8803456},  // layer 29: W_UQ, W_QR
-  {3, 8793216, 8795264},  // layer 29: W_UK
-  {4, 4378853376, 8791104, 8791616, 8795264, 8803456, 2048, 2176, 1855313920, 8804480, 9066624},  // layer 29: attention
-  {5, 8804480, 9066624, 9067136},  // layer 29: hop
-  {6, 9067136, 9075328},  // layer 29: W_UV
-  {7, 9075328, 3325952},  // layer 29: W_O
-  {13, 3325952, 2432, 9077376, 2304},  // layer 29: all-reduce
-  {14, 1855322112, 9077376, 9084544},  // layer 29: router
-  {15, 9084544, 1855350784, 2432, 2464, 2496, 2432, 3136, 27},  // layer 29: route
-  {16, 1855322112, 9077376, 9084800},  // layer 29: s_gate, s_up
-  {17, 1855322112, 9077376, 2496, 9085056, 3136},  // layer 29: e_gate, e_up
-  {18, 9084800, 2464},  // layer 29: s_down
-  {19, 9085056, 2464, 3383296},  // layer 29: e_down
-  {20, 3383296, 2304, 9087104, 2432},  // layer 29: all-reduce
-  {12, 1855351808, 9087104, 9094272, 9094784, 9094848},  // layer 30: W_DKV, W_KR, W_DQ
-  {2, 1855382528, 9094848, 9096384, 9106624},  // layer 30: W_UQ, W_QR
-  {3, 9096384, 9098432},  // layer 30: W_UK
-  {4, 4529848320, 9094272, 9094784, 9098432, 9106624, 2048, 2176, 1855380480, 9107648, 9369792},  // layer 30: attention
-  {5, 9107648, 9369792, 9370304},  // layer 30: hop
-  {6, 9370304, 9378496},  // layer 30: W_UV
-  {7, 9378496, 3440640},  // layer 30: W_O
-  {13, 3440640, 2432, 9380544, 2304},  // layer 30: all-reduce
-  {14, 1855388672, 9380544, 9387712},  // layer 30: router
-  {15, 9387712, 1855417344, 2432, 2464, 2496, 2432, 3136, 28},  // layer 30: route
-  {16, 1855388672, 9380544, 9387968},  // layer 30: s_gate, s_up
-  {17, 1855388672, 9380544, 2496, 9388224, 3136},  // layer 30: e_gate, e_up
-  {18, 9387968, 2464},  // layer 30: s_down
-  {19, 9388224, 2464, 3497984},  // layer 30: e_down
-  {20, 3497984, 2304, 9390272, 2432},  // layer 30: all-reduce
-  {12, 1855418368, 9390272, 9397440, 9397952, 9398016},  // layer 31: W_DKV, W_KR, W_DQ
-  {2, 1855449088, 9398016, 9399552, 9409792},  // layer 31: W_UQ, W_QR
-  {3, 9399552, 9401600},  // layer 31: W_UK
-  {4, 4680843264, 9397440, 9397952, 9401600, 9409792, 2048, 2176, 1855447040, 9410816, 9672960},  // layer 31: attention
-  {5, 9410816, 9672960, 9673472},  // layer 31: hop
-  {6, 9673472, 9681664},  // layer 31: W_UV
-  {7, 9681664, 3555328},  // layer 31: W_O
-  {13, 3555328, 2432, 9683712, 2304},  // layer 31: all-reduce
-  {14, 1855455232, 9683712, 9690880},  // layer 31: router
-  {15, 9690880, 1855483904, 2432, 2464, 2496, 2432, 3136, 29},  // layer 31: route
-  {16, 1855455232, 9683712, 9691136},  // layer 31: s_gate, s_up
-  {17, 1855455232, 9683712, 2496, 9691392, 3136},  // layer 31: e_gate, e_up
-  {18, 9691136, 2464},  // layer 31: s_down
-  {19, 9691392, 2464, 3612672},  // layer 31: e_down
-  {20, 3612672, 2304, 9693440, 2432},  // layer 31: all-reduce
-  {12, 1855484928, 9693440, 9700608, 9701120, 9701184},  // layer 32: W_DKV, W_KR, W_DQ
-  {2, 1855515648, 9701184, 9702720, 9712960},  // layer 32: W_UQ, W_QR
-  {3, 9702720, 9704768},  // layer 32: W_UK
-  {4, 4831838208, 9700608, 9701120, 9704768, 9712960, 2048, 2176, 1855513600, 9713984, 9976128},  // layer 32: attention
-  {5, 9713984, 9976128, 9976640},  // layer 32: hop
-  {6, 9976640, 9984832},  // layer 32: W_UV
-  {7, 9984832, 3670016},  // layer 32: W_O
-  {13, 3670016, 2432, 9986880, 2304},  // layer 32: all-reduce
-  {14, 1855521792, 9986880, 9994048},  // layer 32: router
-  {15, 9994048, 1855550464, 2432, 2464, 2496, 2432, 3136, 30},  // layer 32: route
-  {16, 1855521792, 9986880, 9994304},  // layer 32: s_gate, s_up
-  {17, 1855521792, 9986880, 2496, 9994560, 3136},  // layer 32: e_gate, e_up
-  {18, 9994304, 2464},  // layer 32: s_down
-  {19, 9994560, 2464, 3727360},  // layer 32: e_down
-  {20, 3727360, 2304, 9996608, 2432},  // layer 32: all-reduce
-  {12, 1855551488, 9996608, 10003776, 10004288, 10004352},  // layer 33: W_DKV, W_KR, W_DQ
-  {2, 1855582208, 10004352, 10005888, 10016128},  // layer 33: W_UQ, W_QR
-  {3, 10005888, 10007936},  // layer 33: W_UK
-  {4, 4982833152, 10003776, 10004288, 10007936, 10016128, 2048, 2176, 1855580160, 10017152, 10279296},  // layer 33: attention
-  {5, 10017152, 10279296, 10279808},  // layer 33: hop
-  {6, 10279808, 10288000},  // layer 33: W_UV
-  {7, 10288000, 3784704},  // layer 33: W_O
-  {13, 3784704, 2432, 10290048, 2304},  // layer 33: all-reduce
-  {14, 1855588352, 10290048, 10297216},  // layer 33: router
-  {15, 10297216, 1855617024, 2432, 2464, 2496, 2432, 3136, 31},  // layer 33: route
-  {16, 1855588352, 10290048, 10297472},  // layer 33: s_gate, s_up
-  {17, 1855588352, 10290048, 2496, 10297728, 3136},  // layer 33: e_gate, e_up
-  {18, 10297472, 2464},  // layer 33: s_down
-  {19, 10297728, 2464, 3842048},  // layer 33: e_down
-  {20, 3842048, 2304, 10299776, 2432},  // layer 33: all-reduce
-  {12, 1855618048, 10299776, 10306944, 10307456, 10307520},  // layer 34: W_DKV, W_KR, W_DQ
-  {2, 1855648768, 10307520, 10309056, 10319296},  // layer 34: W_UQ, W_QR
-  {3, 10309056, 10311104},  // layer 34: W_UK
-  {4, 5133828096, 10306944, 10307456, 10311104, 10319296, 2048, 2176, 1855646720, 10320320, 10582464},  // layer 34: attention
-  {5, 10320320, 10582464, 10582976},  // layer 34: hop
-  {6, 10582976, 10591168},  // layer 34: W_UV
-  {7, 10591168, 3899392},  // layer 34: W_O
-  {13, 3899392, 2432, 10593216, 2304},  // layer 34: all-reduce
-  {14, 1855654912, 10593216, 10600384},  // layer 34: router
-  {15, 10600384, 1855683584, 2432, 2464, 2496, 2432, 3136, 32},  // layer 34: route
-  {16, 1855654912, 10593216, 10600640},  // layer 34: s_gate, s_up
-  {17, 1855654912, 10593216, 2496, 10600896, 3136},  // layer 34: e_gate, e_up
-  {18, 10600640, 2464},  // layer 34: s_down
-  {19, 10600896, 2464, 3956736},  // layer 34: e_down
-  {20, 3956736, 2304, 10602944, 2432},  // layer 34: all-reduce
-  {12, 1855684608, 10602944, 10610112, 10610624, 10610688},  // layer 35: W_DKV, W_KR, W_DQ
-  {2, 1855715328, 10610688, 10612224, 10622464},  // layer 35: W_UQ, W_QR
-  {3, 10612224, 10614272},  // layer 35: W_UK
-  {4, 5284823040, 10610112, 10610624, 10614272, 10622464, 2048, 2176, 1855713280, 10623488, 10885632},  // layer 35: attention
-  {5, 10623488, 10885632, 10886144},  // layer 35: hop
-  {6, 10886144, 10894336},  // layer 35: W_UV
-  {7, 10894336, 4014080},  // layer 35: W_O
-  {13, 4014080, 2432, 10896384, 2304},  // layer 35: all-reduce
-  {14, 1855721472, 10896384, 10903552},  // layer 35: router
-  {15, 10903552, 1855750144, 2432, 2464, 2496, 2432, 3136, 33},  // layer 35: route
-  {16, 1855721472, 10896384, 10903808},  // layer 35: s_gate, s_up
-  {17, 1855721472, 10896384, 2496, 10904064, 3136},  // layer 35: e_gate, e_up
-  {18, 10903808, 2464},  // layer 35: s_down
-  {19, 10904064, 2464, 4071424},  // layer 35: e_down
-  {20, 4071424, 2304, 10906112, 2432},  // layer 35: all-reduce
-  {12, 1855751168, 10906112, 10913280, 10913792, 10913856},  // layer 36: W_DKV, W_KR, W_DQ
-  {2, 1855781888, 10913856, 10915392, 10925632},  // layer 36: W_UQ, W_QR
-  {3, 10915392, 10917440},  // layer 36: W_UK
-  {4, 5435817984, 10913280, 10913792, 10917440, 10925632, 2048, 2176, 1855779840, 10926656, 11188800},  // layer 36: attention
-  {5, 10926656, 11188800, 11189312},  // layer 36: hop
-  {6, 11189312, 11197504},  // layer 36: W_UV
-  {7, 11197504, 4128768},  // layer 36: W_O
-  {13, 4128768, 2432, 11199552, 2304},  // layer 36: all-reduce
-  {14, 1855788032, 11199552, 11206720},  // layer 36: router
-  {15, 11206720, 1855816704, 2432, 2464, 2496, 2432, 3136, 34},  // layer 36: route
-  {16, 1855788032, 11199552, 11206976},  // layer 36: s_gate, s_up
-  {17, 1855788032, 11199552, 2496, 11207232, 3136},  // layer 36: e_gate, e_up
-  {18, 11206976, 2464},  // layer 36: s_down
-  {19, 11207232, 2464, 4186112},  // layer 36: e_down
-  {20, 4186112, 2304, 11209280, 2432},  // layer 36: all-reduce
-  {12, 1855817728, 11209280, 11216448, 11216960, 11217024},  // layer 37: W_DKV, W_KR, W_DQ
-  {2, 1855848448, 11217024, 11218560, 11228800},  // layer 37: W_UQ, W_QR
-  {3, 11218560, 11220608},  // layer 37: W_UK
-  {4, 5586812928, 11216448, 11216960, 11220608, 11228800, 2048, 2176, 1855846400, 11229824, 11491968},  // layer 37: attention
-  {5, 11229824, 11491968, 11492480},  // layer 37: hop
-  {6, 11492480, 11500672},  // layer 37: W_UV
-  {7, 11500672, 4243456},  // layer 37: W_O
-  {13, 4243456, 2432, 11502720, 2304},  // layer 37: all-reduce
-  {14, 1855854592, 11502720, 11509888},  // layer 37: router
-  {15, 11509888, 1855883264, 2432, 2464, 2496, 2432, 3136, 35},  // layer 37: route
-  {16, 1855854592, 11502720, 11510144},  // layer 37: s_gate, s_up
-  {17, 1855854592, 11502720, 2496, 11510400, 3136},  // layer 37: e_gate, e_up
-  {18, 11510144, 2464},  // layer 37: s_down
-  {19, 11510400, 2464, 4300800},  // layer 37: e_down
-  {20, 4300800, 2304, 11512448, 2432},  // layer 37: all-reduce
-  {12, 1855884288, 11512448, 11519616, 11520128, 11520192},  // layer 38: W_DKV, W_KR, W_DQ
-  {2, 1855915008, 11520192, 11521728, 11531968},  // layer 38: W_UQ, W_QR
-  {3, 11521728, 11523776},  // layer 38: W_UK
-  {4, 5737807872, 11519616, 11520128, 11523776, 11531968, 2048, 2176, 1855912960, 11532992, 11795136},  // layer 38: attention
-  {5, 11532992, 11795136, 11795648},  // layer 38: hop
-  {6, 11795648, 11803840},  // layer 38: W_UV
-  {7, 11803840, 4358144},  // layer 38: W_O
-  {13, 4358144, 2432, 11805888, 2304},  // layer 38: all-reduce
-  {14, 1855921152, 11805888, 11813056},  // layer 38: router
-  {15, 11813056, 1855949824, 2432, 2464, 2496, 2432, 3136, 36},  // layer 38: route
-  {16, 1855921152, 11805888, 11813312},  // layer 38: s_gate, s_up
-  {17, 1855921152, 11805888, 2496, 11813568, 3136},  // layer 38: e_gate, e_up
-  {18, 11813312, 2464},  // layer 38: s_down
-  {19, 11813568, 2464, 4415488},  // layer 38: e_down
-  {20, 4415488, 2304, 11815616, 2432},  // layer 38: all-reduce
-  {12, 1855950848, 11815616, 11822784, 11823296, 11823360},  // layer 39: W_DKV, W_KR, W_DQ
-  {2, 1855981568, 11823360, 11824896, 11835136},  // layer 39: W_UQ, W_QR
-  {3, 11824896, 11826944},  // layer 39: W_UK
-  {4, 5888802816, 11822784, 11823296, 11826944, 11835136, 2048, 2176, 1855979520, 11836160, 12098304},  // layer 39: attention
-  {5, 11836160, 12098304, 12098816},  // layer 39: hop
-  {6, 12098816, 12107008},  // layer 39: W_UV
-  {7, 12107008, 4472832},  // layer 39: W_O
-  {13, 4472832, 2432, 12109056, 2304},  // layer 39: all-reduce
-  {14, 1855987712, 12109056, 12116224},  // layer 39: router
-  {15, 12116224, 1856016384, 2432, 2464, 2496, 2432, 3136, 37},  // layer 39: route
-  {16, 1855987712, 12109056, 12116480},  // layer 39: s_gate, s_up
-  {17, 1855987712, 12109056, 2496, 12116736, 3136},  // layer 39: e_gate, e_up
-  {18, 12116480, 2464},  // layer 39: s_down
-  {19, 12116736, 2464, 4530176},  // layer 39: e_down
-  {20, 4530176, 2304, 12118784, 2432},  // layer 39: all-reduce
-  {12, 1856017408, 12118784, 12125952, 12126464, 12126528},  // layer 40: W_DKV, W_KR, W_DQ
-  {2, 1856048128, 12126528, 12128064, 12138304},  // layer 40: W_UQ, W_QR
-  {3, 12128064, 12130112},  // layer 40: W_UK
-  {4, 6039797760, 12125952, 12126464, 12130112, 12138304, 2048, 2176, 1856046080, 12139328, 12401472},  // layer 40: attention
-  {5, 12139328, 12401472, 12401984},  // layer 40: hop
-  {6, 12401984, 12410176},  // layer 40: W_UV
-  {7, 12410176, 4587520},  // layer 40: W_O
-  {13, 4587520, 2432, 12412224, 2304},  // layer 40: all-reduce
-  {14, 1856054272, 12412224, 12419392},  // layer 40: router
-  {15, 12419392, 1856082944, 2432, 2464, 2496, 2432, 3136, 38},  // layer 40: route
-  {16, 1856054272, 12412224, 12419648},  // layer 40: s_gate, s_up
-  {17, 1856054272, 12412224, 2496, 12419904, 3136},  // layer 40: e_gate, e_up
-  {18, 12419648, 2464},  // layer 40: s_down
-  {19, 12419904, 2464, 4644864},  // layer 40: e_down
-  {20, 4644864, 2304, 12421952, 2432},  // layer 40: all-reduce
-  {12, 1856083968, 12421952, 12429120, 12429632, 12429696},  // layer 41: W_DKV, W_KR, W_DQ
-  {2, 1856114688, 12429696, 12431232, 12441472},  // layer 41: W_UQ, W_QR
-  {3, 12431232, 12433280},  // layer 41: W_UK
-  {4, 6190792704, 12429120, 12429632, 12433280, 12441472, 2048, 2176, 1856112640, 12442496, 12704640},  // layer 41: attention
-  {5, 12442496, 12704640, 12705152},  // layer 41: hop
-  {6, 12705152, 12713344},  // layer 41: W_UV
-  {7, 12713344, 4702208},  // layer 41: W_O
-  {13, 4702208, 2432, 12715392, 2304},  // layer 41: all-reduce
-  {14, 1856120832, 12715392, 12722560},  // layer 41: router
-  {15, 12722560, 1856149504, 2432, 2464, 2496, 2432, 3136, 39},  // layer 41: route
-  {16, 1856120832, 12715392, 12722816},  // layer 41: s_gate, s_up
-  {17, 1856120832, 12715392, 2496, 12723072, 3136},  // layer 41: e_gate, e_up
-  {18, 12722816, 2464},  // layer 41: s_down
-  {19, 12723072, 2464, 4759552},  // layer 41: e_down
-  {20, 4759552, 2304, 12725120, 2432},  // layer 41: all-reduce
-  {12, 1856150528, 12725120, 12732288, 12732800, 12732864},  // layer 42: W_DKV, W_KR, W_DQ
-  {2, 1856181248, 12732864, 12734400, 12744640},  // layer 42: W_UQ, W_QR
-  {3, 12734400, 12736448},  // layer 42: W_UK
-  {4, 6341787648, 12732288, 12732800, 12736448, 12744640, 2048, 2176, 1856179200, 12745664, 13007808},  // layer 42: attention
-  {5, 12745664, 13007808, 13008320},  // layer 42: hop
-  {6, 13008320, 13016512},  // layer 42: W_UV
-  {7, 13016512, 4816896},  // layer 42: W_O
-  {13, 4816896, 2432, 13018560, 2304},  // layer 42: all-reduce
-  {14, 1856187392, 13018560, 13025728},  // layer 42: router
-  {15, 13025728, 1856216064, 2432, 2464, 2496, 2432, 3136, 40},  // layer 42: route
-  {16, 1856187392, 13018560, 13025984},  // layer 42: s_gate, s_up
-  {17, 1856187392, 13018560, 2496, 13026240, 3136},  // layer 42: e_gate, e_up
-  {18, 13025984, 2464},  // layer 42: s_down
-  {19, 13026240, 2464, 4874240},  // layer 42: e_down
-  {20, 4874240, 2304, 13028288, 2432},  // layer 42: all-reduce
-  {12, 1856217088, 13028288, 13035456, 13035968, 13036032},  // layer 43: W_DKV, W_KR, W_DQ
-  {2, 1856247808, 13036032, 13037568, 13047808},  // layer 43: W_UQ, W_QR
-  {3, 13037568, 13039616},  // layer 43: W_UK
-  {4, 6492782592, 13035456, 13035968, 13039616, 13047808, 2048, 2176, 1856245760, 13048832, 13310976},  // layer 43: attention
-  {5, 13048832, 13310976, 13311488},  // layer 43: hop
-  {6, 13311488, 13319680},  // layer 43: W_UV
-  {7, 13319680, 4931584},  // layer 43: W_O
-  {13, 4931584, 2432, 13321728, 2304},  // layer 43: all-reduce
-  {14, 1856253952, 13321728, 13328896},  // layer 43: router
-  {15, 13328896, 1856282624, 2432, 2464, 2496, 2432, 3136, 41},  // layer 43: route
-  {16, 1856253952, 13321728, 13329152},  // layer 43: s_gate, s_up
-  {17, 1856253952, 13321728, 2496, 13329408, 3136},  // layer 43: e_gate, e_up
-  {18, 13329152, 2464},  // layer 43: s_down
-  {19, 13329408, 2464, 4988928},  // layer 43: e_down
-  {20, 4988928, 2304, 13331456, 2432},  // layer 43: all-reduce
-  {12, 1856283648, 13331456, 13338624, 13339136, 13339200},  // layer 44: W_DKV, W_KR, W_DQ
-  {2, 1856314368, 13339200, 13340736, 13350976},  // layer 44: W_UQ, W_QR
-  {3, 13340736, 13342784},  // layer 44: W_UK
-  {4, 6643777536, 13338624, 13339136, 13342784, 13350976, 2048, 2176, 1856312320, 13352000, 13614144},  // layer 44: attention
-  {5, 13352000, 13614144, 13614656},  // layer 44: hop
-  {6, 13614656, 13622848},  // layer 44: W_UV
-  {7, 13622848, 5046272},  // layer 44: W_O
-  {13, 5046272, 2432, 13624896, 2304},  // layer 44: all-reduce
-  {14, 1856320512, 13624896, 13632064},  // layer 44: router
-  {15, 13632064, 1856349184, 2432, 2464, 2496, 2432, 3136, 42},  // layer 44: route
-  {16, 1856320512, 13624896, 13632320},  // layer 44: s_gate, s_up
-  {17, 1856320512, 13624896, 2496, 13632576, 3136},  // layer 44: e_gate, e_up
-  {18, 13632320, 2464},  // layer 44: s_down
-  {19, 13632576, 2464, 5103616},  // layer 44: e_down
-  {20, 5103616, 2304, 13634624, 2432},  // layer 44: all-reduce
-  {12, 1856350208, 13634624, 13641792, 13642304, 13642368},  // layer 45: W_DKV, W_KR, W_DQ
-  {2, 1856380928, 13642368, 13643904, 13654144},  // layer 45: W_UQ, W_QR
-  {3, 13643904, 13645952},  // layer 45: W_UK
-  {4, 6794772480, 13641792, 13642304, 13645952, 13654144, 2048, 2176, 1856378880, 13655168, 13917312},  // layer 45: attention
-  {5, 13655168, 13917312, 13917824},  // layer 45: hop
-  {6, 13917824, 13926016},  // layer 45: W_UV
-  {7, 13926016, 5160960},  // layer 45: W_O
-  {13, 5160960, 2432, 13928064, 2304},  // layer 45: all-reduce
-  {14, 1856387072, 13928064, 13935232},  // layer 45: router
-  {15, 13935232, 1856415744, 2432, 2464, 2496, 2432, 3136, 43},  // layer 45: route
-  {16, 1856387072, 13928064, 13935488},  // layer 45: s_gate, s_up
-  {17, 1856387072, 13928064, 2496, 13935744, 3136},  // layer 45: e_gate, e_up
-  {18, 13935488, 2464},  // layer 45: s_down
-  {19, 13935744, 2464, 5218304},  // layer 45: e_down
-  {20, 5218304, 2304, 13937792, 2432},  // layer 45: all-reduce
-  {12, 1856416768, 13937792, 13944960, 13945472, 13945536},  // layer 46: W_DKV, W_KR, W_DQ
-  {2, 1856447488, 13945536, 13947072, 13957312},  // layer 46: W_UQ, W_QR
-  {3, 13947072, 13949120},  // layer 46: W_UK
-  {4, 6945767424, 13944960, 13945472, 13949120, 13957312, 2048, 2176, 1856445440, 13958336, 14220480},  // layer 46: attention
-  {5, 13958336, 14220480, 14220992},  // layer 46: hop
-  {6, 14220992, 14229184},  // layer 46: W_UV
-  {7, 14229184, 5275648},  // layer 46: W_O
-  {13, 5275648, 2432, 14231232, 2304},  // layer 46: all-reduce
-  {14, 1856453632, 14231232, 14238400},  // layer 46: router
-  {15, 14238400, 1856482304, 2432, 2464, 2496, 2432, 3136, 44},  // layer 46: route
-  {16, 1856453632, 14231232, 14238656},  // layer 46: s_gate, s_up
-  {17, 1856453632, 14231232, 2496, 14238912, 3136},  // layer 46: e_gate, e_up
-  {18, 14238656, 2464},  // layer 46: s_down
-  {19, 14238912, 2464, 5332992},  // layer 46: e_down
-  {20, 5332992, 2304, 14240960, 2432},  // layer 46: all-reduce
-  {12, 1856483328, 14240960, 14248128, 14248640, 14248704},  // layer 47: W_DKV, W_KR, W_DQ
-  {2, 1856514048, 14248704, 14250240, 14260480},  // layer 47: W_UQ, W_QR
-  {3, 14250240, 14252288},  // layer 47: W_UK
-  {4, 7096762368, 14248128, 14248640, 14252288, 14260480, 2048, 2176, 1856512000, 14261504, 14523648},  // layer 47: attention
-  {5, 14261504, 14523648, 14524160},  // layer 47: hop
-  {6, 14524160, 14532352},  // layer 47: W_UV
-  {7, 14532352, 5390336},  // layer 47: W_O
-  {13, 5390336, 2432, 14534400, 2304},  // layer 47: all-reduce
-  {14, 1856520192, 14534400, 14541568},  // layer 47: router
-  {15, 14541568, 1856548864, 2432, 2464, 2496, 2432, 3136, 45},  // layer 47: route
-  {16, 1856520192, 14534400, 14541824},  // layer 47: s_gate, s_up
-  {17, 1856520192, 14534400, 2496, 14542080, 3136},  // layer 47: e_gate, e_up
-  {18, 14541824, 2464},  // layer 47: s_down
-  {19, 14542080, 2464, 5447680},  // layer 47: e_down
-  {20, 5447680, 2304, 14544128, 2432},  // layer 47: all-reduce
-  {12, 1856549888, 14544128, 14551296, 14551808, 14551872},  // layer 48: W_DKV, W_KR, W_DQ
-  {2, 1856580608, 14551872, 14553408, 14563648},  // layer 48: W_UQ, W_QR
-  {3, 14553408, 14555456},  // layer 48: W_UK
-  {4, 7247757312, 14551296, 14551808, 14555456, 14563648, 2048, 2176, 1856578560, 14564672, 14826816},  // layer 48: attention
-  {5, 14564672, 14826816, 14827328},  // layer 48: hop
-  {6, 14827328, 14835520},  // layer 48: W_UV
-  {7, 14835520, 5505024},  // layer 48: W_O
-  {13, 5505024, 2432, 14837568, 2304},  // layer 48: all-reduce
-  {14, 1856586752, 14837568, 14844736},  // layer 48: router
-  {15, 14844736, 1856615424, 2432, 2464, 2496, 2432, 3136, 46},  // layer 48: route
-  {16, 1856586752, 14837568, 14844992},  // layer 48: s_gate, s_up
-  {17, 1856586752, 14837568, 2496, 14845248, 3136},  // layer 48: e_gate, e_up
-  {18, 14844992, 2464},  // layer 48: s_down
-  {19, 14845248, 2464, 5562368},  // layer 48: e_down
-  {20, 5562368, 2304, 14847296, 2432},  // layer 48: all-reduce
-  {12, 1856616448, 14847296, 14854464, 14854976, 14855040},  // layer 49: W_DKV, W_KR, W_DQ
-  {2, 1856647168, 14855040, 14856576, 14866816},  // layer 49: W_UQ, W_QR
-  {3, 14856576, 14858624},  // layer 49: W_UK
-  {4, 7398752256, 14854464, 14854976, 14858624, 14866816, 2048, 2176, 1856645120, 14867840, 15129984},  // layer 49: attention
-  {5, 14867840, 15129984, 15130496},  // layer 49: hop
-  {6, 15130496, 15138688},  // layer 49: W_UV
-  {7, 15138688, 5619712},  // layer 49: W_O
-  {13, 5619712, 2432, 15140736, 2304},  // layer 49: all-reduce
-  {14, 1856653312, 15140736, 15147904},  // layer 49: router
-  {15, 15147904, 1856681984, 2432, 2464, 2496, 2432, 3136, 47},  // layer 49: route
-  {16, 1856653312, 15140736, 15148160},  // layer 49: s_gate, s_up
-  {17, 1856653312, 15140736, 2496, 15148416, 3136},  // layer 49: e_gate, e_up
-  {18, 15148160, 2464},  // layer 49: s_down
-  {19, 15148416, 2464, 5677056},  // layer 49: e_down
-  {20, 5677056, 2304, 15150464, 2432},  // layer 49: all-reduce
-  {12, 1856683008, 15150464, 15157632, 15158144, 15158208},  // layer 50: W_DKV, W_KR, W_DQ
-  {2, 1856713728, 15158208, 15159744, 15169984},  // layer 50: W_UQ, W_QR
-  {3, 15159744, 15161792},  // layer 50: W_UK
-  {4, 7549747200, 15157632, 15158144, 15161792, 15169984, 2048, 2176, 1856711680, 15171008, 15433152},  // layer 50: attention
-  {5, 15171008, 15433152, 15433664},  // layer 50: hop
-  {6, 15433664, 15441856},  // layer 50: W_UV
-  {7, 15441856, 5734400},  // layer 50: W_O
-  {13, 5734400, 2432, 15443904, 2304},  // layer 50: all-reduce
-  {14, 1856719872, 15443904, 15451072},  // layer 50: router
-  {15, 15451072, 1856748544, 2432, 2464, 2496, 2432, 3136, 48},  // layer 50: route
-  {16, 1856719872, 15443904, 15451328},  // layer 50: s_gate, s_up
-  {17, 1856719872, 15443904, 2496, 15451584, 3136},  // layer 50: e_gate, e_up
-  {18, 15451328, 2464},  // layer 50: s_down
-  {19, 15451584, 2464, 5791744},  // layer 50: e_down
-  {20, 5791744, 2304, 15453632, 2432},  // layer 50: all-reduce
-  {12, 1856749568, 15453632, 15460800, 15461312, 15461376},  // layer 51: W_DKV, W_KR, W_DQ
-  {2, 1856780288, 15461376, 15462912, 15473152},  // layer 51: W_UQ, W_QR
-  {3, 15462912, 15464960},  // layer 51: W_UK
-  {4, 7700742144, 15460800, 15461312, 15464960, 15473152, 2048, 2176, 1856778240, 15474176, 15736320},  // layer 51: attention
-  {5, 15474176, 15736320, 15736832},  // layer 51: hop
-  {6, 15736832, 15745024},  // layer 51: W_UV
-  {7, 15745024, 5849088},  // layer 51: W_O
-  {13, 5849088, 2432, 15747072, 2304},  // layer 51: all-reduce
-  {14, 1856786432, 15747072, 15754240},  // layer 51: router
-  {15, 15754240, 1856815104, 2432, 2464, 2496, 2432, 3136, 49},  // layer 51: route
-  {16, 1856786432, 15747072, 15754496},  // layer 51: s_gate, s_up
-  {17, 1856786432, 15747072, 2496, 15754752, 3136},  // layer 51: e_gate, e_up
-  {18, 15754496, 2464},  // layer 51: s_down
-  {19, 15754752, 2464, 5906432},  // layer 51: e_down
-  {20, 5906432, 2304, 15756800, 2432},  // layer 51: all-reduce
-  {12, 1856816128, 15756800, 15763968, 15764480, 15764544},  // layer 52: W_DKV, W_KR, W_DQ
-  {2, 1856846848, 15764544, 15766080, 15776320},  // layer 52: W_UQ, W_QR
-  {3, 15766080, 15768128},  // layer 52: W_UK
-  {4, 7851737088, 15763968, 15764480, 15768128, 15776320, 2048, 2176, 1856844800, 15777344, 16039488},  // layer 52: attention
-  {5, 15777344, 16039488, 16040000},  // layer 52: hop
-  {6, 16040000, 16048192},  // layer 52: W_UV
-  {7, 16048192, 5963776},  // layer 52: W_O
-  {13, 5963776, 2432, 16050240, 2304},  // layer 52: all-reduce
-  {14, 1856852992, 16050240, 16057408},  // layer 52: router
-  {15, 16057408, 1856881664, 2432, 2464, 2496, 2432, 3136, 50},  // layer 52: route
-  {16, 1856852992, 16050240, 16057664},  // layer 52: s_gate, s_up
-  {17, 1856852992, 16050240, 2496, 16057920, 3136},  // layer 52: e_gate, e_up
-  {18, 16057664, 2464},  // layer 52: s_down
-  {19, 16057920, 2464, 6021120},  // layer 52: e_down
-  {20, 6021120, 2304, 16059968, 2432},  // layer 52: all-reduce
-  {12, 1856882688, 16059968, 16067136, 16067648, 16067712},  // layer 53: W_DKV, W_KR, W_DQ
-  {2, 1856913408, 16067712, 16069248, 16079488},  // layer 53: W_UQ, W_QR
-  {3, 16069248, 16071296},  // layer 53: W_UK
-  {4, 8002732032, 16067136, 16067648, 16071296, 16079488, 2048, 2176, 1856911360, 16080512, 16342656},  // layer 53: attention
-  {5, 16080512, 16342656, 16343168},  // layer 53: hop
-  {6, 16343168, 16351360},  // layer 53: W_UV
-  {7, 16351360, 6078464},  // layer 53: W_O
-  {13, 6078464, 2432, 16353408, 2304},  // layer 53: all-reduce
-  {14, 1856919552, 16353408, 16360576},  // layer 53: router
-  {15, 16360576, 1856948224, 2432, 2464, 2496, 2432, 3136, 51},  // layer 53: route
-  {16, 1856919552, 16353408, 16360832},  // layer 53: s_gate, s_up
-  {17, 1856919552, 16353408, 2496, 16361088, 3136},  // layer 53: e_gate, e_up
-  {18, 16360832, 2464},  // layer 53: s_down
-  {19, 16361088, 2464, 6135808},  // layer 53: e_down
-  {20, 6135808, 2304, 16363136, 2432},  // layer 53: all-reduce
-  {12, 1856949248, 16363136, 16370304, 16370816, 16370880},  // layer 54: W_DKV, W_KR, W_DQ
-  {2, 1856979968, 16370880, 16372416, 16382656},  // layer 54: W_UQ, W_QR
-  {3, 16372416, 16374464},  // layer 54: W_UK
-  {4, 8153726976, 16370304, 16370816, 16374464, 16382656, 2048, 2176, 1856977920, 16383680, 16645824},  // layer 54: attention
-  {5, 16383680, 16645824, 16646336},  // layer 54: hop
-  {6, 16646336, 16654528},  // layer 54: W_UV
-  {7, 16654528, 6193152},  // layer 54: W_O
-  {13, 6193152, 2432, 16656576, 2304},  // layer 54: all-reduce
-  {14, 1856986112, 16656576, 16663744},  // layer 54: router
-  {15, 16663744, 1857014784, 2432, 2464, 2496, 2432, 3136, 52},  // layer 54: route
-  {16, 1856986112, 16656576, 16664000},  // layer 54: s_gate, s_up
-  {17, 1856986112, 16656576, 2496, 16664256, 3136},  // layer 54: e_gate, e_up
-  {18, 16664000, 2464},  // layer 54: s_down
-  {19, 16664256, 2464, 6250496},  // layer 54: e_down
-  {20, 6250496, 2304, 16666304, 2432},  // layer 54: all-reduce
-  {12, 1857015808, 16666304, 16673472, 16673984, 16674048},  // layer 55: W_DKV, W_KR, W_DQ
-  {2, 1857046528, 16674048, 16675584, 16685824},  // layer 55: W_UQ, W_QR
-  {3, 16675584, 16677632},  // layer 55: W_UK
-  {4, 8304721920, 16673472, 16673984, 16677632, 16685824, 2048, 2176, 1857044480, 16686848, 16948992},  // layer 55: attention
-  {5, 16686848, 16948992, 16949504},  // layer 55: hop
-  {6, 16949504, 16957696},  // layer 55: W_UV
-  {7, 16957696, 6307840},  // layer 55: W_O
-  {13, 6307840, 2432, 16959744, 2304},  // layer 55: all-reduce
-  {14, 1857052672, 16959744, 16966912},  // layer 55: router
-  {15, 16966912, 1857081344, 2432, 2464, 2496, 2432, 3136, 53},  // layer 55: route
-  {16, 1857052672, 16959744, 16967168},  // layer 55: s_gate, s_up
-  {17, 1857052672, 16959744, 2496, 16967424, 3136},  // layer 55: e_gate, e_up
-  {18, 16967168, 2464},  // layer 55: s_down
-  {19, 16967424, 2464, 6365184},  // layer 55: e_down
-  {20, 6365184, 2304, 16969472, 2432},  // layer 55: all-reduce
-  {12, 1857082368, 16969472, 16976640, 16977152, 16977216},  // layer 56: W_DKV, W_KR, W_DQ
-  {2, 1857113088, 16977216, 16978752, 16988992},  // layer 56: W_UQ, W_QR
-  {3, 16978752, 16980800},  // layer 56: W_UK
-  {4, 8455716864, 16976640, 16977152, 16980800, 16988992, 2048, 2176, 1857111040, 16990016, 17252160},  // layer 56: attention
-  {5, 16990016, 17252160, 17252672},  // layer 56: hop
-  {6, 17252672, 17260864},  // layer 56: W_UV
-  {7, 17260864, 6422528},  // layer 56: W_O
-  {13, 6422528, 2432, 17262912, 2304},  // layer 56: all-reduce
-  {14, 1857119232, 17262912, 17270080},  // layer 56: router
-  {15, 17270080, 1857147904, 2432, 2464, 2496, 2432, 3136, 54},  // layer 56: route
-  {16, 1857119232, 17262912, 17270336},  // layer 56: s_gate, s_up
-  {17, 1857119232, 17262912, 2496, 17270592, 3136},  // layer 56: e_gate, e_up
-  {18, 17270336, 2464},  // layer 56: s_down
-  {19, 17270592, 2464, 6479872},  // layer 56: e_down
-  {20, 6479872, 2304, 17272640, 2432},  // layer 56: all-reduce
-  {12, 1857148928, 17272640, 17279808, 17280320, 17280384},  // layer 57: W_DKV, W_KR, W_DQ
-  {2, 1857179648, 17280384, 17281920, 17292160},  // layer 57: W_UQ, W_QR
-  {3, 17281920, 17283968},  // layer 57: W_UK
-  {4, 8606711808, 17279808, 17280320, 17283968, 17292160, 2048, 2176, 1857177600, 17293184, 17555328},  // layer 57: attention
-  {5, 17293184, 17555328, 17555840},  // layer 57: hop
-  {6, 17555840, 17564032},  // layer 57: W_UV
-  {7, 17564032, 6537216},  // layer 57: W_O
-  {13, 6537216, 2432, 17566080, 2304},  // layer 57: all-reduce
-  {14, 1857185792, 17566080, 17573248},  // layer 57: router
-  {15, 17573248, 1857214464, 2432, 2464, 2496, 2432, 3136, 55},  // layer 57: route
-  {16, 1857185792, 17566080, 17573504},  // layer 57: s_gate, s_up
-  {17, 1857185792, 17566080, 2496, 17573760, 3136},  // layer 57: e_gate, e_up
-  {18, 17573504, 2464},  // layer 57: s_down
-  {19, 17573760, 2464, 6594560},  // layer 57: e_down
-  {20, 6594560, 2304, 17575808, 2432},  // layer 57: all-reduce
-  {12, 1857215488, 17575808, 17582976, 17583488, 17583552},  // layer 58: W_DKV, W_KR, W_DQ
-  {2, 1857246208, 17583552, 17585088, 17595328},  // layer 58: W_UQ, W_QR
-  {3, 17585088, 17587136},  // layer 58: W_UK
-  {4, 8757706752, 17582976, 17583488, 17587136, 17595328, 2048, 2176, 1857244160, 17596352, 17858496},  // layer 58: attention
-  {5, 17596352, 17858496, 17859008},  // layer 58: hop
-  {6, 17859008, 17867200},  // layer 58: W_UV
-  {7, 17867200, 6651904},  // layer 58: W_O
-  {13, 6651904, 2432, 17869248, 2304},  // layer 58: all-reduce
-  {14, 1857252352, 17869248, 17876416},  // layer 58: router
-  {15, 17876416, 1857281024, 2432, 2464, 2496, 2432, 3136, 56},  // layer 58: route
-  {16, 1857252352, 17869248, 17876672},  // layer 58: s_gate, s_up
-  {17, 1857252352, 17869248, 2496, 17876928, 3136},  // layer 58: e_gate, e_up
-  {18, 17876672, 2464},  // layer 58: s_down
-  {19, 17876928, 2464, 6709248},  // layer 58: e_down
-  {20, 6709248, 2304, 17878976, 2432},  // layer 58: all-reduce
-  {12, 1857282048, 17878976, 17886144, 17886656, 17886720},  // layer 59: W_DKV, W_KR, W_DQ
-  {2, 1857312768, 17886720, 17888256, 17898496},  // layer 59: W_UQ, W_QR
-  {3, 17888256, 17890304},  // layer 59: W_UK
-  {4, 8908701696, 17886144, 17886656, 17890304, 17898496, 2048, 2176, 1857310720, 17899520, 18161664},  // layer 59: attention
-  {5, 17899520, 18161664, 18162176},  // layer 59: hop
-  {6, 18162176, 18170368},  // layer 59: W_UV
-  {7, 18170368, 6766592},  // layer 59: W_O
-  {13, 6766592, 2432, 18172416, 2304},  // layer 59: all-reduce
-  {14, 1857318912, 18172416, 18179584},  // layer 59: router
-  {15, 18179584, 1857347584, 2432, 2464, 2496, 2432, 3136, 57},  // layer 59: route
-  {16, 1857318912, 18172416, 18179840},  // layer 59: s_gate, s_up
-  {17, 1857318912, 18172416, 2496, 18180096, 3136},  // layer 59: e_gate, e_up
-  {18, 18179840, 2464},  // layer 59: s_down
-  {19, 18180096, 2464, 6823936},  // layer 59: e_down
-  {20, 6823936, 2304, 18182144, 2432},  // layer 59: all-reduce
-  {12, 1857348608, 18182144, 18189312, 18189824, 18189888},  // layer 60: W_DKV, W_KR, W_DQ
-  {2, 1857379328, 18189888, 18191424, 18201664},  // layer 60: W_UQ, W_QR
-  {3, 18191424, 18193472},  // layer 60: W_UK
-  {4, 9059696640, 18189312, 18189824, 18193472, 18201664, 2048, 2176, 1857377280, 18202688, 18464832},  // layer 60: attention
+  {4, 0, 0, 512, 4160, 12352, 2048, 2176, 1853386752, 13376, 365632},  // layer 0: attention
+  {5, 13376, 365632, 366320},  // layer 0: hop
+  {6, 366320, 374512},  // layer 0: W_UV
+  {7, 374512, 0},  // layer 0: W_O
+  {8, 0, 0, 376560, 2304},  // layer 0: all-reduce
+  {9, 1853394944, 376560, 383728},  // layer 0: gate, up
+  {10, 383728, 57344},  // layer 0: down
+  {11, 57344, 2304, 386032, 2432},  // layer 0: all-reduce
+  {12, 1853423616, 386032, 393200, 393712, 393776},  // layer 1: W_DKV, W_KR, W_DQ
+  {2, 1853454336, 393776, 395312, 405552},  // layer 1: W_UQ, W_QR
+  {3, 395312, 397360},  // layer 1: W_UK
+  {4, 152174592, 393200, 393712, 397360, 405552, 2048, 2176, 1853452288, 406576, 758832},  // layer 1: attention
+  {5, 406576, 758832, 759520},  // layer 1: hop
+  {6, 759520, 767712},  // layer 1: W_UV
+  {7, 767712, 114688},  // layer 1: W_O
+  {13, 114688, 2432, 769760, 2304},  // layer 1: all-reduce
+  {9, 1853460480, 769760, 776928},  // layer 1: gate, up
+  {10, 776928, 172032},  // layer 1: down
+  {11, 172032, 2304, 779232, 2432},  // layer 1: all-reduce
+  {12, 1853489152, 779232, 786400, 786912, 786976},  // layer 2: W_DKV, W_KR, W_DQ
+  {2, 1853519872, 786976, 788512, 798752},  // layer 2: W_UQ, W_QR
+  {3, 788512, 790560},  // layer 2: W_UK
+  {4, 304349184, 786400, 786912, 790560, 798752, 2048, 2176, 1853517824, 799776, 1152032},  // layer 2: attention
+  {5, 799776, 1152032, 1152720},  // layer 2: hop
+  {6, 1152720, 1160912},  // layer 2: W_UV
+  {7, 1160912, 229376},  // layer 2: W_O
+  {13, 229376, 2432, 1162960, 2304},  // layer 2: all-reduce
+  {9, 1853526016, 1162960, 1170128},  // layer 2: gate, up
+  {10, 1170128, 286720},  // layer 2: down
+  {11, 286720, 2304, 1172432, 2432},  // layer 2: all-reduce
+  {12, 1853554688, 1172432, 1179600, 1180112, 1180176},  // layer 3: W_DKV, W_KR, W_DQ
+  {2, 1853585408, 1180176, 1181712, 1191952},  // layer 3: W_UQ, W_QR
+  {3, 1181712, 1183760},  // layer 3: W_UK
+  {4, 456523776, 1179600, 1180112, 1183760, 1191952, 2048, 2176, 1853583360, 1192976, 1545232},  // layer 3: attention
+  {5, 1192976, 1545232, 1545920},  // layer 3: hop
+  {6, 1545920, 1554112},  // layer 3: W_UV
+  {7, 1554112, 344064},  // layer 3: W_O
+  {13, 344064, 2432, 1556160, 2304},  // layer 3: all-reduce
+  {14, 1853591552, 1556160, 1563328},  // layer 3: router
+  {15, 1563328, 1853620224, 2432, 2464, 2496, 2432, 3136, 1},  // layer 3: route
+  {16, 1853591552, 1556160, 1563584},  // layer 3: s_gate, s_up
+  {17, 1853591552, 1556160, 2496, 1563840, 3136},  // layer 3: e_gate, e_up
+  {18, 1563584, 2464},  // layer 3: s_down
+  {19, 1563840, 2464, 401408},  // layer 3: e_down
+  {20, 401408, 2304, 1565888, 2432},  // layer 3: all-reduce
+  {12, 1853621248, 1565888, 1573056, 1573568, 1573632},  // layer 4: W_DKV, W_KR, W_DQ
+  {2, 1853651968, 1573632, 1575168, 1585408},  // layer 4: W_UQ, W_QR
+  {3, 1575168, 1577216},  // layer 4: W_UK
+  {4, 608698368, 1573056, 1573568, 1577216, 1585408, 2048, 2176, 1853649920, 1586432, 1938688},  // layer 4: attention
+  {5, 1586432, 1938688, 1939376},  // layer 4: hop
+  {6, 1939376, 1947568},  // layer 4: W_UV
+  {7, 1947568, 458752},  // layer 4: W_O
+  {13, 458752, 2432, 1949616, 2304},  // layer 4: all-reduce
+  {14, 1853658112, 1949616, 1956784},  // layer 4: router
+  {15, 1956784, 1853686784, 2432, 2464, 2496, 2432, 3136, 2},  // layer 4: route
+  {16, 1853658112, 1949616, 1957040},  // layer 4: s_gate, s_up
+  {17, 1853658112, 1949616, 2496, 1957296, 3136},  // layer 4: e_gate, e_up
+  {18, 1957040, 2464},  // layer 4: s_down
+  {19, 1957296, 2464, 516096},  // layer 4: e_down
+  {20, 516096, 2304, 1959344, 2432},  // layer 4: all-reduce
+  {12, 1853687808, 1959344, 1966512, 1967024, 1967088},  // layer 5: W_DKV, W_KR, W_DQ
+  {2, 1853718528, 1967088, 1968624, 1978864},  // layer 5: W_UQ, W_QR
+  {3, 1968624, 1970672},  // layer 5: W_UK
+  {4, 760872960, 1966512, 1967024, 1970672, 1978864, 2048, 2176, 1853716480, 1979888, 2332144},  // layer 5: attention
+  {5, 1979888, 2332144, 2332832},  // layer 5: hop
+  {6, 2332832, 2341024},  // layer 5: W_UV
+  {7, 2341024, 573440},  // layer 5: W_O
+  {13, 573440, 2432, 2343072, 2304},  // layer 5: all-reduce
+  {14, 1853724672, 2343072, 2350240},  // layer 5: router
+  {15, 2350240, 1853753344, 2432, 2464, 2496, 2432, 3136, 3},  // layer 5: route
+  {16, 1853724672, 2343072, 2350496},  // layer 5: s_gate, s_up
+  {17, 1853724672, 2343072, 2496, 2350752, 3136},  // layer 5: e_gate, e_up
+  {18, 2350496, 2464},  // layer 5: s_down
+  {19, 2350752, 2464, 630784},  // layer 5: e_down
+  {20, 630784, 2304, 2352800, 2432},  // layer 5: all-reduce
+  {12, 1853754368, 2352800, 2359968, 2360480, 2360544},  // layer 6: W_DKV, W_KR, W_DQ
+  {2, 1853785088, 2360544, 2362080, 2372320},  // layer 6: W_UQ, W_QR
+  {3, 2362080, 2364128},  // layer 6: W_UK
+  {4, 913047552, 2359968, 2360480, 2364128, 2372320, 2048, 2176, 1853783040, 2373344, 2725600},  // layer 6: attention
+  {5, 2373344, 2725600, 2726288},  // layer 6: hop
+  {6, 2726288, 2734480},  // layer 6: W_UV
+  {7, 2734480, 688128},  // layer 6: W_O
+  {13, 688128, 2432, 2736528, 2304},  // layer 6: all-reduce
+  {14, 1853791232, 2736528, 2743696},  // layer 6: router
+  {15, 2743696, 1853819904, 2432, 2464, 2496, 2432, 3136, 4},  // layer 6: route
+  {16, 1853791232, 2736528, 2743952},  // layer 6: s_gate, s_up
+  {17, 1853791232, 2736528, 2496, 2744208, 3136},  // layer 6: e_gate, e_up
+  {18, 2743952, 2464},  // layer 6: s_down
+  {19, 2744208, 2464, 745472},  // layer 6: e_down
+  {20, 745472, 2304, 2746256, 2432},  // layer 6: all-reduce
+  {12, 1853820928, 2746256, 2753424, 2753936, 2754000},  // layer 7: W_DKV, W_KR, W_DQ
+  {2, 1853851648, 2754000, 2755536, 2765776},  // layer 7: W_UQ, W_QR
+  {3, 2755536, 2757584},  // layer 7: W_UK
+  {4, 1065222144, 2753424, 2753936, 2757584, 2765776, 2048, 2176, 1853849600, 2766800, 3119056},  // layer 7: attention
+  {5, 2766800, 3119056, 3119744},  // layer 7: hop
+  {6, 3119744, 3127936},  // layer 7: W_UV
+  {7, 3127936, 802816},  // layer 7: W_O
+  {13, 802816, 2432, 3129984, 2304},  // layer 7: all-reduce
+  {14, 1853857792, 3129984, 3137152},  // layer 7: router
+  {15, 3137152, 1853886464, 2432, 2464, 2496, 2432, 3136, 5},  // layer 7: route
+  {16, 1853857792, 3129984, 3137408},  // layer 7: s_gate, s_up
+  {17, 1853857792, 3129984, 2496, 3137664, 3136},  // layer 7: e_gate, e_up
+  {18, 3137408, 2464},  // layer 7: s_down
+  {19, 3137664, 2464, 860160},  // layer 7: e_down
+  {20, 860160, 2304, 3139712, 2432},  // layer 7: all-reduce
+  {12, 1853887488, 3139712, 3146880, 3147392, 3147456},  // layer 8: W_DKV, W_KR, W_DQ
+  {2, 1853918208, 3147456, 3148992, 3159232},  // layer 8: W_UQ, W_QR
+  {3, 3148992, 3151040},  // layer 8: W_UK
+  {4, 1217396736, 3146880, 3147392, 3151040, 3159232, 2048, 2176, 1853916160, 3160256, 3512512},  // layer 8: attention
+  {5, 3160256, 3512512, 3513200},  // layer 8: hop
+  {6, 3513200, 3521392},  // layer 8: W_UV
+  {7, 3521392, 917504},  // layer 8: W_O
+  {13, 917504, 2432, 3523440, 2304},  // layer 8: all-reduce
+  {14, 1853924352, 3523440, 3530608},  // layer 8: router
+  {15, 3530608, 1853953024, 2432, 2464, 2496, 2432, 3136, 6},  // layer 8: route
+  {16, 1853924352, 3523440, 3530864},  // layer 8: s_gate, s_up
+  {17, 1853924352, 3523440, 2496, 3531120, 3136},  // layer 8: e_gate, e_up
+  {18, 3530864, 2464},  // layer 8: s_down
+  {19, 3531120, 2464, 974848},  // layer 8: e_down
+  {20, 974848, 2304, 3533168, 2432},  // layer 8: all-reduce
+  {12, 1853954048, 3533168, 3540336, 3540848, 3540912},  // layer 9: W_DKV, W_KR, W_DQ
+  {2, 1853984768, 3540912, 3542448, 3552688},  // layer 9: W_UQ, W_QR
+  {3, 3542448, 3544496},  // layer 9: W_UK
+  {4, 1369571328, 3540336, 3540848, 3544496, 3552688, 2048, 2176, 1853982720, 3553712, 3905968},  // layer 9: attention
+  {5, 3553712, 3905968, 3906656},  // layer 9: hop
+  {6, 3906656, 3914848},  // layer 9: W_UV
+  {7, 3914848, 1032192},  // layer 9: W_O
+  {13, 1032192, 2432, 3916896, 2304},  // layer 9: all-reduce
+  {14, 1853990912, 3916896, 3924064},  // layer 9: router
+  {15, 3924064, 1854019584, 2432, 2464, 2496, 2432, 3136, 7},  // layer 9: route
+  {16, 1853990912, 3916896, 3924320},  // layer 9: s_gate, s_up
+  {17, 1853990912, 3916896, 2496, 3924576, 3136},  // layer 9: e_gate, e_up
+  {18, 3924320, 2464},  // layer 9: s_down
+  {19, 3924576, 2464, 1089536},  // layer 9: e_down
+  {20, 1089536, 2304, 3926624, 2432},  // layer 9: all-reduce
+  {12, 1854020608, 3926624, 3933792, 3934304, 3934368},  // layer 10: W_DKV, W_KR, W_DQ
+  {2, 1854051328, 3934368, 3935904, 3946144},  // layer 10: W_UQ, W_QR
+  {3, 3935904, 3937952},  // layer 10: W_UK
+  {4, 1521745920, 3933792, 3934304, 3937952, 3946144, 2048, 2176, 1854049280, 3947168, 4299424},  // layer 10: attention
+  {5, 3947168, 4299424, 4300112},  // layer 10: hop
+  {6, 4300112, 4308304},  // layer 10: W_UV
+  {7, 4308304, 1146880},  // layer 10: W_O
+  {13, 1146880, 2432, 4310352, 2304},  // layer 10: all-reduce
+  {14, 1854057472, 4310352, 4317520},  // layer 10: router
+  {15, 4317520, 1854086144, 2432, 2464, 2496, 2432, 3136, 8},  // layer 10: route
+  {16, 1854057472, 4310352, 4317776},  // layer 10: s_gate, s_up
+  {17, 1854057472, 4310352, 2496, 4318032, 3136},  // layer 10: e_gate, e_up
+  {18, 4317776, 2464},  // layer 10: s_down
+  {19, 4318032, 2464, 1204224},  // layer 10: e_down
+  {20, 1204224, 2304, 4320080, 2432},  // layer 10: all-reduce
+  {12, 1854087168, 4320080, 4327248, 4327760, 4327824},  // layer 11: W_DKV, W_KR, W_DQ
+  {2, 1854117888, 4327824, 4329360, 4339600},  // layer 11: W_UQ, W_QR
+  {3, 4329360, 4331408},  // layer 11: W_UK
+  {4, 1673920512, 4327248, 4327760, 4331408, 4339600, 2048, 2176, 1854115840, 4340624, 4692880},  // layer 11: attention
+  {5, 4340624, 4692880, 4693568},  // layer 11: hop
+  {6, 4693568, 4701760},  // layer 11: W_UV
+  {7, 4701760, 1261568},  // layer 11: W_O
+  {13, 1261568, 2432, 4703808, 2304},  // layer 11: all-reduce
+  {14, 1854124032, 4703808, 4710976},  // layer 11: router
+  {15, 4710976, 1854152704, 2432, 2464, 2496, 2432, 3136, 9},  // layer 11: route
+  {16, 1854124032, 4703808, 4711232},  // layer 11: s_gate, s_up
+  {17, 1854124032, 4703808, 2496, 4711488, 3136},  // layer 11: e_gate, e_up
+  {18, 4711232, 2464},  // layer 11: s_down
+  {19, 4711488, 2464, 1318912},  // layer 11: e_down
+  {20, 1318912, 2304, 4713536, 2432},  // layer 11: all-reduce
+  {12, 1854153728, 4713536, 4720704, 4721216, 4721280},  // layer 12: W_DKV, W_KR, W_DQ
+  {2, 1854184448, 4721280, 4722816, 4733056},  // layer 12: W_UQ, W_QR
+  {3, 4722816, 4724864},  // layer 12: W_UK
+  {4, 1826095104, 4720704, 4721216, 4724864, 4733056, 2048, 2176, 1854182400, 4734080, 5086336},  // layer 12: attention
+  {5, 4734080, 5086336, 5087024},  // layer 12: hop
+  {6, 5087024, 5095216},  // layer 12: W_UV
+  {7, 5095216, 1376256},  // layer 12: W_O
+  {13, 1376256, 2432, 5097264, 2304},  // layer 12: all-reduce
+  {14, 1854190592, 5097264, 5104432},  // layer 12: router
+  {15, 5104432, 1854219264, 2432, 2464, 2496, 2432, 3136, 10},  // layer 12: route
+  {16, 1854190592, 5097264, 5104688},  // layer 12: s_gate, s_up
+  {17, 1854190592, 5097264, 2496, 5104944, 3136},  // layer 12: e_gate, e_up
+  {18, 5104688, 2464},  // layer 12: s_down
+  {19, 5104944, 2464, 1433600},  // layer 12: e_down
+  {20, 1433600, 2304, 5106992, 2432},  // layer 12: all-reduce
+  {12, 1854220288, 5106992, 5114160, 5114672, 5114736},  // layer 13: W_DKV, W_KR, W_DQ
+  {2, 1854251008, 5114736, 5116272, 5126512},  // layer 13: W_UQ, W_QR
+  {3, 5116272, 5118320},  // layer 13: W_UK
+  {4, 1978269696, 5114160, 5114672, 5118320, 5126512, 2048, 2176, 1854248960, 5127536, 5479792},  // layer 13: attention
+  {5, 5127536, 5479792, 5480480},  // layer 13: hop
+  {6, 5480480, 5488672},  // layer 13: W_UV
+  {7, 5488672, 1490944},  // layer 13: W_O
+  {13, 1490944, 2432, 5490720, 2304},  // layer 13: all-reduce
+  {14, 1854257152, 5490720, 5497888},  // layer 13: router
+  {15, 5497888, 1854285824, 2432, 2464, 2496, 2432, 3136, 11},  // layer 13: route
+  {16, 1854257152, 5490720, 5498144},  // layer 13: s_gate, s_up
+  {17, 1854257152, 5490720, 2496, 5498400, 3136},  // layer 13: e_gate, e_up
+  {18, 5498144, 2464},  // layer 13: s_down
+  {19, 5498400, 2464, 1548288},  // layer 13: e_down
+  {20, 1548288, 2304, 5500448, 2432},  // layer 13: all-reduce
+  {12, 1854286848, 5500448, 5507616, 5508128, 5508192},  // layer 14: W_DKV, W_KR, W_DQ
+  {2, 1854317568, 5508192, 5509728, 5519968},  // layer 14: W_UQ, W_QR
+  {3, 5509728, 5511776},  // layer 14: W_UK
+  {4, 2130444288, 5507616, 5508128, 5511776, 5519968, 2048, 2176, 1854315520, 5520992, 5873248},  // layer 14: attention
+  {5, 5520992, 5873248, 5873936},  // layer 14: hop
+  {6, 5873936, 5882128},  // layer 14: W_UV
+  {7, 5882128, 1605632},  // layer 14: W_O
+  {13, 1605632, 2432, 5884176, 2304},  // layer 14: all-reduce
+  {14, 1854323712, 5884176, 5891344},  // layer 14: router
+  {15, 5891344, 1854352384, 2432, 2464, 2496, 2432, 3136, 12},  // layer 14: route
+  {16, 1854323712, 5884176, 5891600},  // layer 14: s_gate, s_up
+  {17, 1854323712, 5884176, 2496, 5891856, 3136},  // layer 14: e_gate, e_up
+  {18, 5891600, 2464},  // layer 14: s_down
+  {19, 5891856, 2464, 1662976},  // layer 14: e_down
+  {20, 1662976, 2304, 5893904, 2432},  // layer 14: all-reduce
+  {12, 1854353408, 5893904, 5901072, 5901584, 5901648},  // layer 15: W_DKV, W_KR, W_DQ
+  {2, 1854384128, 5901648, 5903184, 5913424},  // layer 15: W_UQ, W_QR
+  {3, 5903184, 5905232},  // layer 15: W_UK
+  {4, 2282618880, 5901072, 5901584, 5905232, 5913424, 2048, 2176, 1854382080, 5914448, 6266704},  // layer 15: attention
+  {5, 5914448, 6266704, 6267392},  // layer 15: hop
+  {6, 6267392, 6275584},  // layer 15: W_UV
+  {7, 6275584, 1720320},  // layer 15: W_O
+  {13, 1720320, 2432, 6277632, 2304},  // layer 15: all-reduce
+  {14, 1854390272, 6277632, 6284800},  // layer 15: router
+  {15, 6284800, 1854418944, 2432, 2464, 2496, 2432, 3136, 13},  // layer 15: route
+  {16, 1854390272, 6277632, 6285056},  // layer 15: s_gate, s_up
+  {17, 1854390272, 6277632, 2496, 6285312, 3136},  // layer 15: e_gate, e_up
+  {18, 6285056, 2464},  // layer 15: s_down
+  {19, 6285312, 2464, 1777664},  // layer 15: e_down
+  {20, 1777664, 2304, 6287360, 2432},  // layer 15: all-reduce
+  {12, 1854419968, 6287360, 6294528, 6295040, 6295104},  // layer 16: W_DKV, W_KR, W_DQ
+  {2, 1854450688, 6295104, 6296640, 6306880},  // layer 16: W_UQ, W_QR
+  {3, 6296640, 6298688},  // layer 16: W_UK
+  {4, 2434793472, 6294528, 6295040, 6298688, 6306880, 2048, 2176, 1854448640, 6307904, 6660160},  // layer 16: attention
+  {5, 6307904, 6660160, 6660848},  // layer 16: hop
+  {6, 6660848, 6669040},  // layer 16: W_UV
+  {7, 6669040, 1835008},  // layer 16: W_O
+  {13, 1835008, 2432, 6671088, 2304},  // layer 16: all-reduce
+  {14, 1854456832, 6671088, 6678256},  // layer 16: router
+  {15, 6678256, 1854485504, 2432, 2464, 2496, 2432, 3136, 14},  // layer 16: route
+  {16, 1854456832, 6671088, 6678512},  // layer 16: s_gate, s_up
+  {17, 1854456832, 6671088, 2496, 6678768, 3136},  // layer 16: e_gate, e_up
+  {18, 6678512, 2464},  // layer 16: s_down
+  {19, 6678768, 2464, 1892352},  // layer 16: e_down
+  {20, 1892352, 2304, 6680816, 2432},  // layer 16: all-reduce
+  {12, 1854486528, 6680816, 6687984, 6688496, 6688560},  // layer 17: W_DKV, W_KR, W_DQ
+  {2, 1854517248, 6688560, 6690096, 6700336},  // layer 17: W_UQ, W_QR
+  {3, 6690096, 6692144},  // layer 17: W_UK
+  {4, 2586968064, 6687984, 6688496, 6692144, 6700336, 2048, 2176, 1854515200, 6701360, 7053616},  // layer 17: attention
+  {5, 6701360, 7053616, 7054304},  // layer 17: hop
+  {6, 7054304, 7062496},  // layer 17: W_UV
+  {7, 7062496, 1949696},  // layer 17: W_O
+  {13, 1949696, 2432, 7064544, 2304},  // layer 17: all-reduce
+  {14, 1854523392, 7064544, 7071712},  // layer 17: router
+  {15, 7071712, 1854552064, 2432, 2464, 2496, 2432, 3136, 15},  // layer 17: route
+  {16, 1854523392, 7064544, 7071968},  // layer 17: s_gate, s_up
+  {17, 1854523392, 7064544, 2496, 7072224, 3136},  // layer 17: e_gate, e_up
+  {18, 7071968, 2464},  // layer 17: s_down
+  {19, 7072224, 2464, 2007040},  // layer 17: e_down
+  {20, 2007040, 2304, 7074272, 2432},  // layer 17: all-reduce
+  {12, 1854553088, 7074272, 7081440, 7081952, 7082016},  // layer 18: W_DKV, W_KR, W_DQ
+  {2, 1854583808, 7082016, 7083552, 7093792},  // layer 18: W_UQ, W_QR
+  {3, 7083552, 7085600},  // layer 18: W_UK
+  {4, 2739142656, 7081440, 7081952, 7085600, 7093792, 2048, 2176, 1854581760, 7094816, 7447072},  // layer 18: attention
+  {5, 7094816, 7447072, 7447760},  // layer 18: hop
+  {6, 7447760, 7455952},  // layer 18: W_UV
+  {7, 7455952, 2064384},  // layer 18: W_O
+  {13, 2064384, 2432, 7458000, 2304},  // layer 18: all-reduce
+  {14, 1854589952, 7458000, 7465168},  // layer 18: router
+  {15, 7465168, 1854618624, 2432, 2464, 2496, 2432, 3136, 16},  // layer 18: route
+  {16, 1854589952, 7458000, 7465424},  // layer 18: s_gate, s_up
+  {17, 1854589952, 7458000, 2496, 7465680, 3136},  // layer 18: e_gate, e_up
+  {18, 7465424, 2464},  // layer 18: s_down
+  {19, 7465680, 2464, 2121728},  // layer 18: e_down
+  {20, 2121728, 2304, 7467728, 2432},  // layer 18: all-reduce
+  {12, 1854619648, 7467728, 7474896, 7475408, 7475472},  // layer 19: W_DKV, W_KR, W_DQ
+  {2, 1854650368, 7475472, 7477008, 7487248},  // layer 19: W_UQ, W_QR
+  {3, 7477008, 7479056},  // layer 19: W_UK
+  {4, 2891317248, 7474896, 7475408, 7479056, 7487248, 2048, 2176, 1854648320, 7488272, 7840528},  // layer 19: attention
+  {5, 7488272, 7840528, 7841216},  // layer 19: hop
+  {6, 7841216, 7849408},  // layer 19: W_UV
+  {7, 7849408, 2179072},  // layer 19: W_O
+  {13, 2179072, 2432, 7851456, 2304},  // layer 19: all-reduce
+  {14, 1854656512, 7851456, 7858624},  // layer 19: router
+  {15, 7858624, 1854685184, 2432, 2464, 2496, 2432, 3136, 17},  // layer 19: route
+  {16, 1854656512, 7851456, 7858880},  // layer 19: s_gate, s_up
+  {17, 1854656512, 7851456, 2496, 7859136, 3136},  // layer 19: e_gate, e_up
+  {18, 7858880, 2464},  // layer 19: s_down
+  {19, 7859136, 2464, 2236416},  // layer 19: e_down
+  {20, 2236416, 2304, 7861184, 2432},  // layer 19: all-reduce
+  {12, 1854686208, 7861184, 7868352, 7868864, 7868928},  // layer 20: W_DKV, W_KR, W_DQ
+  {2, 1854716928, 7868928, 7870464, 7880704},  // layer 20: W_UQ, W_QR
+  {3, 7870464, 7872512},  // layer 20: W_UK
+  {4, 3043491840, 7868352, 7868864, 7872512, 7880704, 2048, 2176, 1854714880, 7881728, 8233984},  // layer 20: attention
+  {5, 7881728, 8233984, 8234672},  // layer 20: hop
+  {6, 8234672, 8242864},  // layer 20: W_UV
+  {7, 8242864, 2293760},  // layer 20: W_O
+  {13, 2293760, 2432, 8244912, 2304},  // layer 20: all-reduce
+  {14, 1854723072, 8244912, 8252080},  // layer 20: router
+  {15, 8252080, 1854751744, 2432, 2464, 2496, 2432, 3136, 18},  // layer 20: route
+  {16, 1854723072, 8244912, 8252336},  // layer 20: s_gate, s_up
+  {17, 1854723072, 8244912, 2496, 8252592, 3136},  // layer 20: e_gate, e_up
+  {18, 8252336, 2464},  // layer 20: s_down
+  {19, 8252592, 2464, 2351104},  // layer 20: e_down
+  {20, 2351104, 2304, 8254640, 2432},  // layer 20: all-reduce
+  {12, 1854752768, 8254640, 8261808, 8262320, 8262384},  // layer 21: W_DKV, W_KR, W_DQ
+  {2, 1854783488, 8262384, 8263920, 8274160},  // layer 21: W_UQ, W_QR
+  {3, 8263920, 8265968},  // layer 21: W_UK
+  {4, 3195666432, 8261808, 8262320, 8265968, 8274160, 2048, 2176, 1854781440, 8275184, 8627440},  // layer 21: attention
+  {5, 8275184, 8627440, 8628128},  // layer 21: hop
+  {6, 8628128, 8636320},  // layer 21: W_UV
+  {7, 8636320, 2408448},  // layer 21: W_O
+  {13, 2408448, 2432, 8638368, 2304},  // layer 21: all-reduce
+  {14, 1854789632, 8638368, 8645536},  // layer 21: router
+  {15, 8645536, 1854818304, 2432, 2464, 2496, 2432, 3136, 19},  // layer 21: route
+  {16, 1854789632, 8638368, 8645792},  // layer 21: s_gate, s_up
+  {17, 1854789632, 8638368, 2496, 8646048, 3136},  // layer 21: e_gate, e_up
+  {18, 8645792, 2464},  // layer 21: s_down
+  {19, 8646048, 2464, 2465792},  // layer 21: e_down
+  {20, 2465792, 2304, 8648096, 2432},  // layer 21: all-reduce
+  {12, 1854819328, 8648096, 8655264, 8655776, 8655840},  // layer 22: W_DKV, W_KR, W_DQ
+  {2, 1854850048, 8655840, 8657376, 8667616},  // layer 22: W_UQ, W_QR
+  {3, 8657376, 8659424},  // layer 22: W_UK
+  {4, 3347841024, 8655264, 8655776, 8659424, 8667616, 2048, 2176, 1854848000, 8668640, 9020896},  // layer 22: attention
+  {5, 8668640, 9020896, 9021584},  // layer 22: hop
+  {6, 9021584, 9029776},  // layer 22: W_UV
+  {7, 9029776, 2523136},  // layer 22: W_O
+  {13, 2523136, 2432, 9031824, 2304},  // layer 22: all-reduce
+  {14, 1854856192, 9031824, 9038992},  // layer 22: router
+  {15, 9038992, 1854884864, 2432, 2464, 2496, 2432, 3136, 20},  // layer 22: route
+  {16, 1854856192, 9031824, 9039248},  // layer 22: s_gate, s_up
+  {17, 1854856192, 9031824, 2496, 9039504, 3136},  // layer 22: e_gate, e_up
+  {18, 9039248, 2464},  // layer 22: s_down
+  {19, 9039504, 2464, 2580480},  // layer 22: e_down
+  {20, 2580480, 2304, 9041552, 2432},  // layer 22: all-reduce
+  {12, 1854885888, 9041552, 9048720, 9049232, 9049296},  // layer 23: W_DKV, W_KR, W_DQ
+  {2, 1854916608, 9049296, 9050832, 9061072},  // layer 23: W_UQ, W_QR
+  {3, 9050832, 9052880},  // layer 23: W_UK
+  {4, 3500015616, 9048720, 9049232, 9052880, 9061072, 2048, 2176, 1854914560, 9062096, 9414352},  // layer 23: attention
+  {5, 9062096, 9414352, 9415040},  // layer 23: hop
+  {6, 9415040, 9423232},  // layer 23: W_UV
+  {7, 9423232, 2637824},  // layer 23: W_O
+  {13, 2637824, 2432, 9425280, 2304},  // layer 23: all-reduce
+  {14, 1854922752, 9425280, 9432448},  // layer 23: router
+  {15, 9432448, 1854951424, 2432, 2464, 2496, 2432, 3136, 21},  // layer 23: route
+  {16, 1854922752, 9425280, 9432704},  // layer 23: s_gate, s_up
+  {17, 1854922752, 9425280, 2496, 9432960, 3136},  // layer 23: e_gate, e_up
+  {18, 9432704, 2464},  // layer 23: s_down
+  {19, 9432960, 2464, 2695168},  // layer 23: e_down
+  {20, 2695168, 2304, 9435008, 2432},  // layer 23: all-reduce
+  {12, 1854952448, 9435008, 9442176, 9442688, 9442752},  // layer 24: W_DKV, W_KR, W_DQ
+  {2, 1854983168, 9442752, 9444288, 9454528},  // layer 24: W_UQ, W_QR
+  {3, 9444288, 9446336},  // layer 24: W_UK
+  {4, 3652190208, 9442176, 9442688, 9446336, 9454528, 2048, 2176, 1854981120, 9455552, 9807808},  // layer 24: attention
+  {5, 9455552, 9807808, 9808496},  // layer 24: hop
+  {6, 9808496, 9816688},  // layer 24: W_UV
+  {7, 9816688, 2752512},  // layer 24: W_O
+  {13, 2752512, 2432, 9818736, 2304},  // layer 24: all-reduce
+  {14, 1854989312, 9818736, 9825904},  // layer 24: router
+  {15, 9825904, 1855017984, 2432, 2464, 2496, 2432, 3136, 22},  // layer 24: route
+  {16, 1854989312, 9818736, 9826160},  // layer 24: s_gate, s_up
+  {17, 1854989312, 9818736, 2496, 9826416, 3136},  // layer 24: e_gate, e_up
+  {18, 9826160, 2464},  // layer 24: s_down
+  {19, 9826416, 2464, 2809856},  // layer 24: e_down
+  {20, 2809856, 2304, 9828464, 2432},  // layer 24: all-reduce
+  {12, 1855019008, 9828464, 9835632, 9836144, 9836208},  // layer 25: W_DKV, W_KR, W_DQ
+  {2, 1855049728, 9836208, 9837744, 9847984},  // layer 25: W_UQ, W_QR
+  {3, 9837744, 9839792},  // layer 25: W_UK
+  {4, 3804364800, 9835632, 9836144, 9839792, 9847984, 2048, 2176, 1855047680, 9849008, 10201264},  // layer 25: attention
+  {5, 9849008, 10201264, 10201952},  // layer 25: hop
+  {6, 10201952, 10210144},  // layer 25: W_UV
+  {7, 10210144, 2867200},  // layer 25: W_O
+  {13, 2867200, 2432, 10212192, 2304},  // layer 25: all-reduce
+  {14, 1855055872, 10212192, 10219360},  // layer 25: router
+  {15, 10219360, 1855084544, 2432, 2464, 2496, 2432, 3136, 23},  // layer 25: route
+  {16, 1855055872, 10212192, 10219616},  // layer 25: s_gate, s_up
+  {17, 1855055872, 10212192, 2496, 10219872, 3136},  // layer 25: e_gate, e_up
+  {18, 10219616, 2464},  // layer 25: s_down
+  {19, 10219872, 2464, 2924544},  // layer 25: e_down
+  {20, 2924544, 2304, 10221920, 2432},  // layer 25: all-reduce
+  {12, 1855085568, 10221920, 10229088, 10229600, 10229664},  // layer 26: W_DKV, W_KR, W_DQ
+  {2, 1855116288, 10229664, 10231200, 10241440},  // layer 26: W_UQ, W_QR
+  {3, 10231200, 10233248},  // layer 26: W_UK
+  {4, 3956539392, 10229088, 10229600, 10233248, 10241440, 2048, 2176, 1855114240, 10242464, 10594720},  // layer 26: attention
+  {5, 10242464, 10594720, 10595408},  // layer 26: hop
+  {6, 10595408, 10603600},  // layer 26: W_UV
+  {7, 10603600, 2981888},  // layer 26: W_O
+  {13, 2981888, 2432, 10605648, 2304},  // layer 26: all-reduce
+  {14, 1855122432, 10605648, 10612816},  // layer 26: router
+  {15, 10612816, 1855151104, 2432, 2464, 2496, 2432, 3136, 24},  // layer 26: route
+  {16, 1855122432, 10605648, 10613072},  // layer 26: s_gate, s_up
+  {17, 1855122432, 10605648, 2496, 10613328, 3136},  // layer 26: e_gate, e_up
+  {18, 10613072, 2464},  // layer 26: s_down
+  {19, 10613328, 2464, 3039232},  // layer 26: e_down
+  {20, 3039232, 2304, 10615376, 2432},  // layer 26: all-reduce
+  {12, 1855152128, 10615376, 10622544, 10623056, 10623120},  // layer 27: W_DKV, W_KR, W_DQ
+  {2, 1855182848, 10623120, 10624656, 10634896},  // layer 27: W_UQ, W_QR
+  {3, 10624656, 10626704},  // layer 27: W_UK
+  {4, 4108713984, 10622544, 10623056, 10626704, 10634896, 2048, 2176, 1855180800, 10635920, 10988176},  // layer 27: attention
+  {5, 10635920, 10988176, 10988864},  // layer 27: hop
+  {6, 10988864, 10997056},  // layer 27: W_UV
+  {7, 10997056, 3096576},  // layer 27: W_O
+  {13, 3096576, 2432, 10999104, 2304},  // layer 27: all-reduce
+  {14, 1855188992, 10999104, 11006272},  // layer 27: router
+  {15, 11006272, 1855217664, 2432, 2464, 2496, 2432, 3136, 25},  // layer 27: route
+  {16, 1855188992, 10999104, 11006528},  // layer 27: s_gate, s_up
+  {17, 1855188992, 10999104, 2496, 11006784, 3136},  // layer 27: e_gate, e_up
+  {18, 11006528, 2464},  // layer 27: s_down
+  {19, 11006784, 2464, 3153920},  // layer 27: e_down
+  {20, 3153920, 2304, 11008832, 2432},  // layer 27: all-reduce
+  {12, 1855218688, 11008832, 11016000, 11016512, 11016576},  // layer 28: W_DKV, W_KR, W_DQ
+  {2, 1855249408, 11016576, 11018112, 11028352},  // layer 28: W_UQ, W_QR
+  {3, 11018112, 11020160},  // layer 28: W_UK
+  {4, 4260888576, 11016000, 11016512, 11020160, 11028352, 2048, 2176, 1855247360, 11029376, 11381632},  // layer 28: attention
+  {5, 11029376, 11381632, 11382320},  // layer 28: hop
+  {6, 11382320, 11390512},  // layer 28: W_UV
+  {7, 11390512, 3211264},  // layer 28: W_O
+  {13, 3211264, 2432, 11392560, 2304},  // layer 28: all-reduce
+  {14, 1855255552, 11392560, 11399728},  // layer 28: router
+  {15, 11399728, 1855284224, 2432, 2464, 2496, 2432, 3136, 26},  // layer 28: route
+  {16, 1855255552, 11392560, 11399984},  // layer 28: s_gate, s_up
+  {17, 1855255552, 11392560, 2496, 11400240, 3136},  // layer 28: e_gate, e_up
+  {18, 11399984, 2464},  // layer 28: s_down
+  {19, 11400240, 2464, 3268608},  // layer 28: e_down
+  {20, 3268608, 2304, 11402288, 2432},  // layer 28: all-reduce
+  {12, 1855285248, 11402288, 11409456, 11409968, 11410032},  // layer 29: W_DKV, W_KR, W_DQ
+  {2, 1855315968, 11410032, 11411568, 11421808},  // layer 29: W_UQ, W_QR
+  {3, 11411568, 11413616},  // layer 29: W_UK
+  {4, 4413063168, 11409456, 11409968, 11413616, 11421808, 2048, 2176, 1855313920, 11422832, 11775088},  // layer 29: attention
+  {5, 11422832, 11775088, 11775776},  // layer 29: hop
+  {6, 11775776, 11783968},  // layer 29: W_UV
+  {7, 11783968, 3325952},  // layer 29: W_O
+  {13, 3325952, 2432, 11786016, 2304},  // layer 29: all-reduce
+  {14, 1855322112, 11786016, 11793184},  // layer 29: router
+  {15, 11793184, 1855350784, 2432, 2464, 2496, 2432, 3136, 27},  // layer 29: route
+  {16, 1855322112, 11786016, 11793440},  // layer 29: s_gate, s_up
+  {17, 1855322112, 11786016, 2496, 11793696, 3136},  // layer 29: e_gate, e_up
+  {18, 11793440, 2464},  // layer 29: s_down
+  {19, 11793696, 2464, 3383296},  // layer 29: e_down
+  {20, 3383296, 2304, 11795744, 2432},  // layer 29: all-reduce
+  {12, 1855351808, 11795744, 11802912, 11803424, 11803488},  // layer 30: W_DKV, W_KR, W_DQ
+  {2, 1855382528, 11803488, 11805024, 11815264},  // layer 30: W_UQ, W_QR
+  {3, 11805024, 11807072},  // layer 30: W_UK
+  {4, 4565237760, 11802912, 11803424, 11807072, 11815264, 2048, 2176, 1855380480, 11816288, 12168544},  // layer 30: attention
+  {5, 11816288, 12168544, 12169232},  // layer 30: hop
+  {6, 12169232, 12177424},  // layer 30: W_UV
+  {7, 12177424, 3440640},  // layer 30: W_O
+  {13, 3440640, 2432, 12179472, 2304},  // layer 30: all-reduce
+  {14, 1855388672, 12179472, 12186640},  // layer 30: router
+  {15, 12186640, 1855417344, 2432, 2464, 2496, 2432, 3136, 28},  // layer 30: route
+  {16, 1855388672, 12179472, 12186896},  // layer 30: s_gate, s_up
+  {17, 1855388672, 12179472, 2496, 12187152, 3136},  // layer 30: e_gate, e_up
+  {18, 12186896, 2464},  // layer 30: s_down
+  {19, 12187152, 2464, 3497984},  // layer 30: e_down
+  {20, 3497984, 2304, 12189200, 2432},  // layer 30: all-reduce
+  {12, 1855418368, 12189200, 12196368, 12196880, 12196944},  // layer 31: W_DKV, W_KR, W_DQ
+  {2, 1855449088, 12196944, 12198480, 12208720},  // layer 31: W_UQ, W_QR
+  {3, 12198480, 12200528},  // layer 31: W_UK
+  {4, 4717412352, 12196368, 12196880, 12200528, 12208720, 2048, 2176, 1855447040, 12209744, 12562000},  // layer 31: attention
+  {5, 12209744, 12562000, 12562688},  // layer 31: hop
+  {6, 12562688, 12570880},  // layer 31: W_UV
+  {7, 12570880, 3555328},  // layer 31: W_O
+  {13, 3555328, 2432, 12572928, 2304},  // layer 31: all-reduce
+  {14, 1855455232, 12572928, 12580096},  // layer 31: router
+  {15, 12580096, 1855483904, 2432, 2464, 2496, 2432, 3136, 29},  // layer 31: route
+  {16, 1855455232, 12572928, 12580352},  // layer 31: s_gate, s_up
+  {17, 1855455232, 12572928, 2496, 12580608, 3136},  // layer 31: e_gate, e_up
+  {18, 12580352, 2464},  // layer 31: s_down
+  {19, 12580608, 2464, 3612672},  // layer 31: e_down
+  {20, 3612672, 2304, 12582656, 2432},  // layer 31: all-reduce
+  {12, 1855484928, 12582656, 12589824, 12590336, 12590400},  // layer 32: W_DKV, W_KR, W_DQ
+  {2, 1855515648, 12590400, 12591936, 12602176},  // layer 32: W_UQ, W_QR
+  {3, 12591936, 12593984},  // layer 32: W_UK
+  {4, 4869586944, 12589824, 12590336, 12593984, 12602176, 2048, 2176, 1855513600, 12603200, 12955456},  // layer 32: attention
+  {5, 12603200, 12955456, 12956144},  // layer 32: hop
+  {6, 12956144, 12964336},  // layer 32: W_UV
+  {7, 12964336, 3670016},  // layer 32: W_O
+  {13, 3670016, 2432, 12966384, 2304},  // layer 32: all-reduce
+  {14, 1855521792, 12966384, 12973552},  // layer 32: router
+  {15, 12973552, 1855550464, 2432, 2464, 2496, 2432, 3136, 30},  // layer 32: route
+  {16, 1855521792, 12966384, 12973808},  // layer 32: s_gate, s_up
+  {17, 1855521792, 12966384, 2496, 12974064, 3136},  // layer 32: e_gate, e_up
+  {18, 12973808, 2464},  // layer 32: s_down
+  {19, 12974064, 2464, 3727360},  // layer 32: e_down
+  {20, 3727360, 2304, 12976112, 2432},  // layer 32: all-reduce
+  {12, 1855551488, 12976112, 12983280, 12983792, 12983856},  // layer 33: W_DKV, W_KR, W_DQ
+  {2, 1855582208, 12983856, 12985392, 12995632},  // layer 33: W_UQ, W_QR
+  {3, 12985392, 12987440},  // layer 33: W_UK
+  {4, 5021761536, 12983280, 12983792, 12987440, 12995632, 2048, 2176, 1855580160, 12996656, 13348912},  // layer 33: attention
+  {5, 12996656, 13348912, 13349600},  // layer 33: hop
+  {6, 13349600, 13357792},  // layer 33: W_UV
+  {7, 13357792, 3784704},  // layer 33: W_O
+  {13, 3784704, 2432, 13359840, 2304},  // layer 33: all-reduce
+  {14, 1855588352, 13359840, 13367008},  // layer 33: router
+  {15, 13367008, 1855617024, 2432, 2464, 2496, 2432, 3136, 31},  // layer 33: route
+  {16, 1855588352, 13359840, 13367264},  // layer 33: s_gate, s_up
+  {17, 1855588352, 13359840, 2496, 13367520, 3136},  // layer 33: e_gate, e_up
+  {18, 13367264, 2464},  // layer 33: s_down
+  {19, 13367520, 2464, 3842048},  // layer 33: e_down
+  {20, 3842048, 2304, 13369568, 2432},  // layer 33: all-reduce
+  {12, 1855618048, 13369568, 13376736, 13377248, 13377312},  // layer 34: W_DKV, W_KR, W_DQ
+  {2, 1855648768, 13377312, 13378848, 13389088},  // layer 34: W_UQ, W_QR
+  {3, 13378848, 13380896},  // layer 34: W_UK
+  {4, 5173936128, 13376736, 13377248, 13380896, 13389088, 2048, 2176, 1855646720, 13390112, 13742368},  // layer 34: attention
+  {5, 13390112, 13742368, 13743056},  // layer 34: hop
+  {6, 13743056, 13751248},  // layer 34: W_UV
+  {7, 13751248, 3899392},  // layer 34: W_O
+  {13, 3899392, 2432, 13753296, 2304},  // layer 34: all-reduce
+  {14, 1855654912, 13753296, 13760464},  // layer 34: router
+  {15, 13760464, 1855683584, 2432, 2464, 2496, 2432, 3136, 32},  // layer 34: route
+  {16, 1855654912, 13753296, 13760720},  // layer 34: s_gate, s_up
+  {17, 1855654912, 13753296, 2496, 13760976, 3136},  // layer 34: e_gate, e_up
+  {18, 13760720, 2464},  // layer 34: s_down
+  {19, 13760976, 2464, 3956736},  // layer 34: e_down
+  {20, 3956736, 2304, 13763024, 2432},  // layer 34: all-reduce
+  {12, 1855684608, 13763024, 13770192, 13770704, 13770768},  // layer 35: W_DKV, W_KR, W_DQ
+  {2, 1855715328, 13770768, 13772304, 13782544},  // layer 35: W_UQ, W_QR
+  {3, 13772304, 13774352},  // layer 35: W_UK
+  {4, 5326110720, 13770192, 13770704, 13774352, 13782544, 2048, 2176, 1855713280, 13783568, 14135824},  // layer 35: attention
+  {5, 13783568, 14135824, 14136512},  // layer 35: hop
+  {6, 14136512, 14144704},  // layer 35: W_UV
+  {7, 14144704, 4014080},  // layer 35: W_O
+  {13, 4014080, 2432, 14146752, 2304},  // layer 35: all-reduce
+  {14, 1855721472, 14146752, 14153920},  // layer 35: router
+  {15, 14153920, 1855750144, 2432, 2464, 2496, 2432, 3136, 33},  // layer 35: route
+  {16, 1855721472, 14146752, 14154176},  // layer 35: s_gate, s_up
+  {17, 1855721472, 14146752, 2496, 14154432, 3136},  // layer 35: e_gate, e_up
+  {18, 14154176, 2464},  // layer 35: s_down
+  {19, 14154432, 2464, 4071424},  // layer 35: e_down
+  {20, 4071424, 2304, 14156480, 2432},  // layer 35: all-reduce
+  {12, 1855751168, 14156480, 14163648, 14164160, 14164224},  // layer 36: W_DKV, W_KR, W_DQ
+  {2, 1855781888, 14164224, 14165760, 14176000},  // layer 36: W_UQ, W_QR
+  {3, 14165760, 14167808},  // layer 36: W_UK
+  {4, 5478285312, 14163648, 14164160, 14167808, 14176000, 2048, 2176, 1855779840, 14177024, 14529280},  // layer 36: attention
+  {5, 14177024, 14529280, 14529968},  // layer 36: hop
+  {6, 14529968, 14538160},  // layer 36: W_UV
+  {7, 14538160, 4128768},  // layer 36: W_O
+  {13, 4128768, 2432, 14540208, 2304},  // layer 36: all-reduce
+  {14, 1855788032, 14540208, 14547376},  // layer 36: router
+  {15, 14547376, 1855816704, 2432, 2464, 2496, 2432, 3136, 34},  // layer 36: route
+  {16, 1855788032, 14540208, 14547632},  // layer 36: s_gate, s_up
+  {17, 1855788032, 14540208, 2496, 14547888, 3136},  // layer 36: e_gate, e_up
+  {18, 14547632, 2464},  // layer 36: s_down
+  {19, 14547888, 2464, 4186112},  // layer 36: e_down
+  {20, 4186112, 2304, 14549936, 2432},  // layer 36: all-reduce
+  {12, 1855817728, 14549936, 14557104, 14557616, 14557680},  // layer 37: W_DKV, W_KR, W_DQ
+  {2, 1855848448, 14557680, 14559216, 14569456},  // layer 37: W_UQ, W_QR
+  {3, 14559216, 14561264},  // layer 37: W_UK
+  {4, 5630459904, 14557104, 14557616, 14561264, 14569456, 2048, 2176, 1855846400, 14570480, 14922736},  // layer 37: attention
+  {5, 14570480, 14922736, 14923424},  // layer 37: hop
+  {6, 14923424, 14931616},  // layer 37: W_UV
+  {7, 14931616, 4243456},  // layer 37: W_O
+  {13, 4243456, 2432, 14933664, 2304},  // layer 37: all-reduce
+  {14, 1855854592, 14933664, 14940832},  // layer 37: router
+  {15, 14940832, 1855883264, 2432, 2464, 2496, 2432, 3136, 35},  // layer 37: route
+  {16, 1855854592, 14933664, 14941088},  // layer 37: s_gate, s_up
+  {17, 1855854592, 14933664, 2496, 14941344, 3136},  // layer 37: e_gate, e_up
+  {18, 14941088, 2464},  // layer 37: s_down
+  {19, 14941344, 2464, 4300800},  // layer 37: e_down
+  {20, 4300800, 2304, 14943392, 2432},  // layer 37: all-reduce
+  {12, 1855884288, 14943392, 14950560, 14951072, 14951136},  // layer 38: W_DKV, W_KR, W_DQ
+  {2, 1855915008, 14951136, 14952672, 14962912},  // layer 38: W_UQ, W_QR
+  {3, 14952672, 14954720},  // layer 38: W_UK
+  {4, 5782634496, 14950560, 14951072, 14954720, 14962912, 2048, 2176, 1855912960, 14963936, 15316192},  // layer 38: attention
+  {5, 14963936, 15316192, 15316880},  // layer 38: hop
+  {6, 15316880, 15325072},  // layer 38: W_UV
+  {7, 15325072, 4358144},  // layer 38: W_O
+  {13, 4358144, 2432, 15327120, 2304},  // layer 38: all-reduce
+  {14, 1855921152, 15327120, 15334288},  // layer 38: router
+  {15, 15334288, 1855949824, 2432, 2464, 2496, 2432, 3136, 36},  // layer 38: route
+  {16, 1855921152, 15327120, 15334544},  // layer 38: s_gate, s_up
+  {17, 1855921152, 15327120, 2496, 15334800, 3136},  // layer 38: e_gate, e_up
+  {18, 15334544, 2464},  // layer 38: s_down
+  {19, 15334800, 2464, 4415488},  // layer 38: e_down
+  {20, 4415488, 2304, 15336848, 2432},  // layer 38: all-reduce
+  {12, 1855950848, 15336848, 15344016, 15344528, 15344592},  // layer 39: W_DKV, W_KR, W_DQ
+  {2, 1855981568, 15344592, 15346128, 15356368},  // layer 39: W_UQ, W_QR
+  {3, 15346128, 15348176},  // layer 39: W_UK
+  {4, 5934809088, 15344016, 15344528, 15348176, 15356368, 2048, 2176, 1855979520, 15357392, 15709648},  // layer 39: attention
+  {5, 15357392, 15709648, 15710336},  // layer 39: hop
+  {6, 15710336, 15718528},  // layer 39: W_UV
+  {7, 15718528, 4472832},  // layer 39: W_O
+  {13, 4472832, 2432, 15720576, 2304},  // layer 39: all-reduce
+  {14, 1855987712, 15720576, 15727744},  // layer 39: router
+  {15, 15727744, 1856016384, 2432, 2464, 2496, 2432, 3136, 37},  // layer 39: route
+  {16, 1855987712, 15720576, 15728000},  // layer 39: s_gate, s_up
+  {17, 1855987712, 15720576, 2496, 15728256, 3136},  // layer 39: e_gate, e_up
+  {18, 15728000, 2464},  // layer 39: s_down
+  {19, 15728256, 2464, 4530176},  // layer 39: e_down
+  {20, 4530176, 2304, 15730304, 2432},  // layer 39: all-reduce
+  {12, 1856017408, 15730304, 15737472, 15737984, 15738048},  // layer 40: W_DKV, W_KR, W_DQ
+  {2, 1856048128, 15738048, 15739584, 15749824},  // layer 40: W_UQ, W_QR
+  {3, 15739584, 15741632},  // layer 40: W_UK
+  {4, 6086983680, 15737472, 15737984, 15741632, 15749824, 2048, 2176, 1856046080, 15750848, 16103104},  // layer 40: attention
+  {5, 15750848, 16103104, 16103792},  // layer 40: hop
+  {6, 16103792, 16111984},  // layer 40: W_UV
+  {7, 16111984, 4587520},  // layer 40: W_O
+  {13, 4587520, 2432, 16114032, 2304},  // layer 40: all-reduce
+  {14, 1856054272, 16114032, 16121200},  // layer 40: router
+  {15, 16121200, 1856082944, 2432, 2464, 2496, 2432, 3136, 38},  // layer 40: route
+  {16, 1856054272, 16114032, 16121456},  // layer 40: s_gate, s_up
+  {17, 1856054272, 16114032, 2496, 16121712, 3136},  // layer 40: e_gate, e_up
+  {18, 16121456, 2464},  // layer 40: s_down
+  {19, 16121712, 2464, 4644864},  // layer 40: e_down
+  {20, 4644864, 2304, 16123760, 2432},  // layer 40: all-reduce
+  {12, 1856083968, 16123760, 16130928, 16131440, 16131504},  // layer 41: W_DKV, W_KR, W_DQ
+  {2, 1856114688, 16131504, 16133040, 16143280},  // layer 41: W_UQ, W_QR
+  {3, 16133040, 16135088},  // layer 41: W_UK
+  {4, 6239158272, 16130928, 16131440, 16135088, 16143280, 2048, 2176, 1856112640, 16144304, 16496560},  // layer 41: attention
+  {5, 16144304, 16496560, 16497248},  // layer 41: hop
+  {6, 16497248, 16505440},  // layer 41: W_UV
+  {7, 16505440, 4702208},  // layer 41: W_O
+  {13, 4702208, 2432, 16507488, 2304},  // layer 41: all-reduce
+  {14, 1856120832, 16507488, 16514656},  // layer 41: router
+  {15, 16514656, 1856149504, 2432, 2464, 2496, 2432, 3136, 39},  // layer 41: route
+  {16, 1856120832, 16507488, 16514912},  // layer 41: s_gate, s_up
+  {17, 1856120832, 16507488, 2496, 16515168, 3136},  // layer 41: e_gate, e_up
+  {18, 16514912, 2464},  // layer 41: s_down
+  {19, 16515168, 2464, 4759552},  // layer 41: e_down
+  {20, 4759552, 2304, 16517216, 2432},  // layer 41: all-reduce
+  {12, 1856150528, 16517216, 16524384, 16524896, 16524960},  // layer 42: W_DKV, W_KR, W_DQ
+  {2, 1856181248, 16524960, 16526496, 16536736},  // layer 42: W_UQ, W_QR
+  {3, 16526496, 16528544},  // layer 42: W_UK
+  {4, 6391332864, 16524384, 16524896, 16528544, 16536736, 2048, 2176, 1856179200, 16537760, 16890016},  // layer 42: attention
+  {5, 16537760, 16890016, 16890704},  // layer 42: hop
+  {6, 16890704, 16898896},  // layer 42: W_UV
+  {7, 16898896, 4816896},  // layer 42: W_O
+  {13, 4816896, 2432, 16900944, 2304},  // layer 42: all-reduce
+  {14, 1856187392, 16900944, 16908112},  // layer 42: router
+  {15, 16908112, 1856216064, 2432, 2464, 2496, 2432, 3136, 40},  // layer 42: route
+  {16, 1856187392, 16900944, 16908368},  // layer 42: s_gate, s_up
+  {17, 1856187392, 16900944, 2496, 16908624, 3136},  // layer 42: e_gate, e_up
+  {18, 16908368, 2464},  // layer 42: s_down
+  {19, 16908624, 2464, 4874240},  // layer 42: e_down
+  {20, 4874240, 2304, 16910672, 2432},  // layer 42: all-reduce
+  {12, 1856217088, 16910672, 16917840, 16918352, 16918416},  // layer 43: W_DKV, W_KR, W_DQ
+  {2, 1856247808, 16918416, 16919952, 16930192},  // layer 43: W_UQ, W_QR
+  {3, 16919952, 16922000},  // layer 43: W_UK
+  {4, 6543507456, 16917840, 16918352, 16922000, 16930192, 2048, 2176, 1856245760, 16931216, 17283472},  // layer 43: attention
+  {5, 16931216, 17283472, 17284160},  // layer 43: hop
+  {6, 17284160, 17292352},  // layer 43: W_UV
+  {7, 17292352, 4931584},  // layer 43: W_O
+  {13, 4931584, 2432, 17294400, 2304},  // layer 43: all-reduce
+  {14, 1856253952, 17294400, 17301568},  // layer 43: router
+  {15, 17301568, 1856282624, 2432, 2464, 2496, 2432, 3136, 41},  // layer 43: route
+  {16, 1856253952, 17294400, 17301824},  // layer 43: s_gate, s_up
+  {17, 1856253952, 17294400, 2496, 17302080, 3136},  // layer 43: e_gate, e_up
+  {18, 17301824, 2464},  // layer 43: s_down
+  {19, 17302080, 2464, 4988928},  // layer 43: e_down
+  {20, 4988928, 2304, 17304128, 2432},  // layer 43: all-reduce
+  {12, 1856283648, 17304128, 17311296, 17311808, 17311872},  // layer 44: W_DKV, W_KR, W_DQ
+  {2, 1856314368, 17311872, 17313408, 17323648},  // layer 44: W_UQ, W_QR
+  {3, 17313408, 17315456},  // layer 44: W_UK
+  {4, 6695682048, 17311296, 17311808, 17315456, 17323648, 2048, 2176, 1856312320, 17324672, 17676928},  // layer 44: attention
+  {5, 17324672, 17676928, 17677616},  // layer 44: hop
+  {6, 17677616, 17685808},  // layer 44: W_UV
+  {7, 17685808, 5046272},  // layer 44: W_O
+  {13, 5046272, 2432, 17687856, 2304},  // layer 44: all-reduce
+  {14, 1856320512, 17687856, 17695024},  // layer 44: router
+  {15, 17695024, 1856349184, 2432, 2464, 2496, 2432, 3136, 42},  // layer 44: route
+  {16, 1856320512, 17687856, 17695280},  // layer 44: s_gate, s_up
+  {17, 1856320512, 17687856, 2496, 17695536, 3136},  // layer 44: e_gate, e_up
+  {18, 17695280, 2464},  // layer 44: s_down
+  {19, 17695536, 2464, 5103616},  // layer 44: e_down
+  {20, 5103616, 2304, 17697584, 2432},  // layer 44: all-reduce
+  {12, 1856350208, 17697584, 17704752, 17705264, 17705328},  // layer 45: W_DKV, W_KR, W_DQ
+  {2, 1856380928, 17705328, 17706864, 17717104},  // layer 45: W_UQ, W_QR
+  {3, 17706864, 17708912},  // layer 45: W_UK
+  {4, 6847856640, 17704752, 17705264, 17708912, 17717104, 2048, 2176, 1856378880, 17718128, 18070384},  // layer 45: attention
+  {5, 17718128, 18070384, 18071072},  // layer 45: hop
+  {6, 18071072, 18079264},  // layer 45: W_UV
+  {7, 18079264, 5160960},  // layer 45: W_O
+  {13, 5160960, 2432, 18081312, 2304},  // layer 45: all-reduce
+  {14, 1856387072, 18081312, 18088480},  // layer 45: router
+  {15, 18088480, 1856415744, 2432, 2464, 2496, 2432, 3136, 43},  // layer 45: route
+  {16, 1856387072, 18081312, 18088736},  // layer 45: s_gate, s_up
+  {17, 1856387072, 18081312, 2496, 18088992, 3136},  // layer 45: e_gate, e_up
+  {18, 18088736, 2464},  // layer 45: s_down
+  {19, 18088992, 2464, 5218304},  // layer 45: e_down
+  {20, 5218304, 2304, 18091040, 2432},  // layer 45: all-reduce
+  {12, 1856416768, 18091040, 18098208, 18098720, 18098784},  // layer 46: W_DKV, W_KR, W_DQ
+  {2, 1856447488, 18098784, 18100320, 18110560},  // layer 46: W_UQ, W_QR
+  {3, 18100320, 18102368},  // layer 46: W_UK
+  {4, 7000031232, 18098208, 18098720, 18102368, 18110560, 2048, 2176, 1856445440, 18111584, 18463840},  // layer 46: attention
+  {5, 18111584, 18463840, 18464528},  // layer 46: hop
+  {6, 18464528, 18472720},  // layer 46: W_UV
+  {7, 18472720, 5275648},  // layer 46: W_O
+  {13, 5275648, 2432, 18474768, 2304},  // layer 46: all-reduce
+  {14, 1856453632, 18474768, 18481936},  // layer 46: router
+  {15, 18481936, 1856482304, 2432, 2464, 2496, 2432, 3136, 44},  // layer 46: route
+  {16, 1856453632, 18474768, 18482192},  // layer 46: s_gate, s_up
+  {17, 1856453632, 18474768, 2496, 18482448, 3136},  // layer 46: e_gate, e_up
+  {18, 18482192, 2464},  // layer 46: s_down
+  {19, 18482448, 2464, 5332992},  // layer 46: e_down
+  {20, 5332992, 2304, 18484496, 2432},  // layer 46: all-reduce
+  {12, 1856483328, 18484496, 18491664, 18492176, 18492240},  // layer 47: W_DKV, W_KR, W_DQ
+  {2, 1856514048, 18492240, 18493776, 18504016},  // layer 47: W_UQ, W_QR
+  {3, 18493776, 18495824},  // layer 47: W_UK
+  {4, 7152205824, 18491664, 18492176, 18495824, 18504016, 2048, 2176, 1856512000, 18505040, 18857296},  // layer 47: attention
+  {5, 18505040, 18857296, 18857984},  // layer 47: hop
+  {6, 18857984, 18866176},  // layer 47: W_UV
+  {7, 18866176, 5390336},  // layer 47: W_O
+  {13, 5390336, 2432, 18868224, 2304},  // layer 47: all-reduce
+  {14, 1856520192, 18868224, 18875392},  // layer 47: router
+  {15, 18875392, 1856548864, 2432, 2464, 2496, 2432, 3136, 45},  // layer 47: route
+  {16, 1856520192, 18868224, 18875648},  // layer 47: s_gate, s_up
+  {17, 1856520192, 18868224, 2496, 18875904, 3136},  // layer 47: e_gate, e_up
+  {18, 18875648, 2464},  // layer 47: s_down
+  {19, 18875904, 2464, 5447680},  // layer 47: e_down
+  {20, 5447680, 2304, 18877952, 2432},  // layer 47: all-reduce
+  {12, 1856549888, 18877952, 18885120, 18885632, 18885696},  // layer 48: W_DKV, W_KR, W_DQ
+  {2, 1856580608, 18885696, 18887232, 18897472},  // layer 48: W_UQ, W_QR
+  {3, 18887232, 18889280},  // layer 48: W_UK
+  {4, 7304380416, 18885120, 18885632, 18889280, 18897472, 2048, 2176, 1856578560, 18898496, 19250752},  // layer 48: attention
+  {5, 18898496, 19250752, 19251440},  // layer 48: hop
+  {6, 19251440, 19259632},  // layer 48: W_UV
+  {7, 19259632, 5505024},  // layer 48: W_O
+  {13, 5505024, 2432, 19261680, 2304},  // layer 48: all-reduce
+  {14, 1856586752, 19261680, 19268848},  // layer 48: router
+  {15, 19268848, 1856615424, 2432, 2464, 2496, 2432, 3136, 46},  // layer 48: route
+  {16, 1856586752, 19261680, 19269104},  // layer 48: s_gate, s_up
+  {17, 1856586752, 19261680, 2496, 19269360, 3136},  // layer 48: e_gate, e_up
+  {18, 19269104, 2464},  // layer 48: s_down
+  {19, 19269360, 2464, 5562368},  // layer 48: e_down
+  {20, 5562368, 2304, 19271408, 2432},  // layer 48: all-reduce
+  {12, 1856616448, 19271408, 19278576, 19279088, 19279152},  // layer 49: W_DKV, W_KR, W_DQ
+  {2, 1856647168, 19279152, 19280688, 19290928},  // layer 49: W_UQ, W_QR
+  {3, 19280688, 19282736},  // layer 49: W_UK
+  {4, 7456555008, 19278576, 19279088, 19282736, 19290928, 2048, 2176, 1856645120, 19291952, 19644208},  // layer 49: attention
+  {5, 19291952, 19644208, 19644896},  // layer 49: hop
+  {6, 19644896, 19653088},  // layer 49: W_UV
+  {7, 19653088, 5619712},  // layer 49: W_O
+  {13, 5619712, 2432, 19655136, 2304},  // layer 49: all-reduce
+  {14, 1856653312, 19655136, 19662304},  // layer 49: router
+  {15, 19662304, 1856681984, 2432, 2464, 2496, 2432, 3136, 47},  // layer 49: route
+  {16, 1856653312, 19655136, 19662560},  // layer 49: s_gate, s_up
+  {17, 1856653312, 19655136, 2496, 19662816, 3136},  // layer 49: e_gate, e_up
+  {18, 19662560, 2464},  // layer 49: s_down
+  {19, 19662816, 2464, 5677056},  // layer 49: e_down
+  {20, 5677056, 2304, 19664864, 2432},  // layer 49: all-reduce
+  {12, 1856683008, 19664864, 19672032, 19672544, 19672608},  // layer 50: W_DKV, W_KR, W_DQ
+  {2, 1856713728, 19672608, 19674144, 19684384},  // layer 50: W_UQ, W_QR
+  {3, 19674144, 19676192},  // layer 50: W_UK
+  {4, 7608729600, 19672032, 19672544, 19676192, 19684384, 2048, 2176, 1856711680, 19685408, 20037664},  // layer 50: attention
+  {5, 19685408, 20037664, 20038352},  // layer 50: hop
+  {6, 20038352, 20046544},  // layer 50: W_UV
+  {7, 20046544, 5734400},  // layer 50: W_O
+  {13, 5734400, 2432, 20048592, 2304},  // layer 50: all-reduce
+  {14, 1856719872, 20048592, 20055760},  // layer 50: router
+  {15, 20055760, 1856748544, 2432, 2464, 2496, 2432, 3136, 48},  // layer 50: route
+  {16, 1856719872, 20048592, 20056016},  // layer 50: s_gate, s_up
+  {17, 1856719872, 20048592, 2496, 20056272, 3136},  // layer 50: e_gate, e_up
+  {18, 20056016, 2464},  // layer 50: s_down
+  {19, 20056272, 2464, 5791744},  // layer 50: e_down
+  {20, 5791744, 2304, 20058320, 2432},  // layer 50: all-reduce
+  {12, 1856749568, 20058320, 20065488, 20066000, 20066064},  // layer 51: W_DKV, W_KR, W_DQ
+  {2, 1856780288, 20066064, 20067600, 20077840},  // layer 51: W_UQ, W_QR
+  {3, 20067600, 20069648},  // layer 51: W_UK
+  {4, 7760904192, 20065488, 20066000, 20069648, 20077840, 2048, 2176, 1856778240, 20078864, 20431120},  // layer 51: attention
+  {5, 20078864, 20431120, 20431808},  // layer 51: hop
+  {6, 20431808, 20440000},  // layer 51: W_UV
+  {7, 20440000, 5849088},  // layer 51: W_O
+  {13, 5849088, 2432, 20442048, 2304},  // layer 51: all-reduce
+  {14, 1856786432, 20442048, 20449216},  // layer 51: router
+  {15, 20449216, 1856815104, 2432, 2464, 2496, 2432, 3136, 49},  // layer 51: route
+  {16, 1856786432, 20442048, 20449472},  // layer 51: s_gate, s_up
+  {17, 1856786432, 20442048, 2496, 20449728, 3136},  // layer 51: e_gate, e_up
+  {18, 20449472, 2464},  // layer 51: s_down
+  {19, 20449728, 2464, 5906432},  // layer 51: e_down
+  {20, 5906432, 2304, 20451776, 2432},  // layer 51: all-reduce
+  {12, 1856816128, 20451776, 20458944, 20459456, 20459520},  // layer 52: W_DKV, W_KR, W_DQ
+  {2, 1856846848, 20459520, 20461056, 20471296},  // layer 52: W_UQ, W_QR
+  {3, 20461056, 20463104},  // layer 52: W_UK
+  {4, 7913078784, 20458944, 20459456, 20463104, 20471296, 2048, 2176, 1856844800, 20472320, 20824576},  // layer 52: attention
+  {5, 20472320, 20824576, 20825264},  // layer 52: hop
+  {6, 20825264, 20833456},  // layer 52: W_UV
+  {7, 20833456, 5963776},  // layer 52: W_O
+  {13, 5963776, 2432, 20835504, 2304},  // layer 52: all-reduce
+  {14, 1856852992, 20835504, 20842672},  // layer 52: router
+  {15, 20842672, 1856881664, 2432, 2464, 2496, 2432, 3136, 50},  // layer 52: route
+  {16, 1856852992, 20835504, 20842928},  // layer 52: s_gate, s_up
+  {17, 1856852992, 20835504, 2496, 20843184, 3136},  // layer 52: e_gate, e_up
+  {18, 20842928, 2464},  // layer 52: s_down
+  {19, 20843184, 2464, 6021120},  // layer 52: e_down
+  {20, 6021120, 2304, 20845232, 2432},  // layer 52: all-reduce
+  {12, 1856882688, 20845232, 20852400, 20852912, 20852976},  // layer 53: W_DKV, W_KR, W_DQ
+  {2, 1856913408, 20852976, 20854512, 20864752},  // layer 53: W_UQ, W_QR
+  {3, 20854512, 20856560},  // layer 53: W_UK
+  {4, 8065253376, 20852400, 20852912, 20856560, 20864752, 2048, 2176, 1856911360, 20865776, 21218032},  // layer 53: attention
+  {5, 20865776, 21218032, 21218720},  // layer 53: hop
+  {6, 21218720, 21226912},  // layer 53: W_UV
+  {7, 21226912, 6078464},  // layer 53: W_O
+  {13, 6078464, 2432, 21228960, 2304},  // layer 53: all-reduce
+  {14, 1856919552, 21228960, 21236128},  // layer 53: router
+  {15, 21236128, 1856948224, 2432, 2464, 2496, 2432, 3136, 51},  // layer 53: route
+  {16, 1856919552, 21228960, 21236384},  // layer 53: s_gate, s_up
+  {17, 1856919552, 21228960, 2496, 21236640, 3136},  // layer 53: e_gate, e_up
+  {18, 21236384, 2464},  // layer 53: s_down
+  {19, 21236640, 2464, 6135808},  // layer 53: e_down
+  {20, 6135808, 2304, 21238688, 2432},  // layer 53: all-reduce
+  {12, 1856949248, 21238688, 21245856, 21246368, 21246432},  // layer 54: W_DKV, W_KR, W_DQ
+  {2, 1856979968, 21246432, 21247968, 21258208},  // layer 54: W_UQ, W_QR
+  {3, 21247968, 21250016},  // layer 54: W_UK
+  {4, 8217427968, 21245856, 21246368, 21250016, 21258208, 2048, 2176, 1856977920, 21259232, 21611488},  // layer 54: attention
+  {5, 21259232, 21611488, 21612176},  // layer 54: hop
+  {6, 21612176, 21620368},  // layer 54: W_UV
+  {7, 21620368, 6193152},  // layer 54: W_O
+  {13, 6193152, 2432, 21622416, 2304},  // layer 54: all-reduce
+  {14, 1856986112, 21622416, 21629584},  // layer 54: router
+  {15, 21629584, 1857014784, 2432, 2464, 2496, 2432, 3136, 52},  // layer 54: route
+  {16, 1856986112, 21622416, 21629840},  // layer 54: s_gate, s_up
+  {17, 1856986112, 21622416, 2496, 21630096, 3136},  // layer 54: e_gate, e_up
+  {18, 21629840, 2464},  // layer 54: s_down
+  {19, 21630096, 2464, 6250496},  // layer 54: e_down
+  {20, 6250496, 2304, 21632144, 2432},  // layer 54: all-reduce
+  {12, 1857015808, 21632144, 21639312, 21639824, 21639888},  // layer 55: W_DKV, W_KR, W_DQ
+  {2, 1857046528, 21639888, 21641424, 21651664},  // layer 55: W_UQ, W_QR
+  {3, 21641424, 21643472},  // layer 55: W_UK
+  {4, 8369602560, 21639312, 21639824, 21643472, 21651664, 2048, 2176, 1857044480, 21652688, 22004944},  // layer 55: attention
+  {5, 21652688, 22004944, 22005632},  // layer 55: hop
+  {6, 22005632, 22013824},  // layer 55: W_UV
+  {7, 22013824, 6307840},  // layer 55: W_O
+  {13, 6307840, 2432, 22015872, 2304},  // layer 55: all-reduce
+  {14, 1857052672, 22015872, 22023040},  // layer 55: router
+  {15, 22023040, 1857081344, 2432, 2464, 2496, 2432, 3136, 53},  // layer 55: route
+  {16, 1857052672, 22015872, 22023296},  // layer 55: s_gate, s_up
+  {17, 1857052672, 22015872, 2496, 22023552, 3136},  // layer 55: e_gate, e_up
+  {18, 22023296, 2464},  // layer 55: s_down
+  {19, 22023552, 2464, 6365184},  // layer 55: e_down
+  {20, 6365184, 2304, 22025600, 2432},  // layer 55: all-reduce
+  {12, 1857082368, 22025600, 22032768, 22033280, 22033344},  // layer 56: W_DKV, W_KR, W_DQ
+  {2, 1857113088, 22033344, 22034880, 22045120},  // layer 56: W_UQ, W_QR
+  {3, 22034880, 22036928},  // layer 56: W_UK
+  {4, 8521777152, 22032768, 22033280, 22036928, 22045120, 2048, 2176, 1857111040, 22046144, 22398400},  // layer 56: attention
+  {5, 22046144, 22398400, 22399088},  // layer 56: hop
+  {6, 22399088, 22407280},  // layer 56: W_UV
+  {7, 22407280, 6422528},  // layer 56: W_O
+  {13, 6422528, 2432, 22409328, 2304},  // layer 56: all-reduce
+  {14, 1857119232, 22409328, 22416496},  // layer 56: router
+  {15, 22416496, 1857147904, 2432, 2464, 2496, 2432, 3136, 54},  // layer 56: route
+  {16, 1857119232, 22409328, 22416752},  // layer 56: s_gate, s_up
+  {17, 1857119232, 22409328, 2496, 22417008, 3136},  // layer 56: e_gate, e_up
+  {18, 22416752, 2464},  // layer 56: s_down
+  {19, 22417008, 2464, 6479872},  // layer 56: e_down
+  {20, 6479872, 2304, 22419056, 2432},  // layer 56: all-reduce
+  {12, 1857148928, 22419056, 22426224, 22426736, 22426800},  // layer 57: W_DKV, W_KR, W_DQ
+  {2, 1857179648, 22426800, 22428336, 22438576},  // layer 57: W_UQ, W_QR
+  {3, 22428336, 22430384},  // layer 57: W_UK
+  {4, 8673951744, 22426224, 22426736, 22430384, 22438576, 2048, 2176, 1857177600, 22439600, 22791856},  // layer 57: attention
+  {5, 22439600, 22791856, 22792544},  // layer 57: hop
+  {6, 22792544, 22800736},  // layer 57: W_UV
+  {7, 22800736, 6537216},  // layer 57: W_O
+  {13, 6537216, 2432, 22802784, 2304},  // layer 57: all-reduce
+  {14, 1857185792, 22802784, 22809952},  // layer 57: router
+  {15, 22809952, 1857214464, 2432, 2464, 2496, 2432, 3136, 55},  // layer 57: route
+  {16, 1857185792, 22802784, 22810208},  // layer 57: s_gate, s_up
+  {17, 1857185792, 22802784, 2496, 22810464, 3136},  // layer 57: e_gate, e_up
+  {18, 22810208, 2464},  // layer 57: s_down
+  {19, 22810464, 2464, 6594560},  // layer 57: e_down
+  {20, 6594560, 2304, 22812512, 2432},  // layer 57: all-reduce
+  {12, 1857215488, 22812512, 22819680, 22820192, 22820256},  // layer 58: W_DKV, W_KR, W_DQ
+  {2, 1857246208, 22820256, 22821792, 22832032},  // layer 58: W_UQ, W_QR
+  {3, 22821792, 22823840},  // layer 58: W_UK
+  {4, 8826126336, 22819680, 22820192, 22823840, 22832032, 2048, 2176, 1857244160, 22833056, 23185312},  // layer 58: attention
+  {5, 22833056, 23185312, 23186000},  // layer 58: hop
+  {6, 23186000, 23194192},  // layer 58: W_UV
+  {7, 23194192, 6651904},  // layer 58: W_O
+  {13, 6651904, 2432, 23196240, 2304},  // layer 58: all-reduce
+  {14, 1857252352, 23196240, 23203408},  // layer 58: router
+  {15, 23203408, 1857281024, 2432, 2464, 2496, 2432, 3136, 56},  // layer 58: route
+  {16, 1857252352, 23196240, 23203664},  // layer 58: s_gate, s_up
+  {17, 1857252352, 23196240, 2496, 23203920, 3136},  // layer 58: e_gate, e_up
+  {18, 23203664, 2464},  // layer 58: s_down
+  {19, 23203920, 2464, 6709248},  // layer 58: e_down
+  {20, 6709248, 2304, 23205968, 2432},  // layer 58: all-reduce
+  {12, 1857282048, 23205968, 23213136, 23213648, 23213712},  // layer 59: W_DKV, W_KR, W_DQ
+  {2, 1857312768, 23213712, 23215248, 23225488},  // layer 59: W_UQ, W_QR
+  {3, 23215248, 23217296},  // layer 59: W_UK
+  {4, 8978300928, 23213136, 23213648, 23217296, 23225488, 2048, 2176, 1857310720, 23226512, 23578768},  // layer 59: attention
+  {5, 23226512, 23578768, 23579456},  // layer 59: hop
+  {6, 23579456, 23587648},  // layer 59: W_UV
+  {7, 23587648, 6766592},  // layer 59: W_O
+  {13, 6766592, 2432, 23589696, 2304},  // layer 59: all-reduce
+  {14, 1857318912, 23589696, 23596864},  // layer 59: router
+  {15, 23596864, 1857347584, 2432, 2464, 2496, 2432, 3136, 57},  // layer 59: route
+  {16, 1857318912, 23589696, 23597120},  // layer 59: s_gate, s_up
+  {17, 1857318912, 23589696, 2496, 23597376, 3136},  // layer 59: e_gate, e_up
+  {18, 23597120, 2464},  // layer 59: s_down
+  {19, 23597376, 2464, 6823936},  // layer 59: e_down
+  {20, 6823936, 2304, 23599424, 2432},  // layer 59: all-reduce
+  {12, 1857348608, 23599424, 23606592, 23607104, 23607168},  // layer 60: W_DKV, W_KR, W_DQ
+  {2, 1857379328, 23607168, 23608704, 23618944},  // layer 60: W_UQ, W_QR
+  {3, 23608704, 23610752},  // layer 60: W_UK
+  {4, 9130475520, 23606592, 23607104, 23610752, 23618944, 2048, 2176, 1857377280, 23619968, 23972224},  // layer 60: attention
 };
 
 // position
@@ -5889,9 +5945,9 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
       float* partials_0 = b.local<float>(26528);
       u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
-      const Cache<4, 576, 512, 32768, 32, 128, 73728> cache(b.launch.state + address[0], task.item, b.pos);
+      const Cache<4, 576, 512, 32768, 43, 172, 73728> cache(b.launch.state + address[0], task.item, b.pos);
       prefetch_cache(b, cache);
-      receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 32 * 2048), span<256>(rotary_mail_0 + task.item / 32 * 256));
+      receive(b, w_dkv_0, span<512>(w_dkv_mail_0), span<64>(w_kr_mail_0), span<2048>(w_uk_mail_0 + task.item / 43 * 2048), span<256>(rotary_mail_0 + task.item / 43 * 256));
       b.sync();
       const float sum_0 = reduce<Sum>(b, 512, [&](u32 j) {
         return w_dkv_0[j] * w_dkv_0[j];
@@ -5912,7 +5968,7 @@ KOG_PHASE void wide_phase_4(Block& b, const i64* address) {
       });
       b.sync();
       attend(b, cache, query_0, key_0, key_0, partials_0,
-             shares_mail_0 + task.item / 32 * 65536 + task.item % 32 * 512, logsumexp_mail_0 + task.item / 32 * 128 + task.item % 32);
+             shares_mail_0 + task.item / 43 * 88064 + task.item % 43 * 512, logsumexp_mail_0 + task.item / 43 * 172 + task.item % 43);
       b.sync();
     }
     b.sync();
@@ -5929,25 +5985,25 @@ KOG_PHASE void wide_phase_5(Block& b, const i64* address) {
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       float* logsumexp_0 = b.local<float>(3488);
-      float* shares_0 = b.local<float>(3616);
-      float* weight_0 = b.local<float>(7712);
+      float* shares_0 = b.local<float>(3680);
+      float* weight_0 = b.local<float>(9184);
       float* sum_1 = b.local<float>(3488);
       u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
-      auto shares_rows_0 = row_span<32, 512, 32>(shares_mail_0 + task.item * 16384 + u32(task.rows[0].begin) % 512, task.rows[0].count);
-      receive(b, logsumexp_0, span<32>(logsumexp_mail_0 + task.item * 32));
+      auto shares_rows_0 = row_span<43, 512, 32>(shares_mail_0 + task.item * 22016 + u32(task.rows[0].begin) % 512, task.rows[0].count);
+      receive(b, logsumexp_0, span<43>(logsumexp_mail_0 + task.item * 43));
       receive_rows(b, shares_0, shares_rows_0);
       b.sync();
-      const float max_0 = reduce<Max>(b, 32, [&](u32 j) {
+      const float max_0 = reduce<Max>(b, 43, [&](u32 j) {
         return logsumexp_0[j];
       });
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      for (Count i = b.thread; i < 43; i += THREADS) {
         weight_0[i] = exp(logsumexp_0[i] - max_0);
       }
       b.sync();
-      const float sum_0 = reduce<Sum>(b, 32, [&](u32 j) {
+      const float sum_0 = reduce<Sum>(b, 43, [&](u32 j) {
         return weight_0[j];
       });
-      reduce_each<Sum, 32, 32>(b, sum_1, [&](u32 i, u32 j) {
+      reduce_each<Sum, 32, 43>(b, sum_1, [&](u32 i, u32 j) {
         const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
         return shares_0[j * 32 + i] * weight_0[j];
       });
@@ -6544,7 +6600,7 @@ KOG_DEVICE bool read_prompt(Block& b) {
     begin_wide_phase(b, VOTE);
     step = b.step;
     b.end_wide_step();
-    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(3488), b.launch.mail + 18492480, b.launch.mail + 19019328, 6995968, 7014400}.settle(0).stop;
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(3488), b.launch.mail + 24000048, b.launch.mail + 24526896, 6995968, 7014400}.settle(0).stop;
     if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
     if (stop) return false;
   }
@@ -6615,7 +6671,7 @@ template <bool WIDE>
 KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
+  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
@@ -6636,11 +6692,12 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
-  if (!b.failed()) return;
+  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
+  if (!load_flag(&fault.step)) return;
   Fault* report = reread(launch).faults + b.index;
-  store_host(&report->phase, load_flag(&reserved.fault.phase));
-  store_host(&report->word, load_flag(&reserved.fault.word));
-  store_host(&report->step, load_flag(&reserved.fault.step));
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
 }
 
 }  // namespace kog

@@ -246,6 +246,7 @@ constexpr int PIECE_BYTES = 16;
 constexpr int FLIGHT_BYTES = 32768;
 constexpr int ATTENTION_CHUNK = 64;
 constexpr int ATTENTION_QUERIES = 4;
+constexpr int ATTENTION_PREFETCH_BYTES = 32768;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int RING_BYTES = 196608;
@@ -270,14 +271,15 @@ constexpr int SEARCHED_ROWS = 16;
 constexpr int SELECTION_WORDS = 272;
 
 // ---- templates/launch.h
-// What the host and the kernel share. kogc/runtime/abi.py mirrors it, and `compile` folders freeze it.
+// What the host and the kernel share. kogc/abi/structs.py mirrors it, and `compile` folders freeze it.
 
-struct Fault {  // what a block gave up waiting for
+struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
   u32 phase;    // with WIDE_PHASE added in a wide step
-  u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
+  u32 word;     // a word of `mail`, IN_INBOX plus one of `inbox`, IN_BLOCK, or a BAD_ code
 };
 constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
+constexpr u32 BAD_CACHE_ROW = ~1u, BAD_PRODUCT = ~2u, BAD_LOGIT = ~3u;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -314,7 +316,7 @@ struct Launch {  // one rank's
   KOG_DEVICE u32 number_of(const Packet* word) const { return IN_INBOX + u32(word - inbox); }
 };
 
-// One block's part of Launch::streams. kogc/stream_map.py lays it out.
+// One block's part of Launch::streams. kogc/abi/segments.py lays it out.
 struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
@@ -372,11 +374,16 @@ KOG_DEVICE float widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float widen(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float widen(f32 x) { return x; }
 
+// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
+// low term still holds the smallest values.
+constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
+constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
+
 KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }  // 2^-127, which is no normal float, counts as 0
 KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << 16); }
 
-// See kogc/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
+// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
 template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0, int GROUP_ = 1>
 struct Layout {
   using Element = Format;
@@ -418,7 +425,7 @@ struct Cache {
 };
 
 // ---- templates/scalar.h
-// The scalar functions of kogc/scalars.py, on top of the few that each target supplies.
+// The scalar functions of kogc/ir/scalars.py, on top of the few that each target supplies.
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
@@ -431,11 +438,30 @@ template <class T> KOG_DEVICE T ceil(T x) { return -floor(-x); }
 template <class T> KOG_DEVICE T select(T test, T yes, T no) { return test != 0 ? yes : no; }
 
 KOG_DEVICE double div(double a, double b) { return a / b; }
-template <class T> KOG_DEVICE T floordiv(T a, T b) { return floor(a / b); }  // a GPU's `div` is not exact
-template <class T> KOG_DEVICE T mod(T a, T b) { return a - b * floordiv(a, b); }
-// Whole numbers divide as in NumPy: towards minus infinity, and to 0 by 0.
-KOG_DEVICE int floordiv(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-KOG_DEVICE int mod(int a, int b) { return b == 0 ? 0 : a - b * floordiv(a, b); }
+
+// Division rounds towards minus infinity, as in Python. A whole divisor is 0 only where the result is discarded.
+template <class T> KOG_DEVICE T whole_floordiv(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> KOG_DEVICE T whole_mod(T a, T b) { return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+KOG_DEVICE int floordiv(int a, int b) { return whole_floordiv(a, b); }
+KOG_DEVICE i64 floordiv(i64 a, i64 b) { return whole_floordiv(a, b); }
+KOG_DEVICE int mod(int a, int b) { return whole_mod(a, b); }
+KOG_DEVICE i64 mod(i64 a, i64 b) { return whole_mod(a, b); }
+
+// Long division, in which every step is exact; `a - b * floor(a / b)` is off by a whole b when the quotient rounds up.
+template <class T> KOG_DEVICE T mod(T a, T b) {
+  const T unit = abs(b);
+  T left = abs(a), step = unit;
+  if (!(left < infinity() && unit > 0)) return infinity() * 0;
+  while (2 * step <= left) step *= 2;
+  for (; left >= unit; step /= 2) left -= left >= step ? step : 0;
+  left = a < 0 ? -left : left;
+  return left != 0 && (a < 0) != (b < 0) ? left + b : left;
+}
+template <class T> KOG_DEVICE T floordiv(T a, T b) {
+  const T left = mod(abs(a), abs(b)), quotient = (abs(a) - left) / abs(b), below = floor(quotient);
+  const T whole = quotient - below > T(0.5) ? below + 1 : below;
+  return b == 0 ? a / b : (a < 0) == (b < 0) ? whole : -whole - (left != 0);
+}
 
 KOG_DEVICE float exp(float x) { return exp2(x * LOG2_E); }
 KOG_DEVICE float log(float x) { return log2(x) * LN_2; }
@@ -474,9 +500,17 @@ KOG_DEVICE u32 key_of(float x) {
   return x != x ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Saturates, because an infinity in a cache would spoil every later token.
-KOG_DEVICE u16 to_half(float x) { return float_to_half(min(max(x, -65504.f), 65504.f)); }
-KOG_DEVICE float round16(float x) { return half_to_float(to_half(x)); }
+KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f800000u; }
+
+// What is left over goes into a `precise` cache's second term, so this saturates.
+KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
+
+// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
+template <class Block>
+KOG_DEVICE u16 cached(Block& b, float x) {
+  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
 
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
@@ -705,8 +739,8 @@ struct Ring : RingPosition {
     offset += bytes, start = int(start - bytes);
     offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
-      // One move may span all of a smaller ring, whose first slot must be freed without waiting for its last.
-      if (!landed && start < int(wanted)) landed = size < RING_BYTES ? mbarrier_test(full, lap) : mbarrier_passed(full, lap);
+      // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
+      if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
       const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
@@ -730,7 +764,7 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
-  Fault fault;
+  Fault rejection, fault;
   u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
@@ -830,7 +864,12 @@ struct Block : Watchdog {
   // As in `begin_phase`, for the loops over a wide step's tokens.
   KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
-  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    if (!load_flag(&first.step)) store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
+  }
+  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) { return allows(patience, launch.number_of(word), launch.stop); }
@@ -935,7 +974,7 @@ struct Decoder<int4> : Nibbles {
   }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/layout.py has the same numbers.
+// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedStep {
   using Format = typename L::Element;
@@ -978,6 +1017,12 @@ struct QuantisedStep {
 KOG_DEVICE void mma(bf16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_bf16(d, a, b0, b1); }
 KOG_DEVICE void mma(f16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_f16(d, a, b0, b1); }
 
+// Of row g + 8 r, from two chains of results.
+template <class Half>
+KOG_DEVICE float row_sum(Half, const float (&sums)[2][4], int r) {
+  return high_unit(Half()) * (sums[0][2 * r] + sums[1][2 * r]) + (sums[0][2 * r + 1] + sums[1][2 * r + 1]);
+}
+
 template <class Element>
 struct Tile {
   float sums[2][4] = {};  // two chains, so that one mma need not wait for the last
@@ -999,8 +1044,7 @@ struct Tile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     if (lane % 4) return;
-    by_row[lane / 4] = (sums[0][0] + sums[1][0]) + (sums[0][1] + sums[1][1]);
-    by_row[lane / 4 + 8] = (sums[0][2] + sums[1][2]) + (sums[0][3] + sums[1][3]);
+    KOG_UNROLL for (int r = 0; r < 2; ++r) by_row[lane / 4 + 8 * r] = row_sum(Element(), sums, r);
   }
 };
 
@@ -1046,7 +1090,7 @@ struct QuantisedTile {
       }
     }
     KOG_UNROLL for (int r = 0; r < 2; ++r)
-      sums[r] += scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r])) * (d[2 * r] + d[2 * r + 1]);
+      sums[r] += scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r])) * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
   }
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
@@ -1191,7 +1235,7 @@ static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this i
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
 KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {to_half(x)}; }
+KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
 
 // Four bytes a column: for every 8 columns, their high halves and then what those leave over.
 template <class L>
@@ -1200,8 +1244,8 @@ struct Operand {
 
   template <class Half>
   KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value);
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - widen(high));
+    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
+    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * widen(high));
   }
 
   KOG_DEVICE void place(u32 column, float value) const {
@@ -1268,6 +1312,12 @@ KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, 
   tile.store(by_row, b.lane());
 }
 
+// An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
+KOG_DEVICE float checked_product(Block& b, float sum) {
+  if (__builtin_expect(!is_finite(sum), 0)) b.reject(BAD_PRODUCT);
+  return sum;
+}
+
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
 template <class L, class Fill>
 KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fill) {
@@ -1293,7 +1343,7 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
           KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w][b.thread];
-          products[row + b.thread] = sum;
+          products[row + b.thread] = checked_product(b, sum);
         }
       }
     }
@@ -1346,7 +1396,7 @@ KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word
 // Called before the task waits for its query, so that the first rows come from L2.
 template <class C>
 KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (FLIGHT_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
+  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
   for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
     prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
 }
@@ -1454,10 +1504,10 @@ template <class C>
 KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? to_half(key[i]) : 0;
+  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
   if constexpr (!C::INSIDE)
     for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? to_half(value[i]) : 0;
+      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
   b.sync();
 }
 
@@ -1468,7 +1518,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* ke
   append(b, cache, key, value);
   constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
   constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
+  constexpr int MERGED = PARTIAL > MERGED_FLOATS ? 1 : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
   KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
     const int queries = min(G, C::QUERIES - first);
     Softmax<C, G> softmax;
@@ -1631,7 +1681,7 @@ KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, const u64* scores, u32*
 
 // ---- templates/sample.h
 // Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
-// kogc/sampling.py is the same in NumPy.
+// kogc/abi/sampling.py is the same in NumPy.
 
 // In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {
@@ -1648,7 +1698,7 @@ KOG_DEVICE float uniform(u64 salt, u32 token) {
 KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f + u * (1.f / 3))) : -log(1 - u)); }
 
 struct Choice {
-  int token;
+  int token;  // -1 if no block had one
   bool stop;
 };
 
@@ -1779,6 +1829,7 @@ struct Sampler {
     u32 token = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
+      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
@@ -1809,7 +1860,10 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    return settle(b.launch.scores(b.step) ? candidate() : 0);
+    const bool scored = b.launch.scores(b.step);
+    Choice choice = settle(scored ? candidate() : 0);
+    if (scored && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    return choice;
   }
 
   // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
@@ -1824,7 +1878,7 @@ struct Sampler {
       among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
       best = count_votes(RANKS);
     }
-    return {best >> 32 ? int(~u32(best)) : 0, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
 };
 
@@ -1968,10 +2022,7 @@ struct WideTile {
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
       if (4 * g + lane % 4 >= members) break;
-      const auto& s = sums[g];
-      float* own_row = by_row + (4 * g + lane % 4) * TILE_ROWS + lane / 4;
-      own_row[0] = (s[0][0] + s[1][0]) + (s[0][1] + s[1][1]);
-      own_row[8] = (s[0][2] + s[1][2]) + (s[0][3] + s[1][3]);
+      KOG_UNROLL for (int r = 0; r < 2; ++r) by_row[(4 * g + lane % 4) * TILE_ROWS + lane / 4 + 8 * r] = row_sum(Element(), sums[g], r);
     }
   }
 };
@@ -2006,7 +2057,7 @@ struct WideQuantisedTile : QuantisedTile<L> {
         const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
         mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
       }
-      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (d[2 * r] + d[2 * r + 1]);
+      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
     }
   }
 
@@ -2080,7 +2131,7 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, f
         float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
         float sum = first > 0 ? product : 0;
         KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-        product = sum;
+        product = checked_product(b, sum);
       }
       b.sync();
     }
@@ -2538,8 +2589,8 @@ KOG_TABLE i64 PROGRAM[][9] = {
 // ---- The model: phases
 
 // position
-//   library.yaml:100: angle = at * frequency(index(pair), d)
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:121: angle = at * frequency(index(pair), d)
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_0(Block& b, const i64* address) {
   float* cos_kept_0 = b.local<float>(address[0]);
   float* sin_kept_0 = b.local<float>(address[1]);
@@ -2558,13 +2609,13 @@ KOG_PHASE void phase_0(Block& b, const i64* address) {
 }
 
 // wk, wv, wq
-//   llama.yaml:50: x = embed[token]
+//   llama.yaml:60: x = embed[token]
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:42: K.append(rope(wk @ h, dim))
-//   llama.yaml:43: V.append(wv @ h)
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:52: K.append(rope(wk @ h, dim))
+//   llama.yaml:53: V.append(wv @ h)
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_1(Block& b, const i64* address) {
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
@@ -2607,10 +2658,10 @@ KOG_PHASE void phase_1(Block& b, const i64* address) {
 }
 
 // attention
-//   library.yaml:99: z = x[d -> layout]
-//   library.yaml:101: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:120: z = x[d -> layout]
+//   library.yaml:122: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_2(Block& b, const i64* address) {
   u64* wk_mail_0 = b.launch.mail + address[1];
   u64* wv_mail_0 = b.launch.mail + address[2];
@@ -2653,7 +2704,7 @@ KOG_PHASE void phase_2(Block& b, const i64* address) {
 }
 
 // hop
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_3(Block& b, const i64* address) {
   u64* shares_mail_0 = b.launch.mail + address[0];
   u64* logsumexp_mail_0 = b.launch.mail + address[1];
@@ -2692,9 +2743,9 @@ KOG_PHASE void phase_3(Block& b, const i64* address) {
 }
 
 // wo
-//   llama.yaml:50: x = embed[token]
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:60: x = embed[token]
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_4(Block& b, const i64* address) {
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
   u64* hop_mail_0 = b.launch.mail + address[1];
@@ -2729,7 +2780,7 @@ KOG_PHASE void phase_4(Block& b, const i64* address) {
 // gate, up
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:34: return x / (1 + exp(-x))
 KOG_PHASE void phase_5(Block& b, const i64* address) {
@@ -2771,7 +2822,7 @@ KOG_PHASE void phase_5(Block& b, const i64* address) {
 
 // down
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_6(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(6208);
@@ -2799,10 +2850,10 @@ KOG_PHASE void phase_6(Block& b, const i64* address) {
 // wk, wv, wq
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:42: K.append(rope(wk @ h, dim))
-//   llama.yaml:43: V.append(wv @ h)
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:52: K.append(rope(wk @ h, dim))
+//   llama.yaml:53: V.append(wv @ h)
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_7(Block& b, const i64* address) {
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(6208);
@@ -2844,8 +2895,8 @@ KOG_PHASE void phase_7(Block& b, const i64* address) {
 }
 
 // wo
-//   llama.yaml:44: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:54: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_8(Block& b, const i64* address) {
   u64* hop_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(6208);
@@ -2872,7 +2923,7 @@ KOG_PHASE void phase_8(Block& b, const i64* address) {
 
 // down
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_9(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(6208);
@@ -2898,7 +2949,7 @@ KOG_PHASE void phase_9(Block& b, const i64* address) {
 // lm_head
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:54: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:64: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_10(Block& b, const i64* address) {
   const f32* norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(6208);
@@ -3474,7 +3525,7 @@ template <bool WIDE>
 KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
+  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
@@ -3495,11 +3546,12 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
-  if (!b.failed()) return;
+  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
+  if (!load_flag(&fault.step)) return;
   Fault* report = reread(launch).faults + b.index;
-  store_host(&report->phase, load_flag(&reserved.fault.phase));
-  store_host(&report->word, load_flag(&reserved.fault.word));
-  store_host(&report->step, load_flag(&reserved.fault.step));
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
 }
 
 }  // namespace kog

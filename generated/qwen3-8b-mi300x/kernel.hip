@@ -188,6 +188,7 @@ constexpr int PIECE_BYTES = 1024;
 constexpr int FLIGHT_BYTES = 32768;
 constexpr int ATTENTION_CHUNK = 64;
 constexpr int ATTENTION_QUERIES = 4;
+constexpr int ATTENTION_PREFETCH_BYTES = 0;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int RING_BYTES = 32768;
@@ -198,7 +199,7 @@ constexpr int WIDE_LOCAL_BYTES = 56320;
 constexpr int SHARED_BYTES = 64768;
 constexpr int KEPT_BYTES = 640;
 constexpr int OPERAND_SKEW = 64;
-constexpr int MAIL_WORDS = 5646208;
+constexpr int MAIL_WORDS = 6240640;
 constexpr int INBOX_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int VOCAB = 151936;
@@ -212,14 +213,15 @@ constexpr int SEARCHED_ROWS = 16;
 constexpr int SELECTION_WORDS = 272;
 
 // ---- templates/launch.h
-// What the host and the kernel share. kogc/runtime/abi.py mirrors it, and `compile` folders freeze it.
+// What the host and the kernel share. kogc/abi/structs.py mirrors it, and `compile` folders freeze it.
 
-struct Fault {  // what a block gave up waiting for
+struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
   u32 phase;    // with WIDE_PHASE added in a wide step
-  u32 word;  // a word of `mail`, IN_INBOX plus one of `inbox`, or IN_BLOCK
+  u32 word;     // a word of `mail`, IN_INBOX plus one of `inbox`, IN_BLOCK, or a BAD_ code
 };
 constexpr u32 IN_BLOCK = ~0u, IN_INBOX = 1u << 31, WIDE_PHASE = 1u << 30;
+constexpr u32 BAD_CACHE_ROW = ~1u, BAD_PRODUCT = ~2u, BAD_LOGIT = ~3u;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
 struct Packet {
@@ -256,7 +258,7 @@ struct Launch {  // one rank's
   KOG_DEVICE u32 number_of(const Packet* word) const { return IN_INBOX + u32(word - inbox); }
 };
 
-// One block's part of Launch::streams. kogc/stream_map.py lays it out.
+// One block's part of Launch::streams. kogc/abi/segments.py lays it out.
 struct Stream {
   i64 offset, strand_stride;   // with no ring: where its unrouted matrices are
   u32 short_padding, padding;  // with one: what fills the last slot of a step, without logits and with them
@@ -314,11 +316,16 @@ KOG_DEVICE float widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float widen(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float widen(f32 x) { return x; }
 
+// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
+// low term still holds the smallest values.
+constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
+constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
+
 KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }  // 2^-127, which is no normal float, counts as 0
 KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << 16); }
 
-// See kogc/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
+// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
 template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0, int GROUP_ = 1>
 struct Layout {
   using Element = Format;
@@ -360,7 +367,7 @@ struct Cache {
 };
 
 // ---- templates/scalar.h
-// The scalar functions of kogc/scalars.py, on top of the few that each target supplies.
+// The scalar functions of kogc/ir/scalars.py, on top of the few that each target supplies.
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
@@ -373,11 +380,30 @@ template <class T> KOG_DEVICE T ceil(T x) { return -floor(-x); }
 template <class T> KOG_DEVICE T select(T test, T yes, T no) { return test != 0 ? yes : no; }
 
 KOG_DEVICE double div(double a, double b) { return a / b; }
-template <class T> KOG_DEVICE T floordiv(T a, T b) { return floor(a / b); }  // a GPU's `div` is not exact
-template <class T> KOG_DEVICE T mod(T a, T b) { return a - b * floordiv(a, b); }
-// Whole numbers divide as in NumPy: towards minus infinity, and to 0 by 0.
-KOG_DEVICE int floordiv(int a, int b) { return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-KOG_DEVICE int mod(int a, int b) { return b == 0 ? 0 : a - b * floordiv(a, b); }
+
+// Division rounds towards minus infinity, as in Python. A whole divisor is 0 only where the result is discarded.
+template <class T> KOG_DEVICE T whole_floordiv(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> KOG_DEVICE T whole_mod(T a, T b) { return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+KOG_DEVICE int floordiv(int a, int b) { return whole_floordiv(a, b); }
+KOG_DEVICE i64 floordiv(i64 a, i64 b) { return whole_floordiv(a, b); }
+KOG_DEVICE int mod(int a, int b) { return whole_mod(a, b); }
+KOG_DEVICE i64 mod(i64 a, i64 b) { return whole_mod(a, b); }
+
+// Long division, in which every step is exact; `a - b * floor(a / b)` is off by a whole b when the quotient rounds up.
+template <class T> KOG_DEVICE T mod(T a, T b) {
+  const T unit = abs(b);
+  T left = abs(a), step = unit;
+  if (!(left < infinity() && unit > 0)) return infinity() * 0;
+  while (2 * step <= left) step *= 2;
+  for (; left >= unit; step /= 2) left -= left >= step ? step : 0;
+  left = a < 0 ? -left : left;
+  return left != 0 && (a < 0) != (b < 0) ? left + b : left;
+}
+template <class T> KOG_DEVICE T floordiv(T a, T b) {
+  const T left = mod(abs(a), abs(b)), quotient = (abs(a) - left) / abs(b), below = floor(quotient);
+  const T whole = quotient - below > T(0.5) ? below + 1 : below;
+  return b == 0 ? a / b : (a < 0) == (b < 0) ? whole : -whole - (left != 0);
+}
 
 KOG_DEVICE float exp(float x) { return exp2(x * LOG2_E); }
 KOG_DEVICE float log(float x) { return log2(x) * LN_2; }
@@ -416,9 +442,17 @@ KOG_DEVICE u32 key_of(float x) {
   return x != x ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Saturates, because an infinity in a cache would spoil every later token.
-KOG_DEVICE u16 to_half(float x) { return float_to_half(min(max(x, -65504.f), 65504.f)); }
-KOG_DEVICE float round16(float x) { return half_to_float(to_half(x)); }
+KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f800000u; }
+
+// What is left over goes into a `precise` cache's second term, so this saturates.
+KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
+
+// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
+template <class Block>
+KOG_DEVICE u16 cached(Block& b, float x) {
+  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
 
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
@@ -666,7 +700,7 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   float by_row[2][CONSUMER_WARPS][TILE_ROWS];
-  Fault fault;
+  Fault rejection, fault;
   u32 stop, announced, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
@@ -766,7 +800,12 @@ struct Block : Watchdog {
   // As in `begin_phase`, for the loops over a wide step's tokens.
   KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
-  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) || failed(); }
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    if (!load_flag(&first.step)) store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
+  }
+  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed(); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) { return allows(patience, launch.number_of(word), launch.stop); }
@@ -871,7 +910,7 @@ struct Decoder<int4> : Nibbles {
   }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/layout.py has the same numbers.
+// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedStep {
   using Format = typename L::Element;
@@ -914,6 +953,10 @@ struct QuantisedStep {
 KOG_DEVICE Floats4 mfma(bf16, u64 a, u64 b, Floats4 d) { return mfma_bf16(a, b, d); }
 KOG_DEVICE Floats4 mfma(f16, u64 a, u64 b, Floats4 d) { return mfma_f16(a, b, d); }
 
+// Even lanes hold the results of high halves.
+template <class Half>
+KOG_DEVICE float unit_of(Half, u32 lane) { return lane % 2 ? 1 : high_unit(Half()); }
+
 template <class Element>
 struct Tile {
   Floats4 sums[2] = {};  // two chains, so that one MFMA need not wait for the last
@@ -937,7 +980,7 @@ struct Tile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(sums[0][i] + sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (sums[0][i] + sums[1][i]));
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum;
     }
   }
@@ -990,7 +1033,7 @@ struct QuantisedTile {
 
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 8>(sums[i]);
+      const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[i]);
       if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum * Codes::FACTOR;
     }
   }
@@ -1130,7 +1173,7 @@ static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this i
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
 KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {to_half(x)}; }
+KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
 
 // Four bytes a column: for every 8 columns, their high halves and then what those leave over.
 template <class L>
@@ -1139,8 +1182,8 @@ struct Operand {
 
   template <class Half>
   KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value);
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - widen(high));
+    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
+    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * widen(high));
   }
 
   KOG_DEVICE void place(u32 column, float value) const {
@@ -1207,6 +1250,12 @@ KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, 
   tile.store(by_row, b.lane());
 }
 
+// An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
+KOG_DEVICE float checked_product(Block& b, float sum) {
+  if (__builtin_expect(!is_finite(sum), 0)) b.reject(BAD_PRODUCT);
+  return sum;
+}
+
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
 template <class L, class Fill>
 KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fill) {
@@ -1232,7 +1281,7 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
           KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w][b.thread];
-          products[row + b.thread] = sum;
+          products[row + b.thread] = checked_product(b, sum);
         }
       }
     }
@@ -1285,7 +1334,7 @@ KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word
 // Called before the task waits for its query, so that the first rows come from L2.
 template <class C>
 KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (FLIGHT_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
+  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128, CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
   for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
     prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
 }
@@ -1393,10 +1442,10 @@ template <class C>
 KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? to_half(key[i]) : 0;
+  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS) cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
   if constexpr (!C::INSIDE)
     for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? to_half(value[i]) : 0;
+      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
   b.sync();
 }
 
@@ -1407,7 +1456,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* ke
   append(b, cache, key, value);
   constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
   constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
+  constexpr int MERGED = PARTIAL > MERGED_FLOATS ? 1 : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL : G;  // as many as `partials` holds
   KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
     const int queries = min(G, C::QUERIES - first);
     Softmax<C, G> softmax;
@@ -1570,7 +1619,7 @@ KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, const u64* scores, u32*
 
 // ---- templates/sample.h
 // Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
-// kogc/sampling.py is the same in NumPy.
+// kogc/abi/sampling.py is the same in NumPy.
 
 // In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {
@@ -1587,7 +1636,7 @@ KOG_DEVICE float uniform(u64 salt, u32 token) {
 KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f + u * (1.f / 3))) : -log(1 - u)); }
 
 struct Choice {
-  int token;
+  int token;  // -1 if no block had one
   bool stop;
 };
 
@@ -1718,6 +1767,7 @@ struct Sampler {
     u32 token = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
+      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
@@ -1748,7 +1798,10 @@ struct Sampler {
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    return settle(b.launch.scores(b.step) ? candidate() : 0);
+    const bool scored = b.launch.scores(b.step);
+    Choice choice = settle(scored ? candidate() : 0);
+    if (scored && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    return choice;
   }
 
   // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
@@ -1763,7 +1816,7 @@ struct Sampler {
       among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
       best = count_votes(RANKS);
     }
-    return {best >> 32 ? int(~u32(best)) : 0, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
 };
 
@@ -1891,7 +1944,7 @@ struct WideTile : Tile<Element> {
   // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 2>(this->sums[0][i] + this->sums[1][i]);
+      const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (this->sums[0][i] + this->sums[1][i]));
       if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
     }
   }
@@ -1937,7 +1990,7 @@ struct WideQuantisedTile {
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        const float sum = across_lanes<Sum, 8>(sums[c][i]);
+        const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[c][i]);
         if (lane % 8 == 0 && 2 * c + second < members) by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
       }
     }
@@ -2003,7 +2056,7 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* area, f
         float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
         float sum = first > 0 ? product : 0;
         KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-        product = sum;
+        product = checked_product(b, sum);
       }
       b.sync();
     }
@@ -2296,16 +2349,17 @@ KOG_TABLE Task<2> DEAL_1[] = {
 
 // Block b runs DEAL_2[DEAL_2_FIRST[b]], up to the next block's first.
 KOG_TABLE int DEAL_2_FIRST[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 9, 10, 11, 11, 12, 13, 14, 15, 16, 17, 17, 18, 19, 20, 21, 22, 22, 23, 24, 25, 26, 27,
-  27, 28, 29, 30, 31, 32, 33, 33, 34, 35, 36, 37, 38, 38, 39, 40, 41, 42, 43, 44, 44, 45, 46, 47, 48, 49, 49, 50, 51,
-  52, 53, 54, 54, 55, 56, 57, 58, 59, 60, 60, 61, 62, 63, 64, 65, 65, 66, 67, 68, 69, 70, 71, 71, 72, 73, 74, 75, 76,
-  76, 77, 78, 79, 80, 81, 81, 82, 83, 84, 85, 86, 87, 87, 88, 89, 90, 91, 92, 92, 93, 94, 95, 96, 97, 98, 98, 99, 100,
-  101, 102, 103, 103, 104, 105, 106, 107, 108, 108, 109, 110, 111, 112, 113, 114, 114, 115, 116, 117, 118, 119, 119,
-  120, 121, 122, 123, 124, 125, 125, 126, 127, 128, 129, 130, 130, 131, 132, 133, 134, 135, 135, 136, 137, 138, 139,
-  140, 141, 141, 142, 143, 144, 145, 146, 146, 147, 148, 149, 150, 151, 152, 152, 153, 154, 155, 156, 157, 157, 158,
-  159, 160, 161, 162, 162, 163, 164, 165, 166, 167, 168, 168, 169, 170, 171, 172, 173, 173, 174, 175, 176, 177, 178,
-  179, 179, 180, 181, 182, 183, 184, 184, 185, 186, 187, 188, 189, 189, 190, 191, 192, 193, 194, 195, 195, 196, 197,
-  198, 199, 200, 200, 201, 202, 203, 204, 205, 206, 206, 207, 208, 209, 210, 211, 211, 212, 213, 214, 215, 216, 216,
+  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+  31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59,
+  60, 61, 62, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87,
+  88, 89, 90, 91, 92, 93, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112,
+  113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 124, 125, 126, 127, 128, 129, 130, 131, 132, 133, 134,
+  135, 136, 137, 138, 139, 140, 141, 142, 143, 144, 145, 146, 147, 148, 149, 150, 151, 152, 153, 154, 155, 155, 156,
+  157, 158, 159, 160, 161, 162, 163, 164, 165, 166, 167, 168, 169, 170, 171, 172, 173, 174, 175, 176, 177, 178, 179,
+  180, 181, 182, 183, 184, 185, 186, 186, 187, 188, 189, 190, 191, 192, 193, 194, 195, 196, 197, 198, 199, 200, 201,
+  202, 203, 204, 205, 206, 207, 208, 209, 210, 211, 212, 213, 214, 215, 216, 217, 217, 218, 219, 220, 221, 222, 223,
+  224, 225, 226, 227, 228, 229, 230, 231, 232, 233, 234, 235, 236, 237, 238, 239, 240, 241, 242, 243, 244, 245, 246,
+  247, 248, 248,
 };
 KOG_TABLE Task<1> DEAL_2[] = {
   {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}, {14}, {15}, {16}, {17}, {18}, {19}, {20},
@@ -2320,6 +2374,8 @@ KOG_TABLE Task<1> DEAL_2[] = {
   {165}, {166}, {167}, {168}, {169}, {170}, {171}, {172}, {173}, {174}, {175}, {176}, {177}, {178}, {179}, {180}, {181},
   {182}, {183}, {184}, {185}, {186}, {187}, {188}, {189}, {190}, {191}, {192}, {193}, {194}, {195}, {196}, {197}, {198},
   {199}, {200}, {201}, {202}, {203}, {204}, {205}, {206}, {207}, {208}, {209}, {210}, {211}, {212}, {213}, {214}, {215},
+  {216}, {217}, {218}, {219}, {220}, {221}, {222}, {223}, {224}, {225}, {226}, {227}, {228}, {229}, {230}, {231}, {232},
+  {233}, {234}, {235}, {236}, {237}, {238}, {239}, {240}, {241}, {242}, {243}, {244}, {245}, {246}, {247},
 };
 
 // Block b runs DEAL_3[DEAL_3_FIRST[b]], up to the next block's first.
@@ -2646,230 +2702,230 @@ KOG_TABLE Task<1> DEAL_7[] = {
 KOG_TABLE i64 PROGRAM[][11] = {
   {0, 2048, 2304},  // position
   {1, 0, 1244659712, 0, 1024, 2048},  // layer 0: wk, wv, wq
-  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 116736},  // layer 0: attention
-  {3, 6144, 116736, 117600},  // layer 0: hop
-  {4, 0, 117600, 121696, 2560},  // layer 0: wo
-  {5, 1244677120, 121696, 125792},  // layer 0: gate, up
-  {6, 125792, 2560, 138080, 2624},  // layer 0: down
-  {7, 1244693504, 138080, 142176, 143200, 144224},  // layer 1: wk, wv, wq
-  {2, 134479872, 142176, 143200, 144224, 1244710400, 2048, 2304, 1244709888, 148320, 258912},  // layer 1: attention
-  {3, 148320, 258912, 259776},  // layer 1: hop
-  {8, 259776, 2624, 263872, 2560},  // layer 1: wo
-  {5, 1244710912, 263872, 267968},  // layer 1: gate, up
-  {6, 267968, 2560, 280256, 2624},  // layer 1: down
-  {7, 1244727296, 280256, 284352, 285376, 286400},  // layer 2: wk, wv, wq
-  {2, 268959744, 284352, 285376, 286400, 1244744192, 2048, 2304, 1244743680, 290496, 401088},  // layer 2: attention
-  {3, 290496, 401088, 401952},  // layer 2: hop
-  {8, 401952, 2624, 406048, 2560},  // layer 2: wo
-  {5, 1244744704, 406048, 410144},  // layer 2: gate, up
-  {6, 410144, 2560, 422432, 2624},  // layer 2: down
-  {7, 1244761088, 422432, 426528, 427552, 428576},  // layer 3: wk, wv, wq
-  {2, 403439616, 426528, 427552, 428576, 1244777984, 2048, 2304, 1244777472, 432672, 543264},  // layer 3: attention
-  {3, 432672, 543264, 544128},  // layer 3: hop
-  {8, 544128, 2624, 548224, 2560},  // layer 3: wo
-  {5, 1244778496, 548224, 552320},  // layer 3: gate, up
-  {6, 552320, 2560, 564608, 2624},  // layer 3: down
-  {7, 1244794880, 564608, 568704, 569728, 570752},  // layer 4: wk, wv, wq
-  {2, 537919488, 568704, 569728, 570752, 1244811776, 2048, 2304, 1244811264, 574848, 685440},  // layer 4: attention
-  {3, 574848, 685440, 686304},  // layer 4: hop
-  {8, 686304, 2624, 690400, 2560},  // layer 4: wo
-  {5, 1244812288, 690400, 694496},  // layer 4: gate, up
-  {6, 694496, 2560, 706784, 2624},  // layer 4: down
-  {7, 1244828672, 706784, 710880, 711904, 712928},  // layer 5: wk, wv, wq
-  {2, 672399360, 710880, 711904, 712928, 1244845568, 2048, 2304, 1244845056, 717024, 827616},  // layer 5: attention
-  {3, 717024, 827616, 828480},  // layer 5: hop
-  {8, 828480, 2624, 832576, 2560},  // layer 5: wo
-  {5, 1244846080, 832576, 836672},  // layer 5: gate, up
-  {6, 836672, 2560, 848960, 2624},  // layer 5: down
-  {7, 1244862464, 848960, 853056, 854080, 855104},  // layer 6: wk, wv, wq
-  {2, 806879232, 853056, 854080, 855104, 1244879360, 2048, 2304, 1244878848, 859200, 969792},  // layer 6: attention
-  {3, 859200, 969792, 970656},  // layer 6: hop
-  {8, 970656, 2624, 974752, 2560},  // layer 6: wo
-  {5, 1244879872, 974752, 978848},  // layer 6: gate, up
-  {6, 978848, 2560, 991136, 2624},  // layer 6: down
-  {7, 1244896256, 991136, 995232, 996256, 997280},  // layer 7: wk, wv, wq
-  {2, 941359104, 995232, 996256, 997280, 1244913152, 2048, 2304, 1244912640, 1001376, 1111968},  // layer 7: attention
-  {3, 1001376, 1111968, 1112832},  // layer 7: hop
-  {8, 1112832, 2624, 1116928, 2560},  // layer 7: wo
-  {5, 1244913664, 1116928, 1121024},  // layer 7: gate, up
-  {6, 1121024, 2560, 1133312, 2624},  // layer 7: down
-  {7, 1244930048, 1133312, 1137408, 1138432, 1139456},  // layer 8: wk, wv, wq
-  {2, 1075838976, 1137408, 1138432, 1139456, 1244946944, 2048, 2304, 1244946432, 1143552, 1254144},  // layer 8: attention
-  {3, 1143552, 1254144, 1255008},  // layer 8: hop
-  {8, 1255008, 2624, 1259104, 2560},  // layer 8: wo
-  {5, 1244947456, 1259104, 1263200},  // layer 8: gate, up
-  {6, 1263200, 2560, 1275488, 2624},  // layer 8: down
-  {7, 1244963840, 1275488, 1279584, 1280608, 1281632},  // layer 9: wk, wv, wq
-  {2, 1210318848, 1279584, 1280608, 1281632, 1244980736, 2048, 2304, 1244980224, 1285728, 1396320},  // layer 9: attention
-  {3, 1285728, 1396320, 1397184},  // layer 9: hop
-  {8, 1397184, 2624, 1401280, 2560},  // layer 9: wo
-  {5, 1244981248, 1401280, 1405376},  // layer 9: gate, up
-  {6, 1405376, 2560, 1417664, 2624},  // layer 9: down
-  {7, 1244997632, 1417664, 1421760, 1422784, 1423808},  // layer 10: wk, wv, wq
-  {2, 1344798720, 1421760, 1422784, 1423808, 1245014528, 2048, 2304, 1245014016, 1427904, 1538496},  // layer 10: attention
-  {3, 1427904, 1538496, 1539360},  // layer 10: hop
-  {8, 1539360, 2624, 1543456, 2560},  // layer 10: wo
-  {5, 1245015040, 1543456, 1547552},  // layer 10: gate, up
-  {6, 1547552, 2560, 1559840, 2624},  // layer 10: down
-  {7, 1245031424, 1559840, 1563936, 1564960, 1565984},  // layer 11: wk, wv, wq
-  {2, 1479278592, 1563936, 1564960, 1565984, 1245048320, 2048, 2304, 1245047808, 1570080, 1680672},  // layer 11: attention
-  {3, 1570080, 1680672, 1681536},  // layer 11: hop
-  {8, 1681536, 2624, 1685632, 2560},  // layer 11: wo
-  {5, 1245048832, 1685632, 1689728},  // layer 11: gate, up
-  {6, 1689728, 2560, 1702016, 2624},  // layer 11: down
-  {7, 1245065216, 1702016, 1706112, 1707136, 1708160},  // layer 12: wk, wv, wq
-  {2, 1613758464, 1706112, 1707136, 1708160, 1245082112, 2048, 2304, 1245081600, 1712256, 1822848},  // layer 12: attention
-  {3, 1712256, 1822848, 1823712},  // layer 12: hop
-  {8, 1823712, 2624, 1827808, 2560},  // layer 12: wo
-  {5, 1245082624, 1827808, 1831904},  // layer 12: gate, up
-  {6, 1831904, 2560, 1844192, 2624},  // layer 12: down
-  {7, 1245099008, 1844192, 1848288, 1849312, 1850336},  // layer 13: wk, wv, wq
-  {2, 1748238336, 1848288, 1849312, 1850336, 1245115904, 2048, 2304, 1245115392, 1854432, 1965024},  // layer 13: attention
-  {3, 1854432, 1965024, 1965888},  // layer 13: hop
-  {8, 1965888, 2624, 1969984, 2560},  // layer 13: wo
-  {5, 1245116416, 1969984, 1974080},  // layer 13: gate, up
-  {6, 1974080, 2560, 1986368, 2624},  // layer 13: down
-  {7, 1245132800, 1986368, 1990464, 1991488, 1992512},  // layer 14: wk, wv, wq
-  {2, 1882718208, 1990464, 1991488, 1992512, 1245149696, 2048, 2304, 1245149184, 1996608, 2107200},  // layer 14: attention
-  {3, 1996608, 2107200, 2108064},  // layer 14: hop
-  {8, 2108064, 2624, 2112160, 2560},  // layer 14: wo
-  {5, 1245150208, 2112160, 2116256},  // layer 14: gate, up
-  {6, 2116256, 2560, 2128544, 2624},  // layer 14: down
-  {7, 1245166592, 2128544, 2132640, 2133664, 2134688},  // layer 15: wk, wv, wq
-  {2, 2017198080, 2132640, 2133664, 2134688, 1245183488, 2048, 2304, 1245182976, 2138784, 2249376},  // layer 15: attention
-  {3, 2138784, 2249376, 2250240},  // layer 15: hop
-  {8, 2250240, 2624, 2254336, 2560},  // layer 15: wo
-  {5, 1245184000, 2254336, 2258432},  // layer 15: gate, up
-  {6, 2258432, 2560, 2270720, 2624},  // layer 15: down
-  {7, 1245200384, 2270720, 2274816, 2275840, 2276864},  // layer 16: wk, wv, wq
-  {2, 2151677952, 2274816, 2275840, 2276864, 1245217280, 2048, 2304, 1245216768, 2280960, 2391552},  // layer 16: attention
-  {3, 2280960, 2391552, 2392416},  // layer 16: hop
-  {8, 2392416, 2624, 2396512, 2560},  // layer 16: wo
-  {5, 1245217792, 2396512, 2400608},  // layer 16: gate, up
-  {6, 2400608, 2560, 2412896, 2624},  // layer 16: down
-  {7, 1245234176, 2412896, 2416992, 2418016, 2419040},  // layer 17: wk, wv, wq
-  {2, 2286157824, 2416992, 2418016, 2419040, 1245251072, 2048, 2304, 1245250560, 2423136, 2533728},  // layer 17: attention
-  {3, 2423136, 2533728, 2534592},  // layer 17: hop
-  {8, 2534592, 2624, 2538688, 2560},  // layer 17: wo
-  {5, 1245251584, 2538688, 2542784},  // layer 17: gate, up
-  {6, 2542784, 2560, 2555072, 2624},  // layer 17: down
-  {7, 1245267968, 2555072, 2559168, 2560192, 2561216},  // layer 18: wk, wv, wq
-  {2, 2420637696, 2559168, 2560192, 2561216, 1245284864, 2048, 2304, 1245284352, 2565312, 2675904},  // layer 18: attention
-  {3, 2565312, 2675904, 2676768},  // layer 18: hop
-  {8, 2676768, 2624, 2680864, 2560},  // layer 18: wo
-  {5, 1245285376, 2680864, 2684960},  // layer 18: gate, up
-  {6, 2684960, 2560, 2697248, 2624},  // layer 18: down
-  {7, 1245301760, 2697248, 2701344, 2702368, 2703392},  // layer 19: wk, wv, wq
-  {2, 2555117568, 2701344, 2702368, 2703392, 1245318656, 2048, 2304, 1245318144, 2707488, 2818080},  // layer 19: attention
-  {3, 2707488, 2818080, 2818944},  // layer 19: hop
-  {8, 2818944, 2624, 2823040, 2560},  // layer 19: wo
-  {5, 1245319168, 2823040, 2827136},  // layer 19: gate, up
-  {6, 2827136, 2560, 2839424, 2624},  // layer 19: down
-  {7, 1245335552, 2839424, 2843520, 2844544, 2845568},  // layer 20: wk, wv, wq
-  {2, 2689597440, 2843520, 2844544, 2845568, 1245352448, 2048, 2304, 1245351936, 2849664, 2960256},  // layer 20: attention
-  {3, 2849664, 2960256, 2961120},  // layer 20: hop
-  {8, 2961120, 2624, 2965216, 2560},  // layer 20: wo
-  {5, 1245352960, 2965216, 2969312},  // layer 20: gate, up
-  {6, 2969312, 2560, 2981600, 2624},  // layer 20: down
-  {7, 1245369344, 2981600, 2985696, 2986720, 2987744},  // layer 21: wk, wv, wq
-  {2, 2824077312, 2985696, 2986720, 2987744, 1245386240, 2048, 2304, 1245385728, 2991840, 3102432},  // layer 21: attention
-  {3, 2991840, 3102432, 3103296},  // layer 21: hop
-  {8, 3103296, 2624, 3107392, 2560},  // layer 21: wo
-  {5, 1245386752, 3107392, 3111488},  // layer 21: gate, up
-  {6, 3111488, 2560, 3123776, 2624},  // layer 21: down
-  {7, 1245403136, 3123776, 3127872, 3128896, 3129920},  // layer 22: wk, wv, wq
-  {2, 2958557184, 3127872, 3128896, 3129920, 1245420032, 2048, 2304, 1245419520, 3134016, 3244608},  // layer 22: attention
-  {3, 3134016, 3244608, 3245472},  // layer 22: hop
-  {8, 3245472, 2624, 3249568, 2560},  // layer 22: wo
-  {5, 1245420544, 3249568, 3253664},  // layer 22: gate, up
-  {6, 3253664, 2560, 3265952, 2624},  // layer 22: down
-  {7, 1245436928, 3265952, 3270048, 3271072, 3272096},  // layer 23: wk, wv, wq
-  {2, 3093037056, 3270048, 3271072, 3272096, 1245453824, 2048, 2304, 1245453312, 3276192, 3386784},  // layer 23: attention
-  {3, 3276192, 3386784, 3387648},  // layer 23: hop
-  {8, 3387648, 2624, 3391744, 2560},  // layer 23: wo
-  {5, 1245454336, 3391744, 3395840},  // layer 23: gate, up
-  {6, 3395840, 2560, 3408128, 2624},  // layer 23: down
-  {7, 1245470720, 3408128, 3412224, 3413248, 3414272},  // layer 24: wk, wv, wq
-  {2, 3227516928, 3412224, 3413248, 3414272, 1245487616, 2048, 2304, 1245487104, 3418368, 3528960},  // layer 24: attention
-  {3, 3418368, 3528960, 3529824},  // layer 24: hop
-  {8, 3529824, 2624, 3533920, 2560},  // layer 24: wo
-  {5, 1245488128, 3533920, 3538016},  // layer 24: gate, up
-  {6, 3538016, 2560, 3550304, 2624},  // layer 24: down
-  {7, 1245504512, 3550304, 3554400, 3555424, 3556448},  // layer 25: wk, wv, wq
-  {2, 3361996800, 3554400, 3555424, 3556448, 1245521408, 2048, 2304, 1245520896, 3560544, 3671136},  // layer 25: attention
-  {3, 3560544, 3671136, 3672000},  // layer 25: hop
-  {8, 3672000, 2624, 3676096, 2560},  // layer 25: wo
-  {5, 1245521920, 3676096, 3680192},  // layer 25: gate, up
-  {6, 3680192, 2560, 3692480, 2624},  // layer 25: down
-  {7, 1245538304, 3692480, 3696576, 3697600, 3698624},  // layer 26: wk, wv, wq
-  {2, 3496476672, 3696576, 3697600, 3698624, 1245555200, 2048, 2304, 1245554688, 3702720, 3813312},  // layer 26: attention
-  {3, 3702720, 3813312, 3814176},  // layer 26: hop
-  {8, 3814176, 2624, 3818272, 2560},  // layer 26: wo
-  {5, 1245555712, 3818272, 3822368},  // layer 26: gate, up
-  {6, 3822368, 2560, 3834656, 2624},  // layer 26: down
-  {7, 1245572096, 3834656, 3838752, 3839776, 3840800},  // layer 27: wk, wv, wq
-  {2, 3630956544, 3838752, 3839776, 3840800, 1245588992, 2048, 2304, 1245588480, 3844896, 3955488},  // layer 27: attention
-  {3, 3844896, 3955488, 3956352},  // layer 27: hop
-  {8, 3956352, 2624, 3960448, 2560},  // layer 27: wo
-  {5, 1245589504, 3960448, 3964544},  // layer 27: gate, up
-  {6, 3964544, 2560, 3976832, 2624},  // layer 27: down
-  {7, 1245605888, 3976832, 3980928, 3981952, 3982976},  // layer 28: wk, wv, wq
-  {2, 3765436416, 3980928, 3981952, 3982976, 1245622784, 2048, 2304, 1245622272, 3987072, 4097664},  // layer 28: attention
-  {3, 3987072, 4097664, 4098528},  // layer 28: hop
-  {8, 4098528, 2624, 4102624, 2560},  // layer 28: wo
-  {5, 1245623296, 4102624, 4106720},  // layer 28: gate, up
-  {6, 4106720, 2560, 4119008, 2624},  // layer 28: down
-  {7, 1245639680, 4119008, 4123104, 4124128, 4125152},  // layer 29: wk, wv, wq
-  {2, 3899916288, 4123104, 4124128, 4125152, 1245656576, 2048, 2304, 1245656064, 4129248, 4239840},  // layer 29: attention
-  {3, 4129248, 4239840, 4240704},  // layer 29: hop
-  {8, 4240704, 2624, 4244800, 2560},  // layer 29: wo
-  {5, 1245657088, 4244800, 4248896},  // layer 29: gate, up
-  {6, 4248896, 2560, 4261184, 2624},  // layer 29: down
-  {7, 1245673472, 4261184, 4265280, 4266304, 4267328},  // layer 30: wk, wv, wq
-  {2, 4034396160, 4265280, 4266304, 4267328, 1245690368, 2048, 2304, 1245689856, 4271424, 4382016},  // layer 30: attention
-  {3, 4271424, 4382016, 4382880},  // layer 30: hop
-  {8, 4382880, 2624, 4386976, 2560},  // layer 30: wo
-  {5, 1245690880, 4386976, 4391072},  // layer 30: gate, up
-  {6, 4391072, 2560, 4403360, 2624},  // layer 30: down
-  {7, 1245707264, 4403360, 4407456, 4408480, 4409504},  // layer 31: wk, wv, wq
-  {2, 4168876032, 4407456, 4408480, 4409504, 1245724160, 2048, 2304, 1245723648, 4413600, 4524192},  // layer 31: attention
-  {3, 4413600, 4524192, 4525056},  // layer 31: hop
-  {8, 4525056, 2624, 4529152, 2560},  // layer 31: wo
-  {5, 1245724672, 4529152, 4533248},  // layer 31: gate, up
-  {6, 4533248, 2560, 4545536, 2624},  // layer 31: down
-  {7, 1245741056, 4545536, 4549632, 4550656, 4551680},  // layer 32: wk, wv, wq
-  {2, 4303355904, 4549632, 4550656, 4551680, 1245757952, 2048, 2304, 1245757440, 4555776, 4666368},  // layer 32: attention
-  {3, 4555776, 4666368, 4667232},  // layer 32: hop
-  {8, 4667232, 2624, 4671328, 2560},  // layer 32: wo
-  {5, 1245758464, 4671328, 4675424},  // layer 32: gate, up
-  {6, 4675424, 2560, 4687712, 2624},  // layer 32: down
-  {7, 1245774848, 4687712, 4691808, 4692832, 4693856},  // layer 33: wk, wv, wq
-  {2, 4437835776, 4691808, 4692832, 4693856, 1245791744, 2048, 2304, 1245791232, 4697952, 4808544},  // layer 33: attention
-  {3, 4697952, 4808544, 4809408},  // layer 33: hop
-  {8, 4809408, 2624, 4813504, 2560},  // layer 33: wo
-  {5, 1245792256, 4813504, 4817600},  // layer 33: gate, up
-  {6, 4817600, 2560, 4829888, 2624},  // layer 33: down
-  {7, 1245808640, 4829888, 4833984, 4835008, 4836032},  // layer 34: wk, wv, wq
-  {2, 4572315648, 4833984, 4835008, 4836032, 1245825536, 2048, 2304, 1245825024, 4840128, 4950720},  // layer 34: attention
-  {3, 4840128, 4950720, 4951584},  // layer 34: hop
-  {8, 4951584, 2624, 4955680, 2560},  // layer 34: wo
-  {5, 1245826048, 4955680, 4959776},  // layer 34: gate, up
-  {6, 4959776, 2560, 4972064, 2624},  // layer 34: down
-  {7, 1245842432, 4972064, 4976160, 4977184, 4978208},  // layer 35: wk, wv, wq
-  {2, 4706795520, 4976160, 4977184, 4978208, 1245859328, 2048, 2304, 1245858816, 4982304, 5092896},  // layer 35: attention
-  {3, 4982304, 5092896, 5093760},  // layer 35: hop
-  {8, 5093760, 2624, 5097856, 2560},  // layer 35: wo
-  {5, 1245859840, 5097856, 5101952},  // layer 35: gate, up
-  {9, 5101952, 2560, 5114240},  // layer 35: down
-  {10, 1245876224, 5114240, 2560},  // lm_head
-  {11, 5118336, 5645184, 2560},  // choose
+  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 133120},  // layer 0: attention
+  {3, 6144, 133120, 134112},  // layer 0: hop
+  {4, 0, 134112, 138208, 2560},  // layer 0: wo
+  {5, 1244677120, 138208, 142304},  // layer 0: gate, up
+  {6, 142304, 2560, 154592, 2624},  // layer 0: down
+  {7, 1244693504, 154592, 158688, 159712, 160736},  // layer 1: wk, wv, wq
+  {2, 138149888, 158688, 159712, 160736, 1244710400, 2048, 2304, 1244709888, 164832, 291808},  // layer 1: attention
+  {3, 164832, 291808, 292800},  // layer 1: hop
+  {8, 292800, 2624, 296896, 2560},  // layer 1: wo
+  {5, 1244710912, 296896, 300992},  // layer 1: gate, up
+  {6, 300992, 2560, 313280, 2624},  // layer 1: down
+  {7, 1244727296, 313280, 317376, 318400, 319424},  // layer 2: wk, wv, wq
+  {2, 276299776, 317376, 318400, 319424, 1244744192, 2048, 2304, 1244743680, 323520, 450496},  // layer 2: attention
+  {3, 323520, 450496, 451488},  // layer 2: hop
+  {8, 451488, 2624, 455584, 2560},  // layer 2: wo
+  {5, 1244744704, 455584, 459680},  // layer 2: gate, up
+  {6, 459680, 2560, 471968, 2624},  // layer 2: down
+  {7, 1244761088, 471968, 476064, 477088, 478112},  // layer 3: wk, wv, wq
+  {2, 414449664, 476064, 477088, 478112, 1244777984, 2048, 2304, 1244777472, 482208, 609184},  // layer 3: attention
+  {3, 482208, 609184, 610176},  // layer 3: hop
+  {8, 610176, 2624, 614272, 2560},  // layer 3: wo
+  {5, 1244778496, 614272, 618368},  // layer 3: gate, up
+  {6, 618368, 2560, 630656, 2624},  // layer 3: down
+  {7, 1244794880, 630656, 634752, 635776, 636800},  // layer 4: wk, wv, wq
+  {2, 552599552, 634752, 635776, 636800, 1244811776, 2048, 2304, 1244811264, 640896, 767872},  // layer 4: attention
+  {3, 640896, 767872, 768864},  // layer 4: hop
+  {8, 768864, 2624, 772960, 2560},  // layer 4: wo
+  {5, 1244812288, 772960, 777056},  // layer 4: gate, up
+  {6, 777056, 2560, 789344, 2624},  // layer 4: down
+  {7, 1244828672, 789344, 793440, 794464, 795488},  // layer 5: wk, wv, wq
+  {2, 690749440, 793440, 794464, 795488, 1244845568, 2048, 2304, 1244845056, 799584, 926560},  // layer 5: attention
+  {3, 799584, 926560, 927552},  // layer 5: hop
+  {8, 927552, 2624, 931648, 2560},  // layer 5: wo
+  {5, 1244846080, 931648, 935744},  // layer 5: gate, up
+  {6, 935744, 2560, 948032, 2624},  // layer 5: down
+  {7, 1244862464, 948032, 952128, 953152, 954176},  // layer 6: wk, wv, wq
+  {2, 828899328, 952128, 953152, 954176, 1244879360, 2048, 2304, 1244878848, 958272, 1085248},  // layer 6: attention
+  {3, 958272, 1085248, 1086240},  // layer 6: hop
+  {8, 1086240, 2624, 1090336, 2560},  // layer 6: wo
+  {5, 1244879872, 1090336, 1094432},  // layer 6: gate, up
+  {6, 1094432, 2560, 1106720, 2624},  // layer 6: down
+  {7, 1244896256, 1106720, 1110816, 1111840, 1112864},  // layer 7: wk, wv, wq
+  {2, 967049216, 1110816, 1111840, 1112864, 1244913152, 2048, 2304, 1244912640, 1116960, 1243936},  // layer 7: attention
+  {3, 1116960, 1243936, 1244928},  // layer 7: hop
+  {8, 1244928, 2624, 1249024, 2560},  // layer 7: wo
+  {5, 1244913664, 1249024, 1253120},  // layer 7: gate, up
+  {6, 1253120, 2560, 1265408, 2624},  // layer 7: down
+  {7, 1244930048, 1265408, 1269504, 1270528, 1271552},  // layer 8: wk, wv, wq
+  {2, 1105199104, 1269504, 1270528, 1271552, 1244946944, 2048, 2304, 1244946432, 1275648, 1402624},  // layer 8: attention
+  {3, 1275648, 1402624, 1403616},  // layer 8: hop
+  {8, 1403616, 2624, 1407712, 2560},  // layer 8: wo
+  {5, 1244947456, 1407712, 1411808},  // layer 8: gate, up
+  {6, 1411808, 2560, 1424096, 2624},  // layer 8: down
+  {7, 1244963840, 1424096, 1428192, 1429216, 1430240},  // layer 9: wk, wv, wq
+  {2, 1243348992, 1428192, 1429216, 1430240, 1244980736, 2048, 2304, 1244980224, 1434336, 1561312},  // layer 9: attention
+  {3, 1434336, 1561312, 1562304},  // layer 9: hop
+  {8, 1562304, 2624, 1566400, 2560},  // layer 9: wo
+  {5, 1244981248, 1566400, 1570496},  // layer 9: gate, up
+  {6, 1570496, 2560, 1582784, 2624},  // layer 9: down
+  {7, 1244997632, 1582784, 1586880, 1587904, 1588928},  // layer 10: wk, wv, wq
+  {2, 1381498880, 1586880, 1587904, 1588928, 1245014528, 2048, 2304, 1245014016, 1593024, 1720000},  // layer 10: attention
+  {3, 1593024, 1720000, 1720992},  // layer 10: hop
+  {8, 1720992, 2624, 1725088, 2560},  // layer 10: wo
+  {5, 1245015040, 1725088, 1729184},  // layer 10: gate, up
+  {6, 1729184, 2560, 1741472, 2624},  // layer 10: down
+  {7, 1245031424, 1741472, 1745568, 1746592, 1747616},  // layer 11: wk, wv, wq
+  {2, 1519648768, 1745568, 1746592, 1747616, 1245048320, 2048, 2304, 1245047808, 1751712, 1878688},  // layer 11: attention
+  {3, 1751712, 1878688, 1879680},  // layer 11: hop
+  {8, 1879680, 2624, 1883776, 2560},  // layer 11: wo
+  {5, 1245048832, 1883776, 1887872},  // layer 11: gate, up
+  {6, 1887872, 2560, 1900160, 2624},  // layer 11: down
+  {7, 1245065216, 1900160, 1904256, 1905280, 1906304},  // layer 12: wk, wv, wq
+  {2, 1657798656, 1904256, 1905280, 1906304, 1245082112, 2048, 2304, 1245081600, 1910400, 2037376},  // layer 12: attention
+  {3, 1910400, 2037376, 2038368},  // layer 12: hop
+  {8, 2038368, 2624, 2042464, 2560},  // layer 12: wo
+  {5, 1245082624, 2042464, 2046560},  // layer 12: gate, up
+  {6, 2046560, 2560, 2058848, 2624},  // layer 12: down
+  {7, 1245099008, 2058848, 2062944, 2063968, 2064992},  // layer 13: wk, wv, wq
+  {2, 1795948544, 2062944, 2063968, 2064992, 1245115904, 2048, 2304, 1245115392, 2069088, 2196064},  // layer 13: attention
+  {3, 2069088, 2196064, 2197056},  // layer 13: hop
+  {8, 2197056, 2624, 2201152, 2560},  // layer 13: wo
+  {5, 1245116416, 2201152, 2205248},  // layer 13: gate, up
+  {6, 2205248, 2560, 2217536, 2624},  // layer 13: down
+  {7, 1245132800, 2217536, 2221632, 2222656, 2223680},  // layer 14: wk, wv, wq
+  {2, 1934098432, 2221632, 2222656, 2223680, 1245149696, 2048, 2304, 1245149184, 2227776, 2354752},  // layer 14: attention
+  {3, 2227776, 2354752, 2355744},  // layer 14: hop
+  {8, 2355744, 2624, 2359840, 2560},  // layer 14: wo
+  {5, 1245150208, 2359840, 2363936},  // layer 14: gate, up
+  {6, 2363936, 2560, 2376224, 2624},  // layer 14: down
+  {7, 1245166592, 2376224, 2380320, 2381344, 2382368},  // layer 15: wk, wv, wq
+  {2, 2072248320, 2380320, 2381344, 2382368, 1245183488, 2048, 2304, 1245182976, 2386464, 2513440},  // layer 15: attention
+  {3, 2386464, 2513440, 2514432},  // layer 15: hop
+  {8, 2514432, 2624, 2518528, 2560},  // layer 15: wo
+  {5, 1245184000, 2518528, 2522624},  // layer 15: gate, up
+  {6, 2522624, 2560, 2534912, 2624},  // layer 15: down
+  {7, 1245200384, 2534912, 2539008, 2540032, 2541056},  // layer 16: wk, wv, wq
+  {2, 2210398208, 2539008, 2540032, 2541056, 1245217280, 2048, 2304, 1245216768, 2545152, 2672128},  // layer 16: attention
+  {3, 2545152, 2672128, 2673120},  // layer 16: hop
+  {8, 2673120, 2624, 2677216, 2560},  // layer 16: wo
+  {5, 1245217792, 2677216, 2681312},  // layer 16: gate, up
+  {6, 2681312, 2560, 2693600, 2624},  // layer 16: down
+  {7, 1245234176, 2693600, 2697696, 2698720, 2699744},  // layer 17: wk, wv, wq
+  {2, 2348548096, 2697696, 2698720, 2699744, 1245251072, 2048, 2304, 1245250560, 2703840, 2830816},  // layer 17: attention
+  {3, 2703840, 2830816, 2831808},  // layer 17: hop
+  {8, 2831808, 2624, 2835904, 2560},  // layer 17: wo
+  {5, 1245251584, 2835904, 2840000},  // layer 17: gate, up
+  {6, 2840000, 2560, 2852288, 2624},  // layer 17: down
+  {7, 1245267968, 2852288, 2856384, 2857408, 2858432},  // layer 18: wk, wv, wq
+  {2, 2486697984, 2856384, 2857408, 2858432, 1245284864, 2048, 2304, 1245284352, 2862528, 2989504},  // layer 18: attention
+  {3, 2862528, 2989504, 2990496},  // layer 18: hop
+  {8, 2990496, 2624, 2994592, 2560},  // layer 18: wo
+  {5, 1245285376, 2994592, 2998688},  // layer 18: gate, up
+  {6, 2998688, 2560, 3010976, 2624},  // layer 18: down
+  {7, 1245301760, 3010976, 3015072, 3016096, 3017120},  // layer 19: wk, wv, wq
+  {2, 2624847872, 3015072, 3016096, 3017120, 1245318656, 2048, 2304, 1245318144, 3021216, 3148192},  // layer 19: attention
+  {3, 3021216, 3148192, 3149184},  // layer 19: hop
+  {8, 3149184, 2624, 3153280, 2560},  // layer 19: wo
+  {5, 1245319168, 3153280, 3157376},  // layer 19: gate, up
+  {6, 3157376, 2560, 3169664, 2624},  // layer 19: down
+  {7, 1245335552, 3169664, 3173760, 3174784, 3175808},  // layer 20: wk, wv, wq
+  {2, 2762997760, 3173760, 3174784, 3175808, 1245352448, 2048, 2304, 1245351936, 3179904, 3306880},  // layer 20: attention
+  {3, 3179904, 3306880, 3307872},  // layer 20: hop
+  {8, 3307872, 2624, 3311968, 2560},  // layer 20: wo
+  {5, 1245352960, 3311968, 3316064},  // layer 20: gate, up
+  {6, 3316064, 2560, 3328352, 2624},  // layer 20: down
+  {7, 1245369344, 3328352, 3332448, 3333472, 3334496},  // layer 21: wk, wv, wq
+  {2, 2901147648, 3332448, 3333472, 3334496, 1245386240, 2048, 2304, 1245385728, 3338592, 3465568},  // layer 21: attention
+  {3, 3338592, 3465568, 3466560},  // layer 21: hop
+  {8, 3466560, 2624, 3470656, 2560},  // layer 21: wo
+  {5, 1245386752, 3470656, 3474752},  // layer 21: gate, up
+  {6, 3474752, 2560, 3487040, 2624},  // layer 21: down
+  {7, 1245403136, 3487040, 3491136, 3492160, 3493184},  // layer 22: wk, wv, wq
+  {2, 3039297536, 3491136, 3492160, 3493184, 1245420032, 2048, 2304, 1245419520, 3497280, 3624256},  // layer 22: attention
+  {3, 3497280, 3624256, 3625248},  // layer 22: hop
+  {8, 3625248, 2624, 3629344, 2560},  // layer 22: wo
+  {5, 1245420544, 3629344, 3633440},  // layer 22: gate, up
+  {6, 3633440, 2560, 3645728, 2624},  // layer 22: down
+  {7, 1245436928, 3645728, 3649824, 3650848, 3651872},  // layer 23: wk, wv, wq
+  {2, 3177447424, 3649824, 3650848, 3651872, 1245453824, 2048, 2304, 1245453312, 3655968, 3782944},  // layer 23: attention
+  {3, 3655968, 3782944, 3783936},  // layer 23: hop
+  {8, 3783936, 2624, 3788032, 2560},  // layer 23: wo
+  {5, 1245454336, 3788032, 3792128},  // layer 23: gate, up
+  {6, 3792128, 2560, 3804416, 2624},  // layer 23: down
+  {7, 1245470720, 3804416, 3808512, 3809536, 3810560},  // layer 24: wk, wv, wq
+  {2, 3315597312, 3808512, 3809536, 3810560, 1245487616, 2048, 2304, 1245487104, 3814656, 3941632},  // layer 24: attention
+  {3, 3814656, 3941632, 3942624},  // layer 24: hop
+  {8, 3942624, 2624, 3946720, 2560},  // layer 24: wo
+  {5, 1245488128, 3946720, 3950816},  // layer 24: gate, up
+  {6, 3950816, 2560, 3963104, 2624},  // layer 24: down
+  {7, 1245504512, 3963104, 3967200, 3968224, 3969248},  // layer 25: wk, wv, wq
+  {2, 3453747200, 3967200, 3968224, 3969248, 1245521408, 2048, 2304, 1245520896, 3973344, 4100320},  // layer 25: attention
+  {3, 3973344, 4100320, 4101312},  // layer 25: hop
+  {8, 4101312, 2624, 4105408, 2560},  // layer 25: wo
+  {5, 1245521920, 4105408, 4109504},  // layer 25: gate, up
+  {6, 4109504, 2560, 4121792, 2624},  // layer 25: down
+  {7, 1245538304, 4121792, 4125888, 4126912, 4127936},  // layer 26: wk, wv, wq
+  {2, 3591897088, 4125888, 4126912, 4127936, 1245555200, 2048, 2304, 1245554688, 4132032, 4259008},  // layer 26: attention
+  {3, 4132032, 4259008, 4260000},  // layer 26: hop
+  {8, 4260000, 2624, 4264096, 2560},  // layer 26: wo
+  {5, 1245555712, 4264096, 4268192},  // layer 26: gate, up
+  {6, 4268192, 2560, 4280480, 2624},  // layer 26: down
+  {7, 1245572096, 4280480, 4284576, 4285600, 4286624},  // layer 27: wk, wv, wq
+  {2, 3730046976, 4284576, 4285600, 4286624, 1245588992, 2048, 2304, 1245588480, 4290720, 4417696},  // layer 27: attention
+  {3, 4290720, 4417696, 4418688},  // layer 27: hop
+  {8, 4418688, 2624, 4422784, 2560},  // layer 27: wo
+  {5, 1245589504, 4422784, 4426880},  // layer 27: gate, up
+  {6, 4426880, 2560, 4439168, 2624},  // layer 27: down
+  {7, 1245605888, 4439168, 4443264, 4444288, 4445312},  // layer 28: wk, wv, wq
+  {2, 3868196864, 4443264, 4444288, 4445312, 1245622784, 2048, 2304, 1245622272, 4449408, 4576384},  // layer 28: attention
+  {3, 4449408, 4576384, 4577376},  // layer 28: hop
+  {8, 4577376, 2624, 4581472, 2560},  // layer 28: wo
+  {5, 1245623296, 4581472, 4585568},  // layer 28: gate, up
+  {6, 4585568, 2560, 4597856, 2624},  // layer 28: down
+  {7, 1245639680, 4597856, 4601952, 4602976, 4604000},  // layer 29: wk, wv, wq
+  {2, 4006346752, 4601952, 4602976, 4604000, 1245656576, 2048, 2304, 1245656064, 4608096, 4735072},  // layer 29: attention
+  {3, 4608096, 4735072, 4736064},  // layer 29: hop
+  {8, 4736064, 2624, 4740160, 2560},  // layer 29: wo
+  {5, 1245657088, 4740160, 4744256},  // layer 29: gate, up
+  {6, 4744256, 2560, 4756544, 2624},  // layer 29: down
+  {7, 1245673472, 4756544, 4760640, 4761664, 4762688},  // layer 30: wk, wv, wq
+  {2, 4144496640, 4760640, 4761664, 4762688, 1245690368, 2048, 2304, 1245689856, 4766784, 4893760},  // layer 30: attention
+  {3, 4766784, 4893760, 4894752},  // layer 30: hop
+  {8, 4894752, 2624, 4898848, 2560},  // layer 30: wo
+  {5, 1245690880, 4898848, 4902944},  // layer 30: gate, up
+  {6, 4902944, 2560, 4915232, 2624},  // layer 30: down
+  {7, 1245707264, 4915232, 4919328, 4920352, 4921376},  // layer 31: wk, wv, wq
+  {2, 4282646528, 4919328, 4920352, 4921376, 1245724160, 2048, 2304, 1245723648, 4925472, 5052448},  // layer 31: attention
+  {3, 4925472, 5052448, 5053440},  // layer 31: hop
+  {8, 5053440, 2624, 5057536, 2560},  // layer 31: wo
+  {5, 1245724672, 5057536, 5061632},  // layer 31: gate, up
+  {6, 5061632, 2560, 5073920, 2624},  // layer 31: down
+  {7, 1245741056, 5073920, 5078016, 5079040, 5080064},  // layer 32: wk, wv, wq
+  {2, 4420796416, 5078016, 5079040, 5080064, 1245757952, 2048, 2304, 1245757440, 5084160, 5211136},  // layer 32: attention
+  {3, 5084160, 5211136, 5212128},  // layer 32: hop
+  {8, 5212128, 2624, 5216224, 2560},  // layer 32: wo
+  {5, 1245758464, 5216224, 5220320},  // layer 32: gate, up
+  {6, 5220320, 2560, 5232608, 2624},  // layer 32: down
+  {7, 1245774848, 5232608, 5236704, 5237728, 5238752},  // layer 33: wk, wv, wq
+  {2, 4558946304, 5236704, 5237728, 5238752, 1245791744, 2048, 2304, 1245791232, 5242848, 5369824},  // layer 33: attention
+  {3, 5242848, 5369824, 5370816},  // layer 33: hop
+  {8, 5370816, 2624, 5374912, 2560},  // layer 33: wo
+  {5, 1245792256, 5374912, 5379008},  // layer 33: gate, up
+  {6, 5379008, 2560, 5391296, 2624},  // layer 33: down
+  {7, 1245808640, 5391296, 5395392, 5396416, 5397440},  // layer 34: wk, wv, wq
+  {2, 4697096192, 5395392, 5396416, 5397440, 1245825536, 2048, 2304, 1245825024, 5401536, 5528512},  // layer 34: attention
+  {3, 5401536, 5528512, 5529504},  // layer 34: hop
+  {8, 5529504, 2624, 5533600, 2560},  // layer 34: wo
+  {5, 1245826048, 5533600, 5537696},  // layer 34: gate, up
+  {6, 5537696, 2560, 5549984, 2624},  // layer 34: down
+  {7, 1245842432, 5549984, 5554080, 5555104, 5556128},  // layer 35: wk, wv, wq
+  {2, 4835246080, 5554080, 5555104, 5556128, 1245859328, 2048, 2304, 1245858816, 5560224, 5687200},  // layer 35: attention
+  {3, 5560224, 5687200, 5688192},  // layer 35: hop
+  {8, 5688192, 2624, 5692288, 2560},  // layer 35: wo
+  {5, 1245859840, 5692288, 5696384},  // layer 35: gate, up
+  {9, 5696384, 2560, 5708672},  // layer 35: down
+  {10, 1245876224, 5708672, 2560},  // lm_head
+  {11, 5712768, 6239616, 2560},  // choose
 };
 
 // ---- The model: phases
 
 // position
-//   library.yaml:100: angle = at * frequency(index(pair), d)
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:121: angle = at * frequency(index(pair), d)
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_0(Block& b, const i64* address) {
   float* cos_kept_0 = b.local<float>(address[0]);
   float* sin_kept_0 = b.local<float>(address[1]);
@@ -2888,13 +2944,13 @@ KOG_PHASE void phase_0(Block& b, const i64* address) {
 }
 
 // wk, wv, wq
-//   llama.yaml:50: x = embed[token]
+//   llama.yaml:60: x = embed[token]
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   qwen3.yaml:13: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
-//   qwen3.yaml:14: V.append(wv @ h)
-//   qwen3.yaml:15: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   qwen3.yaml:27: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
+//   qwen3.yaml:28: V.append(wv @ h)
+//   qwen3.yaml:29: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
 KOG_PHASE void phase_1(Block& b, const i64* address) {
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[1]);
@@ -2939,12 +2995,12 @@ KOG_PHASE void phase_1(Block& b, const i64* address) {
 // attention
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   qwen3.yaml:13: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
-//   library.yaml:99: z = x[d -> layout]
-//   library.yaml:101: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:102: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   qwen3.yaml:15: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
-//   qwen3.yaml:16: return wo @ attend(q, K, V, over=dim)
+//   qwen3.yaml:27: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
+//   library.yaml:120: z = x[d -> layout]
+//   library.yaml:122: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:123: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   qwen3.yaml:29: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
+//   qwen3.yaml:30: return wo @ attend(q, K, V, over=dim)
 KOG_PHASE void phase_2(Block& b, const i64* address) {
   u64* wk_mail_0 = b.launch.mail + address[1];
   u64* wv_mail_0 = b.launch.mail + address[2];
@@ -2966,9 +3022,9 @@ KOG_PHASE void phase_2(Block& b, const i64* address) {
   u64* logsumexp_mail_0 = b.launch.mail + address[9];
   if (int t = DEAL_2_FIRST[b.index]; t < DEAL_2_FIRST[b.index + 1]) {
     const auto task = DEAL_2[t];
-    const Cache<4, 128, 128, 32768, 27, 216, 32768> cache(b.launch.state + address[0], task.item, b.pos);
+    const Cache<4, 128, 128, 32768, 31, 248, 32768> cache(b.launch.state + address[0], task.item, b.pos);
     prefetch_cache(b, cache);
-    receive(b, wk_0, span<128>(wk_mail_0 + task.item / 27 * 128), span<128>(wv_mail_0 + task.item / 27 * 128), span<512>(wq_mail_0 + task.item / 27 * 512));
+    receive(b, wk_0, span<128>(wk_mail_0 + task.item / 31 * 128), span<128>(wv_mail_0 + task.item / 31 * 128), span<512>(wq_mail_0 + task.item / 31 * 512));
     b.sync();
     const float sum_0 = reduce<Sum>(b, 128, [&](u32 j) {
       return wk_0[j] * wk_0[j];
@@ -2997,36 +3053,36 @@ KOG_PHASE void phase_2(Block& b, const i64* address) {
     });
     b.sync();
     attend(b, cache, query_0, key_0, value_0, partials_0,
-           shares_mail_0 + task.item / 27 * 13824 + task.item % 27 * 128, logsumexp_mail_0 + task.item / 27 * 108 + task.item % 27);
+           shares_mail_0 + task.item / 31 * 15872 + task.item % 31 * 128, logsumexp_mail_0 + task.item / 31 * 124 + task.item % 31);
     b.sync();
   }
 }
 
 // hop
-//   qwen3.yaml:16: return wo @ attend(q, K, V, over=dim)
+//   qwen3.yaml:30: return wo @ attend(q, K, V, over=dim)
 KOG_PHASE void phase_3(Block& b, const i64* address) {
   u64* shares_mail_0 = b.launch.mail + address[0];
   u64* logsumexp_mail_0 = b.launch.mail + address[1];
   float* shares_0 = b.local<float>(4960);
-  float* logsumexp_0 = b.local<float>(18784);
-  float* weight_0 = b.local<float>(18912);
-  float* sum_1 = b.local<float>(19040);
+  float* logsumexp_0 = b.local<float>(20832);
+  float* weight_0 = b.local<float>(20960);
+  float* sum_1 = b.local<float>(21088);
   u64* hop_mail_0 = b.launch.mail + address[2];
   if (int t = DEAL_3_FIRST[b.index]; t < DEAL_3_FIRST[b.index + 1]) {
     const auto task = DEAL_3[t];
-    receive(b, shares_0, span<3456>(shares_mail_0 + task.item * 3456), span<27>(logsumexp_mail_0 + task.item * 27));
+    receive(b, shares_0, span<3968>(shares_mail_0 + task.item * 3968), span<31>(logsumexp_mail_0 + task.item * 31));
     b.sync();
-    const float max_0 = reduce<Max>(b, 27, [&](u32 j) {
+    const float max_0 = reduce<Max>(b, 31, [&](u32 j) {
       return logsumexp_0[j];
     });
-    for (Count i = b.thread; i < 27; i += THREADS) {
+    for (Count i = b.thread; i < 31; i += THREADS) {
       weight_0[i] = exp(logsumexp_0[i] - max_0);
     }
     b.sync();
-    const float sum_0 = reduce<Sum>(b, 27, [&](u32 j) {
+    const float sum_0 = reduce<Sum>(b, 31, [&](u32 j) {
       return weight_0[j];
     });
-    reduce_each<Sum, 128, 27>(b, sum_1, [&](u32 i, u32 j) {
+    reduce_each<Sum, 128, 31>(b, sum_1, [&](u32 i, u32 j) {
       return shares_0[j * 128 + i] * weight_0[j];
     });
     const float div_0 = div(1.0f, sum_0);
@@ -3042,9 +3098,9 @@ KOG_PHASE void phase_3(Block& b, const i64* address) {
 }
 
 // wo
-//   llama.yaml:50: x = embed[token]
-//   qwen3.yaml:16: return wo @ attend(q, K, V, over=dim)
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:60: x = embed[token]
+//   qwen3.yaml:30: return wo @ attend(q, K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_4(Block& b, const i64* address) {
   const bf16* embed_0 = (const bf16*)(b.launch.tables + address[0]);
   u64* hop_mail_0 = b.launch.mail + address[1];
@@ -3079,7 +3135,7 @@ KOG_PHASE void phase_4(Block& b, const i64* address) {
 // gate, up
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:34: return x / (1 + exp(-x))
 KOG_PHASE void phase_5(Block& b, const i64* address) {
@@ -3121,7 +3177,7 @@ KOG_PHASE void phase_5(Block& b, const i64* address) {
 
 // down
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_6(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(4960);
@@ -3149,10 +3205,10 @@ KOG_PHASE void phase_6(Block& b, const i64* address) {
 // wk, wv, wq
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
-//   qwen3.yaml:13: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
-//   qwen3.yaml:14: V.append(wv @ h)
-//   qwen3.yaml:15: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
+//   qwen3.yaml:27: K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))
+//   qwen3.yaml:28: V.append(wv @ h)
+//   qwen3.yaml:29: q = rope(q_norm * rmsnorm(wq @ h, dim), dim)
 KOG_PHASE void phase_7(Block& b, const i64* address) {
   const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(4960);
@@ -3194,8 +3250,8 @@ KOG_PHASE void phase_7(Block& b, const i64* address) {
 }
 
 // wo
-//   qwen3.yaml:16: return wo @ attend(q, K, V, over=dim)
-//   llama.yaml:52: x += attention(attn_norm * rmsnorm(x, hidden))
+//   qwen3.yaml:30: return wo @ attend(q, K, V, over=dim)
+//   llama.yaml:62: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_8(Block& b, const i64* address) {
   u64* hop_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(4960);
@@ -3222,7 +3278,7 @@ KOG_PHASE void phase_8(Block& b, const i64* address) {
 
 // down
 //   library.yaml:54: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:53: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:63: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_9(Block& b, const i64* address) {
   u64* mul_mail_0 = b.launch.mail + address[0];
   float* operand_0 = b.local<float>(4960);
@@ -3248,7 +3304,7 @@ KOG_PHASE void phase_9(Block& b, const i64* address) {
 // lm_head
 //   library.yaml:47: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:19: return sum(x, over) * (1 / size(over))
-//   llama.yaml:54: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:64: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_10(Block& b, const i64* address) {
   const f32* norm_0 = (const f32*)(b.launch.tables + address[0]);
   float* gained_0 = b.local<float>(4960);
@@ -3291,217 +3347,217 @@ KOG_PHASE Choice choose(Block& b, const i64* address) {
 KOG_TABLE i64 WIDE_PROGRAM[][11] = {
   {0, 2048, 2304},  // position
   {1, 0, 1244659712, 0, 1024, 2048},  // layer 0: wk, wv, wq
-  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 116736},  // layer 0: attention
-  {3, 6144, 116736, 117600},  // layer 0: hop
-  {4, 117600, 0, 121696, 2560},  // layer 0: wo
-  {5, 1244677120, 121696, 125792},  // layer 0: gate, up
-  {6, 125792, 2560, 138080, 2624},  // layer 0: down
-  {7, 1244693504, 138080, 142176, 143200, 144224},  // layer 1: wk, wv, wq
-  {2, 134479872, 142176, 143200, 144224, 1244710400, 2048, 2304, 1244709888, 148320, 258912},  // layer 1: attention
-  {3, 148320, 258912, 259776},  // layer 1: hop
-  {8, 259776, 2624, 263872, 2560},  // layer 1: wo
-  {5, 1244710912, 263872, 267968},  // layer 1: gate, up
-  {6, 267968, 2560, 280256, 2624},  // layer 1: down
-  {7, 1244727296, 280256, 284352, 285376, 286400},  // layer 2: wk, wv, wq
-  {2, 268959744, 284352, 285376, 286400, 1244744192, 2048, 2304, 1244743680, 290496, 401088},  // layer 2: attention
-  {3, 290496, 401088, 401952},  // layer 2: hop
-  {8, 401952, 2624, 406048, 2560},  // layer 2: wo
-  {5, 1244744704, 406048, 410144},  // layer 2: gate, up
-  {6, 410144, 2560, 422432, 2624},  // layer 2: down
-  {7, 1244761088, 422432, 426528, 427552, 428576},  // layer 3: wk, wv, wq
-  {2, 403439616, 426528, 427552, 428576, 1244777984, 2048, 2304, 1244777472, 432672, 543264},  // layer 3: attention
-  {3, 432672, 543264, 544128},  // layer 3: hop
-  {8, 544128, 2624, 548224, 2560},  // layer 3: wo
-  {5, 1244778496, 548224, 552320},  // layer 3: gate, up
-  {6, 552320, 2560, 564608, 2624},  // layer 3: down
-  {7, 1244794880, 564608, 568704, 569728, 570752},  // layer 4: wk, wv, wq
-  {2, 537919488, 568704, 569728, 570752, 1244811776, 2048, 2304, 1244811264, 574848, 685440},  // layer 4: attention
-  {3, 574848, 685440, 686304},  // layer 4: hop
-  {8, 686304, 2624, 690400, 2560},  // layer 4: wo
-  {5, 1244812288, 690400, 694496},  // layer 4: gate, up
-  {6, 694496, 2560, 706784, 2624},  // layer 4: down
-  {7, 1244828672, 706784, 710880, 711904, 712928},  // layer 5: wk, wv, wq
-  {2, 672399360, 710880, 711904, 712928, 1244845568, 2048, 2304, 1244845056, 717024, 827616},  // layer 5: attention
-  {3, 717024, 827616, 828480},  // layer 5: hop
-  {8, 828480, 2624, 832576, 2560},  // layer 5: wo
-  {5, 1244846080, 832576, 836672},  // layer 5: gate, up
-  {6, 836672, 2560, 848960, 2624},  // layer 5: down
-  {7, 1244862464, 848960, 853056, 854080, 855104},  // layer 6: wk, wv, wq
-  {2, 806879232, 853056, 854080, 855104, 1244879360, 2048, 2304, 1244878848, 859200, 969792},  // layer 6: attention
-  {3, 859200, 969792, 970656},  // layer 6: hop
-  {8, 970656, 2624, 974752, 2560},  // layer 6: wo
-  {5, 1244879872, 974752, 978848},  // layer 6: gate, up
-  {6, 978848, 2560, 991136, 2624},  // layer 6: down
-  {7, 1244896256, 991136, 995232, 996256, 997280},  // layer 7: wk, wv, wq
-  {2, 941359104, 995232, 996256, 997280, 1244913152, 2048, 2304, 1244912640, 1001376, 1111968},  // layer 7: attention
-  {3, 1001376, 1111968, 1112832},  // layer 7: hop
-  {8, 1112832, 2624, 1116928, 2560},  // layer 7: wo
-  {5, 1244913664, 1116928, 1121024},  // layer 7: gate, up
-  {6, 1121024, 2560, 1133312, 2624},  // layer 7: down
-  {7, 1244930048, 1133312, 1137408, 1138432, 1139456},  // layer 8: wk, wv, wq
-  {2, 1075838976, 1137408, 1138432, 1139456, 1244946944, 2048, 2304, 1244946432, 1143552, 1254144},  // layer 8: attention
-  {3, 1143552, 1254144, 1255008},  // layer 8: hop
-  {8, 1255008, 2624, 1259104, 2560},  // layer 8: wo
-  {5, 1244947456, 1259104, 1263200},  // layer 8: gate, up
-  {6, 1263200, 2560, 1275488, 2624},  // layer 8: down
-  {7, 1244963840, 1275488, 1279584, 1280608, 1281632},  // layer 9: wk, wv, wq
-  {2, 1210318848, 1279584, 1280608, 1281632, 1244980736, 2048, 2304, 1244980224, 1285728, 1396320},  // layer 9: attention
-  {3, 1285728, 1396320, 1397184},  // layer 9: hop
-  {8, 1397184, 2624, 1401280, 2560},  // layer 9: wo
-  {5, 1244981248, 1401280, 1405376},  // layer 9: gate, up
-  {6, 1405376, 2560, 1417664, 2624},  // layer 9: down
-  {7, 1244997632, 1417664, 1421760, 1422784, 1423808},  // layer 10: wk, wv, wq
-  {2, 1344798720, 1421760, 1422784, 1423808, 1245014528, 2048, 2304, 1245014016, 1427904, 1538496},  // layer 10: attention
-  {3, 1427904, 1538496, 1539360},  // layer 10: hop
-  {8, 1539360, 2624, 1543456, 2560},  // layer 10: wo
-  {5, 1245015040, 1543456, 1547552},  // layer 10: gate, up
-  {6, 1547552, 2560, 1559840, 2624},  // layer 10: down
-  {7, 1245031424, 1559840, 1563936, 1564960, 1565984},  // layer 11: wk, wv, wq
-  {2, 1479278592, 1563936, 1564960, 1565984, 1245048320, 2048, 2304, 1245047808, 1570080, 1680672},  // layer 11: attention
-  {3, 1570080, 1680672, 1681536},  // layer 11: hop
-  {8, 1681536, 2624, 1685632, 2560},  // layer 11: wo
-  {5, 1245048832, 1685632, 1689728},  // layer 11: gate, up
-  {6, 1689728, 2560, 1702016, 2624},  // layer 11: down
-  {7, 1245065216, 1702016, 1706112, 1707136, 1708160},  // layer 12: wk, wv, wq
-  {2, 1613758464, 1706112, 1707136, 1708160, 1245082112, 2048, 2304, 1245081600, 1712256, 1822848},  // layer 12: attention
-  {3, 1712256, 1822848, 1823712},  // layer 12: hop
-  {8, 1823712, 2624, 1827808, 2560},  // layer 12: wo
-  {5, 1245082624, 1827808, 1831904},  // layer 12: gate, up
-  {6, 1831904, 2560, 1844192, 2624},  // layer 12: down
-  {7, 1245099008, 1844192, 1848288, 1849312, 1850336},  // layer 13: wk, wv, wq
-  {2, 1748238336, 1848288, 1849312, 1850336, 1245115904, 2048, 2304, 1245115392, 1854432, 1965024},  // layer 13: attention
-  {3, 1854432, 1965024, 1965888},  // layer 13: hop
-  {8, 1965888, 2624, 1969984, 2560},  // layer 13: wo
-  {5, 1245116416, 1969984, 1974080},  // layer 13: gate, up
-  {6, 1974080, 2560, 1986368, 2624},  // layer 13: down
-  {7, 1245132800, 1986368, 1990464, 1991488, 1992512},  // layer 14: wk, wv, wq
-  {2, 1882718208, 1990464, 1991488, 1992512, 1245149696, 2048, 2304, 1245149184, 1996608, 2107200},  // layer 14: attention
-  {3, 1996608, 2107200, 2108064},  // layer 14: hop
-  {8, 2108064, 2624, 2112160, 2560},  // layer 14: wo
-  {5, 1245150208, 2112160, 2116256},  // layer 14: gate, up
-  {6, 2116256, 2560, 2128544, 2624},  // layer 14: down
-  {7, 1245166592, 2128544, 2132640, 2133664, 2134688},  // layer 15: wk, wv, wq
-  {2, 2017198080, 2132640, 2133664, 2134688, 1245183488, 2048, 2304, 1245182976, 2138784, 2249376},  // layer 15: attention
-  {3, 2138784, 2249376, 2250240},  // layer 15: hop
-  {8, 2250240, 2624, 2254336, 2560},  // layer 15: wo
-  {5, 1245184000, 2254336, 2258432},  // layer 15: gate, up
-  {6, 2258432, 2560, 2270720, 2624},  // layer 15: down
-  {7, 1245200384, 2270720, 2274816, 2275840, 2276864},  // layer 16: wk, wv, wq
-  {2, 2151677952, 2274816, 2275840, 2276864, 1245217280, 2048, 2304, 1245216768, 2280960, 2391552},  // layer 16: attention
-  {3, 2280960, 2391552, 2392416},  // layer 16: hop
-  {8, 2392416, 2624, 2396512, 2560},  // layer 16: wo
-  {5, 1245217792, 2396512, 2400608},  // layer 16: gate, up
-  {6, 2400608, 2560, 2412896, 2624},  // layer 16: down
-  {7, 1245234176, 2412896, 2416992, 2418016, 2419040},  // layer 17: wk, wv, wq
-  {2, 2286157824, 2416992, 2418016, 2419040, 1245251072, 2048, 2304, 1245250560, 2423136, 2533728},  // layer 17: attention
-  {3, 2423136, 2533728, 2534592},  // layer 17: hop
-  {8, 2534592, 2624, 2538688, 2560},  // layer 17: wo
-  {5, 1245251584, 2538688, 2542784},  // layer 17: gate, up
-  {6, 2542784, 2560, 2555072, 2624},  // layer 17: down
-  {7, 1245267968, 2555072, 2559168, 2560192, 2561216},  // layer 18: wk, wv, wq
-  {2, 2420637696, 2559168, 2560192, 2561216, 1245284864, 2048, 2304, 1245284352, 2565312, 2675904},  // layer 18: attention
-  {3, 2565312, 2675904, 2676768},  // layer 18: hop
-  {8, 2676768, 2624, 2680864, 2560},  // layer 18: wo
-  {5, 1245285376, 2680864, 2684960},  // layer 18: gate, up
-  {6, 2684960, 2560, 2697248, 2624},  // layer 18: down
-  {7, 1245301760, 2697248, 2701344, 2702368, 2703392},  // layer 19: wk, wv, wq
-  {2, 2555117568, 2701344, 2702368, 2703392, 1245318656, 2048, 2304, 1245318144, 2707488, 2818080},  // layer 19: attention
-  {3, 2707488, 2818080, 2818944},  // layer 19: hop
-  {8, 2818944, 2624, 2823040, 2560},  // layer 19: wo
-  {5, 1245319168, 2823040, 2827136},  // layer 19: gate, up
-  {6, 2827136, 2560, 2839424, 2624},  // layer 19: down
-  {7, 1245335552, 2839424, 2843520, 2844544, 2845568},  // layer 20: wk, wv, wq
-  {2, 2689597440, 2843520, 2844544, 2845568, 1245352448, 2048, 2304, 1245351936, 2849664, 2960256},  // layer 20: attention
-  {3, 2849664, 2960256, 2961120},  // layer 20: hop
-  {8, 2961120, 2624, 2965216, 2560},  // layer 20: wo
-  {5, 1245352960, 2965216, 2969312},  // layer 20: gate, up
-  {6, 2969312, 2560, 2981600, 2624},  // layer 20: down
-  {7, 1245369344, 2981600, 2985696, 2986720, 2987744},  // layer 21: wk, wv, wq
-  {2, 2824077312, 2985696, 2986720, 2987744, 1245386240, 2048, 2304, 1245385728, 2991840, 3102432},  // layer 21: attention
-  {3, 2991840, 3102432, 3103296},  // layer 21: hop
-  {8, 3103296, 2624, 3107392, 2560},  // layer 21: wo
-  {5, 1245386752, 3107392, 3111488},  // layer 21: gate, up
-  {6, 3111488, 2560, 3123776, 2624},  // layer 21: down
-  {7, 1245403136, 3123776, 3127872, 3128896, 3129920},  // layer 22: wk, wv, wq
-  {2, 2958557184, 3127872, 3128896, 3129920, 1245420032, 2048, 2304, 1245419520, 3134016, 3244608},  // layer 22: attention
-  {3, 3134016, 3244608, 3245472},  // layer 22: hop
-  {8, 3245472, 2624, 3249568, 2560},  // layer 22: wo
-  {5, 1245420544, 3249568, 3253664},  // layer 22: gate, up
-  {6, 3253664, 2560, 3265952, 2624},  // layer 22: down
-  {7, 1245436928, 3265952, 3270048, 3271072, 3272096},  // layer 23: wk, wv, wq
-  {2, 3093037056, 3270048, 3271072, 3272096, 1245453824, 2048, 2304, 1245453312, 3276192, 3386784},  // layer 23: attention
-  {3, 3276192, 3386784, 3387648},  // layer 23: hop
-  {8, 3387648, 2624, 3391744, 2560},  // layer 23: wo
-  {5, 1245454336, 3391744, 3395840},  // layer 23: gate, up
-  {6, 3395840, 2560, 3408128, 2624},  // layer 23: down
-  {7, 1245470720, 3408128, 3412224, 3413248, 3414272},  // layer 24: wk, wv, wq
-  {2, 3227516928, 3412224, 3413248, 3414272, 1245487616, 2048, 2304, 1245487104, 3418368, 3528960},  // layer 24: attention
-  {3, 3418368, 3528960, 3529824},  // layer 24: hop
-  {8, 3529824, 2624, 3533920, 2560},  // layer 24: wo
-  {5, 1245488128, 3533920, 3538016},  // layer 24: gate, up
-  {6, 3538016, 2560, 3550304, 2624},  // layer 24: down
-  {7, 1245504512, 3550304, 3554400, 3555424, 3556448},  // layer 25: wk, wv, wq
-  {2, 3361996800, 3554400, 3555424, 3556448, 1245521408, 2048, 2304, 1245520896, 3560544, 3671136},  // layer 25: attention
-  {3, 3560544, 3671136, 3672000},  // layer 25: hop
-  {8, 3672000, 2624, 3676096, 2560},  // layer 25: wo
-  {5, 1245521920, 3676096, 3680192},  // layer 25: gate, up
-  {6, 3680192, 2560, 3692480, 2624},  // layer 25: down
-  {7, 1245538304, 3692480, 3696576, 3697600, 3698624},  // layer 26: wk, wv, wq
-  {2, 3496476672, 3696576, 3697600, 3698624, 1245555200, 2048, 2304, 1245554688, 3702720, 3813312},  // layer 26: attention
-  {3, 3702720, 3813312, 3814176},  // layer 26: hop
-  {8, 3814176, 2624, 3818272, 2560},  // layer 26: wo
-  {5, 1245555712, 3818272, 3822368},  // layer 26: gate, up
-  {6, 3822368, 2560, 3834656, 2624},  // layer 26: down
-  {7, 1245572096, 3834656, 3838752, 3839776, 3840800},  // layer 27: wk, wv, wq
-  {2, 3630956544, 3838752, 3839776, 3840800, 1245588992, 2048, 2304, 1245588480, 3844896, 3955488},  // layer 27: attention
-  {3, 3844896, 3955488, 3956352},  // layer 27: hop
-  {8, 3956352, 2624, 3960448, 2560},  // layer 27: wo
-  {5, 1245589504, 3960448, 3964544},  // layer 27: gate, up
-  {6, 3964544, 2560, 3976832, 2624},  // layer 27: down
-  {7, 1245605888, 3976832, 3980928, 3981952, 3982976},  // layer 28: wk, wv, wq
-  {2, 3765436416, 3980928, 3981952, 3982976, 1245622784, 2048, 2304, 1245622272, 3987072, 4097664},  // layer 28: attention
-  {3, 3987072, 4097664, 4098528},  // layer 28: hop
-  {8, 4098528, 2624, 4102624, 2560},  // layer 28: wo
-  {5, 1245623296, 4102624, 4106720},  // layer 28: gate, up
-  {6, 4106720, 2560, 4119008, 2624},  // layer 28: down
-  {7, 1245639680, 4119008, 4123104, 4124128, 4125152},  // layer 29: wk, wv, wq
-  {2, 3899916288, 4123104, 4124128, 4125152, 1245656576, 2048, 2304, 1245656064, 4129248, 4239840},  // layer 29: attention
-  {3, 4129248, 4239840, 4240704},  // layer 29: hop
-  {8, 4240704, 2624, 4244800, 2560},  // layer 29: wo
-  {5, 1245657088, 4244800, 4248896},  // layer 29: gate, up
-  {6, 4248896, 2560, 4261184, 2624},  // layer 29: down
-  {7, 1245673472, 4261184, 4265280, 4266304, 4267328},  // layer 30: wk, wv, wq
-  {2, 4034396160, 4265280, 4266304, 4267328, 1245690368, 2048, 2304, 1245689856, 4271424, 4382016},  // layer 30: attention
-  {3, 4271424, 4382016, 4382880},  // layer 30: hop
-  {8, 4382880, 2624, 4386976, 2560},  // layer 30: wo
-  {5, 1245690880, 4386976, 4391072},  // layer 30: gate, up
-  {6, 4391072, 2560, 4403360, 2624},  // layer 30: down
-  {7, 1245707264, 4403360, 4407456, 4408480, 4409504},  // layer 31: wk, wv, wq
-  {2, 4168876032, 4407456, 4408480, 4409504, 1245724160, 2048, 2304, 1245723648, 4413600, 4524192},  // layer 31: attention
-  {3, 4413600, 4524192, 4525056},  // layer 31: hop
-  {8, 4525056, 2624, 4529152, 2560},  // layer 31: wo
-  {5, 1245724672, 4529152, 4533248},  // layer 31: gate, up
-  {6, 4533248, 2560, 4545536, 2624},  // layer 31: down
-  {7, 1245741056, 4545536, 4549632, 4550656, 4551680},  // layer 32: wk, wv, wq
-  {2, 4303355904, 4549632, 4550656, 4551680, 1245757952, 2048, 2304, 1245757440, 4555776, 4666368},  // layer 32: attention
-  {3, 4555776, 4666368, 4667232},  // layer 32: hop
-  {8, 4667232, 2624, 4671328, 2560},  // layer 32: wo
-  {5, 1245758464, 4671328, 4675424},  // layer 32: gate, up
-  {6, 4675424, 2560, 4687712, 2624},  // layer 32: down
-  {7, 1245774848, 4687712, 4691808, 4692832, 4693856},  // layer 33: wk, wv, wq
-  {2, 4437835776, 4691808, 4692832, 4693856, 1245791744, 2048, 2304, 1245791232, 4697952, 4808544},  // layer 33: attention
-  {3, 4697952, 4808544, 4809408},  // layer 33: hop
-  {8, 4809408, 2624, 4813504, 2560},  // layer 33: wo
-  {5, 1245792256, 4813504, 4817600},  // layer 33: gate, up
-  {6, 4817600, 2560, 4829888, 2624},  // layer 33: down
-  {7, 1245808640, 4829888, 4833984, 4835008, 4836032},  // layer 34: wk, wv, wq
-  {2, 4572315648, 4833984, 4835008, 4836032, 1245825536, 2048, 2304, 1245825024, 4840128, 4950720},  // layer 34: attention
-  {3, 4840128, 4950720, 4951584},  // layer 34: hop
-  {8, 4951584, 2624, 4955680, 2560},  // layer 34: wo
-  {5, 1245826048, 4955680, 4959776},  // layer 34: gate, up
-  {6, 4959776, 2560, 4972064, 2624},  // layer 34: down
-  {7, 1245842432, 4972064, 4976160, 4977184, 4978208},  // layer 35: wk, wv, wq
-  {2, 4706795520, 4976160, 4977184, 4978208, 1245859328, 2048, 2304, 1245858816, 4982304, 5092896},  // layer 35: attention
+  {2, 0, 0, 1024, 2048, 1244676608, 2048, 2304, 1244676096, 6144, 133120},  // layer 0: attention
+  {3, 6144, 133120, 134112},  // layer 0: hop
+  {4, 134112, 0, 138208, 2560},  // layer 0: wo
+  {5, 1244677120, 138208, 142304},  // layer 0: gate, up
+  {6, 142304, 2560, 154592, 2624},  // layer 0: down
+  {7, 1244693504, 154592, 158688, 159712, 160736},  // layer 1: wk, wv, wq
+  {2, 138149888, 158688, 159712, 160736, 1244710400, 2048, 2304, 1244709888, 164832, 291808},  // layer 1: attention
+  {3, 164832, 291808, 292800},  // layer 1: hop
+  {8, 292800, 2624, 296896, 2560},  // layer 1: wo
+  {5, 1244710912, 296896, 300992},  // layer 1: gate, up
+  {6, 300992, 2560, 313280, 2624},  // layer 1: down
+  {7, 1244727296, 313280, 317376, 318400, 319424},  // layer 2: wk, wv, wq
+  {2, 276299776, 317376, 318400, 319424, 1244744192, 2048, 2304, 1244743680, 323520, 450496},  // layer 2: attention
+  {3, 323520, 450496, 451488},  // layer 2: hop
+  {8, 451488, 2624, 455584, 2560},  // layer 2: wo
+  {5, 1244744704, 455584, 459680},  // layer 2: gate, up
+  {6, 459680, 2560, 471968, 2624},  // layer 2: down
+  {7, 1244761088, 471968, 476064, 477088, 478112},  // layer 3: wk, wv, wq
+  {2, 414449664, 476064, 477088, 478112, 1244777984, 2048, 2304, 1244777472, 482208, 609184},  // layer 3: attention
+  {3, 482208, 609184, 610176},  // layer 3: hop
+  {8, 610176, 2624, 614272, 2560},  // layer 3: wo
+  {5, 1244778496, 614272, 618368},  // layer 3: gate, up
+  {6, 618368, 2560, 630656, 2624},  // layer 3: down
+  {7, 1244794880, 630656, 634752, 635776, 636800},  // layer 4: wk, wv, wq
+  {2, 552599552, 634752, 635776, 636800, 1244811776, 2048, 2304, 1244811264, 640896, 767872},  // layer 4: attention
+  {3, 640896, 767872, 768864},  // layer 4: hop
+  {8, 768864, 2624, 772960, 2560},  // layer 4: wo
+  {5, 1244812288, 772960, 777056},  // layer 4: gate, up
+  {6, 777056, 2560, 789344, 2624},  // layer 4: down
+  {7, 1244828672, 789344, 793440, 794464, 795488},  // layer 5: wk, wv, wq
+  {2, 690749440, 793440, 794464, 795488, 1244845568, 2048, 2304, 1244845056, 799584, 926560},  // layer 5: attention
+  {3, 799584, 926560, 927552},  // layer 5: hop
+  {8, 927552, 2624, 931648, 2560},  // layer 5: wo
+  {5, 1244846080, 931648, 935744},  // layer 5: gate, up
+  {6, 935744, 2560, 948032, 2624},  // layer 5: down
+  {7, 1244862464, 948032, 952128, 953152, 954176},  // layer 6: wk, wv, wq
+  {2, 828899328, 952128, 953152, 954176, 1244879360, 2048, 2304, 1244878848, 958272, 1085248},  // layer 6: attention
+  {3, 958272, 1085248, 1086240},  // layer 6: hop
+  {8, 1086240, 2624, 1090336, 2560},  // layer 6: wo
+  {5, 1244879872, 1090336, 1094432},  // layer 6: gate, up
+  {6, 1094432, 2560, 1106720, 2624},  // layer 6: down
+  {7, 1244896256, 1106720, 1110816, 1111840, 1112864},  // layer 7: wk, wv, wq
+  {2, 967049216, 1110816, 1111840, 1112864, 1244913152, 2048, 2304, 1244912640, 1116960, 1243936},  // layer 7: attention
+  {3, 1116960, 1243936, 1244928},  // layer 7: hop
+  {8, 1244928, 2624, 1249024, 2560},  // layer 7: wo
+  {5, 1244913664, 1249024, 1253120},  // layer 7: gate, up
+  {6, 1253120, 2560, 1265408, 2624},  // layer 7: down
+  {7, 1244930048, 1265408, 1269504, 1270528, 1271552},  // layer 8: wk, wv, wq
+  {2, 1105199104, 1269504, 1270528, 1271552, 1244946944, 2048, 2304, 1244946432, 1275648, 1402624},  // layer 8: attention
+  {3, 1275648, 1402624, 1403616},  // layer 8: hop
+  {8, 1403616, 2624, 1407712, 2560},  // layer 8: wo
+  {5, 1244947456, 1407712, 1411808},  // layer 8: gate, up
+  {6, 1411808, 2560, 1424096, 2624},  // layer 8: down
+  {7, 1244963840, 1424096, 1428192, 1429216, 1430240},  // layer 9: wk, wv, wq
+  {2, 1243348992, 1428192, 1429216, 1430240, 1244980736, 2048, 2304, 1244980224, 1434336, 1561312},  // layer 9: attention
+  {3, 1434336, 1561312, 1562304},  // layer 9: hop
+  {8, 1562304, 2624, 1566400, 2560},  // layer 9: wo
+  {5, 1244981248, 1566400, 1570496},  // layer 9: gate, up
+  {6, 1570496, 2560, 1582784, 2624},  // layer 9: down
+  {7, 1244997632, 1582784, 1586880, 1587904, 1588928},  // layer 10: wk, wv, wq
+  {2, 1381498880, 1586880, 1587904, 1588928, 1245014528, 2048, 2304, 1245014016, 1593024, 1720000},  // layer 10: attention
+  {3, 1593024, 1720000, 1720992},  // layer 10: hop
+  {8, 1720992, 2624, 1725088, 2560},  // layer 10: wo
+  {5, 1245015040, 1725088, 1729184},  // layer 10: gate, up
+  {6, 1729184, 2560, 1741472, 2624},  // layer 10: down
+  {7, 1245031424, 1741472, 1745568, 1746592, 1747616},  // layer 11: wk, wv, wq
+  {2, 1519648768, 1745568, 1746592, 1747616, 1245048320, 2048, 2304, 1245047808, 1751712, 1878688},  // layer 11: attention
+  {3, 1751712, 1878688, 1879680},  // layer 11: hop
+  {8, 1879680, 2624, 1883776, 2560},  // layer 11: wo
+  {5, 1245048832, 1883776, 1887872},  // layer 11: gate, up
+  {6, 1887872, 2560, 1900160, 2624},  // layer 11: down
+  {7, 1245065216, 1900160, 1904256, 1905280, 1906304},  // layer 12: wk, wv, wq
+  {2, 1657798656, 1904256, 1905280, 1906304, 1245082112, 2048, 2304, 1245081600, 1910400, 2037376},  // layer 12: attention
+  {3, 1910400, 2037376, 2038368},  // layer 12: hop
+  {8, 2038368, 2624, 2042464, 2560},  // layer 12: wo
+  {5, 1245082624, 2042464, 2046560},  // layer 12: gate, up
+  {6, 2046560, 2560, 2058848, 2624},  // layer 12: down
+  {7, 1245099008, 2058848, 2062944, 2063968, 2064992},  // layer 13: wk, wv, wq
+  {2, 1795948544, 2062944, 2063968, 2064992, 1245115904, 2048, 2304, 1245115392, 2069088, 2196064},  // layer 13: attention
+  {3, 2069088, 2196064, 2197056},  // layer 13: hop
+  {8, 2197056, 2624, 2201152, 2560},  // layer 13: wo
+  {5, 1245116416, 2201152, 2205248},  // layer 13: gate, up
+  {6, 2205248, 2560, 2217536, 2624},  // layer 13: down
+  {7, 1245132800, 2217536, 2221632, 2222656, 2223680},  // layer 14: wk, wv, wq
+  {2, 1934098432, 2221632, 2222656, 2223680, 1245149696, 2048, 2304, 1245149184, 2227776, 2354752},  // layer 14: attention
+  {3, 2227776, 2354752, 2355744},  // layer 14: hop
+  {8, 2355744, 2624, 2359840, 2560},  // layer 14: wo
+  {5, 1245150208, 2359840, 2363936},  // layer 14: gate, up
+  {6, 2363936, 2560, 2376224, 2624},  // layer 14: down
+  {7, 1245166592, 2376224, 2380320, 2381344, 2382368},  // layer 15: wk, wv, wq
+  {2, 2072248320, 2380320, 2381344, 2382368, 1245183488, 2048, 2304, 1245182976, 2386464, 2513440},  // layer 15: attention
+  {3, 2386464, 2513440, 2514432},  // layer 15: hop
+  {8, 2514432, 2624, 2518528, 2560},  // layer 15: wo
+  {5, 1245184000, 2518528, 2522624},  // layer 15: gate, up
+  {6, 2522624, 2560, 2534912, 2624},  // layer 15: down
+  {7, 1245200384, 2534912, 2539008, 2540032, 2541056},  // layer 16: wk, wv, wq
+  {2, 2210398208, 2539008, 2540032, 2541056, 1245217280, 2048, 2304, 1245216768, 2545152, 2672128},  // layer 16: attention
+  {3, 2545152, 2672128, 2673120},  // layer 16: hop
+  {8, 2673120, 2624, 2677216, 2560},  // layer 16: wo
+  {5, 1245217792, 2677216, 2681312},  // layer 16: gate, up
+  {6, 2681312, 2560, 2693600, 2624},  // layer 16: down
+  {7, 1245234176, 2693600, 2697696, 2698720, 2699744},  // layer 17: wk, wv, wq
+  {2, 2348548096, 2697696, 2698720, 2699744, 1245251072, 2048, 2304, 1245250560, 2703840, 2830816},  // layer 17: attention
+  {3, 2703840, 2830816, 2831808},  // layer 17: hop
+  {8, 2831808, 2624, 2835904, 2560},  // layer 17: wo
+  {5, 1245251584, 2835904, 2840000},  // layer 17: gate, up
+  {6, 2840000, 2560, 2852288, 2624},  // layer 17: down
+  {7, 1245267968, 2852288, 2856384, 2857408, 2858432},  // layer 18: wk, wv, wq
+  {2, 2486697984, 2856384, 2857408, 2858432, 1245284864, 2048, 2304, 1245284352, 2862528, 2989504},  // layer 18: attention
+  {3, 2862528, 2989504, 2990496},  // layer 18: hop
+  {8, 2990496, 2624, 2994592, 2560},  // layer 18: wo
+  {5, 1245285376, 2994592, 2998688},  // layer 18: gate, up
+  {6, 2998688, 2560, 3010976, 2624},  // layer 18: down
+  {7, 1245301760, 3010976, 3015072, 3016096, 3017120},  // layer 19: wk, wv, wq
+  {2, 2624847872, 3015072, 3016096, 3017120, 1245318656, 2048, 2304, 1245318144, 3021216, 3148192},  // layer 19: attention
+  {3, 3021216, 3148192, 3149184},  // layer 19: hop
+  {8, 3149184, 2624, 3153280, 2560},  // layer 19: wo
+  {5, 1245319168, 3153280, 3157376},  // layer 19: gate, up
+  {6, 3157376, 2560, 3169664, 2624},  // layer 19: down
+  {7, 1245335552, 3169664, 3173760, 3174784, 3175808},  // layer 20: wk, wv, wq
+  {2, 2762997760, 3173760, 3174784, 3175808, 1245352448, 2048, 2304, 1245351936, 3179904, 3306880},  // layer 20: attention
+  {3, 3179904, 3306880, 3307872},  // layer 20: hop
+  {8, 3307872, 2624, 3311968, 2560},  // layer 20: wo
+  {5, 1245352960, 3311968, 3316064},  // layer 20: gate, up
+  {6, 3316064, 2560, 3328352, 2624},  // layer 20: down
+  {7, 1245369344, 3328352, 3332448, 3333472, 3334496},  // layer 21: wk, wv, wq
+  {2, 2901147648, 3332448, 3333472, 3334496, 1245386240, 2048, 2304, 1245385728, 3338592, 3465568},  // layer 21: attention
+  {3, 3338592, 3465568, 3466560},  // layer 21: hop
+  {8, 3466560, 2624, 3470656, 2560},  // layer 21: wo
+  {5, 1245386752, 3470656, 3474752},  // layer 21: gate, up
+  {6, 3474752, 2560, 3487040, 2624},  // layer 21: down
+  {7, 1245403136, 3487040, 3491136, 3492160, 3493184},  // layer 22: wk, wv, wq
+  {2, 3039297536, 3491136, 3492160, 3493184, 1245420032, 2048, 2304, 1245419520, 3497280, 3624256},  // layer 22: attention
+  {3, 3497280, 3624256, 3625248},  // layer 22: hop
+  {8, 3625248, 2624, 3629344, 2560},  // layer 22: wo
+  {5, 1245420544, 3629344, 3633440},  // layer 22: gate, up
+  {6, 3633440, 2560, 3645728, 2624},  // layer 22: down
+  {7, 1245436928, 3645728, 3649824, 3650848, 3651872},  // layer 23: wk, wv, wq
+  {2, 3177447424, 3649824, 3650848, 3651872, 1245453824, 2048, 2304, 1245453312, 3655968, 3782944},  // layer 23: attention
+  {3, 3655968, 3782944, 3783936},  // layer 23: hop
+  {8, 3783936, 2624, 3788032, 2560},  // layer 23: wo
+  {5, 1245454336, 3788032, 3792128},  // layer 23: gate, up
+  {6, 3792128, 2560, 3804416, 2624},  // layer 23: down
+  {7, 1245470720, 3804416, 3808512, 3809536, 3810560},  // layer 24: wk, wv, wq
+  {2, 3315597312, 3808512, 3809536, 3810560, 1245487616, 2048, 2304, 1245487104, 3814656, 3941632},  // layer 24: attention
+  {3, 3814656, 3941632, 3942624},  // layer 24: hop
+  {8, 3942624, 2624, 3946720, 2560},  // layer 24: wo
+  {5, 1245488128, 3946720, 3950816},  // layer 24: gate, up
+  {6, 3950816, 2560, 3963104, 2624},  // layer 24: down
+  {7, 1245504512, 3963104, 3967200, 3968224, 3969248},  // layer 25: wk, wv, wq
+  {2, 3453747200, 3967200, 3968224, 3969248, 1245521408, 2048, 2304, 1245520896, 3973344, 4100320},  // layer 25: attention
+  {3, 3973344, 4100320, 4101312},  // layer 25: hop
+  {8, 4101312, 2624, 4105408, 2560},  // layer 25: wo
+  {5, 1245521920, 4105408, 4109504},  // layer 25: gate, up
+  {6, 4109504, 2560, 4121792, 2624},  // layer 25: down
+  {7, 1245538304, 4121792, 4125888, 4126912, 4127936},  // layer 26: wk, wv, wq
+  {2, 3591897088, 4125888, 4126912, 4127936, 1245555200, 2048, 2304, 1245554688, 4132032, 4259008},  // layer 26: attention
+  {3, 4132032, 4259008, 4260000},  // layer 26: hop
+  {8, 4260000, 2624, 4264096, 2560},  // layer 26: wo
+  {5, 1245555712, 4264096, 4268192},  // layer 26: gate, up
+  {6, 4268192, 2560, 4280480, 2624},  // layer 26: down
+  {7, 1245572096, 4280480, 4284576, 4285600, 4286624},  // layer 27: wk, wv, wq
+  {2, 3730046976, 4284576, 4285600, 4286624, 1245588992, 2048, 2304, 1245588480, 4290720, 4417696},  // layer 27: attention
+  {3, 4290720, 4417696, 4418688},  // layer 27: hop
+  {8, 4418688, 2624, 4422784, 2560},  // layer 27: wo
+  {5, 1245589504, 4422784, 4426880},  // layer 27: gate, up
+  {6, 4426880, 2560, 4439168, 2624},  // layer 27: down
+  {7, 1245605888, 4439168, 4443264, 4444288, 4445312},  // layer 28: wk, wv, wq
+  {2, 3868196864, 4443264, 4444288, 4445312, 1245622784, 2048, 2304, 1245622272, 4449408, 4576384},  // layer 28: attention
+  {3, 4449408, 4576384, 4577376},  // layer 28: hop
+  {8, 4577376, 2624, 4581472, 2560},  // layer 28: wo
+  {5, 1245623296, 4581472, 4585568},  // layer 28: gate, up
+  {6, 4585568, 2560, 4597856, 2624},  // layer 28: down
+  {7, 1245639680, 4597856, 4601952, 4602976, 4604000},  // layer 29: wk, wv, wq
+  {2, 4006346752, 4601952, 4602976, 4604000, 1245656576, 2048, 2304, 1245656064, 4608096, 4735072},  // layer 29: attention
+  {3, 4608096, 4735072, 4736064},  // layer 29: hop
+  {8, 4736064, 2624, 4740160, 2560},  // layer 29: wo
+  {5, 1245657088, 4740160, 4744256},  // layer 29: gate, up
+  {6, 4744256, 2560, 4756544, 2624},  // layer 29: down
+  {7, 1245673472, 4756544, 4760640, 4761664, 4762688},  // layer 30: wk, wv, wq
+  {2, 4144496640, 4760640, 4761664, 4762688, 1245690368, 2048, 2304, 1245689856, 4766784, 4893760},  // layer 30: attention
+  {3, 4766784, 4893760, 4894752},  // layer 30: hop
+  {8, 4894752, 2624, 4898848, 2560},  // layer 30: wo
+  {5, 1245690880, 4898848, 4902944},  // layer 30: gate, up
+  {6, 4902944, 2560, 4915232, 2624},  // layer 30: down
+  {7, 1245707264, 4915232, 4919328, 4920352, 4921376},  // layer 31: wk, wv, wq
+  {2, 4282646528, 4919328, 4920352, 4921376, 1245724160, 2048, 2304, 1245723648, 4925472, 5052448},  // layer 31: attention
+  {3, 4925472, 5052448, 5053440},  // layer 31: hop
+  {8, 5053440, 2624, 5057536, 2560},  // layer 31: wo
+  {5, 1245724672, 5057536, 5061632},  // layer 31: gate, up
+  {6, 5061632, 2560, 5073920, 2624},  // layer 31: down
+  {7, 1245741056, 5073920, 5078016, 5079040, 5080064},  // layer 32: wk, wv, wq
+  {2, 4420796416, 5078016, 5079040, 5080064, 1245757952, 2048, 2304, 1245757440, 5084160, 5211136},  // layer 32: attention
+  {3, 5084160, 5211136, 5212128},  // layer 32: hop
+  {8, 5212128, 2624, 5216224, 2560},  // layer 32: wo
+  {5, 1245758464, 5216224, 5220320},  // layer 32: gate, up
+  {6, 5220320, 2560, 5232608, 2624},  // layer 32: down
+  {7, 1245774848, 5232608, 5236704, 5237728, 5238752},  // layer 33: wk, wv, wq
+  {2, 4558946304, 5236704, 5237728, 5238752, 1245791744, 2048, 2304, 1245791232, 5242848, 5369824},  // layer 33: attention
+  {3, 5242848, 5369824, 5370816},  // layer 33: hop
+  {8, 5370816, 2624, 5374912, 2560},  // layer 33: wo
+  {5, 1245792256, 5374912, 5379008},  // layer 33: gate, up
+  {6, 5379008, 2560, 5391296, 2624},  // layer 33: down
+  {7, 1245808640, 5391296, 5395392, 5396416, 5397440},  // layer 34: wk, wv, wq
+  {2, 4697096192, 5395392, 5396416, 5397440, 1245825536, 2048, 2304, 1245825024, 5401536, 5528512},  // layer 34: attention
+  {3, 5401536, 5528512, 5529504},  // layer 34: hop
+  {8, 5529504, 2624, 5533600, 2560},  // layer 34: wo
+  {5, 1245826048, 5533600, 5537696},  // layer 34: gate, up
+  {6, 5537696, 2560, 5549984, 2624},  // layer 34: down
+  {7, 1245842432, 5549984, 5554080, 5555104, 5556128},  // layer 35: wk, wv, wq
+  {2, 4835246080, 5554080, 5555104, 5556128, 1245859328, 2048, 2304, 1245858816, 5560224, 5687200},  // layer 35: attention
 };
 
 // position
@@ -3600,9 +3656,9 @@ KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
       float* partials_0 = b.local<float>(10816);
       u64* shares_mail_0 = b.launch.mail + address[8] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[9] + token * MAIL_WORDS;
-      const Cache<4, 128, 128, 32768, 27, 216, 32768> cache(b.launch.state + address[0], task.item, b.pos);
+      const Cache<4, 128, 128, 32768, 31, 248, 32768> cache(b.launch.state + address[0], task.item, b.pos);
       prefetch_cache(b, cache);
-      receive(b, wk_0, span<128>(wk_mail_0 + task.item / 27 * 128), span<128>(wv_mail_0 + task.item / 27 * 128), span<512>(wq_mail_0 + task.item / 27 * 512));
+      receive(b, wk_0, span<128>(wk_mail_0 + task.item / 31 * 128), span<128>(wv_mail_0 + task.item / 31 * 128), span<512>(wq_mail_0 + task.item / 31 * 512));
       b.sync();
       const float sum_0 = reduce<Sum>(b, 128, [&](u32 j) {
         return wk_0[j] * wk_0[j];
@@ -3631,7 +3687,7 @@ KOG_PHASE void wide_phase_2(Block& b, const i64* address) {
       });
       b.sync();
       attend(b, cache, query_0, key_0, value_0, partials_0,
-             shares_mail_0 + task.item / 27 * 13824 + task.item % 27 * 128, logsumexp_mail_0 + task.item / 27 * 108 + task.item % 27);
+             shares_mail_0 + task.item / 31 * 15872 + task.item % 31 * 128, logsumexp_mail_0 + task.item / 31 * 124 + task.item % 31);
       b.sync();
     }
     b.sync();
@@ -3648,23 +3704,23 @@ KOG_PHASE void wide_phase_3(Block& b, const i64* address) {
       u64* shares_mail_0 = b.launch.mail + address[0] + token * MAIL_WORDS;
       u64* logsumexp_mail_0 = b.launch.mail + address[1] + token * MAIL_WORDS;
       float* shares_0 = b.local<float>(4608);
-      float* logsumexp_0 = b.local<float>(18432);
-      float* weight_0 = b.local<float>(18560);
-      float* sum_1 = b.local<float>(18688);
+      float* logsumexp_0 = b.local<float>(20480);
+      float* weight_0 = b.local<float>(20608);
+      float* sum_1 = b.local<float>(20736);
       u64* hop_mail_0 = b.launch.mail + address[2] + token * MAIL_WORDS;
-      receive(b, shares_0, span<3456>(shares_mail_0 + task.item * 3456), span<27>(logsumexp_mail_0 + task.item * 27));
+      receive(b, shares_0, span<3968>(shares_mail_0 + task.item * 3968), span<31>(logsumexp_mail_0 + task.item * 31));
       b.sync();
-      const float max_0 = reduce<Max>(b, 27, [&](u32 j) {
+      const float max_0 = reduce<Max>(b, 31, [&](u32 j) {
         return logsumexp_0[j];
       });
-      for (Count i = b.thread; i < 27; i += THREADS) {
+      for (Count i = b.thread; i < 31; i += THREADS) {
         weight_0[i] = exp(logsumexp_0[i] - max_0);
       }
       b.sync();
-      const float sum_0 = reduce<Sum>(b, 27, [&](u32 j) {
+      const float sum_0 = reduce<Sum>(b, 31, [&](u32 j) {
         return weight_0[j];
       });
-      reduce_each<Sum, 128, 27>(b, sum_1, [&](u32 i, u32 j) {
+      reduce_each<Sum, 128, 31>(b, sum_1, [&](u32 i, u32 j) {
         return shares_0[j * 128 + i] * weight_0[j];
       });
       const float div_0 = div(1.0f, sum_0);
@@ -3902,7 +3958,7 @@ KOG_DEVICE bool read_prompt(Block& b) {
     begin_wide_phase(b, VOTE);
     step = b.step;
     b.end_wide_step();
-    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(4608), b.launch.mail + 5118336, b.launch.mail + 5645184}.settle(0).stop;
+    const bool stop = Sampler{b, nullptr, {}, b.local<u32>(4608), b.launch.mail + 5712768, b.launch.mail + 6239616}.settle(0).stop;
     if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
     if (stop) return false;
   }
@@ -3960,7 +4016,7 @@ template <bool WIDE>
 KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.stop = reserved.announced = 0;
+  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   sync_block();
 
@@ -3981,11 +4037,12 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   }
   if (b.thread != 0) return;
   store_flag(&reserved.ring.finished, 1);
-  if (!b.failed()) return;
+  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
+  if (!load_flag(&fault.step)) return;
   Fault* report = reread(launch).faults + b.index;
-  store_host(&report->phase, load_flag(&reserved.fault.phase));
-  store_host(&report->word, load_flag(&reserved.fault.word));
-  store_host(&report->step, load_flag(&reserved.fault.step));
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
 }
 
 }  // namespace kog
