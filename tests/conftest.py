@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-pytest_plugins = ["pytester", "shards"]
+pytest_plugins = ["pytester", "tests.support.shards"]
+pytest.register_assert_rewrite("tests.support.machine_rules")
 
 # Every core has a worker, and idle BLAS threads spin. This must come before NumPy's import.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from inputs import REMOVED, add_tokenizer, cli, copy_case, letters_tokenizer, write
-from support import ROOT
-from test_schema import faults
 
 from kogc.spec.spec import load_spec, shipped_specs
+from tests.support.inputs import REMOVED, add_tokenizer, cli, copy_case, letters_tokenizer, write
+from tests.support.paths import ROOT
+from tests.support.schema import faults
 
 GUIDE = ROOT / "docs" / "porting.md"
 

@@ -4,7 +4,8 @@ import ast
 from pathlib import Path
 
 import networkx as nx
-from support import ROOT
+
+from tests.support.paths import ROOT
 
 # A package imports only from the lines above its own. docs/architecture.md has the same table.
 LAYERS = """

@@ -27,7 +27,7 @@ def run(pytester, monkeypatch):
 
     def run(*options):
         Path("ran").write_text("")
-        status = pytester.runpytest_inprocess("-p", "shards", *options, no_reraise_ctrlc=True).ret
+        status = pytester.runpytest_inprocess("-p", "tests.support.shards", *options, no_reraise_ctrlc=True).ret
         return status, sorted(map(int, Path("ran").read_text().split()))
 
     return run

@@ -1,0 +1,1 @@
+"""What a stored binary relies on."""

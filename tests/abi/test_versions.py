@@ -1,0 +1,105 @@
+"""What a stored binary relies on cannot change unless its version does, which makes older folders be rebuilt."""
+
+import ctypes
+import hashlib
+import json
+import re
+import typing
+from dataclasses import fields, replace
+from itertools import product
+
+import numpy as np
+
+from kogc.abi import manifest, segments
+from kogc.abi import structs as abi
+from kogc.abi.layout import Layout
+from kogc.abi.manifest import Manifest
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
+from kogc.runtime.cpu import HostMemory
+from kogc.runtime.pack import pack
+from kogc.target import Target
+from kogc.weights import FORMATS
+from tests.support.paths import ROOT
+from tests.support.stored_folders import FORMAT_1, unpack
+
+PACKED_BY = ("weights", "tables", "deals", "products", "prompt_products", "wide_products", "step_tokens")
+
+
+def assert_version(name, facts, what):
+    found, (number, recorded) = hashlib.sha256(repr(facts).encode()).hexdigest()[:8], getattr(manifest, name).split(".")
+    assert found == recorded, (
+        f"{what} changed, so stored binaries must not run any more. If so meant, write this in kogc/abi/manifest.py, "
+        f'and then run `kogc regen`:\n{name} = "{int(number) + 1}.{found}"'
+    )
+
+
+def layout_of(value):
+    if isinstance(value, type) and issubclass(value, ctypes.Structure):
+        value = np.dtype(value)
+    return (value.descr, value.itemsize) if isinstance(value, np.dtype) else value if type(value) is int else None
+
+
+def declarations(path, pattern):
+    text = re.sub(r"//.*", "", (ROOT / path).read_text())
+    found = re.findall(pattern, text, re.DOTALL | re.MULTILINE)
+    assert found, f"{path} has no {pattern}"
+    return [" ".join(re.sub(r"^ *KOG_DEVICE .*", "", each, flags=re.MULTILINE).split()) for each in found]
+
+
+def schema_of(kind):
+    if arguments := typing.get_args(kind):
+        return [schema_of(each) for each in arguments if each is not ...]
+    hints = typing.get_type_hints(kind) if isinstance(kind, type) else {}
+    return {name: schema_of(hint) for name, hint in hints.items()} or getattr(kind, "__name__", str(kind))
+
+
+def test_the_abi_has_its_version():
+    host = {name: layout_of(value) for module in (abi, segments) for name, value in sorted(vars(module).items())}
+    facts = [
+        {name: layout for name, layout in host.items() if layout is not None},
+        declarations("templates/launch.h", r"^struct (?:Fault|Launch|Segment) \{.*?^\};"),
+        declarations("targets/cpu/entry.h", r"^KOG_EXPORT [^{]*"),
+        declarations("templates/gpu/entry.h", r"void kog_decode[^{]*"),
+        schema_of(Manifest),
+    ]
+    assert_version("ABI", facts, "A struct or an entry that host and kernel share, or a field of the manifest,")
+
+
+def packed_for_a_stored_schedule(name, tmp_path):
+    """The schedule is an old folder's, so that only a change to the packer shows, and none to tuning."""
+    model = resolve(folder := unpack(name, tmp_path), FORMAT_1[name].weights)
+    stored, today = (
+        json.loads((folder / manifest.FILE).read_text()),
+        generate(model, model.folder.target_to_build(), {})[1],
+    )
+    data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY}
+    tuning = {field.name for field in fields(Target)} & stored["target"].keys() - {"costs"}
+    built = Manifest.decoded(data | {"target": data["target"] | {key: stored["target"][key] for key in tuning}})
+    size = segments.map_streams(
+        built.target, built.deals, built.products, built.prompt_products, built.wide_products, built.step_tokens
+    ).bytes
+    built, memory = replace(built, sizes=built.sizes._replace(streams=size)), HostMemory()
+    streams, tables = [memory.zeros(size) for _ in range(built.tp)], memory.zeros(stored["sizes"]["tables"])
+    pack(built, model.open_weights(), [(memory, each) for each in streams], [(memory, tables)], lambda *_: None)
+    return [hashlib.sha256(memory.arrays[address]).hexdigest() for address in (*streams, tables)]
+
+
+def packed_tiles(name, strands, quarters_together):
+    """21 rows leave a last tile that is not full, and 640 columns a last panel."""
+    scaled = FORMATS[name].block[1] if FORMATS[name].scale_bytes else 0
+    layout = Layout(name, 640, 640, 256, 128, 4 if strands > 1 else 16, 16, strands, quarters_together, scaled)
+    codes, scales = (
+        np.frombuffer(hashlib.shake_128().digest(2 * 21 * width), np.uint8).reshape(2, 21, width)
+        for width in (layout.code_bytes(640), layout.scale_bytes(640))
+    )
+    layout.pack(codes, scales, out := np.zeros((2, strands, layout.strand_bytes(21)), np.uint8))
+    return hashlib.sha256(out).hexdigest()
+
+
+def test_the_packing_has_its_version(tmp_path):
+    folders = ("kimi-cpu-tp2", "llama-h100-tp2", "gpt_oss-h100", "qwen3_moe-mi300x")
+    facts = [packed_for_a_stored_schedule(name, tmp_path) for name in folders]
+    formats = ("bf16", "f16", "f32", "fp8", "mxfp4", "int4")
+    facts += [packed_tiles(name, *way) for name, way in product(formats, [(4, False), (1, False), (1, True)])]
+    assert_version("PACKING", facts, "Where the packer puts a weight's bytes")

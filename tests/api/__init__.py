@@ -1,0 +1,1 @@
+"""`kogc.load` and its engine."""

@@ -1,0 +1,1 @@
+"""Whole kernels, from a spec to their logits or their machine code."""

@@ -1,0 +1,79 @@
+"""What the real compilers make of the kernels. No emulator of the source could see these faults."""
+
+import re
+import sys
+
+import pytest
+from machine_code import gcn, text_bytes
+
+from kogc.compiler.kernels import compile_cached
+from kogc.compiler.model import resolve
+from kogc.spec.spec import load_spec, shipped_specs
+from kogc.target import load_target
+from kogc.toolchain import compiled
+from tests.support.engines import changed_target
+from tests.support.machine_rules import amd_polls_outside_spins, assert_amd_rules, assert_nvidia_rules, loader_waits
+from tests.support.paths import CASES
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+MODELS = [name for name, path in shipped_specs().items() if load_spec(path).config.values]
+EVERYWHERE = ["llama-3.2-1b", "qwen3-8b", "deepseek-v3"]
+IN_CI = {("llama-3.2-1b", "h100"), ("llama-3.2-1b", "mi300x"), ("deepseek-v3", "h200"), ("gpt-oss-120b", "mi300x")}
+
+
+def kernels(*targets):
+    """Every model on the first target, and a few on the others, which share its headers."""
+    pairs = [(model, target) for target in targets for model in (MODELS if target == targets[0] else EVERYWHERE)]
+    return [pytest.param(*pair, marks=() if pair in IN_CI else pytest.mark.full) for pair in pairs]
+
+
+def build(model, target):
+    resolved = resolve(model, weights=False)
+    return compile_cached(resolved, load_target(target, ranks=resolved.spec.tp), None)
+
+
+@pytest.mark.parametrize(("model", "target"), kernels("h200", "h100", "b200"))
+def test_nvidia(model, target):
+    assert_nvidia_rules(*build(model, target))
+
+
+@pytest.mark.parametrize(("model", "target"), kernels("mi300x", "mi355x"))
+def test_amd(model, target):
+    assert_amd_rules(*build(model, target))
+
+
+def test_a_deleted_spin_and_a_drained_queue_are_noticed():
+    folder, manifest = build("llama-3.2-1b", "mi300x")
+    source = (folder / "kernel.hip").read_text()
+    source = source.replace(
+        "if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;", "break;"
+    )
+    source = source.replace("      held[i] = load_once(", "      if (position % 3) held[i] = load_once(")
+    code = gcn(compiled(source.encode(), manifest.target)["kernel.s"].read_text())
+    assert amd_polls_outside_spins(code)
+    assert set(loader_waits(code)) != {7}
+
+
+@pytest.mark.full
+def test_the_loaders_depth_follows_the_target(tmp_path):
+    folder, _ = build("llama-3.2-1b", changed_target(tmp_path, "mi300x", flight_bytes=16 * 4096))
+    assert set(loader_waits(gcn((folder / "kernel.s").read_text()))) == {15}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("number", "case"), list(enumerate(sorted(path.name for path in CASES.iterdir()))))
+def test_small_models_build_for_amd(number, case):
+    """With few blocks, the compiler makes other choices of registers."""
+    target = load_target("mi300x", blocks=2 + number % 2, ranks=1 if "v4" in case else 1 + number % 2)
+    folder, _ = compile_cached(resolve(CASES / case), target, None)
+    assert re.findall(r"\.private_segment_fixed_size: +(\d+)", (folder / "kernel.s").read_text()) == ["0"]
+
+
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+def test_twice_the_layers_is_no_more_code(target, tmp_path):
+    (deeper := tmp_path / "deeper.yaml").write_text("extends: llama-3.2-1b\nparams: {layers: 32}\n")
+    usual, doubled = (
+        text_bytes(folder / built.binary) for folder, built in (build(m, target) for m in ("llama-3.2-1b", deeper))
+    )
+    assert usual > 10_000
+    assert doubled == pytest.approx(usual, rel=0.05)

@@ -1,0 +1,97 @@
+"""Logits against transformers' in each cell of the matrix, and what the matrix's sample promises."""
+
+import shutil
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+import kogc
+from kogc.compiler.model import resolve
+from kogc.schedule.scheduler import make_schedule
+from kogc.target import load_target
+from kogc.verify.schedule import verify
+from tests.support import matrix
+from tests.support.accuracy import TOLERANCES, assert_close, assert_wide_equals_narrow, golden
+from tests.support.engines import changed_target, emulated
+from tests.support.inputs import edit_json
+from tests.support.paths import CASES
+
+# An emulated cell takes so many tokens, divided by its blocks. Two blocks on NVIDIA pass a chunk of the shipped cache.
+BLOCK_TOKENS = {"h200": 132, "mi300x": 88}
+
+
+def pytest_generate_tests(metafunc):
+    cases = matrix.cases(metafunc.config.getoption("--checkpoints"))
+    if "cell" in metafunc.fixturenames:
+        cells = [(folder, cell) for case, folder in cases.items() for cell in matrix.cells(case)]
+        metafunc.parametrize(("folder", "cell"), [pytest.param(*each, **described(each[1])) for each in cells])
+    elif "folder" in metafunc.fixturenames:
+        metafunc.parametrize("folder", cases.values(), ids=cases)
+
+
+def described(cell):
+    marks = [emulated] * (cell.target != "cpu") + [pytest.mark.full] * (cell not in matrix.sample(cell.case))
+    return {"id": str(cell), "marks": marks}
+
+
+def test_reference(folder):
+    with kogc.load(folder, target="reference") as engine:
+        tokens, expected = golden(folder)
+        assert_close(engine.logits(tokens), expected, TOLERANCES["reference"])
+
+
+def test_verifier(folder, tmp_path):
+    model = resolve(folder)
+    formats = model.weight_formats(model.open_weights().formats())
+    for cell in matrix.cells(folder.name):
+        target = load_target(changed_target(tmp_path, cell.target, **cell.changes), cell.blocks, cell.tp)
+        verify(schedule := make_schedule(model.graph, formats, target))
+        assert schedule.step_tokens > 1 or cell.blocks == 1, cell  # one block's rows may leave no room for more tokens
+
+
+def test_kernel(folder, cell, tmp_path):
+    on_cpu, (tokens, expected) = cell.target == "cpu", golden(folder)
+    count = len(tokens) if on_cpu else BLOCK_TOKENS[cell.target] // (cell.tp * cell.blocks)
+    tokens, target = tokens[:count], changed_target(tmp_path, cell.target, **cell.changes)
+    with kogc.load(folder, target=target, tp=cell.tp, blocks=cell.blocks, emulate=not on_cpu) as engine:
+        found = assert_wide_equals_narrow(engine, tokens)
+        assert_close(found, expected[:count], TOLERANCES["cpu" if on_cpu else "gpu"])
+        # Later requests find the state used, and in the emulator they take other orders.
+        prompt, again = (len(tokens) - 3, len(tokens)) if on_cpu else (3, 2)
+        assert next(engine.generate(tokens[:prompt])) == found[prompt - 1].argmax()
+        assert np.array_equal(engine.logits(tokens[:again]), found[:again])
+
+
+def pairs(cells):
+    return {pair for cell in cells for pair in combinations(enumerate(cell), 2)}
+
+
+def test_the_sample_has_every_pair_of_values():
+    whole, sample = ([cell for case in matrix.cases() for cell in of(case)] for of in (matrix.cells, matrix.sample))
+    assert set(sample) < set(whole)
+    assert pairs(sample) == pairs(whole)
+
+
+def test_a_new_case_adds_its_own_cells_to_ci_and_moves_no_other(pytester, tmp_path):
+    def collected(*options):
+        lines = pytester.runpytest_subprocess(f"{__file__}::test_kernel", "--collect-only", "-q", *options).outlines
+        return {line.partition("[")[2][:-1] for line in lines if "::test_kernel" in line}
+
+    for name in ("a", "llama", "z"):
+        (tmp_path / name).mkdir()
+    before = {str(cell) for case in matrix.cases() for cell in matrix.sample(case)}
+    added = [cell for name in ("a", "llama", "z") for cell in matrix.sample(f"extra-{name}")]
+    assert collected(f"--checkpoints={tmp_path}") == before | set(map(str, added))
+    assert {pair for pair in pairs(matrix.cells("extra-a")) if (0, "extra-a") in pair} <= pairs(added)
+
+
+def test_a_folder_that_is_not_recognised_fails(tmp_path):
+    for name in ("unknown", "no_golden", "no_config"):
+        shutil.copytree(CASES / "llama", tmp_path / name)
+    edit_json(tmp_path / "unknown" / "config.json", model_type="unheard_of")
+    (tmp_path / "no_golden" / "golden.npz").unlink()
+    (tmp_path / "no_config" / "config.json").unlink()
+    for name, cause in [("unknown", "unheard_of"), ("no_golden", "golden.npz"), ("no_config", "config.json")]:
+        with pytest.raises((kogc.KogcError, FileNotFoundError), match=cause):
+            test_reference(matrix.cases(tmp_path)[f"extra-{name}"])

@@ -1,0 +1,160 @@
+"""Tensor parallelism: what ranks hold and exchange, and that they stay in step however they are stalled."""
+
+import re
+
+import numpy as np
+import pytest
+
+import kogc
+from kogc.ir.phases import Multiply
+from tests.support.accuracy import TOLERANCES, assert_close, golden
+from tests.support.engines import changed_target, emulated, planted, schedule_of
+from tests.support.paths import CASES
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("h200", marks=emulated)])
+def test_sampling_spans_the_ranks_and_never_picks_padding(target):
+    """131 tokens on 4 ranks: the last rank's padding repeats token 130."""
+    choices = [{}, {"temperature": 50.0}, {"temperature": 1.5, "top_k": 30}, {"temperature": 2.0, "top_p": 0.7}]
+    count = 240 if target == "cpu" else 3
+    with (
+        kogc.load(CASES / "llama", target=target, tp=4, blocks=2, emulate=target != "cpu") as engine,
+        kogc.load(CASES / "llama", target="reference") as reference,
+    ):
+        for settings in choices:
+            made = list(engine.generate([5, 6], count, seed=4, ignore_eos=True, **settings))
+            assert len(made) == count and max(made) < 131
+            assert made[:12] == list(reference.generate([5, 6], min(count, 12), seed=4, ignore_eos=True, **settings))
+
+
+def test_all_ranks_stop_at_eos_and_on_request():
+    with kogc.load(CASES / "llama", tp=4, blocks=2) as engine:
+        expected = list(engine.generate([5], 20, temperature=3.0, ignore_eos=True))
+        stream = engine.generate([5], 250, ignore_eos=True)
+        next(stream)
+        stream.close()
+        engine.eos_tokens = frozenset([expected[7]])
+        assert list(engine.generate([5], 20, temperature=3.0)) == expected[: expected.index(expected[7]) + 1]
+
+
+@pytest.mark.parametrize(("model", "layers"), [("qwen3-8b", 36), ("smollm2-135m", 30)])
+def test_a_dense_model_blocks_twice_a_layer_and_once_for_the_token(model, layers):
+    schedule = schedule_of(model, blocks=2, tp=8)
+    assert schedule.blocking_collectives == 2 * layers + 1
+    assert not any(each.delayed for each in schedule.collectives)
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "rows"),
+    [
+        ("qwen3-8b", 8, {"wq": 4 * 128, "wk": 128, "gate": 1536, "lm_head": 18992}),
+        ("qwen3-8b", 16, {"wq": 2 * 128, "wk": 128, "gate": 768, "lm_head": 9496}),
+        ("smollm2-135m", 2, {"wq": 6 * 64, "wk": 2 * 64, "gate": 768, "lm_head": 24576}),
+        ("smollm2-135m", 9, {"wq": 64, "wk": 64, "gate": 171, "lm_head": 5462}),
+    ],
+)
+def test_a_rank_streams_only_its_share(model, tp, rows):
+    schedule = schedule_of(model, blocks=2, tp=tp)
+    steps = [step for phase in schedule.phases for step in phase.steps if isinstance(step, Multiply)]
+    found = {schedule.graph.weights[dot.attr.weight].name: dot.size for step in steps for dot, _ in step.dots}
+    assert rows.items() <= found.items()
+
+
+def test_a_sum_of_partial_results_is_exchanged_once(tmp_path):
+    (spec := tmp_path / "side_by_side.yaml").write_text(
+        "extends: smollm2-135m\n"
+        "decode: |\n"
+        "  x = embed[token]\n"
+        "  for layer in layers:\n"
+        "    x += attention(attn_norm * rmsnorm(x, hidden)) + 0.5 * mlp(ffn_norm * rmsnorm(x, hidden))\n"
+        "  logits = lm_head @ (norm * rmsnorm(x, hidden))\n"
+    )
+    assert schedule_of(spec, blocks=2, tp=3).blocking_collectives == 30 + 1
+
+
+STALL = """
+  KOG_DEVICE void begin_phase(int phase_) {
+    const timespec pause = {0, 300000};
+    if (nanoseconds() / 64 % 23 == 0 || (step % 7 == launch.rank && phase_ % 5 == 0)) nanosleep(&pause, nullptr);
+    phase = phase_, team.blocks.ring();
+  }"""
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "rounds"),
+    [
+        ("laneformer", "cpu", 3),
+        pytest.param("llama", "h200", 3, marks=emulated),
+        *(pytest.param(model, "cpu", 20, marks=pytest.mark.full) for model in ("llama", "laneformer")),
+        *(
+            pytest.param(model, gpu, 20, marks=[emulated, pytest.mark.full])
+            for model in ("llama", "laneformer")
+            for gpu in ("h200", "mi300x")
+        ),
+    ],
+)
+def test_a_soak_past_the_wrap_of_the_tag(model, target, rounds, tmp_path):
+    """The emulator stalls ranks and blocks by itself. On a CPU, sleeps are planted at random."""
+    stalls = (r"\n  KOG_DEVICE void begin_phase.*", STALL) if target == "cpu" else ()
+    length = 20 if target == "cpu" else 2
+    tokens, expected = golden(CASES / model)
+    with planted(tmp_path, CASES / model, target, 4, *stalls) as engine:
+        backend = engine._backend
+
+        def run():
+            made = list(engine.generate(tokens[:2], length, temperature=1.0, top_p=0.9))
+            logits, inboxes = engine.logits(tokens[:length]), []
+            for memory, addresses in zip(backend.device.ranks, backend.addresses, strict=True):
+                inboxes.append(np.empty(backend.manifest.sizes.inbox // 8, np.uint64))
+                memory.read(addresses["inbox"], inboxes[-1])
+            assert inboxes[0].any()
+            assert all(np.array_equal(inbox, inboxes[0]) for inbox in inboxes)
+            return made, logits.tobytes()
+
+        first = run()
+        assert_close(engine.logits(tokens[:length]), expected[:length], TOLERANCES["cpu"])
+        for round_ in range(rounds):
+            backend.next_tag = 2**32 - 1 - (length + 1) - round_ * 7 % length  # the first launch takes the last tags
+            assert run() == first
+            assert backend.next_tag < 100
+
+
+def test_every_rank_holds_the_same_residual():
+    with kogc.load(CASES / "llama", tp=4, blocks=2) as engine:
+        engine.logits([3, 4])
+        backend, residuals = engine._backend, []
+        starts = [first for first, name, each in backend.manifest.mailboxes if name == "x" and not each]
+        for memory, addresses in zip(backend.device.ranks, backend.addresses, strict=True):
+            memory.read(addresses["mail"], mail := np.empty(backend.manifest.sizes.mail // 8, np.uint64))
+            residuals.append([mail[first : first + 72].tolist() for first in starts])
+    assert len(starts) >= 3 and all(map(all, residuals[0]))
+    assert residuals == residuals[:1] * 4
+
+
+@emulated
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "report"),
+    [
+        (r"SYSTEM>\(&word->bits\)", "DEVICE>(&word->bits)", "too narrow a scope: a load .* rank \\d wrote"),
+        (r"SYSTEM>\(&word->bits, ", "DEVICE>(&word->bits, ", "too narrow a scope: a store to another GPU"),
+        (r"return b\.launch\.inbox \+ \(", "return (const Packet*)b.peer(0) + (", "a load crosses to GPU 0"),
+        (
+            r"push\(b, address",
+            r"if (b.launch.rank != 1 || row != 40) \g<0>",
+            r"timed out: rank 0, block ., .*layer 0: .* word 40 of `wo` from rank 1",
+        ),
+    ],
+    ids=["a narrow poll", "a narrow push", "a remote poll", "a withheld packet"],
+)
+def test_a_planted_fault_between_ranks(tmp_path, pattern, replacement, report):
+    engine = planted(
+        tmp_path, CASES / "llama", changed_target(tmp_path, "h200", step_tokens=1), 2, pattern, replacement
+    )
+    with engine, pytest.raises(kogc.KogcError, match=report):
+        engine.logits([1, 2])
+
+
+@pytest.mark.parametrize("tp", [0, 17, -1, 2.0, "2"])
+def test_a_bad_tp_is_refused(tp):
+    with pytest.raises(kogc.KogcError, match=re.escape("tp must be")):
+        kogc.load(CASES / "llama", tp=tp)

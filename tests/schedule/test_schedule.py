@@ -1,0 +1,106 @@
+"""What the scheduler makes of the shipped models, and what the emitter makes of that."""
+
+import re
+
+import pytest
+
+import kogc
+from kogc.codegen.kernel import emit_kernel
+from kogc.ir.phases import Multiply, published
+from kogc.schedule.streams import plan_streams
+from kogc.spec.spec import shipped_specs
+from kogc.verify.schedule import verify
+from tests.support.engines import schedule_of
+from tests.support.paths import ROOT
+
+
+def source_of(schedule):
+    return emit_kernel(schedule, plan_streams(schedule).map.streams)
+
+
+def test_a_dense_layer_has_five_hand_offs_and_publishes_no_norm():
+    schedule = schedule_of("smollm2-135m", blocks=2)
+    assert schedule.handoffs == 5 * 30 + 1
+    sent = [
+        node.size for phase in schedule.phases if phase.layer == 3 for step in phase.steps for node in published(step)
+    ]
+    assert sent == [192, 192, 576, 2 * 576, 2 * 9, 576, 1536, 576]
+
+
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3-8b"])
+def test_full_size_models_fit_and_are_dealt_evenly(model, target):
+    schedule = schedule_of(model, target)
+    verify(schedule)
+    for phase in schedule.phases:
+        for step in (step for step in phase.steps if isinstance(step, Multiply)):
+            rows = [sum(task.rows[row_set].length for _, row_set in step.dots) for task in phase.deal.tasks]
+            assert len(rows) == schedule.target.blocks
+            assert max(rows) - min(rows) <= 2
+
+
+def test_code_does_not_grow_with_depth(tmp_path):
+    def phases(layers):
+        (spec := tmp_path / "deep.yaml").write_text(f"extends: smollm2-135m\nparams: {{layers: {layers}}}\n")
+        return re.findall(r"void phase_.*?\n}\n", source_of(schedule_of(spec, blocks=2)), re.DOTALL)
+
+    assert len(phases(3)) == 10
+    assert phases(3) == phases(40)
+
+
+def test_every_target_gets_the_same_phase_code(monkeypatch):
+    """Apart from sizes, addresses and a GPU's early loads. One grid and a short context leave no other choices."""
+    monkeypatch.setattr("kogc.schedule.scheduler._Scheduler._loads", lambda *_: None)
+
+    def phases(target):
+        source = source_of(schedule_of("smollm2-135m", target, blocks=132, context=16))
+        return re.sub(
+            r"\d+",
+            "N",
+            source[
+                source.index("The model: phases") : source.index("}  // namespace kog", source.index("The token loop"))
+            ],
+        )
+
+    assert phases("cpu") == phases("h100") == phases("mi300x")
+
+
+def test_the_compiler_names_no_model():
+    families = "|".join(re.match(r"[a-z]+", name)[0] for name in shipped_specs())
+    files = [path for folder in ("kogc", "templates", "targets") for path in (ROOT / folder).rglob("*.*")]
+    assert [
+        path for path in files if path.suffix != ".pyc" and re.search(families, path.read_text(), re.IGNORECASE)
+    ] == []
+
+
+HOSTILE = r"""
+params: {vocab: 8, int: 4}
+weights:
+  "float, __LINE__": '"*/;abort();#{a,b}\ [vocab] <- [int]'
+  b: 'x"\n#error??/ [vocab, int]'
+decode: |
+  task = b[token]  # */ abort(); \
+  M_PI = float @ task  # ??/
+  phase = __LINE__ @ task  # LINE_SEPARATOR#error injected
+  logits = M_PI * phase + phase  # {{ 7 * 7 }} {% raw %}
+""".replace("LINE_SEPARATOR", "\u202e\t")
+
+
+def test_no_text_of_a_spec_becomes_code(tmp_path):
+    (spec := tmp_path / "a\n#error injected\\.yaml").write_text(HOSTILE, encoding="utf-8")
+    source = source_of(schedule_of(spec, blocks=2))
+    model = source[source.index("The model: tables") :]
+    code = re.sub(r"//.*", "", model)
+    assert "abort" in model
+    assert "{{ 7 * 7 }}" in model
+    assert not re.search(r"abort|#error|M_PI|__LINE__", code)
+    assert not re.search(r"\\|\?\?/|[^ -~\n]", model)
+    with kogc.load(spec, "random", blocks=2) as engine, kogc.load(spec, "random", "reference") as reference:
+        assert engine.logits([1, 2]) == pytest.approx(reference.logits([1, 2]), abs=1e-4)
+
+
+def test_the_manuals_example_compiles(tmp_path):
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "language.md").read_text(), re.DOTALL)[1]
+    (spec := tmp_path / "tiny.yaml").write_text(example)
+    verify(schedule := schedule_of(spec, blocks=2))
+    assert schedule.handoffs == 7

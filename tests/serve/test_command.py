@@ -1,0 +1,116 @@
+"""`kogc serve` as a process, with a real kernel."""
+
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kogc
+from kogc.answers.formats import FORMATS
+from kogc.cli import main
+from tests.support.inputs import add_tokenizer, cli_refusal, copy_case, write
+from tests.support.serving import PATIENCE, command, until
+
+SLOW_LOAD = (
+    "import time, kogc.api.loader\n"
+    "kogc.api.loader.open_engine = lambda *_: print('loading', flush=True) or time.sleep(99)"
+)
+HEARS_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job does not
+
+
+@pytest.fixture
+def folder(tmp_path):
+    add_tokenizer(folder := copy_case("llama", tmp_path))
+    return folder
+
+
+def ends_cleanly(live, number):
+    live.process.send_signal(number)
+    said = live.process.communicate(timeout=PATIENCE)[1]
+    assert (live.process.returncode, said.split()[-1]) == (0 if number == signal.SIGTERM else 130, "stopped")
+    assert "Traceback" not in said
+    assert "error" not in said.lower()
+
+
+def test_200_requests_from_16_clients_some_leaving(folder, record_property):
+    tokenizer, chance = add_tokenizer(folder), random.Random(0)
+    prompts = [[chance.randrange(3, 131) for _ in range(chance.randrange(1, 120))] for _ in range(200)]
+    with kogc.load(folder, target="cpu", blocks=1) as engine:
+        alone = [list(engine.generate(ids, 100, 0.7 * (n % 2), seed=n)) for n, ids in enumerate(prompts)]
+
+    def ask(number):
+        ids, streamed = prompts[number], number % 4 > 1
+        body = {"prompt": ids, "max_tokens": 100, "temperature": 0.7 * (number % 2), "seed": number, "stream": streamed}
+        if number % 5 == 0:
+            with live.send("/v1/completions", body) as connection:
+                connection.recv(1) if streamed and number % 3 else time.sleep(number % 7 / 100)
+            return None
+        reply = live.client.completions.create(model="m", **body)
+        text = "".join(chunk.choices[0].text for chunk in (reply if streamed else [reply]))
+        return tokenizer.decode(ids) + text == tokenizer.decode(ids + alone[number])
+
+    with command(folder, "--target", "cpu", "--blocks", 1, before=HEARS_CTRL_C) as live, ThreadPoolExecutor(16) as pool:
+        assert json.loads(live.process.stdout.readline())["url"] == f"{live.url}/v1"
+        memory = []
+        for _ in range(2):  # the first round is also the warm-up
+            assert list(pool.map(ask, range(200))) == [None, True, True, True, True] * 40
+            until(lambda: live.metric("kogc_requests_running") + live.metric("kogc_requests_waiting") == 0)
+            memory.append(live.metric("process_resident_memory_bytes"))
+        record_property("resident_bytes", memory)
+        assert memory[1] - memory[0] < 2 << 20
+        assert live.metric("kogc_requests_total", status="499") > 0
+        assert live.chat(max_tokens=3, temperature=0)[2].prompt_tokens == len("<[user]hi[bot]")
+        ends_cleanly(live, signal.SIGINT)
+
+
+def test_a_signal_during_a_generation(folder):
+    with command(folder, "--target", "reference", "--context", 100_000) as live:
+        assert live.process.stdout.readline()
+        body = {"prompt": "a", "max_tokens": 99_999, "ignore_eos": True, "stream": True}
+        with live.send("/v1/completions", body) as connection, connection.makefile("rb") as reply:
+            assert reply.readline().startswith(b"HTTP/1.1 200")
+            ends_cleanly(live, signal.SIGTERM)
+            assert b"the server is shutting down" in reply.read()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_load(folder, number):
+    with command(folder, before=HEARS_CTRL_C + SLOW_LOAD) as live:
+        assert (live.process.stdout.readline(), live.health()) == ("loading\n", (503, "loading"))
+        ends_cleanly(live, number)
+
+
+def test_a_signal_as_soon_as_the_port_is_open(folder):
+    with command(folder, before=SLOW_LOAD) as live:
+        ends_cleanly(live, signal.SIGTERM)
+
+
+def test_a_start_that_fails(folder, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "address already in use; pass another" in cli_refusal("serve", folder, "--port", taken.getsockname()[1])
+    assert "not empty" in cli_refusal("serve", folder, "--api-key", "")
+    (folder / "model.safetensors").write_bytes(b"not weights")
+    assert "model.safetensors" in cli_refusal("serve", folder, "--port", 0)
+    template = write(tmp_path / "mine.jinja", "{% for %}")
+    assert "mine.jinja:1:1" in cli_refusal("serve", folder, "--port", 0, "--chat-template", template)
+
+
+def test_without_the_extra(folder):
+    hide = "import sys; sys.modules.update(dict.fromkeys(['starlette', 'uvicorn', 'pydantic', 'prometheus_client']))"
+    line = [sys.executable, "-c", f"{hide}\nfrom kogc.cli import main\nmain()"]
+    done = subprocess.run([*line, "serve", folder], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "needs kogc's `serve` extra" in done.stderr
+    run = [*line, "run", folder, "--target", "reference", "--prompt", "hi", "--max-tokens", "1"]
+    assert subprocess.run(run, capture_output=True, check=False).returncode == 0
+
+
+def test_the_parser_option_lists_every_format():
+    (option,) = (option for option in main.commands["serve"].params if option.name == "parser")
+    assert list(option.type.choices) == ["auto", *FORMATS]

@@ -1,0 +1,1 @@
+"""Specs and configs as files."""

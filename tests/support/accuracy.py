@@ -1,0 +1,40 @@
+"""How logits are compared."""
+
+import numpy as np
+
+TOLERANCES = {"reference": 1e-4, "cpu": 0.005, "gpu": 0.03}
+
+
+def golden(folder):
+    with np.load(folder / "golden.npz") as saved:
+        return saved["tokens"].tolist(), saved["logits"]
+
+
+def assert_close(found, expected, tolerance):
+    """The project's measure: per position, at the 90th percentile, with at most 2% of positions far out."""
+    assert found.shape == expected.shape
+    assert found.dtype == np.float32
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.percentile(errors, 90) <= tolerance
+    assert np.mean(errors > 3 * tolerance) <= 0.02
+
+
+def _with_states(engine, tokens, first):
+    """The logits from `first` on, and every rank's caches, bit for bit. The tokens before are read as a prompt."""
+    backend = engine._backend
+    state = backend.sequences.fresh().state
+    for memory, address in zip(backend.device.ranks, state, strict=True):
+        memory.write(address, 0, np.zeros(backend.manifest.sizes.state, np.uint8))
+    logits, found = engine.logits(tokens, first), np.empty((len(state), backend.manifest.sizes.state), np.uint8)
+    for memory, address, out in zip(backend.device.ranks, state, found, strict=True):
+        memory.read(address, out)
+    assert found.any()
+    return logits, found.tobytes()
+
+
+def assert_wide_equals_narrow(engine, tokens):
+    """Gives the narrow steps' logits."""
+    (logits, narrow), (last, wide) = (_with_states(engine, tokens, first) for first in (0, len(tokens) - 1))
+    assert np.array_equal(last, logits[-1:])
+    assert wide == narrow
+    return logits

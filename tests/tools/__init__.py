@@ -1,0 +1,1 @@
+"""What the commands besides `run` and `serve` do."""

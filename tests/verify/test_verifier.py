@@ -1,0 +1,168 @@
+"""The verifier passes real schedules, and rejects each planted fault."""
+
+from dataclasses import replace
+
+import pytest
+
+from kogc.base.errors import ScheduleFault
+from kogc.ir.phases import Attention, Choose, Finish, Recall, Rows, Store, Sync
+from kogc.verify.schedule import verify
+from tests.support.engines import schedule_of
+from tests.support.paths import CASES
+
+
+@pytest.fixture(scope="module")
+def good():
+    schedule = schedule_of(CASES / "llama", blocks=7)
+    verify(schedule)
+    return schedule
+
+
+def find(schedule, title):
+    return next(i for i, phase in enumerate(schedule.phases) if phase.title == title)
+
+
+def edited(schedule, title, **changes):
+    """The schedule with some fields of one phase passed through functions."""
+    phases, at = list(schedule.phases), find(schedule, title)
+    phases[at] = replace(phases[at], **{name: change(getattr(phases[at], name)) for name, change in changes.items()})
+    return replace(schedule, phases=tuple(phases))
+
+
+def with_steps(schedule, title, kind, change):
+    return edited(schedule, title, steps=lambda steps: tuple(change(s) if isinstance(s, kind) else s for s in steps))
+
+
+def with_tasks(schedule, title, change):
+    return edited(schedule, title, deal=lambda deal: replace(deal, tasks=tuple(change(deal.tasks))))
+
+
+def sent_by(schedule, title):
+    step = schedule.phases[find(schedule, title)].steps[-1]
+    return step.node if isinstance(step, Attention) else step.sends[0]
+
+
+def sharing(schedule, first, second):
+    """The second phase's result goes into the first's mailbox."""
+    a, b = sent_by(schedule, first), sent_by(schedule, second)
+    return replace(
+        schedule,
+        mailboxes={**schedule.mailboxes, b: schedule.mailboxes[b]._replace(offset=schedule.mailboxes[a].offset)},
+    )
+
+
+def rejects(schedule, message):
+    with pytest.raises(ScheduleFault, match=message):
+        verify(schedule)
+
+
+def test_a_wait_with_no_producer(good):
+    rejects(
+        with_steps(good, "layer 0: wo", Finish, lambda step: replace(step, sends=())),
+        "waits for `x`, which has no producer",
+    )
+
+
+@pytest.mark.parametrize("title", ["layer 1: gate, up", "layer 0: attention", "choose"])
+def test_a_task_that_nobody_was_given(good, title):
+    rejects(with_tasks(good, title, lambda tasks: tasks[:-1]), "has no producer")
+
+
+def test_a_cycle(good):
+    phases, at = list(good.phases), find(good, "layer 0: gate, up")
+    phases[at], phases[at + 1] = phases[at + 1], phases[at]
+    rejects(replace(good, phases=tuple(phases)), "cycle: `layer 0: down` waits for")
+
+
+def test_a_row_written_twice(good):
+    def overlap(tasks):
+        (begin, length, base), *_ = tasks[1].rows
+        return tasks[0], tasks[1]._replace(rows=(Rows(begin - 1, length + 1, base),)), *tasks[2:]
+
+    rejects(with_tasks(good, "layer 0: down", overlap), r"row \d+ of `layer 0: down` is written twice")
+
+
+def test_a_mailbox_rewritten_while_other_blocks_read_it(good):
+    rejects(sharing(good, "layer 0: gate, up", "layer 0: down"), "early buffer reuse")
+
+
+def test_a_mailbox_reused_after_a_hand_off_from_all_its_readers_is_sound(good):
+    verify(sharing(good, "layer 0: wo", "layer 0: down"))
+
+
+def test_a_vote_with_one_copy_where_some_blocks_are_idle():
+    verify(good := schedule_of(CASES / "llama", blocks=300))
+    single = with_steps(good, "choose", Choose, lambda step: replace(step, vote=step.vote._replace(copies=1)))
+    rejects(single, "early buffer reuse: `choose` writes `the vote`")
+
+
+@pytest.fixture(scope="module")
+def shared():
+    verify(schedule := schedule_of(CASES / "laneformer", blocks=5, tp=4))
+    return schedule
+
+
+def test_an_exchange_that_no_rank_sends(shared):
+    silent = with_steps(
+        shared,
+        "layer 1: wo",
+        Finish,
+        lambda step: replace(step, sends=tuple(n for n in step.sends if n.op != "exchange")),
+    )
+    rejects(silent, "`layer 3: wo` waits for `.*`, which has no producer")
+
+
+def test_an_inbox_rewritten_while_a_slower_rank_reads_it(shared):
+    """Within a rank, hand-offs would make this safe. Nothing tells a rank that its peers have come as far."""
+    first, later = shared.collectives[0], shared.collectives[-1]
+    assert first.awaited < later.sent
+    moved = shared.mailboxes[later.node]._replace(offset=shared.mailboxes[first.node].offset)
+    rejects(replace(shared, mailboxes={**shared.mailboxes, later.node: moved}), "may still be reading")
+
+
+def test_a_step_whose_barrier_leaves_out_the_other_ranks(shared):
+    rejects(with_steps(shared, "choose", Choose, lambda step: replace(step, across=())), "rank's vote")
+
+
+def test_a_vote_with_one_copy_among_ranks_that_exchange_nothing_else(tmp_path):
+    (spec := tmp_path / "apart.yaml").write_text("extends: smollm2-135m\nshard: [vocab]\nparams: {layers: 1}\n")
+    verify(good := schedule_of(spec, blocks=7, tp=2))
+
+    def single(step):
+        return replace(step, across=(step.across[0], step.across[1]._replace(copies=1)))
+
+    rejects(with_steps(good, "choose", Choose, single), "early buffer reuse: `choose` writes `the ranks' vote`")
+
+
+def test_a_missing_barrier(good):
+    unsynced = edited(good, "layer 1: gate, up", steps=lambda steps: tuple(s for s in steps if s != Sync()))
+    rejects(unsynced, "no barrier since its write")
+
+
+def test_shared_memory_reused_early(good):
+    def clash(buffers):
+        return {**buffers, "products": buffers["products"]._replace(offset=next(iter(buffers.values())).offset)}
+
+    rejects(edited(good, "layer 1: gate, up", locals=clash), "early buffer reuse")
+
+
+def test_kept_rows_overwritten_before_they_are_recalled(good):
+    residual = good.kept[sent_by(good, "layer 0: wo")]
+    clobber = edited(good, "layer 0: gate, up", locals=lambda buffers: {**buffers, "products": residual})
+    rejects(clobber, "`layer 0: down` reads its block's `x` after early buffer reuse")
+
+
+def test_overlapping_caches(good):
+    rejects(with_steps(good, "layer 1: attention", Attention, lambda step: replace(step, cache=128)), "states overlap")
+
+
+def test_a_state_that_is_not_written_back_or_lies_over_another():
+    verify(good := schedule_of(CASES / "qwen3_next", blocks=5))
+    title = "layer 0: Pq, Pk, Pv, S"
+    rejects(edited(good, title, steps=lambda steps: steps[:-1]), "reads a state that has no producer")
+    rejects(with_steps(good, title, Recall | Store, lambda step: replace(step, offset=0)), "states overlap")
+    rejects(replace(good, prompt_phases=good.prompt_phases - 1), "prompt steps skip")
+
+
+def test_shared_memory_that_does_not_fit(good):
+    rejects(replace(good, target=replace(good.target, shared_bytes=good.local_bytes - 1)), "does not fit")
