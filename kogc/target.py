@@ -21,6 +21,13 @@ NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target
 LEAST_SLOTS = 4
 _MOST_CPU_BLOCKS = 64  # memory is saturated long before
 _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
+# What a vendor's headers are written for, so that a hardware YAML cannot tune it.
+_LAYOUT = "tile_rows", "unit_bytes", "step_columns", "quantised_columns", "quarters_together", "piece_bytes", "strands"
+_FIXED = {
+    "cpu": (*_LAYOUT, "warp_lanes", "consumer_warps", "producer_warps", "attention_chunk"),
+    "nvidia": (*_LAYOUT, "warp_lanes", "producer_warps"),
+    "amd": (*_LAYOUT, "warp_lanes"),
+}
 log = logging.getLogger("kogc")
 
 
@@ -216,6 +223,19 @@ def _costs(root: Item, items: dict[str, Item]) -> Costs:
     return Costs(**values)
 
 
+def _check_fixed(target: Target, root: Item, entries: Entries) -> None:
+    like = nearest_shipped(target.name, target.vendor, target.arch)
+    for key in _FIXED[target.vendor]:
+        if getattr(target, key) != (fixed := getattr(like, key)):
+            wanted = f"must be {fixed}" if fixed else "must be left out"
+            where = entries[key][1].where if key in entries else root.where
+            raise SourceError(
+                where, f"`{key}` {wanted}: the headers for `vendor: {target.vendor}` are written for that"
+            )
+    if like.producer_warps and not target.producer_warps:
+        raise SourceError(root.where, "the target lacks producer_warps")
+
+
 def _read(source: Source, ranks: int) -> Target:
     root, entries = _entries(source)
     costs = _costs(root, {key[6:]: entries.pop(key)[1] for key in list(entries) if key.startswith("costs.")})
@@ -236,6 +256,8 @@ def _read(source: Source, ranks: int) -> Target:
     ]:
         raise SourceError(root.where, f"the target lacks {', '.join(missing)}")
     target = Target(**values, ranks=ranks)
+    if Path(source.name) not in shipped_targets().values():
+        _check_fixed(target, root, entries)
     if target.ring_bytes % target.slot_bytes or target.ring_bytes < LEAST_SLOTS * target.slot_bytes:
         raise SourceError(entries["ring_bytes"][1].where, f"the ring must be {LEAST_SLOTS} or more whole slots")
     if target.step_tokens > (most := _MOST_GPU_TOKENS if target.producer_warps else _MOST_CPU_TOKENS):

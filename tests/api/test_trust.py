@@ -101,7 +101,7 @@ def test_a_target_is_taken_from_the_checked_hardware(tmp_path):
 
 def test_a_folder_does_not_tune_the_kernel_that_is_generated_for_this_processor(tmp_path):
     folder, chip = checkpoint_with_kernel(tmp_path), load_target("cpu", 2)
-    rewrite_manifest(folder, hardware=hardware_of(chip) | {"warp_lanes": 2, "quantised_columns": 1, "step_tokens": 1})
+    rewrite_manifest(folder, hardware=hardware_of(chip) | {"poll_words": 2, "panel_columns": 1, "step_tokens": 1})
     engine, built = open_engine(resolve(folder), Options())
     engine.close()
     assert built.target == replace(chip, step_tokens=1)

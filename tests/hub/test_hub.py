@@ -17,7 +17,17 @@ from huggingface_hub.utils import _http
 import kogc
 from kogc.hub.repository import Repository
 from kogc.text import Text
-from tests.support.inputs import add_tokenizer, chat_ids, cli_refusal, copy_case, edit_json, logits, refusal, write
+from tests.support.inputs import (
+    add_tokenizer,
+    chat_ids,
+    cli_refusal,
+    copy_case,
+    edit_json,
+    logits,
+    read_tensors,
+    refusal,
+    write,
+)
 from tests.support.paths import CASES
 
 MODEL, COMMIT = "owner/tiny", "c" * 40
@@ -211,3 +221,16 @@ def test_a_refusal_gives_its_cause(hub, status, headers, cause):
 def test_a_hub_that_hangs_up(hub, monkeypatch):
     monkeypatch.setattr(Handler, "do_HEAD", lambda self: None)
     assert "cannot fetch config.json: the hub cannot be reached" in refusal(MODEL)
+
+
+def test_shards_are_fetched_by_their_index(hub):
+    index = {"weight_map": dict.fromkeys(read_tensors(hub.served), "part.safetensors")}
+    (hub.served / "model.safetensors").rename(hub.served / "part.safetensors")
+    edit_json(hub.served / "model.safetensors.index.json", **index)
+    hub.failures["part.safetensors"] = 503, {}
+    assert "cannot fetch part.safetensors" in refusal(MODEL)
+    hub.failures.clear()
+    for _ in range(2):
+        hub.requests.clear()
+        np.testing.assert_array_equal(logits(MODEL), logits(CASES / "llama"))
+    assert hub.requests == []
