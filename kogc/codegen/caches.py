@@ -5,28 +5,30 @@ from __future__ import annotations
 from kogc.codegen.expressions import applied, bare
 from kogc.codegen.index import Index, flatten
 from kogc.codegen.loops import Loops, braces
-from kogc.ir.graph import Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import Attention, Pick
 
 
 class CacheSteps(Loops):
     def _open_cache(self, step: Attention) -> list[str]:
-        attr = step.node.attr
-        value = size_of(attr.value) if step.node.op == "attend" else 0
-        sizes = [size_of(attr.query), size_of(attr.key), value, attr.window, attr.splits, size_of(self.phase.pins)]
-        shape = ", ".join(map(str, [*sizes, step.chunk_bytes, *[attr.every] * (attr.every > 1)]))
+        cache = cache_of(step.node)
+        value = size_of(cache.value) if isinstance(cache, ops.Attend) else 0
+        sizes = [size_of(cache.query), size_of(cache.key), value, cache.window, cache.splits, size_of(self.phase.pins)]
+        shape = ", ".join(map(str, [*sizes, step.chunk_bytes, *[cache.every] * (cache.every > 1)]))
         return [
             f"const Cache<{shape}> cache(b.launch.state + {self.symbols.address(step.cache)}, task.item, b.pos);",
-            *["prefetch_cache(b, cache);"] * (not attr.picks),
+            *["prefetch_cache(b, cache);"] * (not cache.picks),
         ]
 
     def _append(self, node: Node) -> list[str]:
-        key, unwanted = self.symbols.local(node.inputs[1]), f"cache.live <= {node.attr.picks} || cache.rows == 0"
+        key, unwanted = self.symbols.local(node.inputs[1]), f"cache.live <= {cache_of(node).picks} || cache.rows == 0"
         skip = braces(f"if ({unwanted})", ["b.sync();", "return;" if self.one_task else "continue;"])
         return [f"append(b, cache, {key}, nullptr);", *skip, "prefetch_cache(b, cache);"]
 
     def _search(self, node: Node) -> list[str]:
-        search, (q, _, *others) = node.attr, node.inputs
+        search, (q, _, *others) = node.op_as(ops.Search), node.inputs
         scope, at = self._enter(self._over("i", search.query), self._over("j", search.key))
         element = f"return {bare(scope.read(q, at, 'float'))};"
         lines = braces("const auto query = [&](u32 i, u32 j)", [*scope.lines, element], "};")
@@ -40,11 +42,11 @@ class CacheSteps(Loops):
 
     def _pick(self, step: Pick) -> list[str]:
         areas = f"{self.symbols.local('selection', 'u32')}, {self.symbols.local('picks', 'int')}"
-        scores = self.symbols.mail(step.search)
-        return [f"const auto picked = pick_rows<{step.search.attr.picks}, {step.held}>(b, cache, {scores}, {areas});"]
+        scores, picks = self.symbols.mail(step.search), cache_of(step.search).picks
+        return [f"const auto picked = pick_rows<{picks}, {step.held}>(b, cache, {scores}, {areas});"]
 
     def _attend(self, step: Attention) -> list[str]:
-        attend = step.node.attr
+        attend = step.node.op_as(ops.Attend)
         _, at = self._enter((Index(), attend.query + attend.value))
         areas = [*map(self.symbols.local, step.node.inputs[:3]), self.symbols.local("partials")]
         words = [

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from kogc.codegen.index import Index, Place, flatten, split, variable
 from kogc.codegen.symbols import C_TYPES, Symbols, literal
-from kogc.ir.graph import Axes, Axis, DType, Graph, Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import Axes, Axis, size_of
+from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.phases import warp_axis
 from kogc.ir.scalars import SCALARS, working_type
 
@@ -37,7 +39,8 @@ def _decides(graph: Graph, constant: Node) -> bool:
     seen, pending = set[Node](), [constant]
     while pending:
         for user in graph.digraph[pending.pop()]:
-            if user.op == "map" and working_type(user) == "wide" and (user.attr in _STEPS or SCALARS[user.attr].test):
+            steps = isinstance(user.op, ops.Map) and (user.op.function in _STEPS or SCALARS[user.op.function].test)
+            if steps and working_type(user) == "wide":
                 return True
             if user.dtype == "wide" and user not in seen:
                 seen.add(user)
@@ -69,8 +72,8 @@ class Expressions:
 
     def read(self, node: Node, at: Place, dtype: DType) -> str:
         """The node's element at a place, in the given type."""
-        if node.op == "const" and not node.axes:
-            return literal(node.attr, dtype, dtype == "wide" and _decides(self.schedule.graph, node))
+        if isinstance(node.op, ops.Const) and not node.axes:
+            return literal(node.op.values[0], dtype, dtype == "wide" and _decides(self.schedule.graph, node))
         symbols, actual = self.symbols, node.dtype
         if node in symbols.registers:
             text = symbols.registers[node]
@@ -86,59 +89,63 @@ class Expressions:
                 text, graph = self.compute(node, at), self.schedule.graph
                 users = graph.digraph[node]
                 reused = sum(user.inputs.count(node) for user in users) > 1
-                worth_naming = node.op in ("map", "reduce", "concat", "gather") and (reused or node in graph.names)
+                worth_naming = isinstance(node.op, ops.Map | ops.Reduce | ops.Concat | ops.Gather) and (
+                    reused or node in graph.names
+                )
                 self._seen[key] = self.bind(node, text) if worth_naming else text
             text = self._seen[key]
         return text if actual == dtype else f"{C_TYPES[dtype]}({bare(text)})"
 
     def compute(self, node: Node, at: Place) -> str:
         """The node's element from its inputs, whether or not it is stored."""
-        attr = node.attr
         match node.op:
-            case "token" | "pos":
-                return f"b.{node.op}"
-            case "rank":
+            case ops.Token():
+                return "b.token"
+            case ops.Pos():
+                return "b.pos"
+            case ops.Rank():
                 return "b.launch.rank"
-            case "const":
-                table = self.symbols.tables.constant(attr, _decides(self.schedule.graph, node))
+            case ops.Const(values):
+                table = self.symbols.tables.constant(values, _decides(self.schedule.graph, node))
                 return f"{table}[{flatten(node.axes, at)}]"
-            case "index":
+            case ops.Index():
                 return f"int({at[node.axes[0]]})"
-            case "weight":
+            case ops.Weight(weight):
                 element = f"{self.symbols.table(node)}[{flatten(node.axes, at)}]"
                 element = f"int({element})" if node.dtype == "int" else element
-                return element if self.schedule.tables[attr][1] == "f32" else f"widen({element})"
-            case "copy" | "hop":
+                return element if self.schedule.tables[weight][1] == "f32" else f"widen({element})"
+            case ops.Copy() | ops.Hop():
                 return self.read(node.inputs[0], at, node.dtype)
-            case "gain":
+            case ops.Gain():
                 return applied("mul", [self.read(source, at, "float") for source in node.inputs])
-            case "store":
+            case ops.Store():
                 return self.read(node.inputs[1], at, "float")
-            case "map":
+            case ops.Map():
                 return self.apply(node, [self.read(source, at, working_type(node)) for source in node.inputs])
-            case "reduce":  # only short ones are not stored
-                places = [{**at, **self.place(Index((), i), attr.over)} for i in range(size_of(attr.over))]
+            case ops.Reduce(kind, over):  # only short ones are not stored
+                places = [{**at, **self.place(Index((), i), over)} for i in range(size_of(over))]
                 terms = [self.read(node.inputs[0], place, "float") for place in places]
-                return functools.reduce(("({} + {})" if attr.kind == "sum" else "max({}, {})").format, terms)
-            case "view":
-                inner = self.place(flatten(attr.new, at, attr.offset), attr.old)
+                return functools.reduce(("({} + {})" if kind == "sum" else "max({}, {})").format, terms)
+            case ops.View(old, new, offset):
+                inner = self.place(flatten(new, at, offset), old)
                 return self.read(node.inputs[0], {**at, **inner}, node.dtype)
-            case "gather":
-                chosen = f"min(max({bare(self.read(node.inputs[1], at, 'int'))}, 0), {attr.size - 1})"
-                return self.read(node.inputs[0], {**at, attr: self.index(attr.name, chosen, attr.size)}, node.dtype)
-            case "concat":
+            case ops.Gather(axis):
+                chosen = f"min(max({bare(self.read(node.inputs[1], at, 'int'))}, 0), {axis.size - 1})"
+                return self.read(node.inputs[0], {**at, axis: self.index(axis.name, chosen, axis.size)}, node.dtype)
+            case ops.Concat(first, second, joined):
                 # Both sides are read, each at a clamped index, so that there is no branch.
-                along, edge = f"int({at[attr.joined]})", attr.first.size
-                sides = (attr.first, f"min({along}, {edge - 1})"), (attr.second, f"max({along} - {edge}, 0)")
-                first, second = (
+                along, edge = f"int({at[joined]})", first.size
+                sides = (first, f"min({along}, {edge - 1})"), (second, f"max({along} - {edge}, 0)")
+                low, high = (
                     self.read(source, {**at, axis: self.index(axis.name, index, axis.size)}, node.dtype)
                     for source, (axis, index) in zip(node.inputs, sides, strict=True)
                 )
-                return f"({along} < {edge} ? {first} : {second})"
+                return f"({along} < {edge} ? {low} : {high})"
         raise AssertionError(f"`{node.op}` must be stored before it is read")
 
     @staticmethod
     def apply(node: Node, arguments: Sequence[str]) -> str:
-        text = applied(node.attr, arguments, node.dtype)
-        converted = working_type(node) != node.dtype and node.attr not in ("sin", "cos") and not SCALARS[node.attr].test
+        function = node.op_as(ops.Map).function
+        text = applied(function, arguments, node.dtype)
+        converted = working_type(node) != node.dtype and function not in ("sin", "cos") and not SCALARS[function].test
         return f"{C_TYPES[node.dtype]}({bare(text)})" if converted else text

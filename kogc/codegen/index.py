@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kogc.ir.graph import Axes, Axis, size_of
+from kogc.ir.axes import Axes, Axis, size_of
 
 
 class Digit(NamedTuple):

@@ -8,7 +8,8 @@ from kogc.abi.layout import Layout
 from kogc.codegen.expressions import Expressions, bare
 from kogc.codegen.index import Index, flatten, variable
 from kogc.codegen.symbols import C_TYPES, Symbols
-from kogc.ir.graph import Axes, Axis, Node, size_of, without
+from kogc.ir.axes import Axes, Axis, size_of, without
+from kogc.ir.graph import Node
 from kogc.ir.phases import Finish, own_axis
 
 _VECTOR = 8

@@ -12,9 +12,10 @@ from kogc.codegen.index import Index, flatten, variable
 from kogc.codegen.loops import braces, in_panels, indent, strided
 from kogc.codegen.small import SmallSteps
 from kogc.codegen.symbols import Symbols, Tables, comment
-from kogc.ir.graph import Axes, Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of
+from kogc.ir.graph import Node
 from kogc.ir.phases import (
-    COPIED_ON_ROWS,
     Announce,
     Append,
     Attention,
@@ -86,9 +87,9 @@ class PhaseWriter(SmallSteps, CacheSteps):
                 return self._receive_normed(step)
             case ReceiveRows():
                 return [f"receive_rows(b, {self.symbols.local(step.node)}, {self._rows[step.node]});"]
-            case Compute(node) if node.op == "topk":
+            case Compute(node) if isinstance(node.op, ops.TopK):
                 return self._top_k(node)
-            case Compute(node) if node.op == "chain":
+            case Compute(node) if isinstance(node.op, ops.Chain):
                 return self._chain(node)
             case Recall() | Store():
                 return self._state(step)
@@ -103,7 +104,7 @@ class PhaseWriter(SmallSteps, CacheSteps):
             case Multiply():
                 return self._multiply(step)
             case Attention():
-                return self._attend(step) if step.node.op == "attend" else self._search(step.node)
+                return self._attend(step) if isinstance(step.node.op, ops.Attend) else self._search(step.node)
             case Finish():
                 return self._finish(step)
         return ["b.sync();"]
@@ -159,7 +160,7 @@ class PhaseWriter(SmallSteps, CacheSteps):
 
     def _fill(self, step: Multiply) -> list[str]:
         """Puts `count` of the operand's columns, from `first` on."""
-        layout, over = step.layout, step.dots[0][0].attr.over
+        layout, over = step.layout, step.dot.over
         if not step.direct:
             return self._loop(step.operand, over, "operand.put({}, {});", layout)
         span = self._span(step.operand, over, layout.panel * layout.group, "first" if in_panels(layout) else "")
@@ -174,19 +175,21 @@ class PhaseWriter(SmallSteps, CacheSteps):
         own |= {node: self._early[step.row_set, node] for node in step.early}
         dots = self.multiply.dots if self.multiply else ()
         for node in step.chain:
-            if node.op in COPIED_ON_ROWS:
+            if isinstance(node.op, ops.Published):
                 own[node] = own[node.inputs[0]]
                 continue
-            if node.op == "dot":
+            if isinstance(node.op, ops.Dot):
                 before = dots[: dots.index((node, step.row_set))]
                 text = f"{symbols.local('products')}[{row_count(before) + ' + ' if before else ''}r]"
             else:
                 arguments = [own.get(source) or scope.read(source, at, "float") for source in node.inputs]
-                text = arguments[0] if node.op == "hop" else scope.apply(node, arguments)
+                text = arguments[0] if isinstance(node.op, ops.Hop) else scope.apply(node, arguments)
             own[node] = scope.bind(node, text)
         lines = [f"const Count row = {rows}.begin + r;", *scope.lines]
-        lines += [f"publish(b, {symbols.mail(n)} + row, {own[n]});" for n in step.sends if n.op != "exchange"]
-        for node in (node for node in step.sends if node.op == "exchange"):
+        lines += [
+            f"publish(b, {symbols.mail(n)} + row, {own[n]});" for n in step.sends if not isinstance(n.op, ops.Exchange)
+        ]
+        for node in (node for node in step.sends if isinstance(node.op, ops.Exchange)):
             first = f"{symbols.packets(node)} + b.launch.rank * {size_of(step.axes)}"
             lines.append(f"push(b, {first} + row, {own[node]});")
         lines += [f"{symbols.kept(node)}[{rows}.base + r] = {own[node]};" for node in step.keeps]

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from kogc.codegen.expressions import applied, bare
 from kogc.codegen.loops import Loops, braces
 from kogc.codegen.symbols import literal
-from kogc.ir.graph import Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Node, reduced_axes
 from kogc.ir.phases import Recall, Store
 
 
@@ -21,7 +23,7 @@ class SmallSteps(Loops):
         return scope.lines
 
     def _reduce(self, node: Node) -> list[str]:
-        kind, over = node.attr.kind.title(), node.attr.over
+        kind, over = ops.name_of(node.op).title(), reduced_axes(node)
         buffer, axes = self._destination(node) or ("", ())
         scope, at = self._enter(self._over("i", axes), self._over("j", over))
         term = f"return {bare(scope.read(node.inputs[0], at, 'float'))};"
@@ -33,12 +35,12 @@ class SmallSteps(Loops):
         return braces(head, [*scope.lines, term], "});")
 
     def _top_k(self, node: Node) -> list[str]:
-        destination, (along, count) = self._destination(node), node.attr
+        destination, top = self._destination(node), node.op_as(ops.TopK)
         assert destination is not None
         buffer, rows = destination[0], destination[1][:-1]
-        scope, at = self._enter(self._over("i", rows), self._over("j", (along,)))
+        scope, at = self._enter(self._over("i", rows), self._over("j", (top.along,)))
         term = f"return {bare(scope.read(node.inputs[0], at, 'float'))};"
-        head = f"top_k<{size_of(rows)}, {along.size}, {count.size}>(b, {buffer}, [&](u32 i, u32 j)"
+        head = f"top_k<{size_of(rows)}, {top.along.size}, {top.best.size}>(b, {buffer}, [&](u32 i, u32 j)"
         return braces(head, [*scope.lines, term], "});")
 
     def _chain(self, node: Node) -> list[str]:
@@ -55,7 +57,7 @@ class SmallSteps(Loops):
         for source in node.inputs:
             scope, at = self._enter(self._over("i", axes))
             define(scope.read(source, at, "float"), scope.lines)
-        for name, operands, over in node.attr:
+        for name, operands, over in node.op_as(ops.Chain).formula:
             if not over:
                 define(applied(name, [f"{names[i]}[i]" for i in operands]))
                 continue
@@ -70,5 +72,5 @@ class SmallSteps(Loops):
         own = f"({copies} + i64(t) * {step.stride // 4})"
         if isinstance(step, Store):
             return self._loop(step.node, axes, own + "[{}] = {};")
-        fill = literal(state.attr.fill, "float")
+        fill = literal(state.op_as(ops.State).fill, "float")
         return [f"recall<{size_of(axes)}>(b, {self.symbols.local(state)}, {bare(own)}, {fill});"]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kogc.ir import ops
 from kogc.ir.graph import DType, Node
 from kogc.ir.phases import SPILLED, Deal, Key, Local, Phase
 from kogc.ir.schedule import Schedule
@@ -146,7 +147,7 @@ class Symbols:
         return self._pointer("copies", node, "float", "(float*)(b.launch.state + {})", offset)
 
     def table(self, node: Node) -> str:
-        offset, stored = self.schedule.tables[node.attr]
+        offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
         return self._pointer("table", node, f"const {stored}", f"(const {stored}*)(b.launch.tables + {{}})", offset)
 
 

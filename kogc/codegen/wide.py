@@ -5,7 +5,7 @@ from __future__ import annotations
 from kogc.codegen.loops import braces, indent
 from kogc.codegen.phase import Body, PhaseWriter, layout_type, row_count
 from kogc.codegen.symbols import Symbols, Tables, TokenSymbols, comment
-from kogc.ir.graph import size_of
+from kogc.ir.axes import size_of
 from kogc.ir.phases import Choose, Multiply, Phase
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import WidePhase

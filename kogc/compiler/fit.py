@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from kogc.base import limits
 from kogc.base.errors import KogcError, amount
-from kogc.ir.graph import Graph, row_size, size_of
-from kogc.ir.phases import CACHED_OPS
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Graph, row_size
 from kogc.passes.ranks import partition
 from kogc.target import Target
 from kogc.weights import FORMATS
@@ -19,15 +20,13 @@ def rank_bytes(graph: Graph, formats: Sequence[str], ranks: int, caches: bool) -
     """A floor on one rank's memory: padding, mailboxes and copies of caches add a few percent."""
     total = 0
     for node in partition(graph, formats, ranks).nodes:
-        if node.op == "dot":
-            total += FORMATS[formats[node.attr.weight]].stored_bytes(
-                size_of(node.attr.axes) * max(node.attr.experts, 1)
-            )
-        elif node.op == "weight":
-            total += FORMATS[formats[node.attr]].stored_bytes(node.size)
-        elif node.op in CACHED_OPS and caches:
-            total += 2 * node.attr.window * row_size(node)
-        elif node.op == "state":
+        if isinstance(node.op, ops.Dot):
+            total += FORMATS[formats[node.op.weight]].stored_bytes(size_of(node.op.axes) * max(node.op.experts, 1))
+        elif isinstance(node.op, ops.Weight):
+            total += FORMATS[formats[node.op.weight]].stored_bytes(node.size)
+        elif isinstance(node.op, ops.Cached) and caches:
+            total += 2 * node.op.window * row_size(node)
+        elif isinstance(node.op, ops.State):
             total += 4 * node.size
     return total
 

@@ -18,6 +18,7 @@ from kogc.base.errors import KogcError, SourceError, count_of, printable, sugges
 from kogc.base.files import is_shipped
 from kogc.compiler.folder import Folder
 from kogc.hub.repository import WEIGHT_SUFFIXES, Repository, is_hub_id
+from kogc.ir import ops
 from kogc.spec.config import Config
 from kogc.spec.spec import Spec, family_spec, load_spec, shipped_specs
 from kogc.spec.usage import check_usage, mentioned
@@ -86,8 +87,8 @@ class Model:
 
     @functools.cached_property
     def _looked_up(self) -> set[int]:
-        sources = (node.inputs[0] for node in self.graph.nodes if node.op == "gather")
-        return {source.attr for source in sources if source.op == "weight"}
+        sources = (node.inputs[0] for node in self.graph.nodes if isinstance(node.op, ops.Gather))
+        return {source.op.weight for source in sources if isinstance(source.op, ops.Weight)}
 
     def open_weights(self) -> Checkpoint:
         from kogc.checkpoint.random import RandomCheckpoint

@@ -14,9 +14,11 @@ from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
 from kogc.compiler.model import Model
+from kogc.ir import ops
+from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
-from kogc.ir.graph import Graph, Node, row_size, size_of
-from kogc.ir.phases import CACHED_OPS, SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall
+from kogc.ir.graph import Graph, Node, cache_of, row_size
+from kogc.ir.phases import SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.schedule.streams import plan_streams
@@ -64,7 +66,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         needs={},
         parameters=parameters_of(graph),
         weight_bytes_per_token=weight_bytes(graph, formats),
-        cache_bytes=tuple(_reading(node) for node in graph.nodes if node.op in ("state", *CACHED_OPS)),
+        cache_bytes=tuple(_reading(node) for node in graph.nodes if isinstance(node.op, ops.State | ops.Cached)),
         handoffs_per_token=schedule.handoffs,
         blocking_collectives_per_token=schedule.blocking_collectives,
         delayed_collectives_per_token=sum(each.delayed for each in schedule.collectives),
@@ -97,16 +99,18 @@ def _regions(schedule: Schedule) -> Iterator[Region]:
             if isinstance(step, Recall):
                 yield Region(step.offset, len(phase.deal.tasks) * step.stride)
             elif isinstance(step, Attention):
-                attr, rows = step.node.attr, schedule.target.attention_chunk * step.node.attr.splits
-                growth = rows * attr.every, size_of(phase.pins) * step.chunk_bytes
-                yield Region(step.cache, step.cache_bytes, (attr.window + 1) * attr.every - 1, *growth)
+                cache = cache_of(step.node)
+                tokens = schedule.target.attention_chunk * cache.splits * cache.every
+                growth = tokens, size_of(phase.pins) * step.chunk_bytes
+                yield Region(step.cache, step.cache_bytes, (cache.window + 1) * cache.every - 1, *growth)
 
 
 def _reading(node: Node) -> Reading:
-    if node.op == "state":
+    if isinstance(node.op, ops.State):
         return Reading(1, 4 * node.size, 1)
-    attr = node.attr
-    return Reading(attr.picks if node.op == "attend" and attr.picks else attr.window, 2 * row_size(node), attr.every)
+    cache = cache_of(node)
+    rows = cache.picks if isinstance(cache, ops.Attend) and cache.picks else cache.window
+    return Reading(rows, 2 * row_size(node), cache.every)
 
 
 def parameters_of(graph: Graph) -> int:
@@ -117,12 +121,12 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
     """What a token reads, as stored: every matrix and vector, the picked experts, and one row of each table."""
     elements: dict[int, int] = {}
     for node in graph.nodes:
-        if node.op == "dot":
-            size, experts = graph.weights[node.attr.weight].size, node.attr.experts
-            elements[node.attr.weight] = size // experts * node.inputs[1].size if experts else size
-        elif node.op == "weight":
-            elements[node.attr] = (
-                max(user.size if user.op == "gather" else node.size for user in graph.digraph[node])
+        if isinstance(node.op, ops.Dot):
+            size, experts = graph.weights[node.op.weight].size, node.op.experts
+            elements[node.op.weight] = size // experts * node.inputs[1].size if experts else size
+        elif isinstance(node.op, ops.Weight):
+            elements[node.op.weight] = (
+                max(user.size if isinstance(user.op, ops.Gather) else node.size for user in graph.digraph[node])
                 if node is not graph.logits
                 else node.size
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kogc.frontend.caches import check_row
 from kogc.frontend.values import Array, Mistake
+from kogc.ir import ops
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
 
@@ -21,10 +22,10 @@ def append(builder: Builder, ring: Array, row: Node) -> None:
         raise Mistake(f"cannot append to the array `{ring.name}`; write `{ring.name} = ...`")
     rows = ring.state.axes[0]
     check_row(ring.name, ring.state.axes[1:], row)
-    following = builder.map("add", builder.add("index", (), (rows,), "int"), builder.constant(1))
+    following = builder.map("add", builder.add(ops.Index(), (), (rows,), "int"), builder.constant(1))
     older = builder.map("lt", following, builder.constant(rows.size))
     moved = builder.gather(ring.value, rows, following)
-    _write(builder, ring, builder.add("map", [older, moved, row], ring.state.axes, attr="select"))
+    _write(builder, ring, builder.add(ops.Map("select"), [older, moved, row], ring.state.axes))
 
 
 def _write(builder: Builder, array: Array, value: Node) -> None:

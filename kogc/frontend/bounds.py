@@ -13,13 +13,16 @@ import numpy as np
 
 from kogc.base.errors import SourceError
 from kogc.frontend.integers import Integers, Span
+from kogc.ir import ops
 from kogc.ir.arrays import Array, align, evaluate_from
-from kogc.ir.graph import Node, size_of
-from kogc.ir.scalars import WHOLE_TYPES
+from kogc.ir.axes import Axis, size_of
+from kogc.ir.graph import Node
+from kogc.ir.scalars import WHOLE_TYPES, divides_whole
 
 _MOST_TRIED = 2**26  # elements, for a whole graph
 _AT_ONCE = 2**18
-_ACROSS_STEPS = ("attend", "search", "store")
+_ACROSS_STEPS = ops.Attend | ops.Search | ops.Store
+_FROM_OUTSIDE = ops.Weight | ops.TopK | ops.State | ops.Dot | ops.Merge | ops.Products | _ACROSS_STEPS
 
 Guards = frozenset[tuple[Node, bool]]  # a value counts only where each of these conditions is as given
 
@@ -48,7 +51,7 @@ class Bounds:
         self._left = _MOST_TRIED
         self._worked_out: set[Node] = set()  # values that follow from the token and the position alone
         for node in nodes:
-            if node.op not in ("weight", "topk", "state", "dot", "merge", "products", *_ACROSS_STEPS):
+            if not isinstance(node.op, _FROM_OUTSIDE):
                 self._worked_out.update([node] if self._worked_out.issuperset(node.inputs) else [])
 
     def check(self, logits: Node) -> None:
@@ -69,22 +72,25 @@ class Bounds:
 
     def _suspects(self) -> Iterator[tuple[Node, Node, int]]:
         for node in self.nodes:
-            if node.op == "gather" or (node.op == "dot" and node.attr.experts):
-                size, span = node.attr.size if node.op == "gather" else node.attr.experts, self._span(node.inputs[1])
-                if span.low < 0 or span.high >= size:
-                    yield node, node.inputs[1], size
-            elif node.op == "map" and node.attr in ("floordiv", "mod") and node.dtype in WHOLE_TYPES:
-                span = self._span(node.inputs[1])
-                if span.low <= 0 <= span.high:
-                    yield node, node.inputs[1], 0
+            match node.op:
+                case ops.Gather(Axis(size=size)) | ops.Dot(experts=size) if size:
+                    span = self._span(node.inputs[1])
+                    if span.low < 0 or span.high >= size:
+                        yield node, node.inputs[1], size
+                case _ if divides_whole(node):
+                    span = self._span(node.inputs[1])
+                    if span.low <= 0 <= span.high:
+                        yield node, node.inputs[1], 0
 
     def _guards(self, logits: Node) -> dict[Node, Guards]:
         """For each node, the conditions that stand on every way from it to the logits or into a state."""
         found: dict[Node, Guards] = {logits: frozenset()}
         for node in reversed(self.nodes):
             passed = found.setdefault(node, frozenset())
-            if node.op != "map":  # only a map leaves each element in its place
-                passed = frozenset(each for each in passed if not each[0].axes and node.op not in _ACROSS_STEPS)
+            if not isinstance(node.op, ops.Map):  # only a map leaves each element in its place
+                passed = frozenset(
+                    each for each in passed if not each[0].axes and not isinstance(node.op, _ACROSS_STEPS)
+                )
             for position, source in enumerate(node.inputs):
                 guards = passed.union(self._guard(node, position))
                 found[source] = found.get(source, guards) & guards
@@ -92,9 +98,9 @@ class Bounds:
 
     def _guard(self, node: Node, position: int) -> Iterator[tuple[Node, bool]]:
         """A select discards a branch, and a mask of zeros the other factor."""
-        if node.op == "map" and node.attr == "select" and position and node.inputs[0].dtype in WHOLE_TYPES:
+        if node.op == ops.Map("select") and position and node.inputs[0].dtype in WHOLE_TYPES:
             yield node.inputs[0], position == 1
-        elif node.op == "map" and node.attr == "mul":
+        elif node.op == ops.Map("mul"):
             other = node.inputs[1 - position]
             if other.dtype in WHOLE_TYPES and self._span(other) == (0, 1):
                 yield other, True
@@ -105,12 +111,12 @@ class Bounds:
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                open_ = node in self._worked_out or (node.op == "map" and node.dtype != "float")
-                if node.op in ("token", "pos") or not open_:
+                open_ = node in self._worked_out or (isinstance(node.op, ops.Map) and node.dtype != "float")
+                if isinstance(node.op, ops.Token | ops.Pos) or not open_:
                     found.append(node)
                 else:
                     pending += node.inputs
-        return sorted(found, key=lambda node: (node.op != "pos", node.id))
+        return sorted(found, key=lambda node: (not isinstance(node.op, ops.Pos), node.id))
 
     def _search(self, hazard: _Hazard) -> _Witness | None:
         guards = sorted(hazard.guards, key=lambda guard: guard[0].id)
@@ -135,13 +141,13 @@ class Bounds:
                 bad = bad & ((condition != 0) == wanted)
             if bad.any():
                 at = np.unravel_index(bad.argmax(), bad.shape)
-                leaves = {node.op: int(each[at[0]]) for node, each in given.items()}
+                leaves = {ops.name_of(node.op): int(each[at[0]]) for node, each in given.items()}
                 return _Witness(int(np.broadcast_to(operand, bad.shape)[at]), leaves.get("pos"), leaves.get("token"))
         return None
 
     def _refusal(self, node: Node, hazard: _Hazard, witness: _Witness) -> SourceError:
         if hazard.size:
-            axis = f"`{node.attr.name}`" if node.op == "gather" else "the matrix's first axis"
+            axis = f"`{node.op.along.name}`" if isinstance(node.op, ops.Gather) else "the matrix's first axis"
             fault = f"this index is {witness.value}, outside {axis}, which has {hazard.size:,}"
             doubt = f"this index may lie outside {axis}, which has {hazard.size:,}"
             remedy = f"keep it inside with `clip(i, 0, {hazard.size - 1})` or `i % {hazard.size}`"

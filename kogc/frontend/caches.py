@@ -9,8 +9,10 @@ from typing import Any
 
 from kogc.base import limits
 from kogc.frontend.values import Cache, Mistake, Picks, Rows, describe, whole
+from kogc.ir import ops
+from kogc.ir.axes import Axes, Axis, names_of, without
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axes, Axis, Node, Search, formula_of, names_of, without
+from kogc.ir.graph import Node, cache_of, formula_of
 
 SEARCH_FORM = (
     "`top_rows(sum(f(dot(cache, q, axes)), the other axes of q), count)`, with all other maths in the elementwise f"
@@ -70,7 +72,7 @@ class Caches:
         for key, value in zip(keys, values, strict=True):
             rows = _alike([key, value])
             parts.append(self.builder.attend(q, key.row, value.row, over, rows.window, rows.every, rows.search))
-        if all(part.attr.every > 1 for part in parts):  # the first steps have no rows, and give zeros
+        if all(cache_of(part).every > 1 for part in parts):  # the first steps have no rows, and give zeros
             floor = self.builder.constant(_NO_SINK)
             sink = self.builder.map("max", sink, floor) if sink else floor
         merged = self.builder.merge(parts, sink)
@@ -89,8 +91,8 @@ class Caches:
         return replace(rows, row=self._halves(high, self.builder.map("sub", rows.row, high)))
 
     def _halves(self, first: Node, second: Node) -> Node:
-        half = self.builder.add("index", (), (_HALVES,), "int")
-        return self.builder.add("map", [half, second, first], (*first.axes, _HALVES), attr="select")
+        half = self.builder.add(ops.Index(), (), (_HALVES,), "int")
+        return self.builder.add(ops.Map("select"), [half, second, first], (*first.axes, _HALVES))
 
     def products(self, cache: Cache, q: Node, over: Axes) -> Node:
         """Each row times each query. It stands in until `top_rows` makes a `search` of it."""
@@ -98,33 +100,33 @@ class Caches:
         if set(over) != set(cache.axes):
             raise Mistake(f"mismatched axes: `dot` with `{cache.name}` contracts a whole row, {names_of(cache.axes)}")
         (rows,), q, over = self._keys([rows], q, over)
-        attr = Search(without(q.axes, over), over, rows.window, rows.every, 0, ())
-        return self.builder.add("products", [q, rows.row], (cache.rows, *attr.query), attr=attr)
+        search = ops.Search(without(q.axes, over), over, rows.window, rows.every)
+        return self.builder.add(ops.Products(search), [q, rows.row], (cache.rows, *search.query))
 
     def top_rows(self, score: Any, count: Any) -> Picks:
         score = self.tensor(score)
-        summed = score.op == "reduce" and score.attr.kind == "sum"
+        summed = isinstance(score.op, ops.Reduce) and score.op.kind == "sum"
         last = score.inputs[0] if summed else score
         members, pending = set[Node](), [last]
         while pending:
             self.builder.steps += 1
             if (node := pending.pop()) not in members and set(score.axes) <= set(node.axes):
                 members.add(node)
-                pending += node.inputs if node.op == "map" else ()
-        found = [node for node in members if node.op != "map"]
-        if [node.op for node in found] != ["products"] or score.axes != found[0].axes[:1] or len(members) > 64:
+                pending += node.inputs if isinstance(node.op, ops.Map) else ()
+        found = [node for node in members if not isinstance(node.op, ops.Map)]
+        if [type(node.op) for node in found] != [ops.Products] or score.axes != found[0].axes[:1] or len(members) > 64:
             raise Mistake(f"write {SEARCH_FORM}")
-        (products,), attr = found, found[0].attr
+        (products,), search = found, found[0].op_as(ops.Products).search
         if set(last.axes) != set(products.axes):
             raise Mistake(f"mismatched axes: these scores sum {names_of(last.axes)}, not {names_of(products.axes)}")
         if whole(count) < 1:
             raise Mistake(f"`top_rows` cannot take the best {whole(count)}", count)
-        if attr.window < self.context // attr.every:
-            raise Mistake(f"rows are picked only from a cache that keeps all {self.context // attr.every:,} of them")
+        if search.window < (rows := self.context // search.every):
+            raise Mistake(f"rows are picked only from a cache that keeps all {rows:,} of them")
         inputs, formula = formula_of(sorted(members - {products}, key=lambda node: node.id), [products])
-        attr = attr._replace(picks=whole(count), formula=formula)
-        search = self.builder.add("search", [*products.inputs, *inputs[1:]], score.axes, attr=attr)
-        return Picks(search if attr.picks < attr.window else None, attr.window, attr.every)
+        search = replace(search, picks=whole(count), formula=formula)
+        scores = self.builder.add(search, [*products.inputs, *inputs[1:]], score.axes)
+        return Picks(scores if search.picks < search.window else None, search.window, search.every)
 
     def picked(self, cache: Any, picks: Any) -> Rows:
         rows = self.read(cache)

@@ -18,8 +18,10 @@ from kogc.frontend.blame import Blame
 from kogc.frontend.formats import format_of
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Array, Cache, Cut, Matrix, Mistake, Scope, axes_of, describe, number, plain, truth
+from kogc.ir import ops
+from kogc.ir.axes import Axes, Axis, size_of
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axes, Axis, Node, State, size_of
+from kogc.ir.graph import Node
 from kogc.spec.spec import Declaration, Spec
 from kogc.weights import FORMATS, Weight
 
@@ -51,9 +53,7 @@ class Declarations:
         start = float(number(self.evaluate(fill, scope))) if fill else 0.0
         if _LARGEST_FLOAT < abs(start) < math.inf:
             raise SourceError(fill.where, f"a fill of {start:g} does not fit in fp32")
-        state = self.builder.add(
-            "state", (), axes, attr=State(len(self.arrays), start, axes[0].size if kind == "ring" else 0)
-        )
+        state = self.builder.add(ops.State(len(self.arrays), start, axes[0].size if kind == "ring" else 0), (), axes)
         self.builder.names[state] = declaration.name
         self.arrays.append(Array(declaration.name, kind == "ring", state, state))
         return self.arrays[-1]
@@ -78,7 +78,7 @@ class Declarations:
         if not inputs:
             if "bias" in chosen:
                 raise SourceError(chosen["bias"].where, "only a matrix (declared with `<-`) can have a bias")
-            table = self.builder.add("weight", (), axes, "int" if along else "float", index)
+            table = self.builder.add(ops.Weight(index), (), axes, "int" if along else "float")
             if along:
                 self.builder.indices[table] = along
             return table
@@ -90,7 +90,7 @@ class Declarations:
         if "bias" in chosen:
             named = replace(declaration, name=f"{declaration.name}_bias")
             vector, bias_axes = self._piece(named, (f"{path}.bias", f"{path}_bias"), rows, 0, False, None)
-            bias = self.builder.add("weight", (), bias_axes, attr=self._number(vector))
+            bias = self.builder.add(ops.Weight(self._number(vector)), (), bias_axes)
         first = rows[0][0] if len(rows) > 1 and len(rows[0]) == 1 else ()
         return Matrix(declaration.name, index, axes, contracted, bias, first[0] if len(first) == 1 else None)
 

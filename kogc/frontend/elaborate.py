@@ -13,6 +13,7 @@ from kogc.frontend.declarations import parse_state, parse_weight
 from kogc.frontend.evaluator import Evaluator
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Mistake, axes_of, describe, truth
+from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
 from kogc.spec.config import Config
 from kogc.spec.spec import Spec
@@ -68,13 +69,13 @@ def _elaborate(spec: Spec, config: Config, context: int) -> Graph:
     evaluator.shadows.check()
     graph = evaluator.builder.finish(Graph((), logits, {}, weights, ignored, context, shard))
     for node in graph.nodes:
-        if node.op == "products":
+        if isinstance(node.op, ops.Products):
             raise SourceError(node.where, f"a cache's rows can be scored only to pick among them: write {SEARCH_FORM}")
-        if node.op == "state" and node not in graph.stores:
+        if isinstance(node.op, ops.State) and node not in graph.stores:
             raise SourceError(node.where, f"`{graph.name(node)}` is never written by the call that reads it")
-    live = {state.attr for state in graph.stores}
+    live = {state.op for state in graph.stores}
     for array in evaluator.declarations.arrays:
-        if array.unread and array.state.attr not in live:
+        if array.unread and array.state.op not in live:
             cause = (
                 f"this write is lost: each layer and each call has its own `{array.name}`, and this one is never read"
             )

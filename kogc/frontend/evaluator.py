@@ -36,11 +36,14 @@ from kogc.frontend.values import (  # fmt: skip
     truth,
     whole,
 )
+from kogc.ir import ops
+from kogc.ir.axes import Axis
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axis, Node
+from kogc.ir.graph import Node
 from kogc.spec.config import Config
 from kogc.spec.spec import Spec
 
+_INPUTS: dict[str, ops.Op] = {"token": ops.Token(), "pos": ops.Pos()}
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf, "pi": math.pi}
 _DECLARATION_STEPS = 20  # what resolving a weight or a state costs, beyond its expressions
 
@@ -103,8 +106,8 @@ class Evaluator:
             if self.builder.layer is None:
                 raise Mistake("`layer` is known only inside `for layer in ...`")
             return self.builder.layer
-        if name in self.constants or name in ("token", "pos"):
-            value = self.constants[name] if name in self.constants else self.builder.add(name, (), (), "int")
+        if name in self.constants or name in _INPUTS:
+            value = self.constants[name] if name in self.constants else self.builder.add(_INPUTS[name], (), (), "int")
             self.shadows.read_outside(name, "built-in value", value, self.builder.where, self.builder.steps)
             return value
         refines = self._refines(name) and name in self.config.values
@@ -312,8 +315,8 @@ class Evaluator:
             axis, value = self._name(scope, index.parts[0]), self.run(index.parts[1], scope)
         elif isinstance(value := self.run(index, scope), Arrow) and isinstance(x, Node):
             return self.operations.view(x, value)
-        elif isinstance(value, Node) and (value.op == "token" or value in self.builder.indices):
-            axis = self.vocab() if value.op == "token" else self.builder.indices[value]
+        elif isinstance(value, Node) and (isinstance(value.op, ops.Token) or value in self.builder.indices):
+            axis = self.vocab() if isinstance(value.op, ops.Token) else self.builder.indices[value]
         else:
             raise Mistake("name the axis that this indexes: `x[axis=i]`")
         if isinstance(axis, Axis) and axis in shared:

@@ -13,8 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kogc.frontend.values import Mistake
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axes, DType, Node, size_of
+from kogc.ir.graph import DType, Node
 from kogc.ir.scalars import SCALARS, WHOLE_TYPES, result_type
 
 _EXACT_BELOW = {"int": 2**31, "long": 2**63, "wide": 2**53, "float": 2**24}
@@ -77,7 +79,7 @@ class Integers:
         self._record(node, span, rounded=not SCALARS[name].test and not self._rounded.isdisjoint(inputs))
         return node
 
-    def reduce(self, kind: str, x: Node, over: Axes) -> Node:
+    def reduce(self, kind: ops.Reduction, x: Node, over: Axes) -> Node:
         """Kernels reduce in fp32. So a few terms that no activation has touched are combined one by one."""
         self.builder.require(x, over, f"`{kind}`")
         if x.dtype == "float" or size_of(over) > _MOST_TERMS:
@@ -93,7 +95,7 @@ class Integers:
 
     def _record(self, node: Node, span: Span | None, rounded: bool = False) -> None:
         self._spans[node] = span
-        moved = node.op != "map" and not self._rounded.isdisjoint(node.inputs)
+        moved = not isinstance(node.op, ops.Map) and not self._rounded.isdisjoint(node.inputs)
         if span and (rounded or moved or span.magnitude >= _EXACT_BELOW[node.dtype]):
             self._rounded.add(node)
 
@@ -106,24 +108,24 @@ class Integers:
     def _span_from_inputs(self, node: Node) -> Span | None:
         spans = [self._spans[source] for source in node.inputs]
         match node.op:
-            case "token":
+            case ops.Token():
                 return Span(0, self._vocab() - 1)
-            case "pos":
+            case ops.Pos():
                 return Span(0, self._context - 1)
-            case "index":
+            case ops.Index():
                 return Span(0, node.size - 1)
-            case "topk" | "weight" if node in self.builder.indices:
+            case ops.TopK() | ops.Weight() if node in self.builder.indices:
                 return Span(0, self.builder.indices[node].size - 1)
-            case "const" if node.dtype in WHOLE_TYPES:
-                return Span(node.attr, node.attr)
-            case "map":
-                return _span_of_map(node.attr, spans)
-            case "view" | "gather":
+            case ops.Const(values) if node.dtype in WHOLE_TYPES:
+                return Span(int(values[0]), int(values[0]))
+            case ops.Map(function):
+                return _span_of_map(function, spans)
+            case ops.View() | ops.Gather():
                 return spans[0]
-            case "concat":
+            case ops.Concat():
                 return _span_of_map("select", [None, *spans])
-            case "reduce" if spans[0]:
-                terms = size_of(node.attr.over) if node.attr.kind == "sum" else 1
+            case ops.Reduce(kind, over) if spans[0]:
+                terms = size_of(over) if kind == "sum" else 1
                 return Span(spans[0].low * terms, spans[0].high * terms)
         return None
 
@@ -132,7 +134,7 @@ class Integers:
         factors, one, two = list[Node](), self.constant(1), self.constant(2)
         for bit in range(max(span.high.bit_length(), 1)):
             base = self.map("mul", base, base) if bit else base
-            if exponent.op != "const" or not span.high:
+            if not isinstance(exponent.op, ops.Const) or not span.high:
                 wanted = self.map("mod", self.map("floordiv", exponent, self.constant(2**bit)), two)
                 factors.append(self.map("select", wanted, base, one))
             elif span.high >> bit & 1:
@@ -146,18 +148,18 @@ class Integers:
         def reduced(node: Node) -> Node | None:
             if node.dtype in WHOLE_TYPES:
                 return self.map("mod", node, divisor)
-            if node.op == "view":
+            if isinstance(node.op, ops.View):
                 inner = reduced(node.inputs[0]) if not divisor.axes else None
-                return inner and self.builder.view(inner, *node.attr)
-            if node.op != "map" or node.attr not in _RING_OPS:
+                return inner and self.builder.view(inner, node.op.old, node.op.new, node.op.offset)
+            if not isinstance(node.op, ops.Map) or (function := node.op.function) not in _RING_OPS:
                 return None
-            kept = node.inputs[:1] if node.attr == "select" else ()
+            kept = node.inputs[:1] if function == "select" else ()
             if not all(parts := [*kept, *map(reduced, node.inputs[len(kept) :])]):
                 return None
-            result = self.map(node.attr, *filter(None, parts))
+            result = self.map(function, *filter(None, parts))
             if result.dtype in WHOLE_TYPES:
                 return self.map("mod", result, divisor)
-            return self._product_remainder(result.inputs[0], result.inputs[1], divisor) if node.attr == "mul" else None
+            return self._product_remainder(result.inputs[0], result.inputs[1], divisor) if function == "mul" else None
 
         return reduced(x)
 

@@ -15,8 +15,10 @@ from kogc.base import limits
 from kogc.frontend.caches import Caches
 from kogc.frontend.integers import Integers
 from kogc.frontend.values import Arrow, Cache, Cut, Matrix, Mistake, Rows, axes_of, describe, number, plain, whole
+from kogc.ir import ops
+from kogc.ir.axes import Axis, names_of, size_of
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axis, Node, names_of, size_of
+from kogc.ir.graph import Node
 from kogc.ir.scalars import SCALARS
 
 OPERATORS = {
@@ -95,7 +97,7 @@ class Operations:
         return self.scalar("neg", self.integers.reduce("max", self.scalar("neg", x), axes_of(y)))
 
     def _index(self, axis: Any) -> Node:
-        return self.builder.add("index", (), (_one_axis(axis),), "int")
+        return self.builder.add(ops.Index(), (), (_one_axis(axis),), "int")
 
     def _attend(self, q: Any, keys: Any, values: Any, over: Any, scale: Any = None, sink: Any = None) -> Node:
         q = self.scalar("mul", self.tensor(q), size_of(axes_of(over)) ** -0.5 if scale is None else scale)
@@ -152,14 +154,14 @@ class Operations:
 
     def member(self, value: Any, among: Node) -> Node:
         """Whether each element is one of a `topk`'s indices."""
-        if among.op != "topk":
+        if not isinstance(among.op, ops.TopK):
             raise Mistake(f"`in` looks in a list or in the indices from `topk`, not in {describe(among)}")
-        if isinstance(value, Node) and (best := among.attr.best) in value.axes:  # each still meets all the indices
+        if isinstance(value, Node) and (best := among.op.best) in value.axes:  # each still meets all the indices
             apart = Axis(f"#{best.name}", best.size)
             return self.builder.reduce(
                 "max", self.scalar("eq", value, self.builder.view(among, (best,), (apart,))), (apart,)
             )
-        return self.builder.reduce("max", self.scalar("eq", value, among), (among.attr.best,))
+        return self.builder.reduce("max", self.scalar("eq", value, among), (among.op.best,))
 
     def _route(self, matrix: Matrix, along: Axis, index: Any) -> Matrix:
         if along != matrix.stack or matrix.route:

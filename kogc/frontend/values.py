@@ -15,8 +15,9 @@ from typing import Any
 from kogc.base import limits
 from kogc.base.errors import Location, SourceError
 from kogc.frontend.syntax import Syntax
+from kogc.ir.axes import Axes, Axis, names_of
 from kogc.ir.builder import join_axes
-from kogc.ir.graph import Axes, Axis, Node, names_of
+from kogc.ir.graph import Node
 
 Scope = ChainMap[str, Any]
 

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of, without
+from kogc.ir.graph import Node
 from kogc.ir.scalars import NUMPY_TYPES, SCALARS, working_type
 
 Array = NDArray[Any]
@@ -49,36 +51,36 @@ def evaluate(node: Node, inputs: Sequence[Array], exact: bool = False) -> Array:
     """One small op. With `exact`, what would be computed in float32 is computed in float64."""
     types = NUMPY_TYPES | {"float": np.float64} if exact else NUMPY_TYPES
     pairs = [(array, source.axes) for array, source in zip(inputs, node.inputs, strict=True)]
-    attr = node.attr
     match node.op:
-        case "const":
-            result = shaped(np.array([attr]), node.axes)
-        case "index":
+        case ops.Const(values):
+            result = shaped(np.array([values]), node.axes)
+        case ops.Index():
             result = np.arange(node.size)[None]
-        case "map":
+        case ops.Map(function):
             common = types[working_type(node)]
+            arguments = (align(*pair, node.axes).astype(common, copy=False) for pair in pairs)
             with np.errstate(all="ignore"):
-                result = SCALARS[attr].apply(*(align(*pair, node.axes).astype(common, copy=False) for pair in pairs))
-        case "reduce":
-            flat = grouped(*pairs[0], node.axes, attr.over)
-            result = shaped(flat.sum(2) if attr.kind == "sum" else flat.max(2), node.axes)
-        case "view":
-            rest = without(node.axes, attr.new)
-            flat = grouped(*pairs[0], rest, attr.old)[:, :, attr.offset : attr.offset + size_of(attr.new)]
-            result = align(shaped(flat, rest + attr.new), rest + attr.new, node.axes)
-        case "concat":
-            rest, steps = without(node.axes, [attr.joined]), max(map(len, inputs))
-            halves = [grouped(*pair, rest, (axis,)) for pair, axis in zip(pairs, attr[:2], strict=True)]
+                result = SCALARS[function].apply(*arguments)
+        case ops.Reduce(kind, over):
+            flat = grouped(*pairs[0], node.axes, over)
+            result = shaped(flat.sum(2) if kind == "sum" else flat.max(2), node.axes)
+        case ops.View(old, new, offset):
+            rest = without(node.axes, new)
+            flat = grouped(*pairs[0], rest, old)[:, :, offset : offset + size_of(new)]
+            result = align(shaped(flat, rest + new), rest + new, node.axes)
+        case ops.Concat(first, second, joined):
+            rest, steps = without(node.axes, [joined]), max(map(len, inputs))
+            halves = [grouped(*pair, rest, (axis,)) for pair, axis in zip(pairs, (first, second), strict=True)]
             flat = np.concatenate([np.broadcast_to(half, (steps, *half.shape[1:])) for half in halves], axis=2)
-            result = align(shaped(flat, (*rest, attr.joined)), (*rest, attr.joined), node.axes)
-        case "gather":
-            (table, axes), placeholder = pairs[0], attr._replace(name="")
-            table = align(table, tuple(placeholder if a == attr else a for a in axes), (*node.axes, placeholder))
-            picks = np.clip(align(*pairs[1], (*node.axes, placeholder)), 0, attr.size - 1)
+            result = align(shaped(flat, (*rest, joined)), (*rest, joined), node.axes)
+        case ops.Gather(along):
+            (table, axes), placeholder = pairs[0], along._replace(name="")
+            table = align(table, tuple(placeholder if a == along else a for a in axes), (*node.axes, placeholder))
+            picks = np.clip(align(*pairs[1], (*node.axes, placeholder)), 0, along.size - 1)
             result = np.take_along_axis(table, picks, axis=-1)[..., 0]
-        case "topk":
-            flat = grouped(*pairs[0], node.axes[:-1], (attr.along,)).astype(np.float32)
-            result = shaped(np.argsort(-flat, axis=2, kind="stable")[:, :, : attr.best.size], node.axes)
+        case ops.TopK(along, best):
+            flat = grouped(*pairs[0], node.axes[:-1], (along,)).astype(np.float32)
+            result = shaped(np.argsort(-flat, axis=2, kind="stable")[:, :, : best.size], node.axes)
         case _:
             raise NotImplementedError(node.op)
     return np.asarray(result).astype(types[node.dtype], copy=False)

@@ -8,27 +8,13 @@ from typing import Any
 
 from kogc.base import limits
 from kogc.base.errors import Location, SourceError
+from kogc.ir import ops
 from kogc.ir.arrays import Array, evaluate
-from kogc.ir.graph import (
-    Attend,
-    Axes,
-    Axis,
-    Concat,
-    Dot,
-    DType,
-    Graph,
-    Node,
-    Origin,
-    Reduce,
-    TopK,
-    View,
-    names_of,
-    size_of,
-    without,
-)
-from kogc.ir.scalars import WHOLE_TYPES, result_type
+from kogc.ir.axes import Axes, Axis, names_of, size_of, without
+from kogc.ir.graph import DType, Graph, Node, Origin
+from kogc.ir.scalars import WHOLE_TYPES, divides_whole, result_type
 
-_FOLDED_OPS = {"const", "index", "map", "reduce", "view", "concat", "gather"}
+_FOLDED_OPS = ops.Const, ops.Index, ops.Map, ops.Reduce, ops.View, ops.Concat, ops.Gather
 _FOLDED_ELEMENTS = 4096  # larger constants are computed in the kernel, not written into it
 _FOLDED_TOTAL = 2**20
 
@@ -50,36 +36,34 @@ class Builder:
     def error(self, cause: str) -> SourceError:
         return SourceError(self.where, cause)
 
-    def add(
-        self, op: str, inputs: Sequence[Node], axes: Axes, dtype: DType = "float", attr: Any = None, fold: bool = True
-    ) -> Node:
+    def add(self, op: ops.Op, inputs: Sequence[Node], axes: Axes, dtype: DType = "float", fold: bool = True) -> Node:
         self.steps += 2
-        key = (op, tuple(inputs), axes, dtype, attr)
-        if key in self._nodes:
-            return self._nodes[key]
+        key = (op, tuple(inputs), axes, dtype)
+        if found := self._nodes.get(key):
+            return found
         self._check(op, axes)
-        node = Node(len(self._nodes), op, tuple(inputs), axes, dtype, attr, self.where, self.layer)
+        node = Node(len(self._nodes), op, tuple(inputs), axes, dtype, self.where, self.layer)
         self._nodes[key] = node
-        known = op in _FOLDED_OPS and all(source in self._known for source in inputs) and self._is_defined(node)
+        known = (
+            isinstance(op, _FOLDED_OPS) and all(source in self._known for source in inputs) and self._is_defined(node)
+        )
         if known and node.size <= _FOLDED_ELEMENTS and self._folded < _FOLDED_TOTAL:
             self._folded += node.size
             self.steps += 20
             value = self._known[node] = evaluate(node, [self._known[source] for source in inputs], exact=True)
             # Whole numbers stay as arithmetic on indices, which is cheaper than reading a table.
-            if dtype not in WHOLE_TYPES and op != "const" and fold:
-                table = tuple(value.ravel().tolist())
-                node = self._nodes[key] = self.add("const", (), axes, "wide", table if axes else table[0])
+            if dtype not in WHOLE_TYPES and not isinstance(op, ops.Const) and fold:
+                node = self._nodes[key] = self.add(ops.Const(tuple(value.ravel().tolist())), (), axes, "wide")
         return node
 
     def _is_defined(self, node: Node) -> bool:
         """An index outside its axis, or a whole divisor of zero, must stay in the graph for the frontend to judge."""
-        if node.op == "gather":
+        if isinstance(node.op, ops.Gather):
             index = self._known[node.inputs[1]]
-            return bool(index.min() >= 0 and index.max() < node.attr.size)
-        divides = node.op == "map" and node.attr in ("floordiv", "mod") and node.dtype in WHOLE_TYPES
-        return not divides or bool(self._known[node.inputs[1]].all())
+            return bool(index.min() >= 0 and index.max() < node.op.along.size)
+        return not divides_whole(node) or bool(self._known[node.inputs[1]].all())
 
-    def _check(self, op: str, axes: Axes) -> None:
+    def _check(self, op: ops.Op, axes: Axes) -> None:
         if len(self._nodes) >= limits.GRAPH_NODES:
             raise self.error(f"the graph is over the limit of {limits.GRAPH_NODES:,} nodes")
         seen: dict[str, Axis] = {}
@@ -92,7 +76,7 @@ class Builder:
                 raise self.error(f"an axis's name is over the limit of {limits.NAME_LENGTH} characters")
             seen[axis.name] = axis
         self.axes.update(axes)
-        limit = limits.WEIGHT_ELEMENTS if op == "weight" else limits.VALUE_ELEMENTS
+        limit = limits.WEIGHT_ELEMENTS if isinstance(op, ops.Weight) else limits.VALUE_ELEMENTS
         if len(axes) > limits.AXES_PER_VALUE:
             raise self.error(f"this value is over the limit of {limits.AXES_PER_VALUE} axes")
         if size_of(axes) > limit:
@@ -108,24 +92,24 @@ class Builder:
 
     def constant(self, value: float) -> Node:
         if isinstance(value, int) and abs(value) < 2**63:
-            return self.add("const", (), (), "int" if abs(value) < 2**31 else "long", int(value))
-        return self.add("const", (), (), "wide", float(value))
+            return self.add(ops.Const((int(value),)), (), (), "int" if abs(value) < 2**31 else "long")
+        return self.add(ops.Const((float(value),)), (), (), "wide")
 
     def map(self, name: str, *inputs: Node, dtype: DType | None = None, fold: bool = True) -> Node:
         widest = sorted(inputs, key=lambda x: -len(x.axes))
         axes = tuple(dict.fromkeys(axis for x in widest for axis in x.axes))
-        return self.add("map", inputs, axes, dtype or result_type(name, [x.dtype for x in inputs]), name, fold)
+        return self.add(ops.Map(name), inputs, axes, dtype or result_type(name, [x.dtype for x in inputs]), fold)
 
-    def reduce(self, kind: Any, x: Node, over: Axes) -> Node:
+    def reduce(self, kind: ops.Reduction, x: Node, over: Axes) -> Node:
         self.require(x, over, f"`{kind}`")
         over = tuple(axis for axis in x.axes if axis in over)
-        return self.add("reduce", [x], without(x.axes, over), "float", Reduce(kind, over))
+        return self.add(ops.Reduce(kind, over), [x], without(x.axes, over))
 
     def view(self, x: Node, old: Axes, new: Axes, offset: int = 0) -> Node:
         self.require(x, old, "this view")
         at = min(map(x.axes.index, old))
         axes = x.axes[:at] + new + without(x.axes[at:], old)
-        viewed = x if old == new else self.add("view", [x], axes, x.dtype, View(old, new, offset))
+        viewed = x if old == new else self.add(ops.View(old, new, offset), [x], axes, x.dtype)
         if x in self.indices:
             self.indices[viewed] = self.indices[x]
         return viewed
@@ -139,21 +123,21 @@ class Builder:
             )
         joined = join_axes(first + second)
         axes = tuple(joined if axis == first[0] else axis for axis in x.axes)
-        return self.add("concat", [x, y], axes, result_type("add", [x.dtype, y.dtype]), Concat(*first, *second, joined))
+        return self.add(ops.Concat(*first, *second, joined), [x, y], axes, result_type("add", [x.dtype, y.dtype]))
 
     def gather(self, x: Node, axis: Axis, index: Node) -> Node:
         self.require(x, (axis,), "this index")
         if index.dtype != "int":
             raise self.error("an index must be a whole number made from `token`, `pos` or `index()`")
         rest = without(x.axes, [axis])
-        picked = self.add("gather", [x, index], without(index.axes, rest) + rest, x.dtype, axis)
+        picked = self.add(ops.Gather(axis), [x, index], without(index.axes, rest) + rest, x.dtype)
         if x in self.indices:
             self.indices[picked] = self.indices[x]
         return picked
 
     def topk(self, x: Node, along: Axis, count: Axis) -> Node:
         self.require(x, (along,), "`topk`")
-        best = self.add("topk", [x], (*without(x.axes, [along]), count), "int", TopK(along, count))
+        best = self.add(ops.TopK(along, count), [x], (*without(x.axes, [along]), count), "int")
         self.indices[best] = along
         return best
 
@@ -164,20 +148,20 @@ class Builder:
             raise self.error(f"mismatched axes: `{name}` has {names_of(axes)}, so it cannot contract {names_of(over)}")
         over = tuple(axis for axis in axes if axis in over)
         batch = tuple(dict.fromkeys((route.axes if route else ()) + without(x.axes, over)))
-        attr = Dot(weight, axes, over, batch, experts)
-        return self.add("dot", [x, route] if route else [x], batch + without(axes, x.axes), "float", attr)
+        dot = ops.Dot(weight, axes, over, batch, experts)
+        return self.add(dot, [x, route] if route else [x], batch + without(axes, x.axes))
 
     def attend(self, q: Node, k: Node, v: Node, over: Axes, window: int, every: int, search: Node | None) -> Node:
         self.require(q, over, "`attend`'s query")
         self.require(k, over, "`attend`'s key")
-        batch, picks = without(k.axes, over), search.attr.picks if search else 0
-        attr = Attend(batch, without(q.axes, k.axes), over, without(v.axes, batch), window, every, picks)
+        batch, picks = without(k.axes, over), search.op_as(ops.Search).picks if search else 0
+        attend = ops.Attend(batch, without(q.axes, k.axes), over, without(v.axes, batch), window, every, picks)
         inputs = [q, k, v, search] if search else [q, k, v]
-        return self.add("attend", inputs, batch + attr.query + attr.value, "float", attr)
+        return self.add(attend, inputs, batch + attend.query + attend.value)
 
     def merge(self, parts: Sequence[Node], sink: Node | None) -> Node:
-        first = parts[0].attr
-        if other := next((part.attr for part in parts if part.attr[:4] != first[:4]), None):
+        first, *others = (part.op_as(ops.Attend) for part in parts)
+        if other := next((each for each in others if each.shape != first.shape), None):
             shapes = (names_of(each.batch + each.key + each.value) for each in (first, other))
             raise self.error(f"mismatched axes: caches in one softmax have rows of {' and '.join(shapes)}")
         if sink is not None and not set(sink.axes) <= {*first.batch, *first.query}:
@@ -186,7 +170,7 @@ class Builder:
             )
         if sink is None and len(parts) == 1:
             return parts[0]
-        return self.add("merge", [*parts, sink] if sink else parts, parts[0].axes, "float", sink is not None)
+        return self.add(ops.Merge(sink is not None), [*parts, sink] if sink else parts, parts[0].axes)
 
     def live(self, logits: Node) -> list[Node]:
         """The nodes on which the logits depend, in this step or a later one, in order."""
@@ -207,16 +191,16 @@ class Builder:
         return replace(graph, nodes=tuple(kept.values()), logits=kept[graph.logits], names=names, origins=origins)
 
     def as_float(self, x: Node) -> Node:
-        return x if x.dtype == "float" else self.add("map", [x, self.constant(1)], x.axes, attr="mul")
+        return x if x.dtype == "float" else self.add(ops.Map("mul"), [x, self.constant(1)], x.axes)
 
     def store(self, state: Node, value: Node) -> Node:
-        self.stores[state] = self.add("store", [state, value], state.axes)
+        self.stores[state] = self.add(ops.Store(), [state, value], state.axes)
         return self.stores[state]
 
     def like(self, node: Node, inputs: Sequence[Node]) -> Node:
-        if node.op == "store":
+        if isinstance(node.op, ops.Store):
             return self.store(*inputs)
-        return self.add(node.op, inputs, node.axes, node.dtype, node.attr)
+        return self.add(node.op, inputs, node.axes, node.dtype)
 
 
 def rebuild(graph: Graph, remake: Callable[[Builder, Node, Mapping[Node, Node]], Node | None]) -> Graph:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kogc.abi.layout import Layout
-from kogc.ir.graph import Axes, Axis, Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import Axes, Axis, size_of
+from kogc.ir.graph import Node
 from kogc.target import Target
 
 # Sizes that the device headers get as constants, and assert against their own needs.
@@ -21,20 +23,6 @@ SPILLED = 1 << 40  # a block's offsets from here on are in its spill area, which
 
 _MOST_TERMS = 8
 MOST_EXCHANGED_TERMS = 16
-COPIED_ON_ROWS = ("exchange", "regroup")  # ops that only say how their input is published
-SMALL_OPS = (
-    "map",
-    "reduce",
-    "view",
-    "concat",
-    "gather",
-    "topk",
-    "chain",
-    "gain",
-    "state",
-    "store",
-)  # any block may redo them
-CACHED_OPS = ("attend", "search")
 
 # A block-local buffer holds a node's value, or is one of a step's work areas, named by a string.
 Key = Node | str
@@ -141,6 +129,11 @@ class Multiply:
     direct: bool  # the operand is published, and is polled straight into the matrix unit's format
 
     @property
+    def dot(self) -> ops.Dot:
+        """The first matrix's op. All contract the same axes, and have the same experts."""
+        return self.dots[0][0].op_as(ops.Dot)
+
+    @property
     def route(self) -> Node | None:
         return next(iter(self.dots[0][0].inputs[1:]), None)
 
@@ -215,7 +208,13 @@ class Finish:
     def outside(self) -> list[Node]:
         """The chain's inputs that are not on these rows already."""
         own = {*self.chain, *self.recalled}
-        return [source for node in self.chain if node.op != "dot" for source in node.inputs if source not in own]
+        return [
+            source
+            for node in self.chain
+            if not isinstance(node.op, ops.Dot)
+            for source in node.inputs
+            if source not in own
+        ]
 
 
 @dataclass(frozen=True)
@@ -292,9 +291,11 @@ def warp_axis(target: Target) -> Axis:
 
 def is_long_reduction(node: Node) -> bool:
     """Threads share a long reduction. A short one is written out term by term, like any other expression."""
-    if node.op != "reduce":
+    if not isinstance(node.op, ops.Reduce):
         return False
-    return size_of(node.attr.over) > (MOST_EXCHANGED_TERMS if node.inputs[0].op == "exchange" else _MOST_TERMS)
+    return size_of(node.op.over) > (
+        MOST_EXCHANGED_TERMS if isinstance(node.inputs[0].op, ops.Exchange) else _MOST_TERMS
+    )
 
 
 def awaited(step: Step) -> tuple[Node, ...]:

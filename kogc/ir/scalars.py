@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kogc.ir import ops
 from kogc.ir.graph import DType, Node
 
 
@@ -64,8 +65,12 @@ def operand_type(name: str, dtypes: Sequence[DType]) -> DType:
 
 def working_type(node: Node) -> DType:
     """The type in which a `map` computes: its operands', or its own where whole numbers outgrow theirs."""
-    dtype = operand_type(node.attr, [source.dtype for source in node.inputs])
+    dtype = operand_type(node.op_as(ops.Map).function, [source.dtype for source in node.inputs])
     return max(dtype, node.dtype, key=_ORDER.index) if dtype in WHOLE_TYPES else dtype
+
+
+def divides_whole(node: Node) -> bool:
+    return node.op in (ops.Map("floordiv"), ops.Map("mod")) and node.dtype in WHOLE_TYPES
 
 
 def result_type(name: str, dtypes: Sequence[DType]) -> DType:

@@ -6,17 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import (
-    Announce,
-    Local,
-    Mailbox,
-    Multiply,
-    Phase,
-    Spill,
-    awaited,
-    published,
-)
+from kogc.ir.phases import Announce, Local, Mailbox, Multiply, Phase, Spill, awaited, published
 from kogc.ir.wide import Wide
 from kogc.target import Target
 
@@ -90,7 +82,7 @@ class Schedule:
                     if node in sent:
                         start, before = sent.pop(node)
                         found.append(Collective(node, start, number, streamed > before))
-                sent |= {node: (number, streamed) for node in published(step) if node.op == "exchange"}
+                sent |= {node: (number, streamed) for node in published(step) if isinstance(node.op, ops.Exchange)}
         return found
 
     @property

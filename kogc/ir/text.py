@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 
 from kogc.base.errors import printable
-from kogc.ir import phases
-from kogc.ir.graph import Axis, Graph, Node
+from kogc.ir import ops, phases
+from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import Local, Phase, Step
 from kogc.ir.schedule import Schedule
 
@@ -22,8 +23,9 @@ def graph_text(graph: Graph) -> str:
             layer = node.layer
         arguments = ", ".join([*map(repr, node.inputs), *_attributes(graph, node)])
         value = f"{node} {graph.name(node)}: {node.dtype}{_shown(node.axes)}"
-        op = node.attr if node.op == "map" else node.op
-        lines.append(f"  {value} = {op}({arguments})  # {Path(node.where.file).name}:{node.where.line}")
+        lines.append(
+            f"  {value} = {ops.name_of(node.op)}({arguments})  # {Path(node.where.file).name}:{node.where.line}"
+        )
     return _joined(lines)
 
 
@@ -54,16 +56,18 @@ def _joined(lines: Iterable[str]) -> str:
 
 def _attributes(graph: Graph, node: Node) -> Iterator[str]:
     """Those that differ from their defaults."""
-    attr = node.attr
-    if node.op in ("weight", "dot"):
-        yield graph.weights[attr if node.op == "weight" else attr.weight].tensors[0]
-    if node.op == "const" and isinstance(attr, tuple):
-        yield _shown(attr[:_LONGEST_TABLE] + ("...",) * (len(attr) > _LONGEST_TABLE))
-    elif hasattr(attr, "_asdict") and not isinstance(attr, Axis):
-        fields = {name: value for name, value in attr._asdict().items() if name != "weight"}
-        yield from (f"{k}={_shown(v)}" for k, v in fields.items() if v != attr._field_defaults.get(k, ()))
-    elif attr is not None and node.op not in ("weight", "map"):
-        yield _shown(attr)
+    match node.op:
+        case ops.Const(values):
+            yield _shown(
+                values[:_LONGEST_TABLE] + ("...",) * (len(values) > _LONGEST_TABLE) if node.axes else values[0]
+            )
+        case op:
+            for field in fields(op):
+                value = getattr(op, field.name)
+                if field.name == "weight":
+                    yield graph.weights[value].tensors[0]
+                elif field.name not in ("function", "kind") and value not in (field.default, ()):
+                    yield f"{field.name}={_shown(value)}"
 
 
 def _shown(value: object) -> str:

@@ -1,15 +1,14 @@
-"""Makes one op of each chain of tiny maps and reductions, which one warp then runs in registers, with no barrier.
-
-chain       a formula of its inputs; `attr` is its terms
-"""
+"""Makes one op of each chain of tiny maps and reductions, which one warp then runs in registers, with no barrier."""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping
 
+from kogc.ir import ops
+from kogc.ir.axes import Axes
 from kogc.ir.builder import Builder, rebuild
-from kogc.ir.graph import Axes, Graph, Node, formula_of
+from kogc.ir.graph import Graph, Node, formula_of
 from kogc.ir.scalars import operand_type
 
 _LANES = 32  # the narrowest warp's
@@ -21,7 +20,7 @@ def fuse_chains(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if node not in taken and 1 < node.size <= _LANES and node.size.bit_count() == 1 and _fits(node, node.axes):
             members = _chain(graph, node)
-            if sum(each.op == "reduce" for each in members) >= _LEAST_REDUCTIONS:
+            if sum(isinstance(each.op, ops.Reduce) for each in members) >= _LEAST_REDUCTIONS:
                 chains[node] = members
                 taken.update(members)
 
@@ -29,16 +28,21 @@ def fuse_chains(graph: Graph) -> Graph:
         if node not in chains:
             return None
         inputs, formula = formula_of(chains[node])
-        return builder.add("chain", [new[source] for source in inputs], node.axes, attr=formula)
+        return builder.add(ops.Chain(formula), [new[source] for source in inputs], node.axes)
 
     return rebuild(graph, remake) if chains else graph
 
 
 def _fits(node: Node, axes: Axes) -> bool:
     """Whether a warp with a lane for each element along these axes can work a node out."""
-    if node.op not in ("map", "reduce") or not all(set(source.axes) <= set(axes) for source in node.inputs):
+    if not isinstance(node.op, ops.Map | ops.Reduce) or not all(
+        set(source.axes) <= set(axes) for source in node.inputs
+    ):
         return False
-    return node.op == "reduce" or operand_type(node.attr, [source.dtype for source in node.inputs]) == "float"
+    return (
+        isinstance(node.op, ops.Reduce)
+        or operand_type(node.op.function, [source.dtype for source in node.inputs]) == "float"
+    )
 
 
 def _chain(graph: Graph, last: Node) -> list[Node]:

@@ -1,6 +1,6 @@
 """Lets the matrices after an all-reduce add up the ranks' terms for themselves, where that beats waiting for a hop.
 
-The exchange's `attr` says that it is read directly. The residual is then a carried value, which gets a late hop.
+The exchange is marked as `direct`. The residual is then a carried value, which gets a late hop.
 """
 
 from __future__ import annotations
@@ -8,29 +8,36 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kogc.cost.choices import recomputes
+from kogc.ir import ops
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import SMALL_OPS
 from kogc.passes.ranks import is_total
 from kogc.target import Target
 
 
 def read_directly(graph: Graph, target: Target) -> Graph:
     ranks = target.ranks
-    totals = [node for node in graph.nodes if is_total(node) and node.inputs[0].op == "exchange"]
+    totals = [node for node in graph.nodes if is_total(node) and isinstance(node.inputs[0].op, ops.Exchange)]
     if not (totals := [node for node in totals if recomputes(target, node.inputs[0].size // ranks, ranks + 1)]):
         return graph
     needs: dict[Node, int] = {}  # the last stage or exchange on which each depends
     for node in graph.nodes:
         needs[node] = (
-            max((needs[s] for s in node.inputs), default=-1) if node.op in SMALL_OPS or not node.inputs else node.id
+            max((needs[s] for s in node.inputs), default=-1)
+            if isinstance(node.op, ops.Small) or not node.inputs
+            else node.id
         )
     direct, served = set[Node](), set[Node]()
     for total in totals:
         early, readers, later = _uses(graph, total, needs)
         kept = [node for node in early if later.intersection(graph.digraph[node])]
         first = min(readers, key=lambda node: node.id, default=None)
-        if not first or first in served or any(node.op != "dot" for node in readers) or graph.logits in early:
+        if (
+            not first
+            or first in served
+            or any(not isinstance(node.op, ops.Dot) for node in readers)
+            or graph.logits in early
+        ):
             continue
         if (
             len(kept) > 1
@@ -42,7 +49,7 @@ def read_directly(graph: Graph, target: Target) -> Graph:
         served.update([first] * len(kept))
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
-        return builder.add(node.op, [new[node.inputs[0]]], node.axes, attr=True) if node in direct else None
+        return builder.add(ops.Exchange(direct=True), [new[node.inputs[0]]], node.axes) if node in direct else None
 
     return rebuild(graph, remake)
 
@@ -52,7 +59,7 @@ def _uses(graph: Graph, total: Node, needs: Mapping[Node, int]) -> tuple[set[Nod
     early, readers, later, pending = set[Node](), set[Node](), set[Node](), [total]
     while pending:
         node = pending.pop()
-        if node.op not in SMALL_OPS or node.op in ("store", "topk"):
+        if not isinstance(node.op, ops.Small) or isinstance(node.op, ops.Store | ops.TopK):
             readers.add(node)
         elif needs[node] > needs[total]:
             later.add(node)

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kogc.abi.layout import Layout
-from kogc.ir.graph import Axes, Dot, Graph, Hop, Node, without
-from kogc.ir.phases import CACHED_OPS, COPIED_ON_ROWS, SMALL_OPS, Deal
+from kogc.ir import ops
+from kogc.ir.axes import Axes, without
+from kogc.ir.graph import Graph, Node
+from kogc.ir.phases import Deal
 from kogc.passes.ranks import is_total
 
 
@@ -43,14 +45,14 @@ class Home(NamedTuple):
 class Homes:
     """None of this depends on how rows are dealt. Dots that `layouts` lacks count as laid out alike."""
 
-    def __init__(self, graph: Graph, layouts: Mapping[Dot, Layout]) -> None:
+    def __init__(self, graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> None:
         self.graph, self.stages = graph, _stages(graph, layouts)
         self.homes = {node: _home(stage, node) for stage in self.stages if not stage.is_route for node in stage.nodes}
         self.routes = {stage.nodes[0] for stage in self.stages if stage.is_route}
         self.needs = _extend_homes(graph, self.stages, self.homes)  # the last stage on which each node depends
 
     def is_recomputed(self, node: Node) -> bool:
-        return node not in self.homes and node.op in SMALL_OPS and self.needs[node] < len(self.stages)
+        return node not in self.homes and isinstance(node.op, ops.Small) and self.needs[node] < len(self.stages)
 
     def first_uses(self, node: Node, reads: Mapping[Node, float]) -> dict[Node, float]:
         """The first stage that works out each of a node's users. `reads` has that for those with no stage."""
@@ -69,7 +71,7 @@ def with_hops(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node
         nodes.append(replace(node, id=len(nodes), inputs=tuple(new[source] for source in node.inputs)))
         old[nodes[-1]] = node
         if node in sources:
-            nodes.append(replace(node, id=len(nodes), op="hop", inputs=(nodes[-1],), attr=Hop()))
+            nodes.append(replace(node, id=len(nodes), op=ops.Hop(), inputs=(nodes[-1],)))
         new[node] = nodes[-1]
         if node in graph.names:
             names[nodes[-1]] = graph.names[node]
@@ -77,16 +79,19 @@ def with_hops(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node
     return replace(graph, nodes=tuple(nodes), logits=new[graph.logits], names=names, origins=origins), old
 
 
-def _stages(graph: Graph, layouts: Mapping[Dot, Layout]) -> list[Stage]:
+def _stages(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Stage]:
     """In the spec's order. Dots that take the same operand in the same way share a stage, but none delays a route."""
     stages: dict[object, Stage] = {}
-    routes, last_route = {node.inputs[1] for node in graph.nodes if node.op == "dot" and node.attr.experts}, None
+    routes, last_route = (
+        {node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Dot) and node.op.experts},
+        None,
+    )
     for node in graph.nodes:
         if node in routes:
             stages[last_route := node] = Stage(len(stages), (), [node], is_route=True)
             continue
-        if node.op == "dot":
-            dot = node.attr
+        if isinstance(node.op, ops.Dot):
+            dot = node.op
             key: object = (
                 node.inputs,
                 dot.over,
@@ -95,14 +100,14 @@ def _stages(graph: Graph, layouts: Mapping[Dot, Layout]) -> list[Stage]:
                 dot.experts and (dot.experts, node.axes),
             )
             pins = dot.batch
-        elif node.op == "attend":
-            key, pins = node, without(node.axes, node.attr.query + node.attr.value)
-        elif node.op == "search":
+        elif isinstance(node.op, ops.Attend):
+            key, pins = node, without(node.axes, node.op.query + node.op.value)
+        elif isinstance(node.op, ops.Search):
             key, pins = node, node.axes[1:2]
-        elif node.op == "logsumexp":
+        elif isinstance(node.op, ops.LogSumExp):
             key = node.inputs[0]
-        elif node.op == "hop":
-            key, pins = node, node.attr.pins
+        elif isinstance(node.op, ops.Hop):
+            key, pins = node, node.op.pins
         else:
             continue
         stages.setdefault(key, Stage(len(stages), pins, [])).nodes.append(node)
@@ -110,7 +115,9 @@ def _stages(graph: Graph, layouts: Mapping[Dot, Layout]) -> list[Stage]:
 
 
 def _home(stage: Stage, node: Node) -> Home:
-    return Home(stage, None if stage.nodes[0].op in CACHED_OPS else stage.row_sets.index(node.axes), node.axes)
+    return Home(
+        stage, None if isinstance(stage.nodes[0].op, ops.Cached) else stage.row_sets.index(node.axes), node.axes
+    )
 
 
 def _extend_homes(graph: Graph, stages: list[Stage], homes: dict[Node, Home]) -> dict[Node, int]:
@@ -119,9 +126,11 @@ def _extend_homes(graph: Graph, stages: list[Stage], homes: dict[Node, Home]) ->
     needs |= dict.fromkeys(graph.stores, len(stages))  # so that nothing made of a state leaves its hop
     for node in graph.nodes:
         needs.setdefault(node, max((needs[source] for source in node.inputs), default=-1))
-        if node.op in COPIED_ON_ROWS and _has_rows(node.inputs[0], homes):
+        if isinstance(node.op, ops.Published) and _has_rows(node.inputs[0], homes):
             homes[node] = homes[node.inputs[0]]
-        if node.op != "map" or not (split := [homes[source] for source in node.inputs if source in homes]):
+        if not isinstance(node.op, ops.Map) or not (
+            split := [homes[source] for source in node.inputs if source in homes]
+        ):
             continue
         home = max(split, key=lambda each: each.stage.index)
         at_hand = all(needs[s] < home.stage.index or homes.get(s) == home for s in node.inputs)
@@ -139,14 +148,16 @@ def _homeless(graph: Graph, homes: dict[Node, Home]) -> set[Node]:
 
     A sum that only later stages' owners read is delayed: they add it up on their rows, after their own matrices.
     """
-    found = {node.inputs[0] for node in graph.nodes if node.op == "exchange" and node not in homes}
+    found = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange) and node not in homes}
     if not _has_rows(graph.logits, homes) or homes[graph.logits].axes != graph.logits.axes:
         found.add(graph.logits)
     on_owners: set[Node] = set()
     for node in reversed(graph.nodes):
         users = graph.digraph[node]
-        if node.op == "hop" or (node.op == "map" and (node in homes or on_owners.issuperset(users))):
+        if isinstance(node.op, ops.Hop) or (
+            isinstance(node.op, ops.Map) and (node in homes or on_owners.issuperset(users))
+        ):
             on_owners.add(node)
-        elif is_total(node) and node.inputs[0].attr is not True and not on_owners.issuperset(users):
+        elif is_total(node) and node.inputs[0].op != ops.Exchange(direct=True) and not on_owners.issuperset(users):
             found.add(node)
     return found

@@ -1,7 +1,4 @@
-"""Places each value over ranks, and gives the one graph that all ranks run. It adds two ops:
-
-    rank        this rank's number
-    exchange    every rank's input, along a new first axis
+"""Places each value over ranks, and gives the one graph that all ranks run.
 
 A value is replicated, or split by one entry of the spec's `shard`, and it may be partial: a sum over ranks is pending.
 Matrices start a split, and other ops keep their inputs'. An exchange is whatever turns one placement into another.
@@ -18,8 +15,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kogc.abi.layout import QUARTER, round_up
+from kogc.ir import ops
+from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Axes, Axis, Graph, Node, Reduce, Shard, size_of, without
+from kogc.ir.graph import Graph, Node, reduced_axes
 from kogc.ir.phases import MOST_EXCHANGED_TERMS
 from kogc.passes.states import on_the_way
 from kogc.weights import FORMATS
@@ -55,7 +54,11 @@ class _Value(NamedTuple):
 def partition(graph: Graph, formats: Sequence[str], ranks: int) -> Graph:
     """Counted flat, rank r's logits are the whole's from r times their size on."""
     logits = graph.logits
-    while logits.op == "view" and logits.attr.old == logits.inputs[0].axes and logits.size == logits.inputs[0].size:
+    while (
+        isinstance(logits.op, ops.View)
+        and logits.op.old == logits.inputs[0].axes
+        and logits.size == logits.inputs[0].size
+    ):
         logits = logits.inputs[0]  # a last view that only merges axes changes no flat index
     graph = replace(graph, logits=logits)
     return _Partitioner(graph, formats, ranks).run() if ranks > 1 else graph
@@ -63,7 +66,7 @@ def partition(graph: Graph, formats: Sequence[str], ranks: int) -> Graph:
 
 def is_total(node: Node) -> bool:
     """Whether a node reduces over ranks."""
-    return node.op == "reduce" and node.attr.over[0].name.startswith(_RANK)
+    return isinstance(node.op, ops.Reduce) and node.op.over[0].name.startswith(_RANK)
 
 
 def _factorings(number: int, count: int) -> Iterator[tuple[int, ...]]:
@@ -101,16 +104,15 @@ class _Partitioner:
         self.builder = Builder(graph.logits.where)
         self.values: dict[Node, _Value] = {}
         self.updating: set[Node] = set()  # what lies between a state and its store
-        dots = (node.attr for node in graph.nodes if node.op == "dot")
+        dots = (node.op for node in graph.nodes if isinstance(node.op, ops.Dot))
         self.quantised = {dot.over[-1] for dot in dots if FORMATS[formats[dot.weight]].scale_bytes}
 
     def run(self) -> Graph:
         builder, graph = self.builder, self.graph
+        special = {ops.Dot: self._dot, ops.Reduce: self._reduce, ops.State: self._state, ops.Store: self._store}
         for node in graph.nodes:
             builder.where, builder.layer = node.where, node.layer
-            place = {"dot": self._dot, "reduce": self._reduce, "state": self._state, "store": self._store}.get(
-                node.op, self._alike
-            )
+            place = special.get(type(node.op), self._alike)
             value = self.values[node] = place(node, [self.values[source] for source in node.inputs])
             if node in graph.names:
                 builder.names[value.node] = graph.names[node]
@@ -144,7 +146,7 @@ class _Partitioner:
 
     def _coordinate(self, digit: _Digit) -> Node:
         builder = self.builder
-        place = builder.add("rank", (), (), "int")
+        place = builder.add(ops.Rank(), (), (), "int")
         if digit.stride > 1:
             place = builder.map("floordiv", place, builder.constant(digit.stride))
         if digit.stride * digit.parts < self.ranks.size:
@@ -155,7 +157,7 @@ class _Partitioner:
         """Where this rank's elements lie along the whole axis."""
         builder, own = self.builder, self._share(axis, digit.parts)
         first = builder.map("mul", self._coordinate(digit), builder.constant(own.size))
-        return builder.map("add", first, builder.add("index", (), (own,), "int"))
+        return builder.map("add", first, builder.add(ops.Index(), (), (own,), "int"))
 
     def _value(self, node: Node, axes: Axes, entry: int | None, pending: frozenset[str] = frozenset()) -> _Value:
         return _Value(node, axes, entry if self._split(axes, entry) else None, pending)
@@ -175,13 +177,13 @@ class _Partitioner:
 
     def _slice(self, node: Node, axis: Axis, digit: _Digit) -> Node:
         axes = tuple(self._share(axis, digit.parts) if each == axis else each for each in node.axes)
-        return self.builder.add("gather", [node, self._positions(axis, digit)], axes, node.dtype, axis)
+        return self.builder.add(ops.Gather(axis), [node, self._positions(axis, digit)], axes, node.dtype)
 
     def _exchange(self, node: Node, names: frozenset[str]) -> tuple[Node, dict[str, Axis]]:
         """The values of the ranks that differ from this one only in their shares of these axes; an axis for each."""
         builder, entry = self.builder, self.digits[min(names)].entry
         digits = {name: digit for name, digit in self.digits.items() if digit.entry == entry}
-        every = builder.add("exchange", [node], (self.ranks, *node.axes))
+        every = builder.add(ops.Exchange(), [node], (self.ranks, *node.axes))
         axes = {name: Axis(f"{_RANK} {name}", digit.parts) for name, digit in digits.items()}
         every = builder.view(every, (self.ranks,), tuple(axes.values()))
         for name in digits:
@@ -189,10 +191,10 @@ class _Partitioner:
                 every = builder.gather(every, axes.pop(name), self._coordinate(digits[name]))
         return every, axes
 
-    def _combine(self, kind: str, node: Node, names: frozenset[str], over: Axes) -> Node:
+    def _combine(self, kind: ops.Reduction, node: Node, names: frozenset[str], over: Axes) -> Node:
         """A reduction over ranks, in their order, and over some of each one's own axes."""
         every, axes = self._exchange(node, names)
-        if every.op == "view":  # all the ranks take part
+        if isinstance(every.op, ops.View):  # all the ranks take part
             return self.builder.reduce(kind, every.inputs[0], (self.ranks, *over))
         return self.builder.reduce(kind, every, (*axes.values(), *over))
 
@@ -213,37 +215,37 @@ class _Partitioner:
 
     # Ops
 
-    def _add(self, node: Node, inputs: Sequence[Node], entry: int | None, attr: object) -> Node:
-        return self.builder.add(node.op, inputs, self._own(node.axes, entry), node.dtype, attr)
+    def _add(self, node: Node, inputs: Sequence[Node], entry: int | None, op: ops.Op) -> Node:
+        return self.builder.add(op, inputs, self._own(node.axes, entry), node.dtype)
 
     def _alike(self, node: Node, inputs: list[_Value]) -> _Value:
         """An op that works alike at each index of the split axes."""
         splits = (value.entry for value in self._deciding(node, inputs) if value.entry is not None)
         entry = next((entry for entry in splits if not self._split(_crossed(node), entry)), None)
-        attr, pending = node.attr, self._still_pending(node, inputs, entry)
-        if node.op == "attend":
-            attr = attr._replace(batch=self._own(attr.batch, entry), query=self._own(attr.query, entry))
+        op, pending = node.op, self._still_pending(node, inputs, entry)
+        if isinstance(op, ops.Attend):
+            op = replace(op, batch=self._own(op.batch, entry), query=self._own(op.query, entry))
         sources = [value.node if pending and value.pending else self._placed(value, entry) for value in inputs]
-        return self._value(self._add(node, sources, entry, attr), node.axes, entry, pending)
+        return self._value(self._add(node, sources, entry, op), node.axes, entry, pending)
 
     def _deciding(self, node: Node, inputs: list[_Value]) -> list[_Value]:
         """The inputs whose split an op may take. All ranks pick the same rows, and a softmax's parts split alike."""
         if node in self.updating:
             return [self.values[source] for source in node.inputs if source in self.updating]
-        if node.op == "merge":
+        if isinstance(node.op, ops.Merge):
             return inputs[:1]
-        if node.op == "attend":
-            parts = [user.inputs[0] for user in self.graph.digraph[node] if user.op == "merge"]
+        if isinstance(node.op, ops.Attend):
+            parts = [user.inputs[0] for user in self.graph.digraph[node] if isinstance(user.op, ops.Merge)]
             return [self.values[parts[0]]] if parts and parts[0] in self.values else inputs[:3]
-        return [] if node.op == "search" else inputs
+        return [] if isinstance(node.op, ops.Search) else inputs
 
     def _state(self, node: Node, inputs: list[_Value]) -> _Value:
         """A state is split only along axes that its update does not cross, so no exchange lies within that."""
         self.updating |= (update := on_the_way(self.graph, node, {self.graph.stores[node]}))
-        crossed = tuple(axis for each in update for axis in (each.attr.over if each.op == "reduce" else _crossed(each)))
+        crossed = tuple(axis for each in update for axis in reduced_axes(each) + _crossed(each))
         entries = (self.digits[axis.name].entry for axis in node.axes if axis.name in self.digits)
         entry = next((entry for entry in entries if not self._split(crossed, entry)), None)
-        return self._value(self._add(node, [], entry, node.attr), node.axes, entry)
+        return self._value(self._add(node, [], entry, node.op), node.axes, entry)
 
     def _store(self, node: Node, inputs: list[_Value]) -> _Value:
         state, value = inputs
@@ -254,8 +256,7 @@ class _Partitioner:
         terms = [i for i, value in enumerate(inputs) if value.pending]
         if not terms or len({self._partners(inputs[i].pending) for i in terms}) > 1:
             return frozenset()
-        name = node.attr if node.op == "map" else node.attr.kind if node.op == "reduce" else node.op
-        stays = terms in _LINEAR_IN.get(name, ()) and all(
+        stays = terms in _LINEAR_IN.get(ops.name_of(node.op), ()) and all(
             len(self.graph.digraph[node.inputs[i]]) == 1
             and node.inputs[i].size >= node.size
             and self._own(inputs[i].axes, entry) == self._own(inputs[i].axes, inputs[i].entry)
@@ -264,24 +265,25 @@ class _Partitioner:
         return inputs[terms[0]].pending if stays else frozenset()
 
     def _reduce(self, node: Node, inputs: list[_Value]) -> _Value:
-        (value,), (kind, over), builder = inputs, node.attr, self.builder
+        (value,), reduce, builder = inputs, node.op_as(ops.Reduce), self.builder
+        kind, over = reduce.kind, reduce.over
         entry, pending = value.entry, self._still_pending(node, inputs, value.entry)
         split, own = self._split(over, entry), self._own(over, entry)
         terms, names = value.node if pending else self._placed(value, entry), frozenset(axis.name for axis in split)
         for axis in split if kind == "sum" else ():
             if self._own((axis,), entry)[0].size * self.digits[axis.name].parts > axis.size:
                 real = builder.map("lt", self._positions(axis, self.digits[axis.name]), builder.constant(axis.size))
-                terms = builder.add("map", [real, terms, builder.constant(0)], terms.axes, attr="select")
+                terms = builder.add(ops.Map("select"), [real, terms, builder.constant(0)], terms.axes)
         # A few terms leave as they are, straight from their owners: adding them first would take a hand-off.
         if split and not pending and size_of(own) * self.ranks.size <= MOST_EXCHANGED_TERMS:
             return self._value(self._combine(kind, terms, names, own), node.axes, entry)
-        result = self._add(node, [terms], entry, Reduce(kind, own))
+        result = self._add(node, [terms], entry, ops.Reduce(kind, own))
         if split and kind != "sum":
             return self._value(self._combine(kind, result, names, ()), node.axes, entry)
         return self._value(result, node.axes, entry, pending | names)
 
     def _dot(self, node: Node, inputs: list[_Value]) -> _Value:
-        (value, *route), dot = inputs, node.attr
+        (value, *route), dot = inputs, node.op_as(ops.Dot)
         fresh = without(node.axes, dot.batch)
         offered = [self.digits[axis.name].entry for axis in (*fresh, *dot.axes) if axis.name in self.digits]
         barred = {self.digits[axis.name].entry for each in route for axis in each.axes if axis.name in self.digits}
@@ -291,22 +293,23 @@ class _Partitioner:
         if contracted_only and offered and self._split(fresh, offered[0]) and size_of(value.axes) <= node.size:
             entry = offered[0]  # gathering the operand moves less than adding up the results would
         shards = self._shards(dot.axes, entry)
-        axes = {name: self._own(getattr(dot, name), entry) for name in ("axes", "over", "batch")}
-        result = self._add(
-            node, [self._placed(each, entry) for each in inputs], entry, dot._replace(**axes, shards=shards)
-        )
+        axes, over, batch = (self._own(each, entry) for each in (dot.axes, dot.over, dot.batch))
+        own = replace(dot, axes=axes, over=over, batch=batch, shards=shards)
+        result = self._add(node, [self._placed(each, entry) for each in inputs], entry, own)
         return self._value(result, node.axes, entry, frozenset(axis.name for axis in self._split(dot.over, entry)))
 
 
 def _crossed(node: Node) -> Axes:
     """The axes along which an op's element depends on others, or that it makes."""
     match node.op:
-        case "view":
-            return (*node.attr.old, *node.attr.new)
-        case "concat" | "topk":
-            return tuple(node.attr)
-        case "gather":
-            return (node.attr,)
-        case "attend":
-            return (*node.attr.key, *node.attr.value)
+        case ops.View(old, new):
+            return old + new
+        case ops.Concat(first, second, joined):
+            return first, second, joined
+        case ops.TopK(along, best):
+            return along, best
+        case ops.Gather(along):
+            return (along,)
+        case ops.Attend(key=key, value=value):
+            return key + value
     return ()

@@ -14,9 +14,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kogc.cost.choices import recomputes
+from kogc.ir import ops
+from kogc.ir.axes import size_of, without
 from kogc.ir.builder import Builder, rebuild
-from kogc.ir.graph import Graph, Hop, Node, size_of, without
-from kogc.ir.phases import SMALL_OPS, is_long_reduction
+from kogc.ir.graph import Graph, Node
+from kogc.ir.phases import is_long_reduction
 from kogc.passes.homes import Homes, with_hops
 from kogc.passes.ranks import is_total
 from kogc.target import Target
@@ -44,10 +46,10 @@ def hop_carried(graph: Graph, target: Target) -> Graph:
         inputs = [hops[s] if s in late and node in late[s].users else new[s] for s in node.inputs]
         made = _sliced(builder, node, inputs, wide, target) or builder.like(node, inputs)
         if node in carried and node not in late:
-            return builder.add("hop", [made], node.axes, attr=Hop(node.axes[:-1]))
+            return builder.add(ops.Hop(node.axes[:-1]), [made], node.axes)
         for value in following.get(node, ()):
             builder.where, builder.layer = value.where, value.layer
-            hops[value] = builder.add("hop", [new[value]], value.axes, attr=Hop(value.axes[:-1]))
+            hops[value] = builder.add(ops.Hop(value.axes[:-1]), [new[value]], value.axes)
             builder.names[hops[value]] = graph.name(value)
             if value in graph.origins:
                 builder.origins[hops[value]] = graph.origins[value]
@@ -87,11 +89,11 @@ def _hops(graph: Graph, target: Target) -> dict[Node, _Late | None]:
     ready: dict[Node, float] = {}  # the first stage that can poll each carried value
     for node, uses in reversed(carried.items()):
         reader = found.stages[int(first := min(uses.values()))].nodes[0]
-        later = {old[user] for user in uses if user.op in SMALL_OPS and uses[user] > first}
+        later = {old[user] for user in uses if isinstance(user.op, ops.Small) and uses[user] > first}
         polled, made = _ingredients(found, node, {each for each, stage in ready.items() if stage <= first})
         # A hop that comes at once adds up the ranks' terms too, in place of the hop that they would take.
         saves_a_hop = not polled <= old.keys() and not any(map(is_long_reduction, made))
-        can_wait = later and reader.op == "dot" and reader.id > node.id and size_of(node.axes[:-1]) == 1
+        can_wait = later and isinstance(reader.op, ops.Dot) and reader.id > node.id and size_of(node.axes[:-1]) == 1
         terms = max(-(-sum(each.size for each in polled) // node.size), 2)
         is_late = bool(can_wait) and not saves_a_hop and recomputes(target, node.size, terms)
         hops[old[node]], ready[node] = _Late(old[reader], later) if is_late else None, first + is_late
@@ -107,7 +109,12 @@ def _carried(found: Homes) -> dict[Node, dict[Node, float]]:
     for node in reversed(found.graph.nodes):
         uses = found.first_uses(node, reads)
         first = reads[node] = min(uses.values(), default=math.inf)
-        if node.op == "map" and node.dtype == "float" and found.is_recomputed(node) and found.needs[node] >= 0:
+        if (
+            isinstance(node.op, ops.Map)
+            and node.dtype == "float"
+            and found.is_recomputed(node)
+            and found.needs[node] >= 0
+        ):
             later = _same_values(found.graph, node, carried, found.is_recomputed)
             if any(found.needs[each] >= first for each in later if set(each.axes) == set(node.axes)):
                 carried[node], reads[node] = uses, found.needs[node] + 1
@@ -116,11 +123,11 @@ def _carried(found: Homes) -> dict[Node, dict[Node, float]]:
 
 def _long_sums(found: Homes, carried: Collection[Node], words: int) -> Iterator[Node]:
     """Sums of vectors within an operand, whose terms are too many for each of its blocks to poll."""
-    in_operand = {node.inputs[0] for node in found.graph.nodes if node.op == "dot"}
+    in_operand = {node.inputs[0] for node in found.graph.nodes if isinstance(node.op, ops.Dot)}
     for node in reversed(found.graph.nodes):
         if node not in in_operand or node in carried or not found.is_recomputed(node):
             continue
-        is_sum = node.op == "map" and node.attr in ("add", "sub") and node.dtype == "float" and node.axes
+        is_sum = node.op in (ops.Map("add"), ops.Map("sub")) and node.dtype == "float" and node.axes
         if is_sum and all(node.axes[-1] in term.axes and found.needs[term] >= 0 for term in node.inputs):
             terms = [each.size for each in _ingredients(found, node, carried)[0] if node.axes[-1] in each.axes]
             if len(terms) > 1 and sum(terms) > max(words, 2 * node.size - 1):
@@ -134,7 +141,9 @@ def _ingredients(found: Homes, value: Node, carried: Collection[Node]) -> tuple[
     polled, made, pending = set[Node](), set[Node](), list(value.inputs)
     while pending:
         if (node := pending.pop()) in found.homes or node in carried:
-            is_derived = node in found.homes and node.op == "map" and len(set(node.inputs)) == 1  # as squares are
+            is_derived = (
+                node in found.homes and isinstance(node.op, ops.Map) and len(set(node.inputs)) == 1
+            )  # as squares are
             polled.add(node.inputs[0] if is_derived else node)
         elif node not in made and found.needs[node] >= 0:
             made.add(node)
@@ -153,21 +162,21 @@ def _postponed(graph: Graph, late: Mapping[Node, _Late]) -> Graph:
 
 def _sliced(builder: Builder, node: Node, inputs: list[Node], wide: Collection[Node], target: Target) -> Node | None:
     """A dot or a reduction across a wide value's leading axes, in shares that each poll a slice of it."""
-    if node.op not in ("dot", "reduce"):
+    if not isinstance(node.op, ops.Dot | ops.Reduce):
         return None
-    source, over = node.inputs[0], node.attr.over
+    source, over = node.inputs[0], node.op.over
     if source not in wide or node in wide or node.inputs[1:] or set(source.axes[:-1]) <= set(node.axes):
         return None
-    if node.op == "reduce" and size_of(over) <= target.poll_words:
-        return builder.add("hop", [builder.like(node, inputs)], node.axes, attr=Hop(node.axes[:-1]))
+    if isinstance(node.op, ops.Reduce) and size_of(over) <= target.poll_words:
+        return builder.add(ops.Hop(node.axes[:-1]), [builder.like(node, inputs)], node.axes)
     if not (slices := over[:-1]):
         return None
-    if node.op == "dot":
-        dot = node.attr._replace(over=over[-1:], batch=node.attr.batch + slices)
-        terms = builder.add("dot", inputs, dot.batch + without(node.axes, dot.batch), attr=dot)
+    if isinstance(node.op, ops.Dot):
+        dot = replace(node.op, over=over[-1:], batch=node.op.batch + slices)
+        terms = builder.add(dot, inputs, dot.batch + without(node.axes, dot.batch))
         return builder.reduce("sum", terms, slices)
-    terms = builder.reduce(node.attr.kind, inputs[0], over[-1:])
-    return builder.reduce(node.attr.kind, builder.add("hop", [terms], terms.axes, attr=Hop(terms.axes, True)), slices)
+    terms = builder.reduce(node.op.kind, inputs[0], over[-1:])
+    return builder.reduce(node.op.kind, builder.add(ops.Hop(terms.axes, True), [terms], terms.axes), slices)
 
 
 def _same_values(graph: Graph, start: Node, hops: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
@@ -183,4 +192,8 @@ def _same_values(graph: Graph, start: Node, hops: Collection[Node], passes: Call
 def _wide(graph: Graph, carried: Collection[Node], words: int) -> set[Node]:
     """Carried values that no block should poll whole, and what is made of them without shrinking."""
     values = (node for node in carried if node.size > words)
-    return {each for n in values for each in (n, *_same_values(graph, n, carried, lambda each: each.op in SMALL_OPS))}
+    return {
+        each
+        for n in values
+        for each in (n, *_same_values(graph, n, carried, lambda each: isinstance(each.op, ops.Small)))
+    }

@@ -8,19 +8,22 @@ A row's owner then adds up all the experts, with no hand-off, and ranks exchange
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from kogc.ir import ops
+from kogc.ir.axes import Axes, without
 from kogc.ir.builder import Builder, rebuild
-from kogc.ir.graph import Axes, Graph, Node, without
+from kogc.ir.graph import Graph, Node
 
 
 def fold_routes(graph: Graph) -> Graph:
-    if not any(node.op == "dot" and node.attr.experts for node in graph.nodes):
+    if not any(isinstance(node.op, ops.Dot) and node.op.experts for node in graph.nodes):
         return graph
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
-        if node.op != "reduce" or node.attr.kind != "sum":
+        if not isinstance(node.op, ops.Reduce) or node.op.kind != "sum":
             return None
-        folded = _fold(builder, graph, new, node.inputs[0], (), node.attr.over)
+        folded = _fold(builder, graph, new, node.inputs[0], (), node.op.over)
         return folded if folded and folded.axes == node.axes else None
 
     return rebuild(graph, remake)
@@ -45,16 +48,16 @@ def _fold(
 
     if len(graph.digraph[term]) > 1 or not depth:
         return None
-    if term.op == "dot" and term.attr.experts and term.inputs[1].axes == slots:
-        dot = term.attr._replace(over=slots + term.attr.over, batch=without(term.attr.batch, slots))
+    if isinstance(term.op, ops.Dot) and term.op.experts and term.inputs[1].axes == slots:
+        dot = replace(term.op, over=slots + term.op.over, batch=without(term.op.batch, slots))
         operand = weighted(term.inputs[0])
-        return operand and builder.add("dot", [operand, new[term.inputs[1]]], without(term.axes, slots), attr=dot)
-    if term.op != "map" or term.attr not in ("mul", "add") or term.inputs[0] is term.inputs[1]:
+        return operand and builder.add(dot, [operand, new[term.inputs[1]]], without(term.axes, slots))
+    if term.op not in (ops.Map("mul"), ops.Map("add")) or term.inputs[0] is term.inputs[1]:
         return None
     for inner, other in (term.inputs, term.inputs[::-1]):
-        if term.attr == "mul" and set(other.axes) <= set(slots):
+        if term.op == ops.Map("mul") and set(other.axes) <= set(slots):
             return _fold(builder, graph, new, inner, (*factors, other), slots, depth - 1)
-        if term.attr == "add" and (folded := _fold(builder, graph, new, inner, factors, slots, depth - 1)):
+        if term.op == ops.Map("add") and (folded := _fold(builder, graph, new, inner, factors, slots, depth - 1)):
             rest = weighted(other)
             return rest and builder.map("add", folded, builder.reduce("sum", rest, slots))
     return None

@@ -13,9 +13,10 @@ from itertools import permutations
 import networkx as nx
 
 from kogc.base.errors import SourceError
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.builder import Builder, rebuild
-from kogc.ir.graph import Axes, Graph, Hop, Node, size_of, without
-from kogc.ir.phases import SMALL_OPS
+from kogc.ir.graph import Graph, Node
 from kogc.target import Target
 
 _COPIED_SHARE = 8  # a task may copy a state of this share of the words that it may poll
@@ -25,7 +26,7 @@ def hop_states(graph: Graph, target: Target) -> Graph:
     if not graph.stores:
         return graph
     if graph.digraph[graph.logits]:  # they feed a state, which must not wait for the hop that gives them owners
-        logits = replace(graph.logits, id=len(graph.nodes), op="hop", inputs=(graph.logits,), attr=Hop())
+        logits = replace(graph.logits, id=len(graph.nodes), op=ops.Hop(), inputs=(graph.logits,))
         graph = replace(graph, nodes=(*graph.nodes, logits), logits=logits)
     inside: dict[Node, set[Node]] = {}  # for each value that leaves by a hop, the users that come before the hop
     pinned: dict[Node, Axes] = {}  # what a state's hop works out, and that hop's pins
@@ -47,7 +48,7 @@ def hop_states(graph: Graph, target: Target) -> Graph:
             if source not in inside or node in inside[source]:
                 return new[source]
             builder.where, builder.layer = source.where, source.layer
-            hop = builder.add("hop", [new[source]], source.axes, attr=Hop(source.axes[:-1]))
+            hop = builder.add(ops.Hop(source.axes[:-1]), [new[source]], source.axes)
             builder.where, builder.layer = node.where, node.layer
             if source in graph.origins:
                 builder.origins[hop] = graph.origins[source]
@@ -85,21 +86,25 @@ def _cone(graph: Graph, states: list[Node]) -> set[Node]:
     ends, pending = set[Node](), list(states)
     while pending:
         node = pending.pop()
-        if node is graph.logits or node.op not in SMALL_OPS or node.op == "topk":
+        if node is graph.logits or not isinstance(node.op, ops.Small) or isinstance(node.op, ops.TopK):
             ends = set()
             break
         if node not in ends:
             ends.add(node)
-            pending += graph.digraph[node] if node.op != "reduce" else ()
+            pending += graph.digraph[node] if not isinstance(node.op, ops.Reduce) else ()
     written = graph.stores[states[-1]].id
-    early = _closure(states, lambda node: (u for u in graph.digraph[node] if u.op in SMALL_OPS and u.id <= written))
+    early = _closure(
+        states, lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= written)
+    )
     return early.union(*(on_the_way(graph, state, ends) for state in states if ends))
 
 
 def on_the_way(graph: Graph, state: Node, ends: set[Node]) -> set[Node]:
     """The small ops from a state to some nodes, both included."""
     last = max(node.id for node in ends)
-    after = _closure([state], lambda node: (u for u in graph.digraph[node] if u.op in SMALL_OPS and u.id <= last))
+    after = _closure(
+        [state], lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= last)
+    )
     return _closure(ends, lambda node: after.intersection(node.inputs))
 
 
@@ -109,7 +114,7 @@ def _pins_downstream(graph: Graph, users: set[Node], pinned: Mapping[Node, Axes]
     while pending:
         if (node := pending.pop()) in pinned:
             found.append(pinned[node])
-        elif node is graph.logits or node.op not in SMALL_OPS:
+        elif node is graph.logits or not isinstance(node.op, ops.Small):
             return None
         elif node not in seen:
             seen.add(node)

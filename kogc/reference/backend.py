@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.base.errors import OutOfRange, SourceError
+from kogc.ir import ops
 from kogc.ir.arrays import Array
 from kogc.ir.graph import Node
 from kogc.reference.interpreter import Reference
@@ -54,7 +55,7 @@ class ReferenceBackend:
         """As in a kernel, products must be finite, and some logit must be. Other values may be infinite on the way."""
         if node is self._reference.graph.logits:
             spoiled, what = ~np.isfinite(value.max(-1)), "a logit is NaN or infinite, or every token is ruled out"
-        elif node.op == "dot":
+        elif isinstance(node.op, ops.Dot):
             spoiled, what = ~np.isfinite(value), "a matrix's input or product is NaN or infinite"
         else:
             return value

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kogc.checkpoint import Checkpoint
+from kogc.ir import ops
 from kogc.ir.arrays import Array, align, evaluate, grouped, shaped
-from kogc.ir.graph import Graph, Node, size_of, without
+from kogc.ir.axes import size_of, without
+from kogc.ir.graph import Graph, Node, cache_of
 from kogc.ir.scalars import SCALARS
 
 _STEPS_AT_ONCE = 256  # bounds the attention scores' memory
@@ -19,11 +21,7 @@ class Reference:
     def __init__(self, graph: Graph, checkpoint: Checkpoint) -> None:
         self.graph = graph
         self._checkpoint = checkpoint
-        whole = {
-            n.attr if n.op == "weight" else n.attr.weight
-            for n in graph.nodes
-            if n.op in ("weight", "dot") and not n.inputs[1:]
-        }
+        whole = {n.op.weight for n in graph.nodes if isinstance(n.op, ops.Weight | ops.Dot) and not n.inputs[1:]}
         self._tensors = {i: checkpoint.tensor(graph.weights[i]) for i in whole}  # experts are read as they are picked
         self._last_use = {source: node for node in graph.nodes for source in node.inputs}
         self._kept: dict[Node, list[Array]] = {}  # caches and states
@@ -47,26 +45,26 @@ class Reference:
         for node in self.graph.nodes:
             inputs = [values[source] for source in node.inputs]
             match node.op:
-                case "token":
+                case ops.Token():
                     values[node] = np.array(ids)
-                case "pos":
+                case ops.Pos():
                     values[node] = positions
-                case "weight":  # a table stays as stored until its rows are picked
-                    array = self._weight(node.attr)[None]
+                case ops.Weight(weight):  # a table stays as stored until its rows are picked
+                    array = self._weight(weight)[None]
                     values[node] = array if array.size > 2**20 else array.astype(np.float32)
                     values[node] = array.astype(np.int32) if node.dtype == "int" else values[node]
-                case "dot":
+                case ops.Dot():
                     values[node] = self._dot(node, *inputs)
-                case "attend":
+                case ops.Attend():
                     values[node] = self._attend(node, inputs, positions)
-                case "search":
+                case ops.Search():
                     values[node] = self._search(node, inputs, positions)
-                case "merge":
+                case ops.Merge():
                     values[node] = self._merge(node, inputs)
-                case "state":
-                    fill = [shaped(np.full((1, node.size), node.attr.fill, np.float32), node.axes)]
-                    (values[node],) = self._kept.get(node, fill)
-                case "store":
+                case ops.State(fill=fill):
+                    first = [shaped(np.full((1, node.size), fill, np.float32), node.axes)]
+                    (values[node],) = self._kept.get(node, first)
+                case ops.Store():
                     self._kept[node.inputs[0]] = [align(inputs[1], node.inputs[1].axes, node.axes)]
                     (values[node],) = self._kept[node.inputs[0]]
                 case _:
@@ -82,7 +80,7 @@ class Reference:
         return self._checkpoint.piece(self.graph.weights[number], self._tensors[number], None, None)
 
     def _dot(self, node: Node, x: Array, route: Array | None = None) -> Array:
-        dot, slots = node.attr, node.inputs[1].axes if node.inputs[1:] else ()
+        dot, slots = node.op_as(ops.Dot), node.inputs[1].axes if node.inputs[1:] else ()
         batch, outputs = without(dot.batch, slots), without(node.axes, dot.batch)
         x = grouped(x.astype(np.float32), node.inputs[0].axes, slots, batch, dot.over)
 
@@ -102,17 +100,17 @@ class Reference:
 
     def _rows(self, node: Node, new: list[Array], positions: Array) -> tuple[list[Array], Array]:
         """A cache's arrays [batch, row, channel] with these steps' rows, and which rows each step sees."""
-        every = node.attr.every
+        window, every = cache_of(node).window, cache_of(node).every
         rows = [np.broadcast_to(each, (len(positions), *each.shape[1:])).swapaxes(0, 1) for each in new]
         rows = [each[:, (positions + 1) % every == 0].astype(np.float32) for each in rows]
         if node in self._kept:
             rows = [np.concatenate(pair, axis=1) for pair in zip(self._kept[node], rows, strict=True)]
         self._kept[node] = rows
         age = (positions[:, None] + 1) // every - 1 - np.arange(rows[0].shape[1])
-        return rows, (age >= 0) & (age < node.attr.window)
+        return rows, (age >= 0) & (age < window)
 
     def _search(self, node: Node, inputs: list[Array], positions: Array) -> Array:
-        search, axes = node.attr, [source.axes for source in node.inputs]
+        search, axes = node.op_as(ops.Search), [source.axes for source in node.inputs]
         (rows,), seen = self._rows(node, [grouped(inputs[1], axes[1], (), search.key)], positions)
         values = [grouped(inputs[0].astype(np.float32), axes[0], search.query, search.key) @ rows[0].T]
         values += [
@@ -125,7 +123,7 @@ class Reference:
         return scores
 
     def _attend(self, node: Node, inputs: list[Array], positions: Array) -> Array:
-        attend, axes = node.attr, [source.axes for source in node.inputs]
+        attend, axes = node.op_as(ops.Attend), [source.axes for source in node.inputs]
         new = [grouped(inputs[i], axes[i], attend.batch, row) for i, row in ((1, attend.key), (2, attend.value))]
         (keys, values), seen = self._rows(node, new, positions)
         if attend.picks:
@@ -139,9 +137,10 @@ class Reference:
         return shaped(weights @ values / np.where(total == 0, 1, total), node.axes)
 
     def _merge(self, node: Node, inputs: list[Array]) -> Array:
-        parts, heads = node.inputs[: len(inputs) - node.attr], without(node.axes, node.inputs[0].attr.value)
+        has_sink = node.op_as(ops.Merge).has_sink
+        parts, heads = node.inputs[: len(inputs) - has_sink], without(node.axes, node.inputs[0].op_as(ops.Attend).value)
         masses = [align(self._masses[part], heads, node.axes) for part in parts]
-        masses += [align(inputs[-1], node.inputs[-1].axes, node.axes).astype(np.float32)] if node.attr else []
+        masses += [align(inputs[-1], node.inputs[-1].axes, node.axes).astype(np.float32)] if has_sink else []
         top = functools.reduce(np.maximum, masses)
         weights = [np.exp(mass - top) for mass in masses]
         return np.asarray(

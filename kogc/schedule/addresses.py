@@ -7,7 +7,9 @@ from itertools import pairwise
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import KogcError
-from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of, without
+from kogc.ir.graph import Node
 from kogc.ir.phases import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
 from kogc.schedule.memory import Room, allocate_or_spill
 from kogc.schedule.placement import Placement
@@ -27,7 +29,7 @@ class Addresses:
     def __init__(self, placement: Placement, target: Target) -> None:
         self.placement, self.graph, self.homes, self.target = placement, placement.graph, placement.homes, target
         self.split = {  # an exchange's mailbox has one more axis than its home: the rank
-            node: node.axes if node.op == "regroup" else without(node.axes, home.axes) + home.axes
+            node: node.axes if isinstance(node.op, ops.Regroup) else without(node.axes, home.axes) + home.axes
             for node, home in self.homes.items()
         }
         self.angles = self._angles()
@@ -37,7 +39,7 @@ class Addresses:
         self.room = room.after(self.kept.values())  # for each phase's own buffers
         self.state_bytes, self.words = 0, [0, 0]  # of the rank's own mailboxes, and of its inbox
         self.mailboxes = {
-            node: self.mailbox(node.size, self.split[node], inbox=node.op == "exchange")
+            node: self.mailbox(node.size, self.split[node], inbox=isinstance(node.op, ops.Exchange))
             for node in self.graph.nodes
             if node in placement.published
         }
@@ -57,8 +59,10 @@ class Addresses:
         """Sines and cosines of the position. Layers share them, so each block computes them once a step."""
         positional, found = set[Node](), list[Node]()
         for node in self.graph.nodes:
-            if node.op in ("pos", "const", "index", "map", "view") and positional.issuperset(node.inputs):
-                if node.op != "map" or node.attr not in ("sin", "cos"):
+            if isinstance(node.op, ops.Pos | ops.Const | ops.Index | ops.Map | ops.View) and positional.issuperset(
+                node.inputs
+            ):
+                if node.op not in (ops.Map("sin"), ops.Map("cos")):
                     positional.add(node)
                 elif node.axes and node.size + sum(each.size for each in found) <= _MOST_SHARED_ANGLES:
                     found.append(node)
@@ -89,7 +93,9 @@ class Addresses:
         made |= {node: stage.index for stage, nodes in self.placement.everywhere.items() for node in nodes}
         last: dict[Node, int] = {}
         for node in reversed(self.graph.nodes):
-            unknown = len(self.placement.stages) if node.op == "store" else 0  # it is run where its state is read
+            unknown = (
+                len(self.placement.stages) if isinstance(node.op, ops.Store) else 0
+            )  # it is run where its state is read
             last[node] = max((made.get(user, last[user]) for user in self.graph.digraph[node]), default=unknown)
         return last
 
@@ -97,9 +103,9 @@ class Addresses:
         """Vectors widen to fp32. A table that is only looked up keeps its stored format."""
         tables, end = {}, 0
         for node in self.graph.nodes:
-            if node.op == "weight" and node.attr not in tables:
-                looked_up = all(user.op == "gather" for user in self.graph.digraph[node])
-                tables[node.attr] = end, (stored := formats[node.attr] if looked_up else "f32")
+            if isinstance(node.op, ops.Weight) and (weight := node.op.weight) not in tables:
+                looked_up = all(isinstance(user.op, ops.Gather) for user in self.graph.digraph[node])
+                tables[weight] = end, (stored := formats[weight] if looked_up else "f32")
                 end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
         return tables, end
 

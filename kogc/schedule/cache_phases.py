@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import SourceError
-from kogc.ir.graph import Axes, Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of
+from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, Pick, Sync
 from kogc.passes.homes import Stage
 from kogc.schedule.addresses import Addresses
@@ -31,11 +33,11 @@ class CachePhases:
         self.target, self.addresses, self.shared = target, addresses, shared
 
     def draft(self, stage: Stage) -> Draft:
-        return self._attention(stage) if stage.nodes[0].op == "attend" else self._search(stage)
+        return self._attention(stage) if isinstance(stage.nodes[0].op, ops.Attend) else self._search(stage)
 
     def _attention(self, stage: Stage) -> Draft:
         node, target = stage.nodes[0], self.target
-        attend, roots = node.attr, node.inputs[:3]
+        attend, roots = node.op_as(ops.Attend), node.inputs[:3]
         prologue = Prologue([Root(root, root.axes) for root in roots], stage.pins, self.addresses.split, self.shared)
         queries, key, value = size_of(attend.query), _width(attend.key), _width(attend.value)
         step = self._cache(stage, key if attend.inside else key + value)
@@ -55,11 +57,12 @@ class CachePhases:
 
     def _search(self, stage: Stage) -> Draft:
         node, target = stage.nodes[0], self.target
-        (q, row, *others), key = node.inputs, _width(node.attr.key)
+        (q, row, *others), search = node.inputs, node.op_as(ops.Search)
+        key = _width(search.key)
         if target.producer_warps and key > (widest := _SEARCHED_CHANNELS * target.warp_lanes):
             cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
             raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
-        roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + node.attr.query) for each in others)]
+        roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
         prologue = Prologue(roots, stage.pins, self.addresses.split, self.shared)
         accesses = [*prologue.prepare([row]), Access(Append(node), {row}), Access(Sync())]
         accesses += prologue.prepare([q, *others])
@@ -69,7 +72,8 @@ class CachePhases:
 
     def _chunks(self, node: Node) -> int:
         """Of each task."""
-        return int(-(-node.attr.window // (self.target.attention_chunk * node.attr.splits)))
+        cache = cache_of(node)
+        return -(-cache.window // (self.target.attention_chunk * cache.splits))
 
     def _cache(self, stage: Stage, row: int) -> Attention:
         """The step that reads a cache whose rows have so many elements."""

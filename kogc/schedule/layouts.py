@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from kogc.abi.layout import QUARTER, Layout, round_up
-from kogc.ir.graph import Dot, Node, size_of, without
+from kogc.ir import ops
+from kogc.ir.axes import size_of, without
 from kogc.target import Target
 from kogc.weights import FORMATS, Weight
 
 
-def layout_of(node: Node, weight: Weight, stored: str, target: Target) -> Layout:
-    dot, scaled, step = node.attr, 0, target.step_columns
+def layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:
+    scaled, step = 0, target.step_columns
     if FORMATS[stored].scale_bytes:
         scaled = _columns_under_a_scale(dot, weight, stored)
         stored, scaled = (stored, scaled) if scaled >= QUARTER else ("f32", 0)  # as no published model needs
@@ -32,7 +33,7 @@ def _even_part(whole: int, most: int) -> int:
     return -(-whole // -(-whole // most))
 
 
-def _columns_under_a_scale(dot: Dot, weight: Weight, stored: str) -> int:
+def _columns_under_a_scale(dot: ops.Dot, weight: Weight, stored: str) -> int:
     """The longest aligned run of a rank's columns that never leaves a block of the stored matrix.
 
     Where a shard cuts a block this is a part of one, and the scale is repeated.

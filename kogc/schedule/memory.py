@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kogc.abi.layout import round_up
-from kogc.ir.graph import Axes
+from kogc.ir.axes import Axes
 from kogc.ir.phases import SPILLED, Key, Local, Receive, Step, Sync
 from kogc.schedule.prologue import Access
 

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 from kogc.abi.layout import Layout
 from kogc.cost.choices import blocks_for
-from kogc.ir.graph import Dot, Graph, Node, size_of
-from kogc.ir.phases import CACHED_OPS, COPIED_ON_ROWS, Deal
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Graph, Node
+from kogc.ir.phases import Deal
 from kogc.passes.homes import Home, Homes, Stage, with_hops
 from kogc.passes.residuals import overgrown
 from kogc.schedule.deal import deal_chunks, deal_items, deal_rows, spread
@@ -34,18 +36,20 @@ class Placement:
     everywhere: dict[Stage, list[Node]]  # what each route's stage leaves in every block
 
 
-def place(graph: Graph, layouts: Mapping[Dot, Layout], target: Target) -> Placement:
+def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Placement:
     found = Homes(graph, layouts)
     while hops := found.homeless() or overgrown(found):
         found = Homes(with_hops(found.graph, hops)[0], layouts)
     graph, stages, homes, needs = found.graph, found.stages, found.homes, found.needs
-    operands = Counter(stage.nodes[0].inputs[0] for stage in stages if stage.nodes[0].op == "dot")
+    operands = Counter(stage.nodes[0].inputs[0] for stage in stages if isinstance(stage.nodes[0].op, ops.Dot))
     for stage in stages:
         first = stage.nodes[0]
-        polls = first.op == "dot" and operands[first.inputs[0]] == 1  # a shared operand is received by every block
-        rows = sum(node.size for node in stage.nodes)
-        used = blocks_for(target, layouts[first.attr], rows) if polls else target.blocks
-        follows_attention = stage.index > 0 and stages[stage.index - 1].nodes[0].op == "attend"
+        used = target.blocks
+        if (
+            isinstance(first.op, ops.Dot) and operands[first.inputs[0]] == 1
+        ):  # a shared operand is received by every block
+            used = blocks_for(target, layouts[first.op], sum(node.size for node in stage.nodes))
+        follows_attention = stage.index > 0 and isinstance(stages[stage.index - 1].nodes[0].op, ops.Attend)
         stage.deal = _deal(stage, target, used, follows_attention)
     _recompute_instead(graph, homes, {node for node, stage in needs.items() if stage < 0})
     kept = {
@@ -64,13 +68,13 @@ def _deal(stage: Stage, target: Target, used: int, follows_attention: bool) -> D
     items, blocks, first = size_of(stage.pins), target.blocks, stage.nodes[0]
     if stage.is_route:
         return deal_items(blocks, blocks)
-    if first.op in CACHED_OPS:
+    if isinstance(first.op, ops.Cached):
         return deal_items(blocks, items, int(follows_attention))
     shapes = tuple((size_of(axes) // items, sum(node.axes == axes for node in stage.nodes)) for axes in stage.row_sets)
-    if first.op == "dot" and first.attr.experts and first.inputs[1].axes[0] in stage.pins:
+    if isinstance(first.op, ops.Dot) and first.op.experts and first.inputs[1].axes[0] in stage.pins:
         return deal_chunks(blocks, items, shapes[0][0], target.tile_rows)
     # One block takes a hop's item, if one batch of polls can bring all that goes into it.
-    whole_items = first.op == "hop" and first.attr.whole and items > 1 and shapes[0][0] <= _WHOLE_ITEM_ROWS
+    whole_items = isinstance(first.op, ops.Hop) and first.op.whole and items > 1 and shapes[0][0] <= _WHOLE_ITEM_ROWS
     return spread(deal_rows(used, items, shapes, whole_items), blocks)
 
 
@@ -88,7 +92,7 @@ def _with_route(graph: Graph, stage: Stage, needs: dict[Node, int]) -> list[Node
 
 
 def _on_rows(user: Node, home: Home, homes: dict[Node, Home]) -> bool:
-    return user.op in ("map", *COPIED_ON_ROWS) and user in homes and homes[user].shares_rows(home)
+    return isinstance(user.op, ops.Map | ops.Published) and user in homes and homes[user].shares_rows(home)
 
 
 def _published(graph: Graph, homes: dict[Node, Home]) -> set[Node]:
@@ -105,7 +109,7 @@ def _recompute_instead(graph: Graph, homes: dict[Node, Home], constant: set[Node
     polled = {node: {node} for node in _published(graph, homes)} | {node: set[Node]() for node in constant}
     derived = []
     for node in graph.nodes:
-        if node.op == "map" and node in homes and all(source in polled for source in node.inputs):
+        if isinstance(node.op, ops.Map) and node in homes and all(source in polled for source in node.inputs):
             sources = set[Node]().union(*(polled[source] for source in node.inputs))
             if len(sources) == 1:
                 polled[node] = sources

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import NamedTuple
 
-from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of, without
+from kogc.ir.graph import Node, reduced_axes
 from kogc.ir.phases import Compute, Key, Receive, ReceiveNormed, ReceiveRows, Step, is_long_reduction, own_axis
 from kogc.ir.scalars import SCALARS
 
 _MOST_INLINED = 48  # ops in one expression; past this a value is stored, so that code stays linear in the graph
-_NEVER_ON_ROWS = ("copy", "topk", "chain")
+_NEVER_ON_ROWS = ops.Copy | ops.TopK | ops.Chain
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Prologue:
 
     @property
     def states(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "state"]
+        return [node for node in self.nodes if isinstance(node.op, ops.State)]
 
     def _inputs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.split or node in self.shared else node.inputs
@@ -90,9 +92,9 @@ class Prologue:
     def _free_axes(self, roots: Sequence[Root], pins: Axes) -> dict[Node, Axes]:
         pinned = {root.node: set(without(pins, root.unpinned)) & set(root.node.axes) for root in roots}
         for node in reversed(self.nodes):
-            if node.op == "topk":
-                pinned[node] -= {node.attr.best}
-            if node in self.shared or node.op == "chain":
+            if isinstance(node.op, ops.TopK):
+                pinned[node] -= {node.op.best}
+            if node in self.shared or isinstance(node.op, ops.Chain):
                 pinned[node] = set()
             for position, source in enumerate(self._inputs(node)):
                 passed = pinned[node] & set(source.axes) - set(_reindexed(node, position))
@@ -113,8 +115,10 @@ class Prologue:
         stored = set(keeps)
         for node in reversed(self.nodes):
             size = size_of(self.free[node])
-            costly = node.op == "reduce" or (node.op == "map" and SCALARS[node.attr].costly and node.dtype != "int")
-            always = node.op in ("state", *_NEVER_ON_ROWS) or is_long_reduction(node)
+            costly = isinstance(node.op, ops.Reduce) or (
+                isinstance(node.op, ops.Map) and SCALARS[node.op.function].costly and node.dtype != "int"
+            )
+            always = isinstance(node.op, ops.State | _NEVER_ON_ROWS) or is_long_reduction(node)
             if node not in self.split and node not in self.shared and (always or (costly and loop[node] > size)):
                 stored.add(node)
                 loop[node] = size
@@ -123,7 +127,7 @@ class Prologue:
         cost: dict[Node, int] = {}
         for node in self.nodes:
             cost[node] = 1 + _terms(node) * sum(cost[source] for source in self._inputs(node) if source not in stored)
-            if cost[node] > _MOST_INLINED and node.op != "store":
+            if cost[node] > _MOST_INLINED and not isinstance(node.op, ops.Store):
                 stored.add(node)
         return stored
 
@@ -134,14 +138,19 @@ class Prologue:
             for source in dict.fromkeys(self._inputs(node)):
                 users[source].append(node)
         found = {}
-        for gained in (node for node in self.nodes if node.op == "gain" and node not in self.shared):
+        for gained in (node for node in self.nodes if isinstance(node.op, ops.Gain) and node not in self.shared):
             x = gained.inputs[0]
             others = [user for user in users[x] if user is not gained]
-            if x not in self.split or x in self.shared or [(u.attr, u.inputs) for u in others] != [("mul", (x, x))]:
+            only_squared = [(user.op, user.inputs) for user in others] == [(ops.Map("mul"), (x, x))]
+            if x not in self.split or x in self.shared or not only_squared:
                 continue
             (square,), (total, *more) = others, users[others[0]] or [x]
-            whole = not more and is_long_reduction(total) and total.attr.kind == "sum" and not self.free[total]
-            alike = x.op != "exchange" and self.free[x] == self.free[gained] == total.attr.over if whole else False
+            whole = not more and is_long_reduction(total) and ops.name_of(total.op) == "sum" and not self.free[total]
+            alike = (
+                not isinstance(x.op, ops.Exchange)
+                and self.free[x] == self.free[gained] == reduced_axes(total)
+                and whole
+            )
             if alike and roots.isdisjoint((x, square)) and self.stored.isdisjoint(self._ancestry(gained.inputs[1:])):
                 found[x] = ReceiveNormed(gained, total)
         return found
@@ -158,7 +167,7 @@ class Prologue:
         for node in reversed(self.nodes):
             rows = wanted[node] = None if node in self.shared else wanted[node]
             if node in self.stored and (
-                node.op in _NEVER_ON_ROWS or not (rows and set(rows.axes) <= set(self.free[node]))
+                isinstance(node.op, _NEVER_ON_ROWS) or not (rows and set(rows.axes) <= set(self.free[node]))
             ):
                 rows = wanted[node] = None
             for position, source in enumerate(self._inputs(node)):
@@ -177,7 +186,7 @@ class Prologue:
             node in self.split
             or node in self.shared
             or node in self.squares
-            or (node in self.stored and (bool(self.free[node]) or node.op in ("copy", "state")))
+            or (node in self.stored and (bool(self.free[node]) or isinstance(node.op, ops.Copy | ops.State)))
         )
 
     def reads(self, nodes: Iterable[Node]) -> set[Key]:
@@ -204,7 +213,9 @@ class Prologue:
         self._done.update(made := {node for step in normed for node in (step.gained, step.squares)})
         nodes = [node for node in nodes if node not in self.normed and node not in made]
         whole = [node for node in nodes if node in self.split and node not in self.on_rows]
-        groups = [tuple(node for node in whole if (node.op == "exchange") == inbox) for inbox in (False, True)]
+        groups = [
+            tuple(node for node in whole if (isinstance(node.op, ops.Exchange)) == inbox) for inbox in (False, True)
+        ]
         steps = [Access(step, set(), (step.gained, step.squares)) for step in normed]
         steps += [Access(Receive(group), set(), group) for group in groups if group]
         sliced = (node for node in nodes if node in self.split and node in self.on_rows)
@@ -216,7 +227,8 @@ class Prologue:
                 node in self.stored
             )
         for node in sorted(
-            (node for node in nodes if node in self.stored and node.op != "state"), key=depth.__getitem__
+            (node for node in nodes if node in self.stored and not isinstance(node.op, ops.State)),
+            key=depth.__getitem__,
         ):
             steps.append(Access(Compute(node), self.reads(node.inputs), (node,) if self.buffered(node) else ()))
         return steps
@@ -241,20 +253,18 @@ def with_stores(
 
 
 def _terms(node: Node) -> int:
-    return size_of(node.attr.over) if node.op == "reduce" else 1
+    return size_of(reduced_axes(node))
 
 
 def _reindexed(node: Node, position: int) -> Axes:
     """The axes of an input that a node does not read at its own index."""
     match node.op:
-        case "view":
-            return tuple(node.attr.old)
-        case "concat":
-            return (node.attr[position],)
-        case "gather":
-            return (node.attr,) if position == 0 else ()
-        case "topk":
-            return (node.attr.along,)
-        case "chain":
+        case ops.View(old):
+            return old
+        case ops.Concat(first, second):
+            return (second if position else first,)
+        case ops.Gather(along) | ops.TopK(along) if position == 0:
+            return (along,)
+        case ops.Chain():
             return node.axes
     return ()

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import SourceError
+from kogc.ir import ops
+from kogc.ir.axes import Axes, without
 from kogc.ir.dump import NO_DUMP, Dump
-from kogc.ir.graph import Axes, Graph, Node, without
+from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import (
-    CACHED_OPS,
     SELECT_BINS,
     SELECT_ROUNDS,
     VOTE_WORDS,
@@ -57,9 +58,9 @@ class _Scheduler:
     def __init__(self, graph: Graph, formats: Sequence[str], target: Target) -> None:
         self.formats, self.target = formats, target
         self.layouts = {
-            node.attr: layout_of(node, graph.weights[node.attr.weight], formats[node.attr.weight], target)
+            node.op: layout_of(node.op, graph.weights[node.op.weight], formats[node.op.weight], target)
             for node in graph.nodes
-            if node.op == "dot"
+            if isinstance(node.op, ops.Dot)
         }
         self.placement = place(graph, self.layouts, target)
         self.graph, self.homes = self.placement.graph, self.placement.homes
@@ -78,7 +79,7 @@ class _Scheduler:
                 if stage in reuses and (holding := self._holding_phase(stage, reuses[stage])).steps:
                     phases.append(holding)
                     held_until = reuses[stage]
-            if stage.nodes[0].op in CACHED_OPS:
+            if isinstance(stage.nodes[0].op, ops.Cached):
                 name, accesses, prologue, areas = CachePhases(self.target, self.addresses, self.shared).draft(stage)
                 phases.append(self._phase(name, stage.nodes[0], stage.pins, stage.deal, accesses, prologue, areas))
             else:
@@ -123,8 +124,8 @@ class _Scheduler:
         """For the first of several stages with one whole operand, such as a router's, the last one's index."""
         first, reuses = dict[Node, Stage](), dict[Stage, int]()
         for stage in self.placement.stages:
-            operand = stage.nodes[0].inputs[0] if stage.nodes[0].op == "dot" else None
-            if stage.nodes[0].op in CACHED_OPS:
+            operand = stage.nodes[0].inputs[0] if isinstance(stage.nodes[0].op, ops.Dot) else None
+            if isinstance(stage.nodes[0].op, ops.Cached):
                 first.clear()  # it needs the room
             elif operand and operand not in self.split and not set(operand.axes) & set(stage.pins):
                 reuses[first.setdefault(operand, stage)] = stage.index
@@ -133,7 +134,7 @@ class _Scheduler:
     def _holding_phase(self, stage: Stage, last: int) -> Phase:
         """Every block polls the operand's inputs once, for all those stages. It leaves room for their panels."""
         firsts = (each.nodes[0] for each in self.placement.stages[stage.index : last + 1])
-        spare = max(self.layouts[node.attr].operand_bytes for node in firsts if node.op == "dot")
+        spare = max(self.layouts[node.op].operand_bytes for node in firsts if isinstance(node.op, ops.Dot))
         operand, blocks = stage.nodes[0].inputs[0], self.target.blocks
         prologue = Prologue([Root(operand, operand.axes)], (), self.split, self.shared)
         receives = [access for access in prologue.prepare([operand]) if awaited(access.step)]
@@ -180,7 +181,7 @@ class _Scheduler:
             own = OwnRows(finish.row_set, without(finish.axes, stage.pins), most)
             roots += [Root(source, finish.axes, own) for source in sources]
         first, accesses, areas = stage.nodes[0], list[Access](), dict[str, int]()
-        multiply = self._multiply(stage) if first.op == "dot" else None
+        multiply = self._multiply(stage) if isinstance(first.op, ops.Dot) else None
         early = [Root(multiply.operand, multiply.operand.axes)] if multiply and not multiply.direct else []
         prologue = with_stores(early + roots, stage.pins, self.split, frozenset(self.shared), self.graph.stores)
         recalls = self._recalls(stage, prologue)  # first, while the phase's inputs are still on their way
@@ -191,7 +192,7 @@ class _Scheduler:
             operand = [root.node for root in early]
             accesses += [*prologue.prepare(operand), Access(multiply, prologue.reads(operand), tuple(areas))]
         # What only the epilogue needs is awaited after the matrices have streamed. A chain's one warp starts first.
-        accesses += prologue.prepare(node for node in prologue.nodes if node.op == "chain")
+        accesses += prologue.prepare(node for node in prologue.nodes if isinstance(node.op, ops.Chain))
         accesses += prologue.prepare(root.node for root in roots)
         for finish, sources in zip(finishes, outside, strict=True):
             accesses.append(Access(finish, prologue.reads(sources) | ({"products"} if multiply else set())))
@@ -200,18 +201,26 @@ class _Scheduler:
             accesses += [*prologue.prepare([store.node]), Access(store, prologue.reads(store.node.inputs[1:]))]
         name = "all-reduce" if is_total(first.inputs[0]) else "hop"
         name = ", ".join(map(self.graph.name, prologue.states)) or name
-        name = ", ".join(self.graph.weights[node.attr.weight].name for node in stage.nodes) if multiply else name
+        name = (
+            ", ".join(self.graph.weights[node.op_as(ops.Dot).weight].name for node in stage.nodes) if multiply else name
+        )
         return self._phase(name, first, stage.pins, stage.deal, accesses, prologue, areas)
 
     def _multiply(self, stage: Stage) -> Multiply:
         first, dots = stage.nodes[0], tuple((node, stage.row_sets.index(node.axes)) for node in stage.nodes)
-        direct = self.split.get(first.inputs[0]) == stage.pins + first.attr.over
-        return Multiply(first.inputs[0], dots, self.layouts[first.attr], direct)
+        operand, dot = first.inputs[0], first.op_as(ops.Dot)
+        return Multiply(operand, dots, self.layouts[dot], direct=self.split.get(operand) == stage.pins + dot.over)
 
     def _finish(self, stage: Stage, row_set: int) -> Finish:
         chain = self.placement.chains[stage, row_set]
         home = self.homes[chain[0]]
-        earlier = [s for node in chain if node.op == "map" for s in node.inputs if s in self.homes and s not in chain]
+        earlier = [
+            s
+            for node in chain
+            if isinstance(node.op, ops.Map)
+            for s in node.inputs
+            if s in self.homes and s not in chain
+        ]
         finish = Finish(
             row_set,
             home.axes,
@@ -228,10 +237,10 @@ class _Scheduler:
     def _loads(self, node: Node, depth: int = 6) -> int | None:
         """How many tables a short expression reads; None unless the rest of it is at hand as the phase starts."""
         if node in self.shared or not node.inputs:
-            return None if node.op == "state" or node in self.held else int(node.op == "weight")
+            return None if isinstance(node.op, ops.State) or node in self.held else int(isinstance(node.op, ops.Weight))
         if (
             node in self.split
-            or node.op not in ("map", "view", "gather", "reduce")
+            or not isinstance(node.op, ops.Map | ops.View | ops.Gather | ops.Reduce)
             or is_long_reduction(node)
             or not depth
         ):

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from kogc.abi.manifest import Part, Piece, Product, Tasks, WideProduct
 from kogc.abi.segments import StreamMap, map_streams
-from kogc.ir.graph import Node, without
+from kogc.ir import ops
+from kogc.ir.axes import without
+from kogc.ir.graph import Node
 from kogc.ir.phases import Announce, Deal, Multiply
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import Wide
@@ -30,7 +32,7 @@ def plan_streams(schedule: Schedule) -> StreamPlan:
             routes += isinstance(step, Announce)
             if isinstance(step, Multiply):
                 pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
-                routing = (step.dots[0][0].attr.experts, schedule.kept[step.route].offset) if step.route else (0, 0)
+                routing = (step.dot.experts, schedule.kept[step.route].offset) if step.route else (0, 0)
                 products.append(
                     Product(step.layout, deals.setdefault(phase.deal, len(deals)), pieces, routes, *routing)
                 )
@@ -54,7 +56,7 @@ def _wide_products(wide: Wide) -> Iterator[WideProduct]:
 
 
 def _piece(node: Node, row_set: int) -> Piece:
-    dot = node.attr
+    dot = node.op_as(ops.Dot)
     axes = without(node.axes + dot.over, node.inputs[1].axes if dot.experts else ())
     order = tuple(dot.axes.index(axis) for axis in axes if axis in dot.axes)
     repeated, shape = tuple(axis not in dot.axes for axis in axes), tuple(axis.size for axis in axes)

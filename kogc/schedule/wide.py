@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kogc.abi.layout import round_up
-from kogc.ir.graph import Axes, Node
+from kogc.ir.axes import Axes
+from kogc.ir.graph import Node
 from kogc.ir.phases import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Store
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kogc.base.errors import ScheduleFault
+from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
 
 
@@ -22,7 +23,7 @@ def _faults(graph: Graph) -> Iterator[str]:
             yield f"{node} reads a value that does not come before it"
         if len({axis.name for axis in node.axes}) < len(node.axes):
             yield f"{node} has an axis twice"
-        if node.op == "state" and node not in graph.stores:
+        if isinstance(node.op, ops.State) and node not in graph.stores:
             yield f"the state {node} is never stored"
         earlier.add(node)
     if graph.logits not in earlier:

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.base.errors import ScheduleFault
-from kogc.ir.graph import Axes, Node, size_of, without
+from kogc.ir import ops
+from kogc.ir.axes import Axes, size_of, without
+from kogc.ir.graph import Node
 from kogc.ir.phases import (
     Announce,
     Append,
@@ -94,7 +96,7 @@ class _Events:
             if node not in self.schedule.mailboxes or self.schedule.mailboxes[node].words != node.size:
                 raise ScheduleFault(f"`{phase.title}` publishes `{name}`, which has no mailbox of its size")
             box = self.schedule.mailboxes[node]
-            if box.inbox != (node.op == "exchange"):
+            if box.inbox != (isinstance(node.op, ops.Exchange)):
                 raise ScheduleFault(f"`{name}` is in the wrong memory: all exchanges, and only those, use the inbox")
             senders, axes = self.schedule.target.ranks if box.inbox else 1, box.axes
             owners = self._owner_of_rows(phase, row_set, node.size // senders)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from kogc.base.errors import ScheduleFault
-from kogc.ir.graph import Node
+from kogc.ir import ops
+from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import (
-    COPIED_ON_ROWS,
     SPILLED,
     Announce,
     Append,
@@ -106,7 +106,9 @@ def _accesses(
 ) -> tuple[list[tuple[Key, bool]], list[tuple[Key, bool]]]:
     def leaves(*nodes: Node) -> Iterator[tuple[Key, bool]]:
         for node in nodes:
-            if node in phase.locals or node.op in ("dot", "attend", "logsumexp", "hop", "state", *COPIED_ON_ROWS):
+            if node in phase.locals or isinstance(
+                node.op, ops.Dot | ops.Attend | ops.LogSumExp | ops.Hop | ops.State | ops.Published
+            ):
                 yield node, False
             elif node in schedule.kept and schedule.kept[node].axes:
                 yield node, True
@@ -135,13 +137,13 @@ def _accesses(
             return reads, [("operand", False), ("products", False)]
         case Announce(route):
             return [(route, True)], []
-        case Attention(node) if node.op == "search":
+        case Attention(node) if isinstance(node.op, ops.Search):
             return list(leaves(node.inputs[0], *node.inputs[2:])), [("partials", False)]
         case Attention(node):
-            return [*leaves(*node.inputs[:3]), *[("picks", False)] * (node.attr.picks > 0)], [("partials", False)]
+            return [*leaves(*node.inputs[:3]), *[("picks", False)] * (cache_of(node).picks > 0)], [("partials", False)]
         case Finish():
             reads = [*leaves(*step.outside()), *((node, True) for node in step.recalled)]
-            reads += [("products", False)] if step.chain[0].op == "dot" else []
+            reads += [("products", False)] if isinstance(step.chain[0].op, ops.Dot) else []
             return reads, [(node, True) for node in step.keeps]
         case Choose():
             return [(step.logits, True)], [("tally", False)]

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
+from kogc.ir import ops
 from kogc.ir.phases import Multiply, awaited, published
 from kogc.target import load_target
 from tests.support import lanes
@@ -106,7 +107,7 @@ def test_four_sub_blocks_lie_between_each_send_and_its_wait(full_size):
     streamed, sent, gaps = [], {}, []
     for phase in full_size.phases:
         for step in phase.steps:
-            gaps += [streamed[sent[node] :] for node in awaited(step) if node.op == "exchange"]
+            gaps += [streamed[sent[node] :] for node in awaited(step) if isinstance(node.op, ops.Exchange)]
             streamed += [phase.name] if isinstance(step, Multiply) else []
             sent |= dict.fromkeys(published(step), len(streamed))
     attention, ffn = ["wk, wv, wq", "wo"], ["gate, up", "down"]
@@ -121,7 +122,7 @@ def test_no_block_streams_much_more_than_its_share(full_size):
             for task in phase.deal.tasks:
                 rows = sum(task.rows[row_set].length for _, row_set in step.dots)
                 streamed[task.block] += step.layout.strand_bytes(rows)
-            even = sum(2 * whole.weights[dot.attr.weight].size for dot, _ in step.dots) / (8 * target.blocks)
+            even = sum(2 * whole.weights[dot.op.weight].size for dot, _ in step.dots) / (8 * target.blocks)
             assert streamed.max() <= max(1.1 * even, even + 2 * step.layout.columns), phase.title
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.ir.graph import size_of
+from kogc.ir import ops
+from kogc.ir.axes import size_of
 from kogc.ir.phases import Compute, Recall, Store, Sync
 from kogc.spec.spec import shipped_specs
 from tests.support.engines import changed_target, emulated, schedule_of
@@ -102,8 +103,10 @@ def test_the_recurrent_state_is_crossed_once_and_the_convolution_costs_no_hand_o
 @pytest.mark.parametrize("target", GPUS)
 def test_streams_are_never_polled_whole_and_their_normalisations_take_no_barrier(target, tmp_path):
     few, many = (cut(tmp_path, "deepseek-v4-pro", f"layers: 3, hc_sinkhorn_iters: {n}", target) for n in (2, 20))
-    chains = [s.node for p in many.phases for s in p.steps if isinstance(s, Compute) and s.node.op == "chain"]
-    assert [sum(bool(term.over) for term in chain.attr) for chain in chains] == [2 + 39] * 6
+    chains = [
+        s.node for p in many.phases for s in p.steps if isinstance(s, Compute) and isinstance(s.node.op, ops.Chain)
+    ]
+    assert [sum(bool(term.over) for term in chain.op.formula) for chain in chains] == [2 + 39] * 6
     assert len({sum(isinstance(s, Sync) for p in each.phases for s in p.steps) for each in (few, many)}) == 1
     held = (local.axes for phase in many.phases for node, local in phase.locals.items() if node in many.mailboxes)
     assert max(map(size_of, held)) <= 8192

@@ -78,7 +78,7 @@ def test_a_residual_of_several_streams_gets_owners_and_a_plain_one_needs_none(tm
 
 def test_tiny_reductions_become_one_op():
     before, after = map(ops, around("fuse-chains", CASES / "deepseek_v4"))
-    assert before["reduce"] - after["reduce"] >= 3 * after["chain"] > before["chain"] == 0
+    assert before["sum"] - after["sum"] >= 3 * after["chain"] > before["chain"] == 0
 
 
 def test_each_norm_before_a_matrix_applies_its_gains_first(tmp_path):

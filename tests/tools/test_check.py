@@ -12,6 +12,7 @@ import pytest
 from kogc.abi.manifest import Manifest
 from kogc.cli.common import start_engine
 from kogc.compiler.model import resolve
+from kogc.ir import ops
 from kogc.reference.interpreter import Reference
 from kogc.tools.check import TOLERANCES, sample_tokens, transformers
 from kogc.tools.check.finding import varying
@@ -223,7 +224,11 @@ def stand_in(folder, ids):
     logits = reference.extend(ids)
     for node, parts in batches.items():
         value = np.concatenate(parts)
-        used = [node.attr.weight] if node.op == "dot" else [s.attr for s in node.inputs if s.op == "weight"]
+        used = (
+            [node.op.weight]
+            if isinstance(node.op, ops.Dot)
+            else [s.op.weight for s in node.inputs if isinstance(s.op, ops.Weight)]
+        )
         rows = value.reshape(len(value), -1)
         if used and node.dtype == "float" and node is not graph.logits:
             records.append(Record(graph.weights[used[0]].tensors[0].removesuffix(".weight"), False, node.layer, rows))

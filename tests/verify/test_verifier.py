@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kogc.base.errors import ScheduleFault
+from kogc.ir import ops
 from kogc.ir.phases import Attention, Choose, Finish, Recall, Rows, Store, Sync
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of
@@ -107,7 +108,7 @@ def test_an_exchange_that_no_rank_sends(shared):
         shared,
         "layer 1: wo",
         Finish,
-        lambda step: replace(step, sends=tuple(n for n in step.sends if n.op != "exchange")),
+        lambda step: replace(step, sends=tuple(n for n in step.sends if not isinstance(n.op, ops.Exchange))),
     )
     rejects(silent, "`layer 3: wo` waits for `.*`, which has no producer")
 

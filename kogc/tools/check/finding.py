@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kogc.base.errors import Location, printable
 from kogc.compiler.model import Model
 from kogc.frontend.operations import OPERATORS
+from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
 from kogc.tools.check.verdict import NOT_FINITE
 
@@ -66,7 +67,7 @@ def varying(graph: Graph) -> set[Node]:
     """The values that depend on the token or the position."""
     found: set[Node] = set()
     for node in graph.nodes:
-        if node.op in ("token", "pos") or not found.isdisjoint(node.inputs):
+        if isinstance(node.op, ops.Token | ops.Pos) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
 
@@ -83,16 +84,16 @@ def explain(model: Model, gap: Gap, agreed: Container[Node]) -> Finding:
     behind, activations = {node}, varying(graph)
     for each in reversed(graph.nodes[: node.id + 1]):
         if each in behind:  # a view's numbers may agree, and yet lie along the wrong axes
-            behind.update(source for source in each.inputs if source not in agreed or source.op == "view")
+            behind.update(source for source in each.inputs if source not in agreed or isinstance(source.op, ops.View))
     path = sorted(behind, key=lambda each: each.id)
     # A value with no name is taken on the line that makes it, which may be all that shows a call or an `append`.
-    hidden = (each for each in path if each.op == "attend" or each.where.file == library.name)
+    hidden = (each for each in path if isinstance(each.op, ops.Attend) or each.where.file == library.name)
     taken = {source for each in hidden for source in each.inputs if source not in graph.names}
     shown = (behind | taken) & activations
     places = [each.where for each in graph.nodes if each in shown and each.inputs]
     functions = [_function_at(library.text, place.line) for place in places if place.file == library.name]
     own = [place for place in (*places, outside_library(model, node).where) if place.file != library.name]
-    used = (each.attr if each.op == "weight" else each.attr.weight for each in path if each.op in ("weight", "dot"))
+    used = (each.op.weight for each in path if isinstance(each.op, ops.Weight | ops.Dot))
     declared = (model.spec.weights.get(graph.weights[number].name) for number in used)  # a bias has no line of its own
     layered = [each.id for each in graph.nodes if each.layer is not None]
     outside = "the model" if not layered else "the head" if node.id > layered[0] else "the embedding"
@@ -122,12 +123,14 @@ def _function_at(text: str, line: int) -> str | None:
 def _spelled(graph: Graph, node: Node, operand: bool = False) -> str:
     """A value's name or, if it has none, its last operation."""
     name = graph.name(node)
-    if node in graph.names or node.op == "weight":
+    if node in graph.names or isinstance(node.op, ops.Weight):
         return name
     if operand:
         return "..."
-    if node.op == "map" and name in _SYMBOLS:
+    if isinstance(node.op, ops.Map) and name in _SYMBOLS:
         return f" {_SYMBOLS[name]} ".join(_spelled(graph, source, True) for source in node.inputs)
-    if node.op == "dot" or (node.op == "map" and name != node.attr):  # a matrix, perhaps with its bias
+    if isinstance(node.op, ops.Dot) or (
+        isinstance(node.op, ops.Map) and name != node.op.function
+    ):  # a matrix, perhaps with its bias
         return f"{name} @ ..."
     return f"{name}(...)"

@@ -17,8 +17,10 @@ from kogc.abi.manifest import Manifest
 from kogc.api.engine import Engine
 from kogc.compiler.model import Model
 from kogc.compiler.pipeline import generate
+from kogc.ir import ops
 from kogc.ir.arrays import Array, align
-from kogc.ir.graph import Axes, Node, Origin
+from kogc.ir.axes import Axes
+from kogc.ir.graph import Node, Origin
 from kogc.ir.phases import Mailbox
 from kogc.ir.schedule import Schedule
 from kogc.reference.interpreter import Reference
@@ -100,7 +102,9 @@ class _Follower:
         self._followed: dict[Node, Array] = {}
 
     def observe(self, node: Node, positions: Array, value: Array) -> Array:
-        if node.op == "attend" or any(source in self.cached and source not in self.errors for source in node.inputs):
+        if isinstance(node.op, ops.Attend) or any(
+            source in self.cached and source not in self.errors for source in node.inputs
+        ):
             self.cached.add(node)
         if node not in self.parts or positions[-1] != self.position:
             return value
@@ -119,7 +123,7 @@ class _Follower:
         """An update to a published value, such as the residual, is measured against itself and not against the sum."""
         expected = np.where(np.isinf(expected), 0, expected)
         bases = [self._followed[s] for s in node.inputs if s in self._followed and s.axes == node.axes]
-        if node.op != "map" or node.attr != "add" or len(bases) != 1:
+        if node.op != ops.Map("add") or len(bases) != 1:
             return _size(expected)
         return max(_size(expected - bases[0]), _LEAST_UPDATE * _size(expected))
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from kogc.base.errors import KogcError
 from kogc.compiler.model import Model
+from kogc.ir import ops
 from kogc.ir.arrays import Array
 from kogc.ir.graph import Graph, Node
 from kogc.reference.interpreter import Reference
@@ -145,7 +146,7 @@ def _owners(graph: Graph) -> dict[Node, set[str]]:
     owners, activations = dict[Node, set[str]](), varying(graph)
     for node in graph.nodes:
         owners[node] = set().union(*(owners[source] for source in node.inputs if source not in activations))
-        if node.op in ("weight", "dot"):
-            tensor = graph.weights[node.attr if node.op == "weight" else node.attr.weight].tensors[0]
+        if isinstance(node.op, ops.Weight | ops.Dot):
+            tensor = graph.weights[node.op.weight].tensors[0]
             owners[node].add(re.sub(r"[._](weight|bias)$", "", tensor))
     return owners

@@ -10,12 +10,13 @@ import numpy as np
 
 from kogc.base.errors import printable
 from kogc.compiler.model import Model
+from kogc.ir import ops
 from kogc.ir.arrays import Array, align, evaluate_from
 from kogc.ir.graph import Graph, Node
 from kogc.ir.scalars import SCALARS
 from kogc.tools.check.finding import outside_library
 
-_SMALL_OPS = ("pos", "const", "index", "map", "reduce", "view", "concat", "gather")
+_SMALL_OPS = ops.Pos, ops.Const, ops.Index, ops.Map, ops.Reduce, ops.View, ops.Concat, ops.Gather
 _TURNING = ("floor", "ceil", "floordiv", "mod", "min", "max", "abs")
 _AT_ONCE, _MOST_TRIED = 2**16, 2**24  # elements of one value
 
@@ -43,8 +44,8 @@ def unreached(model: Model, tokens: int) -> list[Unreached]:
 
 def _caches(graph: Graph) -> Iterator[tuple[Node, str, int]]:
     for node in graph.nodes:
-        if node.op == "attend":
-            window, every, picks = node.attr.window, node.attr.every, node.attr.picks
+        if isinstance(node.op, ops.Attend):
+            window, every, picks = node.op.window, node.op.every, node.op.picks
             if window != max(graph.context // every, 1):  # else it is just room for the whole context
                 yield node, f"a window of {window:,} rows never dropped one", (window + 1) * every
             if every > 1:
@@ -55,23 +56,23 @@ def _caches(graph: Graph) -> Iterator[tuple[Node, str, int]]:
 
 def _rings(graph: Graph) -> Iterator[tuple[Node, str, int]]:
     for node in graph.stores:
-        if rows := node.attr.rows:
+        if rows := node.op_as(ops.State).rows:
             yield node, f"the ring `{graph.name(node)}` of {rows:,} rows never dropped one", rows + 1
 
 
 def _turns(graph: Graph) -> Iterator[tuple[Node, str, int]]:
     """Maths on the position that changes course, as `pos % 128` and `pos < 8192` do."""
-    position = next((node for node in graph.nodes if node.op == "pos"), None)
+    position = next((node for node in graph.nodes if isinstance(node.op, ops.Pos)), None)
     plain, moving = set[Node](), {position}
     for node in graph.nodes:
-        if position and node.op in _SMALL_OPS and plain.issuperset(node.inputs):
+        if position and isinstance(node.op, _SMALL_OPS) and plain.issuperset(node.inputs):
             plain.add(node)
             moving.update([] if moving.isdisjoint(node.inputs) else [node])
-        turning = node.op == "map" and (node.attr in _TURNING or SCALARS[node.attr].test)
+        turning = isinstance(node.op, ops.Map) and (node.op.function in _TURNING or SCALARS[node.op.function].test)
         if position and turning and node in moving and (at := _first_turn(node, position, graph.context)):
             what = (
                 "a period of the position never ended"
-                if node.attr == "mod"
+                if node.op == ops.Map("mod")
                 else "a threshold on the position was never passed"
             )
             yield node, what, at + 1
@@ -91,7 +92,7 @@ def _branch(node: Node, position: Node, positions: Array) -> Array:
     values = evaluate_from([node], {position: positions})
     first, *others = (align(values[source], source.axes, node.axes) for source in node.inputs)
     with np.errstate(all="ignore"):
-        match node.attr:
+        match ops.name_of(node.op):
             case "mod":
                 return np.asarray(first // others[0])
             case "min" | "max":

@@ -11,6 +11,7 @@ import jinja2
 
 from kogc.base.errors import KogcError
 from kogc.base.files import DATA
+from kogc.ir import ops
 from kogc.ir.graph import Node
 from kogc.ir.phases import Announce, Attention, Multiply, Phase, published
 from kogc.tools.explain import text
@@ -89,7 +90,7 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
         phase, line = schedule.phases[number], account.lines[number]
         routes = [step.route for step in phase.steps if isinstance(step, Multiply) and step.route]
         held = phase.inherited[:1] if _kind(phase) == "matrices" else ()
-        taken = {node: "collective" if node.op == "exchange" else "hand-off" for node in phase.waits()}
+        taken = {node: "collective" if isinstance(node.op, ops.Exchange) else "hand-off" for node in phase.waits()}
         taken = dict.fromkeys([*routes, *held], "local") | taken
         x = max((made[node].x + _BOX + _GAP for node in taken if node in made), default=0)
         details = [f"{line.blocks} blocks", text.size_text(line.streamed_bytes) if line.streamed_bytes else ""]

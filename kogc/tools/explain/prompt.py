@@ -48,7 +48,7 @@ class _WidePlayer(Player):
             return self.width * size, self.width * time
         passes, layout, costs = 1.0, step.layout, self.pace.costs
         if step.route:
-            experts, slots = step.dots[0][0].attr.experts, step.route.size
+            experts, slots = step.dot.experts, step.route.size
             passes = max(experts * (1 - max(1 - slots / experts, 0) ** self.width) / slots, 1)
         rows = self.per_block(
             phase, turn, lambda task: -(-task_rows(step, task) // layout.tile_rows) * layout.tile_rows

@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.cost.pace import Pace
-from kogc.ir.graph import Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import (
     Announce,
     Append,
@@ -165,14 +167,14 @@ class Player:
                 self._spend("maths", busy * (pace.small(maths.elements, maths.ops) + maths.loads * pace.trip))
             self._step(phase, step, turn, busy)
             for node in published(step):
-                latency = pace.link if node.op == "exchange" else pace.handoff
+                latency = pace.link if isinstance(node.op, ops.Exchange) else pace.handoff
                 self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
 
     def _receive(self, nodes: Sequence[Node], busy: Times, glanced: Times | None) -> None:
         """A poll takes a round trip even if its word is there, unless an earlier glance has seen it."""
         last = max(nodes, key=self.arrives.__getitem__)
         trip = self.pace.trip * (1 if glanced is None else glanced < self.arrives[last])
-        activity: Activity = "collective" if last.op == "exchange" else "hand-off"
+        activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
         self._spend("polling", busy * trip)
 
@@ -210,8 +212,8 @@ class Player:
         self.fetched = np.maximum(self.fetched, self.used)
 
     def _attend(self, step: Attention, tasks: list[Task]) -> None:
-        attr, chunk = step.node.attr, self.target.attention_chunk
-        shape = size_of(attr.query), size_of(attr.key), size_of(attr.value) if step.node.op == "attend" else 0
+        cache, chunk = cache_of(step.node), self.target.attention_chunk
+        shape = size_of(cache.query), size_of(cache.key), size_of(cache.value) if isinstance(cache, ops.Attend) else 0
         rows = [cache_rows(step, task, chunk, self.tokens) for task in tasks]
         times = {count: self.pace.attend(*shape, step.chunk_bytes // chunk, count) for count in set(rows)}
         self.cache_bytes += (size := sum(rows) * step.chunk_bytes // chunk)

@@ -6,7 +6,9 @@ import functools
 from typing import NamedTuple
 
 from kogc.abi.layout import Layout
-from kogc.ir.graph import Node, size_of
+from kogc.ir import ops
+from kogc.ir.axes import size_of
+from kogc.ir.graph import Node, cache_of, reduced_axes
 from kogc.ir.phases import (
     Attention,
     Choose,
@@ -44,21 +46,22 @@ def streamed_bytes(layout: Layout, rows: int) -> int:
 
 def live_rows(node: Node, tokens: int) -> int:
     """Of a cache, over all its splits."""
-    return int(min(tokens // node.attr.every, node.attr.window))
+    cache = cache_of(node)
+    return min(tokens // cache.every, cache.window)
 
 
 def is_needless(search: Node, tokens: int) -> bool:
-    return bool(live_rows(search, tokens) <= search.attr.picks)
+    return live_rows(search, tokens) <= cache_of(search).picks
 
 
 def cache_rows(step: Attention, task: Task, chunk: int, tokens: int) -> int:
     """Those that a task reads, with any picked rows spread evenly."""
-    attr, live = step.node.attr, live_rows(step.node, tokens)
-    rounds, rest = divmod(live, chunk * attr.splits)
-    rows: int = rounds * chunk + min(max(rest - task.item % attr.splits * chunk, 0), chunk)
-    if step.node.op == "search":
+    cache, live = cache_of(step.node), live_rows(step.node, tokens)
+    rounds, rest = divmod(live, chunk * cache.splits)
+    rows = rounds * chunk + min(max(rest - task.item % cache.splits * chunk, 0), chunk)
+    if isinstance(step.node.op, ops.Search):
         return 0 if is_needless(step.node, tokens) else rows
-    return -(-rows * attr.picks // live) if 0 < attr.picks < live else rows
+    return -(-rows * cache.picks // live) if 0 < cache.picks < live else rows
 
 
 def polled_words(schedule: Schedule, phase: Phase, step: Step, tokens: int) -> int:
@@ -71,7 +74,7 @@ def polled_words(schedule: Schedule, phase: Phase, step: Step, tokens: int) -> i
         case ReceiveNormed():
             return size_of(phase.locals[step.gained].axes)
         case Multiply() if step.direct:
-            return size_of(step.dots[0][0].attr.over)
+            return size_of(step.dot.over)
         case Pick() if not is_needless(step.search, tokens):
             live = live_rows(step.search, tokens)
             return live + 4 * max(live - step.held, 0)
@@ -85,38 +88,43 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
     stored = {*phase.locals, *(each.node for each in phase.steps if isinstance(each, Compute))}
 
     def inline(nodes: tuple[Node, ...] | list[Node]) -> tuple[int, bool]:
-        ops, loads = 0, False
+        count, loads = 0, False
         for node in nodes:
             if node in stored or node in schedule.kept or node in schedule.mailboxes:
-                ops += 1
+                count += 1
                 continue
             inner, deeper = inline(node.inputs)
-            terms = size_of(node.attr.over) if node.op == "reduce" else 1
-            ops, loads = ops + terms * inner + (node.op != "view"), loads or deeper or node.op == "weight"
-        return ops, loads
+            terms = size_of(reduced_axes(node))
+            count, loads = (
+                count + terms * inner + (not isinstance(node.op, ops.View)),
+                loads or deeper or isinstance(node.op, ops.Weight),
+            )
+        return count, loads
 
     match step:
         case Compute(node) | Store(node):
             place = node.inputs[0] if isinstance(step, Store) else node
             local = phase.locals.get(place) or schedule.kept.get(place)
-            elements, (ops, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
-            if node.op == "reduce":
-                return Maths(elements * size_of(node.attr.over), ops + 1, loads)
-            if node.op == "topk":  # one warp takes each round
-                each = -(-node.attr.along.size // schedule.target.warp_lanes)
-                return Maths(1, each * ops + node.attr.best.size * (2 * each + 12), loads)
+            elements, (count, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
+            if isinstance(node.op, ops.Reduce):
+                return Maths(elements * size_of(node.op.over), count + 1, loads)
+            if isinstance(node.op, ops.TopK):  # one warp takes each round
+                each = -(-node.op.along.size // schedule.target.warp_lanes)
+                return Maths(1, each * count + node.op.best.size * (2 * each + 12), loads)
             return Maths(
-                elements, ops + (2 * len(node.attr) if node.op == "chain" else 1), loads or node.op == "weight"
+                elements,
+                count + (2 * len(node.op.formula) if isinstance(node.op, ops.Chain) else 1),
+                loads or isinstance(node.op, ops.Weight),
             )
         case Multiply():
-            ops, loads = (0, False) if step.direct else inline([step.operand])
-            return Maths(step.layout.columns * step.layout.slots, ops + 2, loads)
+            count, loads = (0, False) if step.direct else inline([step.operand])
+            return Maths(step.layout.columns * step.layout.slots, count + 2, loads)
         case ReceiveNormed():
             return Maths(size_of(phase.locals[step.gained].axes), 2, False)
         case Finish():
-            ops, loads = inline(step.outside())[0], inline([n for n in step.outside() if n not in step.early])[1]
+            count, loads = inline(step.outside())[0], inline([n for n in step.outside() if n not in step.early])[1]
             rows = max(task.rows[step.row_set].length for task in phase.deal.tasks)
-            return Maths(rows, ops + len(step.chain) + len(step.sends), loads)
+            return Maths(rows, count + len(step.chain) + len(step.sends), loads)
         case Choose():
             return Maths(-(-step.logits.size // schedule.target.blocks), 2, False)
     return None

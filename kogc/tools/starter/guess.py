@@ -11,7 +11,7 @@ from itertools import count
 from kogc.base import limits
 from kogc.checkpoint.headers import Header
 from kogc.frontend.declarations import parse_weight
-from kogc.ir.graph import Axis
+from kogc.ir.axes import Axis
 from kogc.spec.config import Config
 from kogc.spec.usage import mentioned
 from kogc.tools.starter.family import Probe
