@@ -41,10 +41,10 @@ defaults:
     norm_topk_prob: true
     routed_scaling_factor: 2.5
 require:
-  - not biased and (moe_layer_freq ?? 1) == 1 and rot % 2 == 0 and eps >= 0
+  - not biased and (moe_layer_freq ?? 1) == 1 and rot % 2 == 0 and eps >= 0 and expert % team == 0
   - scoring in ["softmax", "sigmoid"] or refuse("unknown scoring function", scoring)
   - method in ["greedy", "group_limited_greedy", "noaux_tc"] or refuse("unknown routing", method)
-  - expert % team == 0
+  - not v2 or method == "noaux_tc" or not norm_topk_prob or refuse("transformers and DeepSeek's code disagree on V2's renormalising; write false, as transformers runs it, and not", norm_topk_prob)
 params:
   head: num_attention_heads
   q_latent: q_lora_rank ?? null

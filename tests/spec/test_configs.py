@@ -97,6 +97,13 @@ def test_other_spellings_are_read_as_in_transformers(name, changes, tmp_path):
     assert maths(values) == maths(as_transformers_reads(values)) is not None
 
 
+def test_a_setting_on_which_transformers_and_the_makers_disagree_is_refused(tmp_path):
+    """transformers' DeepseekV2 never renormalises. DeepSeek's does, and then leaves out `routed_scaling_factor`."""
+    folder = copy_case("deepseek_v2", tmp_path, norm_topk_prob=True)
+    assert (message := refusal(folder)).startswith(line_of(folder / "config.json", "norm_topk_prob"))
+    assert "write false" in message
+
+
 def test_a_port_inherits_no_defaults(tmp_path):
     spec = write(tmp_path / "port.yaml", "extends: llama\nmodel_type: [novel]")
     folder = copy_case("llama", tmp_path, model_type="novel", rms_norm_eps=REMOVED)
