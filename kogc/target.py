@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from kogc.base.document import Item, Source, read_document
 from kogc.base.errors import KogcError, SourceError, count_of, suggest
 from kogc.base.files import DATA, read_text
 from kogc.base.host import usable_cores
+from kogc.formats import FORMATS
 
 VENDORS = ("cpu", "nvidia", "amd")
 NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target
@@ -71,12 +72,15 @@ class Costs:
     instructions_per_us: float
     op_instructions: float
     attention_instructions: float
-    bf16_instructions: float
-    f32_instructions: float
-    fp8_instructions: float
-    mxfp4_instructions: float
-    int4_instructions: float
     wide_instructions: float
+    of_formats: dict[str, float] = field(hash=False)  # by each one's `cost_key`, which is a key of the YAML
+
+    def by_key(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "of_formats"} | self.of_formats
+
+
+_OWN_COSTS = {each.name: each.type == "Range" for each in fields(Costs) if each.name != "of_formats"}
+_FORMATS_COSTS = {each.cost_key: each.instructions._asdict() for each in FORMATS.values()}
 
 
 @dataclass(frozen=True)
@@ -144,12 +148,12 @@ def hardware_of(target: Target) -> dict[str, Any]:
     """The target as a hardware YAML. It lists only what is not shipped, so that a rebuild gets any better tuning."""
     base = nearest_shipped(target.name, target.vendor, target.arch)
 
-    def changed(ours: Any, theirs: Any) -> dict[str, Any]:
-        usual = asdict(theirs)
-        return {key: value for key, value in asdict(ours).items() if value != usual[key] and key not in NO_KEYS}
+    def changed(ours: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in ours.items() if value != usual[key] and key not in NO_KEYS}
 
-    hardware = {"kogc": max(CHANGES), "extends": base.name, "blocks": target.blocks, **changed(target, base)}
-    return hardware | ({"costs": changed(target.costs, base.costs)} if "costs" in hardware else {})
+    hardware = {"kogc": max(CHANGES), "extends": base.name, "blocks": target.blocks}
+    hardware |= changed(vars(target), vars(base))
+    return hardware | ({"costs": changed(target.costs.by_key(), base.costs.by_key())} if "costs" in hardware else {})
 
 
 def target_of(hardware: dict[str, Any], name: str, ranks: int) -> Target:
@@ -179,11 +183,11 @@ def _entries(source: Source) -> tuple[Item, Entries]:
         )
     changes = [change for number, change in CHANGES.items() if number > version]
     removed = [key for change in changes for key in change.removed]
-    keys = [field.name for field in fields(Target) if field.name not in NO_KEYS]
+    keys = [each.name for each in fields(Target) if each.name not in NO_KEYS]
     entries = dict(root.entries("a target", ["kogc", "extends", *keys, *removed]))
     entries.pop("kogc", None)
     if "costs" in entries:  # each overrides by itself
-        known = [*(field.name for field in fields(Costs)), *(key[6:] for key in removed if key.startswith("costs."))]
+        known = [*_OWN_COSTS, *_FORMATS_COSTS, *(key[6:] for key in removed if key.startswith("costs."))]
         entries |= {f"costs.{name}": entry for name, entry in entries.pop("costs")[1].entries("`costs`", known).items()}
     entries = _migrated(entries, changes)
     if "extends" not in entries:
@@ -207,20 +211,21 @@ def _migrated(entries: Entries, changes: list[Change]) -> Entries:
     return {key: entry for key, entry in usual.items() if key in added} | entries
 
 
-def _costs(root: Item, items: dict[str, Item]) -> Costs:
-    values: dict[str, Any] = {}
-    for field in fields(Costs):
-        if field.name not in items:
-            raise SourceError(root.where, f"the target lacks `costs: {field.name}`; extend a shipped target")
-        value, ranged = items[field.name].plain(), field.type == "Range"
+def _costs(root: Item, items: dict[str, Item], vendor: str) -> Costs:
+    if missing := [name for name in _OWN_COSTS if name not in items]:
+        raise SourceError(root.where, f"the target lacks `costs: {missing[0]}`; extend a shipped target")
+    values: dict[str, Any] = {key: by_vendor[vendor] for key, by_vendor in _FORMATS_COSTS.items()}
+    for name, item in items.items():
+        value, ranged = item.plain(), _OWN_COSTS.get(name, False)
         numbers = value if ranged and isinstance(value, list) else [value]
         if len(numbers) != 1 + ranged or not all(
             type(each) in (int, float) and 1e-6 <= each <= 1e12 for each in numbers
         ):
             wanted = "[idle, loaded]: two numbers" if ranged else "a number"
-            raise SourceError(items[field.name].where, f"`{field.name}` must be {wanted} above 0")
-        values[field.name] = tuple(sorted(map(float, numbers))) if ranged else float(value)
-    return Costs(**values)
+            raise SourceError(item.where, f"`{name}` must be {wanted} above 0")
+        values[name] = tuple(sorted(map(float, numbers))) if ranged else float(value)
+    of_formats = {key: values.pop(key) for key in _FORMATS_COSTS}
+    return Costs(**values, of_formats=of_formats)
 
 
 def _check_fixed(target: Target, root: Item, entries: Entries) -> None:
@@ -238,7 +243,7 @@ def _check_fixed(target: Target, root: Item, entries: Entries) -> None:
 
 def _read(source: Source, ranks: int) -> Target:
     root, entries = _entries(source)
-    costs = _costs(root, {key[6:]: entries.pop(key)[1] for key in list(entries) if key.startswith("costs.")})
+    costs = {key[6:]: entries.pop(key)[1] for key in list(entries) if key.startswith("costs.")}
     values: dict[str, Any] = {key: item.value for key, (_, item) in entries.items()} | {"costs": costs}
     if values.get("blocks") == "cores":
         values["blocks"] = max(1, min(usable_cores(), _MOST_CPU_BLOCKS) // ranks)
@@ -251,10 +256,9 @@ def _read(source: Source, ranks: int) -> Target:
                 raise SourceError(item.where, f"unknown vendor `{value}`; the vendors are {', '.join(VENDORS)}")
         elif type(value) is not int or not 0 < value <= top:
             raise SourceError(item.where, f"`{key}` must be a whole number from 1 to {top:,}")
-    if missing := [
-        field.name for field in fields(Target) if field.name not in values and not hasattr(Target, field.name)
-    ]:
+    if missing := [each.name for each in fields(Target) if each.name not in values and not hasattr(Target, each.name)]:
         raise SourceError(root.where, f"the target lacks {', '.join(missing)}")
+    values["costs"] = _costs(root, costs, values["vendor"])
     target = Target(**values, ranks=ranks)
     if Path(source.name) not in shipped_targets().values():
         _check_fixed(target, root, entries)

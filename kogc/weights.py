@@ -1,4 +1,4 @@
-"""How a weight of the graph is found in a checkpoint, and the formats in which it may be stored."""
+"""How a weight of the graph is found in a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,28 +7,6 @@ import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
-
-
-class Format(NamedTuple):
-    """A value is its code's, times the scale of its block of rows and columns. Plain formats have no scale."""
-
-    bits: int
-    scale_bytes: int = 0
-    block: tuple[int, int] = (1, 1)
-
-    def stored_bytes(self, elements: int) -> int:
-        return elements * self.bits // 8 + elements * self.scale_bytes // math.prod(self.block)
-
-
-FORMATS = {
-    "bf16": Format(16),
-    "f16": Format(16),
-    "f32": Format(32),
-    "fp8": Format(8, 4, (128, 128)),
-    "mxfp4": Format(4, 1, (1, 32)),
-    "int4": Format(4, 2, (1, 32)),
-}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tests.support.paths import ROOT
 # A package imports only from the lines above its own. docs/architecture.md has the same table.
 LAYERS = """
     version base
+    formats
     spec target weights hub
     abi checkpoint toolchain text
     ir runtime answers

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.weights import FORMATS
+from kogc.formats import FORMATS
 
 Bytes = NDArray[np.uint8]
 QUARTER = 32  # the fewest columns under one scale

@@ -6,15 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from kogc.base.errors import KogcError
 from kogc.checkpoint.quantised import Quantised
+from kogc.formats import PLAIN
 from kogc.weights import Weight
 
-DTYPES: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
 Tensor = NDArray[Any] | Quantised
 
 
@@ -58,10 +57,10 @@ class Checkpoint(ABC):
         if stop:
             array = array[(slice(None),) * extent + (slice(start, stop),)]
         array = array.reshape(own.shape)
-        if wanted is None or array.dtype == DTYPES[wanted]:
+        if wanted is None or array.dtype == PLAIN[wanted].dtype:
             return array
         with np.errstate(over="ignore"):
-            converted = array.astype(DTYPES[wanted])
+            converted = array.astype(PLAIN[wanted].dtype)
         if wanted != "f32" and converted.astype(array.dtype).tobytes() != array.tobytes():
             raise self.mismatch(weight, tensor, wanted, index)
         return converted

@@ -7,7 +7,6 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,30 +14,12 @@ from safetensors import SafetensorError, safe_open
 
 from kogc.base.errors import KogcError, printable
 from kogc.base.files import LFS_ADVICE, LFS_POINTER, read_json
+from kogc.formats import SCALED
+from kogc.formats.format import Naming, Scaled
 from kogc.hub.repository import WEIGHT_SUFFIXES
-from kogc.weights import FORMATS
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-class _Naming(NamedTuple):
-    """The ends of the names of a format's codes and scales, and the types that each may have."""
-
-    format: str
-    codes: str
-    code_types: tuple[str, ...]
-    scales: str
-    scale_types: tuple[str, ...]
-
-
-_FP8_SCALES = ("f32", "bf16", "f16", "f8_e8m0")
-_QUANTISED = (
-    _Naming("fp8", ".weight", ("f8_e4m3",), ".weight_scale_inv", _FP8_SCALES),
-    _Naming("fp8", ".weight", ("f8_e4m3",), ".scale", _FP8_SCALES),
-    _Naming("mxfp4", ".weight", ("i8", "u8"), ".scale", ("u8", "f8_e8m0")),
-    _Naming("mxfp4", "_blocks", ("u8",), "_scales", ("u8", "f8_e8m0")),
-    _Naming("int4", ".weight_packed", ("i32",), ".weight_scale", ("bf16",)),
-)
+_NAMINGS = [(facts, naming) for facts in SCALED.values() for naming in facts.namings]
 
 
 @dataclass(frozen=True)
@@ -82,37 +63,33 @@ def read_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
             raise KogcError(f"{header} is also in {headers[header.name].file.name}")
         headers[header.name] = header
     absent = {name: file for name, file in listed.items() if file in missing}
-    for naming in _QUANTISED:
+    for facts, naming in _NAMINGS:
         codes, scales = naming.codes, naming.scales
+        is_alone = sum((other.codes, other.scales) == (codes, scales) for _, other in _NAMINGS) == 1
         for stem in [each.removesuffix(codes) for each in (*headers, *absent) if each.endswith(codes)]:
             if lost := absent.get(stem + codes) or absent.get(stem + scales):
                 headers.pop(stem + codes, None), headers.pop(stem + scales, None)
                 absent[f"{stem}.weight"] = lost
-            elif stem + scales in headers and (scales != ".scale" or headers[stem + codes].format in naming.code_types):
-                headers[f"{stem}.weight"] = _joined(naming, headers.pop(stem + codes), headers.pop(stem + scales))
+            elif stem + scales in headers and (is_alone or headers[stem + codes].format in naming.code_types):
+                headers[f"{stem}.weight"] = joined(facts, naming, headers.pop(stem + codes), headers.pop(stem + scales))
                 headers.pop(f"{stem}.weight_shape", None)
     return headers, absent
 
 
-def with_fp8_scales(codes: Header, scales: Header) -> Header:
-    return _joined(_QUANTISED[0], codes, scales)
-
-
-def _joined(naming: _Naming, codes: Header, scales: Header) -> Header:
+def joined(facts: Scaled, naming: Naming, codes: Header, scales: Header) -> Header:
     """A format or shape that is not understood is an error only if the tensor is used."""
-    name, _, code_types, _, scale_types = naming
-    shape, (rows, columns) = codes.shape, FORMATS[name].block
-    if naming.codes == "_blocks" and shape[-1:] == (16,) and len(shape) > 2:
-        shape = (*shape[:-2], shape[-2] * 32)
-    elif name != "fp8" and shape:
-        shape = (*shape[:-1], shape[-1] * (8 if name == "int4" else 2))
-    if codes.format not in code_types or scales.format not in scale_types:
+    name, shape, (rows, columns) = facts.name, codes.shape, facts.block
+    if naming.in_blocks and shape[-1:] == (columns // naming.per_element,) and len(shape) > 2:
+        shape = (*shape[:-2], shape[-2] * columns)
+    elif shape:
+        shape = (*shape[:-1], shape[-1] * naming.per_element)
+    if codes.format not in naming.code_types or scales.format not in naming.scale_types:
         name = f"{codes.format} with {scales.format} scales"
     elif (
         len(shape) < 2
         or (rows > 1 and len(shape) > 2)
         or (rows == 1 and shape[-1] % columns)
-        or math.prod(shape) * FORMATS[name].bits != 8 * codes.bytes
+        or math.prod(shape) * facts.bits != 8 * codes.bytes
         or scales.shape != (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
     ):
         name = f"{codes.format} {list(codes.shape)} with scales {list(scales.shape)}"

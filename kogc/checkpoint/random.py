@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.checkpoint import DTYPES, Checkpoint, Tensor
-from kogc.checkpoint.quantised import SCALE_TYPES, Quantised
-from kogc.weights import FORMATS, Weight
+from kogc.checkpoint import Checkpoint, Tensor
+from kogc.checkpoint.quantised import Quantised
+from kogc.formats import PLAIN, SCALED
+from kogc.weights import Weight
 
-_TYPICAL_CODE = {"fp8": 1, "mxfp4": 3, "int4": 4}
 _CHUNK = 1 << 20
 
 
@@ -46,7 +46,7 @@ class RandomCheckpoint(Checkpoint):
         size, name = math.prod(weight.stored), weight.format or self._stored_as
         if weight.indices:
             return (random.random_raw(weight.stored) % weight.indices).astype(np.float32)
-        if name not in DTYPES:
+        if name in SCALED:
             return _quantised(random, name, size // weight.columns, weight.columns)
         levels = np.arange(-127, 129) / 64 - 1 / 128
         if weight.inputs or (len(weight.tensors) > 2 and len(weight.stored) > 1):  # a matrix, or a table tied to one
@@ -55,7 +55,7 @@ class RandomCheckpoint(Checkpoint):
             levels /= 128  # a router's, if it were large, would always pick the same experts
         elif len(weight.stored) == 1:
             levels = 1 + np.round(levels * 32) / 128
-        table, array = levels.astype(DTYPES[name]), np.empty(size, DTYPES[name])
+        table, array = levels.astype(PLAIN[name].dtype), np.empty(size, PLAIN[name].dtype)
         bits, table = array.view(f"u{array.itemsize}"), table.view(f"u{array.itemsize}")
         for start in range(0, size, _CHUNK):
             table.take(_bytes(random, min(_CHUNK, size - start)), out=bits[start : start + _CHUNK], mode="wrap")
@@ -67,15 +67,9 @@ def _bytes(random: np.random.BitGenerator, count: int) -> NDArray[np.uint8]:
 
 
 def _quantised(random: np.random.BitGenerator, name: str, rows: int, columns: int) -> Quantised:
-    facts = FORMATS[name]
+    facts = SCALED[name]
     codes = _bytes(random, rows * columns * facts.bits // 8).reshape(rows, -1)
     blocks = -(-rows // facts.block[0]), -(-columns // facts.block[1])
     exponents = (_bytes(random, math.prod(blocks)).reshape(blocks) & 1).repeat(facts.block[0], axis=0)[:rows]
-    exponents += 126 - round(math.log2(_TYPICAL_CODE[name] * math.sqrt(columns)))
-    if name == "mxfp4":
-        return Quantised(name, codes, exponents)
-    if name == "fp8":
-        codes &= 0xBF  # below 2, and never NaN
-    return Quantised(
-        name, codes, (exponents.astype(np.uint32) << 23 | 1 << 22).view(np.float32).astype(SCALE_TYPES[name])
-    )
+    exponents += 126 - round(math.log2(facts.typical_code * math.sqrt(columns)))
+    return Quantised(name, *facts.random(codes, exponents))

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kogc.checkpoint.headers import Header, with_fp8_scales
-from kogc.weights import FORMATS
+from kogc.checkpoint.headers import Header, joined
+from kogc.formats import SCALED
 
 _MEMBER = re.compile(r"(.+)\.([0-9]{1,9})\.(\w+)\.weight")
-_SCALES = "_scale_inv"
 # The stack that holds a matrix of each name, and which of how many equal runs of an expert's rows it is.
 _FUSED = {
     **dict.fromkeys(("gate_proj", "w1"), ("gate_up_proj", 0, 2)),
@@ -26,14 +25,14 @@ def member_of_stack(headers: Mapping[str, Header], name: str) -> tuple[Header, t
     group, expert, matrix = match[1], int(match[2]), match[3]
     for stem, run, runs in filter(None, ((matrix, 0, 1), _FUSED.get(matrix))):
         for key in (f"{group}.{stem}", f"{group}.{stem}.weight"):
-            stack, scales = headers.get(key), headers.get(key + _SCALES)
-            if not stack or not (part := _part(stack, expert, run, runs)):
+            if not (stack := headers.get(key)) or not (part := _part(stack, expert, run, runs)):
                 continue
-            if not scales:
-                return part, (key,)
-            whole_blocks = runs == 1 or part.shape[0] % FORMATS["fp8"].block[0] == 0
-            own = _part(scales, expert, run, runs) if whole_blocks else None
-            return with_fp8_scales(part, own or scales), (key, key + _SCALES)
+            for facts in SCALED.values():
+                if facts.stacked_scales and (scales := headers.get(key + facts.stacked_scales)):
+                    whole_blocks = runs == 1 or part.shape[0] % facts.block[0] == 0
+                    own = _part(scales, expert, run, runs) if whole_blocks else None
+                    return joined(facts, facts.namings[0], part, own or scales), (key, key + facts.stacked_scales)
+            return part, (key,)
     return None
 
 

@@ -11,12 +11,13 @@ import ml_dtypes
 import numpy as np
 
 from kogc.base.errors import KogcError, printable, suggest
-from kogc.checkpoint import DTYPES, Checkpoint, Tensor
-from kogc.checkpoint.finite import is_finite
+from kogc.checkpoint import Checkpoint, Tensor
 from kogc.checkpoint.headers import Header, read_headers
-from kogc.checkpoint.quantised import SCALE_TYPES, Quantised
+from kogc.checkpoint.quantised import Quantised
 from kogc.checkpoint.stacks import first_members, member_of_stack
-from kogc.weights import FORMATS, Weight
+from kogc.formats import FORMATS, PLAIN, SCALED
+from kogc.formats.finite import all_finite
+from kogc.weights import Weight
 
 _INDEX_TYPES = {"i32": np.int32, "i64": np.int64}
 
@@ -62,8 +63,8 @@ class Safetensors(Checkpoint):
                 raise KogcError(f"{header} is {header.format.upper()}, but {wanted} holds indices, in I32 or I64")
             if not weight.indices and header.format not in FORMATS:
                 raise KogcError(
-                    f"{header} is {header.format.upper()}, an unknown format or quantisation; kogc reads BF16, F16, "
-                    "F32, MXFP4, FP8 with scales for 128 x 128 blocks, and INT4 with BF16 scales for groups of 32"
+                    f"{header} is {header.format.upper()}, an unknown format or quantisation; "
+                    f"kogc reads {', '.join(each.title for each in FORMATS.values())}"
                 )
             if not weight.fits(header.shape):
                 cause = f"has shape {list(header.shape)}, but {wanted} needs {list(weight.usual_shape)}"
@@ -82,7 +83,7 @@ class Safetensors(Checkpoint):
             )
 
     def _tensor(self, weight: Weight, index: int | None) -> Tensor:
-        if not is_finite(tensor := self._as_stored(weight, index), may_mask=not weight.inputs):
+        if not _is_finite(tensor := self._as_stored(weight, index), may_mask=not weight.inputs):
             raise KogcError(f"{self._header(weight)} holds NaN or infinity; download or export the checkpoint again")
         return tensor
 
@@ -96,7 +97,7 @@ class Safetensors(Checkpoint):
             if indices.min() < 0 or indices.max() >= weight.indices:
                 raise KogcError(f"{header} has an index outside 0 to {weight.indices - 1}")
             return indices.astype(np.float32)
-        dtype = np.dtype(DTYPES[header.format])
+        dtype = np.dtype(PLAIN[header.format].dtype)
         if index is None:
             return np.ndarray(header.shape, dtype, header.read())
         if weight.transposed and header.shape[0] != weight.stored[0]:  # the members' bytes are not together
@@ -104,11 +105,18 @@ class Safetensors(Checkpoint):
         return np.ndarray(header.shape[1:] if weight.transposed else weight.stored[1:], dtype, header.read(*part))
 
 
+def _is_finite(tensor: Tensor, may_mask: bool) -> bool:
+    if isinstance(tensor, Quantised):
+        return SCALED[tensor.format].is_finite(tensor.codes, tensor.scales)
+    return all_finite(tensor, may_mask)
+
+
 def _quantised(header: Header, stored: Header, index: int, parts: int) -> Quantised:
-    rows, shared = math.prod(header.shape[:-1]) // parts, FORMATS[header.format].block[0]
+    facts = SCALED[header.format]
+    rows, shared = math.prod(header.shape[:-1]) // parts, facts.block[0]
     data = stored.read(index, parts) if shared == 1 else stored.read()
-    scales = data if header.format == "mxfp4" else data.view(DTYPES.get(stored.format, ml_dtypes.float8_e8m0fnu))
-    scales = scales.astype(SCALE_TYPES[header.format], copy=False).reshape(-1, stored.shape[-1])
+    dtype = PLAIN[stored.format].dtype if stored.format in PLAIN else ml_dtypes.float8_e8m0fnu
+    scales = facts.scales_from(data.view(dtype)).reshape(-1, stored.shape[-1])
     if shared > 1:
         scales = scales.repeat(shared, axis=0)[index * rows :][:rows]
     return Quantised(header.format, header.read(index, parts).reshape(rows, -1), scales)

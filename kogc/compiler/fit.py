@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from kogc.base import limits
 from kogc.base.errors import KogcError, amount
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Graph, row_size
 from kogc.passes.ranks import partition
 from kogc.target import Target
-from kogc.weights import FORMATS
 
 _MARGIN = 1.05
 

@@ -17,9 +17,9 @@ from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.base.errors import KogcError, printable
 from kogc.base.output import refusal, write_files
+from kogc.formats import FORMATS
 from kogc.spec.spec import Spec, library_source, load_spec, merge, shipped_specs
 from kogc.target import Target, load_target, nearest_shipped, target_of, with_blocks
-from kogc.weights import FORMATS
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
 from kogc.compiler.model import Model
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
@@ -25,7 +26,6 @@ from kogc.schedule.streams import plan_streams
 from kogc.target import Target, hardware_of
 from kogc.toolchain import compile_into, toolchain_for
 from kogc.verify.schedule import verify
-from kogc.weights import FORMATS
 
 
 def build(model: Model, target: Target, stored: Mapping[str, str], folder: Path, binary: bool) -> None:

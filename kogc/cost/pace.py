@@ -6,17 +6,13 @@ The scheduler compares its choices by these, halfway between idle and loaded, an
 from __future__ import annotations
 
 from kogc.abi.layout import Layout, round_up
+from kogc.formats import FORMATS
 from kogc.ir.phases import MERGED_FLOATS
 from kogc.target import Target
 
 IDLE, MIDDLE, LOADED = 0.0, 0.5, 1.0
 WORD_BYTES = 8
 _BYTES_IN_FLIGHT = 64  # of the cache, in each thread of a GPU
-
-
-def instructions_key(stored_as: str) -> str:
-    """The constant for a format's instructions a byte."""
-    return f"{'bf16' if stored_as == 'f16' else stored_as}_instructions"
 
 
 class Pace:
@@ -43,7 +39,7 @@ class Pace:
     def multiply(self, layout: Layout, rows: int) -> float:
         """With the weights at hand. A short tile costs as much as a full one, and warps with no step left wait."""
         costs, tiles = self.costs, -(-rows // layout.tile_rows)
-        per_byte = getattr(costs, instructions_key(layout.format))
+        per_byte = costs.of_formats[FORMATS[layout.format].cost_key]
         turns = -(-layout.slots // layout.group)
         columns = sum(
             round_up(width * layout.group, layout.step * self.target.consumer_warps) for _, width in layout.panels()

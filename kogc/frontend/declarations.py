@@ -14,6 +14,7 @@ from typing import Any
 from kogc.base import limits
 from kogc.base.document import Code
 from kogc.base.errors import Location, SourceError, suggest
+from kogc.formats import FORMATS
 from kogc.frontend.blame import Blame
 from kogc.frontend.formats import format_of
 from kogc.frontend.syntax import Syntax, parse
@@ -23,7 +24,7 @@ from kogc.ir.axes import Axes, Axis, size_of
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
 from kogc.spec.spec import Declaration, Spec
-from kogc.weights import FORMATS, Weight
+from kogc.weights import Weight
 
 _LARGEST_FLOAT = 3.4e38
 _FIELD = re.compile(r"\{([^{}]*)\}")

@@ -7,11 +7,10 @@ import functools
 import re
 from typing import Any
 
+from kogc.formats import FORMATS, SCALED
 from kogc.frontend.values import Mistake, describe
-from kogc.weights import FORMATS
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore")
-_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}
 _MOST_REPEATS = 3  # in a pattern from a config; with no repeated group either, matching is quick
 
 
@@ -31,24 +30,9 @@ def format_of(module: str, value: Any) -> str | None:
 
 
 def _method(config: dict[str, Any]) -> str:
-    method = config.get("quant_method")
-    if method == "mxfp4":
-        return "mxfp4"
-    if method == "fp8" and config.get("weight_block_size") == [128, 128] and config.get("fmt", "e4m3") == "e4m3":
-        return "fp8"
-    if method == "compressed-tensors" and config.get("format") == "pack-quantized":
-        groups = config.get("config_groups")
-        schemes = (
-            [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-            if isinstance(groups, dict)
-            else []
-        )
-        if schemes and all(isinstance(each, dict) and _INT4.items() <= each.items() for each in schemes):
-            return "int4"
-    raise Mistake(
-        "unknown quantisation; kogc reads MXFP4, E4M3 FP8 in 128 x 128 blocks, and symmetric INT4 in groups of 32",
-        config,
-    )
+    if name := next((name for name, facts in SCALED.items() if facts.is_meant_by(config)), None):
+        return name
+    raise Mistake(f"unknown quantisation; kogc reads {', '.join(each.title for each in SCALED.values())}", config)
 
 
 @functools.lru_cache(maxsize=16)

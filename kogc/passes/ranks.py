@@ -15,13 +15,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kogc.abi.layout import QUARTER, round_up
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Graph, Node, reduced_axes
 from kogc.ir.phases import MOST_EXCHANGED_TERMS
 from kogc.passes.states import on_the_way
-from kogc.weights import FORMATS
 
 _RANK = "#rank"
 # The inputs that may be partial together, with the result partial too.

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from kogc.abi.layout import QUARTER, Bytes, Layout
 from kogc.abi.manifest import Piece
 from kogc.checkpoint.quantised import Quantised
-from kogc.weights import FORMATS, Weight
+from kogc.formats import FORMATS
+from kogc.weights import Weight
 
 
 def plain_rows(matrix: NDArray[Any], piece: Piece, rank: int, columns: int) -> tuple[Bytes, Bytes]:

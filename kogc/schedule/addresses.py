@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import KogcError
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
@@ -14,7 +15,6 @@ from kogc.ir.phases import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
 from kogc.schedule.memory import Room, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
-from kogc.weights import FORMATS
 
 _LINE_WORDS = 16  # mailboxes start on a cache line
 _MOST_SHARED_ANGLES = 1024

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from kogc.abi.layout import QUARTER, Layout, round_up
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of, without
 from kogc.target import Target
-from kogc.weights import FORMATS, Weight
+from kogc.weights import Weight
 
 
 def layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:

@@ -45,9 +45,4 @@ costs:
   instructions_per_us: 121000  # 64 lanes at 2.1 GHz, less the tenth that the loaders take
   op_instructions: 2.5  # estimated, with loads and indices
   attention_instructions: 2.2  # estimated
-  bf16_instructions: 0.53  # counted by benchmarks/instruction_budget.py, as are the three quantised formats
-  f32_instructions: 0.6  # estimated
-  fp8_instructions: 2.15
-  mxfp4_instructions: 4.59
-  int4_instructions: 3.89
   wide_instructions: 0.3  # estimated for quantised tiles; 16-bit ones take less

@@ -41,9 +41,4 @@ costs:
   instructions_per_us: 3000  # cycles
   op_instructions: 0.5
   attention_instructions: 0.1
-  bf16_instructions: 0.06
-  f32_instructions: 0.04
-  fp8_instructions: 0.3
-  mxfp4_instructions: 0.18
-  int4_instructions: 0.18
   wide_instructions: 0.09

@@ -46,9 +46,4 @@ costs:
   instructions_per_us: 225000  # 128 lanes at 1.755 GHz
   op_instructions: 2.5  # estimated, with loads and indices
   attention_instructions: 2.2  # estimated
-  bf16_instructions: 0.88  # counted by benchmarks/instruction_budget.py, as are the three quantised formats
-  f32_instructions: 0.6  # estimated
-  fp8_instructions: 1.31
-  mxfp4_instructions: 4.65
-  int4_instructions: 3.46
   wide_instructions: 0.25  # estimated for quantised tiles; 16-bit ones take less

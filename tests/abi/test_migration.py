@@ -16,8 +16,9 @@ from kogc.base.document import Source
 from kogc.compiler.folder import Folder
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
+from kogc.formats import FORMATS
 from kogc.spec.spec import load_spec, shipped_specs
-from kogc.target import CHANGES, NO_KEYS, Change, Costs, Target, hardware_of, load_target, shipped_targets, target_of
+from kogc.target import CHANGES, NO_KEYS, Change, Target, hardware_of, load_target, shipped_targets, target_of
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.engines import changed_target, emulated
 from tests.support.inputs import REMOVED, cli, cli_refusal, copy_case, edit_json, write
@@ -194,7 +195,9 @@ def test_every_change_to_the_hardware_keys_has_its_migration():
     keys = {*first, *(f"costs.{name}" for name in first["costs"]), "strands", "piece_bytes"}  # those two have defaults
     for change in CHANGES.values():
         keys = keys - set(change.removed) | set(change.added)
-    today = {field.name for field in fields(Target)} - set(NO_KEYS) | {f"costs.{field.name}" for field in fields(Costs)}
+    today = {field.name for field in fields(Target)} - set(NO_KEYS)
+    today |= {f"costs.{key}" for key in load_target("cpu").costs.by_key()}
+    keys |= {f"costs.{each.cost_key}" for each in FORMATS.values()}  # a format brings its own
     line = f"{max(CHANGES) + 1}: Change(added={tuple(sorted(today - keys))}, removed={tuple(sorted(keys - today))}),"
     assert keys == today, f"The hardware YAML's keys have changed. Add this to CHANGES in kogc/target.py:\n{line}"
 

@@ -16,10 +16,10 @@ from kogc.abi.layout import Layout
 from kogc.abi.manifest import Manifest
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
+from kogc.formats import FORMATS
 from kogc.runtime.cpu import HostMemory
 from kogc.runtime.pack import pack
 from kogc.target import Target
-from kogc.weights import FORMATS
 from tests.support.paths import ROOT
 from tests.support.stored_folders import FORMAT_1, unpack
 

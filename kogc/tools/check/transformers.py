@@ -11,8 +11,8 @@ from typing import Any
 
 from kogc.base.errors import KogcError, printable
 from kogc.checkpoint.headers import read_headers
+from kogc.formats import FORMATS
 from kogc.tools.check.original import Record, Trace
-from kogc.weights import FORMATS
 
 
 def trace(folder: Path, ids: Sequence[int]) -> Trace:

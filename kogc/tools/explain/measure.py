@@ -10,11 +10,10 @@ from kogc.api.loader import Options, open_engine
 from kogc.base import host
 from kogc.base.files import DATA
 from kogc.compiler.model import RANDOM, resolve
-from kogc.cost.pace import instructions_key
+from kogc.formats import FORMATS
 from kogc.target import Target
 from kogc.tools.bandwidth import BandwidthProbe
 from kogc.tools.bench import decode_speed
-from kogc.weights import FORMATS
 
 _ROUNDS, _TOKENS = 3, 16
 
@@ -24,10 +23,12 @@ def measured_here(target: Target, formats: Iterable[str]) -> Target:
     threads = target.blocks * target.ranks
     probe = BandwidthProbe(threads)
     rate = statistics.median(probe.measure() for _ in range(_ROUNDS))
-    costs = {"memory_gb": host.memory_bytes() / 1e9, "read_gb_s": rate / 1e9}
-    for name in sorted(formats):
-        costs[instructions_key(name)] = 1e6 * target.costs.instructions_per_us * threads / _code_rate(name, threads)
-    return replace(target, costs=replace(target.costs, **costs))  # type: ignore[arg-type]
+    cycles = 1e6 * target.costs.instructions_per_us * threads
+    of_formats = target.costs.of_formats | {
+        FORMATS[name].cost_key: cycles / _code_rate(name, threads) for name in sorted(formats)
+    }
+    costs = replace(target.costs, memory_gb=host.memory_bytes() / 1e9, read_gb_s=rate / 1e9, of_formats=of_formats)
+    return replace(target, costs=costs)
 
 
 def _code_rate(name: str, threads: int) -> float:
