@@ -47,10 +47,10 @@ bench: $(VENV)/installed
 gpu-report:
 	@python=$(BIN)/python; \
 	if [ ! -e $(VENV)/installed ]; then \
-	  if PYTHONPATH="benchmarks:$$PYTHONPATH" $(PYTHON) -m gpu_report --help >/dev/null; then python="$(PYTHON)"; \
+	  if $(PYTHON) -c 'import kogc.tools.gpu_report.visit'; then python="$(PYTHON)"; \
 	  else $(MAKE) $(VENV)/installed || exit; fi; \
 	fi; \
-	PYTHONPATH="benchmarks:$$PYTHONPATH" $$python -m gpu_report $(REPORT)
+	$$python -m kogc gpu-report --checkpoints tests/cases $(REPORT)
 
 clean:
 	rm -rf $(VENV) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

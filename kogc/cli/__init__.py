@@ -19,6 +19,7 @@ from kogc.cli.check import check
 from kogc.cli.compile import compile_command
 from kogc.cli.doctor import doctor
 from kogc.cli.explain import explain
+from kogc.cli.gpu_report import gpu_report
 from kogc.cli.init import init
 from kogc.cli.regen import regen
 from kogc.cli.run import run
@@ -56,7 +57,7 @@ class _Notes(logging.Handler):
 
 @click.group(
     cls=_Commands,
-    commands=[compile_command, run, serve, check, bench, explain, init, regen, doctor],
+    commands=[compile_command, run, serve, check, bench, explain, init, regen, doctor, gpu_report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="kogc")

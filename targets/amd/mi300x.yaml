@@ -27,7 +27,7 @@ attention_queries: 4
 attention_words: 4096
 poll_words: 8192
 
-# None of these was measured by kogc. `make gpu-report` measures the bandwidth and the latencies.
+# None of these was measured by kogc. `kogc gpu-report` measures the bandwidth and the latencies.
 costs:
   memory_gb: 192  # AMD's datasheet
   datasheet_gb_s: 5300

@@ -28,7 +28,7 @@ attention_words: 4096
 attention_prefetch_bytes: 32768
 poll_words: 8192
 
-# None of these was measured by kogc. `make gpu-report` measures the bandwidth and the latencies.
+# None of these was measured by kogc. `kogc gpu-report` measures the bandwidth and the latencies.
 costs:
   memory_gb: 80  # NVIDIA's datasheet
   datasheet_gb_s: 3350

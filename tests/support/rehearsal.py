@@ -1,4 +1,4 @@
-"""`make gpu-report` at small sizes, on a stand-in driver with two GPUs.
+"""`kogc gpu-report` at small sizes, on a stand-in driver with two GPUs.
 
 It runs as in a bare checkout. NVIDIA's has no clang at all, and AMD's finds one only where ROCm keeps it.
 Run: python -m tests.support.rehearsal VENDOR FOLDER
@@ -9,11 +9,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpu_report.__main__ import main
-from gpu_report.plan import Plan
-
+from kogc.cli import main
 from kogc.toolchain import process
 from kogc.tools import doctor
+from kogc.tools.gpu_report.plan import Plan
 from tests.support import stand_ins
 from tests.support.paths import CASES
 
@@ -36,7 +35,6 @@ doctor.POSITIONS, doctor._model = 6, lambda target: ("skipped", "test_loaders.py
 plan = Plan(
     method="emulated",
     seconds=3600,
-    checkpoints=(CASES / "llama",),
     positions=6,
     flights=(8192,),
     buffer_bytes=1 << 17,
@@ -51,4 +49,5 @@ plan = Plan(
     tokens=3,
     runs=1,
 )
-main(["--out", str(folder / "report")], obj=plan)
+shutil.copytree(CASES / "llama", folder / "cases" / "llama")
+main(["gpu-report", "--out", str(folder / "report"), "--checkpoints", str(folder / "cases")], obj=plan)

@@ -1,4 +1,4 @@
-"""`make gpu-report`, rehearsed on the stand-in drivers."""
+"""`kogc gpu-report`, rehearsed on the stand-in drivers."""
 
 import importlib.util
 import json
@@ -16,15 +16,15 @@ import pytest
 if not all(map(importlib.util.find_spec, ("cuda", "hip"))):
     pytest.skip("the vendors' bindings are for x86-64 Linux", allow_module_level=True)
 
-from gpu_report import jobs, probe, visit
-from gpu_report.plan import Plan
-from gpu_report.report import Report
 from machine_code import cuda_tool, gcn
 
 import kogc
 from kogc.api.devices import vendors_present
 from kogc.runtime.card import Card
 from kogc.target import load_target
+from kogc.tools.gpu_report import jobs, probe, visit
+from kogc.tools.gpu_report.plan import Plan
+from kogc.tools.gpu_report.report import Report
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.machine_rules import loader_waits
 from tests.support.paths import CASES, ROOT
@@ -34,7 +34,7 @@ TARGETS = {"nvidia": "h100", "amd": "mi300x"}
 
 @pytest.mark.parametrize("vendor", ["nvidia", pytest.param("amd", marks=pytest.mark.full)])
 def test_a_rehearsal_without_ziglang_fills_every_section(vendor, tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks"), "TMPDIR": str(tmp_path)}
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.rehearsal", vendor, tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -95,7 +95,7 @@ def test_the_constants_of_a_known_chip_are_recovered_and_failures_cost_only_thei
     monkeypatch.setattr(visit.models, "reference_logits", lambda *_: golden(CASES / "llama")[1])
     monkeypatch.setattr(visit.models, "predict", lambda *_: [1.0, 2.0])
     monkeypatch.setattr(visit.models, "time_torch", lambda *_: {"us": 2000.0, "version": "2"})
-    report = visiting("h100", tmp_path, monkeypatch, Plan(checkpoints=(), seconds=3600)).run()
+    report = visiting("h100", tmp_path, monkeypatch, Plan(seconds=3600)).run()
 
     chip, shipped = load_target(report.hardware), load_target("h100")
     costs = {"read_gb_s": 3000, "memory_us": 0.8, "sync_us": 0.05, "poll_gb_s": 4000}
@@ -143,15 +143,15 @@ def test_make_installs_nothing_where_python_will_do_and_says_that_there_is_no_gp
 
 
 def test_a_python_that_lacks_a_dependency_is_found_out_at_once():
-    script = "import sys; sys.modules['lark'] = None; import gpu_report.__main__"
-    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "benchmarks", capture_output=True, text=True)
+    script = "import sys; sys.modules['lark'] = None; import kogc.tools.gpu_report.visit"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode and "lark" in result.stderr
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["h100", "h200", "mi300x"])
 def test_all_that_the_real_plan_needs_builds(name, tmp_path, monkeypatch):
-    planned = visiting(name, tmp_path, monkeypatch, Plan(checkpoints=()))
+    planned = visiting(name, tmp_path, monkeypatch, Plan())
     for build in planned.builds() if name != "h200" else ():
         build()
     for flight in planned.flights:

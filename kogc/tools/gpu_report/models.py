@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_report.plan import Model, Plan
 from kogc.api.engine import Engine
 from kogc.api.loader import Options, open_engine
 from kogc.base.errors import KogcError
@@ -25,6 +24,7 @@ from kogc.target import load_target
 from kogc.tools.bench import cache_bytes_per_token, decode_speed
 from kogc.tools.check import TOLERANCES, Verdict, compare, read_golden, sample_tokens
 from kogc.tools.explain.account import account_for
+from kogc.tools.gpu_report.plan import Model, Plan
 from kogc.tools.trace import read_trace
 
 _KEPT_ROWS = 16  # of the logits, one in so many leaves a job

@@ -11,10 +11,6 @@ from typing import TypeVar
 
 import yaml
 
-from gpu_report import jobs, models, probe
-from gpu_report.plan import Model, Plan
-from gpu_report.probe import Kind
-from gpu_report.report import Report
 from kogc.api.devices import cards_of, vendors_present
 from kogc.api.loader import Options
 from kogc.base import limits
@@ -25,6 +21,10 @@ from kogc.runtime.card import Card, choose_cards, first_supported
 from kogc.target import Target
 from kogc.tools import doctor
 from kogc.tools.check import TOLERANCES, compare
+from kogc.tools.gpu_report import jobs, models, probe
+from kogc.tools.gpu_report.plan import Model, Plan
+from kogc.tools.gpu_report.probe import Kind
+from kogc.tools.gpu_report.report import Report
 
 T = TypeVar("T")
 _WORTH_TUNING = 0.98  # of the shipped tuning's time; less of a gain may be noise
@@ -78,7 +78,7 @@ class Visit:
             ("bandwidth", 0.52, self.bandwidth),
             ("latencies", 0.58, self.latencies),
             ("tuning", 0.72, self.tuning),
-            ("models", 1, self.models),
+            ("models", 1, self.speeds),
         )
         with jobs.in_background(self.builds()):
             for self.section, share, measure in sections:
@@ -122,6 +122,8 @@ class Visit:
             self.add("kogc doctor", error.status, detail=str(error))
 
     def checkpoints(self) -> None:
+        if not self.plan.checkpoints:
+            self.add("saved logits", "skipped", detail="no --checkpoints were given")
         for folder in self.plan.checkpoints:
             if verdict := self.attempt(folder.name, partial(models.check, folder, self.shipped, self.plan)):
                 status = "ok" if verdict.passed else "failed"
@@ -187,7 +189,7 @@ class Visit:
                 best[key], self.report.tuning[key] = us, value
                 self.report.save()
 
-    def models(self) -> None:
+    def speeds(self) -> None:
         plan, dense = self.plan, _name(self.plan.dense)
         first = self.time(dense, plan.dense, self.shipped)
         self.time_torch(f"{dense} in PyTorch, as a CUDA graph")

@@ -91,14 +91,16 @@ def _running(work: Callable[[], None]) -> Iterator[BaseProcess]:
 
     def start() -> None:
         os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)  # or the parent would take this process's signals for its own
         work()
 
     process = _FORK.Process(target=start, daemon=True)
     process.start()
+    assert process.pid
     try:
         yield process
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid or 0, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join(10)

@@ -66,10 +66,10 @@ class Llama:
         self.pos += 1
 
 
-@torch.no_grad()
 def main(config: str, device: str, context: str, tokens: str) -> None:
     if not torch.cuda.is_available():
         sys.exit(3)
+    torch.set_grad_enabled(False)
     torch.cuda.set_device(device)
     with torch.device(device):
         model = Llama(json.loads(config), int(context) + int(tokens))

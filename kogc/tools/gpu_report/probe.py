@@ -7,12 +7,10 @@ import enum
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from gpu_report.plan import Plan
 from kogc.abi.segments import Segment, StreamMap
 from kogc.abi.structs import Launch
 from kogc.api.devices import open_device
@@ -22,6 +20,7 @@ from kogc.ir.phases import RESERVED_BYTES
 from kogc.runtime.device import Device, Program
 from kogc.target import Target
 from kogc.toolchain import compiled, toolchain_for
+from kogc.tools.gpu_report.plan import Plan
 
 MOST_WORDS = 2048
 _CHUNK_BYTES = 16384
@@ -61,7 +60,7 @@ def build(target: Target, flight_bytes: int) -> Program:
             *(f"constexpr int {name} = {value};" for name, value in constants.items()),
             *(header_text(f"{name}.h") for name in runtime),
             "}  // namespace kog",
-            Path(__file__).with_suffix(".h").read_text(encoding="ascii"),
+            header_text("templates/gpu/probe.h"),
         ]
     )
     files, needs = compiled(source.encode("ascii"), target), toolchain.needs(target)

@@ -8,14 +8,13 @@ from pathlib import Path
 from kogc.base.files import DATA
 
 Model = str | Path
-_SWEPT = Path(__file__).with_name("swept.yaml")
 
 
 @dataclass(frozen=True)
 class Plan:
     method: str = "measured"
     seconds: float = 450
-    checkpoints: tuple[Path, ...] = tuple(sorted((DATA / "tests" / "cases").iterdir()))
+    checkpoints: tuple[Path, ...] = ()
     positions: int = 256  # of each checkpoint's saved logits, at most
 
     flights: tuple[int, ...] = (4096, 8192, 16384, 32768, 49152, 65536, 98304, 131072)
@@ -23,7 +22,7 @@ class Plan:
     streamed_bytes: int = 256 << 30  # long enough to outlast the hand-offs that it loads
     rounds: int = 2000
 
-    swept: Model = _SWEPT
+    swept: Model = DATA / "ir" / "swept.yaml"
     sweep: tuple[tuple[str, float], ...] = (  # a key, and a factor for the target's value
         *(("flight_bytes", factor) for factor in (0.5, 1.5, 2, 3)),
         ("attention_splits", 1 / 8),

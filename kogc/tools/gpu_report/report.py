@@ -53,7 +53,7 @@ class Report:
     def save(self) -> None:
         target = {"kogc": max(CHANGES), "extends": self.facts["target"], "blocks": self.facts["blocks"], **self.tuning}
         target |= {"costs": self.costs} if self.costs else {}
-        origin = f"# From `make gpu-report`, {self.facts['method']} on {_cell(self.facts['card'])}.\n"
+        origin = f"# From `kogc gpu-report`, {self.facts['method']} on {_cell(self.facts['card'])}.\n"
         everything = self.facts | {"failures": self.failures, "sections": self.sections, "hardware": target}
         self._write(self.hardware.name, origin + yaml.safe_dump(target, sort_keys=False, default_flow_style=None))
         self._write("report.json", json.dumps(everything, indent=1) + "\n")

@@ -1,1 +1,0 @@
-"""`make gpu-report`: everything that a short visit to a GPU should settle. docs/gpu-report.md describes it."""
