@@ -54,7 +54,8 @@ def _with_instructions(messages: list[Json], habits: Habits) -> list[Json]:
     for at, message in enumerate(messages):
         if message["role"] in _INSTRUCTIONS:
             is_shown = habits.first_system if at < opening else habits.late_system
-            message["role"] = "user" if not is_shown else message["role"] if habits.developer else "system"
+            is_known = habits.developer and (at == 0 or habits.further_developer)
+            message["role"] = "user" if not is_shown else message["role"] if is_known else "system"
     return messages
 
 

@@ -19,6 +19,7 @@ class Habits:
     """Each flag says that the template neither refuses nor drops such a part."""
 
     developer: bool  # as a role that it knows
+    further_developer: bool  # after the first message too, wherever a system message may stand
     first_system: bool
     second_system: bool
     late_system: bool
@@ -53,18 +54,26 @@ def find_habits(template: ChatTemplate, with_tools: bool) -> Habits:
     def has_both(text: str) -> bool:
         return _ONE in text and _TWO in text
 
-    user, first, second = say("user"), say("system", _ONE), say("system", _TWO)
-    first_system, object_arguments = _ONE in render(first, user), _ONE in called({"a": _ONE}, name="f")
+    def shown(role: str) -> tuple[bool, bool, bool]:
+        """Instructions at the start, after others there, and later on."""
+        first, second = say(role, _ONE), say(role, _TWO)
+        opens = _ONE in render(first, user)
+        late = render(first if opens else say("user", _ONE), user, say("assistant"), second, user)
+        return opens, has_both(render(first, second, user)), has_both(late)
+
+    user = say("user")
+    first_system, second_system, late_system = shown("system")
+    first_developer, second_developer, late_developer = shown("developer")
+    object_arguments = _ONE in called({"a": _ONE}, name="f")
     arguments = {"a": "b"} if object_arguments else '{"a": "b"}'
     result = called(arguments, content=_ONE, name="f")
     parts = render(say("user", [{"type": "text", "text": text} for text in (_ONE, _TWO)]))
     return Habits(
-        developer="developer" in template.source and _ONE in render(say("developer", _ONE), user),
+        developer="developer" in template.source and first_developer,
+        further_developer=second_developer >= second_system and late_developer >= late_system,
         first_system=first_system,
-        second_system=has_both(render(first, second, user)),
-        late_system=has_both(
-            render(first if first_system else say("user", _ONE), user, say("assistant"), second, user)
-        ),
+        second_system=second_system,
+        late_system=late_system,
         bare_tools=bool(render(user, tools=[{"type": "function", "function": {"name": "f"}}])),
         object_arguments=object_arguments,
         text_arguments=_ONE in called(f'{{"a": "{_ONE}', name="f"),

@@ -106,6 +106,9 @@ SPARING = {
     "the last system": FORMAT
     + "{{ (messages | selectattr('role', 'eq', 'system') | list | last | default({})).content }}"
     + TEMPLATES["json"].replace("in messages", "in messages if m.role != 'system'"),
+    "no late developer": TEMPLATES["json"].replace(
+        "in messages", "in messages if m.role != 'developer' or m is sameas messages[0]"
+    ),
     "text arguments": TEMPLATES["json"].replace("call.function.arguments | tojson", "'' + call.function.arguments"),
     "named results": TEMPLATES["json"].replace("{{- '' +", "{{- '' + (m.name if m.role == 'tool' else '') +"),
 }
