@@ -6,6 +6,7 @@ That is as they were sent, as in transformers, except where the template would r
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
@@ -14,9 +15,10 @@ from kogc.answers import tags
 from kogc.answers.formats import Format
 from kogc.serve.errors import ApiError
 from kogc.serve.habits import Habits, Json
-from kogc.serve.requests import Invocation, Message, Tool
+from kogc.serve.requests import Invocation, Message, Tool, ToolCall
 
 Guard = Callable[[Any], Any]  # keeps the texts in a JSON value from spelling control tokens
+_Asked = dict[str, deque[tuple[int, str]]]  # the place and the tool of each call that has an id
 _INSTRUCTIONS = "system", "developer"
 _REASONING = "reasoning_content", "reasoning", "thinking"
 
@@ -24,7 +26,7 @@ _REASONING = "reasoning_content", "reasoning", "thinking"
 def plain_messages(messages: list[Message], habits: Habits, form: Format, guard: Guard) -> list[Json]:
     """Guarded. Content is always text, and arguments are objects where they can be."""
     shaped: list[Json] = []
-    asked: dict[str, tuple[int, str]] = {}  # each call of the latest assistant's message: its place, and its tool
+    asked: _Asked = {}  # in the latest assistant's message
     for is_result, run in groupby(enumerate(messages), lambda pair: pair[1].role == "tool"):
         if is_result:
             shaped += guard(_results(list(run), asked, habits))
@@ -32,7 +34,7 @@ def plain_messages(messages: list[Message], habits: Habits, form: Format, guard:
         for _, message in run:
             if message.role == "assistant":
                 shaped.append(_assistant(message, habits, form, guard))
-                asked = {call.id: (order, call.function.name) for order, call in enumerate(message.calls)}
+                asked = _by_id(message.calls)
             else:
                 shaped.append(guard(_entry(message, habits)))
     return _with_instructions(shaped, habits)
@@ -90,17 +92,27 @@ def _object(function: Invocation) -> Json:
     return function.arguments if isinstance(function.arguments, dict) else {"arguments": function.arguments}
 
 
-def _results(run: list[tuple[int, Message]], asked: dict[str, tuple[int, str]], habits: Habits) -> list[Json]:
+def _by_id(calls: list[ToolCall]) -> _Asked:
+    asked: _Asked = {}
+    for order, call in enumerate(calls):
+        asked.setdefault(call.id, deque()).append((order, call.function.name))
+    return asked
+
+
+def _results(run: list[tuple[int, Message]], asked: _Asked, habits: Habits) -> list[Json]:
+    """Calls whose ids are missing or repeated are answered in turn."""
+    results: list[tuple[int, Json]] = []
+    role = {} if habits.results else {"role": "user"}
     for number, message in run:
-        if message.tool_call_id not in asked:
+        if not (calls := asked.get(message.tool_call_id)):
             param = f"messages[{number}].tool_call_id"
             raise ApiError(f"`{param}` must be the id of a call in the assistant's message before it", param)
-    messages = [message for _, message in run]
+        order, tool = calls.popleft() if len(calls) > 1 else calls[0]
+        name = {} if habits.unnamed_results or message.name else {"name": tool}
+        results.append((order, _entry(message, habits) | name | role))
     if not habits.result_ids:  # only their order then tells which is whose
-        messages.sort(key=lambda message: asked[message.tool_call_id][0])
-    role = {} if habits.results else {"role": "user"}
-    names = ({} if habits.unnamed_results else {"name": asked[message.tool_call_id][1]} for message in messages)
-    return [_entry(message, habits) | name | role for message, name in zip(messages, names, strict=True)]
+        results.sort(key=lambda result: result[0])
+    return [entry for _, entry in results]
 
 
 def plain_tools(tools: list[Tool], habits: Habits) -> list[Json]:

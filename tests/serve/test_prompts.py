@@ -135,3 +135,10 @@ def test_nothing_that_a_client_sends_is_lost(ours, name):
 def test_calls_that_a_template_would_drop_are_written_as_the_model_wrote_them(ours):
     written = ids_of('<tool_call>\n{"name": "sky", "arguments": {}}\n</tool_call><|eos|><|turn|>assistant ')
     assert ours(SPARING["no calls"])([USER, asks("{}")], TOOLS)[-len(written) :] == written
+
+
+@pytest.mark.parametrize("ids", [{}, {"id": "same", "tool_call_id": "same"}], ids=["missing", "repeated"])
+def test_results_keep_their_tools_where_ids_do_not_tell(ours, ids):
+    calls = [{"function": {"name": name, "arguments": "{}"}, **ids} for name in ("sky", "clock")]
+    messages = [USER, {"role": "assistant", "tool_calls": calls}, say("tool", "=sun") | ids, say("tool", "=noon") | ids]
+    assert "sky=sun<|eos|><|turn|>tool clock=noon" in spelt(ours(SPARING["named results"])(messages, TOOLS))
