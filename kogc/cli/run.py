@@ -83,6 +83,7 @@ def run(
             display.show(piece)
 
     with start_engine(resolved, **options)[0] as engine:
+        engine.eos_tokens -= text.ordinary(resolved.overruled_eos_tokens())
         eos = engine.eos_tokens = reader.eos_tokens(engine.eos_tokens)
         answer = reader.continuation(ids, eos) if raw else reader.reply(prompt, eos)
         room, times = engine.context - len(ids), [time.perf_counter()]

@@ -64,12 +64,14 @@ def serve(
             click.echo("warning: there is no --api-key, so anyone who can reach this port can use the model", err=True)
 
         resolved = resolve(model, checkpoint, context)
-        prompts = Prompts(Text(resolved.repository or resolved.own_repository, tokenizer), chat_template, parser)
+        text = Text(resolved.repository or resolved.own_repository, tokenizer)
+        prompts = Prompts(text, chat_template, parser)
         stack.callback(prompts.close)
         if prompts.template is None:
             click.echo("there is no chat template, so only /v1/completions works; pass --chat-template FILE", err=True)
         engine = stack.enter_context(start_engine(resolved, **options)[0])
         stack.callback(service.close)  # before the engine closes under it
+        engine.eos_tokens -= text.ordinary(resolved.overruled_eos_tokens())
         service.start(engine, prompts)
 
         url, form = f"{server.url}/v1", prompts.format.name

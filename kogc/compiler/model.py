@@ -102,19 +102,27 @@ class Model:
 
     def eos_tokens(self) -> frozenset[int]:
         """Chat models often end a turn with an id that only generation_config.json lists."""
+        return _eos_tokens(self.config) | self._generation_eos_tokens()
+
+    def overruled_eos_tokens(self) -> frozenset[int]:
+        """Those that transformers never stops at, since generation_config.json lists others. They may be stale."""
+        listed = self._generation_eos_tokens()
+        return _eos_tokens(self.config) - listed if listed else frozenset()
+
+    def _generation_eos_tokens(self) -> frozenset[int]:
         described = self.repository
         if described and not (described.file("config.json") or self.folder or self.spec.config.values):
             described = self.own_repository or described  # bare weights go with the checkpoint that gave the config
         files = (each.file("generation_config.json") for each in (self.repository, described) if each)
-        extra = next(filter(None, files), None)
-        found: set[int] = set()
-        for config in (self.config, Config.read(extra)) if extra else (self.config,):
-            value = config.values.get("eos_token_id")
-            ids = value if isinstance(value, list) else [] if value is None else [value]
-            if not all(type(each) is int for each in ids):
-                raise SourceError(config.where("eos_token_id"), "`eos_token_id` must be a token id, or a list of them")
-            found.update(ids)
-        return frozenset(found)
+        return _eos_tokens(Config.read(file)) if (file := next(filter(None, files), None)) else frozenset()
+
+
+def _eos_tokens(config: Config) -> frozenset[int]:
+    value = config.values.get("eos_token_id")
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(type(each) is int for each in ids):
+        raise SourceError(config.where("eos_token_id"), "`eos_token_id` must be a token id, or a list of them")
+    return frozenset(ids)
 
 
 def resolve(

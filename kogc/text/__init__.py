@@ -50,6 +50,10 @@ class Text:
         special = (token for token, is_special in self._tokenizer.added_tokens.items() if is_special)
         return {found: token for token in special if (found := self.token_id(token)) is not None}
 
+    def ordinary(self, ids: frozenset[int]) -> frozenset[int]:
+        """Those that are pieces of text, and not added tokens."""
+        return ids.difference(map(self.token_id, self._tokenizer.added_tokens))
+
     def eos_tokens(self) -> set[int]:
         token = self._resolved.named_tokens.get("eos_token")
         return set() if token is None or (found := self.token_id(token)) is None else {found}

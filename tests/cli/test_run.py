@@ -8,7 +8,7 @@ import pytest
 
 from kogc.answers.pieces import Content, Reasoning
 from kogc.cli.display import Display
-from tests.support.inputs import cli, copy_case, edit_json
+from tests.support.inputs import add_tokenizer, cli, copy_case, edit_json
 from tests.support.serving import TEMPLATES, TOKENIZER, Scripted, text_of
 
 
@@ -78,3 +78,20 @@ def test_a_terminal_gets_no_control_characters(monkeypatch, is_terminal):
     display.close()
     shown = "é\t" + r"\x1b]52;c\x07\x9b2K\rb\x08\u202e" + "\nc" if is_terminal else said
     assert [stream.getvalue() for stream in streams.values()] == [shown + "\n", shown + "\n\n"]
+
+
+@pytest.mark.parametrize(("listed", "is_added", "ends"), [(2, False, False), (2, True, True), (None, False, True)])
+def test_a_letter_that_is_a_stale_end_token_of_the_config_ends_no_answer(tmp_path, listed, is_added, ends):
+    tokenizer = add_tokenizer(folder := copy_case("llama", tmp_path))
+
+    def tokens():
+        options = "--target", "reference", "--raw", "--max-tokens", 3, "--json"
+        return json.loads(cli("run", folder, "--prompt", "1", *options).stdout)["tokens"]
+
+    whole = tokens()
+    edit_json(folder / "config.json", eos_token_id=whole[0])
+    edit_json(folder / "generation_config.json", eos_token_id=listed)
+    tokenizer.add_tokens([tokenizer.id_to_token(whole[0])] * is_added)
+    add_tokenizer(folder, tokenizer)
+    assert len(whole) == 3
+    assert tokens() == (whole[:1] if ends else whole)
