@@ -94,7 +94,10 @@ def with_origin(built: Manifest, model: Model, pinned: bool = True) -> Manifest:
     """The manifest, naming the weights by a hub id and never by a path of this machine.
 
     Unless `pinned`, it adds no commit, since that depends on what this machine has cached.
+    It keeps the end tokens of generation_config.json, for weights that come with no such file.
     """
+    if (ends := model.eos_tokens()) != dataclasses.replace(model, repository=None).eos_tokens():
+        built = dataclasses.replace(built, config={**built.config, "eos_token_id": sorted(ends)})
     name, revision = model.repository.name if model.repository else model.spec.checkpoint, None
     if model.folder and not model.repository:
         name, revision = model.folder.recipe.checkpoint, model.folder.recipe.revision

@@ -24,7 +24,7 @@ from kogc.compiler.pipeline import generate
 from kogc.target import load_target
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.engines import emulated
-from tests.support.inputs import edit_json, write
+from tests.support.inputs import copy_case, edit_json, write
 from tests.support.paths import CASES, ROOT
 from tests.support.stored_folders import files_of, rewrite_manifest
 
@@ -146,6 +146,16 @@ def test_a_folder_refuses_a_checkpoint_with_other_maths(built, tmp_path):
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
     with pytest.raises(kogc.KogcError, match=r"compiled for another model.*rms_norm_eps"):
         kogc.load(built, folder)
+
+
+def test_bare_weights_beside_a_folder_end_as_the_checkpoint_that_it_was_built_from(tmp_path):
+    edit_json((model := copy_case("llama", tmp_path)) / "generation_config.json", eos_token_id=9)
+    built = tmp_path / "built"
+    assert compile_to(built, model=model).exit_code == 0
+    assert compile_to(built, "--check", model=model).exit_code == 0
+    shutil.copy(model / "model.safetensors", built)
+    assert resolve(built).eos_tokens() == resolve(model).eos_tokens() == {2, 9}
+    assert resolve(built, MODEL).eos_tokens() == resolve(MODEL).eos_tokens()
 
 
 @pytest.mark.parametrize(
