@@ -4,6 +4,10 @@ require:
   - >-
     not quant or (quant.quant_method ?? null) in ["mxfp4", "fp8", "compressed-tensors"]
     or refuse("unknown quantisation", quant.quant_algo ?? quant.quant_method ?? quant)
+  - (is_causal ?? true) or refuse("kogc decodes causal models, and this one's attention is not; it says", is_causal)
+  - >-
+    (transformers_weights ?? "model.safetensors") in ["model.safetensors", "model.safetensors.index.json"]
+    or refuse("kogc reads model.safetensors or its index; rename the file, and delete the key that names", transformers_weights)
 params:
   quant: quantization_config ?? null
   # transformers 5 keeps RoPE's settings in `rope_parameters`. Earlier configs' `rope_scaling` replaces that.

@@ -60,6 +60,7 @@ def compile_command(
     chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
     if not (output or check):
+        refuse_link(folder.parent)
         refuse_link(folder)
     with working("compiling"):
         at_hand = resolved.repository and resolved.repository.has_weights_here()

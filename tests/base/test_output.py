@@ -154,3 +154,9 @@ def test_a_folder_comes_back_after_a_failure_at_any_rename(tmp_path, monkeypatch
     with pytest.raises((KeyboardInterrupt, kogc.KogcError)):
         write_files({tmp_path / name: b"new" for name in ("first", "second", "third")}, [tmp_path / "dropped"])
     assert snapshot(tmp_path) == before
+
+
+def test_a_link_in_place_of_the_build_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("private").mkdir(), Path("build").symlink_to("private")
+    assert "symbolic link" in refused(tmp_path, "compile", LLAMA, *CPU)

@@ -139,6 +139,8 @@ def rope(**settings):
         ("partial_rotary_factor", 0.5, "a partial RoPE"),
         ("quantization_config", {"quant_method": "awq", "bits": 4}, "unknown quantisation 'awq'"),
         ("quantization_config", {"load_in_8bit": True}, "unknown quantisation"),
+        ("is_causal", False, "causal models"),
+        ("transformers_weights", "tuned.safetensors", "rename the file"),
         ("hidden_size", "72", "expected an axis"),
         ("hidden_size", None, "expected an axis"),
         ("intermediate_size", 0, "has size 0"),
