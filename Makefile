@@ -33,6 +33,7 @@ lint-source: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $$(find templates targets -name '*.h' -o -name '*.cpp')
 
 lint-generated: $(VENV)/installed-dev
 	$(BIN)/kogc regen --check

@@ -1,14 +1,23 @@
 // Hand-offs between blocks, and between ranks. A word carries its value and the step's tag in one 8-byte store, so it
 // needs no flag and no fence: a reader that sees the tag has the value.
+#pragma once
+
+#include "block.h"
+
+namespace kog {
 
 KOG_DEVICE void publish_bits(Block& b, u64* word, u32 bits) { store_word(word, u64(b.tag) << 32 | bits); }
-KOG_DEVICE void publish(Block& b, u64* word, float value) { publish_bits(b, word, to_bits(value)); }
+KOG_DEVICE void publish(Block& b, u64* word, float value) {
+  publish_bits(b, word, to_bits(value));  // fault: publish
+}
 
 // Writes one word of every rank's inbox. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
   KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
 }
-KOG_DEVICE void push(Block& b, u32 word, float value) { push_bits(b, word, to_bits(value)); }
+KOG_DEVICE void push(Block& b, u32 word, float value) {
+  push_bits(b, word, to_bits(value));  // fault: push
+}
 
 // Calls use(i, bits) for each i < count <= MOST, once word(i) has arrived. A thread has a batch of polls in flight,
 // and repeats only those that came too early. After a time-out it goes on with what it has; the vote stops the step.
@@ -30,15 +39,18 @@ KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use u
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
     if (seen && batch == 0) got[0] = *seen;
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j)
-        if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));  // fault: poll
+      }
       u32 late = BATCH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j)
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
         if (u32(got[j] >> 32) != tag) late = j;
-      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
+      }
+      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;  // fault: poll-again
     }
-    KOG_UNROLL for (int j = 0; j < BATCH; ++j)
+    KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
+    }
   }
 }
 
@@ -60,7 +72,9 @@ struct Span {
   const Word* words;
 };
 template <int COUNT, class Word>
-KOG_DEVICE Span<COUNT, Word> span(const Word* words) { return {words}; }
+KOG_DEVICE Span<COUNT, Word> span(const Word* words) {
+  return {words};
+}
 
 // A task's own rows, at most MOST, of each of TERMS vectors that lie STRIDE words apart.
 template <int TERMS, int STRIDE, int MOST, class Word>
@@ -70,4 +84,8 @@ struct RowSpan {
   u64 seen;  // by `glance`; no step has the tag 0
 };
 template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(const Word* words, u32 count) { return {words, count, 0}; }
+KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(const Word* words, u32 count) {
+  return {words, count, 0};
+}
+
+}  // namespace kog

@@ -1,5 +1,11 @@
 // Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
 // kogc/abi/sampling.py is the same in NumPy.
+#pragma once
+
+#include "handoff.h"
+#include "task.h"
+
+namespace kog {
 
 // In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {
@@ -39,7 +45,8 @@ struct Sampler {
     b.sync();
   }
 
-  // Sums `tally` over all blocks. Each bin has an owner in each rank, so a block polls BINS words a rank, and not a block.
+  // Sums `tally` over all blocks. Each bin has an owner in each rank, so a block polls BINS words a rank, and not a
+  // block.
   KOG_RARE void sum_tallies(int round) {
     u64* words = select + round * ROUND_WORDS;
     b.sync();
@@ -54,13 +61,17 @@ struct Sampler {
     u64* totals = words + BINS * BLOCKS;
     const u32 packets = ranks_select + round * RANKS * BINS;
     for (u32 bin = b.index + b.thread * BLOCKS; bin < BINS; bin += THREADS * BLOCKS) {
-      if constexpr (RANKS == 1) publish_bits(b, totals + bin, tally[bin]);
-      else push_bits(b, packets + b.launch.rank * BINS + bin, tally[bin]);
+      if constexpr (RANKS == 1)
+        publish_bits(b, totals + bin, tally[bin]);
+      else
+        push_bits(b, packets + b.launch.rank * BINS + bin, tally[bin]);
     }
     clear_tally();
     const auto total = [&](u32 i) {
-      if constexpr (RANKS == 1) return totals + i;
-      else return b.launch.inbox + packets + i;
+      if constexpr (RANKS == 1)
+        return totals + i;
+      else
+        return b.launch.inbox + packets + i;
     };
     poll<RANKS * BINS>(b, RANKS * BINS, total, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
     b.sync();
@@ -69,11 +80,12 @@ struct Sampler {
   // Gives the blocks that listen every block's two words, in `tally`.
   KOG_RARE void among_blocks(u64* words, u32 first, u32 second, bool listens) {
     b.sync();
-    if (b.thread == 0) {
+    if (b.thread == 0) {  // fault: voter
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
     }
-    poll<2 * BLOCKS>(b, listens ? 2 * BLOCKS : 0, [&](u32 i) { return words + i; }, [&](u32 i, u32 bits) { tally[i] = bits; });
+    poll<2 * BLOCKS>(
+        b, listens ? 2 * BLOCKS : 0, [&](u32 i) { return words + i; }, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
   }
 
@@ -82,9 +94,12 @@ struct Sampler {
   KOG_DEVICE void among_ranks(u32 packets, u32 first, u32 second) {
     b.sync();
     if (b.index == 0)
-      for (u32 i = b.thread; i < 2; i += THREADS) push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
-    poll<2 * RANKS>(
-        b, 2 * RANKS, [&](u32 i) { return b.launch.inbox + (packets + i / 2 * STRIDE + i % 2); }, [&](u32 i, u32 bits) { tally[i] = bits; });
+      for (u32 i = b.thread; i < 2; i += THREADS)
+        push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
+    const auto word = [&](u32 i) {
+      return b.launch.inbox + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-vote
+    };
+    poll<2 * RANKS>(b, 2 * RANKS, word, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
   }
 
@@ -97,7 +112,8 @@ struct Sampler {
       clear_tally();
       for (int r = b.thread; r < rows.count; r += THREADS) {
         const u32 key = key_of(logits[r]);
-        if (key >= lowest && (key ^ prefix) >> shift < BINS) shared_add(tally + (key >> shift) % BINS, weight(logits[r]));
+        if (key >= lowest && (key ^ prefix) >> shift < BINS)
+          shared_add(tally + (key >> shift) % BINS, weight(logits[r]));
       }
       sum_tallies(round);
       if (shift == 24) {
@@ -121,10 +137,12 @@ struct Sampler {
     const float sharpness = div(1.f, launch.temperature), FLOOR = -1e30f;
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     float top = reduce<Max>(b, rows.count, [&](u32 r) { return max(FLOOR, logits[r]); });
-    float mass = reduce<Sum>(b, rows.count, [&](u32 r) { return key_of(logits[r]) >= max(lowest, 1u) ? odds(logits[r], top) : 0; });
+    float mass = reduce<Sum>(b, rows.count,
+                             [&](u32 r) { return key_of(logits[r]) >= max(lowest, 1u) ? odds(logits[r], top) : 0; });
     const auto merge = [&](u32 count) {
       top = reduce<Max>(b, count, [&](u32 i) { return from_bits(tally[2 * i]); });
-      mass = reduce<Sum>(b, count, [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
+      mass = reduce<Sum>(b, count,
+                         [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
     among_blocks(select + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
@@ -173,7 +191,8 @@ struct Sampler {
 
   KOG_DEVICE Choice choose() {
     if (b.launch.logits)
-      for (int r = b.thread; r < rows.count; r += THREADS) b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
+      for (int r = b.thread; r < rows.count; r += THREADS)
+        b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
     if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
@@ -189,7 +208,8 @@ struct Sampler {
   KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32), (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32),
+                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
     if (counts) best = count_votes(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
@@ -199,3 +219,5 @@ struct Sampler {
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
 };
+
+}  // namespace kog

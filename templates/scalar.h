@@ -1,27 +1,57 @@
 // The scalar functions of kogc/ir/scalars.py, on top of the few that each target supplies.
+#pragma once
+
+#include "base.h"
+
+namespace kog {
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
 
-template <class T> KOG_DEVICE T min(T a, T b) { return b < a ? b : a; }
-template <class T> KOG_DEVICE T max(T a, T b) { return a < b ? b : a; }
-template <class T> KOG_DEVICE T neg(T x) { return -x; }
-template <class T> KOG_DEVICE T abs(T x) { return x < 0 ? -x : x; }
-template <class T> KOG_DEVICE T ceil(T x) { return -floor(-x); }
-template <class T> KOG_DEVICE T select(T test, T yes, T no) { return test != 0 ? yes : no; }
+template <class T>
+KOG_DEVICE T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+KOG_DEVICE T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+KOG_DEVICE T neg(T x) {
+  return -x;
+}
+template <class T>
+KOG_DEVICE T abs(T x) {
+  return x < 0 ? -x : x;
+}
+template <class T>
+KOG_DEVICE T ceil(T x) {
+  return -floor(-x);
+}
+template <class T>
+KOG_DEVICE T select(T test, T yes, T no) {
+  return test != 0 ? yes : no;
+}
 
 KOG_DEVICE double div(double a, double b) { return a / b; }
 
 // Division rounds towards minus infinity, as in Python. A whole divisor is 0 only where the result is discarded.
-template <class T> KOG_DEVICE T whole_floordiv(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> KOG_DEVICE T whole_mod(T a, T b) { return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+template <class T>
+KOG_DEVICE T whole_floordiv(T a, T b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+template <class T>
+KOG_DEVICE T whole_mod(T a, T b) {
+  return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
 KOG_DEVICE int floordiv(int a, int b) { return whole_floordiv(a, b); }
 KOG_DEVICE i64 floordiv(i64 a, i64 b) { return whole_floordiv(a, b); }
 KOG_DEVICE int mod(int a, int b) { return whole_mod(a, b); }
 KOG_DEVICE i64 mod(i64 a, i64 b) { return whole_mod(a, b); }
 
 // Long division, in which every step is exact; `a - b * floor(a / b)` is off by a whole b when the quotient rounds up.
-template <class T> KOG_DEVICE T mod(T a, T b) {
+template <class T>
+KOG_DEVICE T mod(T a, T b) {
   const T unit = abs(b);
   T left = abs(a), step = unit;
   if (!(left < infinity() && unit > 0)) return infinity() * 0;
@@ -30,7 +60,8 @@ template <class T> KOG_DEVICE T mod(T a, T b) {
   left = a < 0 ? -left : left;
   return left != 0 && (a < 0) != (b < 0) ? left + b : left;
 }
-template <class T> KOG_DEVICE T floordiv(T a, T b) {
+template <class T>
+KOG_DEVICE T floordiv(T a, T b) {
   const T left = mod(abs(a), abs(b)), quotient = (abs(a) - left) / abs(b), below = floor(quotient);
   const T whole = quotient - below > T(0.5) ? below + 1 : below;
   return b == 0 ? a / b : (a < 0) == (b < 0) ? whole : -whole - (left != 0);
@@ -78,19 +109,20 @@ KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f80
 // What is left over goes into a `precise` cache's second term, so this saturates.
 KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
 
-// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
-template <class Block>
-KOG_DEVICE u16 cached(Block& b, float x) {
-  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
-  return b.reject(BAD_CACHE_ROW), 0;
-}
-
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
-  template <class T> static KOG_DEVICE T apply(T a, T b) { return a + b; }
+  template <class T>
+  static KOG_DEVICE T apply(T a, T b) {
+    return a + b;
+  }
 };
 
 struct Max {
   static KOG_DEVICE float identity() { return -infinity(); }
-  template <class T> static KOG_DEVICE T apply(T a, T b) { return max(a, b); }
+  template <class T>
+  static KOG_DEVICE T apply(T a, T b) {
+    return max(a, b);
+  }
 };
+
+}  // namespace kog

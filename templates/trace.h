@@ -1,6 +1,12 @@
-// Timestamps for `kogc bench --trace`, which kogc/tools/trace.py reads. Only a traced kernel has this file, and the other
-// headers' KOG_TRACED lines. A block's first thread does it all, on words that no other touches, so tracing adds no
-// barrier and no wait, and nothing that it finds steers the kernel.
+// Timestamps for `kogc bench --trace`, which kogc/tools/trace.py reads. Only a traced kernel has this file, and the
+// other headers' KOG_TRACED lines. A block's first thread does it all, on words that no other touches, so tracing adds
+// no barrier and no wait, and nothing that it finds steers the kernel.
+#pragma once
+
+#include "abi.h"
+#include "config.h"
+
+namespace kog {
 
 #ifndef KOG_EMULATED
 // In nanoseconds. All of a chip's blocks share this clock, which they would not a cycle counter.
@@ -35,13 +41,8 @@ struct Stopwatch {
   }
 };
 
-// A phase starts where the one before it ends. Every task has a barrier, so with none the block had no task.
-struct Record {
-  u64 end;
-  u32 handoffs, weights, barriers, unused;
-};
-
-// Records follow the mailboxes, as [block][narrow step][phase]. Steps overwrite older ones, so a launch leaves its last few.
+// Records follow the mailboxes, as [block][narrow step][phase]. Steps overwrite older ones, so a launch leaves its last
+// few.
 template <class Block>
 KOG_DEVICE void record_phase(Block& b) {
   if (b.thread != 0) return;
@@ -53,3 +54,5 @@ KOG_DEVICE void record_phase(Block& b) {
   record.weights = tracer.weights, record.barriers = tracer.barriers;
   tracer.handoffs = tracer.weights = tracer.barriers = tracer.polling = 0;
 }
+
+}  // namespace kog

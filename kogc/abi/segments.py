@@ -6,53 +6,25 @@ With no producer warps, a block reads ahead by address, so there its unrouted ma
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kogc.abi.layout import Layout, round_up
+from kogc.abi.layout import Bytes, Layout, round_up
 from kogc.abi.manifest import Product, Tasks, WideProduct
+from kogc.abi.structs import ENDS_SHORT_STEP, ENDS_STEP, Segment, Stream
 from kogc.target import Target
 
 _PAGE, _LINE = 4096, 128
 _MOST_SEGMENT_BYTES = 1 << 30
-_ENDS_SHORT_STEP, _ENDS_STEP = 1, 2
+_SEGMENT_BYTES = ctypes.sizeof(Segment)
 Spans = tuple[tuple[int, int], ...]  # the begin and count of a task's rows of each piece
-
-
-class Stream(NamedTuple):
-    """The `Stream` of templates/launch.h."""
-
-    offset: int
-    strand_stride: int
-    short_padding: int
-    padding: int
-    segments: int
-    wide_segments: int
-
-
-class Segment(NamedTuple):
-    """The `Segment` of templates/launch.h."""
-
-    offset: int
-    stride: int
-    bytes: int
-    span: int
-    pieces: int = 1
-    experts: int = 0
-    picks: int = 0
-    routes: int = 0
-    end: int = 0
-    unused: int = 0
-
-
-_SEGMENT = np.dtype([(name, np.int64 if i < 2 else np.uint32) for i, name in enumerate(Segment._fields)])
 
 
 class Batch(NamedTuple):
@@ -88,8 +60,14 @@ class StreamMap:
     segments: list[Segment]  # every block's, at the end of the memory
     bytes: int
 
-    def segment_table(self) -> NDArray[Any]:
-        return np.array(self.segments, _SEGMENT)
+
+def padding(span: int, end: int = 0) -> Segment:
+    """It takes room in the ring, and reads nothing."""
+    return Segment(span=span, pieces=1, end=end)
+
+
+def segment_table(segments: Sequence[Segment]) -> Bytes:
+    return np.frombuffer(bytearray().join(map(bytes, segments)), np.uint8)
 
 
 def map_streams(
@@ -123,14 +101,14 @@ def map_streams(
     streams, segments = [], list[Segment]()
     for (offset, stride), walk in zip(own, walks, strict=True):
         walk.finish(prompt_products == len(products))
-        first = end + len(segments) * _SEGMENT.itemsize
-        paddings = walk.paddings[_ENDS_SHORT_STEP], walk.paddings[_ENDS_STEP]
-        streams.append(Stream(offset, stride, *paddings, first, first + len(walk.segments) * _SEGMENT.itemsize))
+        first = end + len(segments) * _SEGMENT_BYTES
+        paddings = walk.paddings[ENDS_SHORT_STEP], walk.paddings[ENDS_STEP]
+        streams.append(Stream(offset, stride, *paddings, first, first + len(walk.segments) * _SEGMENT_BYTES))
         segments += walk.segments
         if wide and target.producer_warps:
-            segments += [*walk.wide_segments, Segment(0, 0, 0, 0, end=_ENDS_STEP)]
+            segments += [*walk.wide_segments, padding(0, ENDS_STEP)]
     in_order = tuple(extents[number] for number in range(len(products)))
-    return StreamMap(tuple(streams), in_order, segments, end + len(segments) * _SEGMENT.itemsize)
+    return StreamMap(tuple(streams), in_order, segments, end + len(segments) * _SEGMENT_BYTES)
 
 
 def _skewed(length: int, strands: int) -> int:
@@ -192,14 +170,14 @@ class _Walk:
 
     def __init__(self, target: Target) -> None:
         self.target, self.segments, self.bytes = target, list[Segment](), 0
-        self.paddings = {_ENDS_SHORT_STEP: 0, _ENDS_STEP: 0}
+        self.paddings = {ENDS_SHORT_STEP: 0, ENDS_STEP: 0}
         self.wide_segments, self.wide_routes = list[Segment](), 0
 
     def add(self, product: Product, offset: int, stride: int, slot: int, length: int, rows: int) -> None:
         layout = product.layout
         if not product.experts:
             for at in range(0, length, _MOST_SEGMENT_BYTES):
-                self._append(offset + at, 0, min(length - at, _MOST_SEGMENT_BYTES))
+                self._append(offset + at, 0, min(length - at, _MOST_SEGMENT_BYTES), 1)
         elif layout.group == 1:
             self._append(
                 offset, stride, length, layout.slots, product.experts, product.picks + 4 * slot, product.routes
@@ -232,11 +210,12 @@ class _Walk:
                 slot = each.picks - product.picks
                 picks = wide.picks + (slot * tokens if wide.union else 4 * token * wide.slots + slot)
                 pieces = tokens if wide.union else each.pieces
-                self.wide_segments.append(Segment(*each[:4], pieces, each.experts, picks, wide.routes))
+                self.wide_segments.append(copy := Segment.from_buffer_copy(each))
+                copy.pieces, copy.picks, copy.routes = pieces, picks, wide.routes
 
     def pause_wide(self, routes: int) -> None:
         """One for each new plan. The kernel works out their lengths."""
-        self.wide_segments += [Segment(0, 0, 0, 0)] * (routes - self.wide_routes)
+        self.wide_segments += [padding(0)] * (routes - self.wide_routes)
         self.wide_routes = routes
 
     def pause(self, ends_prompt: bool, route: bool) -> None:
@@ -244,17 +223,17 @@ class _Walk:
         if not self.target.producer_warps:
             return
         if ends_prompt:
-            self._end(_ENDS_SHORT_STEP)
-        if route and (padding := -self.bytes % self.target.slot_bytes):
-            self.segments.append(Segment(0, 0, 0, padding))
-            self.bytes += padding
+            self._end(ENDS_SHORT_STEP)
+        if route and (span := -self.bytes % self.target.slot_bytes):
+            self.segments.append(padding(span))
+            self.bytes += span
 
     def finish(self, ends_prompt: bool) -> None:
         self.pause(ends_prompt, False)
         if self.target.producer_warps:
-            self._end(_ENDS_STEP)
+            self._end(ENDS_STEP)
 
     def _end(self, kind: int) -> None:
         """A step takes at least one slot, or its producer would never rest."""
         self.paddings[kind] = round_up(max(self.bytes, 1), self.target.slot_bytes) - self.bytes
-        self.segments.append(Segment(0, 0, 0, self.paddings[kind], end=kind))
+        self.segments.append(padding(self.paddings[kind], kind))

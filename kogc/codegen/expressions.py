@@ -1,37 +1,28 @@
-"""One element of a value as a C expression, through every op that is not stored."""
+"""One element of a value as an expression, through every op that is not stored."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 
-from kogc.codegen.index import Index, Place, flatten, split, variable
 from kogc.codegen.symbols import C_TYPES, Symbols, literal
 from kogc.ir import ops
-from kogc.ir.axes import Axes, Axis, size_of
+from kogc.ir.axes import Axes, size_of
+from kogc.ir.code import Binary, Conditional, Element, Expression, Let, Statement, call
 from kogc.ir.graph import DType, Graph, Node
+from kogc.ir.index import Index, Place, flatten, split, variable
 from kogc.ir.phases import warp_axis
 from kogc.ir.scalars import SCALARS, working_type
 
 _STEPS = ("floor", "ceil", "floordiv", "mod", "select")
 
 
-def bare(text: str) -> str:
-    """An expression without its outermost parentheses."""
-    depth = 0
-    for position, character in enumerate(text):
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return text[1:-1] if position == len(text) - 1 > 0 else text
-    return text
-
-
-def applied(name: str, arguments: Sequence[str], dtype: DType = "float") -> str:
+def applied(name: str, arguments: Sequence[Expression], dtype: DType = "float") -> Expression:
     scalar = SCALARS[name]
     if not scalar.infix:
-        return f"{name}({', '.join(map(bare, arguments))})"
-    text = f"({arguments[0]} {scalar.infix} {arguments[1]})"
-    return C_TYPES[dtype] + text if scalar.test else text
+        return call(name, *arguments)
+    value = Binary(arguments[0], scalar.infix, arguments[1])
+    return call(C_TYPES[dtype], value) if scalar.test else value
 
 
 def _decides(graph: Graph, constant: Node) -> bool:
@@ -49,54 +40,54 @@ def _decides(graph: Graph, constant: Node) -> bool:
 
 
 class Expressions:
-    """The inside of one loop. `lines` gathers the temporaries that must come before the expressions given out."""
+    """The inside of one loop. `statements` gathers the temporaries that must come before its expressions."""
 
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.schedule = symbols, symbols.schedule
-        self.lines: list[str] = []
-        self._seen: dict[tuple[Node, tuple[Index, ...]], str] = {}
+        self.statements: list[Statement] = []
+        self._seen: dict[tuple[Node, tuple[Index, ...]], Expression] = {}
 
-    def bind(self, node: Node, text: str, dtype: DType | None = None) -> str:
+    def bind(self, node: Node, value: Expression) -> str:
         name = self.symbols.fresh(node)
-        self.lines.append(f"const {C_TYPES[dtype or node.dtype]} {name} = {bare(text)};")
+        self.statements.append(Let(f"const {C_TYPES[node.dtype]}", name, value))
         return name
 
-    def place(self, index: Index, axes: Axes) -> dict[Axis, Index]:
+    def place(self, index: Index, axes: Axes) -> Place:
         at = split(index, axes)
-        return self.place(self.index("flat", str(index), size_of(axes)), axes) if at is None else at
+        return self.place(self.index("flat", index, size_of(axes)), axes) if at is None else at
 
-    def index(self, hint: str, text: str, extent: int) -> Index:
+    def index(self, hint: str, value: Expression, extent: int) -> Index:
         name = self.symbols.fresh(hint)
-        self.lines.append(f"const u32 {name} = {text};")
+        self.statements.append(Let("const u32", name, value))
         return variable(name, extent)
 
-    def read(self, node: Node, at: Place, dtype: DType) -> str:
+    def read(self, node: Node, at: Place, dtype: DType) -> Expression:
         """The node's element at a place, in the given type."""
         if isinstance(node.op, ops.Const) and not node.axes:
             return literal(node.op.values[0], dtype, dtype == "wide" and _decides(self.schedule.graph, node))
         symbols, actual = self.symbols, node.dtype
         if node in symbols.registers:
-            text = symbols.registers[node]
+            value: Expression = symbols.registers[node]
         elif node in symbols.phase.locals and symbols.phase.locals[node].axes == (warp_axis(self.schedule.target),):
-            text = f"sum_of_warps({symbols.local(node)})"
+            value = call("sum_of_warps", symbols.local(node))
         elif node in symbols.phase.locals:
-            text = f"{symbols.local(node, C_TYPES[actual])}[{flatten(symbols.phase.locals[node].axes, at)}]"
+            value = Element(symbols.local(node, C_TYPES[actual]), flatten(symbols.phase.locals[node].axes, at))
         elif node in self.schedule.kept and self.schedule.kept[node].axes:
-            text = f"{symbols.kept(node)}[{flatten(node.axes, at)}]"
+            value = Element(symbols.kept(node), flatten(node.axes, at))
         else:
             key = node, tuple(at[axis] for axis in node.axes)
             if key not in self._seen:
-                text, graph = self.compute(node, at), self.schedule.graph
+                value, graph = self.compute(node, at), self.schedule.graph
                 users = graph.digraph[node]
                 reused = sum(user.inputs.count(node) for user in users) > 1
                 worth_naming = isinstance(node.op, ops.Map | ops.Reduce | ops.Concat | ops.Gather) and (
                     reused or node in graph.names
                 )
-                self._seen[key] = self.bind(node, text) if worth_naming else text
-            text = self._seen[key]
-        return text if actual == dtype else f"{C_TYPES[dtype]}({bare(text)})"
+                self._seen[key] = self.bind(node, value) if worth_naming else value
+            value = self._seen[key]
+        return value if actual == dtype else call(C_TYPES[dtype], value)
 
-    def compute(self, node: Node, at: Place) -> str:
+    def compute(self, node: Node, at: Place) -> Expression:
         """The node's element from its inputs, whether or not it is stored."""
         match node.op:
             case ops.Token():
@@ -106,14 +97,15 @@ class Expressions:
             case ops.Rank():
                 return "b.launch.rank"
             case ops.Const(values):
-                table = self.symbols.tables.constant(values, _decides(self.schedule.graph, node))
-                return f"{table}[{flatten(node.axes, at)}]"
+                graph = self.schedule.graph
+                table = self.symbols.tables.constant(graph.name(node), values, _decides(graph, node))
+                return Element(table, flatten(node.axes, at))
             case ops.Index():
-                return f"int({at[node.axes[0]]})"
+                return call("int", at[node.axes[0]])
             case ops.Weight(weight):
-                element = f"{self.symbols.table(node)}[{flatten(node.axes, at)}]"
-                element = f"int({element})" if node.dtype == "int" else element
-                return element if self.schedule.tables[weight][1] == "f32" else f"widen({element})"
+                element: Expression = Element(self.symbols.table(node), flatten(node.axes, at))
+                element = call("int", element) if node.dtype == "int" else element
+                return element if self.schedule.tables[weight][1] == "f32" else call("widen", element)
             case ops.Copy() | ops.Hop():
                 return self.read(node.inputs[0], at, node.dtype)
             case ops.Gain():
@@ -125,27 +117,27 @@ class Expressions:
             case ops.Reduce(kind, over):  # only short ones are not stored
                 places = [{**at, **self.place(Index((), i), over)} for i in range(size_of(over))]
                 terms = [self.read(node.inputs[0], place, "float") for place in places]
-                return functools.reduce(("({} + {})" if kind == "sum" else "max({}, {})").format, terms)
+                return functools.reduce(lambda a, b: applied("add" if kind == "sum" else kind, (a, b)), terms)
             case ops.View(old, new, offset):
                 inner = self.place(flatten(new, at, offset), old)
                 return self.read(node.inputs[0], {**at, **inner}, node.dtype)
             case ops.Gather(axis):
-                chosen = f"min(max({bare(self.read(node.inputs[1], at, 'int'))}, 0), {axis.size - 1})"
+                chosen = call("min", call("max", self.read(node.inputs[1], at, "int"), 0), axis.size - 1)
                 return self.read(node.inputs[0], {**at, axis: self.index(axis.name, chosen, axis.size)}, node.dtype)
             case ops.Concat(first, second, joined):
                 # Both sides are read, each at a clamped index, so that there is no branch.
-                along, edge = f"int({at[joined]})", first.size
-                sides = (first, f"min({along}, {edge - 1})"), (second, f"max({along} - {edge}, 0)")
+                along, edge = call("int", at[joined]), first.size
+                sides = (first, call("min", along, edge - 1)), (second, call("max", Binary(along, "-", edge), 0))
                 low, high = (
                     self.read(source, {**at, axis: self.index(axis.name, index, axis.size)}, node.dtype)
                     for source, (axis, index) in zip(node.inputs, sides, strict=True)
                 )
-                return f"({along} < {edge} ? {low} : {high})"
+                return Conditional(Binary(along, "<", edge), low, high)
         raise AssertionError(f"`{node.op}` must be stored before it is read")
 
     @staticmethod
-    def apply(node: Node, arguments: Sequence[str]) -> str:
+    def apply(node: Node, arguments: Sequence[Expression]) -> Expression:
         function = node.op_as(ops.Map).function
-        text = applied(function, arguments, node.dtype)
+        value = applied(function, arguments, node.dtype)
         converted = working_type(node) != node.dtype and function not in ("sin", "cos") and not SCALARS[function].test
-        return f"{C_TYPES[node.dtype]}({bare(text)})" if converted else text
+        return call(C_TYPES[node.dtype], value) if converted else value

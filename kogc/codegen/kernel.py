@@ -1,151 +1,135 @@
-"""Lays out the whole file: the target's headers, the tables, each kind of phase once, and the token loop."""
+"""Lays out the whole file: its contents, the headers, the model's tables, and each kind of phase once."""
 
 from __future__ import annotations
 
-import re
-import textwrap
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-import jinja2
-
-from kogc.abi.segments import Stream
-from kogc.abi.structs import TRACED_STEPS
-from kogc.base.files import DATA
+from kogc.abi.structs import Stream
+from kogc.codegen.config import config_text, kernel_constants
+from kogc.codegen.headers import bundle, joined
 from kogc.codegen.phase import Body, emit_phase
-from kogc.codegen.symbols import Tables, comment
+from kogc.codegen.printer import WIDTH, filled, lines_of
+from kogc.codegen.symbols import Names, Tables, comment
 from kogc.codegen.wide import emit_wide_phase, emit_wide_vote
-from kogc.ir import phases as ir
-from kogc.ir.phases import Phase
+from kogc.formats import SCALED
+from kogc.ir.code import Function, Leave
 from kogc.ir.schedule import Schedule
-from kogc.ir.wide import operand_skew
-from kogc.target import Target
 
-
-class _Headers(NamedTuple):
-    base: str
-    runtime: list[str]
-    entry: str
-
-
-class _Program(NamedTuple):
-    """Each kind of phase once, and each phase's row: its kind and addresses, with its title."""
-
-    bodies: list[Body]
-    rows: list[tuple[list[int], str]]
-    width: int
-
-
-def _headers(vendor: str, traced: bool, wide: bool) -> _Headers:
-    own, common = f"targets/{vendor}", ["templates/launch.h", "templates/scalar.h"] + ["templates/trace.h"] * traced
-    if vendor == "cpu":
-        block, folder = [f"{own}/{name}.h" for name in ("simd", "block", "quantised")], own
-    else:
-        folder = "templates/gpu"
-        block = [
-            f"{folder}/scopes.h",
-            f"{folder}/watchdog.h",
-            f"{folder}/stream.h",
-            f"{own}/ring.h",
-            f"{folder}/block.h",
-        ]
-        block += [f"{folder}/quantised.h", f"{own}/tile.h"]
-    rest = [
-        "templates/handoff.h",
-        *(f"{folder}/{name}.h" for name in ("receive", "matvec", "lanes", "attention", "search")),
-        "templates/state.h",
-        "templates/sample.h",
-    ]
-    if wide:
-        rest += ["templates/wide.h", f"{own}/wide_tile.h", f"{folder}/wide_matvec.h"]
-    return _Headers(f"{own}/base.h", common + block + rest, f"{folder}/entry.h")
+_HEADING = "// ---- "
 
 
 def emit_kernel(schedule: Schedule, streams: Sequence[Stream]) -> str:
-    target, tables = schedule.target, Tables(schedule.target.blocks)
-    wide = schedule.wide
-    program = _program((emit_phase(schedule, phase, tables), phase) for phase in schedule.phases)
-    wide_program = wide and _program((emit_wide_phase(schedule, each, tables), each.first) for each in wide.phases)
-    constants = target_constants(target) | {
-        "RING_BYTES": schedule.ring_bytes,
-        "LOCAL_BYTES": schedule.local_bytes,
-        "STEP_TOKENS": schedule.step_tokens,
-        "WIDE_RING_BYTES": (wide or schedule).ring_bytes,
-        "WIDE_LOCAL_BYTES": (wide or schedule).local_bytes,
-        "SHARED_BYTES": schedule.shared_bytes,
-        "KEPT_BYTES": wide.kept_bytes if wide else 0,
-        "OPERAND_SKEW": operand_skew(target),
-        "MAIL_WORDS": schedule.mailbox_words,
-        "INBOX_WORDS": schedule.inbox_words,
-        "ROUTES": schedule.routes,
-        "VOCAB": schedule.vocab,
-        "RANK_VOCAB": schedule.graph.logits.size,
-        **{
-            name: getattr(ir, name)
-            for name in (
-                "RESERVED_BYTES",
-                "SELECT_ROUNDS",
-                "SELECT_BINS",
-                "VOTE_WORDS",
-                "MERGED_FLOATS",
-                "SEARCHED_ROWS",
-                "SELECTION_WORDS",
-            )
-        },
-    }
-    if target.traced:
-        constants |= {"PHASES": len(schedule.phases), "TRACED_STEPS": TRACED_STEPS}
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"braced": _braced, "listed": _listed}
-    return environment.from_string(_read("templates/kernel.j2")).render(
-        schedule=schedule,
-        target=target,
-        constants=constants,
-        headers=_headers(target.vendor, target.traced, wide is not None),
-        header=lambda name: header_text(name, target.traced),
-        streams=streams,
-        tables=tables,
-        program=program,
-        wide_program=wide_program,
-        wide_vote=wide and emit_wide_vote(wide.vote),
+    target, wide, tables = schedule.target, schedule.wide, Tables(schedule.target.blocks)
+    program = _Program("", (emit_phase(schedule, phase, tables) for phase in schedule.phases))
+    wide_program = _Program("wide_", (emit_wide_phase(schedule, each, tables) for each in wide.phases) if wide else ())
+    formats = {phase.multiply.layout.format for phase in schedule.phases if phase.multiply}
+    *_, sampling = program.kinds.values()
+    lines = [
+        '#include "model.h"',
+        *(f'#include "formats/{name}.h"' for name in SCALED if name in formats),
+        "namespace kog {",
+        *_tables(tables, streams),
+        *program.lines("decoding"),
+        "",
+        f"KOG_DEVICE Choice sample(Block& b) {{ return {sampling[0]}(b, PROGRAM[PHASES - 1] + 1); }}",
+        *wide_program.lines("a prompt's wide step"),
+        "",
+        "KOG_DEVICE bool end_wide_step(Block& b) {",
+        *lines_of(emit_wide_vote(wide.vote) if wide else [Leave("return", "true")], 2),
+        "}",
+        "",
+        "}  // namespace kog",
+        '#include "entry.h"',
+        "",
+    ]
+    grid = f"{target.ranks} ranks of " * (target.ranks > 1) + f"{target.blocks} blocks"
+    head = [
+        "// Generated by kogc. Do not edit: change the spec, and compile it again.",
+        "//",
+        f"// One persistent kernel for {target.name}: {grid}, {len(program.rows)} phases of "
+        f"{len(program.kinds)} kinds, {schedule.handoffs} hand-offs a token.",
+    ]
+    return _with_contents(head, joined(bundle("\n".join(lines), config_text(kernel_constants(schedule)), target)))
+
+
+def _with_contents(head: list[str], text: str) -> str:
+    lines = text.splitlines()
+    headings = [(number, line[len(_HEADING) :]) for number, line in enumerate(lines) if line.startswith(_HEADING)]
+    head = [*head, "//", "//   line  contents"]
+    first = len(head) + len(headings) + 2
+    return "\n".join([*head, *(f"// {first + number:6}  {title}" for number, title in headings), "", *lines, ""])
+
+
+def _tables(tables: Tables, streams: Sequence[Stream]) -> Iterator[str]:
+    yield from ("", f"{_HEADING}the model's tables")
+    values = ([getattr(stream, name) for name, *_ in Stream._fields_] for stream in streams)
+    yield from _table("Stream STREAMS[BLOCKS]", map(_braced, values))
+    yield "KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }"
+    for name, numbers in tables.constants:
+        yield from _table(f"double {name}[]", numbers)
+    yield from (
+        "",
+        "// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.",
     )
+    for deal, first, row_sets, tasks in tables.deals:
+        yield from _table(f"int {deal.first}[BLOCKS + 1]", map(str, first))
+        yield from _table(f"Task<{row_sets}> {deal.tasks}[]", map(_braced, tasks))
 
 
-def _program(phases: Iterable[tuple[Body, Phase]]) -> _Program:
-    kinds, rows = dict[str, tuple[int, Body]](), []
-    for body, phase in phases:
-        kind, _ = kinds.setdefault(body.code, (len(kinds), body))
-        rows.append(([kind, *body.addresses], comment(phase.title)))
-    return _Program([body for _, body in kinds.values()], rows, max(len(row) for row, _ in rows))
-
-
-def _read(name: str) -> str:
-    return (DATA / name).read_text(encoding="utf-8")
-
-
-def header_text(name: str, traced: bool = False) -> str:
-    """With each `#ifdef KOG_TRACED` settled, so that an ordinary kernel's source has nothing of tracing."""
-    text = re.sub(r"(?ms)^#ifdef KOG_TRACED\n(.*?)^#endif\n", r"\1" * traced, _read(name))
-    return f"// ---- {name}\n{text.rstrip()}"
-
-
-def target_constants(target: Target) -> dict[str, int]:
-    names = (
-        "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "strands", "unit_bytes",
-        "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
-        "attention_chunk", "attention_queries", "attention_prefetch_bytes", "timeout_seconds",
-    )  # fmt: skip
-    constants = {name.upper(): getattr(target, name) for name in names}
-    return constants | {"THREADS": target.consumer_warps * target.warp_lanes}
+def _table(declaration: str, items: Iterable[str]) -> list[str]:
+    return ["", f"KOG_TABLE {declaration} = {{", *filled(items), "};"]
 
 
 def _braced(value: object) -> str:
     return "{" + ", ".join(map(_braced, value)) + "}" if isinstance(value, tuple | list) else str(value)
 
 
-def _listed(values: Iterable[object]) -> str:
-    """Lines of values that break only between them."""
-    text = " ".join(f"{value},".replace(" ", "~") for value in values)
-    return textwrap.fill(
-        text, 120, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    ).replace("~", " ")
+class _Program:
+    """A step's phases: a function for each kind, and for each phase a row with its kind and its addresses."""
+
+    def __init__(self, prefix: str, bodies: Iterable[Body]) -> None:
+        self.prefix, names = prefix, Names()
+        self.kinds: dict[Function, tuple[str, Body]] = {}
+        self.rows: list[tuple[str, Body]] = []
+        for body in bodies:
+            if not (kind := self.kinds.get(body.function)):
+                kind = self.kinds[body.function] = f"{prefix}phase_{names.unique(body.phase.name)}", body
+            self.rows.append((kind[0], body))
+
+    def lines(self, title: str) -> Iterator[str]:
+        run = f"KOG_DEVICE void run_{self.prefix}phase(Block& b, int phase) {{"
+        if not self.rows:
+            yield from ("", run + "}")
+            return
+        for name, body in self.kinds.values():
+            yield from ("", f"{_HEADING}{title}: {name}", *_function(name, body))
+        table = f"{self.prefix.upper()}PROGRAM"
+        yield from ("", f"{_HEADING}{title}: the order of the phases", "", "enum {")
+        yield from (*filled(name.upper() for name, _ in self.kinds.values()), "};")
+        yield from ("", "// Each phase's kind, then its addresses.")
+        yield f"KOG_TABLE i64 {table}[][{1 + max(len(body.addresses) for _, body in self.rows)}] = {{"
+        for name, body in self.rows:
+            yield from _row([name.upper(), *map(str, body.addresses)], comment(body.phase.title))
+        yield from ("};", "", run, f"  const i64* row = {table}[phase];", "  switch (int(row[0])) {")
+        for function, (name, _) in self.kinds.items():
+            if function.result == "void":
+                yield f"    case {name.upper()}: {name}(b, row + 1); break;"
+        yield from ("  }", "}")
+
+
+def _row(items: list[str], title: str) -> list[str]:
+    if len(line := f"  {{{', '.join(items)}}},  // {title}") <= WIDTH:
+        return [line]
+    first, *rest = filled([*items[:-1], items[-1] + "}"], 3)
+    return [f"  // {title}", f"  {{{first.lstrip()}", *rest]
+
+
+def _function(name: str, body: Body) -> Iterator[str]:
+    function = body.function
+    yield from (f"//   {line}" for line in body.quotes())
+    yield f"KOG_PHASE {function.result} {name}(Block& b, const i64* address) {{"
+    if len(line := f"  enum {{ {', '.join(function.addresses)} }};") > WIDTH:
+        yield from ("  enum {", *filled(function.addresses, 4), "  };")
+    elif function.addresses:
+        yield line
+    yield from (*lines_of(function.body, 2), "}")

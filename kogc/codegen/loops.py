@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kogc.abi.layout import Layout
-from kogc.codegen.expressions import Expressions, bare
-from kogc.codegen.index import Index, flatten, variable
+from kogc.codegen.expressions import Expressions
 from kogc.codegen.symbols import C_TYPES, Symbols
 from kogc.ir.axes import Axes, Axis, size_of, without
+from kogc.ir.code import Binary, Expression, For, Lambda, Let, Statement, call, parts_of, templated, total
 from kogc.ir.graph import Node
+from kogc.ir.index import Index, flatten, variable
 from kogc.ir.phases import Finish, own_axis
 
 _VECTOR = 8
+Put = Callable[[Expression, Expression], Statement]  # stores a value, given its flat index
 
 
-def indent(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
-
-
-def braces(head: str, lines: Iterable[str], tail: str = "}") -> list[str]:
-    return [f"{head} {{", *indent(lines), tail]
-
-
-def strided(counter: str, count: object) -> str:
-    return f"for (Count {counter} = b.thread; {counter} < {count}; {counter} += THREADS)"
+def strided(counter: str, count: Expression, body: Iterable[Statement]) -> For:
+    start = Let("Count", counter, "b.thread")
+    return For(start, Binary(counter, "<", count), Binary(counter, "+=", "THREADS"), tuple(body))
 
 
 def in_panels(layout: Layout) -> bool:
     return layout.panel < layout.padded or layout.group < layout.slots
+
+
+def rows_of(row_set: int, member: str) -> str:
+    return f"task.rows[{row_set}].{member}"
 
 
 class Loops:
@@ -44,39 +43,45 @@ class Loops:
             at |= scope.place(index, axes)
         for step in self.phase.steps:  # a loop over the task's own rows is also somewhere along the rows' axes
             if isinstance(step, Finish) and (own := self._own_axis(step)) in at:
-                rows, axes = f"task.rows[{step.row_set}]", without(step.axes, self.phase.pins)
-                row = f"u32({rows}.begin) % {size_of(axes)} + min(int({at[own]}), max({rows}.count - 1, 0))"
+                axes = without(step.axes, self.phase.pins)
+                first = Binary(call("u32", rows_of(step.row_set, "begin")), "%", size_of(axes))
+                last = call("max", Binary(rows_of(step.row_set, "count"), "-", 1), 0)
+                row = total(first, call("min", call("int", at[own]), last))
                 at |= scope.place(scope.index("row", row, size_of(axes)), axes)
         return scope, at
 
     def _own_axis(self, step: Finish) -> Axis:
-        return own_axis(step.row_set, max(task.rows[step.row_set].length for task in self.phase.deal.tasks))
+        return own_axis(step.row_set, self.phase.deal.longest[step.row_set])
 
     def _over(self, counter: str, axes: Axes) -> tuple[Index, Axes]:
         return variable(counter, size_of(axes)), axes
 
-    def _loop(self, node: Node, axes: Axes, store: str, layout: Layout | None = None) -> list[str]:
-        """Each element of a node, or of an operand's panel, goes to `store`: a format for the index and the value."""
-        size, operand = size_of(axes), layout is not None
-        shifted, count = layout is not None and in_panels(layout), "count" if operand else size
+    def _turn(self, node: Node, index: Index, axes: Axes, as_float: bool) -> tuple[list[Statement], Expression]:
+        """One element of a node, and the statements that must come before it."""
+        scope, at = self._enter((index, axes))
+        return scope.statements, scope.read(node, at, "float") if as_float else scope.compute(node, at)
 
-        def body(index: Index, flat: str) -> list[str]:
-            scope, at = self._enter((index, axes))
-            value = scope.read(node, at, "float") if operand else scope.compute(node, at)
-            return [*scope.lines, store.format(flat, bare(value))]
-
-        with self.symbols.trial():
-            divides = any(" / " in line or " % " in line for line in body(variable("i", size), "i"))
-        if not divides or (layout.columns if layout else size) % _VECTOR or size == _VECTOR:
-            return braces(strided("i", count), body(variable("(first + i)" if shifted else "i", size), "i"))
+    def _loop(self, node: Node, axes: Axes, put: Put, layout: Layout | None = None) -> Statement:
+        """Puts each element of a node or, with a layout, of an operand's panel."""
+        size, shifted = size_of(axes), layout is not None and in_panels(layout)
+        count, columns = ("count", layout.columns) if layout else (size, size)
+        if columns % _VECTOR or size == _VECTOR or not self._divides(node, axes, bool(layout)):
+            before, value = self._turn(node, variable("(first + i)" if shifted else "i", size), axes, bool(layout))
+            return strided("i", count, [*before, put("i", value)])
         # Counting in whole vectors keeps divisions out of the inner index.
         high, low = Axis("i", size // _VECTOR), Axis("j", _VECTOR)
         counters = {
             high: variable(f"(first / {_VECTOR} + i)" if shifted else "i", high.size),
             low: variable("j", _VECTOR),
         }
-        lines = body(flatten((high, low), counters), f"i * {_VECTOR} + j")
-        return braces(f"each<{_VECTOR}>(b, {count}, [&](auto i, auto j)", lines, "});")
+        before, value = self._turn(node, flatten((high, low), counters), axes, bool(layout))
+        body = *before, put(total(Binary("i", "*", _VECTOR), "j"), value)
+        return call(templated("each", _VECTOR), "b", count, Lambda("auto i, auto j", body))
+
+    def _divides(self, node: Node, axes: Axes, as_float: bool) -> bool:
+        """Whether a flat loop over a node's elements would have to divide an index."""
+        before, value = Loops(self.symbols.scratch())._turn(node, variable("i", size_of(axes)), axes, as_float)
+        return any(isinstance(part, Binary) and part.operator in "/%" for part in parts_of((*before, value)))
 
     def _destination(self, node: Node) -> tuple[str, Axes] | None:
         if node in self.phase.locals:

@@ -2,75 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from kogc.codegen.expressions import applied, bare
-from kogc.codegen.loops import Loops, braces
+from kogc.codegen.expressions import applied
+from kogc.codegen.loops import Loops
 from kogc.codegen.symbols import literal
 from kogc.ir import ops
-from kogc.ir.axes import size_of
+from kogc.ir.axes import Axes, size_of
+from kogc.ir.code import (
+    Assign,
+    Binary,
+    Element,
+    Expression,
+    If,
+    Lambda,
+    Let,
+    Statement,
+    call,
+    returning,
+    templated,
+    total,
+)
 from kogc.ir.graph import Node, reduced_axes
 from kogc.ir.phases import Recall, Store
 
 
 class SmallSteps(Loops):
-    def _compute(self, node: Node) -> list[str]:
+    def _term(self, node: Node, **loops: Axes) -> Lambda:
+        """A node's element, as a function of counters along these axes."""
+        scope, at = self._enter(*(self._over(counter, axes) for counter, axes in loops.items()))
+        value = scope.read(node, at, "float")
+        return returning(", ".join(f"u32 {counter}" for counter in loops), scope.statements, value)
+
+    def _fill_buffer(self, buffer: Expression, node: Node, axes: Axes) -> Statement:
+        return self._loop(node, axes, lambda index, value: Assign(Element(buffer, index), value))
+
+    def _compute(self, node: Node) -> list[Statement]:
         if destination := self._destination(node):
-            buffer, axes = destination
-            return self._loop(node, axes, buffer + "[{}] = {};")
+            return [self._fill_buffer(destination[0], node, destination[1])]
         scope, at = self._enter()
         self.symbols.registers[node] = scope.bind(node, scope.compute(node, at))
-        return scope.lines
+        return scope.statements
 
-    def _reduce(self, node: Node) -> list[str]:
+    def _reduce(self, node: Node) -> Statement:
         kind, over = ops.name_of(node.op).title(), reduced_axes(node)
-        buffer, axes = self._destination(node) or ("", ())
-        scope, at = self._enter(self._over("i", axes), self._over("j", over))
-        term = f"return {bare(scope.read(node.inputs[0], at, 'float'))};"
-        if buffer:
-            head = f"reduce_each<{kind}, {size_of(axes)}, {size_of(over)}>(b, {buffer}, [&](u32 i, u32 j)"
-        else:
-            name = self.symbols.registers[node] = self.symbols.fresh(node)
-            head = f"const float {name} = reduce<{kind}>(b, {size_of(over)}, [&](u32 j)"
-        return braces(head, [*scope.lines, term], "});")
+        if destination := self._destination(node):
+            buffer, axes = destination
+            function = templated("reduce_each", kind, size_of(axes), size_of(over))
+            return call(function, "b", buffer, self._term(node.inputs[0], i=axes, j=over))
+        term = self._term(node.inputs[0], j=over)
+        name = self.symbols.registers[node] = self.symbols.fresh(node)
+        return Let("const float", name, call(templated("reduce", kind), "b", size_of(over), term))
 
-    def _top_k(self, node: Node) -> list[str]:
+    def _top_k(self, node: Node) -> Statement:
         destination, top = self._destination(node), node.op_as(ops.TopK)
         assert destination is not None
         buffer, rows = destination[0], destination[1][:-1]
-        scope, at = self._enter(self._over("i", rows), self._over("j", (top.along,)))
-        term = f"return {bare(scope.read(node.inputs[0], at, 'float'))};"
-        head = f"top_k<{size_of(rows)}, {top.along.size}, {top.best.size}>(b, {buffer}, [&](u32 i, u32 j)"
-        return braces(head, [*scope.lines, term], "});")
+        function = templated("find_top_k", size_of(rows), top.along.size, top.best.size)
+        return call(function, "b", buffer, self._term(node.inputs[0], i=rows, j=(top.along,)))
 
-    def _chain(self, node: Node) -> list[str]:
-        (buffer, axes), lines, names = self._destination(node) or ("", ()), list[str](), list[str]()
+    def _chain(self, node: Node) -> Statement:
+        (buffer, axes), values = self._destination(node) or ("", ()), list[Let]()
 
-        def define(value: str, inside: Iterable[str] = ()) -> None:
-            names.append(self.symbols.fresh("lanes"))
-            head, body = (
-                f"const auto {names[-1]} = by_lane<{node.size}>(b, [&](u32 i)",
-                [*inside, f"return {bare(value)};"],
-            )
-            lines.extend(braces(head, body, "});") if body[1:] else [f"{head} {{ {body[0]} }});"])
+        def define(function: str, *arguments: Expression) -> None:
+            values.append(Let("const auto", self.symbols.fresh("lanes"), call(function, *arguments)))
 
+        by_lane = templated("by_lane", node.size)
         for source in node.inputs:
-            scope, at = self._enter(self._over("i", axes))
-            define(scope.read(source, at, "float"), scope.lines)
+            define(by_lane, "b", self._term(source, i=axes))
         for name, operands, over in node.op_as(ops.Chain).formula:
-            if not over:
-                define(applied(name, [f"{names[i]}[i]" for i in operands]))
-                continue
-            bits = sum((axis.size - 1) * size_of(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in over)
-            names.append(self.symbols.fresh("lanes"))
-            lines.append(f"const auto {names[-1]} = across<{name.title()}, {bits}>({names[operands[0]]});")
-        return braces("if (b.warp() == 0)", [*lines, f"{names[-1]}.store(b, {buffer});"])
+            if over:
+                bits = sum((axis.size - 1) * size_of(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in over)
+                define(templated("across", name.title(), bits), values[operands[0]].name)
+            else:
+                value = applied(name, [Element(values[i].name, "i") for i in operands])
+                define(by_lane, "b", returning("u32 i", [], value))
+        return If(Binary(call("b.warp"), "==", 0), (*values, call(f"{values[-1].name}.store", "b", buffer)))
 
-    def _state(self, step: Recall | Store) -> list[str]:
+    def _state(self, step: Recall | Store) -> Statement:
         state = step.node if isinstance(step, Recall) else step.node.inputs[0]
         axes, copies = self.phase.locals[state].axes, self.symbols.state(state, step.offset)
-        own = f"({copies} + i64(t) * {step.stride // 4})"
+        own = total(copies, Binary(call("i64", "t"), "*", step.stride // 4))
         if isinstance(step, Store):
-            return self._loop(step.node, axes, own + "[{}] = {};")
+            return self._fill_buffer(own, step.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")
-        return [f"recall<{size_of(axes)}>(b, {self.symbols.local(state)}, {bare(own)}, {fill});"]
+        return call(templated("recall", size_of(axes)), "b", self.symbols.local(state), own, fill)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from kogc.ir import ops
+from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
 from kogc.ir.graph import DType, Node
 from kogc.ir.phases import SPILLED, Deal, Key, Local, Phase
 from kogc.ir.schedule import Schedule
@@ -22,6 +23,16 @@ C_TYPES = {"int": "int", "long": "i64", "wide": "double", "float": "float"}
 def comment(text: str) -> str:
     """Text that cannot leave a `//` comment: printable ASCII, with no backslash or trigraph to continue the line."""
     return re.sub(r"[^ -\[\]-~]", "_", text).replace("??/", "?? /")[:110].rstrip()
+
+
+@functools.lru_cache(maxsize=4096)
+def identifier(text: str) -> str:
+    """A part of a name. It is safe only with a prefix or a suffix that no keyword, macro or name of the runtime has."""
+    return re.sub(r"^[0-9_]+", "", re.sub(r"[^a-z0-9]+", "_", text.lower()))[:32].strip("_") or "value"
+
+
+def labelled(template: str, *first: str, **sizes: int) -> Call:
+    return Call(template, (*first, *(f"/*{name}=*/{size}" for name, size in sizes.items())), "<>")
 
 
 def _steady(value: float) -> float:
@@ -42,90 +53,121 @@ def literal(value: float, dtype: DType, exact: bool = False) -> str:
     return special if dtype == "float" else f"double({special})"
 
 
+class Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def unique(self, hint: str) -> str:
+        name, number = (base := identifier(hint)), 1
+        while name in self._taken:
+            name = f"{base}_{(number := number + 1)}"
+        self._taken.add(name)
+        return name
+
+
+class DealNames(NamedTuple):
+    first: str
+    tasks: str
+
+
 class DealTable(NamedTuple):
+    names: DealNames
     first: list[int]
     row_sets: int
     tasks: list[tuple[object, ...]]
 
 
 class Tables:
-    """The file's constant tables, each made once."""
+    """The file's constant tables. Each is made once, and named after its first user."""
 
     def __init__(self, blocks: int) -> None:
-        self._blocks = blocks
-        self._names: dict[object, str] = {}
+        self._blocks, self._names = blocks, Names()
+        self._constants: dict[object, str] = {}
+        self._deals: dict[Deal, DealNames] = {}
         self.constants: list[tuple[str, list[str]]] = []
-        self.deals: list[tuple[str, DealTable]] = []
+        self.deals: list[DealTable] = []
 
-    def constant(self, values: tuple[float, ...], exact: bool = False) -> str:
-        if (values, exact) not in self._names:
-            name = self._names[values, exact] = f"CONSTANT_{len(self.constants)}"
+    def constant(self, hint: str, values: tuple[float, ...], exact: bool) -> str:
+        if (values, exact) not in self._constants:
+            name = self._constants[values, exact] = f"TABLE_{self._names.unique(hint).upper()}"
             special = {"inf": "__builtin_huge_val()", "-inf": "-__builtin_huge_val()", "nan": '__builtin_nan("")'}
             self.constants.append((name, [special.get(repr(v), repr(v if exact else _steady(v))) for v in values]))
-        return self._names[values, exact]
+        return self._constants[values, exact]
 
-    def deal(self, deal: Deal) -> str:
-        if deal not in self._names:
-            self._names[deal] = f"DEAL_{len(self.deals)}"
+    def deal(self, phase: Phase) -> DealNames:
+        if (deal := phase.deal) not in self._deals:
+            name = self._names.unique(phase.name).upper()
+            self._deals[deal] = DealNames(f"FIRST_TASK_{name}", f"TASKS_{name}")
             first = np.searchsorted([task.block for task in deal.tasks], np.arange(self._blocks + 1)).tolist()
             tasks: list[tuple[object, ...]] = [
                 (task.item, task.rows) if task.rows else (task.item,) for task in deal.tasks
             ]
-            self.deals.append((self._names[deal], DealTable(first, max(len(deal.bounds), 1), tasks)))
-        return self._names[deal]
+            self.deals.append(DealTable(self._deals[deal], first, max(len(deal.bounds), 1), tasks))
+        return self._deals[deal]
+
+
+class Addresses:
+    """A phase's row: whatever differs from layer to layer."""
+
+    def __init__(self) -> None:
+        self._names = Names()
+        self.values: dict[str, int] = {}
+
+    def add(self, hint: str, value: int) -> Expression:
+        self.values[name := f"{self._names.unique(hint)}_at"] = value
+        return Element("address", name)
 
 
 class Symbols:
-    """One phase's variables. Whatever differs from layer to layer is read from the phase's row of addresses."""
+    """One phase's variables."""
 
-    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables) -> None:
-        self.schedule, self.phase, self.tables = schedule, phase, tables
-        self.declarations: list[str] = []
-        self.addresses: list[int] = []
+    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: Addresses) -> None:
+        self.schedule, self.phase, self.tables, self.address = schedule, phase, tables, addresses.add
+        self.declarations: list[Let] = []
         self.registers: dict[Node, str] = {}
         self._pointers: dict[tuple[str, object], str] = {}
         self._counts: Counter[str] = Counter()
 
+    def scratch(self) -> Symbols:
+        """For code that is only looked at."""
+        other = Symbols(self.schedule, self.phase, self.tables, Addresses())
+        other.registers = self.registers
+        return other
+
     def fresh(self, hint: Key) -> str:
         """A lower-case name ending in a number, which no keyword, macro or name of the runtime does."""
-        text = hint if isinstance(hint, str) else self.schedule.graph.name(hint)
-        base = re.sub(r"^[0-9_]+|^phase", "", re.sub(r"[^a-z0-9]+", "_", text.lower()))[:40].strip("_") or "value"
+        base = identifier(self._name(hint))
         self._counts[base] += 1
         return f"{base}_{self._counts[base] - 1}"
 
-    @contextlib.contextmanager
-    def trial(self) -> Iterator[None]:
-        """Code written inside leaves no trace."""
-        saved, count = (self.declarations.copy(), self._pointers.copy(), self._counts.copy()), len(self.addresses)
-        yield
-        self.declarations, self._pointers, self._counts = saved
-        del self.addresses[count:]
+    def _name(self, key: Key) -> str:
+        return key if isinstance(key, str) else self.schedule.graph.name(key)
 
-    def address(self, value: int) -> str:
-        self.addresses.append(value)
-        return f"address[{len(self.addresses) - 1}]"
-
-    def _pointer(self, kind: str, key: Key, ctype: str, form: str, offset: int) -> str:
+    def _pointer(self, kind: str, key: Key, ctype: str, offset: int, make: Callable[[Expression], Expression]) -> str:
+        """Declared on its first use. Only a local's offset is the same in every layer."""
         if (kind, key) not in self._pointers:
             hint = (
-                key if isinstance(key, str) or kind in ("local", "table") else f"{self.schedule.graph.name(key)}_{kind}"
+                self._name(key) if isinstance(key, str) or kind in ("local", "table") else f"{self._name(key)} {kind}"
             )
             name = self._pointers[kind, key] = self.fresh(hint)
-            self.declarations.append(
-                f"{ctype}* {name} = {form.format(offset if kind == 'local' else self.address(offset))};"
-            )
+            value = make(offset if kind == "local" else self.address(hint, offset))
+            self.declarations.append(Let(f"{ctype}*", name, value))
         return self._pointers[kind, key]
 
-    def _copy(self, stride: str) -> str:
+    def _copy(self, stride: str) -> Expression | None:
         """What is added to an address of which each token has a copy."""
-        return ""
+        return None
 
-    def _buffer(self, kind: str, key: Key, ctype: str, local: Local, copy: str = "") -> str:
+    def _buffer(self, kind: str, key: Key, ctype: str, local: Local, copy: Expression | None = None) -> str:
         if not local.is_spilled:
-            return self._pointer(kind, key, ctype, f"b.local<{ctype}>({{}}{copy})", local.offset)
+            function = templated("b.local", ctype)
+            return self._pointer(kind, key, ctype, local.offset, lambda at: call(function, total(at, copy)))
         spill = self.schedule.spill
-        form = f"({ctype}*)(b.launch.state + {{}} + i64(b.index) * {spill.stride})"
-        return self._pointer(f"{kind}_spilled", key, ctype, form, spill.offset + local.offset - SPILLED)
+        own, offset = Binary(call("i64", "b.index"), "*", spill.stride), spill.offset + local.offset - SPILLED
+        return self._in("b.launch.state", f"{kind} spilled", key, ctype, offset, own)
+
+    def _in(self, memory: str, kind: str, key: Key, ctype: str, offset: int, further: Expression | None = None) -> str:
+        return self._pointer(kind, key, ctype, offset, lambda at: Prefix(f"({ctype}*)", total(memory, at, further)))
 
     def local(self, key: Key, ctype: str = "float") -> str:
         return self._buffer("local", key, ctype, self.phase.locals[key])
@@ -136,33 +178,34 @@ class Symbols:
     def mail(self, node: Node) -> str:
         box = self.schedule.mailboxes[node]
         ctype, memory = ("const Packet", "inbox") if box.inbox else ("u64", "mail")
-        form = f"b.launch.{memory} + {{}}{self._copy(f'{memory.upper()}_WORDS')}"
-        return self._pointer("mail", node, ctype, form, box.offset)
+        copy = self._copy(f"{memory.upper()}_WORDS")
+        return self._pointer("mail", node, ctype, box.offset, lambda at: total(f"b.launch.{memory}", at, copy))
 
-    def packets(self, node: Node) -> str:
+    def packets(self, node: Node) -> Expression:
         """The first word of an exchange, in every rank's inbox."""
-        return self.address(self.schedule.mailboxes[node].offset) + self._copy("INBOX_WORDS")
+        first = self.address(f"{self._name(node)} packets", self.schedule.mailboxes[node].offset)
+        return total(first, self._copy("INBOX_WORDS"))
 
     def state(self, node: Node, offset: int) -> str:
-        return self._pointer("copies", node, "float", "(float*)(b.launch.state + {})", offset)
+        return self._in("b.launch.state", "copies", node, "float", offset)
 
     def table(self, node: Node) -> str:
         offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
-        return self._pointer("table", node, f"const {stored}", f"(const {stored}*)(b.launch.tables + {{}})", offset)
+        return self._in("b.launch.tables", "table", node, f"const {stored}", offset)
 
 
 class TokenSymbols(Symbols):
     """Those of one token of a wide step. The parts of its phase share a row of addresses."""
 
-    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: list[int], rows: int) -> None:
-        super().__init__(schedule, phase, tables)
-        self.addresses, self._rows = addresses, rows
+    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: Addresses, rows: int) -> None:
+        super().__init__(schedule, phase, tables, addresses)
+        self._rows = rows
 
-    def _copy(self, stride: str) -> str:
-        return f" + token * {stride}"
+    def _copy(self, stride: str) -> Expression:
+        return Binary("token", "*", stride)
 
     def local(self, key: Key, ctype: str = "float") -> str:
         if key != "products" or not self._rows:
             return super().local(key, ctype)
-        form = f"b.local<float>({{}}) + member * {self._rows}"
-        return self._pointer("local", key, ctype, form, self.phase.locals[key].offset)
+        own, offset = Binary("member", "*", self._rows), self.phase.locals[key].offset
+        return self._pointer("local", key, ctype, offset, lambda at: total(call("b.local<float>", at), own))

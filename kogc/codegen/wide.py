@@ -2,100 +2,119 @@
 
 from __future__ import annotations
 
-from kogc.codegen.loops import braces, indent
-from kogc.codegen.phase import Body, PhaseWriter, layout_type, row_count
-from kogc.codegen.symbols import Symbols, Tables, TokenSymbols, comment
+from kogc.codegen.phase import FILL, Body, PhaseWriter, over_tasks, row_count, weights_type
+from kogc.codegen.symbols import Addresses, Tables, TokenSymbols
 from kogc.ir.axes import size_of
+from kogc.ir.code import (
+    Barrier,
+    Binary,
+    Call,
+    Element,
+    Expression,
+    For,
+    Function,
+    Lambda,
+    Leave,
+    Let,
+    Prefix,
+    Statement,
+    Statements,
+    call,
+    templated,
+    total,
+)
 from kogc.ir.phases import Choose, Multiply, Phase
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import WidePhase
 
+_TOGETHER = Let("const auto", "turn", call("Together", "b"))
+
 
 def emit_wide_phase(schedule: Schedule, phase: WidePhase, tables: Tables) -> Body:
     writer = _WideWriter(schedule, phase, tables)
-    return Body(comment(phase.first.name), [], "\n".join(indent(writer.body())), writer.addresses)
+    body, addresses = writer.body(), writer.addresses.values
+    return Body(phase.first, Function("void", tuple(addresses), (body,)), [*addresses.values()], list)
 
 
-def emit_wide_vote(phase: Phase) -> str:
-    """An expression: whether the step's barrier says to stop."""
+def emit_wide_vote(phase: Phase) -> list[Statement]:
+    """They return whether the step's barrier says to stop."""
     (step,) = phase.steps
     assert isinstance(step, Choose)
-    words = [f"b.launch.mail + {box.offset}" for box in (step.select, step.vote)] + [
-        str(box.offset) for box in step.across
-    ]
-    return (
-        f"Sampler{{b, nullptr, {{}}, b.local<u32>({phase.locals['tally'].offset}), {', '.join(words)}}}.settle(0).stop"
-    )
+    words = [total("b.launch.mail", box.offset) for box in (step.select, step.vote)]
+    tally = call("b.local<u32>", phase.locals["tally"].offset)
+    sampler = Call("Sampler", ("b", "nullptr", "{}", tally, *words, *(box.offset for box in step.across)), "{}")
+    choice = Let("const Choice", "choice", call("sampler.settle", 0))
+    return [Let("auto", "sampler", sampler), choice, Leave("return", "choice.stop")]
 
 
 class _PartWriter(PhaseWriter):
     """What one token does of a phase."""
 
-    def __init__(self, symbols: Symbols, phase: WidePhase) -> None:
+    def __init__(self, symbols: TokenSymbols, phase: WidePhase) -> None:
         super().__init__(symbols)
         self.one_task, self.multiply, self._shares_matrices = False, phase.first.multiply, phase.rest is not None
 
-    def _multiply(self, step: Multiply) -> list[str]:
+    def _multiply(self, step: Multiply) -> list[Statement]:
         if not self._shares_matrices:
             return super()._multiply(step)
-        return braces("supply([&](u32 first, u32 count, auto operand)", self._fill(step), "});")
+        return [call("supply", Lambda(FILL, (self._fill(step),)))]
 
 
 class _WideWriter:
     def __init__(self, schedule: Schedule, phase: WidePhase, tables: Tables) -> None:
-        self.schedule, self.phase, self.tables, self.addresses = schedule, phase, tables, list[int]()
-        self.deal, self.multiply = tables.deal(phase.first.deal), phase.first.multiply
+        self.schedule, self.phase, self.tables, self.addresses = schedule, phase, tables, Addresses()
+        self.deal, self.multiply = tables.deal(phase.first), phase.first.multiply
 
-    def body(self) -> list[str]:
-        first, deal = self.phase.first, self.deal
+    def body(self) -> Statement:
+        first = self.phase.first
         if self.phase.rest and self.multiply:
-            lines = self._shared(self.multiply, self.phase.rest)
-        else:
-            lines = ["const Together turn(b);", *self._each(first), *self._make_plan()]
-        tasks = f"int t = {deal}_FIRST[b.index]; t < {deal}_FIRST[b.index + 1]"
-        return braces(f"if ({tasks})" if first.deal.is_single else f"for ({tasks}; ++t)", [*lines, "b.sync();"])
+            return over_tasks(self.deal, first.deal.is_single, self._shared(self.multiply, self.phase.rest))
+        return over_tasks(self.deal, first.deal.is_single, [_TOGETHER, self._each(first), *self._make_plan()])
 
-    def _address(self, value: int) -> str:
-        self.addresses.append(value)
-        return f"address[{len(self.addresses) - 1}]"
+    def _plan(self) -> Expression:
+        plan = self.phase.plan
+        assert plan
+        local = templated("b.local", templated("Plan", plan.route.size))
+        return Prefix("*", call(local, self.addresses.add("plan", plan.local.offset)))
 
-    def _plan(self) -> str:
-        assert self.phase.plan
-        return f"b.local<Plan<{self.phase.plan.route.size}>>({self._address(self.phase.plan.local.offset)})"
-
-    def _make_plan(self) -> list[str]:
+    def _make_plan(self) -> list[Statement]:
         if not (plan := self.phase.plan) or self.multiply:
             return []
-        route = f"b.local<char>({self._address(self.schedule.kept[plan.route].offset)})"
-        return [f"make_plan(b, *{self._plan()}, {route}, {self._address(plan.number)});"]
+        route = call("b.local<char>", self.addresses.add("route", self.schedule.kept[plan.route].offset))
+        return [call("make_plan", "b", self._plan(), route, self.addresses.add("route number", plan.number))]
 
-    def _shared(self, step: Multiply, rest: Phase) -> list[str]:
+    def _shared(self, step: Multiply, rest: Phase) -> list[Statement]:
         first, partials = self.phase.first, self.phase.partials
         assert partials
         offsets = first.locals["operand"].offset, first.locals["products"].offset, partials.offset
-        areas = ", ".join(f"b.local<float>({offset})" for offset in offsets)
-        head = f"wide_matvec<{layout_type(step)}, {first.most_rows}>(b, turn, {row_count(step.dots)}, {areas}, "
-        lines = [*braces(f"{head}[&](u32 member, auto supply)", self._part(first), "});"), *self._each(rest)]
-        task = f"const auto task = {self.deal}[t];"
+        areas = (call("b.local<float>", offset) for offset in offsets)
+        prepare = Lambda("u32 member, auto supply", self._part(first))
+        function = templated("wide_matvec", "Weights", first.most_rows)
+        body = weights_type(step), call(function, "b", "turn", row_count(step.dots), *areas, prepare), self._each(rest)
+        task = Let("const auto", "task", Element(self.deal.tasks, "t"))
         if not step.route:
-            return [task, "const Together turn(b);", *lines]
+            return [task, _TOGETHER, *body]
         slots = step.route.size
         items, rows = size_of(first.pins) // slots, step.dots[0][0].size // slots
         if self.phase.sharing == "union":
-            turns = f"for (Union<{slots}, {items}, {rows}> turn(*{self._plan()}, task.item); turn.next();)"
-            return [task, *braces(turns, [*lines, "b.sync();"]), "b.pass_experts();"]
-        slot = "0" if step.layout.slots == slots else f"task.item / {items}"
-        return [task, f"const Routed<{slots}> turn(b, *{self._plan()}, {slot});", *lines, "b.pass_experts();"]
+            turn = Let("auto", "turn", call(templated("Union", slots, items, rows), self._plan(), "task.item"))
+            return [task, For(turn, call("turn.next"), None, (*body, Barrier())), call("b.pass_experts")]
+        slot = 0 if step.layout.slots == slots else Binary("task.item", "/", items)
+        turn = Let("const auto", "turn", call(templated("Routed", slots), "b", self._plan(), slot))
+        return [task, turn, *body, call("b.pass_experts")]
 
-    def _each(self, part: Phase) -> list[str]:
-        return braces("KOG_ROLLED for (u32 member = 0; member < turn.count; ++member)", self._part(part))
+    def _each(self, part: Phase) -> Statement:
+        test = Binary("member", "<", "turn.count")
+        return For(Let("u32", "member", 0), test, Prefix("++", "member"), self._part(part), rolled=True)
 
-    def _part(self, part: Phase) -> list[str]:
+    def _part(self, part: Phase) -> Statements:
         shared = self.phase.rest is not None
         symbols = TokenSymbols(self.schedule, part, self.tables, self.addresses, self.phase.first.most_rows * shared)
-        lines = _PartWriter(symbols, self.phase).steps()
-        head = ["const u32 token = begin_token(b, turn.token(member));"]
-        head += [f"const auto task = turn.task({self.deal}[opaque_uniform(t)], member);"]
+        body = _PartWriter(symbols, self.phase).steps()
+        token = Let("const u32", "token", call("begin_token", "b", call("turn.token", "member")))
+        task = Let(
+            "const auto", "task", call("turn.task", Element(self.deal.tasks, call("opaque_uniform", "t")), "member")
+        )
         # The next token takes over its buffers.
         has_buffers = bool(part.locals.keys() - ({"operand", "products"} if shared else set()))
-        return [*head, *symbols.declarations, *lines, *["b.sync();"] * has_buffers]
+        return token, task, *symbols.declarations, *body, *[Barrier()] * has_buffers

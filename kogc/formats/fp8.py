@@ -1,4 +1,4 @@
-"""E4M3 codes, with a scale for each block of 128 x 128, as DeepSeek and Qwen publish them."""
+"""E4M3 codes, with a scale for each block of 128 x 128."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whole numbers from -8 to 7, with a bf16 scale for each 32 columns: compressed-tensors' form, as in Kimi-K2.5."""
+"""Whole numbers from -8 to 7, with a bf16 scale for each 32 columns, as compressed-tensors packs them."""
 
 from __future__ import annotations
 

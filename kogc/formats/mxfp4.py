@@ -1,4 +1,4 @@
-"""E2M1 codes, with a power of two (E8M0) for each 32 columns, as in GPT-OSS and DeepSeek-V4."""
+"""E2M1 codes, with a power of two (E8M0) for each 32 columns."""
 
 from __future__ import annotations
 

@@ -118,8 +118,10 @@ class Graph:
         if node in self.names:
             return self.names[node]
         match node.op, *(source.op for source in node.inputs):
-            case (ops.Map("add"), ops.Dot(), ops.Weight()) | (ops.Exchange() | ops.Regroup() | ops.Store(), *_):
-                return self.name(node.inputs[0])  # a matrix with its bias, too
+            case ops.Map("add"), ops.Dot(), ops.Weight() | ops.Gather() | ops.View():  # a matrix with its bias
+                return self.name(node.inputs[0])
+            case ops.Exchange() | ops.Regroup() | ops.Store() | ops.Hop(), *_:
+                return self.name(node.inputs[0])
             case ops.Weight(weight) | ops.Dot(weight), *_:
                 return self.weights[weight].name
         return ops.name_of(node.op)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,7 +50,12 @@ class Deal:
     tasks: tuple[Task, ...]  # in block order
     bounds: tuple[tuple[int, ...], ...] = ()  # for each row set, where each block's rows begin, then the end
 
-    @property
+    @functools.cached_property
+    def longest(self) -> tuple[int, ...]:
+        """For each row set, the most rows that a task has."""
+        return tuple(most_rows(self, (row_set,)) for row_set in range(len(self.bounds)))
+
+    @functools.cached_property
     def is_single(self) -> bool:
         """Whether no block has more than one task."""
         return len({task.block for task in self.tasks}) == len(self.tasks)
@@ -271,12 +277,17 @@ class Phase:
     @property
     def most_rows(self) -> int:
         """That a task streams."""
-        dots = self.multiply.dots if self.multiply else ()
-        return max(sum(task.rows[row_set].length for _, row_set in dots) for task in self.deal.tasks)
+        return most_rows(self.deal, tuple(row_set for _, row_set in self.multiply.dots)) if self.multiply else 0
 
     def waits(self) -> Iterator[Node]:
         for step in self.steps:
             yield from awaited(step)
+
+
+@functools.lru_cache(maxsize=1024)
+def most_rows(deal: Deal, row_sets: tuple[int, ...]) -> int:
+    """That a task has of these row sets together."""
+    return max(sum(task.rows[row_set].length for row_set in row_sets) for task in deal.tasks)
 
 
 def own_axis(row_set: int, most: int) -> Axis:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogc.abi.layout import Bytes
 from kogc.abi.manifest import Manifest, Product, Table
-from kogc.abi.segments import Batch, Extent, map_streams
+from kogc.abi.segments import Batch, Extent, map_streams, segment_table
 from kogc.base.errors import KogcError
 from kogc.base.host import usable_cores
 from kogc.checkpoint import Checkpoint, Tensor
@@ -38,7 +38,7 @@ def pack(manifest: Manifest, checkpoint: Checkpoint, streams: Places, tables: Pl
     if mapped.bytes != manifest.sizes.streams:
         raise KogcError("the manifest is damaged (its sizes disagree); compile the folder again")
     if mapped.segments:
-        segments = as_bytes(mapped.segment_table())
+        segments = segment_table(mapped.segments)
         for memory, address in streams:
             memory.write(address, mapped.bytes - segments.size, segments)
 

@@ -28,6 +28,7 @@ from kogc.ir.phases import (
     Store,
     awaited,
     is_long_reduction,
+    most_rows,
     warp_axis,
 )
 from kogc.ir.schedule import Schedule
@@ -177,8 +178,7 @@ class _Scheduler:
         outside = [[node for node in finish.outside() if node not in finish.early] for finish in finishes]
         roots = []
         for finish, sources in zip(finishes, outside, strict=True):
-            most = max(task.rows[finish.row_set].length for task in stage.deal.tasks)
-            own = OwnRows(finish.row_set, without(finish.axes, stage.pins), most)
+            own = OwnRows(finish.row_set, without(finish.axes, stage.pins), stage.deal.longest[finish.row_set])
             roots += [Root(source, finish.axes, own) for source in sources]
         first, accesses, areas = stage.nodes[0], list[Access](), dict[str, int]()
         multiply = self._multiply(stage) if isinstance(first.op, ops.Dot) else None
@@ -187,7 +187,7 @@ class _Scheduler:
         recalls = self._recalls(stage, prologue)  # first, while the phase's inputs are still on their way
         accesses += [Access(recall, set(), (recall.node,)) for recall in recalls]
         if multiply:
-            rows = max(sum(task.rows[row_set].length for _, row_set in multiply.dots) for task in stage.deal.tasks)
+            rows = most_rows(stage.deal, tuple(row_set for _, row_set in multiply.dots))
             areas = {"operand": multiply.layout.operand_bytes, "products": 4 * rows}
             operand = [root.node for root in early]
             accesses += [*prologue.prepare(operand), Access(multiply, prologue.reads(operand), tuple(areas))]
@@ -230,7 +230,7 @@ class _Scheduler:
             tuple(node for node in chain if node in self.placement.kept),
         )
         threads = self.target.consumer_warps * self.target.warp_lanes * (self.target.producer_warps > 0)
-        if max(task.rows[row_set].length for task in stage.deal.tasks) > threads:
+        if stage.deal.longest[row_set] > threads:
             return finish
         return replace(finish, early=tuple(node for node in dict.fromkeys(finish.outside()) if self._loads(node)))
 

@@ -8,27 +8,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.abi.declarations import Declarations
 from kogc.abi.structs import Launch
-from kogc.base.files import DATA
+from kogc.codegen.config import config_text, target_constants
+from kogc.codegen.headers import bundle, joined
 from kogc.runtime.device import Device, Program
 from kogc.target import Target
 from kogc.toolchain import compile_into, toolchain_for
 
 Results = dict[str, NDArray[np.uint32]]
 
-_COMMON = (
-    "opaque", "floor", "exp2", "log2", "sqrt", "rsqrt", "div", "half_to_float", "float_to_half", "blend", "fma_halves",
-    "any_lane", "first_lane", "lane_xor", "other_half", "store_flag", "shared_add", "device_scope", "load_uniform",
-    "subnormals",
-)  # fmt: skip
-_CHECKS = {
-    "nvidia": (*_COMMON, "mbarrier", "slots", "copy_bulk", "load_matrices", "widen_fp8", "mma_bf16", "mma_f16"),
-    "amd": (*_COMMON, "halve_shorts", "load_once", "release_to_block", "mfma_bf16", "mfma_f16"),
-}
+_HEADER = Declarations("templates/gpu/selftest.h")
+_CHECKS, _CHECK_WORDS = _HEADER.enumerators("Check"), _HEADER.constant("CHECK_WORDS")
 # These are floats that hardware approximates, or sums in an order of its own. The rest must agree in every bit.
 _INEXACT = ("exp2", "log2", "sqrt", "rsqrt", "div", "mma_bf16", "mma_f16", "mfma_bf16", "mfma_f16")
 _TOLERANCE = 1e-5
-_CHECK_WORDS = 6
 
 
 def build(target: Target, folder: Path) -> Program:
@@ -36,28 +30,17 @@ def build(target: Target, folder: Path) -> Program:
     target, toolchain = replace(target, blocks=2, consumer_warps=2, producer_warps=0), toolchain_for(target)
     source, binary = folder / toolchain.SOURCE, folder / toolchain.BINARY
     program = Program(target, source, binary, toolchain.needs(target), target.shared_bytes, 0)
-    tuning = "blocks", "warp_lanes", "shared_bytes", "attention_chunk", "timeout_seconds"
-    constants = {name.upper(): getattr(target, name) for name in tuning}
-    constants |= {"THREADS": program.threads, "CHECK_WORDS": _CHECK_WORDS}
-    parts = [
-        _header(f"targets/{target.vendor}/base.h"),
-        "namespace kog {",
-        *(f"constexpr int {name} = {value};" for name, value in constants.items()),
-        f"enum class Check {{ {', '.join(_CHECKS[target.vendor])} }};",
-        _header("templates/launch.h"),
-        "}  // namespace kog",
-        _header("templates/gpu/selftest.h"),
-        _header(f"targets/{target.vendor}/selftest.h"),
-    ]
+    config = config_text(target_constants(target) | {"SHARED_BYTES": target.shared_bytes})
     folder.mkdir(parents=True, exist_ok=True)
-    compile_into(folder, "\n".join(parts).encode("ascii"), target)
+    compile_into(folder, joined(bundle('#include "selftest.h"\n', config, target)).encode("ascii"), target)
     return program
 
 
 def run(program: Program, device: Device) -> Results:
     """What each check reported. The device is closed afterwards."""
-    checks, threads = _CHECKS[program.target.vendor], program.target.blocks * program.threads
-    reports = np.zeros((len(checks), _CHECK_WORDS, threads), np.uint32)
+    threads = program.target.blocks * program.threads
+    reports = np.zeros((len(_CHECKS), _CHECK_WORDS, threads), np.uint32)
+    source = program.source.read_text(encoding="ascii")  # each vendor has only some of the checks
     try:
         (memory,) = device.ranks
         echoes, tokens = memory.share(np.zeros(threads, np.uint32))
@@ -71,7 +54,8 @@ def run(program: Program, device: Device) -> Results:
         device.launch([launch])
         device.join()
         memory.read(launch.logits, reports)
-        return dict(zip(checks, reports, strict=True)) | {"system_scope": echoes.copy()}
+        probed = {name: report for name, report in zip(_CHECKS, reports, strict=True) if f"Check::{name}," in source}
+        return probed | {"system_scope": echoes.copy()}
     finally:
         device.close()
 
@@ -83,10 +67,6 @@ def disagreements(found: Results, expected: Results) -> list[str]:
         return np.array_equal(found[name], expected[name])
 
     return [name for name in expected if not agree(name)]
-
-
-def _header(name: str) -> str:
-    return (DATA / name).read_text(encoding="utf-8")
 
 
 def _inputs(threads: int) -> NDArray[np.uint8]:

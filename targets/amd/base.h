@@ -1,5 +1,6 @@
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
 // gives inline assembly no wait counts and no hazard padding. Section names are those of the CDNA3 ISA guide.
+#pragma once
 
 #ifndef KOG_EMULATED  // the emulator supplies its own of all this, and nothing else
 
@@ -77,7 +78,8 @@ KOG_DEVICE float div(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
 KOG_DEVICE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 KOG_DEVICE u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 
-// V_BFI_B32: the bits of `set` where the mask has ones, and of `clear` elsewhere. A known mask would get two instructions.
+// V_BFI_B32: the bits of `set` where the mask has ones, and of `clear` elsewhere. A known mask would get two
+// instructions.
 KOG_DEVICE u32 blend(u32 mask, u32 set, u32 clear) {
   asm("" : "+s"(mask));
   return (set & mask) | (clear & ~mask);
@@ -86,19 +88,29 @@ KOG_DEVICE u32 blend(u32 mask, u32 set, u32 clear) {
 typedef _Float16 Halves2 __attribute__((vector_size(4)));
 typedef short Shorts2 __attribute__((vector_size(4)));
 KOG_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
-  return __builtin_bit_cast(u32, __builtin_elementwise_fma(__builtin_bit_cast(Halves2, a), __builtin_bit_cast(Halves2, b), __builtin_bit_cast(Halves2, c)));
+  return __builtin_bit_cast(u32,
+                            __builtin_elementwise_fma(__builtin_bit_cast(Halves2, a), __builtin_bit_cast(Halves2, b),
+                                                      __builtin_bit_cast(Halves2, c)));
 }
 KOG_DEVICE u32 halve_shorts(u32 x) { return __builtin_bit_cast(u32, __builtin_bit_cast(Shorts2, x) >> 1); }
 
 // Global memory. Agent scope sets `sc1`, which is coherent across the XCDs' L2 caches; system scope adds `sc0`.
 
 #define KOG_GLOBAL(type, pointer) ((type __attribute__((address_space(1)))*)(pointer))
-enum class Scope { BLOCK = __HIP_MEMORY_SCOPE_WORKGROUP, DEVICE = __HIP_MEMORY_SCOPE_AGENT, SYSTEM = __HIP_MEMORY_SCOPE_SYSTEM };
+enum class Scope {
+  BLOCK = __HIP_MEMORY_SCOPE_WORKGROUP,
+  DEVICE = __HIP_MEMORY_SCOPE_AGENT,
+  SYSTEM = __HIP_MEMORY_SCOPE_SYSTEM
+};
 
 template <Scope SCOPE, class T>
-KOG_DEVICE T load_relaxed(const T* word) { return __hip_atomic_load(KOG_GLOBAL(const T, word), __ATOMIC_RELAXED, int(SCOPE)); }
+KOG_DEVICE T load_relaxed(const T* word) {
+  return __hip_atomic_load(KOG_GLOBAL(const T, word), __ATOMIC_RELAXED, int(SCOPE));
+}
 template <Scope SCOPE, class T>
-KOG_DEVICE void store_relaxed(T* word, T value) { __hip_atomic_store(KOG_GLOBAL(T, word), value, __ATOMIC_RELAXED, int(SCOPE)); }
+KOG_DEVICE void store_relaxed(T* word, T value) {
+  __hip_atomic_store(KOG_GLOBAL(T, word), value, __ATOMIC_RELAXED, int(SCOPE));
+}
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.
 template <class T>
@@ -107,15 +119,26 @@ KOG_DEVICE T load_uniform(const T* from) {
   __builtin_memcpy(&value, (const T __attribute__((address_space(4)))*)from, sizeof value);
   return value;
 }
-KOG_DEVICE void prefetch_line(const void*) {}  // there is no such instruction, and a load would hold up the polls behind it
+KOG_DEVICE void prefetch_line(const void*) {
+}  // there is no such instruction, and a load would hold up the polls behind it
 
 // LDS, and barriers.
 
-KOG_DEVICE u32 load_flag(const u32* flag) { return __hip_atomic_load(flag, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP); }
-KOG_DEVICE void store_flag(u32* flag, u32 value) { __hip_atomic_store(flag, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP); }
-KOG_DEVICE void release_flag(u32* flag, u32 value) { __hip_atomic_store(flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP); }
-KOG_DEVICE u32 acquire_flag(const u32* flag) { return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_WORKGROUP); }
-KOG_DEVICE void shared_add(u32* counter, u32 amount) { __hip_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP); }
+KOG_DEVICE u32 load_flag(const u32* flag) {
+  return __hip_atomic_load(flag, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+KOG_DEVICE void store_flag(u32* flag, u32 value) {
+  __hip_atomic_store(flag, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+KOG_DEVICE void release_flag(u32* flag, u32 value) {
+  __hip_atomic_store(flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+KOG_DEVICE u32 acquire_flag(const u32* flag) {
+  return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+KOG_DEVICE void shared_add(u32* counter, u32 amount) {
+  __hip_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
 
 // A block's waves share one L1, so these wait for LDS alone: loads from global memory stay in flight.
 KOG_DEVICE void release_to_block() {
@@ -138,22 +161,27 @@ KOG_DEVICE bool any_lane(bool test) { return __builtin_amdgcn_ballot_w64(test) !
 KOG_DEVICE u32 first_lane(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
 template <int MASK>
-KOG_DEVICE u32 lane_xor(u32 value) { return __builtin_amdgcn_ds_bpermute((thread_index() % 64 ^ MASK) * 4, value); }
+KOG_DEVICE u32 lane_xor(u32 value) {
+  return __builtin_amdgcn_ds_bpermute((thread_index() % 64 ^ MASK) * 4, value);
+}
 
 // The value of some lane in the other half of this lane's aligned group of 2 * MASK. "DPP_CTRL": quad_perm [1, 0, 3, 2]
 // and [2, 3, 0, 1], row_half_mirror (7 - lane, within 8) and row_mirror (15 - lane, within 16).
 template <int MASK>
 KOG_DEVICE u32 other_half(u32 value) {
   constexpr int CONTROL = MASK == 1 ? 0xb1 : MASK == 2 ? 0x4e : MASK == 4 ? 0x141 : 0x140;
-  if constexpr (MASK <= 8) return __builtin_amdgcn_update_dpp(0, int(value), CONTROL, 0xf, 0xf, true);
-  else return lane_xor<MASK>(value);
+  if constexpr (MASK <= 8)
+    return __builtin_amdgcn_update_dpp(0, int(value), CONTROL, 0xf, 0xf, true);
+  else
+    return lane_xor<MASK>(value);
 }
 
 // V_MFMA_F32_16X16X16. With g = lane / 16 and n = lane % 16: a holds row n, and b column n, at k = 4 g to 4 g + 3;
 // d holds rows 4 g to 4 g + 3 of column n.
 KOG_DEVICE Floats4 mfma_bf16(u64 a, u64 b, Floats4 d) {
   typedef short Four __attribute__((vector_size(8)));
-  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Four, a), __builtin_bit_cast(Four, b), d, 0, 0, 0);
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Four, a), __builtin_bit_cast(Four, b), d, 0, 0,
+                                                   0);
 }
 KOG_DEVICE Floats4 mfma_f16(u64 a, u64 b, Floats4 d) {
   typedef _Float16 Four __attribute__((vector_size(8)));

@@ -1,9 +1,16 @@
 // The weight ring on CDNA. Loader waves keep loads in flight in their registers, and move the oldest into LDS when
 // there is room. A wave's loads return in order, so loaders never poll global memory and consumers load no weights.
+#pragma once
+
+#include "stream.h"
+#include "watchdog.h"
+
+namespace kog {
 
 constexpr int WAVE_BYTES = 16 * WARP_LANES;
 constexpr int LOADS_IN_FLIGHT = FLIGHT_BYTES / SLOT_BYTES;
-static_assert(WARP_LANES == 64 && STRANDS == 1 && SLOT_BYTES == PRODUCER_WARPS * WAVE_BYTES, "a slot is one load from each loader");
+static_assert(WARP_LANES == 64 && STRANDS == 1 && SLOT_BYTES == PRODUCER_WARPS * WAVE_BYTES,
+              "a slot is one load from each loader");
 static_assert(PIECE_BYTES == WAVE_BYTES, "a wave's load lies in one piece");
 static_assert(LOADS_IN_FLIGHT >= 1 && LOADS_IN_FLIGHT <= 32, "the loads must fit in registers");
 
@@ -32,8 +39,9 @@ template <class Cursor>
 KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
-  u32 real = 0;  // a bit for each of those
-  // Every load is unconditional, and none may be moved, or the wait before each store would drain the queue.
+  u32 real =
+      0;  // a bit for each of those
+          // Every load is unconditional, and none may be moved, or the wait before each store would drain the queue.
   KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) held[i] = load_once(cursor.streams + opaque(0)), keep_order();
   cursor.advance(wave * WAVE_BYTES);
   // Consumers' waits are all bounded, and once they have set `finished` nothing reads the ring.
@@ -52,11 +60,15 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       bool wanted = true;
       i64 piece = cursor.segment.offset;
       if (cursor.routed()) {
-        while (!(wanted = !any_lane(!cursor.route_known())) && !real && !(finished = any_lane(load_flag(&state.finished)))) relax();
+        const bool may_wait = !real;  // fault: await-route
+        while (!(wanted = !any_lane(!cursor.route_known())) && may_wait &&
+               !(finished = any_lane(load_flag(&state.finished))))
+          relax();
         if (wanted) piece = cursor.segment.offset_of(first_lane(cursor.expert()));
       }
       const u32 last = wanted ? max(cursor.segment.bytes, 16u) - 16 : 0;  // lanes in the padding all read one place
-      held[i] = load_once(cursor.streams + piece + min(cursor.at + own, last)), keep_order();
+      held[i] = load_once(cursor.streams + piece + min(cursor.at + own, last));  // fault: load-weights
+      keep_order();
       if (wanted) real |= 1 << i, cursor.advance(SLOT_BYTES);
     }
   }
@@ -76,12 +88,14 @@ struct Ring : RingPosition {
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     position += bytes, offset = (offset + bytes) % size;
     release_to_block();
-    store_flag(state.freed + thread_index() / WARP_LANES, position);
+    store_flag(state.freed + thread_index() / WARP_LANES, position);  // fault: free-slot
     if (!wanted) return;
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif
-    for (Patience patience; any_before(state.filled, position + wanted) && !any_lane(!watchdog.allows(patience, IN_BLOCK));) {}
+    for (Patience patience;
+         any_before(state.filled, position + wanted) && !any_lane(!watchdog.allows(patience, IN_BLOCK));) {
+    }
     acquire_from_block();
   }
 };
@@ -102,3 +116,5 @@ struct ConsumerBarrier {
     acquire_from_block();
   }
 };
+
+}  // namespace kog

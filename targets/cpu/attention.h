@@ -1,6 +1,12 @@
 // Attention over one task's share of a cache, a chunk at a time, with a running softmax in base 2.
 // A chunk holds its keys as [channel][row], so that one vector scores eight rows, and its values as [row][channel].
 // A cache whose rows are picked holds its keys like its values, and the picked rows are gathered into such a chunk.
+#pragma once
+
+#include "cache.h"
+#include "handoff.h"
+
+namespace kog {
 
 static_assert(ATTENTION_CHUNK == 32, "a chunk's scores are four vectors");
 
@@ -38,24 +44,29 @@ template <class C>
 constexpr int PARTIAL = C::VALUE_PADDED + 8;
 
 template <class C, int G, int V>
-KOG_DEVICE void mix_values(float* partials, const float* weights, const float* decay, const u16* values, int rows, ChunkPrefetch<C>& ahead) {
+KOG_DEVICE void mix_values(float* partials, const float* weights, const float* decay, const u16* values, int rows,
+                           ChunkPrefetch<C>& ahead) {
   Floats sums[G][V];
-  KOG_UNROLL for (int g = 0; g < G; ++g)
+  KOG_UNROLL for (int g = 0; g < G; ++g) {
     KOG_UNROLL for (int v = 0; v < V; ++v) sums[g][v] = load_floats(partials + g * PARTIAL<C> + 8 * v) * decay[g];
+  }
   accumulate<G, V, ATTENTION_CHUNK, C::VALUE_PADDED>(sums, weights, values, rows, ahead);
-  KOG_UNROLL for (int g = 0; g < G; ++g)
+  KOG_UNROLL for (int g = 0; g < G; ++g) {
     KOG_UNROLL for (int v = 0; v < V; ++v) store_floats(partials + g * PARTIAL<C> + 8 * v, sums[g][v]);
+  }
 }
 
 template <class C, int G>
-KOG_DEVICE void attend_chunk(const float* q, const u16* keys, const u16* values, int rows, float* partials, float* top, ChunkPrefetch<C>& ahead) {
+KOG_DEVICE void attend_chunk(const float* q, const u16* keys, const u16* values, int rows, float* partials, float* top,
+                             ChunkPrefetch<C>& ahead) {
   Floats scores[G][4] = {};
   accumulate<G, 4, C::KEY, ATTENTION_CHUNK>(scores, q, keys, C::KEY, ahead);
   float weights[G * ATTENTION_CHUNK], decay[G];
   KOG_UNROLL for (int g = 0; g < G; ++g) {
     Floats(&s)[4] = scores[g];
-    KOG_UNROLL for (int v = 0; v < 4; ++v)
+    KOG_UNROLL for (int v = 0; v < 4; ++v) {
       s[v] = pick(Ints{0, 1, 2, 3, 4, 5, 6, 7} < rows - 8 * v, s[v] * LOG2_E, splat(-infinity()));
+    }
     const float highest = fold<Max>(larger(larger(s[0], s[1]), larger(s[2], s[3])));
     decay[g] = highest > top[g] ? exp2(top[g] - highest) : 1;
     top[g] = max(top[g], highest);
@@ -82,19 +93,23 @@ KOG_DEVICE void gather_chunk(const C& cache, int first, int rows, u16* keys, u16
 }
 
 template <class C, int QUERIES>
-__attribute__((noinline)) void attend_queries(Block& b, const C cache, const float* q, float* partials, u64* shares, u64* masses) {
+__attribute__((noinline)) void attend_queries(Block& b, const C cache, const float* q, float* partials, u64* shares,
+                                              u64* masses) {
   constexpr int G = QUERIES % 3 == 0 || QUERIES > 4 ? 3 : QUERIES == 1 ? 1 : 2, WHOLE = QUERIES / G * G;
   float top[QUERIES];
   for (float& each : top) each = -1e30f;
   for (int i = 0; i < QUERIES * PARTIAL<C>; ++i) partials[i] = 0;
   for (int first = 0; first < cache.rows; first += ATTENTION_CHUNK) {
     const int rows = min(cache.rows - first, ATTENTION_CHUNK), next = first + ATTENTION_CHUNK;
-    u16 *keys = C::PICKED ? (u16*)(partials + QUERIES * PARTIAL<C>) : cache.keys(first), *values = keys + ATTENTION_CHUNK * C::KEY_PADDED;
+    u16 *keys = C::PICKED ? (u16*)(partials + QUERIES * PARTIAL<C>) : cache.keys(first),
+        *values = keys + ATTENTION_CHUNK * C::KEY_PADDED;
     if constexpr (C::PICKED) gather_chunk(cache, first, rows, keys, values);
     ChunkPrefetch<C> ahead(next < cache.rows && !C::PICKED ? cache.keys(next) : nullptr);
-    for (int g = 0; g < WHOLE; g += G) attend_chunk<C, G>(q + g * C::KEY, keys, values, rows, partials + g * PARTIAL<C>, top + g, ahead);
+    for (int g = 0; g < WHOLE; g += G)
+      attend_chunk<C, G>(q + g * C::KEY, keys, values, rows, partials + g * PARTIAL<C>, top + g, ahead);
     if constexpr (WHOLE < QUERIES)
-      attend_chunk<C, QUERIES - WHOLE>(q + WHOLE * C::KEY, keys, values, rows, partials + WHOLE * PARTIAL<C>, top + WHOLE, ahead);
+      attend_chunk<C, QUERIES - WHOLE>(q + WHOLE * C::KEY, keys, values, rows, partials + WHOLE * PARTIAL<C>,
+                                       top + WHOLE, ahead);
   }
   for (int g = 0; g < QUERIES; ++g, partials += PARTIAL<C>) {
     const float total = fold<Sum>(load_floats(partials + C::VALUE_PADDED)), scale = total == 0 ? 0 : 1 / total;
@@ -113,18 +128,25 @@ template <class C>
 KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
   if (cache.new_row < 0) return;
   const int row = cache.new_row % ATTENTION_CHUNK;
-  for (int i = 0; i < C::KEY; ++i) cache.keys(cache.new_row)[C::PICKED ? row * C::KEY_PADDED + i : i * ATTENTION_CHUNK + row] = cached(b, key[i]);
+  for (int i = 0; i < C::KEY; ++i)
+    cache.keys(cache.new_row)[C::PICKED ? row * C::KEY_PADDED + i : i * ATTENTION_CHUNK + row] = cached(b, key[i]);
   for (int i = 0; i < C::VALUE; ++i) cache.values(cache.new_row)[row * C::VALUE_PADDED + i] = cached(b, value[i]);
 }
 
 // Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.
 // The mailboxes are [query][split][value] and [query][split].
 template <class C>
-KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials, u64* shares, u64* masses) {
+KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials,
+                       u64* shares, u64* masses) {
   append(b, cache, key, value);
-  constexpr int PASS = C::QUERIES < ATTENTION_QUERIES ? C::QUERIES : ATTENTION_QUERIES, WHOLE = C::QUERIES / PASS * PASS;
+  constexpr int PASS = C::QUERIES < ATTENTION_QUERIES ? C::QUERIES : ATTENTION_QUERIES,
+                WHOLE = C::QUERIES / PASS * PASS;
   for (int g = 0; g < WHOLE; g += PASS)
-    attend_queries<C, PASS>(b, cache, q + g * C::KEY, partials, shares + g * C::SPLITS * C::VALUE, masses ? masses + g * C::SPLITS : nullptr);
+    attend_queries<C, PASS>(b, cache, q + g * C::KEY, partials, shares + g * C::SPLITS * C::VALUE,
+                            masses ? masses + g * C::SPLITS : nullptr);
   if constexpr (WHOLE < C::QUERIES)
-    attend_queries<C, C::QUERIES - WHOLE>(b, cache, q + WHOLE * C::KEY, partials, shares + WHOLE * C::SPLITS * C::VALUE, masses ? masses + WHOLE * C::SPLITS : nullptr);
+    attend_queries<C, C::QUERIES - WHOLE>(b, cache, q + WHOLE * C::KEY, partials, shares + WHOLE * C::SPLITS * C::VALUE,
+                                          masses ? masses + WHOLE * C::SPLITS : nullptr);
 }
+
+}  // namespace kog

@@ -3,7 +3,8 @@
 typedef unsigned long long Line __attribute__((vector_size(32)));
 
 // Reads `streams` runs of `each` bytes in step. The result only keeps the reads alive.
-extern "C" __attribute__((visibility("default"))) unsigned long long kog_scan(const char* start, long each, int streams) {
+extern "C" __attribute__((visibility("default"))) unsigned long long kog_scan(const char* start, long each,
+                                                                              int streams) {
   Line mixed = {};
   for (long at = 0; at < each; at += 64)
     for (int stream = 0; stream < streams; ++stream) {

@@ -1,5 +1,6 @@
 // Types and single operations on a CPU. It includes no C++ library, which a compiler may first have to build, and no
 // intrinsics, whose headers take longer to parse than all the rest.
+#pragma once
 
 #include <pthread.h>
 #include <signal.h>
@@ -43,9 +44,11 @@ KOG_DEVICE float div(float a, float b) { return a / b; }
 KOG_DEVICE float exp2(float x) {
   x = x < -127 ? -127 : x;
   x = x > 128 ? 128 : x;
-  const float rounded = x + 12582912.f, f = x - (rounded - 12582912.f);  // 1.5 * 2^23: the sum's low bits are the nearest integer
+  const float rounded = x + 12582912.f,
+              f = x - (rounded - 12582912.f);  // 1.5 * 2^23: the sum's low bits are the nearest integer
   const float s = f * f, high = (0.00961812911f + f * 0.00133335581f) + s * 0.000154035304f;
-  return ((1 + f * 0.693147181f) + s * ((0.240226507f + f * 0.0555041087f) + s * high)) * from_bits((to_bits(rounded) + 127) << 23);
+  return ((1 + f * 0.693147181f) + s * ((0.240226507f + f * 0.0555041087f) + s * high)) *
+         from_bits((to_bits(rounded) + 127) << 23);
 }
 KOG_DEVICE float log2(float x) { return __builtin_log2f(x); }
 KOG_DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
@@ -79,7 +82,8 @@ KOG_DEVICE u16 float_to_half(float x) {
 
 KOG_DEVICE u64 load_word(const u64* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 #if defined(KOG_AVX2) && !defined(__SANITIZE_THREAD__)
-// x86 tears no aligned word, even within a vector, so a loop that publishes may be vectorised. A `sync` or a call follows each.
+// x86 tears no aligned word, even within a vector, so a loop that publishes may be vectorised. A `sync` or a call
+// follows each.
 KOG_DEVICE void store_word(u64* word, u64 value) { *word = value; }
 #else
 KOG_DEVICE void store_word(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
@@ -90,14 +94,12 @@ KOG_DEVICE void shared_add(u32* counter, u32 amount) { *counter += amount; }
 KOG_DEVICE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 KOG_DEVICE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-#ifdef KOG_TRACED
 constexpr u64 TICKS_PER_SECOND = 1000000000;
 KOG_DEVICE u64 ticks() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * TICKS_PER_SECOND + now.tv_nsec;
 }
-#endif
 KOG_DEVICE void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

@@ -1,4 +1,14 @@
 // A block on a CPU is one thread. It waits by prefetching its weights, then by spinning, and last by sleeping.
+#pragma once
+
+#include "abi.h"
+#include "config.h"
+#include "simd.h"
+#ifdef KOG_TRACED
+#include "trace.h"
+#endif
+
+namespace kog {
 
 // Ranks are groups of threads, so a packet is an ordinary word.
 KOG_DEVICE u64 load_word(const Packet* word) { return load_word(&word->bits); }
@@ -59,8 +69,8 @@ struct Block {
   int index;
   int step = 0, phase = 0, pos = 0, token = 0;
   u32 tag = 0;
-  const char* next = launch.streams + stream.offset;  // the first strand's next weight
-  const char* ahead = next;                           // and how far it has been prefetched
+  const char* next = launch.streams + stream.offset;                            // the first strand's next weight
+  const char* ahead = next;                                                     // and how far it has been prefetched
   const Segment* segment = (const Segment*)(launch.streams + stream.segments);  // of the next routed matrices
   i64 spin = team.longest_spin;
   bool gave_up = false, rejected = false;
@@ -69,7 +79,10 @@ struct Block {
   KOG_DEVICE Tracer& tracer() { return totals; }
 #endif
 
-  template <class T> KOG_DEVICE T* local(i64 offset) const { return (T*)(shared + offset); }
+  template <class T>
+  KOG_DEVICE T* local(i64 offset) const {
+    return (T*)(shared + offset);
+  }
   KOG_DEVICE u32 warp() const { return 0; }
   KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
   KOG_DEVICE void sync() {
@@ -78,11 +91,15 @@ struct Block {
     totals.pass_barrier(thread);
 #endif
   }
-  template <class Op, class T> KOG_DEVICE T all(T value) { return value; }
+  template <class Op, class T>
+  KOG_DEVICE T all(T value) {
+    return value;
+  }
 
   KOG_DEVICE void begin_step(int step_, int token_) {
     step = step_, token = token_, pos = launch.first_pos + step, tag = launch.first_tag + step;
-    // The vote's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before our writes.
+    // The vote's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before our
+    // writes.
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
   }
   KOG_DEVICE void begin_phase(int phase_) { phase = phase_, team.blocks.ring(); }  // for what the last one published
@@ -177,7 +194,7 @@ KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
 
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first.
 template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void top_k(Block&, int* results, Term term) {
+KOG_DEVICE void find_top_k(Block&, int* results, Term term) {
   for (u32 i = 0; i < RESULTS; ++i) {
     u64 best[K] = {};
     for (u32 j = 0; j < COUNT; ++j) {
@@ -190,3 +207,5 @@ KOG_DEVICE void top_k(Block&, int* results, Term term) {
     for (int k = 0; k < K; ++k) results[i * K + k] = int(~u32(best[k]));
   }
 }
+
+}  // namespace kog

@@ -1,4 +1,7 @@
 // The launch: kog_start makes a thread for each block of each rank, and the host then only watches for tokens.
+#pragma once
+
+#include "token_loop.h"
 
 namespace kog {
 
@@ -20,13 +23,15 @@ static void* work(void* argument) {
   Run::Worker& worker = *(Run::Worker*)argument;
   Run& run = *worker.run;
   const auto gate = [&] { return __atomic_load_n(&run.gate, __ATOMIC_ACQUIRE); };
-  while (!run.team.blocks.sleep(1000, gate)) {}
+  while (!run.team.blocks.sleep(1000, gate)) {
+  }
 #ifdef KOG_AVX2
-  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);  // subnormals, which softmax's tails make, cost a hundred cycles each
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() |
+                         0x8040);  // subnormals, which softmax's tails make, cost a hundred cycles each
 #endif
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
-    Block block{run.launches[rank], run.team, STREAMS[index], worker.shared, index};
+    Block block{run.launches[rank], run.team, stream_of(index), worker.shared, index};
     if (read_prompt(block)) decode(block);
   }
   run.team.blocks.ring();
@@ -74,6 +79,7 @@ KOG_EXPORT void kog_start(const kog::Launch* launches, int cores, kog::Run** han
 // Sleeps until `slot` (which may be null) has its token, the run ends, or the time is up. True if the run has ended.
 KOG_EXPORT int kog_wait(kog::Run* run, const kog::u32* slot, int milliseconds) {
   const auto ended = [&] { return __atomic_load_n(&run->running, __ATOMIC_ACQUIRE) == 0; };
-  run->team.host.sleep(milliseconds, [&] { return ended() || (slot && ~__atomic_load_n(slot, __ATOMIC_ACQUIRE)); });
+  run->team.host.sleep(milliseconds,
+                       [&] { return ended() || (slot && __atomic_load_n(slot, __ATOMIC_ACQUIRE) != kog::NO_TOKEN); });
   return ended();
 }

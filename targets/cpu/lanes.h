@@ -1,4 +1,9 @@
 // A tiny tensor, which a GPU would spread over a warp's lanes.
+#pragma once
+
+#include "block.h"
+
+namespace kog {
 
 template <int N>
 struct Lanes {
@@ -22,3 +27,5 @@ KOG_RARE Lanes<N> across(Lanes<N> x) {
       if (i & bit) x.elements[i] = x.elements[i ^ bit] = Op::apply(x[i ^ bit], x[i]);
   return x;
 }
+
+}  // namespace kog

@@ -1,4 +1,11 @@
 // Matrix times vector from a block's stream: four rows at a time, each from its own strand.
+#pragma once
+
+#include "block.h"
+#include "layout.h"
+#include "rows.h"
+
+namespace kog {
 
 static_assert(TILE_ROWS == 4 && STRANDS == 4 && UNIT_BYTES == 64 && STEP_COLUMNS % 32 == 0, "this is the CPU's tile");
 
@@ -7,8 +14,12 @@ KOG_DEVICE void widen16(const bf16* w, Floats& first, Floats& second) {
   const Words pairs = read_as<Words>(w);
   first = Floats(pairs << 16), second = Floats(pairs & 0xffff0000u);
 }
-KOG_DEVICE void widen16(const f16* w, Floats& first, Floats& second) { first = load_halves(w), second = load_halves(w + 8); }
-KOG_DEVICE void widen16(const f32* w, Floats& first, Floats& second) { first = load_floats(w), second = load_floats(w + 8); }
+KOG_DEVICE void widen16(const f16* w, Floats& first, Floats& second) {
+  first = load_halves(w), second = load_halves(w + 8);
+}
+KOG_DEVICE void widen16(const f32* w, Floats& first, Floats& second) {
+  first = load_floats(w), second = load_floats(w + 8);
+}
 
 // A shift and a mask give bf16's even and odd columns, so its operand is put in the same order.
 KOG_DEVICE void match_order(const bf16*, float* x, int count) {
@@ -32,7 +43,8 @@ KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
 }
 
 template <class Element>
-__attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int columns, int rows, float* products, bool add) {
+__attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int columns, int rows, float* products,
+                                            bool add) {
   match_order((const Element*)nullptr, x, columns);
   Strands w = strands;
   for (int row = 0; row < rows; row += 4) {
@@ -48,7 +60,8 @@ __attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int colu
         }
       }
     }
-    add_products({even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]}, rows - row, products + row, add);
+    add_products({even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]}, rows - row, products + row,
+                 add);
   }
   strands = w;
 }
@@ -60,7 +73,8 @@ KOG_DEVICE void matvec(Block& b, int rows, float* operand, float* products, Fill
   Strands strands = {b.next, b.stream.strand_stride};
   for (int slot = 0; slot < L::SLOTS; ++slot) {
     if constexpr (L::ROUTED) {
-      strands = {b.launch.streams + b.segment->offset_of(b.local<int>(b.segment->picks)[slot]), b.segment->bytes / STRANDS};
+      strands = {b.launch.streams + b.segment->offset_of(b.local<int>(b.segment->picks)[slot]),
+                 b.segment->bytes / STRANDS};
       for (int line = 0; line < FLIGHT_BYTES / STRANDS; line += 64) strands.prefetch(line - FLIGHT_BYTES / STRANDS);
     }
     for (int first = 0; first < L::PADDED; first += L::PANEL) {
@@ -68,10 +82,16 @@ KOG_DEVICE void matvec(Block& b, int rows, float* operand, float* products, Fill
       fill(u32(slot * L::COLUMNS + first), u32(real), Operand{operand});
       check_operand(b, operand, real);
       for (int i = real; i < columns; ++i) operand[i] = 0;
-      if constexpr (L::SCALED > 0) stream_quantised<L::SCALED>(Element(), strands, operand, columns, rows, products, slot + first > 0);
-      else stream_tiles<Element>(strands, operand, columns, rows, products, slot + first > 0);
+      if constexpr (L::SCALED > 0)
+        QuantisedRows<Element, L::SCALED>::stream(strands, operand, columns, rows, products, slot + first > 0);
+      else
+        stream_tiles<Element>(strands, operand, columns, rows, products, slot + first > 0);
     }
   }
-  if constexpr (L::ROUTED) ++b.segment;
-  else b.next = strands.at;
+  if constexpr (L::ROUTED)
+    ++b.segment;
+  else
+    b.next = strands.at;
 }
+
+}  // namespace kog

@@ -1,4 +1,9 @@
 // Receiving on a CPU: a cache line of words at a time, between prefetches of the weights to come.
+#pragma once
+
+#include "handoff.h"
+
+namespace kog {
 
 template <class Word>
 KOG_RARE void receive_words(Block& b, float* values, const Word* words, u32 count) {
@@ -15,7 +20,9 @@ KOG_RARE void receive_words(Block& b, float* values, const Word* words, u32 coun
       }
     }
 #endif
-    poll<8>(b, min(count - i, 8u), [&](u32 j) { return words + i + j; }, [&](u32 j, u32 bits) { values[i + j] = from_bits(bits); });
+    poll<8>(
+        b, min(count - i, 8u), [&](u32 j) { return words + i + j; },
+        [&](u32 j, u32 bits) { values[i + j] = from_bits(bits); });
   }
 }
 
@@ -52,3 +59,5 @@ KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOS
     for (u32 i = rows.count; i < MOST; ++i) values[term * MOST + i] = 0;  // a state's padding is worked out from these
   }
 }
+
+}  // namespace kog

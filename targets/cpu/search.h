@@ -1,7 +1,13 @@
 // Scores a task's share of a cache, a chunk at a time.
+#pragma once
+
+#include "attention.h"
+
+namespace kog {
 
 template <class C, int G, class Term>
-KOG_DEVICE void add_terms(float (&totals)[ATTENTION_CHUNK], const float* q, const u16* keys, int first, ChunkPrefetch<C>& ahead, Term term) {
+KOG_DEVICE void add_terms(float (&totals)[ATTENTION_CHUNK], const float* q, const u16* keys, int first,
+                          ChunkPrefetch<C>& ahead, Term term) {
   Floats products[G][4] = {};
   accumulate<G, 4, C::KEY, ATTENTION_CHUNK>(products, q + first * C::KEY, keys, C::KEY, ahead);
   float flat[G][ATTENTION_CHUNK];
@@ -19,7 +25,11 @@ KOG_DEVICE void search(Block& b, const C& cache, float* q, u64* scores, Query qu
     ChunkPrefetch<C> ahead(first + ATTENTION_CHUNK < cache.rows ? cache.keys(first + ATTENTION_CHUNK) : nullptr);
     float totals[ATTENTION_CHUNK] = {};
     for (int i = 0; i + 3 <= C::QUERIES; i += 3) add_terms<C, 3>(totals, q, cache.keys(first), i, ahead, term);
-    if constexpr (C::QUERIES % 3 > 0) add_terms<C, C::QUERIES % 3>(totals, q, cache.keys(first), C::QUERIES / 3 * 3, ahead, term);
-    for (int row = 0; row < min(cache.rows - first, ATTENTION_CHUNK); ++row) publish(b, scores + cache.among_all(first + row), totals[row]);
+    if constexpr (C::QUERIES % 3 > 0)
+      add_terms<C, C::QUERIES % 3>(totals, q, cache.keys(first), C::QUERIES / 3 * 3, ahead, term);
+    for (int row = 0; row < min(cache.rows - first, ATTENTION_CHUNK); ++row)
+      publish(b, scores + cache.among_all(first + row), totals[row]);
   }
 }
+
+}  // namespace kog

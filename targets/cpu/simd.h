@@ -1,9 +1,16 @@
 // Eight floats at a time, in the compiler's own vector types.
+#pragma once
+
+#include "scalar.h"
+
+namespace kog {
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef float Four __attribute__((vector_size(16)));
 typedef u32 Words __attribute__((vector_size(32)));
 typedef int Ints __attribute__((vector_size(32)));
+typedef short Shorts __attribute__((vector_size(32)));
+typedef char Chars __attribute__((vector_size(32)));
 
 KOG_DEVICE Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 KOG_DEVICE Floats load_floats(const void* from) { return read_as<Floats>((const char*)from); }
@@ -47,7 +54,8 @@ KOG_DEVICE float fold(Floats x) {
 // The sums of four vectors.
 KOG_DEVICE Four sum_each(const Floats (&x)[4]) {
 #ifdef KOG_AVX2
-  const Floats halves = __builtin_ia32_haddps256(__builtin_ia32_haddps256(x[0], x[1]), __builtin_ia32_haddps256(x[2], x[3]));
+  const Floats halves =
+      __builtin_ia32_haddps256(__builtin_ia32_haddps256(x[0], x[1]), __builtin_ia32_haddps256(x[2], x[3]));
   return Four{halves[0], halves[1], halves[2], halves[3]} + Four{halves[4], halves[5], halves[6], halves[7]};
 #else
   return Four{fold<Sum>(x[0]), fold<Sum>(x[1]), fold<Sum>(x[2]), fold<Sum>(x[3])};
@@ -59,6 +67,9 @@ KOG_DEVICE Floats exp2_of(Floats x) {
   x = larger(splat(-127), x);
   const Floats rounded = x + 12582912.f;  // 1.5 * 2^23: the sum's low bits are the nearest integer
   const Floats f = x - (rounded - 12582912.f);
-  const Floats series = 1 + f * (LN_2 + f * (0.240226507f + f * (0.0555041087f + f * (0.00961812911f + f * 0.00133335581f))));
+  const Floats series =
+      1 + f * (LN_2 + f * (0.240226507f + f * (0.0555041087f + f * (0.00961812911f + f * 0.00133335581f))));
   return series * Floats((Words(rounded) + 127) << 23);
 }
+
+}  // namespace kog

@@ -1,4 +1,10 @@
 // A wide step's products: each tile is read once, for all the members that use its matrix.
+#pragma once
+
+#include "wide.h"
+#include "wide_tile.h"
+
+namespace kog {
 
 struct Member {
   const float* x;
@@ -52,7 +58,9 @@ inline bool has_avx512() {
 static const bool HAS_AVX512 = has_avx512();
 
 template <class Tile>
-__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Strands& strands, const Member* members, int count, Panel panel) {
+__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Strands& strands,
+                                                                                         const Member* members,
+                                                                                         int count, Panel panel) {
   stream_for_members<Tile>(strands, members, count, panel);
 }
 #endif
@@ -88,19 +96,23 @@ KOG_DEVICE void stream_picked(Block& b, const Turn& turn, int rows, const float*
     int count = 0;
     for (u32 pick = lead; pick < turn.count * L::SLOTS; ++pick)
       if (expert_of(pick) == expert_of(lead))
-        served[pick] = true, members[count++] = {operands + pick / L::SLOTS * APART + pick % L::SLOTS * L::PADDED, results + pick * KEPT * MOST};
+        served[pick] = true, members[count++] = {operands + pick / L::SLOTS * APART + pick % L::SLOTS * L::PADDED,
+                                                 results + pick * KEPT * MOST};
     Strands strands = {b.launch.streams + b.segment->offset_of(expert_of(lead)), b.segment->bytes / STRANDS};
     for (int line = 0; line < FLIGHT_BYTES / STRANDS; line += 64) strands.prefetch(line - FLIGHT_BYTES / STRANDS);
     for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      stream_panel<typename L::Element, L::SCALED>(strands, members, count, {first, min(L::PANEL, L::PADDED - first), rows, KEPT == 1 && first > 0});
+      stream_panel<typename L::Element, L::SCALED>(
+          strands, members, count, {first, min(L::PANEL, L::PADDED - first), rows, KEPT == 1 && first > 0});
       for (int i = 0; i < count && KEPT > 1; ++i) members[i].products += MOST;
     }
   }
 }
 
-// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of `matvec`.
+// products[member][MOST]. prepare(member, supply) readies a member's operand, and calls supply with the `fill` of
+// `matvec`.
 template <class L, int MOST, class Turn, class Prepare>
-KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operands, float* products, float* partials, Prepare prepare) {
+KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operands, float* products, float* partials,
+                            Prepare prepare) {
   using Element = typename L::Element;
   constexpr int APART = L::SLOTS * L::PADDED + OPERAND_SKEW / 4;
   for (u32 member = 0; member < turn.count; ++member)
@@ -116,10 +128,12 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operand
     });
   if constexpr (!L::ROUTED) {
     Member members[STEP_TOKENS];
-    for (u32 member = 0; member < turn.count; ++member) members[member] = {operands + member * APART, products + member * MOST};
+    for (u32 member = 0; member < turn.count; ++member)
+      members[member] = {operands + member * APART, products + member * MOST};
     Strands strands = {b.next, b.stream.strand_stride};
     for (int first = 0; first < L::PADDED; first += L::PANEL)
-      stream_panel<Element, L::SCALED>(strands, members, turn.count, {first, min(L::PANEL, L::PADDED - first), rows, first > 0});
+      stream_panel<Element, L::SCALED>(strands, members, turn.count,
+                                       {first, min(L::PANEL, L::PADDED - first), rows, first > 0});
     b.next = strands.at;
   } else if constexpr (L::SLOTS == 1) {
     stream_picked<L, MOST, APART>(b, turn, rows, operands, products);
@@ -131,3 +145,5 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operand
         for (int row = 0; row < rows; ++row) products[row] = term ? products[row] + partials[row] : partials[row];
   }
 }
+
+}  // namespace kog

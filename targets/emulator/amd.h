@@ -12,7 +12,10 @@ inline void release_to_block() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }
 inline void acquire_from_block() { emu::acquire(); }
 
 // "DPP_CTRL" in the CDNA3 ISA guide: the two quad_perms swap lanes; a mirror reverses 8 or 16 of them.
-template <int MASK> u32 other_half(u32 value) { return lane_xor<MASK == 4 ? 7 : MASK == 8 ? 15 : MASK>(value); }
+template <int MASK>
+u32 other_half(u32 value) {
+  return lane_xor<MASK == 4 ? 7 : MASK == 8 ? 15 : MASK>(value);
+}
 
 KOG_IN_REGISTERS Floats4 emulated_mfma(emu::Warpwide kind, u64 a, u64 b, Floats4 d) {
   emu::Registers r = {{u32(a), u32(a >> 32)}, {u32(b), u32(b >> 32)}, {d[0], d[1], d[2], d[3]}};

@@ -34,11 +34,17 @@ struct alignas(16) Quad {
 #endif
 };
 
-template <int BYTES> char* shared_memory() { return emu::shared_memory(BYTES); }
+template <int BYTES>
+char* shared_memory() {
+  return emu::shared_memory(BYTES);
+}
 inline u64 ticks() { return emu::seconds() * TICKS_PER_SECOND; }
 inline u32 opaque(u32 value) { return value; }
 inline u32 opaque_uniform(u32 value) { return value; }
-template <class T> const T& reread(const T& argument) { return argument; }
+template <class T>
+const T& reread(const T& argument) {
+  return argument;
+}
 
 inline u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -53,13 +59,24 @@ inline float div(float a, float b) { return a * reciprocal(b); }
 
 inline u32 blend(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }
 inline u32 fma_halves(u32 a, u32 b, u32 c) {
-  const auto half = [=](int shift) { return u32(float_to_half(half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift))); };
+  const auto half = [=](int shift) {
+    return u32(float_to_half(half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift)));
+  };
   return half(16) << 16 | half(0);
 }
 
-template <Scope SCOPE, class T> T load_relaxed(const T* word) { return T(emu::load_global(word, sizeof(T), SCOPE)); }
-template <Scope SCOPE, class T> void store_relaxed(T* word, T value) { emu::store_global(word, sizeof(T), value, SCOPE); }
-template <class T> T load_uniform(const T* from) { return *from; }
+template <Scope SCOPE, class T>
+T load_relaxed(const T* word) {
+  return T(emu::load_global(word, sizeof(T), SCOPE));
+}
+template <Scope SCOPE, class T>
+void store_relaxed(T* word, T value) {
+  emu::store_global(word, sizeof(T), value, SCOPE);
+}
+template <class T>
+T load_uniform(const T* from) {
+  return *from;
+}
 inline void prefetch_line(const void* address) { emu::prefetch(address); }
 
 inline void release_flag(u32* flag, u32 value) { store_flag(flag, value); }
@@ -69,7 +86,8 @@ inline void sync_block() { emu::barrier(0, 0); }
 // Registers are no part of memory, so these need no hooks.
 #define KOG_IN_REGISTERS __attribute__((no_sanitize("thread"), noinline)) inline
 
-// A trace's clock. `ticks` stands still while anything can move, so this counts its own readings, as a microsecond each.
+// A trace's clock. `ticks` stands still while anything can move, so this counts its own readings, as a microsecond
+// each.
 KOG_IN_REGISTERS u64 timestamp() {
   static u64 readings;
   return 1000 * ++readings;
@@ -78,6 +96,9 @@ KOG_IN_REGISTERS u64 timestamp() {
 inline u32 from_lane(u32 value, u32 lane) { return emu::shuffle(value, lane); }
 inline bool any_lane(bool test) { return emu::any(test); }
 inline u32 first_lane(u32 value) { return from_lane(value, 0); }
-template <int MASK> u32 lane_xor(u32 value) { return from_lane(value, thread_index() ^ MASK); }
+template <int MASK>
+u32 lane_xor(u32 value) {
+  return from_lane(value, thread_index() ^ MASK);
+}
 
 }  // namespace kog

@@ -33,8 +33,9 @@ inline __attribute__((always_inline)) u64 yield(u32 stop, u64 operand) {
       "1:"
       : "+a"(operand), "+D"(stop)
       :
-      : "rbx", "rcx", "rdx", "rsi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5",
-        "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+      : "rbx", "rcx", "rdx", "rsi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2",
+        "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15",
+        "cc", "memory");
   return operand;
 }
 
@@ -65,7 +66,9 @@ struct Registers {
   float d[4];
   const void* address;
 };
-inline __attribute__((always_inline)) void warpwide(Warpwide instruction, Registers* registers) { yield(u32(instruction), u64(registers)); }
+inline __attribute__((always_inline)) void warpwide(Warpwide instruction, Registers* registers) {
+  yield(u32(instruction), u64(registers));
+}
 inline u32 shuffle(u32 value, u32 lane) { return u32(yield(u32(Warpwide::SHUFFLE), u64(lane) << 32 | value)); }
 inline bool any(bool test) { return yield(u32(Warpwide::ANY), test); }
 inline void barrier(u32 id, u32 threads) { yield(BARRIER, u64(threads) << 32 | id); }  // 0 threads is the whole block

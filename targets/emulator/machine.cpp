@@ -4,20 +4,18 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "../cpu/base.h"
+#include "../../templates/abi.h"
 #include "interface.h"
 
-struct Launch {
-  unsigned long long words[33];
-};
+using kog::Launch;
 extern "C" void kog_decode(Launch launch);
 extern "C" const int kog_threads;
 constexpr int WARP_LANES = KOG_WARP_LANES;  // from the command line
 
 namespace emu {
 
-#include "state.h"
 #include "memory.h"
+#include "state.h"
 #include "warp.h"
 
 u32 thread_index() { return current().index; }
@@ -25,7 +23,8 @@ u32 block_index() { return current().warp->block->index; }
 u64 seconds() { return machine.seconds; }
 
 char* shared_memory(u32 bytes) {
-  if (bytes > u32(machine.shared_bytes)) fail("the kernel needs %u bytes of shared memory, and the launch gave %d", bytes, machine.shared_bytes);
+  if (bytes > u32(machine.shared_bytes))
+    fail("the kernel needs %u bytes of shared memory, and the launch gave %d", bytes, machine.shared_bytes);
   return current().warp->block->shared;
 }
 
@@ -35,7 +34,8 @@ bool should_park() {
   const u64 lane = 1ull << lane_of(current());
   if (warp.has_polled & lane) {
     Poll& poll = warp.polls[lane_of(current())];
-    const bool fresh = !(warp.has_watched & lane) || poll.polled != poll.watched || poll.polled_value != poll.watched_value;
+    const bool fresh =
+        !(warp.has_watched & lane) || poll.polled != poll.watched || poll.polled_value != poll.watched_value;
     poll.watched = poll.polled, poll.watched_value = poll.polled_value;
     warp.has_watched |= lane, warp.has_polled ^= lane;
     if (fresh) return false;
@@ -98,7 +98,8 @@ static void report_hang() {
   for (int b = 0; b < machine.block_count; ++b)
     for (int w = 0; w < machine.warp_count; ++w)
       if (machine.blocks[b].warps[w].arrived && !machine.blocks[b].warps[w].parked)
-        fail("rank %d, block %d, warp %d: a warp-wide instruction is reached by part of a warp", machine.blocks[b].rank, machine.blocks[b].index, w);
+        fail("rank %d, block %d, warp %d: a warp-wide instruction is reached by part of a warp", machine.blocks[b].rank,
+             machine.blocks[b].index, w);
   fail("the kernel hangs, in a barrier or a spin that has no bound");
 }
 
@@ -110,7 +111,8 @@ static bool land_stores(bool all, bool stuck) {
   const bool release = stuck && held && held == machine.stores_flying, moving = release || machine.stores_flying > held;
   if (release && links.stalls++ == 0) links.held_at_first_stall = held;
   for (int i = machine.stores_flying - 1; i >= 0; --i)
-    if (all || release || (machine.stores[i].crosses ? !links.hold && !random_below(3) : random_below(4))) land_store(i);
+    if (all || release || (machine.stores[i].crosses ? !links.hold && !random_below(3) : random_below(4)))
+      land_store(i);
   return moving;
 }
 
@@ -165,12 +167,15 @@ static void lay_out(Arena& arena) {
     SyncWord* words = arena.take<SyncWord>(machine.shared_bytes / 4 + 1);
     if (!arena.start) continue;
     Block& block = machine.blocks[b];
-    block.warps = warps, block.shared = shared, block.granules = granules, block.halves = halves, block.sync_words = words, block.live = threads;
-    block.index = b % (blocks / machine.rank_count), block.rank = b / (blocks / machine.rank_count), block.start = machine.starts + block.rank;
+    block.warps = warps, block.shared = shared, block.granules = granules, block.halves = halves,
+    block.sync_words = words, block.live = threads;
+    block.index = b % (blocks / machine.rank_count), block.rank = b / (blocks / machine.rank_count),
+    block.start = machine.starts + block.rank;
     memset(shared, 0xff, machine.shared_bytes);
     for (u64 t = 0; t < threads; ++t) {
       Warp& warp = warps[t / WARP_LANES];
-      warp.block = &block, warp.index = t / WARP_LANES, warp.lanes = lanes + warp.index * WARP_LANES, warp.clock.of[warp.index] = 1;
+      warp.block = &block, warp.index = t / WARP_LANES, warp.lanes = lanes + warp.index * WARP_LANES,
+      warp.clock.of[warp.index] = 1;
       char* top = machine.stacks + (b * threads + t + 1) * STACK_BYTES;
       lanes[t].stack = top - 8, lanes[t].code = (void*)thread_main;  // as if a call had pushed its return address
       lanes[t].warp = &warp, lanes[t].index = t, lanes[t].stack_limit = top - STACK_BYTES + 1024;
@@ -181,7 +186,8 @@ static void lay_out(Arena& arena) {
 
 __attribute__((noinline)) static void launch(Arena arena, int threads) {
   if (arena.start == MAP_FAILED) fail("there is too little memory for %d blocks", machine.block_count);
-  if (threads != kog_threads || machine.warp_count > MOST_WARPS) fail("the kernel has %d threads a block, and the launch gave %d", kog_threads, threads);
+  if (threads != kog_threads || machine.warp_count > MOST_WARPS)
+    fail("the kernel has %d threads a block, and the launch gave %d", kog_threads, threads);
   // The stacks come first, and each switch is to another page of them. The rest is mostly never touched.
   madvise(arena.start, arena.used, MADV_NOHUGEPAGE);
   madvise(arena.start, machine.stack_bytes / 4096 * 4096, MADV_HUGEPAGE);
@@ -192,8 +198,9 @@ __attribute__((noinline)) static void launch(Arena arena, int threads) {
 }  // namespace emu
 
 // Runs one launch on each of some GPUs, to the end of all. `message` is left empty unless a check fails.
-extern "C" __attribute__((visibility("default"))) void emu_run(const emu::Start* starts, int ranks, int blocks, int threads, int shared_bytes,
-                                                               emu::Region* regions, int region_count, unsigned long long seed,
+extern "C" __attribute__((visibility("default"))) void emu_run(const emu::Start* starts, int ranks, int blocks,
+                                                               int threads, int shared_bytes, emu::Region* regions,
+                                                               int region_count, unsigned long long seed,
                                                                emu::Links* links, char* message) {
   using namespace emu;
   static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
@@ -201,11 +208,13 @@ extern "C" __attribute__((visibility("default"))) void emu_run(const emu::Start*
   machine = {starts, links, regions, regions};
   links->stalls = links->held_at_first_stall = 0;
   machine.message = message, machine.random = seed * 0x9e3779b97f4a7c15ull + 1, machine.region_count = region_count;
-  machine.rank_count = ranks, machine.block_count = ranks * blocks, machine.warp_count = threads / WARP_LANES, machine.shared_bytes = shared_bytes;
+  machine.rank_count = ranks, machine.block_count = ranks * blocks, machine.warp_count = threads / WARP_LANES,
+  machine.shared_bytes = shared_bytes;
   emu_current = &machine.scheduler;
   Arena arena = {};
   lay_out(arena);
-  arena.start = (char*)mmap(nullptr, arena.used, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  arena.start =
+      (char*)mmap(nullptr, arena.used, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (!__builtin_setjmp(machine.exit)) launch(arena, threads);
   if (arena.start != MAP_FAILED) munmap(arena.start, arena.used);
   for (int i = 0; i < region_count; ++i) free(regions[i].writers), free(regions[i].landed);

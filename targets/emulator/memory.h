@@ -4,12 +4,14 @@
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
 
 KOG_DEVICE void check_alignment(const void* address, u32 alignment) {
-  if (u64(address) & (alignment - 1)) fail("misaligned access of %u bytes at an address ending in %#x", alignment, u32(u64(address) & 0xff));
+  if (u64(address) & (alignment - 1))
+    fail("misaligned access of %u bytes at an address ending in %#x", alignment, u32(u64(address) & 0xff));
 }
 
 KOG_DEVICE u32 shared_offset(const void* address, u64 bytes) {
   const u64 offset = (const char*)address - current().warp->block->shared;
-  if (offset > u64(machine.shared_bytes) || offset + bytes > u64(machine.shared_bytes)) fail("out-of-bounds access to shared memory, at offset %lld", (long long)offset);
+  if (offset > u64(machine.shared_bytes) || offset + bytes > u64(machine.shared_bytes))
+    fail("out-of-bounds access to shared memory, at offset %lld", (long long)offset);
   return u32(offset);
 }
 
@@ -25,7 +27,8 @@ KOG_DEVICE bool is_own(Access access, const Thread& thread) { return (access.who
 
 __attribute__((cold, noreturn)) static void race(const char* access, u32 offset, const char* earlier, u16 who) {
   if (who >= ENGINE) fail("%s shared memory at offset %u before waiting for the copy that fills it", access, offset);
-  fail("%s shared memory at offset %u with no barrier since thread %d %s it", access, offset, (who & ~ATOMIC) - 1, earlier);
+  fail("%s shared memory at offset %u with no barrier since thread %d %s it", access, offset, (who & ~ATOMIC) - 1,
+       earlier);
 }
 
 KOG_DEVICE void split(Access& whole, Access (&halves)[8]) {
@@ -87,23 +90,27 @@ static Region& region_of(const void* address, u64 bytes) {
   };
   if (holds(*machine.recent)) return *machine.recent;
   for (Region* region = machine.regions;; ++region) {
-    if (region == machine.regions + machine.region_count) fail("out-of-bounds access of %llu bytes to global memory", bytes);
+    if (region == machine.regions + machine.region_count)
+      fail("out-of-bounds access of %llu bytes to global memory", bytes);
     if (holds(*region)) return *(machine.recent = region);
   }
 }
 
 static void check_peer_access(const Region& region, u64 gpu, bool write, Scope scope) {
-  if (region.kind == Region::HOST || !(region.guests >> gpu & 1)) fail("memory of GPU %llu is reached with no peer access enabled", region.gpu);
+  if (region.kind == Region::HOST || !(region.guests >> gpu & 1))
+    fail("memory of GPU %llu is reached with no peer access enabled", region.gpu);
   if (!write) fail("a load crosses to GPU %llu; ranks must push, and poll their own memory", region.gpu);
   if (scope != Scope::SYSTEM) fail("too narrow a scope: a store to another GPU without system scope");
-  if (WARP_LANES == 64 && region.kind != Region::UNCACHED) fail("a store to another GPU's cached memory, which its polls need never see");
+  if (WARP_LANES == 64 && region.kind != Region::UNCACHED)
+    fail("a store to another GPU's cached memory, which its polls need never see");
 }
 
 static Region& touch_global(const void* address, u64 bytes, bool write, Scope scope) {
   Region& region = region_of(address, bytes);
   const Block& block = *current().warp->block;
   if (region.gpu != block.start->gpu) check_peer_access(region, block.start->gpu, write, scope);
-  if (region.kind == Region::HOST && scope != Scope::SYSTEM) fail("too narrow a scope: host memory is reached without system scope");
+  if (region.kind == Region::HOST && scope != Scope::SYSTEM)
+    fail("too narrow a scope: host memory is reached without system scope");
   if (write && !region.writers) region.writers = (u16*)calloc(region.bytes / 8 + 1, sizeof(u16));
   const u64 offset = (const char*)address - region.start;
   for (u64 word = offset / 8; region.writers && word * 8 < offset + bytes; ++word) {
@@ -111,7 +118,8 @@ static Region& touch_global(const void* address, u64 bytes, bool write, Scope sc
     const Block* writer = region.writers[word] ? machine.blocks + region.writers[word] - 1 : &block;
     if (scope != Scope::SYSTEM && writer->rank != block.rank)
       fail("too narrow a scope: a load without system scope of a word that rank %d wrote", writer->rank);
-    if (scope == Scope::BLOCK && writer != &block) fail("too narrow a scope: a plain or block-scoped load of a word that block %d wrote", writer->index);
+    if (scope == Scope::BLOCK && writer != &block)
+      fail("too narrow a scope: a plain or block-scoped load of a word that block %d wrote", writer->index);
   }
   return region;
 }
@@ -120,7 +128,8 @@ __attribute__((noinline)) static void touch_memory(const void* address, u64 byte
   const char* at = (const char*)address;
   const Thread& thread = current();
   check_alignment(address, alignment);
-  // A miss by a page below shared memory, or by its whole size above, is a shared-memory fault. Only the emulator's own state lies there.
+  // A miss by a page below shared memory, or by its whole size above, is a shared-memory fault. Only the emulator's own
+  // state lies there.
   if (u64(at - thread.warp->block->shared + 4096) < 2 * u64(machine.shared_bytes) + 8192)
     touch_shared(thread, shared_offset(address, bytes), bytes, write ? thread.index + 1 : NOBODY);
   else if (write || at < __ehdr_start || at >= _end)
@@ -131,16 +140,19 @@ KOG_DEVICE void touch(const void* address, u64 bytes, u32 alignment, bool write)
   if (u64((const char*)address - machine.stacks) >= machine.stack_bytes) touch_memory(address, bytes, alignment, write);
 }
 
-#define HOOKS(n)                                                                            \
-  extern "C" void __tsan_read##n(void* at) { touch(at, n, n, false); }                      \
-  extern "C" void __tsan_write##n(void* at) { touch(at, n, n, true); }                      \
+#define HOOKS(n)                                                                             \
+  extern "C" void __tsan_read##n(void* at) { touch(at, n, n, false); }                       \
+  extern "C" void __tsan_write##n(void* at) { touch(at, n, n, true); }                       \
   extern "C" void __tsan_unaligned_read##n(void* at) { touch(at, n, n < 4 ? n : 4, false); } \
   extern "C" void __tsan_unaligned_write##n(void* at) { touch(at, n, n < 4 ? n : 4, true); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-extern "C" void __tsan_read_range(void* at, u64 bytes) { touch(at, bytes, 1, false); }  // g++ calls these two
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) extern "C" void __tsan_read_range(void* at, u64 bytes) {
+  touch(at, bytes, 1, false);
+}  // g++ calls these two
 extern "C" void __tsan_write_range(void* at, u64 bytes) { touch(at, bytes, 1, true); }
 extern "C" void __tsan_init() {}
-extern "C" void* __tsan_memset(void* to, int byte, u64 bytes) { return touch(to, bytes, 1, true), memset(to, byte, bytes); }
+extern "C" void* __tsan_memset(void* to, int byte, u64 bytes) {
+  return touch(to, bytes, 1, true), memset(to, byte, bytes);
+}
 extern "C" void* __tsan_memmove(void* to, const void* from, u64 bytes) {
   // Copying a Quad is one 16-byte access on a GPU. The kernel's own tables have other things of that size.
   const u32 alignment = bytes == 16 && (from < __ehdr_start || from >= _end) ? 16 : 1;
@@ -155,8 +167,10 @@ static void land_store(int i) {
   machine.stores[i] = machine.stores[--machine.stores_flying];
   if (store.number < *store.landed) return;
   *store.landed = store.number;
-  if (store.bytes == 8) __atomic_store_n((u64*)store.word, store.value, __ATOMIC_RELEASE);
-  else __atomic_store_n((u32*)store.word, u32(store.value), __ATOMIC_RELEASE);
+  if (store.bytes == 8)
+    __atomic_store_n((u64*)store.word, store.value, __ATOMIC_RELEASE);
+  else
+    __atomic_store_n((u32*)store.word, u32(store.value), __ATOMIC_RELEASE);
 }
 
 u64 load_global(const void* word, u32 bytes, Scope scope) {
@@ -176,11 +190,13 @@ void store_global(void* word, u32 bytes, u64 value, Scope scope) {
   if (scope == Scope::BLOCK) fail("too narrow a scope: a store that other blocks need never see");
   const Warp& warp = *current().warp;
   for (u64 lanes = WARP_LANES == 64 ? warp.parked & warp.has_watched : 0; lanes; lanes &= lanes - 1)
-    if (warp.polls[__builtin_ctzll(lanes)].watched == word) fail("a lane of this wave spins on this store, but a wave's lanes move together");
+    if (warp.polls[__builtin_ctzll(lanes)].watched == word)
+      fail("a lane of this wave spins on this store, but a wave's lanes move together");
   if (machine.stores_flying == MOST_STORES) land_store(random_below(MOST_STORES));
   if (!region.landed) region.landed = (u32*)calloc(region.bytes / 4 + 1, sizeof(u32));
   u32* landed = region.landed + ((char*)word - region.start) / 4;
-  machine.stores[machine.stores_flying++] = {word, value, landed, bytes, ++machine.stores_made, region.gpu != warp.block->start->gpu};
+  machine.stores[machine.stores_flying++] = {
+      word, value, landed, bytes, ++machine.stores_made, region.gpu != warp.block->start->gpu};
 }
 
 void prefetch(const void* address) { region_of(address, 1); }

@@ -8,7 +8,10 @@ using emu::copy_bulk, emu::mbarrier_init, emu::mbarrier_invalidate, emu::mbarrie
 
 inline void sync_warp() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }
 inline void sync_some(u32 threads) { emu::barrier(1, threads); }
-template <int MASK> u32 other_half(u32 value) { return lane_xor<MASK>(value); }
+template <int MASK>
+u32 other_half(u32 value) {
+  return lane_xor<MASK>(value);
+}
 
 inline void mbarrier_arrive(u64* barrier) { emu::mbarrier_arrive(barrier, 0); }
 inline void mbarrier_arrive_expecting(u64* barrier, u32 bytes) { emu::mbarrier_arrive(barrier, bytes); }
@@ -36,7 +39,11 @@ KOG_IN_REGISTERS void emulated_mma(emu::Warpwide kind, float (&d)[4], const Quad
   emu::warpwide(kind, &r);
   for (int i = 0; i < 4; ++i) d[i] = r.d[i];
 }
-inline void mma_bf16(float (&d)[4], const Quad& a, u32 b0, u32 b1) { emulated_mma(emu::Warpwide::MMA_BF16, d, a, b0, b1); }
-inline void mma_f16(float (&d)[4], const Quad& a, u32 b0, u32 b1) { emulated_mma(emu::Warpwide::MMA_F16, d, a, b0, b1); }
+inline void mma_bf16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
+  emulated_mma(emu::Warpwide::MMA_BF16, d, a, b0, b1);
+}
+inline void mma_f16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
+  emulated_mma(emu::Warpwide::MMA_F16, d, a, b0, b1);
+}
 
 }  // namespace kog

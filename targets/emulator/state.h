@@ -1,7 +1,8 @@
 // The machine's state: a fiber for every thread of every block of every GPU, all live at once on one host thread.
 
 constexpr int MOST_WARPS = 32, COPY_ENGINE = MOST_WARPS, MOST_WATCHED = 24;
-constexpr u16 NOBODY = 0, ENGINE = 0xfffd, IN_FLIGHT = 0xfffe, SPLIT = 0xffff, ATOMIC = 0x4000;  // else a thread's index, plus 1
+constexpr u16 NOBODY = 0, ENGINE = 0xfffd, IN_FLIGHT = 0xfffe, SPLIT = 0xffff,
+              ATOMIC = 0x4000;  // else a thread's index, plus 1
 
 // For each warp, and the copy engine: its last epoch whose accesses are known to be over.
 struct Clock {
@@ -140,7 +141,9 @@ static u32 lane_of(const Thread& thread) { return thread.index % WARP_LANES; }
 // Ends the launch. The fault is the current thread's, unless the scheduler is running.
 __attribute__((format(printf, 1, 2), cold, noreturn)) static void fail(const char* format, ...) {
   const Block* block = emu_current == &machine.scheduler ? nullptr : current().warp->block;
-  const int used = block ? snprintf(machine.message, MESSAGE_BYTES, "rank %d, block %d, thread %d: ", block->rank, block->index, current().index) : 0;
+  const int used = block ? snprintf(machine.message, MESSAGE_BYTES, "rank %d, block %d, thread %d: ", block->rank,
+                                    block->index, current().index)
+                         : 0;
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(machine.message + used, MESSAGE_BYTES - used, format, arguments);

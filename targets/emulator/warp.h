@@ -1,4 +1,5 @@
-// Instructions that a whole warp or block executes. Lanes wait until the last comes, and the scheduler then acts for all.
+// Instructions that a whole warp or block executes. Lanes wait until the last comes, and the scheduler then acts for
+// all.
 
 float half_to_float(u16 bits) { return kog::half_to_float(bits); }
 u16 float_to_half(float x) { return kog::float_to_half(x); }
@@ -20,9 +21,10 @@ static void multiply(const float (&a)[16][16], const float (&b)[16][N], float (&
     for (int column = 0; column < N; column += 8) {
       Floats8 sums[4];
       KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] = *(Floats8*)&d[row + i][column];
-      for (int k = 0; k < 16; ++k)
+      for (int k = 0; k < 16; ++k) {
         KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] += a[row + i][k] * *(const Floats8*)&b[k][column];
-      KOG_UNROLL for (int i = 0; i < 4; ++i) *(Floats8*)&d[row + i][column] = sums[i];
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) * (Floats8*)&d[row + i][column] = sums[i];
     }
 }
 
@@ -40,8 +42,11 @@ static void mma(Thread* lanes) {
     KOG_UNROLL for (int i = 0; i < 4; ++i) d[g + 8 * (i / 2)][2 * t + i % 2] = r.d[i];
   }
   multiply(a, b, d);
-  for (u32 lane = 0; lane < 32; ++lane)
-    KOG_UNROLL for (int i = 0; i < 4; ++i) registers_of(lanes[lane]).d[i] = d[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
+  for (u32 lane = 0; lane < 32; ++lane) {
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      registers_of(lanes[lane]).d[i] = d[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
+    }
+  }
 }
 
 // CDNA3 ISA guide, "Matrix Arithmetic Instructions", V_MFMA_F32_16X16X16: A[m][k] is item k % 4 of lane m + 16 (k / 4);
@@ -57,7 +62,8 @@ static void mfma(Thread* lanes) {
     memcpy(&d[n][k], r.d, sizeof r.d);
   }
   multiply(b, a, d);
-  for (u32 lane = 0; lane < 64; ++lane) memcpy(registers_of(lanes[lane]).d, &d[lane % 16][lane / 16 * 4], sizeof(Registers::d));
+  for (u32 lane = 0; lane < 64; ++lane)
+    memcpy(registers_of(lanes[lane]).d, &d[lane % 16][lane / 16 * 4], sizeof(Registers::d));
 }
 
 // PTX ISA, "ldmatrix": lanes 8 m to 8 m + 7 give matrix m's rows, and each four lanes receive one row, a word each.
@@ -104,7 +110,8 @@ static void reach_instruction(Warp& warp, u64 lanes, Warpwide instruction) {
 static void reach_barrier(Warp& warp, u64 lanes, u32 id, u32 threads) {
   Block& block = *warp.block;
   warp.at_barrier[id] |= lanes;
-  if ((block.arrived[id] += __builtin_popcountll(lanes)) < (threads ? threads : machine.warp_count * WARP_LANES)) return;
+  if ((block.arrived[id] += __builtin_popcountll(lanes)) < (threads ? threads : machine.warp_count * WARP_LANES))
+    return;
   block.arrived[id] = 0;
   Clock joined = {};
   for (int w = 0; w < machine.warp_count; ++w)
@@ -120,8 +127,10 @@ static void reach_barrier(Warp& warp, u64 lanes, u32 id, u32 threads) {
 // Lanes that have stopped for the same reason as `first`.
 static void reach(Thread& first, u64 lanes) {
   emu_current = &first;
-  if (first.stop == BARRIER) reach_barrier(*first.warp, lanes, u32(first.operand), first.operand >> 32);
-  else if (first.stop < BARRIER) reach_instruction(*first.warp, lanes, Warpwide(first.stop));
+  if (first.stop == BARRIER)
+    reach_barrier(*first.warp, lanes, u32(first.operand), first.operand >> 32);
+  else if (first.stop < BARRIER)
+    reach_instruction(*first.warp, lanes, Warpwide(first.stop));
   emu_current = &machine.scheduler;
 }
 
@@ -151,7 +160,8 @@ static void run_pass(Warp& warp, bool backwards) {
     for (u64 rest = left; rest; rest &= rest - 1) {
       const Thread& thread = warp.lanes[__builtin_ctzll(rest)];
       if (thread.stack < thread.stack_limit) fail("a thread's stack is too deep for the emulator");
-      if (thread.stop != first.stop || (first.stop == BARRIER && thread.operand != first.operand)) alike ^= rest & -rest;
+      if (thread.stop != first.stop || (first.stop == BARRIER && thread.operand != first.operand))
+        alike ^= rest & -rest;
     }
     reach(first, alike);
   }

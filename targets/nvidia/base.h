@@ -1,5 +1,6 @@
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
 // Section names are those of the PTX ISA.
+#pragma once
 
 #ifndef KOG_EMULATED  // the emulator supplies its own of all this, and nothing else
 
@@ -50,7 +51,10 @@ KOG_DEVICE u32 opaque(u32 value) {
 }
 KOG_DEVICE u32 opaque_uniform(u32 value) { return opaque(value); }
 // The kernel's argument. Instructions read it straight from the constant bank, so it takes no registers.
-template <class T> KOG_DEVICE const T& reread(const T& argument) { return argument; }
+template <class T>
+KOG_DEVICE const T& reread(const T& argument) {
+  return argument;
+}
 
 // Arithmetic.
 
@@ -59,16 +63,26 @@ KOG_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 KOG_DEVICE float floor(float x) { return ::floorf(x); }
 KOG_DEVICE double floor(double x) { return ::floor(x); }
 
-#define KOG_APPROXIMATE(name, instruction)                      \
-  KOG_DEVICE float name(float x) {                              \
-    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));       \
-    return x;                                                   \
-  }
-KOG_APPROXIMATE(exp2, "ex2")
-KOG_APPROXIMATE(log2, "lg2")
-KOG_APPROXIMATE(sqrt, "sqrt")
-KOG_APPROXIMATE(rsqrt, "rsqrt")
-KOG_APPROXIMATE(reciprocal, "rcp")
+KOG_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+KOG_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+KOG_DEVICE float sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+KOG_DEVICE float rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+KOG_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 KOG_DEVICE float div(float a, float b) { return a * reciprocal(b); }
 
 KOG_DEVICE float half_to_float(u16 bits) {
@@ -104,22 +118,48 @@ KOG_DEVICE void widen_fp8(u32 codes, u32 (&halves)[2]) {
 
 enum class Scope { BLOCK, DEVICE, SYSTEM };
 
-#define KOG_SCOPED(scope, suffix, T, type, constraint)                                                               \
-  template <> KOG_DEVICE T load_relaxed<Scope::scope>(const T* word) {                                               \
-    T value;                                                                                                         \
-    asm volatile("ld.relaxed." suffix ".global." type " %0, [%1];" : "=" constraint(value) : "l"(word) : "memory");  \
-    return value;                                                                                                    \
-  }                                                                                                                  \
-  template <> KOG_DEVICE void store_relaxed<Scope::scope>(T* word, T value) {                                        \
-    asm volatile("st.relaxed." suffix ".global." type " [%0], %1;" ::"l"(word), constraint(value) : "memory");       \
-  }
-template <Scope, class T> KOG_DEVICE T load_relaxed(const T* word);
-template <Scope, class T> KOG_DEVICE void store_relaxed(T* word, T value);
-KOG_SCOPED(DEVICE, "gpu", u64, "u64", "l")
-KOG_SCOPED(SYSTEM, "sys", u64, "u64", "l")
-KOG_SCOPED(SYSTEM, "sys", u32, "u32", "r")
+template <Scope, class T>
+KOG_DEVICE T load_relaxed(const T* word);
+template <Scope, class T>
+KOG_DEVICE void store_relaxed(T* word, T value);
 
-template <class T> KOG_DEVICE T load_uniform(const T* from) { return *from; }
+template <>
+KOG_DEVICE u64 load_relaxed<Scope::DEVICE>(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+template <>
+KOG_DEVICE void store_relaxed<Scope::DEVICE>(u64* word, u64 value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+template <>
+KOG_DEVICE u64 load_relaxed<Scope::SYSTEM>(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+template <>
+KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u64* word, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+template <>
+KOG_DEVICE u32 load_relaxed<Scope::SYSTEM>(const u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+template <>
+KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u32* word, u32 value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+template <class T>
+KOG_DEVICE T load_uniform(const T* from) {
+  return *from;
+}
 KOG_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Shared memory, and barriers.
@@ -145,10 +185,14 @@ KOG_DEVICE void sync_some(u32 threads) { asm volatile("barrier.sync 1, %0;" ::"r
 KOG_DEVICE bool any_lane(bool test) { return __any_sync(0xffffffffu, test); }
 KOG_DEVICE u32 first_lane(u32 value) { return __shfl_sync(0xffffffffu, value, 0); }
 template <int MASK>
-KOG_DEVICE u32 lane_xor(u32 value) { return __shfl_xor_sync(0xffffffffu, value, MASK); }
+KOG_DEVICE u32 lane_xor(u32 value) {
+  return __shfl_xor_sync(0xffffffffu, value, MASK);
+}
 // The value of some lane in the other half of this lane's aligned group of 2 * MASK.
 template <int MASK>
-KOG_DEVICE u32 other_half(u32 value) { return lane_xor<MASK>(value); }
+KOG_DEVICE u32 other_half(u32 value) {
+  return lane_xor<MASK>(value);
+}
 
 // "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
@@ -162,7 +206,8 @@ KOG_DEVICE void mbarrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 KOG_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
 }
 // Whether the phase of this parity is over. On a new barrier, parity 1 is.
 KOG_DEVICE bool mbarrier_test(u64* barrier, u32 parity) {
@@ -190,13 +235,14 @@ KOG_DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" :
 KOG_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }" ::"r"(
-          shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; "
+      "}" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }
 
-// "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4) and on.
+// "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4)
+// and on.
 KOG_DEVICE Quad load_matrices(const void* row) {
   Quad q;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -207,16 +253,22 @@ KOG_DEVICE Quad load_matrices(const void* row) {
 }
 
 // "Matrix Fragments for mma.m16n8k16". With g = lane / 4 and t = lane % 4: a holds rows g, g + 8, g, g + 8 at
-// k = 2 t, 2 t, 2 t + 8, 2 t + 8; b holds column g at k = 2 t, 2 t + 8; d holds rows g, g, g + 8, g + 8 at columns 2 t, 2 t + 1.
-#define KOG_MMA(name, type)                                                                                       \
-  KOG_DEVICE void name(float (&d)[4], const Quad& a, u32 b0, u32 b1) {                                            \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                   \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                \
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                 \
-                 : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));             \
-  }
-KOG_MMA(mma_bf16, "bf16")
-KOG_MMA(mma_f16, "f16")
+// k = 2 t, 2 t, 2 t + 8, 2 t + 8; b holds column g at k = 2 t, 2 t + 8; d holds rows g, g, g + 8, g + 8 at columns 2 t,
+// 2 t + 1.
+KOG_DEVICE void mma_bf16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));
+}
+KOG_DEVICE void mma_f16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));
+}
 
 }  // namespace kog
 

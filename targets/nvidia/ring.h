@@ -1,8 +1,15 @@
-// The weight ring on Hopper. One producer lane fills slots with bulk copies and waits for nothing but free slots and routes,
-// so memory keeps streaming through hand-offs, attention and sampling.
+// The weight ring on Hopper. One producer lane fills slots with bulk copies and waits for nothing but free slots and
+// routes, so memory keeps streaming through hand-offs, attention and sampling.
+#pragma once
+
+#include "stream.h"
+#include "watchdog.h"
+
+namespace kog {
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0, "this is Hopper's ring");
+static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0,
+              "this is Hopper's ring");
 
 struct RingState {
   u64 full[SLOTS], empty[SLOTS];  // in this order
@@ -43,7 +50,8 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
   for (bool finished = false; !finished; filling.next(slots)) {
     // Deep queues would sit in front of every poll, so bytes in flight are capped apart from the ring's size.
     if (flying == flight_slots) land_oldest();
-    while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished))) relax();
+    while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished)))
+      relax();
     if (finished) break;
     u32 copied = 0;
     KOG_ROLLED for (u32 filled = 0; filled < SLOT_BYTES;) {
@@ -62,7 +70,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }
-  while (flying > 0) land_oldest();
+  while (flying > 0) land_oldest();  // fault: drain
 }
 
 // Every thread calls this before the ring's memory is put to another use, or other memory becomes the ring.
@@ -74,7 +82,7 @@ struct Ring : RingPosition {
   static_assert(SLOTS <= WARP_LANES, "too many slots");
 
   u64* full;
-  int start;  // of this lane's slot, from the warp's position
+  int start;                              // of this lane's slot, from the warp's position
   u32 lap = 0, landed = !follows_slot();  // lanes to spare never wait
 
   KOG_DEVICE Ring(RingState& state, const char* data_, u32 size_)
@@ -83,7 +91,8 @@ struct Ring : RingPosition {
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
   KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
 
-  // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it together.
+  // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
+  // together.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
     offset += bytes, start = int(start - bytes);
@@ -95,7 +104,7 @@ struct Ring : RingPosition {
       // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
       if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
       // An arrival before the slot has landed could count towards the lap before.
-      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
+      const bool passed = landed && start <= -SLOT_BYTES && follows_slot();  // fault: free-slot
       sync_warp();
       if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
@@ -108,3 +117,5 @@ struct ConsumerBarrier {
   KOG_DEVICE explicit ConsumerBarrier(RingState&) {}
   KOG_DEVICE void sync() { sync_some(THREADS); }
 };
+
+}  // namespace kog

@@ -1,4 +1,7 @@
 // The wrappers that only NVIDIA's base.h has, for templates/gpu/selftest.h.
+#pragma once
+
+#include "gpu/selftest.h"
 
 namespace kog {
 
@@ -57,7 +60,9 @@ KOG_DEVICE void test_vendor(const Probe& p) {
   KOG_UNROLL for (int i = 0; i < 4; ++i) with_bf16[i] = with_f16[i] = float(p.thread + 100 * i);
   mma_bf16(with_bf16, input.bf16_a, input.bf16_b[0], input.bf16_b[1]);
   mma_f16(with_f16, input.f16_a, input.f16_b[0], input.f16_b[1]);
-  KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::mma_bf16, i, with_bf16[i]), p.report(Check::mma_f16, i, with_f16[i]);
+  KOG_UNROLL for (int i = 0; i < 4; ++i) {
+    p.report(Check::mma_bf16, i, with_bf16[i]), p.report(Check::mma_f16, i, with_f16[i]);
+  }
   u32 halves[2];
   widen_fp8(input.word & 0xfdbff7fe, halves);  // no NaN
   p.report(Check::widen_fp8, 0, halves[0]), p.report(Check::widen_fp8, 1, halves[1]);

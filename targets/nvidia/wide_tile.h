@@ -1,4 +1,9 @@
 // The tiles of tile.h for several tokens, whose operands lie APART bytes apart.
+#pragma once
+
+#include "tile.h"
+
+namespace kog {
 
 // Operand B's eight columns take the high and low halves of four tokens. A column's results depend on no other column,
 // so those of missing tokens may hold anything.
@@ -10,8 +15,12 @@ struct WideTile {
   const char* operands[GROUPS];
 
   KOG_DEVICE WideTile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
-    KOG_UNROLL for (int i = 0; i < 4; ++i) own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
-    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+    KOG_UNROLL for (int i = 0; i < 4; ++i) {
+      own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    }
+    KOG_UNROLL for (int g = 0; g < GROUPS; ++g) {
+      operands[g] = first + opaque(min(4 * g + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
+    }
   }
 
   KOG_DEVICE void multiply(RingPosition ring, u32 step) {
@@ -21,7 +30,9 @@ struct WideTile {
       if (g > 0 && 4 * g >= members) break;
       Quad x[2];
       KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[g] + 256 * step + 128 * i);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        mma(Element(), sums[g][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
+      }
     }
   }
 
@@ -29,52 +40,11 @@ struct WideTile {
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (u32 g = 0; g < GROUPS; ++g) {
       if (4 * g + lane % 4 >= members) break;
-      KOG_UNROLL for (int r = 0; r < 2; ++r) by_row[(4 * g + lane % 4) * TILE_ROWS + lane / 4 + 8 * r] = row_sum(Element(), sums[g], r);
-    }
-  }
-};
-
-// One token's scales take all eight columns, so tokens share only the decoding.
-template <class L, int APART>
-struct WideQuantisedTile : QuantisedTile<L> {
-  using Step = QuantisedStep<L>;
-  using Codes = Decoder<typename L::Element>;
-  u32 members;
-  float totals[STEP_TOKENS][2] = {};
-
-  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
-      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
-
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
-    float scales[2];
-    KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
-        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
-        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
-      }
-      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
-    }
-    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
-      if (m > 0 && m >= members) break;
-      Quad x[4];
-      this->activations.load(step, x, m * APART);
-      float d[4] = {};
-      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
-        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS, *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4], x[pair / 4].word[pair % 4 + 1]);
-      }
-      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
-    }
-  }
-
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
-    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
-      if (m > 0 && m >= members) break;
       KOG_UNROLL for (int r = 0; r < 2; ++r) {
-        const float sum = across_lanes<Sum, 4>(totals[m][r]);
-        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
+        by_row[(4 * g + lane % 4) * TILE_ROWS + lane / 4 + 8 * r] = row_sum(Element(), sums[g], r);
       }
     }
   }
 };
+
+}  // namespace kog

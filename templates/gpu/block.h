@@ -1,4 +1,9 @@
 // A block's consumer warps, and what they do together.
+#pragma once
+
+#include "ring.h"
+
+namespace kog {
 
 // The start of shared memory. The scheduler's buffers follow it, and the ring comes last.
 struct Reserved {
@@ -14,9 +19,18 @@ struct Reserved {
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
-template <class Move> KOG_DEVICE u32 moved(u32 x, Move move) { return move(x); }
-template <class Move> KOG_DEVICE float moved(float x, Move move) { return from_bits(move(to_bits(x))); }
-template <class Move> KOG_DEVICE u64 moved(u64 x, Move move) { return u64(move(u32(x >> 32))) << 32 | move(u32(x)); }
+template <class Move>
+KOG_DEVICE u32 moved(u32 x, Move move) {
+  return move(x);
+}
+template <class Move>
+KOG_DEVICE float moved(float x, Move move) {
+  return from_bits(move(to_bits(x)));
+}
+template <class Move>
+KOG_DEVICE u64 moved(u64 x, Move move) {
+  return u64(move(u32(x >> 32))) << 32 | move(u32(x));
+}
 
 // Combines each aligned group of LANES lanes, in all of them.
 template <class Op, int LANES, class T>
@@ -31,7 +45,8 @@ KOG_DEVICE T across_lanes(T x) {
 // Combines the lanes that have the same place in their groups of LANES.
 template <class Op, int LANES>
 KOG_DEVICE float across_groups(float x) {
-  if constexpr (LANES < WARP_LANES) x = across_groups<Op, 2 * LANES>(Op::apply(x, from_bits(lane_xor<LANES>(to_bits(x)))));
+  if constexpr (LANES < WARP_LANES)
+    x = across_groups<Op, 2 * LANES>(Op::apply(x, from_bits(lane_xor<LANES>(to_bits(x)))));
   return x;
 }
 
@@ -56,11 +71,14 @@ struct Block : Watchdog {
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
   KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES); }
-  template <class T> KOG_DEVICE T* local(i64 offset) const { return (T*)(shared + u32(offset)); }
+  template <class T>
+  KOG_DEVICE T* local(i64 offset) const {
+    return (T*)(shared + u32(offset));
+  }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
   KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
   KOG_DEVICE void sync() {
-    barrier.sync();
+    barrier.sync();  // fault: barrier
 #ifdef KOG_TRACED
     tracer().pass_barrier(thread);
 #endif
@@ -76,7 +94,8 @@ struct Block : Watchdog {
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]), [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
+                 [](u32 bits) { return first_lane(bits); });
   }
 
   KOG_DEVICE void begin_step(int step_, int token_) {
@@ -99,10 +118,14 @@ struct Block : Watchdog {
   }
 
   // Passes the padding after the step's last weight.
-  KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) { ring.skip(scored ? stream.padding : stream.short_padding, *this); }
+  KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) {
+    ring.skip(scored ? stream.padding : stream.short_padding, *this);
+  }
 
   // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
-  KOG_DEVICE void await_pause() { ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this); }
+  KOG_DEVICE void await_pause() {
+    ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this);
+  }
   KOG_DEVICE void announce_plan(u32 routes) {
     if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
   }
@@ -114,12 +137,17 @@ struct Block : Watchdog {
   // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
   KOG_DEVICE void reject(u32 code) const {
     Fault& first = reserved().rejection;
-    if (!load_flag(&first.step)) store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
+    if (!load_flag(&first.step))
+      store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const { return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool wants_stop() const {
+    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
+  }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
-  KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) { return allows(patience, launch.number_of(word), launch.stop); }
+  KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) {
+    return allows(patience, launch.number_of(word), launch.stop);
+  }
 };
 
 // Calls body(i, j) for each i * INNER + j < count.
@@ -158,7 +186,7 @@ KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
 // round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
 template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void top_k(Block& b, int* results, Term term) {
+KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
   constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
   KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
     const u32 i = first + b.lane() / LANES;
@@ -180,3 +208,5 @@ KOG_DEVICE void top_k(Block& b, int* results, Term term) {
     }
   }
 }
+
+}  // namespace kog

@@ -1,5 +1,8 @@
 // The kernel. It must be launched cooperatively, BLOCKS blocks of THREADS + PRODUCER_WARPS * WARP_LANES threads:
 // blocks wait for one another, which is safe only while all are resident.
+#pragma once
+
+#include "token_loop.h"
 
 namespace kog {
 
@@ -8,7 +11,8 @@ template <bool WIDE>
 KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0) reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
+  if (thread_index() == 0)
+    reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
 #ifdef KOG_TRACED
   if (thread_index() == 0) reserved.tracer = {};
 #endif
@@ -17,9 +21,13 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
 
   const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
   if (first_lane(thread_index()) >= THREADS) {
-    const Stream& stream = STREAMS[first_lane(block)];
-    if constexpr (WIDE) produce(reserved.ring, shared + START, SIZE, WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
-    else produce(reserved.ring, shared + START, SIZE, StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+    const Stream& stream = stream_of(first_lane(block));
+    if constexpr (WIDE)
+      produce(reserved.ring, shared + START, SIZE,
+              WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+    else
+      produce(reserved.ring, shared + START, SIZE,
+              StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
     return;
   }
 

@@ -1,6 +1,17 @@
 // Matrix times vector from the ring. Warps take a tile's steps in turn, then add their sums in a fixed order.
+#pragma once
+
+#include "tile.h"
+
+namespace kog {
 
 static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this is the matrix units' tile");
+
+// A quantised format's header brings these.
+template <class L>
+struct QuantisedStep;
+template <class L>
+struct QuantisedTile;
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
 KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
@@ -18,13 +29,18 @@ struct Operand {
   }
 
   KOG_DEVICE void place(u32 column, float value) const {
-    if constexpr (L::SCALED > 0) split<f16>(QuantisedStep<L>::half_of(column), value);
-    else if constexpr (sizeof(typename L::Element) == 2) split<typename L::Element>(column / 8 * 16 + column % 8, value);
-    else ((float*)bytes)[column] = value;
+    if constexpr (L::SCALED > 0)
+      split<f16>(QuantisedStep<L>::half_of(column), value);
+    else if constexpr (sizeof(typename L::Element) == 2)
+      split<typename L::Element>(column / 8 * 16 + column % 8, value);
+    else
+      ((float*)bytes)[column] = value;
   }
 
   // Where matrices share a panel, each has its own padding.
-  KOG_DEVICE void put(u32 i, float value) const { place(L::GROUP > 1 ? i + i / L::COLUMNS * (L::PADDED - L::COLUMNS) : i, value); }
+  KOG_DEVICE void put(u32 i, float value) const {
+    place(L::GROUP > 1 ? i + i / L::COLUMNS * (L::PADDED - L::COLUMNS) : i, value);
+  }
 };
 
 // fp32 weights are twice the bytes for the same work, so plain FMAs keep up with them.
@@ -40,7 +56,8 @@ struct Tile<f32> {
   KOG_DEVICE void multiply(RingPosition ring, u32 step) {
     KOG_UNROLL for (u32 first = 0; first < 16; first += WARP_LANES / 16) {
       const u32 unit = first + lane / 16;
-      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16), x = ((const Quad*)operand)[16 * step + unit];
+      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16),
+                 x = ((const Quad*)operand)[16 * step + unit];
       KOG_UNROLL for (int i = 0; i < 4; ++i) sum += from_bits(w.word[i]) * from_bits(x.word[i]);
     }
   }
@@ -51,30 +68,37 @@ struct Tile<f32> {
   }
 };
 
-// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit the ring.
+// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit
+// the ring.
 template <class L>
 constexpr KOG_DEVICE int steps_at_once() {
   constexpr int STEPS = L::GROUP * L::PANEL / L::STEP, SHARE = (STEPS + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
   int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run || run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES)) run /= 2;
+  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run ||
+                     run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES))
+    run /= 2;
   return run;
 }
 
-// Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each` steps.
+// Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
+// steps.
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
   static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
   u32 step_bytes;
-  if constexpr (L::SCALED > 0) step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
-  else step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
-  const u32 steps = pieces * each, padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
+  if constexpr (L::SCALED > 0)
+    step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+  else
+    step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
+  const u32 steps = pieces * each,
+            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
   const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
   constexpr u32 ROUND = CONSUMER_WARPS * RUN;
   u32 step = warp * RUN;
   KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-    b.ring.skip(by, b, RUN * step_bytes);
-    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
+    b.ring.skip(by, b, RUN * step_bytes);  // fault: await-weights
+    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);  // fault: multiply
     by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
   }
   b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
@@ -100,14 +124,19 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
       const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
       fill(u32(slot * L::COLUMNS + first), pieces * real, operand);
       if constexpr (PADDING > 0)
-        for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS) operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
+        for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS)
+          operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
       b.sync();
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
         auto& by_row = b.reserved().by_row[b.turn ^= 1];
-        const auto stream = [&](auto tile) { stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp); };
-        if constexpr (L::SCALED > 0) stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
-        else stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
+        const auto stream = [&](auto tile) {
+          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp);
+        };
+        if constexpr (L::SCALED > 0)
+          stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+        else
+          stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
         b.sync();
         if (b.thread < height) {
           float sum = slot + first > 0 ? products[row + b.thread] : 0;
@@ -119,3 +148,5 @@ KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fi
     if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
 }
+
+}  // namespace kog

@@ -1,5 +1,9 @@
 // Times the kernels' own ring and polls. The usual consumer warps do nothing but empty the ring. As many more, which
-// follow the producers, do rounds of one kind meanwhile, so a round never waits for a weight. probe.py reads the times.
+// follow the producers, do rounds of one kind meanwhile, so a round never waits for a weight.
+// `kogc gpu-report` reads the times.
+#pragma once
+
+#include "handoff.h"
 
 namespace kog {
 
@@ -7,15 +11,18 @@ namespace kog {
 KOG_DEVICE u64 timestamp() { return ticks() * (1000000000 / TICKS_PER_SECOND); }
 #endif
 
-enum Kind : u32 { BARRIER, LOAD, HANDOFF, LINK };
+constexpr int MOST_WORDS = 2048, CHUNK_BYTES = 16384;
+
+enum Kind : u32 { BARRIER = 0, LOAD = 1, HANDOFF = 2, LINK = 3 };
 struct Order {
   u32 kind, words, rounds, chunks;
 };
 struct Times {
-  u64 stream_start, stream_end, rounds_start, rounds_end, failed, mixed;
+  i64 stream_start, stream_end, rounds_start, rounds_end, failed, mixed;
 };
 constexpr int FIRST_POLLER = THREADS + PRODUCER_WARPS * WARP_LANES;
-static_assert(MOST_WORDS <= THREADS * POLL_BATCH && CHUNK_BYTES <= RING_BYTES, "a poll is one trip, and a chunk fits the ring");
+static_assert(MOST_WORDS <= THREADS * POLL_BATCH && CHUNK_BYTES <= RING_BYTES,
+              "a poll is one trip, and a chunk fits the ring");
 
 KOG_DEVICE void empty_ring(Block& b, Order order, Times& times) {
   if (b.thread == 0) times.stream_start = timestamp();
@@ -42,8 +49,10 @@ KOG_DEVICE void do_round(Block& b, u32 kind, u32 words, u32 round) {
       for (u32 i = begin + b.thread; i < end; i += THREADS) publish_bits(b, mailbox + i, round);
     }
     const auto word = [&](u32 i) { return (const u64*)mailbox + i; };
-    if (words <= BLOCKS) poll<BLOCKS>(b, words, word, use);  // a long batch's instructions would count as latency
-    else poll<MOST_WORDS>(b, words, word, use);
+    if (words <= BLOCKS)
+      poll<BLOCKS>(b, words, word, use);  // a long batch's instructions would count as latency
+    else
+      poll<MOST_WORDS>(b, words, word, use);
   }
   b.sync();
 }
@@ -70,12 +79,15 @@ KOG_KERNEL(kog::FIRST_POLLER + kog::THREADS) void kog_decode(const kog::Launch l
   const u32 leader = first_lane(thread_index());
   if (leader >= THREADS && leader < FIRST_POLLER) {
     const i64 segments = 2 * sizeof(Segment) * block_index();
-    return produce(reserved.ring, shared + RESERVED_BYTES, RING_BYTES, StreamCursor(launch, segments, shared, &reserved.announced));
+    return produce(reserved.ring, shared + RESERVED_BYTES, RING_BYTES,
+                   StreamCursor(launch, segments, shared, &reserved.announced));
   }
   Block b(launch, shared);
   const Order order = load_uniform((const Order*)launch.tables);
   Times& times = ((Times*)launch.logits)[block_index()];
-  if (leader < THREADS) empty_ring(b, order, times);
-  else do_rounds(b, order, times);
+  if (leader < THREADS)
+    empty_ring(b, order, times);
+  else
+    do_rounds(b, order, times);
   if (b.thread == 0 && b.failed()) times.failed = 1;
 }

@@ -1,5 +1,10 @@
 // Scores a task's share of a cache. Each query lies in the registers of a few lanes, and all of them read the same row,
 // from shared memory.
+#pragma once
+
+#include "attention.h"
+
+namespace kog {
 
 template <class C>
 constexpr KOG_DEVICE int lanes_per_query() {
@@ -18,12 +23,14 @@ KOG_DEVICE void search(Block& b, const C& cache, float* area, u64* scores, Query
   KOG_ROLLED for (int first = 0; first < cache.rows; first += SEARCHED_ROWS) {
     const u32 rows = min(SEARCHED_ROWS, cache.rows - first);
     for (u32 i = b.thread; i < rows * UNITS; i += THREADS)
-      staged[i] = ((const Quad*)cache.keys(first + i / UNITS))[(first + i / UNITS) % ATTENTION_CHUNK * UNITS + i % UNITS];
+      staged[i] =
+          ((const Quad*)cache.keys(first + i / UNITS))[(first + i / UNITS) % ATTENTION_CHUNK * UNITS + i % UNITS];
     b.sync();
     KOG_ROLLED for (u32 pass = 0; pass < C::QUERIES; pass += THREADS / LANES) {
       const u32 wanted = pass + b.thread / LANES, i = min(wanted, C::QUERIES - 1u);
       if (first == 0 || C::QUERIES > THREADS / LANES) {
-        const u32 lane = opaque(b.thread) % LANES;  // or each channel's address would be worked out before the loops, and held
+        const u32 lane =
+            opaque(b.thread) % LANES;  // or each channel's address would be worked out before the loops, and held
         KOG_UNROLL for (u32 c = 0; c < 8 * OWN; ++c) {
           const u32 channel = (c / 8 * LANES + lane) * 8 + c % 8;
           q[c / 8][c % 8] = channel < C::KEY ? query(i, min(channel, C::KEY - 1u)) : 0;
@@ -49,3 +56,5 @@ KOG_DEVICE void search(Block& b, const C& cache, float* area, u64* scores, Query
     }
   }
 }
+
+}  // namespace kog

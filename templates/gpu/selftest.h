@@ -1,7 +1,21 @@
-// `kogc doctor`'s kernel: every wrapper of base.h on known inputs. kogc/tools/selftest.py declares Check and the constants,
+// `kogc doctor`'s kernel: every wrapper of base.h on known inputs. kogc/tools/selftest.py
 // runs this on a GPU and on the emulator, and compares what the two report.
+#pragma once
+
+#include "abi.h"
+#include "config.h"
 
 namespace kog {
+
+// clang-format off
+enum class Check {
+  opaque, floor, exp2, log2, sqrt, rsqrt, div, half_to_float, float_to_half, blend, fma_halves, any_lane, first_lane,
+  lane_xor, other_half, store_flag, shared_add, device_scope, load_uniform, subnormals,
+  mbarrier, slots, copy_bulk, load_matrices, widen_fp8, mma_bf16, mma_f16,  // NVIDIA's
+  halve_shorts, load_once, release_to_block, mfma_bf16, mfma_f16,           // AMD's
+};
+// clang-format on
+constexpr int CHECK_WORDS = 6;  // that a thread may report of each
 
 struct Input {  // one thread's
   Quad bf16_a, f16_a;

@@ -1,4 +1,11 @@
 // A block's stream of weights, as its producers and its consumers each follow it.
+#pragma once
+
+#include "abi.h"
+#include "config.h"
+#include "scalar.h"
+
+namespace kog {
 
 // Counts the routes of all steps, so that it only ever grows.
 KOG_DEVICE u32 route_ticket(u32 step, u32 routes) { return step * ROUTES + routes; }
@@ -13,8 +20,13 @@ struct StreamCursor {
   u32 piece = 0, at = 0, step = 0, short_steps;
 
   KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
-      : streams(launch.streams), shared(shared_), announced(announced_), first((const Segment*)(launch.streams + segments)),
-        next(first + 1), upcoming(load_uniform(first)), short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
+      : streams(launch.streams),
+        shared(shared_),
+        announced(announced_),
+        first((const Segment*)(launch.streams + segments)),
+        next(first + 1),
+        upcoming(load_uniform(first)),
+        short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
 
   // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
   KOG_DEVICE void advance(u32 bytes) {
@@ -35,7 +47,8 @@ struct StreamCursor {
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };
 
-// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for another.
+// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for
+// another.
 KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
 
 // The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
@@ -50,7 +63,9 @@ struct WideCursor : StreamCursor {
   }
   KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
 
-  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }  // whole waves load, or one lane
+  static KOG_DEVICE u32 agreed(u32 value) {
+    return PRODUCER_WARPS > 1 ? first_lane(value) : value;
+  }  // whole waves load, or one lane
 
   KOG_DEVICE bool settle() {
     KOG_ROLLED for (;;) {
@@ -71,7 +86,8 @@ struct WideCursor : StreamCursor {
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES,
+                "a ring is whole slots");
   static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
@@ -79,6 +95,10 @@ struct RingPosition {
   u32 offset = 0;
 
   // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const { return data + min(offset + ahead, offset + ahead - size); }
+  KOG_DEVICE const char* at(u32 ahead) const {
+    return data + min(offset + ahead, offset + ahead - size);  // fault: ring-address
+  }
   KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
+
+}  // namespace kog

@@ -1,4 +1,13 @@
 // Bounds every spin. A block that gives up stops waiting altogether, runs to the step's vote, and stops the grid there.
+#pragma once
+
+#include "config.h"
+#include "scopes.h"
+#ifdef KOG_TRACED
+#include "trace.h"
+#endif
+
+namespace kog {
 
 struct Patience {
   u32 polls = 0;
@@ -14,7 +23,8 @@ struct Watchdog {
   KOG_DEVICE Tracer& tracer() const { return *(Tracer*)(fault + 1); }
 #endif
 
-  // `word` names what is awaited. The clock is slow to read, so short waits never do; long ones also heed an abort in `stop`.
+  // `word` names what is awaited. The clock is slow to read, so short waits never do; long ones also heed an abort in
+  // `stop`.
   KOG_DEVICE bool allows(Patience& patience, u32 word, const u32* stop = nullptr) const {
     relax();
     if (++patience.polls % 64) return true;
@@ -28,3 +38,5 @@ struct Watchdog {
     return false;
   }
 };
+
+}  // namespace kog

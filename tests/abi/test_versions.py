@@ -55,10 +55,10 @@ def schema_of(kind):
 
 
 def test_the_abi_has_its_version():
-    host = {name: layout_of(value) for module in (abi, segments) for name, value in sorted(vars(module).items())}
+    host = {name: layout_of(value) for name, value in sorted(vars(abi).items())}
     facts = [
         {name: layout for name, layout in host.items() if layout is not None},
-        declarations("templates/launch.h", r"^struct (?:Fault|Launch|Segment) \{.*?^\};"),
+        declarations("templates/abi.h", r"^struct (?:Fault|Launch|Segment) \{.*?^\};"),
         declarations("targets/cpu/entry.h", r"^KOG_EXPORT [^{]*"),
         declarations("templates/gpu/entry.h", r"void kog_decode[^{]*"),
         schema_of(Manifest),

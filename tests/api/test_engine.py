@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.compiler import pipeline
 from kogc.runtime import buffers
 from tests.support.accuracy import golden
-from tests.support.engines import changed_target
+from tests.support.engines import changed_target, planting, withholding
 from tests.support.paths import CASES
 
 MODEL = CASES / "llama"
@@ -162,13 +161,10 @@ def test_results_survive_the_wrap_of_the_tag(engine):
 
 
 def test_a_withheld_hand_off_is_an_error_that_names_it(tmp_path, monkeypatch):
-    emit = pipeline.emit_kernel
-    send = "publish(b, wv_mail_0"
-    monkeypatch.setattr(
-        pipeline, "emit_kernel", lambda *args: emit(*args).replace(send, f"if (b.step != 2 || row != 25) {send}")
-    )
     monkeypatch.setenv("KOGC_CACHE_DIR", str(tmp_path))
-    with kogc.load(MODEL, target=changed_target(tmp_path, "cpu", timeout_seconds=2), blocks=2) as engine:
+    with planting(withholding(MODEL, "cpu", "wv", 25, step=2)):
+        engine = kogc.load(MODEL, target=changed_target(tmp_path, "cpu", timeout_seconds=2), blocks=2)
+    with engine:
         with pytest.raises(kogc.KogcError, match=r"timed out: rank 0, block 1, .*layer 0: attention.* word 25 of `wv`"):
             list(engine.generate([3], 10, ignore_eos=True))
         assert len(engine.logits([3, 4])) == 2

@@ -5,61 +5,48 @@ import pytest
 import kogc
 from tests.support import engines
 from tests.support.accuracy import TOLERANCES, assert_close, golden
-from tests.support.engines import changed_target, emulated
+from tests.support.engines import changed_target, emulated, withholding
 from tests.support.paths import CASES
 
 pytestmark = emulated
 MODEL = CASES / "llama"
 SMALL_RING = {"h100": {"slot_bytes": 2048, "ring_bytes": 8192, "flight_bytes": 4096}, "mi300x": {"ring_bytes": 16384}}
 
-# Each is a pattern of the emitted source, what replaces it, and the expected report.
+# Each is a point in the headers, the code that goes there, and the expected report.
 BOTH = {
-    "no barrier after a receive": (
-        r"(receive\(b, wk_0.*\n) *b\.sync\(\);",
-        r"\1",
-        "(reads|writes) shared memory .* with no barrier",
+    "no barrier after a receive": ("barrier", "if (phase != 2) {}", "(reads|writes) shared memory .* with no barrier"),
+    "a slot read early": ("await-weights", "b.ring.skip(by, b);", "before waiting for the copy|with no barrier since"),
+    "a narrow poll": ("load-word", "return load_relaxed<Scope::BLOCK>(word);", "too narrow a scope"),
+    "a plain poll": ("load-word", "return *word;", "too narrow a scope"),
+    "a misaligned load": ("publish", "value += *(const float*)(b.launch.tables + 2); {}", "misaligned"),
+    "past a table's end": (
+        "publish",
+        "value += *(const float*)(b.launch.tables + 2000000000); {}",
+        "out-of-bounds access .* global memory",
     ),
-    "a slot read early": (
-        r"skip\(by, b, RUN \* step_bytes\);",
-        "skip(by, b);",
-        "before waiting for the copy|with no barrier since",
-    ),
-    "a narrow poll": (
-        "load_relaxed<Scope::DEVICE>\\(word\\); }",
-        "load_relaxed<Scope::BLOCK>(word); }",
-        "too narrow a scope",
-    ),
-    "a plain poll": (r"got\[j\] = load_word\(", "got[j] = *(", "too narrow a scope"),
-    "a misaligned load": (r"\(const Quad\*\)\(cache\.keys\(row\)", "(const Quad*)(1 + cache.keys(row)", "misaligned"),
-    "past a table's end": (r"widen\(embed_0\[", "widen(embed_0[1000000000 + ", "out-of-bounds access .* global memory"),
-    "past shared memory's end": (
-        r"return data \+ min\(",
-        "return data + SHARED_BYTES + min(",
-        "out-of-bounds access to shared",
-    ),
-    "part of a warp in an mma": (r"tile\.multiply\(", "if (b.lane() < 16) tile.multiply(", "part of a warp"),
+    "past shared memory's end": ("ring-address", "return data + SHARED_BYTES;", "out-of-bounds access to shared"),
+    "part of a warp in an mma": ("multiply", "if (b.lane() < 16) {}", "part of a warp"),
 }
 FAULTS = {
     **{("h100", name): fault for name, fault in BOTH.items()},
     **{("mi300x", name): fault for name, fault in BOTH.items()},
-    ("h100", "a slot freed early"): ("start <= -SLOT_BYTES", "start <= 0", "shared memory at offset"),
+    ("h100", "a slot freed early"): (
+        "free-slot",
+        "const bool passed = landed && start <= 0 && follows_slot();",
+        "shared memory at offset",
+    ),
     ("mi300x", "a slot freed early"): (
-        r"WARP_LANES, position\);",
-        "WARP_LANES, position + 8192);",
+        "free-slot",
+        "position += 8192; {} position -= 8192;",
         "shared memory at offset",
     ),
     ("h100", "an exit with copies pending"): (
-        r"while \(flying > 0\) land_oldest\(\);",
-        "while (flying > 0) land_oldest();"
-        "mbarrier_arrive_expecting(state.full, 16);"
+        "drain",
+        "{} mbarrier_arrive_expecting(state.full, 16);"
         "copy_bulk(data + filling.index * SLOT_BYTES, cursor.streams, 16, state.full);",
         "copies pending|copies over",
     ),
-    ("mi300x", "a spin on the same wave"): (
-        r"if \(b\.thread == 0\) \{(\s*publish_bits\(b, words \+ 2)",
-        r"if (b.thread == 63) {\1",
-        "a wave's lanes move together",
-    ),
+    ("mi300x", "a spin on the same wave"): ("voter", "if (b.thread == 63) {", "a wave's lanes move together"),
 }
 IN_CI = {
     "h100": {*BOTH, "a slot freed early", "an exit with copies pending"},
@@ -67,10 +54,9 @@ IN_CI = {
 }
 
 
-def planted(folder, target, *fault):
-    return engines.planted(
-        folder, MODEL, changed_target(folder, target, step_tokens=1, **SMALL_RING[target]), 1, *fault
-    )
+def planted(folder, target, faults=None):
+    chip = changed_target(folder, target, step_tokens=1, **SMALL_RING[target])
+    return engines.planted(folder, MODEL, chip, 1, faults)
 
 
 @pytest.mark.parametrize("target", SMALL_RING)
@@ -85,16 +71,15 @@ def test_with_no_fault(tmp_path, target):
     [pytest.param(t, name, marks=() if name in IN_CI[t] else pytest.mark.full) for t, name in FAULTS],
 )
 def test_a_planted_fault(tmp_path, target, name):
-    pattern, replacement, report = FAULTS[target, name]
-    with planted(tmp_path, target, pattern, replacement) as engine, pytest.raises(kogc.KogcError, match=report):
+    point, code, report = FAULTS[target, name]
+    with planted(tmp_path, target, {point: code}) as engine, pytest.raises(kogc.KogcError, match=report):
         for _ in range(5):
             engine.logits([1, 2, 3, 4])
 
 
 @pytest.mark.parametrize("target", SMALL_RING)
 def test_a_withheld_hand_off_is_named(tmp_path, target):
-    send = r"publish\(b, wv_mail_0"
-    with planted(tmp_path, target, send, r"if (b.step != 2 || row != 25) \g<0>") as engine:
+    with planted(tmp_path, target, withholding(MODEL, target, "wv", 25, step=2)) as engine:
         with pytest.raises(kogc.KogcError, match=r"timed out: rank 0, block 1, .*layer 0: attention.* word 25 of `wv`"):
             list(engine.generate([3], 10))
         assert len(engine.logits([3, 4])) == 2

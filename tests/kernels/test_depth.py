@@ -22,7 +22,7 @@ def cases(every, usual):
 
 def needs(schedule):
     tables = Tables(schedule.target.blocks)
-    bodies = {emit_phase(schedule, phase, tables).code for phase in schedule.phases}
+    bodies = {emit_phase(schedule, phase, tables).function for phase in schedule.phases}
     return schedule.local_bytes, schedule.spill.stride, len(bodies)
 
 

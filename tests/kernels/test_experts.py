@@ -122,7 +122,11 @@ def test_wide_latent_attention_in_teams(target, tmp_path):
 @emulated
 def test_a_loader_that_waits_for_a_route_with_loads_in_hand_is_caught(tmp_path):
     engine = planted(
-        tmp_path, CASES / "gpt_oss", changed_target(tmp_path, "mi300x", step_tokens=1), 1, r"&& !real &&", "&&"
+        tmp_path,
+        CASES / "gpt_oss",
+        changed_target(tmp_path, "mi300x", step_tokens=1),
+        1,
+        {"await-route": "const bool may_wait = true;"},
     )
     with engine, pytest.raises(kogc.KogcError, match=r"timed out.*for its weights"):
         engine.logits(golden(CASES / "gpt_oss")[0][:1])

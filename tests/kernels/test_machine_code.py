@@ -8,10 +8,11 @@ from machine_code import gcn, text_bytes
 
 from kogc.compiler.kernels import compile_cached
 from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import generate
 from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compiled
-from tests.support.engines import changed_target
+from tests.support.engines import changed_target, planting
 from tests.support.machine_rules import amd_polls_outside_spins, assert_amd_rules, assert_nvidia_rules, loader_waits
 from tests.support.paths import CASES
 
@@ -43,13 +44,9 @@ def test_amd(model, target):
 
 
 def test_a_deleted_spin_and_a_drained_queue_are_noticed():
-    folder, manifest = build("llama-3.2-1b", "mi300x")
-    source = (folder / "kernel.hip").read_text()
-    source = source.replace(
-        "if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;", "break;"
-    )
-    source = source.replace("      held[i] = load_once(", "      if (position % 3) held[i] = load_once(")
-    code = gcn(compiled(source.encode(), manifest.target)["kernel.s"].read_text())
+    with planting({"poll-again": "break;", "load-weights": "if (position % 3) {}"}):
+        source, manifest = generate(resolve("llama-3.2-1b", weights=False), load_target("mi300x"), {})
+    code = gcn(compiled(source, manifest.target)["kernel.s"].read_text())
     assert amd_polls_outside_spins(code)
     assert set(loader_waits(code)) != {7}
 

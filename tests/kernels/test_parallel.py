@@ -73,11 +73,9 @@ def test_a_sum_of_partial_results_is_exchanged_once(tmp_path):
 
 
 STALL = """
-  KOG_DEVICE void begin_phase(int phase_) {
-    const timespec pause = {0, 300000};
-    if (nanoseconds() / 64 % 23 == 0 || (step % 7 == launch.rank && phase_ % 5 == 0)) nanosleep(&pause, nullptr);
-    phase = phase_, team.blocks.ring();
-  }"""
+  const timespec pause = {0, 300000};
+  if (nanoseconds() / 64 % 23 == 0 || (step % 7 == launch.rank && phase % 5 == 0)) nanosleep(&pause, nullptr);
+  {}"""
 
 
 @pytest.mark.parametrize(
@@ -95,10 +93,10 @@ STALL = """
 )
 def test_a_soak_past_the_wrap_of_the_tag(model, target, rounds, tmp_path):
     """The emulator stalls ranks and blocks by itself. On a CPU, sleeps are planted at random."""
-    stalls = (r"\n  KOG_DEVICE void begin_phase.*", STALL) if target == "cpu" else ()
+    stalls = {"phase-start": STALL} if target == "cpu" else {}
     length = 20 if target == "cpu" else 2
     tokens, expected = golden(CASES / model)
-    with planted(tmp_path, CASES / model, target, 4, *stalls) as engine:
+    with planted(tmp_path, CASES / model, target, 4, stalls) as engine:
         backend = engine._backend
 
         def run():
@@ -133,23 +131,21 @@ def test_every_rank_holds_the_same_residual():
 
 @emulated
 @pytest.mark.parametrize(
-    ("pattern", "replacement", "report"),
+    ("point", "code", "report"),
     [
-        (r"SYSTEM>\(&word->bits\)", "DEVICE>(&word->bits)", "too narrow a scope: a load .* rank \\d wrote"),
-        (r"SYSTEM>\(&word->bits, ", "DEVICE>(&word->bits, ", "too narrow a scope: a store to another GPU"),
-        (r"return b\.launch\.inbox \+ \(", "return (const Packet*)b.peer(0) + (", "a load crosses to GPU 0"),
+        ("load-packet", "return load_word(&word->bits);", "too narrow a scope: a load .* rank \\d wrote"),
+        ("store-packet", "store_word(&word->bits, value);", "too narrow a scope: a store to another GPU"),
+        ("ranks-vote", "return (const Packet*)b.peer(0) + packets;", "a load crosses to GPU 0"),
         (
-            r"push\(b, address",
-            r"if (b.launch.rank != 1 || row != 40) \g<0>",
+            "push",
+            "if (b.launch.rank != 1 || word != 72 + 40) {}",  # each rank sends 72 words
             r"timed out: rank 0, block ., .*layer 0: .* word 40 of `wo` from rank 1",
         ),
     ],
     ids=["a narrow poll", "a narrow push", "a remote poll", "a withheld packet"],
 )
-def test_a_planted_fault_between_ranks(tmp_path, pattern, replacement, report):
-    engine = planted(
-        tmp_path, CASES / "llama", changed_target(tmp_path, "h200", step_tokens=1), 2, pattern, replacement
-    )
+def test_a_planted_fault_between_ranks(tmp_path, point, code, report):
+    engine = planted(tmp_path, CASES / "llama", changed_target(tmp_path, "h200", step_tokens=1), 2, {point: code})
     with engine, pytest.raises(kogc.KogcError, match=report):
         engine.logits([1, 2])
 

@@ -10,9 +10,9 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import kogc
-from kogc.codegen.index import flatten, split, variable
 from kogc.codegen.kernel import emit_kernel
 from kogc.ir.axes import Axis
+from kogc.ir.index import flatten, split, variable
 from kogc.schedule.streams import plan_streams
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close

@@ -118,8 +118,8 @@ def test_too_wide_a_target_is_refused(tmp_path):
 
 @pytest.mark.parametrize("target", gpus[:1])
 def test_a_withheld_hand_off_is_named(target, tmp_path):
-    pattern = r"(?s)(void wide_phase_2\(.*?const u32 token = begin_token[^\n]*\n)"
-    with planted(tmp_path, CASES / "llama", target, 1, pattern, r"\1if (token == 2) continue;\n") as engine:
+    faults = {"publish": "if (b.phase != WIDE_PHASE + 2 || b.pos != 2) {}"}
+    with planted(tmp_path, CASES / "llama", target, 1, faults) as engine:
         with pytest.raises(
             kogc.KogcError, match=r"in a wide step \(layer 0: wo\), waited 10 s for word \d+ of `attend`"
         ):

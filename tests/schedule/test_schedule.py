@@ -6,6 +6,9 @@ import pytest
 
 import kogc
 from kogc.codegen.kernel import emit_kernel
+from kogc.codegen.phase import emit_phase
+from kogc.codegen.symbols import Tables
+from kogc.codegen.wide import emit_wide_phase
 from kogc.ir.phases import Multiply, published
 from kogc.schedule.streams import plan_streams
 from kogc.spec.spec import shipped_specs
@@ -53,14 +56,11 @@ def test_every_target_gets_the_same_phase_code(monkeypatch):
     monkeypatch.setattr("kogc.schedule.scheduler._Scheduler._loads", lambda *_: None)
 
     def phases(target):
-        source = source_of(schedule_of("smollm2-135m", target, blocks=132, context=16))
-        return re.sub(
-            r"\d+",
-            "N",
-            source[
-                source.index("The model: phases") : source.index("}  // namespace kog", source.index("The token loop"))
-            ],
-        )
+        schedule = schedule_of("smollm2-135m", target, blocks=132, context=16)
+        tables = Tables(schedule.target.blocks)
+        functions = [emit_phase(schedule, phase, tables).function for phase in schedule.phases]
+        functions += [emit_wide_phase(schedule, phase, tables).function for phase in schedule.wide.phases]
+        return re.sub(r"\d+", "N", repr(functions))
 
     assert phases("cpu") == phases("h100") == phases("mi300x")
 
@@ -68,6 +68,7 @@ def test_every_target_gets_the_same_phase_code(monkeypatch):
 def test_the_compiler_names_no_model():
     families = "|".join(re.match(r"[a-z]+", name)[0] for name in shipped_specs())
     files = [path for folder in ("kogc", "templates", "targets") for path in (ROOT / folder).rglob("*.*")]
+    files = [path for path in files if "gpu_report" not in path.parts]  # a benchmark, which must choose some
     assert [
         path for path in files if path.suffix != ".pyc" and re.search(families, path.read_text(), re.IGNORECASE)
     ] == []
@@ -89,7 +90,7 @@ decode: |
 def test_no_text_of_a_spec_becomes_code(tmp_path):
     (spec := tmp_path / "a\n#error injected\\.yaml").write_text(HOSTILE, encoding="utf-8")
     source = source_of(schedule_of(spec, blocks=2))
-    model = source[source.index("The model: tables") :]
+    model = source[source.index("the model's tables") :]
     code = re.sub(r"//.*", "", model)
     assert "abort" in model
     assert "{{ 7 * 7 }}" in model

@@ -1,15 +1,18 @@
 """Engines, targets and schedules, changed as a test needs them."""
 
+import contextlib
 import platform
 import re
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import yaml
 
 from kogc.api.devices import open_device, program_of
 from kogc.api.engine import Engine
+from kogc.codegen import headers
 from kogc.compiler.kernels import ranks_of
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
@@ -28,15 +31,35 @@ def changed_target(folder, name, **changes):
     return path
 
 
-def planted(folder, model, target, tp=1, pattern=None, replacement=None):
-    """An engine of 2 blocks a rank, whose source has been edited. A GPU's runs in the emulator."""
+@contextlib.contextmanager
+def planting(faults):
+    """Each header's line that ends in `// fault: NAME` becomes faults[NAME], in which `{}` stands for the old line."""
+    missing, read = set(faults), headers.read_header
+
+    def plant(line):
+        missing.discard(line[2])
+        return faults.get(line[2], "{}").replace("{}", line[1].rstrip())
+
+    with mock.patch.object(headers, "read_header", lambda path: re.sub(r"(?m)^(.*)// fault: (.+)$", plant, read(path))):
+        yield
+    assert not missing, "this kernel has no such point"
+
+
+def withholding(model, target, value, index, step):
+    """A fault: in one step, a word of the first value of this name is never published."""
+    schedule = schedule_of(model, target, 2)
+    first = next(box.offset for node, box in schedule.mailboxes.items() if schedule.graph.name(node) == value)
+    return {"publish": f"if (b.step != {step} || word != b.launch.mail + {first + index}) {{}}"}
+
+
+def planted(folder, model, target, tp=1, faults=None):
+    """An engine of 2 blocks a rank, with faults at named points. A GPU's runs in the emulator."""
     resolved, chip = resolve(model), load_target(target, 2, tp)
-    source, manifest = generate(resolved, chip, {})
-    text, count = re.subn(pattern, replacement, source.decode()) if pattern else (source.decode(), 1)
-    assert count, "the fault was not planted"
-    (folder / manifest.source).write_text(text)
+    with planting(faults or {}):
+        source, manifest = generate(resolved, chip, {})
+    (folder / manifest.source).write_bytes(source)
     if chip.vendor == "cpu":
-        compile_into(folder, text.encode(), chip)
+        compile_into(folder, source, chip)
         manifest = replace(manifest, needs=cpu.needs(chip))
     device = open_device(program_of(folder, manifest), emulate=True)
     backend = KernelBackend(device, manifest, resolved.open_weights(), lambda *_: None)

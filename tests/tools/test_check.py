@@ -68,18 +68,18 @@ def test_enough_tokens_reach_every_window_period_and_search():
 
 
 def spoiled(graph, schedule, layer, value, when, by="1.5f *"):
-    """Edits a source so that one published value is wrong, in one layer."""
+    """A fault by which one published value is wrong, in one layer."""
     origins = {node: graph.nodes[origin.node] for node, origin in schedule.graph.origins.items()}
     wanted = (node for node, origin in origins.items() if (origin.layer, graph.name(origin)) == (layer, value))
     box = next(schedule.mailboxes[node] for node in wanted if node in schedule.mailboxes)
     inside = f"word - b.launch.mail >= {box.offset} && word - b.launch.mail < {box.offset + box.words} && {when}"
-    return r"(u64\* word, float value\) \{ publish_bits\(b, word, to_bits\()", rf"\1{inside} ? {by} value : "
+    return {"publish": f"if ({inside}) value = {by} value; {{}}"}
 
 
 def with_fault(monkeypatch, folder, model, target, tp, *fault):
     """The command gets a kernel with the fault, each time that it asks for one."""
     edit = spoiled(resolve(model).graph, schedule_of(model, target, 2, tp=tp), *fault)
-    engine = planted(folder, model, target, tp, *edit)
+    engine = planted(folder, model, target, tp, edit)
     monkeypatch.setattr(type(engine), "__exit__", lambda *_: None)
 
     def start(model, **options):
@@ -127,7 +127,7 @@ def test_a_fault_on_one_rank(tmp_path, monkeypatch, case, target, tp, fault, pos
 
 def test_a_fault_in_attention_is_put_on_its_lines(tmp_path):
     model, ids = resolve(LLAMA), sample_tokens(6, 131)
-    with planted(tmp_path, LLAMA, "cpu", 1, r"(cache\(b\.launch\.state .*, )b\.pos\)", r"\g<1>b.pos % 4)") as engine:
+    with planted(tmp_path, LLAMA, "cpu", 1, {"cache-position": "pos %= 4; {}"}) as engine:
         expected = Reference(model.graph, model.open_weights()).extend(ids)
         steps = record(engine, ids, engine.logits(ids), expected, TOLERANCES["cpu"])
         schedule = schedule_behind(model, engine._backend.manifest)

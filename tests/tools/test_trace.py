@@ -105,7 +105,7 @@ def test_an_ordinary_kernel_has_no_tracing(target):
     assert not re.search(r"(?i)\btrace|_trace|timestamp|stopwatch|record_phase", plain)
     assert "record_phase(b)" in traced
     remaining = iter(traced.splitlines())
-    assert all(line in remaining for line in plain.splitlines())  # tracing only adds lines
+    assert all(line in remaining for line in plain.partition("\n\n")[2].splitlines())  # it only adds lines
     for wait in (r"sync\w*\(", r"any_lane\(", r"relax\("):
         assert len(re.findall(wait, traced)) == len(re.findall(wait, plain))
 

@@ -11,31 +11,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kogc.abi.segments import Segment, StreamMap
-from kogc.abi.structs import Launch
+from kogc.abi.declarations import Declarations
+from kogc.abi.segments import padding, segment_table
+from kogc.abi.structs import ENDS_STEP, Launch, Segment
 from kogc.api.devices import open_device
 from kogc.base.errors import KogcError
-from kogc.codegen.kernel import header_text, target_constants
+from kogc.codegen.config import config_text, target_constants
+from kogc.codegen.headers import bundle, joined
 from kogc.ir.phases import RESERVED_BYTES
 from kogc.runtime.device import Device, Program
 from kogc.target import Target
 from kogc.toolchain import compiled, toolchain_for
 from kogc.tools.gpu_report.plan import Plan
 
-MOST_WORDS = 2048
-_CHUNK_BYTES = 16384
+_HEADER = Declarations("templates/gpu/probe.h")
+MOST_WORDS, _CHUNK_BYTES = _HEADER.constant("MOST_WORDS"), _HEADER.constant("CHUNK_BYTES")
 _LEAST_SLOT, _MOST_SLOTS = 4096, 32
 _WARPS = 4  # that empty the ring, and as many that poll: a CDNA block holds no more
 _SEGMENTS_BYTES = 1 << 16
 _UPLOAD_BYTES = 32 << 20
-_TIMES = np.dtype(
-    [(name, np.int64) for name in ("stream_start", "stream_end", "rounds_start", "rounds_end", "failed", "mixed")]
-)
-_HEADERS = ("launch", "scalar", "gpu/scopes", "gpu/watchdog", "gpu/stream")
+_ORDER, _TIMES = np.dtype(_HEADER.fields("Order")), np.dtype(_HEADER.fields("Times"))
 
 
 class Kind(enum.IntEnum):
-    BARRIER, LOAD, HANDOFF, LINK = range(4)
+    BARRIER, LOAD, HANDOFF, LINK = map(_HEADER.constant, ("BARRIER", "LOAD", "HANDOFF", "LINK"))
 
 
 class Reading(NamedTuple):
@@ -49,20 +48,8 @@ def build(target: Target, flight_bytes: int) -> Program:
     ring = min(target.ring_bytes, _MOST_SLOTS * slot)
     target = replace(target, flight_bytes=flight_bytes, slot_bytes=slot, consumer_warps=_WARPS)
     constants = target_constants(target) | {"RING_BYTES": ring, "LOCAL_BYTES": RESERVED_BYTES, "ROUTES": 0}
-    constants |= {"WIDE_RING_BYTES": ring}
-    constants |= {"RESERVED_BYTES": RESERVED_BYTES, "MOST_WORDS": MOST_WORDS, "CHUNK_BYTES": _CHUNK_BYTES}
-    own, toolchain = f"targets/{target.vendor}", toolchain_for(target)
-    runtime = (*(f"templates/{name}" for name in _HEADERS), f"{own}/ring", "templates/gpu/block", "templates/handoff")
-    source = "\n".join(
-        [
-            header_text(f"{own}/base.h"),
-            "namespace kog {",
-            *(f"constexpr int {name} = {value};" for name, value in constants.items()),
-            *(header_text(f"{name}.h") for name in runtime),
-            "}  // namespace kog",
-            header_text("templates/gpu/probe.h"),
-        ]
-    )
+    config, toolchain = config_text(constants | {"WIDE_RING_BYTES": ring}), toolchain_for(target)
+    source = joined(bundle('#include "probe.h"\n', config, target))
     files, needs = compiled(source.encode("ascii"), target), toolchain.needs(target)
     launched = replace(target, consumer_warps=2 * _WARPS)
     return Program(launched, files[toolchain.SOURCE], files[toolchain.BINARY], needs, RESERVED_BYTES + ring, 0)
@@ -73,18 +60,18 @@ class Probe:
         self._device, self._blocks, self._plan, self._tag = device, target.blocks, plan, 1
         share = max(plan.buffer_bytes // target.blocks // _CHUNK_BYTES, 1) * _CHUNK_BYTES
         starts = range(_SEGMENTS_BYTES, end := _SEGMENTS_BYTES + share * target.blocks, share)
-        walks = [each for start in starts for each in (Segment(start, 0, share, share), Segment(0, 0, 0, 0, end=2))]
+        walks = [each for start in starts for each in (Segment(start, 0, share, share, 1), padding(0, ENDS_STEP))]
         noise = np.random.default_rng(0).integers(256, size=min(_UPLOAD_BYTES, end), dtype=np.uint8)
         self._addresses: list[dict[str, int]] = []
         for memory in device.ranks:
             streams = memory.zeros(end)
             for at in range(0, end, noise.size):  # memory may move zeros faster than weights
                 memory.write(streams, at, noise[: end - at])
-            memory.write(streams, 0, StreamMap((), (), walks, end).segment_table().view(np.uint8))
+            memory.write(streams, 0, segment_table(walks))
             self._addresses.append(
                 {
                     "streams": streams,
-                    "tables": memory.zeros(16),
+                    "tables": memory.zeros(_ORDER.itemsize),
                     "mail": memory.zeros(16 * MOST_WORDS),
                     "inbox": memory.inbox(16 * target.blocks * target.ranks),
                     "logits": memory.zeros(_TIMES.itemsize * target.blocks),
@@ -109,7 +96,7 @@ class Probe:
         device, chunks = self._device, loaded * max(self._plan.streamed_bytes // self._blocks // _CHUNK_BYTES, 1)
         peers, launches = tuple(each["inbox"] for each in self._addresses), []
         for rank, (memory, addresses) in enumerate(zip(device.ranks, self._addresses, strict=True)):
-            memory.write(addresses["tables"], 0, np.array([kind, words, rounds, chunks], np.uint32).view(np.uint8))
+            memory.write(addresses["tables"], 0, np.array([(kind, words, rounds, chunks)], _ORDER).view(np.uint8))
             launches.append(Launch(**addresses, first_tag=self._tag, rank=rank, peers=peers))
         self._tag += 2 * rounds + 1
         device.launch(launches)

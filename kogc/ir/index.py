@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,23 +17,12 @@ class Digit(NamedTuple):
     divisor: int
     size: int
 
-    def __str__(self) -> str:
-        quotient = f"{self.variable} / {self.divisor}" if self.divisor > 1 else self.variable
-        return quotient if self.divisor * self.size >= self.extent else f"{quotient} % {self.size}"
-
 
 class Index(NamedTuple):
     """A sum of digits, each times a stride, plus an offset."""
 
     terms: tuple[tuple[Digit, int], ...] = ()
     offset: int = 0
-
-    def __str__(self) -> str:
-        parts = [
-            str(digit) if stride == 1 else f"{digit} * {stride}{'ll' if stride * digit.size >= 2**31 else ''}"
-            for digit, stride in self.terms
-        ]
-        return " + ".join([*parts, str(self.offset)] if self.offset or not parts else parts)
 
 
 Place = Mapping[Axis, Index]
@@ -56,7 +46,8 @@ def flatten(axes: Axes, at: Place, offset: int = 0) -> Index:
     return Index(tuple(terms), offset)
 
 
-def split(index: Index, axes: Axes) -> dict[Axis, Index] | None:
+@functools.lru_cache(maxsize=4096)
+def split(index: Index, axes: Axes) -> Place | None:
     """The index along each axis; None if its digits do not line up with them, so that it needs a variable first."""
     at = dict.fromkeys(axes, Index())
     long = [axis for axis in axes if axis.size > 1]

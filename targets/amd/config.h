@@ -1,0 +1,54 @@
+// Example values, with which an editor or a compiler can read each header alone. A kernel has its own in their place,
+// from kogc/codegen/config.py.
+#pragma once
+
+#define KOG_AMD
+#define KOG_GPU
+
+namespace kog {
+
+constexpr int RANKS = 2;
+constexpr int BLOCKS = 2;
+constexpr int WARP_LANES = 64;
+constexpr int CONSUMER_WARPS = 8;
+constexpr int PRODUCER_WARPS = 4;
+constexpr int TILE_ROWS = 16;
+constexpr int STRANDS = 1;
+constexpr int UNIT_BYTES = 16;
+constexpr int STEP_COLUMNS = 64;
+constexpr int QUANTISED_COLUMNS = 128;
+constexpr int PANEL_COLUMNS = 3072;
+constexpr int SLOT_BYTES = 4096;
+constexpr int PIECE_BYTES = 1024;
+constexpr int FLIGHT_BYTES = 32768;
+constexpr int ATTENTION_CHUNK = 64;
+constexpr int ATTENTION_QUERIES = 4;
+constexpr int ATTENTION_PREFETCH_BYTES = 0;
+constexpr int TIMEOUT_SECONDS = 10;
+constexpr int THREADS = 512;
+constexpr int OPERAND_SKEW = 64;
+constexpr int RESERVED_BYTES = 2048;
+constexpr int SELECT_ROUNDS = 8;
+constexpr int SELECT_BINS = 256;
+constexpr int VOTE_WORDS = 2;
+constexpr int MERGED_FLOATS = 544;
+constexpr int SEARCHED_ROWS = 16;
+constexpr int SELECTION_WORDS = 272;
+constexpr int SHARED_BYTES = 65408;
+constexpr int LOCAL_BYTES = 4480;
+constexpr int RING_BYTES = 49152;
+constexpr int PHASES = 22;
+constexpr int PROMPT_PHASES = 13;
+constexpr int STEP_TOKENS = 8;
+constexpr int WIDE_PHASES = 12;
+constexpr int WIDE_LOCAL_BYTES = 16256;
+constexpr int WIDE_RING_BYTES = 49152;
+constexpr int KEPT_BYTES = 192;
+constexpr int MAIL_WORDS = 7296;
+constexpr int INBOX_WORDS = 5392;
+constexpr int ROUTES = 2;
+constexpr int VOCAB = 67;
+constexpr int RANK_VOCAB = 34;
+constexpr int TRACED_STEPS = 4;
+
+}  // namespace kog

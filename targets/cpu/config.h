@@ -1,0 +1,53 @@
+// Example values, with which an editor or a compiler can read each header alone. A kernel has its own in their place,
+// from kogc/codegen/config.py.
+#pragma once
+
+#define KOG_CPU
+
+namespace kog {
+
+constexpr int RANKS = 2;
+constexpr int BLOCKS = 2;
+constexpr int WARP_LANES = 1;
+constexpr int CONSUMER_WARPS = 1;
+constexpr int PRODUCER_WARPS = 0;
+constexpr int TILE_ROWS = 4;
+constexpr int STRANDS = 4;
+constexpr int UNIT_BYTES = 64;
+constexpr int STEP_COLUMNS = 32;
+constexpr int QUANTISED_COLUMNS = 64;
+constexpr int PANEL_COLUMNS = 4096;
+constexpr int SLOT_BYTES = 64;
+constexpr int PIECE_BYTES = 16;
+constexpr int FLIGHT_BYTES = 3584;
+constexpr int ATTENTION_CHUNK = 32;
+constexpr int ATTENTION_QUERIES = 24;
+constexpr int ATTENTION_PREFETCH_BYTES = 0;
+constexpr int TIMEOUT_SECONDS = 120;
+constexpr int THREADS = 1;
+constexpr int OPERAND_SKEW = 64;
+constexpr int RESERVED_BYTES = 2048;
+constexpr int SELECT_ROUNDS = 8;
+constexpr int SELECT_BINS = 256;
+constexpr int VOTE_WORDS = 2;
+constexpr int MERGED_FLOATS = 544;
+constexpr int SEARCHED_ROWS = 16;
+constexpr int SELECTION_WORDS = 272;
+constexpr int SHARED_BYTES = 141440;
+constexpr int LOCAL_BYTES = 4480;
+constexpr int RING_BYTES = 262144;
+constexpr int PHASES = 22;
+constexpr int PROMPT_PHASES = 13;
+constexpr int STEP_TOKENS = 48;
+constexpr int WIDE_PHASES = 12;
+constexpr int WIDE_LOCAL_BYTES = 141440;
+constexpr int WIDE_RING_BYTES = 262144;
+constexpr int KEPT_BYTES = 192;
+constexpr int MAIL_WORDS = 7328;
+constexpr int INBOX_WORDS = 5392;
+constexpr int ROUTES = 2;
+constexpr int VOCAB = 67;
+constexpr int RANK_VOCAB = 34;
+constexpr int TRACED_STEPS = 4;
+
+}  // namespace kog

@@ -1,0 +1,54 @@
+// A task's share of a key-value cache.
+#pragma once
+
+#include "abi.h"
+#include "config.h"
+#include "scalar.h"
+
+namespace kog {
+
+// Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
+// The last of EVERY steps adds a row.
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+struct Cache {
+  static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
+                       CHUNK_BYTES = CHUNK_BYTES_;
+  static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
+  static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
+  static constexpr bool PICKED = false;
+  static constexpr u32 ROUND = ATTENTION_CHUNK * SPLITS;
+  static_assert(INSIDE || CHUNK_BYTES == 2 * ATTENTION_CHUNK * (KEY_PADDED + VALUE_PADDED),
+                "the scheduler sized it otherwise");
+
+  char* first;
+  u32 before, live;  // of all splits' rows: those before this task's first, and those written, this step's included
+  int rows;          // live in this task's chunks
+  int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
+
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+      : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
+    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;  // fault: cache-position
+    live = added < WINDOW ? added : WINDOW;
+    const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
+    rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
+    new_row = within >= 0 && within < ATTENTION_CHUNK && (pos + 1) % EVERY == 0
+                  ? int(slot / ROUND) * ATTENTION_CHUNK + within
+                  : -1;
+  }
+
+  KOG_DEVICE u32 row(u32 i) const { return i; }  // the ith that attention reads
+  KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
+
+  // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
+};
+
+// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
+template <class Block>
+KOG_DEVICE u16 cached(Block& b, float x) {
+  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
+
+}  // namespace kog
