@@ -23,7 +23,15 @@ LEAST_SLOTS = 4
 _MOST_CPU_BLOCKS = 64  # memory is saturated long before
 _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
 # What a vendor's headers are written for, so that a hardware YAML cannot tune it.
-_LAYOUT = "tile_rows", "unit_bytes", "step_columns", "quantised_columns", "quarters_together", "piece_bytes", "strands"
+_LAYOUT = (
+    "tile_rows",
+    "unit_bytes",
+    "step_columns",
+    "quantised_columns",
+    "quarters_together",
+    "piece_bytes",
+    "substreams",
+)
 _FIXED = {
     "cpu": (*_LAYOUT, "warp_lanes", "consumer_warps", "producer_warps", "attention_chunk"),
     "nvidia": (*_LAYOUT, "warp_lanes", "producer_warps"),
@@ -40,12 +48,13 @@ class Change(NamedTuple):
 
     added: tuple[str, ...] = ()  # an older file takes the value of the shipped target that is most like it
     removed: tuple[str, ...] = ()
+    renamed: tuple[tuple[str, str], ...] = ()  # old and new
 
 
 # Users' files and `compile` folders hold every earlier version, so a change to the keys needs a line here.
 CHANGES: dict[int, Change] = {
     1: Change(),
-    2: Change(added=("attention_prefetch_bytes",)),
+    2: Change(added=("attention_prefetch_bytes",), renamed=(("strands", "substreams"),)),
 }
 
 Entries = dict[str, tuple[Item, Item]]
@@ -106,7 +115,7 @@ class Target:
     attention_words: int
     costs: Costs
     attention_prefetch_bytes: int = 0
-    strands: int = 1
+    substreams: int = 1
     quarters_together: int = 1
     piece_bytes: int = 16
     slot_bytes: int = 64
@@ -184,7 +193,9 @@ def _entries(source: Source) -> tuple[Item, Entries]:
     changes = [change for number, change in CHANGES.items() if number > version]
     removed = [key for change in changes for key in change.removed]
     keys = [each.name for each in fields(Target) if each.name not in NO_KEYS]
-    entries = dict(root.entries("a target", ["kogc", "extends", *keys, *removed]))
+    renamed = dict(pair for change in changes for pair in change.renamed)
+    found = root.entries("a target", ["kogc", "extends", *keys, *removed, *renamed])
+    entries = {renamed.get(key, key): entry for key, entry in found.items()}
     entries.pop("kogc", None)
     if "costs" in entries:  # each overrides by itself
         known = [*_OWN_COSTS, *_FORMATS_COSTS, *(key[6:] for key in removed if key.startswith("costs."))]

@@ -11,7 +11,7 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
   publish_bits(b, word, to_bits(value));  // fault: publish
 }
 
-// Writes one word of every rank's inbox. Links carry only these stores: each rank polls its own memory.
+// Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
   KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
 }
@@ -20,8 +20,9 @@ KOG_DEVICE void push(Block& b, u32 word, float value) {
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word(i) has arrived. A thread has a batch of polls in flight,
-// and repeats only those that came too early. After a time-out it goes on with what it has; the vote stops the step.
-// `use` also gets beside(i), whose loads share the polls' round trip. `seen` may be an earlier load of word(b.thread).
+// and repeats only those that came too early. After a time-out it goes on with what it has; the grid barrier stops the
+// step. `use` also gets beside(i), whose loads share the polls' round trip. `seen` may be an earlier load of
+// word(b.thread).
 template <int MOST, class Word, class Beside, class Use>
 KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
   constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
@@ -66,7 +67,7 @@ KOG_DEVICE float sum_of_warps(const float* parts) {
   return sum;
 }
 
-// The slice of a mailbox that a task reads.
+// The slice of a channel that a task reads.
 template <int COUNT, class Word>
 struct Span {
   const Word* words;
@@ -81,7 +82,7 @@ template <int TERMS, int STRIDE, int MOST, class Word>
 struct RowSpan {
   const Word* words;
   u32 count;
-  u64 seen;  // by `glance`; no step has the tag 0
+  u64 seen;  // by `poll_early`; no step has the tag 0
 };
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(const Word* words, u32 count) {

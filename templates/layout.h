@@ -13,9 +13,9 @@ struct f16 {
 };
 using f32 = float;
 
-KOG_DEVICE float widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
-KOG_DEVICE float widen(f16 x) { return half_to_float(x.bits); }
-KOG_DEVICE float widen(f32 x) { return x; }
+KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
+KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
+KOG_DEVICE float to_float(f32 x) { return x; }
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.

@@ -7,7 +7,7 @@
 
 namespace kog {
 
-// In (0, 1), from the seed, the position and the token alone, so the deal of rows does not matter.
+// In (0, 1), from the seed, the position and the token alone, so the partition of rows does not matter.
 KOG_DEVICE u64 scramble(u64 x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
   x = (x ^ x >> 27) * 0x94d049bb133111ebull;
@@ -29,7 +29,7 @@ struct Choice {
 struct Sampler {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
-  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the mailboxes otherwise");
+  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
   const float* logits;
@@ -37,7 +37,7 @@ struct Sampler {
   u32* tally;  // max(BINS, 2 * BLOCKS) words of shared memory
   u64* select;
   u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the inbox: [round][rank][BINS], and [copy][rank][VOTE_WORDS]
+  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][BINS], and [copy][rank][VOTE_WORDS]
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -71,7 +71,7 @@ struct Sampler {
       if constexpr (RANKS == 1)
         return totals + i;
       else
-        return b.launch.inbox + packets + i;
+        return b.launch.peer_buffer + packets + i;
     };
     poll<RANKS * BINS>(b, RANKS * BINS, total, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
     b.sync();
@@ -97,7 +97,7 @@ struct Sampler {
       for (u32 i = b.thread; i < 2; i += THREADS)
         push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
     const auto word = [&](u32 i) {
-      return b.launch.inbox + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-vote
+      return b.launch.peer_buffer + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-vote
     };
     poll<2 * RANKS>(b, 2 * RANKS, word, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
@@ -203,7 +203,7 @@ struct Sampler {
     return choice;
   }
 
-  // Every block of every rank waits here for every other, so no mailbox of this step is written again while it is
+  // Every block of every rank waits here for every other, so no channel of this step is written again while it is
   // being read. The vote's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice settle(u64 best) {
     b.sync();  // so that any warp's time-out is in this block's vote

@@ -7,7 +7,7 @@ namespace kog {
 
 // A sequence starts from `fill`, so the host never has to clear a state.
 template <int COUNT>
-KOG_DEVICE void recall(Block& b, float* values, const float* copy, float fill) {
+KOG_DEVICE void load_state(Block& b, float* values, const float* copy, float fill) {
   constexpr int EACH = (COUNT + THREADS - 1) / THREADS, BATCH = EACH < 8 ? EACH : 8;  // loads in flight together
   KOG_ROLLED for (Count first = b.thread; first < COUNT; first += BATCH * THREADS) {
     float held[BATCH];

@@ -11,7 +11,7 @@ struct Rows {
 
 template <int ROW_SETS>
 struct Task {
-  u32 item;  // the flat index over the phase's pinned axes
+  u32 item;  // the flat index over the phase's task axes
   Rows rows[ROW_SETS];
 };
 

@@ -41,13 +41,13 @@ struct Stopwatch {
   }
 };
 
-// Records follow the mailboxes, as [block][narrow step][phase]. Steps overwrite older ones, so a launch leaves its last
+// Records follow the channels, as [block][narrow step][phase]. Steps overwrite older ones, so a launch leaves its last
 // few.
 template <class Block>
 KOG_DEVICE void record_phase(Block& b) {
   if (b.thread != 0) return;
   Tracer& tracer = b.tracer();
-  Record* records = (Record*)(b.launch.mail + i64(STEP_TOKENS) * MAIL_WORDS);
+  Record* records = (Record*)(b.launch.channels + i64(STEP_TOKENS) * CHANNEL_WORDS);
   const u64 now = timestamp();
   Record& record = records[(u32(b.index) * TRACED_STEPS + u32(b.step) % TRACED_STEPS) * PHASES + u32(b.phase)];
   record.end = now, record.handoffs = tracer.handoffs + (tracer.polling ? u32(now) : 0);

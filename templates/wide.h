@@ -1,5 +1,5 @@
 // The tokens of a wide step, and the turns in which they share a pass over a task's matrices. A turn's *members* are
-// the tokens that it serves. Each token has its own copy of the mailboxes and of the kept values.
+// the tokens that it serves. Each token has its own copy of the channels and of the kept values.
 #pragma once
 
 #include "handoff.h"
@@ -36,7 +36,7 @@ struct Together {
 };
 
 // What the tokens' routes picked, which every block works out alike. A *pick* counts [token][slot]. Each distinct
-// expert becomes a turn, and the turns are dealt to the slots, so that the tasks of one slot stream it for all that
+// expert becomes a turn, and the turns are assigned to the slots, so that the tasks of one slot stream it for all that
 // picked it.
 template <int SLOTS>
 struct Plan {
@@ -51,7 +51,7 @@ struct Plan {
   u16 members[PICKS][STEP_TOKENS];
 };
 
-// `routes` is the first token's. The plan is then announced, as the step's `number`th.
+// `routes` is the first token's. The plan is then signalled, as the step's `number`th.
 template <int SLOTS>
 KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 number) {
   const u32 picks = tokens_in_step(b) * SLOTS;
@@ -64,7 +64,7 @@ KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 n
   b.sync();
   for (u32 i = b.thread; i < plan.PICKS; i += THREADS) {
     store_flag(plan.experts + i,
-               i < picks ? max(((const int*)(routes + i / SLOTS * KEPT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
+               i < picks ? max(((const int*)(routes + i / SLOTS * RESIDENT_BYTES))[i % SLOTS], 0) : Segment::ABSENT);
     store_flag(plan.turns + i, Segment::ABSENT), plan.counts[i] = 0;
   }
   b.sync();
@@ -87,7 +87,7 @@ KOG_DEVICE void make_plan(Block& b, Plan<SLOTS>& plan, const char* routes, u32 n
     if (plan.places[i] == 0) store_flag(plan.turns + turn, expert);
   }
   b.sync();
-  b.announce_plan(number);
+  b.signal_plan(number);
 }
 
 // One turn for all the tokens, each with its own experts: those from `first_slot` on.
@@ -100,7 +100,7 @@ struct Routed : Together {
   KOG_DEVICE u32 expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
 };
 
-// The turns that were dealt to a task's slot. For each member, it stands in for the task of the slot that made the
+// The turns that were assigned to a task's slot. For each member, it stands in for the task of the slot that made the
 // pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
 template <int SLOTS, int ITEMS, int ROWS>
 struct Union {

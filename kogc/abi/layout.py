@@ -2,7 +2,7 @@
 
     [panel of columns][tile of rows][unit of columns][row in the tile][element in the unit]
 
-A task's last tile holds only the rows that it has, so rows are dealt singly and none is padding. Columns are
+A task's last tile holds only the rows that it has, so rows are assigned singly and none is padding. Columns are
 padded with zeros to a whole step. Panels bound the input that a block must hold at once.
 
 Quantised codes keep their stored order within a unit; the kernel reorders the operand instead. A step has four
@@ -10,7 +10,7 @@ quarters, each of which lies under one scale, and the step's scales follow its c
 
     [panel][tile][step]  [unit in the quarter][quarter and row, in either order][byte]  [scale][row, to a multiple of 4]
 
-Where a stream has several strands, each row of a tile lies in its own, and the last tile is padded:
+Where a stream has several substreams, each row of a tile lies in its own, and the last tile is padded:
 
     [row in the tile] ... [panel of columns][tile of rows]  [scale]  [column]
 """
@@ -41,7 +41,7 @@ class Layout:
     step: int
     tile_rows: int
     unit_bytes: int
-    strands: int  # 1, or `tile_rows`
+    substreams: int  # 1, or `tile_rows`
     quarters_together: bool
     scaled: int = 0  # columns under one scale
     slots: int = 1  # picked matrices whose products are added up; the numbers above are for one
@@ -63,21 +63,21 @@ class Layout:
         return [(first, min(self.panel, self.padded - first)) for first in range(0, self.padded, self.panel)]
 
     def tile_bytes(self, height: int, columns: int) -> int:
-        """In one strand."""
-        if self.strands > 1:
+        """In one substream."""
+        if self.substreams > 1:
             return round_up(self.scale_bytes(columns), 4) + self.code_bytes(columns)
         scales = round_up(self.scale_bytes(self.step) * round_up(height, 4), self.unit_bytes)
         return columns // self.step * (height * self.code_bytes(self.step) + scales)
 
-    def strand_bytes(self, rows: int) -> int:
+    def substream_bytes(self, rows: int) -> int:
         return sum(
             tiles * self.tile_bytes(height, width) for _, width in self.panels() for tiles, height in self._tiles(rows)
         )
 
     def _tiles(self, rows: int) -> list[tuple[int, int]]:
         """How many there are of each height."""
-        if self.strands > 1:
-            return [(-(-rows // self.strands), self.strands)]
+        if self.substreams > 1:
+            return [(-(-rows // self.substreams), self.substreams)]
         return [
             (tiles, height)
             for tiles, height in ((rows // self.tile_rows, self.tile_rows), (1, rows % self.tile_rows))
@@ -85,7 +85,7 @@ class Layout:
         ]
 
     def pack(self, codes: Bytes, scales: Bytes, out: Bytes) -> None:
-        """Write tasks' padded rows, each [task, row, byte], at the start of `out` ([task, strand, byte], zeroed)."""
+        """Write tasks' padded rows, each [task, row, byte], at the start of `out` ([task, substream, byte], zeroed)."""
         at = 0
         for first, width in self.panels():
             parts = (
@@ -95,18 +95,18 @@ class Layout:
             row = 0
             for tiles, height in self._tiles(codes.shape[1]):
                 size, end = tiles * self.tile_bytes(height, width), row + tiles * height
-                place = out[:, :, at : at + size].reshape(len(out), self.strands, tiles, -1)
-                if self.strands > 1:
-                    self._pack_strands(*parts, place)
+                place = out[:, :, at : at + size].reshape(len(out), self.substreams, tiles, -1)
+                if self.substreams > 1:
+                    self._pack_substreams(*parts, place)
                 else:
                     self._pack_tiles(parts[0][:, row:end], parts[1][:, row:end], height, place[:, 0])
                 at, row = at + size, end
 
-    def _pack_strands(self, codes: Bytes, scales: Bytes, out: Bytes) -> None:
-        for strand in range(self.strands):
-            own = out[:, strand, : len(range(strand, codes.shape[1], self.strands))]
-            own[:, :, : scales.shape[2]] = scales[:, strand :: self.strands]
-            own[:, :, -codes.shape[2] :] = codes[:, strand :: self.strands]
+    def _pack_substreams(self, codes: Bytes, scales: Bytes, out: Bytes) -> None:
+        for substream in range(self.substreams):
+            own = out[:, substream, : len(range(substream, codes.shape[1], self.substreams))]
+            own[:, :, : scales.shape[2]] = scales[:, substream :: self.substreams]
+            own[:, :, -codes.shape[2] :] = codes[:, substream :: self.substreams]
 
     def _pack_tiles(self, codes: Bytes, scales: Bytes, height: int, out: Bytes) -> None:
         unit, (tasks, tiles, _) = np.dtype((np.void, self.unit_bytes)), out.shape

@@ -30,7 +30,7 @@ FORMAT = 2  # of the Recipe
 
 # A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
 # that tests/abi/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
-ABI = "5.200219fd"  # the structs and entries that host and kernel share, and the Manifest's records
+ABI = "5.08ea9b4c"  # the structs and entries that host and kernel share, and the Manifest's records
 PACKING = "2.16f5f5d4"  # where each byte of a weight goes
 
 
@@ -62,9 +62,9 @@ class Product(NamedTuple):
     """One phase's matrices. A task streams its rows of each piece, one after another."""
 
     layout: Layout
-    deal: int
+    partition: int
     pieces: tuple[Piece, ...]
-    routes: int  # how many the step has announced by then
+    routes: int  # how many the step has signalled by then
     experts: int  # the matrices among which a route picks, or 0; the pieces describe one
     picks: int  # where that route is in shared memory
 
@@ -111,8 +111,8 @@ class Sizes(NamedTuple):
     streams: int
     tables: int
     state: int
-    mail: int
-    inbox: int
+    channels: int
+    peer_buffer: int
     shared: int  # in each block
 
 
@@ -155,12 +155,12 @@ class Manifest(Recipe):
     weights: tuple[Weight, ...]
     ignored: tuple[str, ...]
     tables: tuple[Table, ...]
-    deals: tuple[Tasks, ...]
+    partitions: tuple[Tasks, ...]
     products: tuple[Product, ...]
     prompt_products: int  # those that a step with no logits streams
     phases: tuple[str, ...]
-    # For reporting a time-out: each one's first word and name and, in the inbox, the words from each rank.
-    mailboxes: tuple[tuple[int, str, int], ...]
+    # For reporting a time-out: each one's first word and name and, in the peer buffer, the words from each rank.
+    channels: tuple[tuple[int, str, int], ...]
     step_tokens: int
     wide_products: tuple[WideProduct, ...]
     wide_phases: tuple[str, ...]

@@ -28,7 +28,7 @@ Spans = tuple[tuple[int, int], ...]  # the begin and count of a task's rows of e
 
 
 class Batch(NamedTuple):
-    """Tasks with equally many rows, whose strands lie one after another, `stride` apart."""
+    """Tasks with equally many rows, whose substreams lie one after another, `stride` apart."""
 
     offset: int
     stride: int
@@ -72,15 +72,15 @@ def segment_table(segments: Sequence[Segment]) -> Bytes:
 
 def map_streams(
     target: Target,
-    deals: Sequence[Tasks],
+    partitions: Sequence[Tasks],
     products: Sequence[Product],
     prompt_products: int,
     wide: Sequence[WideProduct],
     step_tokens: int,
 ) -> StreamMap:
-    own, extents = _block_streams(target, deals, products)
-    end, walks = own[-1][0] + own[-1][1] * target.strands, [_Walk(target) for _ in range(target.blocks)]
-    arrange, routes = functools.cache(functools.partial(_arrange, deals)), 0
+    own, extents = _block_streams(target, partitions, products)
+    end, walks = own[-1][0] + own[-1][1] * target.substreams, [_Walk(target) for _ in range(target.blocks)]
+    arrange, routes = functools.cache(functools.partial(_arrange, partitions)), 0
     for number, product in enumerate(products):
         for walk in walks if number == prompt_products or product.routes > routes else ():
             walk.pause(number == prompt_products, product.routes > routes)
@@ -90,7 +90,7 @@ def map_streams(
         if number in extents:
             continue
         sets = tuple((piece.row_set, math.prod(piece.shape) // product.layout.columns) for piece in product.pieces)
-        size, batches, tasks = arrange(product.deal, product.layout, sets)
+        size, batches, tasks = arrange(product.partition, product.layout, sets)
         extents[number] = Extent(end, size, batches)
         for block, slot, offset, length, rows in tasks:
             walk, first = walks[block], len(walks[block].segments)
@@ -111,25 +111,25 @@ def map_streams(
     return StreamMap(tuple(streams), in_order, segments, end + len(segments) * _SEGMENT_BYTES)
 
 
-def _skewed(length: int, strands: int) -> int:
-    """Strands are read in step. Starting them at different places in a page keeps them in different cache sets."""
-    return length if strands == 1 or length < 4 * _PAGE else round_up(length, _PAGE) + _PAGE // strands + 64
+def _skewed(length: int, substreams: int) -> int:
+    """Substreams are read in step. Starting them at different places in a page keeps them in different cache sets."""
+    return length if substreams == 1 or length < 4 * _PAGE else round_up(length, _PAGE) + _PAGE // substreams + 64
 
 
 def _block_streams(
-    target: Target, deals: Sequence[Tasks], products: Sequence[Product]
+    target: Target, partitions: Sequence[Tasks], products: Sequence[Product]
 ) -> tuple[list[tuple[int, int]], dict[int, Extent]]:
-    """Each block's offset and strand stride, and the products that lie in those streams."""
+    """Each block's offset and substream stride, and the products that lie in those streams."""
     lengths, starts = [0] * target.blocks, dict[int, list[tuple[int, int, Spans]]]()
     for number, product in enumerate(products):
-        for block, rows in deals[product.deal] if not (target.producer_warps or product.experts) else ():
+        for block, rows in partitions[product.partition] if not (target.producer_warps or product.experts) else ():
             spans = tuple(rows[piece.row_set] for piece in product.pieces)
             starts.setdefault(number, []).append((block, lengths[block], spans))
-            lengths[block] += product.layout.strand_bytes(sum(count for _, count in spans))
+            lengths[block] += product.layout.substream_bytes(sum(count for _, count in spans))
     own, end = [], 0
     for length in lengths:
-        own.append((end, stride := _skewed(round_up(length, _LINE), target.strands)))
-        end += stride * target.strands
+        own.append((end, stride := _skewed(round_up(length, _LINE), target.substreams)))
+        end += stride * target.substreams
     return own, {
         number: Extent(
             0, end, tuple(Batch.of(own[block][0] + at, own[block][1], (spans,)) for block, at, spans in tasks)
@@ -139,7 +139,7 @@ def _block_streams(
 
 
 def _arrange(
-    deals: Sequence[Tasks], deal: int, layout: Layout, sets: tuple[tuple[int, int], ...]
+    partitions: Sequence[Tasks], partition: int, layout: Layout, sets: tuple[tuple[int, int], ...]
 ) -> tuple[int, tuple[Batch, ...], list[tuple[int, int, int, int, int]]]:
     """One expert's bytes and batches; and each task's block, slot of the route, offset, bytes and rows.
 
@@ -154,14 +154,16 @@ def _arrange(
 
     end, batches, places = 0, [], {}
     for rows, alike in groupby(
-        sorted({spans_of(rows) for _, rows in deals[deal]}, key=lambda s: (counts(s), s)), counts
+        sorted({spans_of(rows) for _, rows in partitions[partition]}, key=lambda s: (counts(s), s)), counts
     ):
-        stride = _skewed(layout.strand_bytes(sum(rows)), layout.strands)
+        stride = _skewed(layout.substream_bytes(sum(rows)), layout.substreams)
         batches.append(Batch.of(end, stride, members := list(alike)))
         for spans in members:
-            places[spans] = end, stride * layout.strands, sum(rows)
-            end += stride * layout.strands
-    tasks = [(block, rows[sets[0][0]][0] // sets[0][1], *places[spans_of(rows)]) for block, rows in deals[deal]]
+            places[spans] = end, stride * layout.substreams, sum(rows)
+            end += stride * layout.substreams
+    tasks = [
+        (block, rows[sets[0][0]][0] // sets[0][1], *places[spans_of(rows)]) for block, rows in partitions[partition]
+    ]
     return round_up(end, _LINE), tuple(batches), tasks
 
 
@@ -191,8 +193,8 @@ class _Walk:
                     product.routes,
                 )
                 for row in range(0, rows, layout.tile_rows):
-                    tile = layout.strand_bytes(min(layout.tile_rows, rows - row))
-                    self._append(offset + layout.strand_bytes(row), stride, tile, *routing)
+                    tile = layout.substream_bytes(min(layout.tile_rows, rows - row))
+                    self._append(offset + layout.substream_bytes(row), stride, tile, *routing)
 
     def _append(self, offset: int, stride: int, length: int, *routing: int) -> None:
         self.segments.append(

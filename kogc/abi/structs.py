@@ -24,7 +24,7 @@ class Segment(ctypes.Structure):
 
 
 FAULT, RECORD = np.dtype(_HEADER.fields("Fault")), np.dtype(_HEADER.fields("Record"))
-IN_BLOCK, IN_INBOX, WIDE_PHASE = map(_HEADER.constant, ("IN_BLOCK", "IN_INBOX", "WIDE_PHASE"))
+IN_BLOCK, IN_PEER_BUFFER, WIDE_PHASE = map(_HEADER.constant, ("IN_BLOCK", "IN_PEER_BUFFER", "WIDE_PHASE"))
 BAD_CACHE_ROW, BAD_PRODUCT, BAD_LOGIT = map(_HEADER.constant, ("BAD_CACHE_ROW", "BAD_PRODUCT", "BAD_LOGIT"))
 NO_TOKEN, HOST_STOP, HOST_ABORT = map(_HEADER.constant, ("NO_TOKEN", "HOST_STOP", "HOST_ABORT"))
 ENDS_SHORT_STEP, ENDS_STEP = map(_HEADER.constant, ("SHORT_STEP", "STEP"))

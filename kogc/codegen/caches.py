@@ -23,7 +23,7 @@ from kogc.ir.code import (
 )
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.index import Index, flatten
-from kogc.ir.phases import Attention, Pick
+from kogc.ir.phases import Attention, SelectRows
 
 _PREFETCH = call("prefetch_cache", "b", "cache")
 
@@ -38,7 +38,7 @@ class CacheSteps(SmallSteps):
             value=size_of(cache.value) if isinstance(cache, ops.Attend) else 0,
             window=cache.window,
             splits=cache.splits,
-            tasks=size_of(self.phase.pins),
+            tasks=size_of(self.phase.task_axes),
             chunk_bytes=step.chunk_bytes,
             **{"every": cache.every} if cache.every > 1 else {},
         )
@@ -58,18 +58,20 @@ class CacheSteps(SmallSteps):
         values: list[Expression] = ["product", *(scope.read(source, at, "float") for source in others)]
         for name, operands, _ in search.formula:
             values.append(scope.bind(node, applied(name, [values[i] for i in operands])))
-        areas = self.symbols.local("partials"), self.symbols.mail(node)
+        areas = self.symbols.local("partials"), self.symbols.channel(node)
         term = returning("u32 i, float product", scope.statements, values[-1])
         return [query, call("search", "b", "cache", *areas, "query", term)]
 
-    def _pick(self, step: Pick) -> Statement:
+    def _pick(self, step: SelectRows) -> Statement:
         areas = self.symbols.local("selection", "u32"), self.symbols.local("picks", "int")
         function = templated("pick_rows", cache_of(step.search).picks, step.held)
-        return Let("const auto", "picked", call(function, "b", "cache", self.symbols.mail(step.search), *areas))
+        return Let("const auto", "picked", call(function, "b", "cache", self.symbols.channel(step.search), *areas))
 
     def _attend(self, step: Attention) -> Statement:
         attend = step.node.op_as(ops.Attend)
         _, at = self._enter((Index(), attend.query + attend.value))
         areas = [*map(self.symbols.local, step.node.inputs[:3]), self.symbols.local("partials")]
-        words = [total(self.symbols.mail(n), flatten(n.axes, at)) if n else "nullptr" for n in (step.node, step.weight)]
+        words = [
+            total(self.symbols.channel(n), flatten(n.axes, at)) if n else "nullptr" for n in (step.node, step.weight)
+        ]
         return call("attend", "b", "picked" if attend.picks else "cache", *areas, *words)

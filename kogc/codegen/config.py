@@ -11,7 +11,7 @@ from kogc.ir.wide import operand_skew
 from kogc.target import Target
 
 _OF_TARGET = (
-    "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "strands", "unit_bytes",
+    "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "substreams", "unit_bytes",
     "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
     "attention_chunk", "attention_queries", "attention_prefetch_bytes", "timeout_seconds",
 )  # fmt: skip
@@ -38,9 +38,9 @@ def kernel_constants(schedule: Schedule) -> dict[str, int]:
         "WIDE_PHASES": len(wide.phases) if wide else 0,
         "WIDE_LOCAL_BYTES": (wide or schedule).local_bytes,
         "WIDE_RING_BYTES": (wide or schedule).ring_bytes,
-        "KEPT_BYTES": wide.kept_bytes if wide else 0,
-        "MAIL_WORDS": schedule.mailbox_words,
-        "INBOX_WORDS": schedule.inbox_words,
+        "RESIDENT_BYTES": wide.resident_bytes if wide else 0,
+        "CHANNEL_WORDS": schedule.channel_words,
+        "PEER_BUFFER_WORDS": schedule.peer_buffer_words,
         "ROUTES": schedule.routes,
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,

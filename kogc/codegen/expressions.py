@@ -31,9 +31,9 @@ def _decides(graph: Graph, constant: Node) -> bool:
     while pending:
         for user in graph.digraph[pending.pop()]:
             steps = isinstance(user.op, ops.Map) and (user.op.function in _STEPS or SCALARS[user.op.function].test)
-            if steps and working_type(user) == "wide":
+            if steps and working_type(user) == "f64":
                 return True
-            if user.dtype == "wide" and user not in seen:
+            if user.dtype == "f64" and user not in seen:
                 seen.add(user)
                 pending.append(user)
     return False
@@ -64,7 +64,7 @@ class Expressions:
     def read(self, node: Node, at: Place, dtype: DType) -> Expression:
         """The node's element at a place, in the given type."""
         if isinstance(node.op, ops.Const) and not node.axes:
-            return literal(node.op.values[0], dtype, dtype == "wide" and _decides(self.schedule.graph, node))
+            return literal(node.op.values[0], dtype, dtype == "f64" and _decides(self.schedule.graph, node))
         symbols, actual = self.symbols, node.dtype
         if node in symbols.registers:
             value: Expression = symbols.registers[node]
@@ -72,8 +72,8 @@ class Expressions:
             value = call("sum_of_warps", symbols.local(node))
         elif node in symbols.phase.locals:
             value = Element(symbols.local(node, C_TYPES[actual]), flatten(symbols.phase.locals[node].axes, at))
-        elif node in self.schedule.kept and self.schedule.kept[node].axes:
-            value = Element(symbols.kept(node), flatten(node.axes, at))
+        elif node in self.schedule.resident and self.schedule.resident[node].axes:
+            value = Element(symbols.resident(node), flatten(node.axes, at))
         else:
             key = node, tuple(at[axis] for axis in node.axes)
             if key not in self._seen:
@@ -105,8 +105,8 @@ class Expressions:
             case ops.Weight(weight):
                 element: Expression = Element(self.symbols.table(node), flatten(node.axes, at))
                 element = call("int", element) if node.dtype == "int" else element
-                return element if self.schedule.tables[weight][1] == "f32" else call("widen", element)
-            case ops.Copy() | ops.Hop():
+                return element if self.schedule.tables[weight][1] == "f32" else call("to_float", element)
+            case ops.Copy() | ops.Relay():
                 return self.read(node.inputs[0], at, node.dtype)
             case ops.Gain():
                 return applied("mul", [self.read(source, at, "float") for source in node.inputs])

@@ -71,9 +71,9 @@ def _tables(tables: Tables, streams: Sequence[Stream]) -> Iterator[str]:
         "",
         "// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.",
     )
-    for deal, first, row_sets, tasks in tables.deals:
-        yield from _table(f"int {deal.first}[BLOCKS + 1]", map(str, first))
-        yield from _table(f"Task<{row_sets}> {deal.tasks}[]", map(_braced, tasks))
+    for partition, first, row_sets, tasks in tables.partitions:
+        yield from _table(f"int {partition.first}[BLOCKS + 1]", map(str, first))
+        yield from _table(f"Task<{row_sets}> {partition.tasks}[]", map(_braced, tasks))
 
 
 def _table(declaration: str, items: Iterable[str]) -> list[str]:

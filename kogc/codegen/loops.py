@@ -11,7 +11,7 @@ from kogc.ir.axes import Axes, Axis, size_of, without
 from kogc.ir.code import Binary, Expression, For, Lambda, Let, Statement, call, parts_of, templated, total
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
-from kogc.ir.phases import Finish, own_axis
+from kogc.ir.phases import Epilogue, own_axis
 
 _VECTOR = 8
 Put = Callable[[Expression, Expression], Statement]  # stores a value, given its flat index
@@ -34,24 +34,24 @@ class Loops:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.schedule, self.phase = symbols, symbols.schedule, symbols.phase
         # Compilers lift what they can out of a loop over tasks, and then spill it, so there is one only where needed.
-        self.one_task = self.phase.deal.is_single
+        self.one_task = self.phase.partition.is_single
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
-        """A new loop body, and its place: the task's pins, overridden by the loops' own axes."""
+        """A new loop body, and its place: the task's own axes, overridden by the loops' own axes."""
         scope, at = Expressions(self.symbols), dict[Axis, Index]()
-        for index, axes in ((variable("task.item", size_of(self.phase.pins)), self.phase.pins), *loops):
+        for index, axes in ((variable("task.item", size_of(self.phase.task_axes)), self.phase.task_axes), *loops):
             at |= scope.place(index, axes)
         for step in self.phase.steps:  # a loop over the task's own rows is also somewhere along the rows' axes
-            if isinstance(step, Finish) and (own := self._own_axis(step)) in at:
-                axes = without(step.axes, self.phase.pins)
+            if isinstance(step, Epilogue) and (own := self._own_axis(step)) in at:
+                axes = without(step.axes, self.phase.task_axes)
                 first = Binary(call("u32", rows_of(step.row_set, "begin")), "%", size_of(axes))
                 last = call("max", Binary(rows_of(step.row_set, "count"), "-", 1), 0)
                 row = total(first, call("min", call("int", at[own]), last))
                 at |= scope.place(scope.index("row", row, size_of(axes)), axes)
         return scope, at
 
-    def _own_axis(self, step: Finish) -> Axis:
-        return own_axis(step.row_set, self.phase.deal.longest[step.row_set])
+    def _own_axis(self, step: Epilogue) -> Axis:
+        return own_axis(step.row_set, self.phase.partition.longest[step.row_set])
 
     def _over(self, counter: str, axes: Axes) -> tuple[Index, Axes]:
         return variable(counter, size_of(axes)), axes
@@ -86,5 +86,5 @@ class Loops:
     def _destination(self, node: Node) -> tuple[str, Axes] | None:
         if node in self.phase.locals:
             return self.symbols.local(node, C_TYPES[node.dtype]), self.phase.locals[node].axes
-        kept = self.schedule.kept.get(node)
-        return (self.symbols.kept(node), kept.axes) if kept and kept.axes else None
+        kept = self.schedule.resident.get(node)
+        return (self.symbols.resident(node), kept.axes) if kept and kept.axes else None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kogc.codegen.caches import CacheSteps
 from kogc.codegen.loops import in_panels, rows_of, strided
-from kogc.codegen.symbols import Addresses, DealNames, Symbols, Tables, comment, labelled
+from kogc.codegen.symbols import Addresses, PartitionNames, Symbols, Tables, comment, labelled
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.code import (
@@ -35,19 +35,19 @@ from kogc.ir.code import (
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
 from kogc.ir.phases import (
-    Announce,
     Append,
     Attention,
     Choose,
     Compute,
-    Finish,
+    Epilogue,
+    LoadState,
     Multiply,
     Phase,
-    Pick,
-    Recall,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    SelectRows,
+    SignalRoute,
     Step,
     Store,
     is_long_reduction,
@@ -74,10 +74,10 @@ def emit_phase(schedule: Schedule, phase: Phase, tables: Tables) -> Body:
     return Body(phase, function, [*addresses.values.values()], functools.partial(_quotes, schedule, phase))
 
 
-def over_tasks(deal: DealNames, is_single: bool, body: Iterable[Statement]) -> Statement:
+def over_tasks(partition: PartitionNames, is_single: bool, body: Iterable[Statement]) -> Statement:
     """For each of the block's tasks, `t`."""
-    first = Let("int", "t", Element(deal.first, "b.index"))
-    test, body = Binary("t", "<", Element(deal.first, total("b.index", 1))), (*body, Barrier())
+    first = Let("int", "t", Element(partition.first, "b.index"))
+    test, body = Binary("t", "<", Element(partition.first, total("b.index", 1))), (*body, Barrier())
     return If(test, body, first) if is_single else For(first, test, Prefix("++", "t"), body)
 
 
@@ -89,10 +89,14 @@ class PhaseWriter(CacheSteps):
         self._early: dict[tuple[int, Node], str] = {}
 
     def body(self) -> list[Statement]:
-        deal, steps = self.symbols.tables.deal(self.phase), self.phase.steps
+        partition, steps = self.symbols.tables.partition(self.phase), self.phase.steps
         if isinstance(steps[0], Choose):
-            return self._choose(steps[0], deal)
-        return [over_tasks(deal, self.one_task, [Let("const auto", "task", Element(deal.tasks, "t")), *self.steps()])]
+            return self._choose(steps[0], partition)
+        return [
+            over_tasks(
+                partition, self.one_task, [Let("const auto", "task", Element(partition.tasks, "t")), *self.steps()]
+            )
+        ]
 
     def steps(self) -> list[Statement]:
         """The code of one task."""
@@ -100,7 +104,7 @@ class PhaseWriter(CacheSteps):
         for step in steps:
             body += self._open_cache(step) if isinstance(step, Attention) else []
             body += self._open_rows(step) if isinstance(step, ReceiveRows) else []
-            body += self._load_early(step) if isinstance(step, Finish) and step.early else []
+            body += self._load_early(step) if isinstance(step, Epilogue) and step.early else []
         for step in steps:
             body += self._step(step)
         return body
@@ -117,29 +121,29 @@ class PhaseWriter(CacheSteps):
                 return [self._top_k(node)]
             case Compute(node) if isinstance(node.op, ops.Chain):
                 return [self._chain(node)]
-            case Recall() | Store():
+            case LoadState() | Store():
                 return [self._state(step)]
             case Append():
                 return self._append(step.node)
-            case Pick():
+            case SelectRows():
                 return [self._pick(step)]
-            case Announce():
-                return [call("b.announce", self.symbols.address("route number", step.number))]
+            case SignalRoute():
+                return [call("b.signal_route", self.symbols.address("route number", step.number))]
             case Compute():
                 return [self._reduce(step.node)] if is_long_reduction(step.node) else self._compute(step.node)
             case Multiply():
                 return self._multiply(step)
             case Attention():
                 return [self._attend(step)] if isinstance(step.node.op, ops.Attend) else self._search(step.node)
-            case Finish():
-                return [self._finish(step)]
+            case Epilogue():
+                return [self._epilogue(step)]
         return [Barrier()]
 
     def _slice(self, node: Node, axes: Axes, skip: Expression | None) -> Expression:
-        """The start of the task's slice of a mailbox, which is all of these axes."""
+        """The start of the task's slice of a channel, which is all of these axes."""
         _, at = self._enter((Index(), axes))
-        first = flatten(self.schedule.mailboxes[node].axes, at)
-        return total(self.symbols.mail(node), first if first.terms else None, skip)
+        first = flatten(self.schedule.channels[node].axes, at)
+        return total(self.symbols.channel(node), first if first.terms else None, skip)
 
     def _span(self, node: Node, axes: Axes, count: int, skip: Expression | None = None) -> Expression:
         return call(templated("span", count), self._slice(node, axes, skip))
@@ -150,7 +154,7 @@ class PhaseWriter(CacheSteps):
         first = self._slice(step.node, (*terms, *step.axes), Binary(begin, "%", each))
         name = self._rows[step.node] = self.symbols.fresh(f"{self.schedule.graph.name(step.node)} rows")
         rows = call(templated("row_span", size_of(terms), each, own.size), first, rows_of(step.row_set, "count"))
-        return [Let("auto", name, rows), *[call("glance", "b", name)] * bool(self.phase.multiply)]
+        return [Let("auto", name, rows), *[call("poll_early", "b", name)] * bool(self.phase.multiply)]
 
     def _receive(self, nodes: tuple[Node, ...]) -> Statement:
         spans = [self._span(node, axes := self.phase.locals[node].axes, size_of(axes)) for node in nodes]
@@ -162,7 +166,7 @@ class PhaseWriter(CacheSteps):
         areas = self.symbols.local(step.gained), self.symbols.local(step.squares)
         return call("receive_normed", "b", *areas, self._span(x, axes, size_of(axes)), term)
 
-    def _load_early(self, step: Finish) -> list[Statement]:
+    def _load_early(self, step: Epilogue) -> list[Statement]:
         """A thread has at most one row. Nothing waits for these loads until the task's matrices have streamed."""
         scope, at = self._enter(self._over("row", step.axes))
         values = {node: scope.read(node, at, "float") for node in step.early}
@@ -185,12 +189,12 @@ class PhaseWriter(CacheSteps):
         span = self._span(step.operand, over, layout.panel * layout.group, "first" if in_panels(layout) else None)
         return call("receive_operand", "b", "operand", span, "count")
 
-    def _finish(self, step: Finish) -> Statement:
+    def _epilogue(self, step: Epilogue) -> Statement:
         symbols, in_block = self.symbols, total(rows_of(step.row_set, "base"), "r")
         scope, at = self._enter(self._over("row", step.axes))
         counted = self._own_axis(step)
         at[counted] = variable("r", counted.size)
-        own: dict[Node, Expression] = {node: Element(symbols.kept(node), in_block) for node in step.recalled}
+        own: dict[Node, Expression] = {node: Element(symbols.resident(node), in_block) for node in step.reused}
         own |= {node: self._early[step.row_set, node] for node in step.early}
         dots = self.multiply.dots if self.multiply else ()
         for node in step.chain:
@@ -202,23 +206,25 @@ class PhaseWriter(CacheSteps):
                 own[node] = scope.bind(node, Element(symbols.local("products"), index))
             else:
                 arguments = [own[each] if each in own else scope.read(each, at, "float") for each in node.inputs]
-                value = arguments[0] if isinstance(node.op, ops.Hop) else scope.apply(node, arguments)
+                value = arguments[0] if isinstance(node.op, ops.Relay) else scope.apply(node, arguments)
                 own[node] = scope.bind(node, value)
         body = [Let("const Count", "row", total(rows_of(step.row_set, "begin"), "r")), *scope.statements]
         exchanged = [node for node in step.sends if isinstance(node.op, ops.Exchange)]
-        body += [call("publish", "b", total(symbols.mail(n), "row"), own[n]) for n in step.sends if n not in exchanged]
+        body += [
+            call("publish", "b", total(symbols.channel(n), "row"), own[n]) for n in step.sends if n not in exchanged
+        ]
         from_here = Binary("b.launch.rank", "*", size_of(step.axes))
         body += [call("push", "b", total(symbols.packets(node), from_here, "row"), own[node]) for node in exchanged]
-        body += [Assign(Element(symbols.kept(node), in_block), own[node]) for node in step.keeps]
+        body += [Assign(Element(symbols.resident(node), in_block), own[node]) for node in step.keeps]
         return strided("r", call("Count", rows_of(step.row_set, "count")), body)
 
-    def _choose(self, step: Choose, deal: DealNames) -> list[Statement]:
+    def _choose(self, step: Choose, partition: PartitionNames) -> list[Statement]:
         address, names = self.symbols.address, ("select", "vote")
         own, across = zip(names, (step.select, step.vote), strict=True), zip(names, step.across, strict=False)
-        words = [total("b.launch.mail", address(name, box.offset)) for name, box in own]
-        words += [call("u32", address(f"ranks {name}", box.offset)) for name, box in across]
-        logits, tally = self.symbols.kept(step.logits), self.symbols.local("tally", "u32")
-        sampler = Call("Sampler", ("b", logits, f"{deal.tasks}[b.index].rows[0]", tally, *words), "{}")
+        words = [total("b.launch.channels", address(name, channel.offset)) for name, channel in own]
+        words += [call("u32", address(f"ranks {name}", channel.offset)) for name, channel in across]
+        logits, tally = self.symbols.resident(step.logits), self.symbols.local("tally", "u32")
+        sampler = Call("Sampler", ("b", logits, f"{partition.tasks}[b.index].rows[0]", tally, *words), "{}")
         return [Let("auto", "sampler", sampler), Leave("return", call("sampler.choose"))]
 
 
@@ -240,12 +246,12 @@ def _quotes(schedule: Schedule, phase: Phase) -> list[str]:
     for step in phase.steps:
         if isinstance(step, Compute | Store | Attention):
             pending.append(step.node)
-        elif isinstance(step, Finish):
+        elif isinstance(step, Epilogue):
             pending += step.chain
     own, nodes = set(pending), set(pending)
     while pending:
         for source in pending.pop().inputs:
-            arrives = source in schedule.mailboxes or source in schedule.kept
+            arrives = source in schedule.channels or source in schedule.resident
             if source not in nodes and source.inputs and (source in own or not arrives):
                 nodes.add(source)
                 pending.append(source)

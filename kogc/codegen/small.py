@@ -22,7 +22,7 @@ from kogc.ir.code import (
     total,
 )
 from kogc.ir.graph import Node, reduced_axes
-from kogc.ir.phases import Recall, Store
+from kogc.ir.phases import LoadState, Store
 
 
 class SmallSteps(Loops):
@@ -77,11 +77,11 @@ class SmallSteps(Loops):
                 define(by_lane, "b", returning("u32 i", [], value))
         return If(Binary(call("b.warp"), "==", 0), (*values, call(f"{values[-1].name}.store", "b", buffer)))
 
-    def _state(self, step: Recall | Store) -> Statement:
-        state = step.node if isinstance(step, Recall) else step.node.inputs[0]
+    def _state(self, step: LoadState | Store) -> Statement:
+        state = step.node if isinstance(step, LoadState) else step.node.inputs[0]
         axes, copies = self.phase.locals[state].axes, self.symbols.state(state, step.offset)
         own = total(copies, Binary(call("i64", "t"), "*", step.stride // 4))
         if isinstance(step, Store):
             return self._fill_buffer(own, step.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")
-        return call(templated("recall", size_of(axes)), "b", self.symbols.local(state), own, fill)
+        return call(templated("load_state", size_of(axes)), "b", self.symbols.local(state), own, fill)

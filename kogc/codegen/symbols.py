@@ -14,10 +14,10 @@ import numpy as np
 from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
 from kogc.ir.graph import DType, Node
-from kogc.ir.phases import SPILLED, Deal, Key, Local, Phase
+from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase
 from kogc.ir.schedule import Schedule
 
-C_TYPES = {"int": "int", "long": "i64", "wide": "double", "float": "float"}
+C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}
 
 
 def comment(text: str) -> str:
@@ -65,13 +65,13 @@ class Names:
         return name
 
 
-class DealNames(NamedTuple):
+class PartitionNames(NamedTuple):
     first: str
     tasks: str
 
 
-class DealTable(NamedTuple):
-    names: DealNames
+class PartitionTable(NamedTuple):
+    names: PartitionNames
     first: list[int]
     row_sets: int
     tasks: list[tuple[object, ...]]
@@ -83,9 +83,9 @@ class Tables:
     def __init__(self, blocks: int) -> None:
         self._blocks, self._names = blocks, Names()
         self._constants: dict[object, str] = {}
-        self._deals: dict[Deal, DealNames] = {}
+        self._partitions: dict[Partition, PartitionNames] = {}
         self.constants: list[tuple[str, list[str]]] = []
-        self.deals: list[DealTable] = []
+        self.partitions: list[PartitionTable] = []
 
     def constant(self, hint: str, values: tuple[float, ...], exact: bool) -> str:
         if (values, exact) not in self._constants:
@@ -94,16 +94,18 @@ class Tables:
             self.constants.append((name, [special.get(repr(v), repr(v if exact else _steady(v))) for v in values]))
         return self._constants[values, exact]
 
-    def deal(self, phase: Phase) -> DealNames:
-        if (deal := phase.deal) not in self._deals:
+    def partition(self, phase: Phase) -> PartitionNames:
+        if (partition := phase.partition) not in self._partitions:
             name = self._names.unique(phase.name).upper()
-            self._deals[deal] = DealNames(f"FIRST_TASK_{name}", f"TASKS_{name}")
-            first = np.searchsorted([task.block for task in deal.tasks], np.arange(self._blocks + 1)).tolist()
+            self._partitions[partition] = PartitionNames(f"FIRST_TASK_{name}", f"TASKS_{name}")
+            first = np.searchsorted([task.block for task in partition.tasks], np.arange(self._blocks + 1)).tolist()
             tasks: list[tuple[object, ...]] = [
-                (task.item, task.rows) if task.rows else (task.item,) for task in deal.tasks
+                (task.item, task.rows) if task.rows else (task.item,) for task in partition.tasks
             ]
-            self.deals.append(DealTable(self._deals[deal], first, max(len(deal.bounds), 1), tasks))
-        return self._deals[deal]
+            self.partitions.append(
+                PartitionTable(self._partitions[partition], first, max(len(partition.bounds), 1), tasks)
+            )
+        return self._partitions[partition]
 
 
 class Addresses:
@@ -172,19 +174,21 @@ class Symbols:
     def local(self, key: Key, ctype: str = "float") -> str:
         return self._buffer("local", key, ctype, self.phase.locals[key])
 
-    def kept(self, node: Node) -> str:
-        return self._buffer("kept", node, C_TYPES[node.dtype], self.schedule.kept[node], self._copy("KEPT_BYTES"))
+    def resident(self, node: Node) -> str:
+        return self._buffer(
+            "resident", node, C_TYPES[node.dtype], self.schedule.resident[node], self._copy("RESIDENT_BYTES")
+        )
 
-    def mail(self, node: Node) -> str:
-        box = self.schedule.mailboxes[node]
-        ctype, memory = ("const Packet", "inbox") if box.inbox else ("u64", "mail")
-        copy = self._copy(f"{memory.upper()}_WORDS")
-        return self._pointer("mail", node, ctype, box.offset, lambda at: total(f"b.launch.{memory}", at, copy))
+    def channel(self, node: Node) -> str:
+        channel = self.schedule.channels[node]
+        ctype, memory = ("const Packet", "peer_buffer") if channel.peer_buffer else ("u64", "channels")
+        copy = self._copy("PEER_BUFFER_WORDS" if channel.peer_buffer else "CHANNEL_WORDS")
+        return self._pointer("channel", node, ctype, channel.offset, lambda at: total(f"b.launch.{memory}", at, copy))
 
     def packets(self, node: Node) -> Expression:
-        """The first word of an exchange, in every rank's inbox."""
-        first = self.address(f"{self._name(node)} packets", self.schedule.mailboxes[node].offset)
-        return total(first, self._copy("INBOX_WORDS"))
+        """The first word of an exchange, in every rank's peer buffer."""
+        first = self.address(f"{self._name(node)} packets", self.schedule.channels[node].offset)
+        return total(first, self._copy("PEER_BUFFER_WORDS"))
 
     def state(self, node: Node, offset: int) -> str:
         return self._in("b.launch.state", "copies", node, "float", offset)

@@ -40,9 +40,9 @@ def emit_wide_vote(phase: Phase) -> list[Statement]:
     """They return whether the step's barrier says to stop."""
     (step,) = phase.steps
     assert isinstance(step, Choose)
-    words = [total("b.launch.mail", box.offset) for box in (step.select, step.vote)]
+    words = [total("b.launch.channels", channel.offset) for channel in (step.select, step.vote)]
     tally = call("b.local<u32>", phase.locals["tally"].offset)
-    sampler = Call("Sampler", ("b", "nullptr", "{}", tally, *words, *(box.offset for box in step.across)), "{}")
+    sampler = Call("Sampler", ("b", "nullptr", "{}", tally, *words, *(channel.offset for channel in step.across)), "{}")
     choice = Let("const Choice", "choice", call("sampler.settle", 0))
     return [Let("auto", "sampler", sampler), choice, Leave("return", "choice.stop")]
 
@@ -63,13 +63,13 @@ class _PartWriter(PhaseWriter):
 class _WideWriter:
     def __init__(self, schedule: Schedule, phase: WidePhase, tables: Tables) -> None:
         self.schedule, self.phase, self.tables, self.addresses = schedule, phase, tables, Addresses()
-        self.deal, self.multiply = tables.deal(phase.first), phase.first.multiply
+        self.partition, self.multiply = tables.partition(phase.first), phase.first.multiply
 
     def body(self) -> Statement:
         first = self.phase.first
         if self.phase.rest and self.multiply:
-            return over_tasks(self.deal, first.deal.is_single, self._shared(self.multiply, self.phase.rest))
-        return over_tasks(self.deal, first.deal.is_single, [_TOGETHER, self._each(first), *self._make_plan()])
+            return over_tasks(self.partition, first.partition.is_single, self._shared(self.multiply, self.phase.rest))
+        return over_tasks(self.partition, first.partition.is_single, [_TOGETHER, self._each(first), *self._make_plan()])
 
     def _plan(self) -> Expression:
         plan = self.phase.plan
@@ -80,7 +80,7 @@ class _WideWriter:
     def _make_plan(self) -> list[Statement]:
         if not (plan := self.phase.plan) or self.multiply:
             return []
-        route = call("b.local<char>", self.addresses.add("route", self.schedule.kept[plan.route].offset))
+        route = call("b.local<char>", self.addresses.add("route", self.schedule.resident[plan.route].offset))
         return [call("make_plan", "b", self._plan(), route, self.addresses.add("route number", plan.number))]
 
     def _shared(self, step: Multiply, rest: Phase) -> list[Statement]:
@@ -91,11 +91,11 @@ class _WideWriter:
         prepare = Lambda("u32 member, auto supply", self._part(first))
         function = templated("wide_matvec", "Weights", first.most_rows)
         body = weights_type(step), call(function, "b", "turn", row_count(step.dots), *areas, prepare), self._each(rest)
-        task = Let("const auto", "task", Element(self.deal.tasks, "t"))
+        task = Let("const auto", "task", Element(self.partition.tasks, "t"))
         if not step.route:
             return [task, _TOGETHER, *body]
         slots = step.route.size
-        items, rows = size_of(first.pins) // slots, step.dots[0][0].size // slots
+        items, rows = size_of(first.task_axes) // slots, step.dots[0][0].size // slots
         if self.phase.sharing == "union":
             turn = Let("auto", "turn", call(templated("Union", slots, items, rows), self._plan(), "task.item"))
             return [task, For(turn, call("turn.next"), None, (*body, Barrier())), call("b.pass_experts")]
@@ -113,7 +113,9 @@ class _WideWriter:
         body = _PartWriter(symbols, self.phase).steps()
         token = Let("const u32", "token", call("begin_token", "b", call("turn.token", "member")))
         task = Let(
-            "const auto", "task", call("turn.task", Element(self.deal.tasks, call("opaque_uniform", "t")), "member")
+            "const auto",
+            "task",
+            call("turn.task", Element(self.partition.tasks, call("opaque_uniform", "t")), "member"),
         )
         # The next token takes over its buffers.
         has_buffers = bool(part.locals.keys() - ({"operand", "products"} if shared else set()))

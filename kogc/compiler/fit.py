@@ -10,16 +10,16 @@ from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Graph, row_size
-from kogc.passes.ranks import partition
+from kogc.passes.ranks import split_over_ranks
 from kogc.target import Target
 
 _MARGIN = 1.05
 
 
 def rank_bytes(graph: Graph, formats: Sequence[str], ranks: int, caches: bool) -> int:
-    """A floor on one rank's memory: padding, mailboxes and copies of caches add a few percent."""
+    """A floor on one rank's memory: padding, channels and copies of caches add a few percent."""
     total = 0
-    for node in partition(graph, formats, ranks).nodes:
+    for node in split_over_ranks(graph, formats, ranks).nodes:
         if isinstance(node.op, ops.Dot):
             total += FORMATS[formats[node.op.weight]].stored_bytes(size_of(node.op.axes) * max(node.op.experts, 1))
         elif isinstance(node.op, ops.Weight):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kogc.abi import manifest
 from kogc.abi.manifest import Manifest, Reading, Region, Sizes, Table
-from kogc.abi.structs import IN_INBOX
+from kogc.abi.structs import IN_PEER_BUFFER
 from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
@@ -19,7 +19,7 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph, Node, cache_of, row_size
-from kogc.ir.phases import SELECT_BINS, VOTE_WORDS, Attention, Choose, Recall
+from kogc.ir.phases import SELECT_BINS, VOTE_WORDS, Attention, Choose, LoadState
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.schedule.streams import plan_streams
@@ -74,18 +74,18 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
             plan.map.bytes,
             schedule.table_bytes,
             schedule.state_bytes,
-            8 * schedule.mailbox_words * schedule.step_tokens,
-            8 * schedule.inbox_words * schedule.step_tokens,
+            8 * schedule.channel_words * schedule.step_tokens,
+            8 * schedule.peer_buffer_words * schedule.step_tokens,
             schedule.shared_bytes,
         ),
         weights=graph.weights,
         ignored=graph.ignored,
         tables=tuple(Table(weight, stored_as, offset) for weight, (offset, stored_as) in schedule.tables.items()),
-        deals=plan.deals,
+        partitions=plan.partitions,
         products=plan.products,
         prompt_products=plan.prompt_products,
         phases=tuple(phase.title for phase in schedule.phases),
-        mailboxes=_mailbox_names(schedule),
+        channels=_channel_names(schedule),
         step_tokens=schedule.step_tokens,
         wide_products=plan.wide_products,
         wide_phases=(*(each.first.title for each in schedule.wide.phases), "vote") if schedule.wide else (),
@@ -96,12 +96,12 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
 def _regions(schedule: Schedule) -> Iterator[Region]:
     for phase in schedule.phases:
         for step in phase.steps:
-            if isinstance(step, Recall):
-                yield Region(step.offset, len(phase.deal.tasks) * step.stride)
+            if isinstance(step, LoadState):
+                yield Region(step.offset, len(phase.partition.tasks) * step.stride)
             elif isinstance(step, Attention):
                 cache = cache_of(step.node)
                 tokens = schedule.target.attention_chunk * cache.splits * cache.every
-                growth = tokens, size_of(phase.pins) * step.chunk_bytes
+                growth = tokens, size_of(phase.task_axes) * step.chunk_bytes
                 yield Region(step.cache, step.cache_bytes, (cache.window + 1) * cache.every - 1, *growth)
 
 
@@ -133,10 +133,17 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
     return sum(FORMATS[formats[weight]].stored_bytes(count) for weight, count in elements.items())
 
 
-def _mailbox_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
+def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
     choose, ranks = schedule.phases[-1].steps[0], schedule.target.ranks
     assert isinstance(choose, Choose)
-    boxes = [(box, schedule.graph.name(node), box.words // ranks) for node, box in schedule.mailboxes.items()]
+    channels = [
+        (channel, schedule.graph.name(node), channel.words // ranks) for node, channel in schedule.channels.items()
+    ]
     for select, vote in filter(None, [(choose.select, choose.vote), choose.across]):
-        boxes += [(select, "top-k and top-p counts", SELECT_BINS), (vote, "vote", VOTE_WORDS)]
-    return tuple(sorted((box.offset + IN_INBOX * box.inbox, name, each * box.inbox) for box, name, each in boxes))
+        channels += [(select, "top-k and top-p counts", SELECT_BINS), (vote, "vote", VOTE_WORDS)]
+    return tuple(
+        sorted(
+            (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer)
+            for channel, name, each in channels
+        )
+    )

@@ -30,13 +30,13 @@ class Caches(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The blocks that share each cache, and whether a hop merges their shares, or else every block that reads them."""
+    """The blocks that share each cache, and whether a relay merges their shares, or else each of their readers."""
 
     splits: int
-    hop: bool
+    relay: bool
 
 
-def _hop(pace: Pace) -> float:
+def _relay(pace: Pace) -> float:
     return pace.handoff + pace.costs.phase_us + 3 * pace.costs.sync_us
 
 
@@ -55,19 +55,19 @@ def _attention_time(pace: Pace, caches: Caches, split: Split) -> float:
     time = rounds * task + (rounds * reading + traffic * pace.on_gpu) / weights  # on a GPU, weights give way to caches
     heads = caches.number * caches.queries
     words = heads * split.splits * (caches.value + 1)
-    if not split.hop:
+    if not split.relay:
         return time + pace.poll(words, target.blocks) + pace.small(words, _MERGING_OPS) * (split.splits > 1)
     owners = min(heads, target.blocks)
     merging = pace.poll(words // owners, owners) + pace.small(words // owners, _MERGING_OPS)
-    return time + _hop(pace) + merging + pace.poll(heads * caches.value, target.blocks)
+    return time + _relay(pace) + merging + pace.poll(heads * caches.value, target.blocks)
 
 
-def _best_split(pace: Pace, caches: Caches, must_hop: bool) -> tuple[float, Split]:
+def _best_split(pace: Pace, caches: Caches, must_relay: bool) -> tuple[float, Split]:
     target = pace.target
     most = min(target.attention_splits, -(-caches.window // target.attention_chunk))
     words = caches.number * caches.queries * (caches.value + 1)
     options = [Split(splits, True) for splits in range(1, most + 1)]
-    if not must_hop:
+    if not must_relay:
         options += [Split(n, False) for n in range(1, most + 1) if n == 1 or n * words <= target.poll_words]
     return min((_attention_time(pace, caches, split), split) for split in options)
 
@@ -76,9 +76,9 @@ def _best_split(pace: Pace, caches: Caches, must_hop: bool) -> tuple[float, Spli
 def attention_plan(
     target: Target, parts: tuple[Caches, ...], queries: tuple[int, ...]
 ) -> tuple[int, tuple[Split, ...]]:
-    """Into how many teams a cache's queries go, and each part's split. `queries` are the sizes of their axes.
+    """Into how many groups a cache's queries go, and each part's split. `queries` are the sizes of their axes.
 
-    A team has a copy of the cache. There are at least enough for a block to hold a team's queries.
+    A group has a copy of the cache. There are at least enough for a block to hold a group's queries.
     """
     pace, first, counts = Pace(target), parts[0], {1}
     for position, size in enumerate(queries):
@@ -86,10 +86,10 @@ def attention_plan(
     least = min((n for n in counts if first.queries // n * first.key <= target.attention_words), default=max(counts))
     size = sum(each.number * each.window * each.row_bytes for each in parts)
     plans = []
-    for teams in (n for n in counts if n == least or (n > least and n * size <= _MOST_COPIED_BYTES)):
-        copies = (each._replace(number=each.number * teams, queries=each.queries // teams) for each in parts)
+    for groups in (n for n in counts if n == least or (n > least and n * size <= _MOST_COPIED_BYTES)):
+        copies = (each._replace(number=each.number * groups, queries=each.queries // groups) for each in parts)
         times, splits = zip(*(_best_split(pace, each, least > 1) for each in copies), strict=True)
-        plans.append((sum(times), teams, splits))
+        plans.append((sum(times), groups, splits))
     return min(plans)[1:]
 
 
@@ -97,7 +97,7 @@ def recomputes(target: Target, size: int, terms: int) -> bool:
     """Whether every block should poll a residual's terms and add them up for itself, or wait for their owners to."""
     pace, words = Pace(target), terms * size
     direct = pace.poll(words, target.blocks) + pace.small(size, 2 * (terms - 1))
-    return words <= target.poll_words and direct < _hop(pace) + pace.poll(size, target.blocks)
+    return words <= target.poll_words and direct < _relay(pace) + pace.poll(size, target.blocks)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,7 +109,7 @@ def blocks_for(target: Target, layout: Layout, rows: int) -> int:
     pace, words = Pace(target), layout.columns * layout.slots
 
     def size(blocks: int) -> int:
-        return layout.strand_bytes(-(-rows // blocks)) * layout.strands * layout.slots
+        return layout.substream_bytes(-(-rows // blocks)) * layout.substreams * layout.slots
 
     def time(blocks: int) -> float:
         streaming = size(blocks) / min(pace.block_bandwidth, pace.bandwidth / blocks)

@@ -31,7 +31,7 @@ class _RankMemory:
     def zeros(self, size: int) -> int:
         return self.put(allocate(size))
 
-    def inbox(self, size: int) -> int:
+    def peer_buffer(self, size: int) -> int:
         return self._node.adopt(allocate(size), Kind.UNCACHED, self._gpu)
 
     def write(self, address: int, offset: int, data: NDArray[np.uint8]) -> None:

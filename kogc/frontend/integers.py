@@ -19,7 +19,7 @@ from kogc.ir.builder import Builder
 from kogc.ir.graph import DType, Node
 from kogc.ir.scalars import SCALARS, WHOLE_TYPES, result_type
 
-_EXACT_BELOW = {"int": 2**31, "long": 2**63, "wide": 2**53, "float": 2**24}
+_EXACT_BELOW = {"int": 2**31, "long": 2**63, "f64": 2**53, "float": 2**24}
 _LARGEST = 2**1024  # a span stops growing here
 _MOST_TERMS = 64  # of a reduction that is written out term by term
 _RING_OPS = ("add", "sub", "mul", "neg", "select")  # a remainder of these needs only their operands' remainders
@@ -75,7 +75,7 @@ class Integers:
         dtype = result_type(name, [source.dtype for source in inputs])
         dtype = _type_for(span) if span and dtype in WHOLE_TYPES else dtype
         # Folding would share one node among all the whole numbers that round alike.
-        node = self.builder.map(name, *inputs, dtype=dtype, fold=not span or span.magnitude < _EXACT_BELOW["wide"])
+        node = self.builder.map(name, *inputs, dtype=dtype, fold=not span or span.magnitude < _EXACT_BELOW["f64"])
         self._record(node, span, rounded=not SCALARS[name].test and not self._rounded.isdisjoint(inputs))
         return node
 
@@ -176,9 +176,7 @@ class Integers:
 
 
 def _type_for(span: Span) -> DType:
-    return (
-        "int" if span.magnitude < _EXACT_BELOW["int"] else "long" if span.magnitude < _EXACT_BELOW["long"] else "wide"
-    )
+    return "int" if span.magnitude < _EXACT_BELOW["int"] else "long" if span.magnitude < _EXACT_BELOW["long"] else "f64"
 
 
 def _span_of_map(name: str, spans: Sequence[Span | None]) -> Span | None:

@@ -53,7 +53,7 @@ class Builder:
             value = self._known[node] = evaluate(node, [self._known[source] for source in inputs], exact=True)
             # Whole numbers stay as arithmetic on indices, which is cheaper than reading a table.
             if dtype not in WHOLE_TYPES and not isinstance(op, ops.Const) and fold:
-                node = self._nodes[key] = self.add(ops.Const(tuple(value.ravel().tolist())), (), axes, "wide")
+                node = self._nodes[key] = self.add(ops.Const(tuple(value.ravel().tolist())), (), axes, "f64")
         return node
 
     def _is_defined(self, node: Node) -> bool:
@@ -93,7 +93,7 @@ class Builder:
     def constant(self, value: float) -> Node:
         if isinstance(value, int) and abs(value) < 2**63:
             return self.add(ops.Const((int(value),)), (), (), "int" if abs(value) < 2**31 else "long")
-        return self.add(ops.Const((float(value),)), (), (), "wide")
+        return self.add(ops.Const((float(value),)), (), (), "f64")
 
     def map(self, name: str, *inputs: Node, dtype: DType | None = None, fold: bool = True) -> Node:
         widest = sorted(inputs, key=lambda x: -len(x.axes))

@@ -15,9 +15,9 @@ from kogc.weights import Weight
 if TYPE_CHECKING:
     import networkx as nx
 
-# `int` and `long` have 32 and 64 bits, and the frontend picks the one that cannot overflow. `wide` is float64. It is
+# `int` and `long` have 32 and 64 bits, and the frontend picks the one that cannot overflow. `f64` is
 # for values made from positions and constants alone: angles, above all.
-DType = Literal["int", "long", "wide", "float"]
+DType = Literal["int", "long", "f64", "float"]
 
 
 OpType = TypeVar("OpType", bound=ops.Op)
@@ -120,7 +120,7 @@ class Graph:
         match node.op, *(source.op for source in node.inputs):
             case ops.Map("add"), ops.Dot(), ops.Weight() | ops.Gather() | ops.View():  # a matrix with its bias
                 return self.name(node.inputs[0])
-            case ops.Exchange() | ops.Regroup() | ops.Store() | ops.Hop(), *_:
+            case ops.Exchange() | ops.Regroup() | ops.Store() | ops.Relay(), *_:
                 return self.name(node.inputs[0])
             case ops.Weight(weight) | ops.Dot(weight), *_:
                 return self.weights[weight].name

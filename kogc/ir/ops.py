@@ -209,30 +209,30 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Hop:
+class Relay:
     """Its input, which blocks compute in shares and publish."""
 
-    pins: Axes = ()
-    whole: bool = False  # one block takes each index along the pins, if that is few rows
+    task_axes: Axes = ()
+    whole: bool = False  # one block takes each index along the task axes, if that is few rows
 
 
 @dataclass(frozen=True)
 class Regroup:
-    """A dot's or a hop's rows, unchanged, counted along other axes, so that readers can pin those."""
+    """A dot's or a relay's rows, unchanged, counted along other axes, so that readers can fix those."""
 
 
 @dataclass(frozen=True)
 class Exchange:
     """Every rank's input, along a new first axis."""
 
-    direct: bool = False  # the next matrices' blocks add up the ranks' terms, with no hop
+    direct: bool = False  # the next matrices' blocks add up the ranks' terms, with no relay
 
 
 Leaf = Token | Pos | Rank | Const | Index | Weight
 Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain
 Cached = Attend | Search
 Published = Exchange | Regroup  # these only say how their input is published
-Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Copy | Hop | Published
+Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Copy | Relay | Published
 
 
 def name_of(op: Op) -> str:

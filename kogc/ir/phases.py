@@ -39,12 +39,12 @@ class Rows(NamedTuple):
 
 class Task(NamedTuple):
     block: int
-    item: int  # the flat index over the phase's pinned axes
+    item: int  # the flat index over the phase's task axes
     rows: tuple[Rows, ...] = ()  # one range for each row set
 
 
 @dataclass(frozen=True, eq=False)
-class Deal:
+class Partition:
     """Who does what in a phase. Phases of equal shape share one."""
 
     tasks: tuple[Task, ...]  # in block order
@@ -61,17 +61,17 @@ class Deal:
         return len({task.block for task in self.tasks}) == len(self.tasks)
 
 
-class Mailbox(NamedTuple):
+class Channel(NamedTuple):
     """Words in global memory, each a value and the tag of the step that wrote it. Steps alternate between copies.
 
-    One in the inbox, which is a memory of its own, has a part from each rank.
+    One in the peer buffer, which is a memory of its own, has a part from each rank.
     """
 
     offset: int
     words: int
     axes: Axes = ()
     copies: int = 1
-    inbox: bool = False
+    peer_buffer: bool = False
 
 
 class Local(NamedTuple):
@@ -79,7 +79,7 @@ class Local(NamedTuple):
 
     offset: int
     bytes: int
-    axes: Axes = ()  # a value's axes, less those that the task pins
+    axes: Axes = ()  # a value's axes, less those that the task fixes
 
     @property
     def is_spilled(self) -> bool:
@@ -106,7 +106,7 @@ class ReceiveRows:
 
     node: Node
     row_set: int
-    axes: Axes  # the rows', which are the mailbox's last
+    axes: Axes  # the rows', which are the channel's last
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Multiply:
 
 
 @dataclass(frozen=True)
-class Announce:
+class SignalRoute:
     """Tell the block's producer that a route is in its kept buffer. It is the step's `number`th, from 1."""
 
     route: Node
@@ -153,7 +153,7 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class Recall:
+class LoadState:
     """Copy the task's own slice of a state into its local. In memory, the tasks' copies lie side by side."""
 
     node: Node
@@ -192,7 +192,7 @@ class Append:
 
 
 @dataclass(frozen=True)
-class Pick:
+class SelectRows:
     """List the task's rows that are among a search's best. It waits for scores only if some rows are not."""
 
     search: Node
@@ -200,12 +200,12 @@ class Pick:
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """Elementwise work on the task's own rows. An `exchange` among its sends goes to every rank."""
 
     row_set: int
     axes: Axes
-    recalled: tuple[Node, ...]  # kept by an earlier phase with the same rows
+    reused: tuple[Node, ...]  # kept by an earlier phase with the same rows
     chain: tuple[Node, ...]
     sends: tuple[Node, ...]
     keeps: tuple[Node, ...]
@@ -213,7 +213,7 @@ class Finish:
 
     def outside(self) -> list[Node]:
         """The chain's inputs that are not on these rows already."""
-        own = {*self.chain, *self.recalled}
+        own = {*self.chain, *self.reused}
         return [
             source
             for node in self.chain
@@ -228,9 +228,9 @@ class Choose:
     """Sample from the logits, which stay with their owners, and join the step's barrier."""
 
     logits: Node
-    select: Mailbox
-    vote: Mailbox
-    across: tuple[Mailbox, ...] = ()  # the same two between ranks, if there are several
+    select: Channel
+    vote: Channel
+    across: tuple[Channel, ...] = ()  # the same two between ranks, if there are several
 
 
 @dataclass(frozen=True)
@@ -244,13 +244,13 @@ Step = (
     | ReceiveNormed
     | Compute
     | Multiply
-    | Announce
-    | Recall
+    | SignalRoute
+    | LoadState
     | Store
     | Attention
     | Append
-    | Pick
-    | Finish
+    | SelectRows
+    | Epilogue
     | Choose
     | Sync
 )
@@ -260,8 +260,8 @@ Step = (
 class Phase:
     name: str
     layer: int | None
-    pins: Axes
-    deal: Deal
+    task_axes: Axes
+    partition: Partition
     steps: tuple[Step, ...]
     locals: Mapping[Key, Local]
     inherited: tuple[Node, ...] = ()  # received values that the phase before left in these locals
@@ -277,7 +277,7 @@ class Phase:
     @property
     def most_rows(self) -> int:
         """That a task streams."""
-        return most_rows(self.deal, tuple(row_set for _, row_set in self.multiply.dots)) if self.multiply else 0
+        return most_rows(self.partition, tuple(row_set for _, row_set in self.multiply.dots)) if self.multiply else 0
 
     def waits(self) -> Iterator[Node]:
         for step in self.steps:
@@ -285,9 +285,9 @@ class Phase:
 
 
 @functools.lru_cache(maxsize=1024)
-def most_rows(deal: Deal, row_sets: tuple[int, ...]) -> int:
+def most_rows(partition: Partition, row_sets: tuple[int, ...]) -> int:
     """That a task has of these row sets together."""
-    return max(sum(task.rows[row_set].length for row_set in row_sets) for task in deal.tasks)
+    return max(sum(task.rows[row_set].length for row_set in row_sets) for task in partition.tasks)
 
 
 def own_axis(row_set: int, most: int) -> Axis:
@@ -316,7 +316,7 @@ def awaited(step: Step) -> tuple[Node, ...]:
         return (step.node,)
     if isinstance(step, ReceiveNormed):
         return step.gained.inputs[:1]
-    if isinstance(step, Pick):
+    if isinstance(step, SelectRows):
         return (step.search,)
     return step.nodes if isinstance(step, Receive) else ()
 
@@ -324,4 +324,4 @@ def awaited(step: Step) -> tuple[Node, ...]:
 def published(step: Step) -> tuple[Node, ...]:
     if isinstance(step, Attention):
         return (step.node, step.weight) if step.weight else (step.node,)
-    return step.sends if isinstance(step, Finish) else ()
+    return step.sends if isinstance(step, Epilogue) else ()

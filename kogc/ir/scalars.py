@@ -25,15 +25,15 @@ SCALARS = {
     "add": Scalar(2, np.add, "int", "+"),
     "sub": Scalar(2, np.subtract, "int", "-"),
     "mul": Scalar(2, np.multiply, "int", "*"),
-    "div": Scalar(2, np.divide, "wide", costly=True),
+    "div": Scalar(2, np.divide, "f64", costly=True),
     "floordiv": Scalar(2, np.floor_divide, "int", costly=True),
     "mod": Scalar(2, np.mod, "int", costly=True),
     "neg": Scalar(1, np.negative, "int"),
     "abs": Scalar(1, np.abs, "int"),
     "min": Scalar(2, np.minimum, "int"),
     "max": Scalar(2, np.maximum, "int"),
-    "floor": Scalar(1, np.floor, "wide"),
-    "ceil": Scalar(1, np.ceil, "wide"),
+    "floor": Scalar(1, np.floor, "f64"),
+    "ceil": Scalar(1, np.ceil, "f64"),
     "eq": Scalar(2, np.equal, "int", "==", test=True),
     "ne": Scalar(2, np.not_equal, "int", "!=", test=True),
     "lt": Scalar(2, np.less, "int", "<", test=True),
@@ -41,8 +41,8 @@ SCALARS = {
     "gt": Scalar(2, np.greater, "int", ">", test=True),
     "ge": Scalar(2, np.greater_equal, "int", ">=", test=True),
     "select": Scalar(3, np.where, "int"),
-    "sin": Scalar(1, np.sin, "wide", costly=True),
-    "cos": Scalar(1, np.cos, "wide", costly=True),
+    "sin": Scalar(1, np.sin, "f64", costly=True),
+    "cos": Scalar(1, np.cos, "f64", costly=True),
     "exp": Scalar(1, np.exp, "float", costly=True),
     "log": Scalar(1, np.log, "float", costly=True),
     "sqrt": Scalar(1, np.sqrt, "float", costly=True),
@@ -54,8 +54,8 @@ SCALARS = {
 }
 
 WHOLE_TYPES = ("int", "long")
-NUMPY_TYPES = {"int": np.int64, "long": np.int64, "wide": np.float64, "float": np.float32}
-_ORDER: tuple[DType, ...] = ("int", "long", "wide", "float")
+NUMPY_TYPES = {"int": np.int64, "long": np.int64, "f64": np.float64, "float": np.float32}
+_ORDER: tuple[DType, ...] = ("int", "long", "f64", "float")
 
 
 def operand_type(name: str, dtypes: Sequence[DType]) -> DType:

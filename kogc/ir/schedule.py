@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Announce, Local, Mailbox, Multiply, Phase, Spill, awaited, published
+from kogc.ir.phases import Channel, Local, Multiply, Phase, SignalRoute, Spill, awaited, published
 from kogc.ir.wide import Wide
 from kogc.target import Target
 
@@ -29,13 +29,13 @@ class Schedule:
     vocab: int  # of all ranks together, without padding
     phases: tuple[Phase, ...]  # the last one chooses the token
     prompt_phases: int  # a step whose logits nobody wants runs this many, then the last
-    mailboxes: Mapping[Node, Mailbox]
-    kept: Mapping[Node, Local]  # own rows, routes, and values of the position, that outlive their phase
+    channels: Mapping[Node, Channel]
+    resident: Mapping[Node, Local]  # own rows, routes, and values of the position, that outlive their phase
     tables: Mapping[int, tuple[int, str]]  # for each weight that is not streamed, its offset and format
     table_bytes: int
     state_bytes: int
-    mailbox_words: int
-    inbox_words: int
+    channel_words: int
+    peer_buffer_words: int
     local_bytes: int
     ring_bytes: int
     spill: Spill
@@ -57,7 +57,7 @@ class Schedule:
         return sum(self.handoffs_by_phase())
 
     def handoffs_by_phase(self) -> list[int]:
-        """How many of those each phase adds. The last one's are the vote's."""
+        """How many of those each phase adds. The last one's are the grid barrier's."""
         depth: dict[Node, int] = {}
         deepest, added = 0, []
         for phase in self.phases[:-1]:
@@ -68,11 +68,11 @@ class Schedule:
 
     @property
     def routes(self) -> int:
-        return sum(isinstance(step, Announce) for phase in self.phases for step in phase.steps)
+        return sum(isinstance(step, SignalRoute) for phase in self.phases for step in phase.steps)
 
     @property
     def collectives(self) -> list[Collective]:
-        """A token's exchanges, apart from the vote."""
+        """A token's exchanges, apart from the grid barrier."""
         sent: dict[Node, tuple[int, int]] = {}
         found, streamed = [], 0
         for number, phase in enumerate(self.phases):
@@ -87,5 +87,5 @@ class Schedule:
 
     @property
     def blocking_collectives(self) -> int:
-        """For a greedy token, the vote included."""
+        """For a greedy token, the grid barrier included."""
         return sum(not each.delayed for each in self.collectives) + (self.target.ranks > 1)

@@ -41,12 +41,14 @@ def schedule_text(schedule: Schedule) -> str:
         lines += [f"  {type(step).__name__} {_detail(graph, step)}".rstrip() for step in phase.steps]
         for key, local in phase.locals.items():
             lines.append(f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}")
-    lines += ["", "mailboxes:"]
-    for node, box in schedule.mailboxes.items():
-        memory = "peer" if box.inbox else "global"
-        lines.append(f"  {_named(graph, [node])}: {box.words:,} words at word {box.offset:,} of {memory} memory")
-    lines += ["", "kept from phase to phase:"]
-    lines += [f"  {_named(graph, [node])}: {_place(local)}" for node, local in schedule.kept.items()]
+    lines += ["", "channels:"]
+    for node, channel in schedule.channels.items():
+        memory = "peer" if channel.peer_buffer else "global"
+        lines.append(
+            f"  {_named(graph, [node])}: {channel.words:,} words at word {channel.offset:,} of {memory} memory"
+        )
+    lines += ["", "resident from phase to phase:"]
+    lines += [f"  {_named(graph, [node])}: {_place(local)}" for node, local in schedule.resident.items()]
     return _joined(lines)
 
 
@@ -77,29 +79,29 @@ def _shown(value: object) -> str:
 
 
 def _tasks(phase: Phase) -> str:
-    tasks = phase.deal.tasks
+    tasks = phase.partition.tasks
     text = f"{len(tasks):,} tasks on {len({task.block for task in tasks}):,} blocks"
-    if phase.pins:
-        text += f", each with one index of {_shown(phase.pins)}"
+    if phase.task_axes:
+        text += f", each with one index of {_shown(phase.task_axes)}"
     return f"{text}, of up to {phase.most_rows:,} rows" if phase.multiply else text
 
 
 def _detail(graph: Graph, step: Step) -> str:
     match step:
-        case phases.Receive() | phases.ReceiveNormed() | phases.Pick():
+        case phases.Receive() | phases.ReceiveNormed() | phases.SelectRows():
             return _named(graph, phases.awaited(step))
         case phases.ReceiveRows() | phases.Compute() | phases.Append():
             return _named(graph, [step.node])
-        case phases.Recall() | phases.Store():
+        case phases.LoadState() | phases.Store():
             return f"{_named(graph, [step.node])}, at byte {step.offset:,} of the state"
         case phases.Attention():
             return f"{_named(graph, [step.node])}, with its cache at byte {step.cache:,} of the state"
         case phases.Multiply():
             products, operand = _named(graph, (dot for dot, _ in step.dots)), _named(graph, [step.operand])
             return f"{products} from {operand}{', as it arrives' * step.direct}; {step.layout.format} weights"
-        case phases.Announce():
+        case phases.SignalRoute():
             return _named(graph, [step.route])
-        case phases.Finish():
+        case phases.Epilogue():
             parts = {"computes": step.chain, "publishes": step.sends, "keeps": step.keeps}
             return "; ".join(f"{verb} {_named(graph, nodes)}" for verb, nodes in parts.items() if nodes)
         case phases.Choose():

@@ -10,7 +10,7 @@ from kogc.ir.phases import Local, Phase
 from kogc.target import Target
 
 # How a wide step's tokens share a phase. `apart`: each runs all of it in turn. `together`: one pass over its matrices
-# serves them all. `union`: the experts that they picked are dealt to the tasks, and each serves those that picked it.
+# serves them all. `union`: the experts that they picked go to the tasks, and each serves those that picked it.
 Sharing = Literal["apart", "together", "union"]
 
 
@@ -62,6 +62,6 @@ class Wide:
     tokens: int
     phases: tuple[WidePhase, ...]
     vote: Phase
-    kept_bytes: int  # from one token's kept values to the next one's
+    resident_bytes: int  # from one token's kept values to the next one's
     local_bytes: int
     ring_bytes: int

@@ -55,18 +55,18 @@ def _copy(builder: Builder, name: Literal["query", "key", "value"], source: Node
 def _attention(
     builder: Builder, parts: Sequence[Node], sink: list[Node], new: Mapping[Node, Node], target: Target
 ) -> Node:
-    """The queries of one cache may form teams, each with its own copy of it."""
+    """The queries of one cache may form groups, each with its own copy of it."""
     inside = [value_starts_key(part) and target.producer_warps > 0 for part in parts]
     attends = [replace(part.op_as(ops.Attend), inside=each) for part, each in zip(parts, inside, strict=True)]
     first, q = attends[0], new[parts[0].inputs[0]]
-    teams, splits = attention_plan(target, tuple(map(_caches, attends)), tuple(axis.size for axis in first.query))
+    groups, splits = attention_plan(target, tuple(map(_caches, attends)), tuple(axis.size for axis in first.query))
     batch, query = first.batch, first.query
     factors: Axes = ()
-    while teams > 1 and teams >= query[0].size:
-        batch, query, teams = (*batch, query[0]), query[1:], teams // query[0].size
-    if teams > 1:
+    while groups > 1 and groups >= query[0].size:
+        batch, query, groups = (*batch, query[0]), query[1:], groups // query[0].size
+    if groups > 1:
         axis, done = query[0], dict[Node, Node]()
-        factors = Axis("#team", teams), Axis(f"{axis.name} in a team", axis.size // teams)
+        factors = Axis("#query group", groups), Axis(f"{axis.name} in a query group", axis.size // groups)
         batch, query = (*batch, factors[0]), (factors[1], *query[1:])
         q, *sink = (_factored(builder, each, axis, factors, done) for each in (q, *sink))
     shares = [
@@ -81,10 +81,10 @@ def _attention(
         _merged(builder, shares, sink),
         sum(each.size + each.size // size_of(first.value) for each in shares),
     )
-    if not any(split.hop for split in splits) and (not shares[1:] or polled <= target.poll_words):
+    if not any(split.relay for split in splits) and (not shares[1:] or polled <= target.poll_words):
         return builder.view(merged, factors, (axis,)) if factors else merged
     whole = polled // size_of(batch + query) <= target.attention_words
-    merged = builder.add(ops.Hop(batch + query, whole), [merged], merged.axes)
+    merged = builder.add(ops.Relay(batch + query, whole), [merged], merged.axes)
     return builder.add(ops.Regroup(), [merged], parts[0].axes) if factors else merged
 
 

@@ -1,6 +1,6 @@
-"""Lets the matrices after an all-reduce add up the ranks' terms for themselves, where that beats waiting for a hop.
+"""Lets the matrices after an all-reduce add up the ranks' terms for themselves, where that beats waiting for a relay.
 
-The exchange is marked as `direct`. The residual is then a carried value, which gets a late hop.
+The exchange is marked as `direct`. The residual is then a carried value, which gets a late relay.
 """
 
 from __future__ import annotations

@@ -12,10 +12,10 @@ from kogc.passes.attention import split_attention
 from kogc.passes.chains import fuse_chains
 from kogc.passes.direct_reads import read_directly
 from kogc.passes.norms import regroup_norms
-from kogc.passes.ranks import partition
-from kogc.passes.residuals import hop_carried
+from kogc.passes.ranks import split_over_ranks
+from kogc.passes.residuals import relay_carried
 from kogc.passes.routes import fold_routes
-from kogc.passes.states import hop_states
+from kogc.passes.states import relay_states
 from kogc.target import Target
 from kogc.verify.graph import verify_graph
 
@@ -34,11 +34,11 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass("fold-experts", lambda graph, _: fold_routes(graph)),
-    Pass("split-over-ranks", lambda graph, settings: partition(graph, settings.formats, settings.target.ranks)),
+    Pass("split-over-ranks", lambda graph, settings: split_over_ranks(graph, settings.formats, settings.target.ranks)),
     Pass("split-attention", lambda graph, settings: split_attention(graph, settings.target)),
-    Pass("own-states", lambda graph, settings: hop_states(graph, settings.target)),
+    Pass("own-states", lambda graph, settings: relay_states(graph, settings.target)),
     Pass("read-exchanges-directly", lambda graph, settings: read_directly(graph, settings.target)),
-    Pass("own-residuals", lambda graph, settings: hop_carried(graph, settings.target)),
+    Pass("own-residuals", lambda graph, settings: relay_carried(graph, settings.target)),
     Pass("fuse-chains", lambda graph, _: fuse_chains(graph)),
     Pass("regroup-norms", lambda graph, _: regroup_norms(graph)),
 )

@@ -51,7 +51,7 @@ class _Value(NamedTuple):
     pending: frozenset[str] = frozenset()  # it is a term of a sum over the ranks that share these axes
 
 
-def partition(graph: Graph, formats: Sequence[str], ranks: int) -> Graph:
+def split_over_ranks(graph: Graph, formats: Sequence[str], ranks: int) -> Graph:
     """Counted flat, rank r's logits are the whole's from r times their size on."""
     logits = graph.logits
     while (
@@ -126,7 +126,7 @@ class _Partitioner:
         return tuple(axis for axis in axes if axis.name in self.digits and self.digits[axis.name].entry == entry)
 
     def _share(self, axis: Axis, parts: int) -> Axis:
-        """Quantised columns are dealt in whole groups."""
+        """Quantised columns are assigned in whole groups."""
         return Axis(f"{axis.name}/{parts}", round_up(-(-axis.size // parts), QUARTER if axis in self.quantised else 1))
 
     def _partners(self, pending: frozenset[str]) -> frozenset[int]:

@@ -1,7 +1,7 @@
 """Gives owners to a residual that no matrix's rows can hold, or every phase would rebuild it from all earlier layers.
 
 Such a value is *carried*: it is normed after its sublayer, or has more axes than what is added to it, or takes in a sum
-over ranks that is read directly. Its hop comes at once; or *late*, off the longest path, if the next matrices' blocks
+over ranks that is read directly. Its relay comes at once; or *late*, off the longest path, if the next matrices' blocks
 can afford to work it out for themselves.
 Where it is too wide for a block to poll, each thing that reads it whole takes a slice, and the results are handed off.
 """
@@ -19,7 +19,7 @@ from kogc.ir.axes import size_of, without
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import is_long_reduction
-from kogc.passes.homes import Homes, with_hops
+from kogc.passes.ownership import Ownership, with_relays
 from kogc.passes.ranks import is_total
 from kogc.target import Target
 
@@ -27,38 +27,38 @@ _MOST_LINKS = 5
 
 
 class _Late(NamedTuple):
-    """A hop that follows a dot, and that only these of the value's users read."""
+    """A relay that follows a dot, and that only these of the value's users read."""
 
     after: Node
     users: set[Node]
 
 
-def hop_carried(graph: Graph, target: Target) -> Graph:
-    if not (carried := _hops(graph, target)):
+def relay_carried(graph: Graph, target: Target) -> Graph:
+    if not (carried := _relays(graph, target)):
         return graph
     late = {node: when for node, when in carried.items() if when}
     wide = _wide(graph, carried, target.poll_words)
-    hops, following = dict[Node, Node](), dict[Node, list[Node]]()
+    relays, following = dict[Node, Node](), dict[Node, list[Node]]()
     for value, when in late.items():
         following.setdefault(when.after, []).append(value)
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
-        inputs = [hops[s] if s in late and node in late[s].users else new[s] for s in node.inputs]
+        inputs = [relays[s] if s in late and node in late[s].users else new[s] for s in node.inputs]
         made = _sliced(builder, node, inputs, wide, target) or builder.like(node, inputs)
         if node in carried and node not in late:
-            return builder.add(ops.Hop(node.axes[:-1]), [made], node.axes)
+            return builder.add(ops.Relay(node.axes[:-1]), [made], node.axes)
         for value in following.get(node, ()):
             builder.where, builder.layer = value.where, value.layer
-            hops[value] = builder.add(ops.Hop(value.axes[:-1]), [new[value]], value.axes)
-            builder.names[hops[value]] = graph.name(value)
+            relays[value] = builder.add(ops.Relay(value.axes[:-1]), [new[value]], value.axes)
+            builder.names[relays[value]] = graph.name(value)
             if value in graph.origins:
-                builder.origins[hops[value]] = graph.origins[value]
+                builder.origins[relays[value]] = graph.origins[value]
         return made
 
     return rebuild(_postponed(graph, late), remake)
 
 
-def overgrown(found: Homes) -> set[Node]:
+def overgrown(found: Ownership) -> set[Node]:
     """The links of any other long chain of recomputed values, such as a running sum that only the head reads.
 
     A link is a value with a user that waits for a later stage than it does, or that is first needed in a later one.
@@ -79,28 +79,28 @@ def overgrown(found: Homes) -> set[Node]:
     return links
 
 
-def _hops(graph: Graph, target: Target) -> dict[Node, _Late | None]:
+def _relays(graph: Graph, target: Target) -> dict[Node, _Late | None]:
     """The values that get owners; with None, at once."""
-    found, old = Homes(graph, {}), {node: node for node in graph.nodes}
-    if totals := {node for node in found.homeless() if is_total(node)}:  # as they will be placed
-        hopped, old = with_hops(graph, totals)
-        found = Homes(hopped, {})
-    carried, hops = _carried(found), dict[Node, _Late | None]()
+    found, old = Ownership(graph, {}), {node: node for node in graph.nodes}
+    if totals := {node for node in found.unowned() if is_total(node)}:  # as they will be placed
+        relayed, old = with_relays(graph, totals)
+        found = Ownership(relayed, {})
+    carried, relays = _carried(found), dict[Node, _Late | None]()
     ready: dict[Node, float] = {}  # the first stage that can poll each carried value
     for node, uses in reversed(carried.items()):
         reader = found.stages[int(first := min(uses.values()))].nodes[0]
         later = {old[user] for user in uses if isinstance(user.op, ops.Small) and uses[user] > first}
         polled, made = _ingredients(found, node, {each for each, stage in ready.items() if stage <= first})
-        # A hop that comes at once adds up the ranks' terms too, in place of the hop that they would take.
-        saves_a_hop = not polled <= old.keys() and not any(map(is_long_reduction, made))
+        # A relay that comes at once adds up the ranks' terms too, in place of the relay that they would take.
+        saves_a_relay = not polled <= old.keys() and not any(map(is_long_reduction, made))
         can_wait = later and isinstance(reader.op, ops.Dot) and reader.id > node.id and size_of(node.axes[:-1]) == 1
         terms = max(-(-sum(each.size for each in polled) // node.size), 2)
-        is_late = bool(can_wait) and not saves_a_hop and recomputes(target, node.size, terms)
-        hops[old[node]], ready[node] = _Late(old[reader], later) if is_late else None, first + is_late
-    return hops | {old[node]: None for node in _long_sums(found, carried, target.poll_words)}
+        is_late = bool(can_wait) and not saves_a_relay and recomputes(target, node.size, terms)
+        relays[old[node]], ready[node] = _Late(old[reader], later) if is_late else None, first + is_late
+    return relays | {old[node]: None for node in _long_sums(found, carried, target.poll_words)}
 
 
-def _carried(found: Homes) -> dict[Node, dict[Node, float]]:
+def _carried(found: Ownership) -> dict[Node, dict[Node, float]]:
     """Recomputed values that a stage reads, and that also go round it into a later such value on the same axes.
 
     Each comes with the first stage that works out each of its users.
@@ -121,7 +121,7 @@ def _carried(found: Homes) -> dict[Node, dict[Node, float]]:
     return carried
 
 
-def _long_sums(found: Homes, carried: Collection[Node], words: int) -> Iterator[Node]:
+def _long_sums(found: Ownership, carried: Collection[Node], words: int) -> Iterator[Node]:
     """Sums of vectors within an operand, whose terms are too many for each of its blocks to poll."""
     in_operand = {node.inputs[0] for node in found.graph.nodes if isinstance(node.op, ops.Dot)}
     for node in reversed(found.graph.nodes):
@@ -136,13 +136,13 @@ def _long_sums(found: Homes, carried: Collection[Node], words: int) -> Iterator[
         in_operand.update(node.inputs)
 
 
-def _ingredients(found: Homes, value: Node, carried: Collection[Node]) -> tuple[set[Node], set[Node]]:
+def _ingredients(found: Ownership, value: Node, carried: Collection[Node]) -> tuple[set[Node], set[Node]]:
     """What a block polls to work a carried value out, and what it recomputes on the way."""
     polled, made, pending = set[Node](), set[Node](), list(value.inputs)
     while pending:
-        if (node := pending.pop()) in found.homes or node in carried:
+        if (node := pending.pop()) in found.owners or node in carried:
             is_derived = (
-                node in found.homes and isinstance(node.op, ops.Map) and len(set(node.inputs)) == 1
+                node in found.owners and isinstance(node.op, ops.Map) and len(set(node.inputs)) == 1
             )  # as squares are
             polled.add(node.inputs[0] if is_derived else node)
         elif node not in made and found.needs[node] >= 0:
@@ -152,7 +152,7 @@ def _ingredients(found: Homes, value: Node, carried: Collection[Node]) -> tuple[
 
 
 def _postponed(graph: Graph, late: Mapping[Node, _Late]) -> Graph:
-    """The nodes in an order in which whatever reads a late hop comes after it. They keep their ids."""
+    """The nodes in an order in which whatever reads a late relay comes after it. They keep their ids."""
     places: dict[Node, int] = {}
     for node in graph.nodes:
         waits = (late[s].after.id if s in late and node in late[s].users else -1 for s in node.inputs)
@@ -168,7 +168,7 @@ def _sliced(builder: Builder, node: Node, inputs: list[Node], wide: Collection[N
     if source not in wide or node in wide or node.inputs[1:] or set(source.axes[:-1]) <= set(node.axes):
         return None
     if isinstance(node.op, ops.Reduce) and size_of(over) <= target.poll_words:
-        return builder.add(ops.Hop(node.axes[:-1]), [builder.like(node, inputs)], node.axes)
+        return builder.add(ops.Relay(node.axes[:-1]), [builder.like(node, inputs)], node.axes)
     if not (slices := over[:-1]):
         return None
     if isinstance(node.op, ops.Dot):
@@ -176,16 +176,16 @@ def _sliced(builder: Builder, node: Node, inputs: list[Node], wide: Collection[N
         terms = builder.add(dot, inputs, dot.batch + without(node.axes, dot.batch))
         return builder.reduce("sum", terms, slices)
     terms = builder.reduce(node.op.kind, inputs[0], over[-1:])
-    return builder.reduce(node.op.kind, builder.add(ops.Hop(terms.axes, True), [terms], terms.axes), slices)
+    return builder.reduce(node.op.kind, builder.add(ops.Relay(terms.axes, True), [terms], terms.axes), slices)
 
 
-def _same_values(graph: Graph, start: Node, hops: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
-    """What such ops make of a value without shrinking it, as far as the next hops."""
+def _same_values(graph: Graph, start: Node, relays: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """What such ops make of a value without shrinking it, as far as the next relays."""
     found, pending, size = set[Node](), list(graph.digraph[start]), start.size
     while pending:
         if (node := pending.pop()) not in found and passes(node) and node.size >= size:
             found.add(node)
-            pending += () if node in hops else graph.digraph[node]
+            pending += () if node in relays else graph.digraph[node]
     return found
 
 

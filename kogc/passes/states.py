@@ -1,7 +1,7 @@
-"""Gives each state a hop, whose blocks keep it, so that only what is read out of it is ever handed off.
+"""Gives each state a relay, whose blocks keep it, so that only what is read out of it is ever handed off.
 
 Every task that reads a state has a private copy of its slice, and works out the next one for itself. That is right
-wherever the hops are. A state that feeds only another's hop, as a short convolution's does, needs none of its own.
+wherever the relays are. A state that feeds only another's relay, as a short convolution's does, needs none of its own.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from kogc.target import Target
 _COPIED_SHARE = 8  # a task may copy a state of this share of the words that it may poll
 
 
-def hop_states(graph: Graph, target: Target) -> Graph:
+def relay_states(graph: Graph, target: Target) -> Graph:
     if not graph.stores:
         return graph
-    if graph.digraph[graph.logits]:  # they feed a state, which must not wait for the hop that gives them owners
-        logits = replace(graph.logits, id=len(graph.nodes), op=ops.Hop(), inputs=(graph.logits,))
+    if graph.digraph[graph.logits]:  # they feed a state, which must not wait for the relay that gives them owners
+        logits = replace(graph.logits, id=len(graph.nodes), op=ops.Relay(), inputs=(graph.logits,))
         graph = replace(graph, nodes=(*graph.nodes, logits), logits=logits)
-    inside: dict[Node, set[Node]] = {}  # for each value that leaves by a hop, the users that come before the hop
-    pinned: dict[Node, Axes] = {}  # what a state's hop works out, and that hop's pins
+    inside: dict[Node, set[Node]] = {}  # for each value that leaves by a relay, the users that come before the relay
+    fixed: dict[Node, Axes] = {}  # what a state's relay works out, and that relay's task axes
     for states in reversed(_groups(graph)):
         cone = _cone(graph, states)
         exits = [node for node in cone if not cone.issuperset(graph.digraph[node])]
@@ -37,22 +37,25 @@ def hop_states(graph: Graph, target: Target) -> Graph:
             cause = f"indices made from `{graph.name(states[0])}` cannot be used until after its last write"
             raise SourceError(graph.stores[states[0]].where, cause)
         users = {user for node in exits for user in graph.digraph[node]} - cone
-        pins = _pins_downstream(graph, users, pinned)
-        if pins is None or sum(size_of(without(s.axes, pins)) for s in states) > target.poll_words // _COPIED_SHARE:
+        task_axes = _task_axes_downstream(graph, users, fixed)
+        if (
+            task_axes is None
+            or sum(size_of(without(s.axes, task_axes)) for s in states) > target.poll_words // _COPIED_SHARE
+        ):
             inside |= {node: cone | inside.get(node, set()) for node in exits}
-            pins = min((node.axes[:-1] for node in exits), key=len, default=())
-        pinned |= dict.fromkeys(cone, pins)
+            task_axes = min((node.axes[:-1] for node in exits), key=len, default=())
+        fixed |= dict.fromkeys(cone, task_axes)
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node:
         def read(source: Node) -> Node:
             if source not in inside or node in inside[source]:
                 return new[source]
             builder.where, builder.layer = source.where, source.layer
-            hop = builder.add(ops.Hop(source.axes[:-1]), [new[source]], source.axes)
+            relay = builder.add(ops.Relay(source.axes[:-1]), [new[source]], source.axes)
             builder.where, builder.layer = node.where, node.layer
             if source in graph.origins:
-                builder.origins[hop] = graph.origins[source]
-            return hop
+                builder.origins[relay] = graph.origins[source]
+            return relay
 
         return builder.like(node, [read(source) for source in node.inputs])
 
@@ -108,12 +111,12 @@ def on_the_way(graph: Graph, state: Node, ends: set[Node]) -> set[Node]:
     return _closure(ends, lambda node: after.intersection(node.inputs))
 
 
-def _pins_downstream(graph: Graph, users: set[Node], pinned: Mapping[Node, Axes]) -> Axes | None:
-    """The pins of the hops in which all these values end, if they do."""
+def _task_axes_downstream(graph: Graph, users: set[Node], fixed: Mapping[Node, Axes]) -> Axes | None:
+    """The task axes of the relays in which all these values end, if they do."""
     found, seen, pending = list[Axes](), set[Node](), list(users)
     while pending:
-        if (node := pending.pop()) in pinned:
-            found.append(pinned[node])
+        if (node := pending.pop()) in fixed:
+            found.append(fixed[node])
         elif node is graph.logits or not isinstance(node.op, ops.Small):
             return None
         elif node not in seen:

@@ -116,7 +116,7 @@ class AmdGpu(Gpu):
     def _allocate_device(self, size: int) -> int:
         return int(_call("hipMalloc", size))
 
-    def _allocate_inbox(self, size: int) -> int:
+    def _allocate_peer_buffer(self, size: int) -> int:
         """Ordinary memory is coherent only within the GPU: a poll could find a stale line in L2 for ever."""
         return int(_call("hipExtMallocWithFlags", size, _UNCACHED))
 

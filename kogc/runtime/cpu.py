@@ -35,7 +35,7 @@ class HostMemory:
     def zeros(self, size: int) -> int:
         return self.put(allocate(size))
 
-    def inbox(self, size: int) -> int:
+    def peer_buffer(self, size: int) -> int:
         return self.zeros(size)
 
     def write(self, address: int, offset: int, data: NDArray[np.uint8]) -> None:

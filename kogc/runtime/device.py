@@ -43,7 +43,7 @@ class Memory(Protocol):
     def zeros(self, size: int) -> int:
         """Zeroed device memory."""
 
-    def inbox(self, size: int) -> int:
+    def peer_buffer(self, size: int) -> int:
         """Zeroed device memory that other ranks may write while this one polls it."""
 
     def write(self, address: int, offset: int, data: NDArray[np.uint8]) -> None:

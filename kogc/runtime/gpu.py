@@ -62,8 +62,8 @@ class Gpu(ABC):
     def zeros(self, size: int) -> int:
         return self._cleared(size, self._allocate_device)
 
-    def inbox(self, size: int) -> int:
-        return self._cleared(size, self._allocate_inbox)
+    def peer_buffer(self, size: int) -> int:
+        return self._cleared(size, self._allocate_peer_buffer)
 
     def write(self, address: int, offset: int, data: NDArray[np.uint8]) -> None:
         with GPU_TURNS.take(together=True), self._uploading, self._current():
@@ -212,7 +212,7 @@ class Gpu(ABC):
     def _allocate_device(self, size: int) -> int: ...
 
     @abstractmethod
-    def _allocate_inbox(self, size: int) -> int: ...
+    def _allocate_peer_buffer(self, size: int) -> int: ...
 
     @abstractmethod
     def _enable_peer(self, peer: Self) -> None: ...

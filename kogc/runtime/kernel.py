@@ -36,8 +36,8 @@ class LoadedKernel:
                 {
                     "streams": address,
                     "tables": tables[rank % len(tables)][1],
-                    "mail": memory.zeros(self._mail_bytes()),
-                    "inbox": memory.inbox(sizes.inbox) if sizes.inbox else 0,
+                    "channels": memory.zeros(self._channel_bytes()),
+                    "peer_buffer": memory.peer_buffer(sizes.peer_buffer) if sizes.peer_buffer else 0,
                 }
                 for rank, (memory, address) in enumerate(streams)
             ]
@@ -48,20 +48,20 @@ class LoadedKernel:
             self.close()
             raise
 
-    def mail(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """After `logits`: the value in each word of each rank's mailboxes, and whether the last step wrote it."""
-        words = np.empty((len(self.addresses), self.manifest.sizes.mail // 8), np.uint64)
+    def channels(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """After `logits`: the value in each word of each rank's channels, and whether the last step wrote it."""
+        words = np.empty((len(self.addresses), self.manifest.sizes.channels // 8), np.uint64)
         for memory, addresses, out in zip(self.device.ranks, self.addresses, words, strict=True):
-            memory.read(addresses["mail"], out)
+            memory.read(addresses["channels"], out)
         return words.astype(np.uint32).view(np.float32), words >> np.uint64(32) == self.next_tag - 1
 
     def records(self) -> NDArray[Any]:
         """After a traced launch: its last narrow steps' records, as [rank, block, step, phase]."""
-        manifest, mail = self.manifest, np.empty(self._mail_bytes(), np.uint8)
-        records = mail[manifest.sizes.mail :].view(RECORD).reshape(manifest.target.blocks, TRACED_STEPS, -1)
+        manifest, channels = self.manifest, np.empty(self._channel_bytes(), np.uint8)
+        records = channels[manifest.sizes.channels :].view(RECORD).reshape(manifest.target.blocks, TRACED_STEPS, -1)
         order, ranks = np.arange(self.narrow_steps)[-TRACED_STEPS:] % TRACED_STEPS, []
         for memory, addresses in zip(self.device.ranks, self.addresses, strict=True):
-            memory.read(addresses["mail"], mail)
+            memory.read(addresses["channels"], channels)
             ranks.append(records[:, order])
         return np.stack(ranks)
 
@@ -70,21 +70,21 @@ class LoadedKernel:
             self.device.close()
 
     def take_tags(self, steps: int) -> int:
-        """Words that a step skips keep old tags for ever, so the mailboxes are cleared before the count wraps."""
+        """Words that a step skips keep old tags for ever, so the channels are cleared before the count wraps."""
         if self.next_tag + steps > _LAST_TAG:
-            self._clear_mailboxes()
+            self._clear_channels()
             self.next_tag = 1
         self.next_tag += steps
         return self.next_tag - steps
 
-    def _mail_bytes(self) -> int:
-        """A traced kernel's records follow its mailboxes, so `Launch` is the same for both kinds."""
+    def _channel_bytes(self) -> int:
+        """A traced kernel's records follow its channels, so `Launch` is the same for both kinds."""
         manifest, target = self.manifest, self.manifest.target
         records = target.blocks * TRACED_STEPS * len(manifest.phases) if target.traced else 0
-        return manifest.sizes.mail + records * RECORD.itemsize
+        return manifest.sizes.channels + records * RECORD.itemsize
 
-    def _clear_mailboxes(self) -> None:
+    def _clear_channels(self) -> None:
         for memory, addresses in zip(self.device.ranks, self.addresses, strict=True):
-            for name, size in (("mail", self._mail_bytes()), ("inbox", self.manifest.sizes.inbox)):
+            for name, size in (("channels", self._channel_bytes()), ("peer_buffer", self.manifest.sizes.peer_buffer)):
                 if size:
                     memory.write(addresses[name], 0, np.zeros(size, np.uint8))

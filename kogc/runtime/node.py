@@ -44,7 +44,7 @@ class Node:
             raise
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        """Every copy and fill has been waited for, so no rank can write an inbox that is still being cleared."""
+        """Every copy and fill has been waited for, so no rank can write a peer buffer that is still being cleared."""
         for gpu, launch in zip(self.ranks, launches, strict=True):
             gpu.launch(launch)
 

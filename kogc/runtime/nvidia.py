@@ -106,7 +106,7 @@ class NvidiaGpu(Gpu):
     def _allocate_device(self, size: int) -> int:
         return int(_call("cuMemAlloc", size))
 
-    def _allocate_inbox(self, size: int) -> int:
+    def _allocate_peer_buffer(self, size: int) -> int:
         """Peers' writes pass through this GPU's L2, where its own system-scope loads find them."""
         return self._allocate_device(size)
 

@@ -29,7 +29,7 @@ def pack(manifest: Manifest, checkpoint: Checkpoint, streams: Places, tables: Pl
     """Each rank has its own streams. The tables are the same for all."""
     mapped = map_streams(
         manifest.target,
-        manifest.deals,
+        manifest.partitions,
         manifest.products,
         manifest.prompt_products,
         manifest.wide_products,
@@ -78,11 +78,11 @@ def _pack_product(
         codes, scales = zip(*(source(rank) for source in sources), strict=True)
         with memory.filling(address, extent.offset + (expert or 0) * extent.bytes, extent.bytes) as out:
             for batch in extent.batches:
-                shape = len(batch.begins[0]), layout.strands, layout.strand_bytes(sum(batch.counts))
+                shape = len(batch.begins[0]), layout.substreams, layout.substream_bytes(sum(batch.counts))
                 layout.pack(
                     _gathered(codes, batch, layout.code_bytes(layout.padded)),
                     _gathered(scales, batch, layout.scale_bytes(layout.padded)),
-                    np.ndarray(shape, np.uint8, out, batch.offset, (layout.strands * batch.stride, batch.stride, 1)),
+                    np.ndarray(shape, np.uint8, out, batch.offset, (layout.substreams * batch.stride, batch.stride, 1)),
                 )
 
 

@@ -97,7 +97,7 @@ class Run:
             "first_tag": backend.take_tags(wide_steps + end - first) + wide_steps,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "peers": tuple(addresses["inbox"] for addresses in backend.addresses),
+            "peers": tuple(addresses["peer_buffer"] for addresses in backend.addresses),
         }
         launches = []
         for rank, addresses in enumerate(backend.addresses):

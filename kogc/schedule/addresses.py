@@ -1,4 +1,4 @@
-"""Gives an address to what outlives a phase: mailboxes, caches, tables, what blocks keep or spill, and the ring."""
+"""Gives an address to what outlives a phase: channels, caches, tables, what blocks keep or spill, and the ring."""
 
 from __future__ import annotations
 
@@ -11,35 +11,35 @@ from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
-from kogc.ir.phases import RESERVED_BYTES, SPILLED, Local, Mailbox, Phase, Spill
+from kogc.ir.phases import RESERVED_BYTES, SPILLED, Channel, Local, Phase, Spill
 from kogc.schedule.memory import Room, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
 
-_LINE_WORDS = 16  # mailboxes start on a cache line
+_LINE_WORDS = 16  # channels start on a cache line
 _MOST_SHARED_ANGLES = 1024
-_KEPT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
+_RESIDENT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
 
 
 def bytes_of(node: Node, axes: Axes) -> int:
-    return (8 if node.dtype in ("long", "wide") else 4) * size_of(axes)
+    return (8 if node.dtype in ("long", "f64") else 4) * size_of(axes)
 
 
 class Addresses:
     def __init__(self, placement: Placement, target: Target) -> None:
-        self.placement, self.graph, self.homes, self.target = placement, placement.graph, placement.homes, target
-        self.split = {  # an exchange's mailbox has one more axis than its home: the rank
-            node: node.axes if isinstance(node.op, ops.Regroup) else without(node.axes, home.axes) + home.axes
-            for node, home in self.homes.items()
+        self.placement, self.graph, self.owners, self.target = placement, placement.graph, placement.owners, target
+        self.split = {  # an exchange's channel has one more axis than its owner: the rank
+            node: node.axes if isinstance(node.op, ops.Regroup) else without(node.axes, owner.axes) + owner.axes
+            for node, owner in self.owners.items()
         }
         self.angles = self._angles()
         self._least_ring = LEAST_SLOTS * target.slot_bytes if target.producer_warps else 0
         room = Room(RESERVED_BYTES, (target.shared_bytes - self._least_ring) // 128 * 128)
-        self.kept = self._keep(room._replace(end=room.start + (room.end - room.start) // _KEPT_SHARE))
-        self.room = room.after(self.kept.values())  # for each phase's own buffers
-        self.state_bytes, self.words = 0, [0, 0]  # of the rank's own mailboxes, and of its inbox
-        self.mailboxes = {
-            node: self.mailbox(node.size, self.split[node], inbox=isinstance(node.op, ops.Exchange))
+        self.resident = self._keep(room._replace(end=room.start + (room.end - room.start) // _RESIDENT_SHARE))
+        self.room = room.after(self.resident.values())  # for each phase's own buffers
+        self.state_bytes, self.words = 0, [0, 0]  # of the rank's own channels, and of its peer buffer
+        self.channels = {
+            node: self.channel(node.size, self.split[node], peer_buffer=isinstance(node.op, ops.Exchange))
             for node in self.graph.nodes
             if node in placement.published
         }
@@ -49,11 +49,11 @@ class Addresses:
         self.state_bytes += round_up(size, 128)
         return offset
 
-    def mailbox(self, words: int, axes: Axes = (), copies: int = 1, inbox: bool = False) -> Mailbox:
+    def channel(self, words: int, axes: Axes = (), copies: int = 1, peer_buffer: bool = False) -> Channel:
         """Every edge has a slot of its own, which the step's barrier makes safe to write again."""
-        offset = self.words[inbox]
-        self.words[inbox] += round_up(words * copies, _LINE_WORDS)
-        return Mailbox(offset, words, axes, copies, inbox)
+        offset = self.words[peer_buffer]
+        self.words[peer_buffer] += round_up(words * copies, _LINE_WORDS)
+        return Channel(offset, words, axes, copies, peer_buffer)
 
     def _angles(self) -> list[Node]:
         """Sines and cosines of the position. Layers share them, so each block computes them once a step."""
@@ -74,22 +74,23 @@ class Addresses:
         last_read = self._last_reads()
         for stage, nodes in self.placement.everywhere.items():
             lives |= {node: (bytes_of(node, node.axes), stage.index, last_read[node]) for node in nodes}
-        for node in sorted(self.placement.kept, key=lambda node: node.id):
-            stage, row_set, _ = home = self.homes[node]
+        for node in sorted(self.placement.resident, key=lambda node: node.id):
+            stage, row_set, _ = owner = self.owners[node]
             assert row_set is not None
-            users = [self.homes[user] for user in self.graph.digraph[node] if user in self.homes]
+            users = [self.owners[user] for user in self.graph.digraph[node] if user in self.owners]
             last = (
-                end if node is self.graph.logits else max(user.stage.index for user in users if user.shares_rows(home))
+                end if node is self.graph.logits else max(user.stage.index for user in users if user.shares_rows(owner))
             )
-            lives[node] = 4 * max(b - a for a, b in pairwise(stage.deal.bounds[row_set])), stage.index, last
-        offsets = allocate_or_spill(lives, room, self.placement.kept)
+            lives[node] = 4 * max(b - a for a, b in pairwise(stage.partition.bounds[row_set])), stage.index, last
+        offsets = allocate_or_spill(lives, room, self.placement.resident)
         return {
-            node: Local(offsets[node], life[0], () if node in self.homes else node.axes) for node, life in lives.items()
+            node: Local(offsets[node], life[0], () if node in self.owners else node.axes)
+            for node, life in lives.items()
         }
 
     def _last_reads(self) -> dict[Node, int]:
         """For each node, the last stage that reads it or recomputes something from it."""
-        made = {node: home.stage.index for node, home in self.homes.items()}
+        made = {node: owner.stage.index for node, owner in self.owners.items()}
         made |= {node: stage.index for stage, nodes in self.placement.everywhere.items() for node in nodes}
         last: dict[Node, int] = {}
         for node in reversed(self.graph.nodes):

@@ -10,8 +10,8 @@ from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, Pick, Sync
-from kogc.passes.homes import Stage
+from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, SelectRows, Sync
+from kogc.passes.ownership import Stage
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root
 from kogc.target import Target
@@ -38,7 +38,9 @@ class CachePhases:
     def _attention(self, stage: Stage) -> Draft:
         node, target = stage.nodes[0], self.target
         attend, roots = node.op_as(ops.Attend), node.inputs[:3]
-        prologue = Prologue([Root(root, root.axes) for root in roots], stage.pins, self.addresses.split, self.shared)
+        prologue = Prologue(
+            [Root(root, root.axes) for root in roots], stage.task_axes, self.addresses.split, self.shared
+        )
         queries, key, value = size_of(attend.query), _width(attend.key), _width(attend.value)
         step = self._cache(stage, key if attend.inside else key + value)
         merged = max(1, MERGED_FLOATS // (value + 8)) if target.producer_warps else queries
@@ -50,7 +52,7 @@ class CachePhases:
             held = max(1, min(attend.window, target.poll_words, (room.end - room.start) // 4 - words))
             areas |= {"picks": 4 * min(rows, attend.picks), "selection": 4 * (words + held)}
             areas["partials"] += 0 if target.producer_warps else step.chunk_bytes  # a CPU gathers the rows into a chunk
-            accesses += [Access(Pick(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
+            accesses += [Access(SelectRows(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
             reads.add("picks")
         accesses += [*prologue.prepare(roots), Access(step, reads, ("partials",))]
         return Draft("attention", accesses, prologue, areas)
@@ -63,7 +65,7 @@ class CachePhases:
             cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
             raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
         roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
-        prologue = Prologue(roots, stage.pins, self.addresses.split, self.shared)
+        prologue = Prologue(roots, stage.task_axes, self.addresses.split, self.shared)
         accesses = [*prologue.prepare([row]), Access(Append(node), {row}), Access(Sync())]
         accesses += prologue.prepare([q, *others])
         accesses.append(Access(self._cache(stage, key), prologue.reads([q, *others]), ("partials",)))
@@ -78,7 +80,7 @@ class CachePhases:
     def _cache(self, stage: Stage, row: int) -> Attention:
         """The step that reads a cache whose rows have so many elements."""
         node, chunk_bytes = stage.nodes[0], 2 * self.target.attention_chunk * row
-        size, weight = self._chunks(node) * size_of(stage.pins) * chunk_bytes, next(iter(stage.nodes[1:]), None)
+        size, weight = self._chunks(node) * size_of(stage.task_axes) * chunk_bytes, next(iter(stage.nodes[1:]), None)
         return Attention(node, weight, self.addresses.state(size), chunk_bytes, size)
 
 

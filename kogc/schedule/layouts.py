@@ -25,7 +25,7 @@ def layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layo
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
     group = _even_part(slots, max(1, target.panel_columns // padded)) if target.producer_warps else 1
     return Layout(
-        stored, columns, padded, panel, step, target.tile_rows, target.unit_bytes, target.strands,
+        stored, columns, padded, panel, step, target.tile_rows, target.unit_bytes, target.substreams,
         target.quarters_together > 1, scaled, slots, group,
     )  # fmt: skip
 

@@ -1,7 +1,7 @@
-"""Places each value over blocks: deals the stages' work, and settles what is published and what is kept.
+"""Places each value over blocks: partitions the stages' work, and settles what is published and what is kept.
 
-A hand-off is what it takes to read a split value from anywhere but its home.
-An exchange between ranks is sent from its input's home, and awaited by whichever stage first reads it.
+A hand-off is what it takes to read a split value from anywhere but its owner.
+An exchange between ranks is sent from its input's owner, and awaited by whichever stage first reads it.
 A route has a stage too, in which every block works it out, once, and keeps it for the matrices that it picks.
 """
 
@@ -16,10 +16,10 @@ from kogc.cost.choices import blocks_for
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Deal
-from kogc.passes.homes import Home, Homes, Stage, with_hops
+from kogc.ir.phases import Partition
+from kogc.passes.ownership import Owner, Ownership, Stage, with_relays
 from kogc.passes.residuals import overgrown
-from kogc.schedule.deal import deal_chunks, deal_items, deal_rows, spread
+from kogc.schedule.partitions import partition_chunks, partition_items, partition_rows, spread
 from kogc.target import Target
 
 _WHOLE_ITEM_ROWS = 128
@@ -27,20 +27,20 @@ _WHOLE_ITEM_ROWS = 128
 
 @dataclass(frozen=True)
 class Placement:
-    graph: Graph  # with the hops that it needed
+    graph: Graph  # with the relays that it needed
     stages: list[Stage]
-    homes: dict[Node, Home]
-    chains: dict[tuple[Stage, int | None], list[Node]]  # the nodes at home on each row set, in order
+    owners: dict[Node, Owner]
+    chains: dict[tuple[Stage, int | None], list[Node]]  # the nodes owned on each row set, in order
     published: set[Node]
-    kept: set[Node]  # read by a later stage on the same rows
+    resident: set[Node]  # read by a later stage on the same rows
     everywhere: dict[Stage, list[Node]]  # what each route's stage leaves in every block
 
 
 def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Placement:
-    found = Homes(graph, layouts)
-    while hops := found.homeless() or overgrown(found):
-        found = Homes(with_hops(found.graph, hops)[0], layouts)
-    graph, stages, homes, needs = found.graph, found.stages, found.homes, found.needs
+    found = Ownership(graph, layouts)
+    while relays := found.unowned() or overgrown(found):
+        found = Ownership(with_relays(found.graph, relays)[0], layouts)
+    graph, stages, owners, needs = found.graph, found.stages, found.owners, found.needs
     operands = Counter(stage.nodes[0].inputs[0] for stage in stages if isinstance(stage.nodes[0].op, ops.Dot))
     for stage in stages:
         first = stage.nodes[0]
@@ -50,32 +50,32 @@ def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Pl
         ):  # a shared operand is received by every block
             used = blocks_for(target, layouts[first.op], sum(node.size for node in stage.nodes))
         follows_attention = stage.index > 0 and isinstance(stages[stage.index - 1].nodes[0].op, ops.Attend)
-        stage.deal = _deal(stage, target, used, follows_attention)
-    _recompute_instead(graph, homes, {node for node, stage in needs.items() if stage < 0})
+        stage.partition = _partition(stage, target, used, follows_attention)
+    _recompute_instead(graph, owners, {node for node, stage in needs.items() if stage < 0})
     kept = {
         node
-        for node, home in homes.items()
-        if any(_on_rows(user, home, homes) and homes[user].stage is not home.stage for user in graph.digraph[node])
+        for node, owner in owners.items()
+        if any(_on_rows(user, owner, owners) and owners[user].stage is not owner.stage for user in graph.digraph[node])
     }
     chains: dict[tuple[Stage, int | None], list[Node]] = {}
-    for node in sorted(homes, key=lambda node: node.id):
-        chains.setdefault(homes[node][:2], []).append(node)
+    for node in sorted(owners, key=lambda node: node.id):
+        chains.setdefault(owners[node][:2], []).append(node)
     everywhere = {stage: _with_route(graph, stage, needs) for stage in stages if stage.is_route}
-    return Placement(graph, stages, homes, chains, _published(graph, homes), kept | {graph.logits}, everywhere)
+    return Placement(graph, stages, owners, chains, _published(graph, owners), kept | {graph.logits}, everywhere)
 
 
-def _deal(stage: Stage, target: Target, used: int, follows_attention: bool) -> Deal:
-    items, blocks, first = size_of(stage.pins), target.blocks, stage.nodes[0]
+def _partition(stage: Stage, target: Target, used: int, follows_attention: bool) -> Partition:
+    items, blocks, first = size_of(stage.task_axes), target.blocks, stage.nodes[0]
     if stage.is_route:
-        return deal_items(blocks, blocks)
+        return partition_items(blocks, blocks)
     if isinstance(first.op, ops.Cached):
-        return deal_items(blocks, items, int(follows_attention))
+        return partition_items(blocks, items, int(follows_attention))
     shapes = tuple((size_of(axes) // items, sum(node.axes == axes for node in stage.nodes)) for axes in stage.row_sets)
-    if isinstance(first.op, ops.Dot) and first.op.experts and first.inputs[1].axes[0] in stage.pins:
-        return deal_chunks(blocks, items, shapes[0][0], target.tile_rows)
-    # One block takes a hop's item, if one batch of polls can bring all that goes into it.
-    whole_items = isinstance(first.op, ops.Hop) and first.op.whole and items > 1 and shapes[0][0] <= _WHOLE_ITEM_ROWS
-    return spread(deal_rows(used, items, shapes, whole_items), blocks)
+    if isinstance(first.op, ops.Dot) and first.op.experts and first.inputs[1].axes[0] in stage.task_axes:
+        return partition_chunks(blocks, items, shapes[0][0], target.tile_rows)
+    # One block takes a relay's item, if one batch of polls can bring all that goes into it.
+    whole_items = isinstance(first.op, ops.Relay) and first.op.whole and items > 1 and shapes[0][0] <= _WHOLE_ITEM_ROWS
+    return spread(partition_rows(used, items, shapes, whole_items), blocks)
 
 
 def _with_route(graph: Graph, stage: Stage, needs: dict[Node, int]) -> list[Node]:
@@ -91,29 +91,29 @@ def _with_route(graph: Graph, stage: Stage, needs: dict[Node, int]) -> list[Node
     return sorted(wanted, key=lambda node: node.id)
 
 
-def _on_rows(user: Node, home: Home, homes: dict[Node, Home]) -> bool:
-    return isinstance(user.op, ops.Map | ops.Published) and user in homes and homes[user].shares_rows(home)
+def _on_rows(user: Node, owner: Owner, owners: dict[Node, Owner]) -> bool:
+    return isinstance(user.op, ops.Map | ops.Published) and user in owners and owners[user].shares_rows(owner)
 
 
-def _published(graph: Graph, homes: dict[Node, Home]) -> set[Node]:
+def _published(graph: Graph, owners: dict[Node, Owner]) -> set[Node]:
     return {
-        node for node, home in homes.items() if not all(_on_rows(user, home, homes) for user in graph.digraph[node])
+        node for node, owner in owners.items() if not all(_on_rows(user, owner, owners) for user in graph.digraph[node])
     }
 
 
-def _recompute_instead(graph: Graph, homes: dict[Node, Home], constant: set[Node]) -> None:
+def _recompute_instead(graph: Graph, owners: dict[Node, Owner], constant: set[Node]) -> None:
     """Do not publish what readers can make from one value that is published anyway, such as a norm's squares.
 
     Made from several, it would cost its readers more polls, and a residual would cost them more in each layer.
     """
-    polled = {node: {node} for node in _published(graph, homes)} | {node: set[Node]() for node in constant}
+    polled = {node: {node} for node in _published(graph, owners)} | {node: set[Node]() for node in constant}
     derived = []
     for node in graph.nodes:
-        if isinstance(node.op, ops.Map) and node in homes and all(source in polled for source in node.inputs):
+        if isinstance(node.op, ops.Map) and node in owners and all(source in polled for source in node.inputs):
             sources = set[Node]().union(*(polled[source] for source in node.inputs))
             if len(sources) == 1:
                 polled[node] = sources
                 derived.append(node)
     for node in reversed(derived):
-        if node is not graph.logits and not any(_on_rows(user, homes[node], homes) for user in graph.digraph[node]):
-            del homes[node]
+        if node is not graph.logits and not any(_on_rows(user, owners[node], owners) for user in graph.digraph[node]):
+            del owners[node]

@@ -41,28 +41,28 @@ class Root(NamedTuple):
     node: Node
     axes: Axes
     rows: OwnRows | None = None
-    unpinned: Axes = ()  # the loop takes in these of the phase's pins too
+    unfixed: Axes = ()  # the loop takes in these of the phase's task axes too
 
 
 class Prologue:
     """The small maths between a phase's published inputs and its roots.
 
-    `split` nodes must be received, from mailboxes with the given axes; `shared` ones are already in every block.
-    A value is computed only at the task's index along each pinned axis that all its users preserve.
+    `split` nodes must be received, from channels with the given axes; `shared` ones are already in every block.
+    A value is computed only at the task's index along each fixed axis that all its users preserve.
     """
 
     def __init__(
         self,
         roots: Sequence[Root],
-        pins: Axes,
+        task_axes: Axes,
         split: Mapping[Node, Axes],
         shared: Collection[Node],
         keeps: Collection[Node] = (),
     ) -> None:
         self.split, self.shared = split, shared
         self.nodes = self._ancestry(root.node for root in roots)
-        self.free = self._free_axes(roots, pins)
-        self.stored = self._choose_stored([(root.node, without(root.axes, pins)) for root in roots], keeps)
+        self.free = self._free_axes(roots, task_axes)
+        self.stored = self._choose_stored([(root.node, without(root.axes, task_axes)) for root in roots], keeps)
         self.normed = self._normed({root.node for root in roots})
         self.squares = {step.squares for step in self.normed.values()}
         self.stored |= {step.gained for step in self.normed.values()}
@@ -89,21 +89,21 @@ class Prologue:
                 pending += self._inputs(node)
         return sorted(seen, key=lambda node: node.id)
 
-    def _free_axes(self, roots: Sequence[Root], pins: Axes) -> dict[Node, Axes]:
-        pinned = {root.node: set(without(pins, root.unpinned)) & set(root.node.axes) for root in roots}
+    def _free_axes(self, roots: Sequence[Root], task_axes: Axes) -> dict[Node, Axes]:
+        fixed = {root.node: set(without(task_axes, root.unfixed)) & set(root.node.axes) for root in roots}
         for node in reversed(self.nodes):
             if isinstance(node.op, ops.TopK):
-                pinned[node] -= {node.op.best}
+                fixed[node] -= {node.op.best}
             if node in self.shared or isinstance(node.op, ops.Chain):
-                pinned[node] = set()
+                fixed[node] = set()
             for position, source in enumerate(self._inputs(node)):
-                passed = pinned[node] & set(source.axes) - set(_reindexed(node, position))
-                pinned[source] = pinned.get(source, passed) & passed
-        # A mailbox is read in one run of words, so only its leading axes can be pinned.
+                passed = fixed[node] & set(source.axes) - set(_reindexed(node, position))
+                fixed[source] = fixed.get(source, passed) & passed
+        # A channel is read in one run of words, so only its leading axes can be fixed.
         return {
-            node: tuple(dropwhile(pinned[node].__contains__, self.split[node]))
+            node: tuple(dropwhile(fixed[node].__contains__, self.split[node]))
             if node in self.split
-            else without(node.axes, pinned[node])
+            else without(node.axes, fixed[node])
             for node in self.nodes
         }
 
@@ -214,7 +214,8 @@ class Prologue:
         nodes = [node for node in nodes if node not in self.normed and node not in made]
         whole = [node for node in nodes if node in self.split and node not in self.on_rows]
         groups = [
-            tuple(node for node in whole if (isinstance(node.op, ops.Exchange)) == inbox) for inbox in (False, True)
+            tuple(node for node in whole if (isinstance(node.op, ops.Exchange)) == peer_buffer)
+            for peer_buffer in (False, True)
         ]
         steps = [Access(step, set(), (step.gained, step.squares)) for step in normed]
         steps += [Access(Receive(group), set(), group) for group in groups if group]
@@ -235,15 +236,22 @@ class Prologue:
 
 
 def with_stores(
-    roots: Sequence[Root], pins: Axes, split: Mapping[Node, Axes], shared: Collection[Node], stores: Mapping[Node, Node]
+    roots: Sequence[Root],
+    task_axes: Axes,
+    split: Mapping[Node, Axes],
+    shared: Collection[Node],
+    stores: Mapping[Node, Node],
 ) -> Prologue:
     """A prologue that also works out the next value of each state that it reads, on just the slice that it reads."""
     updates: list[Root] = []
     while True:
-        prologue = Prologue([*roots, *updates], pins, split, shared)
+        prologue = Prologue([*roots, *updates], task_axes, split, shared)
         wanted = [
             Root(
-                stores[node], node.axes, prologue.on_rows.get(node), tuple(a for a in pins if a in prologue.free[node])
+                stores[node],
+                node.axes,
+                prologue.on_rows.get(node),
+                tuple(a for a in task_axes if a in prologue.free[node]),
             )
             for node in prologue.states
         ]

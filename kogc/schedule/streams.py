@@ -10,14 +10,14 @@ from kogc.abi.segments import StreamMap, map_streams
 from kogc.ir import ops
 from kogc.ir.axes import without
 from kogc.ir.graph import Node
-from kogc.ir.phases import Announce, Deal, Multiply
+from kogc.ir.phases import Multiply, Partition, SignalRoute
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import Wide
 
 
 @dataclass(frozen=True)
 class StreamPlan:
-    deals: tuple[Tasks, ...]
+    partitions: tuple[Tasks, ...]
     products: tuple[Product, ...]
     prompt_products: int
     wide_products: tuple[WideProduct, ...]
@@ -25,19 +25,24 @@ class StreamPlan:
 
 
 def plan_streams(schedule: Schedule) -> StreamPlan:
-    deals: dict[Deal, int] = {}
+    partitions: dict[Partition, int] = {}
     products, prompt_products, routes = list[Product](), 0, 0
     for number, phase in enumerate(schedule.phases):
         for step in phase.steps:
-            routes += isinstance(step, Announce)
+            routes += isinstance(step, SignalRoute)
             if isinstance(step, Multiply):
                 pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
-                routing = (step.dot.experts, schedule.kept[step.route].offset) if step.route else (0, 0)
+                routing = (step.dot.experts, schedule.resident[step.route].offset) if step.route else (0, 0)
                 products.append(
-                    Product(step.layout, deals.setdefault(phase.deal, len(deals)), pieces, routes, *routing)
+                    Product(
+                        step.layout, partitions.setdefault(phase.partition, len(partitions)), pieces, routes, *routing
+                    )
                 )
                 prompt_products += number < schedule.prompt_phases
-    tasks = tuple(tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in deal.tasks) for deal in deals)
+    tasks = tuple(
+        tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in partition.tasks)
+        for partition in partitions
+    )
     wide = tuple(_wide_products(schedule.wide)) if schedule.wide else ()
     mapped = map_streams(schedule.target, tasks, products, prompt_products, wide, schedule.step_tokens)
     return StreamPlan(tasks, tuple(products), prompt_products, wide, mapped)

@@ -1,8 +1,8 @@
 """Derives the wide step, which reads several tokens of a prompt in one pass over the weights.
 
-It keeps the narrow step's deals, streams and caches. Each token has its own copy of the mailboxes and of what blocks
-keep, and takes its turn at the small maths and the caches; only products serve all tokens at once. So every sum has the
-order that it has in a narrow step, and a window that wraps within a step needs no further rows.
+It keeps the narrow step's partitions, streams and caches. Each token has its own copy of the channels and the resident
+values, and takes its turn at the small maths and the caches; only products serve all tokens at once. So every sum has
+the order that it has in a narrow step, and a window that wraps within a step needs no further rows.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kogc.abi.layout import round_up
 from kogc.ir.axes import Axes
 from kogc.ir.graph import Node
-from kogc.ir.phases import RESERVED_BYTES, Announce, Compute, Finish, Key, Local, Multiply, Phase, Store
+from kogc.ir.phases import RESERVED_BYTES, Compute, Epilogue, Key, Local, Multiply, Phase, SignalRoute, Store
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import Plan, Sharing, Wide, WidePhase, operand_skew, plan_bytes
 from kogc.schedule.memory import ALIGNMENT, Room, allocate, lay_out
@@ -47,14 +47,14 @@ def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
     if not products or any(isinstance(step, Store) for phase in products for step in phase.steps):
         return None
     parts = _split_all(schedule, phases, drafts)
-    made = [node for step in steps if isinstance(step, Finish) for node in step.keeps]
-    made += [step.node for step in steps if isinstance(step, Compute) and step.node in schedule.kept]
-    if any(schedule.kept[node].is_spilled for node in made):  # tokens' copies lie in shared memory
+    made = [node for step in steps if isinstance(step, Epilogue) for node in step.keeps]
+    made += [step.node for step in steps if isinstance(step, Compute) and step.node in schedule.resident]
+    if any(schedule.resident[node].is_spilled for node in made):  # tokens' copies lie in shared memory
         return None
-    ends = (schedule.kept[node].offset + schedule.kept[node].bytes for node in made)
-    kept_bytes = round_up(max(ends, default=RESERVED_BYTES) - RESERVED_BYTES, ALIGNMENT)
+    ends = (schedule.resident[node].offset + schedule.resident[node].bytes for node in made)
+    resident_bytes = round_up(max(ends, default=RESERVED_BYTES) - RESERVED_BYTES, ALIGNMENT)
     for tokens in range(target.step_tokens, 1, -1):
-        plans, start = _plans(parts, tokens, RESERVED_BYTES + tokens * kept_bytes)
+        plans, start = _plans(parts, tokens, RESERVED_BYTES + tokens * resident_bytes)
         vote = replace(
             schedule.phases[-1], locals={"tally": schedule.phases[-1].locals["tally"]._replace(offset=start)}
         )
@@ -62,7 +62,7 @@ def widen(schedule: Schedule, drafts: Sequence[Draft]) -> Wide | None:
         buffers = [local for each in placed for local in each.buffers()] + list(vote.locals.values())
         local_bytes = round_up(max(local.offset + local.bytes for local in buffers), 128)
         if (ring := _ring(schedule, local_bytes)) is not None:
-            return Wide(tokens, tuple(placed), vote, kept_bytes, local_bytes, ring)
+            return Wide(tokens, tuple(placed), vote, resident_bytes, local_bytes, ring)
     return None
 
 
@@ -98,24 +98,24 @@ def _split(schedule: Schedule, phase: Phase, draft: Draft, held: Draft | None) -
         steps, buffers = lay_out(accesses, shapes, {*outliving, *apart}, Room(0))
         return replace(phase, steps=steps, locals=buffers, inherited=())
 
-    outliving = {key for key, local in schedule.kept.items() if local.axes}
+    outliving = {key for key, local in schedule.resident.items() if local.axes}
     if not phase.multiply or (sharing := _sharing(phase, phase.multiply, schedule.target)) == "apart":
         return _Parts("apart", part(draft.accesses))
     end = next(i for i, access in enumerate(draft.accesses) if access.step is phase.multiply) + 1
-    finishes = [access for access in draft.accesses if isinstance(access.step, Finish)]
+    epilogues = [access for access in draft.accesses if isinstance(access.step, Epilogue)]
     # Whatever the epilogue needs is worked out anew, since the prologue's buffers have gone on to other tokens.
     wanted = [
-        node for step in phase.steps if isinstance(step, Finish) for node in step.outside() if node not in step.early
+        node for step in phase.steps if isinstance(step, Epilogue) for node in step.outside() if node not in step.early
     ]
     again = draft.prologue.afresh().prepare(wanted)
-    return _Parts(sharing, part(draft.accesses[:end], "operand", "products"), part([*again, *finishes]))
+    return _Parts(sharing, part(draft.accesses[:end], "operand", "products"), part([*again, *epilogues]))
 
 
 def _sharing(phase: Phase, multiply: Multiply, target: Target) -> Sharing:
     if not multiply.route:
         return "together"
-    stays = any(isinstance(step, Finish) and (step.keeps or step.recalled) for step in phase.steps)
-    if phase.pins[:1] == multiply.route.axes and not stays:
+    stays = any(isinstance(step, Epilogue) and (step.keeps or step.reused) for step in phase.steps)
+    if phase.task_axes[:1] == multiply.route.axes and not stays:
         return "union"
     # A GPU's warps add up several experts in one run of sums, whose order only that token's own route can give.
     return "apart" if target.producer_warps else "together"
@@ -128,7 +128,7 @@ def _plans(parts: Sequence[_Parts], tokens: int, start: int) -> tuple[dict[Node,
         step.route: (plan_bytes(tokens, step.route.size), i, last[step.route])
         for i, each in enumerate(parts)
         for step in each.first.steps
-        if isinstance(step, Announce) and step.route in last
+        if isinstance(step, SignalRoute) and step.route in last
     }
     offsets = allocate(lives, start)
     plans = {route: Plan(route, i + 1, Local(offsets[route], life[0])) for i, (route, life) in enumerate(lives.items())}
@@ -138,10 +138,10 @@ def _plans(parts: Sequence[_Parts], tokens: int, start: int) -> tuple[dict[Node,
 def _place(parts: _Parts, plans: Mapping[Node, Plan], tokens: int, start: int, target: Target) -> WidePhase:
     def moved(phase: Phase) -> Phase:
         own = {key: local._replace(offset=local.offset + start) for key, local in phase.locals.items()}
-        return replace(phase, steps=tuple(s for s in phase.steps if not isinstance(s, Announce)), locals=own | areas)
+        return replace(phase, steps=tuple(s for s in phase.steps if not isinstance(s, SignalRoute)), locals=own | areas)
 
     first, multiply, areas = parts.first, parts.first.multiply, dict[Key, Local]()
-    route = multiply.route if multiply else next((s.route for s in first.steps if isinstance(s, Announce)), None)
+    route = multiply.route if multiply else next((s.route for s in first.steps if isinstance(s, SignalRoute)), None)
     plan = plans.get(route) if route else None
     if not multiply or not parts.rest:
         return WidePhase("apart", moved(first), plan=plan)

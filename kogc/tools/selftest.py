@@ -46,7 +46,7 @@ def run(program: Program, device: Device) -> Results:
         echoes, tokens = memory.share(np.zeros(threads, np.uint32))
         launch = Launch(
             streams=memory.put(_inputs(program.threads)),
-            mail=memory.zeros(8 * threads),
+            channels=memory.zeros(8 * threads),
             logits=memory.zeros(reports.nbytes),
             tokens=tokens,
             stop=memory.share(np.array([0x5EED0000], np.uint32))[1],

@@ -43,7 +43,7 @@ class Trace:
 
     @staticmethod
     def of(records: NDArray[Any], target: Target, phases: tuple[str, ...], emulated: bool, last: int) -> Trace:
-        """`records` run up to position `last`. Of their first step only the vote is used, as the next one's start."""
+        """`records` run up to position `last`. Their first step gives only the start of the next."""
         ends, kept, on_cpu = records["end"], records[:, :, 1:], target.vendor == "cpu"
         times = ends.reshape(*ends.shape[:2], -1)[:, :, len(phases) - 1 :].copy()
         if not (on_cpu or emulated):  # each GPU has its own clock, and all leave a vote within a link's latency

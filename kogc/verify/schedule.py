@@ -17,21 +17,21 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
 from kogc.ir.phases import (
-    Announce,
     Append,
     Attention,
+    Channel,
     Choose,
-    Deal,
-    Finish,
+    Epilogue,
     Key,
-    Mailbox,
+    LoadState,
     Multiply,
+    Partition,
     Phase,
-    Pick,
-    Recall,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    SelectRows,
+    SignalRoute,
     Step,
     Store,
     awaited,
@@ -56,13 +56,13 @@ def verify(schedule: Schedule) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Event:
-    """Blocks write a mailbox, or wait on it. Each link is some of those blocks, and the blocks that they wait for."""
+    """Blocks write a channel, or wait on it. Each link is some of those blocks, and the blocks that they wait for."""
 
     phase: int
     title: str
     name: str
     key: Key
-    mailbox: Mailbox
+    channel: Channel
     writes: bool
     links: tuple[tuple[Blocks, Blocks], ...]
 
@@ -72,7 +72,7 @@ class _Events:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.events = schedule, list[_Event]()
-        self._owners: dict[tuple[Deal, int | None, int], Blocks] = {}
+        self._owners: dict[tuple[Partition, int | None, int], Blocks] = {}
         self._links: dict[object, tuple[tuple[Blocks, Blocks], ...]] = {}
         self._tiled: dict[tuple[int, int], tuple[Blocks, Blocks]] = {}  # equal writers are one array, to share links
         self._writers: dict[Node, Blocks] = {}
@@ -84,8 +84,8 @@ class _Events:
                 self._add(number, phase, step)
 
     def _register(self, phase: Phase, step: Step) -> None:
-        row_set = step.row_set if isinstance(step, Finish) else None
-        if isinstance(step, Finish):
+        row_set = step.row_set if isinstance(step, Epilogue) else None
+        if isinstance(step, Epilogue):
             self._owner_of_rows(phase, row_set, size_of(step.axes))
         elif isinstance(step, Choose):
             self._owner_of_rows(phase, 0, step.logits.size)
@@ -93,22 +93,24 @@ class _Events:
             name = self.schedule.graph.name(node)
             if node in self._writers:
                 raise ScheduleFault(f"`{name}` is written twice, the second time by `{phase.title}`")
-            if node not in self.schedule.mailboxes or self.schedule.mailboxes[node].words != node.size:
-                raise ScheduleFault(f"`{phase.title}` publishes `{name}`, which has no mailbox of its size")
-            box = self.schedule.mailboxes[node]
-            if box.inbox != (isinstance(node.op, ops.Exchange)):
-                raise ScheduleFault(f"`{name}` is in the wrong memory: all exchanges, and only those, use the inbox")
-            senders, axes = self.schedule.target.ranks if box.inbox else 1, box.axes
+            if node not in self.schedule.channels or self.schedule.channels[node].words != node.size:
+                raise ScheduleFault(f"`{phase.title}` publishes `{name}`, which has no channel of its size")
+            channel = self.schedule.channels[node]
+            if channel.peer_buffer != (isinstance(node.op, ops.Exchange)):
+                raise ScheduleFault(
+                    f"`{name}` is in the wrong memory: all exchanges, and only those, use the peer buffer"
+                )
+            senders, axes = self.schedule.target.ranks if channel.peer_buffer else 1, channel.axes
             owners = self._owner_of_rows(phase, row_set, node.size // senders)
-            if row_set is None:  # each item's results are spread through the mailbox
-                by_item = phase.pins + without(axes, phase.pins)
+            if row_set is None:  # each item's results are spread through the channel
+                by_item = phase.task_axes + without(axes, phase.task_axes)
                 owners = owners.reshape([axis.size for axis in by_item]).transpose([*map(by_item.index, axes)]).ravel()
             self._writers[node] = self._tiled.setdefault((id(owners), senders), (owners, np.tile(owners, senders)))[1]
 
     def _owner_of_rows(self, phase: Phase, row_set: int | None, size: int) -> Blocks:
-        if (key := (phase.deal, row_set, size)) not in self._owners:
-            owners, each = np.full(size, -1), size // size_of(phase.pins)
-            for task in phase.deal.tasks:
+        if (key := (phase.partition, row_set, size)) not in self._owners:
+            owners, each = np.full(size, -1), size // size_of(phase.task_axes)
+            for task in phase.partition.tasks:
                 begin, count, _ = (task.item * each, each, 0) if row_set is None else task.rows[row_set]
                 if (
                     not 0 <= task.block < self.schedule.target.blocks
@@ -124,9 +126,9 @@ class _Events:
         return self._owners[key]
 
     def _add(self, number: int, phase: Phase, step: Step) -> None:
-        def event(key: Key, mailbox: Mailbox, writes: bool, *links: tuple[Blocks, Blocks]) -> None:
+        def event(key: Key, channel: Channel, writes: bool, *links: tuple[Blocks, Blocks]) -> None:
             name = key if isinstance(key, str) else self.schedule.graph.name(key)
-            self.events.append(_Event(number, phase.title, name, key, mailbox, writes, links))
+            self.events.append(_Event(number, phase.title, name, key, channel, writes, links))
 
         nobody = np.array([], np.intp)
         for node in awaited(step):
@@ -135,31 +137,31 @@ class _Events:
                     f"`{phase.title}` waits for `{self.schedule.graph.name(node)}`, which has no producer"
                 )
             rows = step if isinstance(step, ReceiveRows) else None
-            pinned = () if isinstance(step, Pick) else phase.pins
+            fixed = () if isinstance(step, SelectRows) else phase.task_axes
             if isinstance(step, Receive | ReceiveRows):
-                pinned = without(node.axes, phase.locals[node].axes + (rows.axes if rows else ()))
+                fixed = without(node.axes, phase.locals[node].axes + (rows.axes if rows else ()))
             if isinstance(step, ReceiveNormed):
-                pinned = without(node.axes, phase.locals[step.gained].axes)
-            links = self._waits(phase, node, pinned, rows)
-            if isinstance(step, Pick) or any(isinstance(each, Append) for each in phase.steps):
+                fixed = without(node.axes, phase.locals[step.gained].axes)
+            links = self._waits(phase, node, fixed, rows)
+            if isinstance(step, SelectRows) or any(isinstance(each, Append) for each in phase.steps):
                 links = tuple((waiters, nobody) for waiters, _ in links)  # some steps skip it, so it orders nothing
-            event(node, self.schedule.mailboxes[node], False, *links)
+            event(node, self.schedule.channels[node], False, *links)
         for node in published(step):
-            event(node, self.schedule.mailboxes[node], True, (np.unique(self._writers[node]), nobody))
+            event(node, self.schedule.channels[node], True, (np.unique(self._writers[node]), nobody))
         if isinstance(step, Choose):
             voters, everyone = (
-                np.unique([task.block for task in phase.deal.tasks]),
+                np.unique([task.block for task in phase.partition.tasks]),
                 np.arange(self.schedule.target.blocks),
             )
             if len(voters) != len(everyone):
                 raise ScheduleFault("a block's vote in the step's barrier has no producer")
             if bool(step.across) != (self.schedule.target.ranks > 1):
                 raise ScheduleFault("a rank's vote in the step's barrier has no producer")
-            for name, box in zip(
+            for name, channel in zip(
                 ("the selection", "the ranks' selection"), (step.select, *step.across[:1]), strict=False
             ):
-                event(name, box, True, (voters, nobody))
-                event(name, box, False, (voters, nobody))  # greedy steps skip it, so it orders nothing
+                event(name, channel, True, (voters, nobody))
+                event(name, channel, False, (voters, nobody))  # greedy steps skip it, so it orders nothing
             # Among several ranks, each one's first block counts its votes, and casts the result.
             counters = voters[:1] if step.across else voters
             event("the vote", step.vote, True, (voters, nobody))
@@ -169,23 +171,25 @@ class _Events:
                 event("the ranks' vote", step.across[1], False, (voters, counters))
 
     def _waits(
-        self, phase: Phase, node: Node, pinned: Axes, rows: ReceiveRows | None
+        self, phase: Phase, node: Node, fixed: Axes, rows: ReceiveRows | None
     ) -> tuple[tuple[Blocks, Blocks], ...]:
-        axes, writers = self.schedule.mailboxes[node].axes, self._writers[node]
-        if not set(pinned) <= set(phase.pins):
+        axes, writers = self.schedule.channels[node].axes, self._writers[node]
+        if not set(fixed) <= set(phase.task_axes):
             raise ScheduleFault(
-                f"`{phase.title}` takes a slice of `{self.schedule.graph.name(node)}` that its tasks do not pin"
+                f"`{phase.title}` takes a slice of `{self.schedule.graph.name(node)}` that its tasks do not fix"
             )
         if rows and axes[-len(rows.axes) :] != rows.axes:
             raise ScheduleFault(f"`{phase.title}` takes rows that `{self.schedule.graph.name(node)}` does not have")
-        if (key := (phase.deal, phase.pins, id(writers), axes, pinned, rows and rows.row_set)) not in self._links:
+        if (
+            key := (phase.partition, phase.task_axes, id(writers), axes, fixed, rows and rows.row_set)
+        ) not in self._links:
             outer, each = (without(axes, rows.axes), size_of(rows.axes)) if rows else (axes, 1)
             readers: dict[tuple[tuple[int, ...], int, int], set[int]] = {}
-            for task in phase.deal.tasks:
-                place = np.unravel_index(task.item, [axis.size for axis in phase.pins]) if pinned else ()
-                at = dict(zip(phase.pins, place, strict=False))
+            for task in phase.partition.tasks:
+                place = np.unravel_index(task.item, [axis.size for axis in phase.task_axes]) if fixed else ()
+                at = dict(zip(phase.task_axes, place, strict=False))
                 begin, count, _ = task.rows[rows.row_set] if rows else (0, 1, 0)
-                index = tuple(int(at[axis]) if axis in pinned else -1 for axis in outer)
+                index = tuple(int(at[axis]) if axis in fixed else -1 for axis in outer)
                 readers.setdefault((index, begin % each, count), set()).add(task.block)
             grid, links = writers.reshape([*(axis.size for axis in outer), each]), []
             for (index, begin, count), blocks in readers.items():
@@ -210,9 +214,11 @@ def _check_order(events: list[_Event]) -> None:
 def _check_reuse(schedule: Schedule, events: list[_Event]) -> None:
     """Follow three steps with vector clocks: a writer must know that all earlier readers of its words are done."""
     blocks, last = schedule.target.blocks, len(schedule.phases) - 1
-    for box in {event.mailbox for event in events}:
-        if box.offset + box.words * box.copies > (schedule.inbox_words if box.inbox else schedule.mailbox_words):
-            raise ScheduleFault("a mailbox lies outside the memory set aside")
+    for channel in {event.channel for event in events}:
+        if channel.offset + channel.words * channel.copies > (
+            schedule.peer_buffer_words if channel.peer_buffer else schedule.channel_words
+        ):
+            raise ScheduleFault("a channel lies outside the memory set aside")
     last_wait = {event.key: event for event in events if not event.writes}
     # [b, 0, c]: the last event that b knows c to have finished. [b, 1, c]: the same for c of every other rank.
     clock = np.zeros((blocks, min(schedule.target.ranks, 2), blocks), np.int32)
@@ -225,23 +231,25 @@ def _check_reuse(schedule: Schedule, events: list[_Event]) -> None:
         for event in (event for event in events if event.phase < phases or event.phase == last):
             time += 1
             np.fill_diagonal(clock[:, 0], time)
-            box = event.mailbox
-            begin = box.inbox * schedule.mailbox_words + box.offset + step % box.copies * box.words
-            end, active = begin + box.words, np.concatenate([blocks for blocks, _ in event.links])
+            channel = event.channel
+            begin = (
+                channel.peer_buffer * schedule.channel_words + channel.offset + step % channel.copies * channel.words
+            )
+            end, active = begin + channel.words, np.concatenate([blocks for blocks, _ in event.links])
             if event.writes:
                 early = f"early buffer reuse: `{event.title}` writes `{event.name}` over words that"
                 if any(a < end and begin < b for a, b in pending.values()):
                     raise ScheduleFault(f"{early} a later phase has yet to read")
                 for i in np.flatnonzero((spans[:, 0] < end) & (begin < spans[:, 1])):
                     when, readers, read = reads[i]
-                    if clock[active, : 1 + box.inbox].min((0, 1))[readers].min() < when:
+                    if clock[active, : 1 + channel.peer_buffer].min((0, 1))[readers].min() < when:
                         raise ScheduleFault(f"{early} `{read.title}` may still be reading")
                 if event.key in last_wait:
                     sent[event.key], pending[event.key] = clock.copy(), (begin, end)
                 continue
             for waiters, producers in event.links:
                 if producers.size:
-                    news = sent[event.key][producers].max((0, 1) if box.inbox else 0)
+                    news = sent[event.key][producers].max((0, 1) if channel.peer_buffer else 0)
                     clock[waiters] = np.maximum(clock[waiters], news)
             spans[len(reads)] = begin, end
             reads.append((time, active, event))
@@ -250,16 +258,16 @@ def _check_reuse(schedule: Schedule, events: list[_Event]) -> None:
 
 
 def _check_routes(schedule: Schedule) -> None:
-    """A producer waits for routes by their numbers, so each block must announce every one, once and in order."""
-    announced: list[Node] = []
+    """A producer waits for routes by their numbers, so each block must signal every one, once and in order."""
+    signalled: list[Node] = []
     for phase in schedule.phases:
         for step in phase.steps:
-            if isinstance(step, Announce):
-                announced.append(step.route)
-                everyone = [task.block for task in phase.deal.tasks] == list(range(schedule.target.blocks))
-                if step.number != len(announced) or not everyone:
-                    raise ScheduleFault(f"`{phase.title}` is not announced by every block, in its turn")
-            elif isinstance(step, Multiply) and step.route and step.route not in announced:
+            if isinstance(step, SignalRoute):
+                signalled.append(step.route)
+                everyone = [task.block for task in phase.partition.tasks] == list(range(schedule.target.blocks))
+                if step.number != len(signalled) or not everyone:
+                    raise ScheduleFault(f"`{phase.title}` is not signalled by every block, in its turn")
+            elif isinstance(step, Multiply) and step.route and step.route not in signalled:
                 raise ScheduleFault(f"`{phase.title}` streams matrices whose route has no producer")
 
 
@@ -268,11 +276,11 @@ def _check_state(schedule: Schedule) -> None:
     spans = [(spill.offset, spill.offset + schedule.target.blocks * spill.stride)]
     for number, phase in enumerate(schedule.phases):
         own = [(step.cache, step.cache + step.cache_bytes) for step in phase.steps if isinstance(step, Attention)]
-        recalled = {step.node: (step.offset, step.stride) for step in phase.steps if isinstance(step, Recall)}
+        loaded = {step.node: (step.offset, step.stride) for step in phase.steps if isinstance(step, LoadState)}
         stored = {step.node.inputs[0]: (step.offset, step.stride) for step in phase.steps if isinstance(step, Store)}
-        if recalled != stored or any(stride < phase.locals[node].bytes for node, (_, stride) in recalled.items()):
+        if loaded != stored or any(stride < phase.locals[node].bytes for node, (_, stride) in loaded.items()):
             raise ScheduleFault(f"`{phase.title}` reads a state that has no producer, or writes another's")
-        own += [(at, at + len(phase.deal.tasks) * stride) for at, stride in recalled.values()]
+        own += [(at, at + len(phase.partition.tasks) * stride) for at, stride in loaded.values()]
         if own and number >= schedule.prompt_phases:
             raise ScheduleFault("prompt steps skip a phase that writes a cache or a state")
         spans += own

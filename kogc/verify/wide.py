@@ -1,6 +1,6 @@
 """The verifier's checks on a wide step.
 
-Each token has its own copy of every mailbox, so the narrow step's order of hand-offs holds for it too, as long as the
+Each token has its own copy of every channel, so the narrow step's order of hand-offs holds for it too, as long as the
 wide step does the same things in the same phases. What is new is the use of shared memory.
 """
 
@@ -15,11 +15,11 @@ from kogc.ir.phases import (
     RESERVED_BYTES,
     Attention,
     Compute,
-    Finish,
+    Epilogue,
+    LoadState,
     Local,
     Multiply,
     Phase,
-    Recall,
     Step,
     Store,
     published,
@@ -41,15 +41,15 @@ def check_wide(schedule: Schedule) -> None:
 
 
 def _effects(phases: Iterable[Phase]) -> list[tuple[object, Step]]:
-    kinds = Multiply | Attention | Finish | Recall | Store
-    return [(phase.deal, step) for phase in phases for step in phase.steps if isinstance(step, kinds)]
+    kinds = Multiply | Attention | Epilogue | LoadState | Store
+    return [(phase.partition, step) for phase in phases for step in phase.steps if isinstance(step, kinds)]
 
 
 def _check_work(schedule: Schedule, wide: Wide) -> None:
     effects = _effects(part for phase in wide.phases for part in phase.parts)
     if effects != _effects(schedule.phases[: schedule.prompt_phases]):
         raise ScheduleFault("a wide step streams, caches or publishes otherwise than a prompt's narrow step")
-    if any(isinstance(step, Recall) for phase in wide.phases if phase.rest for step in phase.first.steps):
+    if any(isinstance(step, LoadState) for phase in wide.phases if phase.rest for step in phase.first.steps):
         raise ScheduleFault("a wide step reads a state before the token that comes first has written it")
     sent = set[Node]()
     for phase in wide.phases:
@@ -57,7 +57,7 @@ def _check_work(schedule: Schedule, wide: Wide) -> None:
             raise ScheduleFault(f"cycle: `{phase.first.title}` waits in a wide step for `{schedule.graph.name(node)}`")
         sent.update(node for part in phase.parts for step in part.steps for node in published(step))
         if phase.sharing == "union" and any(
-            isinstance(s, Finish) and (s.keeps or s.recalled) for s in phase.parts[-1].steps
+            isinstance(s, Epilogue) and (s.keeps or s.reused) for s in phase.parts[-1].steps
         ):
             raise ScheduleFault(f"`{phase.first.title}` keeps rows that another block may work out in a wide step")
 
@@ -66,13 +66,13 @@ def _check_copies(schedule: Schedule, wide: Wide) -> None:
     for phase in wide.phases:
         early = f"early buffer reuse: in a wide step, `{phase.first.title}`"
         for step in (step for part in phase.parts for step in part.steps):
-            made = step.keeps if isinstance(step, Finish) else (step.node,) if isinstance(step, Compute) else ()
-            for local in filter(None, map(schedule.kept.get, made)):
-                if local.offset + local.bytes > RESERVED_BYTES + wide.kept_bytes:
+            made = step.keeps if isinstance(step, Epilogue) else (step.node,) if isinstance(step, Compute) else ()
+            for local in filter(None, map(schedule.resident.get, made)):
+                if local.offset + local.bytes > RESERVED_BYTES + wide.resident_bytes:
                     raise ScheduleFault(f"{early} keeps a value over the next token's")
         for local in (*phase.buffers(), *wide.vote.locals.values()):
             if (
-                local.offset < RESERVED_BYTES + wide.tokens * wide.kept_bytes
+                local.offset < RESERVED_BYTES + wide.tokens * wide.resident_bytes
                 or local.offset + local.bytes > wide.local_bytes
             ):
                 raise ScheduleFault(f"{early} has a buffer over the kept values, or over the ring")

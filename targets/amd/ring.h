@@ -9,7 +9,7 @@ namespace kog {
 
 constexpr int WAVE_BYTES = 16 * WARP_LANES;
 constexpr int LOADS_IN_FLIGHT = FLIGHT_BYTES / SLOT_BYTES;
-static_assert(WARP_LANES == 64 && STRANDS == 1 && SLOT_BYTES == PRODUCER_WARPS * WAVE_BYTES,
+static_assert(WARP_LANES == 64 && SUBSTREAMS == 1 && SLOT_BYTES == PRODUCER_WARPS * WAVE_BYTES,
               "a slot is one load from each loader");
 static_assert(PIECE_BYTES == WAVE_BYTES, "a wave's load lies in one piece");
 static_assert(LOADS_IN_FLIGHT >= 1 && LOADS_IN_FLIGHT <= 32, "the loads must fit in registers");

@@ -69,7 +69,7 @@ struct Block {
   int index;
   int step = 0, phase = 0, pos = 0, token = 0;
   u32 tag = 0;
-  const char* next = launch.streams + stream.offset;                            // the first strand's next weight
+  const char* next = launch.streams + stream.offset;                            // the first substream's next weight
   const char* ahead = next;                                                     // and how far it has been prefetched
   const Segment* segment = (const Segment*)(launch.streams + stream.segments);  // of the next routed matrices
   i64 spin = team.longest_spin;
@@ -103,21 +103,21 @@ struct Block {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
   }
   KOG_DEVICE void begin_phase(int phase_) { phase = phase_, team.blocks.ring(); }  // for what the last one published
-  KOG_DEVICE void announce(u32) {}  // the thread that knows the route streams its matrices too
+  KOG_DEVICE void signal_route(u32) {}  // the thread that knows the route streams its matrices too
   KOG_DEVICE void rewind_stream(const Stream&, bool) {
     ahead = next = launch.streams + stream.offset;
     segment = (const Segment*)(launch.streams + stream.segments);
   }
 
   KOG_DEVICE void await_pause() {}
-  KOG_DEVICE void announce_plan(u32) {}
+  KOG_DEVICE void signal_plan(u32) {}
   KOG_DEVICE void pass_experts() { ++segment; }
   KOG_DEVICE void end_wide_step() { rewind_stream(stream, false); }
-  // A wide step hides its weights behind arithmetic, and its misses are better spent on the mailboxes.
+  // A wide step hides its weights behind arithmetic, and its misses are better spent on the channels.
   KOG_DEVICE void begin_token() { ahead = next + RING_BYTES; }
 
   KOG_DEVICE bool failed() const { return gave_up; }
-  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the grid barrier.
   KOG_RARE void reject(u32 code) {
     if (!rejected && !gave_up) launch.faults[index] = {u32(step + 1), u32(phase), code};
     rejected = true;
@@ -131,11 +131,11 @@ struct Block {
     team.host.ring();
   }
 
-  // Asks for one more line of each strand, so that memory keeps streaming while this thread does something else.
+  // Asks for one more line of each substream, so that memory keeps streaming while this thread does something else.
   KOG_DEVICE bool prefetch() {
-    ahead = max(ahead, next + FLIGHT_BYTES / STRANDS);
-    if (ahead >= next + RING_BYTES / STRANDS) return false;
-    KOG_UNROLL for (int strand = 0; strand < STRANDS; ++strand) prefetch_far(ahead + strand * stream.strand_stride);
+    ahead = max(ahead, next + FLIGHT_BYTES / SUBSTREAMS);
+    if (ahead >= next + RING_BYTES / SUBSTREAMS) return false;
+    KOG_UNROLL for (int row = 0; row < SUBSTREAMS; ++row) prefetch_far(ahead + row * stream.substream_stride);
     ahead += 64;
     return true;
   }

@@ -6,9 +6,9 @@ blocks: cores
 shared_bytes: 536870912
 timeout_seconds: 120
 
-# Each row of a tile has its own strand of the stream. One core reads four strands about a third faster than one.
+# Each row of a tile has its own part of the stream. One core reads four such substreams about a third faster than one.
 tile_rows: 4
-strands: 4
+substreams: 4
 unit_bytes: 64
 step_columns: 32
 quantised_columns: 64

@@ -1,4 +1,4 @@
-// Matrix times vector from a block's stream: four rows at a time, each from its own strand.
+// Matrix times vector from a block's stream: four rows at a time, each from its own substream.
 #pragma once
 
 #include "block.h"
@@ -7,17 +7,18 @@
 
 namespace kog {
 
-static_assert(TILE_ROWS == 4 && STRANDS == 4 && UNIT_BYTES == 64 && STEP_COLUMNS % 32 == 0, "this is the CPU's tile");
+static_assert(TILE_ROWS == 4 && SUBSTREAMS == 4 && UNIT_BYTES == 64 && STEP_COLUMNS % 32 == 0,
+              "this is the CPU's tile");
 
 // Sixteen weights as two vectors.
-KOG_DEVICE void widen16(const bf16* w, Floats& first, Floats& second) {
+KOG_DEVICE void to_floats(const bf16* w, Floats& first, Floats& second) {
   const Words pairs = read_as<Words>(w);
   first = Floats(pairs << 16), second = Floats(pairs & 0xffff0000u);
 }
-KOG_DEVICE void widen16(const f16* w, Floats& first, Floats& second) {
+KOG_DEVICE void to_floats(const f16* w, Floats& first, Floats& second) {
   first = load_halves(w), second = load_halves(w + 8);
 }
-KOG_DEVICE void widen16(const f32* w, Floats& first, Floats& second) {
+KOG_DEVICE void to_floats(const f32* w, Floats& first, Floats& second) {
   first = load_floats(w), second = load_floats(w + 8);
 }
 
@@ -43,10 +44,10 @@ KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
 }
 
 template <class Element>
-__attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int columns, int rows, float* products,
+__attribute__((noinline)) void stream_tiles(Substreams& substreams, float* x, int columns, int rows, float* products,
                                             bool add) {
   match_order((const Element*)nullptr, x, columns);
-  Strands w = strands;
+  Substreams w = substreams;
   for (int row = 0; row < rows; row += 4) {
     Floats even[4] = {}, odd[4] = {};
     for (int column = 0; column < columns; column += 32, w.at += 32 * sizeof(Element)) {
@@ -55,7 +56,7 @@ __attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int colu
         const Floats x0 = load_floats(x + column + half), x1 = load_floats(x + column + half + 8);
         KOG_UNROLL for (int r = 0; r < 4; ++r) {
           Floats w0, w1;
-          widen16((const Element*)(w.at + r * w.stride) + half, w0, w1);
+          to_floats((const Element*)(w.at + r * w.stride) + half, w0, w1);
           even[r] += w0 * x0, odd[r] += w1 * x1;
         }
       }
@@ -63,19 +64,20 @@ __attribute__((noinline)) void stream_tiles(Strands& strands, float* x, int colu
     add_products({even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]}, rows - row, products + row,
                  add);
   }
-  strands = w;
+  substreams = w;
 }
 
 // products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
 template <class L, class Fill>
 KOG_DEVICE void matvec(Block& b, int rows, float* operand, float* products, Fill fill) {
   using Element = typename L::Element;
-  Strands strands = {b.next, b.stream.strand_stride};
+  Substreams substreams = {b.next, b.stream.substream_stride};
   for (int slot = 0; slot < L::SLOTS; ++slot) {
     if constexpr (L::ROUTED) {
-      strands = {b.launch.streams + b.segment->offset_of(b.local<int>(b.segment->picks)[slot]),
-                 b.segment->bytes / STRANDS};
-      for (int line = 0; line < FLIGHT_BYTES / STRANDS; line += 64) strands.prefetch(line - FLIGHT_BYTES / STRANDS);
+      substreams = {b.launch.streams + b.segment->offset_of(b.local<int>(b.segment->picks)[slot]),
+                    b.segment->bytes / SUBSTREAMS};
+      for (int line = 0; line < FLIGHT_BYTES / SUBSTREAMS; line += 64)
+        substreams.prefetch(line - FLIGHT_BYTES / SUBSTREAMS);
     }
     for (int first = 0; first < L::PADDED; first += L::PANEL) {
       const int columns = min(L::PANEL, L::PADDED - first), real = min(columns, L::COLUMNS - first);
@@ -83,15 +85,15 @@ KOG_DEVICE void matvec(Block& b, int rows, float* operand, float* products, Fill
       check_operand(b, operand, real);
       for (int i = real; i < columns; ++i) operand[i] = 0;
       if constexpr (L::SCALED > 0)
-        QuantisedRows<Element, L::SCALED>::stream(strands, operand, columns, rows, products, slot + first > 0);
+        QuantisedRows<Element, L::SCALED>::stream(substreams, operand, columns, rows, products, slot + first > 0);
       else
-        stream_tiles<Element>(strands, operand, columns, rows, products, slot + first > 0);
+        stream_tiles<Element>(substreams, operand, columns, rows, products, slot + first > 0);
     }
   }
   if constexpr (L::ROUTED)
     ++b.segment;
   else
-    b.next = strands.at;
+    b.next = substreams.at;
 }
 
 }  // namespace kog

@@ -67,7 +67,7 @@ KOG_DEVICE Floats load_scales(Format, const char* from) {
 
 template <class Format>
 struct NibbleRows {
-  static __attribute__((noinline)) void stream(Strands& strands, float* x, int columns, int rows, float* products,
+  static __attribute__((noinline)) void stream(Substreams& substreams, float* x, int columns, int rows, float* products,
                                                bool add) {
     constexpr int ROOM = PANEL_COLUMNS / 32 + 16;
     const int groups = columns / 32, scale_bytes = (groups * sizeof(typename Format::Scale) + 3) / 4 * 4;
@@ -77,7 +77,7 @@ struct NibbleRows {
       of_operand[group] *= unit_of(Format()) / 256;  // numbers are used as high bytes
 
     const Chars table = table_of(Format());
-    Strands w = strands;
+    Substreams w = substreams;
     for (int row = 0; row < rows; row += 4) {
       for (int line = 0; line < scale_bytes; line += 64) w.prefetch(line);
       for (int group = 0; group < groups; group += 8)  // what this reads past the scales is codes, and is not used
@@ -101,7 +101,7 @@ struct NibbleRows {
       }
       add_products(sums, rows - row, products + row, add);
     }
-    strands = w;
+    substreams = w;
   }
 };
 
@@ -122,7 +122,7 @@ struct WideNibbleTile {
     }
   }
 
-  KOG_DEVICE void decode(Strands& w, int columns) {
+  KOG_DEVICE void decode(Substreams& w, int columns) {
     constexpr int SCALE = sizeof(typename Format::Scale);
     const Chars table = table_of(Format());
     const char* scales = w.at;

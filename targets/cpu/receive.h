@@ -47,7 +47,7 @@ KOG_DEVICE void receive_operand(Block& b, Operand operand, Span<MOST, u64> span,
 
 // Asks for the first lines before the task's matrices, so that what was sent long ago is at hand after them.
 template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void glance(Block&, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
+KOG_DEVICE void poll_early(Block&, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
   for (int term = 0; term < TERMS; ++term) prefetch_far(rows.words + term * STRIDE);
 }
 

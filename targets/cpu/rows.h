@@ -7,12 +7,12 @@
 namespace kog {
 
 // Rows of a tile, read in step.
-struct Strands {
+struct Substreams {
   const char* at;
   i64 stride;
 
   KOG_DEVICE void prefetch(int offset = 0) const {
-    KOG_UNROLL for (int r = 0; r < 4; ++r) prefetch_near(at + r * stride + offset + FLIGHT_BYTES / STRANDS);
+    KOG_UNROLL for (int r = 0; r < 4; ++r) prefetch_near(at + r * stride + offset + FLIGHT_BYTES / SUBSTREAMS);
   }
 };
 
@@ -27,7 +27,7 @@ KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products,
   __builtin_memcpy(products, &result, sizeof result);
 }
 
-// Each quantised format defines `stream(strands, x, columns, rows, products, add)` in this, as `stream_tiles` is
+// Each quantised format defines `stream(substreams, x, columns, rows, products, add)` in this, as `stream_tiles` is
 // defined.
 template <class Format, int SCALED>
 struct QuantisedRows;

@@ -27,10 +27,10 @@ KOG_DEVICE void serve_members(const Tile& tile, const Member* members, Panel pan
 }
 
 template <class Tile>
-KOG_DEVICE void stream_for_members(Strands& strands, const Member* members, int count, Panel panel) {
+KOG_DEVICE void stream_for_members(Substreams& substreams, const Member* members, int count, Panel panel) {
   constexpr int MOST = Tile::MEMBERS;
   Tile tile;
-  Strands w = strands;
+  Substreams w = substreams;
   for (int row = 0; row < panel.rows; row += 4) {
     const char* start = w.at;
     tile.decode(w, panel.columns);
@@ -42,7 +42,7 @@ KOG_DEVICE void stream_for_members(Strands& strands, const Member* members, int 
       for (; done + 2 <= count; done += 2) serve_members<2>(tile, members + done, panel, row, ahead);
     for (; done < count; ++done) serve_members<1>(tile, members + done, panel, row, ahead);
   }
-  strands = w;
+  substreams = w;
 }
 
 #ifdef KOG_AVX2
@@ -58,20 +58,20 @@ inline bool has_avx512() {
 static const bool HAS_AVX512 = has_avx512();
 
 template <class Tile>
-__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Strands& strands,
+__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Substreams& substreams,
                                                                                          const Member* members,
                                                                                          int count, Panel panel) {
-  stream_for_members<Tile>(strands, members, count, panel);
+  stream_for_members<Tile>(substreams, members, count, panel);
 }
 #endif
 
 template <class Element, int SCALED>
-__attribute__((noinline)) void stream_panel(Strands& strands, const Member* members, int count, Panel panel) {
+__attribute__((noinline)) void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
 #ifdef KOG_AVX2
   if constexpr (SCALED == 0)
-    if (HAS_AVX512) return stream_sixteens<WidePlainTile<Element, SixteenFloats>>(strands, members, count, panel);
+    if (HAS_AVX512) return stream_sixteens<WidePlainTile<Element, SixteenFloats>>(substreams, members, count, panel);
 #endif
-  stream_for_members<WideTile<Element, SCALED>>(strands, members, count, panel);
+  stream_for_members<WideTile<Element, SCALED>>(substreams, members, count, panel);
 }
 
 template <class Element, int SCALED>
@@ -98,11 +98,12 @@ KOG_DEVICE void stream_picked(Block& b, const Turn& turn, int rows, const float*
       if (expert_of(pick) == expert_of(lead))
         served[pick] = true, members[count++] = {operands + pick / L::SLOTS * APART + pick % L::SLOTS * L::PADDED,
                                                  results + pick * KEPT * MOST};
-    Strands strands = {b.launch.streams + b.segment->offset_of(expert_of(lead)), b.segment->bytes / STRANDS};
-    for (int line = 0; line < FLIGHT_BYTES / STRANDS; line += 64) strands.prefetch(line - FLIGHT_BYTES / STRANDS);
+    Substreams substreams = {b.launch.streams + b.segment->offset_of(expert_of(lead)), b.segment->bytes / SUBSTREAMS};
+    for (int line = 0; line < FLIGHT_BYTES / SUBSTREAMS; line += 64)
+      substreams.prefetch(line - FLIGHT_BYTES / SUBSTREAMS);
     for (int first = 0; first < L::PADDED; first += L::PANEL) {
       stream_panel<typename L::Element, L::SCALED>(
-          strands, members, count, {first, min(L::PANEL, L::PADDED - first), rows, KEPT == 1 && first > 0});
+          substreams, members, count, {first, min(L::PANEL, L::PADDED - first), rows, KEPT == 1 && first > 0});
       for (int i = 0; i < count && KEPT > 1; ++i) members[i].products += MOST;
     }
   }
@@ -130,11 +131,11 @@ KOG_DEVICE void wide_matvec(Block& b, const Turn& turn, int rows, float* operand
     Member members[STEP_TOKENS];
     for (u32 member = 0; member < turn.count; ++member)
       members[member] = {operands + member * APART, products + member * MOST};
-    Strands strands = {b.next, b.stream.strand_stride};
+    Substreams substreams = {b.next, b.stream.substream_stride};
     for (int first = 0; first < L::PADDED; first += L::PANEL)
-      stream_panel<Element, L::SCALED>(strands, members, turn.count,
+      stream_panel<Element, L::SCALED>(substreams, members, turn.count,
                                        {first, min(L::PANEL, L::PADDED - first), rows, first > 0});
-    b.next = strands.at;
+    b.next = substreams.at;
   } else if constexpr (L::SLOTS == 1) {
     stream_picked<L, MOST, APART>(b, turn, rows, operands, products);
   } else {

@@ -9,7 +9,7 @@ namespace kog {
 constexpr int MOST_COLUMNS = PANEL_COLUMNS + (QUANTISED_COLUMNS > STEP_COLUMNS ? QUANTISED_COLUMNS : STEP_COLUMNS) +
                              128;  // a panel is whole steps
 
-// Asks for the next tile evenly over the work on this one, a strand at a time.
+// Asks for the next tile evenly over the work on this one, a substream at a time.
 struct Lookahead {
   const char* at;
   i64 stride, pace;
@@ -33,12 +33,12 @@ struct WidePlainTile {
     __builtin_memcpy(x + columns / 2, seconds, 2 * columns);
   }
 
-  KOG_DEVICE void decode(Strands& w, int columns) {
+  KOG_DEVICE void decode(Substreams& w, int columns) {
     for (int step = 0; step < columns / 16; ++step, w.at += 16 * sizeof(Element)) {
       if (step * 16 * sizeof(Element) % 64 == 0) w.prefetch();
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
         Floats first, second;
-        widen16((const Element*)(w.at + r * w.stride), first, second);
+        to_floats((const Element*)(w.at + r * w.stride), first, second);
         store_floats(weights[step][r], first),
             store_floats(PASSES == 1 ? weights[step][r] + 8 : weights[columns / 16 + step][r], second);
       }

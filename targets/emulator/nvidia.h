@@ -19,7 +19,7 @@ inline bool mbarrier_test(u64* barrier, u32 parity) { return mbarrier_passed(bar
 inline void fence_copies() {}
 
 // PTX ISA, "Alternate Floating-Point Data Formats": E4M3 has a bias of 7, no infinity, and NaN at 0x7f and 0xff.
-inline void widen_fp8(u32 codes, u32 (&halves)[2]) {
+inline void fp8_to_halves(u32 codes, u32 (&halves)[2]) {
   const auto half = [](u32 code) -> u32 {
     const u32 exponent = code >> 3 & 15, mantissa = code & 7;
     const float size = exponent ? float((8 + mantissa) << exponent) / 1024 : float(mantissa) / 512;

@@ -107,7 +107,7 @@ KOG_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   return a;
 }
 // "cvt": four E4M3 codes as four halves, in their order.
-KOG_DEVICE void widen_fp8(u32 codes, u32 (&halves)[2]) {
+KOG_DEVICE void fp8_to_halves(u32 codes, u32 (&halves)[2]) {
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
       : "=r"(halves[0]), "=r"(halves[1])
       : "r"(codes));
@@ -194,7 +194,7 @@ KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
 
-// "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
+// "mbarrier": a phase completes when all its arrivals, and all the bytes that they signalled, are in.
 
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");

@@ -8,7 +8,7 @@
 namespace kog {
 
 constexpr int SLOTS = RING_BYTES / SLOT_BYTES;
-static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && STRANDS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0,
+static_assert(WARP_LANES == 32 && PRODUCER_WARPS == 1 && SUBSTREAMS == 1 && PIECE_BYTES == 16 && SLOT_BYTES % 16 == 0,
               "this is Hopper's ring");
 
 struct RingState {
@@ -66,7 +66,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       }
       filled += span, cursor.advance(span);
     }
-    // Bytes may land before they are announced: the phase cannot complete until this arrival.
+    // Bytes may land before they are signalled: the phase cannot complete until this arrival.
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }

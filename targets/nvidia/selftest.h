@@ -33,7 +33,7 @@ KOG_DEVICE void test_copies(const Probe& p) {
   p.report(Check::mbarrier, 3, u32(mbarrier_passed(empty, 1)) + 2 * u32(mbarrier_passed(empty, 0)));
 }
 
-// As the ring uses barriers: copies land before their bytes are announced, an arrival announces none, and lanes
+// As the ring uses barriers: copies land before their bytes are signalled, an arrival signals none, and lanes
 // ask about different barriers at once, some of which are pending.
 KOG_DEVICE void test_slots(const Probe& p) {
   u64* const barriers = (u64*)(p.shared + 8192);
@@ -64,8 +64,8 @@ KOG_DEVICE void test_vendor(const Probe& p) {
     p.report(Check::mma_bf16, i, with_bf16[i]), p.report(Check::mma_f16, i, with_f16[i]);
   }
   u32 halves[2];
-  widen_fp8(input.word & 0xfdbff7fe, halves);  // no NaN
-  p.report(Check::widen_fp8, 0, halves[0]), p.report(Check::widen_fp8, 1, halves[1]);
+  fp8_to_halves(input.word & 0xfdbff7fe, halves);  // no NaN
+  p.report(Check::fp8_to_halves, 0, halves[0]), p.report(Check::fp8_to_halves, 1, halves[1]);
   float tiny[4] = {};  // quantised codes rely on subnormal halves
   mma_f16(tiny, {{input.word & 0x82008200, 0x02000200, 0, 0}}, input.f16_b[0], input.f16_b[1]);
   KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::subnormals, i, tiny[i] + 0.f);

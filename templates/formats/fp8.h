@@ -23,7 +23,7 @@ struct Decoder<fp8> {
   static constexpr int PAIRS = 2;
   static constexpr float FACTOR = 1;
   static KOG_DEVICE u32 place(u32 c) { return c; }
-  static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) { widen_fp8(word, pairs); }
+  static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) { fp8_to_halves(word, pairs); }
 };
 #endif
 
@@ -62,10 +62,10 @@ KOG_DEVICE void match_order(fp8, float* x, int columns) {
 
 template <int SCALED>
 struct QuantisedRows<fp8, SCALED> {
-  static __attribute__((noinline)) void stream(Strands& strands, float* x, int columns, int rows, float* products,
+  static __attribute__((noinline)) void stream(Substreams& substreams, float* x, int columns, int rows, float* products,
                                                bool add) {
     match_order(fp8(), x, columns);
-    Strands w = strands;
+    Substreams w = substreams;
     for (int row = 0; row < rows; row += 4) {
       const char* scales = w.at;
       for (int line = 0; line < columns / SCALED * 4; line += 64) w.prefetch(line);
@@ -84,7 +84,7 @@ struct QuantisedRows<fp8, SCALED> {
       }
       add_products(sums, rows - row, products + row, add);
     }
-    strands = w;
+    substreams = w;
   }
 };
 
@@ -96,7 +96,7 @@ struct WideTile<fp8, SCALED> {
 
   static KOG_DEVICE void prepare(float* x, int columns) { match_order(fp8(), x, columns); }
 
-  KOG_DEVICE void decode(Strands& w, int columns) {
+  KOG_DEVICE void decode(Substreams& w, int columns) {
     KOG_UNROLL for (int r = 0; r < 4; ++r) __builtin_memcpy(scales[r], w.at + r * w.stride, columns / SCALED * 4);
     w.at += columns / SCALED * 4;
     for (int step = 0; step < columns / 8; step += 4, w.at += 32) {

@@ -152,7 +152,7 @@ KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* 
 }
 
 // Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.
-// The mailboxes are [query][split][value] and [query][split].
+// The channels are [query][split][value] and [query][split].
 template <class C>
 KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials,
                        u64* shares, u64* masses) {

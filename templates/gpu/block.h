@@ -14,7 +14,7 @@ struct Reserved {
 #ifdef KOG_TRACED
   Tracer tracer;  // the watchdog finds it after the fault
 #endif
-  u32 stop, announced, halted;
+  u32 stop, signalled, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -112,8 +112,8 @@ struct Block : Watchdog {
   }
 
   // The route is in shared memory, and has been through a barrier. The stream is padded to a slot here.
-  KOG_DEVICE void announce(u32 routes) {
-    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  KOG_DEVICE void signal_route(u32 routes) {
+    if (thread == 0) release_flag(&reserved().signalled, route_ticket(step, routes));
     ring.skip((SLOT_BYTES - ring.offset % SLOT_BYTES) % SLOT_BYTES, *this);
   }
 
@@ -126,15 +126,15 @@ struct Block : Watchdog {
   KOG_DEVICE void await_pause() {
     ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this);
   }
-  KOG_DEVICE void announce_plan(u32 routes) {
-    if (thread == 0) release_flag(&reserved().announced, route_ticket(step, routes));
+  KOG_DEVICE void signal_plan(u32 routes) {
+    if (thread == 0) release_flag(&reserved().signalled, route_ticket(step, routes));
   }
   KOG_DEVICE void pass_experts() {}
   KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
   // As in `begin_phase`, for the loops over a wide step's tokens.
   KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
 
-  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the vote.
+  // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the grid barrier.
   KOG_DEVICE void reject(u32 code) const {
     Fault& first = reserved().rejection;
     if (!load_flag(&first.step))

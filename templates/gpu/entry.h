@@ -12,7 +12,7 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0)
-    reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.announced = 0;
+    reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
 #ifdef KOG_TRACED
   if (thread_index() == 0) reserved.tracer = {};
 #endif
@@ -24,10 +24,10 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
     const Stream& stream = stream_of(first_lane(block));
     if constexpr (WIDE)
       produce(reserved.ring, shared + START, SIZE,
-              WideCursor(reread(launch), stream.wide_segments, shared, &reserved.announced));
+              WideCursor(reread(launch), stream.wide_segments, shared, &reserved.signalled));
     else
       produce(reserved.ring, shared + START, SIZE,
-              StreamCursor(reread(launch), stream.segments, shared, &reserved.announced));
+              StreamCursor(reread(launch), stream.segments, shared, &reserved.signalled));
     return;
   }
 

@@ -25,7 +25,7 @@ struct Operand {
   template <class Half>
   KOG_DEVICE void split(u32 half, float value) const {
     const Half high = narrow(Half(), value * (1 / high_unit(Half())));
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * widen(high));
+    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * to_float(high));
   }
 
   KOG_DEVICE void place(u32 column, float value) const {

@@ -31,7 +31,7 @@ KOG_DEVICE void empty_ring(Block& b, Order order, Times& times) {
   if (b.thread == 0) times.stream_end = timestamp(), store_flag(&b.reserved().ring.finished, 1);
 }
 
-// Rounds alternate between two mailboxes. Each reader of one is also a writer of the other, after its barrier, so
+// Rounds alternate between two channels. Each reader of one is also a writer of the other, after its barrier, so
 // nobody can rewrite a word that is still awaited.
 KOG_DEVICE void do_round(Block& b, u32 kind, u32 words, u32 round) {
   const auto use = [&](u32, u32 bits) { b.token ^= bits; };  // or only each word's tag would be loaded
@@ -39,16 +39,16 @@ KOG_DEVICE void do_round(Block& b, u32 kind, u32 words, u32 round) {
     const u32 first = (round % 2 * BLOCKS + b.index) * RANKS;
     b.tag = b.launch.first_tag + round;
     if (b.thread == 0) push_bits(b, first + b.launch.rank, round);
-    poll<RANKS>(b, RANKS, [&](u32 i) { return b.launch.inbox + first + i; }, use);
+    poll<RANKS>(b, RANKS, [&](u32 i) { return b.launch.peer_buffer + first + i; }, use);
   } else if (kind != BARRIER) {
     if (kind == LOAD) round = 0;  // the first round's words, which stay there
-    u64* mailbox = b.launch.mail + round % 2 * MOST_WORDS;
+    u64* channel = b.launch.channels + round % 2 * MOST_WORDS;
     const u32 begin = b.index * words / BLOCKS, end = (b.index + 1) * words / BLOCKS;
     if (b.tag != b.launch.first_tag + round) {
       b.tag = b.launch.first_tag + round;
-      for (u32 i = begin + b.thread; i < end; i += THREADS) publish_bits(b, mailbox + i, round);
+      for (u32 i = begin + b.thread; i < end; i += THREADS) publish_bits(b, channel + i, round);
     }
-    const auto word = [&](u32 i) { return (const u64*)mailbox + i; };
+    const auto word = [&](u32 i) { return (const u64*)channel + i; };
     if (words <= BLOCKS)
       poll<BLOCKS>(b, words, word, use);  // a long batch's instructions would count as latency
     else
@@ -80,7 +80,7 @@ KOG_KERNEL(kog::FIRST_POLLER + kog::THREADS) void kog_decode(const kog::Launch l
   if (leader >= THREADS && leader < FIRST_POLLER) {
     const i64 segments = 2 * sizeof(Segment) * block_index();
     return produce(reserved.ring, shared + RESERVED_BYTES, RING_BYTES,
-                   StreamCursor(launch, segments, shared, &reserved.announced));
+                   StreamCursor(launch, segments, shared, &reserved.signalled));
   }
   Block b(launch, shared);
   const Order order = load_uniform((const Order*)launch.tables);

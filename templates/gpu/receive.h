@@ -54,7 +54,7 @@ KOG_DEVICE const Word* word_of(u32 i, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
 // One load that nothing waits for, before the task's matrices. What was sent long ago then costs no round trip after
 // them.
 template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void glance(Block& b, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
+KOG_DEVICE void poll_early(Block& b, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
   if (rows.count && b.thread < TERMS * MOST) rows.seen = load_word(word_of(b.thread, rows));
 }
 

@@ -11,7 +11,7 @@ namespace kog {
 enum class Check {
   opaque, floor, exp2, log2, sqrt, rsqrt, div, half_to_float, float_to_half, blend, fma_halves, any_lane, first_lane,
   lane_xor, other_half, store_flag, shared_add, device_scope, load_uniform, subnormals,
-  mbarrier, slots, copy_bulk, load_matrices, widen_fp8, mma_bf16, mma_f16,  // NVIDIA's
+  mbarrier, slots, copy_bulk, load_matrices, fp8_to_halves, mma_bf16, mma_f16,  // NVIDIA's
   halve_shorts, load_once, release_to_block, mfma_bf16, mfma_f16,           // AMD's
 };
 // clang-format on
@@ -89,9 +89,9 @@ KOG_DEVICE void test_shared_memory(const Probe& p) {
 
 KOG_DEVICE void test_global_memory(const Probe& p) {
   const u32 own = block_index() * THREADS + p.thread;
-  const u64* const other = p.launch.mail + (BLOCKS * THREADS - 1 - own);
+  const u64* const other = p.launch.channels + (BLOCKS * THREADS - 1 - own);
   prefetch_line(&p.input);
-  store_relaxed<Scope::DEVICE>(p.launch.mail + own, u64(own + 1) << 32 | p.input.word);
+  store_relaxed<Scope::DEVICE>(p.launch.channels + own, u64(own + 1) << 32 | p.input.word);
   u64 found = 0;
   wait_for([&] { return (found = load_relaxed<Scope::DEVICE>(other)) != 0; });
   p.report(Check::device_scope, 0, u32(found));

@@ -14,15 +14,15 @@ KOG_DEVICE u32 route_ticket(u32 step, u32 routes) { return step * ROUTES + route
 struct StreamCursor {
   const char* streams;
   const char* shared;
-  const u32* announced;  // the last route's ticket
+  const u32* signalled;  // the last route's ticket
   const Segment *first, *next;
   Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
   u32 piece = 0, at = 0, step = 0, short_steps;
 
-  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* announced_)
+  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* signalled_)
       : streams(launch.streams),
         shared(shared_),
-        announced(announced_),
+        signalled(signalled_),
         first((const Segment*)(launch.streams + segments)),
         next(first + 1),
         upcoming(load_uniform(first)),
@@ -42,7 +42,7 @@ struct StreamCursor {
   }
 
   KOG_DEVICE bool routed() const { return ROUTES > 0 && segment.experts; }
-  KOG_DEVICE bool route_known() const { return int(acquire_flag(announced) - route_ticket(step, segment.routes)) >= 0; }
+  KOG_DEVICE bool route_known() const { return int(acquire_flag(signalled) - route_ticket(step, segment.routes)) >= 0; }
   // Consumers keep a route until they have used all that it picks, so it is there for as long as it is read here.
   KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 };

@@ -1,4 +1,5 @@
-// Bounds every spin. A block that gives up stops waiting altogether, runs to the step's vote, and stops the grid there.
+// Bounds every spin. A block that gives up stops waiting altogether, runs to the grid barrier, and stops the grid
+// there.
 #pragma once
 
 #include "config.h"

@@ -192,9 +192,10 @@ def test_a_stored_target_keeps_only_what_the_user_changed(name, tmp_path):
 
 def test_every_change_to_the_hardware_keys_has_its_migration():
     first = yaml.safe_load(HARDWARE.read_text())
-    keys = {*first, *(f"costs.{name}" for name in first["costs"]), "strands", "piece_bytes"}  # those two have defaults
+    keys = {*first, *(f"costs.{name}" for name in first["costs"])}
+    keys |= {"strands", "piece_bytes"}  # which have defaults
     for change in CHANGES.values():
-        keys = keys - set(change.removed) | set(change.added)
+        keys = {dict(change.renamed).get(key, key) for key in keys} - set(change.removed) | set(change.added)
     today = {field.name for field in fields(Target)} - set(NO_KEYS)
     today |= {f"costs.{key}" for key in load_target("cpu").costs.by_key()}
     keys |= {f"costs.{each.cost_key}" for each in FORMATS.values()}  # a format brings its own

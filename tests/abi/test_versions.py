@@ -23,7 +23,7 @@ from kogc.target import Target
 from tests.support.paths import ROOT
 from tests.support.stored_folders import FORMAT_1, unpack
 
-PACKED_BY = ("weights", "tables", "deals", "products", "prompt_products", "wide_products", "step_tokens")
+PACKED_BY = ("weights", "tables", "partitions", "products", "prompt_products", "wide_products", "step_tokens")
 
 
 def assert_version(name, facts, what):
@@ -66,18 +66,24 @@ def test_the_abi_has_its_version():
     assert_version("ABI", facts, "A struct or an entry that host and kernel share, or a field of the manifest,")
 
 
+def in_todays_words(text):
+    for old, new in (("deals", "partitions"), ("deal", "partition"), ("strands", "substreams")):
+        text = text.replace(f'"{old}":', f'"{new}":')
+    return text
+
+
 def packed_for_a_stored_schedule(name, tmp_path):
     """The schedule is an old folder's, so that only a change to the packer shows, and none to tuning."""
     model = resolve(folder := unpack(name, tmp_path), FORMAT_1[name].weights)
     stored, today = (
-        json.loads((folder / manifest.FILE).read_text()),
+        json.loads(in_todays_words((folder / manifest.FILE).read_text())),
         generate(model, model.folder.target_to_build(), {})[1],
     )
     data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY}
     tuning = {field.name for field in fields(Target)} & stored["target"].keys() - {"costs"}
     built = Manifest.decoded(data | {"target": data["target"] | {key: stored["target"][key] for key in tuning}})
     size = segments.map_streams(
-        built.target, built.deals, built.products, built.prompt_products, built.wide_products, built.step_tokens
+        built.target, built.partitions, built.products, built.prompt_products, built.wide_products, built.step_tokens
     ).bytes
     built, memory = replace(built, sizes=built.sizes._replace(streams=size)), HostMemory()
     streams, tables = [memory.zeros(size) for _ in range(built.tp)], memory.zeros(stored["sizes"]["tables"])
@@ -85,15 +91,15 @@ def packed_for_a_stored_schedule(name, tmp_path):
     return [hashlib.sha256(memory.arrays[address]).hexdigest() for address in (*streams, tables)]
 
 
-def packed_tiles(name, strands, quarters_together):
+def packed_tiles(name, substreams, quarters_together):
     """21 rows leave a last tile that is not full, and 640 columns a last panel."""
     scaled = FORMATS[name].block[1] if FORMATS[name].scale_bytes else 0
-    layout = Layout(name, 640, 640, 256, 128, 4 if strands > 1 else 16, 16, strands, quarters_together, scaled)
+    layout = Layout(name, 640, 640, 256, 128, 4 if substreams > 1 else 16, 16, substreams, quarters_together, scaled)
     codes, scales = (
         np.frombuffer(hashlib.shake_128().digest(2 * 21 * width), np.uint8).reshape(2, 21, width)
         for width in (layout.code_bytes(640), layout.scale_bytes(640))
     )
-    layout.pack(codes, scales, out := np.zeros((2, strands, layout.strand_bytes(21)), np.uint8))
+    layout.pack(codes, scales, out := np.zeros((2, substreams, layout.substream_bytes(21)), np.uint8))
     return hashlib.sha256(out).hexdigest()
 
 

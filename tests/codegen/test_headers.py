@@ -96,7 +96,7 @@ def source_of(case, target, **changes):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_kernel_has_only_the_code_that_it_uses(target):
     dense, v4 = (source_of(case, target).decode() for case in ("llama", "deepseek_v4"))
-    for used in ("struct mxfp4", "struct fp8", "void search(", "pick_rows(", "void recall(", "top_k(", "by_lane("):
+    for used in ("struct mxfp4", "struct fp8", "void search(", "pick_rows(", "void load_state(", "top_k(", "by_lane("):
         assert (used in dense, used in v4) == (False, True), used
     assert not re.search(r'#include "|#pragma once|KOG_(CPU|AMD|NVIDIA)|// fault:|float erf\(|struct int4', dense + v4)
     assert b"wide_matvec" not in source_of("llama", target, step_tokens=1)

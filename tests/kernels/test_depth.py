@@ -65,7 +65,7 @@ def test_a_norm_after_the_sublayer_adds_no_hand_off(tmp_path, name):
     ),
 )
 def test_residuals_agree_with_the_reference(tmp_path, name, tp, poll_words):
-    """With few words to poll, hops come at once; with many, late."""
+    """With few words to poll, relays come at once; with many, late."""
     spec = spec_of(tmp_path, name, 7, TINY_LANES if name in SWITCHES else TINY)
     agrees(spec, changed_target(tmp_path, "cpu", poll_words=poll_words), tp, 3, 12)
 

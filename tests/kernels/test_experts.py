@@ -10,7 +10,7 @@ from kogc.base.errors import ScheduleFault
 from kogc.compiler.fit import check_fit
 from kogc.compiler.model import Model, resolve
 from kogc.compiler.pipeline import generate
-from kogc.ir.phases import Announce, Multiply
+from kogc.ir.phases import Multiply, SignalRoute
 from kogc.schedule.streams import plan_streams
 from kogc.target import load_target
 from kogc.verify.schedule import verify
@@ -52,7 +52,7 @@ def test_sizes_are_the_published_ones(model):
         ("gpt-oss-20b", "cpu", None, 6),
         ("qwen3-30b-a3b", "cpu", None, 6),
         ("qwen3-30b-a3b", "h200", 64, 6),
-        ("qwen3-30b-a3b", "h200", None, 7),  # a hop merges attention's many shares
+        ("qwen3-30b-a3b", "h200", None, 7),  # a relay merges attention's many shares
         ("deepseek-v3", "cpu", None, 10),
         ("deepseek-v3", "h200", None, 10),
         ("deepseek-v2-lite", "mi300x", None, 9),
@@ -72,17 +72,17 @@ def test_only_the_chosen_experts_are_streamed_and_the_shared_one_covers_the_wait
     routed = sum(each.bytes * each.pieces for each in plan.map.segments if each.experts)
     assert routed == pytest.approx(8 * 3 * 7168 * 2048 / 8 * (1 + 4 / 128), rel=0.01)
     steps = [(phase.name, step) for phase in schedule.phases for step in phase.steps]
-    order = [name for name, step in steps if isinstance(step, Multiply | Announce)]
+    order = [name for name, step in steps if isinstance(step, Multiply | SignalRoute)]
     assert order[-7:-1] == ["router", "route", "s_gate, s_up", "e_gate, e_up", "s_down", "e_down"]
     assert schedule.blocking_collectives == 2 + 1
     assert [node.size for phase in schedule.phases for node in phase.waits()].count(7168) == 2  # once more for the head
 
 
-def test_the_verifier_wants_every_route_announced():
+def test_the_verifier_wants_every_route_signalled():
     verify(good := schedule_of(CASES / "gpt_oss", "h200", 4))
     for change, cause in [(lambda step: (), "no producer"), (lambda step: (replace(step, number=7),), "in its turn")]:
         phases = [
-            replace(phase, steps=sum((change(s) if isinstance(s, Announce) else (s,) for s in phase.steps), ()))
+            replace(phase, steps=sum((change(s) if isinstance(s, SignalRoute) else (s,) for s in phase.steps), ()))
             for phase in good.phases
         ]
         with pytest.raises(ScheduleFault, match=cause):

@@ -119,9 +119,9 @@ def test_no_block_streams_much_more_than_its_share(full_size):
     for phase in full_size.phases:
         for step in (step for step in phase.steps if isinstance(step, Multiply)):
             streamed = np.zeros(target.blocks)
-            for task in phase.deal.tasks:
+            for task in phase.partition.tasks:
                 rows = sum(task.rows[row_set].length for _, row_set in step.dots)
-                streamed[task.block] += step.layout.strand_bytes(rows)
+                streamed[task.block] += step.layout.substream_bytes(rows)
             even = sum(2 * whole.weights[dot.op.weight].size for dot, _ in step.dots) / (8 * target.blocks)
             assert streamed.max() <= max(1.1 * even, even + 2 * step.layout.columns), phase.title
 

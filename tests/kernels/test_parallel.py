@@ -101,12 +101,12 @@ def test_a_soak_past_the_wrap_of_the_tag(model, target, rounds, tmp_path):
 
         def run():
             made = list(engine.generate(tokens[:2], length, temperature=1.0, top_p=0.9))
-            logits, inboxes = engine.logits(tokens[:length]), []
+            logits, peer_buffers = engine.logits(tokens[:length]), []
             for memory, addresses in zip(backend.device.ranks, backend.addresses, strict=True):
-                inboxes.append(np.empty(backend.manifest.sizes.inbox // 8, np.uint64))
-                memory.read(addresses["inbox"], inboxes[-1])
-            assert inboxes[0].any()
-            assert all(np.array_equal(inbox, inboxes[0]) for inbox in inboxes)
+                peer_buffers.append(np.empty(backend.manifest.sizes.peer_buffer // 8, np.uint64))
+                memory.read(addresses["peer_buffer"], peer_buffers[-1])
+            assert peer_buffers[0].any()
+            assert all(np.array_equal(peer_buffer, peer_buffers[0]) for peer_buffer in peer_buffers)
             return made, logits.tobytes()
 
         first = run()
@@ -121,10 +121,10 @@ def test_every_rank_holds_the_same_residual():
     with kogc.load(CASES / "llama", tp=4, blocks=2) as engine:
         engine.logits([3, 4])
         backend, residuals = engine._backend, []
-        starts = [first for first, name, each in backend.manifest.mailboxes if name == "x" and not each]
+        starts = [first for first, name, each in backend.manifest.channels if name == "x" and not each]
         for memory, addresses in zip(backend.device.ranks, backend.addresses, strict=True):
-            memory.read(addresses["mail"], mail := np.empty(backend.manifest.sizes.mail // 8, np.uint64))
-            residuals.append([mail[first : first + 72].tolist() for first in starts])
+            memory.read(addresses["channels"], channels := np.empty(backend.manifest.sizes.channels // 8, np.uint64))
+            residuals.append([channels[first : first + 72].tolist() for first in starts])
     assert len(starts) >= 3 and all(map(all, residuals[0]))
     assert residuals == residuals[:1] * 4
 

@@ -6,7 +6,7 @@ import pytest
 import kogc
 from kogc.ir import ops
 from kogc.ir.axes import size_of
-from kogc.ir.phases import Compute, Recall, Store, Sync
+from kogc.ir.phases import Compute, LoadState, Store, Sync
 from kogc.spec.spec import shipped_specs
 from tests.support.engines import changed_target, emulated, schedule_of
 
@@ -90,13 +90,13 @@ def cut(folder, model, params, target):
 @pytest.mark.parametrize("target", GPUS)
 def test_the_recurrent_state_is_crossed_once_and_the_convolution_costs_no_hand_off(target, tmp_path):
     one, two = (cut(tmp_path, "qwen3-coder-next", f"layers: {count}", target) for count in (1, 2))
-    steps = [(phase, step) for phase in one.phases for step in phase.steps if isinstance(step, Recall | Store)]
-    (phase, recall), (_, store) = [(p, step) for p, step in steps if one.graph.name(step.node) == "S"]
-    assert (type(recall), type(store)) == (Recall, Store)
+    steps = [(phase, step) for phase in one.phases for step in phase.steps if isinstance(step, LoadState | Store)]
+    (phase, load_state), (_, store) = [(p, step) for p, step in steps if one.graph.name(step.node) == "S"]
+    assert (type(load_state), type(store)) == (LoadState, Store)
     assert all(each is phase for each, _ in steps)
     # The rank's four heads; tasks' copies are equal in size, so some have a spare column.
-    assert 1 <= len(phase.deal.tasks) * phase.locals[recall.node].bytes / (4 * 4 * 128 * 128) < 1.1
-    assert recall.node not in one.mailboxes
+    assert 1 <= len(phase.partition.tasks) * phase.locals[load_state.node].bytes / (4 * 4 * 128 * 128) < 1.1
+    assert load_state.node not in one.channels
     assert two.handoffs - one.handoffs == 8  # two for each all-reduce; the delta rule's two, the router, the experts
 
 
@@ -108,7 +108,7 @@ def test_streams_are_never_polled_whole_and_their_normalisations_take_no_barrier
     ]
     assert [sum(bool(term.over) for term in chain.op.formula) for chain in chains] == [2 + 39] * 6
     assert len({sum(isinstance(s, Sync) for p in each.phases for s in p.steps) for each in (few, many)}) == 1
-    held = (local.axes for phase in many.phases for node, local in phase.locals.items() if node in many.mailboxes)
+    held = (local.axes for phase in many.phases for node, local in phase.locals.items() if node in many.channels)
     assert max(map(size_of, held)) <= 8192
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import kogc
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
-from kogc.ir.phases import Finish, Sync
+from kogc.ir.phases import Epilogue, Sync
 from kogc.target import load_target
 from kogc.tools.explain.account import account_for
 from kogc.verify.schedule import verify
@@ -147,7 +147,7 @@ def over_operand(phase):
     [
         (lambda s: with_phase(s, "attention", lambda phase: None), "otherwise than"),
         (
-            lambda s: with_phase(s, "wo", lambda phase: replace(phase, rest=without(phase.rest, Finish))),
+            lambda s: with_phase(s, "wo", lambda phase: replace(phase, rest=without(phase.rest, Epilogue))),
             "otherwise than",
         ),
         (
@@ -156,7 +156,10 @@ def over_operand(phase):
         ),
         (lambda s: with_phase(s, "router", over_operand), "another token's operand"),
         (lambda s: with_phase(s, "route", lambda phase: replace(phase, plan=None)), "plan has no producer"),
-        (lambda s: replace(s, wide=replace(s.wide, kept_bytes=s.wide.kept_bytes - 32)), "over the next token's"),
+        (
+            lambda s: replace(s, wide=replace(s.wide, resident_bytes=s.wide.resident_bytes - 32)),
+            "over the next token's",
+        ),
         (lambda s: replace(s, wide=replace(s.wide, local_bytes=s.wide.local_bytes - 128)), "over the ring"),
     ],
 )

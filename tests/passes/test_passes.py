@@ -58,7 +58,7 @@ def test_attention_is_split_along_its_cache_and_merged(tmp_path):
 
 def test_a_large_state_gets_owners(tmp_path):
     before, after = around("own-states", cut(tmp_path, "qwen3-coder-next", "layers: 1"))
-    assert ops(after)["hop"] > ops(before)["hop"] == 0
+    assert ops(after)["relay"] > ops(before)["relay"] == 0
     assert ops(after)["store"] == ops(before)["store"] > 0
 
 
@@ -71,7 +71,7 @@ def test_a_narrow_exchange_is_read_directly_and_a_wide_one_is_not(tmp_path):
 
 def test_a_residual_of_several_streams_gets_owners_and_a_plain_one_needs_none(tmp_path):
     before, after = around("own-residuals", CASES / "deepseek_v4")
-    assert ops(after)["hop"] > ops(before)["hop"]
+    assert ops(after)["relay"] > ops(before)["relay"]
     before, after = around("own-residuals", cut(tmp_path, "llama-3.2-1b"))
     assert before == after
 

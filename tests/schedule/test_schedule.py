@@ -32,12 +32,12 @@ def test_a_dense_layer_has_five_hand_offs_and_publishes_no_norm():
 
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
 @pytest.mark.parametrize("model", ["llama-3.2-1b", "qwen3-8b"])
-def test_full_size_models_fit_and_are_dealt_evenly(model, target):
+def test_full_size_models_fit_and_are_assigned_evenly(model, target):
     schedule = schedule_of(model, target)
     verify(schedule)
     for phase in schedule.phases:
         for step in (step for step in phase.steps if isinstance(step, Multiply)):
-            rows = [sum(task.rows[row_set].length for _, row_set in step.dots) for task in phase.deal.tasks]
+            rows = [sum(task.rows[row_set].length for _, row_set in step.dots) for task in phase.partition.tasks]
             assert len(rows) == schedule.target.blocks
             assert max(rows) - min(rows) <= 2
 

@@ -380,7 +380,7 @@ def misusing_a_node(driver, folder):
     caught("a kernel is running", "_start", lambda gpu, arguments: (gpu.zeros(8), start(gpu, arguments)))
     caught("hangs", "_start", lambda gpu, arguments: (start(gpu, arguments), gpu._synchronise()))
     if driver.VENDOR == "amd":
-        caught("cached memory", "_allocate_inbox", vendor._allocate_device)
+        caught("cached memory", "_allocate_peer_buffer", vendor._allocate_device)
 
 
 if __name__ == "__main__":

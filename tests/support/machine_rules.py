@@ -14,9 +14,9 @@ def polls_outside_spins(code, poll, clock, progress):
     return [code.instructions[i] for i in code.matching(poll) if i not in spinning]
 
 
-def glances(folder, manifest):
+def early_polls(folder, manifest):
     """Each is one early load of a packet, which a poll checks and repeats."""
-    return len(re.findall(r"glance\(b, ", (folder / manifest.source).read_text()))
+    return len(re.findall(r"poll_early\(b, ", (folder / manifest.source).read_text()))
 
 
 def amd_polls_outside_spins(code):
@@ -48,7 +48,7 @@ def assert_nvidia_rules(folder, manifest):
     assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format == "fp8" for each in manifest.products)
     assert code.matching(r"\bLDG\.E\.128")
     early = polls_outside_spins(code, r"LDG\.E\.64\.STRONG\.(GPU|SYS)", "GLOBALTIMER", r"\bBAR\b|STG\.E\.64")
-    assert len(early) <= glances(folder, manifest)
+    assert len(early) <= early_polls(folder, manifest)
     assert code.matching(r"MEMBAR.*(GPU|SYS)|CCTL\.IVALL") == []
     for access in ("LDG", "STG"):
         assert bool(code.matching(rf"{access}\.E\.64\.STRONG\.SYS")) == (manifest.tp > 1)
@@ -70,6 +70,6 @@ def assert_amd_rules(folder, manifest):
     assert set(waits) == {depth - 1}
     assert len(waits) >= depth * stages
     assert longest_batch(code) >= min(manifest.config["hidden_size"] // 512, 8)
-    assert len(amd_polls_outside_spins(code)) <= glances(folder, manifest)
+    assert len(amd_polls_outside_spins(code)) <= early_polls(folder, manifest)
     for access in ("load", "store"):
         assert bool(code.matching(rf"^global_{access}_dwordx2 .* sc0 sc1$")) == (manifest.tp > 1)

@@ -71,8 +71,8 @@ def spoiled(graph, schedule, layer, value, when, by="1.5f *"):
     """A fault by which one published value is wrong, in one layer."""
     origins = {node: graph.nodes[origin.node] for node, origin in schedule.graph.origins.items()}
     wanted = (node for node, origin in origins.items() if (origin.layer, graph.name(origin)) == (layer, value))
-    box = next(schedule.mailboxes[node] for node in wanted if node in schedule.mailboxes)
-    inside = f"word - b.launch.mail >= {box.offset} && word - b.launch.mail < {box.offset + box.words} && {when}"
+    channel = next(schedule.channels[node] for node in wanted if node in schedule.channels)
+    inside = f"u64(word - b.launch.channels - {channel.offset}) < {channel.words} && {when}"
     return {"publish": f"if ({inside}) value = {by} value; {{}}"}
 
 

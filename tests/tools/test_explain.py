@@ -8,7 +8,7 @@ import pytest
 import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate, weight_bytes
-from kogc.ir.phases import Attention, Finish, Multiply, ReceiveNormed
+from kogc.ir.phases import Attention, Epilogue, Multiply, ReceiveNormed
 from kogc.target import load_target
 from kogc.tools.explain.simulate import ACTIVITIES, simulate
 from kogc.verify.schedule import verify
@@ -88,7 +88,7 @@ def test_delayed_collectives_hide_the_links(tmp_path):
         assert sum(map(slow.total, ACTIVITIES)) == pytest.approx(slow.time, rel=0.01)
         return slow.time - fast.time
 
-    assert extra("laneformer-2b") == pytest.approx(10, abs=0.1)  # the vote's
+    assert extra("laneformer-2b") == pytest.approx(10, abs=0.1)  # the grid barrier's
     assert extra("llama-3.2-1b") > 0.9 * 10 * 33
 
 
@@ -102,13 +102,13 @@ def test_attention_is_split_as_the_costs_say(tmp_path):
             cut(tmp_path, "laneformer-2b", "layers: 1, swa_layers: '[]'"), changed_target(tmp_path, "h200", costs=costs)
         )
         ((phase, _),) = steps(schedule, Attention)
-        return len(phase.deal.tasks), "hop" in [phase.name for phase in schedule.phases]
+        return len(phase.partition.tasks), "relay" in [phase.name for phase in schedule.phases]
 
-    (few, hop), (many, merged) = (
+    (few, relay), (many, merged) = (
         plan(handoff_us=[50, 50], attention_instructions=0.01),
         plan(handoff_us=[0.01, 0.01], attention_instructions=50),
     )
-    assert (hop, merged) == (False, True)
+    assert (relay, merged) == (False, True)
     assert many > 64 > few  # more than there are splits, so the queries are in teams too
 
 
@@ -116,18 +116,18 @@ def test_a_matrix_of_few_rows_takes_fewer_blocks_where_polls_are_dear(tmp_path):
     def blocks(**costs):
         schedule = schedule_of(CASES / "llama", changed_target(tmp_path, "h100", costs=costs))
         verify(schedule)
-        return min(len(phase.deal.tasks) for phase, _ in steps(schedule, Multiply))
+        return min(len(phase.partition.tasks) for phase, _ in steps(schedule, Multiply))
 
     assert blocks(poll_gb_s=1) < blocks(memory_us=1000)  # where a block streams slowly, all must help
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("h200", marks=emulated)])
-@pytest.mark.parametrize("hops", [1, 2])
-def test_an_all_reduce_takes_the_hops_that_cost_least(hops, target, tmp_path):
-    chip = changed_target(tmp_path, target, costs={"handoff_us": [50, 50]} if hops == 1 else SLOW_POLLS)
+@pytest.mark.parametrize("relays", [1, 2])
+def test_an_all_reduce_takes_the_relays_that_cost_least(relays, target, tmp_path):
+    chip = changed_target(tmp_path, target, costs={"handoff_us": [50, 50]} if relays == 1 else SLOW_POLLS)
     alone, shared = (schedule_of(CASES / "qwen3_moe", chip, 2, tp=tp) for tp in (1, 2))
     assert shared.blocking_collectives == 5
-    assert shared.handoffs - alone.handoffs == 1 + 4 * (hops - 1)
+    assert shared.handoffs - alone.handoffs == 1 + 4 * (relays - 1)
     tokens, expected = golden(CASES / "qwen3_moe")
     with kogc.load(CASES / "qwen3_moe", target=chip, tp=2, blocks=2, emulate=target != "cpu") as engine:
         assert_close(engine.logits(tokens[:12]), expected[:12], TOLERANCES["cpu"])
@@ -136,7 +136,7 @@ def test_an_all_reduce_takes_the_hops_that_cost_least(hops, target, tmp_path):
 def test_norms_and_biases_add_no_load_after_a_wait(tmp_path):
     schedule = schedule_of(cut(tmp_path, "gpt-oss-120b"), "mi300x")
     assert len(steps(schedule, ReceiveNormed)) == 4  # all but the embedding's, and once for a router and its experts
-    assert all(step.early for phase, step in steps(schedule, Finish) if phase.name in ("router", "gate, up"))
+    assert all(step.early for phase, step in steps(schedule, Epilogue) if phase.name in ("router", "gate, up"))
 
 
 class Page(HTMLParser):

@@ -56,7 +56,7 @@ def check_traced_run(path, target, tp, tokens, model=LLAMA, blocks=2):
     assert list(found) == [(rank, block) for rank in range(tp) for block in range(blocks)]
     phases = schedule_of(model, target, blocks, tp=tp).phases
     for (_, block), slices in found.items():
-        own = [phase.title for phase in phases if any(task.block == block for task in phase.deal.tasks)]
+        own = [phase.title for phase in phases if any(task.block == block for task in phase.partition.tasks)]
         assert [(each["args"]["position"], each["name"]) for each in slices] == [(p, n) for p in positions for n in own]
     votes = [[each for each in slices if each["name"] == "choose"] for slices in found.values()]
     for vote in zip(*votes, strict=True):  # no block leaves before all have come

@@ -6,7 +6,7 @@ import pytest
 
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
-from kogc.ir.phases import Attention, Choose, Finish, Recall, Rows, Store, Sync
+from kogc.ir.phases import Attention, Choose, Epilogue, LoadState, Rows, Store, Sync
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of
 from tests.support.paths import CASES
@@ -35,7 +35,7 @@ def with_steps(schedule, title, kind, change):
 
 
 def with_tasks(schedule, title, change):
-    return edited(schedule, title, deal=lambda deal: replace(deal, tasks=tuple(change(deal.tasks))))
+    return edited(schedule, title, partition=lambda partition: replace(partition, tasks=tuple(change(partition.tasks))))
 
 
 def sent_by(schedule, title):
@@ -44,11 +44,11 @@ def sent_by(schedule, title):
 
 
 def sharing(schedule, first, second):
-    """The second phase's result goes into the first's mailbox."""
+    """The second phase's result goes into the first's channel."""
     a, b = sent_by(schedule, first), sent_by(schedule, second)
     return replace(
         schedule,
-        mailboxes={**schedule.mailboxes, b: schedule.mailboxes[b]._replace(offset=schedule.mailboxes[a].offset)},
+        channels={**schedule.channels, b: schedule.channels[b]._replace(offset=schedule.channels[a].offset)},
     )
 
 
@@ -59,7 +59,7 @@ def rejects(schedule, message):
 
 def test_a_wait_with_no_producer(good):
     rejects(
-        with_steps(good, "layer 0: wo", Finish, lambda step: replace(step, sends=())),
+        with_steps(good, "layer 0: wo", Epilogue, lambda step: replace(step, sends=())),
         "waits for `x`, which has no producer",
     )
 
@@ -83,11 +83,11 @@ def test_a_row_written_twice(good):
     rejects(with_tasks(good, "layer 0: down", overlap), r"row \d+ of `layer 0: down` is written twice")
 
 
-def test_a_mailbox_rewritten_while_other_blocks_read_it(good):
+def test_a_channel_rewritten_while_other_blocks_read_it(good):
     rejects(sharing(good, "layer 0: gate, up", "layer 0: down"), "early buffer reuse")
 
 
-def test_a_mailbox_reused_after_a_hand_off_from_all_its_readers_is_sound(good):
+def test_a_channel_reused_after_a_hand_off_from_all_its_readers_is_sound(good):
     verify(sharing(good, "layer 0: wo", "layer 0: down"))
 
 
@@ -107,18 +107,18 @@ def test_an_exchange_that_no_rank_sends(shared):
     silent = with_steps(
         shared,
         "layer 1: wo",
-        Finish,
+        Epilogue,
         lambda step: replace(step, sends=tuple(n for n in step.sends if not isinstance(n.op, ops.Exchange))),
     )
     rejects(silent, "`layer 3: wo` waits for `.*`, which has no producer")
 
 
-def test_an_inbox_rewritten_while_a_slower_rank_reads_it(shared):
+def test_an_peer_buffer_rewritten_while_a_slower_rank_reads_it(shared):
     """Within a rank, hand-offs would make this safe. Nothing tells a rank that its peers have come as far."""
     first, later = shared.collectives[0], shared.collectives[-1]
     assert first.awaited < later.sent
-    moved = shared.mailboxes[later.node]._replace(offset=shared.mailboxes[first.node].offset)
-    rejects(replace(shared, mailboxes={**shared.mailboxes, later.node: moved}), "may still be reading")
+    moved = shared.channels[later.node]._replace(offset=shared.channels[first.node].offset)
+    rejects(replace(shared, channels={**shared.channels, later.node: moved}), "may still be reading")
 
 
 def test_a_step_whose_barrier_leaves_out_the_other_ranks(shared):
@@ -148,7 +148,7 @@ def test_shared_memory_reused_early(good):
 
 
 def test_kept_rows_overwritten_before_they_are_recalled(good):
-    residual = good.kept[sent_by(good, "layer 0: wo")]
+    residual = good.resident[sent_by(good, "layer 0: wo")]
     clobber = edited(good, "layer 0: gate, up", locals=lambda buffers: {**buffers, "products": residual})
     rejects(clobber, "`layer 0: down` reads its block's `x` after early buffer reuse")
 
@@ -161,7 +161,7 @@ def test_a_state_that_is_not_written_back_or_lies_over_another():
     verify(good := schedule_of(CASES / "qwen3_next", blocks=5))
     title = "layer 0: Pq, Pk, Pv, S"
     rejects(edited(good, title, steps=lambda steps: steps[:-1]), "reads a state that has no producer")
-    rejects(with_steps(good, title, Recall | Store, lambda step: replace(step, offset=0)), "states overlap")
+    rejects(with_steps(good, title, LoadState | Store, lambda step: replace(step, offset=0)), "states overlap")
     rejects(replace(good, prompt_phases=good.prompt_phases - 1), "prompt steps skip")
 
 

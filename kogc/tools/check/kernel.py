@@ -1,6 +1,6 @@
 """Finds the first value at which a kernel leaves the reference.
 
-After a launch, the mailboxes still hold all that the last step published. The reference repeats that step, and goes on
+After a launch, the channels still hold all that the last step published. The reference repeats that step, and goes on
 from each of the kernel's values in place of its own. So errors do not add up with depth, both pick the same experts,
 and a value is off only if the work since the values before it is.
 """
@@ -21,7 +21,7 @@ from kogc.ir import ops
 from kogc.ir.arrays import Array, align
 from kogc.ir.axes import Axes
 from kogc.ir.graph import Node, Origin
-from kogc.ir.phases import Mailbox
+from kogc.ir.phases import Channel
 from kogc.ir.schedule import Schedule
 from kogc.reference.interpreter import Reference
 from kogc.runtime.run import KernelBackend
@@ -69,7 +69,7 @@ def record(engine: Engine, ids: Sequence[int], found: Array, expected: Array, to
     for position in dict.fromkeys(map(int, (off[0], errors.argmax(), off[-1]))):
         logits, backend = engine.logits(ids[: position + 1])[-1], engine._backend
         assert isinstance(backend, KernelBackend)
-        steps.append(Step(ids[: position + 1], logits, *engine._inspect(backend.mail)))
+        steps.append(Step(ids[: position + 1], logits, *engine._inspect(backend.channels)))
     return steps
 
 
@@ -92,10 +92,10 @@ class _Follower:
     def __init__(self, model: Model, schedule: Schedule, step: Step) -> None:
         self.position, graph = len(step.ids) - 1, model.graph
         self.parts: dict[Node, list[_Part]] = {}
-        for node, box in schedule.mailboxes.items():
-            if not box.inbox and (origin := schedule.graph.origins.get(node)):
+        for node, channel in schedule.channels.items():
+            if not channel.peer_buffer and (origin := schedule.graph.origins.get(node)):
                 whole = graph.nodes[origin.node]
-                self.parts.setdefault(whole, []).extend(_parts(step, box, origin, whole.axes))
+                self.parts.setdefault(whole, []).extend(_parts(step, channel, origin, whole.axes))
         self.parts[graph.logits] = [_Part(0, (slice(None),), step.logits, np.ones(len(step.logits), bool))]
         self.errors: dict[Node, tuple[float, int]] = {}  # each published value's, and the rank on which it is worst
         self.cached: set[Node] = set()  # those made from a cache, with nothing published in between
@@ -132,11 +132,15 @@ def _size(array: Array) -> np.float64:
     return np.float64(np.sqrt(np.mean(np.square(array, dtype=np.float64))))
 
 
-def _parts(step: Step, box: Mailbox, origin: Origin, axes: Axes) -> Iterator[_Part]:
+def _parts(step: Step, channel: Channel, origin: Origin, axes: Axes) -> Iterator[_Part]:
     shards = {shard.own.name.rpartition("/")[0]: shard for shard in origin.shards}
     own = tuple(shards[axis.name].own if axis.name in shards else axis for axis in axes)
     values, written = (
-        align(words[:, box.offset :][:, : box.words].reshape(-1, *(axis.size for axis in box.axes)), box.axes, own)
+        align(
+            words[:, channel.offset :][:, : channel.words].reshape(-1, *(axis.size for axis in channel.axes)),
+            channel.axes,
+            own,
+        )
         for words in (step.values, step.written)
     )
     for rank in range(len(values)):

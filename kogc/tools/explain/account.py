@@ -71,7 +71,7 @@ def account_for(
     memory = {
         "weights": plan_streams(schedule).map.bytes + schedule.table_bytes,
         "state": schedule.state_bytes,
-        "mailboxes": WORD_BYTES * (schedule.mailbox_words + schedule.inbox_words) * schedule.step_tokens,
+        "channels": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
     bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)
@@ -107,13 +107,13 @@ def account_for(
 
 
 def _line(schedule: Schedule, phase: Phase, tokens: int, handoffs: int, times: tuple[float, float]) -> Line:
-    by_block, words = dict.fromkeys((task.block for task in phase.deal.tasks), 0), 0
+    by_block, words = dict.fromkeys((task.block for task in phase.partition.tasks), 0), 0
     for step in phase.steps:
         if isinstance(step, Append) and is_needless(step.node, tokens):
             break
-        words += polled_words(schedule, phase, step, tokens) * len(phase.deal.tasks)
+        words += polled_words(schedule, phase, step, tokens) * len(phase.partition.tasks)
         if isinstance(step, Multiply):
-            for task in phase.deal.tasks:
+            for task in phase.partition.tasks:
                 by_block[task.block] += streamed_bytes(step.layout, task_rows(step, task))
     total = sum(by_block.values())
     balance = max(by_block.values()) * len(by_block) / total if total else None

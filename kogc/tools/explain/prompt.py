@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from kogc.cost.pace import Pace
-from kogc.ir.phases import Announce, Choose, Multiply, Phase, Step
+from kogc.ir.phases import Choose, Multiply, Phase, SignalRoute, Step
 from kogc.ir.schedule import Schedule
 from kogc.ir.wide import Wide
 from kogc.tools.explain.simulate import Player, Times
@@ -32,12 +32,14 @@ class _WidePlayer(Player):
         self.width, self.shared, phases = wide.tokens, set[Phase](), list[Phase]()
         for phase in wide.phases:
             plan = phase.plan if not phase.first.multiply else None
-            phases += [replace(phase.first, steps=(*phase.first.steps, Announce(*plan[:2])))] if plan else phase.parts
+            phases += (
+                [replace(phase.first, steps=(*phase.first.steps, SignalRoute(*plan[:2])))] if plan else phase.parts
+            )
             self.shared |= {phase.first} if phase.rest else set()
         super().__init__(replace(schedule, phases=(*phases, wide.vote), ring_bytes=wide.ring_bytes), pace, tokens, ())
 
     def repeats(self, phase: Phase, step: Step) -> int:
-        if isinstance(step, Choose | Announce):
+        if isinstance(step, Choose | SignalRoute):
             return 1
         again = phase in self.shared and self.pace.on_gpu and not isinstance(step, Multiply)  # for each panel
         return self.width * (len(phase.multiply.layout.panels()) if again and phase.multiply else 1)

@@ -19,17 +19,17 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import (
-    Announce,
     Append,
     Attention,
     Choose,
     Compute,
-    Deal,
+    LoadState,
     Multiply,
+    Partition,
     Phase,
-    Pick,
-    Recall,
     ReceiveRows,
+    SelectRows,
+    SignalRoute,
     Step,
     Sync,
     Task,
@@ -75,10 +75,10 @@ def simulate(schedule: Schedule, load: float, tokens: int, watched: Sequence[int
 
 
 @functools.lru_cache(maxsize=256)
-def _rounds(deal: Deal) -> list[list[Task]]:
+def _rounds(partition: Partition) -> list[list[Task]]:
     """Every block's first task, then every second one, and so on."""
     rounds, counts = list[list[Task]](), dict[int, int]()
-    for task in deal.tasks:
+    for task in partition.tasks:
         counts[task.block] = turn = counts.get(task.block, -1) + 1
         rounds += [[]] * (turn == len(rounds))
         rounds[turn].append(task)
@@ -107,7 +107,7 @@ class Player:
                 if step.route:
                     self.routes.setdefault(step.route, self.length)
                 self.length = self.length + sum(
-                    self.product(phase, step, i)[0] for i in range(len(_rounds(phase.deal)))
+                    self.product(phase, step, i)[0] for i in range(len(_rounds(phase.partition)))
                 )
         self.share = np.minimum(pace.bandwidth * self.length / max(self.length.sum(), 1), pace.block_bandwidth)
         self.token, self.unknown = Token(), list[tuple[Node, Times]]()
@@ -120,7 +120,7 @@ class Player:
             self.token.phases.append({})
             self._repeats = 1
             self._spend("maths", self.pace.costs.phase_us)
-            for turn, tasks in enumerate(_rounds(phase.deal)):
+            for turn, tasks in enumerate(_rounds(phase.partition)):
                 self._tasks(phase, turn, tasks)
         self.token.time = max(self.clock.max() - start, (self.length.sum() + self.cache_bytes) / self.pace.bandwidth)
         self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
@@ -131,7 +131,7 @@ class Player:
         return 1
 
     def per_block(self, phase: Phase, turn: int, value: Callable[[Task], float]) -> Times:
-        tasks = _rounds(phase.deal)[turn]
+        tasks = _rounds(phase.partition)[turn]
         return self._per_block(tasks, [value(task) for task in tasks])
 
     def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
@@ -141,18 +141,18 @@ class Player:
 
     def product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
-        if (key := (phase.deal, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
-            rows = [task_rows(step, task) for task in _rounds(phase.deal)[turn]]
+        if (key := (phase.partition, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
+            rows = [task_rows(step, task) for task in _rounds(phase.partition)[turn]]
             costs = {
                 count: (streamed_bytes(step.layout, count), self.pace.multiply(step.layout, count))
                 for count in set(rows)
             }
             columns = zip(*map(costs.__getitem__, rows), strict=True)
-            self._cached[key] = tuple(self._per_block(_rounds(phase.deal)[turn], each) for each in columns)
+            self._cached[key] = tuple(self._per_block(_rounds(phase.partition)[turn], each) for each in columns)
         return self._cached[key]  # type: ignore[no-any-return]
 
     def _tasks(self, phase: Phase, turn: int, tasks: list[Task]) -> None:
-        if (key := (phase.deal, turn)) not in self._cached:
+        if (key := (phase.partition, turn)) not in self._cached:
             self._cached[key] = self._per_block(tasks, 1)
         busy, pace, began = self._cached[key], self.pace, self.clock.copy()
         for step in (*phase.steps, Sync()):
@@ -170,10 +170,10 @@ class Player:
                 latency = pace.link if isinstance(node.op, ops.Exchange) else pace.handoff
                 self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
 
-    def _receive(self, nodes: Sequence[Node], busy: Times, glanced: Times | None) -> None:
-        """A poll takes a round trip even if its word is there, unless an earlier glance has seen it."""
+    def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None) -> None:
+        """A poll takes a round trip even if its word is there, unless an earlier poll_early has seen it."""
         last = max(nodes, key=self.arrives.__getitem__)
-        trip = self.pace.trip * (1 if glanced is None else glanced < self.arrives[last])
+        trip = self.pace.trip * (1 if polled_early is None else polled_early < self.arrives[last])
         activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
         self._spend("polling", busy * trip)
@@ -185,19 +185,19 @@ class Player:
                 self._spend("maths", busy * costs.sync_us)
             case Compute(node) if is_long_reduction(node):
                 self._spend("maths", busy * (costs.step_us + costs.sync_us))
-            case Recall(node):
+            case LoadState(node):
                 self.cache_bytes += 2 * phase.locals[node].bytes * int(busy.sum())
                 self._spend("maths", busy * (pace.trip + phase.locals[node].bytes / pace.block_bandwidth))
-            case Pick() if words := polled_words(self.schedule, phase, step, self.tokens):
+            case SelectRows() if words := polled_words(self.schedule, phase, step, self.tokens):
                 self._spend("attention", busy * _SELECTION_ROUNDS * (pace.small(words, 3) + 4 * costs.sync_us))
-            case Announce(route):
+            case SignalRoute(route):
                 self.resumes = np.where(self.fetched >= self.unknown[0][1], self.clock + costs.memory_us, self.resumes)
                 self.unknown.pop([each for each, _ in self.unknown].index(route))
             case Multiply():
                 self._spend("maths", busy * len(step.layout.panels()) * costs.sync_us)
                 self._multiply(*self.product(phase, step, turn))
             case Attention():
-                self._attend(step, _rounds(phase.deal)[turn])
+                self._attend(step, _rounds(phase.partition)[turn])
             case Choose():
                 self._vote(step)
 

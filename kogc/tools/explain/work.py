@@ -13,13 +13,13 @@ from kogc.ir.phases import (
     Attention,
     Choose,
     Compute,
-    Finish,
+    Epilogue,
     Multiply,
     Phase,
-    Pick,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    SelectRows,
     Step,
     Store,
     Task,
@@ -41,7 +41,7 @@ def task_rows(step: Multiply, task: Task) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def streamed_bytes(layout: Layout, rows: int) -> int:
-    return layout.strand_bytes(rows) * layout.strands * layout.slots
+    return layout.substream_bytes(rows) * layout.substreams * layout.slots
 
 
 def live_rows(node: Node, tokens: int) -> int:
@@ -75,7 +75,7 @@ def polled_words(schedule: Schedule, phase: Phase, step: Step, tokens: int) -> i
             return size_of(phase.locals[step.gained].axes)
         case Multiply() if step.direct:
             return size_of(step.dot.over)
-        case Pick() if not is_needless(step.search, tokens):
+        case SelectRows() if not is_needless(step.search, tokens):
             live = live_rows(step.search, tokens)
             return live + 4 * max(live - step.held, 0)
         case Choose():
@@ -90,7 +90,7 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
     def inline(nodes: tuple[Node, ...] | list[Node]) -> tuple[int, bool]:
         count, loads = 0, False
         for node in nodes:
-            if node in stored or node in schedule.kept or node in schedule.mailboxes:
+            if node in stored or node in schedule.resident or node in schedule.channels:
                 count += 1
                 continue
             inner, deeper = inline(node.inputs)
@@ -104,7 +104,7 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
     match step:
         case Compute(node) | Store(node):
             place = node.inputs[0] if isinstance(step, Store) else node
-            local = phase.locals.get(place) or schedule.kept.get(place)
+            local = phase.locals.get(place) or schedule.resident.get(place)
             elements, (count, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
             if isinstance(node.op, ops.Reduce):
                 return Maths(elements * size_of(node.op.over), count + 1, loads)
@@ -121,9 +121,9 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
             return Maths(step.layout.columns * step.layout.slots, count + 2, loads)
         case ReceiveNormed():
             return Maths(size_of(phase.locals[step.gained].axes), 2, False)
-        case Finish():
+        case Epilogue():
             count, loads = inline(step.outside())[0], inline([n for n in step.outside() if n not in step.early])[1]
-            rows = max(task.rows[step.row_set].length for task in phase.deal.tasks)
+            rows = max(task.rows[step.row_set].length for task in phase.partition.tasks)
             return Maths(rows, count + len(step.chain) + len(step.sends), loads)
         case Choose():
             return Maths(-(-step.logits.size // schedule.target.blocks), 2, False)

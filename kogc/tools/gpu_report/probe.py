@@ -72,8 +72,8 @@ class Probe:
                 {
                     "streams": streams,
                     "tables": memory.zeros(_ORDER.itemsize),
-                    "mail": memory.zeros(16 * MOST_WORDS),
-                    "inbox": memory.inbox(16 * target.blocks * target.ranks),
+                    "channels": memory.zeros(16 * MOST_WORDS),
+                    "peer_buffer": memory.peer_buffer(16 * target.blocks * target.ranks),
                     "logits": memory.zeros(_TIMES.itemsize * target.blocks),
                     "stop": memory.share(np.zeros(1, np.uint32))[1],
                 }
@@ -94,7 +94,7 @@ class Probe:
 
     def _launch(self, kind: Kind, words: int, rounds: int, loaded: bool) -> Reading:
         device, chunks = self._device, loaded * max(self._plan.streamed_bytes // self._blocks // _CHUNK_BYTES, 1)
-        peers, launches = tuple(each["inbox"] for each in self._addresses), []
+        peers, launches = tuple(each["peer_buffer"] for each in self._addresses), []
         for rank, (memory, addresses) in enumerate(zip(device.ranks, self._addresses, strict=True)):
             memory.write(addresses["tables"], 0, np.array([(kind, words, rounds, chunks)], _ORDER).view(np.uint8))
             launches.append(Launch(**addresses, first_tag=self._tag, rank=rank, peers=peers))

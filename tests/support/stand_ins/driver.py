@@ -25,7 +25,7 @@ ILLEGAL_ADDRESS, OUT_OF_RESOURCES, ALREADY_ENABLED, TOO_LARGE, UNKNOWN = 700, 70
 _TYPES = {"i": ctypes.c_int, "u": ctypes.c_uint, "b": ctypes.c_ubyte, "p": ctypes.c_uint64, "s": ctypes.c_char_p}
 _TYPES |= {"I": ctypes.POINTER(ctypes.c_int), "P": ctypes.POINTER(ctypes.c_uint64)}
 _HOST_POINTERS = ("tokens", "stop", "faults")
-_DEVICE_POINTERS = ("streams", "tables", "state", "mail", "inbox", "prompt", "eos", "logits")
+_DEVICE_POINTERS = ("streams", "tables", "state", "channels", "peer_buffer", "prompt", "eos", "logits")
 # Every argument is an integer or a pointer, so one shape of call forwards them all.
 _SHIM = """
 typedef unsigned long long W;

@@ -1,6 +1,6 @@
 """Groups the graph into stages, and finds which values their owners can compute.
 
-A stage (a group of dots, an attention, a search, or a hop) splits its results among blocks. A value with a *home*
+A stage (a group of dots, an attention, a search, or a relay) splits its results among blocks. A value with a *owner*
 is split: the stage's owners compute it on their own rows. Any other is recomputed by each block that needs it.
 """
 
@@ -14,16 +14,16 @@ from kogc.abi.layout import Layout
 from kogc.ir import ops
 from kogc.ir.axes import Axes, without
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Deal
+from kogc.ir.phases import Partition
 from kogc.passes.ranks import is_total
 
 
 @dataclass(eq=False)
 class Stage:
     index: int
-    pins: Axes
+    task_axes: Axes
     nodes: list[Node]
-    deal: Deal = field(default_factory=lambda: Deal(()))
+    partition: Partition = field(default_factory=lambda: Partition(()))
     is_route: bool = False
 
     @property
@@ -31,47 +31,47 @@ class Stage:
         return list(dict.fromkeys(node.axes for node in self.nodes))
 
 
-class Home(NamedTuple):
+class Owner(NamedTuple):
     stage: Stage
     row_set: int | None  # None for attention's results, which leave no rows behind
     axes: Axes
 
-    def shares_rows(self, other: Home) -> bool:
+    def shares_rows(self, other: Owner) -> bool:
         if self.row_set is None or other.row_set is None or self.axes != other.axes:
             return False
-        return self.stage.deal.bounds[self.row_set] == other.stage.deal.bounds[other.row_set]
+        return self.stage.partition.bounds[self.row_set] == other.stage.partition.bounds[other.row_set]
 
 
-class Homes:
-    """None of this depends on how rows are dealt. Dots that `layouts` lacks count as laid out alike."""
+class Ownership:
+    """None of this depends on how rows are assigned. Dots that `layouts` lacks count as laid out alike."""
 
     def __init__(self, graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> None:
         self.graph, self.stages = graph, _stages(graph, layouts)
-        self.homes = {node: _home(stage, node) for stage in self.stages if not stage.is_route for node in stage.nodes}
+        self.owners = {node: _owner(stage, node) for stage in self.stages if not stage.is_route for node in stage.nodes}
         self.routes = {stage.nodes[0] for stage in self.stages if stage.is_route}
-        self.needs = _extend_homes(graph, self.stages, self.homes)  # the last stage on which each node depends
+        self.needs = _extend_owners(graph, self.stages, self.owners)  # the last stage on which each node depends
 
     def is_recomputed(self, node: Node) -> bool:
-        return node not in self.homes and isinstance(node.op, ops.Small) and self.needs[node] < len(self.stages)
+        return node not in self.owners and isinstance(node.op, ops.Small) and self.needs[node] < len(self.stages)
 
     def first_uses(self, node: Node, reads: Mapping[Node, float]) -> dict[Node, float]:
         """The first stage that works out each of a node's users. `reads` has that for those with no stage."""
         users = self.graph.digraph[node]
-        return {user: self.needs[user] if user in self.homes or user in self.routes else reads[user] for user in users}
+        return {user: self.needs[user] if user in self.owners or user in self.routes else reads[user] for user in users}
 
-    def homeless(self) -> set[Node]:
-        return _homeless(self.graph, self.homes)
+    def unowned(self) -> set[Node]:
+        return _unowned(self.graph, self.owners)
 
 
-def with_hops(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
-    """All users of these nodes read a hop instead. Also gives the old node that each new one stands for."""
+def with_relays(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """All users of these nodes read a relay instead. Also gives the old node that each new one stands for."""
     nodes: list[Node] = []
     new, old, names = dict[Node, Node](), dict[Node, Node](), dict[Node, str]()
     for node in graph.nodes:
         nodes.append(replace(node, id=len(nodes), inputs=tuple(new[source] for source in node.inputs)))
         old[nodes[-1]] = node
         if node in sources:
-            nodes.append(replace(node, id=len(nodes), op=ops.Hop(), inputs=(nodes[-1],)))
+            nodes.append(replace(node, id=len(nodes), op=ops.Relay(), inputs=(nodes[-1],)))
         new[node] = nodes[-1]
         if node in graph.names:
             names[nodes[-1]] = graph.names[node]
@@ -99,63 +99,63 @@ def _stages(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Stage]:
                 last_route,
                 dot.experts and (dot.experts, node.axes),
             )
-            pins = dot.batch
+            task_axes = dot.batch
         elif isinstance(node.op, ops.Attend):
-            key, pins = node, without(node.axes, node.op.query + node.op.value)
+            key, task_axes = node, without(node.axes, node.op.query + node.op.value)
         elif isinstance(node.op, ops.Search):
-            key, pins = node, node.axes[1:2]
+            key, task_axes = node, node.axes[1:2]
         elif isinstance(node.op, ops.LogSumExp):
             key = node.inputs[0]
-        elif isinstance(node.op, ops.Hop):
-            key, pins = node, node.op.pins
+        elif isinstance(node.op, ops.Relay):
+            key, task_axes = node, node.op.task_axes
         else:
             continue
-        stages.setdefault(key, Stage(len(stages), pins, [])).nodes.append(node)
+        stages.setdefault(key, Stage(len(stages), task_axes, [])).nodes.append(node)
     return list(stages.values())
 
 
-def _home(stage: Stage, node: Node) -> Home:
-    return Home(
+def _owner(stage: Stage, node: Node) -> Owner:
+    return Owner(
         stage, None if isinstance(stage.nodes[0].op, ops.Cached) else stage.row_sets.index(node.axes), node.axes
     )
 
 
-def _extend_homes(graph: Graph, stages: list[Stage], homes: dict[Node, Home]) -> dict[Node, int]:
+def _extend_owners(graph: Graph, stages: list[Stage], owners: dict[Node, Owner]) -> dict[Node, int]:
     """Move each elementwise op to the owners of its last input. Gives the last stage on which each node depends."""
     needs = {node: stage.index for stage in stages for node in stage.nodes}
-    needs |= dict.fromkeys(graph.stores, len(stages))  # so that nothing made of a state leaves its hop
+    needs |= dict.fromkeys(graph.stores, len(stages))  # so that nothing made of a state leaves its relay
     for node in graph.nodes:
         needs.setdefault(node, max((needs[source] for source in node.inputs), default=-1))
-        if isinstance(node.op, ops.Published) and _has_rows(node.inputs[0], homes):
-            homes[node] = homes[node.inputs[0]]
+        if isinstance(node.op, ops.Published) and _has_rows(node.inputs[0], owners):
+            owners[node] = owners[node.inputs[0]]
         if not isinstance(node.op, ops.Map) or not (
-            split := [homes[source] for source in node.inputs if source in homes]
+            split := [owners[source] for source in node.inputs if source in owners]
         ):
             continue
-        home = max(split, key=lambda each: each.stage.index)
-        at_hand = all(needs[s] < home.stage.index or homes.get(s) == home for s in node.inputs)
-        if at_hand and home.row_set is not None and set(node.axes) == set(home.axes):
-            homes[node] = home
+        owner = max(split, key=lambda each: each.stage.index)
+        at_hand = all(needs[s] < owner.stage.index or owners.get(s) == owner for s in node.inputs)
+        if at_hand and owner.row_set is not None and set(node.axes) == set(owner.axes):
+            owners[node] = owner
     return needs
 
 
-def _has_rows(node: Node, homes: dict[Node, Home]) -> bool:
-    return node in homes and homes[node].row_set is not None
+def _has_rows(node: Node, owners: dict[Node, Owner]) -> bool:
+    return node in owners and owners[node].row_set is not None
 
 
-def _homeless(graph: Graph, homes: dict[Node, Home]) -> set[Node]:
+def _unowned(graph: Graph, owners: dict[Node, Owner]) -> set[Node]:
     """Values that need owners, and have none: the logits, what is exchanged, and a sum over ranks that is due at once.
 
     A sum that only later stages' owners read is delayed: they add it up on their rows, after their own matrices.
     """
-    found = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange) and node not in homes}
-    if not _has_rows(graph.logits, homes) or homes[graph.logits].axes != graph.logits.axes:
+    found = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange) and node not in owners}
+    if not _has_rows(graph.logits, owners) or owners[graph.logits].axes != graph.logits.axes:
         found.add(graph.logits)
     on_owners: set[Node] = set()
     for node in reversed(graph.nodes):
         users = graph.digraph[node]
-        if isinstance(node.op, ops.Hop) or (
-            isinstance(node.op, ops.Map) and (node in homes or on_owners.issuperset(users))
+        if isinstance(node.op, ops.Relay) or (
+            isinstance(node.op, ops.Map) and (node in owners or on_owners.issuperset(users))
         ):
             on_owners.add(node)
         elif is_total(node) and node.inputs[0].op != ops.Exchange(direct=True) and not on_owners.issuperset(users):
