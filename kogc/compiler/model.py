@@ -193,7 +193,8 @@ def _check_same(model: Model, named: Config, cause: str, remedy: str) -> None:
     keys = [key for key in named.differences(model.config) if not key.endswith("_token_id")]
     used = mentioned(model.spec) if keys else set()
     keys = [key for key in keys if key in used]
-    if keys and len({str(replace(model, config=each.whole()).graph) for each in (model.config, named)}) > 1:
+    graphs = (replace(model, config=each.whole()).graph for each in (model.config, named))
+    if keys and not next(graphs).computes_as(next(graphs)):
         raise SourceError(model.config.where(keys[0]), f"{cause} (they differ in {', '.join(keys[:8])}); {remedy}")
 
 

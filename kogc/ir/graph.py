@@ -114,6 +114,15 @@ class Graph:
         """Each state's `store`."""
         return {node.inputs[0]: node for node in self.nodes if isinstance(node.op, ops.Store)}
 
+    def computes_as(self, other: Graph) -> bool:
+        """Whether it has the same ops on the same tensors. They are compared as text, in which NaN equals itself."""
+
+        def maths(graph: Graph) -> str:
+            weights = [(each.tensors, each.stored, each.cut) for each in graph.weights]
+            return repr([weights, *((node.op, node.inputs, node.axes, node.dtype) for node in graph.nodes)])
+
+        return maths(self) == maths(other)
+
     def name(self, node: Node) -> str:
         if node in self.names:
             return self.names[node]

@@ -21,6 +21,10 @@ _MOST_SHARED_ANGLES = 1024
 _RESIDENT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
 
 
+class DoesNotFit(KogcError):
+    """A block's shared memory cannot hold what must be in it."""
+
+
 def bytes_of(node: Node, axes: Axes) -> int:
     return (8 if node.dtype in ("long", "f64") else 4) * size_of(axes)
 
@@ -118,10 +122,10 @@ class Addresses:
         """The weight ring takes what shared memory is left. With no producer warps, the ring is the data cache."""
         target, least = self.target, self._least_ring
         if (room := target.shared_bytes - local_bytes) < least:
-            raise KogcError(
+            raise DoesNotFit(
                 f"this model does not fit {target.name}: with all else spilled, `{largest.title}` still needs "
                 f"{local_bytes + least:,} bytes of shared memory in a block, and there are {target.shared_bytes:,}; "
-                "in a hardware YAML, lower `panel_columns` or `slot_bytes`, or raise `shared_bytes`"
+                "in a hardware YAML, lower `slot_bytes` or raise `shared_bytes`"
             )
         slots = min(room // target.slot_bytes, target.warp_lanes)  # a lane follows each
         return min(target.ring_bytes, slots * target.slot_bytes) if least else target.ring_bytes

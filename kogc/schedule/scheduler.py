@@ -35,7 +35,7 @@ from kogc.ir.schedule import Schedule
 from kogc.passes.order import Settings, run_passes
 from kogc.passes.ownership import Stage
 from kogc.passes.ranks import is_total
-from kogc.schedule.addresses import Addresses, bytes_of
+from kogc.schedule.addresses import Addresses, DoesNotFit, bytes_of
 from kogc.schedule.cache_phases import CachePhases
 from kogc.schedule.layouts import layout_of
 from kogc.schedule.memory import lay_out
@@ -48,18 +48,24 @@ from kogc.target import Target
 
 def make_schedule(graph: Graph, formats: Sequence[str], target: Target, dump: Dump = NO_DUMP) -> Schedule:
     """`formats` gives the stored format of each of the graph's weights."""
-    scheduler = _Scheduler(run_passes(graph, Settings(formats, target), dump), formats, target)
-    dump("place-over-blocks", scheduler.graph)
-    schedule = scheduler.schedule(graph.logits.size)
+    passed, panel = run_passes(graph, Settings(formats, target), dump), target.panel_columns
+    while True:
+        try:
+            schedule = _Scheduler(passed, formats, target, panel).schedule(graph.logits.size)
+            break
+        except DoesNotFit:  # an operand cannot spill, so it is taken in narrower panels
+            if (panel := panel // 2) < target.step_columns:
+                raise
+    dump("place-over-blocks", schedule.graph)
     dump("schedule", schedule)
     return schedule
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, formats: Sequence[str], target: Target) -> None:
-        self.formats, self.target = formats, target
+    def __init__(self, graph: Graph, formats: Sequence[str], target: Target, panel_columns: int) -> None:
+        self.formats, self.target, narrowed = formats, target, replace(target, panel_columns=panel_columns)
         self.layouts = {
-            node.op: layout_of(node.op, graph.weights[node.op.weight], formats[node.op.weight], target)
+            node.op: layout_of(node.op, graph.weights[node.op.weight], formats[node.op.weight], narrowed)
             for node in graph.nodes
             if isinstance(node.op, ops.Dot)
         }

@@ -139,6 +139,12 @@ def test_few_blocks_and_wide_models_fit_64_kb(tmp_path, model, params, blocks):
     assert schedule.spill.stride > 0
 
 
-def test_a_target_with_no_room_for_a_panel_is_refused(tmp_path):
-    with pytest.raises(kogc.KogcError, match=r"does not fit mi300x.*bytes of shared memory.*`panel_columns`"):
-        schedule_of(spec_of(tmp_path, "sandwich", 1, {}), changed_target(tmp_path, "mi300x", shared_bytes=20480), 8)
+def test_a_panel_narrows_until_it_fits(tmp_path):
+    def scheduled(shared_bytes):
+        chip = changed_target(tmp_path, "mi300x", shared_bytes=shared_bytes)
+        verify(schedule := schedule_of(spec_of(tmp_path, "sandwich", 1, {}), chip, 8))
+        return max(phase.multiply.layout.panel for phase in schedule.phases if phase.multiply)
+
+    assert scheduled(65536) > 4 * scheduled(20480)
+    with pytest.raises(kogc.KogcError, match=r"does not fit mi300x.*bytes of shared memory.*`shared_bytes`"):
+        scheduled(18560)

@@ -71,7 +71,7 @@ def account_for(
     memory = {
         "weights": plan_streams(schedule).map.bytes + schedule.table_bytes,
         "state": schedule.state_bytes,
-        "channels": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
+        "mailboxes": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
     bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)

@@ -49,7 +49,7 @@ def layer_of(account: Account, asked: int | None) -> int | None:
 def as_page(account: Account, title: str, layer: int | None) -> str:
     numbers = [number for number, line in enumerate(account.lines) if line.layer == layer]
     numbers = list(range(numbers[0], numbers[-1] + 1))
-    channels, arrows = _dataflow(account, numbers)
+    boxes, arrows = _dataflow(account, numbers)
     spans = [[span for span in token.spans if span.phase in numbers] for token in (account.idle, account.loaded)]
     longest = max(max(span.end for span in each) - min(span.start for span in each) for each in spans)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
@@ -60,9 +60,9 @@ def as_page(account: Account, title: str, layer: int | None) -> str:
         layer=layer,
         summary=text.summary(account),
         meanings={"streaming": "weights streaming in", **text.MEANINGS},
-        channels=channels,
+        boxes=boxes,
         arrows=arrows,
-        channel=_BOX,
+        box=_BOX,
         width=_WIDTH,
         timelines=[_timeline(account, each, _WIDTH / longest) for each in spans],
         tables=[
@@ -84,7 +84,7 @@ def _kind(phase: Phase) -> str:
 
 def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], list[_Arrow]]:
     """A phase stands one column after the last whose result it takes."""
-    schedule, channels, arrows = account.schedule, list[_Box](), list[_Arrow]()
+    schedule, boxes, arrows = account.schedule, list[_Box](), list[_Arrow]()
     made, heights = dict[Node, _Box](), Counter[int]()
     for number in numbers:
         phase, line = schedule.phases[number], account.lines[number]
@@ -94,15 +94,15 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
         taken = dict.fromkeys([*routes, *held], "local") | taken
         x = max((made[node].x + _BOX + _GAP for node in taken if node in made), default=0)
         details = [f"{line.blocks} blocks", text.size_text(line.streamed_bytes) if line.streamed_bytes else ""]
-        channels.append(channel := _Box(x, 44 + _ROW * heights[x], _kind(phase), phase.name, details))
+        boxes.append(box := _Box(x, 44 + _ROW * heights[x], _kind(phase), phase.name, details))
         heights[x] += 1
         for (source, kind), nodes in groupby((n for n in taken if n in made), lambda n: (made[n], taken[n])):  # noqa: B023
-            arrows.append(_Arrow(source, channel, kind, ", ".join(map(schedule.graph.name, nodes))))
+            arrows.append(_Arrow(source, box, kind, ", ".join(map(schedule.graph.name, nodes))))
         results = [node for step in phase.steps for node in published(step)]
         results += [step.route for step in phase.steps if isinstance(step, SignalRoute)]
         following = schedule.phases[number + 1].inherited if number + 1 < len(schedule.phases) else ()
-        made |= dict.fromkeys([*results, *(node for node in following if node not in phase.inherited)], channel)
-    return channels, arrows
+        made |= dict.fromkeys([*results, *(node for node in following if node not in phase.inherited)], box)
+    return boxes, arrows
 
 
 def _timeline(account: Account, spans: list[Span], scale: float) -> dict[str, Any]:
