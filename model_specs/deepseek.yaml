@@ -4,42 +4,17 @@ extends: llama
 model_type: [deepseek_v2, deepseek_v3, kimi_k2]
 defaults:
   deepseek_v2, deepseek_v3, kimi_k2, kimi_k25:
-    rms_norm_eps: 1e-6
-    rope_theta: 10000
-    q_lora_rank: 1536
-    kv_lora_rank: 512
-    qk_nope_head_dim: 128
-    qk_rope_head_dim: 64
-    v_head_dim: 128
+    {rms_norm_eps: 1e-6, rope_theta: 10000, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
+     qk_rope_head_dim: 64, v_head_dim: 128}
   deepseek_v2:
-    num_hidden_layers: 32
-    vocab_size: 102400
-    hidden_size: 4096
-    intermediate_size: 11008
-    num_attention_heads: 32
-    max_position_embeddings: 2048
-    first_k_dense_replace: 0
-    moe_intermediate_size: 1407
-    n_routed_experts: 64
-    n_shared_experts: 2
-    norm_topk_prob: false
-    routed_scaling_factor: 1.0
+    {num_hidden_layers: 32, vocab_size: 102400, hidden_size: 4096, intermediate_size: 11008, num_attention_heads: 32,
+     max_position_embeddings: 2048, first_k_dense_replace: 0, moe_intermediate_size: 1407, n_routed_experts: 64,
+     n_shared_experts: 2, norm_topk_prob: false, routed_scaling_factor: 1.0}
   deepseek_v3, kimi_k2, kimi_k25:
-    num_hidden_layers: 61
-    vocab_size: 129280
-    hidden_size: 7168
-    intermediate_size: 18432
-    num_attention_heads: 128
-    max_position_embeddings: 4096
-    first_k_dense_replace: 3
-    moe_intermediate_size: 2048
-    n_routed_experts: 256
-    n_shared_experts: 1
-    num_experts_per_tok: 8
-    n_group: 8
-    topk_group: 4
-    norm_topk_prob: true
-    routed_scaling_factor: 2.5
+    {num_hidden_layers: 61, vocab_size: 129280, hidden_size: 7168, intermediate_size: 18432, num_attention_heads: 128,
+     max_position_embeddings: 4096, first_k_dense_replace: 3, moe_intermediate_size: 2048, n_routed_experts: 256,
+     n_shared_experts: 1, num_experts_per_tok: 8, n_group: 8, topk_group: 4, norm_topk_prob: true,
+     routed_scaling_factor: 2.5}
 require:
   - not biased and (moe_layer_freq ?? 1) == 1 and rot % 2 == 0 and eps >= 0 and expert % team == 0
   - scoring in ["softmax", "sigmoid"] or refuse("unknown scoring function", scoring)

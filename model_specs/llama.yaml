@@ -3,14 +3,8 @@ kogc: 1
 model_type: [llama]
 defaults:
   llama:
-    num_hidden_layers: 32
-    vocab_size: 32000
-    hidden_size: 4096
-    intermediate_size: 11008
-    num_attention_heads: 32
-    max_position_embeddings: 2048
-    rms_norm_eps: 1e-6
-    rope_theta: 10000
+    {num_hidden_layers: 32, vocab_size: 32000, hidden_size: 4096, intermediate_size: 11008, num_attention_heads: 32,
+     max_position_embeddings: 2048, rms_norm_eps: 1e-6, rope_theta: 10000}
 require:
   - rotated == 1 or rope_type == "proportional" or refuse("this spec cannot take a partial RoPE of", rotated)
   - num_attention_heads % kv == 0

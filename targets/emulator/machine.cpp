@@ -1,22 +1,12 @@
 // Runs an emitted GPU kernel on the host, in an order that is random, unfair and repeatable from a seed.
-#include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 
-#include "../../templates/abi.h"
-#include "interface.h"
+#include "warp.h"
 
-using kog::Launch;
-extern "C" void kog_decode(Launch launch);
+extern "C" void kog_decode(kog::Launch launch);
 extern "C" const int kog_threads;
-constexpr int WARP_LANES = KOG_WARP_LANES;  // from the command line
 
 namespace emu {
-
-#include "memory.h"
-#include "state.h"
-#include "warp.h"
 
 u32 thread_index() { return current().index; }
 u32 block_index() { return current().warp->block->index; }

@@ -1,4 +1,9 @@
 // Every access is checked: for bounds, for alignment, and for a race, whether or not this run's order lost it.
+#pragma once
+
+#include "state.h"
+
+namespace emu {
 
 // This library's own image, which holds the kernel's tables.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
@@ -145,9 +150,11 @@ KOG_DEVICE void touch(const void* address, u64 bytes, u32 alignment, bool write)
   extern "C" void __tsan_write##n(void* at) { touch(at, n, n, true); }                       \
   extern "C" void __tsan_unaligned_read##n(void* at) { touch(at, n, n < 4 ? n : 4, false); } \
   extern "C" void __tsan_unaligned_write##n(void* at) { touch(at, n, n < 4 ? n : 4, true); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) extern "C" void __tsan_read_range(void* at, u64 bytes) {
+HOOKS(1)
+HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)  // g++ calls these two.
+    extern "C" void __tsan_read_range(void* at, u64 bytes) {
   touch(at, bytes, 1, false);
-}  // g++ calls these two
+}
 extern "C" void __tsan_write_range(void* at, u64 bytes) { touch(at, bytes, 1, true); }
 extern "C" void __tsan_init() {}
 extern "C" void* __tsan_memset(void* to, int byte, u64 bytes) {
@@ -311,3 +318,5 @@ static void land_copy(Block& block, int i) {
   word.bytes -= copy.bytes, newest = newest < copy.number ? copy.number : newest;
   try_to_complete(word, copy.barrier);
 }
+
+}  // namespace emu

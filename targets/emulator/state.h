@@ -1,5 +1,16 @@
 // The machine's state: a fiber for every thread of every block of every GPU, all live at once on one host thread.
+#pragma once
 
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "../../templates/abi.h"
+#include "interface.h"
+
+namespace emu {
+
+constexpr int WARP_LANES = KOG_WARP_LANES;  // from the command line
 constexpr int MOST_WARPS = 32, COPY_ENGINE = MOST_WARPS, MOST_WATCHED = 24;
 constexpr u16 NOBODY = 0, ENGINE = 0xfffd, IN_FLIGHT = 0xfffe, SPLIT = 0xffff,
               ATOMIC = 0x4000;  // else a thread's index, plus 1
@@ -42,7 +53,7 @@ struct Region {
 };
 
 struct Start {
-  Launch launch;
+  kog::Launch launch;
   u64 gpu;
 };
 
@@ -150,3 +161,5 @@ __attribute__((format(printf, 1, 2), cold, noreturn)) static void fail(const cha
   va_end(arguments);
   __builtin_longjmp(machine.exit, 1);
 }
+
+}  // namespace emu

@@ -1,5 +1,10 @@
 // Instructions that a whole warp or block executes. Lanes wait until the last comes, and the scheduler then acts for
 // all.
+#pragma once
+
+#include "memory.h"
+
+namespace emu {
 
 float half_to_float(u16 bits) { return kog::half_to_float(bits); }
 u16 float_to_half(float x) { return kog::float_to_half(x); }
@@ -166,3 +171,5 @@ static void run_pass(Warp& warp, bool backwards) {
     reach(first, alike);
   }
 }
+
+}  // namespace emu
