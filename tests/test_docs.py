@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from kogc.compiler.model import resolve
 from kogc.spec.spec import load_spec, shipped_specs
+from kogc.target import load_target
+from kogc.tools.dump_ir import write_passes
 from tests.support.inputs import REMOVED, add_tokenizer, cli, copy_case, letters_tokenizer, write
 from tests.support.paths import ROOT
 from tests.support.schema import faults
@@ -68,3 +71,26 @@ def test_the_porting_guide(tmp_path, monkeypatch):
             Path("granite.yaml").write_text(final)
     assert list(printed) == ["init", "check", "run", "compile"]
     assert printed["compile"] in GUIDE.read_text()
+
+
+def test_the_walkthrough_shows_what_the_compiler_writes(tmp_path):
+    """But for the numbers of values and of lines, which any edit to a spec moves."""
+    write_passes(resolve("llama-3.2-1b", weights=False), load_target("h100"), {}, tmp_path)
+    files = *tmp_path.iterdir(), shipped_specs()["llama"], ROOT / "ir" / "library.yaml"
+    written = re.sub(r"[%:]\d+", "", "".join(file.read_text() for file in files))
+    shown = [text for language, text in blocks(ROOT / "docs" / "walkthrough.md") if language != "sh"]
+    lines = [re.sub(r"[%:]\d+", "", line).strip().removesuffix("...") for line in "".join(shown).splitlines()]
+    assert len(lines) > 40
+    assert [line for line in lines if line not in written] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE) if anchor else ()
+        assert not anchor or anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+    paths = re.findall(r"`((?:kogc|templates|targets|tests|benchmarks|ir)/[a-z0-9_./-]+)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []

@@ -1,6 +1,7 @@
 """Packages import one way, late imports and those for types included."""
 
 import ast
+import re
 from pathlib import Path
 
 import networkx as nx
@@ -66,3 +67,8 @@ def test_a_late_import_and_one_for_types_are_noticed(tmp_path):
     (package / "ir.py").write_text("if TYPE_CHECKING:\n    from kogc import api, base\n")
     (package / "cli.py").touch(), (package / "api.py").touch()
     assert sorted(upward(imports(package))) == [("kogc.base", "kogc.cli"), ("kogc.ir", "kogc.api")]
+
+
+def test_the_manual_has_the_same_layers():
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text().split("## ")[1], re.MULTILINE)
+    assert [re.findall(r"\w+", row) for row in rows] == [line.split() for line in LAYERS.strip().splitlines()]

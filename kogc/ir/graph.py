@@ -15,8 +15,8 @@ from kogc.weights import Weight
 if TYPE_CHECKING:
     import networkx as nx
 
-# `int` and `long` have 32 and 64 bits, and the frontend picks the one that cannot overflow. `f64` is
-# for values made from positions and constants alone: angles, above all.
+# `int` and `long` have 32 and 64 bits, and the frontend picks the one that cannot overflow. `f64` is for values made
+# from positions and constants alone: angles, above all.
 DType = Literal["int", "long", "f64", "float"]
 
 

@@ -150,11 +150,14 @@ KOG_DEVICE void touch(const void* address, u64 bytes, u32 alignment, bool write)
   extern "C" void __tsan_write##n(void* at) { touch(at, n, n, true); }                       \
   extern "C" void __tsan_unaligned_read##n(void* at) { touch(at, n, n < 4 ? n : 4, false); } \
   extern "C" void __tsan_unaligned_write##n(void* at) { touch(at, n, n < 4 ? n : 4, true); }
-HOOKS(1)
-HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)  // g++ calls these two.
-    extern "C" void __tsan_read_range(void* at, u64 bytes) {
-  touch(at, bytes, 1, false);
-}
+HOOKS(1);
+HOOKS(2);
+HOOKS(4);
+HOOKS(8);
+HOOKS(16);
+
+// g++ calls these two.
+extern "C" void __tsan_read_range(void* at, u64 bytes) { touch(at, bytes, 1, false); }
 extern "C" void __tsan_write_range(void* at, u64 bytes) { touch(at, bytes, 1, true); }
 extern "C" void __tsan_init() {}
 extern "C" void* __tsan_memset(void* to, int byte, u64 bytes) {

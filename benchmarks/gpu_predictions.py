@@ -1,0 +1,49 @@
+"""Prints the tables of docs/predictions.md, from `kogc explain`. It needs no GPU."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+MODELS = "qwen3-8b", "laneformer-2b", "gpt-oss-120b", "deepseek-v3"
+DECODING = [("llama-3.2-1b", "h100"), *((model, chip) for model in MODELS for chip in ("h200", "mi300x"))]
+IN_DETAIL = [DECODING[0], ("laneformer-2b", "h200"), ("laneformer-2b", "mi300x"), ("gpt-oss-120b", "mi300x")]
+
+
+def explained(model: str, chip: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "kogc", "explain", model, "--target", chip, "--json"]
+    return dict(json.loads(subprocess.check_output(command)))
+
+
+def table(head: list[str], rows: list[list[object]]) -> None:
+    for row in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print()
+
+
+def main() -> None:
+    facts = {pair: explained(*pair) for pair in DECODING}
+    head = ["model", "GPUs", "tokens/s", "ceiling", "hand-offs", "MB polled in each GPU"]
+    rows = [
+        [
+            f"`{model}`",
+            f"{each['tp']} `{chip}`",
+            "{:,.0f} to {:,.0f}".format(*each["predicted_tokens_per_s"]),
+            f"{each['ceiling_tokens_per_s']:,.0f}",
+            each["handoffs_per_token"],
+            f"{each['polled_bytes_per_token'] / 1e6:,.0f}",
+            each["step_tokens"],
+            "{:.2f} to {:.2f}".format(*each["predicted_first_token_s"]),
+        ]
+        for (model, chip), each in facts.items()
+    ]
+    table([*head, "prompt tokens a step", "seconds to the first token"], rows)
+    times = [facts[pair]["predicted_us"] for pair in IN_DETAIL]
+    rows = [[name, *("{:,.0f} / {:,.0f}".format(*each[name]) for each in times)] for name in times[0]]
+    table(["activity", *(f"`{model}`, `{chip}`" for model, chip in IN_DETAIL)], rows)
+
+
+if __name__ == "__main__":
+    main()
