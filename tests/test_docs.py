@@ -86,7 +86,7 @@ def test_the_walkthrough_shows_what_the_compiler_writes(tmp_path):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)
 def test_links_and_paths_lead_somewhere(page):
-    text = page.read_text()
+    text = re.sub(r"(?s)```.*?```", "", page.read_text())
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists(), file

@@ -20,7 +20,7 @@ from kogc.runtime.memory import load_library
 from kogc.toolchain import cpu
 from kogc.toolchain.process import identity, llvm, run
 
-_MACHINE, _HOST = DATA / "targets" / "emulator", DATA / "targets" / "cpu"
+_MACHINE = DATA / "targets" / "emulator"
 _OBJECT, _LIBRARY = "emulated.o", "emulated.so"
 _WARP_LANES = {"nvidia": 32, "amd": 64}
 _MESSAGE_BYTES = 512
@@ -67,10 +67,11 @@ def _kernel_object(source: Path, vendor: str) -> Path:
 def _machine_object(vendor: str) -> Path:
     """It is the same for all of a vendor's kernels."""
     lanes, avx2 = f"-DKOG_WARP_LANES={_WARP_LANES[vendor]}", host.has_avx2()
-    sources = [*sorted(_MACHINE.glob("*.*")), _HOST / "base.h", DATA / "templates" / "abi.h"]
+    shared = _MACHINE.parent / "cpu" / "base.h", DATA / "templates" / "abi.h"
+    inputs = [lanes, *(f"-I{header.parent}" for header in shared), str(_MACHINE / "machine.cpp")]
     return cached_binaries(
-        [[digest(each) for each in sources], lanes, cpu.recipe_for(avx2)],
-        lambda folder: cpu.compile_object(folder, [lanes, f"-I{_HOST}", str(_MACHINE / "machine.cpp")], _OBJECT, avx2),
+        [[digest(each) for each in (*sorted(_MACHINE.glob("*.*")), *shared)], lanes, cpu.recipe_for(avx2)],
+        lambda folder: cpu.compile_object(folder, inputs, _OBJECT, avx2),
     )[_OBJECT]
 
 

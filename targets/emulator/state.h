@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../../templates/abi.h"
+#include "abi.h"
 #include "interface.h"
 
 namespace emu {

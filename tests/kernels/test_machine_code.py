@@ -19,7 +19,7 @@ from tests.support.paths import CASES
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 MODELS = [name for name, path in shipped_specs().items() if load_spec(path).config.values]
 EVERYWHERE = ["llama-3.2-1b", "qwen3-8b", "deepseek-v3"]
-IN_CI = {("llama-3.2-1b", "h100"), ("llama-3.2-1b", "mi300x"), ("deepseek-v3", "h200"), ("gpt-oss-120b", "mi300x")}
+IN_CI = {("llama-3.2-1b", "h100"), ("llama-3.2-1b", "mi300x"), ("gpt-oss-120b", "h200"), ("gpt-oss-120b", "mi300x")}
 
 
 def kernels(*targets):

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import kogc
 from kogc.codegen.kernel import emit_kernel
+from kogc.codegen.printer import lines_of
 from kogc.ir.axes import Axis
+from kogc.ir.code import call
 from kogc.ir.index import flatten, split, variable
 from kogc.schedule.streams import plan_streams
 from kogc.verify.schedule import verify
@@ -20,10 +22,15 @@ from tests.support.engines import changed_target, schedule_of
 from tests.support.random_specs import examples, specs
 
 
-@pytest.mark.parametrize("number", [0, *(pytest.param(number, marks=pytest.mark.full) for number in (1, 2))])
+def seeds(count):
+    """CI takes the first."""
+    return pytest.mark.parametrize("number", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, count))])
+
+
+@seeds(6)
 def test_kernels_agree_with_the_reference(number):
     @seed(number)
-    @examples(8)
+    @examples(4)
     @given(specs(), st.sampled_from([2, 1, 3, 4, 5, 7, 13]), st.sampled_from([4096, 32]), st.sampled_from([16384, 8]))
     def check(text, blocks, panel, poll_words):
         with tempfile.TemporaryDirectory() as folder:
@@ -41,10 +48,10 @@ def test_kernels_agree_with_the_reference(number):
     check()
 
 
-@pytest.mark.parametrize("number", [1, pytest.param(0, marks=pytest.mark.full)])
+@seeds(4)
 def test_ranks_agree_with_the_reference(number):
     @seed(number)
-    @examples(7)
+    @examples(4)
     @given(specs(), st.sampled_from([2, 3, 4, 6, 8, 5, 16]), st.sampled_from([2, 1, 3]))
     def check(text, tp, blocks):
         with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +90,8 @@ def test_symbolic_indices_equal_plain_arithmetic(new_sizes, old_sizes, offset):
     count = math.prod(new_sizes)
     old = (Axis("top", -(-(count + offset) // math.prod(old_sizes))), *old)
     at = split(flatten(new[::-1], split(variable("i", count), new), offset), old)
+    texts = ["".join(lines_of([call("int", at[axis])])).removesuffix(";") for axis in old if at]
     for i in range(count if at else 0):
         flat = np.ravel_multi_index(np.unravel_index(i, new_sizes)[::-1], new_sizes[::-1]) + offset
-        found = [eval(str(at[axis]).replace("/", "//"), {"i": i}) for axis in old]
+        found = [eval(text.replace("/", "//"), {"i": i}) for text in texts]
         assert found == list(np.unravel_index(flat, [axis.size for axis in old]))

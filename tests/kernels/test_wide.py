@@ -13,6 +13,7 @@ import kogc
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
 from kogc.ir.phases import Epilogue, Sync
+from kogc.ir.text import schedule_text
 from kogc.target import load_target
 from kogc.tools.explain.account import account_for
 from kogc.verify.schedule import verify
@@ -94,7 +95,7 @@ def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
     narrow = schedule_of("qwen3-8b", changed_target(tmp_path, "mi300x", step_tokens=1))
     assert (wide.step_tokens, narrow.step_tokens) == (4, 1)
     assert wide.shared_bytes <= 65536
-    assert (wide.ring_bytes, str(wide)) == (narrow.ring_bytes, str(narrow))
+    assert schedule_text(replace(wide, wide=None)) == schedule_text(narrow)
     assert schedule_of("qwen3-8b", "mi355x").step_tokens == 8
     assert "lm_head" not in [phase.first.name for phase in wide.wide.phases]
 

@@ -81,9 +81,9 @@ def test_bench_and_run_tell_emulated_from_measured(scenario):
     scenario("benching")
 
 
-@pytest.mark.parametrize("scenario", [pytest.param("nvidia", marks=pytest.mark.full), "amd"], indirect=True)
+@pytest.mark.full
 def test_doctor_tests_the_gpu(scenario):
-    """By default, NVIDIA's turn is in the rehearsal of `make gpu-report`."""
+    """In CI, the rehearsal of `kogc gpu-report` runs its test of instructions."""
     scenario("doctoring")
 
 

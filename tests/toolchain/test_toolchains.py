@@ -120,6 +120,7 @@ def test_a_signal_in_mid_compile_leaves_no_compiler_and_no_entry(tmp_path, argum
     assert (process.returncode, "Traceback" in errors) == (status, False)
     assert any(time.sleep(0.01) or not is_running(pid) for _ in range(6000))
     left = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".lock"]
+    left = [path for path in left if not (path.parent / "tokenizer").exists()]  # whole, from before the compile
     assert all(".building" in str(path) for path in left) if number == signal.SIGKILL else not left
 
 
