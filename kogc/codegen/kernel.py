@@ -62,15 +62,15 @@ def _with_contents(head: list[str], text: str) -> str:
 
 def _tables(tables: Tables, streams: Sequence[Stream]) -> Iterator[str]:
     yield from ("", f"{_HEADING}the model's tables")
-    values = ([getattr(stream, name) for name, *_ in Stream._fields_] for stream in streams)
+    names = [name for name, *_ in Stream._fields_]
+    values = ([getattr(stream, name) for name in names] for stream in streams)
+    yield from ("", f"// Where each block's weights are: {_braced(names)}.")
     yield from _table("Stream STREAMS[BLOCKS]", map(_braced, values))
     yield "KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }"
     for name, numbers in tables.constants:
         yield from _table(f"double {name}[]", numbers)
-    yield from (
-        "",
-        "// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.",
-    )
+    yield from ("", "// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are")
+    yield "// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}."
     for partition, first, row_sets, tasks in tables.partitions:
         yield from _table(f"int {partition.first}[BLOCKS + 1]", map(str, first))
         yield from _table(f"Task<{row_sets}> {partition.tasks}[]", map(_braced, tasks))
@@ -102,11 +102,12 @@ class _Program:
             yield from ("", run + "}")
             return
         for name, body in self.kinds.values():
-            yield from ("", f"{_HEADING}{title}: {name}", *_function(name, body))
+            layers = {each.phase.layer for kind, each in self.rows if kind == name}
+            yield from ("", f"{_HEADING}{title}: {name}{_in_layers(layers)}", *_function(name, body))
         table = f"{self.prefix.upper()}PROGRAM"
         yield from ("", f"{_HEADING}{title}: the order of the phases", "", "enum {")
         yield from (*filled(name.upper() for name, _ in self.kinds.values()), "};")
-        yield from ("", "// Each phase's kind, then its addresses.")
+        yield from ("", "// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.")
         yield f"KOG_TABLE i64 {table}[][{1 + max(len(body.addresses) for _, body in self.rows)}] = {{"
         for name, body in self.rows:
             yield from _row([name.upper(), *map(str, body.addresses)], comment(body.phase.title))
@@ -115,6 +116,13 @@ class _Program:
             if function.result == "void":
                 yield f"    case {name.upper()}: {name}(b, row + 1); break;"
         yield from ("  }", "}")
+
+
+def _in_layers(found: set[int | None]) -> str:
+    layers = sorted(layer for layer in found if layer is not None)
+    if len(layers) < 2:
+        return "".join(f", in layer {layer}" for layer in layers)
+    return f", in {len(layers)} layers from {layers[0]} to {layers[-1]}"
 
 
 def _row(items: list[str], title: str) -> list[str]:

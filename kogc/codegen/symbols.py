@@ -152,7 +152,7 @@ class Symbols:
                 self._name(key) if isinstance(key, str) or kind in ("local", "table") else f"{self._name(key)} {kind}"
             )
             name = self._pointers[kind, key] = self.fresh(hint)
-            value = make(offset if kind == "local" else self.address(hint, offset))
+            value = make(offset if kind == "local" else self.address(name, offset))
             self.declarations.append(Let(f"{ctype}*", name, value))
         return self._pointers[kind, key]
 

@@ -30,7 +30,7 @@ class Caches(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The blocks that share each cache, and whether a relay merges their shares, or else each of their readers."""
+    """The blocks that share each cache, and whether a relay merges their shares, or else each reader does."""
 
     splits: int
     relay: bool

@@ -37,7 +37,7 @@ struct QuantisedTile {
         }
       }
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] += scale_of(typename L::Element(), scales[i]) * d[i];
   }
@@ -74,7 +74,7 @@ struct WideQuantisedTile {
       const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
       KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;

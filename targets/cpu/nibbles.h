@@ -62,7 +62,7 @@ KOG_DEVICE Floats load_scales(Format, const char* from) {
 #else
   for (int i = 0; i < 8; ++i) bits[i] = read_as<Scale>(from + i * sizeof(Scale));
 #endif
-  return Floats(bits << (sizeof(Scale) == 1 ? 23 : 16));  // as in `scale_of`
+  return Floats(bits << Format::SCALE_SHIFT);
 }
 
 template <class Format>

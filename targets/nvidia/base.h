@@ -194,7 +194,7 @@ KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
 
-// "mbarrier": a phase completes when all its arrivals, and all the bytes that they signalled, are in.
+// "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");

@@ -36,7 +36,7 @@ costs:
   memory_us: 0.6  # estimated
   load_us: [0.15, 0.24]  # near and far L2 hits, 258 and 414 cycles, quoted by ETX
   handoff_us: [0.6, 2.1]  # SM to SM, quoted by ETX; no loaded figure is published, so the unhidden cost of a phase in Hazy's kernel
-  link_us: [0.6, 3.0]  # an LL relay in NCCL's tuning table; Kog's bound on its all-reduce
+  link_us: [0.6, 3.0]  # an LL hop in NCCL's tuning table; Kog's bound on its all-reduce
   poll_gb_s: 5500  # estimated: L2
   block_poll_gb_s: 110  # estimated: 64 bytes a cycle
   words_per_trip: 4096  # 16 polls in each consumer thread

@@ -66,7 +66,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       }
       filled += span, cursor.advance(span);
     }
-    // Bytes may land before they are signalled: the phase cannot complete until this arrival.
+    // Bytes may land before they are announced: the phase cannot complete until this arrival.
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }

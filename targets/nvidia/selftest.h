@@ -33,7 +33,7 @@ KOG_DEVICE void test_copies(const Probe& p) {
   p.report(Check::mbarrier, 3, u32(mbarrier_passed(empty, 1)) + 2 * u32(mbarrier_passed(empty, 0)));
 }
 
-// As the ring uses barriers: copies land before their bytes are signalled, an arrival signals none, and lanes
+// As the ring uses barriers: copies land before their bytes are announced, an arrival announces none, and lanes
 // ask about different barriers at once, some of which are pending.
 KOG_DEVICE void test_slots(const Probe& p) {
   u64* const barriers = (u64*)(p.shared + 8192);

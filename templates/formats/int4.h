@@ -12,7 +12,7 @@ namespace kog {
 
 struct int4 {
   using Scale = u16;
-  static constexpr int BITS = 4;
+  static constexpr int BITS = 4, SCALE_SHIFT = 16;  // which makes a scale a float's bits
 };
 
 #ifdef KOG_CPU
@@ -22,12 +22,12 @@ KOG_DEVICE Chars table_of(int4) {
 }
 KOG_DEVICE float unit_of(int4) { return 1; }
 
-template <int SCALED>
-struct QuantisedRows<int4, SCALED> : NibbleRows<int4> {};
-template <int SCALED>
-struct WideTile<int4, SCALED> : WideNibbleTile<int4> {};
+template <>
+struct QuantisedRows<int4, 32> : NibbleRows<int4> {};
+template <>
+struct WideTile<int4, 32> : WideNibbleTile<int4> {};
 #else
-KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << 16); }
+KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << int4::SCALE_SHIFT); }
 
 // In the mantissa of 1024, a low nibble counts in ones and a high one in sixteens.
 template <>

@@ -12,7 +12,7 @@ namespace kog {
 
 struct mxfp4 {
   using Scale = unsigned char;
-  static constexpr int BITS = 4;
+  static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
 };
 
 #ifdef KOG_CPU
@@ -21,13 +21,13 @@ KOG_DEVICE Chars table_of(mxfp4) {
 }
 KOG_DEVICE float unit_of(mxfp4) { return 0.5f; }
 
-template <int SCALED>
-struct QuantisedRows<mxfp4, SCALED> : NibbleRows<mxfp4> {};
-template <int SCALED>
-struct WideTile<mxfp4, SCALED> : WideNibbleTile<mxfp4> {};
+template <>
+struct QuantisedRows<mxfp4, 32> : NibbleRows<mxfp4> {};
+template <>
+struct WideTile<mxfp4, 32> : WideNibbleTile<mxfp4> {};
 #else
 // 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }
+KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
 
 // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
 template <>

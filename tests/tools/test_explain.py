@@ -122,12 +122,12 @@ def test_a_matrix_of_few_rows_takes_fewer_blocks_where_polls_are_dear(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("h200", marks=emulated)])
-@pytest.mark.parametrize("relays", [1, 2])
-def test_an_all_reduce_takes_the_relays_that_cost_least(relays, target, tmp_path):
-    chip = changed_target(tmp_path, target, costs={"handoff_us": [50, 50]} if relays == 1 else SLOW_POLLS)
+@pytest.mark.parametrize("hops", [1, 2])
+def test_an_all_reduce_takes_the_hops_that_cost_least(hops, target, tmp_path):
+    chip = changed_target(tmp_path, target, costs={"handoff_us": [50, 50]} if hops == 1 else SLOW_POLLS)
     alone, shared = (schedule_of(CASES / "qwen3_moe", chip, 2, tp=tp) for tp in (1, 2))
     assert shared.blocking_collectives == 5
-    assert shared.handoffs - alone.handoffs == 1 + 4 * (relays - 1)
+    assert shared.handoffs - alone.handoffs == 1 + 4 * (hops - 1)
     tokens, expected = golden(CASES / "qwen3_moe")
     with kogc.load(CASES / "qwen3_moe", target=chip, tp=2, blocks=2, emulate=target != "cpu") as engine:
         assert_close(engine.logits(tokens[:12]), expected[:12], TOLERANCES["cpu"])

@@ -113,7 +113,7 @@ def test_an_exchange_that_no_rank_sends(shared):
     rejects(silent, "`layer 3: wo` waits for `.*`, which has no producer")
 
 
-def test_an_peer_buffer_rewritten_while_a_slower_rank_reads_it(shared):
+def test_a_peer_buffer_rewritten_while_a_slower_rank_reads_it(shared):
     """Within a rank, hand-offs would make this safe. Nothing tells a rank that its peers have come as far."""
     first, later = shared.collectives[0], shared.collectives[-1]
     assert first.awaited < later.sent

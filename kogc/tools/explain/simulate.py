@@ -171,7 +171,7 @@ class Player:
                 self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
 
     def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None) -> None:
-        """A poll takes a round trip even if its word is there, unless an earlier poll_early has seen it."""
+        """A poll takes a round trip even if its word is there, unless an early poll has seen it."""
         last = max(nodes, key=self.arrives.__getitem__)
         trip = self.pace.trip * (1 if polled_early is None else polled_early < self.arrives[last])
         activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
