@@ -29,56 +29,56 @@
 //   2077  targets/amd/quantised_tile.h
 //   2180  templates/formats/fp8.h
 //   2208  the model's tables
-//   3268  decoding: phase_position
-//   3289  decoding: phase_w_dkv_w_kr_w_dq
-//   3344  decoding: phase_w_uq_w_qr
-//   3388  decoding: phase_w_uk
-//   3413  decoding: phase_attention
-//   3478  decoding: phase_relay
-//   3518  decoding: phase_w_uv
-//   3542  decoding: phase_w_o
-//   3566  decoding: phase_all_reduce
-//   3600  decoding: phase_gate_up
-//   3644  decoding: phase_down
-//   3668  decoding: phase_all_reduce_2
-//   3694  decoding: phase_w_dkv_w_kr_w_dq_2
-//   3745  decoding: phase_all_reduce_3
-//   3771  decoding: phase_receive
-//   3785  decoding: phase_router
-//   3822  decoding: phase_route
-//   3875  decoding: phase_s_gate_s_up
-//   3915  decoding: phase_e_gate_e_up
-//   3959  decoding: phase_s_down
-//   3983  decoding: phase_e_down
-//   4010  decoding: phase_all_reduce_4
-//   4036  decoding: phase_all_reduce_5
-//   4060  decoding: phase_lm_head
-//   4094  decoding: phase_choose
-//   4105  decoding: the order of the phases
-//   5174  a prompt's wide step: wide_phase_position
-//   5197  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq
-//   5252  a prompt's wide step: wide_phase_w_uq_w_qr
-//   5299  a prompt's wide step: wide_phase_w_uk
-//   5330  a prompt's wide step: wide_phase_attention
-//   5393  a prompt's wide step: wide_phase_relay
-//   5437  a prompt's wide step: wide_phase_w_uv
-//   5468  a prompt's wide step: wide_phase_w_o
-//   5498  a prompt's wide step: wide_phase_all_reduce
-//   5535  a prompt's wide step: wide_phase_gate_up
-//   5582  a prompt's wide step: wide_phase_down
-//   5612  a prompt's wide step: wide_phase_all_reduce_2
-//   5642  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2
-//   5695  a prompt's wide step: wide_phase_all_reduce_3
-//   5725  a prompt's wide step: wide_phase_router
-//   5770  a prompt's wide step: wide_phase_route
-//   5823  a prompt's wide step: wide_phase_s_gate_s_up
-//   5870  a prompt's wide step: wide_phase_e_gate_e_up
-//   5923  a prompt's wide step: wide_phase_s_down
-//   5954  a prompt's wide step: wide_phase_e_down
-//   5984  a prompt's wide step: wide_phase_all_reduce_4
-//   6014  a prompt's wide step: the order of the phases
-//   7051  templates/token_loop.h
-//   7101  templates/gpu/entry.h
+//   3271  decoding: phase_position
+//   3292  decoding: phase_w_dkv_w_kr_w_dq, in layer 0
+//   3347  decoding: phase_w_uq_w_qr, in 61 layers from 0 to 60
+//   3391  decoding: phase_w_uk, in 61 layers from 0 to 60
+//   3416  decoding: phase_attention, in 61 layers from 0 to 60
+//   3481  decoding: phase_relay, in 61 layers from 0 to 60
+//   3521  decoding: phase_w_uv, in 61 layers from 0 to 60
+//   3545  decoding: phase_w_o, in 61 layers from 0 to 60
+//   3569  decoding: phase_all_reduce, in layer 0
+//   3603  decoding: phase_gate_up, in 3 layers from 0 to 2
+//   3647  decoding: phase_down, in 3 layers from 0 to 2
+//   3671  decoding: phase_all_reduce_2, in 3 layers from 0 to 2
+//   3697  decoding: phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   3748  decoding: phase_all_reduce_3, in 60 layers from 1 to 60
+//   3774  decoding: phase_receive, in 58 layers from 3 to 60
+//   3788  decoding: phase_router, in 58 layers from 3 to 60
+//   3825  decoding: phase_route, in 58 layers from 3 to 60
+//   3878  decoding: phase_s_gate_s_up, in 58 layers from 3 to 60
+//   3918  decoding: phase_e_gate_e_up, in 58 layers from 3 to 60
+//   3962  decoding: phase_s_down, in 58 layers from 3 to 60
+//   3986  decoding: phase_e_down, in 58 layers from 3 to 60
+//   4013  decoding: phase_all_reduce_4, in 57 layers from 3 to 59
+//   4039  decoding: phase_all_reduce_5, in layer 60
+//   4063  decoding: phase_lm_head
+//   4097  decoding: phase_choose
+//   4108  decoding: the order of the phases
+//   5177  a prompt's wide step: wide_phase_position
+//   5200  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq, in layer 0
+//   5255  a prompt's wide step: wide_phase_w_uq_w_qr, in 61 layers from 0 to 60
+//   5302  a prompt's wide step: wide_phase_w_uk, in 61 layers from 0 to 60
+//   5333  a prompt's wide step: wide_phase_attention, in 61 layers from 0 to 60
+//   5396  a prompt's wide step: wide_phase_relay, in 60 layers from 0 to 59
+//   5440  a prompt's wide step: wide_phase_w_uv, in 60 layers from 0 to 59
+//   5471  a prompt's wide step: wide_phase_w_o, in 60 layers from 0 to 59
+//   5501  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   5538  a prompt's wide step: wide_phase_gate_up, in 3 layers from 0 to 2
+//   5585  a prompt's wide step: wide_phase_down, in 3 layers from 0 to 2
+//   5615  a prompt's wide step: wide_phase_all_reduce_2, in 3 layers from 0 to 2
+//   5645  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5698  a prompt's wide step: wide_phase_all_reduce_3, in 59 layers from 1 to 59
+//   5728  a prompt's wide step: wide_phase_router, in 57 layers from 3 to 59
+//   5773  a prompt's wide step: wide_phase_route, in 57 layers from 3 to 59
+//   5827  a prompt's wide step: wide_phase_s_gate_s_up, in 57 layers from 3 to 59
+//   5874  a prompt's wide step: wide_phase_e_gate_e_up, in 57 layers from 3 to 59
+//   5927  a prompt's wide step: wide_phase_s_down, in 57 layers from 3 to 59
+//   5958  a prompt's wide step: wide_phase_e_down, in 57 layers from 3 to 59
+//   5988  a prompt's wide step: wide_phase_all_reduce_4, in 57 layers from 3 to 59
+//   6018  a prompt's wide step: the order of the phases
+//   7055  templates/token_loop.h
+//   7105  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2110,7 +2110,7 @@ struct QuantisedTile {
         }
       }
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] += scale_of(typename L::Element(), scales[i]) * d[i];
   }
@@ -2147,7 +2147,7 @@ struct WideQuantisedTile {
       const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
       KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
@@ -2206,6 +2206,8 @@ struct Decoder<fp8> {
 namespace kog {
 
 // ---- the model's tables
+
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 3072, 1024, 87534174208, 87534208768}, {0, 0, 3072, 1024, 87534248272, 87534282832},
@@ -2348,7 +2350,8 @@ KOG_TABLE double TABLE_CONST[] = {
   3.333803580408e-06,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -3269,9 +3272,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 32; i += THREADS) {
@@ -3286,7 +3289,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_dkv_w_kr_w_dq
+// ---- decoding: phase_w_dkv_w_kr_w_dq, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -3295,14 +3298,14 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, w_dkv_channel_at, w_kr_channel_at, w_dq_channel_at };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { embed_0_at, attn_norm_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(12320);
-  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at];
-  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at];
-  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at];
+  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at];
+  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at];
+  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at];
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const float sum_0 = reduce<Sum>(b, 7168, [&](u32 j) {
@@ -3341,22 +3344,22 @@ KOG_PHASE void phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_uq_w_qr
+// ---- decoding: phase_w_uq_w_qr, in 61 layers from 0 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 //   deepseek.yaml:71: plain, rotary = W_UQ @ c, W_QR @ c
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_w_uq_w_qr(Block& b, const i64* address) {
-  enum { q_norm_at, w_dq_channel_at, plain_channel_at, rotary_channel_at };
-  const f32* q_norm_0 = (const f32*)(b.launch.tables + address[q_norm_at]);
+  enum { q_norm_0_at, w_dq_channel_0_at, plain_channel_0_at, rotary_channel_0_at };
+  const f32* q_norm_0 = (const f32*)(b.launch.tables + address[q_norm_0_at]);
   float* gained_0 = b.local<float>(2592);
   float* sum_0 = b.local<float>(8736);
-  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at];
+  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at];
   float* operand_0 = b.local<float>(8768);
   float* products_0 = b.local<float>(14912);
-  u64* plain_channel_0 = b.launch.channels + address[plain_channel_at];
-  u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_at];
+  u64* plain_channel_0 = b.launch.channels + address[plain_channel_0_at];
+  u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_0_at];
   if (int t = FIRST_TASK_W_UQ_W_QR[b.index]; t < FIRST_TASK_W_UQ_W_QR[b.index + 1]) {
     const auto task = TASKS_W_UQ_W_QR[t];
     receive_normed(b, gained_0, sum_0, span<1536>(w_dq_channel_0), [&](u32 i) { return q_norm_0[i]; });
@@ -3385,15 +3388,15 @@ KOG_PHASE void phase_w_uq_w_qr(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_uk
+// ---- decoding: phase_w_uk, in 61 layers from 0 to 60
 //   deepseek.yaml:74: q = dot(W_UK, plain, nope) | rope(rotary, rot)
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_w_uk(Block& b, const i64* address) {
-  enum { plain_channel_at, w_uk_channel_at };
-  u64* plain_channel_0 = b.launch.channels + address[plain_channel_at];
+  enum { plain_channel_0_at, w_uk_channel_0_at };
+  u64* plain_channel_0 = b.launch.channels + address[plain_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(3104);
-  u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_at];
+  u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_0_at];
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto task = TASKS_W_UK[t];
     using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*step=*/128, /*scaled=*/128>;
@@ -3410,7 +3413,7 @@ KOG_PHASE void phase_w_uk(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 61 layers from 0 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
@@ -3420,25 +3423,25 @@ KOG_PHASE void phase_w_uk(Block& b, const i64* address) {
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, w_dkv_channel_at, w_kr_channel_at, w_uk_channel_at, rotary_channel_at, cos_resident_at, sin_resident_at,
-    kv_norm_at, shares_channel_at, logsumexp_channel_at,
+    cache_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_uk_channel_0_at, rotary_channel_0_at, cos_resident_0_at,
+    sin_resident_0_at, kv_norm_0_at, shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at];
-  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at];
-  u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_at];
-  u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_at];
+  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at];
+  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at];
+  u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_0_at];
+  u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_0_at];
   float* w_dkv_0 = b.local<float>(2592);
   float* query_0 = b.local<float>(14112);
   float* w_uk_0 = b.local<float>(4896);
   float* rotary_0 = b.local<float>(13088);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(23328);
-  const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[kv_norm_at]);
+  const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[kv_norm_0_at]);
   float* w_kr_0 = b.local<float>(4640);
   float* partials_0 = b.local<float>(25632);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/43, /*tasks=*/172,
@@ -3475,17 +3478,17 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_relay
+// ---- decoding: phase_relay, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, attended_channel_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* logsumexp_0 = b.local<float>(2592);
   float* shares_0 = b.local<float>(2784);
   float* weight_0 = b.local<float>(8288);
   float* sum_1 = b.local<float>(2592);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto task = TASKS_W_UK[t];
     auto shares_rows_0 = row_span<43, 512, 32>(shares_channel_0 + task.item * 22016 + u32(task.rows[0].begin) % 512,
@@ -3515,14 +3518,14 @@ KOG_PHASE void phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_uv
+// ---- decoding: phase_w_uv, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void phase_w_uv(Block& b, const i64* address) {
-  enum { attended_channel_at, w_uv_channel_at };
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  enum { attended_channel_0_at, w_uv_channel_0_at };
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(4640);
-  u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_at];
+  u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_0_at];
   if (int t = FIRST_TASK_W_UV[b.index]; t < FIRST_TASK_W_UV[b.index + 1]) {
     const auto task = TASKS_W_UV[t];
     using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/128, /*scaled=*/128>;
@@ -3539,12 +3542,12 @@ KOG_PHASE void phase_w_uv(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_o
+// ---- decoding: phase_w_o, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_w_o(Block& b, const i64* address) {
-  enum { w_uv_channel_at, w_o_packets_at };
-  u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_at];
+  enum { w_uv_channel_0_at, w_o_packets_at };
+  u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(10784);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
@@ -3563,16 +3566,16 @@ KOG_PHASE void phase_w_o(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce
+// ---- decoding: phase_all_reduce, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
-  enum { w_o_channel_at, embed_at, x_channel_at, x_resident_at };
-  const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_at];
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+  enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
+  const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_0_at];
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
   float* w_o_0 = b.local<float>(2592);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
@@ -3597,21 +3600,21 @@ KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 3 layers from 0 to 2
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(2592);
   float* sum_0 = b.local<float>(31264);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -3641,12 +3644,12 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 3 layers from 0 to 2
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, down_packets_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(11808);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
@@ -3665,15 +3668,15 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_2
+// ---- decoding: phase_all_reduce_2, in 3 layers from 0 to 2
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
+  enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
   float* down_0 = b.local<float>(2592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     auto down_rows_0 = row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
@@ -3691,7 +3694,7 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_w_dkv_w_kr_w_dq_2
+// ---- decoding: phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
@@ -3699,16 +3702,16 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, w_dkv_channel_at, w_kr_channel_at, w_dq_channel_at };
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { attn_norm_0_at, x_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(2592);
   float* sum_0 = b.local<float>(31264);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at];
-  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at];
-  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at];
+  u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at];
+  u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at];
+  u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at];
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
@@ -3742,15 +3745,15 @@ KOG_PHASE void phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_3
+// ---- decoding: phase_all_reduce_3, in 60 layers from 1 to 60
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
-  enum { w_o_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_at];
+  enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_0_at];
   float* w_o_0 = b.local<float>(2592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
@@ -3768,13 +3771,13 @@ KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_receive
+// ---- decoding: phase_receive, in 58 layers from 3 to 60
 KOG_PHASE void phase_receive(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(2592);
   float* sum_0 = b.local<float>(31264);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -3782,19 +3785,19 @@ KOG_PHASE void phase_receive(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_router
+// ---- decoding: phase_router, in 58 layers from 3 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:93: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
 //   library.yaml:32: return 1 / (1 + exp(-x))
 KOG_PHASE void phase_router(Block& b, const i64* address) {
-  enum { s_channel_at };
+  enum { s_channel_0_at };
   float* sum_0 = b.local<float>(31264);
   float* gained_0 = b.local<float>(2592);
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  u64* s_channel_0 = b.launch.channels + address[s_channel_at];
+  u64* s_channel_0 = b.launch.channels + address[s_channel_0_at];
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -3819,7 +3822,7 @@ KOG_PHASE void phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_route
+// ---- decoding: phase_route, in 58 layers from 3 to 60
 //   deepseek.yaml:94: e = route(s + balance if method == "noaux_tc" else s)
 //   deepseek.yaml:82: t = t[expert -> (team, member)]
 //   deepseek.yaml:83: best, _ = topk(t, member -> leaders)
@@ -3828,15 +3831,15 @@ KOG_PHASE void phase_router(Block& b, const i64* address) {
 //   deepseek.yaml:86: _, e = topk(t, expert -> chosen)
 //   deepseek.yaml:95: g = routed_scaling_factor * s[e] / (sum(s[e], chosen) + 1e-20 if norm_topk_prob else 1)
 KOG_PHASE void phase_route(Block& b, const i64* address) {
-  enum { s_channel_at, balance_at, e_resident_at, route_number_at, gather_resident_at, g_resident_at };
-  u64* s_channel_0 = b.launch.channels + address[s_channel_at];
+  enum { s_channel_0_at, balance_0_at, e_resident_0_at, route_number_at, gather_resident_0_at, g_resident_0_at };
+  u64* s_channel_0 = b.launch.channels + address[s_channel_0_at];
   float* s_0 = b.local<float>(31296);
   int* value_0 = b.local<int>(32320);
-  const f32* balance_0 = (const f32*)(b.launch.tables + address[balance_at]);
+  const f32* balance_0 = (const f32*)(b.launch.tables + address[balance_0_at]);
   int* kept_0 = b.local<int>(32384);
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  float* gather_resident_0 = b.local<float>(address[gather_resident_at]);
-  float* g_resident_0 = b.local<float>(address[g_resident_at]);
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  float* gather_resident_0 = b.local<float>(address[gather_resident_0_at]);
+  float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive(b, s_0, span<256>(s_channel_0));
@@ -3872,19 +3875,19 @@ KOG_PHASE void phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_s_gate_s_up
+// ---- decoding: phase_s_gate_s_up, in 58 layers from 3 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:97: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void phase_s_gate_s_up(Block& b, const i64* address) {
-  enum { common_channel_at };
+  enum { common_channel_0_at };
   float* sum_0 = b.local<float>(31264);
   float* gained_0 = b.local<float>(2592);
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  u64* common_channel_0 = b.launch.channels + address[common_channel_at];
+  u64* common_channel_0 = b.launch.channels + address[common_channel_0_at];
   if (int t = FIRST_TASK_S_GATE_S_UP[b.index]; t < FIRST_TASK_S_GATE_S_UP[b.index + 1]) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -3912,7 +3915,7 @@ KOG_PHASE void phase_s_gate_s_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_e_gate_e_up
+// ---- decoding: phase_e_gate_e_up, in 58 layers from 3 to 60
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
@@ -3920,13 +3923,13 @@ KOG_PHASE void phase_s_gate_s_up(Block& b, const i64* address) {
 //   library.yaml:38: return x / (1 + exp(-x))
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void phase_e_gate_e_up(Block& b, const i64* address) {
-  enum { g_resident_at, mul_channel_at };
+  enum { g_resident_0_at, mul_channel_0_at };
   float* sum_0 = b.local<float>(31264);
   float* gained_0 = b.local<float>(2592);
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  float* g_resident_0 = b.local<float>(address[g_resident_at]);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_E_GATE_E_UP[b.index]; t < FIRST_TASK_E_GATE_E_UP[b.index + 1]) {
     const auto task = TASKS_E_GATE_E_UP[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -3956,14 +3959,14 @@ KOG_PHASE void phase_e_gate_e_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_s_down
+// ---- decoding: phase_s_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void phase_s_down(Block& b, const i64* address) {
-  enum { common_channel_at, s_down_resident_at };
-  u64* common_channel_0 = b.launch.channels + address[common_channel_at];
+  enum { common_channel_0_at, s_down_resident_0_at };
+  u64* common_channel_0 = b.launch.channels + address[common_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(3616);
-  float* s_down_resident_0 = b.local<float>(address[s_down_resident_at]);
+  float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128>;
@@ -3980,15 +3983,15 @@ KOG_PHASE void phase_s_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_e_down
+// ---- decoding: phase_e_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_e_down(Block& b, const i64* address) {
-  enum { mul_channel_at, s_down_resident_at, add_packets_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, s_down_resident_0_at, add_packets_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2592);
   float* products_0 = b.local<float>(10784);
-  float* s_down_resident_0 = b.local<float>(address[s_down_resident_at]);
+  float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128,
@@ -4007,15 +4010,15 @@ KOG_PHASE void phase_e_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_4
+// ---- decoding: phase_all_reduce_4, in 57 layers from 3 to 59
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
-  enum { add_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_at];
+  enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_0_at];
   float* add_0 = b.local<float>(2592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     auto add_rows_0 = row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
@@ -4033,14 +4036,14 @@ KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_5
+// ---- decoding: phase_all_reduce_5, in layer 60
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_5(Block& b, const i64* address) {
-  enum { add_channel_at, x_resident_at, x_channel_at };
-  const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_at];
+  enum { add_channel_0_at, x_resident_0_at, x_channel_0_at };
+  const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_0_at];
   float* add_0 = b.local<float>(2592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     auto add_rows_0 = row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
@@ -4062,14 +4065,14 @@ KOG_PHASE void phase_all_reduce_5(Block& b, const i64* address) {
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, logits_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(2592);
   float* sum_0 = b.local<float>(31264);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(31296);
   float* products_0 = b.local<float>(41024);
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -4093,8 +4096,8 @@ KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_at };
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_0_at };
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(2592);
   auto sampler = Sampler{b, logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at], u32(address[ranks_select_at]),
@@ -4111,7 +4114,7 @@ enum {
   PHASE_E_DOWN, PHASE_ALL_REDUCE_4, PHASE_ALL_REDUCE_5, PHASE_LM_HEAD, PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][11] = {
   {PHASE_POSITION, 2048, 2176},  // position
   {PHASE_W_DKV_W_KR_W_DQ, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ
@@ -5173,14 +5176,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 32; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
@@ -5194,9 +5197,9 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq
+// ---- a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq, in layer 0
 KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, w_dkv_channel_at, w_kr_channel_at, w_dq_channel_at };
+  enum { embed_0_at, attn_norm_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto turn = Together(b);
@@ -5205,8 +5208,8 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
         b.local<float>(23104), b.local<float>(23200), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 7168, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 129279);
         const float x_0 = to_float(embed_0[vocab_0 * 7168 + j]);
@@ -5226,9 +5229,9 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(23104) + member * 9;
-      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at] + token * CHANNEL_WORDS;
-      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at] + token * CHANNEL_WORDS;
-      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at] + token * CHANNEL_WORDS;
+      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float w_dkv_0 = products_0[r];
@@ -5249,9 +5252,9 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_uq_w_qr
+// ---- a prompt's wide step: wide_phase_w_uq_w_qr, in 61 layers from 0 to 60
 KOG_PHASE void wide_phase_w_uq_w_qr(Block& b, const i64* address) {
-  enum { q_norm_at, w_dq_channel_at, plain_channel_at, rotary_channel_at };
+  enum { q_norm_0_at, w_dq_channel_0_at, plain_channel_0_at, rotary_channel_0_at };
   if (int t = FIRST_TASK_W_UQ_W_QR[b.index]; t < FIRST_TASK_W_UQ_W_QR[b.index + 1]) {
     const auto task = TASKS_W_UQ_W_QR[t];
     const auto turn = Together(b);
@@ -5260,10 +5263,10 @@ KOG_PHASE void wide_phase_w_uq_w_qr(Block& b, const i64* address) {
         b.local<float>(15936), b.local<float>(16032), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UQ_W_QR[opaque_uniform(t)], member);
-      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[q_norm_at]);
+      const f32* q_norm_0 = (const f32*)(b.launch.tables + address[q_norm_0_at]);
       float* gained_0 = b.local<float>(16032);
       float* sum_0 = b.local<float>(22176);
-      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at] + token * CHANNEL_WORDS;
+      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<1536>(w_dq_channel_0), [&](u32 i) { return q_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.0006510417f + 1e-06f);
@@ -5279,8 +5282,8 @@ KOG_PHASE void wide_phase_w_uq_w_qr(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UQ_W_QR[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(15936) + member * 12;
-      u64* plain_channel_0 = b.launch.channels + address[plain_channel_at] + token * CHANNEL_WORDS;
-      u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_at] + token * CHANNEL_WORDS;
+      u64* plain_channel_0 = b.launch.channels + address[plain_channel_0_at] + token * CHANNEL_WORDS;
+      u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float plain_0 = products_0[r];
@@ -5296,9 +5299,9 @@ KOG_PHASE void wide_phase_w_uq_w_qr(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_uk
+// ---- a prompt's wide step: wide_phase_w_uk, in 61 layers from 0 to 60
 KOG_PHASE void wide_phase_w_uk(Block& b, const i64* address) {
-  enum { plain_channel_at, w_uk_channel_at };
+  enum { plain_channel_0_at, w_uk_channel_0_at };
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto task = TASKS_W_UK[t];
     const auto turn = Together(b);
@@ -5307,7 +5310,7 @@ KOG_PHASE void wide_phase_w_uk(Block& b, const i64* address) {
         b.local<float>(4928), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UK[opaque_uniform(t)], member);
-      u64* plain_channel_0 = b.launch.channels + address[plain_channel_at] + token * CHANNEL_WORDS;
+      u64* plain_channel_0 = b.launch.channels + address[plain_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<128>(plain_channel_0 + task.item * 128), count);
       });
@@ -5316,7 +5319,7 @@ KOG_PHASE void wide_phase_w_uk(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UK[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(4672) + member * 32;
-      u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_at] + token * CHANNEL_WORDS;
+      u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float w_uk_0 = products_0[r];
@@ -5327,33 +5330,33 @@ KOG_PHASE void wide_phase_w_uk(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 61 layers from 0 to 60
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, w_dkv_channel_at, w_kr_channel_at, w_uk_channel_at, rotary_channel_at, cos_resident_at, sin_resident_at,
-    kv_norm_at, shares_channel_at, logsumexp_channel_at,
+    cache_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_uk_channel_0_at, rotary_channel_0_at, cos_resident_0_at,
+    sin_resident_0_at, kv_norm_0_at, shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at] + token * CHANNEL_WORDS;
-      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at] + token * CHANNEL_WORDS;
-      u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_at] + token * CHANNEL_WORDS;
-      u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_at] + token * CHANNEL_WORDS;
+      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* rotary_channel_0 = b.launch.channels + address[rotary_channel_0_at] + token * CHANNEL_WORDS;
       float* w_dkv_0 = b.local<float>(3488);
       float* query_0 = b.local<float>(15008);
       float* w_uk_0 = b.local<float>(5792);
       float* rotary_0 = b.local<float>(13984);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(24224);
-      const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[kv_norm_at]);
+      const f32* kv_norm_0 = (const f32*)(b.launch.tables + address[kv_norm_0_at]);
       float* w_kr_0 = b.local<float>(5536);
       float* partials_0 = b.local<float>(26528);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/43, /*tasks=*/172,
           /*chunk_bytes=*/73728>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -5390,21 +5393,21 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_relay
+// ---- a prompt's wide step: wide_phase_relay, in 60 layers from 0 to 59
 KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, attended_channel_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UK[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* logsumexp_0 = b.local<float>(3488);
       float* shares_0 = b.local<float>(3680);
       float* weight_0 = b.local<float>(9184);
       float* sum_1 = b.local<float>(3488);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       auto shares_rows_0 = row_span<43, 512, 32>(shares_channel_0 + task.item * 22016 + u32(task.rows[0].begin) % 512,
           task.rows[0].count);
       receive(b, logsumexp_0, span<43>(logsumexp_channel_0 + task.item * 43));
@@ -5434,9 +5437,9 @@ KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_uv
+// ---- a prompt's wide step: wide_phase_w_uv, in 60 layers from 0 to 59
 KOG_PHASE void wide_phase_w_uv(Block& b, const i64* address) {
-  enum { attended_channel_at, w_uv_channel_at };
+  enum { attended_channel_0_at, w_uv_channel_0_at };
   if (int t = FIRST_TASK_W_UV[b.index]; t < FIRST_TASK_W_UV[b.index + 1]) {
     const auto task = TASKS_W_UV[t];
     const auto turn = Together(b);
@@ -5445,7 +5448,7 @@ KOG_PHASE void wide_phase_w_uv(Block& b, const i64* address) {
         b.local<float>(7808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UV[opaque_uniform(t)], member);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<512>(attended_channel_0 + task.item * 512), count);
       });
@@ -5454,7 +5457,7 @@ KOG_PHASE void wide_phase_w_uv(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_UV[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(7744) + member * 8;
-      u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_at] + token * CHANNEL_WORDS;
+      u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float w_uv_0 = products_0[r];
@@ -5465,9 +5468,9 @@ KOG_PHASE void wide_phase_w_uv(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_o
+// ---- a prompt's wide step: wide_phase_w_o, in 60 layers from 0 to 59
 KOG_PHASE void wide_phase_w_o(Block& b, const i64* address) {
-  enum { w_uv_channel_at, w_o_packets_at };
+  enum { w_uv_channel_0_at, w_o_packets_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto turn = Together(b);
@@ -5476,7 +5479,7 @@ KOG_PHASE void wide_phase_w_o(Block& b, const i64* address) {
         b.local<float>(20256), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_at] + token * CHANNEL_WORDS;
+      u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<2048>(w_uv_channel_0), count);
       });
@@ -5495,19 +5498,19 @@ KOG_PHASE void wide_phase_w_o(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce
+// ---- a prompt's wide step: wide_phase_all_reduce, in layer 0
 KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
-  enum { w_o_channel_at, embed_at, x_channel_at, x_resident_at };
+  enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_at] + token * PEER_BUFFER_WORDS;
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_0_at] + token * PEER_BUFFER_WORDS;
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* w_o_0 = b.local<float>(3488);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
       float x_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -5532,9 +5535,9 @@ KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 3 layers from 0 to 2
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto turn = Together(b);
@@ -5543,10 +5546,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
         b.local<float>(23104), b.local<float>(23264), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(23264);
       float* sum_0 = b.local<float>(51936);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -5562,7 +5565,7 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(23104) + member * 18;
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = products_0[r];
@@ -5579,9 +5582,9 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 3 layers from 0 to 2
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
+  enum { mul_channel_0_at, down_packets_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto turn = Together(b);
@@ -5590,7 +5593,7 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
         b.local<float>(22304), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<2304>(mul_channel_0), count);
       });
@@ -5609,19 +5612,19 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_2
+// ---- a prompt's wide step: wide_phase_all_reduce_2, in 3 layers from 0 to 2
 KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* down_0 = b.local<float>(3488);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
@@ -5639,9 +5642,9 @@ KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2
+// ---- a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
 KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, w_dkv_channel_at, w_kr_channel_at, w_dq_channel_at };
+  enum { attn_norm_0_at, x_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto turn = Together(b);
@@ -5650,10 +5653,10 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
         b.local<float>(23104), b.local<float>(23200), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(23200);
       float* sum_0 = b.local<float>(51872);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -5669,9 +5672,9 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(23104) + member * 9;
-      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_at] + token * CHANNEL_WORDS;
-      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_at] + token * CHANNEL_WORDS;
-      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_at] + token * CHANNEL_WORDS;
+      u64* w_dkv_channel_0 = b.launch.channels + address[w_dkv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_kr_channel_0 = b.launch.channels + address[w_kr_channel_0_at] + token * CHANNEL_WORDS;
+      u64* w_dq_channel_0 = b.launch.channels + address[w_dq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float w_dkv_0 = products_0[r];
@@ -5692,19 +5695,19 @@ KOG_PHASE void wide_phase_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_3
+// ---- a prompt's wide step: wide_phase_all_reduce_3, in 59 layers from 1 to 59
 KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
-  enum { w_o_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* w_o_channel_0 = b.launch.peer_buffer + address[w_o_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* w_o_0 = b.local<float>(3488);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto w_o_rows_0 = row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
       receive_rows(b, w_o_0, w_o_rows_0);
       b.sync();
@@ -5722,9 +5725,9 @@ KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_router
+// ---- a prompt's wide step: wide_phase_router, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, s_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, s_channel_0_at };
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const auto turn = Together(b);
@@ -5733,10 +5736,10 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
         b.local<float>(23136), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(23136);
       float* sum_0 = b.local<float>(51808);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -5752,7 +5755,7 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(23104) + member * 1;
-      u64* s_channel_0 = b.launch.channels + address[s_channel_at] + token * CHANNEL_WORDS;
+      u64* s_channel_0 = b.launch.channels + address[s_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float router_0 = products_0[r];
@@ -5767,24 +5770,25 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_route
+// ---- a prompt's wide step: wide_phase_route, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   enum {
-    s_channel_at, balance_at, e_resident_at, gather_resident_at, g_resident_at, route_at, plan_at, route_number_at,
+    s_channel_0_at, balance_0_at, e_resident_0_at, gather_resident_0_at, g_resident_0_at, route_at, plan_at,
+    route_number_at,
   };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      u64* s_channel_0 = b.launch.channels + address[s_channel_at] + token * CHANNEL_WORDS;
+      u64* s_channel_0 = b.launch.channels + address[s_channel_0_at] + token * CHANNEL_WORDS;
       float* s_0 = b.local<float>(3488);
       int* value_0 = b.local<int>(4512);
-      const f32* balance_0 = (const f32*)(b.launch.tables + address[balance_at]);
+      const f32* balance_0 = (const f32*)(b.launch.tables + address[balance_0_at]);
       int* kept_0 = b.local<int>(4576);
-      int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-      float* gather_resident_0 = b.local<float>(address[gather_resident_at] + token * RESIDENT_BYTES);
-      float* g_resident_0 = b.local<float>(address[g_resident_at] + token * RESIDENT_BYTES);
+      int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+      float* gather_resident_0 = b.local<float>(address[gather_resident_0_at] + token * RESIDENT_BYTES);
+      float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * RESIDENT_BYTES);
       receive(b, s_0, span<256>(s_channel_0));
       b.sync();
       find_top_k<8, 32, 2>(b, value_0, [&](u32 i, u32 j) { return s_0[i * 32 + j] + balance_0[i * 32 + j]; });
@@ -5820,9 +5824,9 @@ KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_s_gate_s_up
+// ---- a prompt's wide step: wide_phase_s_gate_s_up, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_s_gate_s_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, common_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, common_channel_0_at };
   if (int t = FIRST_TASK_S_GATE_S_UP[b.index]; t < FIRST_TASK_S_GATE_S_UP[b.index + 1]) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const auto turn = Together(b);
@@ -5831,10 +5835,10 @@ KOG_PHASE void wide_phase_s_gate_s_up(Block& b, const i64* address) {
         b.local<float>(23104), b.local<float>(23136), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_S_GATE_S_UP[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(23136);
       float* sum_0 = b.local<float>(51808);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -5850,7 +5854,7 @@ KOG_PHASE void wide_phase_s_gate_s_up(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_S_GATE_S_UP[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(23104) + member * 2;
-      u64* common_channel_0 = b.launch.channels + address[common_channel_at] + token * CHANNEL_WORDS;
+      u64* common_channel_0 = b.launch.channels + address[common_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float s_gate_0 = products_0[r];
@@ -5867,9 +5871,9 @@ KOG_PHASE void wide_phase_s_gate_s_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_e_gate_e_up
+// ---- a prompt's wide step: wide_phase_e_gate_e_up, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_e_gate_e_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, g_resident_at, mul_channel_at, plan_at };
+  enum { ffn_norm_0_at, x_channel_0_at, g_resident_0_at, mul_channel_0_at, plan_at };
   if (int t = FIRST_TASK_E_GATE_E_UP[b.index]; t < FIRST_TASK_E_GATE_E_UP[b.index + 1]) {
     const auto task = TASKS_E_GATE_E_UP[t];
     for (auto turn = Union<8, 1, 256>(*b.local<Plan<8>>(address[plan_at]), task.item); turn.next();) {
@@ -5879,10 +5883,10 @@ KOG_PHASE void wide_phase_e_gate_e_up(Block& b, const i64* address) {
           b.local<float>(23104), b.local<float>(23232), [&](u32 member, auto supply) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
-        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
         float* gained_0 = b.local<float>(23232);
         float* sum_0 = b.local<float>(51904);
-        u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+        u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
         receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
         b.sync();
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
@@ -5898,8 +5902,8 @@ KOG_PHASE void wide_phase_e_gate_e_up(Block& b, const i64* address) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
         float* products_0 = b.local<float>(23104) + member * 16;
-        float* g_resident_0 = b.local<float>(address[g_resident_at] + token * RESIDENT_BYTES);
-        u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+        float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * RESIDENT_BYTES);
+        u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
         for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
           const Count row = task.rows[0].begin + r;
           const float e_gate_0 = products_0[r];
@@ -5920,9 +5924,9 @@ KOG_PHASE void wide_phase_e_gate_e_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_s_down
+// ---- a prompt's wide step: wide_phase_s_down, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_s_down(Block& b, const i64* address) {
-  enum { common_channel_at, s_down_resident_at };
+  enum { common_channel_0_at, s_down_resident_0_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto turn = Together(b);
@@ -5931,7 +5935,7 @@ KOG_PHASE void wide_phase_s_down(Block& b, const i64* address) {
         b.local<float>(5920), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      u64* common_channel_0 = b.launch.channels + address[common_channel_at] + token * CHANNEL_WORDS;
+      u64* common_channel_0 = b.launch.channels + address[common_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<256>(common_channel_0), count);
       });
@@ -5940,7 +5944,7 @@ KOG_PHASE void wide_phase_s_down(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(5696) + member * 28;
-      float* s_down_resident_0 = b.local<float>(address[s_down_resident_at] + token * RESIDENT_BYTES);
+      float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float s_down_0 = products_0[r];
@@ -5951,18 +5955,18 @@ KOG_PHASE void wide_phase_s_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_e_down
+// ---- a prompt's wide step: wide_phase_e_down, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_e_down(Block& b, const i64* address) {
-  enum { mul_channel_at, s_down_resident_at, add_packets_at };
+  enum { mul_channel_0_at, s_down_resident_0_at, add_packets_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       float* operand_0 = b.local<float>(3488);
       float* products_0 = b.local<float>(11680);
-      float* s_down_resident_0 = b.local<float>(address[s_down_resident_at] + token * RESIDENT_BYTES);
+      float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at] + token * RESIDENT_BYTES);
       using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128,
           /*slots=*/8, /*group=*/8>;
       matvec<Weights>(b, task.rows[0].count, operand_0, products_0, [&](u32 first, u32 count, auto operand) {
@@ -5981,19 +5985,19 @@ KOG_PHASE void wide_phase_e_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_4
+// ---- a prompt's wide step: wide_phase_all_reduce_4, in 57 layers from 3 to 59
 KOG_PHASE void wide_phase_all_reduce_4(Block& b, const i64* address) {
-  enum { add_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_W_O[opaque_uniform(t)], member);
-      const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* add_channel_0 = b.launch.peer_buffer + address[add_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* add_0 = b.local<float>(3488);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto add_rows_0 = row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin) % 7168, task.rows[0].count);
       receive_rows(b, add_0, add_rows_0);
       b.sync();
@@ -6020,7 +6024,7 @@ enum {
   WIDE_PHASE_S_GATE_S_UP, WIDE_PHASE_E_GATE_E_UP, WIDE_PHASE_S_DOWN, WIDE_PHASE_E_DOWN, WIDE_PHASE_ALL_REDUCE_4,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][11] = {
   {WIDE_PHASE_POSITION, 2048, 2176},  // position
   {WIDE_PHASE_W_DKV_W_KR_W_DQ, 0, 1853358080, 0, 512, 576},  // layer 0: W_DKV, W_KR, W_DQ

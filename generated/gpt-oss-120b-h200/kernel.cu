@@ -29,46 +29,46 @@
 //   2174  targets/nvidia/quantised_tile.h
 //   2279  templates/formats/mxfp4.h
 //   2307  the model's tables
-//   2697  decoding: phase_position
-//   2718  decoding: phase_wk_wv_wq
-//   2793  decoding: phase_attention
-//   2847  decoding: phase_wo
-//   2905  decoding: phase_all_reduce
-//   2944  decoding: phase_receive
-//   2958  decoding: phase_router
-//   2997  decoding: phase_route
-//   3035  decoding: phase_gate_up
-//   3104  decoding: phase_down
-//   3128  decoding: phase_all_reduce_2
-//   3171  decoding: phase_wk_wv_wq_2
-//   3233  decoding: phase_attention_2
-//   3302  decoding: phase_relay
-//   3346  decoding: phase_wo_2
-//   3369  decoding: phase_all_reduce_3
-//   3403  decoding: phase_wk_wv_wq_3
-//   3474  decoding: phase_all_reduce_4
-//   3515  decoding: phase_lm_head
-//   3549  decoding: phase_choose
-//   3560  decoding: the order of the phases
-//   4009  a prompt's wide step: wide_phase_position
-//   4032  a prompt's wide step: wide_phase_wk_wv_wq
-//   4107  a prompt's wide step: wide_phase_attention
-//   4162  a prompt's wide step: wide_phase_wo
-//   4227  a prompt's wide step: wide_phase_all_reduce
-//   4268  a prompt's wide step: wide_phase_router
-//   4316  a prompt's wide step: wide_phase_route
-//   4359  a prompt's wide step: wide_phase_gate_up
-//   4435  a prompt's wide step: wide_phase_down
-//   4463  a prompt's wide step: wide_phase_all_reduce_2
-//   4509  a prompt's wide step: wide_phase_wk_wv_wq_2
-//   4573  a prompt's wide step: wide_phase_attention_2
-//   4642  a prompt's wide step: wide_phase_relay
-//   4689  a prompt's wide step: wide_phase_wo_2
-//   4719  a prompt's wide step: wide_phase_all_reduce_3
-//   4756  a prompt's wide step: wide_phase_wk_wv_wq_3
-//   4829  a prompt's wide step: the order of the phases
-//   5240  templates/token_loop.h
-//   5290  templates/gpu/entry.h
+//   2700  decoding: phase_position
+//   2721  decoding: phase_wk_wv_wq, in layer 0
+//   2799  decoding: phase_attention, in 18 layers from 0 to 34
+//   2853  decoding: phase_wo, in 18 layers from 0 to 34
+//   2911  decoding: phase_all_reduce, in layer 0
+//   2950  decoding: phase_receive, in 36 layers from 0 to 35
+//   2964  decoding: phase_router, in 36 layers from 0 to 35
+//   3003  decoding: phase_route, in 36 layers from 0 to 35
+//   3043  decoding: phase_gate_up, in 36 layers from 0 to 35
+//   3112  decoding: phase_down, in 36 layers from 0 to 35
+//   3136  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
+//   3182  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3246  decoding: phase_attention_2, in 18 layers from 1 to 35
+//   3315  decoding: phase_relay, in 18 layers from 1 to 35
+//   3359  decoding: phase_wo_2, in 18 layers from 1 to 35
+//   3382  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
+//   3416  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3490  decoding: phase_all_reduce_4, in layer 35
+//   3531  decoding: phase_lm_head
+//   3565  decoding: phase_choose
+//   3576  decoding: the order of the phases
+//   4025  a prompt's wide step: wide_phase_position
+//   4048  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   4126  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
+//   4181  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
+//   4246  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   4287  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
+//   4335  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
+//   4378  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
+//   4457  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
+//   4485  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
+//   4534  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4600  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
+//   4669  a prompt's wide step: wide_phase_relay, in 17 layers from 1 to 33
+//   4716  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
+//   4746  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
+//   4783  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4859  a prompt's wide step: the order of the phases
+//   5270  templates/token_loop.h
+//   5320  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -251,7 +251,7 @@ KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
 
-// "mbarrier": a phase completes when all its arrivals, and all the bytes that they signalled, are in.
+// "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
@@ -800,7 +800,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       }
       filled += span, cursor.advance(span);
     }
-    // Bytes may land before they are signalled: the phase cannot complete until this arrival.
+    // Bytes may land before they are announced: the phase cannot complete until this arrival.
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }
@@ -2283,11 +2283,11 @@ namespace kog {
 
 struct mxfp4 {
   using Scale = unsigned char;
-  static constexpr int BITS = 4;
+  static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
 };
 
 // 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }
+KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
 
 // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
 template <>
@@ -2305,6 +2305,8 @@ struct Decoder<mxfp4> : Nibbles {
 namespace kog {
 
 // ---- the model's tables
+
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 13920, 7520, 8678946816, 8678959056}, {0, 0, 13920, 7520, 8678994432, 8679006672},
@@ -2385,7 +2387,8 @@ KOG_TABLE double TABLE_CONST[] = {
   3.023511428119e-07,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -2698,9 +2701,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 32; i += THREADS) {
@@ -2715,7 +2718,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq
+// ---- decoding: phase_wk_wv_wq, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -2724,17 +2727,20 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, wq_bias_at, embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(3072);
   float* products_0 = b.local<float>(14592);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -2790,30 +2796,30 @@ KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 18 layers from 0 to 34
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(3072);
   float* query_0 = b.local<float>(3840);
   float* wq_0 = b.local<float>(3584);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(4096);
   float* value_0 = b.local<float>(4352);
   float* wv_0 = b.local<float>(3328);
   float* partials_0 = b.local<float>(4608);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/1, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/16,
@@ -2844,18 +2850,18 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo
+// ---- decoding: phase_wo, in 18 layers from 0 to 34
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wo(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3072);
   float* max_0 = b.local<float>(7232);
   float* logsumexp_0 = b.local<float>(7168);
   float* weight_0 = b.local<float>(7264);
-  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
   float* div_0 = b.local<float>(7328);
   float* operand_0 = b.local<float>(7360);
   float* products_0 = b.local<float>(9408);
@@ -2902,18 +2908,18 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce
+// ---- decoding: phase_all_reduce, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, embed_at, x_channel_at, x_resident_at };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+  enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
   float* wo_0 = b.local<float>(3072);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 2880, 22>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -2941,13 +2947,13 @@ KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_receive
+// ---- decoding: phase_receive, in 36 layers from 0 to 35
 KOG_PHASE void phase_receive(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(3072);
   float* sum_0 = b.local<float>(14592);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -2955,19 +2961,19 @@ KOG_PHASE void phase_receive(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_router
+// ---- decoding: phase_router, in 36 layers from 0 to 35
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void phase_router(Block& b, const i64* address) {
-  enum { router_bias_at, router_channel_at };
-  const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_at]);
+  enum { router_bias_0_at, router_channel_0_at };
+  const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_0_at]);
   float* sum_0 = b.local<float>(14592);
   float* gained_0 = b.local<float>(3072);
   float* operand_0 = b.local<float>(14624);
   float* products_0 = b.local<float>(26144);
-  u64* router_channel_0 = b.launch.channels + address[router_channel_at];
+  u64* router_channel_0 = b.launch.channels + address[router_channel_0_at];
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     float router_bias_1 = 0;
@@ -2994,18 +3000,20 @@ KOG_PHASE void phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_route
+// ---- decoding: phase_route, in 36 layers from 0 to 35
 //   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
 //   library.yaml:47: e = exp(x - max(x, over))
 //   library.yaml:48: return e / sum(e, over)
 KOG_PHASE void phase_route(Block& b, const i64* address) {
-  enum { router_channel_at, e_resident_at, route_number_at, score_resident_at, e_resident_2_at, div_resident_at };
-  u64* router_channel_0 = b.launch.channels + address[router_channel_at];
+  enum {
+    router_channel_0_at, e_resident_0_at, route_number_at, score_resident_0_at, e_resident_1_at, div_resident_0_at,
+  };
+  u64* router_channel_0 = b.launch.channels + address[router_channel_0_at];
   float* router_0 = b.local<float>(14624);
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  float* score_resident_0 = b.local<float>(address[score_resident_at]);
-  float* e_resident_1 = b.local<float>(address[e_resident_2_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  float* score_resident_0 = b.local<float>(address[score_resident_0_at]);
+  float* e_resident_1 = b.local<float>(address[e_resident_1_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive(b, router_0, span<128>(router_channel_0));
@@ -3032,7 +3040,7 @@ KOG_PHASE void phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 36 layers from 0 to 35
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
@@ -3042,16 +3050,16 @@ KOG_PHASE void phase_route(Block& b, const i64* address) {
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   library.yaml:32: return 1 / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { e_resident_at, gate_bias_at, up_bias_at, div_resident_at, mul_channel_at };
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_at]);
-  const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_at]);
+  enum { e_resident_0_at, gate_bias_0_at, up_bias_0_at, div_resident_0_at, mul_channel_0_at };
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_0_at]);
+  const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_0_at]);
   float* sum_0 = b.local<float>(14592);
   float* gained_0 = b.local<float>(3072);
   float* operand_0 = b.local<float>(14624);
   float* products_0 = b.local<float>(26400);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     float gather_0 = 0;
@@ -3101,11 +3109,11 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 36 layers from 0 to 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, down_packets_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(3072);
   float* products_0 = b.local<float>(9216);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
@@ -3125,19 +3133,22 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_2
+// ---- decoding: phase_all_reduce_2, in 35 layers from 0 to 34
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  enum {
+    down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
+  };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   float* down_0 = b.local<float>(3072);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 2880, 22>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3168,7 +3179,7 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_2
+// ---- decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -3176,18 +3187,20 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(3072);
   float* sum_0 = b.local<float>(14592);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14624);
   float* products_0 = b.local<float>(26144);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -3230,7 +3243,7 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention_2
+// ---- decoding: phase_attention_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:124: z = x[d -> layout]
@@ -3238,25 +3251,25 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, wq_bias_at, cos_resident_at, sin_resident_at,
-    shares_channel_at, logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, wq_bias_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(3072);
   float* mul_0 = b.local<float>(4608);
   float* wq_0 = b.local<float>(3584);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(5632);
   float* value_0 = b.local<float>(5888);
   float* wv_0 = b.local<float>(3328);
   float* query_0 = b.local<float>(3072);
   float* partials_0 = b.local<float>(6144);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto task = TASKS_ATTENTION_2[t];
     using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/43, /*tasks=*/86,
@@ -3299,19 +3312,19 @@ KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_relay
+// ---- decoding: phase_relay, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, attended_channel_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3072);
   float* logsumexp_0 = b.local<float>(14080);
   float* weight_0 = b.local<float>(14272);
-  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
   float* sum_1 = b.local<float>(14464);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
     const auto task = TASKS_RELAY[t];
     receive(b, shares_0, span<2752>(shares_channel_0 + task.item * 2752),
@@ -3343,11 +3356,11 @@ KOG_PHASE void phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_2
+// ---- decoding: phase_wo_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
-  enum { attended_channel_at, wo_packets_at };
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  enum { attended_channel_0_at, wo_packets_at };
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   float* operand_0 = b.local<float>(3072);
   float* products_0 = b.local<float>(5120);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
@@ -3366,17 +3379,17 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_3
+// ---- decoding: phase_all_reduce_3, in 35 layers from 1 to 35
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
+  enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
   float* wo_0 = b.local<float>(3072);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 2880, 22>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3400,7 +3413,7 @@ KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_3
+// ---- decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -3408,19 +3421,22 @@ KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq_3(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, wq_bias_at, attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(3072);
   float* sum_0 = b.local<float>(14592);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14624);
   float* products_0 = b.local<float>(26144);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -3471,18 +3487,18 @@ KOG_PHASE void phase_wk_wv_wq_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_4
+// ---- decoding: phase_all_reduce_4, in layer 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  enum { down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   float* down_0 = b.local<float>(3072);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 2880, 22>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3517,14 +3533,14 @@ KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, logits_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(3072);
   float* sum_0 = b.local<float>(14592);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14624);
   float* products_0 = b.local<float>(26144);
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -3548,8 +3564,8 @@ KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_at };
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_0_at };
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(3072);
   auto sampler = Sampler{b, logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at], u32(address[ranks_select_at]),
@@ -3565,7 +3581,7 @@ enum {
   PHASE_ALL_REDUCE_3, PHASE_WK_WV_WQ_3, PHASE_ALL_REDUCE_4, PHASE_LM_HEAD, PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][10] = {
   {PHASE_POSITION, 2048, 2176},  // position
   {PHASE_WK_WV_WQ, 1158278400, 1158279424, 1158291968, 0, 1158266880, 0, 64, 128},  // layer 0: wk, wv, wq
@@ -4008,14 +4024,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 32; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
@@ -4029,9 +4045,12 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq
+// ---- a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
 KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_bias_at, wv_bias_at, wq_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    embed_0_at, attn_norm_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4040,8 +4059,8 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
         b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 2880, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 201087);
         const float x_0 = to_float(embed_0[vocab_0 * 2880 + j]);
@@ -4060,13 +4079,13 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
       float* products_0 = b.local<float>(100160) + member * 5;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4104,31 +4123,31 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(7744);
       float* query_0 = b.local<float>(8512);
       float* wq_0 = b.local<float>(8256);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(8768);
       float* value_0 = b.local<float>(9024);
       float* wv_0 = b.local<float>(8000);
       float* partials_0 = b.local<float>(9280);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/1, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/16,
           /*chunk_bytes=*/16384>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -4159,9 +4178,9 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo
+// ---- a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
 KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4170,13 +4189,13 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
         b.local<float>(25088), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(25088);
       float* max_0 = b.local<float>(29248);
       float* logsumexp_0 = b.local<float>(29184);
       float* weight_0 = b.local<float>(29280);
-      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
       float* div_0 = b.local<float>(29344);
       receive(b, shares_0, span<1024>(shares_channel_0), span<16>(logsumexp_channel_0));
       b.sync();
@@ -4224,20 +4243,20 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce
+// ---- a prompt's wide step: wide_phase_all_reduce, in layer 0
 KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, embed_at, x_channel_at, x_resident_at };
+  enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
-      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* wo_0 = b.local<float>(7744);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 2880, 22>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float wo_bias_1 = 0;
       float x_1 = 0;
@@ -4265,9 +4284,9 @@ KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_router
+// ---- a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, router_bias_at, router_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, router_bias_0_at, router_channel_0_at };
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const auto turn = Together(b);
@@ -4276,10 +4295,10 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
         b.local<float>(100192), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(100192);
       float* sum_0 = b.local<float>(111712);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4294,9 +4313,9 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
-      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_at]);
+      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_0_at]);
       float* products_0 = b.local<float>(100160) + member * 1;
-      u64* router_channel_0 = b.launch.channels + address[router_channel_at] + token * CHANNEL_WORDS;
+      u64* router_channel_0 = b.launch.channels + address[router_channel_0_at] + token * CHANNEL_WORDS;
       float router_bias_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
         const Count row = task.rows[0].begin + b.thread;
@@ -4313,10 +4332,10 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_route
+// ---- a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   enum {
-    router_channel_at, e_resident_at, score_resident_at, e_resident_2_at, div_resident_at, route_at, plan_at,
+    router_channel_0_at, e_resident_0_at, score_resident_0_at, e_resident_1_at, div_resident_0_at, route_at, plan_at,
     route_number_at,
   };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
@@ -4324,12 +4343,12 @@ KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      u64* router_channel_0 = b.launch.channels + address[router_channel_at] + token * CHANNEL_WORDS;
+      u64* router_channel_0 = b.launch.channels + address[router_channel_0_at] + token * CHANNEL_WORDS;
       float* router_0 = b.local<float>(7744);
-      int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-      float* score_resident_0 = b.local<float>(address[score_resident_at] + token * RESIDENT_BYTES);
-      float* e_resident_1 = b.local<float>(address[e_resident_2_at] + token * RESIDENT_BYTES);
-      float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
+      int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+      float* score_resident_0 = b.local<float>(address[score_resident_0_at] + token * RESIDENT_BYTES);
+      float* e_resident_1 = b.local<float>(address[e_resident_1_at] + token * RESIDENT_BYTES);
+      float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
       receive(b, router_0, span<128>(router_channel_0));
       b.sync();
       find_top_k<1, 128, 4>(b, e_resident_0, [&](u32 i, u32 j) { return router_0[j]; });
@@ -4356,9 +4375,12 @@ KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, e_resident_at, gate_bias_at, up_bias_at, div_resident_at, mul_channel_at, plan_at };
+  enum {
+    ffn_norm_0_at, x_channel_0_at, e_resident_0_at, gate_bias_0_at, up_bias_0_at, div_resident_0_at, mul_channel_0_at,
+    plan_at,
+  };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     for (auto turn = Union<4, 1, 384>(*b.local<Plan<4>>(address[plan_at]), task.item); turn.next();) {
@@ -4368,10 +4390,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
           b.local<float>(102208), b.local<float>(102976), [&](u32 member, auto supply) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
         float* gained_0 = b.local<float>(102976);
         float* sum_0 = b.local<float>(114496);
-        u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+        u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
         receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
         b.sync();
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4386,12 +4408,12 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-        int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_at]);
-        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_at]);
+        int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_0_at]);
+        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_0_at]);
         float* products_0 = b.local<float>(102208) + member * 24;
-        float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
-        u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+        float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
+        u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
         float gather_0 = 0;
         float gather_1 = 0;
         if (b.thread < u32(task.rows[0].count)) {
@@ -4432,15 +4454,15 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
+  enum { mul_channel_0_at, down_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       float* operand_0 = b.local<float>(7744);
       float* products_0 = b.local<float>(13888);
       using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/128, /*scaled=*/32,
@@ -4460,22 +4482,25 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_2
+// ---- a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum {
+    down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
+  };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
-      int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-      float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
+      int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+      float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
       float* down_0 = b.local<float>(7744);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 2880, 22>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float sum_0 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4506,9 +4531,11 @@ KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_2
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
 KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_bias_at, wv_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4517,10 +4544,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
         b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(100320);
       float* sum_0 = b.local<float>(111840);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4535,12 +4562,12 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
       float* products_0 = b.local<float>(100160) + member * 5;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4570,33 +4597,33 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention_2
+// ---- a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
 KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, wq_bias_at, cos_resident_at, sin_resident_at,
-    shares_channel_at, logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, wq_bias_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION_2[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(7744);
       float* mul_0 = b.local<float>(9280);
       float* wq_0 = b.local<float>(8256);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(10304);
       float* value_0 = b.local<float>(10560);
       float* wv_0 = b.local<float>(8000);
       float* query_0 = b.local<float>(7744);
       float* partials_0 = b.local<float>(10816);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/43, /*tasks=*/86,
           /*chunk_bytes=*/16384>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -4639,22 +4666,22 @@ KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_relay
+// ---- a prompt's wide step: wide_phase_relay, in 17 layers from 1 to 33
 KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, attended_channel_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_RELAY[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(7744);
       float* logsumexp_0 = b.local<float>(18752);
       float* weight_0 = b.local<float>(18944);
-      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
       float* sum_1 = b.local<float>(19136);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       receive(b, shares_0, span<2752>(shares_channel_0 + task.item * 2752),
           span<43>(logsumexp_channel_0 + task.item * 43));
       b.sync();
@@ -4686,9 +4713,9 @@ KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_2
+// ---- a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
 KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
-  enum { attended_channel_at, wo_packets_at };
+  enum { attended_channel_0_at, wo_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4697,7 +4724,7 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
         b.local<float>(25088), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<512>(attended_channel_0), count);
       });
@@ -4716,20 +4743,20 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_3
+// ---- a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
 KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
-      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
       float* wo_0 = b.local<float>(7744);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 2880, 22>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float wo_bias_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4753,9 +4780,12 @@ KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_3
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
 KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_bias_at, wv_bias_at, wq_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4764,10 +4794,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
         b.local<float>(100160), b.local<float>(100320), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(100320);
       float* sum_0 = b.local<float>(111840);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4782,13 +4812,13 @@ KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
       float* products_0 = b.local<float>(100160) + member * 5;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4835,7 +4865,7 @@ enum {
   WIDE_PHASE_WK_WV_WQ_3,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][10] = {
   {WIDE_PHASE_POSITION, 2048, 2176},  // position
   {WIDE_PHASE_WK_WV_WQ, 0, 1158266880, 1158278400, 1158279424, 1158291968, 0, 64, 128},  // layer 0: wk, wv, wq

@@ -29,44 +29,44 @@
 //   2074  targets/amd/quantised_tile.h
 //   2177  templates/formats/mxfp4.h
 //   2205  the model's tables
-//   2822  decoding: phase_position
-//   2843  decoding: phase_wk_wv_wq
-//   2918  decoding: phase_attention
-//   2972  decoding: phase_wo
-//   3024  decoding: phase_all_reduce
-//   3063  decoding: phase_receive
-//   3077  decoding: phase_router
-//   3116  decoding: phase_route
-//   3154  decoding: phase_gate_up
-//   3223  decoding: phase_down
-//   3247  decoding: phase_all_reduce_2
-//   3290  decoding: phase_wk_wv_wq_2
-//   3352  decoding: phase_attention_2
-//   3421  decoding: phase_wo_2
-//   3482  decoding: phase_all_reduce_3
-//   3516  decoding: phase_wk_wv_wq_3
-//   3587  decoding: phase_all_reduce_4
-//   3628  decoding: phase_lm_head
-//   3662  decoding: phase_choose
-//   3673  decoding: the order of the phases
-//   4104  a prompt's wide step: wide_phase_position
-//   4127  a prompt's wide step: wide_phase_wk_wv_wq
-//   4202  a prompt's wide step: wide_phase_attention
-//   4257  a prompt's wide step: wide_phase_wo
-//   4316  a prompt's wide step: wide_phase_all_reduce
-//   4357  a prompt's wide step: wide_phase_router
-//   4405  a prompt's wide step: wide_phase_route
-//   4448  a prompt's wide step: wide_phase_gate_up
-//   4524  a prompt's wide step: wide_phase_down
-//   4552  a prompt's wide step: wide_phase_all_reduce_2
-//   4598  a prompt's wide step: wide_phase_wk_wv_wq_2
-//   4662  a prompt's wide step: wide_phase_attention_2
-//   4731  a prompt's wide step: wide_phase_wo_2
-//   4799  a prompt's wide step: wide_phase_all_reduce_3
-//   4836  a prompt's wide step: wide_phase_wk_wv_wq_3
-//   4909  a prompt's wide step: the order of the phases
-//   5300  templates/token_loop.h
-//   5350  templates/gpu/entry.h
+//   2825  decoding: phase_position
+//   2846  decoding: phase_wk_wv_wq, in layer 0
+//   2924  decoding: phase_attention, in 18 layers from 0 to 34
+//   2978  decoding: phase_wo, in 18 layers from 0 to 34
+//   3030  decoding: phase_all_reduce, in layer 0
+//   3069  decoding: phase_receive, in 36 layers from 0 to 35
+//   3083  decoding: phase_router, in 36 layers from 0 to 35
+//   3122  decoding: phase_route, in 36 layers from 0 to 35
+//   3162  decoding: phase_gate_up, in 36 layers from 0 to 35
+//   3231  decoding: phase_down, in 36 layers from 0 to 35
+//   3255  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
+//   3301  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3365  decoding: phase_attention_2, in 18 layers from 1 to 35
+//   3434  decoding: phase_wo_2, in 18 layers from 1 to 35
+//   3495  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
+//   3529  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3603  decoding: phase_all_reduce_4, in layer 35
+//   3644  decoding: phase_lm_head
+//   3678  decoding: phase_choose
+//   3689  decoding: the order of the phases
+//   4120  a prompt's wide step: wide_phase_position
+//   4143  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   4221  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
+//   4276  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
+//   4335  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   4376  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
+//   4424  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
+//   4467  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
+//   4546  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
+//   4574  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
+//   4623  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4689  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
+//   4758  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
+//   4826  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
+//   4863  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4939  a prompt's wide step: the order of the phases
+//   5330  templates/token_loop.h
+//   5380  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2107,7 +2107,7 @@ struct QuantisedTile {
         }
       }
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] += scale_of(typename L::Element(), scales[i]) * d[i];
   }
@@ -2144,7 +2144,7 @@ struct WideQuantisedTile {
       const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
       KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
     }
-    typedef typename Step::Scale Four __attribute__((ext_vector_type(4)));
+    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
@@ -2181,11 +2181,11 @@ namespace kog {
 
 struct mxfp4 {
   using Scale = unsigned char;
-  static constexpr int BITS = 4;
+  static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
 };
 
 // 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << 23); }
+KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
 
 // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
 template <>
@@ -2203,6 +2203,8 @@ struct Decoder<mxfp4> : Nibbles {
 namespace kog {
 
 // ---- the model's tables
+
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
 
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 0, 0, 8663021568, 8663032080}, {0, 0, 0, 0, 8663045616, 8663056128}, {0, 0, 0, 0, 8663069664, 8663080176},
@@ -2337,7 +2339,8 @@ KOG_TABLE double TABLE_CONST[] = {
   3.023511428119e-07,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -2823,9 +2826,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 32; i += THREADS) {
@@ -2840,7 +2843,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq
+// ---- decoding: phase_wk_wv_wq, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -2849,17 +2852,20 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, wq_bias_at, embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(2720);
   float* products_0 = b.local<float>(14240);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -2915,30 +2921,30 @@ KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 18 layers from 0 to 34
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(2720);
   float* query_0 = b.local<float>(3488);
   float* wq_0 = b.local<float>(3232);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(3744);
   float* value_0 = b.local<float>(4000);
   float* wv_0 = b.local<float>(2976);
   float* partials_0 = b.local<float>(4256);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/1, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/1, /*tasks=*/8,
@@ -2969,17 +2975,17 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo
+// ---- decoding: phase_wo, in 18 layers from 0 to 34
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wo(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2720);
   float* weight_0 = b.local<float>(4800);
   float* logsumexp_0 = b.local<float>(4768);
-  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
   float* div_0 = b.local<float>(4832);
   float* operand_0 = b.local<float>(4864);
   float* products_0 = b.local<float>(6912);
@@ -3021,18 +3027,18 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce
+// ---- decoding: phase_all_reduce, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, embed_at, x_channel_at, x_resident_at };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+  enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
   float* wo_0 = b.local<float>(2720);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 2880, 12>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3060,13 +3066,13 @@ KOG_PHASE void phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_receive
+// ---- decoding: phase_receive, in 36 layers from 0 to 35
 KOG_PHASE void phase_receive(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(2720);
   float* sum_0 = b.local<float>(14240);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -3074,19 +3080,19 @@ KOG_PHASE void phase_receive(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_router
+// ---- decoding: phase_router, in 36 layers from 0 to 35
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void phase_router(Block& b, const i64* address) {
-  enum { router_bias_at, router_channel_at };
-  const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_at]);
+  enum { router_bias_0_at, router_channel_0_at };
+  const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_0_at]);
   float* sum_0 = b.local<float>(14240);
   float* gained_0 = b.local<float>(2720);
   float* operand_0 = b.local<float>(14272);
   float* products_0 = b.local<float>(25792);
-  u64* router_channel_0 = b.launch.channels + address[router_channel_at];
+  u64* router_channel_0 = b.launch.channels + address[router_channel_0_at];
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     float router_bias_1 = 0;
@@ -3113,18 +3119,20 @@ KOG_PHASE void phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_route
+// ---- decoding: phase_route, in 36 layers from 0 to 35
 //   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
 //   library.yaml:47: e = exp(x - max(x, over))
 //   library.yaml:48: return e / sum(e, over)
 KOG_PHASE void phase_route(Block& b, const i64* address) {
-  enum { router_channel_at, e_resident_at, route_number_at, score_resident_at, e_resident_2_at, div_resident_at };
-  u64* router_channel_0 = b.launch.channels + address[router_channel_at];
+  enum {
+    router_channel_0_at, e_resident_0_at, route_number_at, score_resident_0_at, e_resident_1_at, div_resident_0_at,
+  };
+  u64* router_channel_0 = b.launch.channels + address[router_channel_0_at];
   float* router_0 = b.local<float>(14272);
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  float* score_resident_0 = b.local<float>(address[score_resident_at]);
-  float* e_resident_1 = b.local<float>(address[e_resident_2_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  float* score_resident_0 = b.local<float>(address[score_resident_0_at]);
+  float* e_resident_1 = b.local<float>(address[e_resident_1_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     receive(b, router_0, span<128>(router_channel_0));
@@ -3151,7 +3159,7 @@ KOG_PHASE void phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 36 layers from 0 to 35
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
@@ -3161,16 +3169,16 @@ KOG_PHASE void phase_route(Block& b, const i64* address) {
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   library.yaml:32: return 1 / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { e_resident_at, gate_bias_at, up_bias_at, div_resident_at, mul_channel_at };
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_at]);
-  const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_at]);
+  enum { e_resident_0_at, gate_bias_0_at, up_bias_0_at, div_resident_0_at, mul_channel_0_at };
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_0_at]);
+  const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_0_at]);
   float* sum_0 = b.local<float>(14240);
   float* gained_0 = b.local<float>(2720);
   float* operand_0 = b.local<float>(14272);
   float* products_0 = b.local<float>(26048);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     float gather_0 = 0;
@@ -3220,11 +3228,11 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 36 layers from 0 to 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, down_packets_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2720);
   float* products_0 = b.local<float>(8864);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
@@ -3244,19 +3252,22 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_2
+// ---- decoding: phase_all_reduce_2, in 35 layers from 0 to 34
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  enum {
+    down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
+  };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   float* down_0 = b.local<float>(2720);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 2880, 12>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3287,7 +3298,7 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_2
+// ---- decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -3295,18 +3306,20 @@ KOG_PHASE void phase_all_reduce_2(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(2720);
   float* sum_0 = b.local<float>(14240);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14272);
   float* products_0 = b.local<float>(25792);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -3349,7 +3362,7 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention_2
+// ---- decoding: phase_attention_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:124: z = x[d -> layout]
@@ -3357,25 +3370,25 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, wq_bias_at, cos_resident_at, sin_resident_at,
-    shares_channel_at, logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, wq_bias_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(2720);
   float* mul_0 = b.local<float>(3744);
   float* wq_0 = b.local<float>(3232);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(4256);
   float* value_0 = b.local<float>(4512);
   float* wv_0 = b.local<float>(2976);
   float* query_0 = b.local<float>(2720);
   float* partials_0 = b.local<float>(4768);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto task = TASKS_ATTENTION_2[t];
     using Share = Cache</*queries=*/2, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/13, /*tasks=*/52,
@@ -3418,18 +3431,18 @@ KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_2
+// ---- decoding: phase_wo_2, in 18 layers from 1 to 35
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2720);
   float* max_0 = b.local<float>(29760);
   float* logsumexp_0 = b.local<float>(29344);
   float* weight_0 = b.local<float>(29792);
-  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+  const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
   float* sum_0 = b.local<float>(30208);
   float* sum_1 = b.local<float>(30240);
   float* div_0 = b.local<float>(2720);
@@ -3479,17 +3492,17 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_3
+// ---- decoding: phase_all_reduce_3, in 35 layers from 1 to 35
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
+  enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
   float* wo_0 = b.local<float>(2720);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 2880, 12>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3513,7 +3526,7 @@ KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_3
+// ---- decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
 //   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -3521,19 +3534,22 @@ KOG_PHASE void phase_all_reduce_3(Block& b, const i64* address) {
 //   gpt-oss.yaml:39: V.append(wv @ h)
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void phase_wk_wv_wq_3(Block& b, const i64* address) {
-  enum { wk_bias_at, wv_bias_at, wq_bias_at, attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum {
+    wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
+  const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+  const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+  const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(2720);
   float* sum_0 = b.local<float>(14240);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14272);
   float* products_0 = b.local<float>(25792);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     float gather_0 = 0;
@@ -3584,18 +3600,18 @@ KOG_PHASE void phase_wk_wv_wq_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_all_reduce_4
+// ---- decoding: phase_all_reduce_4, in layer 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  int* e_resident_0 = b.local<int>(address[e_resident_at]);
-  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-  float* div_resident_0 = b.local<float>(address[div_resident_at]);
+  enum { down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
+  const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+  float* div_resident_0 = b.local<float>(address[div_resident_0_at]);
   float* down_0 = b.local<float>(2720);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 2880, 12>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
@@ -3630,14 +3646,14 @@ KOG_PHASE void phase_all_reduce_4(Block& b, const i64* address) {
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, logits_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(2720);
   float* sum_0 = b.local<float>(14240);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14272);
   float* products_0 = b.local<float>(25792);
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -3661,8 +3677,8 @@ KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_at };
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, logits_resident_0_at };
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(2720);
   auto sampler = Sampler{b, logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at], u32(address[ranks_select_at]),
@@ -3678,7 +3694,7 @@ enum {
   PHASE_WK_WV_WQ_3, PHASE_ALL_REDUCE_4, PHASE_LM_HEAD, PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][10] = {
   {PHASE_POSITION, 2048, 2176},  // position
   {PHASE_WK_WV_WQ, 1158278400, 1158279424, 1158291968, 0, 1158266880, 0, 64, 128},  // layer 0: wk, wv, wq
@@ -4103,14 +4119,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 32; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
@@ -4124,9 +4140,12 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq
+// ---- a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
 KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_bias_at, wv_bias_at, wq_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    embed_0_at, attn_norm_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4135,8 +4154,8 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
         b.local<float>(38464), b.local<float>(38528), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 2880, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 201087);
         const float x_0 = to_float(embed_0[vocab_0 * 2880 + j]);
@@ -4155,13 +4174,13 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
       float* products_0 = b.local<float>(38464) + member * 3;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4199,31 +4218,31 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(3680);
       float* query_0 = b.local<float>(4448);
       float* wq_0 = b.local<float>(4192);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(4704);
       float* value_0 = b.local<float>(4960);
       float* wv_0 = b.local<float>(3936);
       float* partials_0 = b.local<float>(5216);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/1, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/1, /*tasks=*/8,
           /*chunk_bytes=*/16384>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -4254,9 +4273,9 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo
+// ---- a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
 KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4265,12 +4284,12 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
         b.local<float>(10208), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(10208);
       float* weight_0 = b.local<float>(12288);
       float* logsumexp_0 = b.local<float>(12256);
-      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
       float* div_0 = b.local<float>(12320);
       receive(b, shares_0, span<512>(shares_channel_0), span<8>(logsumexp_channel_0));
       b.sync();
@@ -4313,20 +4332,20 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce
+// ---- a prompt's wide step: wide_phase_all_reduce, in layer 0
 KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, embed_at, x_channel_at, x_resident_at };
+  enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
-      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* wo_0 = b.local<float>(3680);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 2880, 12>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float wo_bias_1 = 0;
       float x_1 = 0;
@@ -4354,9 +4373,9 @@ KOG_PHASE void wide_phase_all_reduce(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_router
+// ---- a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, router_bias_at, router_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, router_bias_0_at, router_channel_0_at };
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const auto turn = Together(b);
@@ -4365,10 +4384,10 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
         b.local<float>(38496), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(38496);
       float* sum_0 = b.local<float>(50016);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4383,9 +4402,9 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ROUTER[opaque_uniform(t)], member);
-      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_at]);
+      const f32* router_bias_0 = (const f32*)(b.launch.tables + address[router_bias_0_at]);
       float* products_0 = b.local<float>(38464) + member * 1;
-      u64* router_channel_0 = b.launch.channels + address[router_channel_at] + token * CHANNEL_WORDS;
+      u64* router_channel_0 = b.launch.channels + address[router_channel_0_at] + token * CHANNEL_WORDS;
       float router_bias_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
         const Count row = task.rows[0].begin + b.thread;
@@ -4402,10 +4421,10 @@ KOG_PHASE void wide_phase_router(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_route
+// ---- a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   enum {
-    router_channel_at, e_resident_at, score_resident_at, e_resident_2_at, div_resident_at, route_at, plan_at,
+    router_channel_0_at, e_resident_0_at, score_resident_0_at, e_resident_1_at, div_resident_0_at, route_at, plan_at,
     route_number_at,
   };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
@@ -4413,12 +4432,12 @@ KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      u64* router_channel_0 = b.launch.channels + address[router_channel_at] + token * CHANNEL_WORDS;
+      u64* router_channel_0 = b.launch.channels + address[router_channel_0_at] + token * CHANNEL_WORDS;
       float* router_0 = b.local<float>(3680);
-      int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-      float* score_resident_0 = b.local<float>(address[score_resident_at] + token * RESIDENT_BYTES);
-      float* e_resident_1 = b.local<float>(address[e_resident_2_at] + token * RESIDENT_BYTES);
-      float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
+      int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+      float* score_resident_0 = b.local<float>(address[score_resident_0_at] + token * RESIDENT_BYTES);
+      float* e_resident_1 = b.local<float>(address[e_resident_1_at] + token * RESIDENT_BYTES);
+      float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
       receive(b, router_0, span<128>(router_channel_0));
       b.sync();
       find_top_k<1, 128, 4>(b, e_resident_0, [&](u32 i, u32 j) { return router_0[j]; });
@@ -4445,9 +4464,12 @@ KOG_PHASE void wide_phase_route(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, e_resident_at, gate_bias_at, up_bias_at, div_resident_at, mul_channel_at, plan_at };
+  enum {
+    ffn_norm_0_at, x_channel_0_at, e_resident_0_at, gate_bias_0_at, up_bias_0_at, div_resident_0_at, mul_channel_0_at,
+    plan_at,
+  };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     for (auto turn = Union<4, 1, 384>(*b.local<Plan<4>>(address[plan_at]), task.item); turn.next();) {
@@ -4457,10 +4479,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
           b.local<float>(39232), b.local<float>(39392), [&](u32 member, auto supply) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+        const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
         float* gained_0 = b.local<float>(39392);
         float* sum_0 = b.local<float>(50912);
-        u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+        u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
         receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
         b.sync();
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4475,12 +4497,12 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
         const u32 token = begin_token(b, turn.token(member));
         const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-        int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_at]);
-        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_at]);
+        int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+        const bf16* gate_bias_0 = (const bf16*)(b.launch.tables + address[gate_bias_0_at]);
+        const bf16* up_bias_0 = (const bf16*)(b.launch.tables + address[up_bias_0_at]);
         float* products_0 = b.local<float>(39232) + member * 12;
-        float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
-        u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+        float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
+        u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
         float gather_0 = 0;
         float gather_1 = 0;
         if (b.thread < u32(task.rows[0].count)) {
@@ -4521,15 +4543,15 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, down_packets_at };
+  enum { mul_channel_0_at, down_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       float* operand_0 = b.local<float>(3680);
       float* products_0 = b.local<float>(9824);
       using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/128, /*scaled=*/32,
@@ -4549,22 +4571,25 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_2
+// ---- a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
 KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
-  enum { down_channel_at, e_resident_at, down_bias_at, div_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum {
+    down_channel_0_at, e_resident_0_at, down_bias_0_at, div_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
+  };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
-      int* e_resident_0 = b.local<int>(address[e_resident_at] + token * RESIDENT_BYTES);
-      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_at]);
-      float* div_resident_0 = b.local<float>(address[div_resident_at] + token * RESIDENT_BYTES);
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
+      int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * RESIDENT_BYTES);
+      const bf16* down_bias_0 = (const bf16*)(b.launch.tables + address[down_bias_0_at]);
+      float* div_resident_0 = b.local<float>(address[div_resident_0_at] + token * RESIDENT_BYTES);
       float* down_0 = b.local<float>(3680);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 2880, 12>(down_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float sum_0 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4595,9 +4620,11 @@ KOG_PHASE void wide_phase_all_reduce_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_2
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
 KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_bias_at, wv_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4606,10 +4633,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
         b.local<float>(38464), b.local<float>(38528), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(38528);
       float* sum_0 = b.local<float>(50048);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4624,12 +4651,12 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
       float* products_0 = b.local<float>(38464) + member * 3;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4659,33 +4686,33 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention_2
+// ---- a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
 KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, wq_bias_at, cos_resident_at, sin_resident_at,
-    shares_channel_at, logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, wq_bias_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION_2[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(3680);
       float* mul_0 = b.local<float>(4704);
       float* wq_0 = b.local<float>(4192);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(5216);
       float* value_0 = b.local<float>(5472);
       float* wv_0 = b.local<float>(3936);
       float* query_0 = b.local<float>(3680);
       float* partials_0 = b.local<float>(5728);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/2, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/13, /*tasks=*/52,
           /*chunk_bytes=*/16384>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -4728,9 +4755,9 @@ KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_2
+// ---- a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
 KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, sinks_at, wo_packets_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_packets_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4739,13 +4766,13 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
         b.local<float>(10208), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(10208);
       float* max_0 = b.local<float>(37248);
       float* logsumexp_0 = b.local<float>(36832);
       float* weight_0 = b.local<float>(37280);
-      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_at]);
+      const bf16* sinks_0 = (const bf16*)(b.launch.tables + address[sinks_0_at]);
       float* sum_0 = b.local<float>(37696);
       float* sum_1 = b.local<float>(37728);
       float* div_0 = b.local<float>(10208);
@@ -4796,20 +4823,20 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_all_reduce_3
+// ---- a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
 KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
-  enum { wo_channel_at, wo_bias_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
-      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_at]);
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
+      const f32* wo_bias_0 = (const f32*)(b.launch.tables + address[wo_bias_0_at]);
       float* wo_0 = b.local<float>(3680);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 2880, 12>(wo_channel_0 + u32(task.rows[0].begin) % 2880, task.rows[0].count);
       float wo_bias_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4833,9 +4860,12 @@ KOG_PHASE void wide_phase_all_reduce_3(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_3
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
 KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_bias_at, wv_bias_at, wq_bias_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum {
+    attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
+    wq_channel_0_at,
+  };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -4844,10 +4874,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
         b.local<float>(38464), b.local<float>(38528), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(38528);
       float* sum_0 = b.local<float>(50048);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
@@ -4862,13 +4892,13 @@ KOG_PHASE void wide_phase_wk_wv_wq_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_at]);
-      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_at]);
-      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_at]);
+      const bf16* wk_bias_0 = (const bf16*)(b.launch.tables + address[wk_bias_0_at]);
+      const bf16* wv_bias_0 = (const bf16*)(b.launch.tables + address[wv_bias_0_at]);
+      const bf16* wq_bias_0 = (const bf16*)(b.launch.tables + address[wq_bias_0_at]);
       float* products_0 = b.local<float>(38464) + member * 3;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float gather_0 = 0;
       float gather_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -4914,7 +4944,7 @@ enum {
   WIDE_PHASE_WK_WV_WQ_2, WIDE_PHASE_ATTENTION_2, WIDE_PHASE_WO_2, WIDE_PHASE_ALL_REDUCE_3, WIDE_PHASE_WK_WV_WQ_3,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][10] = {
   {WIDE_PHASE_POSITION, 2048, 2176},  // position
   {WIDE_PHASE_WK_WV_WQ, 0, 1158266880, 1158278400, 1158279424, 1158291968, 0, 64, 128},  // layer 0: wk, wv, wq

@@ -26,41 +26,41 @@
 //   1908  templates/gpu/wide_matvec.h
 //   1990  templates/model.h
 //   2006  the model's tables
-//   2330  decoding: phase_position
-//   2351  decoding: phase_wk_wv_wq
-//   2403  decoding: phase_attention
-//   2457  decoding: phase_wo
-//   2533  decoding: phase_gate_up
-//   2577  decoding: phase_down
-//   2612  decoding: phase_wk_wv_wq_2
-//   2660  decoding: phase_wo_2
-//   2729  decoding: phase_wo_3
-//   2805  decoding: phase_down_2
-//   2850  decoding: phase_attention_2
-//   2905  decoding: phase_wo_4
-//   2976  decoding: phase_wo_5
-//   3044  decoding: phase_down_3
-//   3083  decoding: phase_down_4
-//   3120  decoding: phase_split_head
-//   3156  decoding: phase_choose
-//   3167  decoding: the order of the phases
-//   3281  a prompt's wide step: wide_phase_position
-//   3304  a prompt's wide step: wide_phase_wk_wv_wq
-//   3356  a prompt's wide step: wide_phase_attention
-//   3411  a prompt's wide step: wide_phase_wo
-//   3491  a prompt's wide step: wide_phase_gate_up
-//   3538  a prompt's wide step: wide_phase_down
-//   3577  a prompt's wide step: wide_phase_wk_wv_wq_2
-//   3627  a prompt's wide step: wide_phase_wo_2
-//   3701  a prompt's wide step: wide_phase_wo_3
-//   3784  a prompt's wide step: wide_phase_down_2
-//   3835  a prompt's wide step: wide_phase_attention_2
-//   3891  a prompt's wide step: wide_phase_wo_4
-//   3969  a prompt's wide step: wide_phase_wo_5
-//   4044  a prompt's wide step: wide_phase_down_3
-//   4089  a prompt's wide step: the order of the phases
-//   4203  templates/token_loop.h
-//   4253  templates/gpu/entry.h
+//   2333  decoding: phase_position
+//   2354  decoding: phase_wk_wv_wq, in layer 0
+//   2406  decoding: phase_attention, in 10 layers from 0 to 9
+//   2460  decoding: phase_wo, in layer 0
+//   2537  decoding: phase_gate_up, in 15 layers from 0 to 14
+//   2581  decoding: phase_down, in 2 layers from 0 to 1
+//   2616  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2664  decoding: phase_wo_2, in layer 1
+//   2733  decoding: phase_wo_3, in 8 layers from 2 to 9
+//   2809  decoding: phase_down_2, in 11 layers from 2 to 12
+//   2854  decoding: phase_attention_2, in 5 layers from 10 to 14
+//   2909  decoding: phase_wo_4, in 3 layers from 10 to 12
+//   2980  decoding: phase_wo_5, in 2 layers from 13 to 14
+//   3048  decoding: phase_down_3, in layer 13
+//   3087  decoding: phase_down_4, in layer 14
+//   3124  decoding: phase_split_head
+//   3160  decoding: phase_choose
+//   3171  decoding: the order of the phases
+//   3285  a prompt's wide step: wide_phase_position
+//   3308  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   3360  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
+//   3415  a prompt's wide step: wide_phase_wo, in layer 0
+//   3496  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
+//   3543  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
+//   3582  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3632  a prompt's wide step: wide_phase_wo_2, in layer 1
+//   3706  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
+//   3789  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
+//   3840  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
+//   3896  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
+//   3974  a prompt's wide step: wide_phase_wo_5, in layer 13
+//   4049  a prompt's wide step: wide_phase_down_3, in layer 13
+//   4094  a prompt's wide step: the order of the phases
+//   4208  templates/token_loop.h
+//   4258  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -237,7 +237,7 @@ KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
 
-// "mbarrier": a phase completes when all its arrivals, and all the bytes that they signalled, are in.
+// "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
@@ -786,7 +786,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       }
       filled += span, cursor.advance(span);
     }
-    // Bytes may land before they are signalled: the phase cannot complete until this arrival.
+    // Bytes may land before they are announced: the phase cannot complete until this arrival.
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }
@@ -2005,6 +2005,8 @@ namespace kog {
 
 // ---- the model's tables
 
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
+
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 8192, 4096, 555417600, 555420624}, {0, 0, 8192, 4096, 555423408, 555426432},
   {0, 0, 8192, 4096, 555429216, 555432240}, {0, 0, 8192, 4096, 555435024, 555438048},
@@ -2086,7 +2088,8 @@ KOG_TABLE double TABLE_F[] = {
   0.0002154434690032, 0.0001778279410039, 0.0001467799267622, 0.0001211527658629,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -2331,9 +2334,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 48; i += THREADS) {
@@ -2348,7 +2351,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq
+// ---- decoding: phase_wk_wv_wq, in layer 0
 //   laneformer.yaml:56: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -2357,14 +2360,14 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(3104);
   float* products_0 = b.local<float>(15392);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const float sum_0 = reduce<Sum>(b, 3072, [&](u32 j) {
@@ -2400,30 +2403,30 @@ KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 10 layers from 0 to 9
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(3104);
   float* query_0 = b.local<float>(4256);
   float* wq_0 = b.local<float>(3872);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(4640);
   float* value_0 = b.local<float>(5024);
   float* wv_0 = b.local<float>(3488);
   float* partials_0 = b.local<float>(5408);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/8, /*tasks=*/32,
@@ -2454,7 +2457,7 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo
+// ---- decoding: phase_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
@@ -2462,11 +2465,12 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_wo(Block& b, const i64* address) {
   enum {
-    embed_at, shares_channel_at, logsumexp_channel_at, x_channel_at, wo_packets_at, wo_resident_at, x_resident_at,
+    embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_0_at,
   };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3104);
   float* max_0 = b.local<float>(15520);
   float* logsumexp_0 = b.local<float>(15392);
@@ -2474,9 +2478,9 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   float* div_0 = b.local<float>(15520);
   float* operand_0 = b.local<float>(15680);
   float* products_0 = b.local<float>(17216);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     float x_1 = 0;
@@ -2530,21 +2534,21 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 15 layers from 0 to 14
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:60: m[layer] = mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(3104);
   float* sum_0 = b.local<float>(15392);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15424);
   float* products_0 = b.local<float>(27712);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -2574,20 +2578,20 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 2 layers from 0 to 1
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, down_packets_at, down_resident_at, x_resident_2_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_packets_at, down_resident_0_at, x_resident_1_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(3104);
   float* products_0 = b.local<float>(9248);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
@@ -2609,7 +2613,7 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_2
+// ---- decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
@@ -2617,16 +2621,16 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(3104);
   float* sum_0 = b.local<float>(15392);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15424);
   float* products_0 = b.local<float>(27712);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
@@ -2657,18 +2661,18 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_2
+// ---- decoding: phase_wo_2, in layer 1
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, x_resident_at, x_channel_at, wo_packets_at, wo_resident_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_1_at,
   };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3104);
   float* max_0 = b.local<float>(15520);
   float* logsumexp_0 = b.local<float>(15392);
@@ -2676,10 +2680,10 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   float* div_0 = b.local<float>(15520);
   float* operand_0 = b.local<float>(15680);
   float* products_0 = b.local<float>(17216);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     receive(b, shares_0, span<3072>(shares_channel_0), span<32>(logsumexp_channel_0));
@@ -2726,18 +2730,18 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_3
+// ---- decoding: phase_wo_3, in 8 layers from 2 to 9
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3104);
   float* max_0 = b.local<float>(15520);
   float* logsumexp_0 = b.local<float>(15392);
@@ -2746,11 +2750,11 @@ KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(15680);
   float* products_0 = b.local<float>(17216);
   float* wo_0 = b.local<float>(17312);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_1 = b.local<float>(address[wo_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_1 = b.local<float>(address[wo_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -2802,25 +2806,25 @@ KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_2
+// ---- decoding: phase_down_2, in 11 layers from 2 to 12
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_2(Block& b, const i64* address) {
   enum {
-    down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at, down_packets_at, down_resident_2_at,
-    x_resident_2_at,
+    down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, down_packets_at,
+    down_resident_1_at, x_resident_1_at,
   };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(3104);
   float* products_0 = b.local<float>(9248);
   float* down_0 = b.local<float>(9344);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* down_resident_1 = b.local<float>(address[down_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* down_resident_1 = b.local<float>(address[down_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -2847,30 +2851,30 @@ KOG_PHASE void phase_down_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention_2
+// ---- decoding: phase_attention_2, in 5 layers from 10 to 14
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(3104);
   float* query_0 = b.local<float>(4640);
   float* wq_0 = b.local<float>(3872);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(5408);
   float* value_0 = b.local<float>(5792);
   float* wv_0 = b.local<float>(3488);
   float* partials_0 = b.local<float>(6176);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
@@ -2902,18 +2906,18 @@ KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_4
+// ---- decoding: phase_wo_4, in 3 layers from 10 to 12
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3104);
   float* max_0 = b.local<float>(27936);
   float* logsumexp_0 = b.local<float>(27680);
@@ -2924,11 +2928,11 @@ KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(3136);
   float* products_0 = b.local<float>(4672);
   float* wo_0 = b.local<float>(4768);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_1 = b.local<float>(address[wo_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_1 = b.local<float>(address[wo_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -2973,18 +2977,18 @@ KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_5
+// ---- decoding: phase_wo_5, in 2 layers from 13 to 14
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at,
-    x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(3104);
   float* max_0 = b.local<float>(27936);
   float* logsumexp_0 = b.local<float>(27680);
@@ -2995,10 +2999,10 @@ KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(3136);
   float* products_0 = b.local<float>(4672);
   float* wo_0 = b.local<float>(4768);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3041,21 +3045,21 @@ KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_3
+// ---- decoding: phase_down_3, in layer 13
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_3(Block& b, const i64* address) {
-  enum { down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(3104);
   float* products_0 = b.local<float>(9248);
   float* down_0 = b.local<float>(9344);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3080,20 +3084,20 @@ KOG_PHASE void phase_down_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_4
+// ---- decoding: phase_down_4, in layer 14
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_4(Block& b, const i64* address) {
-  enum { down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(3104);
   float* products_0 = b.local<float>(9248);
   float* down_0 = b.local<float>(9344);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3123,14 +3127,14 @@ KOG_PHASE void phase_down_4(Block& b, const i64* address) {
 //   laneformer.yaml:62: h = norm * rmsnorm(sum(x, lane) if pre_norm_lane_agg else x, hidden)
 //   laneformer.yaml:64: logits = (split_head @ h)[(lane, words) -> vocab]
 KOG_PHASE void phase_split_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, split_head_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, split_head_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(3104);
   float* sum_0 = b.local<float>(15392);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15424);
   float* products_0 = b.local<float>(27712);
-  float* split_head_resident_0 = b.local<float>(address[split_head_resident_at]);
+  float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   if (int t = FIRST_TASK_SPLIT_HEAD[b.index]; t < FIRST_TASK_SPLIT_HEAD[b.index + 1]) {
     const auto task = TASKS_SPLIT_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -3155,8 +3159,8 @@ KOG_PHASE void phase_split_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, split_head_resident_at };
-  float* split_head_resident_0 = b.local<float>(address[split_head_resident_at]);
+  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, split_head_resident_0_at };
+  float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   u32* tally_0 = b.local<u32>(3104);
   auto sampler = Sampler{b, split_head_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at], u32(address[ranks_select_at]),
@@ -3172,7 +3176,7 @@ enum {
   PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][10] = {
   {PHASE_POSITION, 2048, 2240},  // position
   {PHASE_WK_WV_WQ, 0, 196608000, 0, 192, 384},  // layer 0: wk, wv, wq
@@ -3280,14 +3284,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 48; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_F[i];
         cos_resident_0[i] = cos(angle_0);
@@ -3301,9 +3305,9 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq
+// ---- a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
 KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -3312,8 +3316,8 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
         b.local<float>(10496), b.local<float>(109056), b.local<float>(109248), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 3072, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 31999);
         const float x_0 = to_float(embed_0[vocab_0 * 3072 + j]);
@@ -3333,9 +3337,9 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(109056) + member * 6;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -3353,31 +3357,31 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(10496);
       float* query_0 = b.local<float>(11648);
       float* wq_0 = b.local<float>(11264);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(12032);
       float* value_0 = b.local<float>(12416);
       float* wv_0 = b.local<float>(10880);
       float* partials_0 = b.local<float>(12800);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/8, /*tasks=*/32,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -3408,10 +3412,11 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo
+// ---- a prompt's wide step: wide_phase_wo, in layer 0
 KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, embed_at, x_channel_at, wo_packets_at, wo_resident_at, x_resident_at,
+    shares_channel_0_at, logsumexp_channel_0_at, embed_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_0_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3421,8 +3426,8 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
         b.local<float>(23808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(23808);
       float* max_0 = b.local<float>(36224);
       float* logsumexp_0 = b.local<float>(36096);
@@ -3461,11 +3466,11 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* products_0 = b.local<float>(23040) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float x_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
         const Count row = task.rows[0].begin + b.thread;
@@ -3488,9 +3493,9 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto turn = Together(b);
@@ -3499,10 +3504,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
         b.local<float>(109056), b.local<float>(109824), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(109824);
       float* sum_0 = b.local<float>(122112);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
@@ -3518,7 +3523,7 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(109056) + member * 24;
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = products_0[r];
@@ -3535,9 +3540,9 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, down_packets_at, down_resident_at, x_resident_2_at };
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_packets_at, down_resident_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -3546,7 +3551,7 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
         b.local<float>(60672), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -3554,11 +3559,11 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(59904) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = products_0[r];
@@ -3574,9 +3579,9 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_2
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
 KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -3585,10 +3590,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
         b.local<float>(10496), b.local<float>(109056), b.local<float>(109248), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(109248);
       float* sum_0 = b.local<float>(121536);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
@@ -3604,9 +3609,9 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(109056) + member * 6;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -3624,11 +3629,11 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_2
+// ---- a prompt's wide step: wide_phase_wo_2, in layer 1
 KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, x_resident_at, x_channel_at, wo_packets_at, wo_resident_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3638,8 +3643,8 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
         b.local<float>(23808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(23808);
       float* max_0 = b.local<float>(36224);
       float* logsumexp_0 = b.local<float>(36096);
@@ -3678,11 +3683,11 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23040) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = products_0[r];
@@ -3698,11 +3703,11 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_3
+// ---- a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
 KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3712,8 +3717,8 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
         b.local<float>(23808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(23808);
       float* max_0 = b.local<float>(36224);
       float* logsumexp_0 = b.local<float>(36096);
@@ -3752,14 +3757,14 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(23808);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23040) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_1 = b.local<float>(address[wo_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -3781,11 +3786,11 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down_2
+// ---- a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
 KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
   enum {
-    mul_channel_at, down_channel_at, down_resident_at, x_resident_at, x_channel_at, down_packets_at, down_resident_2_at,
-    x_resident_2_at,
+    mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, down_packets_at,
+    down_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3795,7 +3800,7 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
         b.local<float>(60672), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -3803,14 +3808,14 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* down_0 = b.local<float>(60672);
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(59904) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* down_resident_1 = b.local<float>(address[down_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* down_resident_1 = b.local<float>(address[down_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
@@ -3832,31 +3837,31 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention_2
+// ---- a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
 KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(10496);
       float* query_0 = b.local<float>(12032);
       float* wq_0 = b.local<float>(11264);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(12800);
       float* value_0 = b.local<float>(13184);
       float* wv_0 = b.local<float>(10880);
       float* partials_0 = b.local<float>(13568);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -3888,11 +3893,11 @@ KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_4
+// ---- a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
 KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3902,8 +3907,8 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
         b.local<float>(23808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(23808);
       float* max_0 = b.local<float>(48640);
       float* logsumexp_0 = b.local<float>(48384);
@@ -3937,14 +3942,14 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(23808);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23040) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_1 = b.local<float>(address[wo_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -3966,11 +3971,11 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_5
+// ---- a prompt's wide step: wide_phase_wo_5, in layer 13
 KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3980,8 +3985,8 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
         b.local<float>(23808), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(23808);
       float* max_0 = b.local<float>(48640);
       float* logsumexp_0 = b.local<float>(48384);
@@ -4015,13 +4020,13 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(23808);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23040) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -4041,9 +4046,9 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down_3
+// ---- a prompt's wide step: wide_phase_down_3, in layer 13
 KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
-  enum { mul_channel_at, down_channel_at, down_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4052,7 +4057,7 @@ KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
         b.local<float>(60672), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -4060,13 +4065,13 @@ KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* down_0 = b.local<float>(60672);
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(59904) + member * 24;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
@@ -4094,7 +4099,7 @@ enum {
   WIDE_PHASE_WO_5, WIDE_PHASE_DOWN_3,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][10] = {
   {WIDE_PHASE_POSITION, 2048, 2240},  // position
   {WIDE_PHASE_WK_WV_WQ, 0, 196608000, 0, 192, 384},  // layer 0: wk, wv, wq

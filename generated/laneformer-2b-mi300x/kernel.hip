@@ -26,41 +26,41 @@
 //   1809  templates/gpu/wide_matvec.h
 //   1891  templates/model.h
 //   1907  the model's tables
-//   2454  decoding: phase_position
-//   2475  decoding: phase_wk_wv_wq
-//   2527  decoding: phase_attention
-//   2581  decoding: phase_wo
-//   2657  decoding: phase_gate_up
-//   2701  decoding: phase_down
-//   2736  decoding: phase_wk_wv_wq_2
-//   2784  decoding: phase_wo_2
-//   2853  decoding: phase_wo_3
-//   2929  decoding: phase_down_2
-//   2974  decoding: phase_attention_2
-//   3028  decoding: phase_wo_4
-//   3099  decoding: phase_wo_5
-//   3167  decoding: phase_down_3
-//   3206  decoding: phase_down_4
-//   3243  decoding: phase_split_head
-//   3279  decoding: phase_choose
-//   3290  decoding: the order of the phases
-//   3404  a prompt's wide step: wide_phase_position
-//   3427  a prompt's wide step: wide_phase_wk_wv_wq
-//   3479  a prompt's wide step: wide_phase_attention
-//   3534  a prompt's wide step: wide_phase_wo
-//   3614  a prompt's wide step: wide_phase_gate_up
-//   3661  a prompt's wide step: wide_phase_down
-//   3700  a prompt's wide step: wide_phase_wk_wv_wq_2
-//   3750  a prompt's wide step: wide_phase_wo_2
-//   3824  a prompt's wide step: wide_phase_wo_3
-//   3907  a prompt's wide step: wide_phase_down_2
-//   3958  a prompt's wide step: wide_phase_attention_2
-//   4013  a prompt's wide step: wide_phase_wo_4
-//   4091  a prompt's wide step: wide_phase_wo_5
-//   4166  a prompt's wide step: wide_phase_down_3
-//   4211  a prompt's wide step: the order of the phases
-//   4325  templates/token_loop.h
-//   4375  templates/gpu/entry.h
+//   2457  decoding: phase_position
+//   2478  decoding: phase_wk_wv_wq, in layer 0
+//   2530  decoding: phase_attention, in 10 layers from 0 to 9
+//   2584  decoding: phase_wo, in layer 0
+//   2661  decoding: phase_gate_up, in 15 layers from 0 to 14
+//   2705  decoding: phase_down, in 2 layers from 0 to 1
+//   2740  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2788  decoding: phase_wo_2, in layer 1
+//   2857  decoding: phase_wo_3, in 8 layers from 2 to 9
+//   2933  decoding: phase_down_2, in 11 layers from 2 to 12
+//   2978  decoding: phase_attention_2, in 5 layers from 10 to 14
+//   3032  decoding: phase_wo_4, in 3 layers from 10 to 12
+//   3103  decoding: phase_wo_5, in 2 layers from 13 to 14
+//   3171  decoding: phase_down_3, in layer 13
+//   3210  decoding: phase_down_4, in layer 14
+//   3247  decoding: phase_split_head
+//   3283  decoding: phase_choose
+//   3294  decoding: the order of the phases
+//   3408  a prompt's wide step: wide_phase_position
+//   3431  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   3483  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
+//   3538  a prompt's wide step: wide_phase_wo, in layer 0
+//   3619  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
+//   3666  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
+//   3705  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3755  a prompt's wide step: wide_phase_wo_2, in layer 1
+//   3829  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
+//   3912  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
+//   3963  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
+//   4018  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
+//   4096  a prompt's wide step: wide_phase_wo_5, in layer 13
+//   4171  a prompt's wide step: wide_phase_down_3, in layer 13
+//   4216  a prompt's wide step: the order of the phases
+//   4330  templates/token_loop.h
+//   4380  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1906,6 +1906,8 @@ namespace kog {
 
 // ---- the model's tables
 
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
+
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 0, 3072, 555417600, 555420624}, {0, 0, 0, 3072, 555423408, 555426432}, {0, 0, 0, 3072, 555429216, 555432240},
   {0, 0, 0, 3072, 555435024, 555438048}, {0, 0, 0, 3072, 555440832, 555443856}, {0, 0, 0, 3072, 555446640, 555449664},
@@ -2007,7 +2009,8 @@ KOG_TABLE double TABLE_F[] = {
   0.0002154434690032, 0.0001778279410039, 0.0001467799267622, 0.0001211527658629,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -2455,9 +2458,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 48; i += THREADS) {
@@ -2472,7 +2475,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq
+// ---- decoding: phase_wk_wv_wq, in layer 0
 //   laneformer.yaml:56: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -2481,14 +2484,14 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(15168);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const float sum_0 = reduce<Sum>(b, 3072, [&](u32 j) {
@@ -2524,30 +2527,30 @@ KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 10 layers from 0 to 9
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(2880);
   float* query_0 = b.local<float>(4032);
   float* wq_0 = b.local<float>(3648);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(4416);
   float* value_0 = b.local<float>(4800);
   float* wv_0 = b.local<float>(3264);
   float* partials_0 = b.local<float>(5184);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/8, /*tasks=*/32,
@@ -2578,7 +2581,7 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo
+// ---- decoding: phase_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
@@ -2586,11 +2589,12 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_wo(Block& b, const i64* address) {
   enum {
-    embed_at, shares_channel_at, logsumexp_channel_at, x_channel_at, wo_packets_at, wo_resident_at, x_resident_at,
+    embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_0_at,
   };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2880);
   float* max_0 = b.local<float>(15296);
   float* logsumexp_0 = b.local<float>(15168);
@@ -2598,9 +2602,9 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   float* div_0 = b.local<float>(15296);
   float* operand_0 = b.local<float>(15456);
   float* products_0 = b.local<float>(16992);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     float x_1 = 0;
@@ -2654,21 +2658,21 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 15 layers from 0 to 14
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:60: m[layer] = mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(2880);
   float* sum_0 = b.local<float>(15168);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15200);
   float* products_0 = b.local<float>(27488);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -2698,20 +2702,20 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 2 layers from 0 to 1
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, down_packets_at, down_resident_at, x_resident_2_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_packets_at, down_resident_0_at, x_resident_1_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(9024);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
@@ -2733,7 +2737,7 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_2
+// ---- decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
@@ -2741,16 +2745,16 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(2880);
   float* sum_0 = b.local<float>(15168);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15200);
   float* products_0 = b.local<float>(27488);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
@@ -2781,18 +2785,18 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_2
+// ---- decoding: phase_wo_2, in layer 1
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, x_resident_at, x_channel_at, wo_packets_at, wo_resident_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_1_at,
   };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2880);
   float* max_0 = b.local<float>(15296);
   float* logsumexp_0 = b.local<float>(15168);
@@ -2800,10 +2804,10 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   float* div_0 = b.local<float>(15296);
   float* operand_0 = b.local<float>(15456);
   float* products_0 = b.local<float>(16992);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     receive(b, shares_0, span<3072>(shares_channel_0), span<32>(logsumexp_channel_0));
@@ -2850,18 +2854,18 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_3
+// ---- decoding: phase_wo_3, in 8 layers from 2 to 9
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2880);
   float* max_0 = b.local<float>(15296);
   float* logsumexp_0 = b.local<float>(15168);
@@ -2870,11 +2874,11 @@ KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(15456);
   float* products_0 = b.local<float>(16992);
   float* wo_0 = b.local<float>(17056);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_1 = b.local<float>(address[wo_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_1 = b.local<float>(address[wo_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -2926,25 +2930,25 @@ KOG_PHASE void phase_wo_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_2
+// ---- decoding: phase_down_2, in 11 layers from 2 to 12
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_2(Block& b, const i64* address) {
   enum {
-    down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at, down_packets_at, down_resident_2_at,
-    x_resident_2_at,
+    down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, down_packets_at,
+    down_resident_1_at, x_resident_1_at,
   };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(9024);
   float* down_0 = b.local<float>(9088);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* down_resident_1 = b.local<float>(address[down_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* down_resident_1 = b.local<float>(address[down_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -2971,30 +2975,30 @@ KOG_PHASE void phase_down_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention_2
+// ---- decoding: phase_attention_2, in 5 layers from 10 to 14
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(2880);
   float* query_0 = b.local<float>(4032);
   float* wq_0 = b.local<float>(3648);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(4416);
   float* value_0 = b.local<float>(4800);
   float* wv_0 = b.local<float>(3264);
   float* partials_0 = b.local<float>(5184);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto task = TASKS_ATTENTION_2[t];
     using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/64,
@@ -3025,18 +3029,18 @@ KOG_PHASE void phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_4
+// ---- decoding: phase_wo_4, in 3 layers from 10 to 12
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2880);
   float* max_0 = b.local<float>(27712);
   float* logsumexp_0 = b.local<float>(27456);
@@ -3047,11 +3051,11 @@ KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(2912);
   float* products_0 = b.local<float>(4448);
   float* wo_0 = b.local<float>(4512);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* wo_resident_1 = b.local<float>(address[wo_resident_2_at]);
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* wo_resident_1 = b.local<float>(address[wo_resident_1_at]);
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3096,18 +3100,18 @@ KOG_PHASE void phase_wo_4(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_5
+// ---- decoding: phase_wo_5, in 2 layers from 13 to 14
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   enum {
-    wo_channel_at, shares_channel_at, logsumexp_channel_at, wo_resident_at, x_resident_at, x_channel_at,
-    x_resident_2_at,
+    wo_channel_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
   };
-  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at];
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(2880);
   float* max_0 = b.local<float>(27712);
   float* logsumexp_0 = b.local<float>(27456);
@@ -3118,10 +3122,10 @@ KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   float* operand_0 = b.local<float>(2912);
   float* products_0 = b.local<float>(4448);
   float* wo_0 = b.local<float>(4512);
-  float* wo_resident_0 = b.local<float>(address[wo_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3164,21 +3168,21 @@ KOG_PHASE void phase_wo_5(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_3
+// ---- decoding: phase_down_3, in layer 13
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_3(Block& b, const i64* address) {
-  enum { down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(9024);
   float* down_0 = b.local<float>(9088);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3203,20 +3207,20 @@ KOG_PHASE void phase_down_3(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_4
+// ---- decoding: phase_down_4, in layer 14
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void phase_down_4(Block& b, const i64* address) {
-  enum { down_channel_at, mul_channel_at, down_resident_at, x_resident_at, x_channel_at };
-  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at];
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at };
+  const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(9024);
   float* down_0 = b.local<float>(9088);
-  float* down_resident_0 = b.local<float>(address[down_resident_at]);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
@@ -3246,14 +3250,14 @@ KOG_PHASE void phase_down_4(Block& b, const i64* address) {
 //   laneformer.yaml:62: h = norm * rmsnorm(sum(x, lane) if pre_norm_lane_agg else x, hidden)
 //   laneformer.yaml:64: logits = (split_head @ h)[(lane, words) -> vocab]
 KOG_PHASE void phase_split_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, split_head_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, split_head_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(2880);
   float* sum_0 = b.local<float>(15168);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(15200);
   float* products_0 = b.local<float>(27488);
-  float* split_head_resident_0 = b.local<float>(address[split_head_resident_at]);
+  float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   if (int t = FIRST_TASK_SPLIT_HEAD[b.index]; t < FIRST_TASK_SPLIT_HEAD[b.index + 1]) {
     const auto task = TASKS_SPLIT_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -3278,8 +3282,8 @@ KOG_PHASE void phase_split_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, split_head_resident_at };
-  float* split_head_resident_0 = b.local<float>(address[split_head_resident_at]);
+  enum { select_at, vote_at, ranks_select_at, ranks_vote_at, split_head_resident_0_at };
+  float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   u32* tally_0 = b.local<u32>(2880);
   auto sampler = Sampler{b, split_head_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at], u32(address[ranks_select_at]),
@@ -3295,7 +3299,7 @@ enum {
   PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][10] = {
   {PHASE_POSITION, 2048, 2240},  // position
   {PHASE_WK_WV_WQ, 0, 196608000, 0, 192, 384},  // layer 0: wk, wv, wq
@@ -3403,14 +3407,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 48; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_F[i];
         cos_resident_0[i] = cos(angle_0);
@@ -3424,9 +3428,9 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq
+// ---- a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
 KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -3435,8 +3439,8 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
         b.local<float>(41600), b.local<float>(41664), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 3072, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 31999);
         const float x_0 = to_float(embed_0[vocab_0 * 3072 + j]);
@@ -3456,9 +3460,9 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(41600) + member * 3;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -3476,31 +3480,31 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(4544);
       float* query_0 = b.local<float>(5696);
       float* wq_0 = b.local<float>(5312);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(6080);
       float* value_0 = b.local<float>(6464);
       float* wv_0 = b.local<float>(4928);
       float* partials_0 = b.local<float>(6848);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/8, /*tasks=*/32,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -3531,10 +3535,11 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo
+// ---- a prompt's wide step: wide_phase_wo, in layer 0
 KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, embed_at, x_channel_at, wo_packets_at, wo_resident_at, x_resident_at,
+    shares_channel_0_at, logsumexp_channel_0_at, embed_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_0_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3544,8 +3549,8 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
         b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(9504);
       float* max_0 = b.local<float>(21920);
       float* logsumexp_0 = b.local<float>(21792);
@@ -3584,11 +3589,11 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* products_0 = b.local<float>(9344) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float x_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
         const Count row = task.rows[0].begin + b.thread;
@@ -3611,9 +3616,9 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto turn = Together(b);
@@ -3622,10 +3627,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
         b.local<float>(41600), b.local<float>(41760), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(41760);
       float* sum_0 = b.local<float>(54048);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
@@ -3641,7 +3646,7 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(41600) + member * 12;
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = products_0[r];
@@ -3658,9 +3663,9 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, down_packets_at, down_resident_at, x_resident_2_at };
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_packets_at, down_resident_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -3669,7 +3674,7 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
         b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -3677,11 +3682,11 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23168) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = products_0[r];
@@ -3697,9 +3702,9 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_2
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
 KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -3708,10 +3713,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
         b.local<float>(41600), b.local<float>(41664), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(41664);
       float* sum_0 = b.local<float>(53952);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
@@ -3727,9 +3732,9 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(41600) + member * 3;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -3747,11 +3752,11 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_2
+// ---- a prompt's wide step: wide_phase_wo_2, in layer 1
 KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, x_resident_at, x_channel_at, wo_packets_at, wo_resident_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, x_channel_0_at, wo_packets_at, wo_resident_0_at,
+    x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3761,8 +3766,8 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
         b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(9504);
       float* max_0 = b.local<float>(21920);
       float* logsumexp_0 = b.local<float>(21792);
@@ -3801,11 +3806,11 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(9344) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = products_0[r];
@@ -3821,11 +3826,11 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_3
+// ---- a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
 KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3835,8 +3840,8 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
         b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(9504);
       float* max_0 = b.local<float>(21920);
       float* logsumexp_0 = b.local<float>(21792);
@@ -3875,14 +3880,14 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(9504);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(9344) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_1 = b.local<float>(address[wo_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -3904,11 +3909,11 @@ KOG_PHASE void wide_phase_wo_3(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down_2
+// ---- a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
 KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
   enum {
-    mul_channel_at, down_channel_at, down_resident_at, x_resident_at, x_channel_at, down_packets_at, down_resident_2_at,
-    x_resident_2_at,
+    mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, down_packets_at,
+    down_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -3918,7 +3923,7 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
         b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -3926,14 +3931,14 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* down_0 = b.local<float>(23328);
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23168) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* down_resident_1 = b.local<float>(address[down_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* down_resident_1 = b.local<float>(address[down_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
@@ -3955,31 +3960,31 @@ KOG_PHASE void wide_phase_down_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention_2
+// ---- a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
 KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION_2[b.index]; t < FIRST_TASK_ATTENTION_2[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION_2[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(4544);
       float* query_0 = b.local<float>(5696);
       float* wq_0 = b.local<float>(5312);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(6080);
       float* value_0 = b.local<float>(6464);
       float* wv_0 = b.local<float>(4928);
       float* partials_0 = b.local<float>(6848);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/1, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/64,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -4010,11 +4015,11 @@ KOG_PHASE void wide_phase_attention_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_4
+// ---- a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
 KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at, wo_packets_at,
-    wo_resident_2_at, x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    wo_packets_at, wo_resident_1_at, x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -4024,8 +4029,8 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
         b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(9504);
       float* max_0 = b.local<float>(34336);
       float* logsumexp_0 = b.local<float>(34080);
@@ -4059,14 +4064,14 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(9504);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(9344) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* wo_resident_1 = b.local<float>(address[wo_resident_2_at] + token * RESIDENT_BYTES);
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * RESIDENT_BYTES);
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -4088,11 +4093,11 @@ KOG_PHASE void wide_phase_wo_4(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_5
+// ---- a prompt's wide step: wide_phase_wo_5, in layer 13
 KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
   enum {
-    shares_channel_at, logsumexp_channel_at, wo_channel_at, wo_resident_at, x_resident_at, x_channel_at,
-    x_resident_2_at,
+    shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
+    x_resident_1_at,
   };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
@@ -4102,8 +4107,8 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
         b.local<float>(9504), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(9504);
       float* max_0 = b.local<float>(34336);
       float* logsumexp_0 = b.local<float>(34080);
@@ -4137,13 +4142,13 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* wo_channel_0 = b.launch.peer_buffer + address[wo_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* wo_0 = b.local<float>(9504);
-      float* wo_resident_0 = b.local<float>(address[wo_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(9344) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
@@ -4163,9 +4168,9 @@ KOG_PHASE void wide_phase_wo_5(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down_3
+// ---- a prompt's wide step: wide_phase_down_3, in layer 13
 KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
-  enum { mul_channel_at, down_channel_at, down_resident_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -4174,7 +4179,7 @@ KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
         b.local<float>(23328), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<1536>(mul_channel_0), count);
       });
@@ -4182,13 +4187,13 @@ KOG_PHASE void wide_phase_down_3(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_at] + token * PEER_BUFFER_WORDS;
+      const Packet* down_channel_0 = b.launch.peer_buffer + address[down_channel_0_at] + token * PEER_BUFFER_WORDS;
       float* down_0 = b.local<float>(23328);
-      float* down_resident_0 = b.local<float>(address[down_resident_at] + token * RESIDENT_BYTES);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(23168) + member * 12;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
@@ -4216,7 +4221,7 @@ enum {
   WIDE_PHASE_WO_5, WIDE_PHASE_DOWN_3,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][10] = {
   {WIDE_PHASE_POSITION, 2048, 2240},  // position
   {WIDE_PHASE_WK_WV_WQ, 0, 196608000, 0, 192, 384},  // layer 0: wk, wv, wq

@@ -26,31 +26,31 @@
 //   1875  templates/gpu/wide_matvec.h
 //   1957  templates/model.h
 //   1973  the model's tables
-//   2320  decoding: phase_position
-//   2341  decoding: phase_wk_wv_wq
-//   2393  decoding: phase_attention
-//   2449  decoding: phase_relay
-//   2484  decoding: phase_wo
-//   2521  decoding: phase_gate_up
-//   2565  decoding: phase_down
-//   2594  decoding: phase_wk_wv_wq_2
-//   2642  decoding: phase_wo_2
-//   2671  decoding: phase_down_2
-//   2698  decoding: phase_lm_head
-//   2732  decoding: phase_choose
-//   2742  decoding: the order of the phases
-//   2871  a prompt's wide step: wide_phase_position
-//   2894  a prompt's wide step: wide_phase_wk_wv_wq
-//   2946  a prompt's wide step: wide_phase_attention
-//   3003  a prompt's wide step: wide_phase_relay
-//   3042  a prompt's wide step: wide_phase_wo
-//   3084  a prompt's wide step: wide_phase_gate_up
-//   3131  a prompt's wide step: wide_phase_down
-//   3166  a prompt's wide step: wide_phase_wk_wv_wq_2
-//   3216  a prompt's wide step: wide_phase_wo_2
-//   3251  a prompt's wide step: the order of the phases
-//   3378  templates/token_loop.h
-//   3428  templates/gpu/entry.h
+//   2323  decoding: phase_position
+//   2344  decoding: phase_wk_wv_wq, in layer 0
+//   2396  decoding: phase_attention, in 16 layers from 0 to 15
+//   2452  decoding: phase_relay, in 16 layers from 0 to 15
+//   2487  decoding: phase_wo, in layer 0
+//   2524  decoding: phase_gate_up, in 16 layers from 0 to 15
+//   2568  decoding: phase_down, in 15 layers from 0 to 14
+//   2597  decoding: phase_wk_wv_wq_2, in 15 layers from 1 to 15
+//   2645  decoding: phase_wo_2, in 15 layers from 1 to 15
+//   2674  decoding: phase_down_2, in layer 15
+//   2701  decoding: phase_lm_head
+//   2735  decoding: phase_choose
+//   2745  decoding: the order of the phases
+//   2874  a prompt's wide step: wide_phase_position
+//   2897  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   2949  a prompt's wide step: wide_phase_attention, in 16 layers from 0 to 15
+//   3006  a prompt's wide step: wide_phase_relay, in 15 layers from 0 to 14
+//   3045  a prompt's wide step: wide_phase_wo, in layer 0
+//   3087  a prompt's wide step: wide_phase_gate_up, in 15 layers from 0 to 14
+//   3134  a prompt's wide step: wide_phase_down, in 15 layers from 0 to 14
+//   3169  a prompt's wide step: wide_phase_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3219  a prompt's wide step: wide_phase_wo_2, in 14 layers from 1 to 14
+//   3254  a prompt's wide step: the order of the phases
+//   3381  templates/token_loop.h
+//   3431  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -227,7 +227,7 @@ KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
 
-// "mbarrier": a phase completes when all its arrivals, and all the bytes that they signalled, are in.
+// "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
 KOG_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
@@ -775,7 +775,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
       }
       filled += span, cursor.advance(span);
     }
-    // Bytes may land before they are signalled: the phase cannot complete until this arrival.
+    // Bytes may land before they are announced: the phase cannot complete until this arrival.
     mbarrier_arrive_expecting(state.full + filling.index, copied);
     ++flying;
   }
@@ -1972,6 +1972,8 @@ namespace kog {
 
 // ---- the model's tables
 
+// Where each block's weights are: {offset, substream_stride, short_padding, padding, segments, wide_segments}.
+
 KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, 8192, 0, 2471493632, 2471496848}, {0, 0, 8192, 0, 2471499824, 2471503040},
   {0, 0, 8192, 0, 2471506016, 2471509232}, {0, 0, 8192, 0, 2471512208, 2471515424},
@@ -2041,7 +2043,8 @@ KOG_TABLE double TABLE_CONST[] = {
   1.41927202519e-07, 9.418306725435e-08,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first.
+// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
+// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
 
 KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
   0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
@@ -2321,9 +2324,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  enum { cos_resident_0_at, sin_resident_0_at };
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 32; i += THREADS) {
@@ -2338,7 +2341,7 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq
+// ---- decoding: phase_wk_wv_wq, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
@@ -2347,14 +2350,14 @@ KOG_PHASE void phase_position(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* operand_0 = b.local<float>(6208);
   float* products_0 = b.local<float>(14400);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
@@ -2390,30 +2393,30 @@ KOG_PHASE void phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_attention
+// ---- decoding: phase_attention, in 16 layers from 0 to 15
 //   library.yaml:124: z = x[d -> layout]
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   float* wk_0 = b.local<float>(6208);
   float* query_0 = b.local<float>(7744);
   float* wq_0 = b.local<float>(6720);
-  float* cos_resident_0 = b.local<float>(address[cos_resident_at]);
-  float* sin_resident_0 = b.local<float>(address[sin_resident_at]);
+  float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
+  float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   float* key_0 = b.local<float>(8768);
   float* value_0 = b.local<float>(9024);
   float* wv_0 = b.local<float>(6464);
   float* partials_0 = b.local<float>(9280);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/16, /*tasks=*/128,
@@ -2446,17 +2449,17 @@ KOG_PHASE void phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_relay
+// ---- decoding: phase_relay, in 16 layers from 0 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, attended_channel_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at];
+  enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
+  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
+  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
   float* shares_0 = b.local<float>(6208);
   float* logsumexp_0 = b.local<float>(10304);
   float* weight_0 = b.local<float>(10368);
   float* sum_1 = b.local<float>(10432);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
     const auto task = TASKS_RELAY[t];
     receive(b, shares_0, span<1024>(shares_channel_0 + task.item * 1024),
@@ -2481,18 +2484,18 @@ KOG_PHASE void phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo
+// ---- decoding: phase_wo, in layer 0
 //   llama.yaml:54: x = embed[token]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_wo(Block& b, const i64* address) {
-  enum { embed_at, attended_channel_at, x_channel_at, x_resident_at };
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  enum { embed_0_at, attended_channel_0_at, x_channel_0_at, x_resident_0_at };
+  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   float* operand_0 = b.local<float>(6208);
   float* products_0 = b.local<float>(14400);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     float x_1 = 0;
@@ -2518,21 +2521,21 @@ KOG_PHASE void phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_gate_up
+// ---- decoding: phase_gate_up, in 16 layers from 0 to 15
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
+  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
   float* gained_0 = b.local<float>(6208);
   float* sum_0 = b.local<float>(14400);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14432);
   float* products_0 = b.local<float>(22624);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
@@ -2562,17 +2565,17 @@ KOG_PHASE void phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down
+// ---- decoding: phase_down, in 15 layers from 0 to 14
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(6208);
   float* products_0 = b.local<float>(22592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*step=*/64>;
@@ -2591,7 +2594,7 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wk_wv_wq_2
+// ---- decoding: phase_wk_wv_wq_2, in 15 layers from 1 to 15
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
@@ -2599,16 +2602,16 @@ KOG_PHASE void phase_down(Block& b, const i64* address) {
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
   float* gained_0 = b.local<float>(6208);
   float* sum_0 = b.local<float>(14400);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14432);
   float* products_0 = b.local<float>(22624);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_at];
+  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
+  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
+  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
@@ -2639,17 +2642,17 @@ KOG_PHASE void phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_wo_2
+// ---- decoding: phase_wo_2, in 15 layers from 1 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
-  enum { attended_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_at];
+  enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
+  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
   float* operand_0 = b.local<float>(6208);
   float* products_0 = b.local<float>(14400);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
-  float* x_resident_1 = b.local<float>(address[x_resident_2_at]);
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*step=*/64>;
@@ -2668,16 +2671,16 @@ KOG_PHASE void phase_wo_2(Block& b, const i64* address) {
   }
 }
 
-// ---- decoding: phase_down_2
+// ---- decoding: phase_down_2, in layer 15
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_down_2(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_at];
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at };
+  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
   float* operand_0 = b.local<float>(6208);
   float* products_0 = b.local<float>(22592);
-  float* x_resident_0 = b.local<float>(address[x_resident_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*step=*/64>;
@@ -2700,14 +2703,14 @@ KOG_PHASE void phase_down_2(Block& b, const i64* address) {
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
-  enum { norm_at, x_channel_at, logits_resident_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_at]);
+  enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
+  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
   float* gained_0 = b.local<float>(6208);
   float* sum_0 = b.local<float>(14400);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_at];
+  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
   float* operand_0 = b.local<float>(14432);
   float* products_0 = b.local<float>(22624);
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return norm_0[i]; });
@@ -2731,8 +2734,8 @@ KOG_PHASE void phase_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: phase_choose
 KOG_PHASE Choice phase_choose(Block& b, const i64* address) {
-  enum { select_at, vote_at, logits_resident_at };
-  float* logits_resident_0 = b.local<float>(address[logits_resident_at]);
+  enum { select_at, vote_at, logits_resident_0_at };
+  float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(6208);
   auto sampler = Sampler{b, logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0,
       b.launch.channels + address[select_at], b.launch.channels + address[vote_at]};
@@ -2746,7 +2749,7 @@ enum {
   PHASE_WO_2, PHASE_DOWN_2, PHASE_LM_HEAD, PHASE_CHOOSE,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 PROGRAM[][9] = {
   {PHASE_POSITION, 2048, 2176},  // position
   {PHASE_WK_WV_WQ, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq
@@ -2870,14 +2873,14 @@ KOG_DEVICE Choice sample(Block& b) { return phase_choose(b, PROGRAM[PHASES - 1] 
 
 // ---- a prompt's wide step: wide_phase_position
 KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
-  enum { cos_resident_at, sin_resident_at };
+  enum { cos_resident_0_at, sin_resident_0_at };
   if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_POSITION[opaque_uniform(t)], member);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       for (Count i = b.thread; i < 32; i += THREADS) {
         const double angle_0 = double(b.pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
@@ -2891,9 +2894,9 @@ KOG_PHASE void wide_phase_position(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq
+// ---- a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
 KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_at, attn_norm_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -2902,8 +2905,8 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
         b.local<float>(5120), b.local<float>(70912), b.local<float>(71680), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
         const u32 vocab_0 = min(max(b.token, 0), 128255);
         const float x_0 = to_float(embed_0[vocab_0 * 2048 + j]);
@@ -2923,9 +2926,9 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(70912) + member * 24;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -2943,31 +2946,31 @@ KOG_PHASE void wide_phase_wk_wv_wq(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_attention
+// ---- a prompt's wide step: wide_phase_attention, in 16 layers from 0 to 15
 KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   enum {
-    cache_at, wk_channel_at, wv_channel_at, wq_channel_at, cos_resident_at, sin_resident_at, shares_channel_at,
-    logsumexp_channel_at,
+    cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
+    shares_channel_0_at, logsumexp_channel_0_at,
   };
   if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_ATTENTION[opaque_uniform(t)], member);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       float* wk_0 = b.local<float>(5120);
       float* query_0 = b.local<float>(6656);
       float* wq_0 = b.local<float>(5632);
-      float* cos_resident_0 = b.local<float>(address[cos_resident_at] + token * RESIDENT_BYTES);
-      float* sin_resident_0 = b.local<float>(address[sin_resident_at] + token * RESIDENT_BYTES);
+      float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * RESIDENT_BYTES);
+      float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * RESIDENT_BYTES);
       float* key_0 = b.local<float>(7680);
       float* value_0 = b.local<float>(7936);
       float* wv_0 = b.local<float>(5376);
       float* partials_0 = b.local<float>(8192);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/16, /*tasks=*/128,
           /*chunk_bytes=*/16384>;
       const auto cache = Share(b.launch.state + address[cache_at], task.item, b.pos);
@@ -3000,21 +3003,21 @@ KOG_PHASE void wide_phase_attention(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_relay
+// ---- a prompt's wide step: wide_phase_relay, in 15 layers from 0 to 14
 KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
-  enum { shares_channel_at, logsumexp_channel_at, attended_channel_at };
+  enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
     const auto turn = Together(b);
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_RELAY[opaque_uniform(t)], member);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_at] + token * CHANNEL_WORDS;
+      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
+      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
       float* shares_0 = b.local<float>(5120);
       float* logsumexp_0 = b.local<float>(9216);
       float* weight_0 = b.local<float>(9280);
       float* sum_1 = b.local<float>(9344);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       receive(b, shares_0, span<1024>(shares_channel_0 + task.item * 1024),
           span<16>(logsumexp_channel_0 + task.item * 16));
       b.sync();
@@ -3039,9 +3042,9 @@ KOG_PHASE void wide_phase_relay(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo
+// ---- a prompt's wide step: wide_phase_wo, in layer 0
 KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
-  enum { attended_channel_at, embed_at, x_channel_at, x_resident_at };
+  enum { attended_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -3050,7 +3053,7 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
         b.local<float>(71424), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<2048>(attended_channel_0), count);
       });
@@ -3058,10 +3061,10 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_at]);
+      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
       float* products_0 = b.local<float>(70912) + member * 16;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float x_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
         const Count row = task.rows[0].begin + b.thread;
@@ -3081,9 +3084,9 @@ KOG_PHASE void wide_phase_wo(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_gate_up
+// ---- a prompt's wide step: wide_phase_gate_up, in 15 layers from 0 to 14
 KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
-  enum { ffn_norm_at, x_channel_at, mul_channel_at };
+  enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto turn = Together(b);
@@ -3092,10 +3095,10 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
         b.local<float>(70912), b.local<float>(74944), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_at]);
+      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
       float* gained_0 = b.local<float>(74944);
       float* sum_0 = b.local<float>(83136);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
@@ -3111,7 +3114,7 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_GATE_UP[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(70912) + member * 126;
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = products_0[r];
@@ -3128,9 +3131,9 @@ KOG_PHASE void wide_phase_gate_up(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_down
+// ---- a prompt's wide step: wide_phase_down, in 15 layers from 0 to 14
 KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
-  enum { mul_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -3139,7 +3142,7 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
         b.local<float>(136960), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_at] + token * CHANNEL_WORDS;
+      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<4096>(mul_channel_0 + first), count);
       });
@@ -3147,10 +3150,10 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(136448) + member * 16;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = products_0[r];
@@ -3163,9 +3166,9 @@ KOG_PHASE void wide_phase_down(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wk_wv_wq_2
+// ---- a prompt's wide step: wide_phase_wk_wv_wq_2, in 15 layers from 1 to 15
 KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
-  enum { attn_norm_at, x_channel_at, wk_channel_at, wv_channel_at, wq_channel_at };
+  enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto turn = Together(b);
@@ -3174,10 +3177,10 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
         b.local<float>(5120), b.local<float>(70912), b.local<float>(71680), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_at]);
+      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
       float* gained_0 = b.local<float>(71680);
       float* sum_0 = b.local<float>(79872);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
       receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
       b.sync();
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
@@ -3193,9 +3196,9 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WK_WV_WQ[opaque_uniform(t)], member);
       float* products_0 = b.local<float>(70912) + member * 24;
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_at] + token * CHANNEL_WORDS;
+      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
+      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = products_0[r];
@@ -3213,9 +3216,9 @@ KOG_PHASE void wide_phase_wk_wv_wq_2(Block& b, const i64* address) {
   }
 }
 
-// ---- a prompt's wide step: wide_phase_wo_2
+// ---- a prompt's wide step: wide_phase_wo_2, in 14 layers from 1 to 14
 KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
-  enum { attended_channel_at, x_resident_at, x_channel_at, x_resident_2_at };
+  enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto turn = Together(b);
@@ -3224,7 +3227,7 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
         b.local<float>(71424), [&](u32 member, auto supply) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_at] + token * CHANNEL_WORDS;
+      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
       supply([&](u32 first, u32 count, auto operand) {
         receive_operand(b, operand, span<2048>(attended_channel_0), count);
       });
@@ -3232,10 +3235,10 @@ KOG_PHASE void wide_phase_wo_2(Block& b, const i64* address) {
     KOG_ROLLED for (u32 member = 0; member < turn.count; ++member) {
       const u32 token = begin_token(b, turn.token(member));
       const auto task = turn.task(TASKS_WO[opaque_uniform(t)], member);
-      float* x_resident_0 = b.local<float>(address[x_resident_at] + token * RESIDENT_BYTES);
+      float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * RESIDENT_BYTES);
       float* products_0 = b.local<float>(70912) + member * 16;
-      u64* x_channel_0 = b.launch.channels + address[x_channel_at] + token * CHANNEL_WORDS;
-      float* x_resident_1 = b.local<float>(address[x_resident_2_at] + token * RESIDENT_BYTES);
+      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * RESIDENT_BYTES);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = products_0[r];
@@ -3255,7 +3258,7 @@ enum {
   WIDE_PHASE_DOWN, WIDE_PHASE_WK_WV_WQ_2, WIDE_PHASE_WO_2,
 };
 
-// Each phase's kind, then its addresses.
+// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
 KOG_TABLE i64 WIDE_PROGRAM[][9] = {
   {WIDE_PHASE_POSITION, 2048, 2176},  // position
   {WIDE_PHASE_WK_WV_WQ, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq

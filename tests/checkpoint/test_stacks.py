@@ -31,7 +31,7 @@ def stack(folder, fused=True, end=""):
 
 
 @pytest.mark.parametrize(("name", "way"), [("deepseek_v2", (True, "")), ("qwen3_next", (False, ".weight"))])
-@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize("target", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
 def test_stacks_give_the_same_logits(name, way, target, tmp_path):
     stack(folder := copy_case(name, tmp_path), *way)
     with kogc.load(folder, target=target, blocks=2) as found, kogc.load(CASES / name, target=target, blocks=2) as apart:

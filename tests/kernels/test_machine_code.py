@@ -66,6 +66,7 @@ def test_small_models_build_for_amd(number, case):
     assert re.findall(r"\.private_segment_fixed_size: +(\d+)", (folder / "kernel.s").read_text()) == ["0"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("target", ["h100", "mi300x"])
 def test_twice_the_layers_is_no_more_code(target, tmp_path):
     (deeper := tmp_path / "deeper.yaml").write_text("extends: llama-3.2-1b\nparams: {layers: 32}\n")

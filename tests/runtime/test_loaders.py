@@ -45,7 +45,7 @@ def test_logits_and_tokens_are_right_and_nothing_leaks(scenario):
 
 
 @pytest.mark.parametrize("scenario", ["nvidia", pytest.param("amd", marks=pytest.mark.full)], indirect=True)
-@pytest.mark.parametrize("name", ["reusing", "leaving_room"])
+@pytest.mark.parametrize("name", [pytest.param("reusing", marks=pytest.mark.full), "leaving_room"])
 def test_all_memory_is_allocated_at_load(scenario, name):
     scenario(name)
 

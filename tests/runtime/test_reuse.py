@@ -139,8 +139,9 @@ def test_a_shared_start_is_copied_and_old_sequences_go_in_the_end():
 @pytest.mark.parametrize(
     ("case", "target", "tp", "turns"),
     [
-        *((case, "cpu", 1, 150) for case in ("llama", "qwen2", "gpt_oss", "qwen3_next", "deepseek_v4")),
-        ("gpt_oss", "cpu", 2, 40),
+        *((case, "cpu", 1, 150) for case in ("llama", "qwen2", "gpt_oss", "qwen3_next")),
+        pytest.param("deepseek_v4", "cpu", 1, 150, marks=pytest.mark.full),
+        pytest.param("gpt_oss", "cpu", 2, 40, marks=pytest.mark.full),
         pytest.param("gpt_oss", "h200", 2, 12, marks=[emulated, pytest.mark.full]),
         pytest.param("qwen3_next", "mi300x", 1, 6, marks=[emulated, pytest.mark.full]),
     ],
