@@ -84,7 +84,7 @@ struct Block {
     return (T*)(shared + offset);
   }
   KOG_DEVICE u32 warp() const { return 0; }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  KOG_DEVICE Packet* const* peers() const { return launch.peers; }
   KOG_DEVICE void sync() {
     asm volatile("" ::: "memory");  // after it, a buffer may hold another type
 #ifdef KOG_TRACED

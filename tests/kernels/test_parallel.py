@@ -135,7 +135,7 @@ def test_every_rank_holds_the_same_residual():
     [
         ("load-packet", "return load_word(&word->bits);", "too narrow a scope: a load .* rank \\d wrote"),
         ("store-packet", "store_word(&word->bits, value);", "too narrow a scope: a store to another GPU"),
-        ("ranks-vote", "return (const Packet*)b.peer(0) + packets;", "a load crosses to GPU 0"),
+        ("ranks-vote", "return (const Packet*)b.peers()[0] + packets;", "a load crosses to GPU 0"),
         (
             "push",
             "if (b.launch.rank != 1 || word != 72 + 40) {}",  # each rank sends 72 words
