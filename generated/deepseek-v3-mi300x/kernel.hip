@@ -13,72 +13,72 @@
 //    632  templates/gpu/watchdog.h
 //    667  targets/amd/ring.h
 //    782  templates/gpu/block.h
-//    987  templates/handoff.h
-//   1075  templates/gpu/attention.h
-//   1253  templates/layout.h
-//   1287  targets/amd/tile.h
-//   1337  templates/gpu/matvec.h
-//   1488  templates/gpu/receive.h
-//   1549  templates/task.h
-//   1566  templates/sample.h
-//   1787  templates/wide.h
-//   1899  targets/amd/wide_tile.h
-//   1925  templates/gpu/wide_matvec.h
-//   2007  templates/model.h
-//   2021  templates/gpu/quantised.h
-//   2077  targets/amd/quantised_tile.h
-//   2180  templates/formats/fp8.h
-//   2208  the model's tables
-//   3271  decoding: phase_position
-//   3292  decoding: phase_w_dkv_w_kr_w_dq, in layer 0
-//   3347  decoding: phase_w_uq_w_qr, in 61 layers from 0 to 60
-//   3391  decoding: phase_w_uk, in 61 layers from 0 to 60
-//   3416  decoding: phase_attention, in 61 layers from 0 to 60
-//   3481  decoding: phase_relay, in 61 layers from 0 to 60
-//   3521  decoding: phase_w_uv, in 61 layers from 0 to 60
-//   3545  decoding: phase_w_o, in 61 layers from 0 to 60
-//   3569  decoding: phase_all_reduce, in layer 0
-//   3603  decoding: phase_gate_up, in 3 layers from 0 to 2
-//   3647  decoding: phase_down, in 3 layers from 0 to 2
-//   3671  decoding: phase_all_reduce_2, in 3 layers from 0 to 2
-//   3697  decoding: phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   3748  decoding: phase_all_reduce_3, in 60 layers from 1 to 60
-//   3774  decoding: phase_receive, in 58 layers from 3 to 60
-//   3788  decoding: phase_router, in 58 layers from 3 to 60
-//   3825  decoding: phase_route, in 58 layers from 3 to 60
-//   3878  decoding: phase_s_gate_s_up, in 58 layers from 3 to 60
-//   3918  decoding: phase_e_gate_e_up, in 58 layers from 3 to 60
-//   3962  decoding: phase_s_down, in 58 layers from 3 to 60
-//   3986  decoding: phase_e_down, in 58 layers from 3 to 60
-//   4013  decoding: phase_all_reduce_4, in 57 layers from 3 to 59
-//   4039  decoding: phase_all_reduce_5, in layer 60
-//   4063  decoding: phase_lm_head
-//   4097  decoding: phase_choose
-//   4108  decoding: the order of the phases
-//   5177  a prompt's wide step: wide_phase_position
-//   5200  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq, in layer 0
-//   5255  a prompt's wide step: wide_phase_w_uq_w_qr, in 61 layers from 0 to 60
-//   5302  a prompt's wide step: wide_phase_w_uk, in 61 layers from 0 to 60
-//   5333  a prompt's wide step: wide_phase_attention, in 61 layers from 0 to 60
-//   5396  a prompt's wide step: wide_phase_relay, in 60 layers from 0 to 59
-//   5440  a prompt's wide step: wide_phase_w_uv, in 60 layers from 0 to 59
-//   5471  a prompt's wide step: wide_phase_w_o, in 60 layers from 0 to 59
-//   5501  a prompt's wide step: wide_phase_all_reduce, in layer 0
-//   5538  a prompt's wide step: wide_phase_gate_up, in 3 layers from 0 to 2
-//   5585  a prompt's wide step: wide_phase_down, in 3 layers from 0 to 2
-//   5615  a prompt's wide step: wide_phase_all_reduce_2, in 3 layers from 0 to 2
-//   5645  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5698  a prompt's wide step: wide_phase_all_reduce_3, in 59 layers from 1 to 59
-//   5728  a prompt's wide step: wide_phase_router, in 57 layers from 3 to 59
-//   5773  a prompt's wide step: wide_phase_route, in 57 layers from 3 to 59
-//   5827  a prompt's wide step: wide_phase_s_gate_s_up, in 57 layers from 3 to 59
-//   5874  a prompt's wide step: wide_phase_e_gate_e_up, in 57 layers from 3 to 59
-//   5927  a prompt's wide step: wide_phase_s_down, in 57 layers from 3 to 59
-//   5958  a prompt's wide step: wide_phase_e_down, in 57 layers from 3 to 59
-//   5988  a prompt's wide step: wide_phase_all_reduce_4, in 57 layers from 3 to 59
-//   6018  a prompt's wide step: the order of the phases
-//   7055  templates/token_loop.h
-//   7105  templates/gpu/entry.h
+//    988  templates/handoff.h
+//   1077  templates/gpu/attention.h
+//   1255  templates/layout.h
+//   1289  targets/amd/tile.h
+//   1339  templates/gpu/matvec.h
+//   1490  templates/gpu/receive.h
+//   1551  templates/task.h
+//   1568  templates/sample.h
+//   1789  templates/wide.h
+//   1901  targets/amd/wide_tile.h
+//   1927  templates/gpu/wide_matvec.h
+//   2009  templates/model.h
+//   2023  templates/gpu/quantised.h
+//   2079  targets/amd/quantised_tile.h
+//   2182  templates/formats/fp8.h
+//   2210  the model's tables
+//   3273  decoding: phase_position
+//   3294  decoding: phase_w_dkv_w_kr_w_dq, in layer 0
+//   3349  decoding: phase_w_uq_w_qr, in 61 layers from 0 to 60
+//   3393  decoding: phase_w_uk, in 61 layers from 0 to 60
+//   3418  decoding: phase_attention, in 61 layers from 0 to 60
+//   3483  decoding: phase_relay, in 61 layers from 0 to 60
+//   3523  decoding: phase_w_uv, in 61 layers from 0 to 60
+//   3547  decoding: phase_w_o, in 61 layers from 0 to 60
+//   3571  decoding: phase_all_reduce, in layer 0
+//   3605  decoding: phase_gate_up, in 3 layers from 0 to 2
+//   3649  decoding: phase_down, in 3 layers from 0 to 2
+//   3673  decoding: phase_all_reduce_2, in 3 layers from 0 to 2
+//   3699  decoding: phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   3750  decoding: phase_all_reduce_3, in 60 layers from 1 to 60
+//   3776  decoding: phase_receive, in 58 layers from 3 to 60
+//   3790  decoding: phase_router, in 58 layers from 3 to 60
+//   3827  decoding: phase_route, in 58 layers from 3 to 60
+//   3880  decoding: phase_s_gate_s_up, in 58 layers from 3 to 60
+//   3920  decoding: phase_e_gate_e_up, in 58 layers from 3 to 60
+//   3964  decoding: phase_s_down, in 58 layers from 3 to 60
+//   3988  decoding: phase_e_down, in 58 layers from 3 to 60
+//   4015  decoding: phase_all_reduce_4, in 57 layers from 3 to 59
+//   4041  decoding: phase_all_reduce_5, in layer 60
+//   4065  decoding: phase_lm_head
+//   4099  decoding: phase_choose
+//   4110  decoding: the order of the phases
+//   5179  a prompt's wide step: wide_phase_position
+//   5202  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq, in layer 0
+//   5257  a prompt's wide step: wide_phase_w_uq_w_qr, in 61 layers from 0 to 60
+//   5304  a prompt's wide step: wide_phase_w_uk, in 61 layers from 0 to 60
+//   5335  a prompt's wide step: wide_phase_attention, in 61 layers from 0 to 60
+//   5398  a prompt's wide step: wide_phase_relay, in 60 layers from 0 to 59
+//   5442  a prompt's wide step: wide_phase_w_uv, in 60 layers from 0 to 59
+//   5473  a prompt's wide step: wide_phase_w_o, in 60 layers from 0 to 59
+//   5503  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   5540  a prompt's wide step: wide_phase_gate_up, in 3 layers from 0 to 2
+//   5587  a prompt's wide step: wide_phase_down, in 3 layers from 0 to 2
+//   5617  a prompt's wide step: wide_phase_all_reduce_2, in 3 layers from 0 to 2
+//   5647  a prompt's wide step: wide_phase_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5700  a prompt's wide step: wide_phase_all_reduce_3, in 59 layers from 1 to 59
+//   5730  a prompt's wide step: wide_phase_router, in 57 layers from 3 to 59
+//   5775  a prompt's wide step: wide_phase_route, in 57 layers from 3 to 59
+//   5829  a prompt's wide step: wide_phase_s_gate_s_up, in 57 layers from 3 to 59
+//   5876  a prompt's wide step: wide_phase_e_gate_e_up, in 57 layers from 3 to 59
+//   5929  a prompt's wide step: wide_phase_s_down, in 57 layers from 3 to 59
+//   5960  a prompt's wide step: wide_phase_e_down, in 57 layers from 3 to 59
+//   5990  a prompt's wide step: wide_phase_all_reduce_4, in 57 layers from 3 to 59
+//   6020  a prompt's wide step: the order of the phases
+//   7057  templates/token_loop.h
+//   7107  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -852,7 +852,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -997,7 +998,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 KOG_DEVICE void push(Block& b, u32 word, float value) {
   push_bits(b, word, to_bits(value));

@@ -13,62 +13,62 @@
 //    703  templates/gpu/watchdog.h
 //    738  targets/nvidia/ring.h
 //    854  templates/gpu/block.h
-//   1059  templates/handoff.h
-//   1147  templates/gpu/attention.h
-//   1325  templates/layout.h
-//   1359  targets/nvidia/tile.h
-//   1406  templates/gpu/matvec.h
-//   1557  templates/gpu/receive.h
-//   1618  templates/task.h
-//   1635  templates/sample.h
-//   1856  templates/wide.h
-//   1968  targets/nvidia/wide_tile.h
-//   2017  templates/gpu/wide_matvec.h
-//   2099  templates/model.h
-//   2113  templates/gpu/quantised.h
-//   2174  targets/nvidia/quantised_tile.h
-//   2279  templates/formats/mxfp4.h
-//   2307  the model's tables
-//   2700  decoding: phase_position
-//   2721  decoding: phase_wk_wv_wq, in layer 0
-//   2799  decoding: phase_attention, in 18 layers from 0 to 34
-//   2853  decoding: phase_wo, in 18 layers from 0 to 34
-//   2911  decoding: phase_all_reduce, in layer 0
-//   2950  decoding: phase_receive, in 36 layers from 0 to 35
-//   2964  decoding: phase_router, in 36 layers from 0 to 35
-//   3003  decoding: phase_route, in 36 layers from 0 to 35
-//   3043  decoding: phase_gate_up, in 36 layers from 0 to 35
-//   3112  decoding: phase_down, in 36 layers from 0 to 35
-//   3136  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
-//   3182  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
-//   3246  decoding: phase_attention_2, in 18 layers from 1 to 35
-//   3315  decoding: phase_relay, in 18 layers from 1 to 35
-//   3359  decoding: phase_wo_2, in 18 layers from 1 to 35
-//   3382  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
-//   3416  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
-//   3490  decoding: phase_all_reduce_4, in layer 35
-//   3531  decoding: phase_lm_head
-//   3565  decoding: phase_choose
-//   3576  decoding: the order of the phases
-//   4025  a prompt's wide step: wide_phase_position
-//   4048  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
-//   4126  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
-//   4181  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
-//   4246  a prompt's wide step: wide_phase_all_reduce, in layer 0
-//   4287  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
-//   4335  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
-//   4378  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
-//   4457  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
-//   4485  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
-//   4534  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
-//   4600  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
-//   4669  a prompt's wide step: wide_phase_relay, in 17 layers from 1 to 33
-//   4716  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
-//   4746  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
-//   4783  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
-//   4859  a prompt's wide step: the order of the phases
-//   5270  templates/token_loop.h
-//   5320  templates/gpu/entry.h
+//   1060  templates/handoff.h
+//   1149  templates/gpu/attention.h
+//   1327  templates/layout.h
+//   1361  targets/nvidia/tile.h
+//   1408  templates/gpu/matvec.h
+//   1559  templates/gpu/receive.h
+//   1620  templates/task.h
+//   1637  templates/sample.h
+//   1858  templates/wide.h
+//   1970  targets/nvidia/wide_tile.h
+//   2019  templates/gpu/wide_matvec.h
+//   2101  templates/model.h
+//   2115  templates/gpu/quantised.h
+//   2176  targets/nvidia/quantised_tile.h
+//   2281  templates/formats/mxfp4.h
+//   2309  the model's tables
+//   2702  decoding: phase_position
+//   2723  decoding: phase_wk_wv_wq, in layer 0
+//   2801  decoding: phase_attention, in 18 layers from 0 to 34
+//   2855  decoding: phase_wo, in 18 layers from 0 to 34
+//   2913  decoding: phase_all_reduce, in layer 0
+//   2952  decoding: phase_receive, in 36 layers from 0 to 35
+//   2966  decoding: phase_router, in 36 layers from 0 to 35
+//   3005  decoding: phase_route, in 36 layers from 0 to 35
+//   3045  decoding: phase_gate_up, in 36 layers from 0 to 35
+//   3114  decoding: phase_down, in 36 layers from 0 to 35
+//   3138  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
+//   3184  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3248  decoding: phase_attention_2, in 18 layers from 1 to 35
+//   3317  decoding: phase_relay, in 18 layers from 1 to 35
+//   3361  decoding: phase_wo_2, in 18 layers from 1 to 35
+//   3384  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
+//   3418  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3492  decoding: phase_all_reduce_4, in layer 35
+//   3533  decoding: phase_lm_head
+//   3567  decoding: phase_choose
+//   3578  decoding: the order of the phases
+//   4027  a prompt's wide step: wide_phase_position
+//   4050  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   4128  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
+//   4183  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
+//   4248  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   4289  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
+//   4337  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
+//   4380  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
+//   4459  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
+//   4487  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
+//   4536  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4602  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
+//   4671  a prompt's wide step: wide_phase_relay, in 17 layers from 1 to 33
+//   4718  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
+//   4748  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
+//   4785  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4861  a prompt's wide step: the order of the phases
+//   5272  templates/token_loop.h
+//   5322  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -924,7 +924,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -1069,7 +1070,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 KOG_DEVICE void push(Block& b, u32 word, float value) {
   push_bits(b, word, to_bits(value));

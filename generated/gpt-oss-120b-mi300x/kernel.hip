@@ -13,60 +13,60 @@
 //    624  templates/gpu/watchdog.h
 //    659  targets/amd/ring.h
 //    774  templates/gpu/block.h
-//    979  templates/handoff.h
-//   1067  templates/gpu/attention.h
-//   1245  templates/layout.h
-//   1279  targets/amd/tile.h
-//   1329  templates/gpu/matvec.h
-//   1480  templates/gpu/receive.h
-//   1541  templates/task.h
-//   1558  templates/sample.h
-//   1779  templates/wide.h
-//   1891  targets/amd/wide_tile.h
-//   1917  templates/gpu/wide_matvec.h
-//   1999  templates/model.h
-//   2013  templates/gpu/quantised.h
-//   2074  targets/amd/quantised_tile.h
-//   2177  templates/formats/mxfp4.h
-//   2205  the model's tables
-//   2825  decoding: phase_position
-//   2846  decoding: phase_wk_wv_wq, in layer 0
-//   2924  decoding: phase_attention, in 18 layers from 0 to 34
-//   2978  decoding: phase_wo, in 18 layers from 0 to 34
-//   3030  decoding: phase_all_reduce, in layer 0
-//   3069  decoding: phase_receive, in 36 layers from 0 to 35
-//   3083  decoding: phase_router, in 36 layers from 0 to 35
-//   3122  decoding: phase_route, in 36 layers from 0 to 35
-//   3162  decoding: phase_gate_up, in 36 layers from 0 to 35
-//   3231  decoding: phase_down, in 36 layers from 0 to 35
-//   3255  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
-//   3301  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
-//   3365  decoding: phase_attention_2, in 18 layers from 1 to 35
-//   3434  decoding: phase_wo_2, in 18 layers from 1 to 35
-//   3495  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
-//   3529  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
-//   3603  decoding: phase_all_reduce_4, in layer 35
-//   3644  decoding: phase_lm_head
-//   3678  decoding: phase_choose
-//   3689  decoding: the order of the phases
-//   4120  a prompt's wide step: wide_phase_position
-//   4143  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
-//   4221  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
-//   4276  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
-//   4335  a prompt's wide step: wide_phase_all_reduce, in layer 0
-//   4376  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
-//   4424  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
-//   4467  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
-//   4546  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
-//   4574  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
-//   4623  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
-//   4689  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
-//   4758  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
-//   4826  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
-//   4863  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
-//   4939  a prompt's wide step: the order of the phases
-//   5330  templates/token_loop.h
-//   5380  templates/gpu/entry.h
+//    980  templates/handoff.h
+//   1069  templates/gpu/attention.h
+//   1247  templates/layout.h
+//   1281  targets/amd/tile.h
+//   1331  templates/gpu/matvec.h
+//   1482  templates/gpu/receive.h
+//   1543  templates/task.h
+//   1560  templates/sample.h
+//   1781  templates/wide.h
+//   1893  targets/amd/wide_tile.h
+//   1919  templates/gpu/wide_matvec.h
+//   2001  templates/model.h
+//   2015  templates/gpu/quantised.h
+//   2076  targets/amd/quantised_tile.h
+//   2179  templates/formats/mxfp4.h
+//   2207  the model's tables
+//   2827  decoding: phase_position
+//   2848  decoding: phase_wk_wv_wq, in layer 0
+//   2926  decoding: phase_attention, in 18 layers from 0 to 34
+//   2980  decoding: phase_wo, in 18 layers from 0 to 34
+//   3032  decoding: phase_all_reduce, in layer 0
+//   3071  decoding: phase_receive, in 36 layers from 0 to 35
+//   3085  decoding: phase_router, in 36 layers from 0 to 35
+//   3124  decoding: phase_route, in 36 layers from 0 to 35
+//   3164  decoding: phase_gate_up, in 36 layers from 0 to 35
+//   3233  decoding: phase_down, in 36 layers from 0 to 35
+//   3257  decoding: phase_all_reduce_2, in 35 layers from 0 to 34
+//   3303  decoding: phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3367  decoding: phase_attention_2, in 18 layers from 1 to 35
+//   3436  decoding: phase_wo_2, in 18 layers from 1 to 35
+//   3497  decoding: phase_all_reduce_3, in 35 layers from 1 to 35
+//   3531  decoding: phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3605  decoding: phase_all_reduce_4, in layer 35
+//   3646  decoding: phase_lm_head
+//   3680  decoding: phase_choose
+//   3691  decoding: the order of the phases
+//   4122  a prompt's wide step: wide_phase_position
+//   4145  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   4223  a prompt's wide step: wide_phase_attention, in 18 layers from 0 to 34
+//   4278  a prompt's wide step: wide_phase_wo, in 18 layers from 0 to 34
+//   4337  a prompt's wide step: wide_phase_all_reduce, in layer 0
+//   4378  a prompt's wide step: wide_phase_router, in 35 layers from 0 to 34
+//   4426  a prompt's wide step: wide_phase_route, in 35 layers from 0 to 34
+//   4469  a prompt's wide step: wide_phase_gate_up, in 35 layers from 0 to 34
+//   4548  a prompt's wide step: wide_phase_down, in 35 layers from 0 to 34
+//   4576  a prompt's wide step: wide_phase_all_reduce_2, in 35 layers from 0 to 34
+//   4625  a prompt's wide step: wide_phase_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4691  a prompt's wide step: wide_phase_attention_2, in 18 layers from 1 to 35
+//   4760  a prompt's wide step: wide_phase_wo_2, in 17 layers from 1 to 33
+//   4828  a prompt's wide step: wide_phase_all_reduce_3, in 34 layers from 1 to 34
+//   4865  a prompt's wide step: wide_phase_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4941  a prompt's wide step: the order of the phases
+//   5332  templates/token_loop.h
+//   5382  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -844,7 +844,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -989,7 +990,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 KOG_DEVICE void push(Block& b, u32 word, float value) {
   push_bits(b, word, to_bits(value));

@@ -13,54 +13,54 @@
 //    689  templates/gpu/watchdog.h
 //    724  targets/nvidia/ring.h
 //    840  templates/gpu/block.h
-//   1019  templates/handoff.h
-//   1107  templates/gpu/attention.h
-//   1285  templates/layout.h
-//   1319  targets/nvidia/tile.h
-//   1366  templates/gpu/matvec.h
-//   1517  templates/gpu/receive.h
-//   1585  templates/task.h
-//   1602  templates/sample.h
-//   1823  templates/wide.h
-//   1859  targets/nvidia/wide_tile.h
-//   1908  templates/gpu/wide_matvec.h
-//   1990  templates/model.h
-//   2006  the model's tables
-//   2333  decoding: phase_position
-//   2354  decoding: phase_wk_wv_wq, in layer 0
-//   2406  decoding: phase_attention, in 10 layers from 0 to 9
-//   2460  decoding: phase_wo, in layer 0
-//   2537  decoding: phase_gate_up, in 15 layers from 0 to 14
-//   2581  decoding: phase_down, in 2 layers from 0 to 1
-//   2616  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
-//   2664  decoding: phase_wo_2, in layer 1
-//   2733  decoding: phase_wo_3, in 8 layers from 2 to 9
-//   2809  decoding: phase_down_2, in 11 layers from 2 to 12
-//   2854  decoding: phase_attention_2, in 5 layers from 10 to 14
-//   2909  decoding: phase_wo_4, in 3 layers from 10 to 12
-//   2980  decoding: phase_wo_5, in 2 layers from 13 to 14
-//   3048  decoding: phase_down_3, in layer 13
-//   3087  decoding: phase_down_4, in layer 14
-//   3124  decoding: phase_split_head
-//   3160  decoding: phase_choose
-//   3171  decoding: the order of the phases
-//   3285  a prompt's wide step: wide_phase_position
-//   3308  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
-//   3360  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
-//   3415  a prompt's wide step: wide_phase_wo, in layer 0
-//   3496  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
-//   3543  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
-//   3582  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3632  a prompt's wide step: wide_phase_wo_2, in layer 1
-//   3706  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
-//   3789  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
-//   3840  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
-//   3896  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
-//   3974  a prompt's wide step: wide_phase_wo_5, in layer 13
-//   4049  a prompt's wide step: wide_phase_down_3, in layer 13
-//   4094  a prompt's wide step: the order of the phases
-//   4208  templates/token_loop.h
-//   4258  templates/gpu/entry.h
+//   1020  templates/handoff.h
+//   1109  templates/gpu/attention.h
+//   1287  templates/layout.h
+//   1321  targets/nvidia/tile.h
+//   1368  templates/gpu/matvec.h
+//   1519  templates/gpu/receive.h
+//   1587  templates/task.h
+//   1604  templates/sample.h
+//   1825  templates/wide.h
+//   1861  targets/nvidia/wide_tile.h
+//   1910  templates/gpu/wide_matvec.h
+//   1992  templates/model.h
+//   2008  the model's tables
+//   2335  decoding: phase_position
+//   2356  decoding: phase_wk_wv_wq, in layer 0
+//   2408  decoding: phase_attention, in 10 layers from 0 to 9
+//   2462  decoding: phase_wo, in layer 0
+//   2539  decoding: phase_gate_up, in 15 layers from 0 to 14
+//   2583  decoding: phase_down, in 2 layers from 0 to 1
+//   2618  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2666  decoding: phase_wo_2, in layer 1
+//   2735  decoding: phase_wo_3, in 8 layers from 2 to 9
+//   2811  decoding: phase_down_2, in 11 layers from 2 to 12
+//   2856  decoding: phase_attention_2, in 5 layers from 10 to 14
+//   2911  decoding: phase_wo_4, in 3 layers from 10 to 12
+//   2982  decoding: phase_wo_5, in 2 layers from 13 to 14
+//   3050  decoding: phase_down_3, in layer 13
+//   3089  decoding: phase_down_4, in layer 14
+//   3126  decoding: phase_split_head
+//   3162  decoding: phase_choose
+//   3173  decoding: the order of the phases
+//   3287  a prompt's wide step: wide_phase_position
+//   3310  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   3362  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
+//   3417  a prompt's wide step: wide_phase_wo, in layer 0
+//   3498  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
+//   3545  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
+//   3584  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3634  a prompt's wide step: wide_phase_wo_2, in layer 1
+//   3708  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
+//   3791  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
+//   3842  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
+//   3898  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
+//   3976  a prompt's wide step: wide_phase_wo_5, in layer 13
+//   4051  a prompt's wide step: wide_phase_down_3, in layer 13
+//   4096  a prompt's wide step: the order of the phases
+//   4210  templates/token_loop.h
+//   4260  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -910,7 +910,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -1029,7 +1030,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 KOG_DEVICE void push(Block& b, u32 word, float value) {
   push_bits(b, word, to_bits(value));

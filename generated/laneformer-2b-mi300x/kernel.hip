@@ -13,54 +13,54 @@
 //    611  templates/gpu/watchdog.h
 //    646  targets/amd/ring.h
 //    761  templates/gpu/block.h
-//    940  templates/handoff.h
-//   1028  templates/gpu/attention.h
-//   1206  templates/layout.h
-//   1240  targets/amd/tile.h
-//   1290  templates/gpu/matvec.h
-//   1441  templates/gpu/receive.h
-//   1509  templates/task.h
-//   1526  templates/sample.h
-//   1747  templates/wide.h
-//   1783  targets/amd/wide_tile.h
-//   1809  templates/gpu/wide_matvec.h
-//   1891  templates/model.h
-//   1907  the model's tables
-//   2457  decoding: phase_position
-//   2478  decoding: phase_wk_wv_wq, in layer 0
-//   2530  decoding: phase_attention, in 10 layers from 0 to 9
-//   2584  decoding: phase_wo, in layer 0
-//   2661  decoding: phase_gate_up, in 15 layers from 0 to 14
-//   2705  decoding: phase_down, in 2 layers from 0 to 1
-//   2740  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
-//   2788  decoding: phase_wo_2, in layer 1
-//   2857  decoding: phase_wo_3, in 8 layers from 2 to 9
-//   2933  decoding: phase_down_2, in 11 layers from 2 to 12
-//   2978  decoding: phase_attention_2, in 5 layers from 10 to 14
-//   3032  decoding: phase_wo_4, in 3 layers from 10 to 12
-//   3103  decoding: phase_wo_5, in 2 layers from 13 to 14
-//   3171  decoding: phase_down_3, in layer 13
-//   3210  decoding: phase_down_4, in layer 14
-//   3247  decoding: phase_split_head
-//   3283  decoding: phase_choose
-//   3294  decoding: the order of the phases
-//   3408  a prompt's wide step: wide_phase_position
-//   3431  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
-//   3483  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
-//   3538  a prompt's wide step: wide_phase_wo, in layer 0
-//   3619  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
-//   3666  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
-//   3705  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3755  a prompt's wide step: wide_phase_wo_2, in layer 1
-//   3829  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
-//   3912  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
-//   3963  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
-//   4018  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
-//   4096  a prompt's wide step: wide_phase_wo_5, in layer 13
-//   4171  a prompt's wide step: wide_phase_down_3, in layer 13
-//   4216  a prompt's wide step: the order of the phases
-//   4330  templates/token_loop.h
-//   4380  templates/gpu/entry.h
+//    941  templates/handoff.h
+//   1030  templates/gpu/attention.h
+//   1208  templates/layout.h
+//   1242  targets/amd/tile.h
+//   1292  templates/gpu/matvec.h
+//   1443  templates/gpu/receive.h
+//   1511  templates/task.h
+//   1528  templates/sample.h
+//   1749  templates/wide.h
+//   1785  targets/amd/wide_tile.h
+//   1811  templates/gpu/wide_matvec.h
+//   1893  templates/model.h
+//   1909  the model's tables
+//   2459  decoding: phase_position
+//   2480  decoding: phase_wk_wv_wq, in layer 0
+//   2532  decoding: phase_attention, in 10 layers from 0 to 9
+//   2586  decoding: phase_wo, in layer 0
+//   2663  decoding: phase_gate_up, in 15 layers from 0 to 14
+//   2707  decoding: phase_down, in 2 layers from 0 to 1
+//   2742  decoding: phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2790  decoding: phase_wo_2, in layer 1
+//   2859  decoding: phase_wo_3, in 8 layers from 2 to 9
+//   2935  decoding: phase_down_2, in 11 layers from 2 to 12
+//   2980  decoding: phase_attention_2, in 5 layers from 10 to 14
+//   3034  decoding: phase_wo_4, in 3 layers from 10 to 12
+//   3105  decoding: phase_wo_5, in 2 layers from 13 to 14
+//   3173  decoding: phase_down_3, in layer 13
+//   3212  decoding: phase_down_4, in layer 14
+//   3249  decoding: phase_split_head
+//   3285  decoding: phase_choose
+//   3296  decoding: the order of the phases
+//   3410  a prompt's wide step: wide_phase_position
+//   3433  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   3485  a prompt's wide step: wide_phase_attention, in 10 layers from 0 to 9
+//   3540  a prompt's wide step: wide_phase_wo, in layer 0
+//   3621  a prompt's wide step: wide_phase_gate_up, in 14 layers from 0 to 13
+//   3668  a prompt's wide step: wide_phase_down, in 2 layers from 0 to 1
+//   3707  a prompt's wide step: wide_phase_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3757  a prompt's wide step: wide_phase_wo_2, in layer 1
+//   3831  a prompt's wide step: wide_phase_wo_3, in 8 layers from 2 to 9
+//   3914  a prompt's wide step: wide_phase_down_2, in 11 layers from 2 to 12
+//   3965  a prompt's wide step: wide_phase_attention_2, in 5 layers from 10 to 14
+//   4020  a prompt's wide step: wide_phase_wo_4, in 3 layers from 10 to 12
+//   4098  a prompt's wide step: wide_phase_wo_5, in layer 13
+//   4173  a prompt's wide step: wide_phase_down_3, in layer 13
+//   4218  a prompt's wide step: the order of the phases
+//   4332  templates/token_loop.h
+//   4382  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -831,7 +831,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -950,7 +951,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 KOG_DEVICE void push(Block& b, u32 word, float value) {
   push_bits(b, word, to_bits(value));

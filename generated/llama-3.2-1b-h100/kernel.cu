@@ -13,44 +13,44 @@
 //    678  templates/gpu/watchdog.h
 //    713  targets/nvidia/ring.h
 //    829  templates/gpu/block.h
-//   1008  templates/handoff.h
-//   1089  templates/gpu/attention.h
-//   1267  templates/layout.h
-//   1301  targets/nvidia/tile.h
-//   1348  templates/gpu/matvec.h
-//   1499  templates/gpu/receive.h
-//   1552  templates/task.h
-//   1569  templates/sample.h
-//   1790  templates/wide.h
-//   1826  targets/nvidia/wide_tile.h
-//   1875  templates/gpu/wide_matvec.h
-//   1957  templates/model.h
-//   1973  the model's tables
-//   2323  decoding: phase_position
-//   2344  decoding: phase_wk_wv_wq, in layer 0
-//   2396  decoding: phase_attention, in 16 layers from 0 to 15
-//   2452  decoding: phase_relay, in 16 layers from 0 to 15
-//   2487  decoding: phase_wo, in layer 0
-//   2524  decoding: phase_gate_up, in 16 layers from 0 to 15
-//   2568  decoding: phase_down, in 15 layers from 0 to 14
-//   2597  decoding: phase_wk_wv_wq_2, in 15 layers from 1 to 15
-//   2645  decoding: phase_wo_2, in 15 layers from 1 to 15
-//   2674  decoding: phase_down_2, in layer 15
-//   2701  decoding: phase_lm_head
-//   2735  decoding: phase_choose
-//   2745  decoding: the order of the phases
-//   2874  a prompt's wide step: wide_phase_position
-//   2897  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
-//   2949  a prompt's wide step: wide_phase_attention, in 16 layers from 0 to 15
-//   3006  a prompt's wide step: wide_phase_relay, in 15 layers from 0 to 14
-//   3045  a prompt's wide step: wide_phase_wo, in layer 0
-//   3087  a prompt's wide step: wide_phase_gate_up, in 15 layers from 0 to 14
-//   3134  a prompt's wide step: wide_phase_down, in 15 layers from 0 to 14
-//   3169  a prompt's wide step: wide_phase_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3219  a prompt's wide step: wide_phase_wo_2, in 14 layers from 1 to 14
-//   3254  a prompt's wide step: the order of the phases
-//   3381  templates/token_loop.h
-//   3431  templates/gpu/entry.h
+//   1009  templates/handoff.h
+//   1091  templates/gpu/attention.h
+//   1269  templates/layout.h
+//   1303  targets/nvidia/tile.h
+//   1350  templates/gpu/matvec.h
+//   1501  templates/gpu/receive.h
+//   1554  templates/task.h
+//   1571  templates/sample.h
+//   1792  templates/wide.h
+//   1828  targets/nvidia/wide_tile.h
+//   1877  templates/gpu/wide_matvec.h
+//   1959  templates/model.h
+//   1975  the model's tables
+//   2325  decoding: phase_position
+//   2346  decoding: phase_wk_wv_wq, in layer 0
+//   2398  decoding: phase_attention, in 16 layers from 0 to 15
+//   2454  decoding: phase_relay, in 16 layers from 0 to 15
+//   2489  decoding: phase_wo, in layer 0
+//   2526  decoding: phase_gate_up, in 16 layers from 0 to 15
+//   2570  decoding: phase_down, in 15 layers from 0 to 14
+//   2599  decoding: phase_wk_wv_wq_2, in 15 layers from 1 to 15
+//   2647  decoding: phase_wo_2, in 15 layers from 1 to 15
+//   2676  decoding: phase_down_2, in layer 15
+//   2703  decoding: phase_lm_head
+//   2737  decoding: phase_choose
+//   2747  decoding: the order of the phases
+//   2876  a prompt's wide step: wide_phase_position
+//   2899  a prompt's wide step: wide_phase_wk_wv_wq, in layer 0
+//   2951  a prompt's wide step: wide_phase_attention, in 16 layers from 0 to 15
+//   3008  a prompt's wide step: wide_phase_relay, in 15 layers from 0 to 14
+//   3047  a prompt's wide step: wide_phase_wo, in layer 0
+//   3089  a prompt's wide step: wide_phase_gate_up, in 15 layers from 0 to 14
+//   3136  a prompt's wide step: wide_phase_down, in 15 layers from 0 to 14
+//   3171  a prompt's wide step: wide_phase_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3221  a prompt's wide step: wide_phase_wo_2, in 14 layers from 1 to 14
+//   3256  a prompt's wide step: the order of the phases
+//   3383  templates/token_loop.h
+//   3433  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -899,7 +899,8 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
-  KOG_DEVICE Packet* peer(int rank) const { return launch.peers[rank]; }
+  // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
+  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
   }
@@ -1018,7 +1019,8 @@ KOG_DEVICE void publish(Block& b, u64* word, float value) {
 
 // Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
 KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(b.peer(peer) + word, u64(b.tag) << 32 | bits);
+  Packet* const* peers = b.peers();
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word(i) has arrived. A thread has a batch of polls in flight,
