@@ -160,7 +160,8 @@ def test_any_order_of_requests_gives_each_its_own_answer(case, target, tp, turns
             prompt = earlier[: kept if kept < 90 else 2] + rng.integers(40, size=rng.integers(kept == 0, 14)).tolist()
             if rng.random() < 0.1:
                 stop_at_launch(engine, prompt, 9)
-            stream = engine.generate(prompt, 8, ignore_eos=True, scope="a" if turn > turns / 2 else None)
+            scope = "a" if turn > max(turns / 2, 20) else None  # it starts from nothing, so it needs turns of its own
+            stream = engine.generate(prompt, 8, ignore_eos=True, scope=scope)
             made = [next(stream) for _ in range(rng.choice([1, 3, 8]))]
             stream.close()
             reused += engine.reused_tokens
