@@ -69,7 +69,8 @@ def assert_amd_rules(folder, manifest):
     waits = loader_waits(code, stages := 1 + (manifest.step_tokens > 1))
     assert set(waits) == {depth - 1}
     assert len(waits) >= depth * stages
-    assert longest_batch(code) >= min(manifest.config["hidden_size"] // 512, 8)
+    hidden = next(weight.shape[-1] for weight in manifest.weights if weight.name == "embed")
+    assert longest_batch(code) >= min(hidden // 512, 8)
     assert len(amd_polls_outside_spins(code)) <= early_polls(folder, manifest)
     for access in ("load", "store"):
         assert bool(code.matching(rf"^global_{access}_dwordx2 .* sc0 sc1$")) == (manifest.tp > 1)
