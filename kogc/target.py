@@ -54,7 +54,14 @@ class Change(NamedTuple):
 # Users' files and `compile` folders hold every earlier version, so a change to the keys needs a line here.
 CHANGES: dict[int, Change] = {
     1: Change(),
-    2: Change(added=("attention_prefetch_bytes",), renamed=(("strands", "substreams"),)),
+    2: Change(
+        added=("attention_prefetch_bytes",),
+        renamed=(
+            ("strands", "substreams"),
+            ("wide_ring_bytes", "least_ring_bytes"),
+            ("costs.wide_instructions", "costs.token_instructions"),
+        ),
+    ),
 }
 
 Entries = dict[str, tuple[Item, Item]]
@@ -81,7 +88,7 @@ class Costs:
     instructions_per_us: float
     op_instructions: float
     attention_instructions: float
-    wide_instructions: float
+    token_instructions: float
     of_formats: dict[str, float] = field(hash=False)  # by each one's `cost_key`, which is a key of the YAML
 
     def by_key(self) -> dict[str, Any]:
@@ -124,7 +131,7 @@ class Target:
     producer_warps: int = 0
     timeout_seconds: int = 60
     step_tokens: int = 1
-    wide_ring_bytes: int = 1
+    least_ring_bytes: int = 1
     ranks: int = 1  # from `tp`, and no key of the YAML
     traced: bool = False  # from `bench --trace`, and no key either
 
@@ -194,13 +201,13 @@ def _entries(source: Source) -> tuple[Item, Entries]:
     removed = [key for change in changes for key in change.removed]
     keys = [each.name for each in fields(Target) if each.name not in NO_KEYS]
     renamed = dict(pair for change in changes for pair in change.renamed)
-    found = root.entries("a target", ["kogc", "extends", *keys, *removed, *renamed])
-    entries = {renamed.get(key, key): entry for key, entry in found.items()}
-    entries.pop("kogc", None)
-    if "costs" in entries:  # each overrides by itself
-        known = [*_OWN_COSTS, *_FORMATS_COSTS, *(key[6:] for key in removed if key.startswith("costs."))]
-        entries |= {f"costs.{name}": entry for name, entry in entries.pop("costs")[1].entries("`costs`", known).items()}
-    entries = _migrated(entries, changes)
+    older = [key for key in (*removed, *renamed) if not key.startswith("costs.")]
+    found = root.entries("a target", ["kogc", "extends", *keys, *older])
+    found.pop("kogc", None)
+    if "costs" in found:  # each overrides by itself
+        known = [*_OWN_COSTS, *_FORMATS_COSTS, *(key[6:] for key in (*removed, *renamed) if key.startswith("costs."))]
+        found |= {f"costs.{name}": entry for name, entry in found.pop("costs")[1].entries("`costs`", known).items()}
+    entries = _migrated({renamed.get(key, key): entry for key, entry in found.items()}, changes)
     if "extends" not in entries:
         return root, entries
     parent = entries.pop("extends")[1]

@@ -7,10 +7,10 @@ namespace kog {
 
 struct Fault {  // what a block gave up waiting for, or the first number that it found out of range
   u32 step;     // counted from 1; 0 while there is no fault
-  u32 phase;    // with WIDE_PHASE added in a wide step
+  u32 phase;    // counted over all programs
   u32 word;     // a word of `channels`, IN_PEER_BUFFER plus one of `peer_buffer`, IN_BLOCK, or a BAD_ code
 };
-constexpr u32 IN_BLOCK = 0xffffffff, IN_PEER_BUFFER = 0x80000000, WIDE_PHASE = 0x40000000;
+constexpr u32 IN_BLOCK = 0xffffffff, IN_PEER_BUFFER = 0x80000000;
 constexpr u32 BAD_CACHE_ROW = 0xfffffffe, BAD_PRODUCT = 0xfffffffd, BAD_LOGIT = 0xfffffffc;
 
 // A word that other ranks write. Its type picks the scope with which it is read.
@@ -18,34 +18,52 @@ struct Packet {
   u64 bits;
 };
 
-// Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never vote
-// again.
+// Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
+// that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 constexpr u32 NO_TOKEN = 0xffffffff;
+
+struct Sequence {
+  i64 state;  // where its caches and arrays are, from Launch::state
+  u64 seed;
+  float temperature, top_p;
+  int top_k, unused;
+};
+
+// One token of a step. A sequence's slots must be in the order of their positions.
+struct TokenSlot {
+  int sequence, pos, token;
+  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+};
+
+// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
+// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
+struct StepRange {
+  int program;
+  int first_step, steps;  // counted over the launch
+  int first_slot, slots;
+  int samples;  // 0 if the steps only feed the state, and so end early
+};
 
 struct Launch {         // one rank's
   const char* streams;  // every block's packed matrices
   const char* tables;   // vectors and look-up tables
   char* state;
+  char* spill;
   u64* channels;
-  const int* prompt;
-  const int* eos;
-  float* logits;  // [steps][RANK_VOCAB], or null
-  u32* tokens;    // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;      // host memory. In the word after it, the first rank counts the wide steps that it has finished
-  Fault* faults;  // host memory, one for each block
-  u64 seed;
-  int first_pos, prompt_length, steps, eos_count, top_k;
-  u32 first_tag;  // no word of `channels` or `peer_buffer` holds this tag, or any of the next `steps`
-  float temperature, top_p;
+  const StepRange* ranges;  // at least one
+  const TokenSlot* slots;
+  const Sequence* sequences;
+  const int* eos;  // the launch ends with a step that samples one of these
+  float* logits;   // [output][RANK_VOCAB], or null
+  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
+  Fault* faults;   // host memory, one for each block
+  int range_count, eos_count;
+  u32 first_tag;  // no word of `channels` or `peer_buffer` holds this tag, or that of any later step
   int rank;
-  // Wide steps read these first. Their ids, positions and tags are those before `prompt`, `first_pos` and `first_tag`.
-  int wide_tokens;
   const Packet* peer_buffer;
   Packet* peers[16];  // every rank's peer buffer, this one's included
-
-  // Whether a step computes logits. Those that only feed the caches end early.
-  KOG_DEVICE bool scores(int step) const { return logits != nullptr || step >= prompt_length - 1; }
 
   KOG_DEVICE u32 number_of(const u64* word) const { return u32(word - channels); }
   KOG_DEVICE u32 number_of(const Packet* word) const { return IN_PEER_BUFFER + u32(word - peer_buffer); }
@@ -54,22 +72,23 @@ struct Launch {         // one rank's
 // One block's part of Launch::streams. kogc/abi/segments.py lays it out.
 struct Stream {
   i64 offset, substream_stride;  // with no ring: where its unrouted matrices are
-  u32 short_padding, padding;    // with one: what fills the last slot of a step, without logits and with them
-  i64 segments;                  // the offset of its first Segment
-  i64 wide_segments;             // with a ring: the same for a wide step
+  i64 segments[2];               // for each program, the offset of its first Segment
+  i64 rest;                      // with a ring: the `span` of a step's end, which keeps a step from being empty
 };
 
 // Equal pieces that a block streams one after another. With `experts`, a route picks the expert that each comes from.
 struct Segment {
-  enum End : u32 { NOTHING = 0, SHORT_STEP = 1, STEP = 2 };  // what ends with it; a short step has no logits
+  // An OPTIONAL piece is left out where its expert is ABSENT. The kinds after it read nothing, and take their `span`
+  // and the rest of the ring's slot. A step that does not sample ends at EARLY_END, which other steps ignore.
+  enum Kind : u32 { WEIGHTS = 0, OPTIONAL = 1, PAUSE = 2, EARLY_END = 3, END = 4 };
+  static constexpr u32 ABSENT = ~0u;
 
   i64 offset, stride;  // the first expert's piece, and how far on the next one's is
   u32 bytes, span;     // of a piece, in memory and in the ring
   u32 pieces, experts;
   u32 picks, routes;  // where the pieces' experts are in shared memory, once the step has signalled this many routes
-  u32 end, unused;
-
-  static constexpr u32 ABSENT = ~0u;  // in place of an expert, a piece that a wide step leaves out
+  u32 kind;
+  u32 phase;  // of its program, in which consumers pass it. Only the verifier reads this
 
   KOG_DEVICE i64 offset_of(int expert) const {
     return offset + stride * (expert < 0 ? 0 : u32(expert) < experts ? expert : experts - 1);

@@ -2,22 +2,23 @@
 #pragma once
 
 #include "attention.h"
+#include "dispatch.h"
 #include "lanes.h"
-#include "matvec.h"
+#include "matmul.h"
 #include "receive.h"
 #include "sample.h"
 #include "search.h"
 #include "state.h"
 #include "top_rows.h"
-#include "wide_matvec.h"
 
 namespace kog {
 
 KOG_DEVICE const Stream& stream_of(u32 block);
-KOG_DEVICE void run_phase(Block& b, int phase);
-KOG_DEVICE Choice sample(Block& b);  // a step's last phase
 
-KOG_DEVICE void run_wide_phase(Block& b, int phase);
-KOG_DEVICE bool end_wide_step(Block& b);  // true if the kernel is to stop
+// For each program. `logits_of` starts a step's last phase, for the token whose turn it is.
+KOG_DEVICE void run_phase(Decode, Block& b, int phase);
+KOG_DEVICE Logits logits_of(Decode, Block& b);
+KOG_DEVICE void run_phase(MultiToken, Block& b, int phase);
+KOG_DEVICE Logits logits_of(MultiToken, Block& b);
 
 }  // namespace kog

@@ -1,9 +1,10 @@
-// Sampling over logits that stay with the blocks that computed them, and the barrier that ends a step.
+// Sampling over logits that stay with the blocks that computed them, and the grid barrier that ends a step.
 // kogc/abi/sampling.py is the same in NumPy.
 #pragma once
 
 #include "handoff.h"
 #include "task.h"
+#include "tokens.h"
 
 namespace kog {
 
@@ -26,18 +27,33 @@ struct Choice {
   bool stop;
 };
 
-struct Sampler {
+// A block's rows of one token's logits, and the memory in which blocks sample from them.
+struct Logits {
+  const float* logits;
+  Rows rows;
+  u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
+  u64* select;
+  u64* vote;
+  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][VOTE_WORDS]
+};
+
+// All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
+// shared memory, another program's are brought there from the spill area.
+KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
+  if (first_lane(b.current().range.samples))
+    for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
+  b.sync();
+  return local;
+}
+
+struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
-  const float* logits;
-  Rows rows;
-  u32* tally;  // max(BINS, 2 * BLOCKS) words of shared memory
-  u64* select;
-  u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][BINS], and [copy][rank][VOTE_WORDS]
+
+  KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -108,7 +124,8 @@ struct Sampler {
   template <class Weight, class Goal>
   KOG_DEVICE u32 threshold(int round, u32 lowest, Weight weight, Goal goal) {
     u32 prefix = 0, needed = 0;
-    for (int shift = 24; shift >= 0; shift -= 8, ++round) {
+    KOG_ROLLED for (int shift = 24; shift >= 0; shift -= 8, ++round) {
+      b.afresh();
       clear_tally();
       for (int r = b.thread; r < rows.count; r += THREADS) {
         const u32 key = key_of(logits[r]);
@@ -127,18 +144,12 @@ struct Sampler {
     return max(prefix, lowest);
   }
 
-  // The lowest key that top-k, and then top-p among what is left, keep.
-  KOG_DEVICE u32 lowest_kept() {
-    const Launch& launch = b.launch;
-    u32 lowest = 0;
-    if (launch.top_k > 0) lowest = threshold(0, 0, [](float) { return 1u; }, [&](u32) { return u32(launch.top_k); });
-    if (launch.top_p >= 1) return lowest;
-
-    const float sharpness = div(1.f, launch.temperature), FLOOR = -1e30f;
-    const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
-    float top = reduce<Max>(b, rows.count, [&](u32 r) { return max(FLOOR, logits[r]); });
-    float mass = reduce<Sum>(b, rows.count,
-                             [&](u32 r) { return key_of(logits[r]) >= max(lowest, 1u) ? odds(logits[r], top) : 0; });
+  // Of the logits whose keys are at least `lowest`: the largest, and the sum of odds(logit, that).
+  template <class Odds>
+  KOG_DEVICE void weigh(u32 lowest, Odds odds, float& top, float& mass) {
+    top = reduce<Max>(b, rows.count, [&](u32 r) { return max(-1e30f, logits[r]); });
+    mass = reduce<Sum>(b, rows.count,
+                       [&](u32 r) { return key_of(logits[r]) >= max(lowest, 1u) ? odds(logits[r], top) : 0; });
     const auto merge = [&](u32 count) {
       top = reduce<Max>(b, count, [&](u32 i) { return from_bits(tally[2 * i]); });
       mass = reduce<Sum>(b, count,
@@ -150,19 +161,35 @@ struct Sampler {
       among_ranks<BINS>(ranks_select + SELECT_ROUNDS * RANKS * BINS, to_bits(top), to_bits(mass));
       merge(RANKS);
     }
-    const float scale = div(0x1p31f, mass);
-    return threshold(
-        SELECT_ROUNDS / 2, lowest, [&](float logit) { return u32(max(0.f, odds(logit, top) * scale)); },
-        [&](u32 total) { return u32(ceil(double(launch.top_p) * total)); });
+  }
+
+  // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
+  KOG_DEVICE u32 lowest_kept() {
+    const Sequence& sequence = token().sequence;
+    const float sharpness = div(1.f, sequence.temperature);
+    const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
+    u32 lowest = 0;
+    KOG_ROLLED for (u32 by_mass = first_lane(sequence.top_k <= 0); by_mass <= first_lane(sequence.top_p < 1);
+                    ++by_mass) {
+      b.afresh();
+      float top = 0, mass = 1;
+      if (by_mass) weigh(lowest, odds, top, mass);
+      const float scale = div(0x1p31f, mass);
+      lowest = threshold(
+          by_mass * (SELECT_ROUNDS / 2), lowest,
+          [&](float logit) { return by_mass ? u32(max(0.f, odds(logit, top) * scale)) : 1u; },
+          [&](u32 total) { return by_mass ? u32(ceil(double(sequence.top_p) * total)) : u32(sequence.top_k); });
+    }
+    return lowest;
   }
 
   // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
   KOG_DEVICE u64 candidate() {
-    const float temperature = b.launch.temperature;
-    const u32 lowest = temperature > 0 ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(b.launch.seed) + u32(b.pos));
+    const float temperature = token().sequence.temperature;
+    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
+    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
     float best = -infinity();
-    u32 token = rows.begin;
+    u32 id = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
       if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
@@ -173,9 +200,9 @@ struct Sampler {
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
-      if (score > best) best = score, token = rows.begin + r;
+      if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token : u64(0));
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
   }
 
   // The best of the votes in `tally`, with STOP set; all ones if any of them, or this block, would stop.
@@ -189,17 +216,21 @@ struct Sampler {
     return b.all<Max>(stop ? ~u64(0) : best);
   }
 
-  KOG_DEVICE Choice choose() {
-    if (b.launch.logits)
+  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  KOG_DEVICE Choice sample() {
+    // As in `Block::afresh`, for CDNA's scalar registers.
+    rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
+    ranks_select = opaque(ranks_select), ranks_vote = opaque(ranks_vote);
+    const bool samples = first_lane(b.current().range.samples);
+    if (samples && b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(b.step) * RANK_VOCAB + rows.begin + r] = logits[r];
+        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
     if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
       rows.begin += b.launch.rank * RANK_VOCAB;
       rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
     }
-    const bool scored = b.launch.scores(b.step);
-    Choice choice = settle(scored ? candidate() : 0);
-    if (scored && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    Choice choice = settle(samples ? candidate() : 0);
+    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
     return choice;
   }
 

@@ -7,7 +7,7 @@ namespace kog {
 
 // A sequence starts from `fill`, so the host never has to clear a state.
 template <int COUNT>
-KOG_DEVICE void load_state(Block& b, float* values, const float* copy, float fill) {
+KOG_DEVICE void load_state(Block& b, float* values, const float* copy, float fill, int pos) {
   constexpr int EACH = (COUNT + THREADS - 1) / THREADS, BATCH = EACH < 8 ? EACH : 8;  // loads in flight together
   KOG_ROLLED for (Count first = b.thread; first < COUNT; first += BATCH * THREADS) {
     float held[BATCH];
@@ -16,7 +16,7 @@ KOG_DEVICE void load_state(Block& b, float* values, const float* copy, float fil
     }
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (COUNT % (BATCH * THREADS) == 0 || first + j * THREADS < COUNT)
-        values[first + j * THREADS] = b.pos ? held[j] : fill;
+        values[first + j * THREADS] = pos ? held[j] : fill;
     }
   }
 }

@@ -1,57 +1,90 @@
-// Every block of every rank runs these loops, in step with the others.
+// Every block of every rank runs this loop, in step with the others. Whatever lives through it takes a register from
+// every phase, so nothing is worked out ahead of its use.
 #pragma once
 
 #include "model.h"
 
 namespace kog {
 
-// Feeds the caches with the launch's `wide_tokens`. False if the kernel is to stop.
-KOG_DEVICE bool read_prompt(Block& b) {
-  if constexpr (STEP_TOKENS == 1) return true;
-  for (int step = 0; step < wide_steps(b.launch); ++step) {
-    b.begin_step(step, 0);
-    for (int phase = 0; phase < WIDE_PHASES; ++phase) {
-      begin_wide_phase(b, phase);
-      run_wide_phase(b, phase);
-    }
-    begin_wide_phase(b, WIDE_PHASES);
-    step = b.step;
-    b.end_wide_step();
-    const bool stop = end_wide_step(b);
-    if (b.launch.tokens && b.index == 0 && b.thread == 0) b.deliver(b.launch.stop + 1, step + 1);
-    if (stop) return false;
+KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
+KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
+KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+
+// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
+KOG_DEVICE void take_slots(Block& b) {
+  CurrentStep& current = b.current();
+  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
+  const int count = min(current.range.slots - taken, most);
+  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
+    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
+    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
   }
-  return true;
+  if (b.thread == 0 && count > 0) current.count = count;
+  b.sync();
 }
 
-KOG_DEVICE void decode(Block& b) {
-  constexpr int LAST = PHASES - 1;
-  const Launch& launch = b.launch;
-  for (int step = 0; step < launch.steps; ++step) {
-    b.begin_step(step, step < launch.prompt_length ? launch.prompt[step] : b.token);
-    // Whatever lives through this loop takes a register from every phase, so nothing is worked out ahead of its use.
-    for (int phase = 0; phase < PROMPT_PHASES || (phase < LAST && launch.scores(b.step)); ++phase) {
-      b.begin_phase(phase);  // fault: phase-start
-      run_phase(b, phase);
-#ifdef KOG_TRACED
-      record_phase(b);
-#endif
-    }
-    b.begin_phase(LAST);
-    step = b.step;
-    b.rewind_stream(stream_of(b.index), launch.scores(step));
-    const Choice choice = sample(b);
+// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
+KOG_DEVICE void report_slots(Block& b) {
+  if (!delivers(b)) return;
+  const StepRange& range = b.current().range;
+  const int taken = (b.step - range.first_step) * tokens_of(range);
+  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
+}
+
+// All but the last.
+template <class Program>
+KOG_DEVICE void run_phases(Block& b) {
+  constexpr int FIRST = Program::FIRST_PHASE, EARLY_END = FIRST + Program::PROMPT_PHASES;
+  constexpr int LAST = FIRST + Program::PHASES - 1;
+  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+  for (int phase = FIRST; phase < EARLY_END || (phase < LAST && first_lane(b.current().range.samples)); ++phase) {
+    b.begin_phase(phase);  // fault: phase-start
+    run_phase(Program(), b, phase);
 #ifdef KOG_TRACED
     record_phase(b);
 #endif
-    if (choice.stop) return;
-    b.token = choice.token;
-    if (step < launch.prompt_length - 1) continue;
-    if (launch.tokens && b.index == 0 && b.thread == 0)
-      b.deliver(launch.tokens + (step - launch.prompt_length + 1), choice.token);
-    for (int i = 0; i < launch.eos_count; ++i)
-      if (choice.token == launch.eos[i]) return;
   }
+  b.begin_phase(LAST);
+  b.end_stream(stream_of(b.index));
+}
+
+// The last phase of either program. False if the kernel is to stop.
+KOG_DEVICE bool sample_tokens(Block& b) {
+  CurrentStep& current = b.current();
+  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
+  u32 ends = 0;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
+    b.token = token, b.afresh();
+    TokenSlot& slot = current.tokens[token].slot;
+    const int output = slot.output;
+    const Choice choice =
+        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
+    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
+    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
+    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
+    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
+  }
+  return !first_lane(ends);
+}
+
+// Runs the block's current range of steps. False if the kernel is to stop.
+KOG_DEVICE bool run_steps(Block& b) {
+  const StepRange& range = b.current().range;
+  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
+    b.begin_step(step);
+    take_slots(b);
+    if (is_multi_token(range))
+      run_phases<MultiToken>(b);
+    else
+      run_phases<Decode>(b);
+    const bool goes_on = sample_tokens(b);
+#ifdef KOG_TRACED
+    record_phase(b);
+#endif
+    report_slots(b);
+    if (!goes_on) return false;
+  }
+  return true;
 }
 
 }  // namespace kog

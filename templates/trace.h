@@ -41,17 +41,20 @@ struct Stopwatch {
   }
 };
 
-// Records follow the channels, as [block][narrow step][phase]. Steps overwrite older ones, so a launch leaves its last
-// few.
+// Records follow the channels, as [block][step][phase]. Only decoding steps leave any. They overwrite older ones, so a
+// launch leaves its last few.
 template <class Block>
 KOG_DEVICE void record_phase(Block& b) {
   if (b.thread != 0) return;
   Tracer& tracer = b.tracer();
-  Record* records = (Record*)(b.launch.channels + i64(STEP_TOKENS) * CHANNEL_WORDS);
-  const u64 now = timestamp();
-  Record& record = records[(u32(b.index) * TRACED_STEPS + u32(b.step) % TRACED_STEPS) * PHASES + u32(b.phase)];
-  record.end = now, record.handoffs = tracer.handoffs + (tracer.polling ? u32(now) : 0);
-  record.weights = tracer.weights, record.barriers = tracer.barriers;
+  if (b.phase < Decode::PHASES) {
+    Record* records = (Record*)(b.launch.channels + i64(STEP_TOKENS) * CHANNEL_WORDS);
+    const u64 now = timestamp();
+    Record& record =
+        records[(u32(b.index) * TRACED_STEPS + u32(b.step) % TRACED_STEPS) * Decode::PHASES + u32(b.phase)];
+    record.end = now, record.handoffs = tracer.handoffs + (tracer.polling ? u32(now) : 0);
+    record.weights = tracer.weights, record.barriers = tracer.barriers;
+  }
   tracer.handoffs = tracer.weights = tracer.barriers = tracer.polling = 0;
 }
 

@@ -43,6 +43,16 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def decoded_logits():
+    """Tests of logits are tests of decoding. `assert_same_bits_at_any_width` holds the other program to those bits."""
+    from kogc.runtime.run import KernelBackend
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KernelBackend, "logits_together", False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def freed(request):
     """Gigabytes of weights in a reference cycle must not wait for the collector, which counts only objects."""

@@ -48,9 +48,9 @@ class Layout:
     group: int = 1  # how many of those share a panel
 
     @property
-    def operand_bytes(self) -> int:
-        """Of a block's shared memory."""
-        return 4 * self.panel * self.group
+    def held_columns(self) -> int:
+        """Of an operand at once. A CPU, whose streams have substreams, has room for all of them."""
+        return self.panel * self.group if self.substreams == 1 else self.slots * self.padded
 
     def code_bytes(self, columns: int) -> int:
         return columns * FORMATS[self.format].bits // 8

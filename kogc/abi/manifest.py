@@ -30,8 +30,8 @@ FORMAT = 2  # of the Recipe
 
 # A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
 # that tests/abi/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
-ABI = "5.08ea9b4c"  # the structs and entries that host and kernel share, and the Manifest's records
-PACKING = "2.16f5f5d4"  # where each byte of a weight goes
+ABI = "6.d181072e"  # the structs and entries that host and kernel share, and the Manifest's records
+PACKING = "3.06463e8f"  # where each byte of a weight goes
 
 
 # Each task's block, and the begin and count of each of its row sets.
@@ -64,18 +64,32 @@ class Product(NamedTuple):
     layout: Layout
     partition: int
     pieces: tuple[Piece, ...]
-    routes: int  # how many the step has signalled by then
     experts: int  # the matrices among which a route picks, or 0; the pieces describe one
-    picks: int  # where that route is in shared memory
 
 
-class WideProduct(NamedTuple):
-    """How a wide step streams a product. Its plan lists the experts from `picks` on, in shared memory."""
+class Fetch(NamedTuple):
+    """How a program streams a product."""
 
-    routes: int  # how many it has planned by then
-    picks: int
+    phase: int
+    picks: int  # where its experts are in shared memory: in a route, or in a dispatch table
     slots: int  # of the route
-    union: bool  # the list is [slot][turn], and else [token][slot]
+    by_expert: bool  # it follows the table's groups, and not each token's picks
+
+
+class ProgramPlan(NamedTuple):
+    tokens: int
+    prompt_phases: int  # those that a step runs even if it does not sample
+    phases: int
+    routes: tuple[int, ...]  # the phases that signal one
+    fetches: tuple[Fetch, ...]  # one for each product
+
+
+class StreamPlan(NamedTuple):
+    """All that decides where the packed matrices lie, and the segments by which blocks find them."""
+
+    partitions: tuple[Tasks, ...]
+    products: tuple[Product, ...]
+    programs: tuple[ProgramPlan, ...]
 
 
 class Region(NamedTuple):
@@ -113,6 +127,7 @@ class Sizes(NamedTuple):
     state: int
     channels: int
     peer_buffer: int
+    spill: int
     shared: int  # in each block
 
 
@@ -157,14 +172,19 @@ class Manifest(Recipe):
     tables: tuple[Table, ...]
     partitions: tuple[Tasks, ...]
     products: tuple[Product, ...]
-    prompt_products: int  # those that a step with no logits streams
-    phases: tuple[str, ...]
+    programs: tuple[ProgramPlan, ...]
+    phases: tuple[str, ...]  # of one program after another
     # For reporting a time-out: each one's first word and name and, in the peer buffer, the words from each rank.
     channels: tuple[tuple[int, str, int], ...]
-    step_tokens: int
-    wide_products: tuple[WideProduct, ...]
-    wide_phases: tuple[str, ...]
     regions: tuple[Region, ...]
+
+    @property
+    def step_tokens(self) -> int:
+        return self.programs[-1].tokens
+
+    @property
+    def streamed(self) -> StreamPlan:
+        return StreamPlan(self.partitions, self.products, self.programs)
 
     def text(self) -> str:
         """JSON with one entry of each long list on a line."""

@@ -6,24 +6,24 @@ With no producer warps, a block reads ahead by address, so there its unrouted ma
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kogc.abi.layout import Bytes, Layout, round_up
-from kogc.abi.manifest import Product, Tasks, WideProduct
-from kogc.abi.structs import ENDS_SHORT_STEP, ENDS_STEP, Segment, Stream
+from kogc.abi.layout import Layout, round_up
+from kogc.abi.manifest import Fetch, Product, ProgramPlan, StreamPlan, Tasks
+from kogc.abi.structs import EARLY_END, END, OPTIONAL, PAUSE, SEGMENT, WEIGHTS, Stream
 from kogc.target import Target
 
 _PAGE, _LINE = 4096, 128
 _MOST_SEGMENT_BYTES = 1 << 30
-_SEGMENT_BYTES = ctypes.sizeof(Segment)
+Segments = NDArray[Any]  # of SEGMENT
 Spans = tuple[tuple[int, int], ...]  # the begin and count of a task's rows of each piece
 
 
@@ -57,58 +57,132 @@ class Extent(NamedTuple):
 class StreamMap:
     streams: tuple[Stream, ...]
     extents: tuple[Extent, ...]
-    segments: list[Segment]  # every block's, at the end of the memory
+    segments: Segments  # at the end of the memory: for each program, each block's
     bytes: int
 
 
-def padding(span: int, end: int = 0) -> Segment:
-    """It takes room in the ring, and reads nothing."""
-    return Segment(span=span, pieces=1, end=end)
+class _Place(NamedTuple):
+    """Of a task's rows in one expert."""
+
+    block: int
+    slot: int  # of the route
+    offset: int
+    bytes: int
+    rows: int
 
 
-def segment_table(segments: Sequence[Segment]) -> Bytes:
-    return np.frombuffer(bytearray().join(map(bytes, segments)), np.uint8)
+@dataclass(frozen=True, eq=False)
+class _Places:
+    """Products of equal shape share one."""
+
+    tasks: list[_Place]
 
 
-def map_streams(
+class _Listed(NamedTuple):
+    """Segments, and the block that takes each."""
+
+    blocks: NDArray[np.intp]
+    segments: Segments
+
+
+def map_streams(target: Target, plan: StreamPlan) -> StreamMap:
+    own, extents = _block_streams(target, plan.partitions, plan.products)
+    end, places = own[-1][0] + own[-1][1] * target.substreams, dict[int, _Places]()
+    arrange = functools.cache(functools.partial(_arrange, plan.partitions))
+    for number, product in enumerate(plan.products):
+        if number not in extents:
+            sets = tuple((piece.row_set, math.prod(piece.shape) // product.layout.columns) for piece in product.pieces)
+            size, batches, places[number] = arrange(product.partition, product.layout, sets)
+            extents[number] = Extent(end, size, batches)
+            end += size * max(product.experts, 1)
+    in_order = tuple(extents[number] for number in range(len(plan.products)))
+    # With no producer warps, segments only say where experts are, so decoding's serve every program.
+    programs = plan.programs if target.producer_warps else plan.programs[:1]
+    lists = [_in_order(list(_walk(target, each, plan.products, in_order, places))) for each in programs]
+    blocks, first = lists[0]
+    # A step takes at least one slot, or its producer would never rest.
+    busy = blocks[(first["phase"] < plan.programs[0].prompt_phases) & (first["span"] > 0)]
+    rest = np.where(np.isin(np.arange(target.blocks), busy), 0, target.slot_bytes)
+    starts = []
+    for blocks, segments in lists:
+        ends = segments["kind"] >= EARLY_END
+        segments["span"][ends] = rest[blocks[ends]]
+        starts.append((end + SEGMENT.itemsize * np.searchsorted(blocks, np.arange(target.blocks))).tolist())
+        end += segments.nbytes
+    streams = (Stream(*own[b], (starts[0][b], starts[-1][b]), int(rest[b])) for b in range(target.blocks))
+    return StreamMap(tuple(streams), in_order, np.concatenate([each.segments for each in lists]), end)
+
+
+def _in_order(parts: Sequence[_Listed]) -> _Listed:
+    blocks = np.concatenate([np.empty(0, np.intp), *(each.blocks for each in parts)])
+    segments = np.concatenate([np.empty(0, np.uint8), *(each.segments.view(np.uint8) for each in parts)])
+    order = np.argsort(blocks, kind="stable")
+    return _Listed(blocks[order], segments.reshape(-1, SEGMENT.itemsize)[order].reshape(-1).view(SEGMENT))
+
+
+def _walk(
     target: Target,
-    partitions: Sequence[Tasks],
+    program: ProgramPlan,
     products: Sequence[Product],
-    prompt_products: int,
-    wide: Sequence[WideProduct],
-    step_tokens: int,
-) -> StreamMap:
-    own, extents = _block_streams(target, partitions, products)
-    end, walks = own[-1][0] + own[-1][1] * target.substreams, [_Walk(target) for _ in range(target.blocks)]
-    arrange, routes = functools.cache(functools.partial(_arrange, partitions)), 0
-    for number, product in enumerate(products):
-        for walk in walks if number == prompt_products or product.routes > routes else ():
-            walk.pause(number == prompt_products, product.routes > routes)
-        routes = product.routes
-        for walk in walks if number < len(wide) and target.producer_warps else ():
-            walk.pause_wide(wide[number].routes)
-        if number in extents:
-            continue
-        sets = tuple((piece.row_set, math.prod(piece.shape) // product.layout.columns) for piece in product.pieces)
-        size, batches, tasks = arrange(product.partition, product.layout, sets)
-        extents[number] = Extent(end, size, batches)
-        for block, slot, offset, length, rows in tasks:
-            walk, first = walks[block], len(walks[block].segments)
-            walk.add(product, end + offset, size, slot, length, rows)
-            if number < len(wide) and target.producer_warps:
-                walk.widen(walk.segments[first:], product, wide[number], step_tokens)
-        end += size * max(product.experts, 1)
-    streams, segments = [], list[Segment]()
-    for (offset, stride), walk in zip(own, walks, strict=True):
-        walk.finish(prompt_products == len(products))
-        first = end + len(segments) * _SEGMENT_BYTES
-        paddings = walk.paddings[ENDS_SHORT_STEP], walk.paddings[ENDS_STEP]
-        streams.append(Stream(offset, stride, *paddings, first, first + len(walk.segments) * _SEGMENT_BYTES))
-        segments += walk.segments
-        if wide and target.producer_warps:
-            segments += [*walk.wide_segments, padding(0, ENDS_STEP)]
-    in_order = tuple(extents[number] for number in range(len(products)))
-    return StreamMap(tuple(streams), in_order, segments, end + len(segments) * _SEGMENT_BYTES)
+    extents: Sequence[Extent],
+    places: dict[int, _Places],
+) -> Iterator[_Listed]:
+    """A step's segments, phase by phase."""
+
+    def mark(kind: int, phase: int, span: int = 0) -> Iterator[_Listed]:
+        if target.producer_warps:
+            segments = np.zeros(target.blocks, SEGMENT)
+            segments["kind"], segments["phase"], segments["span"], segments["pieces"] = kind, phase, span, 1
+            yield _Listed(np.arange(target.blocks), segments)
+
+    pattern, routes = functools.cache(functools.partial(_pattern, target.piece_bytes, program.tokens)), 0
+    fetched = {fetch.phase: number for number, fetch in enumerate(program.fetches) if number in places}
+    for phase in range(program.phases):
+        if phase == program.prompt_phases:
+            yield from mark(EARLY_END, phase)
+        if phase in program.routes:  # the further slot is the one of `await_pause`
+            yield from mark(PAUSE, phase, target.slot_bytes * (program.tokens > 1))
+            routes += 1
+        if (number := fetched.get(phase)) is not None:
+            product, fetch, extent = products[number], program.fetches[number], extents[number]
+            blocks, segments = pattern(places[number], product.layout, fetch._replace(phase=0, picks=0))
+            segments = segments.copy()
+            segments["offset"] += extent.offset
+            segments["phase"] = phase
+            if product.experts:
+                segments["picks"] += fetch.picks
+                segments["stride"], segments["experts"], segments["routes"] = extent.bytes, product.experts, routes
+            yield _Listed(blocks, segments)
+    yield from mark(END, program.phases - 1)
+
+
+def _pattern(piece_bytes: int, tokens: int, places: _Places, layout: Layout, fetch: Fetch) -> _Listed:
+    """A product's segments, with offsets that count from its extent, and picks from its route or dispatch table."""
+    found = list[tuple[int, int, int, int, int]]()  # block, offset, bytes, pieces, and the word of the first's expert
+    for block, slot, offset, length, rows in places.tasks:
+        if not fetch.slots:
+            starts = range(0, length, _MOST_SEGMENT_BYTES)
+            found += [(block, offset + at, min(length - at, _MOST_SEGMENT_BYTES), 1, 0) for at in starts]
+        elif fetch.by_expert:  # a piece for each group that there could be
+            found.append((block, offset, length, tokens, (fetch.slots + slot) * tokens))
+        elif layout.group == 1:
+            found += [(block, offset, length, layout.slots, token * fetch.slots + slot) for token in range(tokens)]
+        else:  # the matrices that share a panel come tile by tile
+            tiles = [
+                (offset + layout.substream_bytes(row), layout.substream_bytes(min(layout.tile_rows, rows - row)))
+                for row in range(0, rows, layout.tile_rows)
+            ]
+            found += [
+                (block, *tile, min(layout.group, layout.slots - first), token * fetch.slots + first)
+                for token in range(tokens)
+                for first in range(0, layout.slots, layout.group)
+                for tile in tiles
+            ]
+    segments = np.zeros(len(found), SEGMENT)
+    blocks, segments["offset"], sizes, segments["pieces"], words = np.array(found, np.intp).reshape(-1, 5).T
+    segments["bytes"], segments["span"], segments["picks"] = sizes, sizes + -sizes % piece_bytes, 4 * words
+    segments["kind"] = OPTIONAL if fetch.slots and tokens > 1 else WEIGHTS
+    return _Listed(blocks, segments)
 
 
 def _skewed(length: int, substreams: int) -> int:
@@ -140,8 +214,8 @@ def _block_streams(
 
 def _arrange(
     partitions: Sequence[Tasks], partition: int, layout: Layout, sets: tuple[tuple[int, int], ...]
-) -> tuple[int, tuple[Batch, ...], list[tuple[int, int, int, int, int]]]:
-    """One expert's bytes and batches; and each task's block, slot of the route, offset, bytes and rows.
+) -> tuple[int, tuple[Batch, ...], _Places]:
+    """One expert's bytes, its batches, and where each task's rows are.
 
     `sets` has each piece's row set, and its rows in one expert.
     """
@@ -162,80 +236,7 @@ def _arrange(
             places[spans] = end, stride * layout.substreams, sum(rows)
             end += stride * layout.substreams
     tasks = [
-        (block, rows[sets[0][0]][0] // sets[0][1], *places[spans_of(rows)]) for block, rows in partitions[partition]
+        _Place(block, rows[sets[0][0]][0] // sets[0][1], *places[spans_of(rows)])
+        for block, rows in partitions[partition]
     ]
-    return round_up(end, _LINE), tuple(batches), tasks
-
-
-class _Walk:
-    """One block's segments, and the bytes of the ring that they take in a step."""
-
-    def __init__(self, target: Target) -> None:
-        self.target, self.segments, self.bytes = target, list[Segment](), 0
-        self.paddings = {ENDS_SHORT_STEP: 0, ENDS_STEP: 0}
-        self.wide_segments, self.wide_routes = list[Segment](), 0
-
-    def add(self, product: Product, offset: int, stride: int, slot: int, length: int, rows: int) -> None:
-        layout = product.layout
-        if not product.experts:
-            for at in range(0, length, _MOST_SEGMENT_BYTES):
-                self._append(offset + at, 0, min(length - at, _MOST_SEGMENT_BYTES), 1)
-        elif layout.group == 1:
-            self._append(
-                offset, stride, length, layout.slots, product.experts, product.picks + 4 * slot, product.routes
-            )
-        else:
-            for first in range(0, layout.slots, layout.group):
-                routing = (
-                    min(layout.group, layout.slots - first),
-                    product.experts,
-                    product.picks + 4 * first,
-                    product.routes,
-                )
-                for row in range(0, rows, layout.tile_rows):
-                    tile = layout.substream_bytes(min(layout.tile_rows, rows - row))
-                    self._append(offset + layout.substream_bytes(row), stride, tile, *routing)
-
-    def _append(self, offset: int, stride: int, length: int, *routing: int) -> None:
-        self.segments.append(
-            segment := Segment(offset, stride, length, round_up(length, self.target.piece_bytes), *routing)
-        )
-        self.bytes += segment.span * segment.pieces
-
-    def widen(self, segments: Sequence[Segment], product: Product, wide: WideProduct, tokens: int) -> None:
-        """A task's segments in a wide step, with a piece for each turn or token that there could be."""
-        if not product.experts:
-            self.wide_segments += segments
-            return
-        for token in range(1 if wide.union else tokens):
-            for each in segments:
-                slot = each.picks - product.picks
-                picks = wide.picks + (slot * tokens if wide.union else 4 * token * wide.slots + slot)
-                pieces = tokens if wide.union else each.pieces
-                self.wide_segments.append(copy := Segment.from_buffer_copy(each))
-                copy.pieces, copy.picks, copy.routes = pieces, picks, wide.routes
-
-    def pause_wide(self, routes: int) -> None:
-        """One for each new plan. The kernel works out their lengths."""
-        self.wide_segments += [padding(0)] * (routes - self.wide_routes)
-        self.wide_routes = routes
-
-    def pause(self, ends_prompt: bool, route: bool) -> None:
-        """A slot reaches consumers only when it is full, so it is padded wherever its producer may have to wait."""
-        if not self.target.producer_warps:
-            return
-        if ends_prompt:
-            self._end(ENDS_SHORT_STEP)
-        if route and (span := -self.bytes % self.target.slot_bytes):
-            self.segments.append(padding(span))
-            self.bytes += span
-
-    def finish(self, ends_prompt: bool) -> None:
-        self.pause(ends_prompt, False)
-        if self.target.producer_warps:
-            self._end(ENDS_STEP)
-
-    def _end(self, kind: int) -> None:
-        """A step takes at least one slot, or its producer would never rest."""
-        self.paddings[kind] = round_up(max(self.bytes, 1), self.target.slot_bytes) - self.bytes
-        self.segments.append(padding(self.paddings[kind], kind))
+    return round_up(end, _LINE), tuple(batches), _Places(tasks)

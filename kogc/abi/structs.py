@@ -19,13 +19,11 @@ class Stream(ctypes.Structure):
     _fields_ = _HEADER.fields("Stream")
 
 
-class Segment(ctypes.Structure):
-    _fields_ = _HEADER.fields("Segment")
-
-
-FAULT, RECORD = np.dtype(_HEADER.fields("Fault")), np.dtype(_HEADER.fields("Record"))
-IN_BLOCK, IN_PEER_BUFFER, WIDE_PHASE = map(_HEADER.constant, ("IN_BLOCK", "IN_PEER_BUFFER", "WIDE_PHASE"))
+FAULT, RECORD, SEGMENT, SEQUENCE, TOKEN_SLOT, STEP_RANGE = (
+    np.dtype(_HEADER.fields(name)) for name in ("Fault", "Record", "Segment", "Sequence", "TokenSlot", "StepRange")
+)
+IN_BLOCK, IN_PEER_BUFFER = map(_HEADER.constant, ("IN_BLOCK", "IN_PEER_BUFFER"))
 BAD_CACHE_ROW, BAD_PRODUCT, BAD_LOGIT = map(_HEADER.constant, ("BAD_CACHE_ROW", "BAD_PRODUCT", "BAD_LOGIT"))
 NO_TOKEN, HOST_STOP, HOST_ABORT = map(_HEADER.constant, ("NO_TOKEN", "HOST_STOP", "HOST_ABORT"))
-ENDS_SHORT_STEP, ENDS_STEP = map(_HEADER.constant, ("SHORT_STEP", "STEP"))
+WEIGHTS, OPTIONAL, PAUSE, EARLY_END, END = map(_HEADER.constant, ("WEIGHTS", "OPTIONAL", "PAUSE", "EARLY_END", "END"))
 TRACED_STEPS = 4  # a traced kernel keeps its last so many

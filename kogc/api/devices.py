@@ -23,7 +23,7 @@ _BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
 
 def program_of(folder: Path, manifest: Manifest) -> Program:
     sizes = manifest.sizes
-    memory = sizes.streams + sizes.tables + sizes.state + sizes.channels + sizes.peer_buffer
+    memory = sizes.streams + sizes.tables + sizes.state + sizes.channels + sizes.peer_buffer + sizes.spill
     memory += sum(device_bytes(manifest).values())
     return Program(
         manifest.target, folder / manifest.source, folder / manifest.binary, manifest.needs, sizes.shared, memory

@@ -119,21 +119,24 @@ def _check_spec(model: Model, tokens: int) -> _Report:
 
 def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[str, Any]) -> _Report:
     from kogc.tools.check import TOLERANCES, compare, read_golden, sample_tokens
+    from kogc.tools.check.kernel import logits_of
 
     ids, saved = read_golden(golden) if golden else ([], None)
     engine, manifest = start_engine(model, **options)
     with engine, working("running the kernel"):
         ids = ids if golden else sample_tokens(min(tokens, engine.context), engine.vocab)
-        found = engine.logits(ids)
-        prompted = engine.logits(ids, len(ids) - 1) if manifest and manifest.step_tokens > 1 else found[-1:]
+        found, half = logits_of(engine, ids), len(ids) // 2
+        together = (
+            logits_of(engine, ids, half, together=True) if manifest and manifest.step_tokens > 1 else found[half:]
+        )
     tolerance = TOLERANCES["reference" if manifest is None else "cpu" if manifest.target.vendor == "cpu" else "gpu"]
     expected = _reference_logits(model, ids) if saved is None else saved
     report = _Report(engine.target, str(golden or "the reference"), compare(found, expected, tolerance))
-    if report.verdict.passed and not (wide := compare(prompted, found[-1:], tolerance)).passed:
-        wide = dataclasses.replace(wide, worst_position=len(ids) - 1)
-        cause = "one token a step is right, but wide steps leave other caches"
+    if report.verdict.passed and not (several := compare(together, found[half:], tolerance)).passed:
+        several = dataclasses.replace(several, worst_position=half + several.worst_position)
+        cause = "decoding is right, but steps of several tokens are not"
         remedy = "`step_tokens: 1` in a hardware YAML avoids them"
-        return _Report(engine.target, "its own narrow steps", wide, note=f"{cause}; {remedy}")
+        return _Report(engine.target, "its own decoding steps", several, note=f"{cause}; {remedy}")
     if report.verdict.passed:
         return report
 

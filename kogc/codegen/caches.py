@@ -42,8 +42,8 @@ class CacheSteps(SmallSteps):
             chunk_bytes=step.chunk_bytes,
             **{"every": cache.every} if cache.every > 1 else {},
         )
-        start = total("b.launch.state", self.symbols.address("cache", step.cache))
-        opened = Let("const auto", "cache", call("Share", start, "task.item", "b.pos"))
+        start = total(self.symbols.of_token("state"), self.symbols.address("cache", step.cache))
+        opened = Let("const auto", "cache", call("Share", start, "task.item", self.symbols.of_token("pos")))
         return [Using("Share", shape), opened, *[_PREFETCH] * (not cache.picks)]
 
     def _append(self, node: Node) -> list[Statement]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kogc.abi.structs import TRACED_STEPS
 from kogc.ir import phases
-from kogc.ir.schedule import Schedule
-from kogc.ir.wide import operand_skew
+from kogc.ir.schedule import Program, Schedule
 from kogc.target import Target
 
 _OF_TARGET = (
@@ -22,32 +21,49 @@ _OF_SCHEDULER = (
 
 def target_constants(target: Target) -> dict[str, int]:
     found = {name.upper(): getattr(target, name) for name in _OF_TARGET}
-    found |= {"THREADS": target.consumer_warps * target.warp_lanes, "OPERAND_SKEW": operand_skew(target)}
+    found |= {"THREADS": target.consumer_warps * target.warp_lanes, "OPERAND_SKEW": phases.operand_skew(target)}
     return found | {name: getattr(phases, name) for name in _OF_SCHEDULER}
 
 
 def kernel_constants(schedule: Schedule) -> dict[str, int]:
-    wide = schedule.wide
     return target_constants(schedule.target) | {
         "SHARED_BYTES": schedule.shared_bytes,
-        "LOCAL_BYTES": schedule.local_bytes,
-        "RING_BYTES": schedule.ring_bytes,
-        "PHASES": len(schedule.phases),
-        "PROMPT_PHASES": schedule.prompt_phases,
+        "RING_BYTES": schedule.decode.ring_bytes,
+        "LEAST_RING_BYTES": schedule.programs[-1].ring_bytes,
         "STEP_TOKENS": schedule.step_tokens,
-        "WIDE_PHASES": len(wide.phases) if wide else 0,
-        "WIDE_LOCAL_BYTES": (wide or schedule).local_bytes,
-        "WIDE_RING_BYTES": (wide or schedule).ring_bytes,
-        "RESIDENT_BYTES": wide.resident_bytes if wide else 0,
         "CHANNEL_WORDS": schedule.channel_words,
         "PEER_BUFFER_WORDS": schedule.peer_buffer_words,
-        "ROUTES": schedule.routes,
+        "ROUTES": len(schedule.decode.experts),
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
         "TRACED_STEPS": TRACED_STEPS,
     }
 
 
-def config_text(constants: Mapping[str, int]) -> str:
-    lines = "".join(f"constexpr int {name} = {value};\n" for name, value in constants.items())
-    return f"// The target's values, and the schedule's sizes.\n\nnamespace kog {{\n\n{lines}\n}}  // namespace kog\n"
+def first_phase(schedule: Schedule, program: Program) -> int:
+    """Phases are counted over all programs."""
+    return sum(len(each.phases) for each in schedule.programs[: schedule.programs.index(program)])
+
+
+def type_name(program: Program) -> str:
+    return program.name.title().replace("_", "")
+
+
+def program_types(schedule: Schedule) -> list[str]:
+    lines = list[str]()
+    for program in schedule.programs:
+        lines += [
+            "",
+            f"struct {type_name(program)} {{",
+            f"  static constexpr int TOKENS = {program.tokens};",
+            f"  static constexpr int FIRST_PHASE = {first_phase(schedule, program)}, PHASES = {len(program.phases)}, "
+            f"PROMPT_PHASES = {program.prompt_phases};",
+            f"  static constexpr int LOCAL_BYTES = {program.local_bytes}, RING_BYTES = {program.ring_bytes};",
+            "};",
+        ]
+    return lines + ["using MultiToken = Decode;"] * (schedule.step_tokens == 1)
+
+
+def config_text(constants: Mapping[str, int], types: Sequence[str] = ()) -> str:
+    lines = "\n".join([*(f"constexpr int {name} = {value};" for name, value in constants.items()), *types])
+    return f"// The target's values, and the schedule's sizes.\n\nnamespace kog {{\n\n{lines}\n\n}}  // namespace kog\n"

@@ -72,7 +72,7 @@ class Expressions:
             value = call("sum_of_warps", symbols.local(node))
         elif node in symbols.phase.locals:
             value = Element(symbols.local(node, C_TYPES[actual]), flatten(symbols.phase.locals[node].axes, at))
-        elif node in self.schedule.resident and self.schedule.resident[node].axes:
+        elif node in symbols.program.resident and symbols.program.resident[node].axes:
             value = Element(symbols.resident(node), flatten(node.axes, at))
         else:
             key = node, tuple(at[axis] for axis in node.axes)
@@ -91,9 +91,9 @@ class Expressions:
         """The node's element from its inputs, whether or not it is stored."""
         match node.op:
             case ops.Token():
-                return "b.token"
+                return self.symbols.of_token("id")
             case ops.Pos():
-                return "b.pos"
+                return self.symbols.of_token("pos")
             case ops.Rank():
                 return "b.launch.rank"
             case ops.Const(values):

@@ -23,7 +23,7 @@ def strided(counter: str, count: Expression, body: Iterable[Statement]) -> For:
 
 
 def in_panels(layout: Layout) -> bool:
-    return layout.panel < layout.padded or layout.group < layout.slots
+    return layout.held_columns < layout.slots * layout.padded
 
 
 def rows_of(row_set: int, member: str) -> str:
@@ -34,7 +34,7 @@ class Loops:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.schedule, self.phase = symbols, symbols.schedule, symbols.phase
         # Compilers lift what they can out of a loop over tasks, and then spill it, so there is one only where needed.
-        self.one_task = self.phase.partition.is_single
+        self.one_task = self.phase.partition.is_single and not symbols.in_turn
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
         """A new loop body, and its place: the task's own axes, overridden by the loops' own axes."""
@@ -86,5 +86,5 @@ class Loops:
     def _destination(self, node: Node) -> tuple[str, Axes] | None:
         if node in self.phase.locals:
             return self.symbols.local(node, C_TYPES[node.dtype]), self.phase.locals[node].axes
-        kept = self.schedule.resident.get(node)
+        kept = self.symbols.program.resident.get(node)
         return (self.symbols.resident(node), kept.axes) if kept and kept.axes else None

@@ -84,4 +84,5 @@ class SmallSteps(Loops):
         if isinstance(step, Store):
             return self._fill_buffer(own, step.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")
-        return call(templated("load_state", size_of(axes)), "b", self.symbols.local(state), own, fill)
+        function = templated("load_state", size_of(axes))
+        return call(function, "b", self.symbols.local(state), own, fill, self.symbols.of_token("pos"))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
 from kogc.ir.graph import DType, Node
-from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase
-from kogc.ir.schedule import Schedule
+from kogc.ir.phases import SPILLED, Channel, Key, Local, Partition, Phase
+from kogc.ir.schedule import Program, Schedule
 
 C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}
+_OF_TOKEN = {"pos": ("const int", "position"), "id": ("const int", "token_id"), "state": ("char*", "state_of")}
 
 
 def comment(text: str) -> str:
@@ -121,20 +123,39 @@ class Addresses:
 
 
 class Symbols:
-    """One phase's variables."""
+    """The variables of one phase, or of a token's turn within it."""
 
-    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: Addresses) -> None:
-        self.schedule, self.phase, self.tables, self.address = schedule, phase, tables, addresses.add
+    def __init__(self, schedule: Schedule, program: Program, phase: Phase, tables: Tables) -> None:
+        self.schedule, self.program, self.phase, self.tables = schedule, program, phase, tables
+        self.addresses, self.in_turn = Addresses(), False
+        self.has_buffers = False  # that are the phase's own, and have no token axis
         self.declarations: list[Let] = []
         self.registers: dict[Node, str] = {}
         self._pointers: dict[tuple[str, object], str] = {}
         self._counts: Counter[str] = Counter()
 
+    def for_turn(self) -> Symbols:
+        """Among several tokens. `token` then counts the step's, and `member` those of the matmul's group."""
+        other = copy.copy(self)
+        other.in_turn, other.declarations, other.registers, other._pointers = True, [], {}, {}
+        other.has_buffers = False
+        return other
+
     def scratch(self) -> Symbols:
         """For code that is only looked at."""
-        other = Symbols(self.schedule, self.phase, self.tables, Addresses())
+        other = Symbols(self.schedule, self.program, self.phase, self.tables)
         other.registers = self.registers
         return other
+
+    def address(self, hint: str, value: int) -> Expression:
+        return self.addresses.add(hint, value)
+
+    def of_token(self, name: Literal["pos", "id", "state"]) -> str:
+        """Declared on its first use."""
+        if ("token", name) not in self._pointers:
+            self._pointers["token", name] = name
+            self.declarations.append(Let(_OF_TOKEN[name][0], name, call(_OF_TOKEN[name][1], "b")))
+        return name
 
     def fresh(self, hint: Key) -> str:
         """A lower-case name ending in a number, which no keyword, macro or name of the runtime does."""
@@ -156,60 +177,47 @@ class Symbols:
             self.declarations.append(Let(f"{ctype}*", name, value))
         return self._pointers[kind, key]
 
-    def _copy(self, stride: str) -> Expression | None:
+    def _copy(self, stride: Expression, counter: str = "token") -> Expression | None:
         """What is added to an address of which each token has a copy."""
-        return None
+        return Binary(counter, "*", stride) if self.in_turn else None
 
-    def _buffer(self, kind: str, key: Key, ctype: str, local: Local, copy: Expression | None = None) -> str:
+    def _buffer(self, kind: str, key: Key, ctype: str, local: Local, counter: str) -> str:
+        own = self._copy(local.bytes, counter) if local.copies > 1 else None
         if not local.is_spilled:
             function = templated("b.local", ctype)
-            return self._pointer(kind, key, ctype, local.offset, lambda at: call(function, total(at, copy)))
-        spill = self.schedule.spill
-        own, offset = Binary(call("i64", "b.index"), "*", spill.stride), spill.offset + local.offset - SPILLED
-        return self._in("b.launch.state", f"{kind} spilled", key, ctype, offset, own)
+            return self._pointer(kind, key, ctype, local.offset, lambda at: call(function, total(at, own)))
+        area = total(Binary(call("i64", "b.index"), "*", self.schedule.spill_bytes), own)
+        return self._in("b.launch.spill", f"{kind} spilled", key, ctype, local.offset - SPILLED, area)
 
     def _in(self, memory: str, kind: str, key: Key, ctype: str, offset: int, further: Expression | None = None) -> str:
         return self._pointer(kind, key, ctype, offset, lambda at: Prefix(f"({ctype}*)", total(memory, at, further)))
 
     def local(self, key: Key, ctype: str = "float") -> str:
-        return self._buffer("local", key, ctype, self.phase.locals[key])
+        self.has_buffers |= self.phase.locals[key].copies == 1
+        return self._buffer("local", key, ctype, self.phase.locals[key], "member")
 
     def resident(self, node: Node) -> str:
-        return self._buffer(
-            "resident", node, C_TYPES[node.dtype], self.schedule.resident[node], self._copy("RESIDENT_BYTES")
-        )
+        return self._buffer("resident", node, C_TYPES[node.dtype], self.program.resident[node], "token")
+
+    def experts(self, route: Node, ctype: str = "int") -> str:
+        """Where a route's matmuls find their experts."""
+        return self._buffer(f"experts {ctype}", "experts", ctype, self.program.experts[route], "token")
 
     def channel(self, node: Node) -> str:
-        channel = self.schedule.channels[node]
-        ctype, memory = ("const Packet", "peer_buffer") if channel.peer_buffer else ("u64", "channels")
-        copy = self._copy("PEER_BUFFER_WORDS" if channel.peer_buffer else "CHANNEL_WORDS")
-        return self._pointer("channel", node, ctype, channel.offset, lambda at: total(f"b.launch.{memory}", at, copy))
+        return self.words(node, self.schedule.channels[node])
 
-    def packets(self, node: Node) -> Expression:
-        """The first word of an exchange, in every rank's peer buffer."""
-        first = self.address(f"{self._name(node)} packets", self.schedule.channels[node].offset)
-        return total(first, self._copy("PEER_BUFFER_WORDS"))
+    def words(self, key: Key, channel: Channel) -> str:
+        ctype, memory = ("const Packet", "peer_buffer") if channel.peer_buffer else ("u64", "channels")
+        own = self._copy("PEER_BUFFER_WORDS" if channel.peer_buffer else "CHANNEL_WORDS")
+        return self._pointer("channel", key, ctype, channel.offset, lambda at: total(f"b.launch.{memory}", at, own))
+
+    def packets(self, key: Key, channel: Channel) -> Expression:
+        """The first word of a channel that is in every rank's peer buffer."""
+        return total(self.address(f"{self._name(key)} packets", channel.offset), self._copy("PEER_BUFFER_WORDS"))
 
     def state(self, node: Node, offset: int) -> str:
-        return self._in("b.launch.state", "copies", node, "float", offset)
+        return self._in(self.of_token("state"), "copies", node, "float", offset)
 
     def table(self, node: Node) -> str:
         offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
         return self._in("b.launch.tables", "table", node, f"const {stored}", offset)
-
-
-class TokenSymbols(Symbols):
-    """Those of one token of a wide step. The parts of its phase share a row of addresses."""
-
-    def __init__(self, schedule: Schedule, phase: Phase, tables: Tables, addresses: Addresses, rows: int) -> None:
-        super().__init__(schedule, phase, tables, addresses)
-        self._rows = rows
-
-    def _copy(self, stride: str) -> Expression:
-        return Binary("token", "*", stride)
-
-    def local(self, key: Key, ctype: str = "float") -> str:
-        if key != "products" or not self._rows:
-            return super().local(key, ctype)
-        own, offset = Binary("member", "*", self._rows), self.phase.locals[key].offset
-        return self._pointer("local", key, ctype, offset, lambda at: total(call("b.local<float>", at), own))

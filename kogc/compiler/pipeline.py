@@ -22,7 +22,6 @@ from kogc.ir.graph import Graph, Node, cache_of, row_size
 from kogc.ir.phases import SELECT_BINS, VOTE_WORDS, Attention, Choose, LoadState
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
-from kogc.schedule.streams import plan_streams
 from kogc.target import Target, hardware_of
 from kogc.toolchain import compile_into, toolchain_for
 from kogc.verify.schedule import verify
@@ -43,8 +42,8 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
     formats = model.weight_formats(stored)
     schedule = make_schedule(model.graph, formats, target, dump)
     verify(schedule)
-    graph, toolchain, plan = model.graph, toolchain_for(target), plan_streams(schedule)
-    text = emit_kernel(schedule, plan.map.streams)
+    graph, toolchain, plan = model.graph, toolchain_for(target), schedule.streamed
+    text = emit_kernel(schedule)
     dump(toolchain.SOURCE, text)
     source = text.encode("ascii")
     return source, Manifest(
@@ -71,11 +70,12 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         blocking_collectives_per_token=schedule.blocking_collectives,
         delayed_collectives_per_token=sum(each.delayed for each in schedule.collectives),
         sizes=Sizes(
-            plan.map.bytes,
+            schedule.streams.bytes,
             schedule.table_bytes,
             schedule.state_bytes,
             8 * schedule.channel_words * schedule.step_tokens,
             8 * schedule.peer_buffer_words * schedule.step_tokens,
+            schedule.spill_bytes * target.blocks,
             schedule.shared_bytes,
         ),
         weights=graph.weights,
@@ -83,18 +83,15 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         tables=tuple(Table(weight, stored_as, offset) for weight, (offset, stored_as) in schedule.tables.items()),
         partitions=plan.partitions,
         products=plan.products,
-        prompt_products=plan.prompt_products,
-        phases=tuple(phase.title for phase in schedule.phases),
+        programs=plan.programs,
+        phases=tuple(phase.title for program in schedule.programs for phase in program.phases),
         channels=_channel_names(schedule),
-        step_tokens=schedule.step_tokens,
-        wide_products=plan.wide_products,
-        wide_phases=(*(each.first.title for each in schedule.wide.phases), "vote") if schedule.wide else (),
         regions=tuple(_regions(schedule)),
     )
 
 
 def _regions(schedule: Schedule) -> Iterator[Region]:
-    for phase in schedule.phases:
+    for phase in schedule.decode.phases:
         for step in phase.steps:
             if isinstance(step, LoadState):
                 yield Region(step.offset, len(phase.partition.tasks) * step.stride)
@@ -134,7 +131,7 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
 
 
 def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
-    choose, ranks = schedule.phases[-1].steps[0], schedule.target.ranks
+    choose, ranks = schedule.decode.phases[-1].steps[0], schedule.target.ranks
     assert isinstance(choose, Choose)
     channels = [
         (channel, schedule.graph.name(node), channel.words // ranks) for node, channel in schedule.channels.items()

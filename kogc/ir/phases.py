@@ -1,11 +1,11 @@
-"""A schedule's phases. Every block walks them all, and in each it runs the steps once for each of its tasks."""
+"""A program's phases. Every block walks them all, and in each it runs the steps for each of its tasks and tokens."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kogc.abi.layout import Layout
 from kogc.ir import ops
@@ -14,7 +14,7 @@ from kogc.ir.graph import Node
 from kogc.target import Target
 
 # Sizes that the device headers get as constants, and assert against their own needs.
-RESERVED_BYTES = 2048  # the start of shared memory, for the block's own primitives
+RESERVED_BYTES = 1536  # the start of shared memory, for the block's own primitives
 SELECT_ROUNDS, SELECT_BINS, VOTE_WORDS = 8, 256, 2
 MERGED_FLOATS = 544  # of a warp's attention results that a GPU's block merges at once
 SEARCHED_ROWS = 16  # that a GPU's block scores at once
@@ -27,6 +27,15 @@ MOST_EXCHANGED_TERMS = 16
 
 # A block-local buffer holds a node's value, or is one of a step's work areas, named by a string.
 Key = Node | str
+
+# How a step's tokens share a phase's matmul.
+#   apart      Each token takes its turn at the whole phase. Only a route's signal, which then comes last, is for all.
+#   together   Each takes its turn at the steps before the matmul, one pass over the matrices serves all of them, and
+#              each takes its turn at the steps after it. On a GPU, the turns before it come again for each panel.
+#   by expert  The same, for each group of tokens that picked one expert.
+# A turn that has buffers of its own ends in a barrier, since the next token takes them over. So does a shared
+# matmul.
+Sharing = Literal["apart", "together", "by expert"]
 
 
 class Rows(NamedTuple):
@@ -75,22 +84,20 @@ class Channel(NamedTuple):
 
 
 class Local(NamedTuple):
-    """Bytes of a block's shared memory, or of its spill area."""
+    """Bytes of a block's shared memory, or of its spill area. With the token axis, copies lie one after another."""
 
     offset: int
     bytes: int
     axes: Axes = ()  # a value's axes, less those that the task fixes
+    copies: int = 1
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.copies * self.bytes
 
     @property
     def is_spilled(self) -> bool:
         return self.offset >= SPILLED
-
-
-class Spill(NamedTuple):
-    """The blocks' spill areas lie side by side in the state. Nothing in them outlives a step."""
-
-    offset: int
-    stride: int  # whole cache lines, so that no two blocks write one
 
 
 @dataclass(frozen=True)
@@ -146,7 +153,10 @@ class Multiply:
 
 @dataclass(frozen=True)
 class SignalRoute:
-    """Tell the block's producer that a route is in its kept buffer. It is the step's `number`th, from 1."""
+    """Tell the block's producer which experts to stream. The route is the step's `number`th, from 1.
+
+    Several tokens' routes are first put into a dispatch table.
+    """
 
     route: Node
     number: int
@@ -265,12 +275,13 @@ class Phase:
     steps: tuple[Step, ...]
     locals: Mapping[Key, Local]
     inherited: tuple[Node, ...] = ()  # received values that the phase before left in these locals
+    sharing: Sharing = "apart"
 
     @property
     def title(self) -> str:
         return self.name if self.layer is None else f"layer {self.layer}: {self.name}"
 
-    @property
+    @functools.cached_property
     def multiply(self) -> Multiply | None:
         return next((step for step in self.steps if isinstance(step, Multiply)), None)
 
@@ -288,6 +299,20 @@ class Phase:
 def most_rows(partition: Partition, row_sets: tuple[int, ...]) -> int:
     """That a task has of these row sets together."""
     return max(sum(task.rows[row_set].length for row_set in row_sets) for task in partition.tasks)
+
+
+def operand_skew(target: Target) -> int:
+    """Bytes between the operands of a step's tokens, which put them in different banks, or cache sets.
+
+    `ldmatrix` serves eight neighbouring lanes at once. CDNA serves lanes of two quarters of a wave together, whose
+    columns are already 32 bytes apart.
+    """
+    return 32 if target.warp_lanes == 32 else 64
+
+
+def dispatch_table_bytes(tokens: int, slots: int) -> int:
+    """The size of the `DispatchTable` of templates/dispatch.h."""
+    return tokens * slots * (18 + 2 * tokens)
 
 
 def own_axis(row_set: int, most: int) -> Axis:

@@ -1,4 +1,4 @@
-"""The schedule: the phases that every block walks, and the memory that they use."""
+"""The schedule: the programs that every block walks, and the memory that they use."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kogc.abi.manifest import StreamPlan
+from kogc.abi.segments import StreamMap
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Channel, Local, Multiply, Phase, SignalRoute, Spill, awaited, published
-from kogc.ir.wide import Wide
+from kogc.ir.phases import Channel, Local, Multiply, Phase, awaited, published
 from kogc.target import Target
 
 
@@ -23,33 +24,57 @@ class Collective(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Program:
+    """The phases of a step of up to so many tokens, and how they divide a block's shared memory."""
+
+    tokens: int
+    phases: tuple[Phase, ...]  # the last one samples
+    prompt_phases: int  # a step that does not sample runs this many, then the last
+    resident: Mapping[Node, Local]  # own rows, routes, and values of the position, that outlive their phase
+    experts: Mapping[Node, Local]  # where each route's matmuls find theirs: in the route, or in its dispatch table
+    local_bytes: int
+    ring_bytes: int
+    spill_bytes: int  # of each block's spill area
+
+    @property
+    def name(self) -> str:
+        return "decode" if self.tokens == 1 else "multi_token"
+
+
+@dataclass(frozen=True, eq=False)
 class Schedule:
+    """The programs share the weights, the state and the channels. Each token of a step has a copy of the channels."""
+
     graph: Graph  # one rank's, after the scheduler's rewrites
     target: Target
     vocab: int  # of all ranks together, without padding
-    phases: tuple[Phase, ...]  # the last one chooses the token
-    prompt_phases: int  # a step whose logits nobody wants runs this many, then the last
+    programs: tuple[Program, ...]  # decoding, and then the widest step that fits, if that has several tokens
     channels: Mapping[Node, Channel]
-    resident: Mapping[Node, Local]  # own rows, routes, and values of the position, that outlive their phase
     tables: Mapping[int, tuple[int, str]]  # for each weight that is not streamed, its offset and format
     table_bytes: int
     state_bytes: int
     channel_words: int
     peer_buffer_words: int
-    local_bytes: int
-    ring_bytes: int
-    spill: Spill
-    wide: Wide | None = None
+    streamed: StreamPlan
+    streams: StreamMap
+
+    @property
+    def decode(self) -> Program:
+        return self.programs[0]
 
     @property
     def step_tokens(self) -> int:
-        return self.wide.tokens if self.wide else 1
+        return self.programs[-1].tokens
 
     @property
     def shared_bytes(self) -> int:
         """That a block needs. With no producer warps, the ring is the data cache."""
-        kinds: list[Schedule | Wide] = [self, self.wide or self]
-        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in kinds)
+        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in self.programs)
+
+    @property
+    def spill_bytes(self) -> int:
+        """From one block's spill area to the next. Nothing in them outlives a step."""
+        return max(each.spill_bytes for each in self.programs)
 
     @property
     def handoffs(self) -> int:
@@ -57,25 +82,21 @@ class Schedule:
         return sum(self.handoffs_by_phase())
 
     def handoffs_by_phase(self) -> list[int]:
-        """How many of those each phase adds. The last one's are the grid barrier's."""
+        """How many of those each of decoding's phases adds. The last one's are the grid barrier's."""
         depth: dict[Node, int] = {}
         deepest, added = 0, []
-        for phase in self.phases[:-1]:
+        for phase in self.decode.phases[:-1]:
             added.append(max((deepest, *(depth[node] + 1 for node in phase.waits()))) - deepest)
             deepest += added[-1]
             depth |= {node: deepest for step in phase.steps for node in published(step)}
         return [*added, 1 if self.target.ranks == 1 else 2]
 
     @property
-    def routes(self) -> int:
-        return sum(isinstance(step, SignalRoute) for phase in self.phases for step in phase.steps)
-
-    @property
     def collectives(self) -> list[Collective]:
         """A token's exchanges, apart from the grid barrier."""
         sent: dict[Node, tuple[int, int]] = {}
         found, streamed = [], 0
-        for number, phase in enumerate(self.phases):
+        for number, phase in enumerate(self.decode.phases):
             for step in phase.steps:
                 streamed += isinstance(step, Multiply)
                 for node in awaited(step):

@@ -10,7 +10,7 @@ from kogc.base.errors import printable
 from kogc.ir import ops, phases
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import Local, Phase, Step
-from kogc.ir.schedule import Schedule
+from kogc.ir.schedule import Program, Schedule
 
 _LONGEST_TABLE = 4  # of a constant's numbers, so many are shown
 
@@ -31,25 +31,30 @@ def graph_text(graph: Graph) -> str:
 
 def schedule_text(schedule: Schedule) -> str:
     graph, target = schedule.graph, schedule.target
-    lines = [
-        f"# {target.name}, {target.grid}: {len(schedule.phases):,} phases, {schedule.handoffs:,} hand-offs a token",
-        f"# shared memory: {schedule.local_bytes:,} bytes of buffers, and a weight ring of {schedule.ring_bytes:,}",
-        f"# a prompt's step takes {schedule.step_tokens} tokens through the first {schedule.prompt_phases:,} phases",
-    ]
-    for number, phase in enumerate(schedule.phases):
-        lines += ["", f"phase {number}, {phase.title}: {_tasks(phase)}"]
-        lines += [f"  {type(step).__name__} {_detail(graph, step)}".rstrip() for step in phase.steps]
-        for key, local in phase.locals.items():
-            lines.append(f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}")
+    lines = [f"# {target.name}, {target.grid}: {schedule.handoffs:,} hand-offs a token"]
+    for program in schedule.programs:
+        lines += _program(graph, program)
     lines += ["", "channels:"]
     for node, channel in schedule.channels.items():
         memory = "peer" if channel.peer_buffer else "global"
         lines.append(
             f"  {_named(graph, [node])}: {channel.words:,} words at word {channel.offset:,} of {memory} memory"
         )
-    lines += ["", "resident from phase to phase:"]
-    lines += [f"  {_named(graph, [node])}: {_place(local)}" for node, local in schedule.resident.items()]
     return _joined(lines)
+
+
+def _program(graph: Graph, program: Program) -> Iterator[str]:
+    yield from ("", f"program {program.name}: {len(program.phases):,} phases, for {program.tokens} at a time")
+    yield f"# a step that does not sample runs the first {program.prompt_phases:,}, and the last"
+    yield f"# shared memory: {program.local_bytes:,} bytes of buffers, and a weight ring of {program.ring_bytes:,}"
+    for number, phase in enumerate(program.phases):
+        yield from ("", f"phase {number}, {phase.title}: {_tasks(phase)}")
+        yield from [f"  # tokens take the matmul {phase.sharing}"] * bool(program.tokens > 1 and phase.multiply)
+        yield from (f"  {type(step).__name__} {_detail(graph, step)}".rstrip() for step in phase.steps)
+        for key, local in phase.locals.items():
+            yield f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}"
+    yield from ("", "resident from phase to phase:")
+    yield from (f"  {_named(graph, [node])}: {_place(local)}" for node, local in program.resident.items())
 
 
 def _joined(lines: Iterable[str]) -> str:
@@ -116,4 +121,5 @@ def _named(graph: Graph, nodes: Iterable[Node]) -> str:
 
 def _place(local: Local) -> str:
     memory = "the spill area" if local.is_spilled else "shared memory"
-    return f"{local.bytes:,} bytes at {local.offset % phases.SPILLED:,} of {memory}"
+    copies = f"{local.copies} times " * (local.copies > 1)
+    return f"{copies}{local.bytes:,} bytes at {local.offset % phases.SPILLED:,} of {memory}"

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import FAULT
+from kogc.abi.structs import FAULT, TOKEN_SLOT
 from kogc.runtime.device import Memory
 
 _LOGITS_BYTES = 16 << 20  # in each rank; more rows take more launches
+_STEPS_BYTES = 4096  # for a launch's sequences and ranges
 
 
 def logit_rows(manifest: Manifest) -> int:
@@ -18,15 +19,16 @@ def logit_rows(manifest: Manifest) -> int:
 
 
 def device_bytes(manifest: Manifest) -> dict[str, int]:
-    """`ids` holds the EOS tokens, and then the prompt."""
-    return {"ids": 4 * (manifest.vocab + manifest.context), "logits": 4 * logit_rows(manifest) * manifest.rank_vocab}
+    """`inputs` holds what a launch is to do, and the EOS tokens."""
+    inputs = _STEPS_BYTES + TOKEN_SLOT.itemsize * manifest.context + 4 * manifest.vocab
+    return {"inputs": inputs, "logits": 4 * logit_rows(manifest) * manifest.rank_vocab}
 
 
 class Buffers:
     def __init__(self, ranks: Sequence[Memory], manifest: Manifest) -> None:
         """Each list has an entry for each rank, but only the first rank delivers tokens."""
         sizes = device_bytes(manifest)
-        self.ids = [memory.zeros(sizes["ids"]) for memory in ranks]
+        self.inputs = [memory.zeros(sizes["inputs"]) for memory in ranks]
         self.logits = [memory.zeros(sizes["logits"]) for memory in ranks]
         self.tokens, self.tokens_address = ranks[0].share(np.zeros(manifest.context, np.uint32))
         stops = [memory.share(np.zeros(2, np.uint32)) for memory in ranks]

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_PEER_BUFFER, WIDE_PHASE
+from kogc.abi.structs import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_PEER_BUFFER
 from kogc.base.errors import KogcError, OutOfRange
 
 _FIND_THE_LINE = "`--target reference` names the line of the spec"
@@ -27,13 +27,14 @@ _OUT_OF_RANGE = {
 
 def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
     """The earliest of the blocks' faults; the later ones follow from it."""
-    narrow, _, phase, rank, block, word = min(
-        (phase < WIDE_PHASE, step, phase % WIDE_PHASE, rank, block, word)
+    _, phase, rank, block, word = min(
+        (step, phase, rank, block, word)
         for rank, blocks in enumerate(faults.tolist())
         for block, (step, phase, word) in enumerate(blocks)
         if step
     )
-    place = f"phase {phase} ({manifest.phases[phase]})" if narrow else f"a wide step ({manifest.wide_phases[phase]})"
+    title, decoding = manifest.phases[phase], phase < manifest.programs[0].phases
+    place = f"phase {phase} ({title})" if decoding else f"a multi-token step ({title})"
     if word in _OUT_OF_RANGE:
         return OutOfRange(f"in {place}{f' on rank {rank}' * (manifest.tp > 1)}, {_OUT_OF_RANGE[word]}")
     return KogcError(
@@ -46,7 +47,7 @@ def _name(manifest: Manifest, word: int) -> str:
     start, size = (
         (IN_PEER_BUFFER, manifest.sizes.peer_buffer) if word >= IN_PEER_BUFFER else (0, manifest.sizes.channels)
     )
-    word = start + (word - start) % (size // 8 // manifest.step_tokens)  # each token of a wide step has its own copy
+    word = start + (word - start) % (size // 8 // manifest.step_tokens)  # each token of a step has its own copy
     first, name, each = manifest.channels[bisect.bisect(manifest.channels, word, key=lambda entry: entry[0]) - 1]
     sender, index = divmod(word - first, each) if each else (0, word - first)
     return f"word {index} of `{name}`" + (f" from rank {sender % manifest.tp}" if each else "")

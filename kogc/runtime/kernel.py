@@ -24,7 +24,7 @@ class LoadedKernel:
     ) -> None:
         """It allocates all that it will ever use. Each rank may use `spare_bytes` to keep more sequences."""
         self.device, self.manifest, self.next_tag = device, manifest, 1
-        self.narrow_steps = 0  # of the last launch
+        self.decoded = range(0)  # the last launch's last decoding steps
         try:
             sizes = manifest.sizes
             streams = [(memory, memory.zeros(sizes.streams)) for memory in device.ranks]
@@ -37,6 +37,7 @@ class LoadedKernel:
                     "streams": address,
                     "tables": tables[rank % len(tables)][1],
                     "channels": memory.zeros(self._channel_bytes()),
+                    "spill": memory.zeros(sizes.spill) if sizes.spill else 0,
                     "peer_buffer": memory.peer_buffer(sizes.peer_buffer) if sizes.peer_buffer else 0,
                 }
                 for rank, (memory, address) in enumerate(streams)
@@ -49,17 +50,17 @@ class LoadedKernel:
             raise
 
     def channels(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """After `logits`: the value in each word of each rank's channels, and whether the last step wrote it."""
+        """After decoding: the value in each word of each rank's channels, and whether the last step wrote it."""
         words = np.empty((len(self.addresses), self.manifest.sizes.channels // 8), np.uint64)
         for memory, addresses, out in zip(self.device.ranks, self.addresses, words, strict=True):
             memory.read(addresses["channels"], out)
         return words.astype(np.uint32).view(np.float32), words >> np.uint64(32) == self.next_tag - 1
 
     def records(self) -> NDArray[Any]:
-        """After a traced launch: its last narrow steps' records, as [rank, block, step, phase]."""
+        """After a traced launch: its last decoding steps' records, as [rank, block, step, phase]."""
         manifest, channels = self.manifest, np.empty(self._channel_bytes(), np.uint8)
         records = channels[manifest.sizes.channels :].view(RECORD).reshape(manifest.target.blocks, TRACED_STEPS, -1)
-        order, ranks = np.arange(self.narrow_steps)[-TRACED_STEPS:] % TRACED_STEPS, []
+        order, ranks = np.array(self.decoded[-TRACED_STEPS:], int) % TRACED_STEPS, []
         for memory, addresses in zip(self.device.ranks, self.addresses, strict=True):
             memory.read(addresses["channels"], channels)
             ranks.append(records[:, order])
@@ -80,7 +81,7 @@ class LoadedKernel:
     def _channel_bytes(self) -> int:
         """A traced kernel's records follow its channels, so `Launch` is the same for both kinds."""
         manifest, target = self.manifest, self.manifest.target
-        records = target.blocks * TRACED_STEPS * len(manifest.phases) if target.traced else 0
+        records = target.blocks * TRACED_STEPS * manifest.programs[0].phases if target.traced else 0
         return manifest.sizes.channels + records * RECORD.itemsize
 
     def _clear_channels(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogc.abi.layout import Bytes
 from kogc.abi.manifest import Manifest, Product, Table
-from kogc.abi.segments import Batch, Extent, map_streams, segment_table
+from kogc.abi.segments import Batch, Extent, map_streams
 from kogc.base.errors import KogcError
 from kogc.base.host import usable_cores
 from kogc.checkpoint import Checkpoint, Tensor
@@ -27,18 +27,10 @@ _MOST_THREADS = 16
 
 def pack(manifest: Manifest, checkpoint: Checkpoint, streams: Places, tables: Places, progress: Progress) -> None:
     """Each rank has its own streams. The tables are the same for all."""
-    mapped = map_streams(
-        manifest.target,
-        manifest.partitions,
-        manifest.products,
-        manifest.prompt_products,
-        manifest.wide_products,
-        manifest.step_tokens,
-    )
+    mapped = map_streams(manifest.target, manifest.streamed)
     if mapped.bytes != manifest.sizes.streams:
         raise KogcError("the manifest is damaged (its sizes disagree); compile the folder again")
-    if mapped.segments:
-        segments = segment_table(mapped.segments)
+    if (segments := mapped.segments.view(np.uint8)).size:
         for memory, address in streams:
             memory.write(address, mapped.bytes - segments.size, segments)
 

@@ -1,4 +1,4 @@
-"""Gives an address to what outlives a phase: channels, caches, tables, what blocks keep or spill, and the ring."""
+"""Gives an address to what outlives a phase: channels, caches, tables, and the values that blocks keep."""
 
 from __future__ import annotations
 
@@ -6,23 +6,18 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from kogc.abi.layout import round_up
-from kogc.base.errors import KogcError
 from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
-from kogc.ir.phases import RESERVED_BYTES, SPILLED, Channel, Local, Phase, Spill
-from kogc.schedule.memory import Room, allocate_or_spill
+from kogc.ir.phases import RESERVED_BYTES, SPILLED, Channel, Local
+from kogc.schedule.memory import Room, allocate, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
 
 _LINE_WORDS = 16  # channels start on a cache line
 _MOST_SHARED_ANGLES = 1024
 _RESIDENT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
-
-
-class DoesNotFit(KogcError):
-    """A block's shared memory cannot hold what must be in it."""
 
 
 def bytes_of(node: Node, axes: Axes) -> int:
@@ -37,10 +32,10 @@ class Addresses:
             for node, owner in self.owners.items()
         }
         self.angles = self._angles()
-        self._least_ring = LEAST_SLOTS * target.slot_bytes if target.producer_warps else 0
-        room = Room(RESERVED_BYTES, (target.shared_bytes - self._least_ring) // 128 * 128)
-        self.resident = self._keep(room._replace(end=room.start + (room.end - room.start) // _RESIDENT_SHARE))
-        self.room = room.after(self.resident.values())  # for each phase's own buffers
+        self.least_ring = LEAST_SLOTS * target.slot_bytes if target.producer_warps else 0  # of decoding
+        self._whole = Room(RESERVED_BYTES, (target.shared_bytes - self.least_ring) // 128 * 128)
+        self._lives = self._resident_lives()
+        self.room = self._whole.after(self.resident(1).values())  # for each of decoding's phases
         self.state_bytes, self.words = 0, [0, 0]  # of the rank's own channels, and of its peer buffer
         self.channels = {
             node: self.channel(node.size, self.split[node], peer_buffer=isinstance(node.op, ops.Exchange))
@@ -72,7 +67,22 @@ class Addresses:
                     found.append(node)
         return found
 
-    def _keep(self, room: Room) -> dict[Node, Local]:
+    def resident(self, tokens: int) -> dict[Node, Local]:
+        """Each token has a copy. Several tokens' logits are spilled, or they would narrow the step."""
+        lives = {node: (tokens * size, first, last) for node, (size, first, last) in self._lives.items()}
+        if tokens == 1:
+            start, end, _ = self._whole
+            room = Room(start, start + (end - start) // _RESIDENT_SHARE)
+            offsets = allocate_or_spill(lives, room, self.placement.resident)
+        else:
+            del lives[self.graph.logits]
+            offsets = allocate(lives, RESERVED_BYTES) | {self.graph.logits: SPILLED}
+        return {
+            node: Local(offsets[node], life[0], () if node in self.owners else node.axes, tokens)
+            for node, life in self._lives.items()
+        }
+
+    def _resident_lives(self) -> dict[Node, tuple[int, int, int]]:
         end = len(self.placement.stages)
         lives = {node: (4 * node.size, -1, end) for node in self.angles}
         last_read = self._last_reads()
@@ -83,14 +93,12 @@ class Addresses:
             assert row_set is not None
             users = [self.owners[user] for user in self.graph.digraph[node] if user in self.owners]
             last = (
-                end if node is self.graph.logits else max(user.stage.index for user in users if user.shares_rows(owner))
+                end
+                if node is self.graph.logits
+                else max((user.stage.index for user in users if user.shares_rows(owner)), default=stage.index)
             )
             lives[node] = 4 * max(b - a for a, b in pairwise(stage.partition.bounds[row_set])), stage.index, last
-        offsets = allocate_or_spill(lives, room, self.placement.resident)
-        return {
-            node: Local(offsets[node], life[0], () if node in self.owners else node.axes)
-            for node, life in lives.items()
-        }
+        return lives
 
     def _last_reads(self) -> dict[Node, int]:
         """For each node, the last stage that reads it or recomputes something from it."""
@@ -113,19 +121,3 @@ class Addresses:
                 tables[weight] = end, (stored := formats[weight] if looked_up else "f32")
                 end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
         return tables, end
-
-    def spill(self, end: int) -> Spill:
-        stride = round_up(end - SPILLED, 128)
-        return Spill(self.state(self.target.blocks * stride), stride)
-
-    def ring(self, local_bytes: int, largest: Phase) -> int:
-        """The weight ring takes what shared memory is left. With no producer warps, the ring is the data cache."""
-        target, least = self.target, self._least_ring
-        if (room := target.shared_bytes - local_bytes) < least:
-            raise DoesNotFit(
-                f"this model does not fit {target.name}: with all else spilled, `{largest.title}` still needs "
-                f"{local_bytes + least:,} bytes of shared memory in a block, and there are {target.shared_bytes:,}; "
-                "in a hardware YAML, lower `slot_bytes` or raise `shared_bytes`"
-            )
-        slots = min(room // target.slot_bytes, target.warp_lanes)  # a lane follows each
-        return min(target.ring_bytes, slots * target.slot_bytes) if least else target.ring_bytes

@@ -19,9 +19,7 @@ from kogc.target import Target
 _SEARCHED_CHANNELS = 32  # of a query, that each lane of a GPU's warp holds in registers
 
 
-class Draft(NamedTuple):
-    """A phase before its buffers are placed."""
-
+class Work(NamedTuple):
     name: str
     accesses: list[Access]
     prologue: Prologue
@@ -32,10 +30,10 @@ class CachePhases:
     def __init__(self, target: Target, addresses: Addresses, shared: Collection[Node]) -> None:
         self.target, self.addresses, self.shared = target, addresses, shared
 
-    def draft(self, stage: Stage) -> Draft:
+    def work(self, stage: Stage) -> Work:
         return self._attention(stage) if isinstance(stage.nodes[0].op, ops.Attend) else self._search(stage)
 
-    def _attention(self, stage: Stage) -> Draft:
+    def _attention(self, stage: Stage) -> Work:
         node, target = stage.nodes[0], self.target
         attend, roots = node.op_as(ops.Attend), node.inputs[:3]
         prologue = Prologue(
@@ -55,9 +53,9 @@ class CachePhases:
             accesses += [Access(SelectRows(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
             reads.add("picks")
         accesses += [*prologue.prepare(roots), Access(step, reads, ("partials",))]
-        return Draft("attention", accesses, prologue, areas)
+        return Work("attention", accesses, prologue, areas)
 
-    def _search(self, stage: Stage) -> Draft:
+    def _search(self, stage: Stage) -> Work:
         node, target = stage.nodes[0], self.target
         (q, row, *others), search = node.inputs, node.op_as(ops.Search)
         key = _width(search.key)
@@ -70,7 +68,7 @@ class CachePhases:
         accesses += prologue.prepare([q, *others])
         accesses.append(Access(self._cache(stage, key), prologue.reads([q, *others]), ("partials",)))
         area = SEARCHED_ROWS * (2 * key + 4 * target.consumer_warps) if target.producer_warps else 4 * q.size
-        return Draft("search", accesses, prologue, {"partials": area})
+        return Work("search", accesses, prologue, {"partials": area})
 
     def _chunks(self, node: Node) -> int:
         """Of each task."""

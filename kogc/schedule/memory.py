@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kogc.abi.layout import round_up
-from kogc.ir.axes import Axes
 from kogc.ir.phases import SPILLED, Key, Local, Receive, Step, Sync
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32
 K = TypeVar("K")
-_NEVER_SPILLED = ("operand", "selection")  # matrix units read the one, and atomics count in the other
+# Matrix units read the first, every tile waits for the second, atomics count in the next two, and the last is a copy.
+_NEVER_SPILLED = ("operand", "sums", "selection", "tally", "logits")
 
 
 class Room(NamedTuple):
@@ -28,7 +28,7 @@ class Room(NamedTuple):
     def after(self, buffers: Iterable[Local]) -> Room:
         start, spill = self.start, self.spill
         for local in buffers:
-            end = round_up(local.offset + local.bytes, ALIGNMENT)
+            end = round_up(local.end, 2 * ALIGNMENT)  # a CPU's widest loads are of a phase's first buffer
             start, spill = (start, max(spill, end)) if local.is_spilled else (max(start, end), spill)
         return Room(start, self.end, spill)
 
@@ -72,9 +72,9 @@ def allocate_or_spill(lives: Mapping[K, tuple[int, int, int]], room: Room, movab
 
 
 def lay_out(
-    accesses: Sequence[Access], shapes: Mapping[Key, tuple[int, Axes]], kept: Collection[Key], room: Room
+    accesses: Sequence[Access], shapes: Mapping[Key, Local], kept: Collection[Key], room: Room
 ) -> tuple[tuple[Step, ...], dict[Key, Local]]:
-    """A phase's steps with their barriers, and its buffers. `shapes` gives each buffer's bytes and axes."""
+    """A phase's steps with their barriers, and its buffers. `shapes` has each buffer at offset 0."""
     steps: list[Step] = []
     epoch, unseen = 0, set[Key]()  # barriers so far, and what was written since the last
     first: dict[tuple[Key, ...], int] = {}
@@ -87,17 +87,22 @@ def lay_out(
             steps.append(access.step)
         unseen.update(access.writes)
         own = tuple(key for key in access.writes if key not in kept)
-        first |= dict.fromkeys([own] if isinstance(access.step, Receive) else [(key,) for key in own], epoch)
+        for group in [own] if isinstance(access.step, Receive) else [(key,) for key in own]:
+            first.setdefault(group, epoch)
         last |= dict.fromkeys([*access.reads, *own], epoch)
+        for key in access.scratch:
+            first[(key,)] = last[key] = epoch + 1
+        if access.scratch:
+            epoch, unseen = epoch + 2, set()
 
-    # Lives are counted in barriers, so a buffer is reused only after one.
-    lives = {
-        group: (sum(shapes[key][0] for key in group), born, max(last[key] for key in group))
-        for group, born in first.items()
-    }
+    # Lives are counted in barriers, so a buffer is reused only after one. Tokens' copies last through the phase.
+    lives = {group: (shapes[group[0]].end, -1, epoch) for group in first if shapes[group[0]].copies > 1}
+    lives = dict(sorted(lives.items(), key=lambda entry: entry[0] != ("operand",)))
+    for group, born in first.items():
+        lives.setdefault(group, (sum(shapes[key].bytes for key in group), born, max(last[key] for key in group)))
     buffers, movable = {}, (group for group in lives if group[0] not in _NEVER_SPILLED)
     for group, at in allocate_or_spill(lives, room, movable).items():
         for key in group:
-            buffers[key] = Local(at, *shapes[key])
-            at += shapes[key][0]
+            buffers[key] = shapes[key]._replace(offset=at)
+            at += shapes[key].bytes
     return tuple(steps), buffers

@@ -32,7 +32,7 @@ class Placement:
     owners: dict[Node, Owner]
     chains: dict[tuple[Stage, int | None], list[Node]]  # the nodes owned on each row set, in order
     published: set[Node]
-    resident: set[Node]  # read by a later stage on the same rows
+    resident: set[Node]  # kept for a later stage on the same rows
     everywhere: dict[Stage, list[Node]]  # what each route's stage leaves in every block
 
 
@@ -56,6 +56,13 @@ def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Pl
         node
         for node, owner in owners.items()
         if any(_on_rows(user, owner, owners) and owners[user].stage is not owner.stage for user in graph.digraph[node])
+    }
+    # A running sum is kept after its last term too, so that the last layer needs no code of its own.
+    kept |= {
+        user
+        for node in kept
+        for user in graph.digraph[node]
+        if user.op == node.op == ops.Map("add") and _on_rows(user, owners[node], owners)
     }
     chains: dict[tuple[Stage, int | None], list[Node]] = {}
     for node in sorted(owners, key=lambda node: node.id):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
@@ -25,6 +24,7 @@ class Access:
     step: Step
     reads: set[Key] = field(default_factory=set)
     writes: tuple[Key, ...] = ()
+    scratch: tuple[Key, ...] = ()  # with any, the step has a barrier after its reads, uses these, and ends in another
 
 
 class OwnRows(NamedTuple):
@@ -60,7 +60,7 @@ class Prologue:
         keeps: Collection[Node] = (),
     ) -> None:
         self.split, self.shared = split, shared
-        self.nodes = self._ancestry(root.node for root in roots)
+        self.nodes = self.ancestry(root.node for root in roots)
         self.free = self._free_axes(roots, task_axes)
         self.stored = self._choose_stored([(root.node, without(root.axes, task_axes)) for root in roots], keeps)
         self.normed = self._normed({root.node for root in roots})
@@ -81,7 +81,8 @@ class Prologue:
     def _inputs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self.split or node in self.shared else node.inputs
 
-    def _ancestry(self, roots: Iterable[Node]) -> list[Node]:
+    def ancestry(self, roots: Iterable[Node]) -> list[Node]:
+        """The roots, and all that the phase makes them from."""
         seen, pending = set(), list(roots)
         while pending:
             if (node := pending.pop()) not in seen:
@@ -151,7 +152,7 @@ class Prologue:
                 and self.free[x] == self.free[gained] == reduced_axes(total)
                 and whole
             )
-            if alike and roots.isdisjoint((x, square)) and self.stored.isdisjoint(self._ancestry(gained.inputs[1:])):
+            if alike and roots.isdisjoint((x, square)) and self.stored.isdisjoint(self.ancestry(gained.inputs[1:])):
                 found[x] = ReceiveNormed(gained, total)
         return found
 
@@ -199,15 +200,9 @@ class Prologue:
                 found |= self.reads(node.inputs)
         return found
 
-    def afresh(self) -> Prologue:
-        """The same, with no step taken."""
-        other = copy.copy(self)
-        other._done = set()
-        return other
-
     def prepare(self, roots: Iterable[Node]) -> list[Access]:
         """The steps, not yet taken, after which these roots can be evaluated in place."""
-        nodes = [node for node in self._ancestry(roots) if node not in self._done and node not in self.shared]
+        nodes = [node for node in self.ancestry(roots) if node not in self._done and node not in self.shared]
         self._done.update(nodes)
         normed = [self.normed[node] for node in nodes if node in self.normed]
         self._done.update(made := {node for step in normed for node in (step.gained, step.squares)})

@@ -1,63 +1,39 @@
-"""Schedule -> what each block streams, in the order in which it uses it."""
+"""Programs -> what each block streams, in the order in which it uses it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from kogc.abi.manifest import Part, Piece, Product, Tasks, WideProduct
-from kogc.abi.segments import StreamMap, map_streams
+from kogc.abi.manifest import Fetch, Part, Piece, Product, ProgramPlan, StreamPlan
 from kogc.ir import ops
 from kogc.ir.axes import without
 from kogc.ir.graph import Node
-from kogc.ir.phases import Multiply, Partition, SignalRoute
-from kogc.ir.schedule import Schedule
-from kogc.ir.wide import Wide
+from kogc.ir.phases import Partition, SignalRoute
+from kogc.ir.schedule import Program
 
 
-@dataclass(frozen=True)
-class StreamPlan:
-    partitions: tuple[Tasks, ...]
-    products: tuple[Product, ...]
-    prompt_products: int
-    wide_products: tuple[WideProduct, ...]
-    map: StreamMap
-
-
-def plan_streams(schedule: Schedule) -> StreamPlan:
-    partitions: dict[Partition, int] = {}
-    products, prompt_products, routes = list[Product](), 0, 0
-    for number, phase in enumerate(schedule.phases):
-        for step in phase.steps:
-            routes += isinstance(step, SignalRoute)
-            if isinstance(step, Multiply):
-                pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
-                routing = (step.dot.experts, schedule.resident[step.route].offset) if step.route else (0, 0)
-                products.append(
-                    Product(
-                        step.layout, partitions.setdefault(phase.partition, len(partitions)), pieces, routes, *routing
-                    )
-                )
-                prompt_products += number < schedule.prompt_phases
+def plan_streams(programs: Sequence[Program]) -> StreamPlan:
+    partitions, products = dict[Partition, int](), list[Product]()
+    for phase in programs[0].phases:
+        if step := phase.multiply:
+            pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
+            partition = partitions.setdefault(phase.partition, len(partitions))
+            products.append(Product(step.layout, partition, pieces, step.dot.experts))
     tasks = tuple(
         tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in partition.tasks)
         for partition in partitions
     )
-    wide = tuple(_wide_products(schedule.wide)) if schedule.wide else ()
-    mapped = map_streams(schedule.target, tasks, products, prompt_products, wide, schedule.step_tokens)
-    return StreamPlan(tasks, tuple(products), prompt_products, wide, mapped)
+    return StreamPlan(tasks, tuple(products), tuple(map(_program_plan, programs)))
 
 
-def _wide_products(wide: Wide) -> Iterator[WideProduct]:
-    routes = 0
-    for phase in wide.phases:
-        if not phase.first.multiply:
-            routes += phase.plan is not None
-        elif phase.plan:
-            slots, union = phase.plan.route.size, phase.sharing == "union"
-            yield WideProduct(routes, phase.plan.local.offset + 4 * wide.tokens * slots * union, slots, union)
-        else:
-            yield WideProduct(routes, 0, 0, False)
+def _program_plan(program: Program) -> ProgramPlan:
+    routes, fetches = list[int](), list[Fetch]()
+    for number, phase in enumerate(program.phases):
+        routes += [number for step in phase.steps if isinstance(step, SignalRoute)]
+        if step := phase.multiply:
+            route = (program.experts[step.route].offset, step.route.size) if step.route else (0, 0)
+            fetches.append(Fetch(number, *route, phase.sharing == "by expert"))
+    return ProgramPlan(program.tokens, program.prompt_phases, len(program.phases), tuple(routes), tuple(fetches))
 
 
 def _piece(node: Node, row_set: int) -> Piece:

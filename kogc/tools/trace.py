@@ -119,4 +119,4 @@ def read_trace(engine: Engine, prompt_tokens: int, tokens: int, emulated: bool) 
     backend, steps = engine._backend, prompt_tokens + tokens
     assert isinstance(backend, KernelBackend)
     records, manifest = engine._inspect(backend.records)[:, :, -tokens - 1 :], backend.manifest
-    return Trace.of(records, manifest.target, manifest.phases, emulated, steps - 1)
+    return Trace.of(records, manifest.target, manifest.phases[: manifest.programs[0].phases], emulated, steps - 1)

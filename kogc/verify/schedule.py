@@ -1,266 +1,37 @@
-"""Checks a schedule from its steps and addresses alone, trusting nothing that the scheduler worked out.
-
-All ranks run the same schedule, so one rank stands for each of the others.
-"""
+"""Checks a schedule from its steps and addresses alone, trusting nothing that the scheduler worked out."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import pairwise
 
-import networkx as nx
-import numpy as np
-from numpy.typing import NDArray
-
 from kogc.base.errors import ScheduleFault
-from kogc.ir import ops
-from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
 from kogc.ir.phases import (
-    Append,
     Attention,
-    Channel,
-    Choose,
-    Epilogue,
-    Key,
     LoadState,
     Multiply,
-    Partition,
-    Phase,
-    Receive,
-    ReceiveNormed,
-    ReceiveRows,
-    SelectRows,
     SignalRoute,
-    Step,
     Store,
-    awaited,
-    published,
 )
-from kogc.ir.schedule import Schedule  # fmt: skip
+from kogc.ir.schedule import Program, Schedule
+from kogc.verify.handoffs import check_handoffs
 from kogc.verify.shared_memory import check_shared_memory
-from kogc.verify.wide import check_wide
-
-Blocks = NDArray[np.intp]
+from kogc.verify.streams import check_streams
 
 
 def verify(schedule: Schedule) -> None:
-    events = _Events(schedule).events
-    _check_order(events)
-    _check_reuse(schedule, events)
-    _check_state(schedule)
-    _check_routes(schedule)
-    check_shared_memory(schedule)
-    check_wide(schedule)
+    check_handoffs(schedule)
+    for program in schedule.programs:
+        _check_routes(schedule, program)
+        _check_state(schedule, program)
+        check_shared_memory(schedule, program)
+    check_streams(schedule)
 
 
-@dataclass(frozen=True, eq=False)
-class _Event:
-    """Blocks write a channel, or wait on it. Each link is some of those blocks, and the blocks that they wait for."""
-
-    phase: int
-    title: str
-    name: str
-    key: Key
-    channel: Channel
-    writes: bool
-    links: tuple[tuple[Blocks, Blocks], ...]
-
-
-class _Events:
-    """Every hand-off in program order. Building them checks that each row has one writer, and each wait a producer."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.events = schedule, list[_Event]()
-        self._owners: dict[tuple[Partition, int | None, int], Blocks] = {}
-        self._links: dict[object, tuple[tuple[Blocks, Blocks], ...]] = {}
-        self._tiled: dict[tuple[int, int], tuple[Blocks, Blocks]] = {}  # equal writers are one array, to share links
-        self._writers: dict[Node, Blocks] = {}
-        for phase in schedule.phases:
-            for step in phase.steps:
-                self._register(phase, step)
-        for number, phase in enumerate(schedule.phases):
-            for step in phase.steps:
-                self._add(number, phase, step)
-
-    def _register(self, phase: Phase, step: Step) -> None:
-        row_set = step.row_set if isinstance(step, Epilogue) else None
-        if isinstance(step, Epilogue):
-            self._owner_of_rows(phase, row_set, size_of(step.axes))
-        elif isinstance(step, Choose):
-            self._owner_of_rows(phase, 0, step.logits.size)
-        for node in published(step):
-            name = self.schedule.graph.name(node)
-            if node in self._writers:
-                raise ScheduleFault(f"`{name}` is written twice, the second time by `{phase.title}`")
-            if node not in self.schedule.channels or self.schedule.channels[node].words != node.size:
-                raise ScheduleFault(f"`{phase.title}` publishes `{name}`, which has no channel of its size")
-            channel = self.schedule.channels[node]
-            if channel.peer_buffer != (isinstance(node.op, ops.Exchange)):
-                raise ScheduleFault(
-                    f"`{name}` is in the wrong memory: all exchanges, and only those, use the peer buffer"
-                )
-            senders, axes = self.schedule.target.ranks if channel.peer_buffer else 1, channel.axes
-            owners = self._owner_of_rows(phase, row_set, node.size // senders)
-            if row_set is None:  # each item's results are spread through the channel
-                by_item = phase.task_axes + without(axes, phase.task_axes)
-                owners = owners.reshape([axis.size for axis in by_item]).transpose([*map(by_item.index, axes)]).ravel()
-            self._writers[node] = self._tiled.setdefault((id(owners), senders), (owners, np.tile(owners, senders)))[1]
-
-    def _owner_of_rows(self, phase: Phase, row_set: int | None, size: int) -> Blocks:
-        if (key := (phase.partition, row_set, size)) not in self._owners:
-            owners, each = np.full(size, -1), size // size_of(phase.task_axes)
-            for task in phase.partition.tasks:
-                begin, count, _ = (task.item * each, each, 0) if row_set is None else task.rows[row_set]
-                if (
-                    not 0 <= task.block < self.schedule.target.blocks
-                    or not task.item * each <= begin <= begin + count <= (task.item + 1) * each
-                ):
-                    raise ScheduleFault(f"`{phase.title}` has a task outside its blocks or rows")
-                if (taken := np.flatnonzero(owners[begin : begin + count] >= 0)).size:
-                    raise ScheduleFault(f"row {begin + taken[0]} of `{phase.title}` is written twice")
-                owners[begin : begin + count] = task.block
-            if owners.min() < 0:
-                raise ScheduleFault(f"row {owners.argmin()} of `{phase.title}` has no producer")
-            self._owners[key] = owners
-        return self._owners[key]
-
-    def _add(self, number: int, phase: Phase, step: Step) -> None:
-        def event(key: Key, channel: Channel, writes: bool, *links: tuple[Blocks, Blocks]) -> None:
-            name = key if isinstance(key, str) else self.schedule.graph.name(key)
-            self.events.append(_Event(number, phase.title, name, key, channel, writes, links))
-
-        nobody = np.array([], np.intp)
-        for node in awaited(step):
-            if node not in self._writers:
-                raise ScheduleFault(
-                    f"`{phase.title}` waits for `{self.schedule.graph.name(node)}`, which has no producer"
-                )
-            rows = step if isinstance(step, ReceiveRows) else None
-            fixed = () if isinstance(step, SelectRows) else phase.task_axes
-            if isinstance(step, Receive | ReceiveRows):
-                fixed = without(node.axes, phase.locals[node].axes + (rows.axes if rows else ()))
-            if isinstance(step, ReceiveNormed):
-                fixed = without(node.axes, phase.locals[step.gained].axes)
-            links = self._waits(phase, node, fixed, rows)
-            if isinstance(step, SelectRows) or any(isinstance(each, Append) for each in phase.steps):
-                links = tuple((waiters, nobody) for waiters, _ in links)  # some steps skip it, so it orders nothing
-            event(node, self.schedule.channels[node], False, *links)
-        for node in published(step):
-            event(node, self.schedule.channels[node], True, (np.unique(self._writers[node]), nobody))
-        if isinstance(step, Choose):
-            voters, everyone = (
-                np.unique([task.block for task in phase.partition.tasks]),
-                np.arange(self.schedule.target.blocks),
-            )
-            if len(voters) != len(everyone):
-                raise ScheduleFault("a block's vote in the step's barrier has no producer")
-            if bool(step.across) != (self.schedule.target.ranks > 1):
-                raise ScheduleFault("a rank's vote in the step's barrier has no producer")
-            for name, channel in zip(
-                ("the selection", "the ranks' selection"), (step.select, *step.across[:1]), strict=False
-            ):
-                event(name, channel, True, (voters, nobody))
-                event(name, channel, False, (voters, nobody))  # greedy steps skip it, so it orders nothing
-            # Among several ranks, each one's first block counts its votes, and casts the result.
-            counters = voters[:1] if step.across else voters
-            event("the vote", step.vote, True, (voters, nobody))
-            event("the vote", step.vote, False, (counters, everyone))
-            if step.across:
-                event("the ranks' vote", step.across[1], True, (counters, nobody))
-                event("the ranks' vote", step.across[1], False, (voters, counters))
-
-    def _waits(
-        self, phase: Phase, node: Node, fixed: Axes, rows: ReceiveRows | None
-    ) -> tuple[tuple[Blocks, Blocks], ...]:
-        axes, writers = self.schedule.channels[node].axes, self._writers[node]
-        if not set(fixed) <= set(phase.task_axes):
-            raise ScheduleFault(
-                f"`{phase.title}` takes a slice of `{self.schedule.graph.name(node)}` that its tasks do not fix"
-            )
-        if rows and axes[-len(rows.axes) :] != rows.axes:
-            raise ScheduleFault(f"`{phase.title}` takes rows that `{self.schedule.graph.name(node)}` does not have")
-        if (
-            key := (phase.partition, phase.task_axes, id(writers), axes, fixed, rows and rows.row_set)
-        ) not in self._links:
-            outer, each = (without(axes, rows.axes), size_of(rows.axes)) if rows else (axes, 1)
-            readers: dict[tuple[tuple[int, ...], int, int], set[int]] = {}
-            for task in phase.partition.tasks:
-                place = np.unravel_index(task.item, [axis.size for axis in phase.task_axes]) if fixed else ()
-                at = dict(zip(phase.task_axes, place, strict=False))
-                begin, count, _ = task.rows[rows.row_set] if rows else (0, 1, 0)
-                index = tuple(int(at[axis]) if axis in fixed else -1 for axis in outer)
-                readers.setdefault((index, begin % each, count), set()).add(task.block)
-            grid, links = writers.reshape([*(axis.size for axis in outer), each]), []
-            for (index, begin, count), blocks in readers.items():
-                read = grid[(*(slice(None) if i < 0 else i for i in index), slice(begin, begin + count))]
-                links.append((np.array(sorted(blocks)), np.unique(read)))
-            self._links[key] = tuple(links)
-        return self._links[key]
-
-
-def _check_order(events: list[_Event]) -> None:
-    """Blocks take events in order, and a wait follows its write. Together those must have no cycle."""
-    order: nx.DiGraph[_Event] = nx.DiGraph(pairwise(events))
-    writes = {event.key: event for event in events if event.writes}
-    order.add_edges_from((writes[event.key], event) for event in events if not event.writes)
-    if not nx.is_directed_acyclic_graph(order):
-        wait = next(event for i, event in enumerate(events) if not event.writes and writes[event.key] not in events[:i])
-        raise ScheduleFault(
-            f"cycle: `{wait.title}` waits for `{wait.name}`, which `{writes[wait.key].title}` writes only after it"
-        )
-
-
-def _check_reuse(schedule: Schedule, events: list[_Event]) -> None:
-    """Follow three steps with vector clocks: a writer must know that all earlier readers of its words are done."""
-    blocks, last = schedule.target.blocks, len(schedule.phases) - 1
-    for channel in {event.channel for event in events}:
-        if channel.offset + channel.words * channel.copies > (
-            schedule.peer_buffer_words if channel.peer_buffer else schedule.channel_words
-        ):
-            raise ScheduleFault("a channel lies outside the memory set aside")
-    last_wait = {event.key: event for event in events if not event.writes}
-    # [b, 0, c]: the last event that b knows c to have finished. [b, 1, c]: the same for c of every other rank.
-    clock = np.zeros((blocks, min(schedule.target.ranks, 2), blocks), np.int32)
-    sent: dict[Key, NDArray[np.int32]] = {}
-    reads: list[tuple[int, Blocks, _Event]] = []
-    spans, time = np.zeros((3 * len(events), 2), np.int64), 0
-    pending: dict[Key, tuple[int, int]] = {}  # written, with a reader still to come
-    for step, phases in enumerate((last, last, schedule.prompt_phases)):
-        pending.clear()
-        for event in (event for event in events if event.phase < phases or event.phase == last):
-            time += 1
-            np.fill_diagonal(clock[:, 0], time)
-            channel = event.channel
-            begin = (
-                channel.peer_buffer * schedule.channel_words + channel.offset + step % channel.copies * channel.words
-            )
-            end, active = begin + channel.words, np.concatenate([blocks for blocks, _ in event.links])
-            if event.writes:
-                early = f"early buffer reuse: `{event.title}` writes `{event.name}` over words that"
-                if any(a < end and begin < b for a, b in pending.values()):
-                    raise ScheduleFault(f"{early} a later phase has yet to read")
-                for i in np.flatnonzero((spans[:, 0] < end) & (begin < spans[:, 1])):
-                    when, readers, read = reads[i]
-                    if clock[active, : 1 + channel.peer_buffer].min((0, 1))[readers].min() < when:
-                        raise ScheduleFault(f"{early} `{read.title}` may still be reading")
-                if event.key in last_wait:
-                    sent[event.key], pending[event.key] = clock.copy(), (begin, end)
-                continue
-            for waiters, producers in event.links:
-                if producers.size:
-                    news = sent[event.key][producers].max((0, 1) if channel.peer_buffer else 0)
-                    clock[waiters] = np.maximum(clock[waiters], news)
-            spans[len(reads)] = begin, end
-            reads.append((time, active, event))
-            if last_wait[event.key] is event:
-                del sent[event.key], pending[event.key]
-
-
-def _check_routes(schedule: Schedule) -> None:
+def _check_routes(schedule: Schedule, program: Program) -> None:
     """A producer waits for routes by their numbers, so each block must signal every one, once and in order."""
     signalled: list[Node] = []
-    for phase in schedule.phases:
+    for phase in program.phases:
         for step in phase.steps:
             if isinstance(step, SignalRoute):
                 signalled.append(step.route)
@@ -271,18 +42,24 @@ def _check_routes(schedule: Schedule) -> None:
                 raise ScheduleFault(f"`{phase.title}` streams matrices whose route has no producer")
 
 
-def _check_state(schedule: Schedule) -> None:
-    spill = schedule.spill
-    spans = [(spill.offset, spill.offset + schedule.target.blocks * spill.stride)]
-    for number, phase in enumerate(schedule.phases):
+def _check_state(schedule: Schedule, program: Program) -> None:
+    spans = list[tuple[int, int]]()
+    for number, phase in enumerate(program.phases):
         own = [(step.cache, step.cache + step.cache_bytes) for step in phase.steps if isinstance(step, Attention)]
         loaded = {step.node: (step.offset, step.stride) for step in phase.steps if isinstance(step, LoadState)}
         stored = {step.node.inputs[0]: (step.offset, step.stride) for step in phase.steps if isinstance(step, Store)}
         if loaded != stored or any(stride < phase.locals[node].bytes for node, (_, stride) in loaded.items()):
             raise ScheduleFault(f"`{phase.title}` reads a state that has no producer, or writes another's")
         own += [(at, at + len(phase.partition.tasks) * stride) for at, stride in loaded.values()]
-        if own and number >= schedule.prompt_phases:
+        if own and number >= program.prompt_phases:
             raise ScheduleFault("prompt steps skip a phase that writes a cache or a state")
         spans += own
     if any(end > begin for (_, end), (begin, _) in pairwise([*sorted(spans), (schedule.state_bytes, 0)])):
-        raise ScheduleFault("two caches or states overlap, or one lies over the spill areas, or outside their memory")
+        raise ScheduleFault("two caches or states overlap, or one lies outside their memory")
+    if _state_writes(program) != _state_writes(schedule.decode):
+        raise ScheduleFault("the programs share the state, but write it otherwise")
+
+
+def _state_writes(program: Program) -> list[object]:
+    writes = Attention | Store
+    return [(phase.partition, step) for phase in program.phases for step in phase.steps if isinstance(step, writes)]

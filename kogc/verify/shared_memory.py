@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
+from typing import Literal
 
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import (
+    RESERVED_BYTES,
     SPILLED,
     Append,
     Attention,
@@ -28,64 +30,120 @@ from kogc.ir.phases import (
     Step,
     Store,
     Sync,
+    dispatch_table_bytes,
 )
-from kogc.ir.schedule import Schedule  # fmt: skip
+from kogc.ir.schedule import Program, Schedule
+
+_Buffer = tuple[Key, Literal["local", "resident", "experts"]]
 
 
-def overlap(a: Local, b: Local) -> bool:
-    return a.offset < b.offset + b.bytes and b.offset < a.offset + a.bytes
+def _overlap(a: Local, b: Local) -> bool:
+    return a.offset < b.end and b.offset < a.end
 
 
-def check_shared_memory(schedule: Schedule) -> None:
-    """Replay each phase: whatever is read was written, is still there, and has been through a barrier."""
+def check_shared_memory(schedule: Schedule, program: Program) -> None:
+    """Replay each phase: whatever is read was written, is still there, and has been through a barrier.
+
+    One token stands for all, so what outlives a turn must have a copy for each, which no other turn touches.
+    """
     target = schedule.target
-    if schedule.local_bytes + (schedule.ring_bytes if target.producer_warps else 0) > target.shared_bytes:
+    if program.local_bytes + (program.ring_bytes if target.producer_warps else 0) > target.shared_bytes:
         raise ScheduleFault("shared memory does not fit")
-    held: dict[tuple[Key, bool], Local] = {}  # by key, and whether it is the kept copy
-    rows: dict[Node, tuple[int, ...]] = {}
-    for phase in schedule.phases:
-        held = {
-            key: at for key, at in held.items() if key[1] or (key[0] in phase.inherited and phase.locals[key[0]] == at)
-        }
-        unseen, in_use, registers = set[tuple[Key, bool]](), list[Local](), set[Node]()
+    if any(local.copies != program.tokens for local in program.resident.values()):
+        raise ScheduleFault("early buffer reuse: a token keeps a value over another token's")
+    replay = _Replay(schedule, program)
+    for phase in program.phases:
+        replay.run(phase)
+
+
+class _Replay:
+    def __init__(self, schedule: Schedule, program: Program) -> None:
+        self.schedule, self.program = schedule, program
+        self.held: dict[_Buffer, Local] = {}  # intact in every block
+        self.rows: dict[Node, tuple[int, ...]] = {}
+        self.tables = set(program.experts.values()) if program.tokens > 1 else set[Local]()
+
+    def run(self, phase: Phase) -> None:
+        self._forget(lambda key, local: key in phase.inherited and phase.locals[key] == local)
+        self.unseen, self.in_use, self.lasting = set[_Buffer](), list[Local](), list[Local]()
+        registers = set[Node]()
+        _check_copies(self.program, phase)
         for step in phase.steps:
             if isinstance(step, Sync):
-                unseen, in_use = set(), []
-            reads, writes = _accesses(schedule, phase, step, registers)
-            for key in reads:
-                if key not in held or key in unseen:
-                    cause = (
-                        "with no barrier since its write"
-                        if key in held
-                        else "after early buffer reuse, or with no producer"
-                    )
-                    name = key[0] if isinstance(key[0], str) else schedule.graph.name(key[0])
-                    raise ScheduleFault(f"`{phase.title}` reads its block's `{name}` {cause}")
-                in_use.append(held[key])
-            places = {key: schedule.resident[key[0]] if key[1] else phase.locals[key[0]] for key in writes}  # type: ignore[index]
-            if any(overlap(*pair) for pair in combinations(places.values(), 2)):
-                raise ScheduleFault(f"early buffer reuse: two buffers of one step of `{phase.title}` overlap")
-            for key, local in places.items():
-                _check_place(schedule, phase, key[0], local)
-                if any(overlap(local, other) for other in in_use):
-                    raise ScheduleFault(
-                        f"early buffer reuse: `{phase.title}` writes shared memory that is still in use"
-                    )
-                held = {other: place for other, place in held.items() if not overlap(local, place)} | {key: local}
-                unseen.add(key)
-                in_use.append(local)
-            _check_own_rows(phase, step, rows)
-        if [task.block for task in phase.partition.tasks] != list(range(target.blocks)):  # some blocks did not receive
-            held = {key: local for key, local in held.items() if key[1] or key[0] in phase.inherited}
+                self.unseen, self.in_use = set(), []
+            reads, writes = _accesses(self.program, phase, step, registers)
+            if isinstance(step, SignalRoute) and self.program.tokens > 1:  # it starts and ends with a barrier
+                self.unseen, self.in_use = set(), []
+                self._touch(phase, reads, [(step.route, "experts")])
+                self.unseen = set()
+            elif isinstance(step, Multiply) and phase.sharing != "apart":
+                self._touch(phase, reads, [(key, kind) for key, kind in writes if key == "operand"])
+                self._forget(lambda key, local: local.copies > 1)
+                self.unseen, self.in_use, registers = set(), [], set()
+                self._touch(phase, [("operand", "local")], [(key, kind) for key, kind in writes if key != "operand"])
+                self.unseen, self.in_use = set(), []
+            else:
+                self._touch(phase, reads, writes)
+            _check_own_rows(phase, step, self.rows)
+        if not phase.partition.is_single or len(phase.partition.tasks) < self.schedule.target.blocks:
+            self._forget(lambda key, local: key in phase.inherited)  # some blocks did not receive
+
+    def _forget(self, stays: Callable[[Key, Local], bool]) -> None:
+        self.held = {buffer: at for buffer, at in self.held.items() if buffer[1] != "local" or stays(buffer[0], at)}
+
+    def _touch(self, phase: Phase, reads: list[_Buffer], writes: list[_Buffer]) -> None:
+        for buffer in reads:
+            if buffer not in self.held or buffer in self.unseen:
+                lost = "after early buffer reuse, or with no producer"
+                name = buffer[0] if isinstance(buffer[0], str) else self.schedule.graph.name(buffer[0])
+                cause = "with no barrier since its write" if buffer in self.held else lost
+                raise ScheduleFault(f"`{phase.title}` reads its block's `{name}` {cause}")
+            # A later task, or a later token, reads a resident value again.
+            (self.in_use if buffer[1] == "local" else self.lasting).append(self.held[buffer])
+        places = {buffer: self._place(phase, buffer) for buffer in writes}
+        if any(_overlap(*pair) for pair in combinations(places.values(), 2)):
+            raise ScheduleFault(f"early buffer reuse: two buffers of one step of `{phase.title}` overlap")
+        for buffer, local in places.items():
+            # Producers may read a dispatch table until the next one is made.
+            if any(_overlap(local, other) for other in (*self.in_use, *self.lasting)) or (
+                buffer[1] != "experts" and any(_overlap(local, table) for table in self.tables)
+            ):
+                raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes shared memory that is still in use")
+            self.held = {other: at for other, at in self.held.items() if not _overlap(local, at)} | {buffer: local}
+            self.unseen.add(buffer)
+            self.in_use.append(local)
+
+    def _place(self, phase: Phase, buffer: _Buffer) -> Local:
+        (key, kind), program = buffer, self.program
+        if kind == "local" or isinstance(key, str):
+            local = phase.locals[key]
+        else:
+            local = (program.resident if kind == "resident" else program.experts)[key]
+            if kind == "experts" and local.bytes < dispatch_table_bytes(program.tokens, key.size):
+                raise ScheduleFault(f"`{phase.title}` makes a dispatch table in too little room")
+        end = SPILLED + program.spill_bytes if local.is_spilled else program.local_bytes
+        if local.offset < RESERVED_BYTES or local.end > end:
+            raise ScheduleFault(f"a buffer of `{phase.title}` lies outside shared memory, or its block's spill area")
+        # Matrix units, the atomics that count, and a producer that reads a route all reach shared memory alone.
+        if local.is_spilled and (key in ("operand", "selection", "tally") or key in program.experts):
+            raise ScheduleFault(f"`{phase.title}` spills a buffer that must be in shared memory")
+        return local
 
 
-def _check_place(schedule: Schedule, phase: Phase, key: Key, local: Local) -> None:
-    if local.offset + local.bytes > (SPILLED + schedule.spill.stride if local.is_spilled else schedule.local_bytes):
-        raise ScheduleFault(f"a buffer of `{phase.title}` lies outside shared memory, or its block's spill area")
-    # Matrix units, the atomics that count, and a producer that reads a route all reach shared memory alone.
-    routes = (step.route for step in phase.steps if isinstance(step, SignalRoute))
-    if local.is_spilled and key in ("operand", "selection", "tally", *routes):
-        raise ScheduleFault(f"`{phase.title}` spills a buffer that must be in shared memory")
+def _check_copies(program: Program, phase: Phase) -> None:
+    """Other tokens take their turns between any two of one token's, so nothing may share the place of a copy."""
+    shared = ("operand", "products") if phase.sharing != "apart" else ()
+    for key, local in phase.locals.items():
+        if local.copies > 1 or key in shared:
+            others = (other for name, other in phase.locals.items() if name != key)
+            if local.copies < program.tokens or any(_overlap(local, other) for other in others):
+                raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes over another token's buffer")
+    if program.tokens > 1 and any(isinstance(step, SignalRoute) for step in phase.steps[:-1]):
+        raise ScheduleFault(f"`{phase.title}` signals a route before every token has had its turn")
+    if shared and any(isinstance(step, LoadState) for step in phase.steps):
+        raise ScheduleFault(f"`{phase.title}` reads a state before the token that comes first has written it")
+    if phase.sharing == "by expert" and any(isinstance(s, Epilogue) and (s.keeps or s.reused) for s in phase.steps):
+        raise ScheduleFault(f"`{phase.title}` keeps rows that another block may work out")
 
 
 def _check_own_rows(phase: Phase, step: Step, rows: dict[Node, tuple[int, ...]]) -> None:
@@ -101,50 +159,52 @@ def _check_own_rows(phase: Phase, step: Step, rows: dict[Node, tuple[int, ...]])
             rows |= dict.fromkeys(step.keeps, bounds)
 
 
-def _accesses(
-    schedule: Schedule, phase: Phase, step: Step, registers: set[Node]
-) -> tuple[list[tuple[Key, bool]], list[tuple[Key, bool]]]:
-    def leaves(*nodes: Node) -> Iterator[tuple[Key, bool]]:
+def _accesses(program: Program, phase: Phase, step: Step, registers: set[Node]) -> tuple[list[_Buffer], list[_Buffer]]:
+    def leaves(*nodes: Node) -> Iterator[_Buffer]:
         for node in nodes:
             if node in phase.locals or isinstance(
                 node.op, ops.Dot | ops.Attend | ops.LogSumExp | ops.Relay | ops.State | ops.Published
             ):
-                yield node, False
-            elif node in schedule.resident and schedule.resident[node].axes:
-                yield node, True
+                yield node, "local"
+            elif node in program.resident and program.resident[node].axes:
+                yield node, "resident"
             elif node not in registers:
                 yield from leaves(*node.inputs)
 
     match step:
         case Receive():
-            return [], [(node, False) for node in step.nodes]
+            return [], [(node, "local") for node in step.nodes]
         case Store(node) | Append(node):
             return list(leaves(node.inputs[1])), []
         case ReceiveNormed():
-            return [], [(step.gained, False), (step.squares, False)]
+            return [], [(step.gained, "local"), (step.squares, "local")]
         case SelectRows():
-            return [], [("picks", False), ("selection", False)]
+            return [], [("picks", "local"), ("selection", "local")]
         case ReceiveRows(node) | LoadState(node):
-            return [], [(node, False)]
+            return [], [(node, "local")]
         case Compute(node):
             reads = list(leaves(*node.inputs))
-            if node in phase.locals or (node in schedule.resident and schedule.resident[node].axes):
-                return reads, [(node, node not in phase.locals)]
+            if node in phase.locals or (node in program.resident and program.resident[node].axes):
+                return reads, [(node, "local" if node in phase.locals else "resident")]
             registers.add(node)
             return reads, []
         case Multiply():
-            reads = [*leaves(*[step.operand] * (not step.direct)), *([(step.route, True)] if step.route else [])]
-            return reads, [("operand", False), ("products", False)]
+            reads = list(leaves(*[step.operand] * (not step.direct)))
+            reads += [(step.route, "experts" if program.tokens > 1 else "resident")] if step.route else []
+            return reads, [(area, "local") for area in ("operand", "products", "sums")]
         case SignalRoute(route):
-            return [(route, True)], []
+            return [(route, "resident")], []
         case Attention(node) if isinstance(node.op, ops.Search):
-            return list(leaves(node.inputs[0], *node.inputs[2:])), [("partials", False)]
+            return list(leaves(node.inputs[0], *node.inputs[2:])), [("partials", "local")]
         case Attention(node):
-            return [*leaves(*node.inputs[:3]), *[("picks", False)] * (cache_of(node).picks > 0)], [("partials", False)]
+            picks: list[_Buffer] = [("picks", "local")] if cache_of(node).picks else []
+            return [*leaves(*node.inputs[:3]), *picks], [("partials", "local")]
         case Epilogue():
-            reads = [*leaves(*step.outside()), *((node, True) for node in step.reused)]
-            reads += [("products", False)] if isinstance(step.chain[0].op, ops.Dot) else []
-            return reads, [(node, True) for node in step.keeps]
+            reads = [*leaves(*step.outside()), *((node, "resident") for node in step.reused)]
+            reads += [("products", "local")] if isinstance(step.chain[0].op, ops.Dot) else []
+            return reads, [(node, "resident") for node in step.keeps]
         case Choose():
-            return [(step.logits, True)], [("tally", False)]
+            return [(step.logits, "resident")], [
+                (area, "local") for area in ("tally", "logits") if area in phase.locals
+            ]
     return [], []

@@ -27,7 +27,7 @@ constexpr int ATTENTION_PREFETCH_BYTES = 0;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int OPERAND_SKEW = 64;
-constexpr int RESERVED_BYTES = 2048;
+constexpr int RESERVED_BYTES = 1536;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int VOTE_WORDS = 2;
@@ -35,20 +35,26 @@ constexpr int MERGED_FLOATS = 544;
 constexpr int SEARCHED_ROWS = 16;
 constexpr int SELECTION_WORDS = 272;
 constexpr int SHARED_BYTES = 65408;
-constexpr int LOCAL_BYTES = 4480;
 constexpr int RING_BYTES = 49152;
-constexpr int PHASES = 22;
-constexpr int PROMPT_PHASES = 13;
+constexpr int LEAST_RING_BYTES = 49152;
 constexpr int STEP_TOKENS = 8;
-constexpr int WIDE_PHASES = 12;
-constexpr int WIDE_LOCAL_BYTES = 16256;
-constexpr int WIDE_RING_BYTES = 49152;
-constexpr int RESIDENT_BYTES = 192;
 constexpr int CHANNEL_WORDS = 7296;
 constexpr int PEER_BUFFER_WORDS = 5392;
 constexpr int ROUTES = 2;
 constexpr int VOCAB = 67;
 constexpr int RANK_VOCAB = 34;
 constexpr int TRACED_STEPS = 4;
+
+struct Decode {
+  static constexpr int TOKENS = 1;
+  static constexpr int FIRST_PHASE = 0, PHASES = 22, PROMPT_PHASES = 13;
+  static constexpr int LOCAL_BYTES = 4480, RING_BYTES = 49152;
+};
+
+struct MultiToken {
+  static constexpr int TOKENS = 8;
+  static constexpr int FIRST_PHASE = 22, PHASES = 20, PROMPT_PHASES = 12;
+  static constexpr int LOCAL_BYTES = 16256, RING_BYTES = 49152;
+};
 
 }  // namespace kog

@@ -19,7 +19,7 @@ slot_bytes: 4096
 flight_bytes: 32768
 ring_bytes: 49152
 step_tokens: 8
-wide_ring_bytes: 8192  # the loaders' registers hold the rest
+least_ring_bytes: 8192  # the loaders' registers hold the rest
 
 attention_chunk: 64
 attention_splits: 64
@@ -45,4 +45,4 @@ costs:
   instructions_per_us: 121000  # 64 lanes at 2.1 GHz, less the tenth that the loaders take
   op_instructions: 2.5  # estimated, with loads and indices
   attention_instructions: 2.2  # estimated
-  wide_instructions: 0.3  # estimated for quantised tiles; 16-bit ones take less
+  token_instructions: 0.3  # estimated for quantised tiles; 16-bit ones take less

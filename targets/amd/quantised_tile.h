@@ -1,4 +1,4 @@
-// 16 rows times 128 columns of quantised weights, for one token and for several.
+// 16 rows times 128 columns of quantised weights.
 #pragma once
 
 #include "quantised.h"
@@ -6,61 +6,18 @@
 
 namespace kog {
 
-// Lane 16 q + n takes quarter q of row n. Its results are the sums of rows 4 q to 4 q + 3 over quarter n / 2, or zeros.
-template <class L>
+// Lane 16 q + n takes quarter q of row n. Its results are the sums of rows 4 q to 4 q + 3 over quarter n % 8 / 2.
+// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
+template <class L, int TOKENS, int APART>
 struct QuantisedTile {
   using Step = QuantisedStep<L>;
   using Codes = Decoder<typename L::Element>;
-  float sums[4] = {};
-  u32 rows, own, scale;
-  typename Step::Activations activations;
-
-  KOG_DEVICE QuantisedTile(u32 rows_, const char* operand, const Quad* zeros, u32 lane)
-      : rows(rows_),
-        own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
-        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)),
-        activations(operand, zeros, lane % 16, lane / 16) {}
-
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    Quad x[4];
-    activations.load(step, x);
-    Floats4 d = {};
-    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
-      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
-      KOG_UNROLL for (int word = 0; word < 4; ++word) {
-        u32 a[Codes::PAIRS];
-        Codes::decode(w.word[word], a);
-        KOG_UNROLL for (int p = 0; p < Codes::PAIRS; p += 2) {
-          const int pair = (4 * unit + word) * Codes::PAIRS + p;
-          d = mfma_f16(u64(a[p + 1]) << 32 | a[p],
-                       u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
-        }
-      }
-    }
-    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
-    const Four scales = *(const Four*)ring.at(scale);
-    KOG_UNROLL for (int i = 0; i < 4; ++i) sums[i] += scale_of(typename L::Element(), scales[i]) * d[i];
-  }
-
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
-    KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[i]);
-      if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum * Codes::FACTOR;
-    }
-  }
-};
-
-// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
-template <class L, int APART>
-struct WideQuantisedTile {
-  using Step = QuantisedStep<L>;
-  using Codes = Decoder<typename L::Element>;
-  static constexpr int COUPLES = (STEP_TOKENS + 1) / 2;
+  static constexpr int COUPLES = (TOKENS + 1) / 2;
   float sums[COUPLES][4] = {};
   u32 rows, members, own, scale, second;
   typename Step::Activations activations;
 
-  KOG_DEVICE WideQuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
+  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
       : rows(rows_),
         members(members_),
         own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
@@ -90,6 +47,7 @@ struct WideQuantisedTile {
     }
   }
 
+  // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;

@@ -35,13 +35,12 @@ KOG_DEVICE bool any_before(const u32 (&positions)[COUNT], u32 goal) {
 
 // A load is delivered only when a later one is issued. So while a route is unknown, a wave issues loads that it will
 // throw away, until it has delivered all the real ones, the router's among them. Only then does it wait.
-template <class Cursor>
-KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, StreamCursor cursor) {
   const u32 wave = first_lane((thread_index() - THREADS) / WARP_LANES), own = thread_index() % WARP_LANES * 16;
   Quad held[LOADS_IN_FLIGHT];
-  u32 real =
-      0;  // a bit for each of those
-          // Every load is unconditional, and none may be moved, or the wait before each store would drain the queue.
+  u32 real = 0;  // a bit for each of those
+
+  // Every load is unconditional, and none may be moved, or the wait before each store would drain the queue.
   KOG_UNROLL for (int i = 0; i < LOADS_IN_FLIGHT; ++i) held[i] = load_once(cursor.streams + opaque(0)), keep_order();
   cursor.advance(wave * WAVE_BYTES);
   // Consumers' waits are all bounded, and once they have set `finished` nothing reads the ring.

@@ -1,5 +1,5 @@
-// 16 rows times 64 columns of 16-bit weights, on MFMA. The weights are operand A. The activation's high and low
-// halves alternate over B's columns, so the sum of two neighbouring results has about twice the format's precision.
+// 16 rows times 64 columns of 16-bit weights, on MFMA. The weights are operand A. Each token takes two of B's sixteen
+// columns, for its activation's high and low halves, whose results add up to about twice the format's precision.
 #pragma once
 
 #include "block.h"
@@ -16,18 +16,21 @@ KOG_DEVICE float unit_of(Half, u32 lane) {
   return lane % 2 ? 1 : high_unit(Half());
 }
 
-template <class Element>
+// The members' operands lie APART bytes apart.
+template <class Element, int TOKENS, int APART>
 struct Tile {
+  static_assert(TOKENS <= 8, "operand B has 16 columns");
   Floats4 sums[2] = {};  // two chains, so that one MFMA need not wait for the last
-  u32 rows, own;
+  u32 rows, members, own;
   const char* operand;
 
   // A lane takes eight neighbouring columns of both operands, for two MFMAs; the order of k does not matter to a sum.
-  // A short tile's missing rows repeat its last, and their results are never read.
-  KOG_DEVICE Tile(u32 rows_, const char* operand_, u32 lane)
+  // Missing rows and members repeat the last, and their results are never read.
+  KOG_DEVICE Tile(u32 rows_, u32 members_, const char* first, u32 lane)
       : rows(rows_),
+        members(members_),
         own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
-        operand(operand_ + lane / 16 * 32 + lane % 2 * 16) {}
+        operand(first + min(lane % 16 / 2, members - 1) * APART + lane / 16 * 32 + lane % 2 * 16) {}
 
   KOG_DEVICE void multiply(RingPosition ring, u32 step) {
     Quad a[2], x[2];
@@ -41,10 +44,11 @@ struct Tile {
     }
   }
 
+  // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
       const float sum = across_lanes<Sum, 2>(unit_of(Element(), lane) * (sums[0][i] + sums[1][i]));
-      if (lane % 16 == 0) by_row[lane / 16 * 4 + i] = sum;
+      if (lane % 2 == 0 && lane % 16 / 2 < members) by_row[lane % 16 / 2 * TILE_ROWS + lane / 16 * 4 + i] = sum;
     }
   }
 };

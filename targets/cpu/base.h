@@ -36,6 +36,7 @@ KOG_DEVICE To read_as(const From* from) {
 KOG_DEVICE u32 to_bits(float x) { return read_as<u32>(&x); }
 KOG_DEVICE float from_bits(u32 bits) { return read_as<float>(&bits); }
 
+KOG_DEVICE u32 opaque(u32 value) { return value; }
 KOG_DEVICE u32 opaque_uniform(u32 value) { return value; }
 KOG_DEVICE u32 first_lane(u32 value) { return value; }
 

@@ -4,6 +4,7 @@
 #include "abi.h"
 #include "config.h"
 #include "simd.h"
+#include "step.h"
 #ifdef KOG_TRACED
 #include "trace.h"
 #endif
@@ -67,13 +68,15 @@ struct Block {
   const Stream& stream;
   char* shared;
   int index;
-  int step = 0, phase = 0, pos = 0, token = 0;
+  int step = 0, phase = 0;
+  u32 token = 0;  // whose turn it is, among the step's
   u32 tag = 0;
-  const char* next = launch.streams + stream.offset;                            // the first substream's next weight
-  const char* ahead = next;                                                     // and how far it has been prefetched
-  const Segment* segment = (const Segment*)(launch.streams + stream.segments);  // of the next routed matrices
+  const char* next = launch.streams + stream.offset;                               // the first substream's next weight
+  const char* ahead = next;                                                        // and how far it has been prefetched
+  const Segment* segment = (const Segment*)(launch.streams + stream.segments[0]);  // of the next routed matrices
   i64 spin = team.longest_spin;
   bool gave_up = false, rejected = false;
+  CurrentStep current_step = {};
 #ifdef KOG_TRACED
   Tracer totals = {};
   KOG_DEVICE Tracer& tracer() { return totals; }
@@ -83,6 +86,7 @@ struct Block {
   KOG_DEVICE T* local(i64 offset) const {
     return (T*)(shared + offset);
   }
+  KOG_DEVICE CurrentStep& current() { return current_step; }
   KOG_DEVICE u32 warp() const { return 0; }
   KOG_DEVICE Packet* const* peers() const { return launch.peers; }
   KOG_DEVICE void sync() {
@@ -96,25 +100,29 @@ struct Block {
     return value;
   }
 
-  KOG_DEVICE void begin_step(int step_, int token_) {
-    step = step_, token = token_, pos = launch.first_pos + step, tag = launch.first_tag + step;
+  KOG_DEVICE void begin_step(int step_) {
+    step = step_, tag = launch.first_tag + step;
     // The vote's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before our
     // writes.
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
   }
-  KOG_DEVICE void begin_phase(int phase_) { phase = phase_, team.blocks.ring(); }  // for what the last one published
-  KOG_DEVICE void signal_route(u32) {}  // the thread that knows the route streams its matrices too
-  KOG_DEVICE void rewind_stream(const Stream&, bool) {
-    ahead = next = launch.streams + stream.offset;
-    segment = (const Segment*)(launch.streams + stream.segments);
+  KOG_DEVICE void begin_phase(int phase_) {
+    phase = phase_, token = 0;
+    team.blocks.ring();  // for what the last one published
   }
+  // Several tokens hide their weights behind arithmetic, and their misses are better spent on the channels.
+  KOG_DEVICE u32 begin_token(u32 token_) { return ahead = next + RING_BYTES, token = token_; }
+  KOG_DEVICE void afresh() {}
+  KOG_DEVICE void use_ring(u32, u32) {}
 
+  // The thread that knows a route streams its matrices too, and every program follows decoding's segments.
+  KOG_DEVICE void signal_route(u32) {}
   KOG_DEVICE void await_pause() {}
-  KOG_DEVICE void signal_plan(u32) {}
   KOG_DEVICE void pass_experts() { ++segment; }
-  KOG_DEVICE void end_wide_step() { rewind_stream(stream, false); }
-  // A wide step hides its weights behind arithmetic, and its misses are better spent on the channels.
-  KOG_DEVICE void begin_token() { ahead = next + RING_BYTES; }
+  KOG_DEVICE void end_stream(const Stream&) {
+    ahead = next = launch.streams + stream.offset;
+    segment = (const Segment*)(launch.streams + stream.segments[0]);
+  }
 
   KOG_DEVICE bool failed() const { return gave_up; }
   // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the grid barrier.

@@ -41,4 +41,4 @@ costs:
   instructions_per_us: 3000  # cycles
   op_instructions: 0.5
   attention_instructions: 0.1
-  wide_instructions: 0.09
+  token_instructions: 0.09

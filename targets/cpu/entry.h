@@ -19,6 +19,13 @@ struct Run {
   int started, running, gate;
 };
 
+KOG_DEVICE void run_ranges(Block& b) {
+  for (int number = 0; number < b.launch.range_count; ++number) {
+    b.current().range = b.launch.ranges[number];
+    if (!run_steps(b)) return;
+  }
+}
+
 static void* work(void* argument) {
   Run::Worker& worker = *(Run::Worker*)argument;
   Run& run = *worker.run;
@@ -32,7 +39,7 @@ static void* work(void* argument) {
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
     Block block{run.launches[rank], run.team, stream_of(index), worker.shared, index};
-    if (read_prompt(block)) decode(block);
+    run_ranges(block);
   }
   run.team.blocks.ring();
   __atomic_sub_fetch(&run.running, 1, __ATOMIC_RELEASE);

@@ -2,7 +2,7 @@
 // with a scale of its own, which is within 2^-16 of the group's largest. One instruction then multiplies 16 pairs.
 #pragma once
 
-#include "wide_tile.h"
+#include "tile.h"
 
 namespace kog {
 
@@ -65,96 +65,57 @@ KOG_DEVICE Floats load_scales(Format, const char* from) {
   return Floats(bits << Format::SCALE_SHIFT);
 }
 
-template <class Format>
-struct NibbleRows {
-  static __attribute__((noinline)) void stream(Substreams& substreams, float* x, int columns, int rows, float* products,
-                                               bool add) {
-    constexpr int ROOM = PANEL_COLUMNS / 32 + 16;
-    const int groups = columns / 32, scale_bytes = (groups * sizeof(typename Format::Scale) + 3) / 4 * 4;
-    float of_operand[ROOM] = {}, scales[4][ROOM] = {};
-    for (int group = 0; group < groups; group += 2) make_whole(x + 32 * group, of_operand + group);
-    for (int group = 0; group < groups; ++group)
-      of_operand[group] *= unit_of(Format()) / 256;  // numbers are used as high bytes
+// A step of the operand is its 64 shorts, in the room of 32 floats, and then scales.
+template <class Format, bool ALONE>
+struct NibbleTile : TileCodes<32> {
+  using Vector = Shorts;
+  static constexpr int STEP = 64, PARTS = 5, MEMBERS = 1, SCALES = 32;  // a row's last part is its scales
+  float scales[4][MOST_COLUMNS / 32 + 8];
 
-    const Chars table = table_of(Format());
-    Substreams w = substreams;
-    for (int row = 0; row < rows; row += 4) {
-      for (int line = 0; line < scale_bytes; line += 64) w.prefetch(line);
-      for (int group = 0; group < groups; group += 8)  // what this reads past the scales is codes, and is not used
-        KOG_UNROLL for (int r = 0; r < 4; ++r) {
-          const Floats stored = load_scales(Format(), w.at + r * w.stride + group * sizeof(typename Format::Scale));
-          store_floats(scales[r] + group, stored * load_floats(of_operand + group));
-        }
-      w.at += scale_bytes;
-      Floats sums[4] = {};
-      for (int group = 0; group < groups; group += 2, w.at += 32) {
-        w.prefetch();
-        const auto operand = [&](int i) { return read_as<Shorts>(x + 32 * group + 8 * i); };
-        KOG_UNROLL for (int r = 0; r < 4; ++r) {
-          const Shorts codes = read_as<Shorts>(w.at + r * w.stride), low = look_up(table, codes),
-                       high = look_up(table, codes >> 4);
-          const Ints total =
-              (multiply_pairs(low << 8, operand(0)) + multiply_pairs(high << 8, operand(1))) +
-              (multiply_pairs(low & short(0xff00), operand(2)) + multiply_pairs(high & short(0xff00), operand(3)));
-          sums[r] += __builtin_convertvector(total, Floats) * in_halves(scales[r] + group);
-        }
-      }
-      add_products(sums, rows - row, products + row, add);
-    }
-    substreams = w;
-  }
-};
-
-template <class Format>
-struct WideNibbleTile {
-  static constexpr int STEP = 64, MEMBERS = 3,
-                       SHORTS = 32;  // a step of the operand is so many floats' worth of shorts, then its scales
-  struct Row {
-    Shorts numbers[4];
-    Floats scales;
-  } weights[MOST_COLUMNS / 64][4];
-
+  // A lone operand's scales go into the weights' own, eight at a time. Otherwise each step has its two, as a vector.
   static KOG_DEVICE void prepare(float* x, int columns) {
-    for (float* part = x; part < x + columns; part += 64) {
-      float scales[8] = {};
-      make_whole(part, scales);
-      store_floats(part + SHORTS, in_halves(scales) * (unit_of(Format()) / 256));
+    for (int first = 0; first < columns; first += 4 * STEP) {
+      float found[16] = {};
+      for (int i = 0; i < 4 && first + i * STEP < columns; ++i) {
+        make_whole(x + first + i * STEP, found + 2 * i);
+        // Numbers are used as high bytes.
+        store_floats(x + first + i * STEP + SCALES, in_halves(found + 2 * i) * (unit_of(Format()) / 256));
+      }
+      if (ALONE) store_floats(x + first + SCALES, load_floats(found) * (unit_of(Format()) / 256));
     }
   }
 
-  KOG_DEVICE void decode(Substreams& w, int columns) {
-    constexpr int SCALE = sizeof(typename Format::Scale);
-    const Chars table = table_of(Format());
-    const char* scales = w.at;
-    w.at += (columns / 32 * SCALE + 3) / 4 * 4;
-    for (int step = 0; step < columns / 64; ++step, w.at += 32, scales += 2 * SCALE) {
-      w.prefetch();
+  KOG_DEVICE NibbleTile(Substreams& w, int columns, const float* x)
+      : TileCodes(w, (columns / 32 * sizeof(typename Format::Scale) + 3) / 4 * 4, columns / STEP) {
+    for (int group = 0; group < columns / 32; group += 8)  // what this reads past the scales is codes, and is not used
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        const Shorts codes = read_as<Shorts>(w.at + r * w.stride), low = look_up(table, codes),
-                     high = look_up(table, codes >> 4);
-        const Floats stored = load_scales(Format(), scales + r * w.stride);
-        weights[step][r] = {{low << 8, high << 8, low & short(0xff00), high & short(0xff00)},
-                            in_halves((const float*)&stored)};
+        const Floats stored = load_scales(Format(), scales_of(r) + group * sizeof(typename Format::Scale));
+        store_floats(scales[r] + group, ALONE ? stored * load_floats(x + 32 * group + SCALES) : stored);
       }
-    }
   }
 
-  template <int T>
-  KOG_DEVICE void multiply(const float* const (&x)[T], int columns, Floats (&sums)[T][4], Lookahead& ahead) const {
-    KOG_ROLLED for (int t = 0; t < T; ++t) {
-      Floats own[4] = {};
-      KOG_ROLLED for (u64 step = 0; step < u32(columns) / 64; ++step) {
-        if (t == 0) ahead.some(step);
-        const auto operand = [&](int i) { return read_as<Shorts>(x[t] + 64 * step + 8 * i); };
-        KOG_UNROLL for (int r = 0; r < 4; ++r) {
-          const auto pairs = [&](int i) { return multiply_pairs(weights[step][r].numbers[i], operand(i)); };
-          const Ints total = (pairs(0) + pairs(1)) + (pairs(2) + pairs(3));
-          own[r] += __builtin_convertvector(total, Floats) *
-                    (weights[step][r].scales * load_floats(x[t] + 64 * step + SHORTS));
-        }
+  KOG_DEVICE void get(Shorts& found, u64 step, int r, int part) const {
+    const Shorts pairs = read_as<Shorts>(codes_of(step, r));
+    const Shorts numbers = look_up(table_of(Format()), part % 2 ? pairs >> 4 : pairs);
+    found = part == 4 ? Shorts(in_halves(scales[r] + 2 * step)) : part < 2 ? numbers << 8 : numbers & short(0xff00);
+  }
+
+  template <int T, class Weights>
+  KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
+    static_assert(T == 1);
+    Floats own[4] = {};
+    KOG_ROLLED for (u64 step = 0; step < u32(columns) / STEP; ++step) {
+      weights.prefetch(step);
+      const float* operand = x[0] + STEP * step;
+      KOG_UNROLL for (int r = 0; r < 4; ++r) {
+        Shorts w[PARTS];
+        KOG_UNROLL for (int part = 0; part < PARTS; ++part) weights.get(w[part], step, r, part);
+        const auto pairs = [&](int i) { return multiply_pairs(w[i], read_as<Shorts>(operand + 8 * i)); };
+        const Floats total = __builtin_convertvector((pairs(0) + pairs(1)) + (pairs(2) + pairs(3)), Floats);
+        own[r] += total * (ALONE ? Floats(w[4]) : Floats(w[4]) * load_floats(operand + SCALES));
       }
-      KOG_UNROLL for (int r = 0; r < 4; ++r) sums[t][r] = own[r];
     }
+    KOG_UNROLL for (int r = 0; r < 4; ++r) sums[0][r] = own[r];
   }
 };
 

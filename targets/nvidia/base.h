@@ -178,8 +178,9 @@ KOG_DEVICE u32 acquire_flag(const u32* flag) {
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { atomicAdd(counter, amount); }
 
 KOG_DEVICE void sync_warp() { __syncwarp(); }
-KOG_DEVICE void sync_block() { __syncthreads(); }
-// Not the `.aligned` form, which `bar.sync` is: lanes may come to it apart, from a poll's loop.
+// Neither is the `.aligned` form, which `bar.sync` is: producers and consumers come to the first in different places,
+// and lanes may come to the second apart, from a poll's loop.
+KOG_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 KOG_DEVICE void sync_some(u32 threads) { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 KOG_DEVICE bool any_lane(bool test) { return __any_sync(0xffffffffu, test); }

@@ -19,7 +19,7 @@ slot_bytes: 16384
 flight_bytes: 32768
 ring_bytes: 196608
 step_tokens: 8
-wide_ring_bytes: 65536
+least_ring_bytes: 65536
 
 attention_chunk: 64
 attention_splits: 64
@@ -46,4 +46,4 @@ costs:
   instructions_per_us: 225000  # 128 lanes at 1.755 GHz
   op_instructions: 2.5  # estimated, with loads and indices
   attention_instructions: 2.2  # estimated
-  wide_instructions: 0.25  # estimated for quantised tiles; 16-bit ones take less
+  token_instructions: 0.25  # estimated for quantised tiles; 16-bit ones take less

@@ -1,4 +1,4 @@
-// 16 rows times 128 columns of quantised weights, for one token and for several.
+// 16 rows times 128 columns of quantised weights.
 #pragma once
 
 #include "quantised.h"
@@ -7,16 +7,17 @@
 namespace kog {
 
 // Lane 4 g + t takes quarter t of rows g and g + 8, and its results are those rows' sums over that quarter.
-template <class L>
+// One token's scales take all eight columns, so tokens share only the decoding.
+template <class L, int TOKENS, int APART>
 struct QuantisedTile {
   using Step = QuantisedStep<L>;
   using Codes = Decoder<typename L::Element>;
-  float sums[2] = {};
-  u32 own[Step::UNITS][2], scale[2];
+  float sums[TOKENS][2] = {};
+  u32 members, own[Step::UNITS][2], scale[2];
   typename Step::Activations activations;
 
-  KOG_DEVICE QuantisedTile(u32 rows, const char* operand, const Quad* zeros, u32 lane)
-      : activations(operand, zeros, lane / 4, lane % 4) {
+  KOG_DEVICE QuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
+      : members(members_), activations(first, zeros, lane / 4, lane % 4) {
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
       KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
@@ -27,61 +28,19 @@ struct QuantisedTile {
   }
 
   KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    Quad x[4];
-    activations.load(step, x);
-    float d[4] = {};
-    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
-      Quad w[2];
-      KOG_UNROLL for (int r = 0; r < 2; ++r) w[r] = *(const Quad*)ring.at(own[unit][r]);
-      KOG_UNROLL for (int word = 0; word < 4; ++word) {
-        u32 top[Codes::PAIRS], bottom[Codes::PAIRS];
-        Codes::decode(w[0].word[word], top), Codes::decode(w[1].word[word], bottom);
-        KOG_UNROLL for (int p = 0; p < Codes::PAIRS; p += 2) {
-          const int pair = (4 * unit + word) * Codes::PAIRS + p;
-          mma_f16(d, {{top[p], bottom[p], top[p + 1], bottom[p + 1]}}, x[pair / 4].word[pair % 4],
-                  x[pair / 4].word[pair % 4 + 1]);
-        }
-      }
-    }
-    KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      sums[r] += scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r])) *
-                 (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
-    }
-  }
-
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
-    KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      const float sum = across_lanes<Sum, 4>(sums[r]);
-      if (lane % 4 == 0) by_row[lane / 4 + 8 * r] = sum * Codes::FACTOR;
-    }
-  }
-};
-
-// One token's scales take all eight columns, so tokens share only the decoding.
-template <class L, int APART>
-struct WideQuantisedTile : QuantisedTile<L> {
-  using Step = QuantisedStep<L>;
-  using Codes = Decoder<typename L::Element>;
-  u32 members;
-  float totals[STEP_TOKENS][2] = {};
-
-  KOG_DEVICE WideQuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
-      : QuantisedTile<L>(rows, first, zeros, lane), members(members_) {}
-
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
     u32 a[2][4 * Step::UNITS][Codes::PAIRS];
     float scales[2];
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
       KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
-        const Quad w = *(const Quad*)ring.at(this->own[unit][r]);
+        const Quad w = *(const Quad*)ring.at(own[unit][r]);
         KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
       }
-      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(this->scale[r]));
+      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r]));
     }
-    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+    KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
       if (m > 0 && m >= members) break;
       Quad x[4];
-      this->activations.load(step, x, m * APART);
+      activations.load(step, x, m * APART);
       float d[4] = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
@@ -89,15 +48,16 @@ struct WideQuantisedTile : QuantisedTile<L> {
         mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4],
                 x[pair / 4].word[pair % 4 + 1]);
       }
-      KOG_UNROLL for (int r = 0; r < 2; ++r) totals[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
+      KOG_UNROLL for (int r = 0; r < 2; ++r) sums[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
     }
   }
 
+  // by_row[member][row].
   KOG_DEVICE void store(float* by_row, u32 lane) const {
-    KOG_UNROLL for (u32 m = 0; m < STEP_TOKENS; ++m) {
+    KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
       if (m > 0 && m >= members) break;
       KOG_UNROLL for (int r = 0; r < 2; ++r) {
-        const float sum = across_lanes<Sum, 4>(totals[m][r]);
+        const float sum = across_lanes<Sum, 4>(sums[m][r]);
         if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
       }
     }

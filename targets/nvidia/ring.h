@@ -33,8 +33,7 @@ struct Slot {
   }
 };
 
-template <class Cursor>
-KOG_DEVICE void produce(RingState& state, char* data, u32 size, Cursor cursor) {
+KOG_DEVICE void produce(RingState& state, char* data, u32 size, StreamCursor cursor) {
   if (thread_index() != THREADS) return;
   const int slots = size / SLOT_BYTES, flight_slots = min(max(FLIGHT_BYTES / SLOT_BYTES, 1), slots);
   Slot filling, oldest;

@@ -3,7 +3,7 @@
 
 #include "config.h"
 #ifdef KOG_CPU
-#include "wide_tile.h"
+#include "tile.h"
 #else
 #include "quantised_tile.h"
 #endif
@@ -42,87 +42,42 @@ struct Decoder<fp8> {
 #endif
 
 #ifdef KOG_CPU
-// Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
-KOG_DEVICE Shorts as_halves(Shorts high_bytes) { return high_bytes >> 1 & short(0xbf80); }
+template <int SCALED, bool ALONE>
+struct Tile<fp8, SCALED, ALONE> : TileCodes<32> {
+  using Vector = Floats;
+  static constexpr int STEP = 32, PARTS = 4, MEMBERS = 3;
 
-KOG_DEVICE void add_halves(Floats& sum, Shorts high_bytes, const float* x) {
-  const Shorts halves = as_halves(high_bytes);
-  sum += load_halves(&halves) * load_floats(x);
-  sum += load_halves((const char*)&halves + 16) * load_floats(x + 8);
-}
-
-KOG_DEVICE void match_order(fp8, float* x, int columns) {
-  for (float* part = x; part < x + columns; part += 32) {  // even columns, then odd ones
-    const Floats a = load_floats(part), b = load_floats(part + 8), c = load_floats(part + 16),
-                 d = load_floats(part + 24);
-    store_floats(part, evens(a, b) * 256), store_floats(part + 8, evens(c, d) * 256);
-    store_floats(part + 16, odds(a, b) * 256), store_floats(part + 24, odds(c, d) * 256);
-  }
-}
-
-template <int SCALED>
-struct QuantisedRows<fp8, SCALED> {
-  static __attribute__((noinline)) void stream(Substreams& substreams, float* x, int columns, int rows, float* products,
-                                               bool add) {
-    match_order(fp8(), x, columns);
-    Substreams w = substreams;
-    for (int row = 0; row < rows; row += 4) {
-      const char* scales = w.at;
-      for (int line = 0; line < columns / SCALED * 4; line += 64) w.prefetch(line);
-      w.at += columns / SCALED * 4;
-      Floats sums[4] = {};
-      for (int column = 0; column < columns; column += SCALED, w.at += SCALED, scales += 4) {
-        KOG_UNROLL for (int line = 0; line < SCALED; line += 64) w.prefetch(line);
-        Floats unscaled[4] = {};
-        KOG_ROLLED for (int i = 0; i < SCALED; i += 32) {
-          KOG_UNROLL for (int r = 0; r < 4; ++r) {
-            const Shorts codes = read_as<Shorts>(w.at + r * w.stride + i);
-            add_halves(unscaled[r], codes << 8, x + column + i), add_halves(unscaled[r], codes, x + column + i + 16);
-          }
-        }
-        KOG_UNROLL for (int r = 0; r < 4; ++r) sums[r] += unscaled[r] * read_as<float>(scales + r * w.stride);
-      }
-      add_products(sums, rows - row, products + row, add);
-    }
-    substreams = w;
-  }
-};
-
-template <int SCALED>
-struct WideTile<fp8, SCALED> {
-  static constexpr int STEP = 8, MEMBERS = 3;
-  Floats weights[MOST_COLUMNS / 8][4];
-  float scales[4][MOST_COLUMNS / SCALED];
-
-  static KOG_DEVICE void prepare(float* x, int columns) { match_order(fp8(), x, columns); }
-
-  KOG_DEVICE void decode(Substreams& w, int columns) {
-    KOG_UNROLL for (int r = 0; r < 4; ++r) __builtin_memcpy(scales[r], w.at + r * w.stride, columns / SCALED * 4);
-    w.at += columns / SCALED * 4;
-    for (int step = 0; step < columns / 8; step += 4, w.at += 32) {
-      w.prefetch();
-      KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        const Shorts codes = read_as<Shorts>(w.at + r * w.stride), halves[] = {as_halves(codes << 8), as_halves(codes)};
-        KOG_UNROLL for (int i = 0; i < 4; ++i) weights[step + i][r] = load_halves((const char*)halves + 16 * i);
-      }
+  static KOG_DEVICE void prepare(float* x, int columns) {
+    for (float* part = x; part < x + columns; part += 32) {  // even columns, then odd ones
+      const Floats a = load_floats(part), b = load_floats(part + 8), c = load_floats(part + 16),
+                   d = load_floats(part + 24);
+      store_floats(part, evens(a, b) * 256), store_floats(part + 8, evens(c, d) * 256);
+      store_floats(part + 16, odds(a, b) * 256), store_floats(part + 24, odds(c, d) * 256);
     }
   }
 
-  template <int T>
-  KOG_DEVICE void multiply(const float* const (&x)[T], int columns, Floats (&sums)[T][4], Lookahead& ahead) const {
+  KOG_DEVICE Tile(Substreams& w, int columns, const float*) : TileCodes(w, columns / SCALED * 4, columns / STEP) {}
+
+  // Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
+  KOG_DEVICE void get(Floats& found, u64 step, int r, int part) const {
+    const Shorts pairs = read_as<Shorts>(codes_of(step, r));
+    const Shorts halves = (part < 2 ? pairs << 8 : pairs) >> 1 & short(0xbf80);
+    found = load_halves((const char*)&halves + part % 2 * 16);
+  }
+
+  template <int T, class Weights>
+  KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
     KOG_UNROLL for (int i = 0; i < 4 * T; ++i) sums[i / 4][i % 4] = Floats{};
-    for (int group = 0; group < columns / SCALED; ++group) {
+    for (u64 group = 0; group < u32(columns) / SCALED; ++group) {
       Floats unscaled[T][4] = {};
-      KOG_ROLLED for (u64 step = group * (SCALED / 8); step < (group + 1) * (SCALED / 8); ++step) {
-        ahead.some(step);
-        Floats operands[T];
-        KOG_UNROLL for (int t = 0; t < T; ++t) operands[t] = load_floats(x[t] + 8 * step);
-        KOG_UNROLL for (int r = 0; r < 4; ++r) {
-          KOG_UNROLL for (int t = 0; t < T; ++t) unscaled[t][r] += weights[step][r] * operands[t];
+      KOG_ROLLED for (u64 step = group * (SCALED / STEP); step < (group + 1) * (SCALED / STEP); ++step) {
+        weights.prefetch(step);
+        KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
+          accumulate(unscaled, weights, step, part, x, STEP * step + 8 * part);
         }
       }
-      KOG_UNROLL for (int t = 0; t < T; ++t) {
-        KOG_UNROLL for (int r = 0; r < 4; ++r) sums[t][r] += unscaled[t][r] * scales[r][group];
+      KOG_UNROLL for (int r = 0; r < 4; ++r) {
+        KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += unscaled[t][r] * read_as<float>(scales_of(r) + 4 * group);
       }
     }
   }

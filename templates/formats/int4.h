@@ -22,10 +22,10 @@ KOG_DEVICE Chars table_of(int4) {
 }
 KOG_DEVICE float unit_of(int4) { return 1; }
 
-template <>
-struct QuantisedRows<int4, 32> : NibbleRows<int4> {};
-template <>
-struct WideTile<int4, 32> : WideNibbleTile<int4> {};
+template <bool ALONE>
+struct Tile<int4, 32, ALONE> : NibbleTile<int4, ALONE> {
+  using NibbleTile<int4, ALONE>::NibbleTile;
+};
 #else
 KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << int4::SCALE_SHIFT); }
 

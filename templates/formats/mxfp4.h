@@ -21,10 +21,10 @@ KOG_DEVICE Chars table_of(mxfp4) {
 }
 KOG_DEVICE float unit_of(mxfp4) { return 0.5f; }
 
-template <>
-struct QuantisedRows<mxfp4, 32> : NibbleRows<mxfp4> {};
-template <>
-struct WideTile<mxfp4, 32> : WideNibbleTile<mxfp4> {};
+template <bool ALONE>
+struct Tile<mxfp4, 32, ALONE> : NibbleTile<mxfp4, ALONE> {
+  using NibbleTile<mxfp4, ALONE>::NibbleTile;
+};
 #else
 // 2^-127, which is no normal float, counts as 0.
 KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ring.h"
+#include "step.h"
 
 namespace kog {
 
@@ -9,12 +10,12 @@ namespace kog {
 struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
-  float by_row[2][CONSUMER_WARPS][TILE_ROWS];
+  CurrentStep current;
   Fault rejection, fault;
 #ifdef KOG_TRACED
   Tracer tracer;  // the watchdog finds it after the fault
 #endif
-  u32 stop, signalled, halted;
+  u32 stop, signalled, ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -56,18 +57,19 @@ struct Block : Watchdog {
   char* shared;
   Ring ring;
   ConsumerBarrier barrier;
-  u32 thread = thread_index(), index = block_index();
-  int pos = 0, token = 0;
+  u32 thread = thread_index(), index;
+  u32 token = 0;  // whose turn it is, among the step's
   u32 tag = 0;
-  u32 turn = 0;  // which half of a double buffer in Reserved is next
+  u32 turn = 0;  // which half of `by_warp` is next
 
-  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 ring_start = LOCAL_BYTES, u32 ring_bytes = RING_BYTES)
+  KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 index_, u32 ring_start, u32 ring_bytes)
       : Watchdog{&((Reserved*)shared_)->fault},
         arguments(launch_),
         launch(launch_),
         shared(shared_),
         ring(reserved().ring, shared + ring_start, ring_bytes),
-        barrier(reserved().ring) {}
+        barrier(reserved().ring),
+        index(index_) {}
 
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
   KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES); }
@@ -76,6 +78,7 @@ struct Block : Watchdog {
     return (T*)(shared + u32(offset));
   }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
+  KOG_DEVICE CurrentStep& current() const { return reserved().current; }
   // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
   KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
@@ -99,41 +102,33 @@ struct Block : Watchdog {
                  [](u32 bits) { return first_lane(bits); });
   }
 
-  KOG_DEVICE void begin_step(int step_, int token_) {
-    step = step_, token = token_;
-    if (index == 0 && thread == 0 && launch.rank == 0 && load_host(launch.stop)) store_flag(&reserved().stop, 1);
-  }
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.
   // What only vector instructions use is kept out of CDNA's scalar registers, which are the scarcer.
-  KOG_DEVICE void begin_phase(int phase_) {
-    phase = opaque(phase_), launch = reread(arguments);
-    thread = opaque(thread) % THREADS, index = opaque_uniform(index), step = opaque_uniform(step);
-    token = opaque(token), pos = launch.first_pos + step, tag = opaque(launch.first_tag + step);
-    turn = opaque(turn);
+  KOG_DEVICE void afresh() {
+    launch = reread(arguments), thread = opaque(thread) % THREADS, index = opaque_uniform(index);
+    step = opaque_uniform(step), tag = opaque(launch.first_tag + step);
   }
+  KOG_DEVICE void begin_step(int step_) {
+    step = step_, afresh();
+    if (index == 0 && thread == 0 && launch.rank == 0 && load_host(launch.stop)) store_flag(&reserved().stop, 1);
+  }
+  KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = opaque(phase_), token = 0, turn = opaque(turn); }
+  KOG_DEVICE u32 begin_token(u32 token_) { return afresh(), token = token_; }
+  // These are the ring's own values again, but as constants.
+  KOG_DEVICE void use_ring(u32 start, u32 bytes) { ring.data = shared + start, ring.size = bytes; }
 
-  // The route is in shared memory, and has been through a barrier. The stream is padded to a slot here.
+  // The experts are in shared memory, and have been through a barrier. The stream has a pause here.
   KOG_DEVICE void signal_route(u32 routes) {
     if (thread == 0) release_flag(&reserved().signalled, route_ticket(step, routes));
-    ring.skip((SLOT_BYTES - ring.offset % SLOT_BYTES) % SLOT_BYTES, *this);
+    ring.skip(rest_of_slot(ring.offset), *this);
   }
-
-  // Passes the padding after the step's last weight.
-  KOG_DEVICE void rewind_stream(const Stream& stream, bool scored) {
-    ring.skip(scored ? stream.padding : stream.short_padding, *this);
-  }
-
-  // Before a wide step's plan is written over the last. Producers have left that behind once the pause has landed.
+  // Before a dispatch table is written over the last, whose absent experts a producer may still be passing. This
+  // pause is a slot longer, and producers have left that table behind once the slot has landed.
   KOG_DEVICE void await_pause() {
-    ring.skip(wide_pause(ring.offset) - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this);
+    ring.skip(rest_of_slot(ring.offset) + SLOT_BYTES - UNIT_BYTES, *this, UNIT_BYTES), ring.skip(UNIT_BYTES, *this);
   }
-  KOG_DEVICE void signal_plan(u32 routes) {
-    if (thread == 0) release_flag(&reserved().signalled, route_ticket(step, routes));
-  }
-  KOG_DEVICE void pass_experts() {}
-  KOG_DEVICE void end_wide_step() { ring.skip(wide_pause(ring.offset), *this); }
-  // As in `begin_phase`, for the loops over a wide step's tokens.
-  KOG_DEVICE void begin_token() { thread = opaque(thread) % THREADS, launch = reread(arguments); }
+  KOG_DEVICE void pass_experts() {}  // the producers follow the segments
+  KOG_DEVICE void end_stream(const Stream& stream) { ring.skip(rest_of_slot(ring.offset) + u32(stream.rest), *this); }
 
   // For a number out of range. Unlike a time-out, it lets the step run as usual, up to the grid barrier.
   KOG_DEVICE void reject(u32 code) const {

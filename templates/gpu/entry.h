@@ -6,39 +6,21 @@
 
 namespace kog {
 
-// Wide steps and narrow ones divide shared memory differently, so each stage starts its own ring, and drains it.
-template <bool WIDE>
-KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
-  constexpr u32 START = WIDE ? WIDE_LOCAL_BYTES : LOCAL_BYTES, SIZE = WIDE ? WIDE_RING_BYTES : RING_BYTES;
+KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
-  if (thread_index() == 0)
-    reserved.ring.initialise(), reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
-#ifdef KOG_TRACED
-  if (thread_index() == 0) reserved.tracer = {};
-#endif
-  if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
-  sync_block();
+  const StepRange& range = reserved.current.range;
+  const i64 segments = stream_of(first_lane(block)).segments[is_multi_token(range)];
+  const StreamCursor cursor(reread(launch).streams, segments, shared, &reserved.signalled, first_lane(range.first_step),
+                            first_lane(range.samples));
+  produce(reserved.ring, shared + ring_start, ring_bytes, cursor);
+}
 
-  const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
-  if (first_lane(thread_index()) >= THREADS) {
-    const Stream& stream = stream_of(first_lane(block));
-    if constexpr (WIDE)
-      produce(reserved.ring, shared + START, SIZE,
-              WideCursor(reread(launch), stream.wide_segments, shared, &reserved.signalled));
-    else
-      produce(reserved.ring, shared + START, SIZE,
-              StreamCursor(reread(launch), stream.segments, shared, &reserved.signalled));
-    return;
-  }
-
-  Block b(launch, shared, START, SIZE);
-  if constexpr (WIDE) {
-    const bool halted = !read_prompt(b);
-    if (b.thread == 0) reserved.halted = halted;
-  } else {
-    decode(b);
-  }
+KOG_DEVICE void consume_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+  Block b(launch, shared, first_lane(block), ring_start, ring_bytes);
+  const bool goes_on = run_steps(b);
   if (b.thread != 0) return;
+  Reserved& reserved = b.reserved();
+  reserved.halted = !goes_on || reserved.ranges_begun == reread(launch).range_count;
   store_flag(&reserved.ring.finished, 1);
   const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
   if (!load_flag(&fault.step)) return;
@@ -48,17 +30,44 @@ KOG_DEVICE void run_stage(const Launch& launch, char* shared) {
   store_host(&report->step, load_flag(&fault.step));
 }
 
+// Programs divide shared memory differently, so each range of steps starts its own ring, and drains it.
+template <bool PRODUCER>
+KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
+  Reserved& reserved = *(Reserved*)shared;
+  KOG_ROLLED for (;;) {
+    if (!PRODUCER && opaque(thread_index()) == 0)
+      reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+    sync_block();
+    const bool multi_token = is_multi_token(reserved.current.range);
+    const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
+    const u32 ring_bytes = multi_token ? MultiToken::RING_BYTES : Decode::RING_BYTES;
+    if constexpr (PRODUCER)
+      produce_range(launch, shared, block, ring_start, ring_bytes);
+    else
+      consume_range(launch, shared, block, ring_start, ring_bytes);
+    leave_ring(), sync_block();
+    if (first_lane(reserved.halted)) return;
+    if (!PRODUCER && opaque(thread_index()) == 0) reserved.ring.retire();
+  }
+}
+
 }  // namespace kog
 
 KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode(const kog::Launch launch) {
   using namespace kog;
   char* shared = shared_memory<SHARED_BYTES>();
-  if constexpr (STEP_TOKENS > 1)
-    if (reread(launch).wide_tokens > 0) {
-      run_stage<true>(launch, shared);
-      leave_ring(), sync_block();
-      if (first_lane(((Reserved*)shared)->halted)) return;
-      if (thread_index() == 0) ((Reserved*)shared)->ring.retire();
-    }
-  run_stage<false>(launch, shared);
+  Reserved& reserved = *(Reserved*)shared;
+  if (thread_index() == 0) {
+    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
+#ifdef KOG_TRACED
+    reserved.tracer = {};
+#endif
+  }
+  if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
+  const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
+  // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
+  if (first_lane(thread_index()) >= THREADS)
+    run_ranges<true>(launch, shared, block);
+  else
+    run_ranges<false>(launch, shared, block);
 }

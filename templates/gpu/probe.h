@@ -80,9 +80,9 @@ KOG_KERNEL(kog::FIRST_POLLER + kog::THREADS) void kog_decode(const kog::Launch l
   if (leader >= THREADS && leader < FIRST_POLLER) {
     const i64 segments = 2 * sizeof(Segment) * block_index();
     return produce(reserved.ring, shared + RESERVED_BYTES, RING_BYTES,
-                   StreamCursor(launch, segments, shared, &reserved.signalled));
+                   StreamCursor(launch.streams, segments, shared, &reserved.signalled, 0, true));
   }
-  Block b(launch, shared);
+  Block b(launch, shared, block_index(), RESERVED_BYTES, RING_BYTES);
   const Order order = load_uniform((const Order*)launch.tables);
   Times& times = ((Times*)launch.logits)[block_index()];
   if (leader < THREADS)

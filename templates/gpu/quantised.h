@@ -52,7 +52,7 @@ struct QuantisedStep {
           stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
 
     // `further` is the way to another token's operand.
-    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further = 0) const {
+    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further) const {
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
         x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
       }

@@ -10,74 +10,64 @@ namespace kog {
 // Counts the routes of all steps, so that it only ever grows.
 KOG_DEVICE u32 route_ticket(u32 step, u32 routes) { return step * ROUTES + routes; }
 
-// Walks a block's segments from step to step without end. Steps that give no logits end sooner.
+// A slot reaches consumers only when it is full, so the stream is padded wherever its producer may have to wait.
+KOG_DEVICE u32 rest_of_slot(u32 position) { return (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
+
+// Walks a block's segments from step to step without end. It passes a routed piece only once it knows the route.
 struct StreamCursor {
   const char* streams;
   const char* shared;
   const u32* signalled;  // the last route's ticket
   const Segment *first, *next;
   Segment segment = {}, upcoming;  // the next is loaded a segment early, though compilers may still wait for it at once
-  u32 piece = 0, at = 0, step = 0, short_steps;
-
-  KOG_DEVICE StreamCursor(const Launch& launch, i64 segments, const char* shared_, const u32* signalled_)
-      : streams(launch.streams),
-        shared(shared_),
-        signalled(signalled_),
-        first((const Segment*)(launch.streams + segments)),
-        next(first + 1),
-        upcoming(load_uniform(first)),
-        short_steps(launch.scores(0) ? 0 : launch.prompt_length - 1) {}
-
-  // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
-  KOG_DEVICE void advance(u32 bytes) {
-    KOG_ROLLED for (at += bytes; at >= segment.span;) {
-      at -= segment.span;
-      if (++piece < segment.pieces) continue;
-      step += segment.end != Segment::NOTHING;
-      segment = upcoming, piece = 0;
-      if (segment.end == Segment::SHORT_STEP && step >= short_steps) segment.span = 0, segment.end = Segment::NOTHING;
-      if (segment.end != Segment::NOTHING) next = first;
-      upcoming = load_uniform(next++);
-    }
-  }
-
-  KOG_DEVICE bool routed() const { return ROUTES > 0 && segment.experts; }
-  KOG_DEVICE bool route_known() const { return int(acquire_flag(signalled) - route_ticket(step, segment.routes)) >= 0; }
-  // Consumers keep a route until they have used all that it picks, so it is there for as long as it is read here.
-  KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
-};
-
-// In a wide step, what is streamed depends on the routes. So a pause lasts to the end of its slot, and then for
-// another.
-KOG_DEVICE u32 wide_pause(u32 position) { return SLOT_BYTES + (SLOT_BYTES - position % SLOT_BYTES) % SLOT_BYTES; }
-
-// The same for wide steps, whose plans leave out some pieces. It can pass a routed piece only once it knows the plan.
-struct WideCursor : StreamCursor {
-  using StreamCursor::StreamCursor;
+  u32 piece = 0, at = 0;
   u32 start = 0;  // of this piece, in its slot
+  u32 step, last_kind;
   bool settled = false;
 
+  KOG_DEVICE StreamCursor(const char* streams_, i64 segments, const char* shared_, const u32* signalled_, u32 step_,
+                          bool samples)
+      : streams(streams_),
+        shared(shared_),
+        signalled(signalled_),
+        first((const Segment*)(streams + segments)),
+        next(first + 1),
+        upcoming(load_uniform(first)),
+        step(step_),
+        last_kind(samples ? Segment::END : Segment::EARLY_END) {}
+
+  // Moves on by bytes of the ring. It must be called once, if only with 0, before the others.
   KOG_DEVICE void advance(u32 bytes) {
     at += bytes;
     if (at >= segment.span) settled = settle();
   }
+
+  KOG_DEVICE bool routed() const { return ROUTES > 0 && segment.experts; }
   KOG_DEVICE bool route_known() { return settled || (settled = settle()); }
+  // Consumers keep a route until they have used all that it picks, so it is there for as long as it is read here.
+  KOG_DEVICE u32 expert() const { return load_flag((const u32*)(shared + segment.picks) + piece); }
 
-  static KOG_DEVICE u32 agreed(u32 value) {
-    return PRODUCER_WARPS > 1 ? first_lane(value) : value;
-  }  // whole waves load, or one lane
+  // Whole waves load, or else one lane.
+  static KOG_DEVICE u32 agreed(u32 value) { return PRODUCER_WARPS > 1 ? first_lane(value) : value; }
 
+  // Finds the piece in which `at` lies. False if a route on the way is not known yet.
   KOG_DEVICE bool settle() {
     KOG_ROLLED for (;;) {
-      if (routed() && !agreed(StreamCursor::route_known())) return false;
-      const u32 span = routed() && agreed(expert()) == Segment::ABSENT ? 0 : segment.span;
+      u32 span = segment.span;
+      if (routed()) {
+        if (int(agreed(acquire_flag(signalled)) - route_ticket(step, segment.routes)) < 0) return false;
+        if (segment.kind == Segment::OPTIONAL && agreed(expert()) == Segment::ABSENT) span = 0;
+      }
       if (at < span) return true;
       at -= span, start = (start + span) % SLOT_BYTES;
       if (++piece < segment.pieces) continue;
-      step += segment.end != Segment::NOTHING;
+      step += segment.kind == last_kind;
       segment = upcoming, piece = 0;
-      if (segment.bytes == 0) segment.span = wide_pause(start);
-      if (segment.end != Segment::NOTHING) next = first;
+      if (segment.kind == Segment::PAUSE || segment.kind == last_kind)
+        segment.span += rest_of_slot(start);
+      else if (segment.kind == Segment::EARLY_END)
+        segment.span = 0;
+      if (segment.kind == last_kind) next = first;
       upcoming = load_uniform(next++);
     }
   }
@@ -86,9 +76,8 @@ struct WideCursor : StreamCursor {
 // Where a consumer warp is in the ring.
 struct RingPosition {
   static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES % SLOT_BYTES == 0 && WIDE_RING_BYTES <= RING_BYTES,
-                "a ring is whole slots");
-  static_assert(WIDE_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined

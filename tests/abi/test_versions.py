@@ -23,7 +23,7 @@ from kogc.target import Target
 from tests.support.paths import ROOT
 from tests.support.stored_folders import FORMAT_1, unpack
 
-PACKED_BY = ("weights", "tables", "partitions", "products", "prompt_products", "wide_products", "step_tokens")
+PACKED_BY = ("weights", "tables", "partitions")
 
 
 def assert_version(name, facts, what):
@@ -58,7 +58,7 @@ def test_the_abi_has_its_version():
     host = {name: layout_of(value) for name, value in sorted(vars(abi).items())}
     facts = [
         {name: layout for name, layout in host.items() if layout is not None},
-        declarations("templates/abi.h", r"^struct (?:Fault|Launch|Segment) \{.*?^\};"),
+        declarations("templates/abi.h", r"^struct \w+ \{.*?^\};"),
         declarations("targets/cpu/entry.h", r"^KOG_EXPORT [^{]*"),
         declarations("templates/gpu/entry.h", r"void kog_decode[^{]*"),
         schema_of(Manifest),
@@ -72,6 +72,21 @@ def in_todays_words(text):
     return text
 
 
+def streamed_today(stored):
+    """Each product gets two phases, of which the first signals its route if that is new."""
+    old, programs = stored["products"], []
+    routes = [2 * i for i, each in enumerate(old) if each["routes"] > (old[i - 1]["routes"] if i else 0)]
+    for tokens in (1, 3):
+        fetches = [
+            {"phase": 2 * i + 1, "picks": each["picks"], "slots": 4 * bool(each["experts"])}
+            | {"by_expert": tokens > 1 and bool(each["experts"]) and each["layout"]["slots"] == 1}
+            for i, each in enumerate(old)
+        ]
+        sizes = {"tokens": tokens, "prompt_phases": 2 * stored["prompt_products"], "phases": 2 * len(old) + 1}
+        programs.append(sizes | {"routes": routes, "fetches": fetches})
+    return {"products": [{key: each[key] for key in manifest.Product._fields} for each in old], "programs": programs}
+
+
 def packed_for_a_stored_schedule(name, tmp_path):
     """The schedule is an old folder's, so that only a change to the packer shows, and none to tuning."""
     model = resolve(folder := unpack(name, tmp_path), FORMAT_1[name].weights)
@@ -79,12 +94,10 @@ def packed_for_a_stored_schedule(name, tmp_path):
         json.loads(in_todays_words((folder / manifest.FILE).read_text())),
         generate(model, model.folder.target_to_build(), {})[1],
     )
-    data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY}
+    data = json.loads(today.text()) | {key: stored[key] for key in PACKED_BY} | streamed_today(stored)
     tuning = {field.name for field in fields(Target)} & stored["target"].keys() - {"costs"}
     built = Manifest.decoded(data | {"target": data["target"] | {key: stored["target"][key] for key in tuning}})
-    size = segments.map_streams(
-        built.target, built.partitions, built.products, built.prompt_products, built.wide_products, built.step_tokens
-    ).bytes
+    size = segments.map_streams(built.target, built.streamed).bytes
     built, memory = replace(built, sizes=built.sizes._replace(streams=size)), HostMemory()
     streams, tables = [memory.zeros(size) for _ in range(built.tp)], memory.zeros(stored["sizes"]["tables"])
     pack(built, model.open_weights(), [(memory, each) for each in streams], [(memory, tables)], lambda *_: None)

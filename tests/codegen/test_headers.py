@@ -58,8 +58,9 @@ def test_the_example_config_has_every_constant(name):
 @emulated
 def test_the_host_lays_out_each_struct_as_the_compiler_does(tmp_path):
     lines = ['#include "abi.h"']
-    kinds = {"Fault": structs.FAULT, "Record": structs.RECORD}
-    kinds |= {kind.__name__: np.dtype(kind) for kind in (structs.Launch, structs.Stream, structs.Segment)}
+    kinds = {"Fault": structs.FAULT, "Record": structs.RECORD, "Segment": structs.SEGMENT, "Sequence": structs.SEQUENCE}
+    kinds |= {"TokenSlot": structs.TOKEN_SLOT, "StepRange": structs.STEP_RANGE}
+    kinds |= {kind.__name__: np.dtype(kind) for kind in (structs.Launch, structs.Stream)}
     for name, kind in kinds.items():
         lines += [f"static_assert(sizeof(kog::{name}) == {kind.itemsize});"]
         for member, (own, offset) in kind.fields.items():
@@ -96,10 +97,19 @@ def source_of(case, target, **changes):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_kernel_has_only_the_code_that_it_uses(target):
     dense, v4 = (source_of(case, target).decode() for case in ("llama", "deepseek_v4"))
-    for used in ("struct mxfp4", "struct fp8", "void search(", "pick_rows(", "void load_state(", "top_k(", "by_lane("):
+    for used in (
+        "struct mxfp4",
+        "struct fp8",
+        "void search(",
+        "pick_rows(",
+        "void load_state(",
+        "top_k(",
+        "by_lane(",
+        "void dispatch(",
+    ):
         assert (used in dense, used in v4) == (False, True), used
     assert not re.search(r'#include "|#pragma once|KOG_(CPU|AMD|NVIDIA)|// fault:|float erf\(|struct int4', dense + v4)
-    assert b"wide_matvec" not in source_of("llama", target, step_tokens=1)
+    assert b"multi_token_" not in source_of("llama", target, step_tokens=1)
 
 
 def test_every_format_has_its_header():

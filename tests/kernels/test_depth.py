@@ -22,8 +22,8 @@ def cases(every, usual):
 
 def needs(schedule):
     tables = Tables(schedule.target.blocks)
-    bodies = {emit_phase(schedule, phase, tables).function for phase in schedule.phases}
-    return schedule.local_bytes, schedule.spill.stride, len(bodies)
+    bodies = {emit_phase(schedule, schedule.decode, phase, tables).function for phase in schedule.decode.phases}
+    return schedule.decode.local_bytes, schedule.decode.spill_bytes, len(bodies)
 
 
 def agrees(spec, target, tp, blocks, tokens):
@@ -86,7 +86,7 @@ def test_residuals_agree_with_the_reference(tmp_path, name, tp, poll_words):
 def test_emulated_residuals_and_spills_agree_with_the_reference(tmp_path, name, target, tp, shared_bytes):
     sizes = (TINY_LANES if name in SWITCHES else TINY) | {"hidden": 384, "vocab": 2048}
     spec, chip = spec_of(tmp_path, name, 3, sizes), changed_target(tmp_path, target, shared_bytes=shared_bytes)
-    assert (schedule_of(spec, chip, 2, 64, tp).spill.stride > 0) == (shared_bytes < 100_000)
+    assert (schedule_of(spec, chip, 2, 64, tp).decode.spill_bytes > 0) == (shared_bytes < 100_000)
     agrees(spec, chip, tp, 2, 3)
 
 
@@ -136,14 +136,14 @@ def test_a_search_of_rows_too_wide_for_a_warp_is_refused(tmp_path):
 def test_few_blocks_and_wide_models_fit_64_kb(tmp_path, model, params, blocks):
     (spec := tmp_path / "large.yaml").write_text(f"extends: {model}\nparams: {params}\n")
     verify(schedule := schedule_of(spec, "mi300x", blocks))
-    assert schedule.spill.stride > 0
+    assert schedule.decode.spill_bytes > 0
 
 
 def test_a_panel_narrows_until_it_fits(tmp_path):
     def scheduled(shared_bytes):
         chip = changed_target(tmp_path, "mi300x", shared_bytes=shared_bytes)
         verify(schedule := schedule_of(spec_of(tmp_path, "sandwich", 1, {}), chip, 8))
-        return max(phase.multiply.layout.panel for phase in schedule.phases if phase.multiply)
+        return max(phase.multiply.layout.panel for phase in schedule.decode.phases if phase.multiply)
 
     assert scheduled(65536) > 4 * scheduled(20480)
     with pytest.raises(kogc.KogcError, match=r"does not fit mi300x.*bytes of shared memory.*`shared_bytes`"):

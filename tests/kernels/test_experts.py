@@ -11,11 +11,10 @@ from kogc.compiler.fit import check_fit
 from kogc.compiler.model import Model, resolve
 from kogc.compiler.pipeline import generate
 from kogc.ir.phases import Multiply, SignalRoute
-from kogc.schedule.streams import plan_streams
 from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, golden
-from tests.support.engines import changed_target, emulated, planted, schedule_of
+from tests.support.engines import changed_target, emulated, planted, schedule_of, with_program
 from tests.support.inputs import write
 from tests.support.paths import CASES
 
@@ -68,14 +67,17 @@ def test_hand_offs_in_a_layer(model, target, context, most, tmp_path):
 def test_only_the_chosen_experts_are_streamed_and_the_shared_one_covers_the_wait(target, tmp_path):
     spec = cut(tmp_path, "deepseek-v3", "layers: 1, first_k_dense_replace: 0")
     schedule = schedule_of(spec, target)
-    plan = plan_streams(schedule)
-    routed = sum(each.bytes * each.pieces for each in plan.map.segments if each.experts)
+    segments, first = schedule.streams.segments, schedule.streams.streams[0].segments
+    decoding = segments[: (first[1] - first[0]) // segments.itemsize]
+    routed = (decoding["bytes"].astype(int) * decoding["pieces"])[decoding["experts"] > 0].sum()
     assert routed == pytest.approx(8 * 3 * 7168 * 2048 / 8 * (1 + 4 / 128), rel=0.01)
-    steps = [(phase.name, step) for phase in schedule.phases for step in phase.steps]
+    steps = [(phase.name, step) for phase in schedule.decode.phases for step in phase.steps]
     order = [name for name, step in steps if isinstance(step, Multiply | SignalRoute)]
     assert order[-7:-1] == ["router", "route", "s_gate, s_up", "e_gate, e_up", "s_down", "e_down"]
     assert schedule.blocking_collectives == 2 + 1
-    assert [node.size for phase in schedule.phases for node in phase.waits()].count(7168) == 2  # once more for the head
+    assert [node.size for phase in schedule.decode.phases for node in phase.waits()].count(
+        7168
+    ) == 2  # once more for the head
 
 
 def test_the_verifier_wants_every_route_signalled():
@@ -83,10 +85,10 @@ def test_the_verifier_wants_every_route_signalled():
     for change, cause in [(lambda step: (), "no producer"), (lambda step: (replace(step, number=7),), "in its turn")]:
         phases = [
             replace(phase, steps=sum((change(s) if isinstance(s, SignalRoute) else (s,) for s in phase.steps), ()))
-            for phase in good.phases
+            for phase in good.decode.phases
         ]
         with pytest.raises(ScheduleFault, match=cause):
-            verify(replace(good, phases=tuple(phases)))
+            verify(with_program(good, 0, phases=tuple(phases)))
 
 
 @pytest.mark.parametrize("target", ["reference", "cpu", *(pytest.param(t, marks=emulated) for t in ("h200", "mi300x"))])

@@ -12,7 +12,7 @@ from kogc.schedule.scheduler import make_schedule
 from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support import matrix
-from tests.support.accuracy import TOLERANCES, assert_close, assert_wide_equals_narrow, golden
+from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width, golden
 from tests.support.engines import changed_target, emulated
 from tests.support.inputs import edit_json
 from tests.support.paths import CASES
@@ -55,7 +55,7 @@ def test_kernel(folder, cell, tmp_path):
     count = len(tokens) if on_cpu else BLOCK_TOKENS[cell.target] // (cell.tp * cell.blocks)
     tokens, target = tokens[:count], changed_target(tmp_path, cell.target, **cell.changes)
     with kogc.load(folder, target=target, tp=cell.tp, blocks=cell.blocks, emulate=not on_cpu) as engine:
-        found = assert_wide_equals_narrow(engine, tokens)
+        found = assert_same_bits_at_any_width(engine, tokens)
         assert_close(found, expected[:count], TOLERANCES["cpu" if on_cpu else "gpu"])
         # Later requests find the state used, and in the emulator they take other orders.
         prompt, again = (len(tokens) - 3, len(tokens)) if on_cpu else (3, 2)

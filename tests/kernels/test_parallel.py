@@ -55,7 +55,7 @@ def test_a_dense_model_blocks_twice_a_layer_and_once_for_the_token(model, layers
 )
 def test_a_rank_streams_only_its_share(model, tp, rows):
     schedule = schedule_of(model, blocks=2, tp=tp)
-    steps = [step for phase in schedule.phases for step in phase.steps if isinstance(step, Multiply)]
+    steps = [step for phase in schedule.decode.phases for step in phase.steps if isinstance(step, Multiply)]
     found = {schedule.graph.weights[dot.op.weight].name: dot.size for step in steps for dot, _ in step.dots}
     assert rows.items() <= found.items()
 

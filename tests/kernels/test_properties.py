@@ -15,7 +15,6 @@ from kogc.codegen.printer import lines_of
 from kogc.ir.axes import Axis
 from kogc.ir.code import call
 from kogc.ir.index import flatten, split, variable
-from kogc.schedule.streams import plan_streams
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close
 from tests.support.engines import changed_target, schedule_of
@@ -76,7 +75,7 @@ def test_every_schedule_passes_the_verifier(text, target, blocks, tp):
         (spec := Path(folder, "spec.yaml")).write_text(text)
         schedule = schedule_of(spec, target, blocks, context=128, tp=tp)
     verify(schedule)
-    assert f"constexpr int BLOCKS = {blocks};" in emit_kernel(schedule, plan_streams(schedule).map.streams)
+    assert f"constexpr int BLOCKS = {blocks};" in emit_kernel(schedule)
 
 
 @seed(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.abi.structs import HOST_STOP
+from kogc.abi.structs import HOST_STOP, STEP_RANGE
 from kogc.runtime import sequences
 from tests.support.engines import emulated
 from tests.support.paths import CASES
@@ -45,6 +45,10 @@ def stop_at_launch(engine, prompt, count):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "launch", stopped)
         assert list(engine.generate(prompt, count, ignore_eos=True)) == []
+
+
+def ranges_of(launch):
+    return ctypes.string_at(launch.ranges, launch.range_count * STEP_RANGE.itemsize)
 
 
 def alone(engine, tokens):
@@ -197,7 +201,7 @@ def test_a_right_guess_at_a_token_shows_no_more_than_a_wrong_one(case, after, pl
 
         def shown(guess):
             backend.sequences, seen = sequences.Sequences(backend.device.ranks, backend.manifest, 1 << 30), []
-            patch.setattr(backend.device, "launch", lambda each: (seen.append(each[0].wide_tokens), launch(each)))
+            patch.setattr(backend.device, "launch", lambda each: (seen.append(ranges_of(each[0])), launch(each)))
             for prompt in (guess, secret) if planted else (secret, guess):
                 list(engine.generate(prompt, 1, scope=""))
                 seen.append(engine.reused_tokens)

@@ -8,24 +8,22 @@ import kogc
 from kogc.codegen.kernel import emit_kernel
 from kogc.codegen.phase import emit_phase
 from kogc.codegen.symbols import Tables
-from kogc.codegen.wide import emit_wide_phase
 from kogc.ir.phases import Multiply, published
-from kogc.schedule.streams import plan_streams
 from kogc.spec.spec import shipped_specs
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of
 from tests.support.paths import ROOT
 
 
-def source_of(schedule):
-    return emit_kernel(schedule, plan_streams(schedule).map.streams)
-
-
 def test_a_dense_layer_has_five_hand_offs_and_publishes_no_norm():
     schedule = schedule_of("smollm2-135m", blocks=2)
     assert schedule.handoffs == 5 * 30 + 1
     sent = [
-        node.size for phase in schedule.phases if phase.layer == 3 for step in phase.steps for node in published(step)
+        node.size
+        for phase in schedule.decode.phases
+        if phase.layer == 3
+        for step in phase.steps
+        for node in published(step)
     ]
     assert sent == [192, 192, 576, 2 * 576, 2 * 9, 576, 1536, 576]
 
@@ -35,7 +33,7 @@ def test_a_dense_layer_has_five_hand_offs_and_publishes_no_norm():
 def test_full_size_models_fit_and_are_assigned_evenly(model, target):
     schedule = schedule_of(model, target)
     verify(schedule)
-    for phase in schedule.phases:
+    for phase in schedule.decode.phases:
         for step in (step for step in phase.steps if isinstance(step, Multiply)):
             rows = [sum(task.rows[row_set].length for _, row_set in step.dots) for task in phase.partition.tasks]
             assert len(rows) == schedule.target.blocks
@@ -45,21 +43,21 @@ def test_full_size_models_fit_and_are_assigned_evenly(model, target):
 def test_code_does_not_grow_with_depth(tmp_path):
     def phases(layers):
         (spec := tmp_path / "deep.yaml").write_text(f"extends: smollm2-135m\nparams: {{layers: {layers}}}\n")
-        return re.findall(r"void phase_.*?\n}\n", source_of(schedule_of(spec, blocks=2)), re.DOTALL)
+        return re.findall(r"void decode_.*?\n}\n", emit_kernel(schedule_of(spec, blocks=2)), re.DOTALL)
 
-    assert len(phases(3)) == 10
+    assert len(phases(3)) == 9
     assert phases(3) == phases(40)
 
 
 def test_every_target_gets_the_same_phase_code(monkeypatch):
     """Apart from sizes, addresses and a GPU's early loads. One grid and a short context leave no other choices."""
-    monkeypatch.setattr("kogc.schedule.scheduler._Scheduler._loads", lambda *_: None)
+    monkeypatch.setattr("kogc.schedule.drafts._Drafter._loads", lambda *_: None)
 
     def phases(target):
         schedule = schedule_of("smollm2-135m", target, blocks=132, context=16)
         tables = Tables(schedule.target.blocks)
-        functions = [emit_phase(schedule, phase, tables).function for phase in schedule.phases]
-        functions += [emit_wide_phase(schedule, phase, tables).function for phase in schedule.wide.phases]
+        each = ((program, phase) for program in schedule.programs for phase in program.phases)
+        functions = [emit_phase(schedule, program, phase, tables).function for program, phase in each]
         return re.sub(r"\d+", "N", repr(functions))
 
     assert phases("cpu") == phases("h100") == phases("mi300x")
@@ -89,7 +87,7 @@ decode: |
 
 def test_no_text_of_a_spec_becomes_code(tmp_path):
     (spec := tmp_path / "a\n#error injected\\.yaml").write_text(HOSTILE, encoding="utf-8")
-    source = source_of(schedule_of(spec, blocks=2))
+    source = emit_kernel(schedule_of(spec, blocks=2))
     model = source[source.index("the model's tables") :]
     code = re.sub(r"//.*", "", model)
     assert "abort" in model

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from kogc.tools.check.kernel import logits_of
+
 TOLERANCES = {"reference": 1e-4, "cpu": 0.005, "gpu": 0.03}
 
 
@@ -19,22 +21,27 @@ def assert_close(found, expected, tolerance):
     assert np.mean(errors > 3 * tolerance) <= 0.02
 
 
-def _with_states(engine, tokens, first):
+def _with_states(engine, tokens, first, together):
     """The logits from `first` on, and every rank's caches, bit for bit. The tokens before are read as a prompt."""
     backend = engine._backend
     state = backend.sequences.fresh().state
     for memory, address in zip(backend.device.ranks, state, strict=True):
         memory.write(address, 0, np.zeros(backend.manifest.sizes.state, np.uint8))
-    logits, found = engine.logits(tokens, first), np.empty((len(state), backend.manifest.sizes.state), np.uint8)
+    logits, found = (
+        logits_of(engine, tokens, first, together),
+        np.empty((len(state), backend.manifest.sizes.state), np.uint8),
+    )
     for memory, address, out in zip(backend.device.ranks, state, found, strict=True):
         memory.read(address, out)
     assert found.any()
     return logits, found.tobytes()
 
 
-def assert_wide_equals_narrow(engine, tokens):
-    """Gives the narrow steps' logits."""
-    (logits, narrow), (last, wide) = (_with_states(engine, tokens, first) for first in (0, len(tokens) - 1))
-    assert np.array_equal(last, logits[-1:])
-    assert wide == narrow
+def assert_same_bits_at_any_width(engine, tokens):
+    """Gives decoding's logits. Steps of several tokens must give every row's, and a prompt's must leave its state."""
+    logits, state = _with_states(engine, tokens, 0, False)
+    for first in (0, len(tokens) - 1):
+        together, left = _with_states(engine, tokens, first, True)
+        assert np.array_equal(together, logits[first:])
+        assert left == state
     return logits

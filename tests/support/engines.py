@@ -71,3 +71,8 @@ def schedule_of(model, target="cpu", blocks=None, context=None, tp=None):
     return make_schedule(
         resolved.graph, resolved.weight_formats({}), load_target(target, blocks, ranks_of(resolved, tp))
     )
+
+
+def with_program(schedule, number, **changes):
+    programs = [replace(each, **changes) if i == number else each for i, each in enumerate(schedule.programs)]
+    return replace(schedule, programs=tuple(programs))

@@ -30,10 +30,9 @@ def longest_batch(code):
     return max(len(polls & {poll, *nx.descendants(flow, poll)}) for poll in polls)
 
 
-def loader_waits(code, stages=2):
-    """Wide steps and narrow ones each have a loop."""
+def loader_waits(code):
     loops = [loop for loop in code.loops() if loop & set(code.matching(r"global_load_dwordx4 .* nt$"))]
-    assert len(loops) == stages
+    assert len(loops) == 1
     return [int(count) for loop in loops for i in loop for count in re.findall(r"vmcnt\((\d+)\)", code.instructions[i])]
 
 
@@ -66,9 +65,9 @@ def assert_amd_rules(folder, manifest):
     assert code.matching(r"_dpp .*row_mirror")
     assert code.matching(r"^global_store_dwordx2 .* sc1$")
     depth = manifest.target.flight_bytes // manifest.target.slot_bytes
-    waits = loader_waits(code, stages := 1 + (manifest.step_tokens > 1))
+    waits = loader_waits(code)
     assert set(waits) == {depth - 1}
-    assert len(waits) >= depth * stages
+    assert len(waits) >= depth
     hidden = next(weight.shape[-1] for weight in manifest.weights if weight.name == "embed")
     assert longest_batch(code) >= min(hidden // 512, 8)
     assert len(amd_polls_outside_spins(code)) <= early_polls(folder, manifest)

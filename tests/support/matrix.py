@@ -14,7 +14,7 @@ TARGETS = ("cpu", "h200", "mi300x")
 TP = (1, 2, 4)
 OPTIONS = ("shipped", "cramped")
 
-# With so little to poll and hold, a tiny model is sliced as a full-size one is. Windows wrap within such a wide step.
+# With so little to poll and hold, a tiny model is sliced as a full-size one is. Windows wrap within such a step.
 _CRAMPED = {"poll_words": 64, "attention_words": 48, "attention_queries": 2, "step_tokens": 5}
 _CRAMPED_CPU = {"arch": "portable", "panel_columns": 32}
 _CRAMPED_GPU = {"attention_chunk": 4, "panel_columns": 128}

@@ -93,7 +93,7 @@ def test_delayed_collectives_hide_the_links(tmp_path):
 
 
 def steps(schedule, kind):
-    return [(phase, step) for phase in schedule.phases for step in phase.steps if isinstance(step, kind)]
+    return [(phase, step) for phase in schedule.decode.phases for step in phase.steps if isinstance(step, kind)]
 
 
 def test_attention_is_split_as_the_costs_say(tmp_path):
@@ -102,7 +102,7 @@ def test_attention_is_split_as_the_costs_say(tmp_path):
             cut(tmp_path, "laneformer-2b", "layers: 1, swa_layers: '[]'"), changed_target(tmp_path, "h200", costs=costs)
         )
         ((phase, _),) = steps(schedule, Attention)
-        return len(phase.partition.tasks), "relay" in [phase.name for phase in schedule.phases]
+        return len(phase.partition.tasks), "relay" in [phase.name for phase in schedule.decode.phases]
 
     (few, relay), (many, merged) = (
         plan(handoff_us=[50, 50], attention_instructions=0.01),

@@ -159,7 +159,7 @@ def test_all_that_the_real_plan_needs_builds(name, tmp_path, monkeypatch):
         if name == "mi300x":
             assembly = program.binary.with_suffix(".s").read_text()
             assert re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly) == ["0"]
-            assert set(loader_waits(gcn(assembly), stages=1)) == {flight // 4096 - 1}
+            assert set(loader_waits(gcn(assembly))) == {flight // 4096 - 1}
         else:
             assert "STACK:0 " in cuda_tool("cuobjdump", "-res-usage", program.binary)
 

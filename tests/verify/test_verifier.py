@@ -8,7 +8,7 @@ from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
 from kogc.ir.phases import Attention, Choose, Epilogue, LoadState, Rows, Store, Sync
 from kogc.verify.schedule import verify
-from tests.support.engines import schedule_of
+from tests.support.engines import schedule_of, with_program
 from tests.support.paths import CASES
 
 
@@ -20,14 +20,14 @@ def good():
 
 
 def find(schedule, title):
-    return next(i for i, phase in enumerate(schedule.phases) if phase.title == title)
+    return next(i for i, phase in enumerate(schedule.decode.phases) if phase.title == title)
 
 
 def edited(schedule, title, **changes):
     """The schedule with some fields of one phase passed through functions."""
-    phases, at = list(schedule.phases), find(schedule, title)
+    phases, at = list(schedule.decode.phases), find(schedule, title)
     phases[at] = replace(phases[at], **{name: change(getattr(phases[at], name)) for name, change in changes.items()})
-    return replace(schedule, phases=tuple(phases))
+    return with_program(schedule, 0, phases=tuple(phases))
 
 
 def with_steps(schedule, title, kind, change):
@@ -39,7 +39,7 @@ def with_tasks(schedule, title, change):
 
 
 def sent_by(schedule, title):
-    step = schedule.phases[find(schedule, title)].steps[-1]
+    step = schedule.decode.phases[find(schedule, title)].steps[-1]
     return step.node if isinstance(step, Attention) else step.sends[0]
 
 
@@ -70,9 +70,9 @@ def test_a_task_that_nobody_was_given(good, title):
 
 
 def test_a_cycle(good):
-    phases, at = list(good.phases), find(good, "layer 0: gate, up")
+    phases, at = list(good.decode.phases), find(good, "layer 0: gate, up")
     phases[at], phases[at + 1] = phases[at + 1], phases[at]
-    rejects(replace(good, phases=tuple(phases)), "cycle: `layer 0: down` waits for")
+    rejects(with_program(good, 0, phases=tuple(phases)), "cycle: `layer 0: down` waits for")
 
 
 def test_a_row_written_twice(good):
@@ -148,7 +148,7 @@ def test_shared_memory_reused_early(good):
 
 
 def test_kept_rows_overwritten_before_they_are_recalled(good):
-    residual = good.resident[sent_by(good, "layer 0: wo")]
+    residual = good.decode.resident[sent_by(good, "layer 0: wo")]
     clobber = edited(good, "layer 0: gate, up", locals=lambda buffers: {**buffers, "products": residual})
     rejects(clobber, "`layer 0: down` reads its block's `x` after early buffer reuse")
 
@@ -162,8 +162,8 @@ def test_a_state_that_is_not_written_back_or_lies_over_another():
     title = "layer 0: Pq, Pk, Pv, S"
     rejects(edited(good, title, steps=lambda steps: steps[:-1]), "reads a state that has no producer")
     rejects(with_steps(good, title, LoadState | Store, lambda step: replace(step, offset=0)), "states overlap")
-    rejects(replace(good, prompt_phases=good.prompt_phases - 1), "prompt steps skip")
+    rejects(with_program(good, 0, prompt_phases=good.decode.prompt_phases - 1), "prompt steps skip")
 
 
 def test_shared_memory_that_does_not_fit(good):
-    rejects(replace(good, target=replace(good.target, shared_bytes=good.local_bytes - 1)), "does not fit")
+    rejects(replace(good, target=replace(good.target, shared_bytes=good.decode.local_bytes - 1)), "does not fit")

@@ -62,12 +62,23 @@ def schedule_behind(model: Model, manifest: Manifest) -> Schedule | None:
     return make_schedule(model.graph, model.weight_formats(stored), target)
 
 
+def logits_of(engine: Engine, ids: Sequence[int], first: int = 0, together: bool = False) -> Array:
+    """From steps of several tokens, or else from decoding steps."""
+    if not isinstance(backend := engine._backend, KernelBackend):
+        return engine.logits(ids, first)
+    backend.logits_together = together
+    try:
+        return engine.logits(ids, first)
+    finally:
+        del backend.logits_together
+
+
 def record(engine: Engine, ids: Sequence[int], found: Array, expected: Array, tolerance: float) -> list[Step]:
     """Run the kernel again, up to each of a few positions whose logits are off: the first, the worst and the last."""
     errors, steps = row_errors(found, expected), []
     off = np.flatnonzero(errors > tolerance)
     for position in dict.fromkeys(map(int, (off[0], errors.argmax(), off[-1]))):
-        logits, backend = engine.logits(ids[: position + 1])[-1], engine._backend
+        logits, backend = logits_of(engine, ids[: position + 1])[-1], engine._backend
         assert isinstance(backend, KernelBackend)
         steps.append(Step(ids[: position + 1], logits, *engine._inspect(backend.channels)))
     return steps

@@ -13,10 +13,8 @@ from kogc.cost.pace import IDLE, LOADED, WORD_BYTES
 from kogc.ir.phases import Append, Multiply, Phase
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
-from kogc.schedule.streams import plan_streams
 from kogc.target import Target
-from kogc.tools.explain.prompt import prompt_us
-from kogc.tools.explain.simulate import ACTIVITIES, Token, simulate
+from kogc.tools.explain.simulate import ACTIVITIES, Token, prompt_us, simulate
 from kogc.tools.explain.work import is_needless, polled_words, streamed_bytes, task_rows
 
 Measure = Callable[[Target, set[str]], Target]  # given the formats of the matrices
@@ -57,7 +55,9 @@ def account_for(
         raise KogcError(f"{tokens:,} tokens do not fit the context of {model.graph.context:,}")
     formats, ranks = model.weight_formats(stored), target.ranks
     schedule = make_schedule(model.graph, formats, target)
-    used = {step.layout.format for phase in schedule.phases for step in phase.steps if isinstance(step, Multiply)}
+    used = {
+        step.layout.format for phase in schedule.decode.phases for step in phase.steps if isinstance(step, Multiply)
+    }
     schedule = replace(schedule, target=measure(target, used) if measure else target)
     costs = schedule.target.costs
     watched = sorted({i * (target.blocks - 1) // (_WATCHED - 1) for i in range(_WATCHED)})
@@ -65,12 +65,12 @@ def account_for(
     lines = [
         _line(schedule, phase, tokens, handoffs, (sum(low.values()), sum(high.values())))
         for phase, handoffs, low, high in zip(
-            schedule.phases, schedule.handoffs_by_phase(), idle.phases, loaded.phases, strict=True
+            schedule.decode.phases, schedule.handoffs_by_phase(), idle.phases, loaded.phases, strict=True
         )
     ]
     memory = {
-        "weights": plan_streams(schedule).map.bytes + schedule.table_bytes,
-        "state": schedule.state_bytes,
+        "weights": schedule.streams.bytes + schedule.table_bytes,
+        "state": schedule.state_bytes + schedule.spill_bytes * target.blocks,
         "mailboxes": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
@@ -92,7 +92,7 @@ def account_for(
         "memory_bytes_per_rank": memory,
         "device_memory_bytes": round(1e9 * costs.memory_gb),
         "fits": (sum(memory.values()) if on_gpu else ranks * memory["weights"]) <= 1e9 * costs.memory_gb,
-        "shared_bytes_per_block": {"buffers": schedule.local_bytes, "ring": schedule.ring_bytes * on_gpu},
+        "shared_bytes_per_block": {"buffers": schedule.decode.local_bytes, "ring": schedule.decode.ring_bytes * on_gpu},
         "bandwidth_bytes_per_s": bandwidth,
         "bandwidth_method": "measured" if measure else "assumed",
         "ceiling_tokens_per_s": bandwidth / max(per_token, 1),

@@ -87,7 +87,7 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
     schedule, boxes, arrows = account.schedule, list[_Box](), list[_Arrow]()
     made, heights = dict[Node, _Box](), Counter[int]()
     for number in numbers:
-        phase, line = schedule.phases[number], account.lines[number]
+        phase, line = schedule.decode.phases[number], account.lines[number]
         routes = [step.route for step in phase.steps if isinstance(step, Multiply) and step.route]
         held = phase.inherited[:1] if _kind(phase) == "matrices" else ()
         taken = {node: "collective" if isinstance(node.op, ops.Exchange) else "hand-off" for node in phase.waits()}
@@ -100,7 +100,7 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
             arrows.append(_Arrow(source, box, kind, ", ".join(map(schedule.graph.name, nodes))))
         results = [node for step in phase.steps for node in published(step)]
         results += [step.route for step in phase.steps if isinstance(step, SignalRoute)]
-        following = schedule.phases[number + 1].inherited if number + 1 < len(schedule.phases) else ()
+        following = schedule.decode.phases[number + 1].inherited if number + 1 < len(schedule.decode.phases) else ()
         made |= dict.fromkeys([*results, *(node for node in following if node not in phase.inherited)], box)
     return boxes, arrows
 

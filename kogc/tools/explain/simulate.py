@@ -1,4 +1,4 @@
-"""Plays a schedule on all of a rank's blocks, with a clock for each one's consumers and a level for its ring.
+"""Plays a program on all of a rank's blocks, with a clock for each one's consumers and a level for its ring.
 
 The stream is a fluid: it fills at the block's share of the bandwidth, until the ring is full or a route is unknown.
 A value arrives one latency after its last owner has published it. All ranks are taken to keep in step.
@@ -7,13 +7,15 @@ A value arrives one latency after its last owner has published it. All ranks are
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.abi.layout import round_up
 from kogc.cost.pace import Pace
 from kogc.ir import ops
 from kogc.ir.axes import size_of
@@ -37,7 +39,7 @@ from kogc.ir.phases import (
     is_long_reduction,
     published,
 )
-from kogc.ir.schedule import Schedule
+from kogc.ir.schedule import Program, Schedule
 from kogc.tools.explain.work import cache_rows, is_needless, maths_of, polled_words, streamed_bytes, task_rows
 
 Times = NDArray[np.float64]  # one for each block
@@ -69,9 +71,15 @@ class Token:
 
 def simulate(schedule: Schedule, load: float, tokens: int, watched: Sequence[int] = ()) -> Token:
     """With so many tokens in the caches. The watched blocks leave spans."""
-    player = Player(schedule, Pace(schedule.target, load), tokens, watched)
-    player.play()  # the first token starts with empty rings
-    return player.play()
+    return _Player(schedule, schedule.decode, Pace(schedule.target, load), tokens, watched).steady()
+
+
+def prompt_us(schedule: Schedule, load: float, tokens: int) -> float:
+    """For all but the last of so many tokens. Each step is taken to cost what the middle one does."""
+    widest = schedule.programs[-1]
+    feeding = replace(widest, phases=(*widest.phases[: widest.prompt_phases], widest.phases[-1]))
+    step = _Player(schedule, feeding, Pace(schedule.target, load), max(tokens // 2, 1), ()).steady()
+    return math.ceil((tokens - 1) / widest.tokens) * step.time
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,24 +93,21 @@ def _rounds(partition: Partition) -> list[list[Task]]:
     return rounds
 
 
-class Player:
-    def __init__(self, schedule: Schedule, pace: Pace, tokens: int, watched: Sequence[int]) -> None:
-        self.schedule, self.target, self.pace, self.tokens, self.watched = (
-            schedule,
-            schedule.target,
-            pace,
-            tokens,
-            watched,
-        )
+class _Player:
+    """It plays one token's turns, and counts their work for every token. Experts are taken to be picked evenly."""
+
+    def __init__(self, schedule: Schedule, program: Program, pace: Pace, tokens: int, watched: Sequence[int]) -> None:
+        self.schedule, self.program, self.target = schedule, program, schedule.target
+        self.pace, self.tokens, self.watched = pace, tokens, watched
         self.clock, self.fetched, self.used, self.resumes = (np.zeros(self.target.blocks) for _ in range(4))
-        self.ring = schedule.ring_bytes + self.target.flight_bytes * (
+        self.ring = program.ring_bytes + self.target.flight_bytes * (
             self.target.producer_warps > 1
         )  # loaders' registers
         self.arrives: dict[Node, float] = {}
         self._cached: dict[object, Any] = {}
         self.routes: dict[Node, Times] = {}  # how far the stream can go without each
         self.length = np.zeros(self.target.blocks)
-        for phase in schedule.phases:
+        for phase in program.phases:
             for step in (step for step in phase.steps if isinstance(step, Multiply)):
                 if step.route:
                     self.routes.setdefault(step.route, self.length)
@@ -112,11 +117,15 @@ class Player:
         self.share = np.minimum(pace.bandwidth * self.length / max(self.length.sum(), 1), pace.block_bandwidth)
         self.token, self.unknown = Token(), list[tuple[Node, Times]]()
 
+    def steady(self) -> Token:
+        self.play()  # the first step starts with empty rings
+        return self.play()
+
     def play(self) -> Token:
         self.token, start, used = Token(), self.clock.max(), self.used.copy()
         self.unknown = [(route, used + lap * self.length + at) for lap in (0, 1) for route, at in self.routes.items()]
         self.cache_bytes = 0
-        for phase in self.schedule.phases:
+        for phase in self.program.phases:
             self.token.phases.append({})
             self._repeats = 1
             self._spend("maths", self.pace.costs.phase_us)
@@ -126,13 +135,12 @@ class Player:
         self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
         return self.token
 
-    def repeats(self, phase: Phase, step: Step) -> int:
+    def _repeats_of(self, phase: Phase, step: Step, before_matmul: bool) -> int:
         """How often a task takes a step, but for its waiting and its streaming."""
-        return 1
-
-    def per_block(self, phase: Phase, turn: int, value: Callable[[Task], float]) -> Times:
-        tasks = _rounds(phase.partition)[turn]
-        return self._per_block(tasks, [value(task) for task in tasks])
+        if isinstance(step, Choose | SignalRoute):
+            return 1
+        again = before_matmul and phase.sharing != "apart" and self.pace.on_gpu  # for each panel
+        return self.program.tokens * (len(phase.multiply.layout.panels()) if again and phase.multiply else 1)
 
     def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
         spread = np.zeros(self.target.blocks)
@@ -141,10 +149,24 @@ class Player:
 
     def product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
+        (size, time, rows), tokens = self._one_pass(phase, step, turn), self.program.tokens
+        passes, layout, costs = float(tokens if phase.sharing == "apart" else 1), step.layout, self.pace.costs
+        if step.route and phase.sharing != "apart":
+            experts, slots = step.dot.experts, step.route.size
+            passes = max(experts * (1 - max(1 - slots / experts, 0) ** tokens) / slots, 1)
+        further = (tokens - passes) * rows * layout.padded * layout.slots * costs.token_instructions
+        return passes * size, passes * time + further / costs.instructions_per_us
+
+    def _one_pass(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times, Times]:
+        """The same for one token, and then its rows in whole tiles."""
         if (key := (phase.partition, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
             rows = [task_rows(step, task) for task in _rounds(phase.partition)[turn]]
             costs = {
-                count: (streamed_bytes(step.layout, count), self.pace.multiply(step.layout, count))
+                count: (
+                    streamed_bytes(step.layout, count),
+                    self.pace.multiply(step.layout, count),
+                    round_up(count, step.layout.tile_rows),
+                )
                 for count in set(rows)
             }
             columns = zip(*map(costs.__getitem__, rows), strict=True)
@@ -155,12 +177,14 @@ class Player:
         if (key := (phase.partition, turn)) not in self._cached:
             self._cached[key] = self._per_block(tasks, 1)
         busy, pace, began = self._cached[key], self.pace, self.clock.copy()
+        before_matmul = True
         for step in (*phase.steps, Sync()):
+            before_matmul &= not isinstance(step, Multiply)
             if isinstance(step, Append) and is_needless(step.node, self.tokens):
                 break
-            self._repeats = self.repeats(phase, step)
+            self._repeats = self._repeats_of(phase, step, before_matmul)
             if words := polled_words(self.schedule, phase, step, self.tokens) * (not isinstance(step, Choose)):
-                early = isinstance(step, ReceiveRows) and any(isinstance(each, Multiply) for each in phase.steps)
+                early = isinstance(step, ReceiveRows) and phase.multiply and phase.sharing == "apart"
                 self._receive(awaited(step), busy, began if early else None)
                 self._spend("polling", busy * pace.poll(words, len(tasks)))
             if maths := maths_of(self.schedule, phase, step):

@@ -90,7 +90,7 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
     def inline(nodes: tuple[Node, ...] | list[Node]) -> tuple[int, bool]:
         count, loads = 0, False
         for node in nodes:
-            if node in stored or node in schedule.resident or node in schedule.channels:
+            if node in stored or node in schedule.decode.resident or node in schedule.channels:
                 count += 1
                 continue
             inner, deeper = inline(node.inputs)
@@ -104,7 +104,7 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
     match step:
         case Compute(node) | Store(node):
             place = node.inputs[0] if isinstance(step, Store) else node
-            local = phase.locals.get(place) or schedule.resident.get(place)
+            local = phase.locals.get(place) or schedule.decode.resident.get(place)
             elements, (count, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
             if isinstance(node.op, ops.Reduce):
                 return Maths(elements * size_of(node.op.over), count + 1, loads)

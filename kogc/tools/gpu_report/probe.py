@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kogc.abi.declarations import Declarations
-from kogc.abi.segments import padding, segment_table
-from kogc.abi.structs import ENDS_STEP, Launch, Segment
+from kogc.abi.structs import END, SEGMENT, Launch
 from kogc.api.devices import open_device
 from kogc.base.errors import KogcError
 from kogc.codegen.config import config_text, target_constants
@@ -47,8 +46,8 @@ def build(target: Target, flight_bytes: int) -> Program:
     slot = min(target.slot_bytes, max(_LEAST_SLOT, flight_bytes // 2))
     ring = min(target.ring_bytes, _MOST_SLOTS * slot)
     target = replace(target, flight_bytes=flight_bytes, slot_bytes=slot, consumer_warps=_WARPS)
-    constants = target_constants(target) | {"RING_BYTES": ring, "LOCAL_BYTES": RESERVED_BYTES, "ROUTES": 0}
-    config, toolchain = config_text(constants | {"WIDE_RING_BYTES": ring}), toolchain_for(target)
+    constants = target_constants(target) | {"RING_BYTES": ring, "LEAST_RING_BYTES": ring}
+    config, toolchain = config_text(constants | {"STEP_TOKENS": 1, "ROUTES": 0}), toolchain_for(target)
     source = joined(bundle('#include "probe.h"\n', config, target))
     files, needs = compiled(source.encode("ascii"), target), toolchain.needs(target)
     launched = replace(target, consumer_warps=2 * _WARPS)
@@ -60,14 +59,16 @@ class Probe:
         self._device, self._blocks, self._plan, self._tag = device, target.blocks, plan, 1
         share = max(plan.buffer_bytes // target.blocks // _CHUNK_BYTES, 1) * _CHUNK_BYTES
         starts = range(_SEGMENTS_BYTES, end := _SEGMENTS_BYTES + share * target.blocks, share)
-        walks = [each for start in starts for each in (Segment(start, 0, share, share, 1), padding(0, ENDS_STEP))]
+        walks = np.zeros((target.blocks, 2), SEGMENT)  # each block's share, and the end of its step
+        walks["offset"][:, 0], walks["pieces"], walks["kind"][:, 1] = starts, 1, END
+        walks["bytes"][:, 0] = walks["span"][:, 0] = share
         noise = np.random.default_rng(0).integers(256, size=min(_UPLOAD_BYTES, end), dtype=np.uint8)
         self._addresses: list[dict[str, int]] = []
         for memory in device.ranks:
             streams = memory.zeros(end)
             for at in range(0, end, noise.size):  # memory may move zeros faster than weights
                 memory.write(streams, at, noise[: end - at])
-            memory.write(streams, 0, segment_table(walks))
+            memory.write(streams, 0, walks.reshape(-1).view(np.uint8))
             self._addresses.append(
                 {
                     "streams": streams,

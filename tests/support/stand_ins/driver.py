@@ -25,7 +25,8 @@ ILLEGAL_ADDRESS, OUT_OF_RESOURCES, ALREADY_ENABLED, TOO_LARGE, UNKNOWN = 700, 70
 _TYPES = {"i": ctypes.c_int, "u": ctypes.c_uint, "b": ctypes.c_ubyte, "p": ctypes.c_uint64, "s": ctypes.c_char_p}
 _TYPES |= {"I": ctypes.POINTER(ctypes.c_int), "P": ctypes.POINTER(ctypes.c_uint64)}
 _HOST_POINTERS = ("tokens", "stop", "faults")
-_DEVICE_POINTERS = ("streams", "tables", "state", "channels", "peer_buffer", "prompt", "eos", "logits")
+_INPUTS = ("sequences", "ranges", "slots", "eos")  # these share an allocation
+_DEVICE_POINTERS = ("streams", "tables", "state", "spill", "channels", "peer_buffer", "logits", *_INPUTS)
 # Every argument is an integer or a pointer, so one shape of call forwards them all.
 _SHIM = """
 typedef unsigned long long W;
@@ -268,7 +269,7 @@ class Driver:
         launch = Launch.from_buffer_copy(ctypes.string_at(parameters[0], ctypes.sizeof(Launch)))
         for name in _HOST_POINTERS + _DEVICE_POINTERS:
             if address := getattr(launch, name):
-                start = self.start_of(address) if name == "prompt" else address
+                start = self.start_of(address) if name in _INPUTS else address
                 found = self.allocation(start, name in _HOST_POINTERS, address - start)
                 require(found.mapped == found.host, INVALID_VALUE, f"`{name}` is not mapped")
         self.drain(stream)

@@ -1,7 +1,9 @@
-// Matrix times vector from the ring. Warps take a tile's steps in turn, then add their sums in a fixed order.
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's steps in turn, and then add
+// their sums in a fixed order, which does not depend on the number of tokens.
 #pragma once
 
 #include "tile.h"
+#include "tokens.h"
 
 namespace kog {
 
@@ -10,7 +12,7 @@ static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this i
 // A quantised format's header brings these.
 template <class L>
 struct QuantisedStep;
-template <class L>
+template <class L, int TOKENS, int APART>
 struct QuantisedTile;
 
 // Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
@@ -44,27 +46,37 @@ struct Operand {
 };
 
 // fp32 weights are twice the bytes for the same work, so plain FMAs keep up with them.
-template <>
-struct Tile<f32> {
-  u32 rows;
-  const char* operand;
+template <int TOKENS, int APART>
+struct Tile<f32, TOKENS, APART> {
+  u32 rows, members;
+  const char* operands;
   u32 lane;
-  float sum = 0;
+  float sums[TOKENS] = {};
 
-  KOG_DEVICE Tile(u32 rows_, const char* operand_, u32 lane_) : rows(rows_), operand(operand_), lane(lane_) {}
+  KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
+      : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
 
   KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    KOG_UNROLL for (u32 first = 0; first < 16; first += WARP_LANES / 16) {
-      const u32 unit = first + lane / 16;
-      const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16),
-                 x = ((const Quad*)operand)[16 * step + unit];
-      KOG_UNROLL for (int i = 0; i < 4; ++i) sum += from_bits(w.word[i]) * from_bits(x.word[i]);
+    constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
+    KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
+      KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
+        const u32 unit = first + next + lane / 16;
+        const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+        KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
+          if (m > 0 && m >= members) break;
+          const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+          KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+        }
+      }
     }
   }
 
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
-    const float total = across_groups<Sum, 16>(sum);
-    if (lane < 16) by_row[lane] = total;
+  // by_row[member][row].
+  KOG_DEVICE void store(float* by_row, u32) const {
+    KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
+      const float total = across_groups<Sum, 16>(sums[m]);
+      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+    }
   }
 };
 
@@ -85,7 +97,7 @@ constexpr KOG_DEVICE int steps_at_once() {
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
   constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= WIDE_RING_BYTES, "too small a ring");
+  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
   u32 step_bytes;
   if constexpr (L::SCALED > 0)
     step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
@@ -111,38 +123,51 @@ KOG_DEVICE float checked_product(Block& b, float sum) {
   return sum;
 }
 
-// products[r] = row r of the stream times the operand, whose columns fill(first, count, operand) supplies.
-template <class L, class Fill>
-KOG_DEVICE void matvec(Block& b, int rows, float* area, float* products, Fill fill) {
-  const Operand<L> operand{(char*)area};
-  const u32 warp = b.warp();
+// products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. The operands take one
+// panel at a time, from fill(member, first, count, operand), whose own buffers may lie over `sums`. For several
+// tokens it ends in a barrier.
+template <class L, int MOST, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
+                       Fill fill) {
+  constexpr int TOKENS = Group::MOST, APART = 4 * L::GROUP * L::PANEL + OPERAND_SKEW, SHARE = TOKENS * TILE_ROWS;
+  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+  const u32 members = TOKENS > 1 ? group.count : 1;
   KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
     const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
     KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
       // The last tile's barrier has seen every warp finish with the panel before.
       constexpr u32 PADDING = L::PADDED - L::COLUMNS;
       const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      fill(u32(slot * L::COLUMNS + first), pieces * real, operand);
-      if constexpr (PADDING > 0)
-        for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS)
-          operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
+      KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+        const Operand<L> operand{(char*)operands + member * APART};
+        fill(member, u32(slot * L::COLUMNS + first), pieces * real, operand);
+        if constexpr (PADDING > 0)
+          for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS)
+            operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
+      }
       b.sync();
+      const u32 warp = b.warp();
       KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
         const u32 height = min(TILE_ROWS, rows - row);
-        auto& by_row = b.reserved().by_row[b.turn ^= 1];
+        // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
+        float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
         const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row[warp], warp);
+          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row + warp * SHARE, warp);
         };
         if constexpr (L::SCALED > 0)
-          stream(QuantisedTile<L>(height, operand.bytes, b.reserved().zeros, b.lane()));
+          stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
         else
-          stream(Tile<typename L::Element>(height, operand.bytes, b.lane()));
+          stream(Tile<typename L::Element, TOKENS, APART>(height, members, (char*)operands, b.lane()));
         b.sync();
-        if (b.thread < height) {
-          float sum = slot + first > 0 ? products[row + b.thread] : 0;
-          KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w][b.thread];
-          products[row + b.thread] = checked_product(b, sum);
+        KOG_UNROLL for (u32 done = 0; done < SHARE; done += THREADS) {
+          const u32 i = done + b.thread;
+          if (i >= members * TILE_ROWS || i % TILE_ROWS >= height) break;
+          float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
+          float sum = slot + first > 0 ? product : 0;
+          KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
+          product = checked_product(b, sum);
         }
+        if constexpr (TOKENS > 1) b.sync();
       }
     }
     if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);

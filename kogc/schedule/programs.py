@@ -1,0 +1,100 @@
+"""Divides a block's shared memory for a step of so many tokens: resident values, each phase's buffers, and the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from kogc.abi.layout import round_up
+from kogc.base.errors import KogcError
+from kogc.ir.graph import Node
+from kogc.ir.phases import (
+    RESERVED_BYTES,
+    SPILLED,
+    Attention,
+    Local,
+    Phase,
+    SignalRoute,
+    Store,
+    dispatch_table_bytes,
+)
+from kogc.ir.schedule import Program
+from kogc.schedule.addresses import Addresses
+from kogc.schedule.drafts import Draft
+from kogc.schedule.memory import Room, allocate, lay_out
+from kogc.schedule.tokens import add_token_axis
+from kogc.target import Target
+
+_LINE = 128
+
+
+class DoesNotFit(KogcError):
+    """A block's shared memory cannot hold what must be in it."""
+
+
+def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, most_ring: int) -> Program:
+    """Decoding spills what it must. Several tokens spill only on the way to their logits, or else do not fit."""
+    target, resident = addresses.target, addresses.resident(tokens)
+    least_ring = addresses.least_ring if tokens == 1 else _least_ring(target, most_ring)
+    room = Room(RESERVED_BYTES, (target.shared_bytes - least_ring) // _LINE * _LINE).after(resident.values())
+    experts = _experts(drafts, resident, tokens, room.start)
+    room = room.after(experts.values())
+    last_write = max((i for i, draft in enumerate(drafts) if _writes_state(draft)), default=-1)
+    everywhere = {node for node, local in resident.items() if local.axes}
+    phases, prompt_phases, used, held = list[Phase](), 0, room, dict[Node, Local]()
+    for number, each in enumerate(drafts):
+        if not (draft := add_token_axis(each, tokens, addresses)):
+            continue
+        held = held if draft.holder else {}
+        own = room.after(held.values())
+        steps, buffers = lay_out(draft.accesses, draft.shapes, everywhere, own._replace(end=own.end - draft.spare))
+        parts = draft.name, draft.layer, draft.task_axes, draft.partition, steps
+        phases.append(Phase(*parts, buffers | held, tuple(held), draft.sharing))
+        held = {key: local for key, local in buffers.items() if isinstance(key, Node)} if draft.holds else held
+        used = used.after(buffers.values())
+        if used.start + least_ring > target.shared_bytes or (
+            tokens > 1 and number <= last_write and used.spill > room.spill
+        ):
+            raise DoesNotFit(
+                f"this model does not fit {target.name}: with all else spilled, `{phases[-1].title}` still needs "
+                f"{round_up(used.start, _LINE) + least_ring:,} bytes of shared memory in a block, and there are "
+                f"{target.shared_bytes:,}; in a hardware YAML, lower `slot_bytes` or raise `shared_bytes`"
+            )
+        if number == last_write:
+            prompt_phases = len(phases)
+            if tokens > 1 and least_ring:  # a prompt does not pay for the head's buffers with its ring
+                room = room._replace(end=(target.shared_bytes - _ring(target, used, most_ring)) // _LINE * _LINE)
+    sizes = round_up(used.start, _LINE), _ring(target, used, most_ring), round_up(used.spill - SPILLED, _LINE)
+    return Program(tokens, tuple(phases), prompt_phases, resident, experts, *sizes)
+
+
+def _writes_state(draft: Draft) -> bool:
+    return any(isinstance(access.step, Attention | Store) for access in draft.accesses)
+
+
+def _ring(target: Target, used: Room, most: int) -> int:
+    """The weight ring takes what shared memory is left. With no producer warps, the ring is the data cache."""
+    if not target.producer_warps:
+        return most
+    slots = (target.shared_bytes - round_up(used.start, _LINE)) // target.slot_bytes
+    return min(most, min(slots, target.warp_lanes) * target.slot_bytes)  # a lane follows each slot
+
+
+def _least_ring(target: Target, decoding: int) -> int:
+    """For several tokens. Warps read as much of it at once as they do of decoding's."""
+    if not target.producer_warps:
+        return 0
+    step = 4 * target.tile_rows * target.step_columns
+    at_once = max(decoding // target.consumer_warps // step, 1) * step
+    least = max(target.least_ring_bytes, target.slot_bytes + max(min(at_once, 4 * step), target.slot_bytes))
+    return min(round_up(least, target.slot_bytes), decoding)
+
+
+def _experts(drafts: Sequence[Draft], resident: Mapping[Node, Local], tokens: int, start: int) -> dict[Node, Local]:
+    """Producers read a dispatch table after consumers have done with it, so only another table may take its place."""
+    steps = ((i, access.step) for i, draft in enumerate(drafts) for access in draft.accesses)
+    signals = {step.route: i for i, step in steps if isinstance(step, SignalRoute)}
+    if tokens == 1:
+        return {route: resident[route] for route in signals}
+    last = {draft.multiply.route: i for i, draft in enumerate(drafts) if draft.multiply}
+    lives = {route: (dispatch_table_bytes(tokens, route.size), i, last[route]) for route, i in signals.items()}
+    return {route: Local(offset, lives[route][0]) for route, offset in allocate(lives, start).items()}

@@ -1,0 +1,98 @@
+// A block's matrices, times the operands of a group of tokens. Each is read once, for all the members that use it.
+#pragma once
+
+#include "panel.h"
+#include "tokens.h"
+
+namespace kog {
+
+struct Operand {
+  float* x;
+  KOG_DEVICE void put(u32 column, float value) const { x[column] = value; }
+};
+
+// The 4-bit formats take their operand as integers, which would hide a NaN.
+KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
+  u32 spoiled = 0;
+  for (int i = 0; i < columns; ++i) spoiled |= !is_finite(x[i]);
+  if (spoiled) b.reject(BAD_PRODUCT);
+}
+
+// From [SLOTS][COLUMNS] to [SLOTS][PADDED], with each panel as its tiles take it.
+template <class L, bool ALONE>
+KOG_RARE void prepare_operand(Block& b, float* x) {
+  check_operand(b, x, L::SLOTS * L::COLUMNS);
+  for (int slot = L::SLOTS - 1; slot >= 0; --slot) {
+    float* own = x + slot * L::PADDED;
+    if (slot > 0 && L::PADDED > L::COLUMNS) __builtin_memmove(own, x + slot * L::COLUMNS, 4 * L::COLUMNS);
+    for (int i = L::COLUMNS; i < L::PADDED; ++i) own[i] = 0;
+    for (int first = 0; first < L::PADDED; first += L::PANEL)
+      prepare_panel<typename L::Element, L::SCALED, ALONE>(own + first, min(L::PANEL, L::PADDED - first));
+  }
+}
+
+KOG_DEVICE Substreams open_expert(const Block& b, int expert) {
+  const Substreams substreams = {b.launch.streams + b.segment->offset_of(expert), b.segment->bytes / SUBSTREAMS};
+  for (int line = 0; line < FLIGHT_BYTES / SUBSTREAMS; line += 64)
+    substreams.prefetch(line - FLIGHT_BYTES / SUBSTREAMS);
+  return substreams;
+}
+
+// Several members that each add up several experts meet them out of order. So each panel's products are kept in
+// `sums`, as [member][slot][panel][MOST], and are added up at the end.
+template <class L, int MOST, int APART, class Group>
+KOG_DEVICE void stream_experts(Block& b, const Group& group, int rows, const float* operands, float* products,
+                               float* sums) {
+  constexpr bool ALONE = Group::MOST == 1, IN_ORDER = ALONE || L::SLOTS == 1;
+  constexpr int PANELS = (L::PADDED + L::PANEL - 1) / L::PANEL;
+  const auto expert_of = [&](u32 pick) { return group.expert(pick / L::SLOTS, pick % L::SLOTS); };
+  const u32 picks = group.count * L::SLOTS;
+  bool served[Group::MOST * L::SLOTS] = {};
+  KOG_ROLLED for (u32 lead = 0; lead < picks; ++lead) {
+    if (served[lead]) continue;
+    Member members[Group::MOST * L::SLOTS];
+    int count = 0;
+    KOG_ROLLED for (u32 pick = lead; pick < (ALONE ? lead + 1 : picks); ++pick) {
+      if (expert_of(pick) != expert_of(lead)) continue;
+      served[pick] = true;
+      members[count++] = {operands + pick / L::SLOTS * APART + pick % L::SLOTS * L::PADDED,
+                          IN_ORDER ? products + pick / L::SLOTS * MOST : sums + pick * PANELS * MOST};
+    }
+    Substreams substreams = open_expert(b, expert_of(lead));
+    for (int first = 0; first < L::PADDED; first += L::PANEL) {
+      const Panel panel = {first, min(L::PANEL, L::PADDED - first), rows, IN_ORDER && lead % L::SLOTS + first > 0};
+      stream_panel<typename L::Element, L::SCALED, ALONE>(substreams, members, count, panel);
+      for (int i = 0; i < count && !IN_ORDER; ++i) members[i].products += MOST;
+    }
+  }
+  for (u32 member = 0; member < group.count && !IN_ORDER; ++member, products += MOST)
+    for (int term = 0; term < L::SLOTS * PANELS; ++term, sums += MOST)
+      for (int row = 0; row < rows; ++row) products[row] = term ? products[row] + sums[row] : sums[row];
+}
+
+// products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. Each operand is held
+// whole, and comes from fill(member, 0, count, operand).
+template <class L, int MOST, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
+                       Fill fill) {
+  constexpr bool ALONE = Group::MOST == 1;
+  constexpr int APART = L::SLOTS * L::PADDED + OPERAND_SKEW / 4;
+  Member members[Group::MOST];
+  KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    members[member] = {operands + member * APART, products + member * MOST};
+    fill(member, 0u, u32(L::SLOTS * L::COLUMNS), Operand{operands + member * APART});
+    prepare_operand<L, ALONE>(b, operands + member * APART);
+  }
+  if constexpr (L::ROUTED) {
+    stream_experts<L, MOST, APART>(b, group, rows, operands, products, sums);
+  } else {
+    Substreams substreams = {b.next, b.stream.substream_stride};
+    for (int first = 0; first < L::PADDED; first += L::PANEL)
+      stream_panel<typename L::Element, L::SCALED, ALONE>(substreams, members, group.count,
+                                                          {first, min(L::PANEL, L::PADDED - first), rows, first > 0});
+    b.next = substreams.at;
+  }
+  if constexpr (!ALONE) b.sync();
+}
+
+}  // namespace kog

@@ -1,0 +1,133 @@
+// Streams a panel of a matrix past the operands of the members that use it, a tile at a time.
+#pragma once
+
+#include "tile.h"
+
+namespace kog {
+
+struct Member {
+  const float* x;
+  float* products;
+};
+
+// What is asked of a panel: so many of its rows, whose totals are stored, or added to the last panel's.
+struct Panel {
+  int first, columns, rows;
+  bool add;
+};
+
+static KOG_RARE void add_some_products(Four totals, int rows, float* products, bool add) {
+  for (int r = 0; r < rows; ++r) products[r] = add ? products[r] + totals[r] : totals[r];
+}
+
+KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products, bool add) {
+  const Four totals = sum_each(sums);
+  if (__builtin_expect(rows < 4, 0)) return add_some_products(totals, rows, products, add);
+  const Four result = add ? read_as<Four>(products) + totals : totals;
+  __builtin_memcpy(products, &result, sizeof result);
+}
+
+// A tile's weights, decoded once for all the members. While they are used, it asks for the next tile at an even pace,
+// a substream at a time.
+template <class Tile>
+struct DecodedTile {
+  using Vector = typename Tile::Vector;
+  static constexpr int REQUESTS = Tile::STEP_BYTES / 32;  // in each step
+  struct alignas(64) Storage {
+    Vector parts[Tile::PARTS][MOST_COLUMNS / Tile::STEP][4];
+  };
+  Storage& storage;
+  Substreams ahead;
+  i64 pace;
+
+  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int steps, int uses, Substreams next)
+      : storage(storage_), ahead(next) {
+    const int requests = steps * uses * REQUESTS;
+    pace = (int(next.at - tile.start) + requests - 1) / requests;
+    for (int step = 0; step < steps; ++step) {
+      tile.prefetch(step);
+      KOG_UNROLL for (int r = 0; r < 4; ++r) {
+        KOG_UNROLL for (int part = 0; part < Tile::PARTS; ++part) tile.get(storage.parts[part][step][r], step, r, part);
+      }
+    }
+  }
+
+  KOG_DEVICE void get(Vector& found, u64 step, int r, int part) const { found = storage.parts[part][step][r]; }
+  KOG_DEVICE void prefetch(u64 step) {
+    KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
+      prefetch_far(ahead.at + (step * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
+    }
+  }
+};
+
+template <int T, class Tile, class Weights>
+KOG_DEVICE void serve_members(const Tile& tile, Weights& weights, const Member* members, Panel panel, int row) {
+  const float* x[T];
+  KOG_UNROLL for (int t = 0; t < T; ++t) x[t] = members[t].x + panel.first;
+  Floats sums[T][4];
+  tile.multiply(weights, x, panel.columns, sums);
+  KOG_UNROLL for (int t = 0; t < T; ++t) add_products(sums[t], panel.rows - row, members[t].products + row, panel.add);
+}
+
+template <class Tile, bool ALONE>
+KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int count, Panel panel) {
+  constexpr int MOST = Tile::MEMBERS;
+  Substreams w = substreams;
+  for (int row = 0; row < panel.rows; row += 4) {
+    const Tile tile(w, panel.columns, members[0].x + panel.first);
+    if constexpr (ALONE) {
+      serve_members<1>(tile, tile, members, panel, row);
+    } else {
+      typename DecodedTile<Tile>::Storage storage;
+      DecodedTile<Tile> decoded(storage, tile, panel.columns / Tile::STEP, (count + MOST - 1) / MOST, w);
+      int done = 0;
+      if constexpr (MOST > 1)
+        for (; done + MOST <= count; done += MOST) serve_members<MOST>(tile, decoded, members + done, panel, row);
+      if constexpr (MOST > 3)
+        for (; done + 2 <= count; done += 2) serve_members<2>(tile, decoded, members + done, panel, row);
+      for (; done < count; ++done) serve_members<1>(tile, decoded, members + done, panel, row);
+    }
+  }
+  substreams = w;
+}
+
+#ifdef KOG_AVX2
+typedef float SixteenFloats __attribute__((vector_size(64)));
+
+// Asked as the kernel runs, so that a `compile` folder still needs only AVX2. The system must save the registers too.
+inline bool has_avx512() {
+  u32 a = 7, b, c = 0, d;
+  asm("cpuid" : "+a"(a), "=b"(b), "+c"(c), "=d"(d));
+  asm("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  return b >> 16 & 1 && (a & 0xe6) == 0xe6 && !getenv("KOGC_NO_AVX512");
+}
+static const bool HAS_AVX512 = has_avx512();
+
+template <class Tile>
+__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Substreams& substreams,
+                                                                                         const Member* members,
+                                                                                         int count, Panel panel) {
+  stream_tiles<Tile, false>(substreams, members, count, panel);
+}
+#endif
+
+// One token waits for memory, so only several gain from wider vectors.
+template <class Element, int SCALED, bool ALONE>
+__attribute__((noinline)) void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
+#ifdef KOG_AVX2
+  if constexpr (SCALED == 0 && !ALONE)
+    if (HAS_AVX512) return stream_sixteens<PlainTile<Element, SixteenFloats, ALONE>>(substreams, members, count, panel);
+#endif
+  stream_tiles<Tile<Element, SCALED, ALONE>, ALONE>(substreams, members, count, panel);
+}
+
+template <class Element, int SCALED, bool ALONE>
+__attribute__((noinline)) void prepare_panel(float* x, int columns) {
+#ifdef KOG_AVX2
+  if constexpr (SCALED == 0 && !ALONE)
+    if (HAS_AVX512) return PlainTile<Element, SixteenFloats, ALONE>::prepare(x, columns);
+#endif
+  Tile<Element, SCALED, ALONE>::prepare(x, columns);
+}
+
+}  // namespace kog

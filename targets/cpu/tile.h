@@ -1,0 +1,141 @@
+// Four rows of a panel, each from its own substream. A format's Tile has:
+//
+//   prepare(x, columns)                 puts an operand into the form that `multiply` takes
+//   get(found, step, r, part)           decodes one of the PARTS vectors of a row's STEP columns
+//   multiply(weights, x, columns, sums) sums each row with up to MEMBERS operands, in an order that depends on neither
+//                                       their number nor the width of the vectors. `weights` has `get` and `prefetch`
+//
+// ALONE says that the step has only one token.
+#pragma once
+
+#include "config.h"
+#include "layout.h"
+#include "simd.h"
+
+namespace kog {
+
+static_assert(TILE_ROWS == 4 && SUBSTREAMS == 4 && UNIT_BYTES == 64 && STEP_COLUMNS % 32 == 0,
+              "this is the CPU's tile");
+
+// A panel is whole steps, so it may be a little wider than the target asks.
+constexpr int MOST_COLUMNS =
+    PANEL_COLUMNS + (QUANTISED_COLUMNS > STEP_COLUMNS ? QUANTISED_COLUMNS : STEP_COLUMNS) + 128;
+
+// Rows of a tile, read in step.
+struct Substreams {
+  const char* at;
+  i64 stride;
+
+  KOG_DEVICE void prefetch(i64 offset) const {
+    KOG_UNROLL for (int r = 0; r < 4; ++r) prefetch_near(at + r * stride + offset + FLIGHT_BYTES / SUBSTREAMS);
+  }
+};
+
+// Where a tile's bytes are: in each row the scales, and then the steps' codes.
+template <int STEP_BYTES_>
+struct TileCodes {
+  static constexpr int STEP_BYTES = STEP_BYTES_;
+  const char* start;
+  Substreams codes;
+
+  // Moves the stream past the tile.
+  KOG_DEVICE TileCodes(Substreams& w, int scale_bytes, int steps) : start(w.at), codes{w.at + scale_bytes, w.stride} {
+    for (int line = 0; line < scale_bytes; line += 64) w.prefetch(line);
+    w.at = codes.at + steps * STEP_BYTES;
+  }
+
+  KOG_DEVICE const char* scales_of(int r) const { return start + r * codes.stride; }
+  KOG_DEVICE const char* codes_of(u64 step, int r) const { return codes.at + r * codes.stride + step * STEP_BYTES; }
+  KOG_DEVICE void prefetch(u64 step) const {
+    KOG_UNROLL for (int line = 0; line < STEP_BYTES; line += 64) codes.prefetch(step * STEP_BYTES + line);
+  }
+};
+
+// Adds the products of one part of each row with each operand's vector at `column`.
+template <class Vector, int T, class Weights>
+KOG_DEVICE void accumulate(Vector (&sums)[T][4], Weights& weights, u64 step, int part, const float* const (&x)[T],
+                           u64 column) {
+  Vector operands[T], w;
+  KOG_UNROLL for (int t = 0; t < T; ++t) __builtin_memcpy(operands + t, x[t] + column, sizeof w);
+  KOG_UNROLL for (int r = 0; r < 4; ++r) {
+    weights.get(w, step, r, part);
+    KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += w * operands[t];
+  }
+}
+
+// Half of sixteen weights. A shift and a mask give bf16's even and odd columns.
+KOG_DEVICE Floats to_floats(const bf16* w, int half) {
+  return Floats(half ? read_as<Words>(w) & 0xffff0000u : read_as<Words>(w) << 16);
+}
+KOG_DEVICE Floats to_floats(const f16* w, int half) { return load_halves(w + 8 * half); }
+KOG_DEVICE Floats to_floats(const f32* w, int half) { return load_floats(w + 8 * half); }
+
+// Puts an operand in the same order.
+KOG_DEVICE void match_order(const bf16*, float* x, int count) {
+  for (; count > 0; count -= 16, x += 16) {
+    const Floats a = load_floats(x), b = load_floats(x + 8);
+    store_floats(x, evens(a, b)), store_floats(x + 8, odds(a, b));
+  }
+}
+KOG_DEVICE void match_order(const void*, float*, int) {}
+
+// Each 16 columns go to two running sums of 8. A vector of 16 holds both. With vectors of 8, several operands leave
+// registers for one sum at a time, so each sum takes a pass, and what a pass reads lies together.
+template <class Element, class Vector_, bool ALONE>
+struct PlainTile : TileCodes<32 * sizeof(Element)> {
+  using Vector = Vector_;
+  static constexpr int STEP = 32, LANES = sizeof(Vector) / 4, PARTS = STEP / LANES, MEMBERS = LANES == 16 ? 6 : 3;
+  static constexpr int SUMS = 16 / LANES, PASSES = ALONE ? 1 : SUMS;
+
+  static KOG_DEVICE void prepare(float* x, int columns) {
+    match_order((const Element*)nullptr, x, columns);
+    if constexpr (PASSES == 1) return;
+    float seconds[MOST_COLUMNS / 2];
+    for (int i = 0; i < columns / 2; i += 8)
+      store_floats(seconds + i, load_floats(x + 2 * i + 8)), store_floats(x + i, load_floats(x + 2 * i));
+    __builtin_memcpy(x + columns / 2, seconds, 2 * columns);
+  }
+
+  KOG_DEVICE PlainTile(Substreams& w, int columns, const float*) : PlainTile::TileCodes(w, 0, columns / STEP) {}
+
+  KOG_DEVICE void get(Vector& found, u64 step, int r, int part) const {
+    const Element* w = (const Element*)this->codes_of(step, r) + part / SUMS * 16;
+    if constexpr (LANES == 8)
+      found = to_floats(w, part % 2);
+    else
+      store_floats((float*)&found, to_floats(w, 0)), store_floats((float*)&found + 8, to_floats(w, 1));
+  }
+
+  template <int T, class Weights>
+  KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
+    Vector own[SUMS][T][4] = {};
+    KOG_UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const u64 first = pass * (u32(columns) / PASSES);
+      KOG_ROLLED for (u64 step = 0; step < u32(columns) / STEP; ++step) {
+        if (pass == 0) weights.prefetch(step);
+        KOG_UNROLL for (int i = 0; i < PARTS / PASSES; ++i) {
+          const int part = pass + i * PASSES;
+          accumulate(own[part % SUMS], weights, step, part, x, first + step * (STEP / PASSES) + i * LANES);
+        }
+      }
+    }
+    KOG_UNROLL for (int i = 0; i < 4 * T; ++i) {
+      const Vector& v = own[0][i / 4][i % 4];
+      if constexpr (LANES == 8)
+        sums[i / 4][i % 4] = v + own[1][i / 4][i % 4];
+      else
+        sums[i / 4][i % 4] = Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+                             Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+    }
+  }
+};
+
+// Each quantised format defines its own.
+template <class Format, int SCALED, bool ALONE>
+struct Tile;
+template <class Element, bool ALONE>
+struct Tile<Element, 0, ALONE> : PlainTile<Element, Floats, ALONE> {
+  using PlainTile<Element, Floats, ALONE>::PlainTile;
+};
+
+}  // namespace kog

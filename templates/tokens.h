@@ -1,0 +1,36 @@
+// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
+// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
+#pragma once
+
+#include "block.h"
+
+namespace kog {
+
+// Of the token whose turn it is. All of a warp's lanes call these together.
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
+KOG_DEVICE char* state_of(Block& b) {
+  const u64 offset = b.current().tokens[b.token].sequence.state;
+  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
+}
+
+// The group of all the step's tokens, or with 1, of the one whose turn it is.
+template <int TOKENS>
+struct Tokens {
+  static constexpr int MOST = TOKENS;
+  u32 count;
+
+  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+};
+
+// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
+template <int TOKENS, int SLOTS>
+struct RoutedTokens : Tokens<TOKENS> {
+  const int* experts;
+
+  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
+  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
+
+}  // namespace kog

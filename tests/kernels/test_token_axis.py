@@ -1,0 +1,206 @@
+"""Steps of several tokens. test_matrix.py also runs every checkpoint through them."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, seed
+from hypothesis import strategies as st
+
+import kogc
+from kogc.abi.sampling import Sampling
+from kogc.compiler.model import resolve
+from kogc.ir.text import schedule_text
+from kogc.runtime.backend import Request
+from kogc.runtime.run import Run
+from kogc.runtime.steps import Steps, slots_of
+from kogc.target import load_target
+from kogc.tools.check.kernel import logits_of
+from kogc.tools.explain.account import account_for
+from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width, golden
+from tests.support.engines import changed_target, emulated, planted, schedule_of
+from tests.support.paths import CASES
+from tests.support.random_specs import examples, specs
+
+gpus = [pytest.param(name, marks=emulated) for name in ("h200", "mi300x")]
+ODD_ROUTES = """
+params: {vocab: 20, hidden: 33, ffn: 40, dim: 8, expert: 5, chosen: 3, window: 32}
+weights:
+  embed: embed [vocab, hidden]
+  head: head [vocab] <- [dim]
+  gate, up: gate_up [expert, ffn, 1 | 1] <- [hidden] + bias
+  down: down [expert, hidden] <- [ffn]
+  wq, wk, wv: "{q,k,v} [dim] <- [hidden]"
+state:
+  K, V: cache [window, dim]
+decode: |
+  x = embed[token]
+  e = clip(index(chosen) * (pos // 8) - 1, 0, expert - 1)
+  x += sum((1 + index(chosen)) * swiglu(x, gate[expert=e], up[expert=e], down[expert=e]), chosen)
+  K.append(wk @ x); V.append(wv @ x)
+  logits = head @ attend(wq @ x, K, V, over=dim)
+"""
+
+
+def test_a_window_that_wraps_several_times_within_a_step():
+    tokens, expected = golden(CASES / "gpt_oss")
+    with kogc.load(CASES / "gpt_oss", target="cpu", blocks=2) as engine:
+        manifest = engine._backend.manifest
+        assert 2 * min(region.tokens for region in manifest.regions) < manifest.step_tokens < len(tokens)
+        assert_close(engine.logits(tokens[:60], 57), expected[57:60], TOLERANCES["cpu"])
+        assert_same_bits_at_any_width(engine, tokens[:60])
+
+
+def test_every_length_of_the_last_step(tmp_path, monkeypatch):
+    tokens, _ = golden(CASES / "granite_moe")
+    monkeypatch.setenv("KOGC_NO_AVX512", "1")  # this kernel is loaded nowhere else
+    with kogc.load(CASES / "granite_moe", target=changed_target(tmp_path, "cpu", step_tokens=7), blocks=3) as engine:
+        decoded = logits_of(engine, tokens[:17])
+        for first in range(17):
+            assert np.array_equal(logits_of(engine, tokens[:17], first, together=True), decoded[first:])
+
+
+def launched(engine, sequences, fill):
+    """One launch of the steps that `fill` adds, on new sequences: its sampled rows' logits, and their tokens."""
+    backend, steps = engine._backend, Steps(engine._backend.manifest)
+    ranks, manifest = backend.device.ranks, backend.manifest
+
+    def run(job):
+        for sampling in sequences:
+            steps.sequence([memory.zeros(manifest.sizes.state) for memory in ranks], sampling)
+        fill(steps)
+        Run(backend, Request([0], steps.outputs, Sampling(), ()), job).launch(steps, logits=True)
+        parts = np.empty((manifest.tp, steps.outputs, manifest.rank_vocab), np.float32)
+        for memory, address, part in zip(ranks, backend.buffers.logits, parts, strict=True):
+            memory.read(address, part)
+        return np.hstack(list(parts))[:, : manifest.vocab], backend.buffers.tokens[: steps.outputs].tolist()
+
+    return engine._worker.call(run)
+
+
+KINDS = [
+    ("cpu", "gpt_oss", 2),
+    ("cpu", "qwen3_next", 1),
+    pytest.param("cpu", "deepseek_v4", 1, marks=pytest.mark.full),
+    pytest.param("h200", "gpt_oss", 1, marks=emulated),
+    pytest.param("mi300x", "gpt_oss", 2, marks=emulated),
+    pytest.param("h200", "laneformer", 2, marks=[emulated, pytest.mark.full]),
+    pytest.param("mi300x", "qwen3_next", 1, marks=[emulated, pytest.mark.full]),
+]
+
+
+@pytest.mark.parametrize(("target", "case", "tp"), KINDS)
+def test_tokens_positions_and_sequences_are_data_and_programs_alternate_in_one_launch(target, case, tp):
+    tokens, _ = golden(CASES / case)
+    a, b = tokens[:14], tokens[20:27]
+    settings = {"temperature": 0.9, "top_k": 12, "top_p": 0.8, "seed": 5}
+
+    def fill(steps):
+        steps.add(slots_of(0, 0, a[:3]), samples=False)
+        steps.add(slots_of(0, 3, a[3:5]), samples=True, together=False)
+        mixed = [slots_of(1, 0, b[:2]), slots_of(0, 5, a[5:12]), slots_of(1, 2, b[2:6])]
+        steps.add(np.concatenate(mixed), samples=True)
+        steps.add(slots_of(0, 12, a[12:13]), samples=False)
+        steps.add(np.concatenate([slots_of(0, 13, a[13:]), slots_of(1, 6, b[6:])]), samples=True, further=2)
+
+    with kogc.load(CASES / case, target=target, tp=tp, blocks=2, emulate=target != "cpu") as engine:
+        logits, sampled = launched(engine, [Sampling(), Sampling(**settings)], fill)
+        of_a, of_b = logits_of(engine, a), logits_of(engine, b)
+        rows = [of_a[3:5], of_b[:2], of_a[5:12], of_b[2:6], of_a[13:], of_b[6:]]
+        assert np.array_equal(logits[:17], np.concatenate(rows))
+        assert sampled[4:11] == of_a[5:12].argmax(axis=1).tolist()
+        assert sampled[15::2] == list(engine.generate(a, 3, ignore_eos=True))
+        assert sampled[16::2] == list(engine.generate(b, 3, **settings, ignore_eos=True))
+
+
+@pytest.mark.parametrize("target", ["cpu", *gpus])
+def test_routes_that_repeat_an_expert_or_leave_the_range(target, tmp_path):
+    """One expert has more picks than a group holds, and some slots get no group."""
+    (path := tmp_path / "spec.yaml").write_text(ODD_ROUTES)
+    tokens = list(range(1, 20)) * (1 + (target == "cpu") * 2)
+    with kogc.load(path, "random", "reference", context=64) as reference:
+        expected = reference.logits(tokens)
+    with kogc.load(path, "random", target, context=64, blocks=3, emulate=target != "cpu") as engine:
+        assert any(fetch.by_expert for fetch in engine._backend.manifest.programs[1].fetches)
+        assert_close(assert_same_bits_at_any_width(engine, tokens), expected, TOLERANCES["cpu"])
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(12, marks=pytest.mark.full)])
+@pytest.mark.parametrize("target", ["cpu", *gpus])
+def test_random_specs(target, count):
+    @seed(f"{target} {count}")
+    @examples(count)
+    @given(specs(last="sunk"), st.sampled_from([(3, 1), (2, 2), (5, 1), (1, 1)]), st.sampled_from([3, 8, 2, 5]))
+    def check(text, grid, width):
+        with tempfile.TemporaryDirectory() as folder:
+            (spec := Path(folder, "spec.yaml")).write_text(text)
+            small = {"attention_chunk": 4} if target != "cpu" else {}
+            chip = changed_target(Path(folder), target, panel_columns=64, poll_words=64, step_tokens=width, **small)
+            with kogc.load(spec, "random", chip, grid[1], 128, target != "cpu", grid[0]) as engine:
+                assert engine._backend.manifest.step_tokens == width
+                tokens = np.random.default_rng(0).integers(engine.vocab, size=11)
+                assert_same_bits_at_any_width(engine, tokens)
+
+    check()
+
+
+def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
+    both = schedule_of("qwen3-8b", "mi300x")
+    alone = schedule_of("qwen3-8b", changed_target(tmp_path, "mi300x", step_tokens=1))
+    assert (both.step_tokens, alone.step_tokens) == (4, 1)
+    assert both.shared_bytes <= 65536
+    assert schedule_text(replace(both, programs=both.programs[:1])) == schedule_text(alone)
+    assert schedule_of("qwen3-8b", "mi355x").step_tokens == 8
+
+
+# On mi300x. On h200 each takes 8.
+WIDTHS = {
+    "deepseek-v2-lite": 4, "deepseek-v3": 2, "deepseek-v4-flash": 3, "deepseek-v4-pro": 2, "gpt-oss-120b": 3,
+    "gpt-oss-20b": 3, "kimi-k2.6": 2, "laneformer-2b": 3, "llama-3.2-1b": 4, "qwen3-30b-a3b": 5, "qwen3-8b": 4,
+    "qwen3-coder-480b": 2, "qwen3-coder-next": 5, "smollm2-135m": 7,
+}  # fmt: skip
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("model", "least"), WIDTHS.items())
+def test_no_shipped_model_s_step_gets_narrower(model, least):
+    assert schedule_of(model, "h200").step_tokens == 8
+    assert schedule_of(model, "mi300x").step_tokens >= least
+
+
+def test_each_token_polls_what_decoding_does():
+    schedule = schedule_of("llama-3.2-1b", "h100")
+    decoding, several = ([node for phase in each.phases for node in phase.waits()] for each in schedule.programs)
+    assert several == decoding
+
+
+def test_explain_gives_the_width_and_the_time_to_the_first_token(tmp_path):
+    model = resolve("llama-3.2-1b", weights=False)
+    several, single = (
+        account_for(model, load_target(target), {}, 1000).facts
+        for target in ("h200", changed_target(tmp_path, "h200", step_tokens=1))
+    )
+    assert (several["step_tokens"], single["step_tokens"]) == (8, 1)
+    decoding = 1000 / single["predicted_tokens_per_s"][1]
+    assert 0.6 * decoding < single["predicted_first_token_s"][0] < decoding  # the head is a fifth of its weights
+    assert 1 / 8 < several["predicted_first_token_s"][0] / single["predicted_first_token_s"][0] < 1 / 2
+
+
+def test_too_wide_a_target_is_refused(tmp_path):
+    with pytest.raises(kogc.KogcError, match="`step_tokens` must be at most 8"):
+        load_target(changed_target(tmp_path, "mi300x", step_tokens=9))
+
+
+@pytest.mark.parametrize("target", gpus[:1])
+def test_a_withheld_hand_off_is_named(target, tmp_path):
+    faults = {"publish": "if (b.phase != MultiToken::FIRST_PHASE + 2 || b.token != 2) {}"}
+    with planted(tmp_path, CASES / "llama", target, 1, faults) as engine:
+        with pytest.raises(
+            kogc.KogcError, match=r"in a multi-token step \(layer 0: wo\), waited 10 s for word \d+ of `attend`"
+        ):
+            next(engine.generate([3] * 6))
+        assert engine.reused_tokens == 0
+        assert len(list(engine.generate([3] * 3, 2, ignore_eos=True))) == 2
+        assert engine.reused_tokens == 0

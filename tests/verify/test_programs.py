@@ -1,0 +1,106 @@
+"""The verifier rejects faults in a program's token axis, and segments that its consumers would not follow."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kogc.abi.structs import EARLY_END, OPTIONAL, PAUSE, WEIGHTS
+from kogc.base.errors import ScheduleFault
+from kogc.ir.phases import Attention, Epilogue, Sync
+from kogc.verify.schedule import verify
+from tests.support.engines import schedule_of, with_program
+from tests.support.paths import CASES
+
+
+@pytest.fixture(scope="module", params=["h200", "mi300x"])
+def good(request):
+    verify(schedule := schedule_of(CASES / "gpt_oss", request.param, 4))
+    return schedule
+
+
+def with_phases(schedule, name, change):
+    phases = [change(each) if each.name == name else each for each in schedule.programs[1].phases]
+    return with_program(schedule, 1, phases=tuple(phases))
+
+
+def without(kind):
+    return lambda phase: replace(phase, steps=tuple(step for step in phase.steps if not isinstance(step, kind)))
+
+
+def with_local(name, change):
+    return lambda phase: replace(phase, locals={**phase.locals, name: change(phase.locals)})
+
+
+def another_cache(phase):
+    steps = (replace(s, chunk_bytes=s.chunk_bytes // 2) if isinstance(s, Attention) else s for s in phase.steps)
+    return replace(phase, steps=tuple(steps))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("wo", without(Epilogue), "has no producer"),
+        ("router", without(Sync), "no barrier"),
+        ("attention", another_cache, "write it otherwise"),
+        ("route", lambda phase: replace(phase, steps=phase.steps[-1:] + phase.steps[:-1]), "before every token"),
+        ("router", with_local("sums", lambda own: own["sums"]._replace(offset=own["operand"].end - 32)), "another"),
+        ("router", with_local("products", lambda own: own["products"]._replace(copies=2)), "another token's"),
+        ("down", lambda phase: replace(phase, sharing="together"), "another token's"),
+    ],
+)
+def test_a_fault_in_a_phase(good, name, change, message):
+    with pytest.raises(ScheduleFault, match=message):
+        verify(with_phases(good, name, change))
+
+
+def test_a_value_that_crosses_the_matmul_and_is_not_worked_out_again():
+    def once(phase):
+        at = phase.steps.index(phase.multiply)
+        return replace(phase, steps=(*phase.steps[:at], *(s for s in phase.steps[at:] if s not in phase.steps[:at])))
+
+    with pytest.raises(ScheduleFault, match="after early buffer reuse"):
+        verify(with_phases(schedule_of(CASES / "deepseek_v4", "h200", 4), "F", once))
+
+
+def moved(places, **changes):
+    return {key: local._replace(**changes) for key, local in places.items()}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda program: {"resident": moved(program.resident, copies=1)}, "over another token's"),
+        (lambda program: {"experts": moved(program.experts, bytes=32)}, "in too little room"),
+        (lambda p: {"experts": moved(p.experts, offset=p.phases[1].locals["operand"].offset)}, "still in use"),
+        (lambda program: {"local_bytes": program.local_bytes - 128}, "outside shared memory"),
+        (lambda program: {"spill_bytes": 0}, "spill area"),
+    ],
+)
+def test_a_fault_in_a_program_s_memory(good, change, message):
+    with pytest.raises(ScheduleFault, match=message):
+        verify(with_program(good, 1, **change(good.programs[1])))
+
+
+@pytest.mark.parametrize(
+    ("kind", "routed", "field", "by", "message"),
+    [
+        (WEIGHTS, False, "span", 1024, "streams other weights"),
+        (WEIGHTS, True, "pieces", 1, "streams other weights"),
+        (WEIGHTS, False, "offset", 1 << 30, "reads past"),
+        (WEIGHTS, False, "phase", 9, "not in the order"),
+        (WEIGHTS, True, "routes", 1, "another route"),
+        (WEIGHTS, True, "routes", -1, "another route"),
+        (OPTIONAL, True, "picks", 4096, "another route"),
+        (OPTIONAL, True, "kind", -1, "another route"),
+        (PAUSE, False, "span", 16, "pauses otherwise"),
+        (PAUSE, False, "phase", -1, "pauses otherwise|not in the order"),
+        (EARLY_END, False, "kind", -1, "pauses otherwise"),
+    ],
+)
+def test_a_fault_in_a_segment(good, kind, routed, field, by, message):
+    segments = good.streams.segments.copy()
+    at = np.flatnonzero((segments["kind"] == kind) & ((segments["experts"] > 0) == routed))[0]
+    segments[field][at] = int(segments[field][at]) + by
+    with pytest.raises(ScheduleFault, match=message):
+        verify(replace(good, streams=replace(good.streams, segments=segments)))
