@@ -6,8 +6,8 @@ is split: the stage's owners compute it on their own rows. Any other is recomput
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kogc.abi.layout import Layout
@@ -61,22 +61,6 @@ class Ownership:
 
     def unowned(self) -> set[Node]:
         return _unowned(self.graph, self.owners)
-
-
-def with_relays(graph: Graph, sources: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
-    """All users of these nodes read a relay instead. Also gives the old node that each new one stands for."""
-    nodes: list[Node] = []
-    new, old, names = dict[Node, Node](), dict[Node, Node](), dict[Node, str]()
-    for node in graph.nodes:
-        nodes.append(replace(node, id=len(nodes), inputs=tuple(new[source] for source in node.inputs)))
-        old[nodes[-1]] = node
-        if node in sources:
-            nodes.append(replace(node, id=len(nodes), op=ops.Relay(), inputs=(nodes[-1],)))
-        new[node] = nodes[-1]
-        if node in graph.names:
-            names[nodes[-1]] = graph.names[node]
-    origins = {new[node]: origin for node, origin in graph.origins.items()}
-    return replace(graph, nodes=tuple(nodes), logits=new[graph.logits], names=names, origins=origins), old
 
 
 def _stages(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Stage]:

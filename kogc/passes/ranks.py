@@ -21,7 +21,7 @@ from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Graph, Node, reduced_axes
 from kogc.ir.phases import MOST_EXCHANGED_TERMS
-from kogc.passes.states import on_the_way
+from kogc.passes.paths import on_the_way
 
 _RANK = "#rank"
 # The inputs that may be partial together, with the result partial too.

@@ -17,8 +17,7 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import Partition
-from kogc.passes.ownership import Owner, Ownership, Stage, with_relays
-from kogc.passes.residuals import overgrown
+from kogc.passes.ownership import Owner, Ownership, Stage
 from kogc.schedule.partitions import partition_chunks, partition_items, partition_rows, spread
 from kogc.target import Target
 
@@ -27,7 +26,7 @@ _WHOLE_ITEM_ROWS = 128
 
 @dataclass(frozen=True)
 class Placement:
-    graph: Graph  # with the relays that it needed
+    graph: Graph
     stages: list[Stage]
     owners: dict[Node, Owner]
     chains: dict[tuple[Stage, int | None], list[Node]]  # the nodes owned on each row set, in order
@@ -38,9 +37,7 @@ class Placement:
 
 def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Placement:
     found = Ownership(graph, layouts)
-    while relays := found.unowned() or overgrown(found):
-        found = Ownership(with_relays(found.graph, relays)[0], layouts)
-    graph, stages, owners, needs = found.graph, found.stages, found.owners, found.needs
+    stages, owners, needs = found.stages, found.owners, found.needs
     operands = Counter(stage.nodes[0].inputs[0] for stage in stages if isinstance(stage.nodes[0].op, ops.Dot))
     for stage in stages:
         first = stage.nodes[0]

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kogc.abi.segments import map_streams
-from kogc.ir import ops
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph
 from kogc.ir.schedule import Schedule
+from kogc.passes.layouts import layouts_of
 from kogc.passes.order import Settings, run_passes
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.drafts import draft_phases
-from kogc.schedule.layouts import layout_of
 from kogc.schedule.placement import place
 from kogc.schedule.programs import DoesNotFit, make_program
 from kogc.schedule.streams import plan_streams
@@ -32,18 +31,12 @@ def make_schedule(graph: Graph, formats: Sequence[str], target: Target, dump: Du
         except DoesNotFit:  # an operand cannot spill, so it is taken in narrower panels
             if (panel := panel // 2) < target.step_columns:
                 raise
-    dump("place-over-blocks", schedule.graph)
     dump("schedule", schedule)
     return schedule
 
 
 def _schedule(graph: Graph, vocab: int, formats: Sequence[str], target: Target, panel_columns: int) -> Schedule:
-    narrowed = replace(target, panel_columns=panel_columns)
-    layouts = {
-        node.op: layout_of(node.op, graph.weights[node.op.weight], formats[node.op.weight], narrowed)
-        for node in graph.nodes
-        if isinstance(node.op, ops.Dot)
-    }
+    layouts = layouts_of(graph, formats, replace(target, panel_columns=panel_columns))
     addresses = Addresses(place(graph, layouts, target), target)
     drafts = draft_phases(addresses, layouts)
     programs = [make_program(drafts, addresses, 1, target.ring_bytes)]

@@ -3,17 +3,19 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
 from kogc.ir.text import graph_text
-from kogc.passes import order
+from kogc.passes import handoffs, order
 from kogc.passes.order import PASSES, Pass, Settings, run_passes
 from kogc.target import load_target
+from tests.support.engines import schedule_of
 from tests.support.inputs import cli, cli_refusal, write
-from tests.support.paths import CASES
+from tests.support.paths import CASES, ROOT
 
 COMPILE = ("compile", CASES / "llama", "--target", "cpu", "--blocks", 2)
 
@@ -24,6 +26,19 @@ def around(name, model, target="h200", tp=1):
     run_passes(model.graph, Settings(model.weight_formats({}), load_target(target, ranks=tp)), graphs.__setitem__)
     names = list(graphs)
     return graph_text(graphs[names[names.index(name) - 1]]), graph_text(graphs[name])
+
+
+def around_rule(rule, model, tp=1):
+    """The same for one of the rules that decide hand-offs."""
+    texts = []
+
+    def watched(graph, target):
+        texts.extend(map(graph_text, (graph, made := rule(graph, target))))
+        return made
+
+    with mock.patch.object(handoffs, "RULES", [watched if each is rule else each for each in handoffs.RULES]):
+        around("decide-hand-offs", model, tp=tp)
+    return texts
 
 
 def ops(text):
@@ -51,13 +66,13 @@ def test_ranks_take_a_share_of_each_matrix_and_exchange_twice_a_layer(tmp_path, 
 
 
 def test_attention_is_split_along_its_cache_and_merged(tmp_path):
-    before, after = around("split-attention", cut(tmp_path, "llama-3.2-1b"))
+    before, after = around_rule(handoffs.split_attention, cut(tmp_path, "llama-3.2-1b"))
     assert ("#split" in before, "#split" in after) == (False, True)
     assert ops(after)["logsumexp"] == ops(after)["attend"] == 2
 
 
 def test_a_large_state_gets_owners(tmp_path):
-    before, after = around("own-states", cut(tmp_path, "qwen3-coder-next", "layers: 1"))
+    before, after = around_rule(handoffs.relay_states, cut(tmp_path, "qwen3-coder-next", "layers: 1"))
     assert ops(after)["relay"] > ops(before)["relay"] == 0
     assert ops(after)["store"] == ops(before)["store"] > 0
 
@@ -65,15 +80,23 @@ def test_a_large_state_gets_owners(tmp_path):
 def test_a_narrow_exchange_is_read_directly_and_a_wide_one_is_not(tmp_path):
     for hidden, is_direct in ((256, True), (16384, False)):
         spec = cut(tmp_path, "llama-3.2-1b", f"layers: 2, hidden: {hidden}, dim: 64")
-        before, after = around("read-exchanges-directly", spec, tp=2)
+        before, after = around_rule(handoffs.read_directly, spec, tp=2)
         assert (before != after) == is_direct
 
 
 def test_a_residual_of_several_streams_gets_owners_and_a_plain_one_needs_none(tmp_path):
-    before, after = around("own-residuals", CASES / "deepseek_v4")
+    before, after = around_rule(handoffs.relay_carried, CASES / "deepseek_v4")
     assert ops(after)["relay"] > ops(before)["relay"]
-    before, after = around("own-residuals", cut(tmp_path, "llama-3.2-1b"))
+    before, after = around_rule(handoffs.relay_carried, cut(tmp_path, "llama-3.2-1b"))
     assert before == after
+
+
+def test_one_pass_adds_every_relay(tmp_path):
+    before, after = around("decide-hand-offs", spec := cut(tmp_path, "gpt-oss-120b"), tp=8)
+    assert ops(after)["relay"] > ops(before)["relay"] == 0
+    assert graph_text(schedule_of(spec, "h200", tp=8).graph) == after
+    makers = {path.parent for path in (ROOT / "kogc").rglob("*.py") if "ops.Relay(" in path.read_text()}
+    assert makers - {ROOT / "kogc" / "codegen", ROOT / "kogc" / "ir"} == {ROOT / "kogc" / "passes" / "handoffs"}
 
 
 def test_tiny_reductions_become_one_op():
@@ -108,7 +131,7 @@ def test_the_dump_has_a_file_for_each_pass_even_from_a_filled_cache(tmp_path):
         assert cli(*COMPILE, "-o", tmp_path / "out", "--dump-ir", tmp_path / folder).exit_code == 0
     files = sorted((tmp_path / "second").iterdir())
     assert [file.stem[3:] for file in files] == [
-        "frontend", *(each.name for each in PASSES), "place-over-blocks", "schedule", "kernel"
+        "frontend", *(each.name for each in PASSES), "schedule", "kernel"
     ]  # fmt: skip
     assert all(file.read_bytes() == (tmp_path / "first" / file.name).read_bytes() for file in files)
     assert re.search(r"wq: float\[.*\] = dot\(%\d+, model.layers.0.self_attn.q_proj.weight", files[0].read_text())

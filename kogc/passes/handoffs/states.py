@@ -6,7 +6,7 @@ wherever the relays are. A state that feeds only another's relay, as a short con
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import permutations
 
@@ -15,8 +15,9 @@ import networkx as nx
 from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
-from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
+from kogc.passes.handoffs.relays import Request, with_relays
+from kogc.passes.paths import closure, on_the_way
 from kogc.target import Target
 
 _COPIED_SHARE = 8  # a task may copy a state of this share of the words that it may poll
@@ -45,30 +46,12 @@ def relay_states(graph: Graph, target: Target) -> Graph:
             inside |= {node: cone | inside.get(node, set()) for node in exits}
             task_axes = min((node.axes[:-1] for node in exits), key=len, default=())
         fixed |= dict.fromkeys(cone, task_axes)
-
-    def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node:
-        def read(source: Node) -> Node:
-            if source not in inside or node in inside[source]:
-                return new[source]
-            builder.where, builder.layer = source.where, source.layer
-            relay = builder.add(ops.Relay(source.axes[:-1]), [new[source]], source.axes)
-            builder.where, builder.layer = node.where, node.layer
-            if source in graph.origins:
-                builder.origins[relay] = graph.origins[source]
-            return relay
-
-        return builder.like(node, [read(source) for source in node.inputs])
-
-    return rebuild(graph, remake)
-
-
-def _closure(start: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, pending = set[Node](), list(start)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += following(node)
-    return found
+    requests: dict[Node, Request] = {}
+    for node in graph.nodes:  # a relay comes just before its first reader
+        for value in (s for s in node.inputs if s in inside and node not in inside[s] and s not in requests):
+            readers = set(graph.digraph[value]) - inside[value]
+            requests[value] = Request(value, value.axes[:-1], readers, graph.nodes[node.id - 1])
+    return with_relays(graph, requests.values())[0]
 
 
 def _groups(graph: Graph) -> list[list[Node]]:
@@ -96,19 +79,10 @@ def _cone(graph: Graph, states: list[Node]) -> set[Node]:
             ends.add(node)
             pending += graph.digraph[node] if not isinstance(node.op, ops.Reduce) else ()
     written = graph.stores[states[-1]].id
-    early = _closure(
+    early = closure(
         states, lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= written)
     )
     return early.union(*(on_the_way(graph, state, ends) for state in states if ends))
-
-
-def on_the_way(graph: Graph, state: Node, ends: set[Node]) -> set[Node]:
-    """The small ops from a state to some nodes, both included."""
-    last = max(node.id for node in ends)
-    after = _closure(
-        [state], lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= last)
-    )
-    return _closure(ends, lambda node: after.intersection(node.inputs))
 
 
 def _task_axes_downstream(graph: Graph, users: set[Node], fixed: Mapping[Node, Axes]) -> Axes | None:

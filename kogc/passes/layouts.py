@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from kogc.abi.layout import QUARTER, Layout, round_up
 from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of, without
+from kogc.ir.graph import Graph
 from kogc.target import Target
 from kogc.weights import Weight
 
 
-def layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:
+def layouts_of(graph: Graph, formats: Sequence[str], target: Target) -> dict[ops.Dot, Layout]:
+    dots = (node.op for node in graph.nodes if isinstance(node.op, ops.Dot))
+    return {dot: _layout_of(dot, graph.weights[dot.weight], formats[dot.weight], target) for dot in dots}
+
+
+def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:
     scaled, step = 0, target.step_columns
     if FORMATS[stored].scale_bytes:
         scaled = _columns_under_a_scale(dot, weight, stored)

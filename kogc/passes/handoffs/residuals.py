@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from kogc.cost.choices import recomputes
 from kogc.ir import ops
@@ -19,43 +18,24 @@ from kogc.ir.axes import size_of, without
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import is_long_reduction
-from kogc.passes.ownership import Ownership, with_relays
+from kogc.passes.handoffs.relays import Request, with_relays
+from kogc.passes.ownership import Ownership
 from kogc.passes.ranks import is_total
 from kogc.target import Target
 
 _MOST_LINKS = 5
 
 
-class _Late(NamedTuple):
-    """A relay that follows a dot, and that only these of the value's users read."""
-
-    after: Node
-    users: set[Node]
-
-
 def relay_carried(graph: Graph, target: Target) -> Graph:
     if not (carried := _relays(graph, target)):
         return graph
-    late = {node: when for node, when in carried.items() if when}
-    wide = _wide(graph, carried, target.poll_words)
-    relays, following = dict[Node, Node](), dict[Node, list[Node]]()
-    for value, when in late.items():
-        following.setdefault(when.after, []).append(value)
+    before, (graph, old) = _wide(graph, carried, target.poll_words), with_relays(graph, carried.values())
+    wide = {node for node in graph.nodes if old[node if node in old else node.inputs[0]] in before}
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:
-        inputs = [relays[s] if s in late and node in late[s].users else new[s] for s in node.inputs]
-        made = _sliced(builder, node, inputs, wide, target) or builder.like(node, inputs)
-        if node in carried and node not in late:
-            return builder.add(ops.Relay(node.axes[:-1]), [made], node.axes)
-        for value in following.get(node, ()):
-            builder.where, builder.layer = value.where, value.layer
-            relays[value] = builder.add(ops.Relay(value.axes[:-1]), [new[value]], value.axes)
-            builder.names[relays[value]] = graph.name(value)
-            if value in graph.origins:
-                builder.origins[relays[value]] = graph.origins[value]
-        return made
+        return _sliced(builder, node, [new[source] for source in node.inputs], wide, target)
 
-    return rebuild(_postponed(graph, late), remake)
+    return rebuild(graph, remake) if wide else graph
 
 
 def overgrown(found: Ownership) -> set[Node]:
@@ -79,13 +59,13 @@ def overgrown(found: Ownership) -> set[Node]:
     return links
 
 
-def _relays(graph: Graph, target: Target) -> dict[Node, _Late | None]:
-    """The values that get owners; with None, at once."""
+def _relays(graph: Graph, target: Target) -> dict[Node, Request]:
+    """The values that get owners."""
     found, old = Ownership(graph, {}), {node: node for node in graph.nodes}
     if totals := {node for node in found.unowned() if is_total(node)}:  # as they will be placed
-        relayed, old = with_relays(graph, totals)
+        relayed, old = with_relays(graph, map(Request, totals))
         found = Ownership(relayed, {})
-    carried, relays = _carried(found), dict[Node, _Late | None]()
+    carried, relays = _carried(found), dict[Node, Request]()
     ready: dict[Node, float] = {}  # the first stage that can poll each carried value
     for node, uses in reversed(carried.items()):
         reader = found.stages[int(first := min(uses.values()))].nodes[0]
@@ -96,8 +76,10 @@ def _relays(graph: Graph, target: Target) -> dict[Node, _Late | None]:
         can_wait = later and isinstance(reader.op, ops.Dot) and reader.id > node.id and size_of(node.axes[:-1]) == 1
         terms = max(-(-sum(each.size for each in polled) // node.size), 2)
         is_late = bool(can_wait) and not saves_a_relay and recomputes(target, node.size, terms)
-        relays[old[node]], ready[node] = _Late(old[reader], later) if is_late else None, first + is_late
-    return relays | {old[node]: None for node in _long_sums(found, carried, target.poll_words)}
+        request, ready[node] = Request(old[node], node.axes[:-1]), first + is_late
+        relays[old[node]] = request._replace(readers=later, after=old[reader]) if is_late else request
+    sums = _long_sums(found, carried, target.poll_words)
+    return relays | {old[node]: Request(old[node], node.axes[:-1]) for node in sums}
 
 
 def _carried(found: Ownership) -> dict[Node, dict[Node, float]]:
@@ -149,15 +131,6 @@ def _ingredients(found: Ownership, value: Node, carried: Collection[Node]) -> tu
             made.add(node)
             pending += node.inputs
     return polled, made
-
-
-def _postponed(graph: Graph, late: Mapping[Node, _Late]) -> Graph:
-    """The nodes in an order in which whatever reads a late relay comes after it. They keep their ids."""
-    places: dict[Node, int] = {}
-    for node in graph.nodes:
-        waits = (late[s].after.id if s in late and node in late[s].users else -1 for s in node.inputs)
-        places[node] = max([2 * node.id, *(places[s] for s in node.inputs), *(2 * each + 1 for each in waits)])
-    return replace(graph, nodes=tuple(sorted(graph.nodes, key=places.__getitem__)))
 
 
 def _sliced(builder: Builder, node: Node, inputs: list[Node], wide: Collection[Node], target: Target) -> Node | None:
