@@ -62,7 +62,7 @@ def per_byte(stored: str, columns: int, name: str) -> tuple[float, float]:
         (spec := Path(scratch, "matrix.yaml")).write_text(_SPEC.format(columns, stored))
         folder, built = compile_cached(resolve(spec, weights=False), target := load_target(name), None)
     layout = built.products[0].layout
-    step_bytes = layout.tile_bytes(layout.tile_rows, layout.step)
+    step_bytes = layout.tile_bytes(layout.tile_rows, layout.k_tile)
     if target.vendor == "amd":
         code, depth = _taken(gcn((folder / "kernel.s").read_text())), target.flight_bytes // target.slot_bytes
         loads = code.matching(r"global_load_dwordx4 .* nt$")
@@ -74,7 +74,7 @@ def per_byte(stored: str, columns: int, name: str) -> tuple[float, float]:
     (loop,) = [loop for loop in code.loops(avoiding=r"\bBAR\b") if products[0] in loop]
     ring = sorted(loop & set(code.matching(r"SYNCS\.(ARRIVE|PHASECHK)|FENCE")))
     ring = [i for i in ring if i < products[-1]]  # later ones are copies, out of line, for a warp that has diverged
-    turn_bytes = step_bytes * len(products) // (layout.step // 16)
+    turn_bytes = step_bytes * len(products) // (layout.k_tile // 16)
     return target.warp_lanes * cheapest_turn(code, products + ring) / turn_bytes, 0
 
 

@@ -26,7 +26,7 @@ _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the ma
 _LAYOUT = (
     "tile_rows",
     "unit_bytes",
-    "step_columns",
+    "k_tile_columns",
     "quantised_columns",
     "quarters_together",
     "piece_bytes",
@@ -58,6 +58,7 @@ CHANGES: dict[int, Change] = {
         added=("attention_prefetch_bytes",),
         renamed=(
             ("strands", "substreams"),
+            ("step_columns", "k_tile_columns"),
             ("wide_ring_bytes", "least_ring_bytes"),
             ("costs.wide_instructions", "costs.token_instructions"),
         ),
@@ -110,7 +111,7 @@ class Target:
     shared_bytes: int
     tile_rows: int
     unit_bytes: int
-    step_columns: int
+    k_tile_columns: int
     panel_columns: int
     attention_chunk: int
     attention_splits: int

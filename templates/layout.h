@@ -23,12 +23,12 @@ constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
 constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 // See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
-template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0,
+template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
           int GROUP_ = 1>
 struct Layout {
   using Element = Format;
   static constexpr bool ROUTED = SLOTS_ > 0;
-  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, STEP = STEP_, SCALED = SCALED_;
+  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
   static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
 };
 

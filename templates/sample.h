@@ -33,8 +33,8 @@ struct Logits {
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
   u64* select;
-  u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][VOTE_WORDS]
+  u64* arrivals;
+  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -49,7 +49,7 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
-  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
+  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
@@ -96,7 +96,7 @@ struct Sampler : Logits {
   // Gives the blocks that listen every block's two words, in `tally`.
   KOG_RARE void among_blocks(u64* words, u32 first, u32 second, bool listens) {
     b.sync();
-    if (b.thread == 0) {  // fault: voter
+    if (b.thread == 0) {  // fault: arrive
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
     }
@@ -113,7 +113,7 @@ struct Sampler : Logits {
       for (u32 i = b.thread; i < 2; i += THREADS)
         push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
     const auto word = [&](u32 i) {
-      return b.launch.peer_buffer + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-vote
+      return b.launch.peer_buffer + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-arrivals
     };
     poll<2 * RANKS>(b, 2 * RANKS, word, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
@@ -205,8 +205,8 @@ struct Sampler : Logits {
     return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
   }
 
-  // The best of the votes in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 count_votes(u32 count) {
+  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
+  KOG_DEVICE u64 best_arrival(u32 count) {
     u64 best = 0;
     u32 stop = b.failed() ? STOP : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
@@ -220,7 +220,7 @@ struct Sampler : Logits {
   KOG_DEVICE Choice sample() {
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
-    ranks_select = opaque(ranks_select), ranks_vote = opaque(ranks_vote);
+    ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS)
@@ -235,17 +235,18 @@ struct Sampler : Logits {
   }
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
+  // being read. The grid barrier's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's vote
+    b.sync();  // so that any warp's time-out is in this block's arrival
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32),
+    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
-    if (counts) best = count_votes(BLOCKS);
+    if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
-      best = count_votes(RANKS);
+      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
+                                 (u32(best) & ~STOP) | stop);
+      best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }

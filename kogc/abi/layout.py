@@ -3,12 +3,12 @@
     [panel of columns][tile of rows][unit of columns][row in the tile][element in the unit]
 
 A task's last tile holds only the rows that it has, so rows are assigned singly and none is padding. Columns are
-padded with zeros to a whole step. Panels bound the input that a block must hold at once.
+padded with zeros to a whole k-tile. Panels bound the input that a block must hold at once.
 
-Quantised codes keep their stored order within a unit; the kernel reorders the operand instead. A step has four
-quarters, each of which lies under one scale, and the step's scales follow its codes:
+Quantised codes keep their stored order within a unit; the kernel reorders the operand instead. A k-tile has four
+quarters, each of which lies under one scale, and the k-tile's scales follow its codes:
 
-    [panel][tile][step]  [unit in the quarter][quarter and row, in either order][byte]  [scale][row, to a multiple of 4]
+    [panel][tile][k-tile]  [unit in the quarter][quarter and row, in either order][byte]  [scale][row, padded to 4]
 
 Where a stream has several substreams, each row of a tile lies in its own, and the last tile is padded:
 
@@ -38,7 +38,7 @@ class Layout:
     columns: int
     padded: int
     panel: int
-    step: int
+    k_tile: int  # columns that a warp multiplies at once
     tile_rows: int
     unit_bytes: int
     substreams: int  # 1, or `tile_rows`
@@ -66,8 +66,8 @@ class Layout:
         """In one substream."""
         if self.substreams > 1:
             return round_up(self.scale_bytes(columns), 4) + self.code_bytes(columns)
-        scales = round_up(self.scale_bytes(self.step) * round_up(height, 4), self.unit_bytes)
-        return columns // self.step * (height * self.code_bytes(self.step) + scales)
+        scales = round_up(self.scale_bytes(self.k_tile) * round_up(height, 4), self.unit_bytes)
+        return columns // self.k_tile * (height * self.code_bytes(self.k_tile) + scales)
 
     def substream_bytes(self, rows: int) -> int:
         return sum(
@@ -114,12 +114,12 @@ class Layout:
             units = codes.view(unit).reshape(tasks, tiles, height, -1)
             out.view(unit).reshape(tasks, tiles, -1, height)[...] = units.swapaxes(2, 3)
             return
-        steps, size = codes.shape[2] // self.code_bytes(self.step), height * self.code_bytes(self.step)
-        out = out.reshape(tasks, tiles, steps, -1)
-        units = codes.view(unit).reshape(tasks, tiles, height, steps, self.step // QUARTER, -1)
+        k_tiles, size = codes.shape[2] // self.code_bytes(self.k_tile), height * self.code_bytes(self.k_tile)
+        out = out.reshape(tasks, tiles, k_tiles, -1)
+        units = codes.view(unit).reshape(tasks, tiles, height, k_tiles, self.k_tile // QUARTER, -1)
         units = units.transpose(0, 1, 3, 5, *((2, 4) if self.quarters_together else (4, 2)))
         out[..., :size].view(unit).reshape(units.shape)[...] = units
         scale, stride = f"u{FORMATS[self.format].scale_bytes}", round_up(height, 4)
-        found = scales.view(scale).reshape(tasks, tiles, height, steps, -1).transpose(0, 1, 3, 4, 2)
-        place = out[..., size : size + stride * self.scale_bytes(self.step)].view(scale)
+        found = scales.view(scale).reshape(tasks, tiles, height, k_tiles, -1).transpose(0, 1, 3, 4, 2)
+        place = out[..., size : size + stride * self.scale_bytes(self.k_tile)].view(scale)
         place.reshape(*found.shape[:4], stride)[..., :height] = found

@@ -1,9 +1,9 @@
-"""The code of the steps that read or write a cache."""
+"""The code of the instructions that read or write a cache."""
 
 from __future__ import annotations
 
 from kogc.codegen.expressions import applied
-from kogc.codegen.small import SmallSteps
+from kogc.codegen.small import SmallInstructions
 from kogc.codegen.symbols import labelled
 from kogc.ir import ops
 from kogc.ir.axes import size_of
@@ -28,9 +28,9 @@ from kogc.ir.phases import Attention, SelectRows
 _PREFETCH = call("prefetch_cache", "b", "cache")
 
 
-class CacheSteps(SmallSteps):
-    def _open_cache(self, step: Attention) -> list[Statement]:
-        cache = cache_of(step.node)
+class CacheInstructions(SmallInstructions):
+    def _open_cache(self, instruction: Attention) -> list[Statement]:
+        cache = cache_of(instruction.node)
         shape = labelled(
             "Cache",
             queries=size_of(cache.query),
@@ -39,10 +39,10 @@ class CacheSteps(SmallSteps):
             window=cache.window,
             splits=cache.splits,
             tasks=size_of(self.phase.task_axes),
-            chunk_bytes=step.chunk_bytes,
+            chunk_bytes=instruction.chunk_bytes,
             **{"every": cache.every} if cache.every > 1 else {},
         )
-        start = total(self.symbols.of_token("state"), self.symbols.address("cache", step.cache))
+        start = total(self.symbols.of_token("state"), self.symbols.address("cache", instruction.cache))
         opened = Let("const auto", "cache", call("Share", start, "task.item", self.symbols.of_token("pos")))
         return [Using("Share", shape), opened, *[_PREFETCH] * (not cache.picks)]
 
@@ -62,16 +62,19 @@ class CacheSteps(SmallSteps):
         term = returning("u32 i, float product", scope.statements, values[-1])
         return [query, call("search", "b", "cache", *areas, "query", term)]
 
-    def _pick(self, step: SelectRows) -> Statement:
+    def _pick(self, instruction: SelectRows) -> Statement:
         areas = self.symbols.local("selection", "u32"), self.symbols.local("picks", "int")
-        function = templated("pick_rows", cache_of(step.search).picks, step.held)
-        return Let("const auto", "picked", call(function, "b", "cache", self.symbols.channel(step.search), *areas))
+        function = templated("pick_rows", cache_of(instruction.search).picks, instruction.held)
+        return Let(
+            "const auto", "picked", call(function, "b", "cache", self.symbols.channel(instruction.search), *areas)
+        )
 
-    def _attend(self, step: Attention) -> Statement:
-        attend = step.node.op_as(ops.Attend)
+    def _attend(self, instruction: Attention) -> Statement:
+        attend = instruction.node.op_as(ops.Attend)
         _, at = self._enter((Index(), attend.query + attend.value))
-        areas = [*map(self.symbols.local, step.node.inputs[:3]), self.symbols.local("partials")]
+        areas = [*map(self.symbols.local, instruction.node.inputs[:3]), self.symbols.local("partials")]
         words = [
-            total(self.symbols.channel(n), flatten(n.axes, at)) if n else "nullptr" for n in (step.node, step.weight)
+            total(self.symbols.channel(n), flatten(n.axes, at)) if n else "nullptr"
+            for n in (instruction.node, instruction.weight)
         ]
         return call("attend", "b", "picked" if attend.picks else "cache", *areas, *words)

@@ -11,11 +11,12 @@ from kogc.target import Target
 
 _OF_TARGET = (
     "ranks", "blocks", "warp_lanes", "consumer_warps", "producer_warps", "tile_rows", "substreams", "unit_bytes",
-    "step_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
+    "k_tile_columns", "quantised_columns", "panel_columns", "slot_bytes", "piece_bytes", "flight_bytes",
     "attention_chunk", "attention_queries", "attention_prefetch_bytes", "timeout_seconds",
 )  # fmt: skip
 _OF_SCHEDULER = (
-    "RESERVED_BYTES", "SELECT_ROUNDS", "SELECT_BINS", "VOTE_WORDS", "MERGED_FLOATS", "SEARCHED_ROWS", "SELECTION_WORDS",
+    "RESERVED_BYTES", "SELECT_ROUNDS", "SELECT_BINS", "ARRIVAL_WORDS", "MERGED_FLOATS", "SEARCHED_ROWS",
+    "SELECTION_WORDS",
 )  # fmt: skip
 
 

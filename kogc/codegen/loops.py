@@ -41,17 +41,19 @@ class Loops:
         scope, at = Expressions(self.symbols), dict[Axis, Index]()
         for index, axes in ((variable("task.item", size_of(self.phase.task_axes)), self.phase.task_axes), *loops):
             at |= scope.place(index, axes)
-        for step in self.phase.steps:  # a loop over the task's own rows is also somewhere along the rows' axes
-            if isinstance(step, Epilogue) and (own := self._own_axis(step)) in at:
-                axes = without(step.axes, self.phase.task_axes)
-                first = Binary(call("u32", rows_of(step.row_set, "begin")), "%", size_of(axes))
-                last = call("max", Binary(rows_of(step.row_set, "count"), "-", 1), 0)
+        for (
+            instruction
+        ) in self.phase.instructions:  # a loop over the task's own rows is also somewhere along the rows' axes
+            if isinstance(instruction, Epilogue) and (own := self._own_axis(instruction)) in at:
+                axes = without(instruction.axes, self.phase.task_axes)
+                first = Binary(call("u32", rows_of(instruction.row_set, "begin")), "%", size_of(axes))
+                last = call("max", Binary(rows_of(instruction.row_set, "count"), "-", 1), 0)
                 row = total(first, call("min", call("int", at[own]), last))
                 at |= scope.place(scope.index("row", row, size_of(axes)), axes)
         return scope, at
 
-    def _own_axis(self, step: Epilogue) -> Axis:
-        return own_axis(step.row_set, self.phase.partition.longest[step.row_set])
+    def _own_axis(self, instruction: Epilogue) -> Axis:
+        return own_axis(instruction.row_set, self.phase.partition.longest[instruction.row_set])
 
     def _over(self, counter: str, axes: Axes) -> tuple[Index, Axes]:
         return variable(counter, size_of(axes)), axes

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kogc.codegen.steps import StepWriter
+from kogc.codegen.instructions import InstructionWriter
 from kogc.codegen.symbols import Symbols, Tables, comment
 from kogc.ir.axes import size_of
 from kogc.ir.code import (
@@ -26,7 +26,7 @@ from kogc.ir.code import (
     total,
 )
 from kogc.ir.graph import Node
-from kogc.ir.phases import Attention, Choose, Compute, Epilogue, Multiply, Phase, SignalRoute, Step, Store
+from kogc.ir.phases import Attention, Compute, Epilogue, Instruction, MatMul, Phase, Sample, SignalRoute, Store
 from kogc.ir.schedule import Program, Schedule
 
 _MOST_QUOTES = 16
@@ -41,9 +41,11 @@ class Body:
 
 
 def emit_phase(schedule: Schedule, program: Program, phase: Phase, tables: Tables) -> Body:
-    symbols, step = Symbols(schedule, program, phase, tables), phase.steps[0]
+    symbols, instruction = Symbols(schedule, program, phase, tables), phase.instructions[0]
     writer = _PhaseWriter(symbols)
-    result, body = ("Logits", writer.sample(step)) if isinstance(step, Choose) else ("void", (writer.tasks(),))
+    result, body = (
+        ("Logits", writer.sample(instruction)) if isinstance(instruction, Sample) else ("void", (writer.tasks(),))
+    )
     addresses = symbols.addresses.values
     function = Function(result, tuple(addresses), (*symbols.declarations, *body))
     return Body(phase, function, [*addresses.values()], functools.partial(_quotes, schedule, program, phase))
@@ -52,56 +54,64 @@ def emit_phase(schedule: Schedule, program: Program, phase: Phase, tables: Table
 class _PhaseWriter:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.phase, self.tokens = symbols, symbols.phase, symbols.program.tokens
-        self.partition, self.writer = symbols.tables.partition(symbols.phase), StepWriter(symbols)
+        self.partition, self.writer = symbols.tables.partition(symbols.phase), InstructionWriter(symbols)
 
-    def sample(self, step: Choose) -> Statements:
+    def sample(self, instruction: Sample) -> Statements:
         """The token loop calls it for each token in turn."""
         if self.tokens == 1:
-            return tuple(self.writer.choose(step, self.partition))
-        body = StepWriter(symbols := self.symbols.for_turn()).choose(step, self.partition)
+            return tuple(self.writer.sample(instruction, self.partition))
+        body = InstructionWriter(symbols := self.symbols.for_turn()).sample(instruction, self.partition)
         return Let("const u32", "token", "b.token"), *symbols.declarations, *body
 
     def tasks(self) -> Statement:
         """For each of the block's tasks, `t`."""
-        multiply, first = self.phase.multiply, self.partition.first
+        matmul, first = self.phase.matmul, self.partition.first
         # Among several tokens, each turn loads the task again, so that it takes no registers in between.
         outside_turns = self.tokens == 1 or self.phase.sharing != "apart"
         body = [Let("const auto", "task", Element(self.partition.tasks, "t"))] * outside_turns
-        work = self._shared(multiply) if multiply and self.phase.sharing != "apart" else self._apart()
-        whole = *body, *work, *[call("b.pass_experts")] * bool(multiply and multiply.route), Barrier()
+        work = self._shared(matmul) if matmul and self.phase.sharing != "apart" else self._apart()
+        whole = *body, *work, *[call("b.pass_experts")] * bool(matmul and matmul.route), Barrier()
         start = Let("int", "t", Element(first, "b.index"))
         test = Binary("t", "<", Element(first, total("b.index", 1)))
         return If(test, whole, start) if self.phase.partition.is_single else For(start, test, Prefix("++", "t"), whole)
 
     def _apart(self) -> list[Statement]:
-        steps, group = self.phase.steps, Let("const auto", "group", call(templated("Tokens", self.tokens), "b"))
+        instructions, group = (
+            self.phase.instructions,
+            Let("const auto", "group", call(templated("Tokens", self.tokens), "b")),
+        )
         if self.tokens == 1:
-            return self.writer.steps(steps)
-        if not isinstance(signal := steps[-1], SignalRoute):
-            return [group, self._turns(steps)]
+            return self.writer.instructions(instructions)
+        if not isinstance(signal := instructions[-1], SignalRoute):
+            return [group, self._turns(instructions)]
         routes, number = self.symbols.resident(signal.route), self.symbols.address("route number", signal.number)
-        return [group, self._turns(steps[:-1]), call("dispatch", "b", self._table(signal.route), routes, number)]
+        return [group, self._turns(instructions[:-1]), call("dispatch", "b", self._table(signal.route), routes, number)]
 
-    def _shared(self, step: Multiply) -> list[Statement]:
-        steps, at = self.phase.steps, self.phase.steps.index(step)
-        body = *self.writer.matmul(step, "group", self._turn(steps[:at], step)), self._turns(steps[at + 1 :])
-        if not step.route or self.phase.sharing == "together":
-            return [Let("const auto", "group", self.writer.tokens(step, self.tokens)), *body]
-        slots = step.route.size
-        kind = templated("ExpertGroup", slots, size_of(self.phase.task_axes) // slots, step.dots[0][0].size // slots)
-        groups = Let("auto", "group", call(kind, self._table(step.route), "task.item"))
+    def _shared(self, instruction: MatMul) -> list[Statement]:
+        instructions, at = self.phase.instructions, self.phase.instructions.index(instruction)
+        body = (
+            *self.writer.matmul(instruction, "group", self._turn(instructions[:at], instruction)),
+            self._turns(instructions[at + 1 :]),
+        )
+        if not instruction.route or self.phase.sharing == "together":
+            return [Let("const auto", "group", self.writer.tokens(instruction, self.tokens)), *body]
+        slots = instruction.route.size
+        kind = templated(
+            "ExpertGroup", slots, size_of(self.phase.task_axes) // slots, instruction.dots[0][0].size // slots
+        )
+        groups = Let("auto", "group", call(kind, self._table(instruction.route), "task.item"))
         return [For(groups, call("group.next"), None, (*body, Barrier()))]
 
     def _table(self, route: Node) -> Prefix:
         return Prefix("*", self.symbols.experts(route, templated("DispatchTable", route.size)))
 
-    def _turns(self, steps: Sequence[Step]) -> Statement:
+    def _turns(self, instructions: Sequence[Instruction]) -> Statement:
         test = Binary("member", "<", "group.count")
-        return For(Let("u32", "member", 0), test, Prefix("++", "member"), self._turn(steps), rolled=True)
+        return For(Let("u32", "member", 0), test, Prefix("++", "member"), self._turn(instructions), rolled=True)
 
-    def _turn(self, steps: Sequence[Step], fills: Multiply | None = None) -> Statements:
-        writer = StepWriter(symbols := self.symbols.for_turn())
-        body = [*writer.steps(steps), *([writer.fill(fills)] if fills else [])]
+    def _turn(self, instructions: Sequence[Instruction], fills: MatMul | None = None) -> Statements:
+        writer = InstructionWriter(symbols := self.symbols.for_turn())
+        body = [*writer.instructions(instructions), *([writer.fill(fills)] if fills else [])]
         token = Let("const u32", "token", call("b.begin_token", call("group.token", "member")))
         task = Element(self.partition.tasks, call("opaque_uniform", "t"))
         own = call("group.task", task, "member") if self.phase.sharing == "by expert" else task
@@ -112,11 +122,11 @@ class _PhaseWriter:
 def _quotes(schedule: Schedule, program: Program, phase: Phase) -> list[str]:
     """The spec lines behind a phase's ops, in order."""
     pending: list[Node] = []
-    for step in phase.steps:
-        if isinstance(step, Compute | Store | Attention):
-            pending.append(step.node)
-        elif isinstance(step, Epilogue):
-            pending += step.chain
+    for instruction in phase.instructions:
+        if isinstance(instruction, Compute | Store | Attention):
+            pending.append(instruction.node)
+        elif isinstance(instruction, Epilogue):
+            pending += instruction.chain
     own, nodes = set(pending), set(pending)
     while pending:
         for source in pending.pop().inputs:

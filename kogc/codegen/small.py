@@ -25,7 +25,7 @@ from kogc.ir.graph import Node, reduced_axes
 from kogc.ir.phases import LoadState, Store
 
 
-class SmallSteps(Loops):
+class SmallInstructions(Loops):
     def _term(self, node: Node, **loops: Axes) -> Lambda:
         """A node's element, as a function of counters along these axes."""
         scope, at = self._enter(*(self._over(counter, axes) for counter, axes in loops.items()))
@@ -77,12 +77,12 @@ class SmallSteps(Loops):
                 define(by_lane, "b", returning("u32 i", [], value))
         return If(Binary(call("b.warp"), "==", 0), (*values, call(f"{values[-1].name}.store", "b", buffer)))
 
-    def _state(self, step: LoadState | Store) -> Statement:
-        state = step.node if isinstance(step, LoadState) else step.node.inputs[0]
-        axes, copies = self.phase.locals[state].axes, self.symbols.state(state, step.offset)
-        own = total(copies, Binary(call("i64", "t"), "*", step.stride // 4))
-        if isinstance(step, Store):
-            return self._fill_buffer(own, step.node, axes)
+    def _state(self, instruction: LoadState | Store) -> Statement:
+        state = instruction.node if isinstance(instruction, LoadState) else instruction.node.inputs[0]
+        axes, copies = self.phase.locals[state].axes, self.symbols.state(state, instruction.offset)
+        own = total(copies, Binary(call("i64", "t"), "*", instruction.stride // 4))
+        if isinstance(instruction, Store):
+            return self._fill_buffer(own, instruction.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")
         function = templated("load_state", size_of(axes))
         return call(function, "b", self.symbols.local(state), own, fill, self.symbols.of_token("pos"))

@@ -19,7 +19,7 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph, Node, cache_of, row_size
-from kogc.ir.phases import SELECT_BINS, VOTE_WORDS, Attention, Choose, LoadState
+from kogc.ir.phases import ARRIVAL_WORDS, SELECT_BINS, Attention, LoadState, Sample
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import Target, hardware_of
@@ -92,14 +92,14 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
 
 def _regions(schedule: Schedule) -> Iterator[Region]:
     for phase in schedule.decode.phases:
-        for step in phase.steps:
-            if isinstance(step, LoadState):
-                yield Region(step.offset, len(phase.partition.tasks) * step.stride)
-            elif isinstance(step, Attention):
-                cache = cache_of(step.node)
+        for instruction in phase.instructions:
+            if isinstance(instruction, LoadState):
+                yield Region(instruction.offset, len(phase.partition.tasks) * instruction.stride)
+            elif isinstance(instruction, Attention):
+                cache = cache_of(instruction.node)
                 tokens = schedule.target.attention_chunk * cache.splits * cache.every
-                growth = tokens, size_of(phase.task_axes) * step.chunk_bytes
-                yield Region(step.cache, step.cache_bytes, (cache.window + 1) * cache.every - 1, *growth)
+                growth = tokens, size_of(phase.task_axes) * instruction.chunk_bytes
+                yield Region(instruction.cache, instruction.cache_bytes, (cache.window + 1) * cache.every - 1, *growth)
 
 
 def _reading(node: Node) -> Reading:
@@ -131,13 +131,13 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
 
 
 def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
-    choose, ranks = schedule.decode.phases[-1].steps[0], schedule.target.ranks
-    assert isinstance(choose, Choose)
+    sample, ranks = schedule.decode.phases[-1].instructions[0], schedule.target.ranks
+    assert isinstance(sample, Sample)
     channels = [
         (channel, schedule.graph.name(node), channel.words // ranks) for node, channel in schedule.channels.items()
     ]
-    for select, vote in filter(None, [(choose.select, choose.vote), choose.across]):
-        channels += [(select, "top-k and top-p counts", SELECT_BINS), (vote, "vote", VOTE_WORDS)]
+    for select, arrivals in filter(None, [(sample.select, sample.arrivals), sample.across]):
+        channels += [(select, "top-k and top-p counts", SELECT_BINS), (arrivals, "grid barrier", ARRIVAL_WORDS)]
     return tuple(
         sorted(
             (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer)

@@ -1,4 +1,4 @@
-"""What each kind of step costs a block, in microseconds, from the target's constants.
+"""What each kind of instruction costs a block, in microseconds, from the target's constants.
 
 The scheduler compares its choices by these, halfway between idle and loaded, and `kogc explain` adds them up.
 """
@@ -37,12 +37,12 @@ class Pace:
         return self.costs.step_us + issued / self.costs.instructions_per_us
 
     def multiply(self, layout: Layout, rows: int) -> float:
-        """With the weights at hand. A short tile costs as much as a full one, and warps with no step left wait."""
+        """With the weights at hand. A short tile costs as much as a full one, and warps with no k-tile left wait."""
         costs, tiles = self.costs, -(-rows // layout.tile_rows)
         per_byte = costs.of_formats[FORMATS[layout.format].cost_key]
         turns = -(-layout.slots // layout.group)
         columns = sum(
-            round_up(width * layout.group, layout.step * self.target.consumer_warps) for _, width in layout.panels()
+            round_up(width * layout.group, layout.k_tile * self.target.consumer_warps) for _, width in layout.panels()
         )
         issued = layout.tile_rows * layout.code_bytes(columns) * per_byte / costs.instructions_per_us
         between = len(layout.panels()) * (2 * costs.step_us + costs.sync_us) * self.on_gpu

@@ -1,4 +1,4 @@
-"""A program's phases. Every block walks them all, and in each it runs the steps for each of its tasks and tokens."""
+"""A program's phases. In each, every block runs the instructions for each of its tasks and tokens."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kogc.target import Target
 
 # Sizes that the device headers get as constants, and assert against their own needs.
 RESERVED_BYTES = 1536  # the start of shared memory, for the block's own primitives
-SELECT_ROUNDS, SELECT_BINS, VOTE_WORDS = 8, 256, 2
+SELECT_ROUNDS, SELECT_BINS, ARRIVAL_WORDS = 8, 256, 2
 MERGED_FLOATS = 544  # of a warp's attention results that a GPU's block merges at once
 SEARCHED_ROWS = 16  # that a GPU's block scores at once
 SELECTION_WORDS = SELECT_BINS + 16  # the counts of a selection among a cache's rows
@@ -25,13 +25,13 @@ SPILLED = 1 << 40  # a block's offsets from here on are in its spill area, which
 _MOST_TERMS = 8
 MOST_EXCHANGED_TERMS = 16
 
-# A block-local buffer holds a node's value, or is one of a step's work areas, named by a string.
+# A block-local buffer holds a node's value, or is one of an instruction's work areas, named by a string.
 Key = Node | str
 
 # How a step's tokens share a phase's matmul.
 #   apart      Each token takes its turn at the whole phase. Only a route's signal, which then comes last, is for all.
-#   together   Each takes its turn at the steps before the matmul, one pass over the matrices serves all of them, and
-#              each takes its turn at the steps after it. On a GPU, the turns before it come again for each panel.
+#   together   Each takes its turn at what comes before the matmul, one pass over the matrices serves all of them, and
+#              each takes its turn at what comes after it. On a GPU, the turns before it come again for each panel.
 #   by expert  The same, for each group of tokens that picked one expert.
 # A turn that has buffers of its own ends in a barrier, since the next token takes them over. So does a shared
 # matmul.
@@ -133,7 +133,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Multiply:
+class MatMul:
     """Stream the task's rows of the matrices, one after another, against one operand, into `products`."""
 
     operand: Node
@@ -234,12 +234,12 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Choose:
+class Sample:
     """Sample from the logits, which stay with their owners, and join the step's barrier."""
 
     logits: Node
     select: Channel
-    vote: Channel
+    arrivals: Channel
     across: tuple[Channel, ...] = ()  # the same two between ranks, if there are several
 
 
@@ -248,12 +248,12 @@ class Sync:
     """A barrier within the block. Every task also ends in one."""
 
 
-Step = (
+Instruction = (
     Receive
     | ReceiveRows
     | ReceiveNormed
     | Compute
-    | Multiply
+    | MatMul
     | SignalRoute
     | LoadState
     | Store
@@ -261,7 +261,7 @@ Step = (
     | Append
     | SelectRows
     | Epilogue
-    | Choose
+    | Sample
     | Sync
 )
 
@@ -272,7 +272,7 @@ class Phase:
     layer: int | None
     task_axes: Axes
     partition: Partition
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     locals: Mapping[Key, Local]
     inherited: tuple[Node, ...] = ()  # received values that the phase before left in these locals
     sharing: Sharing = "apart"
@@ -282,17 +282,17 @@ class Phase:
         return self.name if self.layer is None else f"layer {self.layer}: {self.name}"
 
     @functools.cached_property
-    def multiply(self) -> Multiply | None:
-        return next((step for step in self.steps if isinstance(step, Multiply)), None)
+    def matmul(self) -> MatMul | None:
+        return next((instruction for instruction in self.instructions if isinstance(instruction, MatMul)), None)
 
     @property
     def most_rows(self) -> int:
         """That a task streams."""
-        return most_rows(self.partition, tuple(row_set for _, row_set in self.multiply.dots)) if self.multiply else 0
+        return most_rows(self.partition, tuple(row_set for _, row_set in self.matmul.dots)) if self.matmul else 0
 
     def waits(self) -> Iterator[Node]:
-        for step in self.steps:
-            yield from awaited(step)
+        for instruction in self.instructions:
+            yield from awaited(instruction)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -334,19 +334,19 @@ def is_long_reduction(node: Node) -> bool:
     )
 
 
-def awaited(step: Step) -> tuple[Node, ...]:
-    if isinstance(step, Multiply) and step.direct:
-        return (step.operand,)
-    if isinstance(step, ReceiveRows):
-        return (step.node,)
-    if isinstance(step, ReceiveNormed):
-        return step.gained.inputs[:1]
-    if isinstance(step, SelectRows):
-        return (step.search,)
-    return step.nodes if isinstance(step, Receive) else ()
+def awaited(instruction: Instruction) -> tuple[Node, ...]:
+    if isinstance(instruction, MatMul) and instruction.direct:
+        return (instruction.operand,)
+    if isinstance(instruction, ReceiveRows):
+        return (instruction.node,)
+    if isinstance(instruction, ReceiveNormed):
+        return instruction.gained.inputs[:1]
+    if isinstance(instruction, SelectRows):
+        return (instruction.search,)
+    return instruction.nodes if isinstance(instruction, Receive) else ()
 
 
-def published(step: Step) -> tuple[Node, ...]:
-    if isinstance(step, Attention):
-        return (step.node, step.weight) if step.weight else (step.node,)
-    return step.sends if isinstance(step, Epilogue) else ()
+def published(instruction: Instruction) -> tuple[Node, ...]:
+    if isinstance(instruction, Attention):
+        return (instruction.node, instruction.weight) if instruction.weight else (instruction.node,)
+    return instruction.sends if isinstance(instruction, Epilogue) else ()

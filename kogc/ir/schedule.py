@@ -10,7 +10,7 @@ from kogc.abi.manifest import StreamPlan
 from kogc.abi.segments import StreamMap
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Channel, Local, Multiply, Phase, awaited, published
+from kogc.ir.phases import Channel, Local, MatMul, Phase, awaited, published
 from kogc.target import Target
 
 
@@ -88,7 +88,7 @@ class Schedule:
         for phase in self.decode.phases[:-1]:
             added.append(max((deepest, *(depth[node] + 1 for node in phase.waits()))) - deepest)
             deepest += added[-1]
-            depth |= {node: deepest for step in phase.steps for node in published(step)}
+            depth |= {node: deepest for instruction in phase.instructions for node in published(instruction)}
         return [*added, 1 if self.target.ranks == 1 else 2]
 
     @property
@@ -97,13 +97,15 @@ class Schedule:
         sent: dict[Node, tuple[int, int]] = {}
         found, streamed = [], 0
         for number, phase in enumerate(self.decode.phases):
-            for step in phase.steps:
-                streamed += isinstance(step, Multiply)
-                for node in awaited(step):
+            for instruction in phase.instructions:
+                streamed += isinstance(instruction, MatMul)
+                for node in awaited(instruction):
                     if node in sent:
                         start, before = sent.pop(node)
                         found.append(Collective(node, start, number, streamed > before))
-                sent |= {node: (number, streamed) for node in published(step) if isinstance(node.op, ops.Exchange)}
+                sent |= {
+                    node: (number, streamed) for node in published(instruction) if isinstance(node.op, ops.Exchange)
+                }
         return found
 
     @property

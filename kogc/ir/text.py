@@ -9,7 +9,7 @@ from pathlib import Path
 from kogc.base.errors import printable
 from kogc.ir import ops, phases
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Local, Phase, Step
+from kogc.ir.phases import Instruction, Local, Phase
 from kogc.ir.schedule import Program, Schedule
 
 _LONGEST_TABLE = 4  # of a constant's numbers, so many are shown
@@ -49,8 +49,11 @@ def _program(graph: Graph, program: Program) -> Iterator[str]:
     yield f"# shared memory: {program.local_bytes:,} bytes of buffers, and a weight ring of {program.ring_bytes:,}"
     for number, phase in enumerate(program.phases):
         yield from ("", f"phase {number}, {phase.title}: {_tasks(phase)}")
-        yield from [f"  # tokens take the matmul {phase.sharing}"] * bool(program.tokens > 1 and phase.multiply)
-        yield from (f"  {type(step).__name__} {_detail(graph, step)}".rstrip() for step in phase.steps)
+        yield from [f"  # tokens take the matmul {phase.sharing}"] * bool(program.tokens > 1 and phase.matmul)
+        yield from (
+            f"  {type(instruction).__name__} {_detail(graph, instruction)}".rstrip()
+            for instruction in phase.instructions
+        )
         for key, local in phase.locals.items():
             yield f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}"
     yield from ("", "resident from phase to phase:")
@@ -88,29 +91,33 @@ def _tasks(phase: Phase) -> str:
     text = f"{len(tasks):,} tasks on {len({task.block for task in tasks}):,} blocks"
     if phase.task_axes:
         text += f", each with one index of {_shown(phase.task_axes)}"
-    return f"{text}, of up to {phase.most_rows:,} rows" if phase.multiply else text
+    return f"{text}, of up to {phase.most_rows:,} rows" if phase.matmul else text
 
 
-def _detail(graph: Graph, step: Step) -> str:
-    match step:
+def _detail(graph: Graph, instruction: Instruction) -> str:
+    match instruction:
         case phases.Receive() | phases.ReceiveNormed() | phases.SelectRows():
-            return _named(graph, phases.awaited(step))
+            return _named(graph, phases.awaited(instruction))
         case phases.ReceiveRows() | phases.Compute() | phases.Append():
-            return _named(graph, [step.node])
+            return _named(graph, [instruction.node])
         case phases.LoadState() | phases.Store():
-            return f"{_named(graph, [step.node])}, at byte {step.offset:,} of the state"
+            return f"{_named(graph, [instruction.node])}, at byte {instruction.offset:,} of the state"
         case phases.Attention():
-            return f"{_named(graph, [step.node])}, with its cache at byte {step.cache:,} of the state"
-        case phases.Multiply():
-            products, operand = _named(graph, (dot for dot, _ in step.dots)), _named(graph, [step.operand])
-            return f"{products} from {operand}{', as it arrives' * step.direct}; {step.layout.format} weights"
+            return f"{_named(graph, [instruction.node])}, with its cache at byte {instruction.cache:,} of the state"
+        case phases.MatMul():
+            products, operand = (
+                _named(graph, (dot for dot, _ in instruction.dots)),
+                _named(graph, [instruction.operand]),
+            )
+            arrives = ", as it arrives" * instruction.direct
+            return f"{products} from {operand}{arrives}; {instruction.layout.format} weights"
         case phases.SignalRoute():
-            return _named(graph, [step.route])
+            return _named(graph, [instruction.route])
         case phases.Epilogue():
-            parts = {"computes": step.chain, "publishes": step.sends, "keeps": step.keeps}
+            parts = {"computes": instruction.chain, "publishes": instruction.sends, "keeps": instruction.keeps}
             return "; ".join(f"{verb} {_named(graph, nodes)}" for verb, nodes in parts.items() if nodes)
-        case phases.Choose():
-            return _named(graph, [step.logits])
+        case phases.Sample():
+            return _named(graph, [instruction.logits])
         case phases.Sync():
             return ""
 

@@ -20,19 +20,19 @@ def layouts_of(graph: Graph, formats: Sequence[str], target: Target) -> dict[ops
 
 
 def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:
-    scaled, step = 0, target.step_columns
+    scaled, k_tile = 0, target.k_tile_columns
     if FORMATS[stored].scale_bytes:
         scaled = _columns_under_a_scale(dot, weight, stored)
         stored, scaled = (stored, scaled) if scaled >= QUARTER else ("f32", 0)  # as no published model needs
-    step = max(target.quantised_columns, scaled) if scaled else step
+    k_tile = max(target.quantised_columns, scaled) if scaled else k_tile
     slots = size_of(without(dot.over, dot.axes))
     columns = size_of(dot.over) // slots
-    padded = round_up(columns, step)
-    panel = round_up(_even_part(padded, target.panel_columns), step)
+    padded = round_up(columns, k_tile)
+    panel = round_up(_even_part(padded, target.panel_columns), k_tile)
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
     group = _even_part(slots, max(1, target.panel_columns // padded)) if target.producer_warps else 1
     return Layout(
-        stored, columns, padded, panel, step, target.tile_rows, target.unit_bytes, target.substreams,
+        stored, columns, padded, panel, k_tile, target.tile_rows, target.unit_bytes, target.substreams,
         target.quarters_together > 1, scaled, slots, group,
     )  # fmt: skip
 

@@ -1,7 +1,7 @@
-"""Groups the graph into stages, and finds which values their owners can compute.
+"""Groups the graph into phases, and finds which values their owners can compute.
 
-A stage (a group of dots, an attention, a search, or a relay) splits its results among blocks. A value with a *owner*
-is split: the stage's owners compute it on their own rows. Any other is recomputed by each block that needs it.
+A phase (a group of dots, an attention, a search, or a relay) splits its results among blocks. A value with a *owner*
+is split: the phase's owners compute it on their own rows. Any other is recomputed by each block that needs it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from kogc.passes.ranks import is_total
 
 
 @dataclass(eq=False)
-class Stage:
+class Outline:
+    """A phase before it has instructions."""
+
     index: int
     task_axes: Axes
     nodes: list[Node]
@@ -32,30 +34,30 @@ class Stage:
 
 
 class Owner(NamedTuple):
-    stage: Stage
+    phase: Outline
     row_set: int | None  # None for attention's results, which leave no rows behind
     axes: Axes
 
     def shares_rows(self, other: Owner) -> bool:
         if self.row_set is None or other.row_set is None or self.axes != other.axes:
             return False
-        return self.stage.partition.bounds[self.row_set] == other.stage.partition.bounds[other.row_set]
+        return self.phase.partition.bounds[self.row_set] == other.phase.partition.bounds[other.row_set]
 
 
 class Ownership:
     """None of this depends on how rows are assigned. Dots that `layouts` lacks count as laid out alike."""
 
     def __init__(self, graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> None:
-        self.graph, self.stages = graph, _stages(graph, layouts)
-        self.owners = {node: _owner(stage, node) for stage in self.stages if not stage.is_route for node in stage.nodes}
-        self.routes = {stage.nodes[0] for stage in self.stages if stage.is_route}
-        self.needs = _extend_owners(graph, self.stages, self.owners)  # the last stage on which each node depends
+        self.graph, self.phases = graph, _phases(graph, layouts)
+        self.owners = {node: _owner(phase, node) for phase in self.phases if not phase.is_route for node in phase.nodes}
+        self.routes = {phase.nodes[0] for phase in self.phases if phase.is_route}
+        self.needs = _extend_owners(graph, self.phases, self.owners)  # the last phase on which each node depends
 
     def is_recomputed(self, node: Node) -> bool:
-        return node not in self.owners and isinstance(node.op, ops.Small) and self.needs[node] < len(self.stages)
+        return node not in self.owners and isinstance(node.op, ops.Small) and self.needs[node] < len(self.phases)
 
     def first_uses(self, node: Node, reads: Mapping[Node, float]) -> dict[Node, float]:
-        """The first stage that works out each of a node's users. `reads` has that for those with no stage."""
+        """The first phase that works out each of a node's users. `reads` has that for those with no phase."""
         users = self.graph.digraph[node]
         return {user: self.needs[user] if user in self.owners or user in self.routes else reads[user] for user in users}
 
@@ -63,16 +65,16 @@ class Ownership:
         return _unowned(self.graph, self.owners)
 
 
-def _stages(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Stage]:
-    """In the spec's order. Dots that take the same operand in the same way share a stage, but none delays a route."""
-    stages: dict[object, Stage] = {}
+def _phases(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Outline]:
+    """In the spec's order. Dots that take the same operand in the same way share a phase, but none delays a route."""
+    phases: dict[object, Outline] = {}
     routes, last_route = (
         {node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Dot) and node.op.experts},
         None,
     )
     for node in graph.nodes:
         if node in routes:
-            stages[last_route := node] = Stage(len(stages), (), [node], is_route=True)
+            phases[last_route := node] = Outline(len(phases), (), [node], is_route=True)
             continue
         if isinstance(node.op, ops.Dot):
             dot = node.op
@@ -94,20 +96,20 @@ def _stages(graph: Graph, layouts: Mapping[ops.Dot, Layout]) -> list[Stage]:
             key, task_axes = node, node.op.task_axes
         else:
             continue
-        stages.setdefault(key, Stage(len(stages), task_axes, [])).nodes.append(node)
-    return list(stages.values())
+        phases.setdefault(key, Outline(len(phases), task_axes, [])).nodes.append(node)
+    return list(phases.values())
 
 
-def _owner(stage: Stage, node: Node) -> Owner:
+def _owner(phase: Outline, node: Node) -> Owner:
     return Owner(
-        stage, None if isinstance(stage.nodes[0].op, ops.Cached) else stage.row_sets.index(node.axes), node.axes
+        phase, None if isinstance(phase.nodes[0].op, ops.Cached) else phase.row_sets.index(node.axes), node.axes
     )
 
 
-def _extend_owners(graph: Graph, stages: list[Stage], owners: dict[Node, Owner]) -> dict[Node, int]:
-    """Move each elementwise op to the owners of its last input. Gives the last stage on which each node depends."""
-    needs = {node: stage.index for stage in stages for node in stage.nodes}
-    needs |= dict.fromkeys(graph.stores, len(stages))  # so that nothing made of a state leaves its relay
+def _extend_owners(graph: Graph, phases: list[Outline], owners: dict[Node, Owner]) -> dict[Node, int]:
+    """Move each elementwise op to the owners of its last input. Gives the last phase on which each node depends."""
+    needs = {node: phase.index for phase in phases for node in phase.nodes}
+    needs |= dict.fromkeys(graph.stores, len(phases))  # so that nothing made of a state leaves its relay
     for node in graph.nodes:
         needs.setdefault(node, max((needs[source] for source in node.inputs), default=-1))
         if isinstance(node.op, ops.Published) and _has_rows(node.inputs[0], owners):
@@ -116,8 +118,8 @@ def _extend_owners(graph: Graph, stages: list[Stage], owners: dict[Node, Owner])
             split := [owners[source] for source in node.inputs if source in owners]
         ):
             continue
-        owner = max(split, key=lambda each: each.stage.index)
-        at_hand = all(needs[s] < owner.stage.index or owners.get(s) == owner for s in node.inputs)
+        owner = max(split, key=lambda each: each.phase.index)
+        at_hand = all(needs[s] < owner.phase.index or owners.get(s) == owner for s in node.inputs)
         if at_hand and owner.row_set is not None and set(node.axes) == set(owner.axes):
             owners[node] = owner
     return needs
@@ -130,7 +132,7 @@ def _has_rows(node: Node, owners: dict[Node, Owner]) -> bool:
 def _unowned(graph: Graph, owners: dict[Node, Owner]) -> set[Node]:
     """Values that need owners, and have none: the logits, what is exchanged, and a sum over ranks that is due at once.
 
-    A sum that only later stages' owners read is delayed: they add it up on their rows, after their own matrices.
+    A sum that only later phases' owners read is delayed: they add it up on their rows, after their own matrices.
     """
     found = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange) and node not in owners}
     if not _has_rows(graph.logits, owners) or owners[graph.logits].axes != graph.logits.axes:

@@ -83,31 +83,31 @@ class Addresses:
         }
 
     def _resident_lives(self) -> dict[Node, tuple[int, int, int]]:
-        end = len(self.placement.stages)
+        end = len(self.placement.phases)
         lives = {node: (4 * node.size, -1, end) for node in self.angles}
         last_read = self._last_reads()
-        for stage, nodes in self.placement.everywhere.items():
-            lives |= {node: (bytes_of(node, node.axes), stage.index, last_read[node]) for node in nodes}
+        for phase, nodes in self.placement.everywhere.items():
+            lives |= {node: (bytes_of(node, node.axes), phase.index, last_read[node]) for node in nodes}
         for node in sorted(self.placement.resident, key=lambda node: node.id):
-            stage, row_set, _ = owner = self.owners[node]
+            phase, row_set, _ = owner = self.owners[node]
             assert row_set is not None
             users = [self.owners[user] for user in self.graph.digraph[node] if user in self.owners]
             last = (
                 end
                 if node is self.graph.logits
-                else max((user.stage.index for user in users if user.shares_rows(owner)), default=stage.index)
+                else max((user.phase.index for user in users if user.shares_rows(owner)), default=phase.index)
             )
-            lives[node] = 4 * max(b - a for a, b in pairwise(stage.partition.bounds[row_set])), stage.index, last
+            lives[node] = 4 * max(b - a for a, b in pairwise(phase.partition.bounds[row_set])), phase.index, last
         return lives
 
     def _last_reads(self) -> dict[Node, int]:
-        """For each node, the last stage that reads it or recomputes something from it."""
-        made = {node: owner.stage.index for node, owner in self.owners.items()}
-        made |= {node: stage.index for stage, nodes in self.placement.everywhere.items() for node in nodes}
+        """For each node, the last phase that reads it or recomputes something from it."""
+        made = {node: owner.phase.index for node, owner in self.owners.items()}
+        made |= {node: phase.index for phase, nodes in self.placement.everywhere.items() for node in nodes}
         last: dict[Node, int] = {}
         for node in reversed(self.graph.nodes):
             unknown = (
-                len(self.placement.stages) if isinstance(node.op, ops.Store) else 0
+                len(self.placement.phases) if isinstance(node.op, ops.Store) else 0
             )  # it is run where its state is read
             last[node] = max((made.get(user, last[user]) for user in self.graph.digraph[node]), default=unknown)
         return last

@@ -1,4 +1,4 @@
-"""The steps and work areas of the phases that own a cache: attention, and a search."""
+"""The instructions and work areas of the phases that own a cache: attention, and a search."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, SelectRows, Sync
-from kogc.passes.ownership import Stage
+from kogc.passes.ownership import Outline
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root
 from kogc.target import Target
@@ -30,17 +30,17 @@ class CachePhases:
     def __init__(self, target: Target, addresses: Addresses, shared: Collection[Node]) -> None:
         self.target, self.addresses, self.shared = target, addresses, shared
 
-    def work(self, stage: Stage) -> Work:
-        return self._attention(stage) if isinstance(stage.nodes[0].op, ops.Attend) else self._search(stage)
+    def work(self, phase: Outline) -> Work:
+        return self._attention(phase) if isinstance(phase.nodes[0].op, ops.Attend) else self._search(phase)
 
-    def _attention(self, stage: Stage) -> Work:
-        node, target = stage.nodes[0], self.target
+    def _attention(self, phase: Outline) -> Work:
+        node, target = phase.nodes[0], self.target
         attend, roots = node.op_as(ops.Attend), node.inputs[:3]
         prologue = Prologue(
-            [Root(root, root.axes) for root in roots], stage.task_axes, self.addresses.split, self.shared
+            [Root(root, root.axes) for root in roots], phase.task_axes, self.addresses.split, self.shared
         )
         queries, key, value = size_of(attend.query), _width(attend.key), _width(attend.value)
-        step = self._cache(stage, key if attend.inside else key + value)
+        instruction = self._cache(phase, key if attend.inside else key + value)
         merged = max(1, MERGED_FLOATS // (value + 8)) if target.producer_warps else queries
         areas = {"partials": 4 * target.consumer_warps * min(queries, target.attention_queries, merged) * (value + 8)}
         accesses, reads = list[Access](), set[Key](roots)
@@ -49,24 +49,26 @@ class CachePhases:
             words = SELECTION_WORDS + -(-rows // 32)  # a bit marks each row
             held = max(1, min(attend.window, target.poll_words, (room.end - room.start) // 4 - words))
             areas |= {"picks": 4 * min(rows, attend.picks), "selection": 4 * (words + held)}
-            areas["partials"] += 0 if target.producer_warps else step.chunk_bytes  # a CPU gathers the rows into a chunk
+            areas["partials"] += (
+                0 if target.producer_warps else instruction.chunk_bytes
+            )  # a CPU gathers the rows into a chunk
             accesses += [Access(SelectRows(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
             reads.add("picks")
-        accesses += [*prologue.prepare(roots), Access(step, reads, ("partials",))]
+        accesses += [*prologue.prepare(roots), Access(instruction, reads, ("partials",))]
         return Work("attention", accesses, prologue, areas)
 
-    def _search(self, stage: Stage) -> Work:
-        node, target = stage.nodes[0], self.target
+    def _search(self, phase: Outline) -> Work:
+        node, target = phase.nodes[0], self.target
         (q, row, *others), search = node.inputs, node.op_as(ops.Search)
         key = _width(search.key)
         if target.producer_warps and key > (widest := _SEARCHED_CHANNELS * target.warp_lanes):
             cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
             raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
         roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
-        prologue = Prologue(roots, stage.task_axes, self.addresses.split, self.shared)
+        prologue = Prologue(roots, phase.task_axes, self.addresses.split, self.shared)
         accesses = [*prologue.prepare([row]), Access(Append(node), {row}), Access(Sync())]
         accesses += prologue.prepare([q, *others])
-        accesses.append(Access(self._cache(stage, key), prologue.reads([q, *others]), ("partials",)))
+        accesses.append(Access(self._cache(phase, key), prologue.reads([q, *others]), ("partials",)))
         area = SEARCHED_ROWS * (2 * key + 4 * target.consumer_warps) if target.producer_warps else 4 * q.size
         return Work("search", accesses, prologue, {"partials": area})
 
@@ -75,10 +77,10 @@ class CachePhases:
         cache = cache_of(node)
         return -(-cache.window // (self.target.attention_chunk * cache.splits))
 
-    def _cache(self, stage: Stage, row: int) -> Attention:
-        """The step that reads a cache whose rows have so many elements."""
-        node, chunk_bytes = stage.nodes[0], 2 * self.target.attention_chunk * row
-        size, weight = self._chunks(node) * size_of(stage.task_axes) * chunk_bytes, next(iter(stage.nodes[1:]), None)
+    def _cache(self, phase: Outline, row: int) -> Attention:
+        """The instruction that reads a cache whose rows have so many elements."""
+        node, chunk_bytes = phase.nodes[0], 2 * self.target.attention_chunk * row
+        size, weight = self._chunks(node) * size_of(phase.task_axes) * chunk_bytes, next(iter(phase.nodes[1:]), None)
         return Attention(node, weight, self.addresses.state(size), chunk_bytes, size)
 
 

@@ -1,4 +1,4 @@
-"""Drafts a phase for each stage: its steps for one token, and the buffers that they touch, with no addresses yet."""
+"""Drafts each phase: its instructions for one token, and the buffers that they touch, with no addresses yet."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, without
 from kogc.ir.graph import Node
 from kogc.ir.phases import (
+    ARRIVAL_WORDS,
     SELECT_BINS,
     SELECT_ROUNDS,
-    VOTE_WORDS,
-    Choose,
     Epilogue,
     Key,
     LoadState,
     Local,
-    Multiply,
+    MatMul,
     Partition,
+    Sample,
     Sharing,
     SignalRoute,
     Store,
@@ -31,7 +31,7 @@ from kogc.ir.phases import (
     operand_skew,
     warp_axis,
 )
-from kogc.passes.ownership import Stage
+from kogc.passes.ownership import Outline
 from kogc.passes.ranks import is_total
 from kogc.schedule.addresses import Addresses, bytes_of
 from kogc.schedule.cache_phases import CachePhases
@@ -55,8 +55,8 @@ class Draft:
     sharing: Sharing = "apart"
 
     @functools.cached_property
-    def multiply(self) -> Multiply | None:
-        return next((access.step for access in self.accesses if isinstance(access.step, Multiply)), None)
+    def matmul(self) -> MatMul | None:
+        return next((access.instruction for access in self.accesses if isinstance(access.instruction, MatMul)), None)
 
 
 def draft_phases(addresses: Addresses, layouts: Mapping[ops.Dot, Layout]) -> list[Draft]:
@@ -86,23 +86,23 @@ class _Drafter:
     def drafts(self) -> list[Draft]:
         drafts = [self._position_phase()] if self.angles else []
         reuses, held_until = self._reuses(), -1
-        for stage in self.placement.stages:
-            if stage.index > held_until:
+        for phase in self.placement.phases:
+            if phase.index > held_until:
                 self._hold(None)
-                if stage in reuses and (holding := self._holding_phase(stage, reuses[stage])).accesses:
+                if phase in reuses and (holding := self._holding_phase(phase, reuses[phase])).accesses:
                     self._hold(holding)
                     drafts.append(holding)
-                    held_until = reuses[stage]
-            if isinstance(stage.nodes[0].op, ops.Cached):
-                name, accesses, prologue, sizes = CachePhases(self.target, self.addresses, self.shared).work(stage)
+                    held_until = reuses[phase]
+            if isinstance(phase.nodes[0].op, ops.Cached):
+                name, accesses, prologue, sizes = CachePhases(self.target, self.addresses, self.shared).work(phase)
                 areas: dict[Key, Local] = {area: Local(0, size) for area, size in sizes.items()}
                 drafts.append(
-                    self._phase(name, stage.nodes[0], stage.task_axes, stage.partition, accesses, prologue, areas)
+                    self._phase(name, phase.nodes[0], phase.task_axes, phase.partition, accesses, prologue, areas)
                 )
             else:
-                drafts.append(self._route_phase(stage) if stage.is_route else self._rows_phase(stage))
+                drafts.append(self._route_phase(phase) if phase.is_route else self._rows_phase(phase))
         self._hold(None)
-        return [*drafts, self._choice_phase()]
+        return [*drafts, self._sampling_phase()]
 
     def _phase(
         self,
@@ -120,25 +120,25 @@ class _Drafter:
             shapes[node] = Local(0, bytes_of(node, axes), axes)
         return Draft(name, anchor.layer, task_axes, partition, accesses, shapes, prologue, holder=self.holder)
 
-    def _reuses(self) -> dict[Stage, int]:
-        """For the first of several stages with one whole operand, such as a router's, the last one's index."""
-        first, reuses = dict[Node, Stage](), dict[Stage, int]()
-        for stage in self.placement.stages:
-            operand = stage.nodes[0].inputs[0] if isinstance(stage.nodes[0].op, ops.Dot) else None
-            if isinstance(stage.nodes[0].op, ops.Cached):
+    def _reuses(self) -> dict[Outline, int]:
+        """For the first of several phases with one whole operand, such as a router's, the last one's index."""
+        first, reuses = dict[Node, Outline](), dict[Outline, int]()
+        for phase in self.placement.phases:
+            operand = phase.nodes[0].inputs[0] if isinstance(phase.nodes[0].op, ops.Dot) else None
+            if isinstance(phase.nodes[0].op, ops.Cached):
                 first.clear()  # it needs the room
-            elif operand and operand not in self.split and not set(operand.axes) & set(stage.task_axes):
-                reuses[first.setdefault(operand, stage)] = stage.index
-        return {stage: last for stage, last in reuses.items() if last > stage.index}
+            elif operand and operand not in self.split and not set(operand.axes) & set(phase.task_axes):
+                reuses[first.setdefault(operand, phase)] = phase.index
+        return {phase: last for phase, last in reuses.items() if last > phase.index}
 
-    def _holding_phase(self, stage: Stage, last: int) -> Draft:
-        """Every block polls the operand's inputs once, for all those stages. It leaves room for their panels."""
-        firsts = (each.nodes[0] for each in self.placement.stages[stage.index : last + 1])
+    def _holding_phase(self, phase: Outline, last: int) -> Draft:
+        """Every block polls the operand's inputs once, for all those phases. It leaves room for their panels."""
+        firsts = (each.nodes[0] for each in self.placement.phases[phase.index : last + 1])
         spare = max(self._unspillable(self.layouts[node.op]) for node in firsts if isinstance(node.op, ops.Dot))
-        operand, blocks = stage.nodes[0].inputs[0], self.target.blocks
+        operand, blocks = phase.nodes[0].inputs[0], self.target.blocks
         prologue = Prologue([Root(operand, operand.axes)], (), self.split, self.shared)
-        receives = [access for access in prologue.prepare([operand]) if awaited(access.step)]
-        draft = self._phase("receive", stage.nodes[0], (), partition_items(blocks, blocks), receives, prologue, {})
+        receives = [access for access in prologue.prepare([operand]) if awaited(access.instruction)]
+        draft = self._phase("receive", phase.nodes[0], (), partition_items(blocks, blocks), receives, prologue, {})
         return replace(draft, holds=True, spare=spare)
 
     def _unspillable(self, layout: Layout) -> int:
@@ -154,17 +154,17 @@ class _Drafter:
         every_block = partition_items(self.target.blocks, self.target.blocks)
         return self._phase("position", self.graph.logits, (), every_block, prologue.prepare(self.angles), prologue, {})
 
-    def _route_phase(self, stage: Stage) -> Draft:
+    def _route_phase(self, phase: Outline) -> Draft:
         """The route is signalled first, so that its matrices are on their way while the rest is worked out."""
-        (route,), values = stage.nodes, self.placement.everywhere[stage]
+        (route,), values = phase.nodes, self.placement.everywhere[phase]
         prologue = Prologue([Root(node, node.axes) for node in values], (), self.split, frozenset(self.shared), values)
         self.shared.update(values)
-        signal_route = SignalRoute(route, list(self.placement.everywhere).index(stage) + 1)
+        signal_route = SignalRoute(route, list(self.placement.everywhere).index(phase) + 1)
         accesses = [*prologue.prepare([route]), Access(signal_route, {route}), *prologue.prepare(values)]
-        return self._phase("route", route, (), stage.partition, accesses, prologue, {})
+        return self._phase("route", route, (), phase.partition, accesses, prologue, {})
 
-    def _state_loads(self, stage: Stage, prologue: Prologue) -> list[LoadState]:
-        late = any(node in self.owners and self.owners[node].stage.index >= stage.index for node in prologue.nodes)
+    def _state_loads(self, phase: Outline, prologue: Prologue) -> list[LoadState]:
+        late = any(node in self.owners and self.owners[node].phase.index >= phase.index for node in prologue.nodes)
         for state in prologue.states if late else ():
             raise SourceError(
                 self.graph.stores[state].where,
@@ -173,52 +173,52 @@ class _Drafter:
             )
         sizes = {node: round_up(bytes_of(node, prologue.free[node]), 128) for node in prologue.states}
         return [
-            LoadState(node, self.addresses.state(len(stage.partition.tasks) * size), size)
+            LoadState(node, self.addresses.state(len(phase.partition.tasks) * size), size)
             for node, size in sizes.items()
         ]
 
-    def _rows_phase(self, stage: Stage) -> Draft:
-        epilogues = [self._epilogue(stage, row_set) for row_set in range(len(stage.row_sets))]
+    def _rows_phase(self, phase: Outline) -> Draft:
+        epilogues = [self._epilogue(phase, row_set) for row_set in range(len(phase.row_sets))]
         outside = [[node for node in epilogue.outside() if node not in epilogue.early] for epilogue in epilogues]
         roots = []
         for epilogue, sources in zip(epilogues, outside, strict=True):
             own = OwnRows(
-                epilogue.row_set, without(epilogue.axes, stage.task_axes), stage.partition.longest[epilogue.row_set]
+                epilogue.row_set, without(epilogue.axes, phase.task_axes), phase.partition.longest[epilogue.row_set]
             )
             roots += [Root(source, epilogue.axes, own) for source in sources]
-        first, accesses, areas = stage.nodes[0], list[Access](), dict[Key, Local]()
-        multiply = self._multiply(stage) if isinstance(first.op, ops.Dot) else None
-        early = [Root(multiply.operand, multiply.operand.axes)] if multiply and not multiply.direct else []
-        prologue = with_stores(early + roots, stage.task_axes, self.split, frozenset(self.shared), self.graph.stores)
-        state_loads = self._state_loads(stage, prologue)  # first, while the phase's inputs are still on their way
+        first, accesses, areas = phase.nodes[0], list[Access](), dict[Key, Local]()
+        matmul = self._matmul(phase) if isinstance(first.op, ops.Dot) else None
+        early = [Root(matmul.operand, matmul.operand.axes)] if matmul and not matmul.direct else []
+        prologue = with_stores(early + roots, phase.task_axes, self.split, frozenset(self.shared), self.graph.stores)
+        state_loads = self._state_loads(phase, prologue)  # first, while the phase's inputs are still on their way
         accesses += [Access(load_state, set(), (load_state.node,)) for load_state in state_loads]
-        if multiply:
-            rows = most_rows(stage.partition, tuple(row_set for _, row_set in multiply.dots))
-            areas = matmul_areas(multiply.layout, rows, 1, self.target)
+        if matmul:
+            rows = most_rows(phase.partition, tuple(row_set for _, row_set in matmul.dots))
+            areas = matmul_areas(matmul.layout, rows, 1, self.target)
             operand = [root.node for root in early]
-            accesses += [*prologue.prepare(operand), Access(multiply, prologue.reads(operand), tuple(areas))]
+            accesses += [*prologue.prepare(operand), Access(matmul, prologue.reads(operand), tuple(areas))]
         # What only the epilogue needs is awaited after the matrices have streamed. A chain's one warp starts first.
         accesses += prologue.prepare(node for node in prologue.nodes if isinstance(node.op, ops.Chain))
         accesses += prologue.prepare(root.node for root in roots)
         for epilogue, sources in zip(epilogues, outside, strict=True):
-            accesses.append(Access(epilogue, prologue.reads(sources) | ({"products"} if multiply else set())))
+            accesses.append(Access(epilogue, prologue.reads(sources) | ({"products"} if matmul else set())))
         for load_state in state_loads:  # after what other blocks await
             store = Store(self.graph.stores[load_state.node], load_state.offset, load_state.stride)
             accesses += [*prologue.prepare([store.node]), Access(store, prologue.reads(store.node.inputs[1:]))]
         name = "all-reduce" if is_total(first.inputs[0]) else "relay"
         name = ", ".join(map(self.graph.name, prologue.states)) or name
         name = (
-            ", ".join(self.graph.weights[node.op_as(ops.Dot).weight].name for node in stage.nodes) if multiply else name
+            ", ".join(self.graph.weights[node.op_as(ops.Dot).weight].name for node in phase.nodes) if matmul else name
         )
-        return self._phase(name, first, stage.task_axes, stage.partition, accesses, prologue, areas)
+        return self._phase(name, first, phase.task_axes, phase.partition, accesses, prologue, areas)
 
-    def _multiply(self, stage: Stage) -> Multiply:
-        first, dots = stage.nodes[0], tuple((node, stage.row_sets.index(node.axes)) for node in stage.nodes)
+    def _matmul(self, phase: Outline) -> MatMul:
+        first, dots = phase.nodes[0], tuple((node, phase.row_sets.index(node.axes)) for node in phase.nodes)
         operand, dot = first.inputs[0], first.op_as(ops.Dot)
-        return Multiply(operand, dots, self.layouts[dot], direct=self.split.get(operand) == stage.task_axes + dot.over)
+        return MatMul(operand, dots, self.layouts[dot], direct=self.split.get(operand) == phase.task_axes + dot.over)
 
-    def _epilogue(self, stage: Stage, row_set: int) -> Epilogue:
-        chain = self.placement.chains[stage, row_set]
+    def _epilogue(self, phase: Outline, row_set: int) -> Epilogue:
+        chain = self.placement.chains[phase, row_set]
         owner = self.owners[chain[0]]
         earlier = [
             s
@@ -236,7 +236,7 @@ class _Drafter:
             tuple(node for node in chain if node in self.placement.resident),
         )
         threads = self.target.consumer_warps * self.target.warp_lanes * (self.target.producer_warps > 0)
-        if stage.partition.longest[row_set] > threads:
+        if phase.partition.longest[row_set] > threads:
             return epilogue
         return replace(epilogue, early=tuple(node for node in dict.fromkeys(epilogue.outside()) if self._loads(node)))
 
@@ -254,15 +254,17 @@ class _Drafter:
         counts = [self._loads(source, depth - 1) for source in node.inputs]
         return None if None in counts else sum(filter(None, counts))
 
-    def _choice_phase(self) -> Draft:
+    def _sampling_phase(self) -> Draft:
         logits, blocks, channel = self.graph.logits, self.target.blocks, self.addresses.channel
-        stage, row_set, _ = self.owners[logits]
+        phase, row_set, _ = self.owners[logits]
         assert row_set is not None
         select = channel(SELECT_ROUNDS * SELECT_BINS * (blocks + 1) + 2 * blocks)
-        step = Choose(logits, select, channel(VOTE_WORDS * blocks, copies=2))
+        instruction = Sample(logits, select, channel(ARRIVAL_WORDS * blocks, copies=2))
         if (ranks := self.target.ranks) > 1:
             select = channel((SELECT_ROUNDS + 1) * ranks * SELECT_BINS, peer_buffer=True)
-            step = replace(step, across=(select, channel(ranks * VOTE_WORDS, copies=2, peer_buffer=True)))
+            instruction = replace(
+                instruction, across=(select, channel(ranks * ARRIVAL_WORDS, copies=2, peer_buffer=True))
+            )
         tally: dict[Key, Local] = {"tally": Local(0, 4 * max(SELECT_BINS, 2 * blocks))}
-        owners, accesses = partition_owners(stage.partition.bounds[row_set]), [Access(step, set(), ("tally",))]
+        owners, accesses = partition_owners(phase.partition.bounds[row_set]), [Access(instruction, set(), ("tally",))]
         return Draft("choose", None, (), owners, accesses, tally, Prologue([], (), {}, ()))

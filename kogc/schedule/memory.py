@@ -1,4 +1,4 @@
-"""Gives block-local buffers their offsets by liveness, and puts a barrier wherever two steps meet in one.
+"""Gives block-local buffers their offsets by liveness, and puts a barrier wherever two instructions meet in one.
 
 What shared memory cannot hold is spilled to global memory. Only its own block touches it, so the same barriers serve.
 """
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kogc.abi.layout import round_up
-from kogc.ir.phases import SPILLED, Key, Local, Receive, Step, Sync
+from kogc.ir.phases import SPILLED, Instruction, Key, Local, Receive, Sync
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32
@@ -73,21 +73,21 @@ def allocate_or_spill(lives: Mapping[K, tuple[int, int, int]], room: Room, movab
 
 def lay_out(
     accesses: Sequence[Access], shapes: Mapping[Key, Local], kept: Collection[Key], room: Room
-) -> tuple[tuple[Step, ...], dict[Key, Local]]:
-    """A phase's steps with their barriers, and its buffers. `shapes` has each buffer at offset 0."""
-    steps: list[Step] = []
+) -> tuple[tuple[Instruction, ...], dict[Key, Local]]:
+    """A phase's instructions with their barriers, and its buffers. `shapes` has each buffer at offset 0."""
+    instructions: list[Instruction] = []
     epoch, unseen = 0, set[Key]()  # barriers so far, and what was written since the last
     first: dict[tuple[Key, ...], int] = {}
     last: dict[Key, int] = {}
     for access in accesses:
-        if access.reads & unseen or isinstance(access.step, Sync):
-            steps.append(Sync())
+        if access.reads & unseen or isinstance(access.instruction, Sync):
+            instructions.append(Sync())
             epoch, unseen = epoch + 1, set()
-        if not isinstance(access.step, Sync):
-            steps.append(access.step)
+        if not isinstance(access.instruction, Sync):
+            instructions.append(access.instruction)
         unseen.update(access.writes)
         own = tuple(key for key in access.writes if key not in kept)
-        for group in [own] if isinstance(access.step, Receive) else [(key,) for key in own]:
+        for group in [own] if isinstance(access.instruction, Receive) else [(key,) for key in own]:
             first.setdefault(group, epoch)
         last |= dict.fromkeys([*access.reads, *own], epoch)
         for key in access.scratch:
@@ -105,4 +105,4 @@ def lay_out(
         for key in group:
             buffers[key] = shapes[key]._replace(offset=at)
             at += shapes[key].bytes
-    return tuple(steps), buffers
+    return tuple(instructions), buffers

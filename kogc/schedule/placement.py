@@ -1,8 +1,8 @@
-"""Places each value over blocks: partitions the stages' work, and settles what is published and what is kept.
+"""Places each value over blocks: partitions the phases' work, and settles what is published and what is kept.
 
 A hand-off is what it takes to read a split value from anywhere but its owner.
-An exchange between ranks is sent from its input's owner, and awaited by whichever stage first reads it.
-A route has a stage too, in which every block works it out, once, and keeps it for the matrices that it picks.
+An exchange between ranks is sent from its input's owner, and awaited by whichever phase first reads it.
+A route has a phase too, in which every block works it out, once, and keeps it for the matrices that it picks.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import Partition
-from kogc.passes.ownership import Owner, Ownership, Stage
+from kogc.passes.ownership import Outline, Owner, Ownership
 from kogc.schedule.partitions import partition_chunks, partition_items, partition_rows, spread
 from kogc.target import Target
 
@@ -27,32 +27,32 @@ _WHOLE_ITEM_ROWS = 128
 @dataclass(frozen=True)
 class Placement:
     graph: Graph
-    stages: list[Stage]
+    phases: list[Outline]
     owners: dict[Node, Owner]
-    chains: dict[tuple[Stage, int | None], list[Node]]  # the nodes owned on each row set, in order
+    chains: dict[tuple[Outline, int | None], list[Node]]  # the nodes owned on each row set, in order
     published: set[Node]
-    resident: set[Node]  # kept for a later stage on the same rows
-    everywhere: dict[Stage, list[Node]]  # what each route's stage leaves in every block
+    resident: set[Node]  # kept for a later phase on the same rows
+    everywhere: dict[Outline, list[Node]]  # what each route's phase leaves in every block
 
 
 def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Placement:
     found = Ownership(graph, layouts)
-    stages, owners, needs = found.stages, found.owners, found.needs
-    operands = Counter(stage.nodes[0].inputs[0] for stage in stages if isinstance(stage.nodes[0].op, ops.Dot))
-    for stage in stages:
-        first = stage.nodes[0]
+    phases, owners, needs = found.phases, found.owners, found.needs
+    operands = Counter(phase.nodes[0].inputs[0] for phase in phases if isinstance(phase.nodes[0].op, ops.Dot))
+    for phase in phases:
+        first = phase.nodes[0]
         used = target.blocks
         if (
             isinstance(first.op, ops.Dot) and operands[first.inputs[0]] == 1
         ):  # a shared operand is received by every block
-            used = blocks_for(target, layouts[first.op], sum(node.size for node in stage.nodes))
-        follows_attention = stage.index > 0 and isinstance(stages[stage.index - 1].nodes[0].op, ops.Attend)
-        stage.partition = _partition(stage, target, used, follows_attention)
-    _recompute_instead(graph, owners, {node for node, stage in needs.items() if stage < 0})
+            used = blocks_for(target, layouts[first.op], sum(node.size for node in phase.nodes))
+        follows_attention = phase.index > 0 and isinstance(phases[phase.index - 1].nodes[0].op, ops.Attend)
+        phase.partition = _partition(phase, target, used, follows_attention)
+    _recompute_instead(graph, owners, {node for node, phase in needs.items() if phase < 0})
     kept = {
         node
         for node, owner in owners.items()
-        if any(_on_rows(user, owner, owners) and owners[user].stage is not owner.stage for user in graph.digraph[node])
+        if any(_on_rows(user, owner, owners) and owners[user].phase is not owner.phase for user in graph.digraph[node])
     }
     # A running sum is kept after its last term too, so that the last layer needs no code of its own.
     kept |= {
@@ -61,34 +61,34 @@ def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Pl
         for user in graph.digraph[node]
         if user.op == node.op == ops.Map("add") and _on_rows(user, owners[node], owners)
     }
-    chains: dict[tuple[Stage, int | None], list[Node]] = {}
+    chains: dict[tuple[Outline, int | None], list[Node]] = {}
     for node in sorted(owners, key=lambda node: node.id):
         chains.setdefault(owners[node][:2], []).append(node)
-    everywhere = {stage: _with_route(graph, stage, needs) for stage in stages if stage.is_route}
-    return Placement(graph, stages, owners, chains, _published(graph, owners), kept | {graph.logits}, everywhere)
+    everywhere = {phase: _with_route(graph, phase, needs) for phase in phases if phase.is_route}
+    return Placement(graph, phases, owners, chains, _published(graph, owners), kept | {graph.logits}, everywhere)
 
 
-def _partition(stage: Stage, target: Target, used: int, follows_attention: bool) -> Partition:
-    items, blocks, first = size_of(stage.task_axes), target.blocks, stage.nodes[0]
-    if stage.is_route:
+def _partition(phase: Outline, target: Target, used: int, follows_attention: bool) -> Partition:
+    items, blocks, first = size_of(phase.task_axes), target.blocks, phase.nodes[0]
+    if phase.is_route:
         return partition_items(blocks, blocks)
     if isinstance(first.op, ops.Cached):
         return partition_items(blocks, items, int(follows_attention))
-    shapes = tuple((size_of(axes) // items, sum(node.axes == axes for node in stage.nodes)) for axes in stage.row_sets)
-    if isinstance(first.op, ops.Dot) and first.op.experts and first.inputs[1].axes[0] in stage.task_axes:
+    shapes = tuple((size_of(axes) // items, sum(node.axes == axes for node in phase.nodes)) for axes in phase.row_sets)
+    if isinstance(first.op, ops.Dot) and first.op.experts and first.inputs[1].axes[0] in phase.task_axes:
         return partition_chunks(blocks, items, shapes[0][0], target.tile_rows)
     # One block takes a relay's item, if one batch of polls can bring all that goes into it.
     whole_items = isinstance(first.op, ops.Relay) and first.op.whole and items > 1 and shapes[0][0] <= _WHOLE_ITEM_ROWS
     return spread(partition_rows(used, items, shapes, whole_items), blocks)
 
 
-def _with_route(graph: Graph, stage: Stage, needs: dict[Node, int]) -> list[Node]:
-    """A route, and the small values along it that later stages read, such as the experts' weights."""
-    (route,), along = stage.nodes, set(stage.nodes)
+def _with_route(graph: Graph, phase: Outline, needs: dict[Node, int]) -> list[Node]:
+    """A route, and the small values along it that later phases read, such as the experts' weights."""
+    (route,), along = phase.nodes, set(phase.nodes)
     pending = [route]
     while pending:
         for user in graph.digraph[pending.pop()]:
-            if user not in along and needs[user] == stage.index and set(user.axes) <= set(route.axes):
+            if user not in along and needs[user] == phase.index and set(user.axes) <= set(route.axes):
                 along.add(user)
                 pending.append(user)
     wanted = (n for n in along if n.axes and any(user not in along or not user.axes for user in graph.digraph[n]))

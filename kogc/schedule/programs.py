@@ -46,8 +46,10 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
             continue
         held = held if draft.holder else {}
         own = room.after(held.values())
-        steps, buffers = lay_out(draft.accesses, draft.shapes, everywhere, own._replace(end=own.end - draft.spare))
-        parts = draft.name, draft.layer, draft.task_axes, draft.partition, steps
+        instructions, buffers = lay_out(
+            draft.accesses, draft.shapes, everywhere, own._replace(end=own.end - draft.spare)
+        )
+        parts = draft.name, draft.layer, draft.task_axes, draft.partition, instructions
         phases.append(Phase(*parts, buffers | held, tuple(held), draft.sharing))
         held = {key: local for key, local in buffers.items() if isinstance(key, Node)} if draft.holds else held
         used = used.after(buffers.values())
@@ -68,7 +70,7 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
 
 
 def _writes_state(draft: Draft) -> bool:
-    return any(isinstance(access.step, Attention | Store) for access in draft.accesses)
+    return any(isinstance(access.instruction, Attention | Store) for access in draft.accesses)
 
 
 def _ring(target: Target, used: Room, most: int) -> int:
@@ -83,18 +85,18 @@ def _least_ring(target: Target, decoding: int) -> int:
     """For several tokens. Warps read as much of it at once as they do of decoding's."""
     if not target.producer_warps:
         return 0
-    step = 4 * target.tile_rows * target.step_columns
-    at_once = max(decoding // target.consumer_warps // step, 1) * step
-    least = max(target.least_ring_bytes, target.slot_bytes + max(min(at_once, 4 * step), target.slot_bytes))
+    k_tile = 4 * target.tile_rows * target.k_tile_columns
+    at_once = max(decoding // target.consumer_warps // k_tile, 1) * k_tile
+    least = max(target.least_ring_bytes, target.slot_bytes + max(min(at_once, 4 * k_tile), target.slot_bytes))
     return min(round_up(least, target.slot_bytes), decoding)
 
 
 def _experts(drafts: Sequence[Draft], resident: Mapping[Node, Local], tokens: int, start: int) -> dict[Node, Local]:
     """Producers read a dispatch table after consumers have done with it, so only another table may take its place."""
-    steps = ((i, access.step) for i, draft in enumerate(drafts) for access in draft.accesses)
-    signals = {step.route: i for i, step in steps if isinstance(step, SignalRoute)}
+    instructions = ((i, access.instruction) for i, draft in enumerate(drafts) for access in draft.accesses)
+    signals = {instruction.route: i for i, instruction in instructions if isinstance(instruction, SignalRoute)}
     if tokens == 1:
         return {route: resident[route] for route in signals}
-    last = {draft.multiply.route: i for i, draft in enumerate(drafts) if draft.multiply}
+    last = {draft.matmul.route: i for i, draft in enumerate(drafts) if draft.matmul}
     lives = {route: (dispatch_table_bytes(tokens, route.size), i, last[route]) for route, i in signals.items()}
     return {route: Local(offset, lives[route][0]) for route, offset in allocate(lives, start).items()}

@@ -1,4 +1,4 @@
-"""Turns a stage into steps: what to wait for, what to recompute on which slice, and what to store on the way."""
+"""Turns a phase's outline into instructions: what to wait for, what to recompute on which slice, and what to store."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node, reduced_axes
-from kogc.ir.phases import Compute, Key, Receive, ReceiveNormed, ReceiveRows, Step, is_long_reduction, own_axis
+from kogc.ir.phases import Compute, Instruction, Key, Receive, ReceiveNormed, ReceiveRows, is_long_reduction, own_axis
 from kogc.ir.scalars import SCALARS
 
 _MOST_INLINED = 48  # ops in one expression; past this a value is stored, so that code stays linear in the graph
@@ -19,12 +19,12 @@ _NEVER_ON_ROWS = ops.Copy | ops.TopK | ops.Chain
 
 @dataclass
 class Access:
-    """A step, and the block-local buffers that it touches."""
+    """An instruction, and the block-local buffers that it touches."""
 
-    step: Step
+    instruction: Instruction
     reads: set[Key] = field(default_factory=set)
     writes: tuple[Key, ...] = ()
-    scratch: tuple[Key, ...] = ()  # with any, the step has a barrier after its reads, uses these, and ends in another
+    scratch: tuple[Key, ...] = ()  # with any, it has a barrier after its reads, uses these, and ends in another
 
 
 class OwnRows(NamedTuple):
@@ -64,8 +64,8 @@ class Prologue:
         self.free = self._free_axes(roots, task_axes)
         self.stored = self._choose_stored([(root.node, without(root.axes, task_axes)) for root in roots], keeps)
         self.normed = self._normed({root.node for root in roots})
-        self.squares = {step.squares for step in self.normed.values()}
-        self.stored |= {step.gained for step in self.normed.values()}
+        self.squares = {instruction.squares for instruction in self.normed.values()}
+        self.stored |= {instruction.gained for instruction in self.normed.values()}
         self.on_rows = self._on_rows(roots)
         for node, rows in self.on_rows.items():
             self.free[node] = (*without(self.free[node], rows.axes), own_axis(rows.row_set, rows.most))
@@ -201,22 +201,24 @@ class Prologue:
         return found
 
     def prepare(self, roots: Iterable[Node]) -> list[Access]:
-        """The steps, not yet taken, after which these roots can be evaluated in place."""
+        """The instructions, not yet taken, after which these roots can be evaluated in place."""
         nodes = [node for node in self.ancestry(roots) if node not in self._done and node not in self.shared]
         self._done.update(nodes)
         normed = [self.normed[node] for node in nodes if node in self.normed]
-        self._done.update(made := {node for step in normed for node in (step.gained, step.squares)})
+        self._done.update(
+            made := {node for instruction in normed for node in (instruction.gained, instruction.squares)}
+        )
         nodes = [node for node in nodes if node not in self.normed and node not in made]
         whole = [node for node in nodes if node in self.split and node not in self.on_rows]
         groups = [
             tuple(node for node in whole if (isinstance(node.op, ops.Exchange)) == peer_buffer)
             for peer_buffer in (False, True)
         ]
-        steps = [Access(step, set(), (step.gained, step.squares)) for step in normed]
-        steps += [Access(Receive(group), set(), group) for group in groups if group]
+        instructions = [Access(instruction, set(), (instruction.gained, instruction.squares)) for instruction in normed]
+        instructions += [Access(Receive(group), set(), group) for group in groups if group]
         sliced = (node for node in nodes if node in self.split and node in self.on_rows)
-        steps += [Access(ReceiveRows(node, *self.on_rows[node][:2]), set(), (node,)) for node in sliced]
-        # Steps of equal depth are independent. Side by side, they share a barrier.
+        instructions += [Access(ReceiveRows(node, *self.on_rows[node][:2]), set(), (node,)) for node in sliced]
+        # Instructions of equal depth are independent. Side by side, they share a barrier.
         depth: dict[Node, int] = {}
         for node in nodes:
             depth[node] = max((depth.get(source, 0) for source in self._inputs(node)), default=0) + (
@@ -226,8 +228,8 @@ class Prologue:
             (node for node in nodes if node in self.stored and not isinstance(node.op, ops.State)),
             key=depth.__getitem__,
         ):
-            steps.append(Access(Compute(node), self.reads(node.inputs), (node,) if self.buffered(node) else ()))
-        return steps
+            instructions.append(Access(Compute(node), self.reads(node.inputs), (node,) if self.buffered(node) else ()))
+        return instructions
 
 
 def with_stores(

@@ -29,7 +29,7 @@ def make_schedule(graph: Graph, formats: Sequence[str], target: Target, dump: Du
             schedule = _schedule(passed, graph.logits.size, formats, target, panel)
             break
         except DoesNotFit:  # an operand cannot spill, so it is taken in narrower panels
-            if (panel := panel // 2) < target.step_columns:
+            if (panel := panel // 2) < target.k_tile_columns:
                 raise
     dump("schedule", schedule)
     return schedule

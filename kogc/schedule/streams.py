@@ -15,10 +15,10 @@ from kogc.ir.schedule import Program
 def plan_streams(programs: Sequence[Program]) -> StreamPlan:
     partitions, products = dict[Partition, int](), list[Product]()
     for phase in programs[0].phases:
-        if step := phase.multiply:
-            pieces = tuple(_piece(node, row_set) for node, row_set in step.dots)
+        if instruction := phase.matmul:
+            pieces = tuple(_piece(node, row_set) for node, row_set in instruction.dots)
             partition = partitions.setdefault(phase.partition, len(partitions))
-            products.append(Product(step.layout, partition, pieces, step.dot.experts))
+            products.append(Product(instruction.layout, partition, pieces, instruction.dot.experts))
     tasks = tuple(
         tuple((task.block, tuple(rows[:2] for rows in task.rows)) for task in partition.tasks)
         for partition in partitions
@@ -29,9 +29,9 @@ def plan_streams(programs: Sequence[Program]) -> StreamPlan:
 def _program_plan(program: Program) -> ProgramPlan:
     routes, fetches = list[int](), list[Fetch]()
     for number, phase in enumerate(program.phases):
-        routes += [number for step in phase.steps if isinstance(step, SignalRoute)]
-        if step := phase.multiply:
-            route = (program.experts[step.route].offset, step.route.size) if step.route else (0, 0)
+        routes += [number for instruction in phase.instructions if isinstance(instruction, SignalRoute)]
+        if instruction := phase.matmul:
+            route = (program.experts[instruction.route].offset, instruction.route.size) if instruction.route else (0, 0)
             fetches.append(Fetch(number, *route, phase.sharing == "by expert"))
     return ProgramPlan(program.tokens, program.prompt_phases, len(program.phases), tuple(routes), tuple(fetches))
 

@@ -46,9 +46,9 @@ class Trace:
         """`records` run up to position `last`. Their first step gives only the start of the next."""
         ends, kept, on_cpu = records["end"], records[:, :, 1:], target.vendor == "cpu"
         times = ends.reshape(*ends.shape[:2], -1)[:, :, len(phases) - 1 :].copy()
-        if not (on_cpu or emulated):  # each GPU has its own clock, and all leave a vote within a link's latency
-            votes = ends[..., -1].min(axis=1)
-            times -= np.sort(votes - votes[0])[:, votes.shape[1] // 2, None, None]
+        if not (on_cpu or emulated):  # each GPU has its own clock, and all leave a step within a link's latency
+            barriers = ends[..., -1].min(axis=1)
+            times -= np.sort(barriers - barriers[0])[:, barriers.shape[1] // 2, None, None]
         times -= times.min()
         start, length = times[..., :-1].reshape(kept.shape), np.diff(times).reshape(kept.shape)
         waits = kept["handoffs"], None if on_cpu else kept["weights"]

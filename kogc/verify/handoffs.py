@@ -18,16 +18,16 @@ from kogc.ir.graph import Node
 from kogc.ir.phases import (
     Append,
     Channel,
-    Choose,
     Epilogue,
+    Instruction,
     Key,
     Partition,
     Phase,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    Sample,
     SelectRows,
-    Step,
     awaited,
     published,
 )
@@ -71,20 +71,20 @@ class _Events:
         self.events, self._writers = list[_Event](), dict[Node, Blocks]()
         self._moving = set[Node]()  # whose rows are written by whichever block has their expert's group
         for phase in program.phases:
-            for step in phase.steps:
-                self._register(phase, step)
+            for instruction in phase.instructions:
+                self._register(phase, instruction)
         for number, phase in enumerate(program.phases):
-            for step in phase.steps:
-                self._add(number, phase, step)
+            for instruction in phase.instructions:
+                self._add(number, phase, instruction)
         return self.events
 
-    def _register(self, phase: Phase, step: Step) -> None:
-        row_set = step.row_set if isinstance(step, Epilogue) else None
-        if isinstance(step, Epilogue):
-            self._owner_of_rows(phase, row_set, size_of(step.axes))
-        elif isinstance(step, Choose):
-            self._owner_of_rows(phase, 0, step.logits.size)
-        for node in published(step):
+    def _register(self, phase: Phase, instruction: Instruction) -> None:
+        row_set = instruction.row_set if isinstance(instruction, Epilogue) else None
+        if isinstance(instruction, Epilogue):
+            self._owner_of_rows(phase, row_set, size_of(instruction.axes))
+        elif isinstance(instruction, Sample):
+            self._owner_of_rows(phase, 0, instruction.logits.size)
+        for node in published(instruction):
             name = self.schedule.graph.name(node)
             self._moving.update([node] * (phase.sharing == "by expert"))
             if node in self._writers:
@@ -124,52 +124,54 @@ class _Events:
             self._owners[key] = owners
         return self._owners[key]
 
-    def _add(self, number: int, phase: Phase, step: Step) -> None:
+    def _add(self, number: int, phase: Phase, instruction: Instruction) -> None:
         def event(key: Key, channel: Channel, writes: bool, *links: tuple[Blocks, Blocks]) -> None:
             name = key if isinstance(key, str) else self.schedule.graph.name(key)
             self.events.append(_Event(number, phase.title, name, key, channel, writes, links))
 
         nobody = np.array([], np.intp)
-        for node in awaited(step):
+        for node in awaited(instruction):
             if node not in self._writers:
                 raise ScheduleFault(
                     f"`{phase.title}` waits for `{self.schedule.graph.name(node)}`, which has no producer"
                 )
-            rows = step if isinstance(step, ReceiveRows) else None
-            fixed = () if isinstance(step, SelectRows) else phase.task_axes
-            if isinstance(step, Receive | ReceiveRows):
+            rows = instruction if isinstance(instruction, ReceiveRows) else None
+            fixed = () if isinstance(instruction, SelectRows) else phase.task_axes
+            if isinstance(instruction, Receive | ReceiveRows):
                 fixed = without(node.axes, phase.locals[node].axes + (rows.axes if rows else ()))
-            if isinstance(step, ReceiveNormed):
-                fixed = without(node.axes, phase.locals[step.gained].axes)
+            if isinstance(instruction, ReceiveNormed):
+                fixed = without(node.axes, phase.locals[instruction.gained].axes)
             links = self._waits(phase, node, fixed, rows)
-            skipped = isinstance(step, SelectRows) or any(isinstance(each, Append) for each in phase.steps)
+            skipped = isinstance(instruction, SelectRows) or any(
+                isinstance(each, Append) for each in phase.instructions
+            )
             if skipped or phase.sharing == "by expert" or node in self._moving:
                 # Which blocks meet here depends on the data, so it orders nothing.
                 links = ((self._blocks_of(phase.partition), nobody),)
             event(node, self.schedule.channels[node], False, *links)
-        for node in published(step):
+        for node in published(instruction):
             event(node, self.schedule.channels[node], True, (self._distinct(self._writers[node]), nobody))
-        if isinstance(step, Choose):
-            voters, everyone = (
+        if isinstance(instruction, Sample):
+            arriving, everyone = (
                 np.unique([task.block for task in phase.partition.tasks]),
                 np.arange(self.schedule.target.blocks),
             )
-            if len(voters) != len(everyone):
-                raise ScheduleFault("a block's vote in the step's barrier has no producer")
-            if bool(step.across) != (self.schedule.target.ranks > 1):
-                raise ScheduleFault("a rank's vote in the step's barrier has no producer")
+            if len(arriving) != len(everyone):
+                raise ScheduleFault("a block's arrival at the grid barrier has no producer")
+            if bool(instruction.across) != (self.schedule.target.ranks > 1):
+                raise ScheduleFault("a rank's arrival at the grid barrier has no producer")
             for name, channel in zip(
-                ("the selection", "the ranks' selection"), (step.select, *step.across[:1]), strict=False
+                ("the selection", "the ranks' selection"), (instruction.select, *instruction.across[:1]), strict=False
             ):
-                event(name, channel, True, (voters, nobody))
-                event(name, channel, False, (voters, nobody))  # greedy steps skip it, so it orders nothing
-            # Among several ranks, each one's first block counts its votes, and casts the result.
-            counters = voters[:1] if step.across else voters
-            event("the vote", step.vote, True, (voters, nobody))
-            event("the vote", step.vote, False, (counters, everyone))
-            if step.across:
-                event("the ranks' vote", step.across[1], True, (counters, nobody))
-                event("the ranks' vote", step.across[1], False, (voters, counters))
+                event(name, channel, True, (arriving, nobody))
+                event(name, channel, False, (arriving, nobody))  # greedy steps skip it, so it orders nothing
+            # Among several ranks, each one's first block gathers its arrivals, and arrives for it.
+            counters = arriving[:1] if instruction.across else arriving
+            event("the grid barrier", instruction.arrivals, True, (arriving, nobody))
+            event("the grid barrier", instruction.arrivals, False, (counters, everyone))
+            if instruction.across:
+                event("the ranks' barrier", instruction.across[1], True, (counters, nobody))
+                event("the ranks' barrier", instruction.across[1], False, (arriving, counters))
 
     def _blocks_of(self, partition: Partition) -> Blocks:
         if partition not in self._sets:
@@ -227,19 +229,19 @@ def _check_reuse(schedule: Schedule, programs: list[list[_Event]]) -> None:
     """
     blocks, decoding, early = schedule.target.blocks, programs[0], schedule.decode.prompt_phases
     short = [event for event in decoding if event.phase < early or event.phase == decoding[-1].phase]
-    steps = [*programs, decoding, short]
+    played = [*programs, decoding, short]
     for channel in {event.channel for events in programs for event in events}:
         if channel.offset + channel.words * channel.copies > (
             schedule.peer_buffer_words if channel.peer_buffer else schedule.channel_words
         ):
             raise ScheduleFault("a channel lies outside the memory set aside")
     # [b, 0, c]: the last event that b knows c to have finished. [b, 1, c]: the same for c of every other rank.
-    clock = np.zeros((blocks, min(schedule.target.ranks, 2), blocks), np.min_scalar_type(sum(map(len, steps))))
+    clock = np.zeros((blocks, min(schedule.target.ranks, 2), blocks), np.min_scalar_type(sum(map(len, played))))
     sent: dict[Key, NDArray[np.unsignedinteger]] = {}
     reads: list[tuple[int, Blocks, _Event]] = []
-    spans, time = np.zeros((sum(map(len, steps)), 2), np.int64), 0
+    spans, time = np.zeros((sum(map(len, played)), 2), np.int64), 0
     pending: dict[Key, tuple[int, int]] = {}  # written, with a reader still to come
-    for step, events in enumerate(steps):
+    for number, events in enumerate(played):
         pending.clear()
         last_wait = {event.key: event for event in events if not event.writes}
         for event in events:
@@ -247,7 +249,7 @@ def _check_reuse(schedule: Schedule, programs: list[list[_Event]]) -> None:
             np.fill_diagonal(clock[:, 0], time)
             channel = event.channel
             begin = (
-                channel.peer_buffer * schedule.channel_words + channel.offset + step % channel.copies * channel.words
+                channel.peer_buffer * schedule.channel_words + channel.offset + number % channel.copies * channel.words
             )
             end, active = begin + channel.words, np.concatenate([blocks for blocks, _ in event.links])
             if event.writes:

@@ -1,4 +1,4 @@
-"""Checks a schedule from its steps and addresses alone, trusting nothing that the scheduler worked out."""
+"""Checks a schedule from its instructions and addresses alone, trusting nothing that the scheduler worked out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kogc.ir.graph import Node
 from kogc.ir.phases import (
     Attention,
     LoadState,
-    Multiply,
+    MatMul,
     SignalRoute,
     Store,
 )
@@ -32,22 +32,34 @@ def _check_routes(schedule: Schedule, program: Program) -> None:
     """A producer waits for routes by their numbers, so each block must signal every one, once and in order."""
     signalled: list[Node] = []
     for phase in program.phases:
-        for step in phase.steps:
-            if isinstance(step, SignalRoute):
-                signalled.append(step.route)
+        for instruction in phase.instructions:
+            if isinstance(instruction, SignalRoute):
+                signalled.append(instruction.route)
                 everyone = [task.block for task in phase.partition.tasks] == list(range(schedule.target.blocks))
-                if step.number != len(signalled) or not everyone:
+                if instruction.number != len(signalled) or not everyone:
                     raise ScheduleFault(f"`{phase.title}` is not signalled by every block, in its turn")
-            elif isinstance(step, Multiply) and step.route and step.route not in signalled:
+            elif isinstance(instruction, MatMul) and instruction.route and instruction.route not in signalled:
                 raise ScheduleFault(f"`{phase.title}` streams matrices whose route has no producer")
 
 
 def _check_state(schedule: Schedule, program: Program) -> None:
     spans = list[tuple[int, int]]()
     for number, phase in enumerate(program.phases):
-        own = [(step.cache, step.cache + step.cache_bytes) for step in phase.steps if isinstance(step, Attention)]
-        loaded = {step.node: (step.offset, step.stride) for step in phase.steps if isinstance(step, LoadState)}
-        stored = {step.node.inputs[0]: (step.offset, step.stride) for step in phase.steps if isinstance(step, Store)}
+        own = [
+            (instruction.cache, instruction.cache + instruction.cache_bytes)
+            for instruction in phase.instructions
+            if isinstance(instruction, Attention)
+        ]
+        loaded = {
+            instruction.node: (instruction.offset, instruction.stride)
+            for instruction in phase.instructions
+            if isinstance(instruction, LoadState)
+        }
+        stored = {
+            instruction.node.inputs[0]: (instruction.offset, instruction.stride)
+            for instruction in phase.instructions
+            if isinstance(instruction, Store)
+        }
         if loaded != stored or any(stride < phase.locals[node].bytes for node, (_, stride) in loaded.items()):
             raise ScheduleFault(f"`{phase.title}` reads a state that has no producer, or writes another's")
         own += [(at, at + len(phase.partition.tasks) * stride) for at, stride in loaded.values()]
@@ -62,4 +74,9 @@ def _check_state(schedule: Schedule, program: Program) -> None:
 
 def _state_writes(program: Program) -> list[object]:
     writes = Attention | Store
-    return [(phase.partition, step) for phase in program.phases for step in phase.steps if isinstance(step, writes)]
+    return [
+        (phase.partition, instruction)
+        for phase in program.phases
+        for instruction in phase.instructions
+        if isinstance(instruction, writes)
+    ]

@@ -14,20 +14,20 @@ from kogc.ir.phases import (
     SPILLED,
     Append,
     Attention,
-    Choose,
     Compute,
     Epilogue,
+    Instruction,
     Key,
     LoadState,
     Local,
-    Multiply,
+    MatMul,
     Phase,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    Sample,
     SelectRows,
     SignalRoute,
-    Step,
     Store,
     Sync,
     dispatch_table_bytes,
@@ -68,15 +68,15 @@ class _Replay:
         self.unseen, self.in_use, self.lasting = set[_Buffer](), list[Local](), list[Local]()
         registers = set[Node]()
         _check_copies(self.program, phase)
-        for step in phase.steps:
-            if isinstance(step, Sync):
+        for instruction in phase.instructions:
+            if isinstance(instruction, Sync):
                 self.unseen, self.in_use = set(), []
-            reads, writes = _accesses(self.program, phase, step, registers)
-            if isinstance(step, SignalRoute) and self.program.tokens > 1:  # it starts and ends with a barrier
+            reads, writes = _accesses(self.program, phase, instruction, registers)
+            if isinstance(instruction, SignalRoute) and self.program.tokens > 1:  # it starts and ends with a barrier
                 self.unseen, self.in_use = set(), []
-                self._touch(phase, reads, [(step.route, "experts")])
+                self._touch(phase, reads, [(instruction.route, "experts")])
                 self.unseen = set()
-            elif isinstance(step, Multiply) and phase.sharing != "apart":
+            elif isinstance(instruction, MatMul) and phase.sharing != "apart":
                 self._touch(phase, reads, [(key, kind) for key, kind in writes if key == "operand"])
                 self._forget(lambda key, local: local.copies > 1)
                 self.unseen, self.in_use, registers = set(), [], set()
@@ -84,7 +84,7 @@ class _Replay:
                 self.unseen, self.in_use = set(), []
             else:
                 self._touch(phase, reads, writes)
-            _check_own_rows(phase, step, self.rows)
+            _check_own_rows(phase, instruction, self.rows)
         if not phase.partition.is_single or len(phase.partition.tasks) < self.schedule.target.blocks:
             self._forget(lambda key, local: key in phase.inherited)  # some blocks did not receive
 
@@ -102,7 +102,7 @@ class _Replay:
             (self.in_use if buffer[1] == "local" else self.lasting).append(self.held[buffer])
         places = {buffer: self._place(phase, buffer) for buffer in writes}
         if any(_overlap(*pair) for pair in combinations(places.values(), 2)):
-            raise ScheduleFault(f"early buffer reuse: two buffers of one step of `{phase.title}` overlap")
+            raise ScheduleFault(f"early buffer reuse: two buffers of one instruction of `{phase.title}` overlap")
         for buffer, local in places.items():
             # Producers may read a dispatch table until the next one is made.
             if any(_overlap(local, other) for other in (*self.in_use, *self.lasting)) or (
@@ -138,28 +138,35 @@ def _check_copies(program: Program, phase: Phase) -> None:
             others = (other for name, other in phase.locals.items() if name != key)
             if local.copies < program.tokens or any(_overlap(local, other) for other in others):
                 raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes over another token's buffer")
-    if program.tokens > 1 and any(isinstance(step, SignalRoute) for step in phase.steps[:-1]):
+    if program.tokens > 1 and any(isinstance(instruction, SignalRoute) for instruction in phase.instructions[:-1]):
         raise ScheduleFault(f"`{phase.title}` signals a route before every token has had its turn")
-    if shared and any(isinstance(step, LoadState) for step in phase.steps):
+    if shared and any(isinstance(instruction, LoadState) for instruction in phase.instructions):
         raise ScheduleFault(f"`{phase.title}` reads a state before the token that comes first has written it")
-    if phase.sharing == "by expert" and any(isinstance(s, Epilogue) and (s.keeps or s.reused) for s in phase.steps):
+    if phase.sharing == "by expert" and any(
+        isinstance(s, Epilogue) and (s.keeps or s.reused) for s in phase.instructions
+    ):
         raise ScheduleFault(f"`{phase.title}` keeps rows that another block may work out")
 
 
-def _check_own_rows(phase: Phase, step: Step, rows: dict[Node, tuple[int, ...]]) -> None:
-    if isinstance(step, ReceiveRows):
-        most = max(task.rows[step.row_set].length for task in phase.partition.tasks)
-        if phase.locals[step.node].axes[-1].size < most:
+def _check_own_rows(phase: Phase, instruction: Instruction, rows: dict[Node, tuple[int, ...]]) -> None:
+    if isinstance(instruction, ReceiveRows):
+        most = max(task.rows[instruction.row_set].length for task in phase.partition.tasks)
+        if phase.locals[instruction.node].axes[-1].size < most:
             raise ScheduleFault(f"`{phase.title}` receives more rows than its buffer holds")
-    if isinstance(step, Epilogue | Choose):
-        bounds = phase.partition.bounds[step.row_set if isinstance(step, Epilogue) else 0]
-        if any(rows[node] != bounds for node in (step.reused if isinstance(step, Epilogue) else [step.logits])):
+    if isinstance(instruction, Epilogue | Sample):
+        bounds = phase.partition.bounds[instruction.row_set if isinstance(instruction, Epilogue) else 0]
+        if any(
+            rows[node] != bounds
+            for node in (instruction.reused if isinstance(instruction, Epilogue) else [instruction.logits])
+        ):
             raise ScheduleFault(f"`{phase.title}` reuses rows that another block kept")
-        if isinstance(step, Epilogue):
-            rows |= dict.fromkeys(step.keeps, bounds)
+        if isinstance(instruction, Epilogue):
+            rows |= dict.fromkeys(instruction.keeps, bounds)
 
 
-def _accesses(program: Program, phase: Phase, step: Step, registers: set[Node]) -> tuple[list[_Buffer], list[_Buffer]]:
+def _accesses(
+    program: Program, phase: Phase, instruction: Instruction, registers: set[Node]
+) -> tuple[list[_Buffer], list[_Buffer]]:
     def leaves(*nodes: Node) -> Iterator[_Buffer]:
         for node in nodes:
             if node in phase.locals or isinstance(
@@ -171,13 +178,13 @@ def _accesses(program: Program, phase: Phase, step: Step, registers: set[Node]) 
             elif node not in registers:
                 yield from leaves(*node.inputs)
 
-    match step:
+    match instruction:
         case Receive():
-            return [], [(node, "local") for node in step.nodes]
+            return [], [(node, "local") for node in instruction.nodes]
         case Store(node) | Append(node):
             return list(leaves(node.inputs[1])), []
         case ReceiveNormed():
-            return [], [(step.gained, "local"), (step.squares, "local")]
+            return [], [(instruction.gained, "local"), (instruction.squares, "local")]
         case SelectRows():
             return [], [("picks", "local"), ("selection", "local")]
         case ReceiveRows(node) | LoadState(node):
@@ -188,9 +195,9 @@ def _accesses(program: Program, phase: Phase, step: Step, registers: set[Node]) 
                 return reads, [(node, "local" if node in phase.locals else "resident")]
             registers.add(node)
             return reads, []
-        case Multiply():
-            reads = list(leaves(*[step.operand] * (not step.direct)))
-            reads += [(step.route, "experts" if program.tokens > 1 else "resident")] if step.route else []
+        case MatMul():
+            reads = list(leaves(*[instruction.operand] * (not instruction.direct)))
+            reads += [(instruction.route, "experts" if program.tokens > 1 else "resident")] if instruction.route else []
             return reads, [(area, "local") for area in ("operand", "products", "sums")]
         case SignalRoute(route):
             return [(route, "resident")], []
@@ -200,11 +207,11 @@ def _accesses(program: Program, phase: Phase, step: Step, registers: set[Node]) 
             picks: list[_Buffer] = [("picks", "local")] if cache_of(node).picks else []
             return [*leaves(*node.inputs[:3]), *picks], [("partials", "local")]
         case Epilogue():
-            reads = [*leaves(*step.outside()), *((node, "resident") for node in step.reused)]
-            reads += [("products", "local")] if isinstance(step.chain[0].op, ops.Dot) else []
-            return reads, [(node, "resident") for node in step.keeps]
-        case Choose():
-            return [(step.logits, "resident")], [
+            reads = [*leaves(*instruction.outside()), *((node, "resident") for node in instruction.reused)]
+            reads += [("products", "local")] if isinstance(instruction.chain[0].op, ops.Dot) else []
+            return reads, [(node, "resident") for node in instruction.keeps]
+        case Sample():
+            return [(instruction.logits, "resident")], [
                 (area, "local") for area in ("tally", "logits") if area in phase.locals
             ]
     return [], []

@@ -47,7 +47,7 @@ def check_streams(schedule: Schedule) -> None:
 
 
 def _matmuls(program: Program) -> list[object]:
-    return [(phase.partition, phase.multiply) for phase in program.phases if phase.multiply]
+    return [(phase.partition, phase.matmul) for phase in program.phases if phase.matmul]
 
 
 def _table(target: Target, program: Program, segments: Segments, blocks: Numbers, values: Numbers) -> Numbers:
@@ -67,13 +67,15 @@ def _check_bytes(target: Target, program: Program, segments: Segments, blocks: N
 
 def _consumed(target: Target, program: Program, phase: Phase) -> Numbers | int:
     """By each block, if no expert is left out."""
-    if not (step := phase.multiply):
+    if not (instruction := phase.matmul):
         return 0
     if not target.producer_warps:
-        return np.bincount([task.block for task in phase.partition.tasks], None, target.blocks) * bool(step.route)
+        return np.bincount([task.block for task in phase.partition.tasks], None, target.blocks) * bool(
+            instruction.route
+        )
     passes = 1 if phase.sharing == "together" else program.tokens
-    row_sets = tuple(row_set for _, row_set in step.dots)
-    return passes * _one_pass(phase.partition, row_sets, step.layout, target.blocks, target.piece_bytes)
+    row_sets = tuple(row_set for _, row_set in instruction.dots)
+    return passes * _one_pass(phase.partition, row_sets, instruction.layout, target.blocks, target.piece_bytes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,11 +98,15 @@ def _check_routes(program: Program, segments: Segments) -> None:
     """A segment waits for its own route or a later one, but for none that comes after it, and reads that route."""
     numbers, facts = dict[object, int](), np.zeros((len(program.phases), 5), np.int64)
     for fact, phase in zip(facts, program.phases, strict=True):
-        numbers |= {step.route: step.number for step in phase.steps if isinstance(step, SignalRoute)}
-        if (step := phase.multiply) and step.route:
-            size = 4 * program.tokens * step.route.size  # of a table's picks, which its groups follow
-            start = program.experts[step.route].offset + size * (phase.sharing == "by expert")
-            fact[:] = step.dot.experts, numbers[step.route], len(numbers), start, start + size
+        numbers |= {
+            instruction.route: instruction.number
+            for instruction in phase.instructions
+            if isinstance(instruction, SignalRoute)
+        }
+        if (instruction := phase.matmul) and instruction.route:
+            size = 4 * program.tokens * instruction.route.size  # of a table's picks, which its groups follow
+            start = program.experts[instruction.route].offset + size * (phase.sharing == "by expert")
+            fact[:] = instruction.dot.experts, numbers[instruction.route], len(numbers), start, start + size
     weights = segments[segments["kind"] <= OPTIONAL]
     experts, earliest, latest, start, end = facts[weights["phase"]].T
     routed = (earliest <= weights["routes"]) & (weights["routes"] <= latest) & (start <= weights["picks"])
@@ -113,7 +119,12 @@ def _check_routes(program: Program, segments: Segments) -> None:
 def _check_pauses(schedule: Schedule, program: Program, segments: Segments, blocks: Numbers) -> None:
     """Consumers skip to the end of a slot at each route and at the end of a step, and producers must pad just there."""
     target, kinds = schedule.target, segments["kind"]
-    signals = [i for i, phase in enumerate(program.phases) for step in phase.steps if isinstance(step, SignalRoute)]
+    signals = [
+        i
+        for i, phase in enumerate(program.phases)
+        for instruction in phase.instructions
+        if isinstance(instruction, SignalRoute)
+    ]
     rests = np.array([stream.rest for stream in schedule.streams.streams])
     for kind, phases, spans in (
         (PAUSE, signals, np.full(target.blocks, target.slot_bytes * (program.tokens > 1))),

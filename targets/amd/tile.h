@@ -32,11 +32,11 @@ struct Tile {
         own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
         operand(first + min(lane % 16 / 2, members - 1) * APART + lane / 16 * 32 + lane % 2 * 16) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     Quad a[2], x[2];
     KOG_UNROLL for (int i = 0; i < 2; ++i) {
       a[i] = *(const Quad*)ring.at(own + 4 * i * rows * 16);
-      x[i] = *(const Quad*)(operand + 256 * step + 128 * i);
+      x[i] = *(const Quad*)(operand + 256 * k_tile + 128 * i);
     }
     const auto half = [](const Quad& q, int h) { return u64(q.word[2 * h + 1]) << 32 | q.word[2 * h]; };
     KOG_UNROLL for (int i = 0; i < 4; ++i) {

@@ -102,8 +102,8 @@ struct Block {
 
   KOG_DEVICE void begin_step(int step_) {
     step = step_, tag = launch.first_tag + step;
-    // The vote's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before our
-    // writes.
+    // The grid barrier's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before
+    // our writes.
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
   }
   KOG_DEVICE void begin_phase(int phase_) {

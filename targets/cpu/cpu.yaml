@@ -10,7 +10,7 @@ timeout_seconds: 120
 tile_rows: 4
 substreams: 4
 unit_bytes: 64
-step_columns: 32
+k_tile_columns: 32
 quantised_columns: 64
 panel_columns: 4096
 flight_bytes: 3584

@@ -65,28 +65,28 @@ KOG_DEVICE Floats load_scales(Format, const char* from) {
   return Floats(bits << Format::SCALE_SHIFT);
 }
 
-// A step of the operand is its 64 shorts, in the room of 32 floats, and then scales.
+// A k-tile of the operand is its 64 shorts, in the room of 32 floats, and then scales.
 template <class Format, bool ALONE>
 struct NibbleTile : TileCodes<32> {
   using Vector = Shorts;
-  static constexpr int STEP = 64, PARTS = 5, MEMBERS = 1, SCALES = 32;  // a row's last part is its scales
+  static constexpr int K_TILE = 64, PARTS = 5, MEMBERS = 1, SCALES = 32;  // a row's last part is its scales
   float scales[4][MOST_COLUMNS / 32 + 8];
 
-  // A lone operand's scales go into the weights' own, eight at a time. Otherwise each step has its two, as a vector.
+  // A lone operand's scales go into the weights' own, eight at a time. Otherwise each k-tile has its two, as a vector.
   static KOG_DEVICE void prepare(float* x, int columns) {
-    for (int first = 0; first < columns; first += 4 * STEP) {
+    for (int first = 0; first < columns; first += 4 * K_TILE) {
       float found[16] = {};
-      for (int i = 0; i < 4 && first + i * STEP < columns; ++i) {
-        make_whole(x + first + i * STEP, found + 2 * i);
+      for (int i = 0; i < 4 && first + i * K_TILE < columns; ++i) {
+        make_whole(x + first + i * K_TILE, found + 2 * i);
         // Numbers are used as high bytes.
-        store_floats(x + first + i * STEP + SCALES, in_halves(found + 2 * i) * (unit_of(Format()) / 256));
+        store_floats(x + first + i * K_TILE + SCALES, in_halves(found + 2 * i) * (unit_of(Format()) / 256));
       }
       if (ALONE) store_floats(x + first + SCALES, load_floats(found) * (unit_of(Format()) / 256));
     }
   }
 
   KOG_DEVICE NibbleTile(Substreams& w, int columns, const float* x)
-      : TileCodes(w, (columns / 32 * sizeof(typename Format::Scale) + 3) / 4 * 4, columns / STEP) {
+      : TileCodes(w, (columns / 32 * sizeof(typename Format::Scale) + 3) / 4 * 4, columns / K_TILE) {
     for (int group = 0; group < columns / 32; group += 8)  // what this reads past the scales is codes, and is not used
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
         const Floats stored = load_scales(Format(), scales_of(r) + group * sizeof(typename Format::Scale));
@@ -94,22 +94,22 @@ struct NibbleTile : TileCodes<32> {
       }
   }
 
-  KOG_DEVICE void get(Shorts& found, u64 step, int r, int part) const {
-    const Shorts pairs = read_as<Shorts>(codes_of(step, r));
+  KOG_DEVICE void get(Shorts& found, u64 k_tile, int r, int part) const {
+    const Shorts pairs = read_as<Shorts>(codes_of(k_tile, r));
     const Shorts numbers = look_up(table_of(Format()), part % 2 ? pairs >> 4 : pairs);
-    found = part == 4 ? Shorts(in_halves(scales[r] + 2 * step)) : part < 2 ? numbers << 8 : numbers & short(0xff00);
+    found = part == 4 ? Shorts(in_halves(scales[r] + 2 * k_tile)) : part < 2 ? numbers << 8 : numbers & short(0xff00);
   }
 
   template <int T, class Weights>
   KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
     static_assert(T == 1);
     Floats own[4] = {};
-    KOG_ROLLED for (u64 step = 0; step < u32(columns) / STEP; ++step) {
-      weights.prefetch(step);
-      const float* operand = x[0] + STEP * step;
+    KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
+      weights.prefetch(k_tile);
+      const float* operand = x[0] + K_TILE * k_tile;
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
         Shorts w[PARTS];
-        KOG_UNROLL for (int part = 0; part < PARTS; ++part) weights.get(w[part], step, r, part);
+        KOG_UNROLL for (int part = 0; part < PARTS; ++part) weights.get(w[part], k_tile, r, part);
         const auto pairs = [&](int i) { return multiply_pairs(w[i], read_as<Shorts>(operand + 8 * i)); };
         const Floats total = __builtin_convertvector((pairs(0) + pairs(1)) + (pairs(2) + pairs(3)), Floats);
         own[r] += total * (ALONE ? Floats(w[4]) : Floats(w[4]) * load_floats(operand + SCALES));

@@ -32,30 +32,31 @@ KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products,
 template <class Tile>
 struct DecodedTile {
   using Vector = typename Tile::Vector;
-  static constexpr int REQUESTS = Tile::STEP_BYTES / 32;  // in each step
+  static constexpr int REQUESTS = Tile::K_TILE_BYTES / 32;  // in each k-tile
   struct alignas(64) Storage {
-    Vector parts[Tile::PARTS][MOST_COLUMNS / Tile::STEP][4];
+    Vector parts[Tile::PARTS][MOST_COLUMNS / Tile::K_TILE][4];
   };
   Storage& storage;
   Substreams ahead;
   i64 pace;
 
-  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int steps, int uses, Substreams next)
+  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int k_tiles, int uses, Substreams next)
       : storage(storage_), ahead(next) {
-    const int requests = steps * uses * REQUESTS;
+    const int requests = k_tiles * uses * REQUESTS;
     pace = (int(next.at - tile.start) + requests - 1) / requests;
-    for (int step = 0; step < steps; ++step) {
-      tile.prefetch(step);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      tile.prefetch(k_tile);
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        KOG_UNROLL for (int part = 0; part < Tile::PARTS; ++part) tile.get(storage.parts[part][step][r], step, r, part);
+        KOG_UNROLL for (int part = 0; part < Tile::PARTS; ++part)
+            tile.get(storage.parts[part][k_tile][r], k_tile, r, part);
       }
     }
   }
 
-  KOG_DEVICE void get(Vector& found, u64 step, int r, int part) const { found = storage.parts[part][step][r]; }
-  KOG_DEVICE void prefetch(u64 step) {
+  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const { found = storage.parts[part][k_tile][r]; }
+  KOG_DEVICE void prefetch(u64 k_tile) {
     KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
-      prefetch_far(ahead.at + (step * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
+      prefetch_far(ahead.at + (k_tile * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
     }
   }
 };
@@ -79,7 +80,7 @@ KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int 
       serve_members<1>(tile, tile, members, panel, row);
     } else {
       typename DecodedTile<Tile>::Storage storage;
-      DecodedTile<Tile> decoded(storage, tile, panel.columns / Tile::STEP, (count + MOST - 1) / MOST, w);
+      DecodedTile<Tile> decoded(storage, tile, panel.columns / Tile::K_TILE, (count + MOST - 1) / MOST, w);
       int done = 0;
       if constexpr (MOST > 1)
         for (; done + MOST <= count; done += MOST) serve_members<MOST>(tile, decoded, members + done, panel, row);

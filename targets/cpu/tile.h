@@ -1,11 +1,11 @@
 // Four rows of a panel, each from its own substream. A format's Tile has:
 //
 //   prepare(x, columns)                 puts an operand into the form that `multiply` takes
-//   get(found, step, r, part)           decodes one of the PARTS vectors of a row's STEP columns
+//   get(found, k_tile, r, part)           decodes one of the PARTS vectors of a row's K_TILE columns
 //   multiply(weights, x, columns, sums) sums each row with up to MEMBERS operands, in an order that depends on neither
 //                                       their number nor the width of the vectors. `weights` has `get` and `prefetch`
 //
-// ALONE says that the step has only one token.
+// ALONE says that the group has only one token.
 #pragma once
 
 #include "config.h"
@@ -14,14 +14,14 @@
 
 namespace kog {
 
-static_assert(TILE_ROWS == 4 && SUBSTREAMS == 4 && UNIT_BYTES == 64 && STEP_COLUMNS % 32 == 0,
+static_assert(TILE_ROWS == 4 && SUBSTREAMS == 4 && UNIT_BYTES == 64 && K_TILE_COLUMNS % 32 == 0,
               "this is the CPU's tile");
 
-// A panel is whole steps, so it may be a little wider than the target asks.
+// A panel is whole k-tiles, so it may be a little wider than the target asks.
 constexpr int MOST_COLUMNS =
-    PANEL_COLUMNS + (QUANTISED_COLUMNS > STEP_COLUMNS ? QUANTISED_COLUMNS : STEP_COLUMNS) + 128;
+    PANEL_COLUMNS + (QUANTISED_COLUMNS > K_TILE_COLUMNS ? QUANTISED_COLUMNS : K_TILE_COLUMNS) + 128;
 
-// Rows of a tile, read in step.
+// Rows of a tile, read together.
 struct Substreams {
   const char* at;
   i64 stride;
@@ -31,34 +31,36 @@ struct Substreams {
   }
 };
 
-// Where a tile's bytes are: in each row the scales, and then the steps' codes.
-template <int STEP_BYTES_>
+// Where a tile's bytes are: in each row the scales, and then the k-tiles' codes.
+template <int K_TILE_BYTES_>
 struct TileCodes {
-  static constexpr int STEP_BYTES = STEP_BYTES_;
+  static constexpr int K_TILE_BYTES = K_TILE_BYTES_;
   const char* start;
   Substreams codes;
 
   // Moves the stream past the tile.
-  KOG_DEVICE TileCodes(Substreams& w, int scale_bytes, int steps) : start(w.at), codes{w.at + scale_bytes, w.stride} {
+  KOG_DEVICE TileCodes(Substreams& w, int scale_bytes, int k_tiles) : start(w.at), codes{w.at + scale_bytes, w.stride} {
     for (int line = 0; line < scale_bytes; line += 64) w.prefetch(line);
-    w.at = codes.at + steps * STEP_BYTES;
+    w.at = codes.at + k_tiles * K_TILE_BYTES;
   }
 
   KOG_DEVICE const char* scales_of(int r) const { return start + r * codes.stride; }
-  KOG_DEVICE const char* codes_of(u64 step, int r) const { return codes.at + r * codes.stride + step * STEP_BYTES; }
-  KOG_DEVICE void prefetch(u64 step) const {
-    KOG_UNROLL for (int line = 0; line < STEP_BYTES; line += 64) codes.prefetch(step * STEP_BYTES + line);
+  KOG_DEVICE const char* codes_of(u64 k_tile, int r) const {
+    return codes.at + r * codes.stride + k_tile * K_TILE_BYTES;
+  }
+  KOG_DEVICE void prefetch(u64 k_tile) const {
+    KOG_UNROLL for (int line = 0; line < K_TILE_BYTES; line += 64) codes.prefetch(k_tile * K_TILE_BYTES + line);
   }
 };
 
 // Adds the products of one part of each row with each operand's vector at `column`.
 template <class Vector, int T, class Weights>
-KOG_DEVICE void accumulate(Vector (&sums)[T][4], Weights& weights, u64 step, int part, const float* const (&x)[T],
+KOG_DEVICE void accumulate(Vector (&sums)[T][4], Weights& weights, u64 k_tile, int part, const float* const (&x)[T],
                            u64 column) {
   Vector operands[T], w;
   KOG_UNROLL for (int t = 0; t < T; ++t) __builtin_memcpy(operands + t, x[t] + column, sizeof w);
   KOG_UNROLL for (int r = 0; r < 4; ++r) {
-    weights.get(w, step, r, part);
+    weights.get(w, k_tile, r, part);
     KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += w * operands[t];
   }
 }
@@ -84,7 +86,7 @@ KOG_DEVICE void match_order(const void*, float*, int) {}
 template <class Element, class Vector_, bool ALONE>
 struct PlainTile : TileCodes<32 * sizeof(Element)> {
   using Vector = Vector_;
-  static constexpr int STEP = 32, LANES = sizeof(Vector) / 4, PARTS = STEP / LANES, MEMBERS = LANES == 16 ? 6 : 3;
+  static constexpr int K_TILE = 32, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES, MEMBERS = LANES == 16 ? 6 : 3;
   static constexpr int SUMS = 16 / LANES, PASSES = ALONE ? 1 : SUMS;
 
   static KOG_DEVICE void prepare(float* x, int columns) {
@@ -96,10 +98,10 @@ struct PlainTile : TileCodes<32 * sizeof(Element)> {
     __builtin_memcpy(x + columns / 2, seconds, 2 * columns);
   }
 
-  KOG_DEVICE PlainTile(Substreams& w, int columns, const float*) : PlainTile::TileCodes(w, 0, columns / STEP) {}
+  KOG_DEVICE PlainTile(Substreams& w, int columns, const float*) : PlainTile::TileCodes(w, 0, columns / K_TILE) {}
 
-  KOG_DEVICE void get(Vector& found, u64 step, int r, int part) const {
-    const Element* w = (const Element*)this->codes_of(step, r) + part / SUMS * 16;
+  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const {
+    const Element* w = (const Element*)this->codes_of(k_tile, r) + part / SUMS * 16;
     if constexpr (LANES == 8)
       found = to_floats(w, part % 2);
     else
@@ -111,11 +113,11 @@ struct PlainTile : TileCodes<32 * sizeof(Element)> {
     Vector own[SUMS][T][4] = {};
     KOG_UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const u64 first = pass * (u32(columns) / PASSES);
-      KOG_ROLLED for (u64 step = 0; step < u32(columns) / STEP; ++step) {
-        if (pass == 0) weights.prefetch(step);
+      KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
+        if (pass == 0) weights.prefetch(k_tile);
         KOG_UNROLL for (int i = 0; i < PARTS / PASSES; ++i) {
           const int part = pass + i * PASSES;
-          accumulate(own[part % SUMS], weights, step, part, x, first + step * (STEP / PASSES) + i * LANES);
+          accumulate(own[part % SUMS], weights, k_tile, part, x, first + k_tile * (K_TILE / PASSES) + i * LANES);
         }
       }
     }

@@ -11,7 +11,7 @@ consumer_warps: 8
 producer_warps: 1
 tile_rows: 16
 unit_bytes: 16
-step_columns: 64
+k_tile_columns: 64
 quantised_columns: 128
 quarters_together: 4
 panel_columns: 4096

@@ -10,37 +10,37 @@ namespace kog {
 // One token's scales take all eight columns, so tokens share only the decoding.
 template <class L, int TOKENS, int APART>
 struct QuantisedTile {
-  using Step = QuantisedStep<L>;
+  using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   float sums[TOKENS][2] = {};
-  u32 members, own[Step::UNITS][2], scale[2];
-  typename Step::Activations activations;
+  u32 members, own[KTile::UNITS][2], scale[2];
+  typename KTile::Activations activations;
 
   KOG_DEVICE QuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
       : members(members_), activations(first, zeros, lane / 4, lane % 4) {
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
-      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
         own[unit][r] = opaque(((unit * rows + row) * 4 + lane % 4) * 16);
       }
-      scale[r] = opaque(Step::scale_at(rows, lane % 4, row));
+      scale[r] = opaque(KTile::scale_at(rows, lane % 4, row));
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
+    u32 a[2][4 * KTile::UNITS][Codes::PAIRS];
     float scales[2];
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
         const Quad w = *(const Quad*)ring.at(own[unit][r]);
         KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
       }
-      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r]));
+      scales[r] = scale_of(typename L::Element(), *(const typename KTile::Scale*)ring.at(scale[r]));
     }
     KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
       if (m > 0 && m >= members) break;
       Quad x[4];
-      activations.load(step, x, m * APART);
+      activations.load(k_tile, x, m * APART);
       float d[4] = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,

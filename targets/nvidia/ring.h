@@ -95,7 +95,7 @@ struct Ring : RingPosition {
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
     offset += bytes, start = int(start - bytes);
-    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_K_TILE ? min(offset, offset - size) : offset % size;
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif

@@ -28,7 +28,7 @@ KOG_DEVICE void test_copies(const Probe& p) {
   sync_warp();
   p.report(Check::mbarrier, 2, u32(mbarrier_passed(empty, 0)));
   sync_some(THREADS);
-  if (p.thread == 0) mbarrier_invalidate(empty), mbarrier_init(empty, 1);  // as between a kernel's two stages
+  if (p.thread == 0) mbarrier_invalidate(empty), mbarrier_init(empty, 1);  // as between a kernel's two ranges of steps
   sync_some(THREADS);
   p.report(Check::mbarrier, 3, u32(mbarrier_passed(empty, 1)) + 2 * u32(mbarrier_passed(empty, 0)));
 }

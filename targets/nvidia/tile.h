@@ -25,7 +25,7 @@ struct Tile {
   const char* operands[FOURS];
 
   // Missing rows and members repeat the last, and their results are never read. The offsets are opaque, or the
-  // compiler would work them out again at every step.
+  // compiler would work them out again at every k-tile.
   KOG_DEVICE Tile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
       own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
@@ -35,13 +35,13 @@ struct Tile {
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     Quad a[4];
     KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
     KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
       if (f > 0 && 4 * f >= members) break;
       Quad x[2];
-      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * k_tile + 128 * i);
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
         mma(Element(), sums[f][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
       }

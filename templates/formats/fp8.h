@@ -45,7 +45,7 @@ struct Decoder<fp8> {
 template <int SCALED, bool ALONE>
 struct Tile<fp8, SCALED, ALONE> : TileCodes<32> {
   using Vector = Floats;
-  static constexpr int STEP = 32, PARTS = 4, MEMBERS = 3;
+  static constexpr int K_TILE = 32, PARTS = 4, MEMBERS = 3;
 
   static KOG_DEVICE void prepare(float* x, int columns) {
     for (float* part = x; part < x + columns; part += 32) {  // even columns, then odd ones
@@ -56,11 +56,11 @@ struct Tile<fp8, SCALED, ALONE> : TileCodes<32> {
     }
   }
 
-  KOG_DEVICE Tile(Substreams& w, int columns, const float*) : TileCodes(w, columns / SCALED * 4, columns / STEP) {}
+  KOG_DEVICE Tile(Substreams& w, int columns, const float*) : TileCodes(w, columns / SCALED * 4, columns / K_TILE) {}
 
   // Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
-  KOG_DEVICE void get(Floats& found, u64 step, int r, int part) const {
-    const Shorts pairs = read_as<Shorts>(codes_of(step, r));
+  KOG_DEVICE void get(Floats& found, u64 k_tile, int r, int part) const {
+    const Shorts pairs = read_as<Shorts>(codes_of(k_tile, r));
     const Shorts halves = (part < 2 ? pairs << 8 : pairs) >> 1 & short(0xbf80);
     found = load_halves((const char*)&halves + part % 2 * 16);
   }
@@ -70,10 +70,10 @@ struct Tile<fp8, SCALED, ALONE> : TileCodes<32> {
     KOG_UNROLL for (int i = 0; i < 4 * T; ++i) sums[i / 4][i % 4] = Floats{};
     for (u64 group = 0; group < u32(columns) / SCALED; ++group) {
       Floats unscaled[T][4] = {};
-      KOG_ROLLED for (u64 step = group * (SCALED / STEP); step < (group + 1) * (SCALED / STEP); ++step) {
-        weights.prefetch(step);
+      KOG_ROLLED for (u64 k_tile = group * (SCALED / K_TILE); k_tile < (group + 1) * (SCALED / K_TILE); ++k_tile) {
+        weights.prefetch(k_tile);
         KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
-          accumulate(unscaled, weights, step, part, x, STEP * step + 8 * part);
+          accumulate(unscaled, weights, k_tile, part, x, K_TILE * k_tile + 8 * part);
         }
       }
       KOG_UNROLL for (int r = 0; r < 4; ++r) {

@@ -1,4 +1,4 @@
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's steps in turn, and then add
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
 // their sums in a fixed order, which does not depend on the number of tokens.
 #pragma once
 
@@ -7,11 +7,11 @@
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
 // A quantised format's header brings these.
 template <class L>
-struct QuantisedStep;
+struct QuantisedKTile;
 template <class L, int TOKENS, int APART>
 struct QuantisedTile;
 
@@ -32,7 +32,7 @@ struct Operand {
 
   KOG_DEVICE void place(u32 column, float value) const {
     if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedStep<L>::half_of(column), value);
+      split<f16>(QuantisedKTile<L>::half_of(column), value);
     else if constexpr (sizeof(typename L::Element) == 2)
       split<typename L::Element>(column / 8 * 16 + column % 8, value);
     else
@@ -56,7 +56,7 @@ struct Tile<f32, TOKENS, APART> {
   KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
       : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
     KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
       KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
@@ -64,7 +64,7 @@ struct Tile<f32, TOKENS, APART> {
         const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
           KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
         }
       }
@@ -80,40 +80,42 @@ struct Tile<f32, TOKENS, APART> {
   }
 };
 
-// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit
-// the ring.
+// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
+// fit the ring.
 template <class L>
-constexpr KOG_DEVICE int steps_at_once() {
-  constexpr int STEPS = L::GROUP * L::PANEL / L::STEP, SHARE = (STEPS + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
+constexpr KOG_DEVICE int k_tiles_at_once() {
+  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
   int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES))
+  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
+                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
     run /= 2;
   return run;
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// steps.
+// k-tiles.
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 step_bytes;
+  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
+  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  u32 k_tile_bytes;
   if constexpr (L::SCALED > 0)
-    step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
   else
-    step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
-  const u32 steps = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
+  const u32 k_tiles = pieces * each,
+            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
   constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 step = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-    b.ring.skip(by, b, RUN * step_bytes);  // fault: await-weights
-    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);  // fault: multiply
-    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  u32 k_tile = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
+    b.ring.skip(by, b, RUN * k_tile_bytes);  // fault: await-weights
+    KOG_UNROLL for (int i = 0; i < RUN; ++i)
+        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);  // fault: multiply
+    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
   }
-  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
+              b);  // past the other warps' last ones
   tile.store(by_row, b.lane());
 }
 
@@ -152,7 +154,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
         // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
         float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
         const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row + warp * SHARE, warp);
+          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
         };
         if constexpr (L::SCALED > 0)
           stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));

@@ -1,7 +1,7 @@
-// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a step: 32 columns
-// of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the activation's high
-// and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are scaled once a
-// step.
+// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a k-tile: 32
+// columns of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the
+// activation's high and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are
+// scaled once a k-tile.
 #pragma once
 
 #include "block.h"
@@ -20,26 +20,27 @@ struct Nibbles {
   static KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
+// One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
-struct QuantisedStep {
+struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4, ROW_BYTES = L::STEP * Format::BITS / 8;  // 16-byte units in a quarter
-  static_assert(L::STEP == 4 * QUARTER && L::SCALED % QUARTER == 0, "a step is four quarters");
+  static constexpr int UNITS = Format::BITS / 4,
+                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
   static KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
   static KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::STEP / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
   }
   static KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
     return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
   }
 
-  // A step's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
+  // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static KOG_DEVICE u32 half_of(u32 column) {
     const u32 place = Decoder<Format>::place(column % QUARTER);
-    return column / L::STEP * 2 * L::STEP + place / 8 * 64 + column % L::STEP / QUARTER * 16 + place % 8;
+    return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
   // A lane's part of operand B: for one column, over one quarter.
@@ -49,12 +50,12 @@ struct QuantisedStep {
 
     KOG_DEVICE Activations(const char* operand, const Quad* zeros, u32 column, u32 quarter)
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
-          stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
+          stride(opaque(column / 2 == quarter ? 4 * L::K_TILE : 0)) {}
 
     // `further` is the way to another token's operand.
-    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further) const {
+    KOG_DEVICE void load(u32 k_tile, Quad (&x)[4], u32 further) const {
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
+        x[i] = ((const Quad*)(first + k_tile * stride + (stride ? further : 0)))[8 * i];
       }
     }
   };

@@ -67,7 +67,13 @@ def test_the_abi_has_its_version():
 
 
 def in_todays_words(text):
-    for old, new in (("deals", "partitions"), ("deal", "partition"), ("strands", "substreams")):
+    for old, new in (
+        ("deals", "partitions"),
+        ("deal", "partition"),
+        ("strands", "substreams"),
+        ("step", "k_tile"),
+        ("step_columns", "k_tile_columns"),
+    ):
         text = text.replace(f'"{old}":', f'"{new}":')
     return text
 

@@ -46,7 +46,7 @@ FAULTS = {
         "copy_bulk(data + filling.index * SLOT_BYTES, cursor.streams, 16, state.full);",
         "copies pending|copies over",
     ),
-    ("mi300x", "a spin on the same wave"): ("voter", "if (b.thread == 63) {", "a wave's lanes move together"),
+    ("mi300x", "a spin on the same wave"): ("arrive", "if (b.thread == 63) {", "a wave's lanes move together"),
 }
 IN_CI = {
     "h100": {*BOTH, "a slot freed early", "an exit with copies pending"},

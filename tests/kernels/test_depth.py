@@ -143,7 +143,7 @@ def test_a_panel_narrows_until_it_fits(tmp_path):
     def scheduled(shared_bytes):
         chip = changed_target(tmp_path, "mi300x", shared_bytes=shared_bytes)
         verify(schedule := schedule_of(spec_of(tmp_path, "sandwich", 1, {}), chip, 8))
-        return max(phase.multiply.layout.panel for phase in schedule.decode.phases if phase.multiply)
+        return max(phase.matmul.layout.panel for phase in schedule.decode.phases if phase.matmul)
 
     assert scheduled(65536) > 4 * scheduled(20480)
     with pytest.raises(kogc.KogcError, match=r"does not fit mi300x.*bytes of shared memory.*`shared_bytes`"):

@@ -10,7 +10,7 @@ from kogc.base.errors import ScheduleFault
 from kogc.compiler.fit import check_fit
 from kogc.compiler.model import Model, resolve
 from kogc.compiler.pipeline import generate
-from kogc.ir.phases import Multiply, SignalRoute
+from kogc.ir.phases import MatMul, SignalRoute
 from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, golden
@@ -71,8 +71,8 @@ def test_only_the_chosen_experts_are_streamed_and_the_shared_one_covers_the_wait
     decoding = segments[: (first[1] - first[0]) // segments.itemsize]
     routed = (decoding["bytes"].astype(int) * decoding["pieces"])[decoding["experts"] > 0].sum()
     assert routed == pytest.approx(8 * 3 * 7168 * 2048 / 8 * (1 + 4 / 128), rel=0.01)
-    steps = [(phase.name, step) for phase in schedule.decode.phases for step in phase.steps]
-    order = [name for name, step in steps if isinstance(step, Multiply | SignalRoute)]
+    instructions = [(phase.name, instruction) for phase in schedule.decode.phases for instruction in phase.instructions]
+    order = [name for name, instruction in instructions if isinstance(instruction, MatMul | SignalRoute)]
     assert order[-7:-1] == ["router", "route", "s_gate, s_up", "e_gate, e_up", "s_down", "e_down"]
     assert schedule.blocking_collectives == 2 + 1
     assert [node.size for phase in schedule.decode.phases for node in phase.waits()].count(
@@ -82,9 +82,15 @@ def test_only_the_chosen_experts_are_streamed_and_the_shared_one_covers_the_wait
 
 def test_the_verifier_wants_every_route_signalled():
     verify(good := schedule_of(CASES / "gpt_oss", "h200", 4))
-    for change, cause in [(lambda step: (), "no producer"), (lambda step: (replace(step, number=7),), "in its turn")]:
+    for change, cause in [
+        (lambda instruction: (), "no producer"),
+        (lambda instruction: (replace(instruction, number=7),), "in its turn"),
+    ]:
         phases = [
-            replace(phase, steps=sum((change(s) if isinstance(s, SignalRoute) else (s,) for s in phase.steps), ()))
+            replace(
+                phase,
+                instructions=sum((change(s) if isinstance(s, SignalRoute) else (s,) for s in phase.instructions), ()),
+            )
             for phase in good.decode.phases
         ]
         with pytest.raises(ScheduleFault, match=cause):

@@ -11,7 +11,7 @@ import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
 from kogc.ir import ops
-from kogc.ir.phases import Multiply, awaited, published
+from kogc.ir.phases import MatMul, awaited, published
 from kogc.target import load_target
 from tests.support import lanes
 from tests.support.accuracy import TOLERANCES, assert_close, golden
@@ -108,7 +108,7 @@ def test_four_sub_blocks_lie_between_each_send_and_its_wait(full_size):
     for phase in full_size.phases:
         for step in phase.steps:
             gaps += [streamed[sent[node] :] for node in awaited(step) if isinstance(node.op, ops.Exchange)]
-            streamed += [phase.name] if isinstance(step, Multiply) else []
+            streamed += [phase.name] if isinstance(step, MatMul) else []
             sent |= dict.fromkeys(published(step), len(streamed))
     attention, ffn = ["wk, wv, wq", "wo"], ["gate, up", "down"]
     assert gaps == [(ffn + attention) * 2, (attention + ffn) * 2] * 13
@@ -117,7 +117,7 @@ def test_four_sub_blocks_lie_between_each_send_and_its_wait(full_size):
 def test_no_block_streams_much_more_than_its_share(full_size):
     target, whole = full_size.target, resolve("laneformer-2b", weights=False).graph
     for phase in full_size.phases:
-        for step in (step for step in phase.steps if isinstance(step, Multiply)):
+        for step in (step for step in phase.steps if isinstance(step, MatMul)):
             streamed = np.zeros(target.blocks)
             for task in phase.partition.tasks:
                 rows = sum(task.rows[row_set].length for _, row_set in step.dots)

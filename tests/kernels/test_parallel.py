@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.ir.phases import Multiply
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.engines import changed_target, emulated, planted, schedule_of
 from tests.support.paths import CASES
@@ -55,8 +54,8 @@ def test_a_dense_model_blocks_twice_a_layer_and_once_for_the_token(model, layers
 )
 def test_a_rank_streams_only_its_share(model, tp, rows):
     schedule = schedule_of(model, blocks=2, tp=tp)
-    steps = [step for phase in schedule.decode.phases for step in phase.steps if isinstance(step, Multiply)]
-    found = {schedule.graph.weights[dot.op.weight].name: dot.size for step in steps for dot, _ in step.dots}
+    matmuls = [phase.matmul for phase in schedule.decode.phases if phase.matmul]
+    found = {schedule.graph.weights[dot.op.weight].name: dot.size for each in matmuls for dot, _ in each.dots}
     assert rows.items() <= found.items()
 
 
@@ -135,7 +134,7 @@ def test_every_rank_holds_the_same_residual():
     [
         ("load-packet", "return load_word(&word->bits);", "too narrow a scope: a load .* rank \\d wrote"),
         ("store-packet", "store_word(&word->bits, value);", "too narrow a scope: a store to another GPU"),
-        ("ranks-vote", "return (const Packet*)b.peers()[0] + packets;", "a load crosses to GPU 0"),
+        ("ranks-arrivals", "return (const Packet*)b.peers()[0] + packets;", "a load crosses to GPU 0"),
         (
             "push",
             "if (b.launch.rank != 1 || word != 72 + 40) {}",  # each rank sends 72 words

@@ -8,7 +8,7 @@ import kogc
 from kogc.codegen.kernel import emit_kernel
 from kogc.codegen.phase import emit_phase
 from kogc.codegen.symbols import Tables
-from kogc.ir.phases import Multiply, published
+from kogc.ir.phases import MatMul, published
 from kogc.spec.spec import shipped_specs
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of
@@ -22,8 +22,8 @@ def test_a_dense_layer_has_five_hand_offs_and_publishes_no_norm():
         node.size
         for phase in schedule.decode.phases
         if phase.layer == 3
-        for step in phase.steps
-        for node in published(step)
+        for instruction in phase.instructions
+        for node in published(instruction)
     ]
     assert sent == [192, 192, 576, 2 * 576, 2 * 9, 576, 1536, 576]
 
@@ -34,8 +34,8 @@ def test_full_size_models_fit_and_are_assigned_evenly(model, target):
     schedule = schedule_of(model, target)
     verify(schedule)
     for phase in schedule.decode.phases:
-        for step in (step for step in phase.steps if isinstance(step, Multiply)):
-            rows = [sum(task.rows[row_set].length for _, row_set in step.dots) for task in phase.partition.tasks]
+        for instruction in (instruction for instruction in phase.instructions if isinstance(instruction, MatMul)):
+            rows = [sum(task.rows[row_set].length for _, row_set in instruction.dots) for task in phase.partition.tasks]
             assert len(rows) == schedule.target.blocks
             assert max(rows) - min(rows) <= 2
 

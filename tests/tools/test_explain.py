@@ -8,7 +8,7 @@ import pytest
 import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate, weight_bytes
-from kogc.ir.phases import Attention, Epilogue, Multiply, ReceiveNormed
+from kogc.ir.phases import Attention, Epilogue, MatMul, ReceiveNormed
 from kogc.target import load_target
 from kogc.tools.explain.simulate import ACTIVITIES, simulate
 from kogc.verify.schedule import verify
@@ -92,8 +92,13 @@ def test_delayed_collectives_hide_the_links(tmp_path):
     assert extra("llama-3.2-1b") > 0.9 * 10 * 33
 
 
-def steps(schedule, kind):
-    return [(phase, step) for phase in schedule.decode.phases for step in phase.steps if isinstance(step, kind)]
+def instructions(schedule, kind):
+    return [
+        (phase, instruction)
+        for phase in schedule.decode.phases
+        for instruction in phase.instructions
+        if isinstance(instruction, kind)
+    ]
 
 
 def test_attention_is_split_as_the_costs_say(tmp_path):
@@ -101,7 +106,7 @@ def test_attention_is_split_as_the_costs_say(tmp_path):
         schedule = schedule_of(
             cut(tmp_path, "laneformer-2b", "layers: 1, swa_layers: '[]'"), changed_target(tmp_path, "h200", costs=costs)
         )
-        ((phase, _),) = steps(schedule, Attention)
+        ((phase, _),) = instructions(schedule, Attention)
         return len(phase.partition.tasks), "relay" in [phase.name for phase in schedule.decode.phases]
 
     (few, relay), (many, merged) = (
@@ -116,7 +121,7 @@ def test_a_matrix_of_few_rows_takes_fewer_blocks_where_polls_are_dear(tmp_path):
     def blocks(**costs):
         schedule = schedule_of(CASES / "llama", changed_target(tmp_path, "h100", costs=costs))
         verify(schedule)
-        return min(len(phase.partition.tasks) for phase, _ in steps(schedule, Multiply))
+        return min(len(phase.partition.tasks) for phase, _ in instructions(schedule, MatMul))
 
     assert blocks(poll_gb_s=1) < blocks(memory_us=1000)  # where a block streams slowly, all must help
 
@@ -135,8 +140,14 @@ def test_an_all_reduce_takes_the_hops_that_cost_least(hops, target, tmp_path):
 
 def test_norms_and_biases_add_no_load_after_a_wait(tmp_path):
     schedule = schedule_of(cut(tmp_path, "gpt-oss-120b"), "mi300x")
-    assert len(steps(schedule, ReceiveNormed)) == 4  # all but the embedding's, and once for a router and its experts
-    assert all(step.early for phase, step in steps(schedule, Epilogue) if phase.name in ("router", "gate, up"))
+    assert (
+        len(instructions(schedule, ReceiveNormed)) == 4
+    )  # all but the embedding's, and once for a router and its experts
+    assert all(
+        instruction.early
+        for phase, instruction in instructions(schedule, Epilogue)
+        if phase.name in ("router", "gate, up")
+    )
 
 
 class Page(HTMLParser):

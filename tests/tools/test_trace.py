@@ -58,9 +58,9 @@ def check_traced_run(path, target, tp, tokens, model=LLAMA, blocks=2):
     for (_, block), slices in found.items():
         own = [phase.title for phase in phases if any(task.block == block for task in phase.partition.tasks)]
         assert [(each["args"]["position"], each["name"]) for each in slices] == [(p, n) for p in positions for n in own]
-    votes = [[each for each in slices if each["name"] == "choose"] for slices in found.values()]
-    for vote in zip(*votes, strict=True):  # no block leaves before all have come
-        assert max(each["ts"] for each in vote) <= min(each["ts"] + each["dur"] for each in vote) + 0.002
+    barriers = [[each for each in slices if each["name"] == "choose"] for slices in found.values()]
+    for arrivals in zip(*barriers, strict=True):  # no block leaves before all have come
+        assert max(each["ts"] for each in arrivals) <= min(each["ts"] + each["dur"] for each in arrivals) + 0.002
     return report["trace"]["kinds"]
 
 
@@ -141,7 +141,7 @@ def made_up(clocks, blocks=8):
     return trace.Trace.of(records, target, phases, False, 9)
 
 
-def test_gpus_clocks_are_aligned_at_the_vote():
+def test_gpus_clocks_are_aligned_at_the_grid_barrier():
     found = made_up([1_790_000_000_123_456_789, 17, 2**32 - 5000])
     assert (found.start == 1000 * np.arange(9).reshape(3, 3)).all()
     assert found.kinds()[0] == {"kind": "up", "us": 2, "handoffs_us": 0.5, "weights_us": 0}

@@ -25,7 +25,10 @@ def with_phases(schedule, name, change):
 
 
 def without(kind):
-    return lambda phase: replace(phase, steps=tuple(step for step in phase.steps if not isinstance(step, kind)))
+    return lambda phase: replace(
+        phase,
+        instructions=tuple(instruction for instruction in phase.instructions if not isinstance(instruction, kind)),
+    )
 
 
 def with_local(name, change):
@@ -33,8 +36,10 @@ def with_local(name, change):
 
 
 def another_cache(phase):
-    steps = (replace(s, chunk_bytes=s.chunk_bytes // 2) if isinstance(s, Attention) else s for s in phase.steps)
-    return replace(phase, steps=tuple(steps))
+    instructions = (
+        replace(s, chunk_bytes=s.chunk_bytes // 2) if isinstance(s, Attention) else s for s in phase.instructions
+    )
+    return replace(phase, instructions=tuple(instructions))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,11 @@ def another_cache(phase):
         ("wo", without(Epilogue), "has no producer"),
         ("router", without(Sync), "no barrier"),
         ("attention", another_cache, "write it otherwise"),
-        ("route", lambda phase: replace(phase, steps=phase.steps[-1:] + phase.steps[:-1]), "before every token"),
+        (
+            "route",
+            lambda phase: replace(phase, instructions=phase.instructions[-1:] + phase.instructions[:-1]),
+            "before every token",
+        ),
         ("router", with_local("sums", lambda own: own["sums"]._replace(offset=own["operand"].end - 32)), "another"),
         ("router", with_local("products", lambda own: own["products"]._replace(copies=2)), "another token's"),
         ("down", lambda phase: replace(phase, sharing="together"), "another token's"),
@@ -56,8 +65,14 @@ def test_a_fault_in_a_phase(good, name, change, message):
 
 def test_a_value_that_crosses_the_matmul_and_is_not_worked_out_again():
     def once(phase):
-        at = phase.steps.index(phase.multiply)
-        return replace(phase, steps=(*phase.steps[:at], *(s for s in phase.steps[at:] if s not in phase.steps[:at])))
+        at = phase.instructions.index(phase.matmul)
+        return replace(
+            phase,
+            instructions=(
+                *phase.instructions[:at],
+                *(s for s in phase.instructions[at:] if s not in phase.instructions[:at]),
+            ),
+        )
 
     with pytest.raises(ScheduleFault, match="after early buffer reuse"):
         verify(with_phases(schedule_of(CASES / "deepseek_v4", "h200", 4), "F", once))

@@ -6,7 +6,7 @@ import pytest
 
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
-from kogc.ir.phases import Attention, Choose, Epilogue, LoadState, Rows, Store, Sync
+from kogc.ir.phases import Attention, Epilogue, LoadState, Rows, Sample, Store, Sync
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of, with_program
 from tests.support.paths import CASES
@@ -30,8 +30,12 @@ def edited(schedule, title, **changes):
     return with_program(schedule, 0, phases=tuple(phases))
 
 
-def with_steps(schedule, title, kind, change):
-    return edited(schedule, title, steps=lambda steps: tuple(change(s) if isinstance(s, kind) else s for s in steps))
+def with_instructions(schedule, title, kind, change):
+    return edited(
+        schedule,
+        title,
+        instructions=lambda instructions: tuple(change(s) if isinstance(s, kind) else s for s in instructions),
+    )
 
 
 def with_tasks(schedule, title, change):
@@ -39,8 +43,8 @@ def with_tasks(schedule, title, change):
 
 
 def sent_by(schedule, title):
-    step = schedule.decode.phases[find(schedule, title)].steps[-1]
-    return step.node if isinstance(step, Attention) else step.sends[0]
+    instruction = schedule.decode.phases[find(schedule, title)].instructions[-1]
+    return instruction.node if isinstance(instruction, Attention) else instruction.sends[0]
 
 
 def sharing(schedule, first, second):
@@ -59,7 +63,7 @@ def rejects(schedule, message):
 
 def test_a_wait_with_no_producer(good):
     rejects(
-        with_steps(good, "layer 0: wo", Epilogue, lambda step: replace(step, sends=())),
+        with_instructions(good, "layer 0: wo", Epilogue, lambda instruction: replace(instruction, sends=())),
         "waits for `x`, which has no producer",
     )
 
@@ -91,10 +95,15 @@ def test_a_channel_reused_after_a_hand_off_from_all_its_readers_is_sound(good):
     verify(sharing(good, "layer 0: wo", "layer 0: down"))
 
 
-def test_a_vote_with_one_copy_where_some_blocks_are_idle():
+def test_a_grid_barrier_with_one_copy_where_some_blocks_are_idle():
     verify(good := schedule_of(CASES / "llama", blocks=300))
-    single = with_steps(good, "choose", Choose, lambda step: replace(step, vote=step.vote._replace(copies=1)))
-    rejects(single, "early buffer reuse: `choose` writes `the vote`")
+    single = with_instructions(
+        good,
+        "choose",
+        Sample,
+        lambda instruction: replace(instruction, arrivals=instruction.arrivals._replace(copies=1)),
+    )
+    rejects(single, "early buffer reuse: `choose` writes `the grid barrier`")
 
 
 @pytest.fixture(scope="module")
@@ -104,11 +113,13 @@ def shared():
 
 
 def test_an_exchange_that_no_rank_sends(shared):
-    silent = with_steps(
+    silent = with_instructions(
         shared,
         "layer 1: wo",
         Epilogue,
-        lambda step: replace(step, sends=tuple(n for n in step.sends if not isinstance(n.op, ops.Exchange))),
+        lambda instruction: replace(
+            instruction, sends=tuple(n for n in instruction.sends if not isinstance(n.op, ops.Exchange))
+        ),
     )
     rejects(silent, "`layer 3: wo` waits for `.*`, which has no producer")
 
@@ -122,21 +133,28 @@ def test_a_peer_buffer_rewritten_while_a_slower_rank_reads_it(shared):
 
 
 def test_a_step_whose_barrier_leaves_out_the_other_ranks(shared):
-    rejects(with_steps(shared, "choose", Choose, lambda step: replace(step, across=())), "rank's vote")
+    rejects(
+        with_instructions(shared, "choose", Sample, lambda instruction: replace(instruction, across=())),
+        "rank's arrival",
+    )
 
 
-def test_a_vote_with_one_copy_among_ranks_that_exchange_nothing_else(tmp_path):
+def test_a_grid_barrier_with_one_copy_among_ranks_that_exchange_nothing_else(tmp_path):
     (spec := tmp_path / "apart.yaml").write_text("extends: smollm2-135m\nshard: [vocab]\nparams: {layers: 1}\n")
     verify(good := schedule_of(spec, blocks=7, tp=2))
 
-    def single(step):
-        return replace(step, across=(step.across[0], step.across[1]._replace(copies=1)))
+    def single(instruction):
+        return replace(instruction, across=(instruction.across[0], instruction.across[1]._replace(copies=1)))
 
-    rejects(with_steps(good, "choose", Choose, single), "early buffer reuse: `choose` writes `the ranks' vote`")
+    rejects(
+        with_instructions(good, "choose", Sample, single), "early buffer reuse: `choose` writes `the ranks' barrier`"
+    )
 
 
 def test_a_missing_barrier(good):
-    unsynced = edited(good, "layer 1: gate, up", steps=lambda steps: tuple(s for s in steps if s != Sync()))
+    unsynced = edited(
+        good, "layer 1: gate, up", instructions=lambda instructions: tuple(s for s in instructions if s != Sync())
+    )
     rejects(unsynced, "no barrier since its write")
 
 
@@ -154,14 +172,22 @@ def test_kept_rows_overwritten_before_they_are_recalled(good):
 
 
 def test_overlapping_caches(good):
-    rejects(with_steps(good, "layer 1: attention", Attention, lambda step: replace(step, cache=128)), "states overlap")
+    rejects(
+        with_instructions(good, "layer 1: attention", Attention, lambda instruction: replace(instruction, cache=128)),
+        "states overlap",
+    )
 
 
 def test_a_state_that_is_not_written_back_or_lies_over_another():
     verify(good := schedule_of(CASES / "qwen3_next", blocks=5))
     title = "layer 0: Pq, Pk, Pv, S"
-    rejects(edited(good, title, steps=lambda steps: steps[:-1]), "reads a state that has no producer")
-    rejects(with_steps(good, title, LoadState | Store, lambda step: replace(step, offset=0)), "states overlap")
+    rejects(
+        edited(good, title, instructions=lambda instructions: instructions[:-1]), "reads a state that has no producer"
+    )
+    rejects(
+        with_instructions(good, title, LoadState | Store, lambda instruction: replace(instruction, offset=0)),
+        "states overlap",
+    )
     rejects(with_program(good, 0, prompt_phases=good.decode.prompt_phases - 1), "prompt steps skip")
 
 

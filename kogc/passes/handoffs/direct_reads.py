@@ -20,7 +20,7 @@ def read_directly(graph: Graph, target: Target) -> Graph:
     totals = [node for node in graph.nodes if is_total(node) and isinstance(node.inputs[0].op, ops.Exchange)]
     if not (totals := [node for node in totals if recomputes(target, node.inputs[0].size // ranks, ranks + 1)]):
         return graph
-    needs: dict[Node, int] = {}  # the last stage or exchange on which each depends
+    needs: dict[Node, int] = {}  # the last phase or exchange on which each depends
     for node in graph.nodes:
         needs[node] = (
             max((needs[s] for s in node.inputs), default=-1)
@@ -55,7 +55,7 @@ def read_directly(graph: Graph, target: Target) -> Graph:
 
 
 def _uses(graph: Graph, total: Node, needs: Mapping[Node, int]) -> tuple[set[Node], set[Node], set[Node]]:
-    """What small ops make of a sum at once; the stages that read any of that; and the small ops that use it later."""
+    """What small ops make of a sum at once; the phases that read any of that; and the small ops that use it later."""
     early, readers, later, pending = set[Node](), set[Node](), set[Node](), [total]
     while pending:
         node = pending.pop()

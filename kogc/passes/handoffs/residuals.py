@@ -41,7 +41,7 @@ def relay_carried(graph: Graph, target: Target) -> Graph:
 def overgrown(found: Ownership) -> set[Node]:
     """The links of any other long chain of recomputed values, such as a running sum that only the head reads.
 
-    A link is a value with a user that waits for a later stage than it does, or that is first needed in a later one.
+    A link is a value with a user that waits for a later phase than it does, or that is first needed in a later one.
     """
     graph, reads = found.graph, dict[Node, float]()
     for node in reversed(graph.nodes):
@@ -66,11 +66,11 @@ def _relays(graph: Graph, target: Target) -> dict[Node, Request]:
         relayed, old = with_relays(graph, map(Request, totals))
         found = Ownership(relayed, {})
     carried, relays = _carried(found), dict[Node, Request]()
-    ready: dict[Node, float] = {}  # the first stage that can poll each carried value
+    ready: dict[Node, float] = {}  # the first phase that can poll each carried value
     for node, uses in reversed(carried.items()):
-        reader = found.stages[int(first := min(uses.values()))].nodes[0]
+        reader = found.phases[int(first := min(uses.values()))].nodes[0]
         later = {old[user] for user in uses if isinstance(user.op, ops.Small) and uses[user] > first}
-        polled, made = _ingredients(found, node, {each for each, stage in ready.items() if stage <= first})
+        polled, made = _ingredients(found, node, {each for each, phase in ready.items() if phase <= first})
         # A relay that comes at once adds up the ranks' terms too, in place of the relay that they would take.
         saves_a_relay = not polled <= old.keys() and not any(map(is_long_reduction, made))
         can_wait = later and isinstance(reader.op, ops.Dot) and reader.id > node.id and size_of(node.axes[:-1]) == 1
@@ -83,9 +83,9 @@ def _relays(graph: Graph, target: Target) -> dict[Node, Request]:
 
 
 def _carried(found: Ownership) -> dict[Node, dict[Node, float]]:
-    """Recomputed values that a stage reads, and that also go round it into a later such value on the same axes.
+    """Recomputed values that a phase reads, and that also go round it into a later such value on the same axes.
 
-    Each comes with the first stage that works out each of its users.
+    Each comes with the first phase that works out each of its users.
     """
     reads, carried = dict[Node, float](), dict[Node, dict[Node, float]]()
     for node in reversed(found.graph.nodes):

@@ -10,7 +10,7 @@ from kogc.base.errors import KogcError
 from kogc.compiler.model import Model
 from kogc.compiler.pipeline import parameters_of, weight_bytes
 from kogc.cost.pace import IDLE, LOADED, WORD_BYTES
-from kogc.ir.phases import Append, Multiply, Phase
+from kogc.ir.phases import Append, MatMul, Phase
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import Target
@@ -56,7 +56,10 @@ def account_for(
     formats, ranks = model.weight_formats(stored), target.ranks
     schedule = make_schedule(model.graph, formats, target)
     used = {
-        step.layout.format for phase in schedule.decode.phases for step in phase.steps if isinstance(step, Multiply)
+        instruction.layout.format
+        for phase in schedule.decode.phases
+        for instruction in phase.instructions
+        if isinstance(instruction, MatMul)
     }
     schedule = replace(schedule, target=measure(target, used) if measure else target)
     costs = schedule.target.costs
@@ -108,13 +111,13 @@ def account_for(
 
 def _line(schedule: Schedule, phase: Phase, tokens: int, handoffs: int, times: tuple[float, float]) -> Line:
     by_block, words = dict.fromkeys((task.block for task in phase.partition.tasks), 0), 0
-    for step in phase.steps:
-        if isinstance(step, Append) and is_needless(step.node, tokens):
+    for instruction in phase.instructions:
+        if isinstance(instruction, Append) and is_needless(instruction.node, tokens):
             break
-        words += polled_words(schedule, phase, step, tokens) * len(phase.partition.tasks)
-        if isinstance(step, Multiply):
+        words += polled_words(schedule, phase, instruction, tokens) * len(phase.partition.tasks)
+        if isinstance(instruction, MatMul):
             for task in phase.partition.tasks:
-                by_block[task.block] += streamed_bytes(step.layout, task_rows(step, task))
+                by_block[task.block] += streamed_bytes(instruction.layout, task_rows(instruction, task))
     total = sum(by_block.values())
     balance = max(by_block.values()) * len(by_block) / total if total else None
     return Line(phase.name, phase.layer, len(by_block), total, balance, handoffs, WORD_BYTES * words, times)

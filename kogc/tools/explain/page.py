@@ -13,7 +13,7 @@ from kogc.base.errors import KogcError
 from kogc.base.files import DATA
 from kogc.ir import ops
 from kogc.ir.graph import Node
-from kogc.ir.phases import Attention, Multiply, Phase, SignalRoute, published
+from kogc.ir.phases import Attention, MatMul, Phase, SignalRoute, published
 from kogc.tools.explain import text
 from kogc.tools.explain.account import Account
 from kogc.tools.explain.simulate import Span
@@ -78,8 +78,8 @@ def _fitted(name: str, pixels: float) -> str:
 
 
 def _kind(phase: Phase) -> str:
-    kinds = {Multiply: "matrices", Attention: "attention"}
-    return next((kinds[type(step)] for step in phase.steps if type(step) in kinds), "maths")
+    kinds = {MatMul: "matrices", Attention: "attention"}
+    return next((kinds[type(instruction)] for instruction in phase.instructions if type(instruction) in kinds), "maths")
 
 
 def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], list[_Arrow]]:
@@ -88,7 +88,11 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
     made, heights = dict[Node, _Box](), Counter[int]()
     for number in numbers:
         phase, line = schedule.decode.phases[number], account.lines[number]
-        routes = [step.route for step in phase.steps if isinstance(step, Multiply) and step.route]
+        routes = [
+            instruction.route
+            for instruction in phase.instructions
+            if isinstance(instruction, MatMul) and instruction.route
+        ]
         held = phase.inherited[:1] if _kind(phase) == "matrices" else ()
         taken = {node: "collective" if isinstance(node.op, ops.Exchange) else "hand-off" for node in phase.waits()}
         taken = dict.fromkeys([*routes, *held], "local") | taken
@@ -98,8 +102,8 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
         heights[x] += 1
         for (source, kind), nodes in groupby((n for n in taken if n in made), lambda n: (made[n], taken[n])):  # noqa: B023
             arrows.append(_Arrow(source, box, kind, ", ".join(map(schedule.graph.name, nodes))))
-        results = [node for step in phase.steps for node in published(step)]
-        results += [step.route for step in phase.steps if isinstance(step, SignalRoute)]
+        results = [node for instruction in phase.instructions for node in published(instruction)]
+        results += [instruction.route for instruction in phase.instructions if isinstance(instruction, SignalRoute)]
         following = schedule.decode.phases[number + 1].inherited if number + 1 < len(schedule.decode.phases) else ()
         made |= dict.fromkeys([*results, *(node for node in following if node not in phase.inherited)], box)
     return boxes, arrows
@@ -119,7 +123,12 @@ def _timeline(account: Account, spans: list[Span], scale: float) -> dict[str, An
 
     first = [span for span in spans if span.block == blocks[0] and span.activity != "streaming"]
     phases = [list(own) for _, own in groupby(first, lambda span: span.phase)]
-    tick = next(step * 10**power for power in range(-1, 9) for step in (1, 2, 5) if step * 10**power * scale > 70)
+    tick = next(
+        instruction * 10**power
+        for power in range(-1, 9)
+        for instruction in (1, 2, 5)
+        if instruction * 10**power * scale > 70
+    )
     return {
         "us": end,
         "blocks": blocks,

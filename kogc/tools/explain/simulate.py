@@ -23,16 +23,16 @@ from kogc.ir.graph import Node, cache_of
 from kogc.ir.phases import (
     Append,
     Attention,
-    Choose,
     Compute,
+    Instruction,
     LoadState,
-    Multiply,
+    MatMul,
     Partition,
     Phase,
     ReceiveRows,
+    Sample,
     SelectRows,
     SignalRoute,
-    Step,
     Sync,
     Task,
     awaited,
@@ -108,11 +108,11 @@ class _Player:
         self.routes: dict[Node, Times] = {}  # how far the stream can go without each
         self.length = np.zeros(self.target.blocks)
         for phase in program.phases:
-            for step in (step for step in phase.steps if isinstance(step, Multiply)):
-                if step.route:
-                    self.routes.setdefault(step.route, self.length)
+            for instruction in (instruction for instruction in phase.instructions if isinstance(instruction, MatMul)):
+                if instruction.route:
+                    self.routes.setdefault(instruction.route, self.length)
                 self.length = self.length + sum(
-                    self.product(phase, step, i)[0] for i in range(len(_rounds(phase.partition)))
+                    self.product(phase, instruction, i)[0] for i in range(len(_rounds(phase.partition)))
                 )
         self.share = np.minimum(pace.bandwidth * self.length / max(self.length.sum(), 1), pace.block_bandwidth)
         self.token, self.unknown = Token(), list[tuple[Node, Times]]()
@@ -135,37 +135,39 @@ class _Player:
         self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
         return self.token
 
-    def _repeats_of(self, phase: Phase, step: Step, before_matmul: bool) -> int:
-        """How often a task takes a step, but for its waiting and its streaming."""
-        if isinstance(step, Choose | SignalRoute):
+    def _repeats_of(self, phase: Phase, instruction: Instruction, before_matmul: bool) -> int:
+        """How often a task takes an instruction, but for its waiting and its streaming."""
+        if isinstance(instruction, Sample | SignalRoute):
             return 1
         again = before_matmul and phase.sharing != "apart" and self.pace.on_gpu  # for each panel
-        return self.program.tokens * (len(phase.multiply.layout.panels()) if again and phase.multiply else 1)
+        return self.program.tokens * (len(phase.matmul.layout.panels()) if again and phase.matmul else 1)
 
     def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
         spread = np.zeros(self.target.blocks)
         spread[[task.block for task in tasks]] = values
         return spread
 
-    def product(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times]:
+    def product(self, phase: Phase, instruction: MatMul, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
-        (size, time, rows), tokens = self._one_pass(phase, step, turn), self.program.tokens
-        passes, layout, costs = float(tokens if phase.sharing == "apart" else 1), step.layout, self.pace.costs
-        if step.route and phase.sharing != "apart":
-            experts, slots = step.dot.experts, step.route.size
+        (size, time, rows), tokens = self._one_pass(phase, instruction, turn), self.program.tokens
+        passes, layout, costs = float(tokens if phase.sharing == "apart" else 1), instruction.layout, self.pace.costs
+        if instruction.route and phase.sharing != "apart":
+            experts, slots = instruction.dot.experts, instruction.route.size
             passes = max(experts * (1 - max(1 - slots / experts, 0) ** tokens) / slots, 1)
         further = (tokens - passes) * rows * layout.padded * layout.slots * costs.token_instructions
         return passes * size, passes * time + further / costs.instructions_per_us
 
-    def _one_pass(self, phase: Phase, step: Multiply, turn: int) -> tuple[Times, Times, Times]:
+    def _one_pass(self, phase: Phase, instruction: MatMul, turn: int) -> tuple[Times, Times, Times]:
         """The same for one token, and then its rows in whole tiles."""
-        if (key := (phase.partition, turn, step.layout, *(row_set for _, row_set in step.dots))) not in self._cached:
-            rows = [task_rows(step, task) for task in _rounds(phase.partition)[turn]]
+        if (
+            key := (phase.partition, turn, instruction.layout, *(row_set for _, row_set in instruction.dots))
+        ) not in self._cached:
+            rows = [task_rows(instruction, task) for task in _rounds(phase.partition)[turn]]
             costs = {
                 count: (
-                    streamed_bytes(step.layout, count),
-                    self.pace.multiply(step.layout, count),
-                    round_up(count, step.layout.tile_rows),
+                    streamed_bytes(instruction.layout, count),
+                    self.pace.multiply(instruction.layout, count),
+                    round_up(count, instruction.layout.tile_rows),
                 )
                 for count in set(rows)
             }
@@ -178,19 +180,21 @@ class _Player:
             self._cached[key] = self._per_block(tasks, 1)
         busy, pace, began = self._cached[key], self.pace, self.clock.copy()
         before_matmul = True
-        for step in (*phase.steps, Sync()):
-            before_matmul &= not isinstance(step, Multiply)
-            if isinstance(step, Append) and is_needless(step.node, self.tokens):
+        for instruction in (*phase.instructions, Sync()):
+            before_matmul &= not isinstance(instruction, MatMul)
+            if isinstance(instruction, Append) and is_needless(instruction.node, self.tokens):
                 break
-            self._repeats = self._repeats_of(phase, step, before_matmul)
-            if words := polled_words(self.schedule, phase, step, self.tokens) * (not isinstance(step, Choose)):
-                early = isinstance(step, ReceiveRows) and phase.multiply and phase.sharing == "apart"
-                self._receive(awaited(step), busy, began if early else None)
+            self._repeats = self._repeats_of(phase, instruction, before_matmul)
+            if words := polled_words(self.schedule, phase, instruction, self.tokens) * (
+                not isinstance(instruction, Sample)
+            ):
+                early = isinstance(instruction, ReceiveRows) and phase.matmul and phase.sharing == "apart"
+                self._receive(awaited(instruction), busy, began if early else None)
                 self._spend("polling", busy * pace.poll(words, len(tasks)))
-            if maths := maths_of(self.schedule, phase, step):
+            if maths := maths_of(self.schedule, phase, instruction):
                 self._spend("maths", busy * (pace.small(maths.elements, maths.ops) + maths.loads * pace.trip))
-            self._step(phase, step, turn, busy)
-            for node in published(step):
+            self._instruction(phase, instruction, turn, busy)
+            for node in published(instruction):
                 latency = pace.link if isinstance(node.op, ops.Exchange) else pace.handoff
                 self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
 
@@ -202,9 +206,9 @@ class _Player:
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
         self._spend("polling", busy * trip)
 
-    def _step(self, phase: Phase, step: Step, turn: int, busy: Times) -> None:
+    def _instruction(self, phase: Phase, instruction: Instruction, turn: int, busy: Times) -> None:
         pace, costs = self.pace, self.pace.costs
-        match step:
+        match instruction:
             case Sync():
                 self._spend("maths", busy * costs.sync_us)
             case Compute(node) if is_long_reduction(node):
@@ -212,20 +216,20 @@ class _Player:
             case LoadState(node):
                 self.cache_bytes += 2 * phase.locals[node].bytes * int(busy.sum())
                 self._spend("maths", busy * (pace.trip + phase.locals[node].bytes / pace.block_bandwidth))
-            case SelectRows() if words := polled_words(self.schedule, phase, step, self.tokens):
+            case SelectRows() if words := polled_words(self.schedule, phase, instruction, self.tokens):
                 self._spend("attention", busy * _SELECTION_ROUNDS * (pace.small(words, 3) + 4 * costs.sync_us))
             case SignalRoute(route):
                 self.resumes = np.where(self.fetched >= self.unknown[0][1], self.clock + costs.memory_us, self.resumes)
                 self.unknown.pop([each for each, _ in self.unknown].index(route))
-            case Multiply():
-                self._spend("maths", busy * len(step.layout.panels()) * costs.sync_us)
-                self._multiply(*self.product(phase, step, turn))
+            case MatMul():
+                self._spend("maths", busy * len(instruction.layout.panels()) * costs.sync_us)
+                self._matmul(*self.product(phase, instruction, turn))
             case Attention():
-                self._attend(step, _rounds(phase.partition)[turn])
-            case Choose():
-                self._vote(step)
+                self._attend(instruction, _rounds(phase.partition)[turn])
+            case Sample():
+                self._grid_barrier(instruction)
 
-    def _multiply(self, size: Times, issuing: Times) -> None:
+    def _matmul(self, size: Times, issuing: Times) -> None:
         pace = self.pace
         rate = np.minimum(np.maximum(self.share, pace.bandwidth * size / max(size.sum(), 1)), pace.block_bandwidth)
         missing = self.used + size - self.fetched
@@ -235,21 +239,21 @@ class _Player:
         self._spend("matrices", issuing, rate)
         self.fetched = np.maximum(self.fetched, self.used)
 
-    def _attend(self, step: Attention, tasks: list[Task]) -> None:
-        cache, chunk = cache_of(step.node), self.target.attention_chunk
+    def _attend(self, instruction: Attention, tasks: list[Task]) -> None:
+        cache, chunk = cache_of(instruction.node), self.target.attention_chunk
         shape = size_of(cache.query), size_of(cache.key), size_of(cache.value) if isinstance(cache, ops.Attend) else 0
-        rows = [cache_rows(step, task, chunk, self.tokens) for task in tasks]
-        times = {count: self.pace.attend(*shape, step.chunk_bytes // chunk, count) for count in set(rows)}
-        self.cache_bytes += (size := sum(rows) * step.chunk_bytes // chunk)
+        rows = [cache_rows(instruction, task, chunk, self.tokens) for task in tasks]
+        times = {count: self.pace.attend(*shape, instruction.chunk_bytes // chunk, count) for count in set(rows)}
+        self.cache_bytes += (size := sum(rows) * instruction.chunk_bytes // chunk)
         self.resumes = np.maximum(self.resumes, self.clock) + size / self.pace.bandwidth  # the streams give way
         self._spend("attention", self._per_block(tasks, [times[count] for count in rows]))
 
-    def _vote(self, step: Choose) -> None:
+    def _grid_barrier(self, instruction: Sample) -> None:
         pace, barriers = self.pace, 5 * self.pace.costs.sync_us + 2 * self.pace.costs.step_us
         self._spend("hand-off", self.clock.max() + pace.handoff - self.clock)
-        self._spend("polling", pace.poll(2 * self.target.blocks, 1 if step.across else self.target.blocks))
+        self._spend("polling", pace.poll(2 * self.target.blocks, 1 if instruction.across else self.target.blocks))
         self._spend("maths", barriers)
-        if step.across:
+        if instruction.across:
             self._spend("collective", pace.link + barriers)
 
     def _spend(self, activity: Activity, time: Times | float, rate: Times | None = None) -> None:

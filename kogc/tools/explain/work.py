@@ -1,4 +1,4 @@
-"""How much work each step of a schedule is, for each task."""
+"""How much work each instruction of a schedule is, for each task."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from kogc.ir.axes import size_of
 from kogc.ir.graph import Node, cache_of, reduced_axes
 from kogc.ir.phases import (
     Attention,
-    Choose,
     Compute,
     Epilogue,
-    Multiply,
+    Instruction,
+    MatMul,
     Phase,
     Receive,
     ReceiveNormed,
     ReceiveRows,
+    Sample,
     SelectRows,
-    Step,
     Store,
     Task,
 )
@@ -35,8 +35,8 @@ class Maths(NamedTuple):
     loads: bool
 
 
-def task_rows(step: Multiply, task: Task) -> int:
-    return sum(task.rows[row_set].length for _, row_set in step.dots)
+def task_rows(instruction: MatMul, task: Task) -> int:
+    return sum(task.rows[row_set].length for _, row_set in instruction.dots)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,38 +54,38 @@ def is_needless(search: Node, tokens: int) -> bool:
     return live_rows(search, tokens) <= cache_of(search).picks
 
 
-def cache_rows(step: Attention, task: Task, chunk: int, tokens: int) -> int:
+def cache_rows(instruction: Attention, task: Task, chunk: int, tokens: int) -> int:
     """Those that a task reads, with any picked rows spread evenly."""
-    cache, live = cache_of(step.node), live_rows(step.node, tokens)
+    cache, live = cache_of(instruction.node), live_rows(instruction.node, tokens)
     rounds, rest = divmod(live, chunk * cache.splits)
     rows = rounds * chunk + min(max(rest - task.item % cache.splits * chunk, 0), chunk)
-    if isinstance(step.node.op, ops.Search):
-        return 0 if is_needless(step.node, tokens) else rows
+    if isinstance(instruction.node.op, ops.Search):
+        return 0 if is_needless(instruction.node, tokens) else rows
     return -(-rows * cache.picks // live) if 0 < cache.picks < live else rows
 
 
-def polled_words(schedule: Schedule, phase: Phase, step: Step, tokens: int) -> int:
+def polled_words(schedule: Schedule, phase: Phase, instruction: Instruction, tokens: int) -> int:
     """By each task, if every word has arrived when it is first polled."""
-    match step:
+    match instruction:
         case Receive():
-            return sum(size_of(phase.locals[node].axes) for node in step.nodes)
+            return sum(size_of(phase.locals[node].axes) for node in instruction.nodes)
         case ReceiveRows():
-            return size_of(phase.locals[step.node].axes)
+            return size_of(phase.locals[instruction.node].axes)
         case ReceiveNormed():
-            return size_of(phase.locals[step.gained].axes)
-        case Multiply() if step.direct:
-            return size_of(step.dot.over)
-        case SelectRows() if not is_needless(step.search, tokens):
-            live = live_rows(step.search, tokens)
-            return live + 4 * max(live - step.held, 0)
-        case Choose():
-            return 2 * (schedule.target.ranks if step.across else schedule.target.blocks)
+            return size_of(phase.locals[instruction.gained].axes)
+        case MatMul() if instruction.direct:
+            return size_of(instruction.dot.over)
+        case SelectRows() if not is_needless(instruction.search, tokens):
+            live = live_rows(instruction.search, tokens)
+            return live + 4 * max(live - instruction.held, 0)
+        case Sample():
+            return 2 * (schedule.target.ranks if instruction.across else schedule.target.blocks)
     return 0
 
 
-def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
-    """The small maths in a step, whose unstored inputs are worked out in place."""
-    stored = {*phase.locals, *(each.node for each in phase.steps if isinstance(each, Compute))}
+def maths_of(schedule: Schedule, phase: Phase, instruction: Instruction) -> Maths | None:
+    """The small maths in an instruction, whose unstored inputs are worked out in place."""
+    stored = {*phase.locals, *(each.node for each in phase.instructions if isinstance(each, Compute))}
 
     def inline(nodes: tuple[Node, ...] | list[Node]) -> tuple[int, bool]:
         count, loads = 0, False
@@ -101,9 +101,9 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
             )
         return count, loads
 
-    match step:
+    match instruction:
         case Compute(node) | Store(node):
-            place = node.inputs[0] if isinstance(step, Store) else node
+            place = node.inputs[0] if isinstance(instruction, Store) else node
             local = phase.locals.get(place) or schedule.decode.resident.get(place)
             elements, (count, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
             if isinstance(node.op, ops.Reduce):
@@ -116,15 +116,18 @@ def maths_of(schedule: Schedule, phase: Phase, step: Step) -> Maths | None:
                 count + (2 * len(node.op.formula) if isinstance(node.op, ops.Chain) else 1),
                 loads or isinstance(node.op, ops.Weight),
             )
-        case Multiply():
-            count, loads = (0, False) if step.direct else inline([step.operand])
-            return Maths(step.layout.columns * step.layout.slots, count + 2, loads)
+        case MatMul():
+            count, loads = (0, False) if instruction.direct else inline([instruction.operand])
+            return Maths(instruction.layout.columns * instruction.layout.slots, count + 2, loads)
         case ReceiveNormed():
-            return Maths(size_of(phase.locals[step.gained].axes), 2, False)
+            return Maths(size_of(phase.locals[instruction.gained].axes), 2, False)
         case Epilogue():
-            count, loads = inline(step.outside())[0], inline([n for n in step.outside() if n not in step.early])[1]
-            rows = max(task.rows[step.row_set].length for task in phase.partition.tasks)
-            return Maths(rows, count + len(step.chain) + len(step.sends), loads)
-        case Choose():
-            return Maths(-(-step.logits.size // schedule.target.blocks), 2, False)
+            count, loads = (
+                inline(instruction.outside())[0],
+                inline([n for n in instruction.outside() if n not in instruction.early])[1],
+            )
+            rows = max(task.rows[instruction.row_set].length for task in phase.partition.tasks)
+            return Maths(rows, count + len(instruction.chain) + len(instruction.sends), loads)
+        case Sample():
+            return Maths(-(-instruction.logits.size // schedule.target.blocks), 2, False)
     return None
