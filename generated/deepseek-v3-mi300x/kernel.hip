@@ -22,64 +22,64 @@
 //   1415  templates/layout.h
 //   1449  targets/amd/tile.h
 //   1503  templates/gpu/matmul.h
-//   1678  templates/gpu/receive.h
-//   1739  templates/sample.h
-//   1990  templates/model.h
-//   2005  templates/gpu/quantised.h
-//   2061  targets/amd/quantised_tile.h
-//   2122  templates/formats/fp8.h
-//   2150  the model's tables
-//   3171  decoding: decode_position
-//   3193  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   3250  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   3295  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   3322  decoding: decode_attention, in 61 layers from 0 to 60
-//   3389  decoding: decode_relay, in 61 layers from 0 to 60
-//   3429  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   3455  decoding: decode_w_o, in 61 layers from 0 to 60
-//   3481  decoding: decode_all_reduce, in layer 0
-//   3516  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   3561  decoding: decode_down, in 3 layers from 0 to 2
-//   3587  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   3613  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   3665  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   3691  decoding: decode_receive, in 58 layers from 3 to 60
-//   3705  decoding: decode_router, in 58 layers from 3 to 60
-//   3744  decoding: decode_route, in 58 layers from 3 to 60
-//   3797  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   3838  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   3885  decoding: decode_s_down, in 58 layers from 3 to 60
-//   3911  decoding: decode_e_down, in 58 layers from 3 to 60
-//   3942  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   3968  decoding: decode_lm_head
-//   4004  decoding: decode_choose
-//   4015  decoding: the order of the phases
-//   5083  a step of up to 2 tokens: multi_token_position
-//   5109  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5173  a step of up to 2 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5226  a step of up to 2 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5260  a step of up to 2 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5332  a step of up to 2 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5377  a step of up to 2 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5410  a step of up to 2 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   5443  a step of up to 2 tokens: multi_token_all_reduce, in layer 0
-//   5483  a step of up to 2 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5536  a step of up to 2 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5569  a step of up to 2 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5600  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5660  a step of up to 2 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   5691  a step of up to 2 tokens: multi_token_router, in 58 layers from 3 to 60
-//   5742  a step of up to 2 tokens: multi_token_route, in 58 layers from 3 to 60
-//   5805  a step of up to 2 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   5858  a step of up to 2 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   5919  a step of up to 2 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   5952  a step of up to 2 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   5988  a step of up to 2 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6019  a step of up to 2 tokens: multi_token_lm_head
-//   6064  a step of up to 2 tokens: multi_token_choose
-//   6080  a step of up to 2 tokens: the order of the phases
-//   7127  templates/token_loop.h
-//   7210  templates/gpu/entry.h
+//   1680  templates/gpu/receive.h
+//   1741  templates/sample.h
+//   1993  templates/model.h
+//   2008  templates/gpu/quantised.h
+//   2065  targets/amd/quantised_tile.h
+//   2126  templates/formats/fp8.h
+//   2154  the model's tables
+//   3175  decoding: decode_position
+//   3197  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   3254  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   3299  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   3326  decoding: decode_attention, in 61 layers from 0 to 60
+//   3393  decoding: decode_relay, in 61 layers from 0 to 60
+//   3433  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   3459  decoding: decode_w_o, in 61 layers from 0 to 60
+//   3485  decoding: decode_all_reduce, in layer 0
+//   3520  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   3565  decoding: decode_down, in 3 layers from 0 to 2
+//   3591  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   3617  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   3669  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   3695  decoding: decode_receive, in 58 layers from 3 to 60
+//   3709  decoding: decode_router, in 58 layers from 3 to 60
+//   3748  decoding: decode_route, in 58 layers from 3 to 60
+//   3801  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   3842  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   3889  decoding: decode_s_down, in 58 layers from 3 to 60
+//   3915  decoding: decode_e_down, in 58 layers from 3 to 60
+//   3946  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   3972  decoding: decode_lm_head
+//   4008  decoding: decode_choose
+//   4019  decoding: the order of the phases
+//   5087  a step of up to 2 tokens: multi_token_position
+//   5113  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5177  a step of up to 2 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5230  a step of up to 2 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5264  a step of up to 2 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5336  a step of up to 2 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5381  a step of up to 2 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5414  a step of up to 2 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   5447  a step of up to 2 tokens: multi_token_all_reduce, in layer 0
+//   5487  a step of up to 2 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5540  a step of up to 2 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5573  a step of up to 2 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5604  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5664  a step of up to 2 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   5695  a step of up to 2 tokens: multi_token_router, in 58 layers from 3 to 60
+//   5746  a step of up to 2 tokens: multi_token_route, in 58 layers from 3 to 60
+//   5809  a step of up to 2 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   5862  a step of up to 2 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   5923  a step of up to 2 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   5956  a step of up to 2 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   5992  a step of up to 2 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6023  a step of up to 2 tokens: multi_token_lm_head
+//   6068  a step of up to 2 tokens: multi_token_choose
+//   6084  a step of up to 2 tokens: the order of the phases
+//   7131  templates/token_loop.h
+//   7214  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -370,7 +370,7 @@ constexpr int PRODUCER_WARPS = 4;
 constexpr int TILE_ROWS = 16;
 constexpr int SUBSTREAMS = 1;
 constexpr int UNIT_BYTES = 16;
-constexpr int STEP_COLUMNS = 64;
+constexpr int K_TILE_COLUMNS = 64;
 constexpr int SLOT_BYTES = 4096;
 constexpr int PIECE_BYTES = 1024;
 constexpr int FLIGHT_BYTES = 32768;
@@ -383,7 +383,7 @@ constexpr int OPERAND_SKEW = 64;
 constexpr int RESERVED_BYTES = 1536;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
-constexpr int VOTE_WORDS = 2;
+constexpr int ARRIVAL_WORDS = 2;
 constexpr int MERGED_FLOATS = 544;
 constexpr int SHARED_BYTES = 64128;
 constexpr int RING_BYTES = 20480;
@@ -607,9 +607,9 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
+  static constexpr int LARGEST_K_TILE = 4 * TILE_ROWS * K_TILE_COLUMNS;  // in bytes: fp32's
   static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
-  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_K_TILE, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -1435,12 +1435,12 @@ constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
 constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 // See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
-template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0,
+template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
           int GROUP_ = 1>
 struct Layout {
   using Element = Format;
   static constexpr bool ROUTED = SLOTS_ > 0;
-  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, STEP = STEP_, SCALED = SCALED_;
+  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
   static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
 };
 
@@ -1477,11 +1477,11 @@ struct Tile {
         own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
         operand(first + min(lane % 16 / 2, members - 1) * APART + lane / 16 * 32 + lane % 2 * 16) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     Quad a[2], x[2];
     KOG_UNROLL for (int i = 0; i < 2; ++i) {
       a[i] = *(const Quad*)ring.at(own + 4 * i * rows * 16);
-      x[i] = *(const Quad*)(operand + 256 * step + 128 * i);
+      x[i] = *(const Quad*)(operand + 256 * k_tile + 128 * i);
     }
     const auto half = [](const Quad& q, int h) { return u64(q.word[2 * h + 1]) << 32 | q.word[2 * h]; };
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
@@ -1501,16 +1501,16 @@ struct Tile {
 }  // namespace kog
 
 // ---- templates/gpu/matmul.h
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's steps in turn, and then add
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
 // their sums in a fixed order, which does not depend on the number of tokens.
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
 // A quantised format's header brings these.
 template <class L>
-struct QuantisedStep;
+struct QuantisedKTile;
 template <class L, int TOKENS, int APART>
 struct QuantisedTile;
 
@@ -1531,7 +1531,7 @@ struct Operand {
 
   KOG_DEVICE void place(u32 column, float value) const {
     if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedStep<L>::half_of(column), value);
+      split<f16>(QuantisedKTile<L>::half_of(column), value);
     else if constexpr (sizeof(typename L::Element) == 2)
       split<typename L::Element>(column / 8 * 16 + column % 8, value);
     else
@@ -1555,7 +1555,7 @@ struct Tile<f32, TOKENS, APART> {
   KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
       : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
     KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
       KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
@@ -1563,7 +1563,7 @@ struct Tile<f32, TOKENS, APART> {
         const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
           KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
         }
       }
@@ -1579,40 +1579,42 @@ struct Tile<f32, TOKENS, APART> {
   }
 };
 
-// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit
-// the ring.
+// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
+// fit the ring.
 template <class L>
-constexpr KOG_DEVICE int steps_at_once() {
-  constexpr int STEPS = L::GROUP * L::PANEL / L::STEP, SHARE = (STEPS + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
+constexpr KOG_DEVICE int k_tiles_at_once() {
+  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
   int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES))
+  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
+                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
     run /= 2;
   return run;
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// steps.
+// k-tiles.
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 step_bytes;
+  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
+  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  u32 k_tile_bytes;
   if constexpr (L::SCALED > 0)
-    step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
   else
-    step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
-  const u32 steps = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
+  const u32 k_tiles = pieces * each,
+            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
   constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 step = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-    b.ring.skip(by, b, RUN * step_bytes);
-    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
-    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  u32 k_tile = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
+    b.ring.skip(by, b, RUN * k_tile_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i)
+        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);
+    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
   }
-  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
+              b);  // past the other warps' last ones
   tile.store(by_row, b.lane());
 }
 
@@ -1651,7 +1653,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
         // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
         float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
         const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row + warp * SHARE, warp);
+          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
         };
         if constexpr (L::SCALED > 0)
           stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
@@ -1767,8 +1769,8 @@ struct Logits {
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
   u64* select;
-  u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][VOTE_WORDS]
+  u64* arrivals;
+  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -1783,7 +1785,7 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
-  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
+  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
@@ -1939,8 +1941,8 @@ struct Sampler : Logits {
     return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
   }
 
-  // The best of the votes in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 count_votes(u32 count) {
+  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
+  KOG_DEVICE u64 best_arrival(u32 count) {
     u64 best = 0;
     u32 stop = b.failed() ? STOP : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
@@ -1954,7 +1956,7 @@ struct Sampler : Logits {
   KOG_DEVICE Choice sample() {
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
-    ranks_select = opaque(ranks_select), ranks_vote = opaque(ranks_vote);
+    ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS)
@@ -1969,17 +1971,18 @@ struct Sampler : Logits {
   }
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
+  // being read. The grid barrier's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's vote
+    b.sync();  // so that any warp's time-out is in this block's arrival
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32),
+    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
-    if (counts) best = count_votes(BLOCKS);
+    if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
-      best = count_votes(RANKS);
+      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
+                                 (u32(best) & ~STOP) | stop);
+      best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
@@ -2003,10 +2006,10 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b);
 }  // namespace kog
 
 // ---- templates/gpu/quantised.h
-// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a step: 32 columns
-// of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the activation's high
-// and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are scaled once a
-// step.
+// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a k-tile: 32
+// columns of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the
+// activation's high and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are
+// scaled once a k-tile.
 
 namespace kog {
 
@@ -2016,26 +2019,27 @@ constexpr int QUARTER = 32;
 template <class Format>
 struct Decoder;
 
-// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
+// One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
-struct QuantisedStep {
+struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4, ROW_BYTES = L::STEP * Format::BITS / 8;  // 16-byte units in a quarter
-  static_assert(L::STEP == 4 * QUARTER && L::SCALED % QUARTER == 0, "a step is four quarters");
+  static constexpr int UNITS = Format::BITS / 4,
+                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
   static KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
   static KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::STEP / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
   }
   static KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
     return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
   }
 
-  // A step's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
+  // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static KOG_DEVICE u32 half_of(u32 column) {
     const u32 place = Decoder<Format>::place(column % QUARTER);
-    return column / L::STEP * 2 * L::STEP + place / 8 * 64 + column % L::STEP / QUARTER * 16 + place % 8;
+    return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
   // A lane's part of operand B: for one column, over one quarter.
@@ -2045,12 +2049,12 @@ struct QuantisedStep {
 
     KOG_DEVICE Activations(const char* operand, const Quad* zeros, u32 column, u32 quarter)
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
-          stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
+          stride(opaque(column / 2 == quarter ? 4 * L::K_TILE : 0)) {}
 
     // `further` is the way to another token's operand.
-    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further) const {
+    KOG_DEVICE void load(u32 k_tile, Quad (&x)[4], u32 further) const {
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
+        x[i] = ((const Quad*)(first + k_tile * stride + (stride ? further : 0)))[8 * i];
       }
     }
   };
@@ -2067,33 +2071,33 @@ namespace kog {
 // One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
 template <class L, int TOKENS, int APART>
 struct QuantisedTile {
-  using Step = QuantisedStep<L>;
+  using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   static constexpr int COUPLES = (TOKENS + 1) / 2;
   float sums[COUPLES][4] = {};
   u32 rows, members, own, scale, second;
-  typename Step::Activations activations;
+  typename KTile::Activations activations;
 
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
       : rows(rows_),
         members(members_),
         own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
-        scale(Step::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)),
+        scale(KTile::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)),
         second(lane / 8 % 2),
         activations(first, zeros, lane % 8, lane / 16) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    u32 a[4 * Step::UNITS][Codes::PAIRS];
-    KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
+    u32 a[4 * KTile::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
       const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
       KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
     }
-    typedef typename Step::Scale Four __attribute__((vector_size(4 * sizeof(typename Step::Scale))));
+    typedef typename KTile::Scale Four __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
     const Four scales = *(const Four*)ring.at(scale);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       Quad x[4];
-      activations.load(step, x, min(2 * c + second, members - 1) * APART);
+      activations.load(k_tile, x, min(2 * c + second, members - 1) * APART);
       Floats4 d = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
@@ -3217,7 +3221,7 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
       return x_0 * x_0;
     });
     const float rsqrt_0 = rsqrt(sum_0 * 0.00013950893f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count + task.rows[2].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3269,7 +3273,7 @@ KOG_PHASE void decode_w_uq_w_qr(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<1536>(w_dq_channel_0), [&](u32 i) { return q_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.0006510417f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3304,7 +3308,7 @@ KOG_PHASE void decode_w_uk(Block& b, const i64* address) {
   u64* w_uk_channel_0 = b.launch.channels + address[w_uk_channel_0_at];
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto task = TASKS_W_UK[t];
-    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 32>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<128>(plain_channel_0 + task.item * 128), count);
@@ -3437,7 +3441,7 @@ KOG_PHASE void decode_w_uv(Block& b, const i64* address) {
   u64* w_uv_channel_0 = b.launch.channels + address[w_uv_channel_0_at];
   if (int t = FIRST_TASK_W_UV[b.index]; t < FIRST_TASK_W_UV[b.index + 1]) {
     const auto task = TASKS_W_UV[t];
-    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 8>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<512>(attended_channel_0 + task.item * 512), count);
@@ -3463,7 +3467,7 @@ KOG_PHASE void decode_w_o(Block& b, const i64* address) {
   float* sums_0 = b.local<float>(10432);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<2048>(w_uv_channel_0), count);
@@ -3534,7 +3538,7 @@ KOG_PHASE void decode_gate_up(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 18>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3569,7 +3573,7 @@ KOG_PHASE void decode_down(Block& b, const i64* address) {
   float* sums_0 = b.local<float>(11456);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<2304>(mul_channel_0), count);
@@ -3634,7 +3638,7 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count + task.rows[2].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3719,7 +3723,7 @@ KOG_PHASE void decode_router(Block& b, const i64* address) {
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
     matmul<Weights, 1>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3811,7 +3815,7 @@ KOG_PHASE void decode_s_gate_s_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_S_GATE_S_UP[b.index]; t < FIRST_TASK_S_GATE_S_UP[b.index + 1]) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 2>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3855,7 +3859,7 @@ KOG_PHASE void decode_e_gate_e_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_E_GATE_E_UP[b.index]; t < FIRST_TASK_E_GATE_E_UP[b.index + 1]) {
     const auto task = TASKS_E_GATE_E_UP[t];
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128,
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/1, /*group=*/1>;
     matmul<Weights, 16>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1), task.rows[0].count + task.rows[0].count,
         operand_0, products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
@@ -3893,7 +3897,7 @@ KOG_PHASE void decode_s_down(Block& b, const i64* address) {
   float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<256>(common_channel_0), count);
@@ -3921,7 +3925,7 @@ KOG_PHASE void decode_e_down(Block& b, const i64* address) {
   float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128,
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
     matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
@@ -3984,7 +3988,7 @@ KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<7168>(x_channel_0), [&](u32 i) { return norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
     matmul<Weights, 64>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -4003,13 +4007,13 @@ KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: decode_choose
 KOG_PHASE Logits decode_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, logits_resident_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, logits_resident_0_at };
   u64* select_0 = b.launch.channels + address[select_0_at];
-  u64* vote_0 = b.launch.channels + address[vote_0_at];
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at];
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(2112);
-  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
-      u32(address[select_packets_at]), u32(address[vote_packets_at])};
+  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
+      u32(address[select_packets_at]), u32(address[arrivals_packets_at])};
 }
 
 // ---- decoding: the order of the phases
@@ -5122,7 +5126,7 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9>(b, group, task.rows[0].count + task.rows[1].count + task.rows[2].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5184,7 +5188,7 @@ KOG_PHASE void multi_token_w_uq_w_qr(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_UQ_W_QR[b.index]; t < FIRST_TASK_W_UQ_W_QR[b.index + 1]) {
     const auto task = TASKS_W_UQ_W_QR[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 12>(b, group, task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5234,7 +5238,7 @@ KOG_PHASE void multi_token_w_uk(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_UK[b.index]; t < FIRST_TASK_W_UK[b.index + 1]) {
     const auto task = TASKS_W_UK[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 32>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5384,7 +5388,7 @@ KOG_PHASE void multi_token_w_uv(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_UV[b.index]; t < FIRST_TASK_W_UV[b.index + 1]) {
     const auto task = TASKS_W_UV[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 8>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5418,7 +5422,7 @@ KOG_PHASE void multi_token_w_o(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5494,7 +5498,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 18>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5544,7 +5548,7 @@ KOG_PHASE void multi_token_down(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5612,7 +5616,7 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_DKV_W_KR_W_DQ[b.index]; t < FIRST_TASK_W_DKV_W_KR_W_DQ[b.index + 1]) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9>(b, group, task.rows[0].count + task.rows[1].count + task.rows[2].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5702,7 +5706,7 @@ KOG_PHASE void multi_token_router(Block& b, const i64* address) {
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
     matmul<Weights, 1>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5816,7 +5820,7 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_S_GATE_S_UP[b.index]; t < FIRST_TASK_S_GATE_S_UP[b.index + 1]) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 2>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5871,7 +5875,7 @@ KOG_PHASE void multi_token_e_gate_e_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_E_GATE_E_UP[b.index]; t < FIRST_TASK_E_GATE_E_UP[b.index + 1]) {
     const auto task = TASKS_E_GATE_E_UP[t];
     for (auto group = ExpertGroup<8, 1, 256>(*experts_0, task.item); group.next();) {
-      using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/128, /*scaled=*/128,
+      using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
           /*slots=*/1, /*group=*/1>;
       matmul<Weights, 16>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
           [&](u32 member, u32 first, u32 count, auto operand) {
@@ -5926,7 +5930,7 @@ KOG_PHASE void multi_token_s_down(Block& b, const i64* address) {
   if (int t = FIRST_TASK_W_O[b.index]; t < FIRST_TASK_W_O[b.index + 1]) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128>;
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5965,7 +5969,7 @@ KOG_PHASE void multi_token_e_down(Block& b, const i64* address) {
       float* products_0 = b.local<float>(11136);
       float* sums_0 = b.local<float>(11264);
       float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at] + token * 112);
-      using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*step=*/128, /*scaled=*/128,
+      using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
           /*slots=*/8, /*group=*/8>;
       matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0 + token * 8), task.rows[0].count, operand_0, products_0,
           sums_0, [&](u32, u32 first, u32 count, auto operand) {
@@ -6028,7 +6032,7 @@ KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<2>(b);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
     matmul<Weights, 64>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6063,18 +6067,18 @@ KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
 
 // ---- a step of up to 2 tokens: multi_token_choose
 KOG_PHASE Logits multi_token_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, logits_resident_spilled_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, logits_resident_spilled_0_at };
   const u32 token = b.token;
   u64* select_0 = b.launch.channels + address[select_0_at] + token * CHANNEL_WORDS;
-  u64* vote_0 = b.launch.channels + address[vote_0_at] + token * CHANNEL_WORDS;
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at] + token * CHANNEL_WORDS;
   float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
       (i64(b.index) * 512 + token * 256));
   float* logits_0 = b.local<float>(4992);
   u32* tally_0 = b.local<u32>(2944);
   return Logits{staged(b, logits_0, logits_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
-      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
+      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
       u32(address[select_packets_at] + token * PEER_BUFFER_WORDS),
-      u32(address[vote_packets_at] + token * PEER_BUFFER_WORDS)};
+      u32(address[arrivals_packets_at] + token * PEER_BUFFER_WORDS)};
 }
 
 // ---- a step of up to 2 tokens: the order of the phases

@@ -22,54 +22,54 @@
 //   1488  templates/layout.h
 //   1522  targets/nvidia/tile.h
 //   1582  templates/gpu/matmul.h
-//   1757  templates/gpu/receive.h
-//   1818  templates/sample.h
-//   2069  templates/model.h
-//   2084  templates/gpu/quantised.h
-//   2145  targets/nvidia/quantised_tile.h
-//   2210  templates/formats/mxfp4.h
-//   2238  the model's tables
-//   2609  decoding: decode_position
-//   2631  decoding: decode_wk_wv_wq, in layer 0
-//   2711  decoding: decode_attention, in 18 layers from 0 to 34
-//   2767  decoding: decode_wo, in 18 layers from 0 to 34
-//   2827  decoding: decode_all_reduce, in layer 0
-//   2867  decoding: decode_receive, in 36 layers from 0 to 35
-//   2881  decoding: decode_router, in 36 layers from 0 to 35
-//   2922  decoding: decode_route, in 36 layers from 0 to 35
-//   2962  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   3034  decoding: decode_down, in 36 layers from 0 to 35
-//   3062  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   3108  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
-//   3173  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   3244  decoding: decode_relay, in 18 layers from 1 to 35
-//   3288  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   3313  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   3347  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
-//   3422  decoding: decode_lm_head
-//   3458  decoding: decode_choose
-//   3469  decoding: the order of the phases
-//   3918  a step of up to 8 tokens: multi_token_position
-//   3944  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4031  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4092  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4160  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   4205  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   4258  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   4306  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   4395  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   4428  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   4479  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
-//   4552  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   4628  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   4677  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   4709  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   4748  a step of up to 8 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
-//   4831  a step of up to 8 tokens: multi_token_lm_head
-//   4876  a step of up to 8 tokens: multi_token_choose
-//   4892  a step of up to 8 tokens: the order of the phases
-//   5310  templates/token_loop.h
-//   5393  templates/gpu/entry.h
+//   1759  templates/gpu/receive.h
+//   1820  templates/sample.h
+//   2072  templates/model.h
+//   2087  templates/gpu/quantised.h
+//   2149  targets/nvidia/quantised_tile.h
+//   2214  templates/formats/mxfp4.h
+//   2242  the model's tables
+//   2613  decoding: decode_position
+//   2635  decoding: decode_wk_wv_wq, in layer 0
+//   2715  decoding: decode_attention, in 18 layers from 0 to 34
+//   2771  decoding: decode_wo, in 18 layers from 0 to 34
+//   2831  decoding: decode_all_reduce, in layer 0
+//   2871  decoding: decode_receive, in 36 layers from 0 to 35
+//   2885  decoding: decode_router, in 36 layers from 0 to 35
+//   2926  decoding: decode_route, in 36 layers from 0 to 35
+//   2966  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   3038  decoding: decode_down, in 36 layers from 0 to 35
+//   3066  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   3112  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3177  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   3248  decoding: decode_relay, in 18 layers from 1 to 35
+//   3292  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   3317  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   3351  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3426  decoding: decode_lm_head
+//   3462  decoding: decode_choose
+//   3473  decoding: the order of the phases
+//   3922  a step of up to 8 tokens: multi_token_position
+//   3948  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4035  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4096  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4164  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   4209  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   4262  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   4310  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   4399  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   4432  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   4483  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4556  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   4632  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   4681  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   4713  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   4752  a step of up to 8 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4835  a step of up to 8 tokens: multi_token_lm_head
+//   4880  a step of up to 8 tokens: multi_token_choose
+//   4896  a step of up to 8 tokens: the order of the phases
+//   5314  templates/token_loop.h
+//   5397  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -442,7 +442,7 @@ constexpr int PRODUCER_WARPS = 1;
 constexpr int TILE_ROWS = 16;
 constexpr int SUBSTREAMS = 1;
 constexpr int UNIT_BYTES = 16;
-constexpr int STEP_COLUMNS = 64;
+constexpr int K_TILE_COLUMNS = 64;
 constexpr int SLOT_BYTES = 16384;
 constexpr int PIECE_BYTES = 16;
 constexpr int FLIGHT_BYTES = 49152;
@@ -455,7 +455,7 @@ constexpr int OPERAND_SKEW = 32;
 constexpr int RESERVED_BYTES = 1536;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
-constexpr int VOTE_WORDS = 2;
+constexpr int ARRIVAL_WORDS = 2;
 constexpr int MERGED_FLOATS = 544;
 constexpr int SHARED_BYTES = 231424;
 constexpr int RING_BYTES = 196608;
@@ -679,9 +679,9 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
+  static constexpr int LARGEST_K_TILE = 4 * TILE_ROWS * K_TILE_COLUMNS;  // in bytes: fp32's
   static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
-  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_K_TILE, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -845,7 +845,7 @@ struct Ring : RingPosition {
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
     offset += bytes, start = int(start - bytes);
-    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_K_TILE ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
       // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
       if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
@@ -1508,12 +1508,12 @@ constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
 constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 // See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
-template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0,
+template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
           int GROUP_ = 1>
 struct Layout {
   using Element = Format;
   static constexpr bool ROUTED = SLOTS_ > 0;
-  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, STEP = STEP_, SCALED = SCALED_;
+  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
   static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
 };
 
@@ -1543,7 +1543,7 @@ struct Tile {
   const char* operands[FOURS];
 
   // Missing rows and members repeat the last, and their results are never read. The offsets are opaque, or the
-  // compiler would work them out again at every step.
+  // compiler would work them out again at every k-tile.
   KOG_DEVICE Tile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
       own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
@@ -1553,13 +1553,13 @@ struct Tile {
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     Quad a[4];
     KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
     KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
       if (f > 0 && 4 * f >= members) break;
       Quad x[2];
-      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * k_tile + 128 * i);
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
         mma(Element(), sums[f][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
       }
@@ -1580,16 +1580,16 @@ struct Tile {
 }  // namespace kog
 
 // ---- templates/gpu/matmul.h
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's steps in turn, and then add
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
 // their sums in a fixed order, which does not depend on the number of tokens.
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
 // A quantised format's header brings these.
 template <class L>
-struct QuantisedStep;
+struct QuantisedKTile;
 template <class L, int TOKENS, int APART>
 struct QuantisedTile;
 
@@ -1610,7 +1610,7 @@ struct Operand {
 
   KOG_DEVICE void place(u32 column, float value) const {
     if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedStep<L>::half_of(column), value);
+      split<f16>(QuantisedKTile<L>::half_of(column), value);
     else if constexpr (sizeof(typename L::Element) == 2)
       split<typename L::Element>(column / 8 * 16 + column % 8, value);
     else
@@ -1634,7 +1634,7 @@ struct Tile<f32, TOKENS, APART> {
   KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
       : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
     KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
       KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
@@ -1642,7 +1642,7 @@ struct Tile<f32, TOKENS, APART> {
         const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
           KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
         }
       }
@@ -1658,40 +1658,42 @@ struct Tile<f32, TOKENS, APART> {
   }
 };
 
-// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit
-// the ring.
+// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
+// fit the ring.
 template <class L>
-constexpr KOG_DEVICE int steps_at_once() {
-  constexpr int STEPS = L::GROUP * L::PANEL / L::STEP, SHARE = (STEPS + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
+constexpr KOG_DEVICE int k_tiles_at_once() {
+  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
   int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES))
+  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
+                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
     run /= 2;
   return run;
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// steps.
+// k-tiles.
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 step_bytes;
+  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
+  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  u32 k_tile_bytes;
   if constexpr (L::SCALED > 0)
-    step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
   else
-    step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
-  const u32 steps = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
+  const u32 k_tiles = pieces * each,
+            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
   constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 step = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-    b.ring.skip(by, b, RUN * step_bytes);
-    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
-    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  u32 k_tile = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
+    b.ring.skip(by, b, RUN * k_tile_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i)
+        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);
+    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
   }
-  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
+              b);  // past the other warps' last ones
   tile.store(by_row, b.lane());
 }
 
@@ -1730,7 +1732,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
         // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
         float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
         const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row + warp * SHARE, warp);
+          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
         };
         if constexpr (L::SCALED > 0)
           stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
@@ -1846,8 +1848,8 @@ struct Logits {
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
   u64* select;
-  u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][VOTE_WORDS]
+  u64* arrivals;
+  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -1862,7 +1864,7 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
-  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
+  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
@@ -2018,8 +2020,8 @@ struct Sampler : Logits {
     return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
   }
 
-  // The best of the votes in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 count_votes(u32 count) {
+  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
+  KOG_DEVICE u64 best_arrival(u32 count) {
     u64 best = 0;
     u32 stop = b.failed() ? STOP : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
@@ -2033,7 +2035,7 @@ struct Sampler : Logits {
   KOG_DEVICE Choice sample() {
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
-    ranks_select = opaque(ranks_select), ranks_vote = opaque(ranks_vote);
+    ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS)
@@ -2048,17 +2050,18 @@ struct Sampler : Logits {
   }
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
+  // being read. The grid barrier's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's vote
+    b.sync();  // so that any warp's time-out is in this block's arrival
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32),
+    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
-    if (counts) best = count_votes(BLOCKS);
+    if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
-      best = count_votes(RANKS);
+      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
+                                 (u32(best) & ~STOP) | stop);
+      best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
@@ -2082,10 +2085,10 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b);
 }  // namespace kog
 
 // ---- templates/gpu/quantised.h
-// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a step: 32 columns
-// of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the activation's high
-// and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are scaled once a
-// step.
+// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a k-tile: 32
+// columns of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the
+// activation's high and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are
+// scaled once a k-tile.
 
 namespace kog {
 
@@ -2100,26 +2103,27 @@ struct Nibbles {
   static KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
 };
 
-// One step of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
+// One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
-struct QuantisedStep {
+struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4, ROW_BYTES = L::STEP * Format::BITS / 8;  // 16-byte units in a quarter
-  static_assert(L::STEP == 4 * QUARTER && L::SCALED % QUARTER == 0, "a step is four quarters");
+  static constexpr int UNITS = Format::BITS / 4,
+                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
   static KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
   static KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::STEP / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
   }
   static KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
     return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
   }
 
-  // A step's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
+  // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static KOG_DEVICE u32 half_of(u32 column) {
     const u32 place = Decoder<Format>::place(column % QUARTER);
-    return column / L::STEP * 2 * L::STEP + place / 8 * 64 + column % L::STEP / QUARTER * 16 + place % 8;
+    return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
   // A lane's part of operand B: for one column, over one quarter.
@@ -2129,12 +2133,12 @@ struct QuantisedStep {
 
     KOG_DEVICE Activations(const char* operand, const Quad* zeros, u32 column, u32 quarter)
         : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
-          stride(opaque(column / 2 == quarter ? 4 * L::STEP : 0)) {}
+          stride(opaque(column / 2 == quarter ? 4 * L::K_TILE : 0)) {}
 
     // `further` is the way to another token's operand.
-    KOG_DEVICE void load(u32 step, Quad (&x)[4], u32 further) const {
+    KOG_DEVICE void load(u32 k_tile, Quad (&x)[4], u32 further) const {
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        x[i] = ((const Quad*)(first + step * stride + (stride ? further : 0)))[8 * i];
+        x[i] = ((const Quad*)(first + k_tile * stride + (stride ? further : 0)))[8 * i];
       }
     }
   };
@@ -2151,37 +2155,37 @@ namespace kog {
 // One token's scales take all eight columns, so tokens share only the decoding.
 template <class L, int TOKENS, int APART>
 struct QuantisedTile {
-  using Step = QuantisedStep<L>;
+  using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   float sums[TOKENS][2] = {};
-  u32 members, own[Step::UNITS][2], scale[2];
-  typename Step::Activations activations;
+  u32 members, own[KTile::UNITS][2], scale[2];
+  typename KTile::Activations activations;
 
   KOG_DEVICE QuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
       : members(members_), activations(first, zeros, lane / 4, lane % 4) {
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
-      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
         own[unit][r] = opaque(((unit * rows + row) * 4 + lane % 4) * 16);
       }
-      scale[r] = opaque(Step::scale_at(rows, lane % 4, row));
+      scale[r] = opaque(KTile::scale_at(rows, lane % 4, row));
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
-    u32 a[2][4 * Step::UNITS][Codes::PAIRS];
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
+    u32 a[2][4 * KTile::UNITS][Codes::PAIRS];
     float scales[2];
     KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      KOG_UNROLL for (int unit = 0; unit < Step::UNITS; ++unit) {
+      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
         const Quad w = *(const Quad*)ring.at(own[unit][r]);
         KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
       }
-      scales[r] = scale_of(typename L::Element(), *(const typename Step::Scale*)ring.at(scale[r]));
+      scales[r] = scale_of(typename L::Element(), *(const typename KTile::Scale*)ring.at(scale[r]));
     }
     KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
       if (m > 0 && m >= members) break;
       Quad x[4];
-      activations.load(step, x, m * APART);
+      activations.load(k_tile, x, m * APART);
       float d[4] = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
@@ -2678,7 +2682,7 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const i64* address) {
       return x_0 * x_0;
     });
     const float rsqrt_0 = rsqrt(sum_0 * 0.00034722223f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -2805,7 +2809,7 @@ KOG_PHASE void decode_wo(Block& b, const i64* address) {
       div_0[i] = div(1.0f, weight_0[i * 2] + weight_0[i * 2 + 1] + weight_1);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -2900,7 +2904,7 @@ KOG_PHASE void decode_router(Block& b, const i64* address) {
       router_bias_1 = router_bias_0[row];
     }
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 1>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -2996,7 +3000,7 @@ KOG_PHASE void decode_gate_up(Block& b, const i64* address) {
       gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
     }
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*step=*/128, /*scaled=*/32,
+    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
     matmul<Weights, 24>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), task.rows[0].count + task.rows[0].count,
         operand_0, products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
@@ -3042,7 +3046,7 @@ KOG_PHASE void decode_down(Block& b, const i64* address) {
   float* sums_0 = b.local<float>(8800);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/128, /*scaled=*/32,
+    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
     matmul<Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
@@ -3143,7 +3147,7 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3295,7 +3299,7 @@ KOG_PHASE void decode_wo_2(Block& b, const i64* address) {
   float* sums_0 = b.local<float>(4704);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
-    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<512>(attended_channel_0), count);
@@ -3391,7 +3395,7 @@ KOG_PHASE void decode_wk_wv_wq_3(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3438,7 +3442,7 @@ KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<2880>(x_channel_0), [&](u32 i) { return norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 191>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3457,13 +3461,13 @@ KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
 
 // ---- decoding: decode_choose
 KOG_PHASE Logits decode_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, logits_resident_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, logits_resident_0_at };
   u64* select_0 = b.launch.channels + address[select_0_at];
-  u64* vote_0 = b.launch.channels + address[vote_0_at];
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at];
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   u32* tally_0 = b.local<u32>(2560);
-  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
-      u32(address[select_packets_at]), u32(address[vote_packets_at])};
+  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
+      u32(address[select_packets_at]), u32(address[arrivals_packets_at])};
 }
 
 // ---- decoding: the order of the phases
@@ -3960,7 +3964,7 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4100,7 +4104,7 @@ KOG_PHASE void multi_token_wo(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4215,7 +4219,7 @@ KOG_PHASE void multi_token_router(Block& b, const i64* address) {
   if (int t = FIRST_TASK_ROUTER[b.index]; t < FIRST_TASK_ROUTER[b.index + 1]) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 1>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4324,7 +4328,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
-      using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*step=*/128, /*scaled=*/32,
+      using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
       matmul<Weights, 24>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
           [&](u32 member, u32 first, u32 count, auto operand) {
@@ -4406,7 +4410,7 @@ KOG_PHASE void multi_token_down(Block& b, const i64* address) {
       float* operand_0 = b.local<float>(6592);
       float* products_0 = b.local<float>(12736);
       float* sums_0 = b.local<float>(12832);
-      using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/128, /*scaled=*/32,
+      using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/4, /*group=*/4>;
       matmul<Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0 + token * 4), task.rows[0].count, operand_0, products_0,
           sums_0, [&](u32, u32 first, u32 count, auto operand) {
@@ -4493,7 +4497,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4684,7 +4688,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4763,7 +4767,7 @@ KOG_PHASE void multi_token_wk_wv_wq_3(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 5>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4840,7 +4844,7 @@ KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
   if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Weights, 191>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4875,18 +4879,18 @@ KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
 
 // ---- a step of up to 8 tokens: multi_token_choose
 KOG_PHASE Logits multi_token_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, logits_resident_spilled_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, logits_resident_spilled_0_at };
   const u32 token = b.token;
   u64* select_0 = b.launch.channels + address[select_0_at] + token * CHANNEL_WORDS;
-  u64* vote_0 = b.launch.channels + address[vote_0_at] + token * CHANNEL_WORDS;
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at] + token * CHANNEL_WORDS;
   float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
       (i64(b.index) * 6144 + token * 764));
   float* logits_0 = b.local<float>(7648);
   u32* tally_0 = b.local<u32>(6592);
   return Logits{staged(b, logits_0, logits_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
-      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
+      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
       u32(address[select_packets_at] + token * PEER_BUFFER_WORDS),
-      u32(address[vote_packets_at] + token * PEER_BUFFER_WORDS)};
+      u32(address[arrivals_packets_at] + token * PEER_BUFFER_WORDS)};
 }
 
 // ---- a step of up to 8 tokens: the order of the phases

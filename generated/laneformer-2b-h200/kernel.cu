@@ -21,46 +21,46 @@
 //   1356  templates/layout.h
 //   1390  targets/nvidia/tile.h
 //   1450  templates/gpu/matmul.h
-//   1625  templates/gpu/receive.h
-//   1693  templates/sample.h
-//   1944  templates/model.h
-//   1961  the model's tables
-//   2266  decoding: decode_position
-//   2288  decoding: decode_wk_wv_wq, in layer 0
-//   2342  decoding: decode_attention, in 10 layers from 0 to 9
-//   2398  decoding: decode_wo, in layer 0
-//   2478  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   2523  decoding: decode_down, in 2 layers from 0 to 1
-//   2560  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   2609  decoding: decode_wo_2, in layer 1
-//   2680  decoding: decode_wo_3, in 8 layers from 2 to 9
-//   2758  decoding: decode_down_2, in 11 layers from 2 to 12
-//   2805  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   2862  decoding: decode_wo_4, in 3 layers from 10 to 12
-//   2935  decoding: decode_wo_5, in 2 layers from 13 to 14
-//   3005  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3046  decoding: decode_split_head
-//   3084  decoding: decode_choose
-//   3095  decoding: the order of the phases
-//   3208  a step of up to 8 tokens: multi_token_position
-//   3234  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3295  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   3356  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3444  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   3497  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   3541  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3598  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   3677  a step of up to 8 tokens: multi_token_wo_3, in 8 layers from 2 to 9
-//   3764  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   3819  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   3881  a step of up to 8 tokens: multi_token_wo_4, in 3 layers from 10 to 12
-//   3963  a step of up to 8 tokens: multi_token_wo_5, in 2 layers from 13 to 14
-//   4042  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4091  a step of up to 8 tokens: multi_token_split_head
-//   4138  a step of up to 8 tokens: multi_token_choose
-//   4154  a step of up to 8 tokens: the order of the phases
-//   4270  templates/token_loop.h
-//   4353  templates/gpu/entry.h
+//   1627  templates/gpu/receive.h
+//   1695  templates/sample.h
+//   1947  templates/model.h
+//   1964  the model's tables
+//   2269  decoding: decode_position
+//   2291  decoding: decode_wk_wv_wq, in layer 0
+//   2345  decoding: decode_attention, in 10 layers from 0 to 9
+//   2401  decoding: decode_wo, in layer 0
+//   2481  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   2526  decoding: decode_down, in 2 layers from 0 to 1
+//   2563  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2612  decoding: decode_wo_2, in layer 1
+//   2683  decoding: decode_wo_3, in 8 layers from 2 to 9
+//   2761  decoding: decode_down_2, in 11 layers from 2 to 12
+//   2808  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   2865  decoding: decode_wo_4, in 3 layers from 10 to 12
+//   2938  decoding: decode_wo_5, in 2 layers from 13 to 14
+//   3008  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3049  decoding: decode_split_head
+//   3087  decoding: decode_choose
+//   3098  decoding: the order of the phases
+//   3211  a step of up to 8 tokens: multi_token_position
+//   3237  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3298  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   3359  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3447  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   3500  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   3544  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3601  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   3680  a step of up to 8 tokens: multi_token_wo_3, in 8 layers from 2 to 9
+//   3767  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   3822  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   3884  a step of up to 8 tokens: multi_token_wo_4, in 3 layers from 10 to 12
+//   3966  a step of up to 8 tokens: multi_token_wo_5, in 2 layers from 13 to 14
+//   4045  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4094  a step of up to 8 tokens: multi_token_split_head
+//   4141  a step of up to 8 tokens: multi_token_choose
+//   4157  a step of up to 8 tokens: the order of the phases
+//   4273  templates/token_loop.h
+//   4356  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -427,7 +427,7 @@ constexpr int PRODUCER_WARPS = 1;
 constexpr int TILE_ROWS = 16;
 constexpr int SUBSTREAMS = 1;
 constexpr int UNIT_BYTES = 16;
-constexpr int STEP_COLUMNS = 64;
+constexpr int K_TILE_COLUMNS = 64;
 constexpr int SLOT_BYTES = 16384;
 constexpr int PIECE_BYTES = 16;
 constexpr int FLIGHT_BYTES = 49152;
@@ -440,7 +440,7 @@ constexpr int OPERAND_SKEW = 32;
 constexpr int RESERVED_BYTES = 1536;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
-constexpr int VOTE_WORDS = 2;
+constexpr int ARRIVAL_WORDS = 2;
 constexpr int MERGED_FLOATS = 544;
 constexpr int SHARED_BYTES = 225920;
 constexpr int RING_BYTES = 196608;
@@ -664,9 +664,9 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static constexpr int LARGEST_STEP = 4 * TILE_ROWS * STEP_COLUMNS;  // in bytes: fp32's
+  static constexpr int LARGEST_K_TILE = 4 * TILE_ROWS * K_TILE_COLUMNS;  // in bytes: fp32's
   static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
-  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_STEP, "too small a ring");
+  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_K_TILE, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -830,7 +830,7 @@ struct Ring : RingPosition {
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     fence_copies();  // once is enough: nothing below reads the ring
     offset += bytes, start = int(start - bytes);
-    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_STEP ? min(offset, offset - size) : offset % size;
+    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_K_TILE ? min(offset, offset - size) : offset % size;
     KOG_ROLLED for (Patience patience;;) {
       // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
       if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
@@ -1376,12 +1376,12 @@ constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
 constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 // See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
-template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int STEP_, int SCALED_ = 0, int SLOTS_ = 0,
+template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
           int GROUP_ = 1>
 struct Layout {
   using Element = Format;
   static constexpr bool ROUTED = SLOTS_ > 0;
-  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, STEP = STEP_, SCALED = SCALED_;
+  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
   static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
 };
 
@@ -1411,7 +1411,7 @@ struct Tile {
   const char* operands[FOURS];
 
   // Missing rows and members repeat the last, and their results are never read. The offsets are opaque, or the
-  // compiler would work them out again at every step.
+  // compiler would work them out again at every k-tile.
   KOG_DEVICE Tile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
     KOG_UNROLL for (int i = 0; i < 4; ++i) {
       own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
@@ -1421,13 +1421,13 @@ struct Tile {
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     Quad a[4];
     KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
     KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
       if (f > 0 && 4 * f >= members) break;
       Quad x[2];
-      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * step + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * k_tile + 128 * i);
       KOG_UNROLL for (int i = 0; i < 4; ++i) {
         mma(Element(), sums[f][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
       }
@@ -1448,16 +1448,16 @@ struct Tile {
 }  // namespace kog
 
 // ---- templates/gpu/matmul.h
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's steps in turn, and then add
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
 // their sums in a fixed order, which does not depend on the number of tokens.
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && STEP_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
 // A quantised format's header brings these.
 template <class L>
-struct QuantisedStep;
+struct QuantisedKTile;
 template <class L, int TOKENS, int APART>
 struct QuantisedTile;
 
@@ -1478,7 +1478,7 @@ struct Operand {
 
   KOG_DEVICE void place(u32 column, float value) const {
     if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedStep<L>::half_of(column), value);
+      split<f16>(QuantisedKTile<L>::half_of(column), value);
     else if constexpr (sizeof(typename L::Element) == 2)
       split<typename L::Element>(column / 8 * 16 + column % 8, value);
     else
@@ -1502,7 +1502,7 @@ struct Tile<f32, TOKENS, APART> {
   KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
       : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 step) {
+  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
     constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
     KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
       KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
@@ -1510,7 +1510,7 @@ struct Tile<f32, TOKENS, APART> {
         const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * step + unit];
+          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
           KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
         }
       }
@@ -1526,40 +1526,42 @@ struct Tile<f32, TOKENS, APART> {
   }
 };
 
-// A warp takes several steps for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all fit
-// the ring.
+// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
+// fit the ring.
 template <class L>
-constexpr KOG_DEVICE int steps_at_once() {
-  constexpr int STEPS = L::GROUP * L::PANEL / L::STEP, SHARE = (STEPS + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
+constexpr KOG_DEVICE int k_tiles_at_once() {
+  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
   int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::STEP % run || L::PANEL / L::STEP % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_STEP > RING_BYTES))
+  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
+                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
     run /= 2;
   return run;
 }
 
 // Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// steps.
+// k-tiles.
 template <class L, class T>
 KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::STEP, RUN = steps_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_STEP + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 step_bytes;
+  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
+  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  u32 k_tile_bytes;
   if constexpr (L::SCALED > 0)
-    step_bytes = opaque_uniform(QuantisedStep<L>::bytes(height));
+    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
   else
-    step_bytes = opaque_uniform(height * L::STEP * sizeof(typename L::Element));
-  const u32 steps = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * step_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 step) { return step * step_bytes + step / EACH * padding; };
+    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
+  const u32 k_tiles = pieces * each,
+            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
+  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
   constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 step = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(step); step < steps; step += ROUND) {
-    b.ring.skip(by, b, RUN * step_bytes);
-    KOG_UNROLL for (int i = 0; i < RUN; ++i) tile.multiply(b.ring.after(i * step_bytes), step + i);
-    by = ROUND * step_bytes + (step % EACH + ROUND) / EACH * padding;
+  u32 k_tile = warp * RUN;
+  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
+    b.ring.skip(by, b, RUN * k_tile_bytes);
+    KOG_UNROLL for (int i = 0; i < RUN; ++i)
+        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);
+    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
   }
-  b.ring.skip(start_of(steps) - (step < ROUND ? 0 : start_of(step - ROUND)), b);  // past the other warps' last ones
+  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
+              b);  // past the other warps' last ones
   tile.store(by_row, b.lane());
 }
 
@@ -1598,7 +1600,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
         // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
         float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
         const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::STEP, by_row + warp * SHARE, warp);
+          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
         };
         if constexpr (L::SCALED > 0)
           stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
@@ -1721,8 +1723,8 @@ struct Logits {
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
   u64* select;
-  u64* vote;
-  u32 ranks_select = 0, ranks_vote = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][VOTE_WORDS]
+  u64* arrivals;
+  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -1737,7 +1739,7 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
   static constexpr u32 STOP = 1u << 31;
-  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && VOTE_WORDS == 2, "the scheduler sized the channels otherwise");
+  static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
@@ -1893,8 +1895,8 @@ struct Sampler : Logits {
     return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
   }
 
-  // The best of the votes in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 count_votes(u32 count) {
+  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
+  KOG_DEVICE u64 best_arrival(u32 count) {
     u64 best = 0;
     u32 stop = b.failed() ? STOP : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
@@ -1908,7 +1910,7 @@ struct Sampler : Logits {
   KOG_DEVICE Choice sample() {
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
-    ranks_select = opaque(ranks_select), ranks_vote = opaque(ranks_vote);
+    ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
       for (int r = b.thread; r < rows.count; r += THREADS)
@@ -1923,17 +1925,18 @@ struct Sampler : Logits {
   }
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
-  // being read. The vote's own words are the exception, which is why it has two copies.
+  // being read. The grid barrier's own words are the exception, which is why it has two copies.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's vote
+    b.sync();  // so that any warp's time-out is in this block's arrival
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(vote + b.tag % 2 * VOTE_WORDS * BLOCKS, u32(best >> 32),
+    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
-    if (counts) best = count_votes(BLOCKS);
+    if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<VOTE_WORDS>(ranks_vote + b.tag % 2 * VOTE_WORDS * RANKS, u32(best >> 32), (u32(best) & ~STOP) | stop);
-      best = count_votes(RANKS);
+      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
+                                 (u32(best) & ~STOP) | stop);
+      best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
   }
@@ -2312,7 +2315,7 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const i64* address) {
       return x_0 * x_0;
     });
     const float rsqrt_0 = rsqrt(sum_0 * 0.00032552084f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 6>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -2445,7 +2448,7 @@ KOG_PHASE void decode_wo(Block& b, const i64* address) {
           weight_0[i * 8 + 4] + weight_0[i * 8 + 5] + weight_0[i * 8 + 6] + weight_0[i * 8 + 7]);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -2496,7 +2499,7 @@ KOG_PHASE void decode_gate_up(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -2537,7 +2540,7 @@ KOG_PHASE void decode_down(Block& b, const i64* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<1536>(mul_channel_0), count);
@@ -2581,7 +2584,7 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 6>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -2647,7 +2650,7 @@ KOG_PHASE void decode_wo_2(Block& b, const i64* address) {
           weight_0[i * 8 + 4] + weight_0[i * 8 + 5] + weight_0[i * 8 + 6] + weight_0[i * 8 + 7]);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -2722,7 +2725,7 @@ KOG_PHASE void decode_wo_3(Block& b, const i64* address) {
           weight_0[i * 8 + 4] + weight_0[i * 8 + 5] + weight_0[i * 8 + 6] + weight_0[i * 8 + 7]);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -2779,7 +2782,7 @@ KOG_PHASE void decode_down_2(Block& b, const i64* address) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
     poll_early(b, down_rows_0);
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<1536>(mul_channel_0), count);
@@ -2906,7 +2909,7 @@ KOG_PHASE void decode_wo_4(Block& b, const i64* address) {
       div_0[i] = div(1.0f, sum_0[i]);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -2978,7 +2981,7 @@ KOG_PHASE void decode_wo_5(Block& b, const i64* address) {
       div_0[i] = div(1.0f, sum_0[i]);
     }
     b.sync();
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       each<8>(b, count, [&](auto i, auto j) {
@@ -3022,7 +3025,7 @@ KOG_PHASE void decode_down_3(Block& b, const i64* address) {
     const auto task = TASKS_WO[t];
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
     poll_early(b, down_rows_0);
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       receive_operand(b, operand, span<1536>(mul_channel_0), count);
@@ -3063,7 +3066,7 @@ KOG_PHASE void decode_split_head(Block& b, const i64* address) {
     receive_normed(b, gained_0, sum_0, span<3072>(x_channel_0), [&](u32 i) { return norm_0[i]; });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 31>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32, u32 first, u32 count, auto operand) {
       for (Count i = b.thread; i < count; i += THREADS) {
@@ -3083,13 +3086,13 @@ KOG_PHASE void decode_split_head(Block& b, const i64* address) {
 
 // ---- decoding: decode_choose
 KOG_PHASE Logits decode_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, split_head_resident_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, split_head_resident_0_at };
   u64* select_0 = b.launch.channels + address[select_0_at];
-  u64* vote_0 = b.launch.channels + address[vote_0_at];
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at];
   float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   u32* tally_0 = b.local<u32>(2624);
-  return Logits{split_head_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
-      u32(address[select_packets_at]), u32(address[vote_packets_at])};
+  return Logits{split_head_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
+      u32(address[select_packets_at]), u32(address[arrivals_packets_at])};
 }
 
 // ---- decoding: the order of the phases
@@ -3247,7 +3250,7 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 6>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3370,7 +3373,7 @@ KOG_PHASE void multi_token_wo(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3455,7 +3458,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const i64* address) {
   if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3507,7 +3510,7 @@ KOG_PHASE void multi_token_down(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3553,7 +3556,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 6>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
         sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3611,7 +3614,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3689,7 +3692,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3776,7 +3779,7 @@ KOG_PHASE void multi_token_down_2(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3893,7 +3896,7 @@ KOG_PHASE void multi_token_wo_4(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -3975,7 +3978,7 @@ KOG_PHASE void multi_token_wo_5(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4051,7 +4054,7 @@ KOG_PHASE void multi_token_down_3(Block& b, const i64* address) {
   if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
     matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4101,7 +4104,7 @@ KOG_PHASE void multi_token_split_head(Block& b, const i64* address) {
   if (int t = FIRST_TASK_SPLIT_HEAD[b.index]; t < FIRST_TASK_SPLIT_HEAD[b.index + 1]) {
     const auto task = TASKS_SPLIT_HEAD[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*step=*/64>;
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
     matmul<Weights, 31>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
         [&](u32 member, u32 first, u32 count, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4137,18 +4140,18 @@ KOG_PHASE void multi_token_split_head(Block& b, const i64* address) {
 
 // ---- a step of up to 8 tokens: multi_token_choose
 KOG_PHASE Logits multi_token_choose(Block& b, const i64* address) {
-  enum { select_0_at, vote_0_at, select_packets_at, vote_packets_at, split_head_resident_spilled_0_at };
+  enum { select_0_at, arrivals_0_at, select_packets_at, arrivals_packets_at, split_head_resident_spilled_0_at };
   const u32 token = b.token;
   u64* select_0 = b.launch.channels + address[select_0_at] + token * CHANNEL_WORDS;
-  u64* vote_0 = b.launch.channels + address[vote_0_at] + token * CHANNEL_WORDS;
+  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at] + token * CHANNEL_WORDS;
   float* split_head_resident_spilled_0 = (float*)(b.launch.spill + address[split_head_resident_spilled_0_at] +
       (i64(b.index) * 1024 + token * 124));
   float* logits_0 = b.local<float>(11040);
   u32* tally_0 = b.local<u32>(9984);
   return Logits{staged(b, logits_0, split_head_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
-      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, vote_0,
+      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0,
       u32(address[select_packets_at] + token * PEER_BUFFER_WORDS),
-      u32(address[vote_packets_at] + token * PEER_BUFFER_WORDS)};
+      u32(address[arrivals_packets_at] + token * PEER_BUFFER_WORDS)};
 }
 
 // ---- a step of up to 8 tokens: the order of the phases
