@@ -6,80 +6,80 @@
 //     84  targets/amd/base.h
 //    264  templates/abi.h
 //    360  config.h
-//    412  templates/scalar.h
-//    486  templates/cache.h
-//    537  templates/gpu/stream.h
-//    627  templates/gpu/scopes.h
-//    647  templates/gpu/watchdog.h
-//    682  targets/amd/ring.h
-//    796  templates/step.h
-//    814  templates/gpu/block.h
-//   1014  templates/handoff.h
-//   1103  templates/gpu/attention.h
-//   1281  templates/task.h
-//   1298  templates/tokens.h
-//   1333  templates/dispatch.h
-//   1415  templates/layout.h
-//   1449  targets/amd/tile.h
-//   1503  templates/gpu/matmul.h
-//   1680  templates/gpu/receive.h
-//   1741  templates/sample.h
-//   1993  templates/model.h
-//   2008  templates/gpu/quantised.h
-//   2065  targets/amd/quantised_tile.h
-//   2126  templates/formats/fp8.h
-//   2154  the model's tables
-//   3175  decoding: decode_position
-//   3197  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   3254  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   3299  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   3326  decoding: decode_attention, in 61 layers from 0 to 60
-//   3393  decoding: decode_relay, in 61 layers from 0 to 60
-//   3433  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   3459  decoding: decode_w_o, in 61 layers from 0 to 60
-//   3485  decoding: decode_all_reduce, in layer 0
-//   3520  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   3565  decoding: decode_down, in 3 layers from 0 to 2
-//   3591  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   3617  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   3669  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   3695  decoding: decode_receive, in 58 layers from 3 to 60
-//   3709  decoding: decode_router, in 58 layers from 3 to 60
-//   3748  decoding: decode_route, in 58 layers from 3 to 60
-//   3801  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   3842  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   3889  decoding: decode_s_down, in 58 layers from 3 to 60
-//   3915  decoding: decode_e_down, in 58 layers from 3 to 60
-//   3946  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   3972  decoding: decode_lm_head
-//   4008  decoding: decode_choose
-//   4019  decoding: the order of the phases
-//   5087  a step of up to 2 tokens: multi_token_position
-//   5113  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5177  a step of up to 2 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5230  a step of up to 2 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5264  a step of up to 2 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5336  a step of up to 2 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5381  a step of up to 2 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5414  a step of up to 2 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   5447  a step of up to 2 tokens: multi_token_all_reduce, in layer 0
-//   5487  a step of up to 2 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5540  a step of up to 2 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5573  a step of up to 2 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5604  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5664  a step of up to 2 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   5695  a step of up to 2 tokens: multi_token_router, in 58 layers from 3 to 60
-//   5746  a step of up to 2 tokens: multi_token_route, in 58 layers from 3 to 60
-//   5809  a step of up to 2 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   5862  a step of up to 2 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   5923  a step of up to 2 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   5956  a step of up to 2 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   5992  a step of up to 2 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6023  a step of up to 2 tokens: multi_token_lm_head
-//   6068  a step of up to 2 tokens: multi_token_choose
-//   6084  a step of up to 2 tokens: the order of the phases
-//   7131  templates/token_loop.h
-//   7214  templates/gpu/entry.h
+//    413  templates/scalar.h
+//    487  templates/cache.h
+//    538  templates/gpu/stream.h
+//    628  templates/gpu/scopes.h
+//    648  templates/gpu/watchdog.h
+//    683  targets/amd/ring.h
+//    797  templates/step.h
+//    815  templates/gpu/block.h
+//   1016  templates/handoff.h
+//   1105  templates/gpu/attention.h
+//   1283  templates/task.h
+//   1300  templates/tokens.h
+//   1335  templates/dispatch.h
+//   1417  templates/layout.h
+//   1451  targets/amd/tile.h
+//   1505  templates/gpu/matmul.h
+//   1682  templates/gpu/receive.h
+//   1743  templates/sample.h
+//   1998  templates/model.h
+//   2013  templates/gpu/quantised.h
+//   2070  targets/amd/quantised_tile.h
+//   2131  templates/formats/fp8.h
+//   2159  the model's tables
+//   3180  decoding: decode_position
+//   3202  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   3259  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   3304  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   3331  decoding: decode_attention, in 61 layers from 0 to 60
+//   3398  decoding: decode_relay, in 61 layers from 0 to 60
+//   3438  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   3464  decoding: decode_w_o, in 61 layers from 0 to 60
+//   3490  decoding: decode_all_reduce, in layer 0
+//   3525  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   3570  decoding: decode_down, in 3 layers from 0 to 2
+//   3596  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   3622  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   3674  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   3700  decoding: decode_receive, in 58 layers from 3 to 60
+//   3714  decoding: decode_router, in 58 layers from 3 to 60
+//   3753  decoding: decode_route, in 58 layers from 3 to 60
+//   3806  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   3847  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   3894  decoding: decode_s_down, in 58 layers from 3 to 60
+//   3920  decoding: decode_e_down, in 58 layers from 3 to 60
+//   3951  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   3977  decoding: decode_lm_head
+//   4013  decoding: decode_choose
+//   4024  decoding: the order of the phases
+//   5092  a step of up to 2 tokens: multi_token_position
+//   5118  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5182  a step of up to 2 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5235  a step of up to 2 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5269  a step of up to 2 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5341  a step of up to 2 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5386  a step of up to 2 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5419  a step of up to 2 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   5452  a step of up to 2 tokens: multi_token_all_reduce, in layer 0
+//   5492  a step of up to 2 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5545  a step of up to 2 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5578  a step of up to 2 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5609  a step of up to 2 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5669  a step of up to 2 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   5700  a step of up to 2 tokens: multi_token_router, in 58 layers from 3 to 60
+//   5751  a step of up to 2 tokens: multi_token_route, in 58 layers from 3 to 60
+//   5814  a step of up to 2 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   5867  a step of up to 2 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   5928  a step of up to 2 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   5961  a step of up to 2 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   5997  a step of up to 2 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6028  a step of up to 2 tokens: multi_token_lm_head
+//   6073  a step of up to 2 tokens: multi_token_choose
+//   6089  a step of up to 2 tokens: the order of the phases
+//   7136  templates/token_loop.h
+//   7219  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -392,6 +392,7 @@ constexpr int STEP_TOKENS = 2;
 constexpr int CHANNEL_WORDS = 24527920;
 constexpr int PEER_BUFFER_WORDS = 7014432;
 constexpr int ROUTES = 58;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 129280;
 constexpr int RANK_VOCAB = 16160;
 
@@ -821,8 +822,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -1954,6 +1956,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

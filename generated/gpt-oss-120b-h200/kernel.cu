@@ -6,70 +6,70 @@
 //     74  targets/nvidia/base.h
 //    336  templates/abi.h
 //    432  config.h
-//    484  templates/scalar.h
-//    558  templates/cache.h
-//    609  templates/gpu/stream.h
-//    699  templates/gpu/scopes.h
-//    719  templates/gpu/watchdog.h
-//    754  targets/nvidia/ring.h
-//    869  templates/step.h
-//    887  templates/gpu/block.h
-//   1087  templates/handoff.h
-//   1176  templates/gpu/attention.h
-//   1354  templates/task.h
-//   1371  templates/tokens.h
-//   1406  templates/dispatch.h
-//   1488  templates/layout.h
-//   1522  targets/nvidia/tile.h
-//   1582  templates/gpu/matmul.h
-//   1759  templates/gpu/receive.h
-//   1820  templates/sample.h
-//   2072  templates/model.h
-//   2087  templates/gpu/quantised.h
-//   2149  targets/nvidia/quantised_tile.h
-//   2214  templates/formats/mxfp4.h
-//   2242  the model's tables
-//   2613  decoding: decode_position
-//   2635  decoding: decode_wk_wv_wq, in layer 0
-//   2715  decoding: decode_attention, in 18 layers from 0 to 34
-//   2771  decoding: decode_wo, in 18 layers from 0 to 34
-//   2831  decoding: decode_all_reduce, in layer 0
-//   2871  decoding: decode_receive, in 36 layers from 0 to 35
-//   2885  decoding: decode_router, in 36 layers from 0 to 35
-//   2926  decoding: decode_route, in 36 layers from 0 to 35
-//   2966  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   3038  decoding: decode_down, in 36 layers from 0 to 35
-//   3066  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   3112  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
-//   3177  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   3248  decoding: decode_relay, in 18 layers from 1 to 35
-//   3292  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   3317  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   3351  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
-//   3426  decoding: decode_lm_head
-//   3462  decoding: decode_choose
-//   3473  decoding: the order of the phases
-//   3922  a step of up to 8 tokens: multi_token_position
-//   3948  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4035  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4096  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4164  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   4209  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   4262  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   4310  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   4399  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   4432  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   4483  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
-//   4556  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   4632  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   4681  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   4713  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   4752  a step of up to 8 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
-//   4835  a step of up to 8 tokens: multi_token_lm_head
-//   4880  a step of up to 8 tokens: multi_token_choose
-//   4896  a step of up to 8 tokens: the order of the phases
-//   5314  templates/token_loop.h
-//   5397  templates/gpu/entry.h
+//    485  templates/scalar.h
+//    559  templates/cache.h
+//    610  templates/gpu/stream.h
+//    700  templates/gpu/scopes.h
+//    720  templates/gpu/watchdog.h
+//    755  targets/nvidia/ring.h
+//    870  templates/step.h
+//    888  templates/gpu/block.h
+//   1089  templates/handoff.h
+//   1178  templates/gpu/attention.h
+//   1356  templates/task.h
+//   1373  templates/tokens.h
+//   1408  templates/dispatch.h
+//   1490  templates/layout.h
+//   1524  targets/nvidia/tile.h
+//   1584  templates/gpu/matmul.h
+//   1761  templates/gpu/receive.h
+//   1822  templates/sample.h
+//   2077  templates/model.h
+//   2092  templates/gpu/quantised.h
+//   2154  targets/nvidia/quantised_tile.h
+//   2219  templates/formats/mxfp4.h
+//   2247  the model's tables
+//   2618  decoding: decode_position
+//   2640  decoding: decode_wk_wv_wq, in layer 0
+//   2720  decoding: decode_attention, in 18 layers from 0 to 34
+//   2776  decoding: decode_wo, in 18 layers from 0 to 34
+//   2836  decoding: decode_all_reduce, in layer 0
+//   2876  decoding: decode_receive, in 36 layers from 0 to 35
+//   2890  decoding: decode_router, in 36 layers from 0 to 35
+//   2931  decoding: decode_route, in 36 layers from 0 to 35
+//   2971  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   3043  decoding: decode_down, in 36 layers from 0 to 35
+//   3071  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   3117  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3182  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   3253  decoding: decode_relay, in 18 layers from 1 to 35
+//   3297  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   3322  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   3356  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3431  decoding: decode_lm_head
+//   3467  decoding: decode_choose
+//   3478  decoding: the order of the phases
+//   3927  a step of up to 8 tokens: multi_token_position
+//   3953  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4040  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4101  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4169  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   4214  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   4267  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   4315  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   4404  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   4437  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   4488  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4561  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   4637  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   4686  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   4718  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   4757  a step of up to 8 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4840  a step of up to 8 tokens: multi_token_lm_head
+//   4885  a step of up to 8 tokens: multi_token_choose
+//   4901  a step of up to 8 tokens: the order of the phases
+//   5319  templates/token_loop.h
+//   5402  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -464,6 +464,7 @@ constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 994048;
 constexpr int PEER_BUFFER_WORDS = 1677344;
 constexpr int ROUTES = 36;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
 
@@ -838,7 +839,7 @@ struct Ring : RingPosition {
       : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
 
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
-  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
+  KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
   // together.
@@ -894,8 +895,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -2033,6 +2035,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

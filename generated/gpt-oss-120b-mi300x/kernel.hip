@@ -6,68 +6,68 @@
 //     72  targets/amd/base.h
 //    256  templates/abi.h
 //    352  config.h
-//    404  templates/scalar.h
-//    478  templates/cache.h
-//    529  templates/gpu/stream.h
-//    619  templates/gpu/scopes.h
-//    639  templates/gpu/watchdog.h
-//    674  targets/amd/ring.h
-//    788  templates/step.h
-//    806  templates/gpu/block.h
-//   1006  templates/handoff.h
-//   1095  templates/gpu/attention.h
-//   1273  templates/task.h
-//   1290  templates/tokens.h
-//   1325  templates/dispatch.h
-//   1407  templates/layout.h
-//   1441  targets/amd/tile.h
-//   1495  templates/gpu/matmul.h
-//   1672  templates/gpu/receive.h
-//   1733  templates/sample.h
-//   1985  templates/model.h
-//   2000  templates/gpu/quantised.h
-//   2062  targets/amd/quantised_tile.h
-//   2123  templates/formats/mxfp4.h
-//   2151  the model's tables
-//   2737  decoding: decode_position
-//   2759  decoding: decode_wk_wv_wq, in layer 0
-//   2839  decoding: decode_attention, in 18 layers from 0 to 34
-//   2895  decoding: decode_wo, in 18 layers from 0 to 34
-//   2949  decoding: decode_all_reduce, in layer 0
-//   2989  decoding: decode_receive, in 36 layers from 0 to 35
-//   3003  decoding: decode_router, in 36 layers from 0 to 35
-//   3044  decoding: decode_route, in 36 layers from 0 to 35
-//   3084  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   3156  decoding: decode_down, in 36 layers from 0 to 35
-//   3184  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   3230  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
-//   3295  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   3366  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   3429  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   3463  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
-//   3538  decoding: decode_lm_head
-//   3574  decoding: decode_choose
-//   3585  decoding: the order of the phases
-//   4016  a step of up to 3 tokens: multi_token_position
-//   4042  a step of up to 3 tokens: multi_token_wk_wv_wq, in layer 0
-//   4129  a step of up to 3 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4190  a step of up to 3 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4252  a step of up to 3 tokens: multi_token_all_reduce, in layer 0
-//   4297  a step of up to 3 tokens: multi_token_router, in 36 layers from 0 to 35
-//   4350  a step of up to 3 tokens: multi_token_route, in 36 layers from 0 to 35
-//   4398  a step of up to 3 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   4487  a step of up to 3 tokens: multi_token_down, in 36 layers from 0 to 35
-//   4520  a step of up to 3 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   4571  a step of up to 3 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
-//   4644  a step of up to 3 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   4720  a step of up to 3 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   4791  a step of up to 3 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   4830  a step of up to 3 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
-//   4913  a step of up to 3 tokens: multi_token_lm_head
-//   4958  a step of up to 3 tokens: multi_token_choose
-//   4974  a step of up to 3 tokens: the order of the phases
-//   5372  templates/token_loop.h
-//   5455  templates/gpu/entry.h
+//    405  templates/scalar.h
+//    479  templates/cache.h
+//    530  templates/gpu/stream.h
+//    620  templates/gpu/scopes.h
+//    640  templates/gpu/watchdog.h
+//    675  targets/amd/ring.h
+//    789  templates/step.h
+//    807  templates/gpu/block.h
+//   1008  templates/handoff.h
+//   1097  templates/gpu/attention.h
+//   1275  templates/task.h
+//   1292  templates/tokens.h
+//   1327  templates/dispatch.h
+//   1409  templates/layout.h
+//   1443  targets/amd/tile.h
+//   1497  templates/gpu/matmul.h
+//   1674  templates/gpu/receive.h
+//   1735  templates/sample.h
+//   1990  templates/model.h
+//   2005  templates/gpu/quantised.h
+//   2067  targets/amd/quantised_tile.h
+//   2128  templates/formats/mxfp4.h
+//   2156  the model's tables
+//   2742  decoding: decode_position
+//   2764  decoding: decode_wk_wv_wq, in layer 0
+//   2844  decoding: decode_attention, in 18 layers from 0 to 34
+//   2900  decoding: decode_wo, in 18 layers from 0 to 34
+//   2954  decoding: decode_all_reduce, in layer 0
+//   2994  decoding: decode_receive, in 36 layers from 0 to 35
+//   3008  decoding: decode_router, in 36 layers from 0 to 35
+//   3049  decoding: decode_route, in 36 layers from 0 to 35
+//   3089  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   3161  decoding: decode_down, in 36 layers from 0 to 35
+//   3189  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   3235  decoding: decode_wk_wv_wq_2, in 18 layers from 1 to 35
+//   3300  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   3371  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   3434  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   3468  decoding: decode_wk_wv_wq_3, in 17 layers from 2 to 34
+//   3543  decoding: decode_lm_head
+//   3579  decoding: decode_choose
+//   3590  decoding: the order of the phases
+//   4021  a step of up to 3 tokens: multi_token_position
+//   4047  a step of up to 3 tokens: multi_token_wk_wv_wq, in layer 0
+//   4134  a step of up to 3 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4195  a step of up to 3 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4257  a step of up to 3 tokens: multi_token_all_reduce, in layer 0
+//   4302  a step of up to 3 tokens: multi_token_router, in 36 layers from 0 to 35
+//   4355  a step of up to 3 tokens: multi_token_route, in 36 layers from 0 to 35
+//   4403  a step of up to 3 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   4492  a step of up to 3 tokens: multi_token_down, in 36 layers from 0 to 35
+//   4525  a step of up to 3 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   4576  a step of up to 3 tokens: multi_token_wk_wv_wq_2, in 18 layers from 1 to 35
+//   4649  a step of up to 3 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   4725  a step of up to 3 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   4796  a step of up to 3 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   4835  a step of up to 3 tokens: multi_token_wk_wv_wq_3, in 17 layers from 2 to 34
+//   4918  a step of up to 3 tokens: multi_token_lm_head
+//   4963  a step of up to 3 tokens: multi_token_choose
+//   4979  a step of up to 3 tokens: the order of the phases
+//   5377  templates/token_loop.h
+//   5460  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -384,6 +384,7 @@ constexpr int STEP_TOKENS = 3;
 constexpr int CHANNEL_WORDS = 949504;
 constexpr int PEER_BUFFER_WORDS = 1677344;
 constexpr int ROUTES = 36;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
 
@@ -813,8 +814,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -1946,6 +1948,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

@@ -6,61 +6,61 @@
 //     65  targets/nvidia/base.h
 //    321  templates/abi.h
 //    417  config.h
-//    469  templates/scalar.h
-//    543  templates/cache.h
-//    594  templates/gpu/stream.h
-//    684  templates/gpu/scopes.h
-//    704  templates/gpu/watchdog.h
-//    739  targets/nvidia/ring.h
-//    854  templates/step.h
-//    872  templates/gpu/block.h
-//   1046  templates/handoff.h
-//   1135  templates/gpu/attention.h
-//   1313  templates/task.h
-//   1330  templates/tokens.h
-//   1356  templates/layout.h
-//   1390  targets/nvidia/tile.h
-//   1450  templates/gpu/matmul.h
-//   1627  templates/gpu/receive.h
-//   1695  templates/sample.h
-//   1947  templates/model.h
-//   1964  the model's tables
-//   2269  decoding: decode_position
-//   2291  decoding: decode_wk_wv_wq, in layer 0
-//   2345  decoding: decode_attention, in 10 layers from 0 to 9
-//   2401  decoding: decode_wo, in layer 0
-//   2481  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   2526  decoding: decode_down, in 2 layers from 0 to 1
-//   2563  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   2612  decoding: decode_wo_2, in layer 1
-//   2683  decoding: decode_wo_3, in 8 layers from 2 to 9
-//   2761  decoding: decode_down_2, in 11 layers from 2 to 12
-//   2808  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   2865  decoding: decode_wo_4, in 3 layers from 10 to 12
-//   2938  decoding: decode_wo_5, in 2 layers from 13 to 14
-//   3008  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3049  decoding: decode_split_head
-//   3087  decoding: decode_choose
-//   3098  decoding: the order of the phases
-//   3211  a step of up to 8 tokens: multi_token_position
-//   3237  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3298  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   3359  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3447  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   3500  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   3544  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3601  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   3680  a step of up to 8 tokens: multi_token_wo_3, in 8 layers from 2 to 9
-//   3767  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   3822  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   3884  a step of up to 8 tokens: multi_token_wo_4, in 3 layers from 10 to 12
-//   3966  a step of up to 8 tokens: multi_token_wo_5, in 2 layers from 13 to 14
-//   4045  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4094  a step of up to 8 tokens: multi_token_split_head
-//   4141  a step of up to 8 tokens: multi_token_choose
-//   4157  a step of up to 8 tokens: the order of the phases
-//   4273  templates/token_loop.h
-//   4356  templates/gpu/entry.h
+//    470  templates/scalar.h
+//    544  templates/cache.h
+//    595  templates/gpu/stream.h
+//    685  templates/gpu/scopes.h
+//    705  templates/gpu/watchdog.h
+//    740  targets/nvidia/ring.h
+//    855  templates/step.h
+//    873  templates/gpu/block.h
+//   1048  templates/handoff.h
+//   1137  templates/gpu/attention.h
+//   1315  templates/task.h
+//   1332  templates/tokens.h
+//   1358  templates/layout.h
+//   1392  targets/nvidia/tile.h
+//   1452  templates/gpu/matmul.h
+//   1629  templates/gpu/receive.h
+//   1697  templates/sample.h
+//   1952  templates/model.h
+//   1969  the model's tables
+//   2274  decoding: decode_position
+//   2296  decoding: decode_wk_wv_wq, in layer 0
+//   2350  decoding: decode_attention, in 10 layers from 0 to 9
+//   2406  decoding: decode_wo, in layer 0
+//   2486  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   2531  decoding: decode_down, in 2 layers from 0 to 1
+//   2568  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2617  decoding: decode_wo_2, in layer 1
+//   2688  decoding: decode_wo_3, in 8 layers from 2 to 9
+//   2766  decoding: decode_down_2, in 11 layers from 2 to 12
+//   2813  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   2870  decoding: decode_wo_4, in 3 layers from 10 to 12
+//   2943  decoding: decode_wo_5, in 2 layers from 13 to 14
+//   3013  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3054  decoding: decode_split_head
+//   3092  decoding: decode_choose
+//   3103  decoding: the order of the phases
+//   3216  a step of up to 8 tokens: multi_token_position
+//   3242  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3303  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   3364  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3452  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   3505  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   3549  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3606  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   3685  a step of up to 8 tokens: multi_token_wo_3, in 8 layers from 2 to 9
+//   3772  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   3827  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   3889  a step of up to 8 tokens: multi_token_wo_4, in 3 layers from 10 to 12
+//   3971  a step of up to 8 tokens: multi_token_wo_5, in 2 layers from 13 to 14
+//   4050  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4099  a step of up to 8 tokens: multi_token_split_head
+//   4146  a step of up to 8 tokens: multi_token_choose
+//   4162  a step of up to 8 tokens: the order of the phases
+//   4278  templates/token_loop.h
+//   4361  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -449,6 +449,7 @@ constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 461984;
 constexpr int PEER_BUFFER_WORDS = 657440;
 constexpr int ROUTES = 0;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 32000;
 constexpr int RANK_VOCAB = 4000;
 
@@ -823,7 +824,7 @@ struct Ring : RingPosition {
       : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
 
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
-  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
+  KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
   // together.
@@ -879,8 +880,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -1908,6 +1910,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

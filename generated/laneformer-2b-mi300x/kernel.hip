@@ -6,61 +6,61 @@
 //     65  targets/amd/base.h
 //    242  templates/abi.h
 //    338  config.h
-//    390  templates/scalar.h
-//    464  templates/cache.h
-//    515  templates/gpu/stream.h
-//    605  templates/gpu/scopes.h
-//    625  templates/gpu/watchdog.h
-//    660  targets/amd/ring.h
-//    774  templates/step.h
-//    792  templates/gpu/block.h
-//    966  templates/handoff.h
-//   1055  templates/gpu/attention.h
-//   1233  templates/task.h
-//   1250  templates/tokens.h
-//   1276  templates/layout.h
-//   1310  targets/amd/tile.h
-//   1364  templates/gpu/matmul.h
-//   1541  templates/gpu/receive.h
-//   1609  templates/sample.h
-//   1861  templates/model.h
-//   1878  the model's tables
-//   2428  decoding: decode_position
-//   2450  decoding: decode_wk_wv_wq, in layer 0
-//   2504  decoding: decode_attention, in 10 layers from 0 to 9
-//   2560  decoding: decode_wo, in layer 0
-//   2640  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   2685  decoding: decode_down, in 2 layers from 0 to 1
-//   2722  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   2771  decoding: decode_wo_2, in layer 1
-//   2842  decoding: decode_wo_3, in 8 layers from 2 to 9
-//   2920  decoding: decode_down_2, in 11 layers from 2 to 12
-//   2967  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3023  decoding: decode_wo_4, in 3 layers from 10 to 12
-//   3096  decoding: decode_wo_5, in 2 layers from 13 to 14
-//   3166  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3207  decoding: decode_split_head
-//   3245  decoding: decode_choose
-//   3256  decoding: the order of the phases
-//   3369  a step of up to 3 tokens: multi_token_position
-//   3395  a step of up to 3 tokens: multi_token_wk_wv_wq, in layer 0
-//   3456  a step of up to 3 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   3517  a step of up to 3 tokens: multi_token_wo, in layer 0
-//   3605  a step of up to 3 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   3658  a step of up to 3 tokens: multi_token_down, in 2 layers from 0 to 1
-//   3702  a step of up to 3 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3759  a step of up to 3 tokens: multi_token_wo_2, in layer 1
-//   3838  a step of up to 3 tokens: multi_token_wo_3, in 8 layers from 2 to 9
-//   3925  a step of up to 3 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   3980  a step of up to 3 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4041  a step of up to 3 tokens: multi_token_wo_4, in 3 layers from 10 to 12
-//   4123  a step of up to 3 tokens: multi_token_wo_5, in 2 layers from 13 to 14
-//   4202  a step of up to 3 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4251  a step of up to 3 tokens: multi_token_split_head
-//   4298  a step of up to 3 tokens: multi_token_choose
-//   4314  a step of up to 3 tokens: the order of the phases
-//   4430  templates/token_loop.h
-//   4513  templates/gpu/entry.h
+//    391  templates/scalar.h
+//    465  templates/cache.h
+//    516  templates/gpu/stream.h
+//    606  templates/gpu/scopes.h
+//    626  templates/gpu/watchdog.h
+//    661  targets/amd/ring.h
+//    775  templates/step.h
+//    793  templates/gpu/block.h
+//    968  templates/handoff.h
+//   1057  templates/gpu/attention.h
+//   1235  templates/task.h
+//   1252  templates/tokens.h
+//   1278  templates/layout.h
+//   1312  targets/amd/tile.h
+//   1366  templates/gpu/matmul.h
+//   1543  templates/gpu/receive.h
+//   1611  templates/sample.h
+//   1866  templates/model.h
+//   1883  the model's tables
+//   2433  decoding: decode_position
+//   2455  decoding: decode_wk_wv_wq, in layer 0
+//   2509  decoding: decode_attention, in 10 layers from 0 to 9
+//   2565  decoding: decode_wo, in layer 0
+//   2645  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   2690  decoding: decode_down, in 2 layers from 0 to 1
+//   2727  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   2776  decoding: decode_wo_2, in layer 1
+//   2847  decoding: decode_wo_3, in 8 layers from 2 to 9
+//   2925  decoding: decode_down_2, in 11 layers from 2 to 12
+//   2972  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3028  decoding: decode_wo_4, in 3 layers from 10 to 12
+//   3101  decoding: decode_wo_5, in 2 layers from 13 to 14
+//   3171  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3212  decoding: decode_split_head
+//   3250  decoding: decode_choose
+//   3261  decoding: the order of the phases
+//   3374  a step of up to 3 tokens: multi_token_position
+//   3400  a step of up to 3 tokens: multi_token_wk_wv_wq, in layer 0
+//   3461  a step of up to 3 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   3522  a step of up to 3 tokens: multi_token_wo, in layer 0
+//   3610  a step of up to 3 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   3663  a step of up to 3 tokens: multi_token_down, in 2 layers from 0 to 1
+//   3707  a step of up to 3 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3764  a step of up to 3 tokens: multi_token_wo_2, in layer 1
+//   3843  a step of up to 3 tokens: multi_token_wo_3, in 8 layers from 2 to 9
+//   3930  a step of up to 3 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   3985  a step of up to 3 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4046  a step of up to 3 tokens: multi_token_wo_4, in 3 layers from 10 to 12
+//   4128  a step of up to 3 tokens: multi_token_wo_5, in 2 layers from 13 to 14
+//   4207  a step of up to 3 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4256  a step of up to 3 tokens: multi_token_split_head
+//   4303  a step of up to 3 tokens: multi_token_choose
+//   4319  a step of up to 3 tokens: the order of the phases
+//   4435  templates/token_loop.h
+//   4518  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -370,6 +370,7 @@ constexpr int STEP_TOKENS = 3;
 constexpr int CHANNEL_WORDS = 716672;
 constexpr int PEER_BUFFER_WORDS = 657440;
 constexpr int ROUTES = 0;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 32000;
 constexpr int RANK_VOCAB = 4000;
 
@@ -799,8 +800,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -1822,6 +1824,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

@@ -6,51 +6,51 @@
 //     55  targets/nvidia/base.h
 //    311  templates/abi.h
 //    407  config.h
-//    458  templates/scalar.h
-//    532  templates/cache.h
-//    583  templates/gpu/stream.h
-//    673  templates/gpu/scopes.h
-//    693  templates/gpu/watchdog.h
-//    728  targets/nvidia/ring.h
-//    843  templates/step.h
-//    861  templates/gpu/block.h
-//   1035  templates/handoff.h
-//   1117  templates/gpu/attention.h
-//   1295  templates/task.h
-//   1312  templates/tokens.h
-//   1338  templates/layout.h
-//   1372  targets/nvidia/tile.h
-//   1432  templates/gpu/matmul.h
-//   1609  templates/gpu/receive.h
-//   1662  templates/sample.h
-//   1914  templates/model.h
-//   1931  the model's tables
-//   2269  decoding: decode_position
-//   2291  decoding: decode_wk_wv_wq, in layer 0
-//   2345  decoding: decode_attention, in 16 layers from 0 to 15
-//   2403  decoding: decode_relay, in 16 layers from 0 to 15
-//   2438  decoding: decode_wo, in layer 0
-//   2478  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   2523  decoding: decode_down, in 16 layers from 0 to 15
-//   2554  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   2603  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   2634  decoding: decode_lm_head
-//   2670  decoding: decode_choose
-//   2680  decoding: the order of the phases
-//   2808  a step of up to 8 tokens: multi_token_position
-//   2834  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   2895  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   2958  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   2998  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3045  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   3098  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   3136  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3193  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   3231  a step of up to 8 tokens: multi_token_lm_head
-//   3276  a step of up to 8 tokens: multi_token_choose
-//   3290  a step of up to 8 tokens: the order of the phases
-//   3421  templates/token_loop.h
-//   3504  templates/gpu/entry.h
+//    459  templates/scalar.h
+//    533  templates/cache.h
+//    584  templates/gpu/stream.h
+//    674  templates/gpu/scopes.h
+//    694  templates/gpu/watchdog.h
+//    729  targets/nvidia/ring.h
+//    844  templates/step.h
+//    862  templates/gpu/block.h
+//   1037  templates/handoff.h
+//   1119  templates/gpu/attention.h
+//   1297  templates/task.h
+//   1314  templates/tokens.h
+//   1340  templates/layout.h
+//   1374  targets/nvidia/tile.h
+//   1434  templates/gpu/matmul.h
+//   1611  templates/gpu/receive.h
+//   1664  templates/sample.h
+//   1919  templates/model.h
+//   1936  the model's tables
+//   2274  decoding: decode_position
+//   2296  decoding: decode_wk_wv_wq, in layer 0
+//   2350  decoding: decode_attention, in 16 layers from 0 to 15
+//   2408  decoding: decode_relay, in 16 layers from 0 to 15
+//   2443  decoding: decode_wo, in layer 0
+//   2483  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   2528  decoding: decode_down, in 16 layers from 0 to 15
+//   2559  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   2608  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   2639  decoding: decode_lm_head
+//   2675  decoding: decode_choose
+//   2685  decoding: the order of the phases
+//   2813  a step of up to 8 tokens: multi_token_position
+//   2839  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   2900  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   2963  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3003  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3050  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   3103  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   3141  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3198  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   3236  a step of up to 8 tokens: multi_token_lm_head
+//   3281  a step of up to 8 tokens: multi_token_choose
+//   3295  a step of up to 8 tokens: the order of the phases
+//   3426  templates/token_loop.h
+//   3509  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -438,6 +438,7 @@ constexpr int LEAST_RING_BYTES = 81920;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 1084192;
 constexpr int ROUTES = 0;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 128256;
 constexpr int RANK_VOCAB = 128256;
 
@@ -812,7 +813,7 @@ struct Ring : RingPosition {
       : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
 
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
-  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
+  KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
   // together.
@@ -868,8 +869,9 @@ struct Reserved {
   RingState ring;
   u64 by_warp[2][CONSUMER_WARPS];
   CurrentStep current;
+  u32 stop, signalled;
   Fault rejection, fault;
-  u32 stop, signalled, ranges_begun, halted;
+  u32 ranges_begun, halted;
   Quad zeros[25];  // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
@@ -1875,6 +1877,9 @@ struct Sampler : Logits {
 
   // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
+    // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
+    tally = b.local<u32>(opaque((char*)tally - b.shared));
+    if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);

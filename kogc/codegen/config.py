@@ -35,6 +35,7 @@ def kernel_constants(schedule: Schedule) -> dict[str, int]:
         "CHANNEL_WORDS": schedule.channel_words,
         "PEER_BUFFER_WORDS": schedule.peer_buffer_words,
         "ROUTES": len(schedule.decode.experts),
+        "SPILLED_LOGITS": int(schedule.decode.resident[schedule.graph.logits].is_spilled),
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
         "TRACED_STEPS": TRACED_STEPS,

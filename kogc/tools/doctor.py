@@ -19,6 +19,7 @@ from kogc.target import Target, load_target
 from kogc.toolchain import toolchain_for
 from kogc.tools import selftest
 from kogc.tools.check import TOLERANCES, compare, sample_tokens
+from kogc.tools.check.kernel import logits_of
 
 Status = Literal["ok", "absent", "skipped", "failed"]
 
@@ -114,7 +115,7 @@ def _model(target: Target) -> tuple[Status, str]:
     with open_engine(model, Options(target.name, target.ranks, blocks=target.blocks))[0] as engine:
         prompt = sample_tokens(POSITIONS - _NEW_TOKENS, engine.vocab)
         made = list(engine.generate(prompt, _NEW_TOKENS, ignore_eos=True))
-        found = engine.logits(prompt + made)
+        found = logits_of(engine, prompt + made)
     with open_engine(model, Options("reference"))[0] as reference:
         verdict = compare(found, reference.logits(prompt + made), TOLERANCES["gpu"])
     detail = (

@@ -40,6 +40,7 @@ constexpr int STEP_TOKENS = 48;
 constexpr int CHANNEL_WORDS = 7328;
 constexpr int PEER_BUFFER_WORDS = 5392;
 constexpr int ROUTES = 2;
+constexpr int SPILLED_LOGITS = 0;
 constexpr int VOCAB = 67;
 constexpr int RANK_VOCAB = 34;
 constexpr int TRACED_STEPS = 4;

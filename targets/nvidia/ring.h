@@ -88,7 +88,7 @@ struct Ring : RingPosition {
       : RingPosition{data_, size_}, full(state.full + own_slot()), start(own_slot() * SLOT_BYTES) {}
 
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
-  KOG_DEVICE u32 own_slot() const { return thread_index() % WARP_LANES % (size / SLOT_BYTES); }
+  KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
   // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
   // together.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kogc.abi import structs
-from kogc.codegen.config import kernel_constants
+from kogc.codegen.config import kernel_constants, program_types
 from kogc.codegen.headers import declared_by, search_path
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
@@ -52,7 +52,8 @@ def test_each_header_compiles_alone(name, traced):
 def test_the_example_config_has_every_constant(name):
     schedule = schedule_of(CASES / "llama", name, 2)
     example = (ROOT / "targets" / schedule.target.vendor / "config.h").read_text()
-    assert re.findall(r"constexpr int (\w+)", example) == list(kernel_constants(schedule))
+    assert re.findall(r"(?m)^constexpr int (\w+)", example) == list(kernel_constants(schedule))
+    assert re.sub(r"\d+", "", "\n".join(program_types(schedule))) in re.sub(r"\d+", "", example)
 
 
 @emulated

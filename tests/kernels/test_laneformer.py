@@ -105,25 +105,25 @@ def test_the_full_size_model_blocks_only_to_choose_the_token():
 
 def test_four_sub_blocks_lie_between_each_send_and_its_wait(full_size):
     streamed, sent, gaps = [], {}, []
-    for phase in full_size.phases:
-        for step in phase.steps:
-            gaps += [streamed[sent[node] :] for node in awaited(step) if isinstance(node.op, ops.Exchange)]
-            streamed += [phase.name] if isinstance(step, MatMul) else []
-            sent |= dict.fromkeys(published(step), len(streamed))
+    for phase in full_size.decode.phases:
+        for instruction in phase.instructions:
+            gaps += [streamed[sent[node] :] for node in awaited(instruction) if isinstance(node.op, ops.Exchange)]
+            streamed += [phase.name] if isinstance(instruction, MatMul) else []
+            sent |= dict.fromkeys(published(instruction), len(streamed))
     attention, ffn = ["wk, wv, wq", "wo"], ["gate, up", "down"]
     assert gaps == [(ffn + attention) * 2, (attention + ffn) * 2] * 13
 
 
 def test_no_block_streams_much_more_than_its_share(full_size):
     target, whole = full_size.target, resolve("laneformer-2b", weights=False).graph
-    for phase in full_size.phases:
-        for step in (step for step in phase.steps if isinstance(step, MatMul)):
+    for phase in full_size.decode.phases:
+        for instruction in (instruction for instruction in phase.instructions if isinstance(instruction, MatMul)):
             streamed = np.zeros(target.blocks)
             for task in phase.partition.tasks:
-                rows = sum(task.rows[row_set].length for _, row_set in step.dots)
-                streamed[task.block] += step.layout.substream_bytes(rows)
-            even = sum(2 * whole.weights[dot.op.weight].size for dot, _ in step.dots) / (8 * target.blocks)
-            assert streamed.max() <= max(1.1 * even, even + 2 * step.layout.columns), phase.title
+                rows = sum(task.rows[row_set].length for _, row_set in instruction.dots)
+                streamed[task.block] += instruction.layout.substream_bytes(rows)
+            even = sum(2 * whole.weights[dot.op.weight].size for dot, _ in instruction.dots) / (8 * target.blocks)
+            assert streamed.max() <= max(1.1 * even, even + 2 * instruction.layout.columns), phase.title
 
 
 @pytest.mark.full

@@ -73,7 +73,7 @@ def test_a_sum_of_partial_results_is_exchanged_once(tmp_path):
 
 STALL = """
   const timespec pause = {0, 300000};
-  if (nanoseconds() / 64 % 23 == 0 || (step % 7 == launch.rank && phase % 5 == 0)) nanosleep(&pause, nullptr);
+  if (nanoseconds() / 64 % 23 == 0 || (b.step % 7 == b.launch.rank && phase % 5 == 0)) nanosleep(&pause, nullptr);
   {}"""
 
 

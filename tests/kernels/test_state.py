@@ -90,10 +90,15 @@ def cut(folder, model, params, target):
 @pytest.mark.parametrize("target", GPUS)
 def test_the_recurrent_state_is_crossed_once_and_the_convolution_costs_no_hand_off(target, tmp_path):
     one, two = (cut(tmp_path, "qwen3-coder-next", f"layers: {count}", target) for count in (1, 2))
-    steps = [(phase, step) for phase in one.phases for step in phase.steps if isinstance(step, LoadState | Store)]
-    (phase, load_state), (_, store) = [(p, step) for p, step in steps if one.graph.name(step.node) == "S"]
+    instructions = [
+        (phase, instruction)
+        for phase in one.decode.phases
+        for instruction in phase.instructions
+        if isinstance(instruction, LoadState | Store)
+    ]
+    (phase, load_state), (_, store) = [(p, each) for p, each in instructions if one.graph.name(each.node) == "S"]
     assert (type(load_state), type(store)) == (LoadState, Store)
-    assert all(each is phase for each, _ in steps)
+    assert all(each is phase for each, _ in instructions)
     # The rank's four heads; tasks' copies are equal in size, so some have a spare column.
     assert 1 <= len(phase.partition.tasks) * phase.locals[load_state.node].bytes / (4 * 4 * 128 * 128) < 1.1
     assert load_state.node not in one.channels
@@ -104,11 +109,16 @@ def test_the_recurrent_state_is_crossed_once_and_the_convolution_costs_no_hand_o
 def test_streams_are_never_polled_whole_and_their_normalisations_take_no_barrier(target, tmp_path):
     few, many = (cut(tmp_path, "deepseek-v4-pro", f"layers: 3, hc_sinkhorn_iters: {n}", target) for n in (2, 20))
     chains = [
-        s.node for p in many.phases for s in p.steps if isinstance(s, Compute) and isinstance(s.node.op, ops.Chain)
+        s.node
+        for p in many.decode.phases
+        for s in p.instructions
+        if isinstance(s, Compute) and isinstance(s.node.op, ops.Chain)
     ]
     assert [sum(bool(term.over) for term in chain.op.formula) for chain in chains] == [2 + 39] * 6
-    assert len({sum(isinstance(s, Sync) for p in each.phases for s in p.steps) for each in (few, many)}) == 1
-    held = (local.axes for phase in many.phases for node, local in phase.locals.items() if node in many.channels)
+    assert (
+        len({sum(isinstance(s, Sync) for p in each.decode.phases for s in p.instructions) for each in (few, many)}) == 1
+    )
+    held = (local.axes for phase in many.decode.phases for node, local in phase.locals.items() if node in many.channels)
     assert max(map(size_of, held)) <= 8192
 
 

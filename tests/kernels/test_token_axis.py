@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import kogc
 from kogc.abi.sampling import Sampling
+from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
+from kogc.ir.phases import Sync
 from kogc.ir.text import schedule_text
 from kogc.runtime.backend import Request
 from kogc.runtime.run import Run
@@ -19,8 +21,9 @@ from kogc.runtime.steps import Steps, slots_of
 from kogc.target import load_target
 from kogc.tools.check.kernel import logits_of
 from kogc.tools.explain.account import account_for
+from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width, golden
-from tests.support.engines import changed_target, emulated, planted, schedule_of
+from tests.support.engines import changed_target, emulated, planted, schedule_of, with_program
 from tests.support.paths import CASES
 from tests.support.random_specs import examples, specs
 
@@ -42,6 +45,44 @@ decode: |
   K.append(wk @ x); V.append(wv @ x)
   logits = head @ attend(wq @ x, K, V, over=dim)
 """
+# `second`'s epilogue needs a received vector and some scalars, which went into its operand too.
+CROSSING = """
+params: {vocab: 20, hidden: 200, ffn: 24, dim: 8, window: 32}
+weights:
+  embed: embed [vocab, dim]
+  head: head [vocab] <- [dim]
+  first: first [hidden] <- [dim]
+  second: second [ffn] <- [hidden]
+  wq, wk, wv: "{q,k,v} [dim] <- [ffn]"
+state:
+  K, V: cache [window, dim]
+decode: |
+  x = first @ embed[token]
+  scale = rsqrt(sum(x * x, hidden))
+  h = softmax(x * scale, hidden) + x * scale
+  y = second @ h * scale + max(h, hidden)
+  K.append(wk @ y); V.append(wv @ y)
+  logits = head @ attend(wq @ y, K, V, over=dim)
+"""
+
+
+@pytest.mark.parametrize("target", ["cpu", *gpus])
+def test_values_that_cross_a_shared_matmul_are_worked_out_again(target, tmp_path):
+    (path := tmp_path / "spec.yaml").write_text(CROSSING)
+    chip, tokens = changed_target(tmp_path, target, panel_columns=128), list(range(1, 12))
+    with kogc.load(path, "random", "reference", context=64) as reference:
+        expected = reference.logits(tokens)
+    with kogc.load(path, "random", chip, context=64, blocks=3, emulate=target != "cpu") as engine:
+        assert_close(assert_same_bits_at_any_width(engine, tokens), expected, TOLERANCES["cpu"])
+
+    def once(phase):
+        at = phase.instructions.index(phase.matmul) if phase.name == "second" else 0
+        before, after = phase.instructions[:at], phase.instructions[at:]
+        return replace(phase, instructions=(*before, *(each for each in after if each == Sync() or each not in before)))
+
+    schedule = schedule_of(path, chip, 3, 64)
+    with pytest.raises(ScheduleFault, match="`second` reads its block's .* after early buffer reuse"):
+        verify(with_program(schedule, 1, phases=tuple(map(once, schedule.programs[1].phases))))
 
 
 def test_a_window_that_wraps_several_times_within_a_step():

@@ -31,7 +31,9 @@ def longest_batch(code):
 
 
 def loader_waits(code):
-    loops = [loop for loop in code.loops() if loop & set(code.matching(r"global_load_dwordx4 .* nt$"))]
+    loops = [
+        loop for loop in code.loops(avoiding="s_barrier") if loop & set(code.matching(r"global_load_dwordx4 .* nt$"))
+    ]
     assert len(loops) == 1
     return [int(count) for loop in loops for i in loop for count in re.findall(r"vmcnt\((\d+)\)", code.instructions[i])]
 

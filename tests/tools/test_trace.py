@@ -54,7 +54,7 @@ def check_traced_run(path, target, tp, tokens, model=LLAMA, blocks=2):
     assert path.read_text().count(method) == tp
     assert report["trace"]["slices"] == sum(map(len, found.values()))
     assert list(found) == [(rank, block) for rank in range(tp) for block in range(blocks)]
-    phases = schedule_of(model, target, blocks, tp=tp).phases
+    phases = schedule_of(model, target, blocks, tp=tp).decode.phases
     for (_, block), slices in found.items():
         own = [phase.title for phase in phases if any(task.block == block for task in phase.partition.tasks)]
         assert [(each["args"]["position"], each["name"]) for each in slices] == [(p, n) for p in positions for n in own]

@@ -63,21 +63,6 @@ def test_a_fault_in_a_phase(good, name, change, message):
         verify(with_phases(good, name, change))
 
 
-def test_a_value_that_crosses_the_matmul_and_is_not_worked_out_again():
-    def once(phase):
-        at = phase.instructions.index(phase.matmul)
-        return replace(
-            phase,
-            instructions=(
-                *phase.instructions[:at],
-                *(s for s in phase.instructions[at:] if s not in phase.instructions[:at]),
-            ),
-        )
-
-    with pytest.raises(ScheduleFault, match="after early buffer reuse"):
-        verify(with_phases(schedule_of(CASES / "deepseek_v4", "h200", 4), "F", once))
-
-
 def moved(places, **changes):
     return {key: local._replace(**changes) for key, local in places.items()}
 

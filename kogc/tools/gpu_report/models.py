@@ -23,6 +23,7 @@ from kogc.compiler.model import Model as Resolved
 from kogc.target import load_target
 from kogc.tools.bench import cache_bytes_per_token, decode_speed
 from kogc.tools.check import TOLERANCES, Verdict, compare, read_golden, sample_tokens
+from kogc.tools.check.kernel import logits_of
 from kogc.tools.explain.account import account_for
 from kogc.tools.gpu_report.plan import Model, Plan
 from kogc.tools.trace import read_trace
@@ -50,11 +51,13 @@ def build(model: Resolved, options: Options) -> None:
 def check(folder: Path, options: Options, plan: Plan) -> Verdict:
     tokens, expected = (each[: plan.positions] for each in read_golden(folder / "golden.npz"))
     with open_engine(resolve(folder), options)[0] as engine:
-        return compare(engine.logits(list(tokens)), np.asarray(expected), TOLERANCES["gpu"])
+        found = (logits_of(engine, tokens, together=together) for together in (False, True))
+        verdicts = [compare(each, np.asarray(expected), TOLERANCES["gpu"]) for each in found]
+    return max(verdicts, key=lambda each: (not each.passed, each.error_p90))
 
 
 def _logits(engine: Engine, plan: Plan) -> NDArray[np.float32]:
-    return engine.logits(sample_tokens(plan.checked_tokens, engine.vocab))[::-_KEPT_ROWS]
+    return logits_of(engine, sample_tokens(plan.checked_tokens, engine.vocab))[::-_KEPT_ROWS]
 
 
 def reference_logits(model: Model, plan: Plan) -> NDArray[np.float32]:
