@@ -21,6 +21,9 @@ KOG_DEVICE void take_slots(Block& b) {
   }
   if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
+#ifdef KOG_TRACED
+  if (b.thread == 0) b.tracer().barriers = 0;  // a phase's barriers show that the block had a task
+#endif
 }
 
 // Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.

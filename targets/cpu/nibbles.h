@@ -87,9 +87,10 @@ struct NibbleTile : TileCodes<32> {
 
   KOG_DEVICE NibbleTile(Substreams& w, int columns, const float* x)
       : TileCodes(w, (columns / 32 * sizeof(typename Format::Scale) + 3) / 4 * 4, columns / K_TILE) {
+    const TileCodes own = *this;  // which the stores below cannot change, so it stays in registers
     for (int group = 0; group < columns / 32; group += 8)  // what this reads past the scales is codes, and is not used
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        const Floats stored = load_scales(Format(), scales_of(r) + group * sizeof(typename Format::Scale));
+        const Floats stored = load_scales(Format(), own.scales_of(r) + group * sizeof(typename Format::Scale));
         store_floats(scales[r] + group, ALONE ? stored * load_floats(x + 32 * group + SCALES) : stored);
       }
   }

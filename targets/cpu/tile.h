@@ -82,11 +82,13 @@ KOG_DEVICE void match_order(const bf16*, float* x, int count) {
 KOG_DEVICE void match_order(const void*, float*, int) {}
 
 // Each 16 columns go to two running sums of 8. A vector of 16 holds both. With vectors of 8, several operands leave
-// registers for one sum at a time, so each sum takes a pass, and what a pass reads lies together.
-template <class Element, class Vector_, bool ALONE>
-struct PlainTile : TileCodes<32 * sizeof(Element)> {
+// registers for one sum at a time, so each sum takes a pass, and what a pass reads lies together. They leave none for
+// a longer k-tile either.
+template <class Element, class Vector_, bool ALONE, int K_TILE_ = ALONE ? 32 : 16>
+struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   using Vector = Vector_;
-  static constexpr int K_TILE = 32, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES, MEMBERS = LANES == 16 ? 6 : 3;
+  static constexpr int K_TILE = K_TILE_, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES,
+                       MEMBERS = LANES == 16 ? 6 : 3;
   static constexpr int SUMS = 16 / LANES, PASSES = ALONE ? 1 : SUMS;
 
   static KOG_DEVICE void prepare(float* x, int columns) {
@@ -121,13 +123,15 @@ struct PlainTile : TileCodes<32 * sizeof(Element)> {
         }
       }
     }
-    KOG_UNROLL for (int i = 0; i < 4 * T; ++i) {
-      const Vector& v = own[0][i / 4][i % 4];
-      if constexpr (LANES == 8)
-        sums[i / 4][i % 4] = v + own[1][i / 4][i % 4];
-      else
-        sums[i / 4][i % 4] = Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
-                             Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+    KOG_UNROLL for (int t = 0; t < T; ++t) {
+      KOG_UNROLL for (int r = 0; r < 4; ++r) {
+        const Vector& v = own[0][t][r];
+        if constexpr (LANES == 8)
+          sums[t][r] = v + own[1][t][r];
+        else
+          sums[t][r] = Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+                       Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+      }
     }
   }
 };
