@@ -9,7 +9,7 @@ SHARDS ?= 2
 SHARD ?= $(shell seq $(SHARDS))
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(if $(CHECKPOINTS),--checkpoints="$(CHECKPOINTS)")
 
-.PHONY: demo test test-full lint lint-source lint-generated bench gpu-report clean
+.PHONY: demo test test-full lint lint-source lint-generated counts bench gpu-report clean
 
 demo: $(VENV)/installed
 	$(BIN)/kogc run HuggingFaceTB/SmolLM2-135M-Instruct --prompt "What is the capital of France?"
@@ -37,6 +37,10 @@ lint-source: $(VENV)/installed-dev
 
 lint-generated: $(VENV)/installed-dev
 	$(BIN)/kogc regen --check
+
+# Options go in COUNTS, as in `make counts COUNTS="'qwen3-8b on mi300x'"`.
+counts: $(VENV)/installed-dev
+	PYTHONPATH=benchmarks $(BIN)/python -m counts $(COUNTS)
 
 # Builds llama.cpp for this processor the first time, which takes 10 to 20 minutes.
 bench: $(VENV)/installed

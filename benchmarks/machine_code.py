@@ -3,7 +3,7 @@
 import re
 import struct
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import files
 
 import networkx as nx
@@ -16,6 +16,7 @@ _FAR_BRANCH = r"s_getpc_b64 .*\n\.Lpost_getpc\d+:\n\s*s_add_u32 .*\((\.LBB\w+)-.
 class Code:
     instructions: list
     flow: nx.DiGraph  # over indices of instructions
+    labels: dict = field(default_factory=dict)
 
     def matching(self, pattern):
         return [i for i, text in enumerate(self.instructions) if re.search(pattern, text)]
@@ -41,7 +42,7 @@ def _code(lines, branch, never_falls_through):
             flow.add_edges_from((i, labels[label]) for label in re.findall(r"\.L\w+", text))
         if not re.match(never_falls_through, text) and i + 1 < len(instructions):
             flow.add_edge(i, i + 1)
-    return Code(instructions, flow)
+    return Code(instructions, flow, labels)
 
 
 def cuda_tool(name, *arguments):

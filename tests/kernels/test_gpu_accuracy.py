@@ -102,7 +102,7 @@ def test_the_full_grid(folder, target):
 @pytest.mark.full
 @pytest.mark.parametrize("model", [name for name, path in shipped_specs().items() if load_spec(path).config.values])
 def test_real_widths(model, target, tmp_path):
-    """A multi-token step and a decoding one. Several ranks have few blocks each: eight full grids would not fit in memory."""
+    """Both programs. Several ranks have few blocks each: eight full grids would not fit in memory."""
     (spec := tmp_path / "cut.yaml").write_text(text := cut(model))
     tp = 2 if model in QUARTERS else load_spec(spec).tp
     blocks = 32 if "v4" in model and target == "mi300x" else 16  # with fewer, a block's rows overflow its 64 KB

@@ -81,7 +81,7 @@ def test_values_that_cross_a_shared_matmul_are_worked_out_again(target, tmp_path
         return replace(phase, instructions=(*before, *(each for each in after if each == Sync() or each not in before)))
 
     schedule = schedule_of(path, chip, 3, 64)
-    with pytest.raises(ScheduleFault, match="`second` reads its block's .* after early buffer reuse"):
+    with pytest.raises(ScheduleFault, match=r"`second` reads its block's .* after early buffer reuse"):
         verify(with_program(schedule, 1, phases=tuple(map(once, schedule.programs[1].phases))))
 
 
