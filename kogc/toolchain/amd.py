@@ -38,6 +38,7 @@ def _commands(target: Target) -> list[list[str]]:
         "-fno-vectorize",
         "-std=c++20",
         "-fno-strict-aliasing",
+        "-ffp-contract=on",  # only within an expression, or a step's width could change its bits
         "-fuse-cuid=none",
         "-mcode-object-version=5",
     ]

@@ -15,7 +15,7 @@ from kogc.toolchain.process import identity, run, zig
 SOURCE, BINARY = "kernel.cpp", "kernel.so"
 _FLAGS = [
     "-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fPIC", "-pthread", "-fvisibility=hidden",
-    "-fno-exceptions", "-fno-rtti", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast",
+    "-fno-exceptions", "-fno-rtti", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=on",
     "-w", "-Wno-psabi",
 ]  # fmt: skip
 

@@ -49,8 +49,9 @@ def build(folder: Path, target: Target) -> None:
 
 
 def _options(target: Target) -> list[str]:
+    # Which products NVRTC would fuse with sums depends on the code around them, and so on a step's width.
     # Without the last, NVRTC 13.0 takes a generic lambda for host code.
-    return [f"--gpu-architecture={target.arch}", "--std=c++17", "-default-device"]
+    return [f"--gpu-architecture={target.arch}", "--std=c++17", "--fmad=false", "-default-device"]
 
 
 def _first_release(target: Target) -> tuple[int, int]:

@@ -93,8 +93,7 @@ KOG_DEVICE void gather_chunk(const C& cache, int first, int rows, u16* keys, u16
 }
 
 template <class C, int QUERIES>
-__attribute__((noinline)) void attend_queries(Block& b, const C cache, const float* q, float* partials, u64* shares,
-                                              u64* masses) {
+KOG_FUSED void attend_queries(Block& b, const C cache, const float* q, float* partials, u64* shares, u64* masses) {
   constexpr int G = QUERIES % 3 == 0 || QUERIES > 4 ? 3 : QUERIES == 1 ? 1 : 2, WHOLE = QUERIES / G * G;
   float top[QUERIES];
   for (float& each : top) each = -1e30f;

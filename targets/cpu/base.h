@@ -13,6 +13,13 @@
 #define KOG_DEVICE inline __attribute__((always_inline))
 #define KOG_PHASE static __attribute__((noinline))  // one huge function compiles slowly
 #define KOG_RARE __attribute__((noinline))
+// A product fuses with a sum only within one expression, or a step's width could change its bits. Older releases of g++
+// then fuse nothing, so an inner loop that has only one way to fuse asks for it.
+#ifdef __clang__
+#define KOG_FUSED __attribute__((noinline))
+#else
+#define KOG_FUSED __attribute__((noinline, optimize("fp-contract=fast")))
+#endif
 #define KOG_TABLE static const
 #define KOG_ROLLED _Pragma("GCC unroll 1")
 #define KOG_UNROLL _Pragma("GCC unroll 16")

@@ -105,7 +105,7 @@ inline bool has_avx512() {
 static const bool HAS_AVX512 = has_avx512();
 
 template <class Tile>
-__attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_sixteens(Substreams& substreams,
+KOG_FUSED __attribute__((target("avx512f"), min_vector_width(512))) void stream_sixteens(Substreams& substreams,
                                                                                          const Member* members,
                                                                                          int count, Panel panel) {
   stream_tiles<Tile, false>(substreams, members, count, panel);
@@ -114,7 +114,7 @@ __attribute__((noinline, target("avx512f"), min_vector_width(512))) void stream_
 
 // One token waits for memory, so only several gain from wider vectors.
 template <class Element, int SCALED, bool ALONE>
-__attribute__((noinline)) void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
+KOG_FUSED void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
 #ifdef KOG_AVX2
   if constexpr (SCALED == 0 && !ALONE)
     if (HAS_AVX512) return stream_sixteens<PlainTile<Element, SixteenFloats, ALONE>>(substreams, members, count, panel);

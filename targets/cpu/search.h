@@ -5,13 +5,18 @@
 
 namespace kog {
 
+template <class C, int G>
+KOG_FUSED void multiply_chunk(float* flat, const float* q, const u16* keys, ChunkPrefetch<C>& ahead) {
+  Floats products[G][4] = {};
+  accumulate<G, 4, C::KEY, ATTENTION_CHUNK>(products, q, keys, C::KEY, ahead);
+  __builtin_memcpy(flat, products, sizeof products);
+}
+
 template <class C, int G, class Term>
 KOG_DEVICE void add_terms(float (&totals)[ATTENTION_CHUNK], const float* q, const u16* keys, int first,
                           ChunkPrefetch<C>& ahead, Term term) {
-  Floats products[G][4] = {};
-  accumulate<G, 4, C::KEY, ATTENTION_CHUNK>(products, q + first * C::KEY, keys, C::KEY, ahead);
   float flat[G][ATTENTION_CHUNK];
-  __builtin_memcpy(flat, products, sizeof flat);
+  multiply_chunk<C, G>(flat[0], q + first * C::KEY, keys, ahead);
   for (int g = 0; g < G; ++g)
     for (int row = 0; row < ATTENTION_CHUNK; ++row) totals[row] += term(first + g, flat[g][row]);
 }
