@@ -135,7 +135,7 @@ KINDS = [
 @pytest.mark.parametrize(("target", "case", "tp"), KINDS)
 def test_tokens_positions_and_sequences_are_data_and_programs_alternate_in_one_launch(target, case, tp):
     tokens, _ = golden(CASES / case)
-    a, b = tokens[:14], tokens[20:27]
+    a, b = tokens[:14], tokens[-7:]
     settings = {"temperature": 0.9, "top_k": 12, "top_p": 0.8, "seed": 5}
 
     def fill(steps):
