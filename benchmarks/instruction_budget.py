@@ -1,8 +1,7 @@
 """Counts, in the machine code, the instructions that each weight format's inner loop spends on a byte. It needs no GPU.
 
-A turn of the loop is one warp's steps of 16 rows. The count follows the path on which nothing spins: through every
-matrix instruction and the ring's bookkeeping, with a wait and a release on every turn.
-Instructions of the scalar or uniform unit are left out.
+The consumers' count is that of `make counts` for a tall matrix, scalar instructions and all. The loaders' follows the
+path on which nothing spins, and leaves the scalar unit out.
 """
 
 from __future__ import annotations
@@ -15,19 +14,19 @@ from pathlib import Path
 
 import click
 import networkx as nx
-from machine_code import Code, gcn, sass
+from counts.step import count_token
+from machine_code import Code, gcn
 
 from kogc.compiler.kernels import compile_cached
 from kogc.compiler.model import resolve
 from kogc.target import load_target
 
-# Lane-instructions a byte at full bandwidth: units x lanes x clock / sustained bytes a second.
-BUDGETS = {"h200": 6.7, "mi300x": 8.1}
-# Each format at the width of a model that uses it, and the share of the budget that it may take.
-CASES = [("bf16", 7168, 0.15), ("bf16", 2880, 0.15), ("fp8", 7168, 0.3), ("mxfp4", 2880, 0.7), ("int4", 7168, 0.7)]
-_SCALAR = r"s_|(@!?U?P\d+ )?(U[A-Z]|S2UR|R2UR|LDCU)"
+TARGETS = ("h200", "mi300x")
+# Each format at the width of a model that uses it.
+CASES = [("bf16", 7168), ("bf16", 2880), ("fp8", 7168), ("mxfp4", 2880), ("int4", 7168)]
+_SCALAR = r"s_"
 _SPEC = """
-params: {{vocab: 33792, hidden: {}}}
+params: {{vocab: 135168, hidden: {}}}
 formats: {{head: '"{}"'}}
 weights:
   embed: embed [vocab, hidden]
@@ -56,37 +55,31 @@ def _taken(code: Code) -> Code:
     return Code(code.instructions, flow)
 
 
-def per_byte(stored: str, columns: int, name: str) -> tuple[float, float]:
-    """Lane-instructions a byte in the consumers' loop, and in the loaders' if there are any."""
+def per_byte(stored: str, columns: int, name: str) -> tuple[float, float, float]:
+    """The consumers' lane-instructions a byte, the TB/s that all blocks' could take, and any loaders' instructions."""
     with tempfile.TemporaryDirectory() as scratch:
         (spec := Path(scratch, "matrix.yaml")).write_text(_SPEC.format(columns, stored))
         folder, built = compile_cached(resolve(spec, weights=False), target := load_target(name), None)
-    layout = built.products[0].layout
-    step_bytes = layout.tile_bytes(layout.tile_rows, layout.k_tile)
-    if target.vendor == "amd":
-        code, depth = _taken(gcn((folder / "kernel.s").read_text())), target.flight_bytes // target.slot_bytes
-        loads = code.matching(r"global_load_dwordx4 .* nt$")
-        stores = [i for i in code.matching("ds_write_b128") if i > loads[0]][:depth]
-        loaders = cheapest_turn(code, sorted(loads[-depth:] + stores)) / depth / 16
-        return target.warp_lanes * cheapest_turn(code, code.matching("v_mfma")) / step_bytes, loaders
-    code = sass(folder / "kernel.cubin")
-    products = code.matching("HMMA")
-    (loop,) = [loop for loop in code.loops(avoiding=r"\bBAR\b") if products[0] in loop]
-    ring = sorted(loop & set(code.matching(r"SYNCS\.(ARRIVE|PHASECHK)|FENCE")))
-    ring = [i for i in ring if i < products[-1]]  # later ones are copies, out of line, for a warp that has diverged
-    turn_bytes = step_bytes * len(products) // (layout.k_tile // 16)
-    return target.warp_lanes * cheapest_turn(code, products + ring) / turn_bytes, 0
+    token = count_token(folder, built, 1)
+    size = built.products[0].layout.substream_bytes(-(-built.vocab // target.blocks))
+    consumers = token.phases[0].instructions * target.consumer_warps * target.warp_lanes / size
+    rate = size * target.blocks * token.megahertz / token.phases[0].cycles / 1e6
+    if target.vendor != "amd":
+        return consumers, rate, 0
+    code, depth = _taken(gcn((folder / "kernel.s").read_text())), target.flight_bytes // target.slot_bytes
+    loads = code.matching(r"global_load_dwordx4 .* nt$")
+    stores = [i for i in code.matching("ds_write_b128") if i > loads[0]][:depth]
+    return consumers, rate, cheapest_turn(code, sorted(loads[-depth:] + stores)) / depth / 16
 
 
 @click.command(help=__doc__)
 def main() -> None:
-    click.echo("| format | columns | " + " | ".join(BUDGETS) + " | limit |\n|---|---|---|---|---|")
-    for stored, columns, limit in CASES:
-        counts = {name: per_byte(stored, columns, name) for name in BUDGETS}
-        cells = (f"{count:.2f} ({count / BUDGETS[name]:.1%})" for name, (count, _) in counts.items())
-        click.echo(f"| {stored} | {columns} | {' | '.join(cells)} | {limit:.0%} |")
-    loaders = counts["mi300x"][1]
-    click.echo(f"On mi300x the loaders add {loaders:.2f} ({loaders / BUDGETS['mi300x']:.0%}) in every format.")
+    click.echo("| format | columns | " + " | ".join(TARGETS) + " |\n|---|---|---|---|")
+    for stored, columns in CASES:
+        counts = {name: per_byte(stored, columns, name) for name in TARGETS}
+        cells = (f"{count:.2f} ({rate:.1f} TB/s)" for count, rate, _ in counts.values())
+        click.echo(f"| {stored} | {columns} | {' | '.join(cells)} |")
+    click.echo(f"On mi300x the loaders add {counts['mi300x'][2]:.2f} in every format.")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ class Change(NamedTuple):
 CHANGES: dict[int, Change] = {
     1: Change(),
     2: Change(
-        added=("attention_prefetch_bytes",),
+        added=("attention_prefetch_bytes", "tile_rows", "costs.warp_instructions_per_us"),
+        removed=("tile_rows",),
         renamed=(
             ("strands", "substreams"),
             ("step_columns", "k_tile_columns"),
@@ -87,6 +88,7 @@ class Costs:
     step_us: float
     sync_us: float
     instructions_per_us: float
+    warp_instructions_per_us: float
     op_instructions: float
     attention_instructions: float
     token_instructions: float

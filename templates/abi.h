@@ -13,15 +13,20 @@ struct Fault {  // what a block gave up waiting for, or the first number that it
 constexpr u32 IN_BLOCK = 0xffffffff, IN_PEER_BUFFER = 0x80000000;
 constexpr u32 BAD_CACHE_ROW = 0xfffffffe, BAD_PRODUCT = 0xfffffffd, BAD_LOGIT = 0xfffffffc;
 
-// A word that other ranks write. Its type picks the scope with which it is read.
+// A word that other ranks write. Its type picks the scope with which it is read. handoff.h describes the two widths.
+template <class Bits>
 struct Packet {
-  u64 bits;
+  Bits bits;
 };
+
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 constexpr u32 NO_TOKEN = 0xffffffff;
+
+constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
@@ -50,7 +55,7 @@ struct Launch {         // one rank's
   const char* tables;   // vectors and look-up tables
   char* state;
   char* spill;
-  u64* channels;
+  u32* channels;
   const StepRange* ranges;  // at least one
   const TokenSlot* slots;
   const Sequence* sequences;
@@ -60,13 +65,16 @@ struct Launch {         // one rank's
   u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
   Fault* faults;   // host memory, one for each block
   int range_count, eos_count;
-  u32 first_tag;  // no word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
   int rank;
-  const Packet* peer_buffer;
-  Packet* peers[16];  // every rank's peer buffer, this one's included
+  u32* peer_buffer;
+  u32* peers[16];  // every rank's peer buffer, this one's included
 
-  KOG_DEVICE u32 number_of(const u64* word) const { return u32(word - channels); }
-  KOG_DEVICE u32 number_of(const Packet* word) const { return IN_PEER_BUFFER + u32(word - peer_buffer); }
+  KOG_DEVICE u32 number_of(const void* word) const { return u32((const u32*)word - channels); }
+  template <class Bits>
+  KOG_DEVICE u32 number_of(Packet<Bits>* word) const {
+    return IN_PEER_BUFFER + u32((const u32*)word - peer_buffer);
+  }
 };
 
 // One block's part of Launch::streams. kogc/abi/segments.py lays it out.

@@ -44,11 +44,7 @@ struct Cache {
   KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
 };
 
-// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
-template <class Block>
-KOG_DEVICE u16 cached(Block& b, float x) {
-  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
-  return b.reject(BAD_CACHE_ROW), 0;
-}
+// A channel that fp16 cannot hold ends the request, and leaves no infinity behind.
+KOG_DEVICE bool fits_cache(float x) { return (to_bits(x) & 0x7fffffff) < to_bits(65520.f); }
 
 }  // namespace kog

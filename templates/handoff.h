@@ -1,93 +1,175 @@
-// Hand-offs between blocks, and between ranks. A word carries its value and the step's tag in one 8-byte store, so it
-// needs no flag and no fence: a reader that sees the tag has the value.
+// Hand-offs between blocks, and between ranks. A word carries its value and a tag in one store, so it needs no flag and
+// no fence: a reader that sees the tag has the value.
+//
+// A word has 4 bytes: a float, whose last two bits count the steps that have written its channel. That tells it from
+// the word before only if each of those steps writes all of the channel. Any other channel has *wide* words of 8 bytes,
+// which hold 32 bits and the step's own tag.
 #pragma once
 
-#include "block.h"
+#include "loops.h"
 
 namespace kog {
 
-KOG_DEVICE void publish_bits(Block& b, u64* word, u32 bits) { store_word(word, u64(b.tag) << 32 | bits); }
-KOG_DEVICE void publish(Block& b, u64* word, float value) {
-  publish_bits(b, word, to_bits(value));  // fault: publish
+// A word of a channel, and the tag that it gets in this step.
+template <class Word>
+struct Channel {
+  static constexpr bool WIDE = sizeof(Word) == 8;
+  Word* word;
+  u32 tag;
+
+  KOG_DEVICE Channel operator+(Count words) const { return {word + words, tag}; }
+  KOG_DEVICE bool is_in(u64 loaded) const { return (WIDE ? u32(loaded >> 32) : u32(loaded) & TAG_BITS) == tag; }
+};
+
+// Of the token whose turn it is. A channel starts on a cache line, so its address has bits to spare, for SAMPLED_SHIFT.
+KOG_DEVICE u32 tag_at(Block& b, u32 address) { return b.current().writes[b.token] >> address % 32 & TAG_BITS; }
+KOG_DEVICE u32* own_copy(Block& b, u32* memory, u32 words, u32 address) {
+  return memory + (b.token * words + address / 32 * 32);
+}
+KOG_DEVICE Channel<u32> channel(Block& b, u32 address) {
+  return {own_copy(b, b.launch.channels, CHANNEL_WORDS, address), tag_at(b, address)};
+}
+KOG_DEVICE Channel<u64> wide_channel(Block& b, u32 address) {
+  return {(u64*)own_copy(b, b.launch.channels, CHANNEL_WORDS, address), b.tag()};
+}
+KOG_DEVICE Channel<Packet<u32>> peer_channel(Block& b, u32 address) {
+  return {(Packet<u32>*)own_copy(b, b.launch.peer_buffer, PEER_BUFFER_WORDS, address), tag_at(b, address)};
+}
+KOG_DEVICE Channel<Packet<u64>> wide_peer_channel(Block& b, u32 address) {
+  return {(Packet<u64>*)own_copy(b, b.launch.peer_buffer, PEER_BUFFER_WORDS, address), b.tag()};
 }
 
-// Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
-KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  Packet* const* peers = b.peers();
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
-}
-KOG_DEVICE void push(Block& b, u32 word, float value) {
-  push_bits(b, word, to_bits(value));  // fault: push
+template <class Bits>
+KOG_DEVICE Bits tagged(u32 bits, u32 tag) {
+  return Bits(sizeof(Bits) == 8 ? u64(tag) << 32 | bits : (bits & ~TAG_BITS) | tag);
 }
 
-// Calls use(i, bits) for each i < count <= MOST, once word(i) has arrived. A thread has a batch of polls in flight,
-// and repeats only those that came too early. After a time-out it goes on with what it has; the grid barrier stops the
-// step. `use` also gets beside(i), whose loads share the polls' round trip. `seen` may be an earlier load of
-// word(b.thread).
-template <int MOST, class Word, class Beside, class Use>
-KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
-  const u32 tag = b.tag;
+template <class Bits>
+KOG_DEVICE void publish_bits(Block&, Channel<Bits> to, u32 bits) {
+  store_word(to.word, tagged<Bits>(bits, to.tag));
+}
+// Writes that word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
+template <class Bits>
+KOG_DEVICE void publish_bits(Block& b, Channel<Packet<Bits>> to, u32 bits) {
+  u32* const* peers = b.peers();
+  const u32 word = u32((u32*)to.word - b.launch.peer_buffer);
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) {
+    store_word((Packet<Bits>*)(peers[peer] + word), tagged<Bits>(bits, to.tag));  // fault: push
+  }
+}
+template <class Word>
+KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
+  publish_bits(b, to, to_bits(value));  // fault: publish
+}
+
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
+// is a constant, it is part of the instruction.
+template <int N, int WIDTH, class Word, class At>
+struct Polls {
+  static constexpr bool WIDE = Channel<Word>::WIDE;
+  static constexpr int HALVES = WIDE ? 2 : WIDTH;
+  static constexpr u32 TAG = WIDE ? ~0u : TAG_BITS;
+  Channel<Word> from;
+  At at;
+  u32 got[N][HALVES];
+
+  KOG_DEVICE void load(int j) {
+    u64 loaded;
+    if constexpr (WIDTH == 2)
+      loaded = load_two_words(from.word + int(at(j)));
+    else
+      loaded = load_word(from.word + int(at(j)));
+    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+  }
+  // Takes the tag out of words that have it, or puts it back.
+  KOG_DEVICE void toggle() {
+    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+  }
+  KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
+
+  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+  // step.
+  KOG_DEVICE void await(Block& b) {
 #ifdef KOG_TRACED
-  if constexpr (THREADS > 1) b.tracer().begin_poll(b.thread);  // a lone thread times just its waits
+    if constexpr (THREADS > 1) b.tracer().begin_poll(b.thread);  // a lone thread times just its waits
 #endif
-  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
-  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    if (first >= count) break;
-    u64 got[BATCH];
-    float others[BATCH];
-    KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
-    KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && batch == 0) got[0] = *seen;
+    toggle();
+    u32 late = 0;
+    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
+  }
+  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
+  KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-        if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));  // fault: poll
+      KOG_UNROLL for (int j = 0; j < N; ++j) {
+        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);  // fault: poll
       }
-      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-        if (u32(got[j] >> 32) != tag) late = j;
-      }
-      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;  // fault: poll-again
+      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
+      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
+      if (!any_lane(waits)) return;  // fault: poll-again
     }
+  }
+  KOG_DEVICE float value(int j, int i = 0) const { return from_bits(got[j][i]); }
+};
+
+template <int N, int WIDTH = 1, class Word, class At>
+KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
+  Polls<N, WIDTH, Word, At> polls{from, at};
+  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  return polls;
+}
+
+// Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
+template <int MOST, class Word, class At, class Use>
+KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
+      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
     }
   }
 }
-
 template <int MOST, class Word, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Word word, Use use, const u64* seen = nullptr) {
-  poll_beside<MOST>(b, count, word, [](u32) { return 0.f; }, [&](u32 i, u32 bits, float) { use(i, bits); }, seen);
+KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
+  poll<MOST>(b, count, from, [](u32 i) { return i; }, use);
 }
 
 // A sum of which each warp has left its part.
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  float sum = parts[0];
-  KOG_UNROLL for (int warp = 1; warp < CONSUMER_WARPS; ++warp) sum += parts[warp];
-  return sum;
+  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  float sums[CONSUMER_WARPS];
+  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
+  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
+    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
+  }
+  return sums[0];
 }
 
-// The slice of a channel that a task reads.
+// The slice of a channel that a task reads. It starts at a multiple of its size.
 template <int COUNT, class Word>
 struct Span {
-  const Word* words;
+  Channel<Word> from;
 };
 template <int COUNT, class Word>
-KOG_DEVICE Span<COUNT, Word> span(const Word* words) {
-  return {words};
+KOG_DEVICE Span<COUNT, Word> span(Channel<Word> from) {
+  return {from};
 }
 
 // A task's own rows, at most MOST, of each of TERMS vectors that lie STRIDE words apart.
 template <int TERMS, int STRIDE, int MOST, class Word>
 struct RowSpan {
-  const Word* words;
+  Channel<Word> from;
   u32 count;
-  u64 seen;  // by `poll_early`; no step has the tag 0
 };
 template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(const Word* words, u32 count) {
-  return {words, count, 0};
+KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
+  return {from, count};
 }
 
 }  // namespace kog

@@ -19,7 +19,10 @@ KOG_DEVICE float to_float(f32 x) { return x; }
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
-constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
+template <class Format>
+constexpr KOG_DEVICE float high_unit(Format) {
+  return 1;
+}
 constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
 
 // See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.

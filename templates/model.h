@@ -5,6 +5,7 @@
 #include "dispatch.h"
 #include "lanes.h"
 #include "matmul.h"
+#include "phases.h"
 #include "receive.h"
 #include "sample.h"
 #include "search.h"
@@ -15,10 +16,11 @@ namespace kog {
 
 KOG_DEVICE const Stream& stream_of(u32 block);
 
-// For each program. `logits_of` starts a step's last phase, for the token whose turn it is.
-KOG_DEVICE void run_phase(Decode, Block& b, int phase);
+// For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
+// whose turn it is.
+KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
-KOG_DEVICE void run_phase(MultiToken, Block& b, int phase);
+KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
 
 }  // namespace kog

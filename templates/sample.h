@@ -32,9 +32,9 @@ struct Logits {
   const float* logits;
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
-  u64* select;
-  u64* arrivals;
-  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
+  // The addresses of wide channels. The last two are in the peer buffer: [round][rank][bin], and
+  // [copy][rank][ARRIVAL_WORDS].
+  u32 select, arrivals, ranks_select = 0, ranks_arrivals = 0;
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -64,59 +64,69 @@ struct Sampler : Logits {
   // Sums `tally` over all blocks. Each bin has an owner in each rank, so a block polls BINS words a rank, and not a
   // block.
   KOG_RARE void sum_tallies(int round) {
-    u64* words = select + round * ROUND_WORDS;
+    const auto words = wide_channel(b, select) + round * ROUND_WORDS;
     b.sync();
     for (int bin = b.thread; bin < BINS; bin += THREADS) publish_bits(b, words + bin * BLOCKS + b.index, tally[bin]);
     clear_tally();
     const u32 owned = (BINS + BLOCKS - 1 - b.index) / BLOCKS;
     const auto bin_of = [&](u32 i) { return b.index + i / BLOCKS * BLOCKS; };
     poll<BINS + BLOCKS>(
-        b, owned * BLOCKS, [&](u32 i) { return words + bin_of(i) * BLOCKS + i % BLOCKS; },
+        b, owned * BLOCKS, words, [&](u32 i) { return bin_of(i) * BLOCKS + i % BLOCKS; },
         [&](u32 i, u32 bits) { shared_add(tally + bin_of(i), bits); });
     b.sync();
-    u64* totals = words + BINS * BLOCKS;
-    const u32 packets = ranks_select + round * RANKS * BINS;
-    for (u32 bin = b.index + b.thread * BLOCKS; bin < BINS; bin += THREADS * BLOCKS) {
+    const auto totals = [&] {
       if constexpr (RANKS == 1)
-        publish_bits(b, totals + bin, tally[bin]);
+        return words + BINS * BLOCKS;
       else
-        push_bits(b, packets + b.launch.rank * BINS + bin, tally[bin]);
-    }
+        return wide_peer_channel(b, ranks_select) + round * RANKS * BINS;
+    }();
+    for (u32 bin = b.index + b.thread * BLOCKS; bin < BINS; bin += THREADS * BLOCKS)
+      publish_bits(b, totals + (b.launch.rank * BINS + bin), tally[bin]);
     clear_tally();
-    const auto total = [&](u32 i) {
-      if constexpr (RANKS == 1)
-        return totals + i;
-      else
-        return b.launch.peer_buffer + packets + i;
-    };
-    poll<RANKS * BINS>(b, RANKS * BINS, total, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
+    poll<RANKS * BINS>(b, RANKS * BINS, totals, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
     b.sync();
   }
 
   // Gives the blocks that listen every block's two words, in `tally`.
-  KOG_RARE void among_blocks(u64* words, u32 first, u32 second, bool listens) {
+  KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
     b.sync();
     if (b.thread == 0) {  // fault: arrive
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
     }
-    poll<2 * BLOCKS>(
-        b, listens ? 2 * BLOCKS : 0, [&](u32 i) { return words + i; }, [&](u32 i, u32 bits) { tally[i] = bits; });
+    poll<2 * BLOCKS>(b, listens ? 2 * BLOCKS : 0, words, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
   }
 
   // Gives every block two words from each rank's first block, in `tally`.
   template <int STRIDE>
-  KOG_DEVICE void among_ranks(u32 packets, u32 first, u32 second) {
+  KOG_DEVICE void among_ranks(Channel<Packet<u64>> words, u32 first, u32 second) {
     b.sync();
     if (b.index == 0)
       for (u32 i = b.thread; i < 2; i += THREADS)
-        push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
-    const auto word = [&](u32 i) {
-      return b.launch.peer_buffer + (packets + i / 2 * STRIDE + i % 2);  // fault: ranks-arrivals
-    };
-    poll<2 * RANKS>(b, 2 * RANKS, word, [&](u32 i, u32 bits) { tally[i] = bits; });
+        publish_bits(b, words + (b.launch.rank * STRIDE + i), i ? second : first);
+    const auto at = [](u32 i) { return i / 2 * STRIDE + i % 2; };  // fault: ranks-arrivals
+    poll<2 * RANKS>(b, 2 * RANKS, words, at, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
+  }
+
+  // The highest bin at which the tallies from the top add up to `needed`, which becomes what that bin must give. Each
+  // lane has a run of bins.
+  template <class Goal>
+  KOG_DEVICE u32 bin_that_reaches(u32& needed, bool is_first, Goal goal) {
+    constexpr u32 RUN = BINS / WARP_LANES;
+    const u32 lane = u32(b.thread) % WARP_LANES;
+    u32 total = 0;
+    for (u32 i = 0; i < RUN; ++i) total += tally[lane * RUN + i];
+    u32 above = sum_of_later_lanes(total, lane);
+    if (is_first) needed = max(goal(total), 1u);
+    u64 found = 0;
+    for (u32 i = RUN; i-- > 0; above += tally[lane * RUN + i]) {
+      const u32 bin = lane * RUN + i;
+      if (above < needed && (needed - above <= tally[bin] || bin == 0)) found = u64(bin) << 32 | (needed - above);
+    }
+    found = b.all<Max>(found);
+    return needed = u32(found), u32(found >> 32);
   }
 
   // A radix select, a byte a round: the highest key at or above which the weights add up to goal(their total).
@@ -133,13 +143,7 @@ struct Sampler : Logits {
           shared_add(tally + (key >> shift) % BINS, weight(logits[r]));
       }
       sum_tallies(round);
-      if (shift == 24) {
-        for (int bin = 0; bin < BINS; ++bin) needed += tally[bin];
-        needed = max(goal(needed), 1u);
-      }
-      u32 bin = BINS - 1;
-      for (; bin > 0 && tally[bin] < needed; --bin) needed -= tally[bin];
-      prefix |= bin << shift;
+      prefix |= bin_that_reaches(needed, shift == 24, goal) << shift;
     }
     return max(prefix, lowest);
   }
@@ -155,10 +159,10 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
-    among_blocks(select + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
+    among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
-      among_ranks<BINS>(ranks_select + SELECT_ROUNDS * RANKS * BINS, to_bits(top), to_bits(mass));
+      among_ranks<BINS>(wide_peer_channel(b, ranks_select) + SELECT_ROUNDS * RANKS * BINS, to_bits(top), to_bits(mass));
       merge(RANKS);
     }
   }
@@ -223,6 +227,7 @@ struct Sampler : Logits {
     if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
+    select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
@@ -239,16 +244,27 @@ struct Sampler : Logits {
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
+  //
+  // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
+  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
+  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's arrival
+    const StepRange& range = b.current().range;
+    const bool is_last = b.step + 1 == range.first_step + range.steps;
+    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
+    b.sync();                   // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words();  // fault: fence
+    among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+    if (fences && counts) fence_words();
     if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
-                                 (u32(best) & ~STOP) | stop);
+      if (fences && counts) fence_words();
+      among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
+                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+      if (fences) fence_words();
       best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};

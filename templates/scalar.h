@@ -109,6 +109,17 @@ KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f80
 // What is left over goes into a `precise` cache's second term, so this saturates.
 KOG_DEVICE float round16(float x) { return half_to_float(float_to_half(min(max(x, -65504.f), 65504.f))); }
 
+// A function of an index that is counted in eights, and within one. That keeps divisions out of the inner count.
+template <class Value>
+struct InEights {
+  Value value;
+  KOG_DEVICE float operator()(Count i) const { return value(i / 8, i % 8); }
+};
+template <class Value>
+KOG_DEVICE InEights<Value> in_eights(Value value) {
+  return {value};
+}
+
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
   template <class T>

@@ -15,6 +15,9 @@ struct CurrentStep {
   StepRange range;
   u32 count;  // of its tokens
   Token tokens[STEP_TOKENS];
+  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes.
+  u32 writes[STEP_TOKENS];
 };
 
 }  // namespace kog

@@ -19,6 +19,12 @@ KOG_DEVICE void take_slots(Block& b) {
     const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
     current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
   }
+  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
+    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
+    const u32 samples = current.range.samples != 0;
+    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  }
   if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 #ifdef KOG_TRACED
@@ -37,17 +43,9 @@ KOG_DEVICE void report_slots(Block& b) {
 // All but the last.
 template <class Program>
 KOG_DEVICE void run_phases(Block& b) {
-  constexpr int FIRST = Program::FIRST_PHASE, EARLY_END = FIRST + Program::PROMPT_PHASES;
-  constexpr int LAST = FIRST + Program::PHASES - 1;
   b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (int phase = FIRST; phase < EARLY_END || (phase < LAST && first_lane(b.current().range.samples)); ++phase) {
-    b.begin_phase(phase);  // fault: phase-start
-    run_phase(Program(), b, phase);
-#ifdef KOG_TRACED
-    record_phase(b);
-#endif
-  }
-  b.begin_phase(LAST);
+  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
   b.end_stream(stream_of(b.index));
 }
 

@@ -55,7 +55,7 @@ KOG_DEVICE u64 least_of_best(Block& b, u32* tally, Entries each_entry) {
 // Lists, in order, the task's rows that are among the COUNT with the best scores. The oldest win ties. Every task
 // selects for itself, which takes no further hand-off. It keeps the first HELD scores, and polls any others again.
 template <int COUNT, int HELD, class C>
-KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, const u64* scores, u32* area, int* picks) {
+KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, Channel<u64> scores, u32* area, int* picks) {
   Picked<C> picked{cache, picks};
   if (cache.live <= COUNT || cache.rows == 0) {
     for (int i = b.thread; i < cache.rows; i += THREADS) picks[i] = i;
@@ -63,14 +63,13 @@ KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, const u64* scores, u32*
   }
   u32 *keys = area + SELECTION_WORDS, *marks = keys + HELD;
   const u32 held = min(cache.live, u32(HELD));
-  poll<HELD>(b, held, [&](u32 i) { return scores + i; }, [&](u32 i, u32 bits) { keys[i] = key_of(from_bits(bits)); });
+  poll<HELD>(b, held, scores, [&](u32 i, u32 bits) { keys[i] = key_of(from_bits(bits)); });
   for (int i = b.thread; i * 32 < cache.rows; i += THREADS) marks[i] = 0;
   const auto each_entry = [&](auto use) {
     for (u32 i = b.thread; i < held; i += THREADS) use(u64(keys[i]) << 32 | ~i);
     if constexpr (C::WINDOW > HELD)
-      poll<C::WINDOW - HELD>(
-          b, cache.live - held, [&](u32 i) { return scores + (HELD + i); },
-          [&](u32 i, u32 bits) { use(u64(key_of(from_bits(bits))) << 32 | ~(HELD + i)); });
+      poll<C::WINDOW - HELD>(b, cache.live - held, scores + HELD,
+                             [&](u32 i, u32 bits) { use(u64(key_of(from_bits(bits))) << 32 | ~(HELD + i)); });
   };
   const u64 least = least_of_best<COUNT>(b, area, each_entry);
 

@@ -17,14 +17,16 @@ KOG_DEVICE u64 timestamp() { return ticks() * (1000000000 / TICKS_PER_SECOND); }
 struct Tracer {
   u32 handoffs, weights, barriers, polling;
 
-  // Threads poll different words, and the block has them all only at the next barrier.
+  // Threads poll different words, and the block has them all only at the next barrier. Of an operand, a
+  // warp needs only its own.
   KOG_DEVICE void begin_poll(u32 thread) {
     if (thread == 0 && !polling) polling = 1, handoffs -= u32(timestamp());
   }
+  KOG_DEVICE void end_poll(u32 thread) {
+    if (thread == 0 && polling) polling = 0, handoffs += u32(timestamp());
+  }
   KOG_DEVICE void pass_barrier(u32 thread) {
-    if (thread != 0) return;
-    ++barriers;
-    if (polling) polling = 0, handoffs += u32(timestamp());
+    if (thread == 0) ++barriers, end_poll(thread);
   }
 };
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 import yaml
 
+from counts.model import modelled_us
 from counts.step import Count, Token, count_token, total
 from kogc.base.host import usable_cores
 from kogc.compiler.kernels import compile_cached
@@ -18,12 +19,13 @@ _POSITION, _LIMITS = 1000, Path(__file__).with_name("limits.yaml")
 _HEADING = "# The most that `make counts` allows for a token. `make counts COUNTS=--update` writes this file.\n"
 
 
-def counted(kernel: str) -> tuple[Token, list[str]]:
-    """For `MODEL on TARGET`. Also gives each phase's name."""
+def counted(kernel: str) -> tuple[Token, list[str], float]:
+    """For `MODEL on TARGET`. Also gives each phase's name, and the cost model's time."""
     name, target = kernel.split(" on ")
     model = resolve(name, weights=False)
     folder, manifest = compile_cached(model, load_target(target, ranks=model.spec.tp), None)
-    return count_token(folder, manifest, _POSITION), [title.rpartition(": ")[2] for title in manifest.phases]
+    token, names = count_token(folder, manifest, _POSITION), [title.rpartition(": ")[2] for title in manifest.phases]
+    return token, names, modelled_us(model, manifest.target, _POSITION, token.load_us)
 
 
 def limits_of(token: Token) -> dict[str, int]:
@@ -57,8 +59,11 @@ def main(kernels: tuple[str, ...], update: bool, path: Path) -> None:
         raise click.BadParameter(f"`{wrong[0]}` is not like 'laneformer-2b on h200'")
     click.echo("Instructions, barriers and dependent loads are counted, and microseconds estimated. No GPU ran this.")
     with ProcessPoolExecutor(usable_cores()) as pool:
-        for kernel, (token, names) in zip(kernels or limits, pool.map(counted, kernels or limits), strict=True):
+        for kernel, (token, names, modelled) in zip(
+            kernels or limits, pool.map(counted, kernels or limits), strict=True
+        ):
             click.echo(f"\n{kernel}, at position {_POSITION:,}\n{table(token, names)}")
+            click.echo(f"  {'the cost model, with no waits':66}{modelled:8.1f}")
             if update:
                 limits[kernel] = limits_of(token)
             faults += [f"{kernel}: {each}" for each in exceeded(token, limits.get(kernel, {}))]

@@ -20,7 +20,7 @@ _FILLED = 1 << 30  # a position in the ring's stream that no step reaches
 
 
 class AmdKernel:
-    megahertz = 2100
+    megahertz, load_cycles = 2100, _WAIT
 
     def __init__(self, folder: Path, target: Target) -> None:
         code, self._target = gcn((folder / "kernel.s").read_text()), target
@@ -43,15 +43,15 @@ class AmdKernel:
         return Instruction.of(re.sub(r"(\w+)@rel32@(lo|hi)([+-]\d+)", half_of_address, self._texts[at]))
 
     def warp(self, number: int, memory: Memory, work: Work) -> Iterator[None]:
-        # The ring's state starts shared memory: the loaders' positions, the consumers', and the count of arrivals.
+        # The ring's state starts shared memory: the loaders' positions, the consumers', and their counts of barriers.
         loaders = self._target.producer_warps
-        registers, at, arrivals = Registers(64 * number, memory), 0, 4 * (loaders + self._target.consumer_warps)
+        registers, at, barriers = Registers(64 * number, memory), 0, 4 * (loaders + self._target.consumer_warps)
         # What is in flight under each counter, as the loads in series that there will have been once it has arrived.
         flying = {"vmcnt": deque[int](), "lgkmcnt": deque[int]()}
         while True:
             instruction, at = self._decoded(at), at + 1
             name = instruction.name
-            work.instructions, work.cycles = work.instructions + 1, work.cycles + _INSTRUCTION
+            work.issue(instruction.text, _INSTRUCTION)
             if name == "s_endpgm":
                 return
             if name == "s_waitcnt":
@@ -66,9 +66,9 @@ class AmdKernel:
                 if name.startswith(("global_", "s_load", "ds_")) and (registers.exec or name[0] == "s"):
                     flying["vmcnt" if name[0] == "g" else "lgkmcnt"].append((work.loads + 1) * ("_load" in name))
                 execute(instruction, registers)
-                if name == "ds_add_u32" and registers.exec:
+                if name == "ds_write_b32" and registers.exec:
                     address = first_active(registers.vector(instruction.operands[0]), registers.exec)
-                    if address + instruction.option("offset") == arrivals:
+                    if address + instruction.option("offset") == barriers + 4 * number:
                         yield
 
 

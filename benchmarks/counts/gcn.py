@@ -105,7 +105,7 @@ class Registers:
 
 
 def execute(i: Instruction, r: Registers) -> None:
-    if i.name in ("s_nop", "s_sleep", "s_setprio") or i.name.startswith("global_store"):
+    if i.name in ("s_nop", "s_sleep", "s_setprio") or i.name.startswith(("global_store", "buffer_wbl2", "buffer_inv")):
         return
     if i.name[0] == "s" or r.exec or "lane" in i.name or i.name.startswith("v_cmp"):
         _handler(i.name)(i, r)
@@ -130,7 +130,7 @@ def _zeros(i: Instruction, r: Registers) -> None:
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
 _LOGIC |= {"andn2": lambda a, b: a & ~b, "orn2": lambda a, b: a | ~b, "nor": lambda a, b: ~(a | b)}
 _LOGIC |= {"xnor": lambda a, b: ~(a ^ b), "nand": lambda a, b: ~(a & b), "bcnt1": int.bit_count}
-_LOGIC |= {"lshl": lambda a, b: a << (b & 63), "lshr": lambda a, b: a >> (b & 63), "ashr": lambda a, b: a >> (b & 63)}
+_LOGIC |= {"lshl": operator.lshift, "lshr": operator.rshift, "ashr": operator.rshift}
 _LOGIC |= {"bfe": lambda a, b: a >> (b & 31) & (1 << (b >> 16 & 127)) - 1, "abs": abs}
 _PLAIN = {"mov": lambda a: a, "mul": operator.mul, "mul_hi": lambda a, b: a * b >> 32}  # these leave SCC alone
 _PLAIN |= {"brev": lambda a: int(f"{a:032b}"[::-1], 2), "flbit_i32": lambda a: 32 - a.bit_length() if a else -1}
@@ -153,6 +153,8 @@ def _scalar(i: Instruction, r: Registers) -> None:
     if short and kind[0] == "i":
         values[-1] = (values[-1] & 0x7FFF) - (values[-1] & 0x8000)
     values = [*map(_signed, values)] if kind == "i32" else values
+    if operation in ("lshl", "lshr", "ashr"):
+        values[1] %= 32 * words
     if operation.startswith("cmp_"):
         r.scc = _TESTS[operation[4:]](*values)
     elif operation.startswith("bitcmp"):
@@ -315,6 +317,11 @@ def _low_24(value: Any) -> Any:
     return value << 8 >> 8
 
 
+def _byte(both: Any, choice: Lanes) -> Lanes:
+    """Choices from 8 on give zeros here."""
+    return halves(both >> np.uint64(8 * (choice & 7)))[0] & np.uint32(255) * (choice < 8)
+
+
 def _bits_below(mask: Lanes, first: int) -> Lanes:
     below = (np.uint64(1) << np.clip(_LANE.astype(np.int64) - first, 0, 32).astype(np.uint64)) - np.uint64(1)
     return np.bitwise_count(np.uint64(mask) & below).astype(np.uint32)
@@ -351,6 +358,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "bfrev": lambda a: np.uint32(int(f"{first_active(a, 1):032b}"[::-1], 2)),  # only ever of a literal
     "bcnt": lambda a, b: np.bitwise_count(a) + b,
     "alignbit": lambda a, b, c: halves(joined(b, a) >> np.uint64(c & 31))[0],
+    "perm": lambda a, b, c: sum(_byte(joined(b, a), c >> 8 * i & 255) << 8 * i for i in range(4)),
     "mbcnt_lo": lambda a, b: _bits_below(a, 0) + b,
     "mbcnt_hi": lambda a, b: _bits_below(a, 32) + b,
     "mul_lo": operator.mul,

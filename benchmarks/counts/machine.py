@@ -15,9 +15,8 @@ Lanes = Any  # a uint32 for each lane, or one for all of them
 WORD = 0xFFFFFFFF
 # An address is a region's number, and then 40 bits of offset. Regions other than these hold zeros.
 IMAGE, INPUTS, CHANNELS, PEER_BUFFER, ARGUMENTS, OTHERS = (number << 40 for number in range(1, 7))
-TAG = 7
-_ARRIVED = np.uint32(0x3F800000), np.uint32(TAG)  # the value 1, which is also an arrival that names a token
-_SHARED_BYTES = 1 << 18
+TAG = 0x3F800001  # every word of a channel: the value 1 with the first step's tag, and either half of a wide word
+_SHARED_BYTES, _MOST_INSTRUCTIONS = 1 << 18, 3_000_000
 
 
 class Unknown(Exception):
@@ -37,11 +36,17 @@ class Work:
     loads: int = 0  # from global memory, each of which was issued only after the one before had arrived
     cycles: int = 0
 
+    def issue(self, text: str, cycles: int) -> None:
+        self.instructions, self.cycles = self.instructions + 1, self.cycles + cycles
+        if self.instructions > _MOST_INSTRUCTIONS:
+            raise Unknown(f"a warp spins without end, at `{text}`")
+
 
 class Kernel(Protocol):
     image: bytearray  # its tables
     symbols: dict[str, Symbol]
     megahertz: int
+    load_cycles: int  # of one from global memory
 
     def warp(self, number: int, memory: Memory, work: Work) -> Iterator[None]:
         """Runs one consumer warp of block 0, and pauses at each barrier."""
@@ -94,7 +99,8 @@ class Memory:
         if region in self._words:
             at = ((addresses - np.uint64(region)) >> np.uint64(2)).astype(np.int64)
             return [self._words[region].take(at + i, mode="clip") for i in range(words)]
-        return list(_ARRIVED) if region in (CHANNELS, PEER_BUFFER) and words == 2 else [np.uint32(0)] * words
+        has_arrived = region in (CHANNELS, PEER_BUFFER) and first != CHANNELS  # that is the block's count of writes
+        return [np.uint32(TAG * has_arrived)] * words
 
     def read(self, addresses: Lanes, size: int) -> list[Lanes]:
         """From shared memory. Idle lanes' addresses may be anything."""

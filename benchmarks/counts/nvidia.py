@@ -34,7 +34,7 @@ class _Control(NamedTuple):
 
 
 class NvidiaKernel:
-    megahertz = 1755
+    megahertz, load_cycles = 1755, _L2
 
     def __init__(self, folder: Path, target: Target) -> None:
         code = sass(folder / "kernel.cubin")
@@ -73,7 +73,7 @@ class NvidiaKernel:
                 stall += self._branch(instruction, active, lanes, registers)
             elif name in ("BSSY", "BREAK"):
                 lanes.mark(instruction, active & registers.predicate(instruction.condition))
-            elif name == "BAR":
+            elif active and name == "BAR":
                 stall += _BARRIER
             elif active and name == "EXIT":
                 return
@@ -86,8 +86,8 @@ class NvidiaKernel:
             if active and control.writes != _NO_SCOREBOARD:
                 cycle, loads = ready[control.writes]
                 ready[control.writes] = max(cycle, work.cycles + latency), max(loads, work.loads + is_load)
-            work.instructions, work.cycles = work.instructions + 1, work.cycles + stall
-            if name == "BAR":
+            work.issue(instruction.text, stall)
+            if active and name == "BAR":
                 yield
                 memory.touched |= registers.sectors  # not before, since the warps miss side by side
                 registers.sectors.clear()

@@ -250,6 +250,16 @@ def _vote(i: Instruction, r: Registers, active: int) -> Lanes | None:
     return np.uint32(votes) if i.values else None
 
 
+def _gather_predicates(i: Instruction, r: Registers, active: int) -> Lanes:
+    others, mask = r.value(i.operands[2]), r.value(i.operands[3])
+    return others & ~mask | sum(r.lanes(f"P{bit}").astype(np.uint32) << bit for bit in range(7)) & mask
+
+
+def _scatter_predicates(i: Instruction, r: Registers, active: int) -> None:
+    for bit in (bit for bit in range(7) if r.value(i.operands[2]) >> bit & 1):
+        r.set_predicate(f"P{bit}", mask_of(r.value(i.operands[1]) >> bit & 1 > 0, 32), active)
+
+
 def _store(i: Instruction, r: Registers, active: int) -> None:
     values = [r.value(_following(i.values[1], word)) for word in range(max(i.size // 4, 1))]
     r.memory.write(r.address(i.values[0]), lanes_of(active, 32), values, i.size)
@@ -310,6 +320,9 @@ _RESULTS: dict[str, Callable[[Instruction, Registers, int], Any]] = {
     "SGXT": _sign_extend,
     "SEL": lambda i, r, _: np.where(r.lanes(i.operands[-1]), *_sources(i, r)),
     "SHFL": _shuffle,
+    "REDUX": lambda i, r, _: np.max(r.value(i.values[1])),
+    "P2R": _gather_predicates,
+    "R2P": _scatter_predicates,
     "VOTE": _vote,
     "VOTEU": _vote,
     "I2F": _to_real,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from itertools import accumulate
@@ -14,6 +15,7 @@ import numpy as np
 from counts.amd import AmdKernel
 from counts.machine import CHANNELS, INPUTS, OTHERS, PEER_BUFFER, TAG, Kernel, Memory, Symbol, Unknown, Work
 from counts.nvidia import NvidiaKernel
+from kogc.abi.layout import round_up
 from kogc.abi.manifest import Manifest
 from kogc.abi.sampling import Sampling
 from kogc.abi.structs import Launch
@@ -35,29 +37,34 @@ class Token(NamedTuple):
     phases: list[Count]
     first_warp: Count  # that warp's own work in the whole step
     megahertz: int
+    load_us: float
 
 
 def count_token(folder: Path, manifest: Manifest, position: int) -> Token:
     """Of a block that has, in each phase, the tasks of that phase's busiest block."""
     target = manifest.target
+    declared = re.findall(r"Task<(\d+)> (TASKS_\w+)\[\]", (folder / manifest.source).read_text(encoding="ascii"))
+    row_sets = {name: int(count) for count, name in declared}
     kernel = (NvidiaKernel if target.vendor == "nvidia" else AmdKernel)(folder, target)
-    for name, first in kernel.symbols.items():
-        if name.startswith("FIRST_TASK_"):
-            _give_the_busiest_tasks(kernel.image, first, kernel.symbols.get(name.replace("FIRST_TASK", "TASKS", 1)))
+    for name, tasks in kernel.symbols.items():
+        if name.startswith("TASKS_"):
+            _give_the_busiest_tasks(kernel.image, tasks, row_sets[name], target.blocks)
     tables = kernel.symbols["PROGRAM_DECODE"], kernel.symbols["TASKS_CHOOSE"]
     return walk(kernel, target.consumer_warps, *_launch(manifest, position), manifest.programs[0].phases, *tables)
 
 
-def _give_the_busiest_tasks(image: bytearray, first: Symbol, tasks: Symbol | None) -> None:
-    bounds = np.frombuffer(image, np.int32, first.bytes // 4, first.offset)
-    rows = np.zeros(bounds[-1], np.int64)
-    # A task is an item, and then a begin, a count and a base for each set of rows. Compilers drop an unread table.
-    if tasks:
-        rows += np.frombuffer(image, np.int32, tasks.bytes // 4, tasks.offset).reshape(len(rows), -1)[:, 2::3].sum(1)
-    block = max(
-        range(len(bounds) - 1), key=lambda b: (bounds[b + 1] - bounds[b], rows[bounds[b] : bounds[b + 1]].sum())
-    )
-    bounds[:2] = bounds[block : block + 2].copy()
+def _give_the_busiest_tasks(image: bytearray, table: Symbol, row_sets: int, blocks: int) -> None:
+    """A task is an item; a begin, a count and a base for each set of rows; its number; and the place of the next."""
+    words = 3 * row_sets + 3
+    tasks = np.frombuffer(image, np.int32, table.bytes // 4, table.offset).reshape(-1, round_up(words, 4))
+
+    def load(at: int) -> tuple[int, int]:
+        if at < 0 or tasks[at, 0] < 0:
+            return 0, 0
+        count, rows = load(tasks[at, words - 1])
+        return count + 1, rows + int(tasks[at, 2 : words - 2 : 3].sum())
+
+    tasks[0] = tasks[max(range(blocks), key=load)]
 
 
 def _launch(manifest: Manifest, position: int) -> tuple[bytes, bytes]:
@@ -76,7 +83,7 @@ def _launch(manifest: Manifest, position: int) -> tuple[bytes, bytes]:
 def walk(
     kernel: Kernel, warps: int, argument: bytes, inputs: bytes, phases: int, program: Symbol, sampling: Symbol
 ) -> Token:
-    """A phase starts as its row of the program is read, and the last as its task is.
+    """A phase starts as the next one's kind is read from the program, and the last as its task is.
 
     An interval between two barriers counts for the phase in which it ends. The count stops as the second step begins.
     """
@@ -87,8 +94,11 @@ def walk(
         if 0 <= offset - sampling.offset < sampling.bytes and phase >= 0:
             phase = phases - 1
         elif 0 <= offset - program.offset < program.bytes:
-            row = (offset - program.offset) // (program.bytes // phases)
-            steps, phase = steps + (row == 0 and phase != 0), row
+            row, within = divmod(offset - program.offset, program.bytes // phases)
+            if row == 1 and not within and phase in (-1, phases - 1):
+                steps, phase = steps + 1, 0
+            elif not within and phase >= 0:
+                phase = max(phase, row - 1)
 
     memory, works = Memory(bytes(kernel.image), argument, inputs, on_table), [Work() for _ in range(warps)]
     running = [kernel.warp(number, memory, work) for number, work in enumerate(works)]
@@ -106,4 +116,9 @@ def walk(
             loads, cycles = max(work.loads for work in works), max(work.cycles for work in works)
             for work in works:
                 work.loads, work.cycles = loads, cycles
-    return Token([total([Count(), *each]) for each in intervals], total(own), kernel.megahertz)
+    return Token(
+        [total([Count(), *each]) for each in intervals],
+        total(own),
+        kernel.megahertz,
+        kernel.load_cycles / kernel.megahertz,
+    )

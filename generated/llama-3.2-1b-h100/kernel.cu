@@ -3,54 +3,58 @@
 // One persistent kernel for h100: 132 blocks, 99 phases of 11 kinds, 97 hand-offs a token.
 //
 //   line  contents
-//     55  targets/nvidia/base.h
-//    311  templates/abi.h
-//    407  config.h
-//    459  templates/scalar.h
-//    533  templates/cache.h
-//    584  templates/gpu/stream.h
-//    674  templates/gpu/scopes.h
-//    694  templates/gpu/watchdog.h
-//    729  targets/nvidia/ring.h
-//    844  templates/step.h
-//    862  templates/gpu/block.h
-//   1037  templates/handoff.h
-//   1119  templates/gpu/attention.h
-//   1297  templates/task.h
-//   1314  templates/tokens.h
-//   1340  templates/layout.h
-//   1374  targets/nvidia/tile.h
-//   1434  templates/gpu/matmul.h
-//   1611  templates/gpu/receive.h
-//   1664  templates/sample.h
-//   1919  templates/model.h
-//   1936  the model's tables
-//   2274  decoding: decode_position
-//   2296  decoding: decode_wk_wv_wq, in layer 0
-//   2350  decoding: decode_attention, in 16 layers from 0 to 15
-//   2408  decoding: decode_relay, in 16 layers from 0 to 15
-//   2443  decoding: decode_wo, in layer 0
-//   2483  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   2528  decoding: decode_down, in 16 layers from 0 to 15
-//   2559  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   2608  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   2639  decoding: decode_lm_head
-//   2675  decoding: decode_choose
-//   2685  decoding: the order of the phases
-//   2813  a step of up to 8 tokens: multi_token_position
-//   2839  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   2900  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   2963  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   3003  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3050  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   3103  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   3141  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3198  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   3236  a step of up to 8 tokens: multi_token_lm_head
-//   3281  a step of up to 8 tokens: multi_token_choose
-//   3295  a step of up to 8 tokens: the order of the phases
-//   3426  templates/token_loop.h
-//   3509  templates/gpu/entry.h
+//     59  targets/nvidia/base.h
+//    340  templates/abi.h
+//    444  config.h
+//    499  templates/scalar.h
+//    580  templates/gpu/stream.h
+//    669  templates/gpu/scopes.h
+//    709  templates/gpu/watchdog.h
+//    744  targets/nvidia/ring.h
+//    870  templates/step.h
+//    891  templates/gpu/block.h
+//   1068  templates/gpu/loops.h
+//   1126  templates/handoff.h
+//   1283  templates/layout.h
+//   1320  templates/gpu/operand.h
+//   1487  targets/nvidia/tile.h
+//   1561  targets/nvidia/attention_tile.h
+//   1585  templates/cache.h
+//   1632  templates/gpu/attention.h
+//   1898  templates/task.h
+//   1919  templates/tokens.h
+//   1945  templates/gpu/matmul.h
+//   2145  templates/phases.h
+//   2182  templates/gpu/receive.h
+//   2219  templates/sample.h
+//   2490  templates/model.h
+//   2508  the model's tables
+//   2916  decoding: decode_position
+//   2938  decoding: decode_wk_wv_wq, in layer 0
+//   2989  decoding: decode_attention, in 16 layers from 0 to 15
+//   3038  decoding: decode_relay, in 16 layers from 0 to 15
+//   3070  decoding: decode_wo, in layer 0
+//   3110  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3149  decoding: decode_down, in 16 layers from 0 to 15
+//   3180  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3223  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3254  decoding: decode_lm_head
+//   3285  decoding: decode_choose
+//   3293  decoding: the order of the phases
+//   3420  a step of up to 8 tokens: multi_token_position
+//   3446  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3505  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3559  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3596  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3643  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   3690  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   3728  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3779  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   3817  a step of up to 8 tokens: multi_token_lm_head
+//   3857  a step of up to 8 tokens: multi_token_choose
+//   3869  a step of up to 8 tokens: the order of the phases
+//   3999  templates/token_loop.h
+//   4083  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -74,7 +78,8 @@ using u64 = unsigned long long;
 using i64 = long long;
 using Count = u32;
 
-constexpr int POLL_BATCH = 16;
+constexpr int POLL_BATCH = 16, AHEAD_BYTES = 256;  // of a thread's registers, for weights that wait for their operand
+constexpr int DIES = 1;                            // with an L2 each
 constexpr u64 TICKS_PER_SECOND = 1000000000;
 
 struct alignas(16) Quad {
@@ -89,7 +94,8 @@ template <int BYTES>
 KOG_DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];  // the launch gives it BYTES
   // Through a shuffle, or the assembler would work the address out from a special register again at every use.
-  return (char*)__cvta_shared_to_generic(__shfl_sync(0xffffffffu, shared_address(memory), 0));
+  const u32 address = __shfl_sync(0xffffffffu, shared_address(memory), 0);
+  return (char*)__builtin_assume_aligned(__cvta_shared_to_generic(address), 128);
 }
 
 KOG_DEVICE u64 ticks() {
@@ -114,6 +120,8 @@ KOG_DEVICE const T& reread(const T& argument) {
 
 KOG_DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 KOG_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+KOG_DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+KOG_DEVICE float larger(float a, float b) { return ::fmaxf(a, b); }  // or the one that is a number
 KOG_DEVICE float floor(float x) { return ::floorf(x); }
 KOG_DEVICE double floor(double x) { return ::floor(x); }
 
@@ -140,53 +148,70 @@ KOG_DEVICE float half_to_float(u16 bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
-KOG_DEVICE u16 float_to_half(float x) {
-  u16 bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
+
+// "cvt": two floats as the halves of a word, the first in its low bits.
+KOG_DEVICE u32 floats_to_halves(float first, float second) {
+  u32 halves;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+  return halves;
 }
+// "prmt": each of the selector's four nibbles picks one of the eight bytes, of which `low` has the first four.
+KOG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 
 // Global memory. "Memory Consistency Model": relaxed accesses of one size and address, with a scope that takes in
 // both threads, do not race and do not tear.
 
-enum class Scope { BLOCK, DEVICE, SYSTEM };
+enum class Scope { DEVICE, SYSTEM };
 
-template <Scope, class T>
-KOG_DEVICE T load_relaxed(const T* word);
-template <Scope, class T>
-KOG_DEVICE void store_relaxed(T* word, T value);
-
-template <>
-KOG_DEVICE u64 load_relaxed<Scope::DEVICE>(const u64* word) {
-  u64 value;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-  return value;
-}
-template <>
-KOG_DEVICE void store_relaxed<Scope::DEVICE>(u64* word, u64 value) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-template <>
-KOG_DEVICE u64 load_relaxed<Scope::SYSTEM>(const u64* word) {
-  u64 value;
-  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-  return value;
-}
-template <>
-KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u64* word, u64 value) {
-  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-template <>
-KOG_DEVICE u32 load_relaxed<Scope::SYSTEM>(const u32* word) {
+template <Scope SCOPE>
+KOG_DEVICE u32 load_relaxed(const u32* word) {
   u32 value;
-  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
   return value;
 }
-template <>
-KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u32* word, u32 value) {
-  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+template <Scope SCOPE>
+KOG_DEVICE u64 load_relaxed(const u64* word) {
+  u64 value;
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+template <Scope SCOPE>
+KOG_DEVICE void store_relaxed(u32* word, u32 value) {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+  else
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+template <Scope SCOPE>
+KOG_DEVICE void store_relaxed(u64* word, u64 value) {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  else
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+// Two 4-byte words from an 8-byte boundary. "Vector Data-types": each is an access of its own.
+template <Scope SCOPE>
+KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
+  u32 low, high;
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "l"(words) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.v2.u32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "l"(words) : "memory");
+  return u64(high) << 32 | low;
+}
+// "membar/fence": both a release and an acquire.
+template <Scope SCOPE>
+KOG_DEVICE void fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  else
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
 template <class T>
@@ -211,10 +236,12 @@ KOG_DEVICE u32 acquire_flag(const u32* flag) {
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { atomicAdd(counter, amount); }
 
 KOG_DEVICE void sync_warp() { __syncwarp(); }
-// Neither is the `.aligned` form, which `bar.sync` is: producers and consumers come to the first in different places,
-// and lanes may come to the second apart, from a poll's loop.
+// This is not the `.aligned` form, since producers and consumers come to it in different places.
 KOG_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
-KOG_DEVICE void sync_some(u32 threads) { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
+KOG_DEVICE void sync_some(u32 threads) {
+  sync_warp();
+  asm volatile("barrier.sync.aligned 1, %0;" ::"r"(threads) : "memory");
+}
 
 KOG_DEVICE bool any_lane(bool test) { return __any_sync(0xffffffffu, test); }
 KOG_DEVICE u32 first_lane(u32 value) { return __shfl_sync(0xffffffffu, value, 0); }
@@ -227,6 +254,8 @@ template <int MASK>
 KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
+// "redux.sync"
+KOG_DEVICE u32 largest_of_lanes(u32 value) { return __reduce_max_sync(0xffffffffu, value); }
 
 // "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
@@ -276,12 +305,12 @@ KOG_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
 }
 
 // "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4)
-// and on.
-KOG_DEVICE Quad load_matrices(const void* row) {
+// and on. Added in 32 bits, a base that all lanes share costs no instruction.
+KOG_DEVICE Quad load_matrices(const void* base, u32 bytes) {
   Quad q;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
-               : "r"(shared_address(row))
+               : "r"(shared_address(base) + bytes)
                : "memory");
   return q;
 }
@@ -321,14 +350,19 @@ struct Fault {  // what a block gave up waiting for, or the first number that it
 constexpr u32 IN_BLOCK = 0xffffffff, IN_PEER_BUFFER = 0x80000000;
 constexpr u32 BAD_CACHE_ROW = 0xfffffffe, BAD_PRODUCT = 0xfffffffd, BAD_LOGIT = 0xfffffffc;
 
-// A word that other ranks write. Its type picks the scope with which it is read.
+// A word that other ranks write. Its type picks the scope with which it is read. handoff.h describes the two widths.
+template <class Bits>
 struct Packet {
-  u64 bits;
+  Bits bits;
 };
+
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
+
+constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
@@ -357,7 +391,7 @@ struct Launch {         // one rank's
   const char* tables;   // vectors and look-up tables
   char* state;
   char* spill;
-  u64* channels;
+  u32* channels;
   const StepRange* ranges;  // at least one
   const TokenSlot* slots;
   const Sequence* sequences;
@@ -367,13 +401,16 @@ struct Launch {         // one rank's
   u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
   Fault* faults;   // host memory, one for each block
   int range_count, eos_count;
-  u32 first_tag;  // no word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
   int rank;
-  const Packet* peer_buffer;
-  Packet* peers[16];  // every rank's peer buffer, this one's included
+  u32* peer_buffer;
+  u32* peers[16];  // every rank's peer buffer, this one's included
 
-  KOG_DEVICE u32 number_of(const u64* word) const { return u32(word - channels); }
-  KOG_DEVICE u32 number_of(const Packet* word) const { return IN_PEER_BUFFER + u32(word - peer_buffer); }
+  KOG_DEVICE u32 number_of(const void* word) const { return u32((const u32*)word - channels); }
+  template <class Bits>
+  KOG_DEVICE u32 number_of(Packet<Bits>* word) const {
+    return IN_PEER_BUFFER + u32((const u32*)word - peer_buffer);
+  }
 };
 
 // One block's part of Launch::streams. kogc/abi/segments.py lays it out.
@@ -414,7 +451,7 @@ constexpr int BLOCKS = 132;
 constexpr int WARP_LANES = 32;
 constexpr int CONSUMER_WARPS = 8;
 constexpr int PRODUCER_WARPS = 1;
-constexpr int TILE_ROWS = 16;
+constexpr int TILE_ROWS = 32;
 constexpr int SUBSTREAMS = 1;
 constexpr int UNIT_BYTES = 16;
 constexpr int K_TILE_COLUMNS = 64;
@@ -422,36 +459,39 @@ constexpr int SLOT_BYTES = 16384;
 constexpr int PIECE_BYTES = 16;
 constexpr int FLIGHT_BYTES = 32768;
 constexpr int ATTENTION_CHUNK = 64;
-constexpr int ATTENTION_QUERIES = 4;
-constexpr int ATTENTION_PREFETCH_BYTES = 32768;
+constexpr int ATTENTION_QUERIES = 16;
+constexpr int ATTENTION_PREFETCH_BYTES = 163840;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int OPERAND_SKEW = 32;
-constexpr int RESERVED_BYTES = 1536;
+constexpr int RESERVED_BYTES = 1600;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
-constexpr int MERGED_FLOATS = 544;
-constexpr int SHARED_BYTES = 223744;
+constexpr int PASS_QUERIES = 16;
+constexpr int UNFOLDED_ROWS = 32;
+constexpr int SHARED_BYTES = 222080;
 constexpr int RING_BYTES = 196608;
 constexpr int LEAST_RING_BYTES = 81920;
 constexpr int STEP_TOKENS = 8;
-constexpr int CHANNEL_WORDS = 1084192;
+constexpr int CHANNEL_WORDS = 1357664;
+constexpr int PEER_BUFFER_WORDS = 0;
 constexpr int ROUTES = 0;
 constexpr int SPILLED_LOGITS = 0;
+constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 128256;
 constexpr int RANK_VOCAB = 128256;
 
 struct Decode {
   static constexpr int TOKENS = 1;
   static constexpr int FIRST_PHASE = 0, PHASES = 99, PROMPT_PHASES = 93;
-  static constexpr int LOCAL_BYTES = 27136, RING_BYTES = 196608;
+  static constexpr int LOCAL_BYTES = 22656, RING_BYTES = 196608;
 };
 
 struct MultiToken {
   static constexpr int TOKENS = 8;
   static constexpr int FIRST_PHASE = 99, PHASES = 99, PROMPT_PHASES = 93;
-  static constexpr int LOCAL_BYTES = 140544, RING_BYTES = 81920;
+  static constexpr int LOCAL_BYTES = 140160, RING_BYTES = 81920;
 };
 
 }  // namespace kog
@@ -475,10 +515,6 @@ KOG_DEVICE T max(T a, T b) {
 template <class T>
 KOG_DEVICE T neg(T x) {
   return -x;
-}
-template <class T>
-KOG_DEVICE T abs(T x) {
-  return x < 0 ? -x : x;
 }
 template <class T>
 KOG_DEVICE T ceil(T x) {
@@ -512,6 +548,17 @@ KOG_DEVICE u32 key_of(float x) {
 
 KOG_DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7f800000u) != 0x7f800000u; }
 
+// A function of an index that is counted in eights, and within one. That keeps divisions out of the inner count.
+template <class Value>
+struct InEights {
+  Value value;
+  KOG_DEVICE float operator()(Count i) const { return value(i / 8, i % 8); }
+};
+template <class Value>
+KOG_DEVICE InEights<Value> in_eights(Value value) {
+  return {value};
+}
+
 struct Sum {
   static KOG_DEVICE float identity() { return 0; }
   template <class T>
@@ -527,57 +574,6 @@ struct Max {
     return max(a, b);
   }
 };
-
-}  // namespace kog
-
-// ---- templates/cache.h
-// A task's share of a key-value cache.
-
-namespace kog {
-
-// Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
-// The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
-struct Cache {
-  static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
-  static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
-  static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
-  static constexpr bool PICKED = false;
-  static constexpr u32 ROUND = ATTENTION_CHUNK * SPLITS;
-  static_assert(INSIDE || CHUNK_BYTES == 2 * ATTENTION_CHUNK * (KEY_PADDED + VALUE_PADDED),
-                "the scheduler sized it otherwise");
-
-  char* first;
-  u32 before, live;  // of all splits' rows: those before this task's first, and those written, this step's included
-  int rows;          // live in this task's chunks
-  int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
-
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
-      : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
-    live = added < WINDOW ? added : WINDOW;
-    const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
-    rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
-    new_row = within >= 0 && within < ATTENTION_CHUNK && (pos + 1) % EVERY == 0
-                  ? int(slot / ROUND) * ATTENTION_CHUNK + within
-                  : -1;
-  }
-
-  KOG_DEVICE u32 row(u32 i) const { return i; }  // the ith that attention reads
-  KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
-
-  // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
-  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
-  KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
-};
-
-// One channel of a cache's new row. One that fp16 cannot hold ends the request, and leaves no infinity behind.
-template <class Block>
-KOG_DEVICE u16 cached(Block& b, float x) {
-  if (__builtin_expect(abs(x) < 65520.f, 1)) return float_to_half(x);
-  return b.reject(BAD_CACHE_ROW), 0;
-}
 
 }  // namespace kog
 
@@ -654,18 +650,17 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static constexpr int LARGEST_K_TILE = 4 * TILE_ROWS * K_TILE_COLUMNS;  // in bytes: fp32's
   static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
-  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_K_TILE, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
-  // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const {
-    return data + min(offset + ahead, offset + ahead - size);
+  // Of the byte `ahead` bytes on. No 16-byte unit straddles the ring's end.
+  KOG_DEVICE u32 place(u32 ahead) const {
+    return min(offset + ahead, offset + ahead - size);
   }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + place(ahead); }
   KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 
@@ -676,16 +671,36 @@ struct RingPosition {
 
 namespace kog {
 
-KOG_DEVICE u64 load_word(const u64* word) {
+template <class Bits>
+KOG_DEVICE Bits load_word(Bits* word) {
   return load_relaxed<Scope::DEVICE>(word);
 }
-KOG_DEVICE void store_word(u64* word, u64 value) { store_relaxed<Scope::DEVICE>(word, value); }
-KOG_DEVICE u64 load_word(const Packet* word) {
+KOG_DEVICE u64 load_two_words(u32* words) {
+  return load_relaxed_pair<Scope::DEVICE>(words);
+}
+template <class Bits>
+KOG_DEVICE void store_word(Bits* word, Bits value) {
+  store_relaxed<Scope::DEVICE>(word, value);
+}
+
+template <class Bits>
+KOG_DEVICE Bits load_word(Packet<Bits>* word) {
   return load_relaxed<Scope::SYSTEM>(&word->bits);
 }
-KOG_DEVICE void store_word(Packet* word, u64 value) {
+KOG_DEVICE u64 load_two_words(Packet<u32>* words) { return load_relaxed_pair<Scope::SYSTEM>(&words->bits); }
+template <class Bits>
+KOG_DEVICE void store_word(Packet<Bits>* word, Bits value) {
   store_relaxed<Scope::SYSTEM>(&word->bits, value);
 }
+
+template <class Bits>
+constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
+  return true;
+}
+constexpr KOG_DEVICE bool is_packet(void*) { return false; }
+
+KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }
 
@@ -777,6 +792,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, StreamCursor cur
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished)))
       relax();
     if (finished) break;
+    fence_copies();  // the consumers' reads of this slot come before the copy engine's writes
     u32 copied = 0;
     KOG_ROLLED for (u32 filled = 0; filled < SLOT_BYTES;) {
       while (cursor.routed() && !cursor.route_known() && !(finished = load_flag(&state.finished))) relax();
@@ -815,21 +831,31 @@ struct Ring : RingPosition {
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
   KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
-  // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
-  // together.
+  // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
+  KOG_DEVICE bool is_missing(u32 wanted) {
+    if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
+    return !landed && start < int(wanted);
+  }
+
+  // Returns when the next `wanted` bytes may be read. All lanes call these together.
+  KOG_DEVICE void await(u32 wanted, const Watchdog& watchdog) {
+    KOG_ROLLED for (Patience patience; __builtin_expect(
+                        any_lane(is_missing(wanted)), 0);) if (any_lane(!watchdog.allows(patience, IN_BLOCK))) landed |=
+        start < int(wanted);
+    sync_warp();
+  }
+
+  // The same, after moving on and freeing the slots left behind.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start = int(start - bytes);
-    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_K_TILE ? min(offset, offset - size) : offset % size;
+    offset = (offset + bytes) % size, start = int(start - bytes);
     KOG_ROLLED for (Patience patience;;) {
-      // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
-      if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
+      is_missing(wanted);
       // An arrival before the slot has landed could count towards the lap before.
       const bool passed = landed && start <= -SLOT_BYTES && follows_slot();
       sync_warp();
       if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
-      if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
+      if (!any_lane(passed) && any_lane(!watchdog.allows(patience, IN_BLOCK))) landed |= start < int(wanted);
     }
   }
 };
@@ -855,6 +881,9 @@ struct CurrentStep {
   StepRange range;
   u32 count;  // of its tokens
   Token tokens[STEP_TOKENS];
+  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes.
+  u32 writes[STEP_TOKENS];
 };
 
 }  // namespace kog
@@ -899,6 +928,28 @@ KOG_DEVICE T across_lanes(T x) {
   return x;
 }
 
+template <>
+KOG_DEVICE u64 across_lanes<Max, WARP_LANES>(u64 x) {
+  const u32 high = largest_of_lanes(u32(x >> 32));
+  return u64(high) << 32 | largest_of_lanes(u32(x >> 32) == high ? u32(x) : 0);
+}
+
+// One instruction, for where it does not matter what becomes of a NaN.
+struct Larger {
+  static KOG_DEVICE float apply(float a, float b) { return larger(a, b); }
+};
+
+// The sum over the warp's later lanes. `x` becomes the sum over all of them.
+template <int BIT = 1>
+KOG_DEVICE u32 sum_of_later_lanes(u32& x, u32 lane) {
+  if constexpr (BIT == WARP_LANES) {
+    return 0;
+  } else {
+    const u32 other = other_half<BIT>(x);
+    return x += other, (lane & BIT ? 0 : other) + sum_of_later_lanes<2 * BIT>(x, lane);
+  }
+}
+
 // Combines the lanes that have the same place in their groups of LANES.
 template <class Op, int LANES>
 KOG_DEVICE float across_groups(float x) {
@@ -908,6 +959,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
   char* shared;
@@ -915,8 +967,7 @@ struct Block : Watchdog {
   ConsumerBarrier barrier;
   u32 thread = thread_index(), index;
   u32 token = 0;  // whose turn it is, among the step's
-  u32 tag = 0;
-  u32 turn = 0;  // which half of `by_warp` is next
+  u32 turn = 0;   // which half of `by_warp` is next
 
   KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 index_, u32 ring_start, u32 ring_bytes)
       : Watchdog{&((Reserved*)shared_)->fault},
@@ -927,18 +978,28 @@ struct Block : Watchdog {
         barrier(reserved().ring),
         index(index_) {}
 
+  KOG_DEVICE u32 tag() const { return launch.first_tag + step; }
+  KOG_DEVICE u32 from_last() const { return THREADS - 1 - thread; }
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
-  KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES); }
+  KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES) % CONSUMER_WARPS; }
   template <class T>
   KOG_DEVICE T* local(i64 offset) const {
     return (T*)(shared + u32(offset));
   }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)__builtin_assume_aligned(launch.tables + i64(line) * LINE_BYTES, 16);
+  }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
   KOG_DEVICE CurrentStep& current() const { return reserved().current; }
   // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
-  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
+  KOG_DEVICE u32* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();
+  }
+
+  // In place of a task's last barrier, where the next phases' own will do.
+  KOG_DEVICE void run_on() {
   }
 
   // Combines a value from every thread, in all of them. One barrier is enough: a warp comes back to this half of
@@ -959,11 +1020,13 @@ struct Block : Watchdog {
   // What only vector instructions use is kept out of CDNA's scalar registers, which are the scarcer.
   KOG_DEVICE void afresh() {
     launch = reread(arguments), thread = opaque(thread) % THREADS, index = opaque_uniform(index);
-    step = opaque_uniform(step), tag = opaque(launch.first_tag + step);
+    step = opaque_uniform(step);
   }
   KOG_DEVICE void begin_step(int step_) {
     step = step_, afresh();
-    if (index == 0 && thread == 0 && launch.rank == 0 && load_host(launch.stop)) store_flag(&reserved().stop, 1);
+    // Every block would wait for this trip to the host, so most steps spare it.
+    const bool asks = step % STEPS_FOR_A_STOP == 0 && index == 0 && thread == 0 && launch.rank == 0;
+    if (asks && load_host(launch.stop)) store_flag(&reserved().stop, 1);
   }
   KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = opaque(phase_), token = 0, turn = opaque(turn); }
   KOG_DEVICE u32 begin_token(u32 token_) { return afresh(), token = token_; }
@@ -993,11 +1056,19 @@ struct Block : Watchdog {
     return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
   }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
-  KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
-  KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) {
-    return allows(patience, launch.number_of(word), launch.stop);
+  template <class Channel>
+  KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
+    const u32 word = launch.number_of(awaited.word);
+    return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
   }
 };
+
+}  // namespace kog
+
+// ---- templates/gpu/loops.h
+// Small maths, shared among a block's threads.
+
+namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
 template <int INNER, class Body>
@@ -1019,275 +1090,805 @@ constexpr KOG_DEVICE int lanes_for(int results, int count) {
   return lanes;
 }
 
-template <class Op, int RESULTS, int COUNT, class Term>
-KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT);
-  for (u32 first = 0; first < RESULTS; first += THREADS / LANES) {
-    const u32 i = first + b.thread / LANES;
-    float own = Op::identity();
-    if (i < RESULTS)
-      for (u32 j = b.thread % LANES; j < COUNT; j += LANES) own = Op::apply(own, float(term(i, j)));
-    own = across_lanes<Op, LANES>(own);
-    if (i < RESULTS && b.thread % LANES == 0) results[i] = own;
+// Joins the shares of an attention. For each head h and column i, this is the mean over j of share(h, i, j), weighted
+// by exp(mass(h, j)). A further exp(other(h)) weighs a share of zeros. A thread's neighbouring columns share weights.
+template <int HEADS, int WIDTH, int COUNT, class Share, class Mass, class Other>
+KOG_DEVICE void combine(Block& b, float* results, Share share, Mass mass, Other other) {
+  constexpr u32 EACH = WIDTH % 4 == 0 && HEADS * WIDTH > 2 * THREADS ? 4
+                       : WIDTH % 2 || HEADS * WIDTH <= THREADS       ? 1
+                                                                     : 2;
+  constexpr u32 ITEMS = HEADS * WIDTH / EACH, LANES = lanes_for(ITEMS, COUNT / 4), TERMS = (COUNT + LANES - 1) / LANES;
+  KOG_ROLLED for (u32 first = 0; first < ITEMS; first += THREADS / LANES) {
+    if (first + b.warp() * (WARP_LANES / LANES) >= ITEMS) break;
+    const u32 item = min(first + b.thread / LANES, ITEMS - 1), h = item / (WIDTH / EACH);
+    const auto split = [&](u32 term) { return term * LANES + b.thread % LANES; };
+    const auto live = [&](u32 term) { return min(split(term), COUNT - 1u); };
+    const float rest = other(h);
+    float top = larger(rest, -1e30f), total = 0, sums[EACH] = {};
+    for (u32 term = 0; term < TERMS; ++term) top = larger(top, mass(h, live(term)));
+    top = across_lanes<Larger, LANES>(top);
+    for (u32 term = 0; term < TERMS; ++term) {
+      const float weight = split(term) < COUNT ? exp(mass(h, live(term)) - top) : 0;
+      total += weight;
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+        sums[i] = fused(weight, share(h, item % (WIDTH / EACH) * EACH + i, live(term)), sums[i]);
+      }
+    }
+    const float scale = div(1.f, across_lanes<Sum, LANES>(total) + exp(rest - top));
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) sums[i] = across_lanes<Sum, LANES>(sums[i]) * scale;
+    if (first + b.thread / LANES < ITEMS && b.thread % LANES == 0)
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) results[item * EACH + i] = sums[i];
   }
 }
 
 }  // namespace kog
 
 // ---- templates/handoff.h
-// Hand-offs between blocks, and between ranks. A word carries its value and the step's tag in one 8-byte store, so it
-// needs no flag and no fence: a reader that sees the tag has the value.
+// Hand-offs between blocks, and between ranks. A word carries its value and a tag in one store, so it needs no flag and
+// no fence: a reader that sees the tag has the value.
+//
+// A word has 4 bytes: a float, whose last two bits count the steps that have written its channel. That tells it from
+// the word before only if each of those steps writes all of the channel. Any other channel has *wide* words of 8 bytes,
+// which hold 32 bits and the step's own tag.
 
 namespace kog {
 
-KOG_DEVICE void publish_bits(Block& b, u64* word, u32 bits) { store_word(word, u64(b.tag) << 32 | bits); }
-KOG_DEVICE void publish(Block& b, u64* word, float value) {
-  publish_bits(b, word, to_bits(value));
+// A word of a channel, and the tag that it gets in this step.
+template <class Word>
+struct Channel {
+  static constexpr bool WIDE = sizeof(Word) == 8;
+  Word* word;
+  u32 tag;
+
+  KOG_DEVICE Channel operator+(Count words) const { return {word + words, tag}; }
+  KOG_DEVICE bool is_in(u64 loaded) const { return (WIDE ? u32(loaded >> 32) : u32(loaded) & TAG_BITS) == tag; }
+};
+
+// Of the token whose turn it is. A channel starts on a cache line, so its address has bits to spare, for SAMPLED_SHIFT.
+KOG_DEVICE u32 tag_at(Block& b, u32 address) { return b.current().writes[b.token] >> address % 32 & TAG_BITS; }
+KOG_DEVICE u32* own_copy(Block& b, u32* memory, u32 words, u32 address) {
+  return memory + (b.token * words + address / 32 * 32);
+}
+KOG_DEVICE Channel<u32> channel(Block& b, u32 address) {
+  return {own_copy(b, b.launch.channels, CHANNEL_WORDS, address), tag_at(b, address)};
+}
+KOG_DEVICE Channel<u64> wide_channel(Block& b, u32 address) {
+  return {(u64*)own_copy(b, b.launch.channels, CHANNEL_WORDS, address), b.tag()};
+}
+KOG_DEVICE Channel<Packet<u64>> wide_peer_channel(Block& b, u32 address) {
+  return {(Packet<u64>*)own_copy(b, b.launch.peer_buffer, PEER_BUFFER_WORDS, address), b.tag()};
 }
 
-// Writes one word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
-KOG_DEVICE void push_bits(Block& b, u32 word, u32 bits) {
-  Packet* const* peers = b.peers();
-  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) store_word(peers[peer] + word, u64(b.tag) << 32 | bits);
+template <class Bits>
+KOG_DEVICE Bits tagged(u32 bits, u32 tag) {
+  return Bits(sizeof(Bits) == 8 ? u64(tag) << 32 | bits : (bits & ~TAG_BITS) | tag);
 }
 
-// Calls use(i, bits) for each i < count <= MOST, once word(i) has arrived. A thread has a batch of polls in flight,
-// and repeats only those that came too early. After a time-out it goes on with what it has; the grid barrier stops the
-// step. `use` also gets beside(i), whose loads share the polls' round trip. `seen` may be an earlier load of
-// word(b.thread).
-template <int MOST, class Word, class Beside, class Use>
-KOG_DEVICE void poll_beside(Block& b, u32 count, Word word, Beside beside, Use use, const u64* seen = nullptr) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
-  const u32 tag = b.tag;
-  // Counting batches tells the compiler that no index wraps, so that a batch can share one address.
-  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    if (first >= count) break;
-    u64 got[BATCH];
-    float others[BATCH];
-    KOG_UNROLL for (int j = 0; j < BATCH; ++j) others[j] = beside(min(first + j * THREADS, MOST - 1u));
-    KOG_UNROLL for (int j = 0; j < BATCH; ++j) got[j] = u64(first + j * THREADS < count ? ~tag : tag) << 32;
-    if (seen && batch == 0) got[0] = *seen;
+template <class Bits>
+KOG_DEVICE void publish_bits(Block&, Channel<Bits> to, u32 bits) {
+  store_word(to.word, tagged<Bits>(bits, to.tag));
+}
+// Writes that word of every rank's peer buffer. Links carry only these stores: each rank polls its own memory.
+template <class Bits>
+KOG_DEVICE void publish_bits(Block& b, Channel<Packet<Bits>> to, u32 bits) {
+  u32* const* peers = b.peers();
+  const u32 word = u32((u32*)to.word - b.launch.peer_buffer);
+  KOG_UNROLL for (int peer = 0; peer < RANKS; ++peer) {
+    store_word((Packet<Bits>*)(peers[peer] + word), tagged<Bits>(bits, to.tag));
+  }
+}
+template <class Word>
+KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
+  publish_bits(b, to, to_bits(value));
+}
+
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
+// is a constant, it is part of the instruction.
+template <int N, int WIDTH, class Word, class At>
+struct Polls {
+  static constexpr bool WIDE = Channel<Word>::WIDE;
+  static constexpr int HALVES = WIDE ? 2 : WIDTH;
+  static constexpr u32 TAG = WIDE ? ~0u : TAG_BITS;
+  Channel<Word> from;
+  At at;
+  u32 got[N][HALVES];
+
+  KOG_DEVICE void load(int j) {
+    u64 loaded;
+    if constexpr (WIDTH == 2)
+      loaded = load_two_words(from.word + int(at(j)));
+    else
+      loaded = load_word(from.word + int(at(j)));
+    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+  }
+  // Takes the tag out of words that have it, or puts it back.
+  KOG_DEVICE void toggle() {
+    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+  }
+  KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
+
+  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+  // step.
+  KOG_DEVICE void await(Block& b) {
+    toggle();
+    u32 late = 0;
+    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
+  }
+  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
+  KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-        if (u32(got[j] >> 32) != tag) got[j] = load_word(word(first + j * THREADS));
+      KOG_UNROLL for (int j = 0; j < N; ++j) {
+        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
       }
-      u32 late = BATCH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-        if (u32(got[j] >> 32) != tag) late = j;
-      }
-      if (late == BATCH || !b.keep_waiting(patience, word(first + late * THREADS))) break;
+      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
+      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
+      if (!any_lane(waits)) return;
     }
+  }
+  KOG_DEVICE float value(int j, int i = 0) const { return from_bits(got[j][i]); }
+};
+
+template <int N, int WIDTH = 1, class Word, class At>
+KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
+  Polls<N, WIDTH, Word, At> polls{from, at};
+  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  return polls;
+}
+
+// Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
+template <int MOST, class Word, class At, class Use>
+KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
+    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * THREADS + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, u32(got[j]), others[j]);
+      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
     }
   }
 }
-
 template <int MOST, class Word, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Word word, Use use, const u64* seen = nullptr) {
-  poll_beside<MOST>(b, count, word, [](u32) { return 0.f; }, [&](u32 i, u32 bits, float) { use(i, bits); }, seen);
+KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
+  poll<MOST>(b, count, from, [](u32 i) { return i; }, use);
 }
 
 // A sum of which each warp has left its part.
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  float sum = parts[0];
-  KOG_UNROLL for (int warp = 1; warp < CONSUMER_WARPS; ++warp) sum += parts[warp];
-  return sum;
+  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  float sums[CONSUMER_WARPS];
+  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
+  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
+    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
+  }
+  return sums[0];
 }
 
-// The slice of a channel that a task reads.
+// The slice of a channel that a task reads. It starts at a multiple of its size.
 template <int COUNT, class Word>
 struct Span {
-  const Word* words;
+  Channel<Word> from;
 };
 template <int COUNT, class Word>
-KOG_DEVICE Span<COUNT, Word> span(const Word* words) {
-  return {words};
+KOG_DEVICE Span<COUNT, Word> span(Channel<Word> from) {
+  return {from};
 }
 
-// A task's own rows, at most MOST, of each of TERMS vectors that lie STRIDE words apart.
-template <int TERMS, int STRIDE, int MOST, class Word>
-struct RowSpan {
-  const Word* words;
-  u32 count;
-  u64 seen;  // by `poll_early`; no step has the tag 0
+}  // namespace kog
+
+// ---- templates/layout.h
+// How weights are stored. Each quantised format has a header of its own, in formats/.
+
+namespace kog {
+
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
+using f32 = float;
+
+KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
+KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
+KOG_DEVICE float to_float(f32 x) { return x; }
+
+// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
+// low term still holds the smallest values.
+template <class Format>
+constexpr KOG_DEVICE float high_unit(Format) {
+  return 1;
+}
+constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
+
+// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
+template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
+          int GROUP_ = 1>
+struct Layout {
+  using Element = Format;
+  static constexpr bool ROUTED = SLOTS_ > 0;
+  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
+  static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
 };
 
 }  // namespace kog
 
-// ---- templates/gpu/attention.h
-// Attention over one task's share of a cache. A group of lanes takes a row, 16 bytes at a time, and keeps a running
-// softmax in base 2 for several queries, which share every load. A chunk holds its keys, then its values, row by row.
+// ---- templates/gpu/operand.h
+// A panel of an operand, in the matrix units' format. Each warp multiplies by every CONSUMER_WARPS-th k-tile, and makes
+// just those columns, as their words arrive. So no barrier lies between a poll and its products.
 
 namespace kog {
 
-constexpr int ROWS_IN_FLIGHT = 2;  // for each lane, keys and values alike
+// A quantised format's header brings this.
+template <class L>
+struct QuantisedKTile;
 
-template <class C>
-constexpr KOG_DEVICE int lanes_per_row() {
-  int lanes = 1;
-  while (lanes < WARP_LANES && (8 * lanes < C::KEY_PADDED || 8 * lanes < C::VALUE_PADDED)) lanes *= 2;
-  return lanes;
+// A warp's k-tiles of a whole panel.
+template <class L>
+constexpr int SHARE = (L::GROUP * L::PANEL / L::K_TILE + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
+// Whether an operand is held in fp16, and so has to be kept within its range.
+template <class L>
+constexpr bool IN_HALVES = L::SCALED > 0 || high_unit(typename L::Element()) > 1;
+
+// Two values' high terms in one word, and their low terms in another.
+struct Split {
+  u32 high, low;
+};
+// Truncated: the low term recovers the rest, and rounding by adding would carry a NaN into the sign.
+KOG_DEVICE Split split(bf16, float x, float y) {
+  const auto tops = [](float first, float second) { return pick_bytes(to_bits(first), to_bits(second), 0x7632); };
+  const auto rest = [](float value) { return value - from_bits(to_bits(value) & 0xffff0000); };
+  return {tops(x, y), tops(rest(x), rest(y))};
+}
+KOG_DEVICE Split split(f16, float x, float y) {
+  constexpr float UNIT = high_unit(f16());
+  const u32 high = floats_to_halves(x * (1 / UNIT), y * (1 / UNIT));
+  return {high,
+          floats_to_halves(fused(-UNIT, half_to_float(u16(high)), x), fused(-UNIT, half_to_float(high >> 16), y))};
 }
 
-KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word[i / 2] >> i % 2 * 16)); }
+// The panel has `pieces` from as many matrices, each of `columns`, of which `real` are no padding.
+template <class L>
+struct Operand {
+  static constexpr u32 WIDTH = 2 - L::COLUMNS % 2, SPAN = WIDTH * WARP_LANES;  // columns of a lane, and of a warp
+  static constexpr u32 TURNS = (SHARE<L> * L::K_TILE + SPAN - 1) / SPAN;
+  using Values = float[TURNS][WIDTH];
 
-// Called before the task waits for its query, so that the first rows come from L2.
-template <class C>
-KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128,
-                CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
-  for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
-    prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
+  char* bytes;
+  float* squares;  // for a norm: each warp's sum, and then what its products are to be multiplied by
+  u32 first, pieces, columns, real;
+  u32 start;  // this lane's first place in the panel
+
+  static constexpr KOG_DEVICE u32 spread(u32 own) {
+    return own / L::K_TILE * CONSUMER_WARPS * L::K_TILE + own % L::K_TILE;
+  }
+  static KOG_DEVICE u32 start_of(u32 thread) {
+    return thread / WARP_LANES * L::K_TILE + spread(thread % WARP_LANES * WIDTH);
+  }
+  KOG_DEVICE u32 place(u32 turn) const { return start + spread(turn * SPAN); }
+  KOG_DEVICE bool is_real(u32 turn) const {
+    if (L::PADDED == L::COLUMNS || is_inside(turn)) return true;
+    return L::GROUP > 1 ? place(turn) % L::PADDED < L::COLUMNS : place(turn) < real;
+  }
+  // A lane in the padding, or beyond the panel, reads some other column again.
+  KOG_DEVICE u32 column(u32 turn) const {
+    const u32 padding = L::GROUP > 1 ? place(turn) / L::PADDED * (L::PADDED - L::COLUMNS) : 0;
+    return first + (is_inside(turn) ? place(turn) : min(place(turn) - padding, pieces * real - WIDTH));
+  }
+  // In every lane, and in every panel.
+  static constexpr KOG_DEVICE bool is_inside(u32 turn) {
+    const u32 end = (CONSUMER_WARPS - 1) * L::K_TILE + spread((turn + 1) * SPAN - 1) + 1;
+    return end <= (L::GROUP > 1 && L::PADDED == L::COLUMNS ? ((L::SLOTS - 1) % L::GROUP + 1) * L::COLUMNS
+                                                           : L::COLUMNS - (L::PADDED - 1) / L::PANEL * L::PANEL);
+  }
+
+  // Four bytes a column: for every 8 columns, their high terms and then their low terms.
+  static constexpr KOG_DEVICE u32 half_of(u32 place) {
+    if constexpr (L::SCALED > 0)
+      return QuantisedKTile<L>::half_of(place);
+    else
+      return place / 8 * 16 + place % 8;
+  }
+  KOG_DEVICE void put(u32 turn, float x, float y) const {
+    if (!is_inside(turn) && place(turn) >= pieces * columns) return;
+    if (!is_real(turn)) x = y = 0;
+    if constexpr (L::SCALED == 0 && sizeof(typename L::Element) == 4) {
+      ((float*)bytes)[place(turn) + WIDTH - 1] = y, ((float*)bytes)[place(turn)] = x;
+    } else {
+      const Split terms = IN_HALVES<L> ? split(f16(), x, y) : split(bf16(), x, y);
+      u16* const at = (u16*)bytes + half_of(start) + half_of(spread(turn * SPAN));
+      if constexpr (WIDTH == 2 && half_of(1) == 1)
+        *(u32*)at = terms.high, *(u32*)(at + 8) = terms.low;
+      else
+        KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) at[half_of(i)] = terms.high >> 16 * i,
+                                                   at[half_of(i) + 8] = terms.low >> 16 * i;
+    }
+  }
+
+  template <class Value>
+  KOG_DEVICE void evaluate(Values& values, Value value) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+    }
+  }
+  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
+    auto polls = start_polls<TURNS, WIDTH>(
+        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+    polls.await(b);
+    KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+
+  // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
+  // scales its own by a power of two, which keeps them within fp16.
+  KOG_DEVICE void put_normed(Block& b, Values& x, const Values& gains) const {
+    float sum = 0;
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) {
+        const float counted = is_inside(turn) || place(turn) < real ? x[turn][i] : 0;
+        sum = fused(counted, counted, sum);
+      }
+    }
+    sum = across_lanes<Sum, WARP_LANES>(sum);
+    const u32 warp = b.thread / WARP_LANES, half_exponent = to_bits(sum) >> 24 & 127;
+    if (b.lane() == 0) squares[warp] = first ? squares[warp] + sum : sum;
+    if (b.lane() == 0 && IN_HALVES<L>) squares[CONSUMER_WARPS + warp] = from_bits((60 + half_exponent) << 23);
+    const float scale = IN_HALVES<L> ? from_bits((194 - half_exponent) << 23) : 1;
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
+      put(turn, x[turn][0] * gains[turn][0] * scale, x[turn][WIDTH - 1] * gains[turn][WIDTH - 1] * scale);
+    }
+  }
+
+  // Column i is value(i), or a channel's word i.
+  template <class Value>
+  KOG_DEVICE void fill(Block&, Value value) const {
+    for (u32 turn = 0; turn < TURNS; ++turn) put(turn, value(column(turn)), value(column(turn) | (WIDTH - 1)));
+  }
+  KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
+    Values x;
+    await(b, x, from);
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+  }
+  // The same times gain(i), with the sum of the squares.
+  template <class Value, class Gain>
+  KOG_DEVICE void fill_normed(Block& b, Value value, Gain gain) const {
+    Values x, gains;
+    evaluate(gains, gain), evaluate(x, value), put_normed(b, x, gains);
+  }
+  template <class Gain>
+  KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+    Values x, gains;
+    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+  }
+};
+
+// Where each member's operand stays in shared memory.
+template <class L>
+struct SharedOperands {
+  static constexpr int APART = 4 * L::GROUP * L::PANEL + OPERAND_SKEW, ROUND_BYTES = CONSUMER_WARPS * 4 * L::K_TILE;
+  static constexpr bool HELD = false;
+  char* bytes;
+  u32 warp;
+
+  KOG_DEVICE SharedOperands(Block& b, char* bytes_, u32) : bytes(bytes_), warp(b.thread / WARP_LANES) {}
+  KOG_DEVICE char* filled_at(u32 member) const { return bytes + member * APART; }
+  KOG_DEVICE void keep(u32, u32) {}
+  // The warp's jth.
+  KOG_DEVICE const char* k_tile(u32 member, int j) const {
+    return filled_at(member) + warp * 4 * L::K_TILE + j * ROUND_BYTES;
+  }
+};
+
+}  // namespace kog
+
+// ---- targets/nvidia/tile.h
+// Up to 32 rows times 64 columns of 16-bit weights, on mma.sync. The weights are operand A. Each token takes two of B's
+// eight columns, for its activation's high and low terms, whose results add up to about twice the format's precision.
+
+namespace kog {
+
+static_assert(TILE_ROWS == 32, "a tile is two of the instruction's");
+
+KOG_DEVICE void mma(bf16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_bf16(d, a, b0, b1); }
+KOG_DEVICE void mma(f16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_f16(d, a, b0, b1); }
+
+// A column's results depend on no other column. Missing rows and members repeat the last, and their results are never
+// read.
+template <class L, int ROWS, int TOKENS>
+struct Tile {
+  static constexpr int HALVES = (ROWS + 15) / 16, FOURS = (TOKENS + 3) / 4;
+  struct Weights {
+    Quad a[HALVES][4];
+  };
+  struct Operands : SharedOperands<L> {
+    const char* own[FOURS];
+    KOG_DEVICE Operands(Block& b, char* bytes, u32 members) : SharedOperands<L>(b, bytes, members) {
+      const u32 lane = b.lane();
+      KOG_UNROLL for (int f = 0; f < FOURS; ++f) {
+        own[f] = this->k_tile(min(4 * f + lane % 8 / 2, members - 1), 0) + (lane / 8 * 32 + lane % 2 * 16);
+      }
+    }
+  };
+
+  float sums[FOURS][2][4] = {};  // two chains, so that one mma need not wait for the last: by half, or else by turn
+  u32 members, own[HALVES], stride;
+
+  KOG_DEVICE Tile(u32 rows, u32 members_, u32 lane) : members(members_), stride(32 * rows) {
+    KOG_UNROLL for (int h = 0; h < HALVES; ++h) own[h] = (lane / 16 * rows + min(16 * h + lane % 16, rows - 1)) * 16;
+  }
+
+  KOG_DEVICE Weights load(RingPosition ring) const {
+    Weights w;
+    KOG_UNROLL for (int i = 0; i < 4 * HALVES; ++i) {
+      w.a[i % HALVES][i / HALVES] = load_matrices(ring.data, ring.place(own[i % HALVES] + i / HALVES * stride));
+    }
+    return w;
+  }
+
+  KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
+    KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
+      if (f > 0 && 4 * f >= members) break;
+      Quad x[2];
+      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands.own[f], j * Operands::ROUND_BYTES + 128 * i);
+      KOG_UNROLL for (int i = 0; i < 4 * HALVES; ++i) {
+        const int k = i / HALVES;
+        mma(typename L::Element(), sums[f][i % 2], w.a[i % HALVES][k], x[k / 2].word[k % 2 * 2],
+            x[k / 2].word[k % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  template <class Put>
+  KOG_DEVICE void results(u32 lane, Put put) const {
+    KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
+      if (4 * f + lane % 4 >= members) break;
+      KOG_UNROLL for (int r = 0; 8 * r < ROWS; ++r) {
+        const auto term = [&](int i) {
+          return HALVES > 1 ? sums[f][r / 2][r % 2 * 2 + i] : sums[f][0][2 * r + i] + sums[f][1][2 * r + i];
+        };
+        put(TOKENS > 1 ? 4 * f + lane % 4 : 0, lane / 4 + 8 * r,
+            fused(high_unit(typename L::Element()), term(0), term(1)));
+      }
+    }
+  }
+};
+
+}  // namespace kog
+
+// ---- targets/nvidia/attention_tile.h
+// The product that templates/gpu/attention.h asks for, on mma.sync.
+
+namespace kog {
+
+// Lane 4 n + q has line n and quarter q.
+KOG_DEVICE u32 line_of(u32 lane) { return lane / 4; }
+KOG_DEVICE u32 quarter_of(u32 lane) { return lane % 4; }
+template <class Op>
+KOG_DEVICE float across_quarters(float x) {
+  return across_lanes<Op, 4>(x);
 }
 
-// This lane's part of a running softmax for G queries, over the rows that its group takes.
-template <class C, int G>
-struct Softmax {
-  static constexpr int LANES = lanes_per_row<C>(), GROUPS = WARP_LANES / LANES, PARTIAL = C::VALUE_PADDED + 8;
-  static constexpr int KEY_UNITS = (C::KEY_PADDED / 8 + LANES - 1) / LANES,
-                       VALUE_UNITS = (C::VALUE_PADDED / 8 + LANES - 1) / LANES;
-  float mixed[G][VALUE_UNITS][8] = {}, top[G], total[G] = {};
+// The terms are operand A, whose rows from 8 on are the low terms.
+struct Products {
+  static constexpr int PAIR_WORDS = 2, TERM_WORDS = 1;
+  float sums[4] = {};
 
-  KOG_DEVICE void attend(Block& b, const C& cache, const float* query, int queries) {
-    const u32 channel = b.thread % LANES * 8;
-    KOG_UNROLL for (int g = 0; g < G; ++g) top[g] = -1e30f;
-    // Idle lanes read a live row and channel again, so every load is unconditional, and give it no weight.
-    KOG_ROLLED for (int first = b.warp() * GROUPS; first < cache.rows;
-                    first += CONSUMER_WARPS * GROUPS * ROWS_IN_FLIGHT) {
-      Quad keys[ROWS_IN_FLIGHT][KEY_UNITS], values[ROWS_IN_FLIGHT][VALUE_UNITS];
-      bool live[ROWS_IN_FLIGHT];
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        const int wanted = first + r * CONSUMER_WARPS * GROUPS + b.lane() / LANES;
-        const u32 row = cache.row(min(wanted, cache.rows - 1)), within = row % ATTENTION_CHUNK;
-        live[r] = wanted < cache.rows;
-        KOG_UNROLL for (int u = 0; u < KEY_UNITS; ++u) {
-          keys[r][u] = *(const Quad*)(cache.keys(row) + within * C::KEY_PADDED +
-                                      min(channel + u * 8 * LANES, C::KEY_PADDED - 8u));
-        }
-        KOG_UNROLL for (int u = 0; u < VALUE_UNITS; ++u) {
-          if constexpr (C::INSIDE)
-            values[r][u] = keys[r][u];
-          else
-            values[r][u] = *(const Quad*)(cache.values(row) + within * C::VALUE_PADDED +
-                                          min(channel + u * 8 * LANES, C::VALUE_PADDED - 8u));
-        }
+  KOG_DEVICE void add(const Quad& terms, u32 first, u32 second) { mma_f16(sums, terms, first, second); }
+  KOG_DEVICE float operator[](int i) const { return fused(high_unit(f16()), sums[i], sums[i + 2]); }
+};
+
+}  // namespace kog
+
+// ---- templates/cache.h
+// A task's share of a key-value cache.
+
+namespace kog {
+
+// Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
+// The last of EVERY steps adds a row.
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+struct Cache {
+  static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
+                       CHUNK_BYTES = CHUNK_BYTES_;
+  static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
+  static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
+  static constexpr bool PICKED = false;
+  static constexpr u32 ROUND = ATTENTION_CHUNK * SPLITS;
+  static_assert(INSIDE || CHUNK_BYTES == 2 * ATTENTION_CHUNK * (KEY_PADDED + VALUE_PADDED),
+                "the scheduler sized it otherwise");
+
+  char* first;
+  u32 before, live;  // of all splits' rows: those before this task's first, and those written, this step's included
+  int rows;          // live in this task's chunks
+  int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
+
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+      : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
+    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
+    live = added < WINDOW ? added : WINDOW;
+    const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
+    rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
+    new_row = within >= 0 && within < ATTENTION_CHUNK && (pos + 1) % EVERY == 0
+                  ? int(slot / ROUND) * ATTENTION_CHUNK + within
+                  : -1;
+  }
+
+  KOG_DEVICE u32 row(u32 i) const { return i; }  // the ith that attention reads
+  KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
+
+  // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
+};
+
+// A channel that fp16 cannot hold ends the request, and leaves no infinity behind.
+KOG_DEVICE bool fits_cache(float x) { return (to_bits(x) & 0x7fffffff) < to_bits(65520.f); }
+
+}  // namespace kog
+
+// ---- templates/gpu/attention.h
+// Attention over one task's share of a cache, on the matrix units. A chunk holds its keys, then its values, row by row.
+//
+// In a round, each warp scores a tile of 16 rows for all the queries, and leaves their weights in shared memory. Then
+// each warp takes some of the values' channels, over all the round's rows. So the cache is read once, and no warp's
+// results have to be merged with another's. Softmax is in base 2.
+//
+// Both steps use one kind of product. A warp's lanes form LINES lines of four quarters. Each lane gives four numbers of
+// its line's query, as a Quad of high and low fp16 terms, and four halves of its line of the cache. For its own query
+// it gets the sums over all quarters with OWN of the cache's lines, from OWN * quarter on.
+
+namespace kog {
+
+constexpr int LINES = WARP_LANES / 4, OWN = LINES / 4, ROUND_ROWS = 16 * CONSUMER_WARPS;
+
+// Writes the first or the second pair of a Quad's four numbers.
+KOG_DEVICE void put_terms(Quad& terms, u32 pair, float x, float y) {
+  const Split two = split(f16(), x, y);
+  u32* const words = (u32*)&terms + pair * Products::PAIR_WORDS;
+  words[0] = two.high, words[Products::TERM_WORDS] = two.low;
+}
+
+// Brings a round's rows to L2. The first are asked for before the task waits for its query.
+template <class C>
+KOG_DEVICE void prefetch_cache(Block& b, const C& cache, u32 first = 0) {
+  constexpr u32 EACH = (C::CHUNK_BYTES + 127) / 128, MOST = ATTENTION_PREFETCH_BYTES / 128;
+  KOG_UNROLL for (u32 chunk = 0; chunk * ATTENTION_CHUNK < ROUND_ROWS && chunk * EACH < MOST; ++chunk) {
+    if (first + chunk * ATTENTION_CHUNK >= u32(cache.rows)) break;
+    const char* const own = (const char*)cache.keys(first + chunk * ATTENTION_CHUNK) + 128 * b.thread;
+    const u32 lines = min(EACH, MOST - chunk * EACH);
+    KOG_UNROLL for (u32 done = 0; done < lines; done += THREADS) {
+      if (done + b.thread < lines) prefetch_line(own + 128 * done);
+    }
+  }
+}
+
+// Calls put(pair, value(2 * pair), value(2 * pair + 1)) for ROWS of WIDTH numbers, each padded with zeros. Thread FIRST
+// has the first pair, so that several of these can go side by side.
+template <u32 ROWS, u32 WIDTH, u32 PADDED, u32 FIRST, class Value, class Put>
+KOG_DEVICE void in_pairs(Block& b, Value value, Put put) {
+  constexpr u32 PAIRS = ROWS * PADDED / 2;
+  KOG_ROLLED for (u32 done = 0; done < PAIRS; done += THREADS) {
+    const u32 pair = done + (b.thread + THREADS - FIRST) % THREADS, row = pair / (PADDED / 2);
+    if (pair >= PAIRS) break;
+    const auto at = [&](u32 i) {
+      if constexpr (WIDTH == PADDED) return value(2 * pair | i);
+      const u32 column = pair % (PADDED / 2) * 2 + i;
+      const float x = value(row * WIDTH + (WIDTH % 2 ? min(column, WIDTH - 1) : min(column - i, WIDTH - 2) | i));
+      return column < WIDTH ? x : 0;
+    };
+    put(pair, at(0), at(1));
+  }
+}
+
+KOG_DEVICE u32 cached(Block& b, float x, float y) {
+  if (__builtin_expect(fits_cache(x) && fits_cache(y), 1)) return floats_to_halves(x, y);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
+
+// Only this block ever reads its rows, so its own barrier is enough.
+template <class C, class Key>
+KOG_DEVICE void append_key(Block& b, const C& cache, Key key) {
+  if (cache.new_row < 0) return;
+  u32* const row = (u32*)(cache.keys(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::KEY_PADDED);
+  in_pairs<1, C::KEY, C::KEY_PADDED, THREADS / 2>(b, key, [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+template <class C, class Value>
+KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
+  if (C::INSIDE || cache.new_row < 0) return;
+  u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
+  in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
+                                                          [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+// So many neighbouring channels of a row.
+template <int CHANNELS>
+struct alignas(2 * CHANNELS) Halves {
+  u32 word[CHANNELS / 2];
+};
+template <>
+struct Halves<1> {
+  u16 word[1];
+};
+
+// One pass over a share of a cache: up to PASS queries, and for each warp a slice of the values' channels.
+// kogc/schedule/cache_phases.py sizes the area by the same numbers.
+template <class C>
+struct Pass {
+  static constexpr int MOST = ATTENTION_QUERIES < PASS_QUERIES ? ATTENTION_QUERIES : PASS_QUERIES;
+  static constexpr int PASS = C::QUERIES < MOST ? C::QUERIES : MOST, SETS = (PASS + LINES - 1) / LINES;
+  static constexpr int STEPS = (C::KEY + 31) / 32, QUERY_QUADS = 8 * STEPS + 1;  // one more, against bank conflicts
+  static constexpr int NEEDED = (C::VALUE_PADDED - 1) / (CONSUMER_WARPS * LINES) + 1;
+  static constexpr int CHANNELS = NEEDED > 4 ? 8 : NEEDED > 2 ? 4 : NEEDED, SLICE = CHANNELS * LINES;  // lane's, warp's
+  static constexpr bool WIDE = CHANNELS * OWN > 8;  // so registers are short
+  // The tiles whose values are in flight together.
+  static constexpr int TILES = CONSUMER_WARPS < 4 ? CONSUMER_WARPS : WIDE ? 2 : 4;
+  using Values = Halves<CHANNELS>[TILES][4];
+
+  // Of one query in one tile. They are relative to the tile's highest score.
+  struct Weights {
+    Quad terms[4];
+    alignas(8) float top;
+    float total;
+  };
+  struct Area {
+    Quad queries[C::QUERIES * QUERY_QUADS];
+    Weights weights[CONSUMER_WARPS][PASS];
+  };
+
+  Block& b;
+  const C& cache;
+  Area& area;
+  u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
+
+  KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
+  // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
+  // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
+  template <bool VALUE>
+  KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
+    constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
+    constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
+    return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
+  }
+
+  // A lane's scores are of the tile's rows from 4 * quarter on.
+  KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
+    constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
+    const Quad* rows[4 / OWN];
+    KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
+      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+    }
+    KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
+      Quad keys[BATCH][4 / OWN];
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
+        const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
+        KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
+            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
-      float weights[G][ROWS_IN_FLIGHT] = {};
-      KOG_UNROLL for (int u = 0; u < KEY_UNITS; ++u) {
-        score(weights, keys, u, opaque(channel) + u * 8 * LANES, query, queries);
-      }
-      KOG_UNROLL for (int g = 0; g < G; ++g) {
-        float highest = top[g];
-        KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-          const float whole = across_lanes<Sum, LANES>(weights[g][r]);
-          highest = max(highest, weights[g][r] = live[r] ? whole * LOG2_E : -infinity());
-        }
-        const float decay = exp2(top[g] - highest);
-        top[g] = highest, total[g] *= decay;
-        KOG_UNROLL for (int i = 0; i < 8 * VALUE_UNITS; ++i) mixed[g][i / 8][i % 8] *= decay;
-        KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) total[g] += weights[g][r] = exp2(weights[g][r] - highest);
-      }
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        KOG_UNROLL for (int u = 0; u < VALUE_UNITS; ++u) {
-          // Converted again, since the keys' floats would otherwise be kept for this.
-          if constexpr (C::INSIDE)
-            KOG_UNROLL for (int i = 0; i < 4; ++i) values[r][u].word[i] = opaque(values[r][u].word[i]);
-          KOG_UNROLL for (int i = 0; i < 8; ++i) {
-            KOG_UNROLL for (int g = 0; g < G; ++g) mixed[g][u][i] += weights[g][r] * half_at(values[r][u], i);
+      KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
+        if (STEPS % BATCH && done + i / 2 >= STEPS) break;
+        KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+          const Quad* const own =
+              area.queries + (min(first_query + query(set), C::QUERIES - 1u) * QUERY_QUADS + 2 * quarter);
+          const Quad terms = own[8 * (done + i / 2) + i % 2];
+          KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
+            scores[set][r].add(terms, keys[i / 2][r].word[i % 2 * 2], keys[i / 2][r].word[i % 2 * 2 + 1]);
           }
         }
       }
     }
   }
 
-  // The queries are read again each turn: held in registers, they would leave too few. Keys' padding is zero.
-  static KOG_DEVICE void score(float (&scores)[G][ROWS_IN_FLIGHT], const Quad (&keys)[ROWS_IN_FLIGHT][KEY_UNITS], int u,
-                               u32 channel, const float* query, int queries) {
-    const u32 own = min(channel, C::KEY_PADDED - 8u);
-    KOG_UNROLL for (int g = 0; g < G; ++g) {
-      const float* from = query + min(g, queries - 1) * C::KEY;
-      float q[8];
-      KOG_UNROLL for (int i = 0; i < 8; ++i) {
-        q[i] = C::KEY % 8 ? from[min(own + i, C::KEY - 1u)] : from_bits(((const Quad*)(from + own))[i / 4].word[i % 4]);
+  KOG_DEVICE void weigh(u32 first, Weights (&tile)[PASS]) const {
+    Products scores[SETS][4 / OWN];
+    score(first, scores);
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      float x[4], highest = -1e30f;
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
+        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        highest = larger(highest, x[i]);
       }
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        float sum = scores[g][r];
-        KOG_UNROLL for (int i = 0; i < 8; ++i) sum += q[i] * half_at(keys[r][u], i);
-        scores[g][r] = (u + 1) * 8 * LANES <= C::KEY_PADDED || channel < C::KEY_PADDED ? sum : scores[g][r];
+      highest = across_quarters<Larger>(highest);
+      KOG_UNROLL for (float& each : x) each = exp2(each - highest);
+      const float sum = across_quarters<Sum>((x[0] + x[1]) + (x[2] + x[3]));
+      Quad terms;
+      put_terms(terms, 0, x[0], x[1]), put_terms(terms, 1, x[2], x[3]);
+      Weights& own = tile[query(set)];
+      if (set * LINES + line < PASS) own.terms[quarter] = terms;
+      if (set * LINES + line < PASS && quarter == 0) own.top = highest, own.total = sum;
+    }
+  }
+
+  KOG_DEVICE void load(u32 first, Values& values) const {
+    const u32 channel = min(first_channel + line * CHANNELS, u32(C::VALUE_PADDED - CHANNELS));
+    KOG_UNROLL for (u32 i = 0; i < 4 * TILES; ++i) {
+      values[i / 4][i % 4] = *(const Halves<CHANNELS>*)row_at<true>(first, 4 * quarter, i / 4 * 16 + i % 4, channel);
+    }
+  }
+
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      float highest = top[set];
+      KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
+      const float decay = exp2(top[set] - highest);
+      top[set] = highest, total[set] *= decay;
+      KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
+      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+        const Weights& own = tiles[t][query(set)];
+        const float factor = exp2(own.top - highest);
+        const Quad terms = own.terms[quarter];
+        total[set] = fused(factor, own.total, total[set]);
+        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+          const auto rows = [&](int r) {
+            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+          };
+          Products sums;
+          sums.add(terms, rows(0), rows(2));
+          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
+        }
       }
     }
   }
 
-  // Writes this warp's [weighted values, highest score, total weight] for one query.
-  KOG_DEVICE void store(Block& b, int g, float* by_warp) const {
-    float* own = by_warp + b.thread / WARP_LANES * PARTIAL;
-    const float highest = across_groups<Max, LANES>(top[g]), decay = exp2(top[g] - highest);
-    const float sum = across_groups<Sum, LANES>(total[g] * decay);
-    KOG_UNROLL for (int i = 0; i < 8 * VALUE_UNITS; ++i) {
-      const float value = across_groups<Sum, LANES>(mixed[g][i / 8][i % 8] * decay);
-      const u32 channel = (b.lane() + i / 8 * LANES) * 8;
-      if (b.lane() < LANES && channel < C::VALUE_PADDED) own[channel + i % 8] = value;
+  KOG_DEVICE void run() {
+    const bool mixes = first_channel < C::VALUE;
+    KOG_UNROLL for (float& each : top) each = -1e30f;
+    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+      if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
+      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      Values values;
+      if constexpr (!WIDE) load(first, values);
+      if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
+      if constexpr (WIDE) load(first, values);
+      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      b.sync();
+      KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
+        mix(values, area.weights + tile);
+        if ((tile += TILES) == tiles) break;
+      }
     }
-    if (b.lane() == 0) own[C::VALUE_PADDED] = highest, own[C::VALUE_PADDED + 1] = sum;
+  }
+
+  KOG_DEVICE void publish_to(Channel<u32> shares, Channel<u32> masses) const {
+    const u32 channel = first_channel + quarter * OWN * CHANNELS;
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      const u32 own = first_query + set * LINES + line;
+      if (set * LINES + line >= PASS || own >= C::QUERIES || channel >= C::VALUE) break;
+      const Channel<u32> to = shares + (own * C::SPLITS * C::VALUE + channel);
+      const float scale = total[set] == 0 ? 0 : div(1.f, total[set]);
+      KOG_UNROLL for (u32 i = 0; i < OWN * CHANNELS; ++i) {
+        if (C::VALUE % (OWN * CHANNELS) == 0 || channel + i < C::VALUE)
+          publish(b, to + i, mixed[set][i / CHANNELS][i % CHANNELS] * scale);
+      }
+      if (masses.word && channel == 0) publish(b, masses + own * C::SPLITS, (top[set] + log2(total[set])) * LN_2);
+    }
   }
 };
 
-// Merges the warps' results for some queries, and publishes them.
-template <class C>
-KOG_DEVICE void merge_warps(Block& b, const float* partials, int first, int queries, u64* shares, u64* masses) {
-  constexpr int PARTIAL = C::VALUE_PADDED + 8;
-  KOG_ROLLED for (int i = b.thread; i < queries * C::VALUE; i += THREADS) {
-    const u32 query = u32(i) / C::VALUE, channel = u32(i) % C::VALUE, share = (first + query) * C::SPLITS;
-    const float* by_warp = partials + query * CONSUMER_WARPS * PARTIAL;
-    float top = -1e30f, total = 0, mixed = 0;
-    KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) top = max(top, by_warp[w * PARTIAL + C::VALUE_PADDED]);
-    KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) {
-      const float decay = exp2(by_warp[w * PARTIAL + C::VALUE_PADDED] - top);
-      total += decay * by_warp[w * PARTIAL + C::VALUE_PADDED + 1];
-      mixed += decay * by_warp[w * PARTIAL + channel];
-    }
-    publish(b, shares + share * C::VALUE + channel, total == 0 ? 0 : div(mixed, total));
-    if (masses && channel == 0) publish(b, masses + share, (top + log2(total)) * LN_2);
+// Adds this step's row. Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not
+// null. The channels are [query][split][value] and [query][split].
+template <class C, class Query, class Key, class Value>
+KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> shares, Channel<u32> masses, Query query,
+                       Key key, Value value) {
+  using P = Pass<C>;
+  const u32 warp = b.warp();
+  typename P::Area& area = *(typename P::Area*)work;
+  if (cache.rows > 0) {
+    in_pairs<C::QUERIES, C::KEY, 32 * P::STEPS, 0>(b, query, [&](u32 pair, float x, float y) {
+      put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
+    });
   }
-}
-
-// Only this block ever reads its rows, so its own barrier is enough.
-template <class C>
-KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
-  if (cache.new_row < 0) return;
-  const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS)
-    cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
-  if constexpr (!C::INSIDE)
-    for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
+  append_key(b, cache, key), append_value(b, cache, value);
   b.sync();
-}
-
-// Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.
-// The channels are [query][split][value] and [query][split].
-template <class C>
-KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials,
-                       u64* shares, u64* masses) {
-  append(b, cache, key, value);
-  constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
-  constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = PARTIAL > MERGED_FLOATS       ? 1
-                         : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL
-                                                       : G;  // as many as `partials` holds
-  KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
-    const int queries = min(G, C::QUERIES - first);
-    Softmax<C, G> softmax;
-    softmax.attend(b, cache, q + first * C::KEY, queries);
-    KOG_UNROLL for (int some = 0; some < G; some += MERGED) {
-      if (first + some > 0) b.sync();
-      KOG_UNROLL for (int g = some; g < some + MERGED && g < G; ++g) {
-        softmax.store(b, g, partials + (g - some) * CONSUMER_WARPS * PARTIAL);
-      }
-      b.sync();
-      merge_warps<C>(b, partials, first + some, min(MERGED, queries - some), shares, masses);
+  KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
+    KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
+      P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
+      pass.run(), pass.publish_to(shares, masses);
     }
   }
 }
@@ -1303,10 +1904,14 @@ struct Rows {
   int begin, count, base;  // `base` of this block's rows come before `begin`
 };
 
+// A table of these starts with each block's first.
+constexpr u32 NO_TASK = ~0u;
 template <int ROW_SETS>
-struct Task {
-  u32 item;  // the flat index over the phase's task axes
+struct alignas(16) Task {
+  u32 item;  // the flat index over the phase's task axes, or NO_TASK
   Rows rows[ROW_SETS];
+  u32 number;  // among the phase's tasks
+  u32 next;    // where the block's next task is in the table, or NO_TASK
 };
 
 }  // namespace kog
@@ -1337,217 +1942,109 @@ struct Tokens {
 
 }  // namespace kog
 
-// ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
-
-namespace kog {
-
-struct bf16 {
-  u16 bits;
-};
-struct f16 {
-  u16 bits;
-};
-using f32 = float;
-
-KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
-KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
-KOG_DEVICE float to_float(f32 x) { return x; }
-
-// A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
-// low term still holds the smallest values.
-constexpr KOG_DEVICE float high_unit(bf16) { return 1; }
-constexpr KOG_DEVICE float high_unit(f16) { return 1024; }
-
-// See kogc/abi/layout.py, which packs by the same numbers. Only matrices that a route picks are given SLOTS.
-template <class Format, int COLUMNS_, int PADDED_, int PANEL_, int K_TILE_, int SCALED_ = 0, int SLOTS_ = 0,
-          int GROUP_ = 1>
-struct Layout {
-  using Element = Format;
-  static constexpr bool ROUTED = SLOTS_ > 0;
-  static constexpr int COLUMNS = COLUMNS_, PADDED = PADDED_, PANEL = PANEL_, K_TILE = K_TILE_, SCALED = SCALED_;
-  static constexpr int SLOTS = ROUTED ? SLOTS_ : 1, GROUP = GROUP_;
-};
-
-}  // namespace kog
-
-// ---- targets/nvidia/tile.h
-// 16 rows times 64 columns of 16-bit weights, on mma.sync. The weights are operand A. Each token takes two of B's eight
-// columns, for its activation's high and low halves, whose results add up to about twice the format's precision.
-
-namespace kog {
-
-KOG_DEVICE void mma(bf16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_bf16(d, a, b0, b1); }
-KOG_DEVICE void mma(f16, float (&d)[4], const Quad& a, u32 b0, u32 b1) { mma_f16(d, a, b0, b1); }
-
-// Of row g + 8 r, from two chains of results.
-template <class Half>
-KOG_DEVICE float row_sum(Half, const float (&sums)[2][4], int r) {
-  return high_unit(Half()) * (sums[0][2 * r] + sums[1][2 * r]) + (sums[0][2 * r + 1] + sums[1][2 * r + 1]);
-}
-
-// The members' operands lie APART bytes apart. A column's results depend on no other column.
-template <class Element, int TOKENS, int APART>
-struct Tile {
-  static constexpr int FOURS = (TOKENS + 3) / 4;
-  float sums[FOURS][2][4] = {};  // two chains, so that one mma need not wait for the last
-  u32 members, own[4];
-  const char* operands[FOURS];
-
-  // Missing rows and members repeat the last, and their results are never read. The offsets are opaque, or the
-  // compiler would work them out again at every k-tile.
-  KOG_DEVICE Tile(u32 rows, u32 members_, const char* first, u32 lane) : members(members_) {
-    KOG_UNROLL for (int i = 0; i < 4; ++i) {
-      own[i] = opaque(((2 * i + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
-    }
-    KOG_UNROLL for (int f = 0; f < FOURS; ++f) {
-      operands[f] = first + opaque(min(4 * f + lane % 8 / 2, members - 1) * APART + lane / 8 * 32 + lane % 2 * 16);
-    }
-  }
-
-  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
-    Quad a[4];
-    KOG_UNROLL for (int i = 0; i < 4; ++i) a[i] = load_matrices(ring.at(own[i]));
-    KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
-      if (f > 0 && 4 * f >= members) break;
-      Quad x[2];
-      KOG_UNROLL for (int i = 0; i < 2; ++i) x[i] = load_matrices(operands[f] + 256 * k_tile + 128 * i);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        mma(Element(), sums[f][i % 2], a[i], x[i / 2].word[i % 2 * 2], x[i / 2].word[i % 2 * 2 + 1]);
-      }
-    }
-  }
-
-  // by_row[member][row].
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
-    KOG_UNROLL for (u32 f = 0; f < FOURS; ++f) {
-      if (4 * f + lane % 4 >= members) break;
-      KOG_UNROLL for (int r = 0; r < 2; ++r) {
-        by_row[(4 * f + lane % 4) * TILE_ROWS + lane / 4 + 8 * r] = row_sum(Element(), sums[f], r);
-      }
-    }
-  }
-};
-
-}  // namespace kog
-
 // ---- templates/gpu/matmul.h
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
-// their sums in a fixed order, which does not depend on the number of tokens.
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and their sums
+// are added in a fixed order, which does not depend on the number of tokens.
+//
+// A Tile of up to ROWS has:
+//
+//   Operands                            where a warp has the members' operands; `keep` takes one that has been filled
+//   load(ring)                          a k-tile's Weights, in registers
+//   multiply(weights, operands, j)      adds the products of the warp's jth k-tile
+//   results(lane, put)                  calls put(member, row, sum) in one lane for each
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings these.
-template <class L>
-struct QuantisedKTile;
-template <class L, int TOKENS, int APART>
+// A quantised format's header brings this.
+template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
-// Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
-KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
-
-// Four bytes a column: for every 8 columns, their high halves and then what those leave over.
-template <class L>
-struct Operand {
-  char* bytes;
-
-  template <class Half>
-  KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * to_float(high));
-  }
-
-  KOG_DEVICE void place(u32 column, float value) const {
-    if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedKTile<L>::half_of(column), value);
-    else if constexpr (sizeof(typename L::Element) == 2)
-      split<typename L::Element>(column / 8 * 16 + column % 8, value);
-    else
-      ((float*)bytes)[column] = value;
-  }
-
-  // Where matrices share a panel, each has its own padding.
-  KOG_DEVICE void put(u32 i, float value) const {
-    place(L::GROUP > 1 ? i + i / L::COLUMNS * (L::PADDED - L::COLUMNS) : i, value);
-  }
-};
-
 // fp32 weights are twice the bytes for the same work, so plain FMAs keep up with them.
-template <int TOKENS, int APART>
-struct Tile<f32, TOKENS, APART> {
-  u32 rows, members;
-  const char* operands;
-  u32 lane;
+template <class L, int ROWS, int TOKENS>
+struct FloatTile {
+  static constexpr u32 EACH = WARP_LANES / TILE_ROWS;  // lanes for a row
+  using Operands = SharedOperands<L>;
+  using Weights = RingPosition;  // too many to hold
+  u32 rows, members, lane;
   float sums[TOKENS] = {};
 
-  KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
-      : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+  KOG_DEVICE FloatTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
+  KOG_DEVICE Weights load(RingPosition ring) const { return ring; }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
-    constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
-    KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
-      KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
-        const u32 unit = first + next + lane / 16;
-        const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+  KOG_DEVICE void multiply(const Weights& ring, const Operands& operands, int j) {
+    KOG_ROLLED for (u32 first = 0; first < 16; first += 4) {
+      KOG_UNROLL for (u32 next = 0; next < 4; next += EACH) {
+        const u32 unit = first + next + lane / TILE_ROWS;
+        const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % TILE_ROWS, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
-          KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+          const Quad x = ((const Quad*)operands.k_tile(m, j))[unit];
+          KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] = fused(from_bits(w.word[i]), from_bits(x.word[i]), sums[m]);
         }
       }
     }
   }
 
-  // by_row[member][row].
-  KOG_DEVICE void store(float* by_row, u32) const {
+  template <class Put>
+  KOG_DEVICE void results(u32, Put put) const {
     KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
-      const float total = across_groups<Sum, 16>(sums[m]);
-      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+      const float total = across_groups<Sum, TILE_ROWS>(sums[m]);
+      if (lane < ROWS && m < members) put(m, lane, total);
     }
   }
 };
 
-// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
-// fit the ring.
-template <class L>
-constexpr KOG_DEVICE int k_tiles_at_once() {
-  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
-  int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
-    run /= 2;
-  return run;
+template <class L, int ROWS, int TOKENS>
+KOG_DEVICE auto make_tile(u32 rows, u32 members, u32 lane) {
+  if constexpr (L::SCALED > 0)
+    return QuantisedTile<L, ROWS, TOKENS>(rows, members, lane);
+  else if constexpr (sizeof(typename L::Element) == 4)
+    return FloatTile<L, ROWS, TOKENS>(rows, members, lane);
+  else
+    return Tile<L, ROWS, TOKENS>(rows, members, lane);
 }
 
-// Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// k-tiles.
-template <class L, class T>
-KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 k_tile_bytes;
+template <class L>
+constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
   if constexpr (L::SCALED > 0)
-    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
+    return QuantisedKTile<L>::bytes(rows);
   else
-    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
-  const u32 k_tiles = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
-  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 k_tile = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
-    b.ring.skip(by, b, RUN * k_tile_bytes);
-    KOG_UNROLL for (int i = 0; i < RUN; ++i)
-        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);
-    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
-  }
-  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
-              b);  // past the other warps' last ones
-  tile.store(by_row, b.lane());
+    return rows * L::K_TILE * sizeof(typename L::Element);
 }
+
+// Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
+// as leave the producer some room, which is the whole of most tiles.
+template <class L, int ROWS>
+struct TileWalk {
+  static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
+  static constexpr u32 ROUND_BYTES =
+      CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  Block& b;
+  u32 bytes, k_tiles, warp = b.warp();
+  u32 moved = 0;
+
+  // Where matrices share a panel, each one's part of the tile is padded to whole pieces.
+  KOG_DEVICE u32 start_of(u32 k_tile) const {
+    return k_tile * bytes + PADS * (k_tile / EACH) * (-(EACH * bytes) % PIECE_BYTES);
+  }
+  KOG_DEVICE bool has(u32 round) const { return round * CONSUMER_WARPS + warp < k_tiles; }
+  KOG_DEVICE void move(u32 to, u32 wanted = 0) { b.ring.skip(to - moved, b, wanted), moved = to; }
+
+  KOG_DEVICE RingPosition reach(u32 round) {
+    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
+    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
+    if (round % run == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
+      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    }
+    return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
+  }
+  KOG_DEVICE void leave() { move(start_of(k_tiles)); }
+};
 
 // An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
 KOG_DEVICE float checked_product(Block& b, float sum) {
@@ -1555,108 +2052,166 @@ KOG_DEVICE float checked_product(Block& b, float sum) {
   return sum;
 }
 
-// products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. The operands take one
-// panel at a time, from fill(member, first, count, operand), whose own buffers may lie over `sums`. For several
-// tokens it ends in a barrier.
-template <class L, int MOST, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
-                       Fill fill) {
-  constexpr int TOKENS = Group::MOST, APART = 4 * L::GROUP * L::PANEL + OPERAND_SKEW, SHARE = TOKENS * TILE_ROWS;
+// Up to UNFOLDED_ROWS, `products` keeps each warp's part of a row, and whoever reads the row adds them.
+template <int MOST>
+KOG_DEVICE float product(Block& b, const float* products, u32 row) {
+  return MOST <= UNFOLDED_ROWS ? checked_product(b, sum_of_warps(products + row * CONSUMER_WARPS)) : products[row];
+}
+
+// Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
+template <int MOST, int TOKENS>
+KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
+  b.sync();
+  KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
+    const u32 i = done + b.thread;
+    if (i >= members * TILE_ROWS || i % TILE_ROWS >= rows) break;
+    float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
+    product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
+  }
+  if constexpr (TOKENS > 1) b.sync();
+}
+
+// Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
+// take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
+// the barrier is here.
+template <class L, int MOST, bool NORMED = false, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
+  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+  using Weights = typename Tile::Weights;
+  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+  constexpr bool LONE =
+      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
+  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
   static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1;
+  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+  u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
   KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
     const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
     KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      // The last tile's barrier has seen every warp finish with the panel before.
-      constexpr u32 PADDING = L::PADDED - L::COLUMNS;
       const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-        const Operand<L> operand{(char*)operands + member * APART};
-        fill(member, u32(slot * L::COLUMNS + first), pieces * real, operand);
-        if constexpr (PADDING > 0)
-          for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS)
-            operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
-      }
-      b.sync();
-      const u32 warp = b.warp();
-      KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
-        float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
-        const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
-        };
-        if constexpr (L::SCALED > 0)
-          stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
-        else
-          stream(Tile<typename L::Element, TOKENS, APART>(height, members, (char*)operands, b.lane()));
-        b.sync();
-        KOG_UNROLL for (u32 done = 0; done < SHARE; done += THREADS) {
-          const u32 i = done + b.thread;
-          if (i >= members * TILE_ROWS || i % TILE_ROWS >= height) break;
-          float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
-          float sum = slot + first > 0 ? product : 0;
-          KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-          product = checked_product(b, sum);
+      const u32 k_tiles = pieces * columns / L::K_TILE;
+      const bool adds = slot + first > 0;
+      typename Tile::Operands operands(b, (char*)operand, members);
+      const auto fill_operands = [&] {
+        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+          fill(member,
+               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
+                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
+          sync_warp();
+          operands.keep(member, k_tiles);
         }
-        if constexpr (TOKENS > 1) b.sync();
+      };
+      if constexpr (AHEAD == 0) fill_operands();
+      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+        const u32 height = min(TILE_ROWS, rows - row);
+        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+        Weights ahead[AHEAD + !AHEAD];
+        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+        if constexpr (AHEAD == SHARE<L>) walk.leave();
+        if constexpr (AHEAD > 0) fill_operands();
+        const auto multiply = [&](int j, const Weights& weights) {
+          tile.multiply(weights, operands, j);
+        };
+        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+        } else {
+          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+          }
+        }
+        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
+        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
+          part = adds && !FOLDS ? part + sum : sum;
+        });
+        if constexpr (AHEAD < SHARE<L>) walk.leave();
+        if constexpr (FOLDS)
+          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
       }
     }
     if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
+  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
 }
 
 }  // namespace kog
 
-// ---- templates/gpu/receive.h
-// Receiving on a GPU, where a poll is a round trip through L2: all of a step's slices share one batch.
+// ---- templates/phases.h
+// A block's way through a program. Each row of its table is a phase's kind, and then that phase's addresses.
 
 namespace kog {
 
-template <int COUNT, class Word, class... Rest>
-KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
-  if constexpr (sizeof...(Rest) == 0)
-    return first.words + i;
-  else
-    return i < COUNT ? first.words + i : word_of(i - COUNT, rest...);
-}
+struct Table {
+  const u32* rows;
+  u32 width;
+};
+KOG_DEVICE Table table_of(Decode);
+KOG_DEVICE Table table_of(MultiToken);
+
+template <class Program>
+struct Phases {
+  static constexpr u32 NONE = ~0u;
+  Block& b;
+  const u32* row = table_of(Program()).rows;
+  int number = Program::FIRST_PHASE;
+  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  u32 kind = number < end ? row[0] : NONE;
+
+  KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}
+
+  // Runs the next phase if it is of this kind. Kinds are tried in the order of a layer, so most tests succeed. A
+  // `switch` would cost CDNA's compiler some 70 instructions a phase.
+  template <void (*PHASE)(Block&, const u32*)>
+  KOG_DEVICE void run_if(u32 wanted) {
+    if (kind != wanted) return;
+    b.begin_phase(number);
+    const u32 next = row[table_of(Program()).width];
+    PHASE(b, row + 1);
+    row += table_of(Program()).width, kind = ++number < end ? first_lane(next) : NONE;
+  }
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/receive.h
+// Receiving on a GPU, where a poll is a round trip through L2, so as many as possible are in flight together.
+
+namespace kog {
+
+// How a block's threads share the polls of a slice. A long one is taken two words at a time.
+template <int COUNT>
+struct Turns {
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
+};
 
 // Puts the slices' values side by side.
-template <class Word, int... COUNTS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
-  // Each by itself takes fewer registers, where that takes no more trips.
-  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP)
-    ((receive(b, values, spans), values += COUNTS), ...);
-  else
-    poll<TOTAL>(
-        b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
-}
-
-// Stores each value times its gain, and each warp's sum of the values' squares.
-template <int COUNT, class Gain>
-KOG_DEVICE void receive_normed(Block& b, float* values, float* squares, Span<COUNT, u64> span, Gain gain) {
-  float sum = 0;
-  poll_beside<COUNT>(
-      b, COUNT, [&](u32 i) { return span.words + i; }, gain,
-      [&](u32 i, u32 bits, float factor) {
-        values[i] = from_bits(bits) * factor, sum += from_bits(bits) * from_bits(bits);
-      });
-  sum = across_lanes<Sum, WARP_LANES>(sum);
-  if (b.lane() == 0) squares[b.thread / WARP_LANES] = sum;
-}
-
-// Straight into the matrix unit's format, with no copy in fp32.
-template <int MOST, class Operand>
-KOG_DEVICE void receive_operand(Block& b, Operand operand, Span<MOST, u64> span, u32 count) {
-  poll<MOST>(
-      b, count, [&](u32 i) { return span.words + i; }, [&](u32 i, u32 bits) { operand.put(i, from_bits(bits)); });
-}
-
-// A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE const Word* word_of(u32 i, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  return rows.words + (i / MOST * STRIDE + min(i % MOST, rows.count - 1));
+KOG_DEVICE void receive(Block&, float*) {}
+template <class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT>;
+  constexpr u32 STRIDE = THREADS * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
+    auto polls = start_polls<Own::BATCH, Own::WIDTH>(
+        span.from + clamped(0), [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); });
+    if constexpr (TOGETHER) receive(b, values + COUNT, others...);
+    polls.await(b);
+    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
+      if (is_inside(j) || at(j) < COUNT)
+        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) values[at(j) + i] = polls.value(j, i);
+    }
+  }
+  if constexpr (!TOGETHER) receive(b, values + COUNT, others...);
 }
 
 }  // namespace kog
@@ -1691,9 +2246,9 @@ struct Logits {
   const float* logits;
   Rows rows;
   u32* tally;  // max(SELECT_BINS, 2 * BLOCKS) words of shared memory
-  u64* select;
-  u64* arrivals;
-  u32 ranks_select = 0, ranks_arrivals = 0;  // in the peer buffer: [round][rank][bin], and [copy][rank][ARRIVAL_WORDS]
+  // The addresses of wide channels. The last two are in the peer buffer: [round][rank][bin], and
+  // [copy][rank][ARRIVAL_WORDS].
+  u32 select, arrivals, ranks_select = 0, ranks_arrivals = 0;
 };
 
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
@@ -1723,59 +2278,69 @@ struct Sampler : Logits {
   // Sums `tally` over all blocks. Each bin has an owner in each rank, so a block polls BINS words a rank, and not a
   // block.
   KOG_RARE void sum_tallies(int round) {
-    u64* words = select + round * ROUND_WORDS;
+    const auto words = wide_channel(b, select) + round * ROUND_WORDS;
     b.sync();
     for (int bin = b.thread; bin < BINS; bin += THREADS) publish_bits(b, words + bin * BLOCKS + b.index, tally[bin]);
     clear_tally();
     const u32 owned = (BINS + BLOCKS - 1 - b.index) / BLOCKS;
     const auto bin_of = [&](u32 i) { return b.index + i / BLOCKS * BLOCKS; };
     poll<BINS + BLOCKS>(
-        b, owned * BLOCKS, [&](u32 i) { return words + bin_of(i) * BLOCKS + i % BLOCKS; },
+        b, owned * BLOCKS, words, [&](u32 i) { return bin_of(i) * BLOCKS + i % BLOCKS; },
         [&](u32 i, u32 bits) { shared_add(tally + bin_of(i), bits); });
     b.sync();
-    u64* totals = words + BINS * BLOCKS;
-    const u32 packets = ranks_select + round * RANKS * BINS;
-    for (u32 bin = b.index + b.thread * BLOCKS; bin < BINS; bin += THREADS * BLOCKS) {
+    const auto totals = [&] {
       if constexpr (RANKS == 1)
-        publish_bits(b, totals + bin, tally[bin]);
+        return words + BINS * BLOCKS;
       else
-        push_bits(b, packets + b.launch.rank * BINS + bin, tally[bin]);
-    }
+        return wide_peer_channel(b, ranks_select) + round * RANKS * BINS;
+    }();
+    for (u32 bin = b.index + b.thread * BLOCKS; bin < BINS; bin += THREADS * BLOCKS)
+      publish_bits(b, totals + (b.launch.rank * BINS + bin), tally[bin]);
     clear_tally();
-    const auto total = [&](u32 i) {
-      if constexpr (RANKS == 1)
-        return totals + i;
-      else
-        return b.launch.peer_buffer + packets + i;
-    };
-    poll<RANKS * BINS>(b, RANKS * BINS, total, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
+    poll<RANKS * BINS>(b, RANKS * BINS, totals, [&](u32 i, u32 bits) { shared_add(tally + i % BINS, bits); });
     b.sync();
   }
 
   // Gives the blocks that listen every block's two words, in `tally`.
-  KOG_RARE void among_blocks(u64* words, u32 first, u32 second, bool listens) {
+  KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
     b.sync();
     if (b.thread == 0) {
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
     }
-    poll<2 * BLOCKS>(
-        b, listens ? 2 * BLOCKS : 0, [&](u32 i) { return words + i; }, [&](u32 i, u32 bits) { tally[i] = bits; });
+    poll<2 * BLOCKS>(b, listens ? 2 * BLOCKS : 0, words, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
   }
 
   // Gives every block two words from each rank's first block, in `tally`.
   template <int STRIDE>
-  KOG_DEVICE void among_ranks(u32 packets, u32 first, u32 second) {
+  KOG_DEVICE void among_ranks(Channel<Packet<u64>> words, u32 first, u32 second) {
     b.sync();
     if (b.index == 0)
       for (u32 i = b.thread; i < 2; i += THREADS)
-        push_bits(b, packets + b.launch.rank * STRIDE + i, i ? second : first);
-    const auto word = [&](u32 i) {
-      return b.launch.peer_buffer + (packets + i / 2 * STRIDE + i % 2);
-    };
-    poll<2 * RANKS>(b, 2 * RANKS, word, [&](u32 i, u32 bits) { tally[i] = bits; });
+        publish_bits(b, words + (b.launch.rank * STRIDE + i), i ? second : first);
+    const auto at = [](u32 i) { return i / 2 * STRIDE + i % 2; };
+    poll<2 * RANKS>(b, 2 * RANKS, words, at, [&](u32 i, u32 bits) { tally[i] = bits; });
     b.sync();
+  }
+
+  // The highest bin at which the tallies from the top add up to `needed`, which becomes what that bin must give. Each
+  // lane has a run of bins.
+  template <class Goal>
+  KOG_DEVICE u32 bin_that_reaches(u32& needed, bool is_first, Goal goal) {
+    constexpr u32 RUN = BINS / WARP_LANES;
+    const u32 lane = u32(b.thread) % WARP_LANES;
+    u32 total = 0;
+    for (u32 i = 0; i < RUN; ++i) total += tally[lane * RUN + i];
+    u32 above = sum_of_later_lanes(total, lane);
+    if (is_first) needed = max(goal(total), 1u);
+    u64 found = 0;
+    for (u32 i = RUN; i-- > 0; above += tally[lane * RUN + i]) {
+      const u32 bin = lane * RUN + i;
+      if (above < needed && (needed - above <= tally[bin] || bin == 0)) found = u64(bin) << 32 | (needed - above);
+    }
+    found = b.all<Max>(found);
+    return needed = u32(found), u32(found >> 32);
   }
 
   // A radix select, a byte a round: the highest key at or above which the weights add up to goal(their total).
@@ -1792,13 +2357,7 @@ struct Sampler : Logits {
           shared_add(tally + (key >> shift) % BINS, weight(logits[r]));
       }
       sum_tallies(round);
-      if (shift == 24) {
-        for (int bin = 0; bin < BINS; ++bin) needed += tally[bin];
-        needed = max(goal(needed), 1u);
-      }
-      u32 bin = BINS - 1;
-      for (; bin > 0 && tally[bin] < needed; --bin) needed -= tally[bin];
-      prefix |= bin << shift;
+      prefix |= bin_that_reaches(needed, shift == 24, goal) << shift;
     }
     return max(prefix, lowest);
   }
@@ -1814,10 +2373,10 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
-    among_blocks(select + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
+    among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
-      among_ranks<BINS>(ranks_select + SELECT_ROUNDS * RANKS * BINS, to_bits(top), to_bits(mass));
+      among_ranks<BINS>(wide_peer_channel(b, ranks_select) + SELECT_ROUNDS * RANKS * BINS, to_bits(top), to_bits(mass));
       merge(RANKS);
     }
   }
@@ -1882,6 +2441,7 @@ struct Sampler : Logits {
     if constexpr (!SPILLED_LOGITS) logits = b.local<float>(opaque((const char*)logits - b.shared));
     // As in `Block::afresh`, for CDNA's scalar registers.
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
+    select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
     const bool samples = first_lane(b.current().range.samples);
     if (samples && b.launch.logits)
@@ -1898,16 +2458,27 @@ struct Sampler : Logits {
 
   // Every block of every rank waits here for every other, so no channel of this step is written again while it is
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
+  //
+  // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
+  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
+  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    b.sync();  // so that any warp's time-out is in this block's arrival
+    const StepRange& range = b.current().range;
+    const bool is_last = b.step + 1 == range.first_step + range.steps;
+    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
     const bool counts = RANKS == 1 || b.index == 0;
-    among_blocks(arrivals + b.tag % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
+    b.sync();                   // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words();
+    among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
                  (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+    if (fences && counts) fence_words();
     if (counts) best = best_arrival(BLOCKS);
     if constexpr (RANKS > 1) {
       const u32 stop = best == ~u64(0) ? STOP : 0;
-      among_ranks<ARRIVAL_WORDS>(ranks_arrivals + b.tag % 2 * ARRIVAL_WORDS * RANKS, u32(best >> 32),
-                                 (u32(best) & ~STOP) | stop);
+      if (fences && counts) fence_words();
+      among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
+                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+      if (fences) fence_words();
       best = best_arrival(RANKS);
     }
     return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
@@ -1923,10 +2494,11 @@ namespace kog {
 
 KOG_DEVICE const Stream& stream_of(u32 block);
 
-// For each program. `logits_of` starts a step's last phase, for the token whose turn it is.
-KOG_DEVICE void run_phase(Decode, Block& b, int phase);
+// For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
+// whose turn it is.
+KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
-KOG_DEVICE void run_phase(MultiToken, Block& b, int phase);
+KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
 
 }  // namespace kog
@@ -1994,292 +2566,362 @@ KOG_TABLE double TABLE_CONST[] = {
   1.41927202519e-07, 9.418306725435e-08,
 };
 
-// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are
-// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}.
-
-KOG_TABLE int FIRST_TASK_POSITION[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
-};
+// A task is {item, {{begin, count, base} for each set of rows}, number, next}.
+// Block b starts with the bth. Phases that are partitioned alike share a table.
 
 KOG_TABLE Task<1> TASKS_POSITION[] = {
-  {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}, {14}, {15}, {16}, {17}, {18}, {19}, {20},
-  {21}, {22}, {23}, {24}, {25}, {26}, {27}, {28}, {29}, {30}, {31}, {32}, {33}, {34}, {35}, {36}, {37}, {38}, {39},
-  {40}, {41}, {42}, {43}, {44}, {45}, {46}, {47}, {48}, {49}, {50}, {51}, {52}, {53}, {54}, {55}, {56}, {57}, {58},
-  {59}, {60}, {61}, {62}, {63}, {64}, {65}, {66}, {67}, {68}, {69}, {70}, {71}, {72}, {73}, {74}, {75}, {76}, {77},
-  {78}, {79}, {80}, {81}, {82}, {83}, {84}, {85}, {86}, {87}, {88}, {89}, {90}, {91}, {92}, {93}, {94}, {95}, {96},
-  {97}, {98}, {99}, {100}, {101}, {102}, {103}, {104}, {105}, {106}, {107}, {108}, {109}, {110}, {111}, {112}, {113},
-  {114}, {115}, {116}, {117}, {118}, {119}, {120}, {121}, {122}, {123}, {124}, {125}, {126}, {127}, {128}, {129}, {130},
-  {131},
-};
-
-KOG_TABLE int FIRST_TASK_WK_WV_WQ[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
+  {0, {}, 0, NO_TASK}, {1, {}, 1, NO_TASK}, {2, {}, 2, NO_TASK}, {3, {}, 3, NO_TASK}, {4, {}, 4, NO_TASK},
+  {5, {}, 5, NO_TASK}, {6, {}, 6, NO_TASK}, {7, {}, 7, NO_TASK}, {8, {}, 8, NO_TASK}, {9, {}, 9, NO_TASK},
+  {10, {}, 10, NO_TASK}, {11, {}, 11, NO_TASK}, {12, {}, 12, NO_TASK}, {13, {}, 13, NO_TASK}, {14, {}, 14, NO_TASK},
+  {15, {}, 15, NO_TASK}, {16, {}, 16, NO_TASK}, {17, {}, 17, NO_TASK}, {18, {}, 18, NO_TASK}, {19, {}, 19, NO_TASK},
+  {20, {}, 20, NO_TASK}, {21, {}, 21, NO_TASK}, {22, {}, 22, NO_TASK}, {23, {}, 23, NO_TASK}, {24, {}, 24, NO_TASK},
+  {25, {}, 25, NO_TASK}, {26, {}, 26, NO_TASK}, {27, {}, 27, NO_TASK}, {28, {}, 28, NO_TASK}, {29, {}, 29, NO_TASK},
+  {30, {}, 30, NO_TASK}, {31, {}, 31, NO_TASK}, {32, {}, 32, NO_TASK}, {33, {}, 33, NO_TASK}, {34, {}, 34, NO_TASK},
+  {35, {}, 35, NO_TASK}, {36, {}, 36, NO_TASK}, {37, {}, 37, NO_TASK}, {38, {}, 38, NO_TASK}, {39, {}, 39, NO_TASK},
+  {40, {}, 40, NO_TASK}, {41, {}, 41, NO_TASK}, {42, {}, 42, NO_TASK}, {43, {}, 43, NO_TASK}, {44, {}, 44, NO_TASK},
+  {45, {}, 45, NO_TASK}, {46, {}, 46, NO_TASK}, {47, {}, 47, NO_TASK}, {48, {}, 48, NO_TASK}, {49, {}, 49, NO_TASK},
+  {50, {}, 50, NO_TASK}, {51, {}, 51, NO_TASK}, {52, {}, 52, NO_TASK}, {53, {}, 53, NO_TASK}, {54, {}, 54, NO_TASK},
+  {55, {}, 55, NO_TASK}, {56, {}, 56, NO_TASK}, {57, {}, 57, NO_TASK}, {58, {}, 58, NO_TASK}, {59, {}, 59, NO_TASK},
+  {60, {}, 60, NO_TASK}, {61, {}, 61, NO_TASK}, {62, {}, 62, NO_TASK}, {63, {}, 63, NO_TASK}, {64, {}, 64, NO_TASK},
+  {65, {}, 65, NO_TASK}, {66, {}, 66, NO_TASK}, {67, {}, 67, NO_TASK}, {68, {}, 68, NO_TASK}, {69, {}, 69, NO_TASK},
+  {70, {}, 70, NO_TASK}, {71, {}, 71, NO_TASK}, {72, {}, 72, NO_TASK}, {73, {}, 73, NO_TASK}, {74, {}, 74, NO_TASK},
+  {75, {}, 75, NO_TASK}, {76, {}, 76, NO_TASK}, {77, {}, 77, NO_TASK}, {78, {}, 78, NO_TASK}, {79, {}, 79, NO_TASK},
+  {80, {}, 80, NO_TASK}, {81, {}, 81, NO_TASK}, {82, {}, 82, NO_TASK}, {83, {}, 83, NO_TASK}, {84, {}, 84, NO_TASK},
+  {85, {}, 85, NO_TASK}, {86, {}, 86, NO_TASK}, {87, {}, 87, NO_TASK}, {88, {}, 88, NO_TASK}, {89, {}, 89, NO_TASK},
+  {90, {}, 90, NO_TASK}, {91, {}, 91, NO_TASK}, {92, {}, 92, NO_TASK}, {93, {}, 93, NO_TASK}, {94, {}, 94, NO_TASK},
+  {95, {}, 95, NO_TASK}, {96, {}, 96, NO_TASK}, {97, {}, 97, NO_TASK}, {98, {}, 98, NO_TASK}, {99, {}, 99, NO_TASK},
+  {100, {}, 100, NO_TASK}, {101, {}, 101, NO_TASK}, {102, {}, 102, NO_TASK}, {103, {}, 103, NO_TASK},
+  {104, {}, 104, NO_TASK}, {105, {}, 105, NO_TASK}, {106, {}, 106, NO_TASK}, {107, {}, 107, NO_TASK},
+  {108, {}, 108, NO_TASK}, {109, {}, 109, NO_TASK}, {110, {}, 110, NO_TASK}, {111, {}, 111, NO_TASK},
+  {112, {}, 112, NO_TASK}, {113, {}, 113, NO_TASK}, {114, {}, 114, NO_TASK}, {115, {}, 115, NO_TASK},
+  {116, {}, 116, NO_TASK}, {117, {}, 117, NO_TASK}, {118, {}, 118, NO_TASK}, {119, {}, 119, NO_TASK},
+  {120, {}, 120, NO_TASK}, {121, {}, 121, NO_TASK}, {122, {}, 122, NO_TASK}, {123, {}, 123, NO_TASK},
+  {124, {}, 124, NO_TASK}, {125, {}, 125, NO_TASK}, {126, {}, 126, NO_TASK}, {127, {}, 127, NO_TASK},
+  {128, {}, 128, NO_TASK}, {129, {}, 129, NO_TASK}, {130, {}, 130, NO_TASK}, {131, {}, 131, NO_TASK},
 };
 
 KOG_TABLE Task<2> TASKS_WK_WV_WQ[] = {
-  {0, {{0, 4, 0}, {0, 16, 0}}}, {0, {{4, 4, 0}, {16, 16, 0}}}, {0, {{8, 4, 0}, {32, 16, 0}}},
-  {0, {{12, 4, 0}, {48, 16, 0}}}, {0, {{16, 4, 0}, {64, 16, 0}}}, {0, {{20, 4, 0}, {80, 16, 0}}},
-  {0, {{24, 4, 0}, {96, 16, 0}}}, {0, {{28, 4, 0}, {112, 16, 0}}}, {0, {{32, 4, 0}, {128, 16, 0}}},
-  {0, {{36, 4, 0}, {144, 16, 0}}}, {0, {{40, 4, 0}, {160, 16, 0}}}, {0, {{44, 4, 0}, {176, 16, 0}}},
-  {0, {{48, 4, 0}, {192, 16, 0}}}, {0, {{52, 4, 0}, {208, 16, 0}}}, {0, {{56, 4, 0}, {224, 16, 0}}},
-  {0, {{60, 4, 0}, {240, 16, 0}}}, {0, {{64, 4, 0}, {256, 16, 0}}}, {0, {{68, 4, 0}, {272, 16, 0}}},
-  {0, {{72, 4, 0}, {288, 16, 0}}}, {0, {{76, 4, 0}, {304, 16, 0}}}, {0, {{80, 4, 0}, {320, 16, 0}}},
-  {0, {{84, 4, 0}, {336, 16, 0}}}, {0, {{88, 4, 0}, {352, 16, 0}}}, {0, {{92, 4, 0}, {368, 16, 0}}},
-  {0, {{96, 4, 0}, {384, 16, 0}}}, {0, {{100, 4, 0}, {400, 16, 0}}}, {0, {{104, 4, 0}, {416, 16, 0}}},
-  {0, {{108, 4, 0}, {432, 16, 0}}}, {0, {{112, 4, 0}, {448, 16, 0}}}, {0, {{116, 4, 0}, {464, 16, 0}}},
-  {0, {{120, 4, 0}, {480, 16, 0}}}, {0, {{124, 4, 0}, {496, 16, 0}}}, {0, {{128, 4, 0}, {512, 16, 0}}},
-  {0, {{132, 4, 0}, {528, 16, 0}}}, {0, {{136, 4, 0}, {544, 16, 0}}}, {0, {{140, 4, 0}, {560, 16, 0}}},
-  {0, {{144, 4, 0}, {576, 15, 0}}}, {0, {{148, 4, 0}, {591, 15, 0}}}, {0, {{152, 4, 0}, {606, 15, 0}}},
-  {0, {{156, 4, 0}, {621, 15, 0}}}, {0, {{160, 4, 0}, {636, 15, 0}}}, {0, {{164, 4, 0}, {651, 15, 0}}},
-  {0, {{168, 4, 0}, {666, 15, 0}}}, {0, {{172, 4, 0}, {681, 15, 0}}}, {0, {{176, 4, 0}, {696, 15, 0}}},
-  {0, {{180, 4, 0}, {711, 15, 0}}}, {0, {{184, 4, 0}, {726, 15, 0}}}, {0, {{188, 4, 0}, {741, 15, 0}}},
-  {0, {{192, 4, 0}, {756, 15, 0}}}, {0, {{196, 4, 0}, {771, 15, 0}}}, {0, {{200, 4, 0}, {786, 15, 0}}},
-  {0, {{204, 4, 0}, {801, 15, 0}}}, {0, {{208, 4, 0}, {816, 15, 0}}}, {0, {{212, 4, 0}, {831, 15, 0}}},
-  {0, {{216, 4, 0}, {846, 15, 0}}}, {0, {{220, 4, 0}, {861, 15, 0}}}, {0, {{224, 4, 0}, {876, 15, 0}}},
-  {0, {{228, 4, 0}, {891, 15, 0}}}, {0, {{232, 4, 0}, {906, 15, 0}}}, {0, {{236, 4, 0}, {921, 15, 0}}},
-  {0, {{240, 4, 0}, {936, 15, 0}}}, {0, {{244, 4, 0}, {951, 15, 0}}}, {0, {{248, 4, 0}, {966, 15, 0}}},
-  {0, {{252, 4, 0}, {981, 15, 0}}}, {0, {{256, 4, 0}, {996, 15, 0}}}, {0, {{260, 4, 0}, {1011, 15, 0}}},
-  {0, {{264, 4, 0}, {1026, 15, 0}}}, {0, {{268, 4, 0}, {1041, 15, 0}}}, {0, {{272, 4, 0}, {1056, 15, 0}}},
-  {0, {{276, 4, 0}, {1071, 15, 0}}}, {0, {{280, 4, 0}, {1086, 15, 0}}}, {0, {{284, 4, 0}, {1101, 15, 0}}},
-  {0, {{288, 4, 0}, {1116, 15, 0}}}, {0, {{292, 4, 0}, {1131, 15, 0}}}, {0, {{296, 4, 0}, {1146, 15, 0}}},
-  {0, {{300, 4, 0}, {1161, 15, 0}}}, {0, {{304, 4, 0}, {1176, 15, 0}}}, {0, {{308, 4, 0}, {1191, 15, 0}}},
-  {0, {{312, 4, 0}, {1206, 15, 0}}}, {0, {{316, 4, 0}, {1221, 15, 0}}}, {0, {{320, 4, 0}, {1236, 15, 0}}},
-  {0, {{324, 4, 0}, {1251, 15, 0}}}, {0, {{328, 4, 0}, {1266, 15, 0}}}, {0, {{332, 4, 0}, {1281, 15, 0}}},
-  {0, {{336, 4, 0}, {1296, 15, 0}}}, {0, {{340, 4, 0}, {1311, 15, 0}}}, {0, {{344, 4, 0}, {1326, 15, 0}}},
-  {0, {{348, 4, 0}, {1341, 15, 0}}}, {0, {{352, 4, 0}, {1356, 15, 0}}}, {0, {{356, 4, 0}, {1371, 15, 0}}},
-  {0, {{360, 4, 0}, {1386, 15, 0}}}, {0, {{364, 4, 0}, {1401, 15, 0}}}, {0, {{368, 4, 0}, {1416, 15, 0}}},
-  {0, {{372, 4, 0}, {1431, 15, 0}}}, {0, {{376, 4, 0}, {1446, 15, 0}}}, {0, {{380, 4, 0}, {1461, 15, 0}}},
-  {0, {{384, 4, 0}, {1476, 15, 0}}}, {0, {{388, 4, 0}, {1491, 15, 0}}}, {0, {{392, 4, 0}, {1506, 15, 0}}},
-  {0, {{396, 4, 0}, {1521, 15, 0}}}, {0, {{400, 4, 0}, {1536, 15, 0}}}, {0, {{404, 4, 0}, {1551, 15, 0}}},
-  {0, {{408, 4, 0}, {1566, 15, 0}}}, {0, {{412, 4, 0}, {1581, 15, 0}}}, {0, {{416, 4, 0}, {1596, 15, 0}}},
-  {0, {{420, 4, 0}, {1611, 15, 0}}}, {0, {{424, 4, 0}, {1626, 15, 0}}}, {0, {{428, 4, 0}, {1641, 15, 0}}},
-  {0, {{432, 4, 0}, {1656, 15, 0}}}, {0, {{436, 4, 0}, {1671, 15, 0}}}, {0, {{440, 4, 0}, {1686, 15, 0}}},
-  {0, {{444, 4, 0}, {1701, 15, 0}}}, {0, {{448, 4, 0}, {1716, 15, 0}}}, {0, {{452, 4, 0}, {1731, 15, 0}}},
-  {0, {{456, 4, 0}, {1746, 15, 0}}}, {0, {{460, 4, 0}, {1761, 15, 0}}}, {0, {{464, 3, 0}, {1776, 17, 0}}},
-  {0, {{467, 3, 0}, {1793, 17, 0}}}, {0, {{470, 3, 0}, {1810, 17, 0}}}, {0, {{473, 3, 0}, {1827, 17, 0}}},
-  {0, {{476, 3, 0}, {1844, 17, 0}}}, {0, {{479, 3, 0}, {1861, 17, 0}}}, {0, {{482, 3, 0}, {1878, 17, 0}}},
-  {0, {{485, 3, 0}, {1895, 17, 0}}}, {0, {{488, 3, 0}, {1912, 17, 0}}}, {0, {{491, 3, 0}, {1929, 17, 0}}},
-  {0, {{494, 3, 0}, {1946, 17, 0}}}, {0, {{497, 3, 0}, {1963, 17, 0}}}, {0, {{500, 3, 0}, {1980, 17, 0}}},
-  {0, {{503, 3, 0}, {1997, 17, 0}}}, {0, {{506, 3, 0}, {2014, 17, 0}}}, {0, {{509, 3, 0}, {2031, 17, 0}}},
-};
-
-KOG_TABLE int FIRST_TASK_ATTENTION[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59,
-  60, 61, 62, 63, 64, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87,
-  88, 89, 90, 91, 92, 93, 94, 95, 96, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112,
-  113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 128,
+  {0, {{0, 4, 0}, {0, 16, 0}}, 0, NO_TASK}, {0, {{4, 4, 0}, {16, 16, 0}}, 1, NO_TASK},
+  {0, {{8, 4, 0}, {32, 16, 0}}, 2, NO_TASK}, {0, {{12, 4, 0}, {48, 16, 0}}, 3, NO_TASK},
+  {0, {{16, 4, 0}, {64, 16, 0}}, 4, NO_TASK}, {0, {{20, 4, 0}, {80, 16, 0}}, 5, NO_TASK},
+  {0, {{24, 4, 0}, {96, 16, 0}}, 6, NO_TASK}, {0, {{28, 4, 0}, {112, 16, 0}}, 7, NO_TASK},
+  {0, {{32, 4, 0}, {128, 16, 0}}, 8, NO_TASK}, {0, {{36, 4, 0}, {144, 16, 0}}, 9, NO_TASK},
+  {0, {{40, 4, 0}, {160, 16, 0}}, 10, NO_TASK}, {0, {{44, 4, 0}, {176, 16, 0}}, 11, NO_TASK},
+  {0, {{48, 4, 0}, {192, 16, 0}}, 12, NO_TASK}, {0, {{52, 4, 0}, {208, 16, 0}}, 13, NO_TASK},
+  {0, {{56, 4, 0}, {224, 16, 0}}, 14, NO_TASK}, {0, {{60, 4, 0}, {240, 16, 0}}, 15, NO_TASK},
+  {0, {{64, 4, 0}, {256, 16, 0}}, 16, NO_TASK}, {0, {{68, 4, 0}, {272, 16, 0}}, 17, NO_TASK},
+  {0, {{72, 4, 0}, {288, 16, 0}}, 18, NO_TASK}, {0, {{76, 4, 0}, {304, 16, 0}}, 19, NO_TASK},
+  {0, {{80, 4, 0}, {320, 16, 0}}, 20, NO_TASK}, {0, {{84, 4, 0}, {336, 16, 0}}, 21, NO_TASK},
+  {0, {{88, 4, 0}, {352, 16, 0}}, 22, NO_TASK}, {0, {{92, 4, 0}, {368, 16, 0}}, 23, NO_TASK},
+  {0, {{96, 4, 0}, {384, 16, 0}}, 24, NO_TASK}, {0, {{100, 4, 0}, {400, 16, 0}}, 25, NO_TASK},
+  {0, {{104, 4, 0}, {416, 16, 0}}, 26, NO_TASK}, {0, {{108, 4, 0}, {432, 16, 0}}, 27, NO_TASK},
+  {0, {{112, 4, 0}, {448, 16, 0}}, 28, NO_TASK}, {0, {{116, 4, 0}, {464, 16, 0}}, 29, NO_TASK},
+  {0, {{120, 4, 0}, {480, 16, 0}}, 30, NO_TASK}, {0, {{124, 4, 0}, {496, 16, 0}}, 31, NO_TASK},
+  {0, {{128, 4, 0}, {512, 16, 0}}, 32, NO_TASK}, {0, {{132, 4, 0}, {528, 16, 0}}, 33, NO_TASK},
+  {0, {{136, 4, 0}, {544, 16, 0}}, 34, NO_TASK}, {0, {{140, 4, 0}, {560, 16, 0}}, 35, NO_TASK},
+  {0, {{144, 4, 0}, {576, 15, 0}}, 36, NO_TASK}, {0, {{148, 4, 0}, {591, 15, 0}}, 37, NO_TASK},
+  {0, {{152, 4, 0}, {606, 15, 0}}, 38, NO_TASK}, {0, {{156, 4, 0}, {621, 15, 0}}, 39, NO_TASK},
+  {0, {{160, 4, 0}, {636, 15, 0}}, 40, NO_TASK}, {0, {{164, 4, 0}, {651, 15, 0}}, 41, NO_TASK},
+  {0, {{168, 4, 0}, {666, 15, 0}}, 42, NO_TASK}, {0, {{172, 4, 0}, {681, 15, 0}}, 43, NO_TASK},
+  {0, {{176, 4, 0}, {696, 15, 0}}, 44, NO_TASK}, {0, {{180, 4, 0}, {711, 15, 0}}, 45, NO_TASK},
+  {0, {{184, 4, 0}, {726, 15, 0}}, 46, NO_TASK}, {0, {{188, 4, 0}, {741, 15, 0}}, 47, NO_TASK},
+  {0, {{192, 4, 0}, {756, 15, 0}}, 48, NO_TASK}, {0, {{196, 4, 0}, {771, 15, 0}}, 49, NO_TASK},
+  {0, {{200, 4, 0}, {786, 15, 0}}, 50, NO_TASK}, {0, {{204, 4, 0}, {801, 15, 0}}, 51, NO_TASK},
+  {0, {{208, 4, 0}, {816, 15, 0}}, 52, NO_TASK}, {0, {{212, 4, 0}, {831, 15, 0}}, 53, NO_TASK},
+  {0, {{216, 4, 0}, {846, 15, 0}}, 54, NO_TASK}, {0, {{220, 4, 0}, {861, 15, 0}}, 55, NO_TASK},
+  {0, {{224, 4, 0}, {876, 15, 0}}, 56, NO_TASK}, {0, {{228, 4, 0}, {891, 15, 0}}, 57, NO_TASK},
+  {0, {{232, 4, 0}, {906, 15, 0}}, 58, NO_TASK}, {0, {{236, 4, 0}, {921, 15, 0}}, 59, NO_TASK},
+  {0, {{240, 4, 0}, {936, 15, 0}}, 60, NO_TASK}, {0, {{244, 4, 0}, {951, 15, 0}}, 61, NO_TASK},
+  {0, {{248, 4, 0}, {966, 15, 0}}, 62, NO_TASK}, {0, {{252, 4, 0}, {981, 15, 0}}, 63, NO_TASK},
+  {0, {{256, 4, 0}, {996, 15, 0}}, 64, NO_TASK}, {0, {{260, 4, 0}, {1011, 15, 0}}, 65, NO_TASK},
+  {0, {{264, 4, 0}, {1026, 15, 0}}, 66, NO_TASK}, {0, {{268, 4, 0}, {1041, 15, 0}}, 67, NO_TASK},
+  {0, {{272, 4, 0}, {1056, 15, 0}}, 68, NO_TASK}, {0, {{276, 4, 0}, {1071, 15, 0}}, 69, NO_TASK},
+  {0, {{280, 4, 0}, {1086, 15, 0}}, 70, NO_TASK}, {0, {{284, 4, 0}, {1101, 15, 0}}, 71, NO_TASK},
+  {0, {{288, 4, 0}, {1116, 15, 0}}, 72, NO_TASK}, {0, {{292, 4, 0}, {1131, 15, 0}}, 73, NO_TASK},
+  {0, {{296, 4, 0}, {1146, 15, 0}}, 74, NO_TASK}, {0, {{300, 4, 0}, {1161, 15, 0}}, 75, NO_TASK},
+  {0, {{304, 4, 0}, {1176, 15, 0}}, 76, NO_TASK}, {0, {{308, 4, 0}, {1191, 15, 0}}, 77, NO_TASK},
+  {0, {{312, 4, 0}, {1206, 15, 0}}, 78, NO_TASK}, {0, {{316, 4, 0}, {1221, 15, 0}}, 79, NO_TASK},
+  {0, {{320, 4, 0}, {1236, 15, 0}}, 80, NO_TASK}, {0, {{324, 4, 0}, {1251, 15, 0}}, 81, NO_TASK},
+  {0, {{328, 4, 0}, {1266, 15, 0}}, 82, NO_TASK}, {0, {{332, 4, 0}, {1281, 15, 0}}, 83, NO_TASK},
+  {0, {{336, 4, 0}, {1296, 15, 0}}, 84, NO_TASK}, {0, {{340, 4, 0}, {1311, 15, 0}}, 85, NO_TASK},
+  {0, {{344, 4, 0}, {1326, 15, 0}}, 86, NO_TASK}, {0, {{348, 4, 0}, {1341, 15, 0}}, 87, NO_TASK},
+  {0, {{352, 4, 0}, {1356, 15, 0}}, 88, NO_TASK}, {0, {{356, 4, 0}, {1371, 15, 0}}, 89, NO_TASK},
+  {0, {{360, 4, 0}, {1386, 15, 0}}, 90, NO_TASK}, {0, {{364, 4, 0}, {1401, 15, 0}}, 91, NO_TASK},
+  {0, {{368, 4, 0}, {1416, 15, 0}}, 92, NO_TASK}, {0, {{372, 4, 0}, {1431, 15, 0}}, 93, NO_TASK},
+  {0, {{376, 4, 0}, {1446, 15, 0}}, 94, NO_TASK}, {0, {{380, 4, 0}, {1461, 15, 0}}, 95, NO_TASK},
+  {0, {{384, 4, 0}, {1476, 15, 0}}, 96, NO_TASK}, {0, {{388, 4, 0}, {1491, 15, 0}}, 97, NO_TASK},
+  {0, {{392, 4, 0}, {1506, 15, 0}}, 98, NO_TASK}, {0, {{396, 4, 0}, {1521, 15, 0}}, 99, NO_TASK},
+  {0, {{400, 4, 0}, {1536, 15, 0}}, 100, NO_TASK}, {0, {{404, 4, 0}, {1551, 15, 0}}, 101, NO_TASK},
+  {0, {{408, 4, 0}, {1566, 15, 0}}, 102, NO_TASK}, {0, {{412, 4, 0}, {1581, 15, 0}}, 103, NO_TASK},
+  {0, {{416, 4, 0}, {1596, 15, 0}}, 104, NO_TASK}, {0, {{420, 4, 0}, {1611, 15, 0}}, 105, NO_TASK},
+  {0, {{424, 4, 0}, {1626, 15, 0}}, 106, NO_TASK}, {0, {{428, 4, 0}, {1641, 15, 0}}, 107, NO_TASK},
+  {0, {{432, 4, 0}, {1656, 15, 0}}, 108, NO_TASK}, {0, {{436, 4, 0}, {1671, 15, 0}}, 109, NO_TASK},
+  {0, {{440, 4, 0}, {1686, 15, 0}}, 110, NO_TASK}, {0, {{444, 4, 0}, {1701, 15, 0}}, 111, NO_TASK},
+  {0, {{448, 4, 0}, {1716, 15, 0}}, 112, NO_TASK}, {0, {{452, 4, 0}, {1731, 15, 0}}, 113, NO_TASK},
+  {0, {{456, 4, 0}, {1746, 15, 0}}, 114, NO_TASK}, {0, {{460, 4, 0}, {1761, 15, 0}}, 115, NO_TASK},
+  {0, {{464, 3, 0}, {1776, 17, 0}}, 116, NO_TASK}, {0, {{467, 3, 0}, {1793, 17, 0}}, 117, NO_TASK},
+  {0, {{470, 3, 0}, {1810, 17, 0}}, 118, NO_TASK}, {0, {{473, 3, 0}, {1827, 17, 0}}, 119, NO_TASK},
+  {0, {{476, 3, 0}, {1844, 17, 0}}, 120, NO_TASK}, {0, {{479, 3, 0}, {1861, 17, 0}}, 121, NO_TASK},
+  {0, {{482, 3, 0}, {1878, 17, 0}}, 122, NO_TASK}, {0, {{485, 3, 0}, {1895, 17, 0}}, 123, NO_TASK},
+  {0, {{488, 3, 0}, {1912, 17, 0}}, 124, NO_TASK}, {0, {{491, 3, 0}, {1929, 17, 0}}, 125, NO_TASK},
+  {0, {{494, 3, 0}, {1946, 17, 0}}, 126, NO_TASK}, {0, {{497, 3, 0}, {1963, 17, 0}}, 127, NO_TASK},
+  {0, {{500, 3, 0}, {1980, 17, 0}}, 128, NO_TASK}, {0, {{503, 3, 0}, {1997, 17, 0}}, 129, NO_TASK},
+  {0, {{506, 3, 0}, {2014, 17, 0}}, 130, NO_TASK}, {0, {{509, 3, 0}, {2031, 17, 0}}, 131, NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_ATTENTION[] = {
-  {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}, {14}, {15}, {16}, {17}, {18}, {19}, {20},
-  {21}, {22}, {23}, {24}, {25}, {26}, {27}, {28}, {29}, {30}, {31}, {32}, {33}, {34}, {35}, {36}, {37}, {38}, {39},
-  {40}, {41}, {42}, {43}, {44}, {45}, {46}, {47}, {48}, {49}, {50}, {51}, {52}, {53}, {54}, {55}, {56}, {57}, {58},
-  {59}, {60}, {61}, {62}, {63}, {64}, {65}, {66}, {67}, {68}, {69}, {70}, {71}, {72}, {73}, {74}, {75}, {76}, {77},
-  {78}, {79}, {80}, {81}, {82}, {83}, {84}, {85}, {86}, {87}, {88}, {89}, {90}, {91}, {92}, {93}, {94}, {95}, {96},
-  {97}, {98}, {99}, {100}, {101}, {102}, {103}, {104}, {105}, {106}, {107}, {108}, {109}, {110}, {111}, {112}, {113},
-  {114}, {115}, {116}, {117}, {118}, {119}, {120}, {121}, {122}, {123}, {124}, {125}, {126}, {127},
-};
-
-KOG_TABLE int FIRST_TASK_RELAY[BLOCKS + 1] = {
-  0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7, 7, 8, 8, 8, 8, 9, 9,
-  9, 9, 10, 10, 10, 10, 11, 11, 11, 11, 12, 12, 12, 12, 13, 13, 13, 13, 14, 14, 14, 14, 15, 15, 15, 15, 15, 16, 16, 16,
-  16, 17, 17, 17, 17, 18, 18, 18, 18, 19, 19, 19, 19, 20, 20, 20, 20, 21, 21, 21, 21, 22, 22, 22, 22, 23, 23, 23, 23,
-  23, 24, 24, 24, 24, 25, 25, 25, 25, 26, 26, 26, 26, 27, 27, 27, 27, 28, 28, 28, 28, 29, 29, 29, 29, 30, 30, 30, 30,
-  31, 31, 31, 31, 31, 32,
+  {0, {}, 0, NO_TASK}, {1, {}, 1, NO_TASK}, {2, {}, 2, NO_TASK}, {3, {}, 3, NO_TASK}, {4, {}, 4, NO_TASK},
+  {5, {}, 5, NO_TASK}, {6, {}, 6, NO_TASK}, {7, {}, 7, NO_TASK}, {8, {}, 8, NO_TASK}, {9, {}, 9, NO_TASK},
+  {10, {}, 10, NO_TASK}, {11, {}, 11, NO_TASK}, {12, {}, 12, NO_TASK}, {13, {}, 13, NO_TASK}, {14, {}, 14, NO_TASK},
+  {15, {}, 15, NO_TASK}, {16, {}, 16, NO_TASK}, {17, {}, 17, NO_TASK}, {18, {}, 18, NO_TASK}, {19, {}, 19, NO_TASK},
+  {20, {}, 20, NO_TASK}, {21, {}, 21, NO_TASK}, {22, {}, 22, NO_TASK}, {23, {}, 23, NO_TASK}, {24, {}, 24, NO_TASK},
+  {25, {}, 25, NO_TASK}, {26, {}, 26, NO_TASK}, {27, {}, 27, NO_TASK}, {28, {}, 28, NO_TASK}, {29, {}, 29, NO_TASK},
+  {30, {}, 30, NO_TASK}, {31, {}, 31, NO_TASK}, {NO_TASK}, {32, {}, 32, NO_TASK}, {33, {}, 33, NO_TASK},
+  {34, {}, 34, NO_TASK}, {35, {}, 35, NO_TASK}, {36, {}, 36, NO_TASK}, {37, {}, 37, NO_TASK}, {38, {}, 38, NO_TASK},
+  {39, {}, 39, NO_TASK}, {40, {}, 40, NO_TASK}, {41, {}, 41, NO_TASK}, {42, {}, 42, NO_TASK}, {43, {}, 43, NO_TASK},
+  {44, {}, 44, NO_TASK}, {45, {}, 45, NO_TASK}, {46, {}, 46, NO_TASK}, {47, {}, 47, NO_TASK}, {48, {}, 48, NO_TASK},
+  {49, {}, 49, NO_TASK}, {50, {}, 50, NO_TASK}, {51, {}, 51, NO_TASK}, {52, {}, 52, NO_TASK}, {53, {}, 53, NO_TASK},
+  {54, {}, 54, NO_TASK}, {55, {}, 55, NO_TASK}, {56, {}, 56, NO_TASK}, {57, {}, 57, NO_TASK}, {58, {}, 58, NO_TASK},
+  {59, {}, 59, NO_TASK}, {60, {}, 60, NO_TASK}, {61, {}, 61, NO_TASK}, {62, {}, 62, NO_TASK}, {63, {}, 63, NO_TASK},
+  {NO_TASK}, {64, {}, 64, NO_TASK}, {65, {}, 65, NO_TASK}, {66, {}, 66, NO_TASK}, {67, {}, 67, NO_TASK},
+  {68, {}, 68, NO_TASK}, {69, {}, 69, NO_TASK}, {70, {}, 70, NO_TASK}, {71, {}, 71, NO_TASK}, {72, {}, 72, NO_TASK},
+  {73, {}, 73, NO_TASK}, {74, {}, 74, NO_TASK}, {75, {}, 75, NO_TASK}, {76, {}, 76, NO_TASK}, {77, {}, 77, NO_TASK},
+  {78, {}, 78, NO_TASK}, {79, {}, 79, NO_TASK}, {80, {}, 80, NO_TASK}, {81, {}, 81, NO_TASK}, {82, {}, 82, NO_TASK},
+  {83, {}, 83, NO_TASK}, {84, {}, 84, NO_TASK}, {85, {}, 85, NO_TASK}, {86, {}, 86, NO_TASK}, {87, {}, 87, NO_TASK},
+  {88, {}, 88, NO_TASK}, {89, {}, 89, NO_TASK}, {90, {}, 90, NO_TASK}, {91, {}, 91, NO_TASK}, {92, {}, 92, NO_TASK},
+  {93, {}, 93, NO_TASK}, {94, {}, 94, NO_TASK}, {95, {}, 95, NO_TASK}, {NO_TASK}, {96, {}, 96, NO_TASK},
+  {97, {}, 97, NO_TASK}, {98, {}, 98, NO_TASK}, {99, {}, 99, NO_TASK}, {100, {}, 100, NO_TASK}, {101, {}, 101, NO_TASK},
+  {102, {}, 102, NO_TASK}, {103, {}, 103, NO_TASK}, {104, {}, 104, NO_TASK}, {105, {}, 105, NO_TASK},
+  {106, {}, 106, NO_TASK}, {107, {}, 107, NO_TASK}, {108, {}, 108, NO_TASK}, {109, {}, 109, NO_TASK},
+  {110, {}, 110, NO_TASK}, {111, {}, 111, NO_TASK}, {112, {}, 112, NO_TASK}, {113, {}, 113, NO_TASK},
+  {114, {}, 114, NO_TASK}, {115, {}, 115, NO_TASK}, {116, {}, 116, NO_TASK}, {117, {}, 117, NO_TASK},
+  {118, {}, 118, NO_TASK}, {119, {}, 119, NO_TASK}, {120, {}, 120, NO_TASK}, {121, {}, 121, NO_TASK},
+  {122, {}, 122, NO_TASK}, {123, {}, 123, NO_TASK}, {124, {}, 124, NO_TASK}, {125, {}, 125, NO_TASK},
+  {126, {}, 126, NO_TASK}, {127, {}, 127, NO_TASK}, {NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_RELAY[] = {
-  {0, {{0, 64, 0}}}, {1, {{64, 64, 0}}}, {2, {{128, 64, 0}}}, {3, {{192, 64, 0}}}, {4, {{256, 64, 0}}},
-  {5, {{320, 64, 0}}}, {6, {{384, 64, 0}}}, {7, {{448, 64, 0}}}, {8, {{512, 64, 0}}}, {9, {{576, 64, 0}}},
-  {10, {{640, 64, 0}}}, {11, {{704, 64, 0}}}, {12, {{768, 64, 0}}}, {13, {{832, 64, 0}}}, {14, {{896, 64, 0}}},
-  {15, {{960, 64, 0}}}, {16, {{1024, 64, 0}}}, {17, {{1088, 64, 0}}}, {18, {{1152, 64, 0}}}, {19, {{1216, 64, 0}}},
-  {20, {{1280, 64, 0}}}, {21, {{1344, 64, 0}}}, {22, {{1408, 64, 0}}}, {23, {{1472, 64, 0}}}, {24, {{1536, 64, 0}}},
-  {25, {{1600, 64, 0}}}, {26, {{1664, 64, 0}}}, {27, {{1728, 64, 0}}}, {28, {{1792, 64, 0}}}, {29, {{1856, 64, 0}}},
-  {30, {{1920, 64, 0}}}, {31, {{1984, 64, 0}}},
-};
-
-KOG_TABLE int FIRST_TASK_WO[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
+  {NO_TASK}, {NO_TASK}, {NO_TASK}, {0, {{0, 64, 0}}, 0, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {1, {{64, 64, 0}}, 1, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {2, {{128, 64, 0}}, 2, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {3, {{192, 64, 0}}, 3, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {4, {{256, 64, 0}}, 4, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {5, {{320, 64, 0}}, 5, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {6, {{384, 64, 0}}, 6, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {7, {{448, 64, 0}}, 7, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {8, {{512, 64, 0}}, 8, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {9, {{576, 64, 0}}, 9, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {10, {{640, 64, 0}}, 10, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {11, {{704, 64, 0}}, 11, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {12, {{768, 64, 0}}, 12, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {13, {{832, 64, 0}}, 13, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {14, {{896, 64, 0}}, 14, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {NO_TASK}, {15, {{960, 64, 0}}, 15, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {16, {{1024, 64, 0}}, 16, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {17, {{1088, 64, 0}}, 17, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {18, {{1152, 64, 0}}, 18, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {19, {{1216, 64, 0}}, 19, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {20, {{1280, 64, 0}}, 20, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {21, {{1344, 64, 0}}, 21, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {22, {{1408, 64, 0}}, 22, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {23, {{1472, 64, 0}}, 23, NO_TASK},
+  {NO_TASK}, {NO_TASK}, {NO_TASK}, {24, {{1536, 64, 0}}, 24, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {25, {{1600, 64, 0}}, 25, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {26, {{1664, 64, 0}}, 26, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {27, {{1728, 64, 0}}, 27, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {28, {{1792, 64, 0}}, 28, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {29, {{1856, 64, 0}}, 29, NO_TASK}, {NO_TASK},
+  {NO_TASK}, {NO_TASK}, {30, {{1920, 64, 0}}, 30, NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK}, {NO_TASK},
+  {31, {{1984, 64, 0}}, 31, NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_WO[] = {
-  {0, {{0, 16, 0}}}, {0, {{16, 16, 0}}}, {0, {{32, 16, 0}}}, {0, {{48, 16, 0}}}, {0, {{64, 16, 0}}}, {0, {{80, 16, 0}}},
-  {0, {{96, 16, 0}}}, {0, {{112, 16, 0}}}, {0, {{128, 16, 0}}}, {0, {{144, 16, 0}}}, {0, {{160, 16, 0}}},
-  {0, {{176, 16, 0}}}, {0, {{192, 16, 0}}}, {0, {{208, 16, 0}}}, {0, {{224, 16, 0}}}, {0, {{240, 16, 0}}},
-  {0, {{256, 16, 0}}}, {0, {{272, 16, 0}}}, {0, {{288, 16, 0}}}, {0, {{304, 16, 0}}}, {0, {{320, 16, 0}}},
-  {0, {{336, 16, 0}}}, {0, {{352, 16, 0}}}, {0, {{368, 16, 0}}}, {0, {{384, 16, 0}}}, {0, {{400, 16, 0}}},
-  {0, {{416, 16, 0}}}, {0, {{432, 16, 0}}}, {0, {{448, 16, 0}}}, {0, {{464, 16, 0}}}, {0, {{480, 16, 0}}},
-  {0, {{496, 16, 0}}}, {0, {{512, 16, 0}}}, {0, {{528, 16, 0}}}, {0, {{544, 16, 0}}}, {0, {{560, 16, 0}}},
-  {0, {{576, 16, 0}}}, {0, {{592, 16, 0}}}, {0, {{608, 16, 0}}}, {0, {{624, 16, 0}}}, {0, {{640, 16, 0}}},
-  {0, {{656, 16, 0}}}, {0, {{672, 16, 0}}}, {0, {{688, 16, 0}}}, {0, {{704, 16, 0}}}, {0, {{720, 16, 0}}},
-  {0, {{736, 16, 0}}}, {0, {{752, 16, 0}}}, {0, {{768, 16, 0}}}, {0, {{784, 16, 0}}}, {0, {{800, 16, 0}}},
-  {0, {{816, 16, 0}}}, {0, {{832, 16, 0}}}, {0, {{848, 16, 0}}}, {0, {{864, 16, 0}}}, {0, {{880, 16, 0}}},
-  {0, {{896, 16, 0}}}, {0, {{912, 16, 0}}}, {0, {{928, 16, 0}}}, {0, {{944, 16, 0}}}, {0, {{960, 16, 0}}},
-  {0, {{976, 16, 0}}}, {0, {{992, 16, 0}}}, {0, {{1008, 16, 0}}}, {0, {{1024, 16, 0}}}, {0, {{1040, 16, 0}}},
-  {0, {{1056, 16, 0}}}, {0, {{1072, 16, 0}}}, {0, {{1088, 15, 0}}}, {0, {{1103, 15, 0}}}, {0, {{1118, 15, 0}}},
-  {0, {{1133, 15, 0}}}, {0, {{1148, 15, 0}}}, {0, {{1163, 15, 0}}}, {0, {{1178, 15, 0}}}, {0, {{1193, 15, 0}}},
-  {0, {{1208, 15, 0}}}, {0, {{1223, 15, 0}}}, {0, {{1238, 15, 0}}}, {0, {{1253, 15, 0}}}, {0, {{1268, 15, 0}}},
-  {0, {{1283, 15, 0}}}, {0, {{1298, 15, 0}}}, {0, {{1313, 15, 0}}}, {0, {{1328, 15, 0}}}, {0, {{1343, 15, 0}}},
-  {0, {{1358, 15, 0}}}, {0, {{1373, 15, 0}}}, {0, {{1388, 15, 0}}}, {0, {{1403, 15, 0}}}, {0, {{1418, 15, 0}}},
-  {0, {{1433, 15, 0}}}, {0, {{1448, 15, 0}}}, {0, {{1463, 15, 0}}}, {0, {{1478, 15, 0}}}, {0, {{1493, 15, 0}}},
-  {0, {{1508, 15, 0}}}, {0, {{1523, 15, 0}}}, {0, {{1538, 15, 0}}}, {0, {{1553, 15, 0}}}, {0, {{1568, 15, 0}}},
-  {0, {{1583, 15, 0}}}, {0, {{1598, 15, 0}}}, {0, {{1613, 15, 0}}}, {0, {{1628, 15, 0}}}, {0, {{1643, 15, 0}}},
-  {0, {{1658, 15, 0}}}, {0, {{1673, 15, 0}}}, {0, {{1688, 15, 0}}}, {0, {{1703, 15, 0}}}, {0, {{1718, 15, 0}}},
-  {0, {{1733, 15, 0}}}, {0, {{1748, 15, 0}}}, {0, {{1763, 15, 0}}}, {0, {{1778, 15, 0}}}, {0, {{1793, 15, 0}}},
-  {0, {{1808, 15, 0}}}, {0, {{1823, 15, 0}}}, {0, {{1838, 15, 0}}}, {0, {{1853, 15, 0}}}, {0, {{1868, 15, 0}}},
-  {0, {{1883, 15, 0}}}, {0, {{1898, 15, 0}}}, {0, {{1913, 15, 0}}}, {0, {{1928, 15, 0}}}, {0, {{1943, 15, 0}}},
-  {0, {{1958, 15, 0}}}, {0, {{1973, 15, 0}}}, {0, {{1988, 15, 0}}}, {0, {{2003, 15, 0}}}, {0, {{2018, 15, 0}}},
-  {0, {{2033, 15, 0}}},
-};
-
-KOG_TABLE int FIRST_TASK_GATE_UP[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
+  {0, {{0, 16, 0}}, 0, NO_TASK}, {0, {{16, 16, 0}}, 1, NO_TASK}, {0, {{32, 16, 0}}, 2, NO_TASK},
+  {0, {{48, 16, 0}}, 3, NO_TASK}, {0, {{64, 16, 0}}, 4, NO_TASK}, {0, {{80, 16, 0}}, 5, NO_TASK},
+  {0, {{96, 16, 0}}, 6, NO_TASK}, {0, {{112, 16, 0}}, 7, NO_TASK}, {0, {{128, 16, 0}}, 8, NO_TASK},
+  {0, {{144, 16, 0}}, 9, NO_TASK}, {0, {{160, 16, 0}}, 10, NO_TASK}, {0, {{176, 16, 0}}, 11, NO_TASK},
+  {0, {{192, 16, 0}}, 12, NO_TASK}, {0, {{208, 16, 0}}, 13, NO_TASK}, {0, {{224, 16, 0}}, 14, NO_TASK},
+  {0, {{240, 16, 0}}, 15, NO_TASK}, {0, {{256, 16, 0}}, 16, NO_TASK}, {0, {{272, 16, 0}}, 17, NO_TASK},
+  {0, {{288, 16, 0}}, 18, NO_TASK}, {0, {{304, 16, 0}}, 19, NO_TASK}, {0, {{320, 16, 0}}, 20, NO_TASK},
+  {0, {{336, 16, 0}}, 21, NO_TASK}, {0, {{352, 16, 0}}, 22, NO_TASK}, {0, {{368, 16, 0}}, 23, NO_TASK},
+  {0, {{384, 16, 0}}, 24, NO_TASK}, {0, {{400, 16, 0}}, 25, NO_TASK}, {0, {{416, 16, 0}}, 26, NO_TASK},
+  {0, {{432, 16, 0}}, 27, NO_TASK}, {0, {{448, 16, 0}}, 28, NO_TASK}, {0, {{464, 16, 0}}, 29, NO_TASK},
+  {0, {{480, 16, 0}}, 30, NO_TASK}, {0, {{496, 16, 0}}, 31, NO_TASK}, {0, {{512, 16, 0}}, 32, NO_TASK},
+  {0, {{528, 16, 0}}, 33, NO_TASK}, {0, {{544, 16, 0}}, 34, NO_TASK}, {0, {{560, 16, 0}}, 35, NO_TASK},
+  {0, {{576, 16, 0}}, 36, NO_TASK}, {0, {{592, 16, 0}}, 37, NO_TASK}, {0, {{608, 16, 0}}, 38, NO_TASK},
+  {0, {{624, 16, 0}}, 39, NO_TASK}, {0, {{640, 16, 0}}, 40, NO_TASK}, {0, {{656, 16, 0}}, 41, NO_TASK},
+  {0, {{672, 16, 0}}, 42, NO_TASK}, {0, {{688, 16, 0}}, 43, NO_TASK}, {0, {{704, 16, 0}}, 44, NO_TASK},
+  {0, {{720, 16, 0}}, 45, NO_TASK}, {0, {{736, 16, 0}}, 46, NO_TASK}, {0, {{752, 16, 0}}, 47, NO_TASK},
+  {0, {{768, 16, 0}}, 48, NO_TASK}, {0, {{784, 16, 0}}, 49, NO_TASK}, {0, {{800, 16, 0}}, 50, NO_TASK},
+  {0, {{816, 16, 0}}, 51, NO_TASK}, {0, {{832, 16, 0}}, 52, NO_TASK}, {0, {{848, 16, 0}}, 53, NO_TASK},
+  {0, {{864, 16, 0}}, 54, NO_TASK}, {0, {{880, 16, 0}}, 55, NO_TASK}, {0, {{896, 16, 0}}, 56, NO_TASK},
+  {0, {{912, 16, 0}}, 57, NO_TASK}, {0, {{928, 16, 0}}, 58, NO_TASK}, {0, {{944, 16, 0}}, 59, NO_TASK},
+  {0, {{960, 16, 0}}, 60, NO_TASK}, {0, {{976, 16, 0}}, 61, NO_TASK}, {0, {{992, 16, 0}}, 62, NO_TASK},
+  {0, {{1008, 16, 0}}, 63, NO_TASK}, {0, {{1024, 16, 0}}, 64, NO_TASK}, {0, {{1040, 16, 0}}, 65, NO_TASK},
+  {0, {{1056, 16, 0}}, 66, NO_TASK}, {0, {{1072, 16, 0}}, 67, NO_TASK}, {0, {{1088, 15, 0}}, 68, NO_TASK},
+  {0, {{1103, 15, 0}}, 69, NO_TASK}, {0, {{1118, 15, 0}}, 70, NO_TASK}, {0, {{1133, 15, 0}}, 71, NO_TASK},
+  {0, {{1148, 15, 0}}, 72, NO_TASK}, {0, {{1163, 15, 0}}, 73, NO_TASK}, {0, {{1178, 15, 0}}, 74, NO_TASK},
+  {0, {{1193, 15, 0}}, 75, NO_TASK}, {0, {{1208, 15, 0}}, 76, NO_TASK}, {0, {{1223, 15, 0}}, 77, NO_TASK},
+  {0, {{1238, 15, 0}}, 78, NO_TASK}, {0, {{1253, 15, 0}}, 79, NO_TASK}, {0, {{1268, 15, 0}}, 80, NO_TASK},
+  {0, {{1283, 15, 0}}, 81, NO_TASK}, {0, {{1298, 15, 0}}, 82, NO_TASK}, {0, {{1313, 15, 0}}, 83, NO_TASK},
+  {0, {{1328, 15, 0}}, 84, NO_TASK}, {0, {{1343, 15, 0}}, 85, NO_TASK}, {0, {{1358, 15, 0}}, 86, NO_TASK},
+  {0, {{1373, 15, 0}}, 87, NO_TASK}, {0, {{1388, 15, 0}}, 88, NO_TASK}, {0, {{1403, 15, 0}}, 89, NO_TASK},
+  {0, {{1418, 15, 0}}, 90, NO_TASK}, {0, {{1433, 15, 0}}, 91, NO_TASK}, {0, {{1448, 15, 0}}, 92, NO_TASK},
+  {0, {{1463, 15, 0}}, 93, NO_TASK}, {0, {{1478, 15, 0}}, 94, NO_TASK}, {0, {{1493, 15, 0}}, 95, NO_TASK},
+  {0, {{1508, 15, 0}}, 96, NO_TASK}, {0, {{1523, 15, 0}}, 97, NO_TASK}, {0, {{1538, 15, 0}}, 98, NO_TASK},
+  {0, {{1553, 15, 0}}, 99, NO_TASK}, {0, {{1568, 15, 0}}, 100, NO_TASK}, {0, {{1583, 15, 0}}, 101, NO_TASK},
+  {0, {{1598, 15, 0}}, 102, NO_TASK}, {0, {{1613, 15, 0}}, 103, NO_TASK}, {0, {{1628, 15, 0}}, 104, NO_TASK},
+  {0, {{1643, 15, 0}}, 105, NO_TASK}, {0, {{1658, 15, 0}}, 106, NO_TASK}, {0, {{1673, 15, 0}}, 107, NO_TASK},
+  {0, {{1688, 15, 0}}, 108, NO_TASK}, {0, {{1703, 15, 0}}, 109, NO_TASK}, {0, {{1718, 15, 0}}, 110, NO_TASK},
+  {0, {{1733, 15, 0}}, 111, NO_TASK}, {0, {{1748, 15, 0}}, 112, NO_TASK}, {0, {{1763, 15, 0}}, 113, NO_TASK},
+  {0, {{1778, 15, 0}}, 114, NO_TASK}, {0, {{1793, 15, 0}}, 115, NO_TASK}, {0, {{1808, 15, 0}}, 116, NO_TASK},
+  {0, {{1823, 15, 0}}, 117, NO_TASK}, {0, {{1838, 15, 0}}, 118, NO_TASK}, {0, {{1853, 15, 0}}, 119, NO_TASK},
+  {0, {{1868, 15, 0}}, 120, NO_TASK}, {0, {{1883, 15, 0}}, 121, NO_TASK}, {0, {{1898, 15, 0}}, 122, NO_TASK},
+  {0, {{1913, 15, 0}}, 123, NO_TASK}, {0, {{1928, 15, 0}}, 124, NO_TASK}, {0, {{1943, 15, 0}}, 125, NO_TASK},
+  {0, {{1958, 15, 0}}, 126, NO_TASK}, {0, {{1973, 15, 0}}, 127, NO_TASK}, {0, {{1988, 15, 0}}, 128, NO_TASK},
+  {0, {{2003, 15, 0}}, 129, NO_TASK}, {0, {{2018, 15, 0}}, 130, NO_TASK}, {0, {{2033, 15, 0}}, 131, NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_GATE_UP[] = {
-  {0, {{0, 63, 0}}}, {0, {{63, 63, 0}}}, {0, {{126, 63, 0}}}, {0, {{189, 63, 0}}}, {0, {{252, 63, 0}}},
-  {0, {{315, 63, 0}}}, {0, {{378, 63, 0}}}, {0, {{441, 63, 0}}}, {0, {{504, 62, 0}}}, {0, {{566, 62, 0}}},
-  {0, {{628, 62, 0}}}, {0, {{690, 62, 0}}}, {0, {{752, 62, 0}}}, {0, {{814, 62, 0}}}, {0, {{876, 62, 0}}},
-  {0, {{938, 62, 0}}}, {0, {{1000, 62, 0}}}, {0, {{1062, 62, 0}}}, {0, {{1124, 62, 0}}}, {0, {{1186, 62, 0}}},
-  {0, {{1248, 62, 0}}}, {0, {{1310, 62, 0}}}, {0, {{1372, 62, 0}}}, {0, {{1434, 62, 0}}}, {0, {{1496, 62, 0}}},
-  {0, {{1558, 62, 0}}}, {0, {{1620, 62, 0}}}, {0, {{1682, 62, 0}}}, {0, {{1744, 62, 0}}}, {0, {{1806, 62, 0}}},
-  {0, {{1868, 62, 0}}}, {0, {{1930, 62, 0}}}, {0, {{1992, 62, 0}}}, {0, {{2054, 62, 0}}}, {0, {{2116, 62, 0}}},
-  {0, {{2178, 62, 0}}}, {0, {{2240, 62, 0}}}, {0, {{2302, 62, 0}}}, {0, {{2364, 62, 0}}}, {0, {{2426, 62, 0}}},
-  {0, {{2488, 62, 0}}}, {0, {{2550, 62, 0}}}, {0, {{2612, 62, 0}}}, {0, {{2674, 62, 0}}}, {0, {{2736, 62, 0}}},
-  {0, {{2798, 62, 0}}}, {0, {{2860, 62, 0}}}, {0, {{2922, 62, 0}}}, {0, {{2984, 62, 0}}}, {0, {{3046, 62, 0}}},
-  {0, {{3108, 62, 0}}}, {0, {{3170, 62, 0}}}, {0, {{3232, 62, 0}}}, {0, {{3294, 62, 0}}}, {0, {{3356, 62, 0}}},
-  {0, {{3418, 62, 0}}}, {0, {{3480, 62, 0}}}, {0, {{3542, 62, 0}}}, {0, {{3604, 62, 0}}}, {0, {{3666, 62, 0}}},
-  {0, {{3728, 62, 0}}}, {0, {{3790, 62, 0}}}, {0, {{3852, 62, 0}}}, {0, {{3914, 62, 0}}}, {0, {{3976, 62, 0}}},
-  {0, {{4038, 62, 0}}}, {0, {{4100, 62, 0}}}, {0, {{4162, 62, 0}}}, {0, {{4224, 62, 0}}}, {0, {{4286, 62, 0}}},
-  {0, {{4348, 62, 0}}}, {0, {{4410, 62, 0}}}, {0, {{4472, 62, 0}}}, {0, {{4534, 62, 0}}}, {0, {{4596, 62, 0}}},
-  {0, {{4658, 62, 0}}}, {0, {{4720, 62, 0}}}, {0, {{4782, 62, 0}}}, {0, {{4844, 62, 0}}}, {0, {{4906, 62, 0}}},
-  {0, {{4968, 62, 0}}}, {0, {{5030, 62, 0}}}, {0, {{5092, 62, 0}}}, {0, {{5154, 62, 0}}}, {0, {{5216, 62, 0}}},
-  {0, {{5278, 62, 0}}}, {0, {{5340, 62, 0}}}, {0, {{5402, 62, 0}}}, {0, {{5464, 62, 0}}}, {0, {{5526, 62, 0}}},
-  {0, {{5588, 62, 0}}}, {0, {{5650, 62, 0}}}, {0, {{5712, 62, 0}}}, {0, {{5774, 62, 0}}}, {0, {{5836, 62, 0}}},
-  {0, {{5898, 62, 0}}}, {0, {{5960, 62, 0}}}, {0, {{6022, 62, 0}}}, {0, {{6084, 62, 0}}}, {0, {{6146, 62, 0}}},
-  {0, {{6208, 62, 0}}}, {0, {{6270, 62, 0}}}, {0, {{6332, 62, 0}}}, {0, {{6394, 62, 0}}}, {0, {{6456, 62, 0}}},
-  {0, {{6518, 62, 0}}}, {0, {{6580, 62, 0}}}, {0, {{6642, 62, 0}}}, {0, {{6704, 62, 0}}}, {0, {{6766, 62, 0}}},
-  {0, {{6828, 62, 0}}}, {0, {{6890, 62, 0}}}, {0, {{6952, 62, 0}}}, {0, {{7014, 62, 0}}}, {0, {{7076, 62, 0}}},
-  {0, {{7138, 62, 0}}}, {0, {{7200, 62, 0}}}, {0, {{7262, 62, 0}}}, {0, {{7324, 62, 0}}}, {0, {{7386, 62, 0}}},
-  {0, {{7448, 62, 0}}}, {0, {{7510, 62, 0}}}, {0, {{7572, 62, 0}}}, {0, {{7634, 62, 0}}}, {0, {{7696, 62, 0}}},
-  {0, {{7758, 62, 0}}}, {0, {{7820, 62, 0}}}, {0, {{7882, 62, 0}}}, {0, {{7944, 62, 0}}}, {0, {{8006, 62, 0}}},
-  {0, {{8068, 62, 0}}}, {0, {{8130, 62, 0}}},
-};
-
-KOG_TABLE int FIRST_TASK_LM_HEAD[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
+  {0, {{0, 63, 0}}, 0, NO_TASK}, {0, {{63, 63, 0}}, 1, NO_TASK}, {0, {{126, 63, 0}}, 2, NO_TASK},
+  {0, {{189, 63, 0}}, 3, NO_TASK}, {0, {{252, 63, 0}}, 4, NO_TASK}, {0, {{315, 63, 0}}, 5, NO_TASK},
+  {0, {{378, 63, 0}}, 6, NO_TASK}, {0, {{441, 63, 0}}, 7, NO_TASK}, {0, {{504, 62, 0}}, 8, NO_TASK},
+  {0, {{566, 62, 0}}, 9, NO_TASK}, {0, {{628, 62, 0}}, 10, NO_TASK}, {0, {{690, 62, 0}}, 11, NO_TASK},
+  {0, {{752, 62, 0}}, 12, NO_TASK}, {0, {{814, 62, 0}}, 13, NO_TASK}, {0, {{876, 62, 0}}, 14, NO_TASK},
+  {0, {{938, 62, 0}}, 15, NO_TASK}, {0, {{1000, 62, 0}}, 16, NO_TASK}, {0, {{1062, 62, 0}}, 17, NO_TASK},
+  {0, {{1124, 62, 0}}, 18, NO_TASK}, {0, {{1186, 62, 0}}, 19, NO_TASK}, {0, {{1248, 62, 0}}, 20, NO_TASK},
+  {0, {{1310, 62, 0}}, 21, NO_TASK}, {0, {{1372, 62, 0}}, 22, NO_TASK}, {0, {{1434, 62, 0}}, 23, NO_TASK},
+  {0, {{1496, 62, 0}}, 24, NO_TASK}, {0, {{1558, 62, 0}}, 25, NO_TASK}, {0, {{1620, 62, 0}}, 26, NO_TASK},
+  {0, {{1682, 62, 0}}, 27, NO_TASK}, {0, {{1744, 62, 0}}, 28, NO_TASK}, {0, {{1806, 62, 0}}, 29, NO_TASK},
+  {0, {{1868, 62, 0}}, 30, NO_TASK}, {0, {{1930, 62, 0}}, 31, NO_TASK}, {0, {{1992, 62, 0}}, 32, NO_TASK},
+  {0, {{2054, 62, 0}}, 33, NO_TASK}, {0, {{2116, 62, 0}}, 34, NO_TASK}, {0, {{2178, 62, 0}}, 35, NO_TASK},
+  {0, {{2240, 62, 0}}, 36, NO_TASK}, {0, {{2302, 62, 0}}, 37, NO_TASK}, {0, {{2364, 62, 0}}, 38, NO_TASK},
+  {0, {{2426, 62, 0}}, 39, NO_TASK}, {0, {{2488, 62, 0}}, 40, NO_TASK}, {0, {{2550, 62, 0}}, 41, NO_TASK},
+  {0, {{2612, 62, 0}}, 42, NO_TASK}, {0, {{2674, 62, 0}}, 43, NO_TASK}, {0, {{2736, 62, 0}}, 44, NO_TASK},
+  {0, {{2798, 62, 0}}, 45, NO_TASK}, {0, {{2860, 62, 0}}, 46, NO_TASK}, {0, {{2922, 62, 0}}, 47, NO_TASK},
+  {0, {{2984, 62, 0}}, 48, NO_TASK}, {0, {{3046, 62, 0}}, 49, NO_TASK}, {0, {{3108, 62, 0}}, 50, NO_TASK},
+  {0, {{3170, 62, 0}}, 51, NO_TASK}, {0, {{3232, 62, 0}}, 52, NO_TASK}, {0, {{3294, 62, 0}}, 53, NO_TASK},
+  {0, {{3356, 62, 0}}, 54, NO_TASK}, {0, {{3418, 62, 0}}, 55, NO_TASK}, {0, {{3480, 62, 0}}, 56, NO_TASK},
+  {0, {{3542, 62, 0}}, 57, NO_TASK}, {0, {{3604, 62, 0}}, 58, NO_TASK}, {0, {{3666, 62, 0}}, 59, NO_TASK},
+  {0, {{3728, 62, 0}}, 60, NO_TASK}, {0, {{3790, 62, 0}}, 61, NO_TASK}, {0, {{3852, 62, 0}}, 62, NO_TASK},
+  {0, {{3914, 62, 0}}, 63, NO_TASK}, {0, {{3976, 62, 0}}, 64, NO_TASK}, {0, {{4038, 62, 0}}, 65, NO_TASK},
+  {0, {{4100, 62, 0}}, 66, NO_TASK}, {0, {{4162, 62, 0}}, 67, NO_TASK}, {0, {{4224, 62, 0}}, 68, NO_TASK},
+  {0, {{4286, 62, 0}}, 69, NO_TASK}, {0, {{4348, 62, 0}}, 70, NO_TASK}, {0, {{4410, 62, 0}}, 71, NO_TASK},
+  {0, {{4472, 62, 0}}, 72, NO_TASK}, {0, {{4534, 62, 0}}, 73, NO_TASK}, {0, {{4596, 62, 0}}, 74, NO_TASK},
+  {0, {{4658, 62, 0}}, 75, NO_TASK}, {0, {{4720, 62, 0}}, 76, NO_TASK}, {0, {{4782, 62, 0}}, 77, NO_TASK},
+  {0, {{4844, 62, 0}}, 78, NO_TASK}, {0, {{4906, 62, 0}}, 79, NO_TASK}, {0, {{4968, 62, 0}}, 80, NO_TASK},
+  {0, {{5030, 62, 0}}, 81, NO_TASK}, {0, {{5092, 62, 0}}, 82, NO_TASK}, {0, {{5154, 62, 0}}, 83, NO_TASK},
+  {0, {{5216, 62, 0}}, 84, NO_TASK}, {0, {{5278, 62, 0}}, 85, NO_TASK}, {0, {{5340, 62, 0}}, 86, NO_TASK},
+  {0, {{5402, 62, 0}}, 87, NO_TASK}, {0, {{5464, 62, 0}}, 88, NO_TASK}, {0, {{5526, 62, 0}}, 89, NO_TASK},
+  {0, {{5588, 62, 0}}, 90, NO_TASK}, {0, {{5650, 62, 0}}, 91, NO_TASK}, {0, {{5712, 62, 0}}, 92, NO_TASK},
+  {0, {{5774, 62, 0}}, 93, NO_TASK}, {0, {{5836, 62, 0}}, 94, NO_TASK}, {0, {{5898, 62, 0}}, 95, NO_TASK},
+  {0, {{5960, 62, 0}}, 96, NO_TASK}, {0, {{6022, 62, 0}}, 97, NO_TASK}, {0, {{6084, 62, 0}}, 98, NO_TASK},
+  {0, {{6146, 62, 0}}, 99, NO_TASK}, {0, {{6208, 62, 0}}, 100, NO_TASK}, {0, {{6270, 62, 0}}, 101, NO_TASK},
+  {0, {{6332, 62, 0}}, 102, NO_TASK}, {0, {{6394, 62, 0}}, 103, NO_TASK}, {0, {{6456, 62, 0}}, 104, NO_TASK},
+  {0, {{6518, 62, 0}}, 105, NO_TASK}, {0, {{6580, 62, 0}}, 106, NO_TASK}, {0, {{6642, 62, 0}}, 107, NO_TASK},
+  {0, {{6704, 62, 0}}, 108, NO_TASK}, {0, {{6766, 62, 0}}, 109, NO_TASK}, {0, {{6828, 62, 0}}, 110, NO_TASK},
+  {0, {{6890, 62, 0}}, 111, NO_TASK}, {0, {{6952, 62, 0}}, 112, NO_TASK}, {0, {{7014, 62, 0}}, 113, NO_TASK},
+  {0, {{7076, 62, 0}}, 114, NO_TASK}, {0, {{7138, 62, 0}}, 115, NO_TASK}, {0, {{7200, 62, 0}}, 116, NO_TASK},
+  {0, {{7262, 62, 0}}, 117, NO_TASK}, {0, {{7324, 62, 0}}, 118, NO_TASK}, {0, {{7386, 62, 0}}, 119, NO_TASK},
+  {0, {{7448, 62, 0}}, 120, NO_TASK}, {0, {{7510, 62, 0}}, 121, NO_TASK}, {0, {{7572, 62, 0}}, 122, NO_TASK},
+  {0, {{7634, 62, 0}}, 123, NO_TASK}, {0, {{7696, 62, 0}}, 124, NO_TASK}, {0, {{7758, 62, 0}}, 125, NO_TASK},
+  {0, {{7820, 62, 0}}, 126, NO_TASK}, {0, {{7882, 62, 0}}, 127, NO_TASK}, {0, {{7944, 62, 0}}, 128, NO_TASK},
+  {0, {{8006, 62, 0}}, 129, NO_TASK}, {0, {{8068, 62, 0}}, 130, NO_TASK}, {0, {{8130, 62, 0}}, 131, NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_LM_HEAD[] = {
-  {0, {{0, 972, 0}}}, {0, {{972, 972, 0}}}, {0, {{1944, 972, 0}}}, {0, {{2916, 972, 0}}}, {0, {{3888, 972, 0}}},
-  {0, {{4860, 972, 0}}}, {0, {{5832, 972, 0}}}, {0, {{6804, 972, 0}}}, {0, {{7776, 972, 0}}}, {0, {{8748, 972, 0}}},
-  {0, {{9720, 972, 0}}}, {0, {{10692, 972, 0}}}, {0, {{11664, 972, 0}}}, {0, {{12636, 972, 0}}}, {0, {{13608, 972, 0}}},
-  {0, {{14580, 972, 0}}}, {0, {{15552, 972, 0}}}, {0, {{16524, 972, 0}}}, {0, {{17496, 972, 0}}},
-  {0, {{18468, 972, 0}}}, {0, {{19440, 972, 0}}}, {0, {{20412, 972, 0}}}, {0, {{21384, 972, 0}}},
-  {0, {{22356, 972, 0}}}, {0, {{23328, 972, 0}}}, {0, {{24300, 972, 0}}}, {0, {{25272, 972, 0}}},
-  {0, {{26244, 972, 0}}}, {0, {{27216, 972, 0}}}, {0, {{28188, 972, 0}}}, {0, {{29160, 972, 0}}},
-  {0, {{30132, 972, 0}}}, {0, {{31104, 972, 0}}}, {0, {{32076, 972, 0}}}, {0, {{33048, 972, 0}}},
-  {0, {{34020, 972, 0}}}, {0, {{34992, 972, 0}}}, {0, {{35964, 972, 0}}}, {0, {{36936, 972, 0}}},
-  {0, {{37908, 972, 0}}}, {0, {{38880, 972, 0}}}, {0, {{39852, 972, 0}}}, {0, {{40824, 972, 0}}},
-  {0, {{41796, 972, 0}}}, {0, {{42768, 972, 0}}}, {0, {{43740, 972, 0}}}, {0, {{44712, 972, 0}}},
-  {0, {{45684, 972, 0}}}, {0, {{46656, 972, 0}}}, {0, {{47628, 972, 0}}}, {0, {{48600, 972, 0}}},
-  {0, {{49572, 972, 0}}}, {0, {{50544, 972, 0}}}, {0, {{51516, 972, 0}}}, {0, {{52488, 972, 0}}},
-  {0, {{53460, 972, 0}}}, {0, {{54432, 972, 0}}}, {0, {{55404, 972, 0}}}, {0, {{56376, 972, 0}}},
-  {0, {{57348, 972, 0}}}, {0, {{58320, 972, 0}}}, {0, {{59292, 972, 0}}}, {0, {{60264, 972, 0}}},
-  {0, {{61236, 972, 0}}}, {0, {{62208, 972, 0}}}, {0, {{63180, 972, 0}}}, {0, {{64152, 972, 0}}},
-  {0, {{65124, 972, 0}}}, {0, {{66096, 972, 0}}}, {0, {{67068, 972, 0}}}, {0, {{68040, 972, 0}}},
-  {0, {{69012, 972, 0}}}, {0, {{69984, 972, 0}}}, {0, {{70956, 972, 0}}}, {0, {{71928, 972, 0}}},
-  {0, {{72900, 972, 0}}}, {0, {{73872, 972, 0}}}, {0, {{74844, 972, 0}}}, {0, {{75816, 972, 0}}},
-  {0, {{76788, 972, 0}}}, {0, {{77760, 972, 0}}}, {0, {{78732, 972, 0}}}, {0, {{79704, 972, 0}}},
-  {0, {{80676, 972, 0}}}, {0, {{81648, 971, 0}}}, {0, {{82619, 971, 0}}}, {0, {{83590, 971, 0}}},
-  {0, {{84561, 971, 0}}}, {0, {{85532, 971, 0}}}, {0, {{86503, 971, 0}}}, {0, {{87474, 971, 0}}},
-  {0, {{88445, 971, 0}}}, {0, {{89416, 971, 0}}}, {0, {{90387, 971, 0}}}, {0, {{91358, 971, 0}}},
-  {0, {{92329, 971, 0}}}, {0, {{93300, 971, 0}}}, {0, {{94271, 971, 0}}}, {0, {{95242, 971, 0}}},
-  {0, {{96213, 971, 0}}}, {0, {{97184, 971, 0}}}, {0, {{98155, 971, 0}}}, {0, {{99126, 971, 0}}},
-  {0, {{100097, 971, 0}}}, {0, {{101068, 971, 0}}}, {0, {{102039, 971, 0}}}, {0, {{103010, 971, 0}}},
-  {0, {{103981, 971, 0}}}, {0, {{104952, 971, 0}}}, {0, {{105923, 971, 0}}}, {0, {{106894, 971, 0}}},
-  {0, {{107865, 971, 0}}}, {0, {{108836, 971, 0}}}, {0, {{109807, 971, 0}}}, {0, {{110778, 971, 0}}},
-  {0, {{111749, 971, 0}}}, {0, {{112720, 971, 0}}}, {0, {{113691, 971, 0}}}, {0, {{114662, 971, 0}}},
-  {0, {{115633, 971, 0}}}, {0, {{116604, 971, 0}}}, {0, {{117575, 971, 0}}}, {0, {{118546, 971, 0}}},
-  {0, {{119517, 971, 0}}}, {0, {{120488, 971, 0}}}, {0, {{121459, 971, 0}}}, {0, {{122430, 971, 0}}},
-  {0, {{123401, 971, 0}}}, {0, {{124372, 971, 0}}}, {0, {{125343, 971, 0}}}, {0, {{126314, 971, 0}}},
-  {0, {{127285, 971, 0}}},
-};
-
-KOG_TABLE int FIRST_TASK_CHOOSE[BLOCKS + 1] = {
-  0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
-  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60,
-  61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89,
-  90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114,
-  115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126, 127, 128, 129, 130, 131, 132,
+  {0, {{0, 972, 0}}, 0, NO_TASK}, {0, {{972, 972, 0}}, 1, NO_TASK}, {0, {{1944, 972, 0}}, 2, NO_TASK},
+  {0, {{2916, 972, 0}}, 3, NO_TASK}, {0, {{3888, 972, 0}}, 4, NO_TASK}, {0, {{4860, 972, 0}}, 5, NO_TASK},
+  {0, {{5832, 972, 0}}, 6, NO_TASK}, {0, {{6804, 972, 0}}, 7, NO_TASK}, {0, {{7776, 972, 0}}, 8, NO_TASK},
+  {0, {{8748, 972, 0}}, 9, NO_TASK}, {0, {{9720, 972, 0}}, 10, NO_TASK}, {0, {{10692, 972, 0}}, 11, NO_TASK},
+  {0, {{11664, 972, 0}}, 12, NO_TASK}, {0, {{12636, 972, 0}}, 13, NO_TASK}, {0, {{13608, 972, 0}}, 14, NO_TASK},
+  {0, {{14580, 972, 0}}, 15, NO_TASK}, {0, {{15552, 972, 0}}, 16, NO_TASK}, {0, {{16524, 972, 0}}, 17, NO_TASK},
+  {0, {{17496, 972, 0}}, 18, NO_TASK}, {0, {{18468, 972, 0}}, 19, NO_TASK}, {0, {{19440, 972, 0}}, 20, NO_TASK},
+  {0, {{20412, 972, 0}}, 21, NO_TASK}, {0, {{21384, 972, 0}}, 22, NO_TASK}, {0, {{22356, 972, 0}}, 23, NO_TASK},
+  {0, {{23328, 972, 0}}, 24, NO_TASK}, {0, {{24300, 972, 0}}, 25, NO_TASK}, {0, {{25272, 972, 0}}, 26, NO_TASK},
+  {0, {{26244, 972, 0}}, 27, NO_TASK}, {0, {{27216, 972, 0}}, 28, NO_TASK}, {0, {{28188, 972, 0}}, 29, NO_TASK},
+  {0, {{29160, 972, 0}}, 30, NO_TASK}, {0, {{30132, 972, 0}}, 31, NO_TASK}, {0, {{31104, 972, 0}}, 32, NO_TASK},
+  {0, {{32076, 972, 0}}, 33, NO_TASK}, {0, {{33048, 972, 0}}, 34, NO_TASK}, {0, {{34020, 972, 0}}, 35, NO_TASK},
+  {0, {{34992, 972, 0}}, 36, NO_TASK}, {0, {{35964, 972, 0}}, 37, NO_TASK}, {0, {{36936, 972, 0}}, 38, NO_TASK},
+  {0, {{37908, 972, 0}}, 39, NO_TASK}, {0, {{38880, 972, 0}}, 40, NO_TASK}, {0, {{39852, 972, 0}}, 41, NO_TASK},
+  {0, {{40824, 972, 0}}, 42, NO_TASK}, {0, {{41796, 972, 0}}, 43, NO_TASK}, {0, {{42768, 972, 0}}, 44, NO_TASK},
+  {0, {{43740, 972, 0}}, 45, NO_TASK}, {0, {{44712, 972, 0}}, 46, NO_TASK}, {0, {{45684, 972, 0}}, 47, NO_TASK},
+  {0, {{46656, 972, 0}}, 48, NO_TASK}, {0, {{47628, 972, 0}}, 49, NO_TASK}, {0, {{48600, 972, 0}}, 50, NO_TASK},
+  {0, {{49572, 972, 0}}, 51, NO_TASK}, {0, {{50544, 972, 0}}, 52, NO_TASK}, {0, {{51516, 972, 0}}, 53, NO_TASK},
+  {0, {{52488, 972, 0}}, 54, NO_TASK}, {0, {{53460, 972, 0}}, 55, NO_TASK}, {0, {{54432, 972, 0}}, 56, NO_TASK},
+  {0, {{55404, 972, 0}}, 57, NO_TASK}, {0, {{56376, 972, 0}}, 58, NO_TASK}, {0, {{57348, 972, 0}}, 59, NO_TASK},
+  {0, {{58320, 972, 0}}, 60, NO_TASK}, {0, {{59292, 972, 0}}, 61, NO_TASK}, {0, {{60264, 972, 0}}, 62, NO_TASK},
+  {0, {{61236, 972, 0}}, 63, NO_TASK}, {0, {{62208, 972, 0}}, 64, NO_TASK}, {0, {{63180, 972, 0}}, 65, NO_TASK},
+  {0, {{64152, 972, 0}}, 66, NO_TASK}, {0, {{65124, 972, 0}}, 67, NO_TASK}, {0, {{66096, 972, 0}}, 68, NO_TASK},
+  {0, {{67068, 972, 0}}, 69, NO_TASK}, {0, {{68040, 972, 0}}, 70, NO_TASK}, {0, {{69012, 972, 0}}, 71, NO_TASK},
+  {0, {{69984, 972, 0}}, 72, NO_TASK}, {0, {{70956, 972, 0}}, 73, NO_TASK}, {0, {{71928, 972, 0}}, 74, NO_TASK},
+  {0, {{72900, 972, 0}}, 75, NO_TASK}, {0, {{73872, 972, 0}}, 76, NO_TASK}, {0, {{74844, 972, 0}}, 77, NO_TASK},
+  {0, {{75816, 972, 0}}, 78, NO_TASK}, {0, {{76788, 972, 0}}, 79, NO_TASK}, {0, {{77760, 972, 0}}, 80, NO_TASK},
+  {0, {{78732, 972, 0}}, 81, NO_TASK}, {0, {{79704, 972, 0}}, 82, NO_TASK}, {0, {{80676, 972, 0}}, 83, NO_TASK},
+  {0, {{81648, 971, 0}}, 84, NO_TASK}, {0, {{82619, 971, 0}}, 85, NO_TASK}, {0, {{83590, 971, 0}}, 86, NO_TASK},
+  {0, {{84561, 971, 0}}, 87, NO_TASK}, {0, {{85532, 971, 0}}, 88, NO_TASK}, {0, {{86503, 971, 0}}, 89, NO_TASK},
+  {0, {{87474, 971, 0}}, 90, NO_TASK}, {0, {{88445, 971, 0}}, 91, NO_TASK}, {0, {{89416, 971, 0}}, 92, NO_TASK},
+  {0, {{90387, 971, 0}}, 93, NO_TASK}, {0, {{91358, 971, 0}}, 94, NO_TASK}, {0, {{92329, 971, 0}}, 95, NO_TASK},
+  {0, {{93300, 971, 0}}, 96, NO_TASK}, {0, {{94271, 971, 0}}, 97, NO_TASK}, {0, {{95242, 971, 0}}, 98, NO_TASK},
+  {0, {{96213, 971, 0}}, 99, NO_TASK}, {0, {{97184, 971, 0}}, 100, NO_TASK}, {0, {{98155, 971, 0}}, 101, NO_TASK},
+  {0, {{99126, 971, 0}}, 102, NO_TASK}, {0, {{100097, 971, 0}}, 103, NO_TASK}, {0, {{101068, 971, 0}}, 104, NO_TASK},
+  {0, {{102039, 971, 0}}, 105, NO_TASK}, {0, {{103010, 971, 0}}, 106, NO_TASK}, {0, {{103981, 971, 0}}, 107, NO_TASK},
+  {0, {{104952, 971, 0}}, 108, NO_TASK}, {0, {{105923, 971, 0}}, 109, NO_TASK}, {0, {{106894, 971, 0}}, 110, NO_TASK},
+  {0, {{107865, 971, 0}}, 111, NO_TASK}, {0, {{108836, 971, 0}}, 112, NO_TASK}, {0, {{109807, 971, 0}}, 113, NO_TASK},
+  {0, {{110778, 971, 0}}, 114, NO_TASK}, {0, {{111749, 971, 0}}, 115, NO_TASK}, {0, {{112720, 971, 0}}, 116, NO_TASK},
+  {0, {{113691, 971, 0}}, 117, NO_TASK}, {0, {{114662, 971, 0}}, 118, NO_TASK}, {0, {{115633, 971, 0}}, 119, NO_TASK},
+  {0, {{116604, 971, 0}}, 120, NO_TASK}, {0, {{117575, 971, 0}}, 121, NO_TASK}, {0, {{118546, 971, 0}}, 122, NO_TASK},
+  {0, {{119517, 971, 0}}, 123, NO_TASK}, {0, {{120488, 971, 0}}, 124, NO_TASK}, {0, {{121459, 971, 0}}, 125, NO_TASK},
+  {0, {{122430, 971, 0}}, 126, NO_TASK}, {0, {{123401, 971, 0}}, 127, NO_TASK}, {0, {{124372, 971, 0}}, 128, NO_TASK},
+  {0, {{125343, 971, 0}}, 129, NO_TASK}, {0, {{126314, 971, 0}}, 130, NO_TASK}, {0, {{127285, 971, 0}}, 131, NO_TASK},
 };
 
 KOG_TABLE Task<1> TASKS_CHOOSE[] = {
-  {0, {{0, 972, 0}}}, {0, {{972, 972, 0}}}, {0, {{1944, 972, 0}}}, {0, {{2916, 972, 0}}}, {0, {{3888, 972, 0}}},
-  {0, {{4860, 972, 0}}}, {0, {{5832, 972, 0}}}, {0, {{6804, 972, 0}}}, {0, {{7776, 972, 0}}}, {0, {{8748, 972, 0}}},
-  {0, {{9720, 972, 0}}}, {0, {{10692, 972, 0}}}, {0, {{11664, 972, 0}}}, {0, {{12636, 972, 0}}}, {0, {{13608, 972, 0}}},
-  {0, {{14580, 972, 0}}}, {0, {{15552, 972, 0}}}, {0, {{16524, 972, 0}}}, {0, {{17496, 972, 0}}},
-  {0, {{18468, 972, 0}}}, {0, {{19440, 972, 0}}}, {0, {{20412, 972, 0}}}, {0, {{21384, 972, 0}}},
-  {0, {{22356, 972, 0}}}, {0, {{23328, 972, 0}}}, {0, {{24300, 972, 0}}}, {0, {{25272, 972, 0}}},
-  {0, {{26244, 972, 0}}}, {0, {{27216, 972, 0}}}, {0, {{28188, 972, 0}}}, {0, {{29160, 972, 0}}},
-  {0, {{30132, 972, 0}}}, {0, {{31104, 972, 0}}}, {0, {{32076, 972, 0}}}, {0, {{33048, 972, 0}}},
-  {0, {{34020, 972, 0}}}, {0, {{34992, 972, 0}}}, {0, {{35964, 972, 0}}}, {0, {{36936, 972, 0}}},
-  {0, {{37908, 972, 0}}}, {0, {{38880, 972, 0}}}, {0, {{39852, 972, 0}}}, {0, {{40824, 972, 0}}},
-  {0, {{41796, 972, 0}}}, {0, {{42768, 972, 0}}}, {0, {{43740, 972, 0}}}, {0, {{44712, 972, 0}}},
-  {0, {{45684, 972, 0}}}, {0, {{46656, 972, 0}}}, {0, {{47628, 972, 0}}}, {0, {{48600, 972, 0}}},
-  {0, {{49572, 972, 0}}}, {0, {{50544, 972, 0}}}, {0, {{51516, 972, 0}}}, {0, {{52488, 972, 0}}},
-  {0, {{53460, 972, 0}}}, {0, {{54432, 972, 0}}}, {0, {{55404, 972, 0}}}, {0, {{56376, 972, 0}}},
-  {0, {{57348, 972, 0}}}, {0, {{58320, 972, 0}}}, {0, {{59292, 972, 0}}}, {0, {{60264, 972, 0}}},
-  {0, {{61236, 972, 0}}}, {0, {{62208, 972, 0}}}, {0, {{63180, 972, 0}}}, {0, {{64152, 972, 0}}},
-  {0, {{65124, 972, 0}}}, {0, {{66096, 972, 0}}}, {0, {{67068, 972, 0}}}, {0, {{68040, 972, 0}}},
-  {0, {{69012, 972, 0}}}, {0, {{69984, 972, 0}}}, {0, {{70956, 972, 0}}}, {0, {{71928, 972, 0}}},
-  {0, {{72900, 972, 0}}}, {0, {{73872, 972, 0}}}, {0, {{74844, 972, 0}}}, {0, {{75816, 972, 0}}},
-  {0, {{76788, 972, 0}}}, {0, {{77760, 972, 0}}}, {0, {{78732, 972, 0}}}, {0, {{79704, 972, 0}}},
-  {0, {{80676, 972, 0}}}, {0, {{81648, 971, 0}}}, {0, {{82619, 971, 0}}}, {0, {{83590, 971, 0}}},
-  {0, {{84561, 971, 0}}}, {0, {{85532, 971, 0}}}, {0, {{86503, 971, 0}}}, {0, {{87474, 971, 0}}},
-  {0, {{88445, 971, 0}}}, {0, {{89416, 971, 0}}}, {0, {{90387, 971, 0}}}, {0, {{91358, 971, 0}}},
-  {0, {{92329, 971, 0}}}, {0, {{93300, 971, 0}}}, {0, {{94271, 971, 0}}}, {0, {{95242, 971, 0}}},
-  {0, {{96213, 971, 0}}}, {0, {{97184, 971, 0}}}, {0, {{98155, 971, 0}}}, {0, {{99126, 971, 0}}},
-  {0, {{100097, 971, 0}}}, {0, {{101068, 971, 0}}}, {0, {{102039, 971, 0}}}, {0, {{103010, 971, 0}}},
-  {0, {{103981, 971, 0}}}, {0, {{104952, 971, 0}}}, {0, {{105923, 971, 0}}}, {0, {{106894, 971, 0}}},
-  {0, {{107865, 971, 0}}}, {0, {{108836, 971, 0}}}, {0, {{109807, 971, 0}}}, {0, {{110778, 971, 0}}},
-  {0, {{111749, 971, 0}}}, {0, {{112720, 971, 0}}}, {0, {{113691, 971, 0}}}, {0, {{114662, 971, 0}}},
-  {0, {{115633, 971, 0}}}, {0, {{116604, 971, 0}}}, {0, {{117575, 971, 0}}}, {0, {{118546, 971, 0}}},
-  {0, {{119517, 971, 0}}}, {0, {{120488, 971, 0}}}, {0, {{121459, 971, 0}}}, {0, {{122430, 971, 0}}},
-  {0, {{123401, 971, 0}}}, {0, {{124372, 971, 0}}}, {0, {{125343, 971, 0}}}, {0, {{126314, 971, 0}}},
-  {0, {{127285, 971, 0}}},
+  {0, {{0, 972, 0}}, 0, NO_TASK}, {0, {{972, 972, 0}}, 1, NO_TASK}, {0, {{1944, 972, 0}}, 2, NO_TASK},
+  {0, {{2916, 972, 0}}, 3, NO_TASK}, {0, {{3888, 972, 0}}, 4, NO_TASK}, {0, {{4860, 972, 0}}, 5, NO_TASK},
+  {0, {{5832, 972, 0}}, 6, NO_TASK}, {0, {{6804, 972, 0}}, 7, NO_TASK}, {0, {{7776, 972, 0}}, 8, NO_TASK},
+  {0, {{8748, 972, 0}}, 9, NO_TASK}, {0, {{9720, 972, 0}}, 10, NO_TASK}, {0, {{10692, 972, 0}}, 11, NO_TASK},
+  {0, {{11664, 972, 0}}, 12, NO_TASK}, {0, {{12636, 972, 0}}, 13, NO_TASK}, {0, {{13608, 972, 0}}, 14, NO_TASK},
+  {0, {{14580, 972, 0}}, 15, NO_TASK}, {0, {{15552, 972, 0}}, 16, NO_TASK}, {0, {{16524, 972, 0}}, 17, NO_TASK},
+  {0, {{17496, 972, 0}}, 18, NO_TASK}, {0, {{18468, 972, 0}}, 19, NO_TASK}, {0, {{19440, 972, 0}}, 20, NO_TASK},
+  {0, {{20412, 972, 0}}, 21, NO_TASK}, {0, {{21384, 972, 0}}, 22, NO_TASK}, {0, {{22356, 972, 0}}, 23, NO_TASK},
+  {0, {{23328, 972, 0}}, 24, NO_TASK}, {0, {{24300, 972, 0}}, 25, NO_TASK}, {0, {{25272, 972, 0}}, 26, NO_TASK},
+  {0, {{26244, 972, 0}}, 27, NO_TASK}, {0, {{27216, 972, 0}}, 28, NO_TASK}, {0, {{28188, 972, 0}}, 29, NO_TASK},
+  {0, {{29160, 972, 0}}, 30, NO_TASK}, {0, {{30132, 972, 0}}, 31, NO_TASK}, {0, {{31104, 972, 0}}, 32, NO_TASK},
+  {0, {{32076, 972, 0}}, 33, NO_TASK}, {0, {{33048, 972, 0}}, 34, NO_TASK}, {0, {{34020, 972, 0}}, 35, NO_TASK},
+  {0, {{34992, 972, 0}}, 36, NO_TASK}, {0, {{35964, 972, 0}}, 37, NO_TASK}, {0, {{36936, 972, 0}}, 38, NO_TASK},
+  {0, {{37908, 972, 0}}, 39, NO_TASK}, {0, {{38880, 972, 0}}, 40, NO_TASK}, {0, {{39852, 972, 0}}, 41, NO_TASK},
+  {0, {{40824, 972, 0}}, 42, NO_TASK}, {0, {{41796, 972, 0}}, 43, NO_TASK}, {0, {{42768, 972, 0}}, 44, NO_TASK},
+  {0, {{43740, 972, 0}}, 45, NO_TASK}, {0, {{44712, 972, 0}}, 46, NO_TASK}, {0, {{45684, 972, 0}}, 47, NO_TASK},
+  {0, {{46656, 972, 0}}, 48, NO_TASK}, {0, {{47628, 972, 0}}, 49, NO_TASK}, {0, {{48600, 972, 0}}, 50, NO_TASK},
+  {0, {{49572, 972, 0}}, 51, NO_TASK}, {0, {{50544, 972, 0}}, 52, NO_TASK}, {0, {{51516, 972, 0}}, 53, NO_TASK},
+  {0, {{52488, 972, 0}}, 54, NO_TASK}, {0, {{53460, 972, 0}}, 55, NO_TASK}, {0, {{54432, 972, 0}}, 56, NO_TASK},
+  {0, {{55404, 972, 0}}, 57, NO_TASK}, {0, {{56376, 972, 0}}, 58, NO_TASK}, {0, {{57348, 972, 0}}, 59, NO_TASK},
+  {0, {{58320, 972, 0}}, 60, NO_TASK}, {0, {{59292, 972, 0}}, 61, NO_TASK}, {0, {{60264, 972, 0}}, 62, NO_TASK},
+  {0, {{61236, 972, 0}}, 63, NO_TASK}, {0, {{62208, 972, 0}}, 64, NO_TASK}, {0, {{63180, 972, 0}}, 65, NO_TASK},
+  {0, {{64152, 972, 0}}, 66, NO_TASK}, {0, {{65124, 972, 0}}, 67, NO_TASK}, {0, {{66096, 972, 0}}, 68, NO_TASK},
+  {0, {{67068, 972, 0}}, 69, NO_TASK}, {0, {{68040, 972, 0}}, 70, NO_TASK}, {0, {{69012, 972, 0}}, 71, NO_TASK},
+  {0, {{69984, 972, 0}}, 72, NO_TASK}, {0, {{70956, 972, 0}}, 73, NO_TASK}, {0, {{71928, 972, 0}}, 74, NO_TASK},
+  {0, {{72900, 972, 0}}, 75, NO_TASK}, {0, {{73872, 972, 0}}, 76, NO_TASK}, {0, {{74844, 972, 0}}, 77, NO_TASK},
+  {0, {{75816, 972, 0}}, 78, NO_TASK}, {0, {{76788, 972, 0}}, 79, NO_TASK}, {0, {{77760, 972, 0}}, 80, NO_TASK},
+  {0, {{78732, 972, 0}}, 81, NO_TASK}, {0, {{79704, 972, 0}}, 82, NO_TASK}, {0, {{80676, 972, 0}}, 83, NO_TASK},
+  {0, {{81648, 971, 0}}, 84, NO_TASK}, {0, {{82619, 971, 0}}, 85, NO_TASK}, {0, {{83590, 971, 0}}, 86, NO_TASK},
+  {0, {{84561, 971, 0}}, 87, NO_TASK}, {0, {{85532, 971, 0}}, 88, NO_TASK}, {0, {{86503, 971, 0}}, 89, NO_TASK},
+  {0, {{87474, 971, 0}}, 90, NO_TASK}, {0, {{88445, 971, 0}}, 91, NO_TASK}, {0, {{89416, 971, 0}}, 92, NO_TASK},
+  {0, {{90387, 971, 0}}, 93, NO_TASK}, {0, {{91358, 971, 0}}, 94, NO_TASK}, {0, {{92329, 971, 0}}, 95, NO_TASK},
+  {0, {{93300, 971, 0}}, 96, NO_TASK}, {0, {{94271, 971, 0}}, 97, NO_TASK}, {0, {{95242, 971, 0}}, 98, NO_TASK},
+  {0, {{96213, 971, 0}}, 99, NO_TASK}, {0, {{97184, 971, 0}}, 100, NO_TASK}, {0, {{98155, 971, 0}}, 101, NO_TASK},
+  {0, {{99126, 971, 0}}, 102, NO_TASK}, {0, {{100097, 971, 0}}, 103, NO_TASK}, {0, {{101068, 971, 0}}, 104, NO_TASK},
+  {0, {{102039, 971, 0}}, 105, NO_TASK}, {0, {{103010, 971, 0}}, 106, NO_TASK}, {0, {{103981, 971, 0}}, 107, NO_TASK},
+  {0, {{104952, 971, 0}}, 108, NO_TASK}, {0, {{105923, 971, 0}}, 109, NO_TASK}, {0, {{106894, 971, 0}}, 110, NO_TASK},
+  {0, {{107865, 971, 0}}, 111, NO_TASK}, {0, {{108836, 971, 0}}, 112, NO_TASK}, {0, {{109807, 971, 0}}, 113, NO_TASK},
+  {0, {{110778, 971, 0}}, 114, NO_TASK}, {0, {{111749, 971, 0}}, 115, NO_TASK}, {0, {{112720, 971, 0}}, 116, NO_TASK},
+  {0, {{113691, 971, 0}}, 117, NO_TASK}, {0, {{114662, 971, 0}}, 118, NO_TASK}, {0, {{115633, 971, 0}}, 119, NO_TASK},
+  {0, {{116604, 971, 0}}, 120, NO_TASK}, {0, {{117575, 971, 0}}, 121, NO_TASK}, {0, {{118546, 971, 0}}, 122, NO_TASK},
+  {0, {{119517, 971, 0}}, 123, NO_TASK}, {0, {{120488, 971, 0}}, 124, NO_TASK}, {0, {{121459, 971, 0}}, 125, NO_TASK},
+  {0, {{122430, 971, 0}}, 126, NO_TASK}, {0, {{123401, 971, 0}}, 127, NO_TASK}, {0, {{124372, 971, 0}}, 128, NO_TASK},
+  {0, {{125343, 971, 0}}, 129, NO_TASK}, {0, {{126314, 971, 0}}, 130, NO_TASK}, {0, {{127285, 971, 0}}, 131, NO_TASK},
 };
 
 // ---- decoding: decode_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-KOG_PHASE void decode_position(Block& b, const i64* address) {
+KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   const int pos = position(b);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
+  if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
     for (Count i = b.thread; i < 32; i += THREADS) {
       const double angle_0 = double(pos) * TABLE_CONST[i];
@@ -2301,46 +2943,43 @@ KOG_PHASE void decode_position(Block& b, const i64* address) {
 //   llama.yaml:46: K.append(rope(wk @ h, dim))
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void decode_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
+  enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const int id = token_id(b);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
-  float* operand_0 = b.local<float>(5696);
-  float* products_0 = b.local<float>(13888);
-  float* sums_0 = b.local<float>(13984);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
-  if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
+  const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(5760);
+  float* sum_0 = b.local<float>(14976);
+  const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+  const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+  const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+  if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
-    const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
-      const u32 vocab_0 = min(max(id, 0), 128255);
-      const float x_0 = to_float(embed_0[vocab_0 * 2048 + j]);
-      return x_0 * x_0;
-    });
-    const float rsqrt_0 = rsqrt(sum_0 * 0.00048828125f + 1e-05f);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
-        products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const u32 vocab_1 = min(max(id, 0), 128255);
-        const float x_1 = to_float(embed_0[vocab_1 * 2048 + i]);
-        const float mul_0 = x_1 * attn_norm_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
+    matmul<Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
+        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+      operand.fill_normed(b, [&](Count i) {
+        const u32 vocab_0 = min(max(id, 0), 128255);
+        const float x_0 = to_float(embed_0[vocab_0 * 2048 + i]);
+        return x_0;
+      }, [&](Count i) {
+        return attn_norm_0[i];
+      });
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float wk_0 = products_0[r];
-      const float wv_0 = products_0[task.rows[0].count + r];
+      const float wk_0 = product<24>(b, products_0, r) * rsqrt_0;
+      const float wv_0 = product<24>(b, products_0, task.rows[0].count + r) * rsqrt_0;
       publish(b, wk_channel_0 + row, wk_0);
       publish(b, wv_channel_0 + row, wv_0);
     }
-    for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
-      const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+      const float wq_0 = product<24>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
       publish(b, wq_channel_0 + row, wq_0);
     }
     b.sync();
@@ -2352,88 +2991,76 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const i64* address) {
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void decode_attention(Block& b, const i64* address) {
+KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
     shares_channel_0_at, logsumexp_channel_0_at,
   };
   char* state = state_of(b);
   const int pos = position(b);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
-  float* wk_0 = b.local<float>(5696);
-  float* query_0 = b.local<float>(7232);
-  float* wq_0 = b.local<float>(6208);
+  const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+  const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+  const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+  float* wk_0 = b.local<float>(5760);
+  float* wq_0 = b.local<float>(6272);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* key_0 = b.local<float>(8256);
-  float* value_0 = b.local<float>(8512);
-  float* wv_0 = b.local<float>(5952);
-  float* partials_0 = b.local<float>(8768);
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
-  if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
+  float* wv_0 = b.local<float>(6016);
+  const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+  const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
+  float* partials_0 = b.local<float>(7296);
+  if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/16, /*tasks=*/128,
         /*chunk_bytes=*/16384>;
-    const auto cache = Share(state + address[cache_at], task.item, pos);
+    const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
     prefetch_cache(b, cache);
     receive(b, wk_0, span<64>(wk_channel_0 + task.item / 16 * 64), span<64>(wv_channel_0 + task.item / 16 * 64),
         span<256>(wq_channel_0 + task.item / 16 * 256));
     b.sync();
-    each<8>(b, 256, [&](auto i, auto j) {
+    attend(b, cache, partials_0, shares_channel_0 + task.item / 16 * 4096 + task.item % 16 * 64,
+        logsumexp_channel_0 + task.item / 16 * 64 + task.item % 16, in_eights([&](auto i, auto j) {
       const int eq_0 = int(int(i / 4 % 2) == 0);
       const float iz_0 = select(float(eq_0), neg(wq_0[i / 8 * 64 + i % 4 * 8 + j + 32]),
           wq_0[i / 8 * 64 + i % 4 * 8 + j]);
-      query_0[i * 8 + j] = (wq_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_0 * sin_resident_0[i % 4 * 8 + j]) *
-          0.125f;
-    });
-    each<8>(b, 64, [&](auto i, auto j) {
+      return (wq_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_0 * sin_resident_0[i % 4 * 8 + j]) * 0.125f;
+    }), in_eights([&](auto i, auto j) {
       const int eq_1 = int(int(i / 4) == 0);
       const float iz_1 = select(float(eq_1), neg(wk_0[i % 4 * 8 + j + 32]), wk_0[i % 4 * 8 + j]);
-      key_0[i * 8 + j] = wk_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_1 * sin_resident_0[i % 4 * 8 + j];
+      return wk_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_1 * sin_resident_0[i % 4 * 8 + j];
+    }), [&](Count i) {
+      return wv_0[i];
     });
-    for (Count i = b.thread; i < 64; i += THREADS) {
-      value_0[i] = wv_0[i];
-    }
-    b.sync();
-    attend(b, cache, query_0, key_0, value_0, partials_0,
-        shares_channel_0 + task.item / 16 * 4096 + task.item % 16 * 64,
-        logsumexp_channel_0 + task.item / 16 * 64 + task.item % 16);
     b.sync();
   }
 }
 
 // ---- decoding: decode_relay, in 16 layers from 0 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void decode_relay(Block& b, const i64* address) {
+KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
-  u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at];
-  u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at];
-  float* shares_0 = b.local<float>(5696);
-  float* logsumexp_0 = b.local<float>(9792);
-  float* weight_0 = b.local<float>(9856);
-  float* sum_1 = b.local<float>(9920);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
-  if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
+  const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+  const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
+  float* shares_0 = b.local<float>(5760);
+  float* attended_0 = b.local<float>(9920);
+  float* logsumexp_0 = b.local<float>(9856);
+  const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+  if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto task = TASKS_RELAY[t];
     receive(b, shares_0, span<1024>(shares_channel_0 + task.item * 1024),
         span<16>(logsumexp_channel_0 + task.item * 16));
     b.sync();
-    const float max_0 = reduce<Max>(b, 16, [&](u32 j) { return logsumexp_0[j]; });
-    for (Count i = b.thread; i < 16; i += THREADS) {
-      weight_0[i] = exp(logsumexp_0[i] - max_0);
-    }
+    combine<1, 64, 16>(b, attended_0, [&](Count h, Count i, Count j) {
+      return shares_0[j * 64 + i];
+    }, [&](Count h, Count j) {
+      return logsumexp_0[j];
+    }, [&](Count) {
+      return -infinity();
+    });
     b.sync();
-    const float sum_0 = reduce<Sum>(b, 16, [&](u32 j) { return weight_0[j]; });
-    reduce_each<Sum, 64, 16>(b, sum_1, [&](u32 i, u32 j) { return shares_0[j * 64 + i] * weight_0[j]; });
-    const float div_0 = div(1.0f, sum_0);
-    b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float attended_0 = sum_1[row % 64] * div_0;
-      const float attended_1 = attended_0;
+      const float attended_1 = attended_0[row % 64];
       publish(b, attended_channel_0 + row, attended_1);
     }
     b.sync();
@@ -2444,17 +3071,17 @@ KOG_PHASE void decode_relay(Block& b, const i64* address) {
 //   llama.yaml:54: x = embed[token]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-KOG_PHASE void decode_wo(Block& b, const i64* address) {
+KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { embed_0_at, attended_channel_0_at, x_channel_0_at, x_resident_0_at };
   const int id = token_id(b);
-  const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
-  float* operand_0 = b.local<float>(5696);
-  float* products_0 = b.local<float>(13888);
-  float* sums_0 = b.local<float>(13952);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+  const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(5760);
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     float x_1 = 0;
     if (b.thread < u32(task.rows[0].count)) {
@@ -2464,14 +3091,14 @@ KOG_PHASE void decode_wo(Block& b, const i64* address) {
       x_1 = x_0;
     }
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32, u32 first, u32 count, auto operand) {
-      receive_operand(b, operand, span<2048>(attended_channel_0), count);
+    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32, auto operand) {
+      operand.receive(b, attended_channel_0);
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float wo_0 = products_0[r];
+      const float wo_0 = product<16>(b, products_0, r);
       const float x_2 = x_1 + wo_0;
       publish(b, x_channel_0 + row, x_2);
       x_resident_0[task.rows[0].base + r] = x_2;
@@ -2486,40 +3113,34 @@ KOG_PHASE void decode_wo(Block& b, const i64* address) {
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
-KOG_PHASE void decode_gate_up(Block& b, const i64* address) {
+KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
-  const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
-  float* gained_0 = b.local<float>(5696);
-  float* sum_0 = b.local<float>(13888);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
-  float* operand_0 = b.local<float>(13920);
-  float* products_0 = b.local<float>(22112);
-  float* sums_0 = b.local<float>(22624);
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
-  if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
+  const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(14464);
+  float* sum_0 = b.local<float>(16512);
+  const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
+  if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
-    receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
-    b.sync();
-    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 126>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32, u32 first, u32 count, auto operand) {
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const float mul_0 = gained_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
+    matmul<Weights, 126, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float gate_0 = products_0[r];
+      const float gate_0 = product<126>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(gate_0);
       const float exp_0 = exp(neg_0);
       const float add_0 = 1.0f + exp_0;
       const float div_0 = div(gate_0, add_0);
-      const float up_0 = products_0[task.rows[0].count + r];
-      const float mul_1 = div_0 * up_0;
-      publish(b, mul_channel_0 + row, mul_1);
+      const float up_0 = product<126>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float mul_0 = div_0 * up_0;
+      publish(b, mul_channel_0 + row, mul_0);
     }
     b.sync();
   }
@@ -2528,26 +3149,26 @@ KOG_PHASE void decode_gate_up(Block& b, const i64* address) {
 // ---- decoding: decode_down, in 16 layers from 0 to 15
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-KOG_PHASE void decode_down(Block& b, const i64* address) {
+KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
-  u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at];
-  float* operand_0 = b.local<float>(5696);
-  float* products_0 = b.local<float>(22080);
-  float* sums_0 = b.local<float>(22144);
+  const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(22144);
+  float* sums_0 = b.local<float>(5760);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32, u32 first, u32 count, auto operand) {
-      receive_operand(b, operand, span<4096>(mul_channel_0 + first), count);
+    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32, auto operand) {
+      operand.receive(b, mul_channel_0);
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float down_0 = products_0[r];
+      const float down_0 = product<16>(b, products_0, r);
       const float x_0 = x_resident_0[task.rows[0].base + r] + down_0;
       publish(b, x_channel_0 + row, x_0);
       x_resident_1[task.rows[0].base + r] = x_0;
@@ -2563,42 +3184,36 @@ KOG_PHASE void decode_down(Block& b, const i64* address) {
 //   llama.yaml:46: K.append(rope(wk @ h, dim))
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void decode_wk_wv_wq_2(Block& b, const i64* address) {
+KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
-  const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
-  float* gained_0 = b.local<float>(5696);
-  float* sum_0 = b.local<float>(13888);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
-  float* operand_0 = b.local<float>(13920);
-  float* products_0 = b.local<float>(22112);
-  float* sums_0 = b.local<float>(22208);
-  u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at];
-  u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at];
-  u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at];
-  if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
+  const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(5760);
+  float* sum_0 = b.local<float>(14976);
+  const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+  const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+  const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+  if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
-    receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
-    b.sync();
-    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0,
-        products_0, sums_0, [&](u32, u32 first, u32 count, auto operand) {
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const float mul_0 = gained_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
+    matmul<Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
+        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float wk_0 = products_0[r];
-      const float wv_0 = products_0[task.rows[0].count + r];
+      const float wk_0 = product<24>(b, products_0, r) * rsqrt_0;
+      const float wv_0 = product<24>(b, products_0, task.rows[0].count + r) * rsqrt_0;
       publish(b, wk_channel_0 + row, wk_0);
       publish(b, wv_channel_0 + row, wv_0);
     }
-    for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
-      const float wq_0 = products_0[task.rows[0].count + task.rows[0].count + r];
+      const float wq_0 = product<24>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
       publish(b, wq_channel_0 + row, wq_0);
     }
     b.sync();
@@ -2608,26 +3223,26 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const i64* address) {
 // ---- decoding: decode_wo_2, in 15 layers from 1 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-KOG_PHASE void decode_wo_2(Block& b, const i64* address) {
+KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
-  u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at];
-  float* operand_0 = b.local<float>(5696);
-  float* products_0 = b.local<float>(13888);
-  float* sums_0 = b.local<float>(13952);
+  const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(5760);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32, u32 first, u32 count, auto operand) {
-      receive_operand(b, operand, span<2048>(attended_channel_0), count);
+    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32, auto operand) {
+      operand.receive(b, attended_channel_0);
     });
     b.sync();
-    for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
-      const float wo_0 = products_0[r];
+      const float wo_0 = product<16>(b, products_0, r);
       const float x_0 = x_resident_0[task.rows[0].base + r] + wo_0;
       publish(b, x_channel_0 + row, x_0);
       x_resident_1[task.rows[0].base + r] = x_0;
@@ -2640,32 +3255,27 @@ KOG_PHASE void decode_wo_2(Block& b, const i64* address) {
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
-KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
+KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
-  const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
-  float* gained_0 = b.local<float>(5696);
-  float* sum_0 = b.local<float>(13888);
-  u64* x_channel_0 = b.launch.channels + address[x_channel_0_at];
-  float* operand_0 = b.local<float>(13920);
-  float* products_0 = b.local<float>(22112);
-  float* sums_0 = b.local<float>(26016);
+  const f32* norm_0 = b.table<f32>(address[norm_0_at]);
+  const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(13952);
+  float* sums_0 = b.local<float>(17856);
+  float* sum_0 = b.local<float>(19904);
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
-  if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
+  if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
-    receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return norm_0[i]; });
-    b.sync();
-    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 972>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32, u32 first, u32 count, auto operand) {
-      for (Count i = b.thread; i < count; i += THREADS) {
-        operand.put(i, gained_0[i] * rsqrt_0);
-      }
+    matmul<Weights, 972, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
+    const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
     for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
       const Count row = task.rows[0].begin + r;
-      const float logits_0 = products_0[r];
+      const float logits_0 = product<972>(b, products_0, r) * rsqrt_0;
       logits_resident_0[task.rows[0].base + r] = logits_0;
     }
     b.sync();
@@ -2673,13 +3283,11 @@ KOG_PHASE void decode_lm_head(Block& b, const i64* address) {
 }
 
 // ---- decoding: decode_choose
-KOG_PHASE Logits decode_choose(Block& b, const i64* address) {
-  enum { select_0_at, arrivals_0_at, logits_resident_0_at };
-  u64* select_0 = b.launch.channels + address[select_0_at];
-  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at];
+KOG_PHASE Logits decode_choose(Block& b, const u32* address) {
+  enum { select_at, arrivals_at, logits_resident_0_at };
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
-  u32* tally_0 = b.local<u32>(5696);
-  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0};
+  u32* tally_0 = b.local<u32>(5760);
+  return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at]};
 }
 
 // ---- decoding: the order of the phases
@@ -2689,123 +3297,122 @@ enum {
   DECODE_WK_WV_WQ_2, DECODE_WO_2, DECODE_LM_HEAD, DECODE_CHOOSE,
 };
 
-// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
-KOG_TABLE i64 PROGRAM_DECODE[][9] = {
-  {DECODE_POSITION, 1536, 1664},  // position
-  {DECODE_WK_WV_WQ, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq
-  {DECODE_ATTENTION, 0, 0, 512, 1024, 1536, 1664, 3072, 35840},  // layer 0: attention
-  {DECODE_RELAY, 3072, 35840, 36352},  // layer 0: relay
-  {DECODE_WO, 0, 36352, 38400, 1792},  // layer 0: wo
-  {DECODE_GATE_UP, 525344768, 38400, 40448},  // layer 0: gate, up
-  {DECODE_DOWN, 40448, 1792, 48640, 1856},  // layer 0: down
-  {DECODE_WK_WV_WQ_2, 525352960, 48640, 50688, 51200, 51712},  // layer 1: wk, wv, wq
-  {DECODE_ATTENTION, 67108864, 50688, 51200, 51712, 1536, 1664, 53760, 86528},  // layer 1: attention
-  {DECODE_RELAY, 53760, 86528, 87040},  // layer 1: relay
-  {DECODE_WO_2, 87040, 1856, 89088, 1792},  // layer 1: wo
-  {DECODE_GATE_UP, 525361152, 89088, 91136},  // layer 1: gate, up
-  {DECODE_DOWN, 91136, 1792, 99328, 1856},  // layer 1: down
-  {DECODE_WK_WV_WQ_2, 525369344, 99328, 101376, 101888, 102400},  // layer 2: wk, wv, wq
-  {DECODE_ATTENTION, 134217728, 101376, 101888, 102400, 1536, 1664, 104448, 137216},  // layer 2: attention
-  {DECODE_RELAY, 104448, 137216, 137728},  // layer 2: relay
-  {DECODE_WO_2, 137728, 1856, 139776, 1792},  // layer 2: wo
-  {DECODE_GATE_UP, 525377536, 139776, 141824},  // layer 2: gate, up
-  {DECODE_DOWN, 141824, 1792, 150016, 1856},  // layer 2: down
-  {DECODE_WK_WV_WQ_2, 525385728, 150016, 152064, 152576, 153088},  // layer 3: wk, wv, wq
-  {DECODE_ATTENTION, 201326592, 152064, 152576, 153088, 1536, 1664, 155136, 187904},  // layer 3: attention
-  {DECODE_RELAY, 155136, 187904, 188416},  // layer 3: relay
-  {DECODE_WO_2, 188416, 1856, 190464, 1792},  // layer 3: wo
-  {DECODE_GATE_UP, 525393920, 190464, 192512},  // layer 3: gate, up
-  {DECODE_DOWN, 192512, 1792, 200704, 1856},  // layer 3: down
-  {DECODE_WK_WV_WQ_2, 525402112, 200704, 202752, 203264, 203776},  // layer 4: wk, wv, wq
-  {DECODE_ATTENTION, 268435456, 202752, 203264, 203776, 1536, 1664, 205824, 238592},  // layer 4: attention
-  {DECODE_RELAY, 205824, 238592, 239104},  // layer 4: relay
-  {DECODE_WO_2, 239104, 1856, 241152, 1792},  // layer 4: wo
-  {DECODE_GATE_UP, 525410304, 241152, 243200},  // layer 4: gate, up
-  {DECODE_DOWN, 243200, 1792, 251392, 1856},  // layer 4: down
-  {DECODE_WK_WV_WQ_2, 525418496, 251392, 253440, 253952, 254464},  // layer 5: wk, wv, wq
-  {DECODE_ATTENTION, 335544320, 253440, 253952, 254464, 1536, 1664, 256512, 289280},  // layer 5: attention
-  {DECODE_RELAY, 256512, 289280, 289792},  // layer 5: relay
-  {DECODE_WO_2, 289792, 1856, 291840, 1792},  // layer 5: wo
-  {DECODE_GATE_UP, 525426688, 291840, 293888},  // layer 5: gate, up
-  {DECODE_DOWN, 293888, 1792, 302080, 1856},  // layer 5: down
-  {DECODE_WK_WV_WQ_2, 525434880, 302080, 304128, 304640, 305152},  // layer 6: wk, wv, wq
-  {DECODE_ATTENTION, 402653184, 304128, 304640, 305152, 1536, 1664, 307200, 339968},  // layer 6: attention
-  {DECODE_RELAY, 307200, 339968, 340480},  // layer 6: relay
-  {DECODE_WO_2, 340480, 1856, 342528, 1792},  // layer 6: wo
-  {DECODE_GATE_UP, 525443072, 342528, 344576},  // layer 6: gate, up
-  {DECODE_DOWN, 344576, 1792, 352768, 1856},  // layer 6: down
-  {DECODE_WK_WV_WQ_2, 525451264, 352768, 354816, 355328, 355840},  // layer 7: wk, wv, wq
-  {DECODE_ATTENTION, 469762048, 354816, 355328, 355840, 1536, 1664, 357888, 390656},  // layer 7: attention
-  {DECODE_RELAY, 357888, 390656, 391168},  // layer 7: relay
-  {DECODE_WO_2, 391168, 1856, 393216, 1792},  // layer 7: wo
-  {DECODE_GATE_UP, 525459456, 393216, 395264},  // layer 7: gate, up
-  {DECODE_DOWN, 395264, 1792, 403456, 1856},  // layer 7: down
-  {DECODE_WK_WV_WQ_2, 525467648, 403456, 405504, 406016, 406528},  // layer 8: wk, wv, wq
-  {DECODE_ATTENTION, 536870912, 405504, 406016, 406528, 1536, 1664, 408576, 441344},  // layer 8: attention
-  {DECODE_RELAY, 408576, 441344, 441856},  // layer 8: relay
-  {DECODE_WO_2, 441856, 1856, 443904, 1792},  // layer 8: wo
-  {DECODE_GATE_UP, 525475840, 443904, 445952},  // layer 8: gate, up
-  {DECODE_DOWN, 445952, 1792, 454144, 1856},  // layer 8: down
-  {DECODE_WK_WV_WQ_2, 525484032, 454144, 456192, 456704, 457216},  // layer 9: wk, wv, wq
-  {DECODE_ATTENTION, 603979776, 456192, 456704, 457216, 1536, 1664, 459264, 492032},  // layer 9: attention
-  {DECODE_RELAY, 459264, 492032, 492544},  // layer 9: relay
-  {DECODE_WO_2, 492544, 1856, 494592, 1792},  // layer 9: wo
-  {DECODE_GATE_UP, 525492224, 494592, 496640},  // layer 9: gate, up
-  {DECODE_DOWN, 496640, 1792, 504832, 1856},  // layer 9: down
-  {DECODE_WK_WV_WQ_2, 525500416, 504832, 506880, 507392, 507904},  // layer 10: wk, wv, wq
-  {DECODE_ATTENTION, 671088640, 506880, 507392, 507904, 1536, 1664, 509952, 542720},  // layer 10: attention
-  {DECODE_RELAY, 509952, 542720, 543232},  // layer 10: relay
-  {DECODE_WO_2, 543232, 1856, 545280, 1792},  // layer 10: wo
-  {DECODE_GATE_UP, 525508608, 545280, 547328},  // layer 10: gate, up
-  {DECODE_DOWN, 547328, 1792, 555520, 1856},  // layer 10: down
-  {DECODE_WK_WV_WQ_2, 525516800, 555520, 557568, 558080, 558592},  // layer 11: wk, wv, wq
-  {DECODE_ATTENTION, 738197504, 557568, 558080, 558592, 1536, 1664, 560640, 593408},  // layer 11: attention
-  {DECODE_RELAY, 560640, 593408, 593920},  // layer 11: relay
-  {DECODE_WO_2, 593920, 1856, 595968, 1792},  // layer 11: wo
-  {DECODE_GATE_UP, 525524992, 595968, 598016},  // layer 11: gate, up
-  {DECODE_DOWN, 598016, 1792, 606208, 1856},  // layer 11: down
-  {DECODE_WK_WV_WQ_2, 525533184, 606208, 608256, 608768, 609280},  // layer 12: wk, wv, wq
-  {DECODE_ATTENTION, 805306368, 608256, 608768, 609280, 1536, 1664, 611328, 644096},  // layer 12: attention
-  {DECODE_RELAY, 611328, 644096, 644608},  // layer 12: relay
-  {DECODE_WO_2, 644608, 1856, 646656, 1792},  // layer 12: wo
-  {DECODE_GATE_UP, 525541376, 646656, 648704},  // layer 12: gate, up
-  {DECODE_DOWN, 648704, 1792, 656896, 1856},  // layer 12: down
-  {DECODE_WK_WV_WQ_2, 525549568, 656896, 658944, 659456, 659968},  // layer 13: wk, wv, wq
-  {DECODE_ATTENTION, 872415232, 658944, 659456, 659968, 1536, 1664, 662016, 694784},  // layer 13: attention
-  {DECODE_RELAY, 662016, 694784, 695296},  // layer 13: relay
-  {DECODE_WO_2, 695296, 1856, 697344, 1792},  // layer 13: wo
-  {DECODE_GATE_UP, 525557760, 697344, 699392},  // layer 13: gate, up
-  {DECODE_DOWN, 699392, 1792, 707584, 1856},  // layer 13: down
-  {DECODE_WK_WV_WQ_2, 525565952, 707584, 709632, 710144, 710656},  // layer 14: wk, wv, wq
-  {DECODE_ATTENTION, 939524096, 709632, 710144, 710656, 1536, 1664, 712704, 745472},  // layer 14: attention
-  {DECODE_RELAY, 712704, 745472, 745984},  // layer 14: relay
-  {DECODE_WO_2, 745984, 1856, 748032, 1792},  // layer 14: wo
-  {DECODE_GATE_UP, 525574144, 748032, 750080},  // layer 14: gate, up
-  {DECODE_DOWN, 750080, 1792, 758272, 1856},  // layer 14: down
-  {DECODE_WK_WV_WQ_2, 525582336, 758272, 760320, 760832, 761344},  // layer 15: wk, wv, wq
-  {DECODE_ATTENTION, 1006632960, 760320, 760832, 761344, 1536, 1664, 763392, 796160},  // layer 15: attention
-  {DECODE_RELAY, 763392, 796160, 796672},  // layer 15: relay
-  {DECODE_WO_2, 796672, 1856, 798720, 1792},  // layer 15: wo
-  {DECODE_GATE_UP, 525590528, 798720, 800768},  // layer 15: gate, up
-  {DECODE_DOWN, 800768, 1792, 808960, 1856},  // layer 15: down
-  {DECODE_LM_HEAD, 525598720, 808960, 1792},  // lm_head
-  {DECODE_CHOOSE, 811008, 1083664, 1792},  // choose
+// Each phase's kind, then the addresses in its `enum`: channels' in words,
+// tables' and the state's in lines, and others' in bytes.
+alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
+  {DECODE_POSITION, 1600, 1728},  // position
+  {DECODE_WK_WV_WQ, 4104192, 0, 288, 800, 1312},  // layer 0: wk, wv, wq
+  {DECODE_ATTENTION, 0, 288, 800, 1312, 1600, 1728, 3360, 36128},  // layer 0: attention
+  {DECODE_RELAY, 3360, 36128, 36640},  // layer 0: relay
+  {DECODE_WO, 0, 36640, 38688, 1856},  // layer 0: wo
+  {DECODE_GATE_UP, 4104256, 38688, 40736},  // layer 0: gate, up
+  {DECODE_DOWN, 40736, 1856, 48928, 1920},  // layer 0: down
+  {DECODE_WK_WV_WQ_2, 4104320, 48928, 50976, 51488, 52000},  // layer 1: wk, wv, wq
+  {DECODE_ATTENTION, 524288, 50976, 51488, 52000, 1600, 1728, 54048, 86816},  // layer 1: attention
+  {DECODE_RELAY, 54048, 86816, 87328},  // layer 1: relay
+  {DECODE_WO_2, 87328, 1920, 89376, 1856},  // layer 1: wo
+  {DECODE_GATE_UP, 4104384, 89376, 91424},  // layer 1: gate, up
+  {DECODE_DOWN, 91424, 1856, 99616, 1920},  // layer 1: down
+  {DECODE_WK_WV_WQ_2, 4104448, 99616, 101664, 102176, 102688},  // layer 2: wk, wv, wq
+  {DECODE_ATTENTION, 1048576, 101664, 102176, 102688, 1600, 1728, 104736, 137504},  // layer 2: attention
+  {DECODE_RELAY, 104736, 137504, 138016},  // layer 2: relay
+  {DECODE_WO_2, 138016, 1920, 140064, 1856},  // layer 2: wo
+  {DECODE_GATE_UP, 4104512, 140064, 142112},  // layer 2: gate, up
+  {DECODE_DOWN, 142112, 1856, 150304, 1920},  // layer 2: down
+  {DECODE_WK_WV_WQ_2, 4104576, 150304, 152352, 152864, 153376},  // layer 3: wk, wv, wq
+  {DECODE_ATTENTION, 1572864, 152352, 152864, 153376, 1600, 1728, 155424, 188192},  // layer 3: attention
+  {DECODE_RELAY, 155424, 188192, 188704},  // layer 3: relay
+  {DECODE_WO_2, 188704, 1920, 190752, 1856},  // layer 3: wo
+  {DECODE_GATE_UP, 4104640, 190752, 192800},  // layer 3: gate, up
+  {DECODE_DOWN, 192800, 1856, 200992, 1920},  // layer 3: down
+  {DECODE_WK_WV_WQ_2, 4104704, 200992, 203040, 203552, 204064},  // layer 4: wk, wv, wq
+  {DECODE_ATTENTION, 2097152, 203040, 203552, 204064, 1600, 1728, 206112, 238880},  // layer 4: attention
+  {DECODE_RELAY, 206112, 238880, 239392},  // layer 4: relay
+  {DECODE_WO_2, 239392, 1920, 241440, 1856},  // layer 4: wo
+  {DECODE_GATE_UP, 4104768, 241440, 243488},  // layer 4: gate, up
+  {DECODE_DOWN, 243488, 1856, 251680, 1920},  // layer 4: down
+  {DECODE_WK_WV_WQ_2, 4104832, 251680, 253728, 254240, 254752},  // layer 5: wk, wv, wq
+  {DECODE_ATTENTION, 2621440, 253728, 254240, 254752, 1600, 1728, 256800, 289568},  // layer 5: attention
+  {DECODE_RELAY, 256800, 289568, 290080},  // layer 5: relay
+  {DECODE_WO_2, 290080, 1920, 292128, 1856},  // layer 5: wo
+  {DECODE_GATE_UP, 4104896, 292128, 294176},  // layer 5: gate, up
+  {DECODE_DOWN, 294176, 1856, 302368, 1920},  // layer 5: down
+  {DECODE_WK_WV_WQ_2, 4104960, 302368, 304416, 304928, 305440},  // layer 6: wk, wv, wq
+  {DECODE_ATTENTION, 3145728, 304416, 304928, 305440, 1600, 1728, 307488, 340256},  // layer 6: attention
+  {DECODE_RELAY, 307488, 340256, 340768},  // layer 6: relay
+  {DECODE_WO_2, 340768, 1920, 342816, 1856},  // layer 6: wo
+  {DECODE_GATE_UP, 4105024, 342816, 344864},  // layer 6: gate, up
+  {DECODE_DOWN, 344864, 1856, 353056, 1920},  // layer 6: down
+  {DECODE_WK_WV_WQ_2, 4105088, 353056, 355104, 355616, 356128},  // layer 7: wk, wv, wq
+  {DECODE_ATTENTION, 3670016, 355104, 355616, 356128, 1600, 1728, 358176, 390944},  // layer 7: attention
+  {DECODE_RELAY, 358176, 390944, 391456},  // layer 7: relay
+  {DECODE_WO_2, 391456, 1920, 393504, 1856},  // layer 7: wo
+  {DECODE_GATE_UP, 4105152, 393504, 395552},  // layer 7: gate, up
+  {DECODE_DOWN, 395552, 1856, 403744, 1920},  // layer 7: down
+  {DECODE_WK_WV_WQ_2, 4105216, 403744, 405792, 406304, 406816},  // layer 8: wk, wv, wq
+  {DECODE_ATTENTION, 4194304, 405792, 406304, 406816, 1600, 1728, 408864, 441632},  // layer 8: attention
+  {DECODE_RELAY, 408864, 441632, 442144},  // layer 8: relay
+  {DECODE_WO_2, 442144, 1920, 444192, 1856},  // layer 8: wo
+  {DECODE_GATE_UP, 4105280, 444192, 446240},  // layer 8: gate, up
+  {DECODE_DOWN, 446240, 1856, 454432, 1920},  // layer 8: down
+  {DECODE_WK_WV_WQ_2, 4105344, 454432, 456480, 456992, 457504},  // layer 9: wk, wv, wq
+  {DECODE_ATTENTION, 4718592, 456480, 456992, 457504, 1600, 1728, 459552, 492320},  // layer 9: attention
+  {DECODE_RELAY, 459552, 492320, 492832},  // layer 9: relay
+  {DECODE_WO_2, 492832, 1920, 494880, 1856},  // layer 9: wo
+  {DECODE_GATE_UP, 4105408, 494880, 496928},  // layer 9: gate, up
+  {DECODE_DOWN, 496928, 1856, 505120, 1920},  // layer 9: down
+  {DECODE_WK_WV_WQ_2, 4105472, 505120, 507168, 507680, 508192},  // layer 10: wk, wv, wq
+  {DECODE_ATTENTION, 5242880, 507168, 507680, 508192, 1600, 1728, 510240, 543008},  // layer 10: attention
+  {DECODE_RELAY, 510240, 543008, 543520},  // layer 10: relay
+  {DECODE_WO_2, 543520, 1920, 545568, 1856},  // layer 10: wo
+  {DECODE_GATE_UP, 4105536, 545568, 547616},  // layer 10: gate, up
+  {DECODE_DOWN, 547616, 1856, 555808, 1920},  // layer 10: down
+  {DECODE_WK_WV_WQ_2, 4105600, 555808, 557856, 558368, 558880},  // layer 11: wk, wv, wq
+  {DECODE_ATTENTION, 5767168, 557856, 558368, 558880, 1600, 1728, 560928, 593696},  // layer 11: attention
+  {DECODE_RELAY, 560928, 593696, 594208},  // layer 11: relay
+  {DECODE_WO_2, 594208, 1920, 596256, 1856},  // layer 11: wo
+  {DECODE_GATE_UP, 4105664, 596256, 598304},  // layer 11: gate, up
+  {DECODE_DOWN, 598304, 1856, 606496, 1920},  // layer 11: down
+  {DECODE_WK_WV_WQ_2, 4105728, 606496, 608544, 609056, 609568},  // layer 12: wk, wv, wq
+  {DECODE_ATTENTION, 6291456, 608544, 609056, 609568, 1600, 1728, 611616, 644384},  // layer 12: attention
+  {DECODE_RELAY, 611616, 644384, 644896},  // layer 12: relay
+  {DECODE_WO_2, 644896, 1920, 646944, 1856},  // layer 12: wo
+  {DECODE_GATE_UP, 4105792, 646944, 648992},  // layer 12: gate, up
+  {DECODE_DOWN, 648992, 1856, 657184, 1920},  // layer 12: down
+  {DECODE_WK_WV_WQ_2, 4105856, 657184, 659232, 659744, 660256},  // layer 13: wk, wv, wq
+  {DECODE_ATTENTION, 6815744, 659232, 659744, 660256, 1600, 1728, 662304, 695072},  // layer 13: attention
+  {DECODE_RELAY, 662304, 695072, 695584},  // layer 13: relay
+  {DECODE_WO_2, 695584, 1920, 697632, 1856},  // layer 13: wo
+  {DECODE_GATE_UP, 4105920, 697632, 699680},  // layer 13: gate, up
+  {DECODE_DOWN, 699680, 1856, 707872, 1920},  // layer 13: down
+  {DECODE_WK_WV_WQ_2, 4105984, 707872, 709920, 710432, 710944},  // layer 14: wk, wv, wq
+  {DECODE_ATTENTION, 7340032, 709920, 710432, 710944, 1600, 1728, 712992, 745760},  // layer 14: attention
+  {DECODE_RELAY, 712992, 745760, 746272},  // layer 14: relay
+  {DECODE_WO_2, 746272, 1920, 748320, 1856},  // layer 14: wo
+  {DECODE_GATE_UP, 4106048, 748320, 750368},  // layer 14: gate, up
+  {DECODE_DOWN, 750368, 1856, 758560, 1920},  // layer 14: down
+  {DECODE_WK_WV_WQ_2, 4106112, 758560, 760608, 761120, 761632},  // layer 15: wk, wv, wq
+  {DECODE_ATTENTION, 7864320, 760608, 761120, 761632, 1600, 1728, 763680, 796448},  // layer 15: attention
+  {DECODE_RELAY, 763680, 796448, 796976},  // layer 15: relay
+  {DECODE_WO_2, 796976, 1920, 799024, 1856},  // layer 15: wo
+  {DECODE_GATE_UP, 4106176, 799024, 801072},  // layer 15: gate, up
+  {DECODE_DOWN, 801072, 1856, 809264, 1920},  // layer 15: down
+  {DECODE_LM_HEAD, 4106240, 809264, 1856},  // lm_head
+  {DECODE_CHOOSE, 811296, 1356608, 1856},  // choose
 };
+KOG_DEVICE Table table_of(Decode) { return {PROGRAM_DECODE[0], 12}; }
 
-KOG_DEVICE void run_phase(Decode, Block& b, int phase) {
-  const i64* row = PROGRAM_DECODE[phase];
-  switch (int(row[0])) {
-    case DECODE_POSITION: decode_position(b, row + 1); break;
-    case DECODE_WK_WV_WQ: decode_wk_wv_wq(b, row + 1); break;
-    case DECODE_ATTENTION: decode_attention(b, row + 1); break;
-    case DECODE_RELAY: decode_relay(b, row + 1); break;
-    case DECODE_WO: decode_wo(b, row + 1); break;
-    case DECODE_GATE_UP: decode_gate_up(b, row + 1); break;
-    case DECODE_DOWN: decode_down(b, row + 1); break;
-    case DECODE_WK_WV_WQ_2: decode_wk_wv_wq_2(b, row + 1); break;
-    case DECODE_WO_2: decode_wo_2(b, row + 1); break;
-    case DECODE_LM_HEAD: decode_lm_head(b, row + 1); break;
-  }
+KOG_DEVICE void run_some(Phases<Decode>& phases) {
+  phases.run_if<decode_position>(DECODE_POSITION);
+  phases.run_if<decode_wk_wv_wq>(DECODE_WK_WV_WQ);
+  phases.run_if<decode_attention>(DECODE_ATTENTION);
+  phases.run_if<decode_relay>(DECODE_RELAY);
+  phases.run_if<decode_wo_2>(DECODE_WO_2);
+  phases.run_if<decode_wo>(DECODE_WO);
+  phases.run_if<decode_gate_up>(DECODE_GATE_UP);
+  phases.run_if<decode_down>(DECODE_DOWN);
+  phases.run_if<decode_lm_head>(DECODE_LM_HEAD);
+  phases.run_if<decode_wk_wv_wq_2>(DECODE_WK_WV_WQ_2);
 }
 
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[98] + 1); }
@@ -2813,9 +3420,9 @@ KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_
 // ---- a step of up to 8 tokens: multi_token_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-KOG_PHASE void multi_token_position(Block& b, const i64* address) {
+KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
-  if (int t = FIRST_TASK_POSITION[b.index]; t < FIRST_TASK_POSITION[b.index + 1]) {
+  if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
@@ -2844,52 +3451,50 @@ KOG_PHASE void multi_token_position(Block& b, const i64* address) {
 //   llama.yaml:46: K.append(rope(wk @ h, dim))
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void multi_token_wk_wv_wq(Block& b, const i64* address) {
-  enum { embed_0_at, attn_norm_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(71168);
-  if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
+KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
+  enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(4672);
+  float* sum_0 = b.local<float>(78656);
+  if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
-        sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 24, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
+        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
+      const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
       const int id = token_id(b);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
-      const float sum_0 = reduce<Sum>(b, 2048, [&](u32 j) {
+      const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+      operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 128255);
-        const float x_0 = to_float(embed_0[vocab_0 * 2048 + j]);
-        return x_0 * x_0;
+        const float x_0 = to_float(embed_0[vocab_0 * 2048 + i]);
+        return x_0;
+      }, [&](Count i) {
+        return attn_norm_0[i];
       });
-      const float rsqrt_0 = rsqrt(sum_0 * 0.00048828125f + 1e-05f);
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const u32 vocab_1 = min(max(id, 0), 128255);
-        const float x_1 = to_float(embed_0[vocab_1 * 2048 + i]);
-        const float mul_0 = x_1 * attn_norm_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
-      float* products_1 = b.local<float>(70400 + member * 96);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      float* sum_1 = b.local<float>(78656 + member * 64);
+      float* products_1 = b.local<float>(70464 + member * 1024);
+      const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+      const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+      const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+      const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00048828125f + 1e-05f);
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float wk_0 = products_1[r];
-        const float wv_0 = products_1[task.rows[0].count + r];
+        const float wk_0 = product<24>(b, products_1, r) * rsqrt_0;
+        const float wv_0 = product<24>(b, products_1, task.rows[0].count + r) * rsqrt_0;
         publish(b, wk_channel_0 + row, wk_0);
         publish(b, wv_channel_0 + row, wv_0);
       }
-      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
-        const float wq_0 = products_1[task.rows[0].count + task.rows[0].count + r];
+        const float wq_0 = product<24>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
         publish(b, wq_channel_0 + row, wq_0);
       }
     }
@@ -2902,58 +3507,49 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const i64* address) {
 //   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void multi_token_attention(Block& b, const i64* address) {
+KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
     shares_channel_0_at, logsumexp_channel_0_at,
   };
-  if (int t = FIRST_TASK_ATTENTION[b.index]; t < FIRST_TASK_ATTENTION[b.index + 1]) {
+  if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ATTENTION[opaque_uniform(t)];
       char* state = state_of(b);
       const int pos = position(b);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
-      float* wk_0 = b.local<float>(4608);
-      float* query_0 = b.local<float>(6144);
-      float* wq_0 = b.local<float>(5120);
+      const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+      const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+      const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+      float* wk_0 = b.local<float>(4672);
+      float* wq_0 = b.local<float>(5184);
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
-      float* key_0 = b.local<float>(7168);
-      float* value_0 = b.local<float>(7424);
-      float* wv_0 = b.local<float>(4864);
-      float* partials_0 = b.local<float>(7680);
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
+      float* wv_0 = b.local<float>(4928);
+      const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+      const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
+      float* partials_0 = b.local<float>(6208);
       using Share = Cache</*queries=*/4, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/16, /*tasks=*/128,
           /*chunk_bytes=*/16384>;
-      const auto cache = Share(state + address[cache_at], task.item, pos);
+      const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
       prefetch_cache(b, cache);
       receive(b, wk_0, span<64>(wk_channel_0 + task.item / 16 * 64), span<64>(wv_channel_0 + task.item / 16 * 64),
           span<256>(wq_channel_0 + task.item / 16 * 256));
       b.sync();
-      each<8>(b, 256, [&](auto i, auto j) {
+      attend(b, cache, partials_0, shares_channel_0 + task.item / 16 * 4096 + task.item % 16 * 64,
+          logsumexp_channel_0 + task.item / 16 * 64 + task.item % 16, in_eights([&](auto i, auto j) {
         const int eq_0 = int(int(i / 4 % 2) == 0);
         const float iz_0 = select(float(eq_0), neg(wq_0[i / 8 * 64 + i % 4 * 8 + j + 32]),
             wq_0[i / 8 * 64 + i % 4 * 8 + j]);
-        query_0[i * 8 + j] = (wq_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_0 * sin_resident_0[i % 4 * 8 + j]) *
-            0.125f;
-      });
-      each<8>(b, 64, [&](auto i, auto j) {
+        return (wq_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_0 * sin_resident_0[i % 4 * 8 + j]) * 0.125f;
+      }), in_eights([&](auto i, auto j) {
         const int eq_1 = int(int(i / 4) == 0);
         const float iz_1 = select(float(eq_1), neg(wk_0[i % 4 * 8 + j + 32]), wk_0[i % 4 * 8 + j]);
-        key_0[i * 8 + j] = wk_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_1 * sin_resident_0[i % 4 * 8 + j];
+        return wk_0[i * 8 + j] * cos_resident_0[i % 4 * 8 + j] + iz_1 * sin_resident_0[i % 4 * 8 + j];
+      }), [&](Count i) {
+        return wv_0[i];
       });
-      for (Count i = b.thread; i < 64; i += THREADS) {
-        value_0[i] = wv_0[i];
-      }
-      b.sync();
-      attend(b, cache, query_0, key_0, value_0, partials_0,
-          shares_channel_0 + task.item / 16 * 4096 + task.item % 16 * 64,
-          logsumexp_channel_0 + task.item / 16 * 64 + task.item % 16);
       b.sync();
     }
     b.sync();
@@ -2962,36 +3558,33 @@ KOG_PHASE void multi_token_attention(Block& b, const i64* address) {
 
 // ---- a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void multi_token_relay(Block& b, const i64* address) {
+KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
-  if (int t = FIRST_TASK_RELAY[b.index]; t < FIRST_TASK_RELAY[b.index + 1]) {
+  if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_RELAY[opaque_uniform(t)];
-      u64* shares_channel_0 = b.launch.channels + address[shares_channel_0_at] + token * CHANNEL_WORDS;
-      u64* logsumexp_channel_0 = b.launch.channels + address[logsumexp_channel_0_at] + token * CHANNEL_WORDS;
-      float* shares_0 = b.local<float>(4608);
-      float* logsumexp_0 = b.local<float>(8704);
-      float* weight_0 = b.local<float>(8768);
-      float* sum_1 = b.local<float>(8832);
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
+      const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+      const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
+      float* shares_0 = b.local<float>(4672);
+      float* attended_0 = b.local<float>(8832);
+      float* logsumexp_0 = b.local<float>(8768);
+      const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       receive(b, shares_0, span<1024>(shares_channel_0 + task.item * 1024),
           span<16>(logsumexp_channel_0 + task.item * 16));
       b.sync();
-      const float max_0 = reduce<Max>(b, 16, [&](u32 j) { return logsumexp_0[j]; });
-      for (Count i = b.thread; i < 16; i += THREADS) {
-        weight_0[i] = exp(logsumexp_0[i] - max_0);
-      }
+      combine<1, 64, 16>(b, attended_0, [&](Count h, Count i, Count j) {
+        return shares_0[j * 64 + i];
+      }, [&](Count h, Count j) {
+        return logsumexp_0[j];
+      }, [&](Count) {
+        return -infinity();
+      });
       b.sync();
-      const float sum_0 = reduce<Sum>(b, 16, [&](u32 j) { return weight_0[j]; });
-      reduce_each<Sum, 64, 16>(b, sum_1, [&](u32 i, u32 j) { return shares_0[j * 64 + i] * weight_0[j]; });
-      const float div_0 = div(1.0f, sum_0);
-      b.sync();
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float attended_0 = sum_1[row % 64] * div_0;
-        const float attended_1 = attended_0;
+        const float attended_1 = attended_0[row % 64];
         publish(b, attended_channel_0 + row, attended_1);
       }
       b.sync();
@@ -3004,29 +3597,29 @@ KOG_PHASE void multi_token_relay(Block& b, const i64* address) {
 //   llama.yaml:54: x = embed[token]
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-KOG_PHASE void multi_token_wo(Block& b, const i64* address) {
+KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
   enum { attended_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(70912);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(4672);
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
-      receive_operand(b, operand, span<2048>(attended_channel_0), count);
+      const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+      operand.receive(b, attended_channel_0);
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const int id = token_id(b);
-      const bf16* embed_0 = (const bf16*)(b.launch.tables + address[embed_0_at]);
-      float* products_1 = b.local<float>(70400 + member * 64);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+      float* products_1 = b.local<float>(70464 + member * 512);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 64);
       float x_1 = 0;
       if (b.thread < u32(task.rows[0].count)) {
@@ -3035,9 +3628,9 @@ KOG_PHASE void multi_token_wo(Block& b, const i64* address) {
         const float x_0 = to_float(embed_0[vocab_0 * 2048 + row]);
         x_1 = x_0;
       }
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float wo_0 = products_1[r];
+        const float wo_0 = product<16>(b, products_1, r);
         const float x_2 = x_1 + wo_0;
         publish(b, x_channel_0 + row, x_2);
         x_resident_0[task.rows[0].base + r] = x_2;
@@ -3053,47 +3646,41 @@ KOG_PHASE void multi_token_wo(Block& b, const i64* address) {
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:38: return x / (1 + exp(-x))
-KOG_PHASE void multi_token_gate_up(Block& b, const i64* address) {
+KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(74432);
-  if (int t = FIRST_TASK_GATE_UP[b.index]; t < FIRST_TASK_GATE_UP[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(75008);
+  float* sum_0 = b.local<float>(74496);
+  if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 126>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 126, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
-      const f32* ffn_norm_0 = (const f32*)(b.launch.tables + address[ffn_norm_0_at]);
-      float* gained_0 = b.local<float>(74432);
-      float* sum_0 = b.local<float>(82624);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
-      receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return ffn_norm_0[i]; });
-      b.sync();
-      const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const float mul_0 = gained_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
-      b.sync();
+      const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
-      float* products_1 = b.local<float>(70400 + member * 504);
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      float* sum_1 = b.local<float>(74496 + member * 64);
+      float* products_1 = b.local<float>(70464 + member * 504);
+      const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
+      const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00048828125f + 1e-05f);
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float gate_0 = products_1[r];
+        const float gate_0 = product<126>(b, products_1, r) * rsqrt_0;
         const float neg_0 = neg(gate_0);
         const float exp_0 = exp(neg_0);
         const float add_0 = 1.0f + exp_0;
         const float div_0 = div(gate_0, add_0);
-        const float up_0 = products_1[task.rows[0].count + r];
-        const float mul_1 = div_0 * up_0;
-        publish(b, mul_channel_0 + row, mul_1);
+        const float up_0 = product<126>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float mul_0 = div_0 * up_0;
+        publish(b, mul_channel_0 + row, mul_0);
       }
     }
     b.sync();
@@ -3103,32 +3690,32 @@ KOG_PHASE void multi_token_gate_up(Block& b, const i64* address) {
 // ---- a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
 //   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-KOG_PHASE void multi_token_down(Block& b, const i64* address) {
+KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(135936);
-  float* sums_0 = b.local<float>(136448);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(136000);
+  float* sums_0 = b.local<float>(4672);
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      u64* mul_channel_0 = b.launch.channels + address[mul_channel_0_at] + token * CHANNEL_WORDS;
-      receive_operand(b, operand, span<4096>(mul_channel_0 + first), count);
+      const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
+      operand.receive(b, mul_channel_0);
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 64);
-      float* products_1 = b.local<float>(135936 + member * 64);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* products_1 = b.local<float>(136000 + member * 512);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 64);
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float down_0 = products_1[r];
+        const float down_0 = product<16>(b, products_1, r);
         const float x_0 = x_resident_0[task.rows[0].base + r] + down_0;
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
@@ -3145,49 +3732,43 @@ KOG_PHASE void multi_token_down(Block& b, const i64* address) {
 //   llama.yaml:46: K.append(rope(wk @ h, dim))
 //   llama.yaml:47: V.append(wv @ h)
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const i64* address) {
+KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(71168);
-  if (int t = FIRST_TASK_WK_WV_WQ[b.index]; t < FIRST_TASK_WK_WV_WQ[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(4672);
+  float* sum_0 = b.local<float>(78656);
+  if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0,
-        sums_0, [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 24, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
+        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
-      const f32* attn_norm_0 = (const f32*)(b.launch.tables + address[attn_norm_0_at]);
-      float* gained_0 = b.local<float>(71168);
-      float* sum_0 = b.local<float>(79360);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
-      receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return attn_norm_0[i]; });
-      b.sync();
-      const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
-      for (Count i = b.thread; i < count; i += THREADS) {
-        const float mul_0 = gained_0[i] * rsqrt_0;
-        operand.put(i, mul_0);
-      }
-      b.sync();
+      const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
-      float* products_1 = b.local<float>(70400 + member * 96);
-      u64* wk_channel_0 = b.launch.channels + address[wk_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wv_channel_0 = b.launch.channels + address[wv_channel_0_at] + token * CHANNEL_WORDS;
-      u64* wq_channel_0 = b.launch.channels + address[wq_channel_0_at] + token * CHANNEL_WORDS;
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      float* sum_1 = b.local<float>(78656 + member * 64);
+      float* products_1 = b.local<float>(70464 + member * 1024);
+      const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
+      const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
+      const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
+      const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00048828125f + 1e-05f);
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float wk_0 = products_1[r];
-        const float wv_0 = products_1[task.rows[0].count + r];
+        const float wk_0 = product<24>(b, products_1, r) * rsqrt_0;
+        const float wv_0 = product<24>(b, products_1, task.rows[0].count + r) * rsqrt_0;
         publish(b, wk_channel_0 + row, wk_0);
         publish(b, wv_channel_0 + row, wv_0);
       }
-      for (Count r = b.thread; r < Count(task.rows[1].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
-        const float wq_0 = products_1[task.rows[0].count + task.rows[0].count + r];
+        const float wq_0 = product<24>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
         publish(b, wq_channel_0 + row, wq_0);
       }
     }
@@ -3198,32 +3779,32 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const i64* address) {
 // ---- a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-KOG_PHASE void multi_token_wo_2(Block& b, const i64* address) {
+KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(70912);
-  if (int t = FIRST_TASK_WO[b.index]; t < FIRST_TASK_WO[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(4672);
+  if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 16>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      u64* attended_channel_0 = b.launch.channels + address[attended_channel_0_at] + token * CHANNEL_WORDS;
-      receive_operand(b, operand, span<2048>(attended_channel_0), count);
+      const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+      operand.receive(b, attended_channel_0);
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 64);
-      float* products_1 = b.local<float>(70400 + member * 64);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
+      float* products_1 = b.local<float>(70464 + member * 512);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 64);
-      for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float wo_0 = products_1[r];
+        const float wo_0 = product<16>(b, products_1, r);
         const float x_0 = x_resident_0[task.rows[0].base + r] + wo_0;
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
@@ -3237,40 +3818,35 @@ KOG_PHASE void multi_token_wo_2(Block& b, const i64* address) {
 //   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:23: return sum(x, over) * (1 / size(over))
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
-KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
+KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
-  float* operand_0 = b.local<float>(4608);
-  float* products_0 = b.local<float>(70400);
-  float* sums_0 = b.local<float>(101504);
-  if (int t = FIRST_TASK_LM_HEAD[b.index]; t < FIRST_TASK_LM_HEAD[b.index + 1]) {
+  float* operand_0 = b.local<float>(4672);
+  float* products_0 = b.local<float>(70464);
+  float* sums_0 = b.local<float>(102080);
+  float* sum_0 = b.local<float>(101568);
+  if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 972>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        [&](u32 member, u32 first, u32 count, auto operand) {
+    matmul<Weights, 972, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
-      const f32* norm_0 = (const f32*)(b.launch.tables + address[norm_0_at]);
-      float* gained_0 = b.local<float>(101504);
-      float* sum_0 = b.local<float>(109696);
-      u64* x_channel_0 = b.launch.channels + address[x_channel_0_at] + token * CHANNEL_WORDS;
-      receive_normed(b, gained_0, sum_0, span<2048>(x_channel_0), [&](u32 i) { return norm_0[i]; });
-      b.sync();
-      const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00048828125f + 1e-05f);
-      for (Count i = b.thread; i < count; i += THREADS) {
-        operand.put(i, gained_0[i] * rsqrt_0);
-      }
-      b.sync();
+      const f32* norm_0 = b.table<f32>(address[norm_0_at]);
+      const auto x_channel_0 = channel(b, address[x_channel_0_at]);
+      operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
-      float* products_1 = b.local<float>(70400 + member * 3888);
+      float* sum_1 = b.local<float>(101568 + member * 64);
+      float* products_1 = b.local<float>(70464 + member * 3888);
       float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
           (i64(b.index) * 31104 + token * 3888));
+      const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00048828125f + 1e-05f);
       for (Count r = b.thread; r < Count(task.rows[0].count); r += THREADS) {
         const Count row = task.rows[0].begin + r;
-        const float logits_0 = products_1[r];
+        const float logits_0 = product<972>(b, products_1, r) * rsqrt_0;
         logits_resident_spilled_0[task.rows[0].base + r] = logits_0;
       }
     }
@@ -3279,17 +3855,15 @@ KOG_PHASE void multi_token_lm_head(Block& b, const i64* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_choose
-KOG_PHASE Logits multi_token_choose(Block& b, const i64* address) {
-  enum { select_0_at, arrivals_0_at, logits_resident_spilled_0_at };
+KOG_PHASE Logits multi_token_choose(Block& b, const u32* address) {
+  enum { select_at, arrivals_at, logits_resident_spilled_0_at };
   const u32 token = b.token;
-  u64* select_0 = b.launch.channels + address[select_0_at] + token * CHANNEL_WORDS;
-  u64* arrivals_0 = b.launch.channels + address[arrivals_0_at] + token * CHANNEL_WORDS;
   float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
       (i64(b.index) * 31104 + token * 3888));
-  float* logits_0 = b.local<float>(5664);
-  u32* tally_0 = b.local<u32>(4608);
+  float* logits_0 = b.local<float>(5728);
+  u32* tally_0 = b.local<u32>(4672);
   return Logits{staged(b, logits_0, logits_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
-      TASKS_CHOOSE[b.index].rows[0], tally_0, select_0, arrivals_0};
+      TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at]};
 }
 
 // ---- a step of up to 8 tokens: the order of the phases
@@ -3300,123 +3874,122 @@ enum {
   MULTI_TOKEN_CHOOSE,
 };
 
-// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.
-KOG_TABLE i64 PROGRAM_MULTI_TOKEN[][9] = {
-  {MULTI_TOKEN_POSITION, 1536, 2560},  // position
-  {MULTI_TOKEN_WK_WV_WQ, 0, 525336576, 0, 512, 1024},  // layer 0: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 0, 0, 512, 1024, 1536, 2560, 3072, 35840},  // layer 0: attention
-  {MULTI_TOKEN_RELAY, 3072, 35840, 36352},  // layer 0: relay
-  {MULTI_TOKEN_WO, 36352, 0, 38400, 3584},  // layer 0: wo
-  {MULTI_TOKEN_GATE_UP, 525344768, 38400, 40448},  // layer 0: gate, up
-  {MULTI_TOKEN_DOWN, 40448, 3584, 48640, 4096},  // layer 0: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525352960, 48640, 50688, 51200, 51712},  // layer 1: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 67108864, 50688, 51200, 51712, 1536, 2560, 53760, 86528},  // layer 1: attention
-  {MULTI_TOKEN_RELAY, 53760, 86528, 87040},  // layer 1: relay
-  {MULTI_TOKEN_WO_2, 87040, 4096, 89088, 3584},  // layer 1: wo
-  {MULTI_TOKEN_GATE_UP, 525361152, 89088, 91136},  // layer 1: gate, up
-  {MULTI_TOKEN_DOWN, 91136, 3584, 99328, 4096},  // layer 1: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525369344, 99328, 101376, 101888, 102400},  // layer 2: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 134217728, 101376, 101888, 102400, 1536, 2560, 104448, 137216},  // layer 2: attention
-  {MULTI_TOKEN_RELAY, 104448, 137216, 137728},  // layer 2: relay
-  {MULTI_TOKEN_WO_2, 137728, 4096, 139776, 3584},  // layer 2: wo
-  {MULTI_TOKEN_GATE_UP, 525377536, 139776, 141824},  // layer 2: gate, up
-  {MULTI_TOKEN_DOWN, 141824, 3584, 150016, 4096},  // layer 2: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525385728, 150016, 152064, 152576, 153088},  // layer 3: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 201326592, 152064, 152576, 153088, 1536, 2560, 155136, 187904},  // layer 3: attention
-  {MULTI_TOKEN_RELAY, 155136, 187904, 188416},  // layer 3: relay
-  {MULTI_TOKEN_WO_2, 188416, 4096, 190464, 3584},  // layer 3: wo
-  {MULTI_TOKEN_GATE_UP, 525393920, 190464, 192512},  // layer 3: gate, up
-  {MULTI_TOKEN_DOWN, 192512, 3584, 200704, 4096},  // layer 3: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525402112, 200704, 202752, 203264, 203776},  // layer 4: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 268435456, 202752, 203264, 203776, 1536, 2560, 205824, 238592},  // layer 4: attention
-  {MULTI_TOKEN_RELAY, 205824, 238592, 239104},  // layer 4: relay
-  {MULTI_TOKEN_WO_2, 239104, 4096, 241152, 3584},  // layer 4: wo
-  {MULTI_TOKEN_GATE_UP, 525410304, 241152, 243200},  // layer 4: gate, up
-  {MULTI_TOKEN_DOWN, 243200, 3584, 251392, 4096},  // layer 4: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525418496, 251392, 253440, 253952, 254464},  // layer 5: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 335544320, 253440, 253952, 254464, 1536, 2560, 256512, 289280},  // layer 5: attention
-  {MULTI_TOKEN_RELAY, 256512, 289280, 289792},  // layer 5: relay
-  {MULTI_TOKEN_WO_2, 289792, 4096, 291840, 3584},  // layer 5: wo
-  {MULTI_TOKEN_GATE_UP, 525426688, 291840, 293888},  // layer 5: gate, up
-  {MULTI_TOKEN_DOWN, 293888, 3584, 302080, 4096},  // layer 5: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525434880, 302080, 304128, 304640, 305152},  // layer 6: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 402653184, 304128, 304640, 305152, 1536, 2560, 307200, 339968},  // layer 6: attention
-  {MULTI_TOKEN_RELAY, 307200, 339968, 340480},  // layer 6: relay
-  {MULTI_TOKEN_WO_2, 340480, 4096, 342528, 3584},  // layer 6: wo
-  {MULTI_TOKEN_GATE_UP, 525443072, 342528, 344576},  // layer 6: gate, up
-  {MULTI_TOKEN_DOWN, 344576, 3584, 352768, 4096},  // layer 6: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525451264, 352768, 354816, 355328, 355840},  // layer 7: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 469762048, 354816, 355328, 355840, 1536, 2560, 357888, 390656},  // layer 7: attention
-  {MULTI_TOKEN_RELAY, 357888, 390656, 391168},  // layer 7: relay
-  {MULTI_TOKEN_WO_2, 391168, 4096, 393216, 3584},  // layer 7: wo
-  {MULTI_TOKEN_GATE_UP, 525459456, 393216, 395264},  // layer 7: gate, up
-  {MULTI_TOKEN_DOWN, 395264, 3584, 403456, 4096},  // layer 7: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525467648, 403456, 405504, 406016, 406528},  // layer 8: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 536870912, 405504, 406016, 406528, 1536, 2560, 408576, 441344},  // layer 8: attention
-  {MULTI_TOKEN_RELAY, 408576, 441344, 441856},  // layer 8: relay
-  {MULTI_TOKEN_WO_2, 441856, 4096, 443904, 3584},  // layer 8: wo
-  {MULTI_TOKEN_GATE_UP, 525475840, 443904, 445952},  // layer 8: gate, up
-  {MULTI_TOKEN_DOWN, 445952, 3584, 454144, 4096},  // layer 8: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525484032, 454144, 456192, 456704, 457216},  // layer 9: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 603979776, 456192, 456704, 457216, 1536, 2560, 459264, 492032},  // layer 9: attention
-  {MULTI_TOKEN_RELAY, 459264, 492032, 492544},  // layer 9: relay
-  {MULTI_TOKEN_WO_2, 492544, 4096, 494592, 3584},  // layer 9: wo
-  {MULTI_TOKEN_GATE_UP, 525492224, 494592, 496640},  // layer 9: gate, up
-  {MULTI_TOKEN_DOWN, 496640, 3584, 504832, 4096},  // layer 9: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525500416, 504832, 506880, 507392, 507904},  // layer 10: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 671088640, 506880, 507392, 507904, 1536, 2560, 509952, 542720},  // layer 10: attention
-  {MULTI_TOKEN_RELAY, 509952, 542720, 543232},  // layer 10: relay
-  {MULTI_TOKEN_WO_2, 543232, 4096, 545280, 3584},  // layer 10: wo
-  {MULTI_TOKEN_GATE_UP, 525508608, 545280, 547328},  // layer 10: gate, up
-  {MULTI_TOKEN_DOWN, 547328, 3584, 555520, 4096},  // layer 10: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525516800, 555520, 557568, 558080, 558592},  // layer 11: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 738197504, 557568, 558080, 558592, 1536, 2560, 560640, 593408},  // layer 11: attention
-  {MULTI_TOKEN_RELAY, 560640, 593408, 593920},  // layer 11: relay
-  {MULTI_TOKEN_WO_2, 593920, 4096, 595968, 3584},  // layer 11: wo
-  {MULTI_TOKEN_GATE_UP, 525524992, 595968, 598016},  // layer 11: gate, up
-  {MULTI_TOKEN_DOWN, 598016, 3584, 606208, 4096},  // layer 11: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525533184, 606208, 608256, 608768, 609280},  // layer 12: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 805306368, 608256, 608768, 609280, 1536, 2560, 611328, 644096},  // layer 12: attention
-  {MULTI_TOKEN_RELAY, 611328, 644096, 644608},  // layer 12: relay
-  {MULTI_TOKEN_WO_2, 644608, 4096, 646656, 3584},  // layer 12: wo
-  {MULTI_TOKEN_GATE_UP, 525541376, 646656, 648704},  // layer 12: gate, up
-  {MULTI_TOKEN_DOWN, 648704, 3584, 656896, 4096},  // layer 12: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525549568, 656896, 658944, 659456, 659968},  // layer 13: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 872415232, 658944, 659456, 659968, 1536, 2560, 662016, 694784},  // layer 13: attention
-  {MULTI_TOKEN_RELAY, 662016, 694784, 695296},  // layer 13: relay
-  {MULTI_TOKEN_WO_2, 695296, 4096, 697344, 3584},  // layer 13: wo
-  {MULTI_TOKEN_GATE_UP, 525557760, 697344, 699392},  // layer 13: gate, up
-  {MULTI_TOKEN_DOWN, 699392, 3584, 707584, 4096},  // layer 13: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525565952, 707584, 709632, 710144, 710656},  // layer 14: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 939524096, 709632, 710144, 710656, 1536, 2560, 712704, 745472},  // layer 14: attention
-  {MULTI_TOKEN_RELAY, 712704, 745472, 745984},  // layer 14: relay
-  {MULTI_TOKEN_WO_2, 745984, 4096, 748032, 3584},  // layer 14: wo
-  {MULTI_TOKEN_GATE_UP, 525574144, 748032, 750080},  // layer 14: gate, up
-  {MULTI_TOKEN_DOWN, 750080, 3584, 758272, 4096},  // layer 14: down
-  {MULTI_TOKEN_WK_WV_WQ_2, 525582336, 758272, 760320, 760832, 761344},  // layer 15: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 1006632960, 760320, 760832, 761344, 1536, 2560, 763392, 796160},  // layer 15: attention
-  {MULTI_TOKEN_RELAY, 763392, 796160, 796672},  // layer 15: relay
-  {MULTI_TOKEN_WO_2, 796672, 4096, 798720, 3584},  // layer 15: wo
-  {MULTI_TOKEN_GATE_UP, 525590528, 798720, 800768},  // layer 15: gate, up
-  {MULTI_TOKEN_DOWN, 800768, 3584, 808960, 4096},  // layer 15: down
-  {MULTI_TOKEN_LM_HEAD, 525598720, 808960, 0},  // lm_head
-  {MULTI_TOKEN_CHOOSE, 811008, 1083664, 0},  // choose
+// Each phase's kind, then the addresses in its `enum`: channels' in words,
+// tables' and the state's in lines, and others' in bytes.
+alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][12] = {
+  {MULTI_TOKEN_POSITION, 1600, 2624},  // position
+  {MULTI_TOKEN_WK_WV_WQ, 4104192, 0, 288, 800, 1312},  // layer 0: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 0, 288, 800, 1312, 1600, 2624, 3360, 36128},  // layer 0: attention
+  {MULTI_TOKEN_RELAY, 3360, 36128, 36640},  // layer 0: relay
+  {MULTI_TOKEN_WO, 36640, 0, 38688, 3648},  // layer 0: wo
+  {MULTI_TOKEN_GATE_UP, 4104256, 38688, 40736},  // layer 0: gate, up
+  {MULTI_TOKEN_DOWN, 40736, 3648, 48928, 4160},  // layer 0: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104320, 48928, 50976, 51488, 52000},  // layer 1: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 524288, 50976, 51488, 52000, 1600, 2624, 54048, 86816},  // layer 1: attention
+  {MULTI_TOKEN_RELAY, 54048, 86816, 87328},  // layer 1: relay
+  {MULTI_TOKEN_WO_2, 87328, 4160, 89376, 3648},  // layer 1: wo
+  {MULTI_TOKEN_GATE_UP, 4104384, 89376, 91424},  // layer 1: gate, up
+  {MULTI_TOKEN_DOWN, 91424, 3648, 99616, 4160},  // layer 1: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104448, 99616, 101664, 102176, 102688},  // layer 2: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 1048576, 101664, 102176, 102688, 1600, 2624, 104736, 137504},  // layer 2: attention
+  {MULTI_TOKEN_RELAY, 104736, 137504, 138016},  // layer 2: relay
+  {MULTI_TOKEN_WO_2, 138016, 4160, 140064, 3648},  // layer 2: wo
+  {MULTI_TOKEN_GATE_UP, 4104512, 140064, 142112},  // layer 2: gate, up
+  {MULTI_TOKEN_DOWN, 142112, 3648, 150304, 4160},  // layer 2: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104576, 150304, 152352, 152864, 153376},  // layer 3: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 1572864, 152352, 152864, 153376, 1600, 2624, 155424, 188192},  // layer 3: attention
+  {MULTI_TOKEN_RELAY, 155424, 188192, 188704},  // layer 3: relay
+  {MULTI_TOKEN_WO_2, 188704, 4160, 190752, 3648},  // layer 3: wo
+  {MULTI_TOKEN_GATE_UP, 4104640, 190752, 192800},  // layer 3: gate, up
+  {MULTI_TOKEN_DOWN, 192800, 3648, 200992, 4160},  // layer 3: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104704, 200992, 203040, 203552, 204064},  // layer 4: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 2097152, 203040, 203552, 204064, 1600, 2624, 206112, 238880},  // layer 4: attention
+  {MULTI_TOKEN_RELAY, 206112, 238880, 239392},  // layer 4: relay
+  {MULTI_TOKEN_WO_2, 239392, 4160, 241440, 3648},  // layer 4: wo
+  {MULTI_TOKEN_GATE_UP, 4104768, 241440, 243488},  // layer 4: gate, up
+  {MULTI_TOKEN_DOWN, 243488, 3648, 251680, 4160},  // layer 4: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104832, 251680, 253728, 254240, 254752},  // layer 5: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 2621440, 253728, 254240, 254752, 1600, 2624, 256800, 289568},  // layer 5: attention
+  {MULTI_TOKEN_RELAY, 256800, 289568, 290080},  // layer 5: relay
+  {MULTI_TOKEN_WO_2, 290080, 4160, 292128, 3648},  // layer 5: wo
+  {MULTI_TOKEN_GATE_UP, 4104896, 292128, 294176},  // layer 5: gate, up
+  {MULTI_TOKEN_DOWN, 294176, 3648, 302368, 4160},  // layer 5: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4104960, 302368, 304416, 304928, 305440},  // layer 6: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 3145728, 304416, 304928, 305440, 1600, 2624, 307488, 340256},  // layer 6: attention
+  {MULTI_TOKEN_RELAY, 307488, 340256, 340768},  // layer 6: relay
+  {MULTI_TOKEN_WO_2, 340768, 4160, 342816, 3648},  // layer 6: wo
+  {MULTI_TOKEN_GATE_UP, 4105024, 342816, 344864},  // layer 6: gate, up
+  {MULTI_TOKEN_DOWN, 344864, 3648, 353056, 4160},  // layer 6: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105088, 353056, 355104, 355616, 356128},  // layer 7: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 3670016, 355104, 355616, 356128, 1600, 2624, 358176, 390944},  // layer 7: attention
+  {MULTI_TOKEN_RELAY, 358176, 390944, 391456},  // layer 7: relay
+  {MULTI_TOKEN_WO_2, 391456, 4160, 393504, 3648},  // layer 7: wo
+  {MULTI_TOKEN_GATE_UP, 4105152, 393504, 395552},  // layer 7: gate, up
+  {MULTI_TOKEN_DOWN, 395552, 3648, 403744, 4160},  // layer 7: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105216, 403744, 405792, 406304, 406816},  // layer 8: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 4194304, 405792, 406304, 406816, 1600, 2624, 408864, 441632},  // layer 8: attention
+  {MULTI_TOKEN_RELAY, 408864, 441632, 442144},  // layer 8: relay
+  {MULTI_TOKEN_WO_2, 442144, 4160, 444192, 3648},  // layer 8: wo
+  {MULTI_TOKEN_GATE_UP, 4105280, 444192, 446240},  // layer 8: gate, up
+  {MULTI_TOKEN_DOWN, 446240, 3648, 454432, 4160},  // layer 8: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105344, 454432, 456480, 456992, 457504},  // layer 9: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 4718592, 456480, 456992, 457504, 1600, 2624, 459552, 492320},  // layer 9: attention
+  {MULTI_TOKEN_RELAY, 459552, 492320, 492832},  // layer 9: relay
+  {MULTI_TOKEN_WO_2, 492832, 4160, 494880, 3648},  // layer 9: wo
+  {MULTI_TOKEN_GATE_UP, 4105408, 494880, 496928},  // layer 9: gate, up
+  {MULTI_TOKEN_DOWN, 496928, 3648, 505120, 4160},  // layer 9: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105472, 505120, 507168, 507680, 508192},  // layer 10: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 5242880, 507168, 507680, 508192, 1600, 2624, 510240, 543008},  // layer 10: attention
+  {MULTI_TOKEN_RELAY, 510240, 543008, 543520},  // layer 10: relay
+  {MULTI_TOKEN_WO_2, 543520, 4160, 545568, 3648},  // layer 10: wo
+  {MULTI_TOKEN_GATE_UP, 4105536, 545568, 547616},  // layer 10: gate, up
+  {MULTI_TOKEN_DOWN, 547616, 3648, 555808, 4160},  // layer 10: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105600, 555808, 557856, 558368, 558880},  // layer 11: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 5767168, 557856, 558368, 558880, 1600, 2624, 560928, 593696},  // layer 11: attention
+  {MULTI_TOKEN_RELAY, 560928, 593696, 594208},  // layer 11: relay
+  {MULTI_TOKEN_WO_2, 594208, 4160, 596256, 3648},  // layer 11: wo
+  {MULTI_TOKEN_GATE_UP, 4105664, 596256, 598304},  // layer 11: gate, up
+  {MULTI_TOKEN_DOWN, 598304, 3648, 606496, 4160},  // layer 11: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105728, 606496, 608544, 609056, 609568},  // layer 12: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 6291456, 608544, 609056, 609568, 1600, 2624, 611616, 644384},  // layer 12: attention
+  {MULTI_TOKEN_RELAY, 611616, 644384, 644896},  // layer 12: relay
+  {MULTI_TOKEN_WO_2, 644896, 4160, 646944, 3648},  // layer 12: wo
+  {MULTI_TOKEN_GATE_UP, 4105792, 646944, 648992},  // layer 12: gate, up
+  {MULTI_TOKEN_DOWN, 648992, 3648, 657184, 4160},  // layer 12: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105856, 657184, 659232, 659744, 660256},  // layer 13: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 6815744, 659232, 659744, 660256, 1600, 2624, 662304, 695072},  // layer 13: attention
+  {MULTI_TOKEN_RELAY, 662304, 695072, 695584},  // layer 13: relay
+  {MULTI_TOKEN_WO_2, 695584, 4160, 697632, 3648},  // layer 13: wo
+  {MULTI_TOKEN_GATE_UP, 4105920, 697632, 699680},  // layer 13: gate, up
+  {MULTI_TOKEN_DOWN, 699680, 3648, 707872, 4160},  // layer 13: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4105984, 707872, 709920, 710432, 710944},  // layer 14: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 7340032, 709920, 710432, 710944, 1600, 2624, 712992, 745760},  // layer 14: attention
+  {MULTI_TOKEN_RELAY, 712992, 745760, 746272},  // layer 14: relay
+  {MULTI_TOKEN_WO_2, 746272, 4160, 748320, 3648},  // layer 14: wo
+  {MULTI_TOKEN_GATE_UP, 4106048, 748320, 750368},  // layer 14: gate, up
+  {MULTI_TOKEN_DOWN, 750368, 3648, 758560, 4160},  // layer 14: down
+  {MULTI_TOKEN_WK_WV_WQ_2, 4106112, 758560, 760608, 761120, 761632},  // layer 15: wk, wv, wq
+  {MULTI_TOKEN_ATTENTION, 7864320, 760608, 761120, 761632, 1600, 2624, 763680, 796448},  // layer 15: attention
+  {MULTI_TOKEN_RELAY, 763680, 796448, 796976},  // layer 15: relay
+  {MULTI_TOKEN_WO_2, 796976, 4160, 799024, 3648},  // layer 15: wo
+  {MULTI_TOKEN_GATE_UP, 4106176, 799024, 801072},  // layer 15: gate, up
+  {MULTI_TOKEN_DOWN, 801072, 3648, 809264, 4160},  // layer 15: down
+  {MULTI_TOKEN_LM_HEAD, 4106240, 809264, 0},  // lm_head
+  {MULTI_TOKEN_CHOOSE, 811296, 1356608, 0},  // choose
 };
+KOG_DEVICE Table table_of(MultiToken) { return {PROGRAM_MULTI_TOKEN[0], 12}; }
 
-KOG_DEVICE void run_phase(MultiToken, Block& b, int phase) {
-  const i64* row = PROGRAM_MULTI_TOKEN[phase - 99];
-  switch (int(row[0])) {
-    case MULTI_TOKEN_POSITION: multi_token_position(b, row + 1); break;
-    case MULTI_TOKEN_WK_WV_WQ: multi_token_wk_wv_wq(b, row + 1); break;
-    case MULTI_TOKEN_ATTENTION: multi_token_attention(b, row + 1); break;
-    case MULTI_TOKEN_RELAY: multi_token_relay(b, row + 1); break;
-    case MULTI_TOKEN_WO: multi_token_wo(b, row + 1); break;
-    case MULTI_TOKEN_GATE_UP: multi_token_gate_up(b, row + 1); break;
-    case MULTI_TOKEN_DOWN: multi_token_down(b, row + 1); break;
-    case MULTI_TOKEN_WK_WV_WQ_2: multi_token_wk_wv_wq_2(b, row + 1); break;
-    case MULTI_TOKEN_WO_2: multi_token_wo_2(b, row + 1); break;
-    case MULTI_TOKEN_LM_HEAD: multi_token_lm_head(b, row + 1); break;
-  }
+KOG_DEVICE void run_some(Phases<MultiToken>& phases) {
+  phases.run_if<multi_token_position>(MULTI_TOKEN_POSITION);
+  phases.run_if<multi_token_wk_wv_wq>(MULTI_TOKEN_WK_WV_WQ);
+  phases.run_if<multi_token_attention>(MULTI_TOKEN_ATTENTION);
+  phases.run_if<multi_token_relay>(MULTI_TOKEN_RELAY);
+  phases.run_if<multi_token_wo_2>(MULTI_TOKEN_WO_2);
+  phases.run_if<multi_token_wo>(MULTI_TOKEN_WO);
+  phases.run_if<multi_token_gate_up>(MULTI_TOKEN_GATE_UP);
+  phases.run_if<multi_token_down>(MULTI_TOKEN_DOWN);
+  phases.run_if<multi_token_lm_head>(MULTI_TOKEN_LM_HEAD);
+  phases.run_if<multi_token_wk_wv_wq_2>(MULTI_TOKEN_WK_WV_WQ_2);
 }
 
 KOG_DEVICE Logits logits_of(MultiToken, Block& b) { return multi_token_choose(b, PROGRAM_MULTI_TOKEN[98] + 1); }
@@ -3442,6 +4015,12 @@ KOG_DEVICE void take_slots(Block& b) {
     const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
     current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
   }
+  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
+    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
+    const u32 samples = current.range.samples != 0;
+    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  }
   if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 }
@@ -3457,14 +4036,9 @@ KOG_DEVICE void report_slots(Block& b) {
 // All but the last.
 template <class Program>
 KOG_DEVICE void run_phases(Block& b) {
-  constexpr int FIRST = Program::FIRST_PHASE, EARLY_END = FIRST + Program::PROMPT_PHASES;
-  constexpr int LAST = FIRST + Program::PHASES - 1;
   b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (int phase = FIRST; phase < EARLY_END || (phase < LAST && first_lane(b.current().range.samples)); ++phase) {
-    b.begin_phase(phase);
-    run_phase(Program(), b, phase);
-  }
-  b.begin_phase(LAST);
+  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
   b.end_stream(stream_of(b.index));
 }
 
@@ -3512,6 +4086,11 @@ KOG_DEVICE bool run_steps(Block& b) {
 
 namespace kog {
 
+// The hardware deals blocks to its dies in turn. Numbered die by die, evenly spaced tasks use every die's L2.
+KOG_DEVICE u32 block_number() {
+  return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
+}
+
 KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
   const StepRange& range = reserved.current.range;
@@ -3541,8 +4120,11 @@ template <bool PRODUCER>
 KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
-    if (!PRODUCER && opaque(thread_index()) == 0)
+    // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
+    if (!PRODUCER && opaque(thread_index()) == 0) {
+      if (reserved.ranges_begun) reserved.ring.retire();
       reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+    }
     sync_block();
     const bool multi_token = is_multi_token(reserved.current.range);
     const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
@@ -3553,7 +4135,6 @@ KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
       consume_range(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
-    if (!PRODUCER && opaque(thread_index()) == 0) reserved.ring.retire();
   }
 }
 
@@ -3567,7 +4148,7 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
     reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
-  const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
+  const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
     run_ranges<true>(launch, shared, block);

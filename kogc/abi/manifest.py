@@ -30,7 +30,7 @@ FORMAT = 2  # of the Recipe
 
 # A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
 # that tests/abi/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
-ABI = "6.3623ed1e"  # the structs and entries that host and kernel share, and the Manifest's records
+ABI = "7.0b352ae4"  # the structs and entries that host and kernel share, and the Manifest's records
 PACKING = "3.06463e8f"  # where each byte of a weight goes
 
 
@@ -174,8 +174,9 @@ class Manifest(Recipe):
     products: tuple[Product, ...]
     programs: tuple[ProgramPlan, ...]
     phases: tuple[str, ...]  # of one program after another
-    # For reporting a time-out: each one's first word and name and, in the peer buffer, the words from each rank.
-    channels: tuple[tuple[int, str, int], ...]
+    # For reporting a time-out: each one's first word, its name, its words from each rank if it is in the peer buffer,
+    # and 2 if those are wide.
+    channels: tuple[tuple[int, str, int, int], ...]
     regions: tuple[Region, ...]
 
     @property

@@ -42,14 +42,14 @@ class CacheInstructions(SmallInstructions):
             chunk_bytes=instruction.chunk_bytes,
             **{"every": cache.every} if cache.every > 1 else {},
         )
-        start = total(self.symbols.of_token("state"), self.symbols.address("cache", instruction.cache))
+        start = self.symbols.in_state("cache", instruction.cache)
         opened = Let("const auto", "cache", call("Share", start, "task.item", self.symbols.of_token("pos")))
         return [Using("Share", shape), opened, *[_PREFETCH] * (not cache.picks)]
 
     def _append(self, node: Node) -> list[Statement]:
         unwanted = Binary(Binary("cache.live", "<=", cache_of(node).picks), "||", Binary("cache.rows", "==", 0))
         skip = If(unwanted, (Barrier(), Leave("return" if self.one_task else "continue")))
-        return [call("append", "b", "cache", self.symbols.local(node.inputs[1]), "nullptr"), skip, _PREFETCH]
+        return [call("append_key", "b", "cache", self._element(node.inputs[1], cache_of(node).key)), skip, _PREFETCH]
 
     def _search(self, node: Node) -> list[Statement]:
         search, (q, _, *others) = node.op_as(ops.Search), node.inputs
@@ -72,9 +72,15 @@ class CacheInstructions(SmallInstructions):
     def _attend(self, instruction: Attention) -> Statement:
         attend = instruction.node.op_as(ops.Attend)
         _, at = self._enter((Index(), attend.query + attend.value))
-        areas = [*map(self.symbols.local, instruction.node.inputs[:3]), self.symbols.local("partials")]
+        loops = attend.query + attend.key, attend.key, attend.value
+        elements = [
+            self._element(*each) for each in zip(instruction.node.inputs[: 3 - attend.inside], loops, strict=False)
+        ]
+        elements += [returning("Count", [], "0.f")] * attend.inside
         words = [
-            total(self.symbols.channel(n), flatten(n.axes, at)) if n else "nullptr"
+            total(self.symbols.channel(n), flatten(n.axes, at)) if n else "{}"
             for n in (instruction.node, instruction.weight)
         ]
-        return call("attend", "b", "picked" if attend.picks else "cache", *areas, *words)
+        return call(
+            "attend", "b", "picked" if attend.picks else "cache", self.symbols.local("partials"), *words, *elements
+        )

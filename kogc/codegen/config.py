@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kogc.abi.structs import TRACED_STEPS
-from kogc.ir import phases
+from kogc.ir import ops, phases
 from kogc.ir.schedule import Program, Schedule
 from kogc.target import Target
 
@@ -15,8 +15,8 @@ _OF_TARGET = (
     "attention_chunk", "attention_queries", "attention_prefetch_bytes", "timeout_seconds",
 )  # fmt: skip
 _OF_SCHEDULER = (
-    "RESERVED_BYTES", "SELECT_ROUNDS", "SELECT_BINS", "ARRIVAL_WORDS", "MERGED_FLOATS", "SEARCHED_ROWS",
-    "SELECTION_WORDS",
+    "RESERVED_BYTES", "SELECT_ROUNDS", "SELECT_BINS", "ARRIVAL_WORDS", "PASS_QUERIES", "SEARCHED_ROWS",
+    "SELECTION_WORDS", "UNFOLDED_ROWS",
 )  # fmt: skip
 
 
@@ -36,13 +36,14 @@ def kernel_constants(schedule: Schedule) -> dict[str, int]:
         "PEER_BUFFER_WORDS": schedule.peer_buffer_words,
         "ROUTES": len(schedule.decode.experts),
         "SPILLED_LOGITS": int(schedule.decode.resident[schedule.graph.logits].is_spilled),
+        "SKIPS_POLLS": int(any(isinstance(node.op, ops.Search) for node in schedule.channels)),
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
         "TRACED_STEPS": TRACED_STEPS,
     }
 
 
-def first_phase(schedule: Schedule, program: Program) -> int:
+def _first_phase(schedule: Schedule, program: Program) -> int:
     """Phases are counted over all programs."""
     return sum(len(each.phases) for each in schedule.programs[: schedule.programs.index(program)])
 
@@ -58,7 +59,7 @@ def program_types(schedule: Schedule) -> list[str]:
             "",
             f"struct {type_name(program)} {{",
             f"  static constexpr int TOKENS = {program.tokens};",
-            f"  static constexpr int FIRST_PHASE = {first_phase(schedule, program)}, PHASES = {len(program.phases)}, "
+            f"  static constexpr int FIRST_PHASE = {_first_phase(schedule, program)}, PHASES = {len(program.phases)}, "
             f"PROMPT_PHASES = {program.prompt_phases};",
             f"  static constexpr int LOCAL_BYTES = {program.local_bytes}, RING_BYTES = {program.ring_bytes};",
             "};",

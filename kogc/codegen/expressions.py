@@ -106,7 +106,7 @@ class Expressions:
                 element: Expression = Element(self.symbols.table(node), flatten(node.axes, at))
                 element = call("int", element) if node.dtype == "int" else element
                 return element if self.schedule.tables[weight][1] == "f32" else call("to_float", element)
-            case ops.Copy() | ops.Relay():
+            case ops.Relay():
                 return self.read(node.inputs[0], at, node.dtype)
             case ops.Gain():
                 return applied("mul", [self.read(source, at, "float") for source in node.inputs])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 
 from kogc.codegen.caches import CacheInstructions
-from kogc.codegen.loops import in_panels, rows_of, strided
-from kogc.codegen.symbols import PartitionNames, Symbols, labelled
+from kogc.codegen.loops import rows_of, strided
+from kogc.codegen.symbols import Symbols, labelled
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.code import (
@@ -39,13 +38,15 @@ from kogc.ir.phases import (
     LoadState,
     MatMul,
     Receive,
-    ReceiveNormed,
     ReceiveRows,
     Sample,
     SelectRows,
     SignalRoute,
     Store,
+    Sync,
+    has_thread_for_each_row,
     is_long_reduction,
+    published,
 )
 
 
@@ -69,14 +70,20 @@ class InstructionWriter(CacheInstructions):
         match instruction:
             case Receive():
                 return [self._receive(instruction.nodes)]
-            case ReceiveNormed():
-                return [self._receive_normed(instruction)]
+            case ReceiveRows(total=Node() as sum_):
+                name = self.symbols.registers[sum_] = self.symbols.fresh(sum_)
+                terms, rows = self._rows[instruction.node], rows_of(instruction.row_set, "count")
+                return [Let("const float", name, call("total_of", "b", terms, rows))]
             case ReceiveRows():
                 return [call("receive_rows", "b", self.symbols.local(instruction.node), self._rows[instruction.node])]
             case Compute(node) if isinstance(node.op, ops.TopK):
                 return [self._top_k(node)]
             case Compute(node) if isinstance(node.op, ops.Chain):
                 return [self._chain(node)]
+            case Compute(node) if isinstance(node.op, ops.Combine):
+                return [self._combine(node)]
+            case Sync(in_warp=True):
+                return [call("sync_warp")]
             case LoadState() | Store():
                 return [self._state(instruction)]
             case Append():
@@ -103,32 +110,36 @@ class InstructionWriter(CacheInstructions):
                 return [self._epilogue(instruction)]
         return [Barrier()]
 
-    def _slice(self, node: Node, axes: Axes, skip: Expression | None) -> Expression:
+    def _slice(self, node: Node, axes: Axes, skip: Expression | None = None) -> Expression:
         """The start of the task's slice of a channel, which is all of these axes."""
         _, at = self._enter((Index(), axes))
         first = flatten(self.schedule.channels[node].axes, at)
         return total(self.symbols.channel(node), first if first.terms else None, skip)
 
-    def _span(self, node: Node, axes: Axes, count: int, skip: Expression | None = None) -> Expression:
-        return call(templated("span", count), self._slice(node, axes, skip))
-
     def _open_rows(self, instruction: ReceiveRows, streams: bool) -> list[Statement]:
-        *terms, own = self.phase.locals[instruction.node].axes
+        node, most = instruction.node, self.phase.partition.longest[instruction.row_set]
+        terms = self.schedule.channels[node].axes[:1] if instruction.total else self.phase.locals[node].axes[:-1]
         each, begin = size_of(instruction.axes), call("u32", rows_of(instruction.row_set, "begin"))
-        first = self._slice(instruction.node, (*terms, *instruction.axes), Binary(begin, "%", each))
-        name = self._rows[instruction.node] = self.symbols.fresh(f"{self.schedule.graph.name(instruction.node)} rows")
-        rows = call(templated("row_span", size_of(terms), each, own.size), first, rows_of(instruction.row_set, "count"))
-        return [Let("auto", name, rows), *[call("poll_early", "b", name)] * streams]
+        first = self._slice(
+            node, (*terms, *instruction.axes), Binary(begin, "%", each) if self.phase.task_axes else begin
+        )
+        name = self._rows[node] = self.symbols.fresh(f"{self.schedule.graph.name(node)} rows")
+        rows = call(templated("row_span", size_of(terms), each, most), first, rows_of(instruction.row_set, "count"))
+        if instruction.total:
+            return [Let("auto", name, call("start_total", "b", rows))]
+        return [Let("auto", name, rows), *[call("prefetch_rows", "b", name)] * streams]
 
     def _receive(self, nodes: tuple[Node, ...]) -> Statement:
-        spans = [self._span(node, axes := self.phase.locals[node].axes, size_of(axes)) for node in nodes]
+        slices = ((node, self.phase.locals[node].axes) for node in nodes)
+        spans = [call(templated("span", size_of(axes)), self._slice(node, axes)) for node, axes in slices]
         return call("receive", "b", self.symbols.local(nodes[0]), *spans)
 
-    def _receive_normed(self, instruction: ReceiveNormed) -> Statement:
-        (x, gain), axes = instruction.gained.inputs, self.phase.locals[instruction.gained].axes
-        term = self._term(gain, i=axes)
-        areas = self.symbols.local(instruction.gained), self.symbols.local(instruction.squares)
-        return call("receive_normed", "b", *areas, self._span(x, axes, size_of(axes)), term)
+    def _row_thread(self) -> str:
+        """On CDNA a wave's polls wait for its earlier stores. So the last wave pushes, and the first polls totals."""
+        instructions = self.phase.instructions
+        pushes = any(isinstance(node.op, ops.Exchange) for each in instructions for node in published(each))
+        polls = any(isinstance(each, ReceiveRows) and each.total for each in instructions)
+        return "b.from_last()" if pushes and not polls else "b.thread"
 
     def _load_early(self, instruction: Epilogue) -> list[Statement]:
         """A thread has at most one row. Nothing waits for these loads until the task's matrices have streamed."""
@@ -136,9 +147,9 @@ class InstructionWriter(CacheInstructions):
         values = {node: scope.read(node, at, "float") for node in instruction.early}
         names = {node: self.symbols.fresh(node) for node in instruction.early}
         self._early |= {(instruction.row_set, node): name for node, name in names.items()}
-        row = Let("const Count", "row", total(rows_of(instruction.row_set, "begin"), "b.thread"))
+        row = Let("const Count", "row", total(rows_of(instruction.row_set, "begin"), self._row_thread()))
         loads = row, *scope.statements, *(Assign(names[node], value) for node, value in values.items())
-        has_row = Binary("b.thread", "<", call("u32", rows_of(instruction.row_set, "count")))
+        has_row = Binary(self._row_thread(), "<", call("u32", rows_of(instruction.row_set, "count")))
         return [*(Let("float", name, 0) for name in names.values()), If(has_row, loads)]
 
     def tokens(self, instruction: MatMul, most: int) -> Expression:
@@ -157,19 +168,18 @@ class InstructionWriter(CacheInstructions):
         return call(templated("RoutedTokens", most, slots), "b", total(first, slot))
 
     def matmul(self, instruction: MatMul, group: Expression, fill: Statements) -> list[Statement]:
-        areas = map(self.symbols.local, ("operand", "products", "sums"))
-        member = "" if self.phase.sharing == "apart" else " member"
-        function = templated("matmul", "Weights", self.phase.most_rows)
-        filling = Lambda(f"u32{member}, u32 first, u32 count, auto operand", fill)
+        norm, member = instruction.norm, "" if self.phase.sharing == "apart" else " member"
+        areas = [*map(self.symbols.local, instruction.areas), *["nullptr"] * (not norm)]
+        function = templated("matmul", "Weights", self.phase.most_rows, *["/*normed=*/true"] * bool(norm))
+        filling = Lambda(f"u32{member}, auto operand", fill)
         return [_weights_type(instruction), call(function, "b", group, _row_count(instruction.dots), *areas, filling)]
 
     def fill(self, instruction: MatMul) -> Statement:
-        """Puts `count` of an operand's columns, from `first` on."""
-        layout, over = instruction.layout, instruction.dot.over
-        if not instruction.direct:
-            return self._loop(instruction.operand, over, functools.partial(call, "operand.put"), layout)
-        span = self._span(instruction.operand, over, layout.held_columns, "first" if in_panels(layout) else None)
-        return call("receive_operand", "b", "operand", span, "count")
+        source, over, norm = instruction.source, instruction.dot.over, instruction.norm
+        suffix, gain = ("_normed", [self._term(norm.gain, i=over)]) if norm else ("", [])
+        if instruction.direct:
+            return call(f"operand.receive{suffix}", "b", self._slice(source, over), *gain)
+        return call(f"operand.fill{suffix}", "b", self._element(source, over, instruction.layout.columns), *gain)
 
     def _epilogue(self, instruction: Epilogue) -> Statement:
         symbols, in_block = self.symbols, total(rows_of(instruction.row_set, "base"), "r")
@@ -185,32 +195,32 @@ class InstructionWriter(CacheInstructions):
             elif isinstance(node.op, ops.Dot):
                 before = dots[: dots.index((node, instruction.row_set))]
                 index = total(_row_count(before), "r") if before else "r"
-                own[node] = scope.bind(node, Element(symbols.local("products"), index))
+                value: Expression = call(
+                    templated("product", self.phase.most_rows), "b", symbols.local("products"), index
+                )
+                scale = instruction.scale
+                own[node] = scope.bind(node, Binary(value, "*", scope.read(scale, at, "float")) if scale else value)
             else:
                 arguments = [own[each] if each in own else scope.read(each, at, "float") for each in node.inputs]
                 value = arguments[0] if isinstance(node.op, ops.Relay) else scope.apply(node, arguments)
                 own[node] = scope.bind(node, value)
         body = [Let("const Count", "row", total(rows_of(instruction.row_set, "begin"), "r")), *scope.statements]
-        exchanged = [node for node in instruction.sends if isinstance(node.op, ops.Exchange)]
-        body += [
-            call("publish", "b", total(symbols.channel(n), "row"), own[n])
-            for n in instruction.sends
-            if n not in exchanged
-        ]
         from_here = Binary("b.launch.rank", "*", size_of(instruction.axes))
-        for node in exchanged:
-            word = total(symbols.packets(node, self.schedule.channels[node]), from_here, "row")
-            body.append(call("push", "b", word, own[node]))
+        for node in sorted(instruction.sends, key=lambda node: isinstance(node.op, ops.Exchange)):
+            word = total(from_here, "row") if isinstance(node.op, ops.Exchange) else "row"
+            body.append(call("publish", "b", total(symbols.channel(node), word), own[node]))
         body += [Assign(Element(symbols.resident(node), in_block), own[node]) for node in instruction.keeps]
-        return strided("r", call("Count", rows_of(instruction.row_set, "count")), body)
+        count = call("Count", rows_of(instruction.row_set, "count"))
+        if has_thread_for_each_row(self.schedule.target, self.phase.partition, instruction.row_set):
+            return If(Binary("r", "<", count), tuple(body), Let("const Count", "r", self._row_thread()))
+        return strided("r", count, body)
 
-    def sample(self, instruction: Sample, partition: PartitionNames) -> list[Statement]:
-        symbols, names, staged = self.symbols, ("select", "arrivals"), "logits" in self.phase.locals
-        words: list[Expression] = list(map(symbols.words, names, (instruction.select, instruction.arrivals)))
-        words += [
-            call("u32", symbols.packets(name, each)) for name, each in zip(names, instruction.across, strict=False)
-        ]
-        rows, logits = f"{partition.tasks}[b.index].rows[0]", symbols.resident(instruction.logits)
+    def sample(self, instruction: Sample, tasks: str) -> list[Statement]:
+        symbols, staged = self.symbols, "logits" in self.phase.locals
+        names = "select", "arrivals", "ranks select", "ranks arrivals"
+        channels = zip(names, (instruction.select, instruction.arrivals, *instruction.across), strict=False)
+        words = [symbols.address(name, channel.offset) for name, channel in channels]
+        rows, logits = f"{tasks}[b.index].rows[0]", symbols.resident(instruction.logits)
         source = call("staged", "b", symbols.local("logits"), logits, f"{rows}.count") if staged else logits
         return [Leave("return", Call("Logits", (source, rows, symbols.local("tally", "u32"), *words), "{}"))]
 

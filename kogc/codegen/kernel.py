@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
+from kogc.abi.layout import round_up
 from kogc.abi.structs import Stream
-from kogc.codegen.config import config_text, first_phase, kernel_constants, program_types, type_name
+from kogc.codegen.config import config_text, kernel_constants, program_types, type_name
 from kogc.codegen.headers import bundle, joined
 from kogc.codegen.phase import Body, emit_phase
 from kogc.codegen.printer import WIDTH, filled, lines_of
@@ -61,11 +63,10 @@ def _tables(tables: Tables, streams: Sequence[Stream]) -> Iterator[str]:
     yield "KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }"
     for name, numbers in tables.constants:
         yield from _table(f"double {name}[]", numbers)
-    yield from ("", "// Block b runs the TASKS from FIRST_TASK[b] up to the next block's first. Phases that are")
-    yield "// partitioned alike share these. A task is {item, {{begin, count, base} for each set of rows}}."
-    for partition, first, row_sets, tasks in tables.partitions:
-        yield from _table(f"int {partition.first}[BLOCKS + 1]", map(str, first))
-        yield from _table(f"Task<{row_sets}> {partition.tasks}[]", map(_braced, tasks))
+    yield from ("", "// A task is {item, {{begin, count, base} for each set of rows}, number, next}.")
+    yield "// Block b starts with the bth. Phases that are partitioned alike share a table."
+    for name, row_sets, tasks in tables.partitions:
+        yield from _table(f"Task<{row_sets}> {name}[]", map(_braced, tasks))
 
 
 def _table(declaration: str, items: Iterable[str]) -> list[str]:
@@ -80,7 +81,7 @@ class _ProgramText:
     """A function for each kind of phase, and for each phase a row with its kind and its addresses."""
 
     def __init__(self, schedule: Schedule, program: Program, tables: Tables) -> None:
-        self.program, self.first, names = program, first_phase(schedule, program), Names()
+        self.program, names = program, Names()
         self.kinds: dict[Function, tuple[str, Body]] = {}
         self.rows: list[tuple[str, Body]] = []
         for body in (emit_phase(schedule, program, phase, tables) for phase in program.phases):
@@ -97,19 +98,26 @@ class _ProgramText:
         table = f"PROGRAM_{self.program.name.upper()}"
         yield from ("", f"{_HEADING}{title}: the order of the phases", "", "enum {")
         yield from (*filled(name.upper() for name, _ in self.kinds.values()), "};")
-        yield from ("", "// Each phase's kind, then the addresses in its `enum`: channels' in words, others' in bytes.")
-        yield f"KOG_TABLE i64 {table}[][{1 + max(len(body.addresses) for _, body in self.rows)}] = {{"
+        yield from ("", "// Each phase's kind, then the addresses in its `enum`: channels' in words,")
+        yield "// tables' and the state's in lines, and others' in bytes."
+        width = round_up(1 + max(len(body.addresses) for _, body in self.rows), 4)
+        yield f"alignas(16) KOG_TABLE u32 {table}[][{width}] = {{"
         for name, body in self.rows:
             yield from _row([name.upper(), *map(str, body.addresses)], comment(body.phase.title))
-        yield from ("};", "", f"KOG_DEVICE void run_phase({kind_name}, Block& b, int phase) {{")
-        yield f"  const i64* row = {table}[phase{f' - {self.first}' * bool(self.first)}];"
-        yield "  switch (int(row[0])) {"
-        for function, (name, _) in self.kinds.items():
-            if function.result == "void":
-                yield f"    case {name.upper()}: {name}(b, row + 1); break;"
-        yield from ("  }", "}", "")
+        yield from ("};", f"KOG_DEVICE Table table_of({kind_name}) {{ return {{{table}[0], {width}}}; }}", "")
+        yield f"KOG_DEVICE void run_some(Phases<{kind_name}>& phases) {{"
+        yield from (f"  phases.run_if<{name}>({name.upper()});" for name in self._order())
+        yield from ("}", "")
         last = f"{self.rows[-1][0]}(b, {table}[{len(self.rows) - 1}] + 1)"
         yield f"KOG_DEVICE Logits logits_of({kind_name}, Block& b) {{ return {last}; }}"
+
+    def _order(self) -> list[str]:
+        """Each kind comes after the one that it first follows, so one round of them makes most layers."""
+        order: list[str] = []
+        for (before, _), (name, _) in pairwise([("", None), *self.rows[:-1]]):
+            if name not in order:
+                order.insert(order.index(before) + 1 if before else 0, name)
+        return order
 
 
 def _in_layers(found: set[int | None]) -> str:
@@ -129,7 +137,7 @@ def _row(items: list[str], title: str) -> list[str]:
 def _function(name: str, body: Body) -> Iterator[str]:
     function = body.function
     yield from (f"//   {line}" for line in body.quotes())
-    yield f"KOG_PHASE {function.result} {name}(Block& b, const i64* address) {{"
+    yield f"KOG_PHASE {function.result} {name}(Block& b, const u32* address) {{"
     if len(line := f"  enum {{ {', '.join(function.addresses)} }};") > WIDTH:
         yield from ("  enum {", *filled(function.addresses, 4), "  };")
     elif function.addresses:

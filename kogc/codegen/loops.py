@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from kogc.abi.layout import Layout
 from kogc.codegen.expressions import Expressions
 from kogc.codegen.symbols import C_TYPES, Symbols
 from kogc.ir.axes import Axes, Axis, size_of, without
-from kogc.ir.code import Binary, Expression, For, Lambda, Let, Statement, call, parts_of, templated, total
+from kogc.ir.code import Binary, Expression, For, Let, Statement, call, parts_of, total
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
 from kogc.ir.phases import Epilogue, own_axis
 
-_VECTOR = 8
-Put = Callable[[Expression, Expression], Statement]  # stores a value, given its flat index
+VECTOR = 8
 
 
 def strided(counter: str, count: Expression, body: Iterable[Statement]) -> For:
@@ -22,8 +20,10 @@ def strided(counter: str, count: Expression, body: Iterable[Statement]) -> For:
     return For(start, Binary(counter, "<", count), Binary(counter, "+=", "THREADS"), tuple(body))
 
 
-def in_panels(layout: Layout) -> bool:
-    return layout.held_columns < layout.slots * layout.padded
+def vector_index(size: int) -> Index:
+    """Counting in whole vectors `i`, and `j` within one, keeps divisions out of the inner index."""
+    high, low = Axis("i", size // VECTOR), Axis("j", VECTOR)
+    return flatten((high, low), {high: variable("i", high.size), low: variable("j", VECTOR)})
 
 
 def rows_of(row_set: int, member: str) -> str:
@@ -63,25 +63,10 @@ class Loops:
         scope, at = self._enter((index, axes))
         return scope.statements, scope.read(node, at, "float") if as_float else scope.compute(node, at)
 
-    def _loop(self, node: Node, axes: Axes, put: Put, layout: Layout | None = None) -> Statement:
-        """Puts each element of a node or, with a layout, of an operand's panel."""
-        size, shifted = size_of(axes), layout is not None and in_panels(layout)
-        count, columns = ("count", layout.columns) if layout else (size, size)
-        if columns % _VECTOR or size == _VECTOR or not self._divides(node, axes, bool(layout)):
-            before, value = self._turn(node, variable("(first + i)" if shifted else "i", size), axes, bool(layout))
-            return strided("i", count, [*before, put("i", value)])
-        # Counting in whole vectors keeps divisions out of the inner index.
-        high, low = Axis("i", size // _VECTOR), Axis("j", _VECTOR)
-        counters = {
-            high: variable(f"(first / {_VECTOR} + i)" if shifted else "i", high.size),
-            low: variable("j", _VECTOR),
-        }
-        before, value = self._turn(node, flatten((high, low), counters), axes, bool(layout))
-        body = *before, put(total(Binary("i", "*", _VECTOR), "j"), value)
-        return call(templated("each", _VECTOR), "b", count, Lambda("auto i, auto j", body))
-
-    def _divides(self, node: Node, axes: Axes, as_float: bool) -> bool:
-        """Whether a flat loop over a node's elements would have to divide an index."""
+    def _in_vectors(self, node: Node, axes: Axes, run: int, as_float: bool) -> bool:
+        """Whether a flat loop would have to divide an index, and can count in vectors, so many elements at a time."""
+        if run % VECTOR or size_of(axes) == VECTOR:
+            return False
         before, value = Loops(self.symbols.scratch())._turn(node, variable("i", size_of(axes)), axes, as_float)
         return any(isinstance(part, Binary) and part.operator in "/%" for part in parts_of((*before, value)))
 

@@ -23,7 +23,6 @@ from kogc.ir.code import (
     Statements,
     call,
     templated,
-    total,
 )
 from kogc.ir.graph import Node
 from kogc.ir.phases import Attention, Compute, Epilogue, Instruction, MatMul, Phase, Sample, SignalRoute, Store
@@ -65,15 +64,22 @@ class _PhaseWriter:
 
     def tasks(self) -> Statement:
         """For each of the block's tasks, `t`."""
-        matmul, first = self.phase.matmul, self.partition.first
+        matmul = self.phase.matmul
         # Among several tokens, each turn loads the task again, so that it takes no registers in between.
         outside_turns = self.tokens == 1 or self.phase.sharing != "apart"
-        body = [Let("const auto", "task", Element(self.partition.tasks, "t"))] * outside_turns
+        body = [Let("const auto", "task", Element(self.partition, "t"))] * outside_turns
         work = self._shared(matmul) if matmul and self.phase.sharing != "apart" else self._apart()
-        whole = *body, *work, *[call("b.pass_experts")] * bool(matmul and matmul.route), Barrier()
-        start = Let("int", "t", Element(first, "b.index"))
-        test = Binary("t", "<", Element(first, total("b.index", 1)))
-        return If(test, whole, start) if self.phase.partition.is_single else For(start, test, Prefix("++", "t"), whole)
+        whole = (
+            *body,
+            *work,
+            *[call("b.pass_experts")] * bool(matmul and matmul.route),
+            call("b.run_on") if self.phase.runs_on else Barrier(),
+        )
+        start, test = Let("u32", "t", "b.index"), Binary(f"{self.partition}[t].item", "!=", "NO_TASK")
+        if self.phase.partition.is_single:
+            return If(test, whole, start)
+        goes_on = Binary(Binary("t", "!=", "NO_TASK"), "&&", test)
+        return For(start, goes_on, Binary("t", "=", f"{self.partition}[t].next"), whole)
 
     def _apart(self) -> list[Statement]:
         instructions, group = (
@@ -113,7 +119,7 @@ class _PhaseWriter:
         writer = InstructionWriter(symbols := self.symbols.for_turn())
         body = [*writer.instructions(instructions), *([writer.fill(fills)] if fills else [])]
         token = Let("const u32", "token", call("b.begin_token", call("group.token", "member")))
-        task = Element(self.partition.tasks, call("opaque_uniform", "t"))
+        task = Element(self.partition, call("opaque_uniform", "t"))
         own = call("group.task", task, "member") if self.phase.sharing == "by expert" else task
         # The next token takes over the buffers that have no token axis.
         return token, Let("const auto", "task", own), *symbols.declarations, *body, *[Barrier()] * symbols.has_buffers

@@ -30,7 +30,7 @@ WIDTH = 120
 _CONDITIONAL, _PREFIX, _POSTFIX = 1, 7, 8
 _PRECEDENCE = {
     operator: level
-    for level, operators in {0: "+=", 2: "||", 3: "== !=", 4: "< <= > >=", 5: "+ -", 6: "* / %"}.items()
+    for level, operators in {0: "= +=", 2: "|| &&", 3: "== !=", 4: "< <= > >=", 5: "+ -", 6: "* / %"}.items()
     for operator in operators.split()
 }
 _COMPARISONS = 3, 4

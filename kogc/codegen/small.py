@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kogc.codegen.expressions import applied
-from kogc.codegen.loops import Loops
+from kogc.codegen.loops import VECTOR, Loops, strided, vector_index
 from kogc.codegen.symbols import literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
@@ -15,6 +15,7 @@ from kogc.ir.code import (
     If,
     Lambda,
     Let,
+    Prefix,
     Statement,
     call,
     returning,
@@ -22,6 +23,7 @@ from kogc.ir.code import (
     total,
 )
 from kogc.ir.graph import Node, reduced_axes
+from kogc.ir.index import variable
 from kogc.ir.phases import LoadState, Store
 
 
@@ -30,10 +32,23 @@ class SmallInstructions(Loops):
         """A node's element, as a function of counters along these axes."""
         scope, at = self._enter(*(self._over(counter, axes) for counter, axes in loops.items()))
         value = scope.read(node, at, "float")
-        return returning(", ".join(f"u32 {counter}" for counter in loops), scope.statements, value)
+        return returning(", ".join(f"Count {counter}" for counter in loops), scope.statements, value)
+
+    def _element(self, node: Node, axes: Axes, run: int | None = None) -> Expression:
+        """The same along a flat index, of which a loop takes `run` at a time."""
+        if not self._in_vectors(node, axes, run or size_of(axes), True):
+            return self._term(node, i=axes)
+        return call(
+            "in_eights", returning("auto i, auto j", *self._turn(node, vector_index(size_of(axes)), axes, True))
+        )
 
     def _fill_buffer(self, buffer: Expression, node: Node, axes: Axes) -> Statement:
-        return self._loop(node, axes, lambda index, value: Assign(Element(buffer, index), value))
+        if not self._in_vectors(node, axes, size_of(axes), False):
+            before, value = self._turn(node, variable("i", size_of(axes)), axes, False)
+            return strided("i", size_of(axes), [*before, Assign(Element(buffer, "i"), value)])
+        before, value = self._turn(node, vector_index(size_of(axes)), axes, False)
+        body = *before, Assign(Element(buffer, total(Binary("i", "*", VECTOR), "j")), value)
+        return call(templated("each", VECTOR), "b", size_of(axes), Lambda("auto i, auto j", body))
 
     def _compute(self, node: Node) -> list[Statement]:
         if destination := self._destination(node):
@@ -51,6 +66,17 @@ class SmallInstructions(Loops):
         term = self._term(node.inputs[0], j=over)
         name = self.symbols.registers[node] = self.symbols.fresh(node)
         return Let("const float", name, call(templated("reduce", kind), "b", size_of(over), term))
+
+    def _combine(self, node: Node) -> Statement:
+        (shares, masses, *other), over = node.inputs, reduced_axes(node)
+        buffer, axes = self._destination(node) or ("", ())
+        heads = tuple(axis for axis in axes if axis in masses.axes)
+        if not set(masses.axes) <= {*heads, *over, *self.phase.task_axes}:  # a task's own rows are of several heads
+            heads = axes
+        columns = axes[len(heads) :]
+        rest = self._term(other[0], h=heads) if other else returning("Count", [], Prefix("-", call("infinity")))
+        terms = self._term(shares, h=heads, i=columns, j=over), self._term(masses, h=heads, j=over), rest
+        return call(templated("combine", *map(size_of, (heads, columns, over))), "b", buffer, *terms)
 
     def _top_k(self, node: Node) -> Statement:
         destination, top = self._destination(node), node.op_as(ops.TopK)
@@ -79,8 +105,9 @@ class SmallInstructions(Loops):
 
     def _state(self, instruction: LoadState | Store) -> Statement:
         state = instruction.node if isinstance(instruction, LoadState) else instruction.node.inputs[0]
-        axes, copies = self.phase.locals[state].axes, self.symbols.state(state, instruction.offset)
-        own = total(copies, Binary(call("i64", "t"), "*", instruction.stride // 4))
+        axes = self.phase.locals[state].axes
+        copies = self.symbols.in_state(f"{self.schedule.graph.name(state)} copies", instruction.offset)
+        own = Prefix("(float*)", total(copies, Binary(call("i64", "task.number"), "*", instruction.stride)))
         if isinstance(instruction, Store):
             return self._fill_buffer(own, instruction.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")

@@ -8,14 +8,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from kogc.abi.structs import LINE_BYTES, SAMPLED_SHIFT
 from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
 from kogc.ir.graph import DType, Node
-from kogc.ir.phases import SPILLED, Channel, Key, Local, Partition, Phase
+from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase
 from kogc.ir.schedule import Program, Schedule
 
 C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}
@@ -67,14 +69,8 @@ class Names:
         return name
 
 
-class PartitionNames(NamedTuple):
-    first: str
-    tasks: str
-
-
 class PartitionTable(NamedTuple):
-    names: PartitionNames
-    first: list[int]
+    name: str
     row_sets: int
     tasks: list[tuple[object, ...]]
 
@@ -85,7 +81,7 @@ class Tables:
     def __init__(self, blocks: int) -> None:
         self._blocks, self._names = blocks, Names()
         self._constants: dict[object, str] = {}
-        self._partitions: dict[Partition, PartitionNames] = {}
+        self._partitions: dict[Partition, str] = {}
         self.constants: list[tuple[str, list[str]]] = []
         self.partitions: list[PartitionTable] = []
 
@@ -96,18 +92,23 @@ class Tables:
             self.constants.append((name, [special.get(repr(v), repr(v if exact else _steady(v))) for v in values]))
         return self._constants[values, exact]
 
-    def partition(self, phase: Phase) -> PartitionNames:
+    def partition(self, phase: Phase) -> str:
         if (partition := phase.partition) not in self._partitions:
-            name = self._names.unique(phase.name).upper()
-            self._partitions[partition] = PartitionNames(f"FIRST_TASK_{name}", f"TASKS_{name}")
-            first = np.searchsorted([task.block for task in partition.tasks], np.arange(self._blocks + 1)).tolist()
-            tasks: list[tuple[object, ...]] = [
-                (task.item, task.rows) if task.rows else (task.item,) for task in partition.tasks
-            ]
+            name = self._partitions[partition] = f"TASKS_{self._names.unique(phase.name).upper()}"
             self.partitions.append(
-                PartitionTable(self._partitions[partition], first, max(len(partition.bounds), 1), tasks)
+                PartitionTable(name, max(len(partition.bounds), 1), _task_rows(partition, self._blocks))
             )
         return self._partitions[partition]
+
+
+def _task_rows(partition: Partition, blocks: int) -> list[tuple[object, ...]]:
+    """Each block's first task, and then the others."""
+    rows: list[tuple[object, ...]] = [("NO_TASK",)] * blocks
+    for number, (task, following) in enumerate(zip_longest(partition.tasks, partition.tasks[1:])):
+        is_first = number == 0 or partition.tasks[number - 1].block != task.block
+        place, goes_on = task.block if is_first else len(rows), following and following.block == task.block
+        rows[place : place + 1] = [(task.item, task.rows, number, len(rows) + (not is_first) if goes_on else "NO_TASK")]
+    return rows
 
 
 class Addresses:
@@ -174,23 +175,22 @@ class Symbols:
             )
             name = self._pointers[kind, key] = self.fresh(hint)
             value = make(offset if kind == "local" else self.address(name, offset))
-            self.declarations.append(Let(f"{ctype}*", name, value))
+            self.declarations.append(Let(f"{ctype}*" if ctype else "const auto", name, value))
         return self._pointers[kind, key]
 
-    def _copy(self, stride: Expression, counter: str = "token") -> Expression | None:
-        """What is added to an address of which each token has a copy."""
-        return Binary(counter, "*", stride) if self.in_turn else None
-
     def _buffer(self, kind: str, key: Key, ctype: str, local: Local, counter: str) -> str:
-        own = self._copy(local.bytes, counter) if local.copies > 1 else None
+        own = Binary(counter, "*", local.bytes) if local.copies > 1 and self.in_turn else None
         if not local.is_spilled:
             function = templated("b.local", ctype)
             return self._pointer(kind, key, ctype, local.offset, lambda at: call(function, total(at, own)))
         area = total(Binary(call("i64", "b.index"), "*", self.schedule.spill_bytes), own)
-        return self._in("b.launch.spill", f"{kind} spilled", key, ctype, local.offset - SPILLED, area)
-
-    def _in(self, memory: str, kind: str, key: Key, ctype: str, offset: int, further: Expression | None = None) -> str:
-        return self._pointer(kind, key, ctype, offset, lambda at: Prefix(f"({ctype}*)", total(memory, at, further)))
+        return self._pointer(
+            f"{kind} spilled",
+            key,
+            ctype,
+            local.offset - SPILLED,
+            lambda at: Prefix(f"({ctype}*)", total("b.launch.spill", at, area)),
+        )
 
     def local(self, key: Key, ctype: str = "float") -> str:
         self.has_buffers |= self.phase.locals[key].copies == 1
@@ -204,20 +204,16 @@ class Symbols:
         return self._buffer(f"experts {ctype}", "experts", ctype, self.program.experts[route], "token")
 
     def channel(self, node: Node) -> str:
-        return self.words(node, self.schedule.channels[node])
+        channel = self.schedule.channels[node]
+        function = "wide_" * channel.wide + "peer_" * channel.peer_buffer + "channel"
+        address = channel.offset + SAMPLED_SHIFT * (node in self.program.sampled)
+        return self._pointer("channel", node, "", address, lambda at: call(function, "b", at))
 
-    def words(self, key: Key, channel: Channel) -> str:
-        ctype, memory = ("const Packet", "peer_buffer") if channel.peer_buffer else ("u64", "channels")
-        own = self._copy("PEER_BUFFER_WORDS" if channel.peer_buffer else "CHANNEL_WORDS")
-        return self._pointer("channel", key, ctype, channel.offset, lambda at: total(f"b.launch.{memory}", at, own))
-
-    def packets(self, key: Key, channel: Channel) -> Expression:
-        """The first word of a channel that is in every rank's peer buffer."""
-        return total(self.address(f"{self._name(key)} packets", channel.offset), self._copy("PEER_BUFFER_WORDS"))
-
-    def state(self, node: Node, offset: int) -> str:
-        return self._in(self.of_token("state"), "copies", node, "float", offset)
+    def in_state(self, hint: str, offset: int) -> Expression:
+        lines = call("i64", self.address(hint, offset // LINE_BYTES))
+        return total(self.of_token("state"), Binary(lines, "*", "LINE_BYTES"))
 
     def table(self, node: Node) -> str:
         offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
-        return self._in("b.launch.tables", "table", node, f"const {stored}", offset)
+        function = templated("b.table", stored)
+        return self._pointer("table", node, f"const {stored}", offset // LINE_BYTES, lambda at: call(function, at))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kogc.abi import manifest
 from kogc.abi.manifest import Manifest, Reading, Region, Sizes, Table
-from kogc.abi.structs import IN_PEER_BUFFER
+from kogc.abi.structs import IN_PEER_BUFFER, WORD_BYTES
 from kogc.base.cache import digest
 from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
@@ -73,8 +73,8 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
             schedule.streams.bytes,
             schedule.table_bytes,
             schedule.state_bytes,
-            8 * schedule.channel_words * schedule.step_tokens,
-            8 * schedule.peer_buffer_words * schedule.step_tokens,
+            WORD_BYTES * schedule.channel_words * schedule.step_tokens,
+            WORD_BYTES * schedule.peer_buffer_words * schedule.step_tokens,
             schedule.spill_bytes * target.blocks,
             schedule.shared_bytes,
         ),
@@ -130,7 +130,7 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
     return sum(FORMATS[formats[weight]].stored_bytes(count) for weight, count in elements.items())
 
 
-def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
+def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int, int], ...]:
     sample, ranks = schedule.decode.phases[-1].instructions[0], schedule.target.ranks
     assert isinstance(sample, Sample)
     channels = [
@@ -140,7 +140,7 @@ def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int], ...]:
         channels += [(select, "top-k and top-p counts", SELECT_BINS), (arrivals, "grid barrier", ARRIVAL_WORDS)]
     return tuple(
         sorted(
-            (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer)
+            (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer, 1 + channel.wide)
             for channel, name, each in channels
         )
     )

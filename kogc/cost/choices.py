@@ -7,11 +7,12 @@ import math
 from typing import NamedTuple
 
 from kogc.abi.layout import Layout, round_up
-from kogc.cost.pace import WORD_BYTES, Pace
+from kogc.abi.structs import WORD_BYTES
+from kogc.cost.pace import Pace
+from kogc.ir.phases import PASS_QUERIES
 from kogc.target import Target
 
-# Lengths of a sequence, each weighed by its inverse, so that the short and the long count alike.
-_LENGTHS = (1024, 8192, 32768)
+_LENGTHS = {1024: 0.6, 8192: 0.25, 32768: 0.15}  # of a sequence, and how much each counts
 _MERGING_OPS = 3
 _MOST_COPIED_BYTES = 128 << 20  # of one layer's caches, where copies are made only for speed
 
@@ -37,22 +38,24 @@ class Split(NamedTuple):
 
 
 def _relay(pace: Pace) -> float:
-    return pace.handoff + pace.costs.phase_us + 3 * pace.costs.sync_us
+    return pace.handoff + pace.costs.phase_us + 3 * (pace.costs.sync_us + pace.costs.step_us)
 
 
 def _attention_time(pace: Pace, caches: Caches, split: Split) -> float:
     target, tasks = pace.target, caches.number * split.splits
     reading = traffic = 0.0
-    for length in _LENGTHS:
+    for length, weight in _LENGTHS.items():
         live = min(length // caches.every, caches.window)
         rows = min(live, round_up(-(-live // split.splits), target.attention_chunk))
         rows = -(-rows * caches.picks // live) if 0 < caches.picks < live else rows
-        reading += pace.attend(caches.queries, caches.key, caches.value, caches.row_bytes, rows) / length
-        traffic += caches.number * min(live, caches.picks or live) * caches.row_bytes / pace.bandwidth / length
+        reading += pace.attend(caches.queries, caches.key, caches.value, caches.row_bytes, rows) * weight
+        traffic += caches.number * min(live, caches.picks or live) * caches.row_bytes / pace.bandwidth * weight
     inputs = (caches.queries + 2) * caches.key
-    task = pace.trip + pace.poll(inputs, min(tasks, target.blocks)) + pace.small(inputs, _MERGING_OPS)
-    rounds, weights = -(-tasks // target.blocks), sum(1 / length for length in _LENGTHS)
-    time = rounds * task + (rounds * reading + traffic * pace.on_gpu) / weights  # on a GPU, weights give way to caches
+    task = (
+        pace.trip + pace.poll(inputs, min(tasks, target.blocks)) + pace.small(inputs, _MERGING_OPS) * (not pace.on_gpu)
+    )
+    rounds = -(-tasks // target.blocks)
+    time = rounds * (task + reading) + traffic * pace.on_gpu  # on a GPU, weights give way to caches
     heads = caches.number * caches.queries
     words = heads * split.splits * (caches.value + 1)
     if not split.relay:
@@ -86,7 +89,9 @@ def attention_plan(
     least = min((n for n in counts if first.queries // n * first.key <= target.attention_words), default=max(counts))
     size = sum(each.number * each.window * each.row_bytes for each in parts)
     plans = []
-    for groups in (n for n in counts if n == least or (n > least and n * size <= _MOST_COPIED_BYTES)):
+    served = min(target.attention_queries, PASS_QUERIES) if pace.on_gpu else 1  # for the price of one
+    enough = min(n for n in counts if first.queries // n <= served)
+    for groups in (n for n in counts if n == least or (least < n <= enough and n * size <= _MOST_COPIED_BYTES)):
         copies = (each._replace(number=each.number * groups, queries=each.queries // groups) for each in parts)
         times, splits = zip(*(_best_split(pace, each, least > 1) for each in copies), strict=True)
         plans.append((sum(times), groups, splits))
@@ -104,7 +109,7 @@ def recomputes(target: Target, size: int, terms: int) -> bool:
 def blocks_for(target: Target, layout: Layout, rows: int) -> int:
     """Fewer blocks poll less between them, but stream more each.
 
-    That leaves less room in their rings for what follows, so it is weighed only while polls far outweigh weights.
+    That leaves less room in their rings for what follows, so it is weighed only while polls outweigh weights.
     """
     pace, words = Pace(target), layout.columns * layout.slots
 
@@ -116,6 +121,6 @@ def blocks_for(target: Target, layout: Layout, rows: int) -> int:
         return pace.poll(words, min(blocks, rows)) + max(streaming, pace.multiply(layout, -(-rows // blocks)))
 
     options = [target.blocks]
-    while options[-1] > 1 and 2 * size(options[-1]) <= WORD_BYTES * words:
+    while options[-1] > 1 and size(options[-1]) <= WORD_BYTES * words:
         options.append(options[-1] // 2)
     return min(options, key=time)

@@ -1,18 +1,26 @@
 """What each kind of instruction costs a block, in microseconds, from the target's constants.
 
 The scheduler compares its choices by these, halfway between idle and loaded, and `kogc explain` adds them up.
+A GPU's block is a chain of latencies, so it is charged for its busiest warp's instructions, one after another.
+`make counts` prints the machine code's own count beside this model's.
 """
 
 from __future__ import annotations
 
 from kogc.abi.layout import Layout, round_up
+from kogc.abi.structs import WORD_BYTES
 from kogc.formats import FORMATS
-from kogc.ir.phases import MERGED_FLOATS
+from kogc.ir.phases import PASS_QUERIES, SELECT_BINS, SELECT_ROUNDS, UNFOLDED_ROWS
 from kogc.target import Target
 
 IDLE, MIDDLE, LOADED = 0.0, 0.5, 1.0
-WORD_BYTES = 8
-_BYTES_IN_FLIGHT = 64  # of the cache, in each thread of a GPU
+# A GPU warp's instructions, counted in both vendors' machine code, which differ little here.
+_POLL, _WORD = 15, 3  # to start some polls, and for each of a thread's words
+_TILE, _FOLD = 80, 30  # to wait for a tile, leave its sums and free it; and to add those up
+_CACHE, _QUERY_PAIR = 150, 45  # to find a cache's share and publish from it; and to make a pair of a query's terms
+_ROUND, _SOFTMAX, _MIXED_TILE = 60, 50, 14  # a round of attention; its weights for a set of queries; and each tile's
+_SAMPLER = 300  # for the greedy choice, and the grid barrier
+_SELECTION = 250  # for each round of top-k or top-p
 
 
 class Pace:
@@ -26,37 +34,70 @@ class Pace:
         self.bandwidth = 1e3 * costs.read_gb_s / (1 if self.on_gpu else target.ranks)
         self.block_bandwidth = target.flight_bytes / costs.memory_us if self.on_gpu else self.bandwidth / target.blocks
 
+    def chain(self, instructions: float) -> float:
+        """Of each thread."""
+        return instructions / (self.costs.warp_instructions_per_us if self.on_gpu else self.costs.instructions_per_us)
+
+    def _on_gpu(self, instructions: float) -> float:
+        return self.chain(instructions) * self.on_gpu
+
     def poll(self, words: int, pollers: int) -> float:
         """Beyond the first round trip, while so many blocks each poll so many words."""
         rate = 1e3 * min(self.costs.block_poll_gb_s, self.costs.poll_gb_s / pollers)
-        return max(-(-words // self.costs.words_per_trip) - 1, 0) * self.trip + WORD_BYTES * words / rate
+        trips, each = max(-(-words // self.costs.words_per_trip) - 1, 0), -(-words // self.threads)
+        return trips * self.trip + WORD_BYTES * words / rate + self._on_gpu(_POLL + _WORD * each)
 
     def small(self, elements: int, ops: int) -> float:
         """A loop over the block's threads."""
-        issued = round_up(elements, self.threads) * ops * self.costs.op_instructions
-        return self.costs.step_us + issued / self.costs.instructions_per_us
+        return self.costs.step_us + self.chain(-(-elements // self.threads) * ops * self.costs.op_instructions)
 
     def multiply(self, layout: Layout, rows: int) -> float:
-        """With the weights at hand. A short tile costs as much as a full one, and warps with no k-tile left wait."""
-        costs, tiles = self.costs, -(-rows // layout.tile_rows)
-        per_byte = costs.of_formats[FORMATS[layout.format].cost_key]
-        turns = -(-layout.slots // layout.group)
-        columns = sum(
-            round_up(width * layout.group, layout.k_tile * self.target.consumer_warps) for _, width in layout.panels()
-        )
-        issued = layout.tile_rows * layout.code_bytes(columns) * per_byte / costs.instructions_per_us
-        between = len(layout.panels()) * (2 * costs.step_us + costs.sync_us) * self.on_gpu
-        return float(turns * tiles * (issued + between))
+        """With the weights at hand. Warps with no k-tile left wait, and a tile's rows come in the matrix unit's."""
+        costs, tiles, warps = self.costs, -(-rows // layout.tile_rows), self.target.consumer_warps
+        turns, panels = -(-layout.slots // layout.group), layout.panels()
+        columns = sum(round_up(width * layout.group, layout.k_tile * warps) for _, width in panels)
+        height = tiles * layout.tile_rows
+        if self.on_gpu and tiles == 1:
+            height = round_up(rows, self.target.warp_lanes // 4 if layout.scaled else 16)
+        issued = height * layout.code_bytes(columns) * costs.of_formats[FORMATS[layout.format].cost_key]
+        folding = (self._on_gpu(_FOLD) + costs.sync_us * self.on_gpu) * (rows > UNFOLDED_ROWS)
+        working = max(self.chain(issued / self.threads), issued / costs.instructions_per_us)
+        return float(turns * (working + tiles * len(panels) * (self._on_gpu(_TILE) + folding)))
 
     def attend(self, queries: int, key: int, value: int, row_bytes: int, rows: int) -> float:
-        """One task's share of a cache. A GPU's loads are not overlapped with its arithmetic, and a CPU's are."""
+        """One task's share of a cache. With no value, it is a search, which plain FMAs score."""
         costs, target = self.costs, self.target
-        issued = rows * queries * (key + value) * costs.attention_instructions / costs.instructions_per_us
         if not self.on_gpu:
+            issued = self.chain(rows * queries * (key + value) * costs.attention_instructions)
             return max(issued, rows * row_bytes / self.block_bandwidth) + self.small(queries * value, 2)
-        passes = -(-queries // max(target.attention_queries // -(-max(value, 1) // (8 * target.warp_lanes)), 1))
-        trips = -(-rows * row_bytes // (self.threads * _BYTES_IN_FLIGHT))
-        cold = max(trips - target.attention_prefetch_bytes // (self.threads * _BYTES_IN_FLIGHT), 0)
-        merges = max(passes, -(-queries // max(MERGED_FLOATS // (value + 8), 1)))
-        merging = merges * (2 * costs.sync_us + costs.step_us) + self.small(queries * value, 2 * target.consumer_warps)
-        return issued + passes * trips * self.trip + cold * max(costs.memory_us - self.trip, 0) + merging
+        if not value:
+            issued = self.chain(rows * queries * key * costs.op_instructions / self.threads)
+            return issued + -(-rows // 16) * (self.trip + 2 * costs.sync_us)
+        served, lines = min(queries, target.attention_queries, PASS_QUERIES), target.warp_lanes // 4
+        sets, warps = -(-served // lines), target.consumer_warps
+        # The instructions for one channel of a tile's rows, and then for a warp's slice of the values.
+        channel = sets * 16 * lines * costs.attention_instructions / target.warp_lanes
+        mixing = _MIXED_TILE + channel * round_up(-(-value // warps), lines)
+        whole, rest = divmod(rows, 16 * warps)
+        time = 0.0
+        for count, tiles in ((whole, warps), (rest > 0, min(round_up(-(-rest // 16), 4), warps))):
+            trips = -(-key // 192) + -(-tiles // 4) - 1
+            working = self.chain(_ROUND + sets * _SOFTMAX + channel * key + tiles * mixing) + trips * self.trip
+            reading = 16 * tiles * row_bytes / (1e3 * costs.block_poll_gb_s)
+            cold = 16 * tiles * row_bytes > target.attention_prefetch_bytes
+            time += count * (max(working, reading) + 2 * costs.sync_us + cold * costs.memory_us)
+        pairs = -(-queries * round_up(key, 32) // (2 * self.threads))
+        return self.chain(_CACHE + pairs * _QUERY_PAIR) + -(-queries // served) * time
+
+    def choosing(self) -> float:
+        """The sampler's own work in every step, with its barriers."""
+        return self._on_gpu(_SAMPLER) + 5 * self.costs.sync_us + 2 * self.costs.step_us
+
+    def selecting(self, rows: int, by_mass: bool) -> float:
+        """What top-k, or else top-p, adds to a token, where a block has so many logits."""
+        target, across = self.target, self.link if self.target.ranks > 1 else self.handoff
+        polls = self.poll(2 * (SELECT_BINS + target.blocks), target.blocks)
+        polls += self.poll(2 * target.ranks * SELECT_BINS, target.blocks)
+        each = self.handoff + across + polls + self.small(rows, 6) + self._on_gpu(_SELECTION) + 10 * self.costs.sync_us
+        weighing = self.handoff + across * (target.ranks > 1) + self.small(rows, 8) + self.choosing()
+        return SELECT_ROUNDS // 2 * each + by_mass * weighing

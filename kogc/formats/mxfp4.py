@@ -17,7 +17,7 @@ _NAN_SCALE = 0xFF
 class Mxfp4(Scaled):
     name, title = "mxfp4", "MXFP4"
     bits, block, scale_bytes, scale_dtype = 4, (1, 32), 1, np.uint8
-    instructions = ByVendor(cpu=0.18, nvidia=4.65, amd=4.59)  # the GPUs' are counted
+    instructions = ByVendor(cpu=0.18, nvidia=3.9, amd=4.59)  # the GPUs' are counted
     code_values, typical_code = np.concatenate([_MAGNITUDES, -_MAGNITUDES]), 3
     namings = (
         Naming(".weight", ("i8", "u8"), ".scale", ("u8", "f8_e8m0"), per_element=2),

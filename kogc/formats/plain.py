@@ -10,7 +10,7 @@ from kogc.formats.format import ByVendor, Plain
 
 class Bf16(Plain):
     name, title, bits, dtype = "bf16", "BF16", 16, ml_dtypes.bfloat16
-    instructions = ByVendor(cpu=0.06, nvidia=0.88, amd=0.53)  # the GPUs' are counted
+    instructions = ByVendor(cpu=0.06, nvidia=0.28, amd=0.75)  # the GPUs' are counted
 
 
 class Fp16(Bf16):

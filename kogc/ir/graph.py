@@ -86,7 +86,7 @@ def formula_of(members: Sequence[Node], first: Sequence[Node] = ()) -> tuple[tup
 
 
 def reduced_axes(node: Node) -> Axes:
-    return node.op.over if isinstance(node.op, ops.Reduce) else ()
+    return node.op.over if isinstance(node.op, ops.Reduce | ops.Combine) else ()
 
 
 @dataclass(frozen=True, eq=False)

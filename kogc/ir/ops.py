@@ -126,6 +126,16 @@ class Gain:
     """Its first input times its second, which is made of tables alone."""
 
 
+@dataclass(frozen=True)
+class Combine:
+    """An attention's shares, averaged over its splits with the exponentials of their log-sum-exps as weights.
+
+    A third input is the log-sum-exp of all else that has a part in the same softmax, such as a sink.
+    """
+
+    over: Axes
+
+
 # Ops that stream a matrix or a cache
 
 
@@ -202,13 +212,6 @@ class Products:
 
 
 @dataclass(frozen=True)
-class Copy:
-    """Its input in a buffer, laid out in (and broadcast to) its own axes."""
-
-    role: Literal["query", "key", "value"]
-
-
-@dataclass(frozen=True)
 class Relay:
     """Its input, which blocks compute in shares and publish."""
 
@@ -229,10 +232,10 @@ class Exchange:
 
 
 Leaf = Token | Pos | Rank | Const | Index | Weight
-Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain
+Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain | Combine
 Cached = Attend | Search
 Published = Exchange | Regroup  # these only say how their input is published
-Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Copy | Relay | Published
+Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Relay | Published
 
 
 def name_of(op: Op) -> str:

@@ -14,9 +14,10 @@ from kogc.ir.graph import Node
 from kogc.target import Target
 
 # Sizes that the device headers get as constants, and assert against their own needs.
-RESERVED_BYTES = 1536  # the start of shared memory, for the block's own primitives
+RESERVED_BYTES = 1600  # the start of shared memory, for the block's own primitives
 SELECT_ROUNDS, SELECT_BINS, ARRIVAL_WORDS = 8, 256, 2
-MERGED_FLOATS = 544  # of a warp's attention results that a GPU's block merges at once
+PASS_QUERIES = 16  # the most that a GPU's block serves in one pass over a cache
+UNFOLDED_ROWS = 32  # up to so many, each of a GPU's warps leaves its own part of a product
 SEARCHED_ROWS = 16  # that a GPU's block scores at once
 SELECTION_WORDS = SELECT_BINS + 16  # the counts of a selection among a cache's rows
 
@@ -71,16 +72,23 @@ class Partition:
 
 
 class Channel(NamedTuple):
-    """Words in global memory, each a value and the tag of the step that wrote it. Steps alternate between copies.
+    """Words in global memory, each a value and a tag. Steps alternate between copies.
 
-    One in the peer buffer, which is a memory of its own, has a part from each rank.
+    One in the peer buffer, which is a memory of its own, has a part from each rank. templates/handoff.h describes the
+    two widths of word.
     """
 
-    offset: int
+    offset: int  # in words of 4 bytes
     words: int
     axes: Axes = ()
     copies: int = 1
     peer_buffer: bool = False
+    wide: bool = False
+
+    @property
+    def span(self) -> int:
+        """Of a copy, in words of 4 bytes."""
+        return self.words * (1 + self.wide)
 
 
 class Local(NamedTuple):
@@ -109,20 +117,15 @@ class Receive:
 
 @dataclass(frozen=True)
 class ReceiveRows:
-    """Wait for a published value on the task's own rows alone. Its local's last axis counts those rows."""
+    """Wait for a published value on the task's own rows alone. Its local's last axis counts those rows.
+
+    With a `total`, which is its sum over the ranks, it has no local: each row's thread adds up that row's terms.
+    """
 
     node: Node
     row_set: int
     axes: Axes  # the rows', which are the channel's last
-
-
-@dataclass(frozen=True)
-class ReceiveNormed:
-    """Wait for the task's slice of a value that is only normalised. As its words arrive, store them times their gains,
-    and add up their squares; each warp leaves its part of that sum."""
-
-    gained: Node
-    squares: Node
+    total: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -132,14 +135,40 @@ class Compute:
     node: Node
 
 
+class Norm(NamedTuple):
+    """An operand that is `value * gain * scale`, where the scale follows from the sum of the value's squares."""
+
+    value: Node
+    gain: Node
+    squares: Node
+    scale: Node
+
+
 @dataclass(frozen=True)
 class MatMul:
-    """Stream the task's rows of the matrices, one after another, against one operand, into `products`."""
+    """Stream the task's rows of the matrices, one after another, against one operand, into `products`.
+
+    With a norm, each warp leaves its part of the sum of squares, and the epilogue applies the scale to the products.
+    """
 
     operand: Node
     dots: tuple[tuple[Node, int], ...]  # each with its row set
     layout: Layout
-    direct: bool  # the operand is published, and is polled straight into the matrix unit's format
+    direct: bool  # its source is published, and is polled straight into the matrix unit's format
+    norm: Norm | None = None
+
+    @property
+    def source(self) -> Node:
+        return self.norm.value if self.norm else self.operand
+
+    @property
+    def evaluated(self) -> list[Node]:
+        """What it works out in place, for each column."""
+        return [self.source] * (not self.direct) + ([self.norm.gain] if self.norm else [])
+
+    @property
+    def areas(self) -> tuple[Key, ...]:
+        return "operand", "products", "sums", *([self.norm.squares] if self.norm else [])
 
     @property
     def dot(self) -> ops.Dot:
@@ -220,17 +249,13 @@ class Epilogue:
     sends: tuple[Node, ...]
     keeps: tuple[Node, ...]
     early: tuple[Node, ...] = ()  # inputs from tables, which each row's thread loads as the task starts
+    scale: Node | None = None  # of the products, from the matmul's norm
 
     def outside(self) -> list[Node]:
         """The chain's inputs that are not on these rows already."""
         own = {*self.chain, *self.reused}
-        return [
-            source
-            for node in self.chain
-            if not isinstance(node.op, ops.Dot)
-            for source in node.inputs
-            if source not in own
-        ]
+        inputs = (source for node in self.chain if not isinstance(node.op, ops.Dot) for source in node.inputs)
+        return [*(source for source in inputs if source not in own), *filter(None, [self.scale])]
 
 
 @dataclass(frozen=True)
@@ -245,13 +270,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Sync:
-    """A barrier within the block. Every task also ends in one."""
+    """A barrier within the block, or between the lanes of each warp."""
+
+    in_warp: bool = False
 
 
 Instruction = (
     Receive
     | ReceiveRows
-    | ReceiveNormed
     | Compute
     | MatMul
     | SignalRoute
@@ -274,8 +300,8 @@ class Phase:
     partition: Partition
     instructions: tuple[Instruction, ...]
     locals: Mapping[Key, Local]
-    inherited: tuple[Node, ...] = ()  # received values that the phase before left in these locals
     sharing: Sharing = "apart"
+    runs_on: bool = False  # or else each task ends in a barrier
 
     @property
     def title(self) -> str:
@@ -310,6 +336,15 @@ def operand_skew(target: Target) -> int:
     return 32 if target.warp_lanes == 32 else 64
 
 
+def operand_copies(target: Target, layout: Layout, tokens: int) -> int:
+    """CDNA's matrix units take all tokens' operands from one set of registers, so its shared memory holds only one."""
+    return 1 if target.warp_lanes == 64 and layout.format != "f32" else tokens
+
+
+def has_thread_for_each_row(target: Target, partition: Partition, row_set: int) -> bool:
+    return target.producer_warps > 0 and partition.longest[row_set] <= target.consumer_warps * target.warp_lanes
+
+
 def dispatch_table_bytes(tokens: int, slots: int) -> int:
     """The size of the `DispatchTable` of templates/dispatch.h."""
     return tokens * slots * (18 + 2 * tokens)
@@ -334,13 +369,22 @@ def is_long_reduction(node: Node) -> bool:
     )
 
 
+def is_in_first_warp(instruction: Instruction, axes: Axes | None, lanes: int) -> bool:
+    """Whether no other warp touches its buffers. `axes` are those of its result's buffer, if it has one."""
+    if not isinstance(instruction, Compute) or axes is None:
+        return isinstance(instruction, SignalRoute)
+    node = instruction.node
+    if isinstance(node.op, ops.TopK):
+        return size_of(axes[:-1]) == 1
+    shared = is_long_reduction(node) or isinstance(node.op, ops.Combine)
+    return isinstance(node.op, ops.Chain) or (not shared and size_of(axes) <= lanes)
+
+
 def awaited(instruction: Instruction) -> tuple[Node, ...]:
     if isinstance(instruction, MatMul) and instruction.direct:
-        return (instruction.operand,)
+        return (instruction.source,)
     if isinstance(instruction, ReceiveRows):
         return (instruction.node,)
-    if isinstance(instruction, ReceiveNormed):
-        return instruction.gained.inputs[:1]
     if isinstance(instruction, SelectRows):
         return (instruction.search,)
     return instruction.nodes if isinstance(instruction, Receive) else ()

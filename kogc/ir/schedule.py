@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +40,12 @@ class Program:
     @property
     def name(self) -> str:
         return "decode" if self.tokens == 1 else "multi_token"
+
+    @functools.cached_property
+    def sampled(self) -> set[Node]:
+        """The values that only a step that samples publishes."""
+        instructions = (each for phase in self.phases[self.prompt_phases :] for each in phase.instructions)
+        return {node for instruction in instructions for node in published(instruction)}
 
 
 @dataclass(frozen=True, eq=False)

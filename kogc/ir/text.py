@@ -36,9 +36,9 @@ def schedule_text(schedule: Schedule) -> str:
         lines += _program(graph, program)
     lines += ["", "channels:"]
     for node, channel in schedule.channels.items():
-        memory = "peer" if channel.peer_buffer else "global"
+        memory, words = "peer" if channel.peer_buffer else "global", "wide words" if channel.wide else "words"
         lines.append(
-            f"  {_named(graph, [node])}: {channel.words:,} words at word {channel.offset:,} of {memory} memory"
+            f"  {_named(graph, [node])}: {channel.words:,} {words} at word {channel.offset:,} of {memory} memory"
         )
     return _joined(lines)
 
@@ -54,6 +54,7 @@ def _program(graph: Graph, program: Program) -> Iterator[str]:
             f"  {type(instruction).__name__} {_detail(graph, instruction)}".rstrip()
             for instruction in phase.instructions
         )
+        yield from ["  # it ends without a barrier"] * phase.runs_on
         for key, local in phase.locals.items():
             yield f"  # {_named(graph, [key]) if isinstance(key, Node) else key}: {_place(local)}"
     yield from ("", "resident from phase to phase:")
@@ -96,7 +97,7 @@ def _tasks(phase: Phase) -> str:
 
 def _detail(graph: Graph, instruction: Instruction) -> str:
     match instruction:
-        case phases.Receive() | phases.ReceiveNormed() | phases.SelectRows():
+        case phases.Receive() | phases.SelectRows():
             return _named(graph, phases.awaited(instruction))
         case phases.ReceiveRows() | phases.Compute() | phases.Append():
             return _named(graph, [instruction.node])
@@ -109,7 +110,7 @@ def _detail(graph: Graph, instruction: Instruction) -> str:
                 _named(graph, (dot for dot, _ in instruction.dots)),
                 _named(graph, [instruction.operand]),
             )
-            arrives = ", as it arrives" * instruction.direct
+            arrives = ", as it arrives" * instruction.direct + ", with its norm" * bool(instruction.norm)
             return f"{products} from {operand}{arrives}; {instruction.layout.format} weights"
         case phases.SignalRoute():
             return _named(graph, [instruction.route])
@@ -119,7 +120,7 @@ def _detail(graph: Graph, instruction: Instruction) -> str:
         case phases.Sample():
             return _named(graph, [instruction.logits])
         case phases.Sync():
-            return ""
+            return "within each warp" * instruction.in_warp
 
 
 def _named(graph: Graph, nodes: Iterable[Node]) -> str:

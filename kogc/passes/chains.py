@@ -12,7 +12,7 @@ from kogc.ir.graph import Graph, Node, formula_of
 from kogc.ir.scalars import operand_type
 
 _LANES = 32  # the narrowest warp's
-_LEAST_REDUCTIONS = 3
+_LEAST_REDUCTIONS = 2
 
 
 def fuse_chains(graph: Graph) -> Graph:

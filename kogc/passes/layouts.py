@@ -13,6 +13,8 @@ from kogc.ir.graph import Graph
 from kogc.target import Target
 from kogc.weights import Weight
 
+_MOST_WARP_COLUMNS = 512
+
 
 def layouts_of(graph: Graph, formats: Sequence[str], target: Target) -> dict[ops.Dot, Layout]:
     dots = (node.op for node in graph.nodes if isinstance(node.op, ops.Dot))
@@ -28,13 +30,21 @@ def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Lay
     slots = size_of(without(dot.over, dot.axes))
     columns = size_of(dot.over) // slots
     padded = round_up(columns, k_tile)
-    panel = round_up(_even_part(padded, target.panel_columns), k_tile)
+    most = _widest_panel(stored, target)
+    panel = round_up(_even_part(padded, most), k_tile)
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
-    group = _even_part(slots, max(1, target.panel_columns // padded)) if target.producer_warps else 1
+    group = _even_part(slots, max(1, most // padded)) if target.producer_warps else 1
     return Layout(
         stored, columns, padded, panel, k_tile, target.tile_rows, target.unit_bytes, target.substreams,
         target.quarters_together > 1, scaled, slots, group,
     )  # fmt: skip
+
+
+def _widest_panel(stored: str, target: Target) -> int:
+    """A GPU's warp has its columns in registers. For fp32 weights, every token's operand stays in shared memory."""
+    if not target.producer_warps:
+        return target.panel_columns
+    return min(target.panel_columns // (2 if stored == "f32" else 1), _MOST_WARP_COLUMNS * target.consumer_warps) or 1
 
 
 def _even_part(whole: int, most: int) -> int:

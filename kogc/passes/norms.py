@@ -1,4 +1,4 @@
-"""Regroups a norm, so that a block can apply its gains and add up its squares as the words arrive.
+"""Regroups a norm, so that a matmul can apply its gains and add up its squares as the words arrive.
 
 g * (x * s)  ->  gain(x, g) * s,  where s has fewer axes
 """

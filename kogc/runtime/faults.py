@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_PEER_BUFFER
+from kogc.abi.structs import BAD_CACHE_ROW, BAD_LOGIT, BAD_PRODUCT, IN_BLOCK, IN_PEER_BUFFER, WORD_BYTES
 from kogc.base.errors import KogcError, OutOfRange
 
 _FIND_THE_LINE = "`--target reference` names the line of the spec"
@@ -47,7 +47,7 @@ def _name(manifest: Manifest, word: int) -> str:
     start, size = (
         (IN_PEER_BUFFER, manifest.sizes.peer_buffer) if word >= IN_PEER_BUFFER else (0, manifest.sizes.channels)
     )
-    word = start + (word - start) % (size // 8 // manifest.step_tokens)  # each token of a step has its own copy
-    first, name, each = manifest.channels[bisect.bisect(manifest.channels, word, key=lambda entry: entry[0]) - 1]
-    sender, index = divmod(word - first, each) if each else (0, word - first)
+    word = start + (word - start) % (size // WORD_BYTES // manifest.step_tokens)  # each token has its own copy
+    first, name, each, width = manifest.channels[bisect.bisect(manifest.channels, word, key=lambda entry: entry[0]) - 1]
+    sender, index = divmod((word - first) // width, each) if each else (0, (word - first) // width)
     return f"word {index} of `{name}`" + (f" from rank {sender % manifest.tp}" if each else "")

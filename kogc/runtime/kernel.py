@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import RECORD, TRACED_STEPS
+from kogc.abi.structs import RECORD, TRACED_STEPS, WORD_BYTES
 from kogc.checkpoint import Checkpoint
 from kogc.runtime.buffers import Buffers
 from kogc.runtime.device import Device
@@ -24,6 +24,7 @@ class LoadedKernel:
     ) -> None:
         """It allocates all that it will ever use. Each rank may use `spare_bytes` to keep more sequences."""
         self.device, self.manifest, self.next_tag = device, manifest, 1
+        self.in_step = True  # or else a launch may have ended with blocks at different steps
         self.decoded = range(0)  # the last launch's last decoding steps
         try:
             sizes = manifest.sizes
@@ -49,12 +50,12 @@ class LoadedKernel:
             self.close()
             raise
 
-    def channels(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """After decoding: the value in each word of each rank's channels, and whether the last step wrote it."""
-        words = np.empty((len(self.addresses), self.manifest.sizes.channels // 8), np.uint64)
+    def channels(self) -> tuple[NDArray[np.uint32], int]:
+        """After decoding: each rank's channels, and the tag of the wide words that the last step wrote."""
+        words = np.empty((len(self.addresses), self.manifest.sizes.channels // WORD_BYTES), np.uint32)
         for memory, addresses, out in zip(self.device.ranks, self.addresses, words, strict=True):
             memory.read(addresses["channels"], out)
-        return words.astype(np.uint32).view(np.float32), words >> np.uint64(32) == self.next_tag - 1
+        return words, self.next_tag - 1
 
     def records(self) -> NDArray[Any]:
         """After a traced launch: its last decoding steps' records, as [rank, block, step, phase]."""
@@ -71,10 +72,14 @@ class LoadedKernel:
             self.device.close()
 
     def take_tags(self, steps: int) -> int:
-        """Words that a step skips keep old tags for ever, so the channels are cleared before the count wraps."""
-        if self.next_tag + steps > _LAST_TAG:
+        """Wide words that a step skips keep old tags for ever, so the channels are cleared before the count wraps.
+
+        Other words' tags count the writes to them, so they are also cleared after a launch that broke off.
+        """
+        if self.next_tag + steps > _LAST_TAG or not self.in_step:
             self._clear_channels()
             self.next_tag = 1
+        self.in_step = False
         self.next_tag += steps
         return self.next_tag - steps
 

@@ -126,6 +126,7 @@ class Run:
         self._deliver()
         if (faults := np.stack(self._buffers.faults))["step"].any():
             raise first_fault(self._backend.manifest, faults)
+        self._backend.in_step = True
 
     def _deliver(self) -> None:
         while self._count < len(self._tokens) and (token := int(self._tokens[self._count])) != NO_TOKEN:

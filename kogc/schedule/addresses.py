@@ -15,7 +15,7 @@ from kogc.schedule.memory import Room, allocate, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
 
-_LINE_WORDS = 16  # channels start on a cache line
+_LINE_WORDS = 32  # channels start on a cache line
 _MOST_SHARED_ANGLES = 1024
 _RESIDENT_SHARE = 4  # kept rows burden every phase, so they get at most this share of the room
 
@@ -37,22 +37,26 @@ class Addresses:
         self._lives = self._resident_lives()
         self.room = self._whole.after(self.resident(1).values())  # for each of decoding's phases
         self.state_bytes, self.words = 0, [0, 0]  # of the rank's own channels, and of its peer buffer
-        self.channels = {
-            node: self.channel(node.size, self.split[node], peer_buffer=isinstance(node.op, ops.Exchange))
-            for node in self.graph.nodes
-            if node in placement.published
-        }
+        self.channel(target.blocks)  # each block's count of the steps that have written the others
+        self.channels = {node: self._channel_of(node) for node in self.graph.nodes if node in placement.published}
+
+    def _channel_of(self, node: Node) -> Channel:
+        """A search scores only the rows that there are, and only once it must pick among them."""
+        exchanged, wide = isinstance(node.op, ops.Exchange), isinstance(node.op, ops.Search)
+        return self.channel(node.size, self.split[node], peer_buffer=exchanged, wide=wide)
 
     def state(self, size: int) -> int:
         offset = self.state_bytes
         self.state_bytes += round_up(size, 128)
         return offset
 
-    def channel(self, words: int, axes: Axes = (), copies: int = 1, peer_buffer: bool = False) -> Channel:
+    def channel(
+        self, words: int, axes: Axes = (), copies: int = 1, peer_buffer: bool = False, wide: bool = True
+    ) -> Channel:
         """Every edge has a slot of its own, which the step's barrier makes safe to write again."""
-        offset = self.words[peer_buffer]
-        self.words[peer_buffer] += round_up(words * copies, _LINE_WORDS)
-        return Channel(offset, words, axes, copies, peer_buffer)
+        channel = Channel(self.words[peer_buffer], words, axes, copies, peer_buffer, wide)
+        self.words[peer_buffer] += round_up(channel.span * copies, _LINE_WORDS)
+        return channel
 
     def _angles(self) -> list[Node]:
         """Sines and cosines of the position. Layers share them, so each block computes them once a step."""

@@ -10,7 +10,7 @@ from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import MERGED_FLOATS, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, Key, SelectRows, Sync
+from kogc.ir.phases import PASS_QUERIES, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, SelectRows, Sync
 from kogc.passes.ownership import Outline
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root
@@ -35,15 +35,14 @@ class CachePhases:
 
     def _attention(self, phase: Outline) -> Work:
         node, target = phase.nodes[0], self.target
-        attend, roots = node.op_as(ops.Attend), node.inputs[:3]
-        prologue = Prologue(
-            [Root(root, root.axes) for root in roots], phase.task_axes, self.addresses.split, self.shared
-        )
-        queries, key, value = size_of(attend.query), _width(attend.key), _width(attend.value)
+        attend, inputs = node.op_as(ops.Attend), node.inputs[:3]
+        loops = attend.query + attend.key, attend.key, attend.key if attend.inside else attend.value
+        roots = [Root(source, attend.batch + axes) for source, axes in zip(inputs, loops, strict=True)]
+        prologue = Prologue(roots, phase.task_axes, self.addresses.split, self.shared)
+        key, value = _width(attend.key), _width(attend.value)
         instruction = self._cache(phase, key if attend.inside else key + value)
-        merged = max(1, MERGED_FLOATS // (value + 8)) if target.producer_warps else queries
-        areas = {"partials": 4 * target.consumer_warps * min(queries, target.attention_queries, merged) * (value + 8)}
-        accesses, reads = list[Access](), set[Key](roots)
+        areas = {"partials": _attention_bytes(target, size_of(attend.query), key, value)}
+        accesses, reads = list[Access](), prologue.reads(inputs)
         if attend.picks:
             rows, room = self._chunks(node) * target.attention_chunk, self.addresses.room
             words = SELECTION_WORDS + -(-rows // 32)  # a bit marks each row
@@ -54,7 +53,7 @@ class CachePhases:
             )  # a CPU gathers the rows into a chunk
             accesses += [Access(SelectRows(node.inputs[3], held), set(), ("picks", "selection")), Access(Sync())]
             reads.add("picks")
-        accesses += [*prologue.prepare(roots), Access(instruction, reads, ("partials",))]
+        accesses += [*prologue.prepare(inputs), Access(instruction, reads, ("partials",))]
         return Work("attention", accesses, prologue, areas)
 
     def _search(self, phase: Outline) -> Work:
@@ -64,9 +63,9 @@ class CachePhases:
         if target.producer_warps and key > (widest := _SEARCHED_CHANNELS * target.warp_lanes):
             cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
             raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
-        roots = [Root(row, row.axes), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
+        roots = [Root(row, search.key), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
         prologue = Prologue(roots, phase.task_axes, self.addresses.split, self.shared)
-        accesses = [*prologue.prepare([row]), Access(Append(node), {row}), Access(Sync())]
+        accesses = [*prologue.prepare([row]), Access(Append(node), prologue.reads([row])), Access(Sync())]
         accesses += prologue.prepare([q, *others])
         accesses.append(Access(self._cache(phase, key), prologue.reads([q, *others]), ("partials",)))
         area = SEARCHED_ROWS * (2 * key + 4 * target.consumer_warps) if target.producer_warps else 4 * q.size
@@ -82,6 +81,14 @@ class CachePhases:
         node, chunk_bytes = phase.nodes[0], 2 * self.target.attention_chunk * row
         size, weight = self._chunks(node) * size_of(phase.task_axes) * chunk_bytes, next(iter(phase.nodes[1:]), None)
         return Attention(node, weight, self.addresses.state(size), chunk_bytes, size)
+
+
+def _attention_bytes(target: Target, queries: int, key: int, value: int) -> int:
+    """The queries, and then on a GPU each tile's weights, or on a CPU each query's running sums."""
+    if not target.producer_warps:
+        return 4 * (queries * key + min(queries, target.attention_queries) * (value + 8))
+    served = min(queries, target.attention_queries, PASS_QUERIES)
+    return queries * (4 * round_up(key, 32) + 16) + 80 * target.consumer_warps * served
 
 
 def _width(axes: Axes) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kogc.abi.layout import round_up
-from kogc.ir.phases import SPILLED, Instruction, Key, Local, Receive, Sync
+from kogc.ir.phases import SPILLED, Instruction, Key, Local, Receive, Sync, is_in_first_warp
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32
@@ -72,20 +72,28 @@ def allocate_or_spill(lives: Mapping[K, tuple[int, int, int]], room: Room, movab
 
 
 def lay_out(
-    accesses: Sequence[Access], shapes: Mapping[Key, Local], kept: Collection[Key], room: Room
+    accesses: Sequence[Access], shapes: Mapping[Key, Local], kept: Collection[Key], room: Room, lanes: int
 ) -> tuple[tuple[Instruction, ...], dict[Key, Local]]:
     """A phase's instructions with their barriers, and its buffers. `shapes` has each buffer at offset 0."""
     instructions: list[Instruction] = []
-    epoch, unseen = 0, set[Key]()  # barriers so far, and what was written since the last
+    # Barriers so far; what was written since the last; and of that, what the first warp alone wrote, or has even seen.
+    epoch, unseen, of_warp, seen_by_warp = 0, set[Key](), set[Key](), set[Key]()
     first: dict[tuple[Key, ...], int] = {}
     last: dict[Key, int] = {}
     for access in accesses:
-        if access.reads & unseen or isinstance(access.instruction, Sync):
+        in_warp = is_in_first_warp(access.instruction, shapes[access.writes[0]].axes if access.writes else None, lanes)
+        awaits = access.reads & unseen
+        if isinstance(access.instruction, Sync) or not awaits <= (of_warp if in_warp else set()):
             instructions.append(Sync())
             epoch, unseen = epoch + 1, set()
+        elif not awaits <= seen_by_warp:
+            instructions.append(Sync(in_warp=True))
+            seen_by_warp |= of_warp
         if not isinstance(access.instruction, Sync):
             instructions.append(access.instruction)
         unseen.update(access.writes)
+        of_warp.update(access.writes if in_warp else ())
+        seen_by_warp.difference_update(access.writes)
         own = tuple(key for key in access.writes if key not in kept)
         for group in [own] if isinstance(access.instruction, Receive) else [(key,) for key in own]:
             first.setdefault(group, epoch)
@@ -95,8 +103,14 @@ def lay_out(
         if access.scratch:
             epoch, unseen = epoch + 2, set()
 
-    # Lives are counted in barriers, so a buffer is reused only after one. Tokens' copies last through the phase.
-    lives = {group: (shapes[group[0]].end, -1, epoch) for group in first if shapes[group[0]].copies > 1}
+    # Lives are counted in barriers, so a buffer is reused only after one. What all tokens' turns use lasts through the
+    # phase.
+    lasting = {key for access in accesses if access.scratch for key in access.writes}
+    lives = {
+        group: (shapes[group[0]].end, -1, epoch)
+        for group in first
+        if shapes[group[0]].copies > 1 or group[0] in lasting
+    }
     lives = dict(sorted(lives.items(), key=lambda entry: entry[0] != ("operand",)))
     for group, born in first.items():
         lives.setdefault(group, (sum(shapes[key].bytes for key in group), born, max(last[key] for key in group)))

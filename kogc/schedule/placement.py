@@ -7,7 +7,6 @@ A route has a phase too, in which every block works it out, once, and keeps it f
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -38,14 +37,10 @@ class Placement:
 def place(graph: Graph, layouts: Mapping[ops.Dot, Layout], target: Target) -> Placement:
     found = Ownership(graph, layouts)
     phases, owners, needs = found.phases, found.owners, found.needs
-    operands = Counter(phase.nodes[0].inputs[0] for phase in phases if isinstance(phase.nodes[0].op, ops.Dot))
     for phase in phases:
         first = phase.nodes[0]
-        used = target.blocks
-        if (
-            isinstance(first.op, ops.Dot) and operands[first.inputs[0]] == 1
-        ):  # a shared operand is received by every block
-            used = blocks_for(target, layouts[first.op], sum(node.size for node in phase.nodes))
+        rows = sum(node.size for node in phase.nodes)
+        used = blocks_for(target, layouts[first.op], rows) if isinstance(first.op, ops.Dot) else target.blocks
         follows_attention = phase.index > 0 and isinstance(phases[phase.index - 1].nodes[0].op, ops.Attend)
         phase.partition = _partition(phase, target, used, follows_attention)
     _recompute_instead(graph, owners, {node for node, phase in needs.items() if phase < 0})

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from kogc.abi.layout import round_up
 from kogc.base.errors import KogcError
@@ -11,10 +13,15 @@ from kogc.ir.phases import (
     RESERVED_BYTES,
     SPILLED,
     Attention,
+    Epilogue,
     Local,
+    MatMul,
     Phase,
+    Receive,
+    ReceiveRows,
     SignalRoute,
     Store,
+    Sync,
     dispatch_table_bytes,
 )
 from kogc.ir.schedule import Program
@@ -40,18 +47,13 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
     room = room.after(experts.values())
     last_write = max((i for i, draft in enumerate(drafts) if _writes_state(draft)), default=-1)
     everywhere = {node for node, local in resident.items() if local.axes}
-    phases, prompt_phases, used, held = list[Phase](), 0, room, dict[Node, Local]()
+    phases, prompt_phases, used = list[Phase](), 0, room
     for number, each in enumerate(drafts):
-        if not (draft := add_token_axis(each, tokens, addresses)):
-            continue
-        held = held if draft.holder else {}
-        own = room.after(held.values())
-        instructions, buffers = lay_out(
-            draft.accesses, draft.shapes, everywhere, own._replace(end=own.end - draft.spare)
+        draft = add_token_axis(each, tokens, addresses)
+        instructions, buffers = lay_out(draft.accesses, draft.shapes, everywhere, room, target.warp_lanes)
+        phases.append(
+            Phase(draft.name, draft.layer, draft.task_axes, draft.partition, instructions, buffers, draft.sharing)
         )
-        parts = draft.name, draft.layer, draft.task_axes, draft.partition, instructions
-        phases.append(Phase(*parts, buffers | held, tuple(held), draft.sharing))
-        held = {key: local for key, local in buffers.items() if isinstance(key, Node)} if draft.holds else held
         used = used.after(buffers.values())
         if used.start + least_ring > target.shared_bytes or (
             tokens > 1 and number <= last_write and used.spill > room.spill
@@ -66,7 +68,27 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
             if tokens > 1 and least_ring:  # a prompt does not pay for the head's buffers with its ring
                 room = room._replace(end=(target.shared_bytes - _ring(target, used, most_ring)) // _LINE * _LINE)
     sizes = round_up(used.start, _LINE), _ring(target, used, most_ring), round_up(used.spill - SPILLED, _LINE)
+    if tokens == 1:
+        phases = [replace(phase, runs_on=_may_run_on(phase, phases[i + 1 :])) for i, phase in enumerate(phases)]
     return Program(tokens, tuple(phases), prompt_phases, resident, experts, *sizes)
+
+
+def _may_run_on(phase: Phase, later: Sequence[Phase]) -> bool:
+    """Whether it needs no barrier at its end: it touches only kept rows, and each block's next task starts without."""
+    if (
+        phase.locals
+        or not phase.partition.is_single
+        or not all(isinstance(each, ReceiveRows | Epilogue) for each in phase.instructions)
+    ):
+        return False
+    blocks = {task.block for task in phase.partition.tasks}
+    for other in later:
+        before_barrier = takewhile(lambda each: each != Sync(), other.instructions)
+        if not all(isinstance(each, Receive | ReceiveRows | MatMul) for each in before_barrier):
+            return False
+        if not (blocks := blocks - {task.block for task in other.partition.tasks}):
+            return True
+    return False
 
 
 def _writes_state(draft: Draft) -> bool:
@@ -82,12 +104,11 @@ def _ring(target: Target, used: Room, most: int) -> int:
 
 
 def _least_ring(target: Target, decoding: int) -> int:
-    """For several tokens. Warps read as much of it at once as they do of decoding's."""
+    """For several tokens. It holds any k-tile, wherever that lies among the slots."""
     if not target.producer_warps:
         return 0
     k_tile = 4 * target.tile_rows * target.k_tile_columns
-    at_once = max(decoding // target.consumer_warps // k_tile, 1) * k_tile
-    least = max(target.least_ring_bytes, target.slot_bytes + max(min(at_once, 4 * k_tile), target.slot_bytes))
+    least = max(target.least_ring_bytes, target.slot_bytes + max(k_tile, target.slot_bytes))
     return min(round_up(least, target.slot_bytes), decoding)
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node, reduced_axes
-from kogc.ir.phases import Compute, Instruction, Key, Receive, ReceiveNormed, ReceiveRows, is_long_reduction, own_axis
+from kogc.ir.phases import Compute, Instruction, Key, Receive, ReceiveRows, is_long_reduction, own_axis
 from kogc.ir.scalars import SCALARS
 
 _MOST_INLINED = 48  # ops in one expression; past this a value is stored, so that code stays linear in the graph
-_NEVER_ON_ROWS = ops.Copy | ops.TopK | ops.Chain
+_NEVER_ON_ROWS = ops.TopK | ops.Chain
 
 
 @dataclass
@@ -47,7 +47,8 @@ class Root(NamedTuple):
 class Prologue:
     """The small maths between a phase's published inputs and its roots.
 
-    `split` nodes must be received, from channels with the given axes; `shared` ones are already in every block.
+    `split` nodes must be received, from channels with the given axes; `shared` ones are already in every block, and
+    the phase's matmul leaves those that are `made`.
     A value is computed only at the task's index along each fixed axis that all its users preserve.
     """
 
@@ -58,28 +59,29 @@ class Prologue:
         split: Mapping[Node, Axes],
         shared: Collection[Node],
         keeps: Collection[Node] = (),
+        made: Collection[Node] = (),
     ) -> None:
-        self.split, self.shared = split, shared
+        self.split, self.shared, self.made = split, shared, made
         self.nodes = self.ancestry(root.node for root in roots)
         self.free = self._free_axes(roots, task_axes)
         self.stored = self._choose_stored([(root.node, without(root.axes, task_axes)) for root in roots], keeps)
-        self.normed = self._normed({root.node for root in roots})
-        self.squares = {instruction.squares for instruction in self.normed.values()}
-        self.stored |= {instruction.gained for instruction in self.normed.values()}
         self.on_rows = self._on_rows(roots)
         for node, rows in self.on_rows.items():
             self.free[node] = (*without(self.free[node], rows.axes), own_axis(rows.row_set, rows.most))
         outer = {axis for root in roots if root.rows for axis in (*root.rows.axes, own_axis(*root.rows[::2]))}
         for node in self.states:  # what is summed over comes last, where neighbouring lanes read it
             self.free[node] = tuple(sorted(self.free[node], key=lambda axis: axis not in outer))
-        self._done: set[Node] = set()
+        self._done = set(made)
 
     @property
     def states(self) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.op, ops.State)]
 
+    def _is_given(self, node: Node) -> bool:
+        return node in self.split or node in self.shared or node in self.made
+
     def _inputs(self, node: Node) -> tuple[Node, ...]:
-        return () if node in self.split or node in self.shared else node.inputs
+        return () if self._is_given(node) else node.inputs
 
     def ancestry(self, roots: Iterable[Node]) -> list[Node]:
         """The roots, and all that the phase makes them from."""
@@ -119,8 +121,8 @@ class Prologue:
             costly = isinstance(node.op, ops.Reduce) or (
                 isinstance(node.op, ops.Map) and SCALARS[node.op.function].costly and node.dtype != "int"
             )
-            always = isinstance(node.op, ops.State | _NEVER_ON_ROWS) or is_long_reduction(node)
-            if node not in self.split and node not in self.shared and (always or (costly and loop[node] > size)):
+            always = isinstance(node.op, ops.State | ops.Combine | _NEVER_ON_ROWS) or is_long_reduction(node)
+            if not self._is_given(node) and (always or (costly and loop[node] > size)):
                 stored.add(node)
                 loop[node] = size
             for source in self._inputs(node):
@@ -131,30 +133,6 @@ class Prologue:
             if cost[node] > _MOST_INLINED and not isinstance(node.op, ops.Store):
                 stored.add(node)
         return stored
-
-    def _normed(self, roots: set[Node]) -> dict[Node, ReceiveNormed]:
-        """The received values that serve only for a gain and for one sum of their squares."""
-        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
-        for node in self.nodes:
-            for source in dict.fromkeys(self._inputs(node)):
-                users[source].append(node)
-        found = {}
-        for gained in (node for node in self.nodes if isinstance(node.op, ops.Gain) and node not in self.shared):
-            x = gained.inputs[0]
-            others = [user for user in users[x] if user is not gained]
-            only_squared = [(user.op, user.inputs) for user in others] == [(ops.Map("mul"), (x, x))]
-            if x not in self.split or x in self.shared or not only_squared:
-                continue
-            (square,), (total, *more) = others, users[others[0]] or [x]
-            whole = not more and is_long_reduction(total) and ops.name_of(total.op) == "sum" and not self.free[total]
-            alike = (
-                not isinstance(x.op, ops.Exchange)
-                and self.free[x] == self.free[gained] == reduced_axes(total)
-                and whole
-            )
-            if alike and roots.isdisjoint((x, square)) and self.stored.isdisjoint(self.ancestry(gained.inputs[1:])):
-                found[x] = ReceiveNormed(gained, total)
-        return found
 
     def _on_rows(self, roots: Sequence[Root]) -> dict[Node, OwnRows]:
         """The received and stored values that are read only on the task's own rows."""
@@ -183,12 +161,8 @@ class Prologue:
 
     def buffered(self, node: Node) -> bool:
         """Whether a value is in shared memory. A stored scalar is in every thread's registers instead."""
-        return (
-            node in self.split
-            or node in self.shared
-            or node in self.squares
-            or (node in self.stored and (bool(self.free[node]) or isinstance(node.op, ops.Copy | ops.State)))
-        )
+        kept = node in self.stored and (bool(self.free[node]) or isinstance(node.op, ops.Combine | ops.State))
+        return kept or self._is_given(node)
 
     def reads(self, nodes: Iterable[Node]) -> set[Key]:
         """The buffers that evaluating these nodes in place would read."""
@@ -204,18 +178,12 @@ class Prologue:
         """The instructions, not yet taken, after which these roots can be evaluated in place."""
         nodes = [node for node in self.ancestry(roots) if node not in self._done and node not in self.shared]
         self._done.update(nodes)
-        normed = [self.normed[node] for node in nodes if node in self.normed]
-        self._done.update(
-            made := {node for instruction in normed for node in (instruction.gained, instruction.squares)}
-        )
-        nodes = [node for node in nodes if node not in self.normed and node not in made]
         whole = [node for node in nodes if node in self.split and node not in self.on_rows]
         groups = [
             tuple(node for node in whole if (isinstance(node.op, ops.Exchange)) == peer_buffer)
             for peer_buffer in (False, True)
         ]
-        instructions = [Access(instruction, set(), (instruction.gained, instruction.squares)) for instruction in normed]
-        instructions += [Access(Receive(group), set(), group) for group in groups if group]
+        instructions = [Access(Receive(group), set(), group) for group in groups if group]
         sliced = (node for node in nodes if node in self.split and node in self.on_rows)
         instructions += [Access(ReceiveRows(node, *self.on_rows[node][:2]), set(), (node,)) for node in sliced]
         # Instructions of equal depth are independent. Side by side, they share a barrier.
@@ -238,11 +206,12 @@ def with_stores(
     split: Mapping[Node, Axes],
     shared: Collection[Node],
     stores: Mapping[Node, Node],
+    made: Collection[Node],
 ) -> Prologue:
     """A prologue that also works out the next value of each state that it reads, on just the slice that it reads."""
     updates: list[Root] = []
     while True:
-        prologue = Prologue([*roots, *updates], task_axes, split, shared)
+        prologue = Prologue([*roots, *updates], task_axes, split, shared, made=made)
         wanted = [
             Root(
                 stores[node],

@@ -25,7 +25,8 @@ from kogc.ir.phases import (
     most_rows,
 )
 from kogc.schedule.addresses import Addresses
-from kogc.schedule.drafts import Draft, matmul_areas
+from kogc.schedule.drafts import Draft
+from kogc.schedule.matmuls import matmul_areas
 from kogc.schedule.prologue import Access
 from kogc.target import Target
 
@@ -36,19 +37,11 @@ def most_tokens(drafts: Iterable[Draft], target: Target) -> int:
     return 1 if any(isinstance(access.instruction, Store) for access in stores) else target.step_tokens
 
 
-def add_token_axis(draft: Draft, tokens: int, addresses: Addresses) -> Draft | None:
-    """None for a phase that only receives for later ones: there is no room to hold that for every token."""
+def add_token_axis(draft: Draft, tokens: int, addresses: Addresses) -> Draft:
     if tokens == 1:
         return draft
-    if draft.holds:
-        return None
     if isinstance(instruction := draft.accesses[0].instruction, Sample):
         return _with_logits(draft, addresses.resident(1)[instruction.logits])
-    if holder := draft.holder:
-        reads = set[Key]().union(*(access.reads for access in draft.accesses))
-        received = [access for access in holder.accesses if reads.intersection(access.writes)]
-        shapes = {**draft.shapes, **{key: holder.shapes[key] for access in received for key in access.writes}}
-        draft = replace(draft, accesses=[*received, *draft.accesses], shapes=shapes, holder=None)
     if matmul := draft.matmul:
         sharing = _sharing(draft, matmul, target := addresses.target)
         return draft if sharing == "apart" else _around(replace(draft, sharing=sharing), matmul, tokens, target)
@@ -82,14 +75,14 @@ def _around(draft: Draft, matmul: MatMul, tokens: int, target: Target) -> Draft:
     at = next(i for i, access in enumerate(draft.accesses) if access.instruction is matmul)
     before, shared, after = draft.accesses[:at], draft.accesses[at], draft.accesses[at + 1 :]
     rows = most_rows(draft.partition, tuple(row_set for _, row_set in matmul.dots))
-    first = _making(draft, before, [] if matmul.direct else [matmul.operand])
+    first = _making(draft, before, matmul.evaluated)
     again = _making(
         draft,
         before,
         [n for each in after if isinstance(each.instruction, Epilogue) for n in each.instruction.outside()],
     )
-    areas = matmul_areas(matmul.layout, rows, tokens, target)
-    shared = replace(shared, writes=("operand", "products"), scratch=("sums",))
+    areas = matmul_areas(matmul, rows, tokens, target)
+    shared = replace(shared, writes=tuple(area for area in matmul.areas if area != "sums"), scratch=("sums",))
     return replace(draft, accesses=[*first, shared, *again, *after], shapes={**draft.shapes, **areas})
 
 

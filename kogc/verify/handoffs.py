@@ -24,7 +24,6 @@ from kogc.ir.phases import (
     Partition,
     Phase,
     Receive,
-    ReceiveNormed,
     ReceiveRows,
     Sample,
     SelectRows,
@@ -42,6 +41,28 @@ def check_handoffs(schedule: Schedule) -> None:
     for each in events:
         _check_order(each)
     _check_reuse(schedule, events)
+    _check_widths(schedule)
+
+
+def _check_widths(schedule: Schedule) -> None:
+    """A 4-byte word's tag counts steps, so every step that counts must write it. Its last two bits are lost.
+
+    Each row has a producer, and a task ends early only after an Append.
+    """
+    for program in schedule.programs:
+        if program.sampled != schedule.decode.sampled:
+            raise ScheduleFault("a stale tag: a step that does not sample writes other channels in each program")
+        for phase in program.phases:
+            ends_early = any(isinstance(each, Append) for each in phase.instructions)
+            for instruction in phase.instructions:
+                own = (
+                    (instruction.select, instruction.arrivals, *instruction.across)
+                    if isinstance(instruction, Sample)
+                    else ()
+                )
+                others = (schedule.channels[n] for n in published(instruction) if ends_early or n.dtype != "float")
+                if not all(channel.wide for channel in (*own, *others)):
+                    raise ScheduleFault(f"a stale tag: `{phase.title}` needs wide words")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,10 +158,8 @@ class _Events:
                 )
             rows = instruction if isinstance(instruction, ReceiveRows) else None
             fixed = () if isinstance(instruction, SelectRows) else phase.task_axes
-            if isinstance(instruction, Receive | ReceiveRows):
+            if isinstance(instruction, Receive | ReceiveRows) and not (rows and rows.total):
                 fixed = without(node.axes, phase.locals[node].axes + (rows.axes if rows else ()))
-            if isinstance(instruction, ReceiveNormed):
-                fixed = without(node.axes, phase.locals[instruction.gained].axes)
             links = self._waits(phase, node, fixed, rows)
             skipped = isinstance(instruction, SelectRows) or any(
                 isinstance(each, Append) for each in phase.instructions
@@ -191,7 +210,7 @@ class _Events:
             raise ScheduleFault(
                 f"`{phase.title}` takes a slice of `{self.schedule.graph.name(node)}` that its tasks do not fix"
             )
-        if rows and axes[-len(rows.axes) :] != rows.axes:
+        if rows and axes[len(axes) - len(rows.axes) :] != rows.axes:
             raise ScheduleFault(f"`{phase.title}` takes rows that `{self.schedule.graph.name(node)}` does not have")
         if (
             key := (phase.partition, phase.task_axes, id(writers), axes, fixed, rows and rows.row_set)
@@ -231,7 +250,7 @@ def _check_reuse(schedule: Schedule, programs: list[list[_Event]]) -> None:
     short = [event for event in decoding if event.phase < early or event.phase == decoding[-1].phase]
     played = [*programs, decoding, short]
     for channel in {event.channel for events in programs for event in events}:
-        if channel.offset + channel.words * channel.copies > (
+        if channel.offset + channel.span * channel.copies > (
             schedule.peer_buffer_words if channel.peer_buffer else schedule.channel_words
         ):
             raise ScheduleFault("a channel lies outside the memory set aside")
@@ -249,9 +268,9 @@ def _check_reuse(schedule: Schedule, programs: list[list[_Event]]) -> None:
             np.fill_diagonal(clock[:, 0], time)
             channel = event.channel
             begin = (
-                channel.peer_buffer * schedule.channel_words + channel.offset + number % channel.copies * channel.words
+                channel.peer_buffer * schedule.channel_words + channel.offset + number % channel.copies * channel.span
             )
-            end, active = begin + channel.words, np.concatenate([blocks for blocks, _ in event.links])
+            end, active = begin + channel.span, np.concatenate([blocks for blocks, _ in event.links])
             if event.writes:
                 reuse = f"early buffer reuse: `{event.title}` writes `{event.name}` over words that"
                 if any(a < end and begin < b for a, b in pending.values()):

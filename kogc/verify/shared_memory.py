@@ -23,7 +23,6 @@ from kogc.ir.phases import (
     MatMul,
     Phase,
     Receive,
-    ReceiveNormed,
     ReceiveRows,
     Sample,
     SelectRows,
@@ -31,14 +30,18 @@ from kogc.ir.phases import (
     Store,
     Sync,
     dispatch_table_bytes,
+    is_in_first_warp,
+    operand_copies,
 )
 from kogc.ir.schedule import Program, Schedule
+from kogc.target import Target
 
 _Buffer = tuple[Key, Literal["local", "resident", "experts"]]
+_Writer = Literal["block", "first warp", "synced"]  # the last is the first warp, whose lanes have met since
 
 
 def _overlap(a: Local, b: Local) -> bool:
-    return a.offset < b.end and b.offset < a.end
+    return max(a.offset, b.offset) < min(a.end, b.end)
 
 
 def check_shared_memory(schedule: Schedule, program: Program) -> None:
@@ -62,38 +65,51 @@ class _Replay:
         self.held: dict[_Buffer, Local] = {}  # intact in every block
         self.rows: dict[Node, tuple[int, ...]] = {}
         self.tables = set(program.experts.values()) if program.tokens > 1 else set[Local]()
+        self.unseen: dict[_Buffer, _Writer] = {}  # what was written since the last barrier
+        self.in_use: list[Local] = []
+        self.running_on = set[int]()  # blocks whose last task ended without a barrier
+        self.carried: tuple[dict[_Buffer, _Writer], list[Local]] = {}, []  # and what those have pending
 
     def run(self, phase: Phase) -> None:
-        self._forget(lambda key, local: key in phase.inherited and phase.locals[key] == local)
-        self.unseen, self.in_use, self.lasting = set[_Buffer](), list[Local](), list[Local]()
-        registers = set[Node]()
-        _check_copies(self.program, phase)
+        self._forget(lambda key, local: False)
+        blocks, registers = {task.block for task in phase.partition.tasks}, set[Node]()
+        unseen, in_use = self.carried if blocks & self.running_on else ({}, [])
+        self.unseen, self.in_use, self.lasting = dict(unseen), [*in_use], list[Local]()
+        _check_copies(self.schedule.target, self.program, phase)
         for instruction in phase.instructions:
-            if isinstance(instruction, Sync):
-                self.unseen, self.in_use = set(), []
+            if instruction == Sync(in_warp=True):
+                self.unseen = {buffer: by if by == "block" else "synced" for buffer, by in self.unseen.items()}
+            elif isinstance(instruction, Sync):
+                self.unseen, self.in_use = {}, []
             reads, writes = _accesses(self.program, phase, instruction, registers)
             if isinstance(instruction, SignalRoute) and self.program.tokens > 1:  # it starts and ends with a barrier
-                self.unseen, self.in_use = set(), []
+                self.unseen, self.in_use = {}, []
                 self._touch(phase, reads, [(instruction.route, "experts")])
-                self.unseen = set()
+                self.unseen = {}
             elif isinstance(instruction, MatMul) and phase.sharing != "apart":
                 self._touch(phase, reads, [(key, kind) for key, kind in writes if key == "operand"])
-                self._forget(lambda key, local: local.copies > 1)
-                self.unseen, self.in_use, registers = set(), [], set()
+                self._forget(lambda key, local: local.copies > 1 or key == "operand")
+                self.unseen, self.in_use, registers = {}, [], set()
                 self._touch(phase, [("operand", "local")], [(key, kind) for key, kind in writes if key != "operand"])
-                self.unseen, self.in_use = set(), []
+                self.unseen, self.in_use = {}, []
             else:
-                self._touch(phase, reads, writes)
+                axes = self._place(phase, writes[0]).axes if writes else None
+                self._touch(phase, reads, writes, is_in_first_warp(instruction, axes, self.schedule.target.warp_lanes))
             _check_own_rows(phase, instruction, self.rows)
-        if not phase.partition.is_single or len(phase.partition.tasks) < self.schedule.target.blocks:
-            self._forget(lambda key, local: key in phase.inherited)  # some blocks did not receive
+        self.running_on -= blocks
+        if phase.runs_on:
+            if not phase.partition.is_single:
+                raise ScheduleFault(f"`{phase.title}` has no barrier between a block's tasks")
+            unseen, in_use = self.carried if self.running_on else ({}, [])
+            self.carried = {**unseen, **dict.fromkeys(self.unseen, "block")}, [*in_use, *self.in_use, *self.lasting]
+            self.running_on |= blocks
 
     def _forget(self, stays: Callable[[Key, Local], bool]) -> None:
         self.held = {buffer: at for buffer, at in self.held.items() if buffer[1] != "local" or stays(buffer[0], at)}
 
-    def _touch(self, phase: Phase, reads: list[_Buffer], writes: list[_Buffer]) -> None:
+    def _touch(self, phase: Phase, reads: list[_Buffer], writes: list[_Buffer], in_warp: bool = False) -> None:
         for buffer in reads:
-            if buffer not in self.held or buffer in self.unseen:
+            if buffer not in self.held or (buffer in self.unseen and not (in_warp and self.unseen[buffer] == "synced")):
                 lost = "after early buffer reuse, or with no producer"
                 name = buffer[0] if isinstance(buffer[0], str) else self.schedule.graph.name(buffer[0])
                 cause = "with no barrier since its write" if buffer in self.held else lost
@@ -110,7 +126,7 @@ class _Replay:
             ):
                 raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes shared memory that is still in use")
             self.held = {other: at for other, at in self.held.items() if not _overlap(local, at)} | {buffer: local}
-            self.unseen.add(buffer)
+            self.unseen[buffer] = "first warp" if in_warp else "block"
             self.in_use.append(local)
 
     def _place(self, phase: Phase, buffer: _Buffer) -> Local:
@@ -130,13 +146,16 @@ class _Replay:
         return local
 
 
-def _check_copies(program: Program, phase: Phase) -> None:
+def _check_copies(target: Target, program: Program, phase: Phase) -> None:
     """Other tokens take their turns between any two of one token's, so nothing may share the place of a copy."""
-    shared = ("operand", "products") if phase.sharing != "apart" else ()
+    shared = dict[Key, int]()
+    if (matmul := phase.matmul) and phase.sharing != "apart":
+        shared = {area: program.tokens for area in matmul.areas if area != "sums"}
+        shared["operand"] = operand_copies(target, matmul.layout, program.tokens)
     for key, local in phase.locals.items():
         if local.copies > 1 or key in shared:
             others = (other for name, other in phase.locals.items() if name != key)
-            if local.copies < program.tokens or any(_overlap(local, other) for other in others):
+            if local.copies < shared.get(key, program.tokens) or any(_overlap(local, other) for other in others):
                 raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes over another token's buffer")
     if program.tokens > 1 and any(isinstance(instruction, SignalRoute) for instruction in phase.instructions[:-1]):
         raise ScheduleFault(f"`{phase.title}` signals a route before every token has had its turn")
@@ -149,7 +168,7 @@ def _check_copies(program: Program, phase: Phase) -> None:
 
 
 def _check_own_rows(phase: Phase, instruction: Instruction, rows: dict[Node, tuple[int, ...]]) -> None:
-    if isinstance(instruction, ReceiveRows):
+    if isinstance(instruction, ReceiveRows) and not instruction.total:
         most = max(task.rows[instruction.row_set].length for task in phase.partition.tasks)
         if phase.locals[instruction.node].axes[-1].size < most:
             raise ScheduleFault(f"`{phase.title}` receives more rows than its buffer holds")
@@ -183,8 +202,9 @@ def _accesses(
             return [], [(node, "local") for node in instruction.nodes]
         case Store(node) | Append(node):
             return list(leaves(node.inputs[1])), []
-        case ReceiveNormed():
-            return [], [(instruction.gained, "local"), (instruction.squares, "local")]
+        case ReceiveRows(total=Node() as total):
+            registers.add(total)
+            return [], []
         case SelectRows():
             return [], [("picks", "local"), ("selection", "local")]
         case ReceiveRows(node) | LoadState(node):
@@ -196,9 +216,9 @@ def _accesses(
             registers.add(node)
             return reads, []
         case MatMul():
-            reads = list(leaves(*[instruction.operand] * (not instruction.direct)))
+            reads = list(leaves(*instruction.evaluated))
             reads += [(instruction.route, "experts" if program.tokens > 1 else "resident")] if instruction.route else []
-            return reads, [(area, "local") for area in ("operand", "products", "sums")]
+            return reads, [(area, "local") for area in instruction.areas]
         case SignalRoute(route):
             return [(route, "resident")], []
         case Attention(node) if isinstance(node.op, ops.Search):

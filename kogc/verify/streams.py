@@ -47,7 +47,7 @@ def check_streams(schedule: Schedule) -> None:
 
 
 def _matmuls(program: Program) -> list[object]:
-    return [(phase.partition, phase.matmul) for phase in program.phases if phase.matmul]
+    return [(phase.partition, phase.matmul.dots, phase.matmul.layout) for phase in program.phases if phase.matmul]
 
 
 def _table(target: Target, program: Program, segments: Segments, blocks: Numbers, values: Numbers) -> Numbers:

@@ -20,8 +20,9 @@ using u64 = unsigned long long;
 using i64 = long long;
 using Count = u32;
 
-constexpr int POLL_BATCH = 8;
-constexpr u64 TICKS_PER_SECOND = 100000000;  // s_memrealtime's, whatever the shader clock
+constexpr int POLL_BATCH = 8, AHEAD_BYTES = 192;  // of a thread's registers, for weights that wait for their operand
+constexpr int DIES = 8;                           // XCDs, with an L2 each
+constexpr u64 TICKS_PER_SECOND = 100000000;       // s_memrealtime's, whatever the shader clock
 
 typedef u32 Words4 __attribute__((vector_size(16)));
 typedef float Floats4 __attribute__((vector_size(16)));
@@ -68,6 +69,8 @@ KOG_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 KOG_DEVICE u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 KOG_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+KOG_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+KOG_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }  // or the one that is a number
 KOG_DEVICE float floor(float x) { return __builtin_floorf(x); }
 KOG_DEVICE double floor(double x) { return __builtin_floor(x); }
 KOG_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -77,6 +80,16 @@ KOG_DEVICE float rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 KOG_DEVICE float div(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
 KOG_DEVICE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 KOG_DEVICE u16 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
+
+// Two floats as the halves of a word, the first in its low bits.
+KOG_DEVICE u32 floats_to_halves(float first, float second) {
+  return u32(float_to_half(second)) << 16 | float_to_half(first);
+}
+// V_PERM_B32: each of the selector's four nibbles picks one of the eight bytes, of which `low` has the first four.
+KOG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  return __builtin_amdgcn_perm(
+      high, low, (selector & 7) | (selector & 0x70) << 4 | (selector & 0x700) << 8 | (selector & 0x7000) << 12);
+}
 
 // V_BFI_B32: the bits of `set` where the mask has ones, and of `clear` elsewhere. A known mask would get two
 // instructions.
@@ -111,6 +124,18 @@ template <Scope SCOPE, class T>
 KOG_DEVICE void store_relaxed(T* word, T value) {
   __hip_atomic_store(KOG_GLOBAL(T, word), value, __ATOMIC_RELAXED, int(SCOPE));
 }
+// Two 4-byte words from an 8-byte boundary.
+template <Scope SCOPE>
+KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
+  return load_relaxed<SCOPE>((const u64*)words);
+}
+template <Scope SCOPE>
+KOG_DEVICE void fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent");
+  else
+    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+}
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.
 template <class T>
@@ -119,8 +144,8 @@ KOG_DEVICE T load_uniform(const T* from) {
   __builtin_memcpy(&value, (const T __attribute__((address_space(4)))*)from, sizeof value);
   return value;
 }
-KOG_DEVICE void prefetch_line(const void*) {
-}  // there is no such instruction, and a load would hold up the polls behind it
+// There is no such instruction, so this is a load whose result is dropped. Later loads return behind it.
+KOG_DEVICE void prefetch_line(const void* address) { load_relaxed<Scope::BLOCK>((const u32*)address); }
 
 // LDS, and barriers.
 
@@ -149,6 +174,12 @@ KOG_DEVICE void acquire_from_block() {
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+// A wave's accesses to LDS happen in order, so only the compiler needs to hear of this.
+KOG_DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
 KOG_DEVICE void sync_block() {
   release_to_block();
   __builtin_amdgcn_s_barrier();
@@ -174,6 +205,14 @@ KOG_DEVICE u32 other_half(u32 value) {
     return __builtin_amdgcn_update_dpp(0, int(value), CONTROL, 0xf, 0xf, true);
   else
     return lane_xor<MASK>(value);
+}
+KOG_DEVICE u32 largest_of_lanes(u32 value) {
+  const auto with = [&](u32 other) { value = value < other ? other : value; };
+  with(other_half<1>(value)), with(other_half<2>(value)), with(other_half<4>(value)), with(other_half<8>(value));
+  const u32 rows = value;
+  value = first_lane(rows);
+  KOG_UNROLL for (int lane = 16; lane < 64; lane += 16) with(__builtin_amdgcn_readlane(rows, lane));
+  return value;
 }
 
 // V_MFMA_F32_16X16X16. With g = lane / 16 and n = lane % 16: a holds row n, and b column n, at k = 4 g to 4 g + 3;

@@ -22,9 +22,10 @@ step_tokens: 8
 least_ring_bytes: 8192  # the loaders' registers hold the rest
 
 attention_chunk: 64
-attention_splits: 64
-attention_queries: 4
+attention_splits: 128
+attention_queries: 16
 attention_words: 4096
+attention_prefetch_bytes: 65536
 poll_words: 8192
 
 # None of these was measured by kogc. `kogc gpu-report` measures the bandwidth and the latencies.
@@ -38,11 +39,12 @@ costs:
   link_us: [1.0, 3.0]  # a flag over xGMI, reported by ETX
   poll_gb_s: 34000  # estimated: every block's rate, since others found on MI355X that `sc1` loads hit L2
   block_poll_gb_s: 134  # estimated: 64 bytes a cycle
-  words_per_trip: 4096  # 8 polls in each consumer thread
-  phase_us: 0.4  # estimated, as are the next two
-  step_us: 0.07
-  sync_us: 0.1  # through LDS
+  words_per_trip: 8192  # 8 polls of two words in each consumer thread
+  phase_us: 0.15  # counted: 45 instructions, and two waits for scalar loads
+  step_us: 0.035  # counted
+  sync_us: 0.08  # counted, through LDS
   instructions_per_us: 121000  # 64 lanes at 2.1 GHz, less the tenth that the loaders take
-  op_instructions: 2.5  # estimated, with loads and indices
-  attention_instructions: 2.2  # estimated
+  warp_instructions_per_us: 310  # counted: 4 cycles each, and 2.8 for its share of waits and branches
+  op_instructions: 1.7  # counted, with loads and indices
+  attention_instructions: 0.15  # counted
   token_instructions: 0.3  # estimated for quantised tiles; 16-bit ones take less

@@ -1,4 +1,4 @@
-// 16 rows times 128 columns of quantised weights.
+// Up to 16 rows times 128 columns of quantised weights.
 #pragma once
 
 #include "quantised.h"
@@ -6,56 +6,79 @@
 
 namespace kog {
 
-// Lane 16 q + n takes quarter q of row n. Its results are the sums of rows 4 q to 4 q + 3 over quarter n % 8 / 2.
-// One token's scales take eight columns, so an MFMA serves two tokens, and all share the decoding.
-template <class L, int TOKENS, int APART>
+// Lane 16 q + n takes quarter q of row n, and its results are of rows 4 q to 4 q + 3. One token's scales take eight
+// columns, so an MFMA serves a couple of tokens, and all share the decoding. For couple c, column n sums over quarter
+// n % 8 / 2 ^ c. So each lane has its part of operand B for just one couple, and gives the others zeros.
+template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   static constexpr int COUPLES = (TOKENS + 1) / 2;
-  float sums[COUPLES][4] = {};
-  u32 rows, members, own, scale, second;
-  typename KTile::Activations activations;
+  typedef typename KTile::Scale Scales __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
+  static KOG_DEVICE u32 couple_of(u32 lane) { return lane / 2 % 4 ^ lane / 16; }
 
-  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, const char* first, const Quad* zeros, u32 lane)
-      : rows(rows_),
-        members(members_),
-        own((lane / 16 * rows + min(lane % 16, rows - 1)) * 16),
-        scale(KTile::scale_at(rows, lane / 2 % 4, min(lane / 16, (rows - 1) / 4) * 4)),
-        second(lane / 8 % 2),
-        activations(first, zeros, lane % 8, lane / 16) {}
-
-  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
-    u32 a[4 * KTile::UNITS][Codes::PAIRS];
-    KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      const Quad w = *(const Quad*)ring.at(own + unit * 4 * rows * 16);
-      KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[4 * unit + word]);
+  struct Weights {
+    Quad codes[KTile::UNITS];
+    Scales scales[L::SCALED < L::K_TILE ? COUPLES : 1];
+  };
+  struct Operands : HeldOperands<L, 4> {
+    typename KTile::Activations own;
+    KOG_DEVICE Operands(Block& b, char* bytes, u32)
+        : own(b, SharedOperands<L>(b, bytes, 1).k_tile(0, 0), b.lane() / 16, b.lane() % 2,
+              COUPLES > 1 || couple_of(b.lane()) == 0) {
+      this->bytes = bytes, this->warp = b.warp(), this->own_member = 2 * couple_of(b.lane()) + b.lane() / 8 % 2;
     }
-    typedef typename KTile::Scale Four __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
-    const Four scales = *(const Four*)ring.at(scale);
+    KOG_DEVICE void keep(u32 member, u32 k_tiles) {
+      HeldOperands<L, 4>::keep(member, k_tiles, [&](int j, Quad(&x)[4]) { own.load(j, x); });
+    }
+  };
+
+  float sums[COUPLES][4] = {};
+  u32 rows, members, lane;
+
+  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
+
+  KOG_DEVICE Weights load(RingPosition ring) const {
+    Weights w;
+    KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
+      w.codes[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    }
+    KOG_UNROLL for (u32 c = 0; c < sizeof w.scales / sizeof(Scales); ++c) {
+      w.scales[c] =
+          *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, min(lane / 16, (rows - 1) / 4) * 4));
+    }
+    return w;
+  }
+
+  KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
+    u32 a[4 * KTile::UNITS][Codes::PAIRS];
+    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word)
+        Codes::decode(w.codes[word / 4].word[word % 4], a[word]);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
-      Quad x[4];
-      activations.load(k_tile, x, min(2 * c + second, members - 1) * APART);
+      const bool is_own = COUPLES == 1 || opaque(couple_of(lane)) == c;  // or all couples' operands would be held
       Floats4 d = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        d = mfma_f16(u64(codes[1]) << 32 | codes[0],
-                     u64(x[pair / 4].word[pair % 4 + 1]) << 32 | x[pair / 4].word[pair % 4], d);
+        d = mfma_f16(u64(codes[1]) << 32 | codes[0], is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0, d);
       }
-      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] += scale_of(typename L::Element(), scales[i]) * d[i];
+      const Scales scales = w.scales[L::SCALED < L::K_TILE ? c : 0];
+      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] =
+          fused(scale_of(typename L::Element(), scales[i]), d[i], sums[c][i]);
     }
   }
 
-  // by_row[member][row].
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
+  // Whichever quarters a couple's columns have, they are added in the same pairs.
+  template <class Put>
+  KOG_DEVICE void results(u32, Put put) const {
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
-      KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        const float sum = across_lanes<Sum, 8>(unit_of(f16(), lane) * sums[c][i]);
-        if (lane % 8 == 0 && 2 * c + second < members)
-          by_row[(2 * c + second) * TILE_ROWS + lane / 16 * 4 + i] = sum * Codes::FACTOR;
-      }
+      float totals[4];
+      KOG_UNROLL for (int i = 0; i < 4; ++i) totals[i] =
+          across_lanes<Sum, 8>(unit_of(f16(), lane) * Codes::FACTOR * sums[c][i]);
+      const u32 member = 2 * c + lane / 8 % 2;
+      if (lane % 8 == 0 && member < members)
+        KOG_UNROLL for (int i = 0; i < 4; ++i) put(TOKENS > 1 ? member : 0, lane / 16 * 4 + i, totals[i]);
     }
   }
 };

@@ -17,12 +17,14 @@ static_assert(LOADS_IN_FLIGHT >= 1 && LOADS_IN_FLIGHT <= 32, "the loads must fit
 struct RingState {
   u32 filled[PRODUCER_WARPS];  // stream positions, each written by one wave
   u32 freed[CONSUMER_WARPS];
-  u32 arrivals, finished;
+  u32 barriers[CONSUMER_WARPS];  // that each wave has come to
+  u32 finished;
 
   KOG_DEVICE void initialise() {
     for (u32& position : filled) position = 0;
     for (u32& position : freed) position = 0;
-    arrivals = finished = 0;
+    for (u32& count : barriers) count = 0;
+    finished = 0;
   }
   KOG_DEVICE void retire() {}
 };
@@ -83,35 +85,41 @@ struct Ring : RingPosition {
 
   KOG_DEVICE Ring(RingState& state_, const char* data_, u32 size_) : RingPosition{data_, size_}, state(state_) {}
 
-  // Moves on, freeing what is left behind, and returns when the next `wanted` bytes may be read.
+  // Returns when the next `wanted` bytes may be read.
+  KOG_DEVICE void await(u32 wanted, const Watchdog& watchdog) {
+#ifdef KOG_TRACED
+    const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
+#endif
+    const auto is_missing = [&] { return any_before(state.filled, position + wanted); };
+    if (__builtin_expect(is_missing(), 0))
+      for (Patience patience; !any_lane(!watchdog.allows(patience, IN_BLOCK)) && is_missing();) {
+      }
+    acquire_from_block();
+  }
+
+  // The same, after moving on and freeing what is left behind.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
     position += bytes, offset = (offset + bytes) % size;
     release_to_block();
     store_flag(state.freed + thread_index() / WARP_LANES, position);  // fault: free-slot
-    if (!wanted) return;
-#ifdef KOG_TRACED
-    const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
-#endif
-    for (Patience patience;
-         any_before(state.filled, position + wanted) && !any_lane(!watchdog.allows(patience, IN_BLOCK));) {
-    }
-    acquire_from_block();
+    if (wanted) await(wanted, watchdog);
   }
 };
 
-// s_barrier would take in the loaders too, so consumers count their arrivals in LDS.
+// s_barrier would take in the loaders too, so each consumer counts its barriers in LDS.
 struct ConsumerBarrier {
-  u32* arrivals;
-  u32 goal = 0;
+  RingState& state;
+  u32 count = 0;
 
-  KOG_DEVICE explicit ConsumerBarrier(RingState& state) : arrivals(&state.arrivals) {}
+  KOG_DEVICE explicit ConsumerBarrier(RingState& state_) : state(state_) {}
 
   KOG_DEVICE void sync() {
     release_to_block();
-    if (thread_index() % WARP_LANES == 0) shared_add(arrivals, 1);
-    goal = opaque(goal + CONSUMER_WARPS);
+    store_flag(state.barriers + thread_index() / WARP_LANES, count = opaque(count + 1));
     // Like a hardware barrier, this ends because every wave comes to it: all the waits on the way are bounded.
-    while (any_lane(int(load_flag(arrivals) - goal) < 0)) relax();
+    if (__builtin_expect(any_before(state.barriers, count), 0)) do
+        relax();
+      while (any_before(state.barriers, count));
     acquire_from_block();
   }
 };

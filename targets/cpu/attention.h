@@ -93,7 +93,8 @@ KOG_DEVICE void gather_chunk(const C& cache, int first, int rows, u16* keys, u16
 }
 
 template <class C, int QUERIES>
-KOG_FUSED void attend_queries(Block& b, const C cache, const float* q, float* partials, u64* shares, u64* masses) {
+KOG_FUSED void attend_queries(Block& b, const C cache, const float* q, float* partials, Channel<u32> shares,
+                              Channel<u32> masses) {
   constexpr int G = QUERIES % 3 == 0 || QUERIES > 4 ? 3 : QUERIES == 1 ? 1 : 2, WHOLE = QUERIES / G * G;
   float top[QUERIES];
   for (float& each : top) each = -1e30f;
@@ -113,7 +114,7 @@ KOG_FUSED void attend_queries(Block& b, const C cache, const float* q, float* pa
   for (int g = 0; g < QUERIES; ++g, partials += PARTIAL<C>) {
     const float total = fold<Sum>(load_floats(partials + C::VALUE_PADDED)), scale = total == 0 ? 0 : 1 / total;
     for (int i = 0; i < C::VALUE; ++i) publish(b, shares + g * C::SPLITS * C::VALUE + i, partials[i] * scale);
-    if (masses) publish(b, masses + g * C::SPLITS, (top[g] + log2(total)) * LN_2);
+    if (masses.word) publish(b, masses + g * C::SPLITS, (top[g] + log2(total)) * LN_2);
   }
 }
 
@@ -123,29 +124,40 @@ KOG_DEVICE void prefetch_cache(Block&, const C& cache) {
   for (ChunkPrefetch<C> ahead(cache.rows ? cache.keys(0) : nullptr); ahead.at < ahead.end;) ahead.some();
 }
 
-template <class C>
-KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
-  if (cache.new_row < 0) return;
-  const int row = cache.new_row % ATTENTION_CHUNK;
-  for (int i = 0; i < C::KEY; ++i)
-    cache.keys(cache.new_row)[C::PICKED ? row * C::KEY_PADDED + i : i * ATTENTION_CHUNK + row] = cached(b, key[i]);
-  for (int i = 0; i < C::VALUE; ++i) cache.values(cache.new_row)[row * C::VALUE_PADDED + i] = cached(b, value[i]);
+// Works out a new row, and writes its channels STRIDE apart.
+template <int WIDTH, int STRIDE, class Value>
+KOG_DEVICE void write_row(Block& b, u16* to, Value value) {
+  float row[WIDTH];
+  evaluate<WIDTH>(b, row, value);
+  for (int i = 0; i < WIDTH; ++i)
+    to[i * STRIDE] = fits_cache(row[i]) ? float_to_half(row[i]) : (b.reject(BAD_CACHE_ROW), 0);
 }
 
-// Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.
-// The channels are [query][split][value] and [query][split].
-template <class C>
-KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials,
-                       u64* shares, u64* masses) {
-  append(b, cache, key, value);
+template <class C, class Key>
+KOG_DEVICE void append_key(Block& b, const C& cache, Key key) {
+  if (cache.new_row < 0) return;
+  u16* const row = cache.keys(cache.new_row) + cache.new_row % ATTENTION_CHUNK * (C::PICKED ? C::KEY_PADDED : 1);
+  write_row<C::KEY, (C::PICKED ? 1 : ATTENTION_CHUNK)>(b, row, key);
+}
+
+// Adds this step's row. Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not
+// null. The channels are [query][split][value] and [query][split].
+template <class C, class Query, class Key, class Value>
+KOG_DEVICE void attend(Block& b, const C& cache, float* q, Channel<u32> shares, Channel<u32> masses, Query query,
+                       Key key, Value value) {
+  float* const partials = q + C::QUERIES * C::KEY_PADDED;
+  evaluate<C::QUERIES * C::KEY>(b, q, query);
+  append_key(b, cache, key);
+  if (cache.new_row >= 0)
+    write_row<C::VALUE, 1>(b, cache.values(cache.new_row) + cache.new_row % ATTENTION_CHUNK * C::VALUE_PADDED, value);
   constexpr int PASS = C::QUERIES < ATTENTION_QUERIES ? C::QUERIES : ATTENTION_QUERIES,
                 WHOLE = C::QUERIES / PASS * PASS;
   for (int g = 0; g < WHOLE; g += PASS)
     attend_queries<C, PASS>(b, cache, q + g * C::KEY, partials, shares + g * C::SPLITS * C::VALUE,
-                            masses ? masses + g * C::SPLITS : nullptr);
+                            masses + (masses.word ? g * C::SPLITS : 0));
   if constexpr (WHOLE < C::QUERIES)
     attend_queries<C, C::QUERIES - WHOLE>(b, cache, q + WHOLE * C::KEY, partials, shares + WHOLE * C::SPLITS * C::VALUE,
-                                          masses ? masses + WHOLE * C::SPLITS : nullptr);
+                                          masses + (masses.word ? WHOLE * C::SPLITS : 0));
 }
 
 }  // namespace kog

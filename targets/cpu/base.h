@@ -46,6 +46,8 @@ KOG_DEVICE float from_bits(u32 bits) { return read_as<float>(&bits); }
 KOG_DEVICE u32 opaque(u32 value) { return value; }
 KOG_DEVICE u32 opaque_uniform(u32 value) { return value; }
 KOG_DEVICE u32 first_lane(u32 value) { return value; }
+KOG_DEVICE bool any_lane(bool test) { return test; }
+KOG_DEVICE void sync_warp() {}
 
 KOG_DEVICE float div(float a, float b) { return a / b; }
 // Inline and with no branch, so that loops around it need not spill. Within 3e-7; 0 below 2^-126.5.
@@ -88,14 +90,21 @@ KOG_DEVICE u16 float_to_half(float x) {
 }
 #endif
 
-KOG_DEVICE u64 load_word(const u64* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+template <class Bits>
+KOG_DEVICE Bits load_word(Bits* word) {
+  return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+template <class Bits>
+KOG_DEVICE void store_word(Bits* word, Bits value) {
 #if defined(KOG_AVX2) && !defined(__SANITIZE_THREAD__)
-// x86 tears no aligned word, even within a vector, so a loop that publishes may be vectorised. A `sync` or a call
-// follows each.
-KOG_DEVICE void store_word(u64* word, u64 value) { *word = value; }
+  // x86 tears no aligned word, even within a vector, so a loop that publishes may be vectorised. A `sync` or a call
+  // follows each.
+  *word = value;
 #else
-KOG_DEVICE void store_word(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
+  __atomic_store_n(word, value, __ATOMIC_RELAXED);
 #endif
+}
+KOG_DEVICE void fence_words() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 KOG_DEVICE void store_flag(u32* flag, u32 value) { *flag = value; }
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { *counter += amount; }
 

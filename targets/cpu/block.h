@@ -12,8 +12,14 @@
 namespace kog {
 
 // Ranks are groups of threads, so a packet is an ordinary word.
-KOG_DEVICE u64 load_word(const Packet* word) { return load_word(&word->bits); }
-KOG_DEVICE void store_word(Packet* word, u64 value) { store_word(&word->bits, value); }
+template <class Bits>
+KOG_DEVICE Bits load_word(Packet<Bits>* word) {
+  return load_word(&word->bits);
+}
+template <class Bits>
+KOG_DEVICE void store_word(Packet<Bits>* word, Bits value) {
+  store_word(&word->bits, value);
+}
 
 inline i64 nanoseconds(clockid_t clock = CLOCK_MONOTONIC) {
   timespec now;
@@ -69,8 +75,7 @@ struct Block {
   char* shared;
   int index;
   int step = 0, phase = 0;
-  u32 token = 0;  // whose turn it is, among the step's
-  u32 tag = 0;
+  u32 token = 0;                                                                   // whose turn it is, among the step's
   const char* next = launch.streams + stream.offset;                               // the first substream's next weight
   const char* ahead = next;                                                        // and how far it has been prefetched
   const Segment* segment = (const Segment*)(launch.streams + stream.segments[0]);  // of the next routed matrices
@@ -86,22 +91,28 @@ struct Block {
   KOG_DEVICE T* local(i64 offset) const {
     return (T*)(shared + offset);
   }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)(launch.tables + i64(line) * LINE_BYTES);
+  }
   KOG_DEVICE CurrentStep& current() { return current_step; }
+  KOG_DEVICE u32 tag() const { return launch.first_tag + step; }
   KOG_DEVICE u32 warp() const { return 0; }
-  KOG_DEVICE Packet* const* peers() const { return launch.peers; }
+  KOG_DEVICE u32* const* peers() const { return launch.peers; }
   KOG_DEVICE void sync() {
     asm volatile("" ::: "memory");  // after it, a buffer may hold another type
 #ifdef KOG_TRACED
     totals.pass_barrier(thread);
 #endif
   }
+  KOG_DEVICE void run_on() { sync(); }
   template <class Op, class T>
   KOG_DEVICE T all(T value) {
     return value;
   }
 
   KOG_DEVICE void begin_step(int step_) {
-    step = step_, tag = launch.first_tag + step;
+    step = step_;
     // The grid barrier's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before
     // our writes.
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
@@ -149,9 +160,9 @@ struct Block {
   }
 
   // Returns when the word has arrived, or false after a time-out.
-  template <class Word>
-  KOG_RARE bool keep_waiting(Patience&, const Word* word) {
-    const auto arrived = [&] { return u32(load_word(word) >> 32) == tag; };
+  template <class Channel>
+  KOG_RARE bool keep_waiting(Patience&, Channel awaited) {
+    const auto arrived = [&] { return awaited.is_in(load_word(awaited.word)); };
     if (gave_up) return false;
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(totals.handoffs, thread);
@@ -167,53 +178,10 @@ struct Block {
     // Counting naps, not the clock, lets a suspended process resume.
     for (int nap = 0; nap < TIMEOUT_SECONDS * (1000 / NAP_MILLISECONDS); ++nap)
       if (team.blocks.sleep(NAP_MILLISECONDS, arrived)) return true;
-    launch.faults[index] = {u32(step + 1), u32(phase), launch.number_of(word)};
+    launch.faults[index] = {u32(step + 1), u32(phase), launch.number_of(awaited.word)};
     gave_up = true;
     return false;
   }
 };
-
-// Calls body(i, j) for each i * INNER + j < count. No index has to be divided by less than INNER, so j is a vector.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block&, u32 count, Body body) {
-  for (u64 i = 0; i < count / INNER; ++i) {
-    _Pragma("GCC ivdep") KOG_ROLLED for (u64 j = 0; j < INNER; ++j) body(i, j);
-  }
-}
-
-// Eight running results, so that the compiler may use one vector.
-template <class Op, class Term>
-KOG_DEVICE float reduce(Block&, u32 count, Term term) {
-  float rest = Op::identity();
-  const u32 whole = count / 8 * 8;
-  for (u32 i = whole; i < count; ++i) rest = Op::apply(rest, float(term(i)));
-  if (whole == 0) return rest;
-  float lanes[8] = {rest};
-  for (int j = 1; j < 8; ++j) lanes[j] = Op::identity();
-  for (u64 i = 0; i < whole; i += 8)
-    for (int j = 0; j < 8; ++j) lanes[j] = Op::apply(lanes[j], float(term(i + j)));
-  return fold<Op>(load_floats(lanes));
-}
-
-template <class Op, int RESULTS, int COUNT, class Term>
-KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
-  for (u32 i = 0; i < RESULTS; ++i) results[i] = reduce<Op>(b, COUNT, [&](u32 j) { return term(i, j); });
-}
-
-// For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block&, int* results, Term term) {
-  for (u32 i = 0; i < RESULTS; ++i) {
-    u64 best[K] = {};
-    for (u32 j = 0; j < COUNT; ++j) {
-      const u64 entry = u64(key_of(term(i, j))) << 32 | ~j;
-      if (entry < best[K - 1]) continue;
-      int place = K - 1;
-      for (; place > 0 && best[place - 1] < entry; --place) best[place] = best[place - 1];
-      best[place] = entry;
-    }
-    for (int k = 0; k < K; ++k) results[i * K + k] = int(~u32(best[k]));
-  }
-}
 
 }  // namespace kog

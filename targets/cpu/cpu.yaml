@@ -39,6 +39,7 @@ costs:
   step_us: 0.01
   sync_us: 0.001
   instructions_per_us: 3000  # cycles
+  warp_instructions_per_us: 3000  # unused
   op_instructions: 0.5
   attention_instructions: 0.1
   token_instructions: 0.09

@@ -2,14 +2,41 @@
 #pragma once
 
 #include "panel.h"
+#include "receive.h"
 #include "tokens.h"
 
 namespace kog {
 
+// Column i is value(i), or a channel's word i. A norm's is that times gain(i), and leaves the sum of the squares.
+template <int COLUMNS>
 struct Operand {
-  float* x;
-  KOG_DEVICE void put(u32 column, float value) const { x[column] = value; }
+  float *x, *squares;
+
+  template <class Value>
+  KOG_DEVICE void fill(Block& b, Value value) const {
+    evaluate<COLUMNS>(b, x, value);
+  }
+  KOG_DEVICE void receive(Block& b, Channel<u32> from) const { receive_words(b, x, from, COLUMNS); }
+
+  template <class Gain>
+  KOG_DEVICE void normalise(Block& b, Gain gain) const {
+    squares[0] = reduce<Sum>(b, COLUMNS, [&](u64 i) { return x[i] * x[i]; });
+    fill(b, [&](Count i) { return x[i] * gain(i); });
+  }
+  template <class Value, class Gain>
+  KOG_DEVICE void fill_normed(Block& b, Value value, Gain gain) const {
+    fill(b, value), normalise(b, gain);
+  }
+  template <class Gain>
+  KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+    receive(b, from), normalise(b, gain);
+  }
 };
+
+template <int MOST>
+KOG_DEVICE float product(Block&, const float* products, Count row) {
+  return products[row];
+}
 
 // The 4-bit formats take their operand as integers, which would hide a NaN.
 KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
@@ -71,16 +98,16 @@ KOG_DEVICE void stream_experts(Block& b, const Group& group, int rows, const flo
 }
 
 // products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. Each operand is held
-// whole, and comes from fill(member, 0, count, operand).
-template <class L, int MOST, class Group, class Fill>
+// whole, and comes from fill(member, operand).
+template <class L, int MOST, bool NORMED = false, class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
-                       Fill fill) {
+                       float* squares, Fill fill) {
   constexpr bool ALONE = Group::MOST == 1;
   constexpr int APART = L::SLOTS * L::PADDED + OPERAND_SKEW / 4;
   Member members[Group::MOST];
   KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
     members[member] = {operands + member * APART, products + member * MOST};
-    fill(member, 0u, u32(L::SLOTS * L::COLUMNS), Operand{operands + member * APART});
+    fill(member, Operand<L::SLOTS * L::COLUMNS>{operands + member * APART, squares + NORMED * member * 2});
     prepare_operand<L, ALONE>(b, operands + member * APART);
   }
   if constexpr (L::ROUTED) {

@@ -23,7 +23,7 @@ KOG_DEVICE void add_terms(float (&totals)[ATTENTION_CHUNK], const float* q, cons
 
 // Publishes, for each row, the sum over i of term(i, the row's product with the channels query(i, j)).
 template <class C, class Query, class Term>
-KOG_DEVICE void search(Block& b, const C& cache, float* q, u64* scores, Query query, Term term) {
+KOG_DEVICE void search(Block& b, const C& cache, float* q, Channel<u64> scores, Query query, Term term) {
   for (u32 i = 0; i < C::QUERIES; ++i)
     for (u32 j = 0; j < C::KEY; ++j) q[i * C::KEY + j] = query(i, j);
   for (int first = 0; first < cache.rows; first += ATTENTION_CHUNK) {

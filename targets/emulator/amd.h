@@ -3,9 +3,10 @@
 
 namespace kog {
 
-constexpr int POLL_BATCH = 8;
+constexpr int POLL_BATCH = 8, AHEAD_BYTES = 192, DIES = 8;
 
 inline u32 halve_shorts(u32 x) { return x >> 1 & 0x7fff7fff | x & 0x80008000; }
+inline u32 largest_of_lanes(u32 value) { return largest_of<64>(value); }
 inline void keep_order() {}
 inline Quad load_once(const void* from) { return *(const Quad*)from; }
 inline void release_to_block() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }

@@ -48,6 +48,8 @@ const T& reread(const T& argument) {
 
 inline u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float fused(float a, float b, float c) { return float(double(a) * b + c); }
+inline float larger(float a, float b) { return a > b || b != b ? a : b; }
 inline float floor(float x) { return __builtin_floorf(x); }
 inline double floor(double x) { return __builtin_floor(x); }
 inline float exp2(float x) { return __builtin_exp2f(x); }
@@ -57,6 +59,14 @@ inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float div(float a, float b) { return a * reciprocal(b); }
 
+inline u32 floats_to_halves(float first, float second) {
+  return u32(float_to_half(second)) << 16 | float_to_half(first);
+}
+inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= u32((u64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return picked;
+}
 inline u32 blend(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }
 inline u32 fma_halves(u32 a, u32 b, u32 c) {
   const auto half = [=](int shift) {
@@ -73,6 +83,14 @@ template <Scope SCOPE, class T>
 void store_relaxed(T* word, T value) {
   emu::store_global(word, sizeof(T), value, SCOPE);
 }
+template <Scope SCOPE>
+u64 load_relaxed_pair(const u32* words) {
+  return load_relaxed<SCOPE>((const u64*)words);
+}
+template <Scope SCOPE>
+void fence() {
+  emu::fence(SCOPE);
+}
 template <class T>
 T load_uniform(const T* from) {
   return *from;
@@ -81,6 +99,7 @@ inline void prefetch_line(const void* address) { emu::prefetch(address); }
 
 inline void release_flag(u32* flag, u32 value) { store_flag(flag, value); }
 inline u32 acquire_flag(const u32* flag) { return load_flag(flag); }
+inline void sync_warp() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }
 inline void sync_block() { emu::barrier(0, 0); }
 
 // Registers are no part of memory, so these need no hooks.
@@ -99,6 +118,14 @@ inline u32 first_lane(u32 value) { return from_lane(value, 0); }
 template <int MASK>
 u32 lane_xor(u32 value) {
   return from_lane(value, thread_index() ^ MASK);
+}
+template <int LANES>
+u32 largest_of(u32 value) {
+  if constexpr (LANES > 1) {
+    const u32 other = lane_xor<LANES / 2>(value);
+    value = largest_of<LANES / 2>(value < other ? other : value);
+  }
+  return value;
 }
 
 }  // namespace kog

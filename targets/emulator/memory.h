@@ -185,13 +185,13 @@ static void land_store(int i) {
 
 u64 load_global(const void* word, u32 bytes, Scope scope) {
   check_alignment(word, bytes);
-  touch_global(word, bytes, false, scope);
-  if (bytes == 4) return __atomic_load_n((const u32*)word, __ATOMIC_ACQUIRE);
+  if (touch_global(word, bytes, false, scope).kind == Region::HOST)
+    return __atomic_load_n((const u32*)word, __ATOMIC_ACQUIRE);
   Warp& warp = *current().warp;
   Poll& poll = warp.polls[lane_of(current())];
   warp.has_polled |= 1ull << lane_of(current());
-  poll.polled = (const u64*)word;
-  return poll.polled_value = *poll.polled;
+  poll.polled = (const u64*)(u64(word) / 8 * 8), poll.polled_value = *poll.polled;
+  return bytes == 8 ? poll.polled_value : *(const u32*)word;
 }
 
 void store_global(void* word, u32 bytes, u64 value, Scope scope) {
@@ -206,7 +206,14 @@ void store_global(void* word, u32 bytes, u64 value, Scope scope) {
   if (!region.landed) region.landed = (u32*)calloc(region.bytes / 4 + 1, sizeof(u32));
   u32* landed = region.landed + ((char*)word - region.start) / 4;
   machine.stores[machine.stores_flying++] = {
-      word, value, landed, bytes, ++machine.stores_made, region.gpu != warp.block->start->gpu};
+      word, value, landed, bytes, ++machine.stores_made, region.gpu != warp.block->start->gpu, warp.block};
+}
+
+// Lands the block's stores. A kernel has a barrier first, so the block's first thread stands for all.
+void fence(Scope scope) {
+  for (int i = current().index ? 0 : machine.stores_flying; i-- > 0;)
+    if (machine.stores[i].block == current().warp->block && (scope == Scope::SYSTEM || !machine.stores[i].crosses))
+      land_store(i);
 }
 
 void prefetch(const void* address) { region_of(address, 1); }

@@ -3,10 +3,10 @@
 
 namespace kog {
 
-constexpr int POLL_BATCH = 16;
+constexpr int POLL_BATCH = 16, AHEAD_BYTES = 256, DIES = 1;
 using emu::copy_bulk, emu::mbarrier_init, emu::mbarrier_invalidate, emu::mbarrier_passed;
 
-inline void sync_warp() { emu::warpwide(emu::Warpwide::SYNC, nullptr); }
+inline u32 largest_of_lanes(u32 value) { return largest_of<32>(value); }
 inline void sync_some(u32 threads) { emu::barrier(1, threads); }
 template <int MASK>
 u32 other_half(u32 value) {
@@ -28,8 +28,8 @@ inline void fp8_to_halves(u32 codes, u32 (&halves)[2]) {
   for (int i = 0; i < 2; ++i, codes >>= 16) halves[i] = half(codes >> 8 & 255) << 16 | half(codes & 255);
 }
 
-KOG_IN_REGISTERS Quad load_matrices(const void* row) {
-  emu::Registers r = {{}, {}, {}, row};
+KOG_IN_REGISTERS Quad load_matrices(const void* base, u32 bytes) {
+  emu::Registers r = {{}, {}, {}, (const char*)base + bytes};
   emu::warpwide(emu::Warpwide::LDMATRIX, &r);
   return {{r.a[0], r.a[1], r.a[2], r.a[3]}};
 }

@@ -116,6 +116,7 @@ struct Store {
   u32* landed;
   u32 bytes, number;
   bool crosses;  // to another GPU
+  const Block* block;
 };
 
 constexpr int MOST_RANKS = 16;

@@ -20,7 +20,8 @@ using u64 = unsigned long long;
 using i64 = long long;
 using Count = u32;
 
-constexpr int POLL_BATCH = 16;
+constexpr int POLL_BATCH = 16, AHEAD_BYTES = 256;  // of a thread's registers, for weights that wait for their operand
+constexpr int DIES = 1;                            // with an L2 each
 constexpr u64 TICKS_PER_SECOND = 1000000000;
 
 struct alignas(16) Quad {
@@ -35,7 +36,8 @@ template <int BYTES>
 KOG_DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];  // the launch gives it BYTES
   // Through a shuffle, or the assembler would work the address out from a special register again at every use.
-  return (char*)__cvta_shared_to_generic(__shfl_sync(0xffffffffu, shared_address(memory), 0));
+  const u32 address = __shfl_sync(0xffffffffu, shared_address(memory), 0);
+  return (char*)__builtin_assume_aligned(__cvta_shared_to_generic(address), 128);
 }
 
 KOG_DEVICE u64 ticks() {
@@ -60,6 +62,8 @@ KOG_DEVICE const T& reread(const T& argument) {
 
 KOG_DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 KOG_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+KOG_DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+KOG_DEVICE float larger(float a, float b) { return ::fmaxf(a, b); }  // or the one that is a number
 KOG_DEVICE float floor(float x) { return ::floorf(x); }
 KOG_DEVICE double floor(double x) { return ::floor(x); }
 
@@ -96,6 +100,15 @@ KOG_DEVICE u16 float_to_half(float x) {
   return bits;
 }
 
+// "cvt": two floats as the halves of a word, the first in its low bits.
+KOG_DEVICE u32 floats_to_halves(float first, float second) {
+  u32 halves;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves) : "f"(first), "f"(second));
+  return halves;
+}
+// "prmt": each of the selector's four nibbles picks one of the eight bytes, of which `low` has the first four.
+KOG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
 // "lop3": the bits of `set` where the mask has ones, and of `clear` elsewhere. Written in C, it takes two instructions.
 KOG_DEVICE u32 blend(u32 mask, u32 set, u32 clear) {
   asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(set) : "r"(mask), "r"(clear));
@@ -116,44 +129,57 @@ KOG_DEVICE void fp8_to_halves(u32 codes, u32 (&halves)[2]) {
 // Global memory. "Memory Consistency Model": relaxed accesses of one size and address, with a scope that takes in
 // both threads, do not race and do not tear.
 
-enum class Scope { BLOCK, DEVICE, SYSTEM };
+enum class Scope { DEVICE, SYSTEM };
 
-template <Scope, class T>
-KOG_DEVICE T load_relaxed(const T* word);
-template <Scope, class T>
-KOG_DEVICE void store_relaxed(T* word, T value);
-
-template <>
-KOG_DEVICE u64 load_relaxed<Scope::DEVICE>(const u64* word) {
-  u64 value;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-  return value;
-}
-template <>
-KOG_DEVICE void store_relaxed<Scope::DEVICE>(u64* word, u64 value) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-template <>
-KOG_DEVICE u64 load_relaxed<Scope::SYSTEM>(const u64* word) {
-  u64 value;
-  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-  return value;
-}
-template <>
-KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u64* word, u64 value) {
-  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-template <>
-KOG_DEVICE u32 load_relaxed<Scope::SYSTEM>(const u32* word) {
+template <Scope SCOPE>
+KOG_DEVICE u32 load_relaxed(const u32* word) {
   u32 value;
-  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
   return value;
 }
-template <>
-KOG_DEVICE void store_relaxed<Scope::SYSTEM>(u32* word, u32 value) {
-  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+template <Scope SCOPE>
+KOG_DEVICE u64 load_relaxed(const u64* word) {
+  u64 value;
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+template <Scope SCOPE>
+KOG_DEVICE void store_relaxed(u32* word, u32 value) {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+  else
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+template <Scope SCOPE>
+KOG_DEVICE void store_relaxed(u64* word, u64 value) {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  else
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+// Two 4-byte words from an 8-byte boundary. "Vector Data-types": each is an access of its own.
+template <Scope SCOPE>
+KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
+  u32 low, high;
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "l"(words) : "memory");
+  else
+    asm volatile("ld.relaxed.sys.global.v2.u32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "l"(words) : "memory");
+  return u64(high) << 32 | low;
+}
+// "membar/fence": both a release and an acquire.
+template <Scope SCOPE>
+KOG_DEVICE void fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  else
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
 template <class T>
@@ -178,10 +204,12 @@ KOG_DEVICE u32 acquire_flag(const u32* flag) {
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { atomicAdd(counter, amount); }
 
 KOG_DEVICE void sync_warp() { __syncwarp(); }
-// Neither is the `.aligned` form, which `bar.sync` is: producers and consumers come to the first in different places,
-// and lanes may come to the second apart, from a poll's loop.
+// This is not the `.aligned` form, since producers and consumers come to it in different places.
 KOG_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
-KOG_DEVICE void sync_some(u32 threads) { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
+KOG_DEVICE void sync_some(u32 threads) {
+  sync_warp();
+  asm volatile("barrier.sync.aligned 1, %0;" ::"r"(threads) : "memory");
+}
 
 KOG_DEVICE bool any_lane(bool test) { return __any_sync(0xffffffffu, test); }
 KOG_DEVICE u32 first_lane(u32 value) { return __shfl_sync(0xffffffffu, value, 0); }
@@ -194,6 +222,8 @@ template <int MASK>
 KOG_DEVICE u32 other_half(u32 value) {
   return lane_xor<MASK>(value);
 }
+// "redux.sync"
+KOG_DEVICE u32 largest_of_lanes(u32 value) { return __reduce_max_sync(0xffffffffu, value); }
 
 // "mbarrier": a phase completes when all its arrivals, and all the bytes that they announced, are in.
 
@@ -243,12 +273,12 @@ KOG_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
 }
 
 // "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4)
-// and on.
-KOG_DEVICE Quad load_matrices(const void* row) {
+// and on. Added in 32 bits, a base that all lanes share costs no instruction.
+KOG_DEVICE Quad load_matrices(const void* base, u32 bytes) {
   Quad q;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
-               : "r"(shared_address(row))
+               : "r"(shared_address(base) + bytes)
                : "memory");
   return q;
 }

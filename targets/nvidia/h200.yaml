@@ -2,7 +2,6 @@
 extends: h100
 name: h200
 flight_bytes: 49152
-attention_prefetch_bytes: 49152
 costs:
   memory_gb: 141  # NVIDIA's datasheet
   datasheet_gb_s: 4800

@@ -1,4 +1,4 @@
-// 16 rows times 128 columns of quantised weights.
+// Up to 32 rows times 128 columns of quantised weights.
 #pragma once
 
 #include "quantised.h"
@@ -6,60 +6,90 @@
 
 namespace kog {
 
-// Lane 4 g + t takes quarter t of rows g and g + 8, and its results are those rows' sums over that quarter.
+// Lane 4 g + t takes quarter t of rows g, g + 8 and so on, and its results are those rows' sums over that quarter.
 // One token's scales take all eight columns, so tokens share only the decoding.
-template <class L, int TOKENS, int APART>
+template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
-  float sums[TOKENS][2] = {};
-  u32 members, own[KTile::UNITS][2], scale[2];
-  typename KTile::Activations activations;
+  static constexpr int EIGHTS = (ROWS + 7) / 8;
+  struct Eight {
+    Quad codes[KTile::UNITS];
+    u32 scale;
+  };
+  // Several tokens' sums leave too few registers for all rows' codes, so they are read as they are needed.
+  struct Weights {
+    Eight held[EIGHTS];
+    RingPosition ring;
+  };
+  struct Operands : SharedOperands<L> {
+    typename KTile::Activations own;
+    KOG_DEVICE Operands(Block& b, char* bytes, u32 members)
+        : SharedOperands<L>(b, bytes, members),
+          own(b, this->k_tile(0, 0), b.lane() % 4, b.lane() / 4 % 2, b.lane() / 8 == b.lane() % 4) {}
+  };
 
-  KOG_DEVICE QuantisedTile(u32 rows, u32 members_, const char* first, const Quad* zeros, u32 lane)
-      : members(members_), activations(first, zeros, lane / 4, lane % 4) {
-    KOG_UNROLL for (int r = 0; r < 2; ++r) {
+  float sums[TOKENS][EIGHTS] = {};
+  u32 rows, members, own[EIGHTS], scale[EIGHTS];
+
+  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane) : rows(rows_), members(members_) {
+    KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
-      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-        own[unit][r] = opaque(((unit * rows + row) * 4 + lane % 4) * 16);
-      }
-      scale[r] = opaque(KTile::scale_at(rows, lane % 4, row));
+      own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
     }
   }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
-    u32 a[2][4 * KTile::UNITS][Codes::PAIRS];
-    float scales[2];
-    KOG_UNROLL for (int r = 0; r < 2; ++r) {
-      KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-        const Quad w = *(const Quad*)ring.at(own[unit][r]);
-        KOG_UNROLL for (int word = 0; word < 4; ++word) Codes::decode(w.word[word], a[r][4 * unit + word]);
-      }
-      scales[r] = scale_of(typename L::Element(), *(const typename KTile::Scale*)ring.at(scale[r]));
+  KOG_DEVICE Eight read(RingPosition ring, int r) const {
+    Eight eight;
+    KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
+      eight.codes[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
     }
-    KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
-      if (m > 0 && m >= members) break;
-      Quad x[4];
-      activations.load(k_tile, x, m * APART);
-      float d[4] = {};
-      KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
-        const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
-                  *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4],
-                x[pair / 4].word[pair % 4 + 1]);
+    eight.scale = *(const typename KTile::Scale*)ring.at(scale[r]);
+    return eight;
+  }
+  KOG_DEVICE Weights load(RingPosition ring) const {
+    Weights w = {{}, ring};
+    if constexpr (TOKENS == 1) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) w.held[r] = read(ring, r);
+    return w;
+  }
+
+  KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
+    KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
+      u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
+      float scales[2] = {};
+      KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
+        const Eight eight = TOKENS > 1 ? read(w.ring, first + r) : w.held[first + r];
+        scales[r] = scale_of(typename L::Element(), eight.scale);
+        KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) {
+          Codes::decode(eight.codes[word / 4].word[word % 4], a[r][word]);
+        }
       }
-      KOG_UNROLL for (int r = 0; r < 2; ++r) sums[m][r] += scales[r] * (high_unit(f16()) * d[2 * r] + d[2 * r + 1]);
+      KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
+        if (m > 0 && m >= members) break;
+        Quad x[4];
+        operands.own.load(j, x, m * Operands::APART);
+        float d[4] = {};
+        KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
+          const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
+                    *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
+          mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4],
+                  x[pair / 4].word[pair % 4 + 1]);
+        }
+        KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
+          float& sum = sums[m][first + r];
+          sum = fused(scales[r], fused(high_unit(f16()), d[2 * r], d[2 * r + 1]), sum);
+        }
+      }
     }
   }
 
-  // by_row[member][row].
-  KOG_DEVICE void store(float* by_row, u32 lane) const {
+  template <class Put>
+  KOG_DEVICE void results(u32 lane, Put put) const {
     KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
       if (m > 0 && m >= members) break;
-      KOG_UNROLL for (int r = 0; r < 2; ++r) {
-        const float sum = across_lanes<Sum, 4>(sums[m][r]);
-        if (lane % 4 == 0) by_row[m * TILE_ROWS + lane / 4 + 8 * r] = sum * Codes::FACTOR;
-      }
+      float totals[EIGHTS];
+      KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) totals[r] = across_lanes<Sum, 4>(sums[m][r]) * Codes::FACTOR;
+      if (lane % 4 == 0) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) put(m, lane / 4 + 8 * r, totals[r]);
     }
   }
 };

@@ -52,6 +52,7 @@ KOG_DEVICE void produce(RingState& state, char* data, u32 size, StreamCursor cur
     while (!mbarrier_passed(state.empty + filling.index, filling.lap ^ 1) && !(finished = load_flag(&state.finished)))
       relax();
     if (finished) break;
+    fence_copies();  // the consumers' reads of this slot come before the copy engine's writes
     u32 copied = 0;
     KOG_ROLLED for (u32 filled = 0; filled < SLOT_BYTES;) {
       while (cursor.routed() && !cursor.route_known() && !(finished = load_flag(&state.finished))) relax();
@@ -90,24 +91,37 @@ struct Ring : RingPosition {
   KOG_DEVICE bool follows_slot() const { return thread_index() % WARP_LANES < size / SLOT_BYTES; }
   KOG_DEVICE u32 own_slot() const { return follows_slot() ? thread_index() % WARP_LANES : 0; }
 
-  // Moves on, freeing the slots left behind, and returns when the next `wanted` bytes may be read. All lanes call it
-  // together.
+  // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
+  KOG_DEVICE bool is_missing(u32 wanted) {
+    if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
+    return !landed && start < int(wanted);
+  }
+
+  // Returns when the next `wanted` bytes may be read. All lanes call these together.
+  KOG_DEVICE void await(u32 wanted, const Watchdog& watchdog) {
+#ifdef KOG_TRACED
+    const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
+#endif
+    KOG_ROLLED for (Patience patience; __builtin_expect(
+                        any_lane(is_missing(wanted)), 0);) if (any_lane(!watchdog.allows(patience, IN_BLOCK))) landed |=
+        start < int(wanted);
+    sync_warp();
+  }
+
+  // The same, after moving on and freeing the slots left behind.
   KOG_DEVICE void skip(u32 bytes, const Watchdog& watchdog, u32 wanted = 0) {
-    fence_copies();  // once is enough: nothing below reads the ring
-    offset += bytes, start = int(start - bytes);
-    offset = size == RING_BYTES && size >= CONSUMER_WARPS * LARGEST_K_TILE ? min(offset, offset - size) : offset % size;
+    offset = (offset + bytes) % size, start = int(start - bytes);
 #ifdef KOG_TRACED
     const Stopwatch stopwatch(watchdog.tracer().weights, thread_index());
 #endif
     KOG_ROLLED for (Patience patience;;) {
-      // A test never suspends. Lanes watch different slots, and nothing says when a warp asleep on several would wake.
-      if (!landed && start < int(wanted)) landed = mbarrier_test(full, lap);
+      is_missing(wanted);
       // An arrival before the slot has landed could count towards the lap before.
       const bool passed = landed && start <= -SLOT_BYTES && follows_slot();  // fault: free-slot
       sync_warp();
       if (passed) mbarrier_arrive(full + SLOTS), start += size, lap ^= 1, landed = 0;
       if (__builtin_expect(!any_lane(!landed && start < int(wanted)), 1)) return;
-      if (!any_lane(passed) && !watchdog.allows(patience, IN_BLOCK)) landed |= start < int(wanted);
+      if (!any_lane(passed) && any_lane(!watchdog.allows(patience, IN_BLOCK))) landed |= start < int(wanted);
     }
   }
 };

@@ -20,7 +20,7 @@ KOG_DEVICE void test_copies(const Probe& p) {
 
   const Input* const copy = (const Input*)p.shared;
   p.report(Check::copy_bulk, 0, copy[THREADS - 1 - p.thread].word);
-  const Quad matrices = load_matrices(&copy[p.thread].bf16_a);
+  const Quad matrices = load_matrices(&copy->bf16_a, p.thread * sizeof(Input));
   KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::load_matrices, i, u32(matrices.word[i]));
 
   mbarrier_arrive(empty);

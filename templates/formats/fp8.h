@@ -22,7 +22,7 @@ template <>
 struct Decoder<fp8> {
   static constexpr int PAIRS = 2;
   static constexpr float FACTOR = 1;
-  static KOG_DEVICE u32 place(u32 c) { return c; }
+  static constexpr KOG_DEVICE u32 place(u32 c) { return c; }
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) { fp8_to_halves(word, pairs); }
 };
 #endif
@@ -34,7 +34,7 @@ template <>
 struct Decoder<fp8> {
   static constexpr int PAIRS = 2;
   static constexpr float FACTOR = 0x1p8f;
-  static KOG_DEVICE u32 place(u32 c) { return c / 4 * 4 + c % 2 * 2 + c % 4 / 2; }
+  static constexpr KOG_DEVICE u32 place(u32 c) { return c / 4 * 4 + c % 2 * 2 + c % 4 / 2; }
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) {
     pairs[0] = halve_shorts(word << 8) & 0xbf80bf80, pairs[1] = halve_shorts(word) & 0xbf80bf80;
   }

@@ -1,178 +1,266 @@
-// Attention over one task's share of a cache. A group of lanes takes a row, 16 bytes at a time, and keeps a running
-// softmax in base 2 for several queries, which share every load. A chunk holds its keys, then its values, row by row.
+// Attention over one task's share of a cache, on the matrix units. A chunk holds its keys, then its values, row by row.
+//
+// In a round, each warp scores a tile of 16 rows for all the queries, and leaves their weights in shared memory. Then
+// each warp takes some of the values' channels, over all the round's rows. So the cache is read once, and no warp's
+// results have to be merged with another's. Softmax is in base 2.
+//
+// Both steps use one kind of product. A warp's lanes form LINES lines of four quarters. Each lane gives four numbers of
+// its line's query, as a Quad of high and low fp16 terms, and four halves of its line of the cache. For its own query
+// it gets the sums over all quarters with OWN of the cache's lines, from OWN * quarter on.
 #pragma once
 
+#include "attention_tile.h"
 #include "cache.h"
-#include "handoff.h"
 
 namespace kog {
 
-constexpr int ROWS_IN_FLIGHT = 2;  // for each lane, keys and values alike
+constexpr int LINES = WARP_LANES / 4, OWN = LINES / 4, ROUND_ROWS = 16 * CONSUMER_WARPS;
 
-template <class C>
-constexpr KOG_DEVICE int lanes_per_row() {
-  int lanes = 1;
-  while (lanes < WARP_LANES && (8 * lanes < C::KEY_PADDED || 8 * lanes < C::VALUE_PADDED)) lanes *= 2;
-  return lanes;
+// Writes the first or the second pair of a Quad's four numbers.
+KOG_DEVICE void put_terms(Quad& terms, u32 pair, float x, float y) {
+  const Split two = split(f16(), x, y);
+  u32* const words = (u32*)&terms + pair * Products::PAIR_WORDS;
+  words[0] = two.high, words[Products::TERM_WORDS] = two.low;
 }
 
-KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word[i / 2] >> i % 2 * 16)); }
-
-// Called before the task waits for its query, so that the first rows come from L2.
+// Brings a round's rows to L2. The first are asked for before the task waits for its query.
 template <class C>
-KOG_DEVICE void prefetch_cache(Block& b, const C& cache) {
-  constexpr int LINES = (C::CHUNK_BYTES + 127) / 128,
-                CHUNKS = (ATTENTION_PREFETCH_BYTES + C::CHUNK_BYTES - 1) / C::CHUNK_BYTES;
-  for (u32 i = b.thread; i < CHUNKS * LINES && i / LINES * ATTENTION_CHUNK < u32(cache.rows); i += THREADS)
-    prefetch_line((const char*)cache.keys(i / LINES * ATTENTION_CHUNK) + i % LINES * 128);
+KOG_DEVICE void prefetch_cache(Block& b, const C& cache, u32 first = 0) {
+  constexpr u32 EACH = (C::CHUNK_BYTES + 127) / 128, MOST = ATTENTION_PREFETCH_BYTES / 128;
+  KOG_UNROLL for (u32 chunk = 0; chunk * ATTENTION_CHUNK < ROUND_ROWS && chunk * EACH < MOST; ++chunk) {
+    if (first + chunk * ATTENTION_CHUNK >= u32(cache.rows)) break;
+    const char* const own = (const char*)cache.keys(first + chunk * ATTENTION_CHUNK) + 128 * b.thread;
+    const u32 lines = min(EACH, MOST - chunk * EACH);
+    KOG_UNROLL for (u32 done = 0; done < lines; done += THREADS) {
+      if (done + b.thread < lines) prefetch_line(own + 128 * done);
+    }
+  }
 }
 
-// This lane's part of a running softmax for G queries, over the rows that its group takes.
-template <class C, int G>
-struct Softmax {
-  static constexpr int LANES = lanes_per_row<C>(), GROUPS = WARP_LANES / LANES, PARTIAL = C::VALUE_PADDED + 8;
-  static constexpr int KEY_UNITS = (C::KEY_PADDED / 8 + LANES - 1) / LANES,
-                       VALUE_UNITS = (C::VALUE_PADDED / 8 + LANES - 1) / LANES;
-  float mixed[G][VALUE_UNITS][8] = {}, top[G], total[G] = {};
+// Calls put(pair, value(2 * pair), value(2 * pair + 1)) for ROWS of WIDTH numbers, each padded with zeros. Thread FIRST
+// has the first pair, so that several of these can go side by side.
+template <u32 ROWS, u32 WIDTH, u32 PADDED, u32 FIRST, class Value, class Put>
+KOG_DEVICE void in_pairs(Block& b, Value value, Put put) {
+  constexpr u32 PAIRS = ROWS * PADDED / 2;
+  KOG_ROLLED for (u32 done = 0; done < PAIRS; done += THREADS) {
+    const u32 pair = done + (b.thread + THREADS - FIRST) % THREADS, row = pair / (PADDED / 2);
+    if (pair >= PAIRS) break;
+    const auto at = [&](u32 i) {
+      if constexpr (WIDTH == PADDED) return value(2 * pair | i);
+      const u32 column = pair % (PADDED / 2) * 2 + i;
+      const float x = value(row * WIDTH + (WIDTH % 2 ? min(column, WIDTH - 1) : min(column - i, WIDTH - 2) | i));
+      return column < WIDTH ? x : 0;
+    };
+    put(pair, at(0), at(1));
+  }
+}
 
-  KOG_DEVICE void attend(Block& b, const C& cache, const float* query, int queries) {
-    const u32 channel = b.thread % LANES * 8;
-    KOG_UNROLL for (int g = 0; g < G; ++g) top[g] = -1e30f;
-    // Idle lanes read a live row and channel again, so every load is unconditional, and give it no weight.
-    KOG_ROLLED for (int first = b.warp() * GROUPS; first < cache.rows;
-                    first += CONSUMER_WARPS * GROUPS * ROWS_IN_FLIGHT) {
-      Quad keys[ROWS_IN_FLIGHT][KEY_UNITS], values[ROWS_IN_FLIGHT][VALUE_UNITS];
-      bool live[ROWS_IN_FLIGHT];
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        const int wanted = first + r * CONSUMER_WARPS * GROUPS + b.lane() / LANES;
-        const u32 row = cache.row(min(wanted, cache.rows - 1)), within = row % ATTENTION_CHUNK;
-        live[r] = wanted < cache.rows;
-        KOG_UNROLL for (int u = 0; u < KEY_UNITS; ++u) {
-          keys[r][u] = *(const Quad*)(cache.keys(row) + within * C::KEY_PADDED +
-                                      min(channel + u * 8 * LANES, C::KEY_PADDED - 8u));
-        }
-        KOG_UNROLL for (int u = 0; u < VALUE_UNITS; ++u) {
-          if constexpr (C::INSIDE)
-            values[r][u] = keys[r][u];
-          else
-            values[r][u] = *(const Quad*)(cache.values(row) + within * C::VALUE_PADDED +
-                                          min(channel + u * 8 * LANES, C::VALUE_PADDED - 8u));
-        }
+KOG_DEVICE u32 cached(Block& b, float x, float y) {
+  if (__builtin_expect(fits_cache(x) && fits_cache(y), 1)) return floats_to_halves(x, y);
+  return b.reject(BAD_CACHE_ROW), 0;
+}
+
+// Only this block ever reads its rows, so its own barrier is enough.
+template <class C, class Key>
+KOG_DEVICE void append_key(Block& b, const C& cache, Key key) {
+  if (cache.new_row < 0) return;
+  u32* const row = (u32*)(cache.keys(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::KEY_PADDED);
+  in_pairs<1, C::KEY, C::KEY_PADDED, THREADS / 2>(b, key, [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+template <class C, class Value>
+KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
+  if (C::INSIDE || cache.new_row < 0) return;
+  u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
+  in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
+                                                          [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+// So many neighbouring channels of a row.
+template <int CHANNELS>
+struct alignas(2 * CHANNELS) Halves {
+  u32 word[CHANNELS / 2];
+};
+template <>
+struct Halves<1> {
+  u16 word[1];
+};
+
+// One pass over a share of a cache: up to PASS queries, and for each warp a slice of the values' channels.
+// kogc/schedule/cache_phases.py sizes the area by the same numbers.
+template <class C>
+struct Pass {
+  static constexpr int MOST = ATTENTION_QUERIES < PASS_QUERIES ? ATTENTION_QUERIES : PASS_QUERIES;
+  static constexpr int PASS = C::QUERIES < MOST ? C::QUERIES : MOST, SETS = (PASS + LINES - 1) / LINES;
+  static constexpr int STEPS = (C::KEY + 31) / 32, QUERY_QUADS = 8 * STEPS + 1;  // one more, against bank conflicts
+  static constexpr int NEEDED = (C::VALUE_PADDED - 1) / (CONSUMER_WARPS * LINES) + 1;
+  static constexpr int CHANNELS = NEEDED > 4 ? 8 : NEEDED > 2 ? 4 : NEEDED, SLICE = CHANNELS * LINES;  // lane's, warp's
+  static constexpr bool WIDE = CHANNELS * OWN > 8;  // so registers are short
+  // The tiles whose values are in flight together.
+  static constexpr int TILES = CONSUMER_WARPS < 4 ? CONSUMER_WARPS : WIDE ? 2 : 4;
+  using Values = Halves<CHANNELS>[TILES][4];
+
+  // Of one query in one tile. They are relative to the tile's highest score.
+  struct Weights {
+    Quad terms[4];
+    alignas(8) float top;
+    float total;
+  };
+  struct Area {
+    Quad queries[C::QUERIES * QUERY_QUADS];
+    Weights weights[CONSUMER_WARPS][PASS];
+  };
+
+  Block& b;
+  const C& cache;
+  Area& area;
+  u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
+
+  KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
+  // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
+  // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
+  template <bool VALUE>
+  KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
+    constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
+    constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
+    return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
+  }
+
+  // A lane's scores are of the tile's rows from 4 * quarter on.
+  KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
+    constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
+    const Quad* rows[4 / OWN];
+    KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
+      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+    }
+    KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
+      Quad keys[BATCH][4 / OWN];
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
+        const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
+        KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
+            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
-      float weights[G][ROWS_IN_FLIGHT] = {};
-      KOG_UNROLL for (int u = 0; u < KEY_UNITS; ++u) {
-        score(weights, keys, u, opaque(channel) + u * 8 * LANES, query, queries);
-      }
-      KOG_UNROLL for (int g = 0; g < G; ++g) {
-        float highest = top[g];
-        KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-          const float whole = across_lanes<Sum, LANES>(weights[g][r]);
-          highest = max(highest, weights[g][r] = live[r] ? whole * LOG2_E : -infinity());
-        }
-        const float decay = exp2(top[g] - highest);
-        top[g] = highest, total[g] *= decay;
-        KOG_UNROLL for (int i = 0; i < 8 * VALUE_UNITS; ++i) mixed[g][i / 8][i % 8] *= decay;
-        KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) total[g] += weights[g][r] = exp2(weights[g][r] - highest);
-      }
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        KOG_UNROLL for (int u = 0; u < VALUE_UNITS; ++u) {
-          // Converted again, since the keys' floats would otherwise be kept for this.
-          if constexpr (C::INSIDE)
-            KOG_UNROLL for (int i = 0; i < 4; ++i) values[r][u].word[i] = opaque(values[r][u].word[i]);
-          KOG_UNROLL for (int i = 0; i < 8; ++i) {
-            KOG_UNROLL for (int g = 0; g < G; ++g) mixed[g][u][i] += weights[g][r] * half_at(values[r][u], i);
+      KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
+        if (STEPS % BATCH && done + i / 2 >= STEPS) break;
+        KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+          const Quad* const own =
+              area.queries + (min(first_query + query(set), C::QUERIES - 1u) * QUERY_QUADS + 2 * quarter);
+          const Quad terms = own[8 * (done + i / 2) + i % 2];
+          KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
+            scores[set][r].add(terms, keys[i / 2][r].word[i % 2 * 2], keys[i / 2][r].word[i % 2 * 2 + 1]);
           }
         }
       }
     }
   }
 
-  // The queries are read again each turn: held in registers, they would leave too few. Keys' padding is zero.
-  static KOG_DEVICE void score(float (&scores)[G][ROWS_IN_FLIGHT], const Quad (&keys)[ROWS_IN_FLIGHT][KEY_UNITS], int u,
-                               u32 channel, const float* query, int queries) {
-    const u32 own = min(channel, C::KEY_PADDED - 8u);
-    KOG_UNROLL for (int g = 0; g < G; ++g) {
-      const float* from = query + min(g, queries - 1) * C::KEY;
-      float q[8];
-      KOG_UNROLL for (int i = 0; i < 8; ++i) {
-        q[i] = C::KEY % 8 ? from[min(own + i, C::KEY - 1u)] : from_bits(((const Quad*)(from + own))[i / 4].word[i % 4]);
+  KOG_DEVICE void weigh(u32 first, Weights (&tile)[PASS]) const {
+    Products scores[SETS][4 / OWN];
+    score(first, scores);
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      float x[4], highest = -1e30f;
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
+        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        highest = larger(highest, x[i]);
       }
-      KOG_UNROLL for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
-        float sum = scores[g][r];
-        KOG_UNROLL for (int i = 0; i < 8; ++i) sum += q[i] * half_at(keys[r][u], i);
-        scores[g][r] = (u + 1) * 8 * LANES <= C::KEY_PADDED || channel < C::KEY_PADDED ? sum : scores[g][r];
+      highest = across_quarters<Larger>(highest);
+      KOG_UNROLL for (float& each : x) each = exp2(each - highest);
+      const float sum = across_quarters<Sum>((x[0] + x[1]) + (x[2] + x[3]));
+      Quad terms;
+      put_terms(terms, 0, x[0], x[1]), put_terms(terms, 1, x[2], x[3]);
+      Weights& own = tile[query(set)];
+      if (set * LINES + line < PASS) own.terms[quarter] = terms;
+      if (set * LINES + line < PASS && quarter == 0) own.top = highest, own.total = sum;
+    }
+  }
+
+  KOG_DEVICE void load(u32 first, Values& values) const {
+    const u32 channel = min(first_channel + line * CHANNELS, u32(C::VALUE_PADDED - CHANNELS));
+    KOG_UNROLL for (u32 i = 0; i < 4 * TILES; ++i) {
+      values[i / 4][i % 4] = *(const Halves<CHANNELS>*)row_at<true>(first, 4 * quarter, i / 4 * 16 + i % 4, channel);
+    }
+  }
+
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      float highest = top[set];
+      KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
+      const float decay = exp2(top[set] - highest);
+      top[set] = highest, total[set] *= decay;
+      KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
+      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+        const Weights& own = tiles[t][query(set)];
+        const float factor = exp2(own.top - highest);
+        const Quad terms = own.terms[quarter];
+        total[set] = fused(factor, own.total, total[set]);
+        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
+          const auto rows = [&](int r) {
+            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+          };
+          Products sums;
+          sums.add(terms, rows(0), rows(2));
+          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
+        }
       }
     }
   }
 
-  // Writes this warp's [weighted values, highest score, total weight] for one query.
-  KOG_DEVICE void store(Block& b, int g, float* by_warp) const {
-    float* own = by_warp + b.thread / WARP_LANES * PARTIAL;
-    const float highest = across_groups<Max, LANES>(top[g]), decay = exp2(top[g] - highest);
-    const float sum = across_groups<Sum, LANES>(total[g] * decay);
-    KOG_UNROLL for (int i = 0; i < 8 * VALUE_UNITS; ++i) {
-      const float value = across_groups<Sum, LANES>(mixed[g][i / 8][i % 8] * decay);
-      const u32 channel = (b.lane() + i / 8 * LANES) * 8;
-      if (b.lane() < LANES && channel < C::VALUE_PADDED) own[channel + i % 8] = value;
+  KOG_DEVICE void run() {
+    const bool mixes = first_channel < C::VALUE;
+    KOG_UNROLL for (float& each : top) each = -1e30f;
+    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+      if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
+      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      Values values;
+      if constexpr (!WIDE) load(first, values);
+      if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
+      if constexpr (WIDE) load(first, values);
+      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      b.sync();
+      KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
+        mix(values, area.weights + tile);
+        if ((tile += TILES) == tiles) break;
+      }
     }
-    if (b.lane() == 0) own[C::VALUE_PADDED] = highest, own[C::VALUE_PADDED + 1] = sum;
+  }
+
+  KOG_DEVICE void publish_to(Channel<u32> shares, Channel<u32> masses) const {
+    const u32 channel = first_channel + quarter * OWN * CHANNELS;
+    KOG_UNROLL for (int set = 0; set < SETS; ++set) {
+      const u32 own = first_query + set * LINES + line;
+      if (set * LINES + line >= PASS || own >= C::QUERIES || channel >= C::VALUE) break;
+      const Channel<u32> to = shares + (own * C::SPLITS * C::VALUE + channel);
+      const float scale = total[set] == 0 ? 0 : div(1.f, total[set]);
+      KOG_UNROLL for (u32 i = 0; i < OWN * CHANNELS; ++i) {
+        if (C::VALUE % (OWN * CHANNELS) == 0 || channel + i < C::VALUE)
+          publish(b, to + i, mixed[set][i / CHANNELS][i % CHANNELS] * scale);
+      }
+      if (masses.word && channel == 0) publish(b, masses + own * C::SPLITS, (top[set] + log2(total[set])) * LN_2);
+    }
   }
 };
 
-// Merges the warps' results for some queries, and publishes them.
-template <class C>
-KOG_DEVICE void merge_warps(Block& b, const float* partials, int first, int queries, u64* shares, u64* masses) {
-  constexpr int PARTIAL = C::VALUE_PADDED + 8;
-  KOG_ROLLED for (int i = b.thread; i < queries * C::VALUE; i += THREADS) {
-    const u32 query = u32(i) / C::VALUE, channel = u32(i) % C::VALUE, share = (first + query) * C::SPLITS;
-    const float* by_warp = partials + query * CONSUMER_WARPS * PARTIAL;
-    float top = -1e30f, total = 0, mixed = 0;
-    KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) top = max(top, by_warp[w * PARTIAL + C::VALUE_PADDED]);
-    KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) {
-      const float decay = exp2(by_warp[w * PARTIAL + C::VALUE_PADDED] - top);
-      total += decay * by_warp[w * PARTIAL + C::VALUE_PADDED + 1];
-      mixed += decay * by_warp[w * PARTIAL + channel];
-    }
-    publish(b, shares + share * C::VALUE + channel, total == 0 ? 0 : div(mixed, total));
-    if (masses && channel == 0) publish(b, masses + share, (top + log2(total)) * LN_2);
+// Adds this step's row. Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not
+// null. The channels are [query][split][value] and [query][split].
+template <class C, class Query, class Key, class Value>
+KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> shares, Channel<u32> masses, Query query,
+                       Key key, Value value) {
+  using P = Pass<C>;
+  const u32 warp = b.warp();
+  typename P::Area& area = *(typename P::Area*)work;
+  if (cache.rows > 0) {
+    in_pairs<C::QUERIES, C::KEY, 32 * P::STEPS, 0>(b, query, [&](u32 pair, float x, float y) {
+      put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
+    });
   }
-}
-
-// Only this block ever reads its rows, so its own barrier is enough.
-template <class C>
-KOG_DEVICE void append(Block& b, const C& cache, const float* key, const float* value) {
-  if (cache.new_row < 0) return;
-  const u32 within = cache.new_row % ATTENTION_CHUNK;
-  for (u32 i = b.thread; i < C::KEY_PADDED; i += THREADS)
-    cache.keys(cache.new_row)[within * C::KEY_PADDED + i] = i < C::KEY ? cached(b, key[i]) : 0;
-  if constexpr (!C::INSIDE)
-    for (u32 i = b.thread; i < C::VALUE_PADDED; i += THREADS)
-      cache.values(cache.new_row)[within * C::VALUE_PADDED + i] = i < C::VALUE ? cached(b, value[i]) : 0;
+  append_key(b, cache, key), append_value(b, cache, value);
   b.sync();
-}
-
-// Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not null.
-// The channels are [query][split][value] and [query][split].
-template <class C>
-KOG_DEVICE void attend(Block& b, const C& cache, const float* q, const float* key, const float* value, float* partials,
-                       u64* shares, u64* masses) {
-  append(b, cache, key, value);
-  constexpr int MOST = (ATTENTION_QUERIES - 1) / Softmax<C, 1>::VALUE_UNITS + 1;  // whose sums fit in registers
-  constexpr int G = C::QUERIES < MOST ? C::QUERIES : MOST, PARTIAL = C::VALUE_PADDED + 8;
-  constexpr int MERGED = PARTIAL > MERGED_FLOATS       ? 1
-                         : MERGED_FLOATS / PARTIAL < G ? MERGED_FLOATS / PARTIAL
-                                                       : G;  // as many as `partials` holds
-  KOG_ROLLED for (int first = 0; first < C::QUERIES; first += G) {
-    const int queries = min(G, C::QUERIES - first);
-    Softmax<C, G> softmax;
-    softmax.attend(b, cache, q + first * C::KEY, queries);
-    KOG_UNROLL for (int some = 0; some < G; some += MERGED) {
-      if (first + some > 0) b.sync();
-      KOG_UNROLL for (int g = some; g < some + MERGED && g < G; ++g) {
-        softmax.store(b, g, partials + (g - some) * CONSUMER_WARPS * PARTIAL);
-      }
-      b.sync();
-      merge_warps<C>(b, partials, first + some, min(MERGED, queries - some), shares, masses);
+  KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
+    KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
+      P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
+      pass.run(), pass.publish_to(shares, masses);
     }
   }
 }

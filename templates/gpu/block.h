@@ -44,6 +44,28 @@ KOG_DEVICE T across_lanes(T x) {
   return x;
 }
 
+template <>
+KOG_DEVICE u64 across_lanes<Max, WARP_LANES>(u64 x) {
+  const u32 high = largest_of_lanes(u32(x >> 32));
+  return u64(high) << 32 | largest_of_lanes(u32(x >> 32) == high ? u32(x) : 0);
+}
+
+// One instruction, for where it does not matter what becomes of a NaN.
+struct Larger {
+  static KOG_DEVICE float apply(float a, float b) { return larger(a, b); }
+};
+
+// The sum over the warp's later lanes. `x` becomes the sum over all of them.
+template <int BIT = 1>
+KOG_DEVICE u32 sum_of_later_lanes(u32& x, u32 lane) {
+  if constexpr (BIT == WARP_LANES) {
+    return 0;
+  } else {
+    const u32 other = other_half<BIT>(x);
+    return x += other, (lane & BIT ? 0 : other) + sum_of_later_lanes<2 * BIT>(x, lane);
+  }
+}
+
 // Combines the lanes that have the same place in their groups of LANES.
 template <class Op, int LANES>
 KOG_DEVICE float across_groups(float x) {
@@ -53,6 +75,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
   char* shared;
@@ -60,8 +83,7 @@ struct Block : Watchdog {
   ConsumerBarrier barrier;
   u32 thread = thread_index(), index;
   u32 token = 0;  // whose turn it is, among the step's
-  u32 tag = 0;
-  u32 turn = 0;  // which half of `by_warp` is next
+  u32 turn = 0;   // which half of `by_warp` is next
 
   KOG_DEVICE Block(const Launch& launch_, char* shared_, u32 index_, u32 ring_start, u32 ring_bytes)
       : Watchdog{&((Reserved*)shared_)->fault},
@@ -72,18 +94,31 @@ struct Block : Watchdog {
         barrier(reserved().ring),
         index(index_) {}
 
+  KOG_DEVICE u32 tag() const { return launch.first_tag + step; }
+  KOG_DEVICE u32 from_last() const { return THREADS - 1 - thread; }
   KOG_DEVICE u32 lane() const { return thread % WARP_LANES; }
-  KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES); }
+  KOG_DEVICE u32 warp() const { return first_lane(thread / WARP_LANES) % CONSUMER_WARPS; }
   template <class T>
   KOG_DEVICE T* local(i64 offset) const {
     return (T*)(shared + u32(offset));
   }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)__builtin_assume_aligned(launch.tables + i64(line) * LINE_BYTES, 16);
+  }
   KOG_DEVICE Reserved& reserved() const { return *local<Reserved>(0); }
   KOG_DEVICE CurrentStep& current() const { return reserved().current; }
   // Loaded where they are used. Held through a phase, eight would take a sixth of CDNA's scalar registers.
-  KOG_DEVICE Packet* const* peers() const { return reread(arguments).peers; }
+  KOG_DEVICE u32* const* peers() const { return reread(arguments).peers; }
   KOG_DEVICE void sync() {
     barrier.sync();  // fault: barrier
+#ifdef KOG_TRACED
+    tracer().pass_barrier(thread);
+#endif
+  }
+
+  // In place of a task's last barrier, where the next phases' own will do.
+  KOG_DEVICE void run_on() {
 #ifdef KOG_TRACED
     tracer().pass_barrier(thread);
 #endif
@@ -107,11 +142,13 @@ struct Block : Watchdog {
   // What only vector instructions use is kept out of CDNA's scalar registers, which are the scarcer.
   KOG_DEVICE void afresh() {
     launch = reread(arguments), thread = opaque(thread) % THREADS, index = opaque_uniform(index);
-    step = opaque_uniform(step), tag = opaque(launch.first_tag + step);
+    step = opaque_uniform(step);
   }
   KOG_DEVICE void begin_step(int step_) {
     step = step_, afresh();
-    if (index == 0 && thread == 0 && launch.rank == 0 && load_host(launch.stop)) store_flag(&reserved().stop, 1);
+    // Every block would wait for this trip to the host, so most steps spare it.
+    const bool asks = step % STEPS_FOR_A_STOP == 0 && index == 0 && thread == 0 && launch.rank == 0;
+    if (asks && load_host(launch.stop)) store_flag(&reserved().stop, 1);
   }
   KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = opaque(phase_), token = 0, turn = opaque(turn); }
   KOG_DEVICE u32 begin_token(u32 token_) { return afresh(), token = token_; }
@@ -141,69 +178,11 @@ struct Block : Watchdog {
     return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
   }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
-  KOG_DEVICE bool keep_waiting(Patience& patience, const u64* word) { return allows(patience, launch.number_of(word)); }
-  KOG_DEVICE bool keep_waiting(Patience& patience, const Packet* word) {
-    return allows(patience, launch.number_of(word), launch.stop);
+  template <class Channel>
+  KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
+    const u32 word = launch.number_of(awaited.word);
+    return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
   }
 };
-
-// Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
-}
-
-template <class Op, class Term>
-KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
-  float own = Op::identity();
-  for (u32 i = b.thread; i < count; i += THREADS) own = Op::apply(own, float(term(i)));
-  return b.all<Op>(own);
-}
-
-// As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
-  int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
-  return lanes;
-}
-
-template <class Op, int RESULTS, int COUNT, class Term>
-KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT);
-  for (u32 first = 0; first < RESULTS; first += THREADS / LANES) {
-    const u32 i = first + b.thread / LANES;
-    float own = Op::identity();
-    if (i < RESULTS)
-      for (u32 j = b.thread % LANES; j < COUNT; j += LANES) own = Op::apply(own, float(term(i, j)));
-    own = across_lanes<Op, LANES>(own);
-    if (i < RESULTS && b.thread % LANES == 0) results[i] = own;
-  }
-}
-
-// For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
-// round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
-  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
-    const u32 i = first + b.lane() / LANES;
-    const auto column = [&](u32 e) { return min(b.thread % LANES + e * LANES, COUNT - 1u); };
-    const auto key = [&](u32 e) { return key_of(term(min(i, RESULTS - 1u), column(e))); };
-    u32 keys[HELD + 1];
-    KOG_UNROLL for (int e = 0; e < HELD; ++e) keys[e] = key(e);
-    u64 last = ~u64(0);
-    KOG_ROLLED for (int k = 0; k < K; ++k) {
-      u64 best = 0;
-      const auto consider = [&](u32 e, u32 found) {
-        const u64 entry = u64(found) << 32 | ~column(e);
-        best = entry < last ? max(best, entry) : best;
-      };
-      KOG_UNROLL for (int e = 0; e < HELD; ++e) consider(e, keys[e]);
-      KOG_ROLLED for (int e = HELD; e < EACH; ++e) consider(e, key(e));
-      last = across_lanes<Max, LANES>(best);
-      if (i < RESULTS && b.thread % LANES == 0) results[i * K + k] = int(~u32(last));
-    }
-  }
-}
 
 }  // namespace kog

@@ -6,6 +6,11 @@
 
 namespace kog {
 
+// The hardware deals blocks to its dies in turn. Numbered die by die, evenly spaced tasks use every die's L2.
+KOG_DEVICE u32 block_number() {
+  return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
+}
+
 KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
   const StepRange& range = reserved.current.range;
@@ -35,8 +40,11 @@ template <bool PRODUCER>
 KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
-    if (!PRODUCER && opaque(thread_index()) == 0)
+    // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
+    if (!PRODUCER && opaque(thread_index()) == 0) {
+      if (reserved.ranges_begun) reserved.ring.retire();
       reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+    }
     sync_block();
     const bool multi_token = is_multi_token(reserved.current.range);
     const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
@@ -47,7 +55,6 @@ KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
       consume_range(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
-    if (!PRODUCER && opaque(thread_index()) == 0) reserved.ring.retire();
   }
 }
 
@@ -64,7 +71,7 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
 #endif
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
-  const u32 block = opaque(block_index());  // a scalar register would be held through all the consumers' code
+  const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
     run_ranges<true>(launch, shared, block);

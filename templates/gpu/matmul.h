@@ -1,5 +1,12 @@
-// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and then add
-// their sums in a fixed order, which does not depend on the number of tokens.
+// Matrices from the ring, times the operands of a group of tokens. Warps take a tile's k-tiles in turn, and their sums
+// are added in a fixed order, which does not depend on the number of tokens.
+//
+// A Tile of up to ROWS has:
+//
+//   Operands                            where a warp has the members' operands; `keep` takes one that has been filled
+//   load(ring)                          a k-tile's Weights, in registers
+//   multiply(weights, operands, j)      adds the products of the warp's jth k-tile
+//   results(lane, put)                  calls put(member, row, sum) in one lane for each
 #pragma once
 
 #include "tile.h"
@@ -7,117 +14,96 @@
 
 namespace kog {
 
-static_assert(TILE_ROWS == 16 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
+static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings these.
-template <class L>
-struct QuantisedKTile;
-template <class L, int TOKENS, int APART>
+// A quantised format's header brings this.
+template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
-// Truncated: the low half recovers the rest, and rounding by adding would carry a NaN into the sign.
-KOG_DEVICE bf16 narrow(bf16, float x) { return {u16(to_bits(x) >> 16)}; }
-KOG_DEVICE f16 narrow(f16, float x) { return {float_to_half(x)}; }
-
-// Four bytes a column: for every 8 columns, their high halves and then what those leave over.
-template <class L>
-struct Operand {
-  char* bytes;
-
-  template <class Half>
-  KOG_DEVICE void split(u32 half, float value) const {
-    const Half high = narrow(Half(), value * (1 / high_unit(Half())));
-    ((Half*)bytes)[half] = high, ((Half*)bytes)[half + 8] = narrow(Half(), value - high_unit(Half()) * to_float(high));
-  }
-
-  KOG_DEVICE void place(u32 column, float value) const {
-    if constexpr (L::SCALED > 0)
-      split<f16>(QuantisedKTile<L>::half_of(column), value);
-    else if constexpr (sizeof(typename L::Element) == 2)
-      split<typename L::Element>(column / 8 * 16 + column % 8, value);
-    else
-      ((float*)bytes)[column] = value;
-  }
-
-  // Where matrices share a panel, each has its own padding.
-  KOG_DEVICE void put(u32 i, float value) const {
-    place(L::GROUP > 1 ? i + i / L::COLUMNS * (L::PADDED - L::COLUMNS) : i, value);
-  }
-};
-
 // fp32 weights are twice the bytes for the same work, so plain FMAs keep up with them.
-template <int TOKENS, int APART>
-struct Tile<f32, TOKENS, APART> {
-  u32 rows, members;
-  const char* operands;
-  u32 lane;
+template <class L, int ROWS, int TOKENS>
+struct FloatTile {
+  static constexpr u32 EACH = WARP_LANES / TILE_ROWS;  // lanes for a row
+  using Operands = SharedOperands<L>;
+  using Weights = RingPosition;  // too many to hold
+  u32 rows, members, lane;
   float sums[TOKENS] = {};
 
-  KOG_DEVICE Tile(u32 rows_, u32 members_, const char* operands_, u32 lane_)
-      : rows(rows_), members(members_), operands(operands_), lane(lane_) {}
+  KOG_DEVICE FloatTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
+  KOG_DEVICE Weights load(RingPosition ring) const { return ring; }
 
-  KOG_DEVICE void multiply(RingPosition ring, u32 k_tile) {
-    constexpr u32 EACH = WARP_LANES / 16, UNROLLED = TOKENS > 1 ? EACH : 16;  // tokens give enough loads in flight
-    KOG_ROLLED for (u32 first = 0; first < 16; first += UNROLLED) {
-      KOG_UNROLL for (u32 next = 0; next < UNROLLED; next += EACH) {
-        const u32 unit = first + next + lane / 16;
-        const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % 16, rows - 1)) * 16);
+  KOG_DEVICE void multiply(const Weights& ring, const Operands& operands, int j) {
+    KOG_ROLLED for (u32 first = 0; first < 16; first += 4) {
+      KOG_UNROLL for (u32 next = 0; next < 4; next += EACH) {
+        const u32 unit = first + next + lane / TILE_ROWS;
+        const Quad w = *(const Quad*)ring.at((unit * rows + min(lane % TILE_ROWS, rows - 1)) * 16);
         KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
           if (m > 0 && m >= members) break;
-          const Quad x = ((const Quad*)(operands + m * APART))[16 * k_tile + unit];
-          KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] += from_bits(w.word[i]) * from_bits(x.word[i]);
+          const Quad x = ((const Quad*)operands.k_tile(m, j))[unit];
+          KOG_UNROLL for (int i = 0; i < 4; ++i) sums[m] = fused(from_bits(w.word[i]), from_bits(x.word[i]), sums[m]);
         }
       }
     }
   }
 
-  // by_row[member][row].
-  KOG_DEVICE void store(float* by_row, u32) const {
+  template <class Put>
+  KOG_DEVICE void results(u32, Put put) const {
     KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
-      const float total = across_groups<Sum, 16>(sums[m]);
-      if (lane < 16) by_row[m * TILE_ROWS + lane] = total;
+      const float total = across_groups<Sum, TILE_ROWS>(sums[m]);
+      if (lane < ROWS && m < members) put(m, lane, total);
     }
   }
 };
 
-// A warp takes several k-tiles for one turn of the ring's bookkeeping, if that makes no warp's share longer, and all
-// fit the ring.
-template <class L>
-constexpr KOG_DEVICE int k_tiles_at_once() {
-  constexpr int K_TILES = L::GROUP * L::PANEL / L::K_TILE, SHARE = (K_TILES + CONSUMER_WARPS - 1) / CONSUMER_WARPS;
-  int run = L::SCALED > 0 ? 2 : 4;
-  while (run > 1 && (SHARE % run || L::PADDED / L::K_TILE % run || L::PANEL / L::K_TILE % run ||
-                     run * CONSUMER_WARPS * Ring::LARGEST_K_TILE > RING_BYTES))
-    run /= 2;
-  return run;
+template <class L, int ROWS, int TOKENS>
+KOG_DEVICE auto make_tile(u32 rows, u32 members, u32 lane) {
+  if constexpr (L::SCALED > 0)
+    return QuantisedTile<L, ROWS, TOKENS>(rows, members, lane);
+  else if constexpr (sizeof(typename L::Element) == 4)
+    return FloatTile<L, ROWS, TOKENS>(rows, members, lane);
+  else
+    return Tile<L, ROWS, TOKENS>(rows, members, lane);
 }
 
-// Leaves this warp's share of one tile's sums in `by_row`. The tile has `pieces` from as many matrices, each of `each`
-// k-tiles.
-template <class L, class T>
-KOG_DEVICE void stream_tile(Block& b, T tile, u32 height, u32 pieces, u32 each, float* by_row, u32 warp) {
-  constexpr int EACH = L::PADDED / L::K_TILE, RUN = k_tiles_at_once<L>();
-  static_assert(RUN * Ring::LARGEST_K_TILE + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
-  u32 k_tile_bytes;
+template <class L>
+constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
   if constexpr (L::SCALED > 0)
-    k_tile_bytes = opaque_uniform(QuantisedKTile<L>::bytes(height));
+    return QuantisedKTile<L>::bytes(rows);
   else
-    k_tile_bytes = opaque_uniform(height * L::K_TILE * sizeof(typename L::Element));
-  const u32 k_tiles = pieces * each,
-            padding = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES ? -(each * k_tile_bytes) % PIECE_BYTES : 0;
-  const auto start_of = [&](u32 k_tile) { return k_tile * k_tile_bytes + k_tile / EACH * padding; };
-  constexpr u32 ROUND = CONSUMER_WARPS * RUN;
-  u32 k_tile = warp * RUN;
-  KOG_ROLLED for (u32 by = start_of(k_tile); k_tile < k_tiles; k_tile += ROUND) {
-    b.ring.skip(by, b, RUN * k_tile_bytes);  // fault: await-weights
-    KOG_UNROLL for (int i = 0; i < RUN; ++i)
-        tile.multiply(b.ring.after(i * k_tile_bytes), k_tile + i);  // fault: multiply
-    by = ROUND * k_tile_bytes + (k_tile % EACH + ROUND) / EACH * padding;
-  }
-  b.ring.skip(start_of(k_tiles) - (k_tile < ROUND ? 0 : start_of(k_tile - ROUND)),
-              b);  // past the other warps' last ones
-  tile.store(by_row, b.lane());
+    return rows * L::K_TILE * sizeof(typename L::Element);
 }
+
+// Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
+// as leave the producer some room, which is the whole of most tiles.
+template <class L, int ROWS>
+struct TileWalk {
+  static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
+  static constexpr u32 ROUND_BYTES =
+      CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  Block& b;
+  u32 bytes, k_tiles, warp = b.warp();
+  u32 moved = 0;
+
+  // Where matrices share a panel, each one's part of the tile is padded to whole pieces.
+  KOG_DEVICE u32 start_of(u32 k_tile) const {
+    return k_tile * bytes + PADS * (k_tile / EACH) * (-(EACH * bytes) % PIECE_BYTES);
+  }
+  KOG_DEVICE bool has(u32 round) const { return round * CONSUMER_WARPS + warp < k_tiles; }
+  KOG_DEVICE void move(u32 to, u32 wanted = 0) { b.ring.skip(to - moved, b, wanted), moved = to; }
+
+  KOG_DEVICE RingPosition reach(u32 round) {
+    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
+    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
+    if (round % run == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
+      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);  // fault: await-weights
+    }
+    return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
+  }
+  KOG_DEVICE void leave() { move(start_of(k_tiles)); }
+};
 
 // An operand that is out of range, or that was not finite to begin with, spoils every row's sum.
 KOG_DEVICE float checked_product(Block& b, float sum) {
@@ -125,55 +111,92 @@ KOG_DEVICE float checked_product(Block& b, float sum) {
   return sum;
 }
 
-// products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. The operands take one
-// panel at a time, from fill(member, first, count, operand), whose own buffers may lie over `sums`. For several
-// tokens it ends in a barrier.
-template <class L, int MOST, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
-                       Fill fill) {
-  constexpr int TOKENS = Group::MOST, APART = 4 * L::GROUP * L::PANEL + OPERAND_SKEW, SHARE = TOKENS * TILE_ROWS;
+// Up to UNFOLDED_ROWS, `products` keeps each warp's part of a row, and whoever reads the row adds them.
+template <int MOST>
+KOG_DEVICE float product(Block& b, const float* products, u32 row) {
+  return MOST <= UNFOLDED_ROWS ? checked_product(b, sum_of_warps(products + row * CONSUMER_WARPS)) : products[row];
+}
+
+// Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
+template <int MOST, int TOKENS>
+KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
+  b.sync();
+  KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
+    const u32 i = done + b.thread;
+    if (i >= members * TILE_ROWS || i % TILE_ROWS >= rows) break;
+    float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
+    product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
+  }
+  if constexpr (TOKENS > 1) b.sync();
+}
+
+// Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
+// take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
+// the barrier is here.
+template <class L, int MOST, bool NORMED = false, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
+  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+  using Weights = typename Tile::Weights;
+  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+  constexpr bool LONE =
+      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
+  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
   static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1;
+  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+  u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
   KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
     const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
     KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      // The last tile's barrier has seen every warp finish with the panel before.
-      constexpr u32 PADDING = L::PADDED - L::COLUMNS;
       const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-        const Operand<L> operand{(char*)operands + member * APART};
-        fill(member, u32(slot * L::COLUMNS + first), pieces * real, operand);
-        if constexpr (PADDING > 0)
-          for (u32 i = b.thread; i < pieces * (columns - real); i += THREADS)
-            operand.place(i / PADDING * L::PADDED + real + i % PADDING, 0);
-      }
-      b.sync();
-      const u32 warp = b.warp();
-      KOG_ROLLED for (int row = 0; row < rows; row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        // One token's tiles alternate between two halves, which saves a barrier. Several have no room for that.
-        float* by_row = sums + (TOKENS > 1 ? 0 : u32(row) / TILE_ROWS % 2 * (CONSUMER_WARPS * SHARE));
-        const auto stream = [&](auto tile) {
-          stream_tile<L>(b, tile, height, pieces, columns / L::K_TILE, by_row + warp * SHARE, warp);
-        };
-        if constexpr (L::SCALED > 0)
-          stream(QuantisedTile<L, TOKENS, APART>(height, members, (char*)operands, b.reserved().zeros, b.lane()));
-        else
-          stream(Tile<typename L::Element, TOKENS, APART>(height, members, (char*)operands, b.lane()));
-        b.sync();
-        KOG_UNROLL for (u32 done = 0; done < SHARE; done += THREADS) {
-          const u32 i = done + b.thread;
-          if (i >= members * TILE_ROWS || i % TILE_ROWS >= height) break;
-          float& product = products[i / TILE_ROWS * MOST + row + i % TILE_ROWS];
-          float sum = slot + first > 0 ? product : 0;
-          KOG_UNROLL for (int w = 0; w < CONSUMER_WARPS; ++w) sum += by_row[w * SHARE + i];
-          product = checked_product(b, sum);
+      const u32 k_tiles = pieces * columns / L::K_TILE;
+      const bool adds = slot + first > 0;
+      typename Tile::Operands operands(b, (char*)operand, members);
+      const auto fill_operands = [&] {
+        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+          fill(member,
+               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
+                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
+          sync_warp();
+          operands.keep(member, k_tiles);
         }
-        if constexpr (TOKENS > 1) b.sync();
+      };
+      if constexpr (AHEAD == 0) fill_operands();
+      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+        const u32 height = min(TILE_ROWS, rows - row);
+        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+        Weights ahead[AHEAD + !AHEAD];
+        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+        if constexpr (AHEAD == SHARE<L>) walk.leave();
+        if constexpr (AHEAD > 0) fill_operands();
+        const auto multiply = [&](int j, const Weights& weights) {
+          tile.multiply(weights, operands, j);  // fault: multiply
+        };
+        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+        } else {
+          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+          }
+        }
+        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
+        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
+          part = adds && !FOLDS ? part + sum : sum;
+        });
+        if constexpr (AHEAD < SHARE<L>) walk.leave();
+        if constexpr (FOLDS)
+          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
       }
     }
     if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
+  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
 }
 
 }  // namespace kog

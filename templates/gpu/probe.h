@@ -13,7 +13,7 @@ KOG_DEVICE u64 timestamp() { return ticks() * (1000000000 / TICKS_PER_SECOND); }
 
 constexpr int MOST_WORDS = 2048, CHUNK_BYTES = 16384;
 
-enum Kind : u32 { BARRIER = 0, LOAD = 1, HANDOFF = 2, LINK = 3 };
+enum Kind : u32 { BARRIER = 0, LOAD = 1, HANDOFF = 2, LINK = 3, LONE_LOAD = 4 };
 struct Order {
   u32 kind, words, rounds, chunks;
 };
@@ -37,22 +37,21 @@ KOG_DEVICE void do_round(Block& b, u32 kind, u32 words, u32 round) {
   const auto use = [&](u32, u32 bits) { b.token ^= bits; };  // or only each word's tag would be loaded
   if (kind == LINK) {
     const u32 first = (round % 2 * BLOCKS + b.index) * RANKS;
-    b.tag = b.launch.first_tag + round;
-    if (b.thread == 0) push_bits(b, first + b.launch.rank, round);
-    poll<RANKS>(b, RANKS, [&](u32 i) { return b.launch.peer_buffer + first + i; }, use);
-  } else if (kind != BARRIER) {
-    if (kind == LOAD) round = 0;  // the first round's words, which stay there
-    u64* channel = b.launch.channels + round % 2 * MOST_WORDS;
+    const Channel<Packet<u64>> packets{(Packet<u64>*)b.launch.peer_buffer + first, b.launch.first_tag + round};
+    if (b.thread == 0) publish_bits(b, packets + b.launch.rank, round);
+    poll<RANKS>(b, RANKS, packets, use);
+  } else if (kind != BARRIER && (kind != LONE_LOAD || b.index == 0 || round == 0)) {
+    if (kind != HANDOFF) round = 0;  // the first round's words, which stay there
+    const Channel<u64> own{(u64*)b.launch.channels + round % 2 * MOST_WORDS, b.launch.first_tag + round};
     const u32 begin = b.index * words / BLOCKS, end = (b.index + 1) * words / BLOCKS;
-    if (b.tag != b.launch.first_tag + round) {
-      b.tag = b.launch.first_tag + round;
-      for (u32 i = begin + b.thread; i < end; i += THREADS) publish_bits(b, channel + i, round);
+    if (b.turn != own.tag) {
+      b.turn = own.tag;
+      for (u32 i = begin + b.thread; i < end; i += THREADS) publish_bits(b, own + i, round);
     }
-    const auto word = [&](u32 i) { return (const u64*)channel + i; };
     if (words <= BLOCKS)
-      poll<BLOCKS>(b, words, word, use);  // a long batch's instructions would count as latency
+      poll<BLOCKS>(b, words, own, use);  // a long batch's instructions would count as latency
     else
-      poll<MOST_WORDS>(b, words, word, use);
+      poll<MOST_WORDS>(b, words, own, use);
   }
   b.sync();
 }

@@ -4,8 +4,7 @@
 // scaled once a k-tile.
 #pragma once
 
-#include "block.h"
-#include "layout.h"
+#include "operand.h"
 
 namespace kog {
 
@@ -17,7 +16,7 @@ struct Decoder;
 
 struct Nibbles {
   static constexpr int PAIRS = 4;
-  static KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
+  static constexpr KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
 };
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
@@ -29,34 +28,34 @@ struct QuantisedKTile {
                        ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
-  static KOG_DEVICE u32 bytes(u32 rows) {
+  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 bytes(u32 rows) {
     return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
   }
-  static KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
+  static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
     return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
-  static KOG_DEVICE u32 half_of(u32 column) {
+  static constexpr KOG_DEVICE u32 half_of(u32 column) {
     const u32 place = Decoder<Format>::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
-  // A lane's part of operand B: for one column, over one quarter.
+  // A lane's part of operand B: one term of one quarter, or else zeros.
   struct Activations {
     const char* first;
     u32 stride;
 
-    KOG_DEVICE Activations(const char* operand, const Quad* zeros, u32 column, u32 quarter)
-        : first((const char*)zeros + opaque(column / 2 == quarter ? operand - (const char*)zeros + 16 * column : 0)),
-          stride(opaque(column / 2 == quarter ? 4 * L::K_TILE : 0)) {}
+    KOG_DEVICE Activations(Block& b, const char* k_tile, u32 quarter, u32 term, bool wanted)
+        : first(b.shared +
+                opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
+          stride(opaque(wanted)) {}
 
-    // `further` is the way to another token's operand.
-    KOG_DEVICE void load(u32 k_tile, Quad (&x)[4], u32 further) const {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        x[i] = ((const Quad*)(first + k_tile * stride + (stride ? further : 0)))[8 * i];
-      }
+    // Of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE void load(int j, Quad (&x)[4], u32 further = 0) const {
+      const char* const own = first + stride * (j * SharedOperands<L>::ROUND_BYTES + further);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)own)[8 * i];
     }
   };
 };

@@ -1,69 +1,66 @@
-// Receiving on a GPU, where a poll is a round trip through L2: all of a step's slices share one batch.
+// Receiving on a GPU, where a poll is a round trip through L2, so as many as possible are in flight together.
 #pragma once
 
 #include "handoff.h"
 
 namespace kog {
 
-template <int COUNT, class Word, class... Rest>
-KOG_DEVICE const Word* word_of(u32 i, Span<COUNT, Word> first, Rest... rest) {
-  if constexpr (sizeof...(Rest) == 0)
-    return first.words + i;
-  else
-    return i < COUNT ? first.words + i : word_of(i - COUNT, rest...);
-}
+// How a block's threads share the polls of a slice. A long one is taken two words at a time.
+template <int COUNT>
+struct Turns {
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
+};
 
 // Puts the slices' values side by side.
-template <class Word, int... COUNTS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNTS, Word>... spans) {
-  constexpr int TOTAL = (COUNTS + ...), TRIP = THREADS * POLL_BATCH;
-  // Each by itself takes fewer registers, where that takes no more trips.
-  if constexpr (sizeof...(COUNTS) > 1 && (((COUNTS + TRIP - 1) / TRIP) + ...) == (TOTAL + TRIP - 1) / TRIP)
-    ((receive(b, values, spans), values += COUNTS), ...);
-  else
-    poll<TOTAL>(
-        b, TOTAL, [&](u32 i) { return word_of(i, spans...); }, [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+KOG_DEVICE void receive(Block&, float*) {}
+template <class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT>;
+  constexpr u32 STRIDE = THREADS * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
+    auto polls = start_polls<Own::BATCH, Own::WIDTH>(
+        span.from + clamped(0), [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); });
+    if constexpr (TOGETHER) receive(b, values + COUNT, others...);
+    polls.await(b);
+    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
+      if (is_inside(j) || at(j) < COUNT)
+        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) values[at(j) + i] = polls.value(j, i);
+    }
+  }
+  if constexpr (!TOGETHER) receive(b, values + COUNT, others...);
 }
 
-// Stores each value times its gain, and each warp's sum of the values' squares.
-template <int COUNT, class Gain>
-KOG_DEVICE void receive_normed(Block& b, float* values, float* squares, Span<COUNT, u64> span, Gain gain) {
-  float sum = 0;
-  poll_beside<COUNT>(
-      b, COUNT, [&](u32 i) { return span.words + i; }, gain,
-      [&](u32 i, u32 bits, float factor) {
-        values[i] = from_bits(bits) * factor, sum += from_bits(bits) * from_bits(bits);
-      });
-  sum = across_lanes<Sum, WARP_LANES>(sum);
-  if (b.lane() == 0) squares[b.thread / WARP_LANES] = sum;
-}
-
-// Straight into the matrix unit's format, with no copy in fp32.
-template <int MOST, class Operand>
-KOG_DEVICE void receive_operand(Block& b, Operand operand, Span<MOST, u64> span, u32 count) {
-  poll<MOST>(
-      b, count, [&](u32 i) { return span.words + i; }, [&](u32 i, u32 bits) { operand.put(i, from_bits(bits)); });
-}
-
-// A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE const Word* word_of(u32 i, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  return rows.words + (i / MOST * STRIDE + min(i % MOST, rows.count - 1));
-}
-
-// One load that nothing waits for, before the task's matrices. What was sent long ago then costs no round trip after
-// them.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void poll_early(Block& b, RowSpan<TERMS, STRIDE, MOST, Word>& rows) {
-  if (rows.count && b.thread < TERMS * MOST) rows.seen = load_word(word_of(b.thread, rows));
-}
-
-// values[term][MOST].
+// values[term][MOST]. A task with fewer than MOST rows reads its last again.
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   poll<TERMS * MOST>(
-      b, rows.count ? TERMS * MOST : 0, [&](u32 i) { return word_of(i, rows); },
-      [&](u32 i, u32 bits) { values[i] = from_bits(bits); }, &rows.seen);
+      b, rows.count ? TERMS * MOST : 0, rows.from,
+      [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
+      [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+}
+template <class Rows>
+KOG_DEVICE void prefetch_rows(Block&, Rows) {}
+
+// Where a thread has at most one row, it polls that row's terms itself. It starts before the task's matrices, so what
+// was sent long ago costs no round trip after them.
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE auto start_total(Block& b, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return start_polls<TERMS>(
+      rows.from + min(b.thread, rows.count - 1), [](u32 term) { return term * STRIDE; },
+      b.warp() * WARP_LANES < rows.count);
+}
+template <int TERMS, class Word, class At>
+KOG_DEVICE float total_of(Block& b, Polls<TERMS, 1, Word, At>& terms, u32 rows) {
+  if (b.warp() * WARP_LANES >= rows) return 0;
+  terms.await(b);
+  float sum = terms.value(0);
+  KOG_UNROLL for (int term = 1; term < TERMS; ++term) sum += terms.value(term);
+  return sum;
 }
 
 }  // namespace kog

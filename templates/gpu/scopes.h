@@ -2,19 +2,40 @@
 #pragma once
 
 #include "abi.h"
+#include "config.h"
 
 namespace kog {
 
-KOG_DEVICE u64 load_word(const u64* word) {
+template <class Bits>
+KOG_DEVICE Bits load_word(Bits* word) {
   return load_relaxed<Scope::DEVICE>(word);  // fault: load-word
 }
-KOG_DEVICE void store_word(u64* word, u64 value) { store_relaxed<Scope::DEVICE>(word, value); }
-KOG_DEVICE u64 load_word(const Packet* word) {
+KOG_DEVICE u64 load_two_words(u32* words) {
+  return load_relaxed_pair<Scope::DEVICE>(words);  // fault: load-words
+}
+template <class Bits>
+KOG_DEVICE void store_word(Bits* word, Bits value) {
+  store_relaxed<Scope::DEVICE>(word, value);
+}
+
+template <class Bits>
+KOG_DEVICE Bits load_word(Packet<Bits>* word) {
   return load_relaxed<Scope::SYSTEM>(&word->bits);  // fault: load-packet
 }
-KOG_DEVICE void store_word(Packet* word, u64 value) {
+KOG_DEVICE u64 load_two_words(Packet<u32>* words) { return load_relaxed_pair<Scope::SYSTEM>(&words->bits); }
+template <class Bits>
+KOG_DEVICE void store_word(Packet<Bits>* word, Bits value) {
   store_relaxed<Scope::SYSTEM>(&word->bits, value);  // fault: store-packet
 }
+
+template <class Bits>
+constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
+  return true;
+}
+constexpr KOG_DEVICE bool is_packet(void*) { return false; }
+
+KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }
 

@@ -6,6 +6,8 @@
 
 namespace kog {
 
+KOG_DEVICE float half_at(const Quad& q, int i) { return half_to_float(u16(q.word[i / 2] >> i % 2 * 16)); }
+
 template <class C>
 constexpr KOG_DEVICE int lanes_per_query() {
   int lanes = lanes_for(C::QUERIES, C::KEY_PADDED / 8);
@@ -15,11 +17,11 @@ constexpr KOG_DEVICE int lanes_per_query() {
 
 // Publishes, for each row, the sum over i of term(i, the row's product with the channels query(i, j)).
 template <class C, class Query, class Term>
-KOG_DEVICE void search(Block& b, const C& cache, float* area, u64* scores, Query query, Term term) {
+KOG_DEVICE void search(Block& b, const C& cache, float* area, Channel<u64> scores, Query query, Term term) {
   constexpr u32 UNITS = C::KEY_PADDED / 8, LANES = lanes_per_query<C>(), OWN = (UNITS + LANES - 1) / LANES;
   Quad* staged = (Quad*)area;
   float* by_warp = (float*)(staged + SEARCHED_ROWS * UNITS);
-  float q[OWN][8];
+  float q[OWN][8] = {};  // or a compiler may keep these through every other phase
   KOG_ROLLED for (int first = 0; first < cache.rows; first += SEARCHED_ROWS) {
     const u32 rows = min(SEARCHED_ROWS, cache.rows - first);
     for (u32 i = b.thread; i < rows * UNITS; i += THREADS)

@@ -47,6 +47,7 @@ KOG_DEVICE void test_arithmetic(const Probe& p) {
   p.report(Check::opaque, 0, opaque(p.input.word));
   p.report(Check::floor, 0, floor(any));
   p.report(Check::floor, 1, float(floor(double(any) * 1024)));
+  p.report(Check::floor, 2, larger(any, positive));
   p.report(Check::exp2, 0, exp2(any));
   p.report(Check::log2, 0, log2(positive));
   p.report(Check::sqrt, 0, sqrt(positive));
@@ -56,6 +57,8 @@ KOG_DEVICE void test_arithmetic(const Probe& p) {
   p.report(Check::half_to_float, 1, half_to_float(u16(p.input.word & 0x83ff)));  // subnormal
   p.report(Check::float_to_half, 0, u32(float_to_half(any)));
   p.report(Check::float_to_half, 1, u32(float_to_half(p.input.tiny)));
+  p.report(Check::float_to_half, 2, floats_to_halves(any, p.input.tiny));
+  p.report(Check::blend, 1, pick_bytes(p.input.word, to_bits(any), 0x7250));
   p.report(Check::blend, 0, blend(0x80f08e0f, p.input.word, to_bits(any)));
   p.report(Check::fma_halves, 0, fma_halves((p.input.word & 0x00f000f0) | 0x64006400, 0x2c003c00, 0xd480e408));
   p.report(Check::load_uniform, 0, load_uniform(&((const Input*)p.launch.streams)[block_index()].word));
@@ -69,6 +72,7 @@ KOG_DEVICE void test_lanes(const Probe& p) {
     test_lanes<STEP + 1>(p);
   } else {
     p.report(Check::first_lane, 0, first_lane(p.input.word));
+    p.report(Check::first_lane, 1, largest_of_lanes(p.input.word));
     p.report(Check::any_lane, 0, u32(any_lane(p.thread == WARP_LANES - 1)));
     p.report(Check::any_lane, 1, u32(any_lane(p.thread == WARP_LANES)));
   }
@@ -89,13 +93,17 @@ KOG_DEVICE void test_shared_memory(const Probe& p) {
 
 KOG_DEVICE void test_global_memory(const Probe& p) {
   const u32 own = block_index() * THREADS + p.thread;
-  const u64* const other = p.launch.channels + (BLOCKS * THREADS - 1 - own);
+  u64* const words = (u64*)p.launch.channels;
+  const u64* const other = words + (BLOCKS * THREADS - 1 - own);
   prefetch_line(&p.input);
-  store_relaxed<Scope::DEVICE>(p.launch.channels + own, u64(own + 1) << 32 | p.input.word);
+  store_relaxed<Scope::DEVICE>(words + own, u64(own + 1) << 32 | p.input.word);
   u64 found = 0;
   wait_for([&] { return (found = load_relaxed<Scope::DEVICE>(other)) != 0; });
   p.report(Check::device_scope, 0, u32(found));
   p.report(Check::device_scope, 1, u32(found >> 32));
+  fence<Scope::DEVICE>();
+  p.report(Check::device_scope, 2, load_relaxed<Scope::DEVICE>((const u32*)other + 1));
+  p.report(Check::device_scope, 3, u32(load_relaxed_pair<Scope::DEVICE>((const u32*)other) >> 16));
   store_relaxed<Scope::SYSTEM>(p.launch.tokens + own, load_relaxed<Scope::SYSTEM>(p.launch.stop) + own);
 }
 

@@ -75,18 +75,17 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static constexpr int LARGEST_K_TILE = 4 * TILE_ROWS * K_TILE_COLUMNS;  // in bytes: fp32's
   static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
-  static_assert(LEAST_RING_BYTES >= SLOT_BYTES + LARGEST_K_TILE, "too small a ring");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
   u32 offset = 0;
 
-  // The address `ahead` bytes on. No 16-byte unit straddles the ring's end.
-  KOG_DEVICE const char* at(u32 ahead) const {
-    return data + min(offset + ahead, offset + ahead - size);  // fault: ring-address
+  // Of the byte `ahead` bytes on. No 16-byte unit straddles the ring's end.
+  KOG_DEVICE u32 place(u32 ahead) const {
+    return min(offset + ahead, offset + ahead - size);  // fault: ring-address
   }
+  KOG_DEVICE const char* at(u32 ahead) const { return data + place(ahead); }
   KOG_DEVICE RingPosition after(u32 bytes) const { return {data, size, offset + bytes}; }
 };
 

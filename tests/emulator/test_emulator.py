@@ -15,8 +15,8 @@ SMALL_RING = {"h100": {"slot_bytes": 2048, "ring_bytes": 8192, "flight_bytes": 4
 # Each is a point in the headers, the code that goes there, and the expected report.
 BOTH = {
     "no barrier after a receive": ("barrier", "if (phase != 2) {}", "(reads|writes) shared memory .* with no barrier"),
-    "a slot read early": ("await-weights", "b.ring.skip(by, b);", "before waiting for the copy|with no barrier since"),
-    "a narrow poll": ("load-word", "return load_relaxed<Scope::BLOCK>(word);", "too narrow a scope"),
+    "a slot read early": ("await-weights", "move(from);", "before waiting for the copy|with no barrier since"),
+    "a narrow poll": ("load-words", "return load_relaxed_pair<Scope::BLOCK>(words);", "too narrow a scope"),
     "a plain poll": ("load-word", "return *word;", "too narrow a scope"),
     "a misaligned load": ("publish", "value += *(const float*)(b.launch.tables + 2); {}", "misaligned"),
     "past a table's end": (
@@ -24,7 +24,7 @@ BOTH = {
         "value += *(const float*)(b.launch.tables + 2000000000); {}",
         "out-of-bounds access .* global memory",
     ),
-    "past shared memory's end": ("ring-address", "return data + SHARED_BYTES;", "out-of-bounds access to shared"),
+    "past shared memory's end": ("ring-address", "return SHARED_BYTES;", "out-of-bounds access to shared"),
     "part of a warp in an mma": ("multiply", "if (b.lane() < 16) {}", "part of a warp"),
 }
 FAULTS = {
@@ -46,7 +46,11 @@ FAULTS = {
         "copy_bulk(data + filling.index * SLOT_BYTES, cursor.streams, 16, state.full);",
         "copies pending|copies over",
     ),
-    ("mi300x", "a spin on the same wave"): ("arrive", "if (b.thread == 63) {", "a wave's lanes move together"),
+    ("mi300x", "a spin on the same wave"): (
+        "arrive",
+        "while (b.thread == 0 && !words.is_in(load_word(words.word + 2 * b.index))) relax(); if (b.thread == 63) {",
+        "a wave's lanes move together",
+    ),
 }
 IN_CI = {
     "h100": {*BOTH, "a slot freed early", "an exit with copies pending"},

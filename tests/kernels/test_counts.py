@@ -42,8 +42,8 @@ def test_barriers_are_those_of_the_emulator_s_busiest_block_and_the_slowest_warp
 
 
 def test_a_count_that_grows_fails_until_its_limit_is_raised(tmp_path, monkeypatch):
-    token = Token([Count(70, 2, 3, 500), Count(30, 1, 1, 100)], Count(), 1000)
-    monkeypatch.setattr(command, "counted", lambda kernel: (token, ["wo", "wo"]))
+    token = Token([Count(70, 2, 3, 500), Count(30, 1, 1, 100)], Count(), 1000, 0.1)
+    monkeypatch.setattr(command, "counted", lambda kernel: (token, ["wo", "wo"], 0.6))
     monkeypatch.setattr(command, "ProcessPoolExecutor", ThreadPoolExecutor)
     (path := tmp_path / "limits.yaml").write_text("m on h200: {instructions: 99, barriers: 4, loads: 4}")
 

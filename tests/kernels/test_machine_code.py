@@ -13,7 +13,7 @@ from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compiled
 from tests.support.engines import changed_target, planting
-from tests.support.machine_rules import amd_polls_outside_spins, assert_amd_rules, assert_nvidia_rules, loader_waits
+from tests.support.machine_rules import amd_unrepeated_polls, assert_amd_rules, assert_nvidia_rules, loader_waits
 from tests.support.paths import CASES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
@@ -47,7 +47,7 @@ def test_a_deleted_spin_and_a_drained_queue_are_noticed():
     with planting({"poll-again": "break;", "load-weights": "if (position % 3) {}"}):
         source, manifest = generate(resolve("llama-3.2-1b", weights=False), load_target("mi300x"), {})
     code = gcn(compiled(source, manifest.target)["kernel.s"].read_text())
-    assert amd_polls_outside_spins(code)
+    assert amd_unrepeated_polls(code)
     assert set(loader_waits(code)) != {7}
 
 

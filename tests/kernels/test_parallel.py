@@ -73,7 +73,7 @@ def test_a_sum_of_partial_results_is_exchanged_once(tmp_path):
 
 STALL = """
   const timespec pause = {0, 300000};
-  if (nanoseconds() / 64 % 23 == 0 || (b.step % 7 == b.launch.rank && phase % 5 == 0)) nanosleep(&pause, nullptr);
+  if (nanoseconds() / 64 % 23 == 0 || (b.step % 7 == b.launch.rank && b.phase % 5 == 0)) nanosleep(&pause, nullptr);
   {}"""
 
 
@@ -120,9 +120,9 @@ def test_every_rank_holds_the_same_residual():
     with kogc.load(CASES / "llama", tp=4, blocks=2) as engine:
         engine.logits([3, 4])
         backend, residuals = engine._backend, []
-        starts = [first for first, name, each in backend.manifest.channels if name == "x" and not each]
+        starts = [first for first, name, each, _ in backend.manifest.channels if name == "x" and not each]
         for memory, addresses in zip(backend.device.ranks, backend.addresses, strict=True):
-            memory.read(addresses["channels"], channels := np.empty(backend.manifest.sizes.channels // 8, np.uint64))
+            memory.read(addresses["channels"], channels := np.empty(backend.manifest.sizes.channels // 4, np.uint32))
             residuals.append([channels[first : first + 72].tolist() for first in starts])
     assert len(starts) >= 3 and all(map(all, residuals[0]))
     assert residuals == residuals[:1] * 4
@@ -134,7 +134,11 @@ def test_every_rank_holds_the_same_residual():
     [
         ("load-packet", "return load_word(&word->bits);", "too narrow a scope: a load .* rank \\d wrote"),
         ("store-packet", "store_word(&word->bits, value);", "too narrow a scope: a store to another GPU"),
-        ("ranks-arrivals", "return (const Packet*)b.peers()[0] + packets;", "a load crosses to GPU 0"),
+        (
+            "ranks-arrivals",
+            "{} words.word = (Packet<u64>*)(b.peers()[0] + ((u32*)words.word - b.launch.peer_buffer));",
+            "a load crosses to GPU 0",
+        ),
         (
             "push",
             "if (b.launch.rank != 1 || word != 72 + 40) {}",  # each rank sends 72 words

@@ -66,6 +66,33 @@ decode: |
 """
 
 
+# The first warp alone works out `a` and then `p`, both before the matmul and after it.
+IN_ONE_WARP = """
+params: {vocab: 100, hidden: 64, s: 3, m: 64}
+weights:
+  embed: embed [vocab, hidden]
+  out: out [vocab] <- [hidden]
+  wg: wg [s] <- [hidden]
+  wx: wx [s, m] <- [hidden]
+  pb: pb [s, hidden]
+  wo: wo [hidden] <- [m]
+decode: |
+  x = embed[token]
+  g = wg @ x
+  y = wx @ x
+  a = exp(g - max(g, s))
+  p = tanh(a)
+  logits = out @ (wo @ sum((p + a) * y, s) + sum((p - a) * pb, s))
+"""
+
+
+def test_a_warp_s_lanes_meet_again_for_a_value_that_is_worked_out_again(tmp_path):
+    (path := tmp_path / "spec.yaml").write_text(IN_ONE_WARP)
+    verify(schedule := schedule_of(path, "h100", context=64))
+    counts = [sum(phase.instructions.count(Sync(in_warp=True)) for phase in each.phases) for each in schedule.programs]
+    assert counts == [1, 2]
+
+
 @pytest.mark.parametrize("target", ["cpu", *gpus])
 def test_values_that_cross_a_shared_matmul_are_worked_out_again(target, tmp_path):
     (path := tmp_path / "spec.yaml").write_text(CROSSING)
@@ -190,7 +217,7 @@ def test_random_specs(target, count):
 def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
     both = schedule_of("qwen3-8b", "mi300x")
     alone = schedule_of("qwen3-8b", changed_target(tmp_path, "mi300x", step_tokens=1))
-    assert (both.step_tokens, alone.step_tokens) == (4, 1)
+    assert (both.step_tokens, alone.step_tokens) == (8, 1)
     assert both.shared_bytes <= 65536
     assert schedule_text(replace(both, programs=both.programs[:1])) == schedule_text(alone)
     assert schedule_of("qwen3-8b", "mi355x").step_tokens == 8

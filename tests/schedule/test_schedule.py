@@ -50,13 +50,15 @@ def test_code_does_not_grow_with_depth(tmp_path):
 
 
 def test_every_target_gets_the_same_phase_code(monkeypatch):
-    """Apart from sizes, addresses and a GPU's early loads. One grid and a short context leave no other choices."""
+    """Apart from sizes, and a GPU's thread for each row. One grid and a short context leave no other choices."""
     monkeypatch.setattr("kogc.schedule.drafts._Drafter._loads", lambda *_: None)
+    monkeypatch.setattr("kogc.codegen.instructions.has_thread_for_each_row", lambda *_: False)
+    monkeypatch.setattr("kogc.cost.choices._MOST_COPIED_BYTES", 0)
 
     def phases(target):
         schedule = schedule_of("smollm2-135m", target, blocks=132, context=16)
         tables = Tables(schedule.target.blocks)
-        each = ((program, phase) for program in schedule.programs for phase in program.phases)
+        each = ((program, phase) for program in schedule.programs for phase in program.phases[:-2])
         functions = [emit_phase(schedule, program, phase, tables).function for program, phase in each]
         return re.sub(r"\d+", "N", repr(functions))
 

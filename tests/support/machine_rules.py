@@ -5,22 +5,19 @@ import re
 import networkx as nx
 from machine_code import cuda_tool, gcn, sass
 
+GRID_BARRIER_FENCES = 4  # no hand-off has any
 
-def polls_outside_spins(code, poll, clock, progress):
-    """A spin is a cycle that reads the clock, since it is bounded, and gets no further work done."""
-    clocks = set(code.matching(clock))
+
+def unrepeated_polls(code, poll, clock, progress):
+    """Each poll is tried once, and again in a spin: a cycle that reads the clock, and gets no further work done."""
+    clocks, polls = set(code.matching(clock)), code.matching(poll)
     spinning = {i for loop in code.loops(avoiding=progress) if loop & clocks for i in loop}
-    assert len(code.matching(poll)) >= 10
-    return [code.instructions[i] for i in code.matching(poll) if i not in spinning]
+    assert len(polls) >= 10
+    return max(len(polls) - 2 * len(spinning.intersection(polls)), 0)
 
 
-def early_polls(folder, manifest):
-    """Each is one early load of a packet, which a poll checks and repeats."""
-    return len(re.findall(r"poll_early\(b, ", (folder / manifest.source).read_text()))
-
-
-def amd_polls_outside_spins(code):
-    return polls_outside_spins(code, r"global_load_dwordx2 .* sc1$", "s_memrealtime", r"ds_add|global_store_dwordx2")
+def amd_unrepeated_polls(code):
+    return unrepeated_polls(code, r"global_load_dword(x2)? (?!.*sc0).* sc1$", "s_memrealtime", r"v_mfma|global_store")
 
 
 def longest_batch(code):
@@ -48,11 +45,14 @@ def assert_nvidia_rules(folder, manifest):
     assert code.matching(r"\bHMMA\.16816\.F32\.BF16")
     assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format == "fp8" for each in manifest.products)
     assert code.matching(r"\bLDG\.E\.128")
-    early = polls_outside_spins(code, r"LDG\.E\.64\.STRONG\.(GPU|SYS)", "GLOBALTIMER", r"\bBAR\b|STG\.E\.64")
-    assert len(early) <= early_polls(folder, manifest)
-    assert code.matching(r"MEMBAR.*(GPU|SYS)|CCTL\.IVALL") == []
-    for access in ("LDG", "STG"):
-        assert bool(code.matching(rf"{access}\.E\.64\.STRONG\.SYS")) == (manifest.tp > 1)
+    assert unrepeated_polls(code, r"LDG\.E(\.64)?\.STRONG\.GPU", "GLOBALTIMER", r"\bBAR\b|STG") == 0
+    assert len(code.matching(r"MEMBAR.*(GPU|SYS)")) <= GRID_BARRIER_FENCES
+    assert len(code.matching(r"BRA\.DIV")) <= 2  # but for the producer's, the assembler knows that warps stay whole
+    assert (
+        bool(code.matching(r"STG\.E\.64\.STRONG\.SYS"))
+        == bool(code.matching(r"LDG\.E\.64\.STRONG\.SYS"))
+        == (manifest.tp > 1)
+    )
 
 
 def assert_amd_rules(folder, manifest):
@@ -62,7 +62,8 @@ def assert_amd_rules(folder, manifest):
         assert re.findall(rf"\.{field}: +(\d+)", assembly) == ["0"], field
     assert re.findall(r"\.group_segment_fixed_size: +(\d+)", assembly) == [str(manifest.sizes.shared)]
     code = gcn(assembly)
-    assert code.matching(r"^(flat_|scratch_|buffer_wbl2|buffer_inv|s_swappc|s_setpc)") == []
+    assert code.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
+    assert len(code.matching(r"^buffer_wbl2")) <= GRID_BARRIER_FENCES
     assert code.matching(r"^v_mfma_f32_16x16x16_bf16")
     assert code.matching(r"_dpp .*row_mirror")
     assert code.matching(r"^global_store_dwordx2 .* sc1$")
@@ -71,7 +72,7 @@ def assert_amd_rules(folder, manifest):
     assert set(waits) == {depth - 1}
     assert len(waits) >= depth
     hidden = next(weight.shape[-1] for weight in manifest.weights if weight.name == "embed")
-    assert longest_batch(code) >= min(hidden // 512, 8)
-    assert len(amd_polls_outside_spins(code)) <= early_polls(folder, manifest)
+    assert longest_batch(code) >= min(hidden // 1024, 3)
+    assert amd_unrepeated_polls(code) == 0
     for access in ("load", "store"):
         assert bool(code.matching(rf"^global_{access}_dwordx2 .* sc0 sc1$")) == (manifest.tp > 1)

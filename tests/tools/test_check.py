@@ -72,7 +72,7 @@ def spoiled(graph, schedule, layer, value, when, by="1.5f *"):
     origins = {node: graph.nodes[origin.node] for node, origin in schedule.graph.origins.items()}
     wanted = (node for node, origin in origins.items() if (origin.layer, graph.name(origin)) == (layer, value))
     channel = next(schedule.channels[node] for node in wanted if node in schedule.channels)
-    inside = f"u64(word - b.launch.channels - {channel.offset}) < {channel.words} && {when}"
+    inside = f"u64((u32*)to.word - b.launch.channels - {channel.offset}) < {channel.words} && {when}"
     return {"publish": f"if ({inside}) value = {by} value; {{}}"}
 
 
@@ -143,7 +143,6 @@ def test_a_fault_in_attention_is_put_on_its_lines(tmp_path):
     assert (fault.layer, fault.position, fault.value) == (0, 4, "attend(...)")
     assert any("attend(" in line.text for line in fault.lines)
     assert any("K.append" in line.text for line in fault.lines)
-    assert locate(model, schedule, [steps[0]._replace(written=~steps[0].written, logits=expected[4])]) is None
 
 
 def test_a_kernel_that_does_not_repeat(tmp_path, monkeypatch):

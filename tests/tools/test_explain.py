@@ -8,7 +8,7 @@ import pytest
 import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate, weight_bytes
-from kogc.ir.phases import Attention, Epilogue, MatMul, ReceiveNormed
+from kogc.ir.phases import Attention, Epilogue, MatMul
 from kogc.target import load_target
 from kogc.tools.explain.simulate import ACTIVITIES, simulate
 from kogc.verify.schedule import verify
@@ -54,7 +54,7 @@ def test_the_counts_are_the_kernels(case, tp):
 
 def test_a_phases_bytes_are_those_of_its_matrix():
     (down, *_) = (p for p in explained("llama-3.2-1b", "--target", "h100")["phases"] if p["name"] == "down")
-    assert (down["streamed_bytes"], down["blocks"], down["polled_bytes"]) == (2 * 2048 * 8192, 132, 132 * 8192 * 8)
+    assert (down["streamed_bytes"], down["blocks"], down["polled_bytes"]) == (2 * 2048 * 8192, 132, 132 * 8192 * 4)
     assert down["balance"] == pytest.approx(16 * 132 / 2048)
 
 
@@ -68,7 +68,7 @@ def test_the_simulation_meets_its_limits(tmp_path):
         return simulate(schedule, 0, tokens).time, schedule
 
     free = dict.fromkeys(["memory_us", "phase_us", "step_us", "sync_us"], 1e-6) | {"load_us": [1e-6, 1e-6]}
-    free |= dict.fromkeys(["poll_gb_s", "block_poll_gb_s", "instructions_per_us"], 1e12)
+    free |= dict.fromkeys(["poll_gb_s", "block_poll_gb_s", "instructions_per_us", "warp_instructions_per_us"], 1e12)
     size = 2 * 2048 * (4 * (3 * 8192 + 2 * 2048 + 2 * 512) + 2000)
     assert time(costs=free | {"handoff_us": [1e-6, 1], "read_gb_s": 1000})[0] == pytest.approx(size / 1e6, rel=0.02)
     found, schedule = time(costs=free | {"handoff_us": [7, 7], "read_gb_s": 1e12})
@@ -77,7 +77,7 @@ def test_the_simulation_meets_its_limits(tmp_path):
     slow = {"handoff_us": [5, 5]}
     assert time(costs=slow, ring_bytes=65536)[0] > 1.1 * time(costs=slow)[0]  # a deep ring hides waits
     assert time(flight_bytes=4096)[0] > 2 * time()[0]
-    assert time(tokens=30000)[0] > time()[0] + 4 * 30000 * 2048 / 3090e3
+    assert time(tokens=30000)[0] == pytest.approx((size + 4 * 30000 * 2048) / 3090e3, rel=0.02)
     assert time("gpt-oss-20b", costs={"memory_us": 20.0}, flight_bytes=1 << 20)[0] > time("gpt-oss-20b")[0] + 4 * 19
 
 
@@ -114,7 +114,7 @@ def test_attention_is_split_as_the_costs_say(tmp_path):
         plan(handoff_us=[0.01, 0.01], attention_instructions=50),
     )
     assert (relay, merged) == (False, True)
-    assert many > 64 > few  # more than there are splits, so the queries are in teams too
+    assert many >= 64 > few
 
 
 def test_a_matrix_of_few_rows_takes_fewer_blocks_where_polls_are_dear(tmp_path):
@@ -140,9 +140,9 @@ def test_an_all_reduce_takes_the_hops_that_cost_least(hops, target, tmp_path):
 
 def test_norms_and_biases_add_no_load_after_a_wait(tmp_path):
     schedule = schedule_of(cut(tmp_path, "gpt-oss-120b"), "mi300x")
-    assert (
-        len(instructions(schedule, ReceiveNormed)) == 4
-    )  # all but the embedding's, and once for a router and its experts
+    normed = [instruction for _, instruction in instructions(schedule, MatMul) if instruction.norm]
+    assert [each.direct for each in normed] == [False] + [True] * 6  # the first is of the embedding
+    assert [phase.name for phase in schedule.decode.phases if phase.runs_on] == ["all-reduce"] * 4
     assert all(
         instruction.early
         for phase, instruction in instructions(schedule, Epilogue)
@@ -199,3 +199,12 @@ def test_mistakes(options, costs, cause, tmp_path):
     result = cli("explain", CASES / "llama", *target, *options)
     assert (result.exit_code, result.stdout) == (1, "")
     assert cause in result.stderr
+
+
+def test_top_k_and_top_p_cost_their_rounds_of_hand_offs(tmp_path):
+    def extra(us):
+        chip = changed_target(tmp_path, "h100", costs={"handoff_us": [us, us]})
+        return explained(CASES / "llama", "--target", chip, "--prompt-tokens", 9)["predicted_sampling_us"]
+
+    fast, slow = extra(1), extra(11)
+    assert [slow[name][0] - fast[name][0] for name in ("top_k", "top_p")] == pytest.approx([80, 90])

@@ -42,11 +42,13 @@ def test_a_rehearsal_without_ziglang_fills_every_section(vendor, tmp_path):
     done = {name: [row["name"] for row in rows if row["status"] == "ok"] for name, rows in facts["sections"].items()}
     assert list(done) == ["doctor", "checkpoints", "bandwidth", "latencies", "tuning", "models"]
     assert f"tests, {TARGETS[vendor]} instructions" in done["doctor"]
-    assert [len(rows) for rows in done.values()][1:] == [1, 2, 5, 2, 4]
+    assert [len(rows) for rows in done.values()][1:] == [1, 2, 6, 2, 4]
     assert "shared, tp 2" in done["models"] and facts["complete"]
     chip = load_target(tmp_path / "report" / "hardware.yaml")
     assert chip.costs.read_gb_s == pytest.approx(max(row["gb_s"] for row in facts["sections"]["bandwidth"]), rel=0.001)
-    assert {"memory_us", "load_us", "handoff_us", "link_us"} < facts["hardware"]["costs"].keys()
+    assert {"memory_us", "load_us", "handoff_us", "link_us", "warp_instructions_per_us"} < facts["hardware"][
+        "costs"
+    ].keys()
     page = (tmp_path / "report" / "report.md").read_text()
     assert "**emulated**" in page and "measured" not in page
     assert json.loads((tmp_path / "report" / "trace.json").read_text())["traceEvents"]
@@ -75,6 +77,8 @@ class Chip:
         return self.rate
 
     def rounds(self, kind, loaded, words=0):
+        if kind == probe.Kind.LONE_LOAD:
+            return self.rounds(probe.Kind.LOAD, loaded) + 8 * (words - 132) / 90e3
         times = {probe.Kind.BARRIER: (0, 0), probe.Kind.LOAD: (0.2, 0.3), probe.Kind.HANDOFF: (0.7, 1.9)}
         return 0.05 + times[kind][loaded] + 8 * max(words - 132, 0) * 132 / 4000e3
 
@@ -85,7 +89,9 @@ def test_the_constants_of_a_known_chip_are_recovered_and_failures_cost_only_thei
         if model == "laneformer-2b":
             os.kill(os.getpid(), signal.SIGKILL)
         logits = golden(CASES / "llama")[1] * (2 if flight == 98304 else 1)  # the fastest is wrong
-        return visit.models.Timing({49152: 900, 65536: 950, 98304: 10}.get(flight, 1000), 10**9, logits)
+        return visit.models.Timing(
+            {49152: 900, 65536: 950, 98304: 10}.get(flight, 1000), 10**9, logits, "", 2 * options.traced
+        )
 
     monkeypatch.setattr(probe, "opened", Chip)
     monkeypatch.setattr(visit.Visit, "builds", lambda self: [])
@@ -99,7 +105,8 @@ def test_the_constants_of_a_known_chip_are_recovered_and_failures_cost_only_thei
 
     chip, shipped = load_target(report.hardware), load_target("h100")
     costs = {"read_gb_s": 3000, "memory_us": 0.8, "sync_us": 0.05, "poll_gb_s": 4000}
-    costs |= {"load_us": (0.2, 0.3), "handoff_us": (0.7, 1.9)}
+    costs |= {"load_us": (0.2, 0.3), "handoff_us": (0.7, 1.9), "block_poll_gb_s": 90}
+    costs |= {"warp_instructions_per_us": 300, "phase_us": 0.4, "step_us": 0.04}
     assert chip == replace(shipped, flight_bytes=49152, costs=replace(shipped.costs, **costs))
     assert report.failures == ["doctor: kogc doctor", "tuning: flight_bytes: 98304", "models: laneformer-2b, tp 1"]
     page = (report.folder / "report.md").read_text()

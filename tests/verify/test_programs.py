@@ -46,14 +46,18 @@ def another_cache(phase):
     ("name", "change", "message"),
     [
         ("wo", without(Epilogue), "has no producer"),
-        ("router", without(Sync), "no barrier"),
+        ("route", without(Sync), "no barrier"),
         ("attention", another_cache, "write it otherwise"),
         (
             "route",
             lambda phase: replace(phase, instructions=phase.instructions[-1:] + phase.instructions[:-1]),
             "before every token",
         ),
-        ("router", with_local("sums", lambda own: own["sums"]._replace(offset=own["operand"].end - 32)), "another"),
+        (
+            "router",
+            with_local("sums", lambda own: own["sums"]._replace(offset=own["operand"].end - 32, bytes=64)),
+            "another",
+        ),
         ("router", with_local("products", lambda own: own["products"]._replace(copies=2)), "another token's"),
         ("down", lambda phase: replace(phase, sharing="together"), "another token's"),
     ],

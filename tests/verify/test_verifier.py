@@ -188,8 +188,38 @@ def test_a_state_that_is_not_written_back_or_lies_over_another():
         with_instructions(good, title, LoadState | Store, lambda instruction: replace(instruction, offset=0)),
         "states overlap",
     )
-    rejects(with_program(good, 0, prompt_phases=good.decode.prompt_phases - 1), "prompt steps skip")
+    shorter = [replace(each, prompt_phases=each.prompt_phases - 1) for each in good.programs]
+    rejects(replace(good, programs=tuple(shorter)), "prompt steps skip")
 
 
 def test_shared_memory_that_does_not_fit(good):
     rejects(replace(good, target=replace(good.target, shared_bytes=good.decode.local_bytes - 1)), "does not fit")
+
+
+@pytest.fixture(scope="module")
+def routed():
+    verify(schedule := schedule_of(CASES / "gpt_oss", "h200", blocks=5, tp=8))
+    return schedule
+
+
+def test_only_the_first_warp_s_buffers_do_without_a_barrier(routed):
+    def weakened(old, new):
+        return edited(routed, "layer 0: route", instructions=lambda each: tuple(new if s == old else s for s in each))
+
+    instructions = routed.decode.phases[find(routed, "layer 0: route")].instructions
+    assert Sync(in_warp=True) in instructions
+    verify(weakened(Sync(in_warp=True), Sync()))
+    rejects(weakened(Sync(), Sync(in_warp=True)), "no barrier since its write")
+    without = tuple(each for each in instructions if each != Sync(in_warp=True))
+    rejects(edited(routed, "layer 0: route", instructions=lambda _: without), "no barrier since its write")
+
+
+def test_a_phase_whose_buffers_the_next_takes_over_ends_in_a_barrier(routed):
+    rejects(edited(routed, "layer 0: attention", runs_on=lambda _: True), "still in use")
+
+
+def test_a_channel_that_some_steps_skip_needs_wide_words():
+    verify(good := schedule_of(CASES / "deepseek_v4", blocks=3))
+    search = next(node for node in good.channels if isinstance(node.op, ops.Search))
+    narrow = good.channels[search]._replace(wide=False)
+    rejects(replace(good, channels={**good.channels, search: narrow}), "a stale tag: .* needs wide words")

@@ -1,6 +1,6 @@
 """Splits each attention over blocks, as flash-decoding does.
 
-An `Attend` gets one more batch axis: each split attends over its share of the cache, and plain ops merge the shares.
+An `Attend` gets one more batch axis: each split attends over its share of the cache, and a `Combine` joins the shares.
 A `Search` is split too, and its axes say which split has which row.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from kogc.cost.choices import Caches, attention_plan
 from kogc.ir import ops
@@ -18,7 +17,7 @@ from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node, value_starts_key
 from kogc.target import Target
 
-_MOST_FACTORED = 200
+_MOST_FACTORED, _LEAST_SCORE = 200, -1e30
 SPLIT = "#split"
 
 
@@ -43,13 +42,7 @@ def _search(builder: Builder, node: Node, inputs: list[Node], target: Target) ->
     chunks = -(-search.window // target.attention_chunk)
     split = Axis(SPLIT, -(-chunks // -(-chunks // target.blocks)))
     axes = Axis("#round", -(-chunks // split.size)), split, Axis("#row", target.attention_chunk)
-    inputs[1] = _copy(builder, "key", inputs[1], search.key)
     return builder.add(replace(search, splits=split.size), inputs, axes)
-
-
-def _copy(builder: Builder, name: Literal["query", "key", "value"], source: Node, axes: Axes) -> Node:
-    builder.names[copy := builder.add(ops.Copy(name), [source], axes)] = name
-    return copy
 
 
 def _attention(
@@ -124,11 +117,9 @@ def _caches(attend: ops.Attend) -> Caches:
 def _shares(builder: Builder, attend: ops.Attend, inputs: list[Node]) -> Node:
     q, k, v, *search = inputs
     heads, splits = attend.batch + attend.query, attend.splits
-    q, k = _copy(builder, "query", q, heads + attend.key), _copy(builder, "key", k, attend.batch + attend.key)
-    v = k if attend.inside else _copy(builder, "value", v, attend.batch + attend.value)
     # A head's shares lie together, for the one block that merges them.
     axes = heads + (Axis(SPLIT, splits),) * (splits > 1) + attend.value
-    return builder.add(attend, [q, k, v, *search], axes)
+    return builder.add(attend, [q, k, k if attend.inside else v, *search], axes)
 
 
 def _merged(builder: Builder, shares: list[Node], sink: list[Node]) -> Node:
@@ -137,16 +128,30 @@ def _merged(builder: Builder, shares: list[Node], sink: list[Node]) -> Node:
     if len(shares) == attend.splits == 1 and not sink:
         return shares[0]
 
+    def splits_of(node: Node) -> Axes:
+        return tuple(axis for axis in node.axes if axis.name == SPLIT)
+
     def over_splits(kind: ops.Reduction, terms: list[Node]) -> Node:
-        splits = (tuple(axis for axis in term.axes if axis.name == SPLIT) for term in terms)
-        parts = [builder.reduce(kind, t, split) if split else t for t, split in zip(terms, splits, strict=True)]
+        parts = [builder.reduce(kind, term, splits_of(term)) if splits_of(term) else term for term in terms]
         return functools.reduce(functools.partial(builder.map, "add" if kind == "sum" else kind), parts)
 
+    def log_sum_exp(terms: list[Node]) -> Node:
+        if len(terms) == 1 and not splits_of(terms[0]):
+            return terms[0]
+        top = over_splits("max", [*terms, builder.constant(_LEAST_SCORE)])
+        total = over_splits("sum", [builder.map("exp", builder.map("sub", term, top)) for term in terms])
+        return builder.map("add", top, builder.map("log", total))
+
+    def weighted(whole: Node, mass: Node, other: Node) -> Node:
+        odds = builder.map("add", builder.constant(1), builder.map("exp", builder.map("sub", other, mass)))
+        return builder.add(ops.Map("mul"), [whole, builder.map("div", builder.constant(1), odds)], whole.axes)
+
     masses = [builder.add(ops.LogSumExp(), [each], without(each.axes, attend.value)) for each in shares]
-    top = over_splits("max", masses + sink)
-    weights = [builder.map("exp", builder.map("sub", mass, top)) for mass in masses + sink]
-    terms = [builder.map("mul", each, weight) for each, weight in zip(shares, weights, strict=False)]
-    scale = builder.map("div", builder.constant(1), over_splits("sum", weights))
-    merged = builder.add(ops.Map("mul"), [over_splits("sum", terms), scale], attend.batch + attend.query + attend.value)
-    builder.names |= dict.fromkeys(shares, "shares") | dict.fromkeys(weights, "weight") | {merged: "attended"}
+    parts, axes = list[Node](), attend.batch + attend.query + attend.value
+    for each, mass in zip(shares, masses, strict=True):
+        others = [other for other in masses if other is not mass] + sink
+        inputs = [each, mass, *([log_sum_exp(others)] if others else [])]
+        parts.append(builder.add(ops.Combine(splits_of(each)), inputs, axes) if splits_of(each) else weighted(*inputs))
+    merged = over_splits("sum", parts)
+    builder.names |= dict.fromkeys(shares, "shares") | {merged: "attended"}
     return merged

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kogc.abi.manifest import Manifest
+from kogc.abi.structs import TAG_BITS
 from kogc.api.engine import Engine
 from kogc.compiler.model import Model
 from kogc.compiler.pipeline import generate
@@ -39,8 +40,8 @@ class Step(NamedTuple):
 
     ids: Sequence[int]
     logits: Array
-    values: Array  # [rank, word]
-    written: Array
+    words: Array  # of the channels, as [rank, word]
+    tag: int  # of the wide ones that the last step wrote
 
 
 class _Part(NamedTuple):
@@ -146,13 +147,11 @@ def _size(array: Array) -> np.float64:
 def _parts(step: Step, channel: Channel, origin: Origin, axes: Axes) -> Iterator[_Part]:
     shards = {shard.own.name.rpartition("/")[0]: shard for shard in origin.shards}
     own = tuple(shards[axis.name].own if axis.name in shards else axis for axis in axes)
+    words = step.words[:, channel.offset :][:, : channel.span]
+    bits, fresh = (words[:, ::2], words[:, 1::2] == step.tag) if channel.wide else (words & ~np.uint32(TAG_BITS), True)
     values, written = (
-        align(
-            words[:, channel.offset :][:, : channel.words].reshape(-1, *(axis.size for axis in channel.axes)),
-            channel.axes,
-            own,
-        )
-        for words in (step.values, step.written)
+        align(each.reshape(-1, *(axis.size for axis in channel.axes)), channel.axes, own)
+        for each in np.broadcast_arrays(bits.view(np.float32), fresh)
     )
     for rank in range(len(values)):
         at, real = [], []

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from kogc.abi.structs import WORD_BYTES
 from kogc.base.errors import KogcError
 from kogc.compiler.model import Model
 from kogc.compiler.pipeline import parameters_of, weight_bytes
-from kogc.cost.pace import IDLE, LOADED, WORD_BYTES
+from kogc.cost.pace import IDLE, LOADED, Pace
 from kogc.ir.phases import Append, MatMul, Phase
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
@@ -77,6 +78,7 @@ def account_for(
         "mailboxes": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
+    logits = schedule.decode.phases[-1].partition.longest[0]
     bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)
     facts = {
         "target": target.name,
@@ -104,6 +106,10 @@ def account_for(
         "predicted_first_token_s": sorted(
             (prompt_us(schedule, load, tokens) + token.time) / 1e6 for load, token in ((IDLE, idle), (LOADED, loaded))
         ),
+        "predicted_sampling_us": {
+            name: [Pace(schedule.target, load).selecting(logits, name == "top_p") for load in (IDLE, LOADED)]
+            for name in ("top_k", "top_p")
+        },
         "predicted_us": {activity: [idle.total(activity), loaded.total(activity)] for activity in ACTIVITIES},
     }
     return Account(schedule, lines, idle, loaded, facts)

@@ -93,9 +93,8 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
             for instruction in phase.instructions
             if isinstance(instruction, MatMul) and instruction.route
         ]
-        held = phase.inherited[:1] if _kind(phase) == "matrices" else ()
         taken = {node: "collective" if isinstance(node.op, ops.Exchange) else "hand-off" for node in phase.waits()}
-        taken = dict.fromkeys([*routes, *held], "local") | taken
+        taken = dict.fromkeys(routes, "local") | taken
         x = max((made[node].x + _BOX + _GAP for node in taken if node in made), default=0)
         details = [f"{line.blocks} blocks", text.size_text(line.streamed_bytes) if line.streamed_bytes else ""]
         boxes.append(box := _Box(x, 44 + _ROW * heights[x], _kind(phase), phase.name, details))
@@ -104,8 +103,7 @@ def _dataflow(account: Account, numbers: Sequence[int]) -> tuple[list[_Box], lis
             arrows.append(_Arrow(source, box, kind, ", ".join(map(schedule.graph.name, nodes))))
         results = [node for instruction in phase.instructions for node in published(instruction)]
         results += [instruction.route for instruction in phase.instructions if isinstance(instruction, SignalRoute)]
-        following = schedule.decode.phases[number + 1].inherited if number + 1 < len(schedule.decode.phases) else ()
-        made |= dict.fromkeys([*results, *(node for node in following if node not in phase.inherited)], box)
+        made |= dict.fromkeys(results, box)
     return boxes, arrows
 
 

@@ -180,7 +180,7 @@ class _Player:
             self._cached[key] = self._per_block(tasks, 1)
         busy, pace, began = self._cached[key], self.pace, self.clock.copy()
         before_matmul = True
-        for instruction in (*phase.instructions, Sync()):
+        for instruction in (*phase.instructions, *[Sync()] * (not phase.runs_on)):
             before_matmul &= not isinstance(instruction, MatMul)
             if isinstance(instruction, Append) and is_needless(instruction.node, self.tokens):
                 break
@@ -209,7 +209,7 @@ class _Player:
     def _instruction(self, phase: Phase, instruction: Instruction, turn: int, busy: Times) -> None:
         pace, costs = self.pace, self.pace.costs
         match instruction:
-            case Sync():
+            case Sync(in_warp=False):
                 self._spend("maths", busy * costs.sync_us)
             case Compute(node) if is_long_reduction(node):
                 self._spend("maths", busy * (costs.step_us + costs.sync_us))
@@ -222,7 +222,6 @@ class _Player:
                 self.resumes = np.where(self.fetched >= self.unknown[0][1], self.clock + costs.memory_us, self.resumes)
                 self.unknown.pop([each for each, _ in self.unknown].index(route))
             case MatMul():
-                self._spend("maths", busy * len(instruction.layout.panels()) * costs.sync_us)
                 self._matmul(*self.product(phase, instruction, turn))
             case Attention():
                 self._attend(instruction, _rounds(phase.partition)[turn])
@@ -249,9 +248,9 @@ class _Player:
         self._spend("attention", self._per_block(tasks, [times[count] for count in rows]))
 
     def _grid_barrier(self, instruction: Sample) -> None:
-        pace, barriers = self.pace, 5 * self.pace.costs.sync_us + 2 * self.pace.costs.step_us
+        pace, barriers = self.pace, self.pace.choosing()
         self._spend("hand-off", self.clock.max() + pace.handoff - self.clock)
-        self._spend("polling", pace.poll(2 * self.target.blocks, 1 if instruction.across else self.target.blocks))
+        self._spend("polling", pace.poll(4 * self.target.blocks, 1 if instruction.across else self.target.blocks))
         self._spend("maths", barriers)
         if instruction.across:
             self._spend("collective", pace.link + barriers)

@@ -87,6 +87,7 @@ def summary(account: Account) -> list[tuple[str, str]]:
 def time_rows(account: Account) -> list[tuple[str, ...]]:
     times = {MEANINGS[name]: pair for name, pair in account.facts["predicted_us"].items() if max(pair) > 0}
     times["a token"] = account.idle.time, account.loaded.time
+    times |= {f"more with {name}": pair for name, pair in account.facts["predicted_sampling_us"].items()}
     return [(name, *(f"{time:,.0f}" for time in pair)) for name, pair in times.items()]
 
 

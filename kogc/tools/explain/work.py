@@ -17,7 +17,6 @@ from kogc.ir.phases import (
     MatMul,
     Phase,
     Receive,
-    ReceiveNormed,
     ReceiveRows,
     Sample,
     SelectRows,
@@ -65,21 +64,21 @@ def cache_rows(instruction: Attention, task: Task, chunk: int, tokens: int) -> i
 
 
 def polled_words(schedule: Schedule, phase: Phase, instruction: Instruction, tokens: int) -> int:
-    """By each task, if every word has arrived when it is first polled."""
+    """Of 4 bytes, by each task, if every word has arrived when it is first polled."""
     match instruction:
         case Receive():
             return sum(size_of(phase.locals[node].axes) for node in instruction.nodes)
+        case ReceiveRows(total=Node()):
+            return schedule.target.ranks * phase.partition.longest[instruction.row_set]
         case ReceiveRows():
             return size_of(phase.locals[instruction.node].axes)
-        case ReceiveNormed():
-            return size_of(phase.locals[instruction.gained].axes)
         case MatMul() if instruction.direct:
             return size_of(instruction.dot.over)
         case SelectRows() if not is_needless(instruction.search, tokens):
             live = live_rows(instruction.search, tokens)
-            return live + 4 * max(live - instruction.held, 0)
+            return 2 * (live + 4 * max(live - instruction.held, 0))
         case Sample():
-            return 2 * (schedule.target.ranks if instruction.across else schedule.target.blocks)
+            return 4 * (schedule.target.ranks if instruction.across else schedule.target.blocks)
     return 0
 
 
@@ -106,7 +105,7 @@ def maths_of(schedule: Schedule, phase: Phase, instruction: Instruction) -> Math
             place = node.inputs[0] if isinstance(instruction, Store) else node
             local = phase.locals.get(place) or schedule.decode.resident.get(place)
             elements, (count, loads) = size_of(local.axes) if local else 1, inline(node.inputs)
-            if isinstance(node.op, ops.Reduce):
+            if isinstance(node.op, ops.Reduce | ops.Combine):
                 return Maths(elements * size_of(node.op.over), count + 1, loads)
             if isinstance(node.op, ops.TopK):  # one warp takes each round
                 each = -(-node.op.along.size // schedule.target.warp_lanes)
@@ -117,17 +116,23 @@ def maths_of(schedule: Schedule, phase: Phase, instruction: Instruction) -> Math
                 loads or isinstance(node.op, ops.Weight),
             )
         case MatMul():
-            count, loads = (0, False) if instruction.direct else inline([instruction.operand])
-            return Maths(instruction.layout.columns * instruction.layout.slots, count + 2, loads)
-        case ReceiveNormed():
-            return Maths(size_of(phase.locals[instruction.gained].axes), 2, False)
+            count, loads = inline(instruction.evaluated)
+            splits = 2 * (schedule.target.producer_warps > 0)  # into the matrix units' two terms
+            # A norm's gains are loaded before the operand's words are polled.
+            waits = loads and not instruction.direct
+            return Maths(instruction.layout.columns * instruction.layout.slots, count + splits, waits)
         case Epilogue():
             count, loads = (
                 inline(instruction.outside())[0],
                 inline([n for n in instruction.outside() if n not in instruction.early])[1],
             )
             rows = max(task.rows[instruction.row_set].length for task in phase.partition.tasks)
-            return Maths(rows, count + len(instruction.chain) + len(instruction.sends), loads)
+            dots = sum(isinstance(node.op, ops.Dot) for node in instruction.chain) + bool(instruction.scale)
+            stores = sum(
+                schedule.target.ranks if isinstance(node.op, ops.Exchange) else 2 for node in instruction.sends
+            )
+            parts = dots * (schedule.target.consumer_warps - 1)  # each warp's, of a product
+            return Maths(rows, count + len(instruction.chain) + stores + parts, loads)
         case Sample():
             return Maths(-(-instruction.logits.size // schedule.target.blocks), 2, False)
     return None

@@ -37,6 +37,7 @@ class Timing(NamedTuple):
     bytes_per_token: int
     logits: NDArray[np.float32]
     summary: str = ""  # of a trace
+    slowness: float = 0  # a block's work in that trace, without its waits, over the cost model's
 
 
 def random_model(model: Model, plan: Plan) -> Resolved:
@@ -49,7 +50,8 @@ def build(model: Resolved, options: Options) -> None:
 
 
 def check(folder: Path, options: Options, plan: Plan) -> Verdict:
-    tokens, expected = (each[: plan.positions] for each in read_golden(folder / "golden.npz"))
+    tokens, expected = read_golden(folder / "golden.npz")
+    tokens, expected = tokens[: plan.positions], expected[: plan.positions]
     with open_engine(resolve(folder), options)[0] as engine:
         found = (logits_of(engine, tokens, together=together) for together in (False, True))
         verdicts = [compare(each, np.asarray(expected), TOLERANCES["gpu"]) for each in found]
@@ -78,7 +80,10 @@ def time_model(model: Model, options: Options, plan: Plan, trace_file: Path | No
             return Timing(1e6 / speed, size, logits)
         trace = read_trace(engine, plan.prompt_tokens, plan.tokens, plan.method != "measured")
         trace.write(trace_file)
-        return Timing(1e6 / speed, size, logits, trace.summary())
+    working = sum(row["us"] - row["handoffs_us"] - row["weights_us"] for row in trace.kinds())
+    modelled = account_for(random_model(model, plan), manifest.target, {}, plan.prompt_tokens).idle
+    slowness = working / sum(map(modelled.total, ("matrices", "attention", "maths")))
+    return Timing(1e6 / speed, size, logits, trace.summary(), slowness)
 
 
 def predict(model: Model, options: Options, hardware: Path, plan: Plan) -> list[float]:

@@ -28,7 +28,8 @@ class Plan:
         ("attention_splits", 1 / 8),
         ("attention_chunk", 0.5),
         ("attention_chunk", 2),
-        ("attention_queries", 0.5),
+        ("attention_prefetch_bytes", 1 / 2048),  # less than a line, so none
+        ("consumer_warps", 0.5),
         ("panel_columns", 0.5),
         ("slot_bytes", 0.5),
         ("poll_words", 0.25),

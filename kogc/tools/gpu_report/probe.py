@@ -24,6 +24,7 @@ from kogc.toolchain import compiled, toolchain_for
 from kogc.tools.gpu_report.plan import Plan
 
 _HEADER = Declarations("templates/gpu/probe.h")
+POLL_BYTES = 8  # a wide word
 MOST_WORDS, _CHUNK_BYTES = _HEADER.constant("MOST_WORDS"), _HEADER.constant("CHUNK_BYTES")
 _LEAST_SLOT, _MOST_SLOTS = 4096, 32
 _WARPS = 4  # that empty the ring, and as many that poll: a CDNA block holds no more
@@ -34,6 +35,7 @@ _ORDER, _TIMES = np.dtype(_HEADER.fields("Order")), np.dtype(_HEADER.fields("Tim
 
 class Kind(enum.IntEnum):
     BARRIER, LOAD, HANDOFF, LINK = map(_HEADER.constant, ("BARRIER", "LOAD", "HANDOFF", "LINK"))
+    LONE_LOAD = _HEADER.constant("LONE_LOAD")  # only the first block polls
 
 
 class Reading(NamedTuple):
@@ -109,9 +111,10 @@ class Probe:
             raise KogcError(f"a wait in the probe timed out ({kind.name.lower()}, {'loaded' if loaded else 'idle'})")
         own = times[0]  # each GPU has its own clock
         streaming = own["stream_end"].max() - own["stream_start"].min()
+        spans = own["rounds_end"] - own["rounds_start"]
         return Reading(
             float(chunks * _CHUNK_BYTES * self._blocks / max(streaming, 1)),
-            float(np.median(own["rounds_end"] - own["rounds_start"])) / 1000 / max(rounds, 1),
+            float(spans[0] if kind == Kind.LONE_LOAD else np.median(spans)) / 1000 / max(rounds, 1),
             bool(np.median(own["stream_end"] - own["rounds_end"]) >= 0),
         )
 

@@ -16,7 +16,6 @@ from kogc.api.loader import Options
 from kogc.base import limits
 from kogc.base.errors import KogcError
 from kogc.compiler.model import resolve
-from kogc.cost.pace import WORD_BYTES
 from kogc.runtime.card import Card, choose_cards, first_supported
 from kogc.target import Target
 from kogc.tools import doctor
@@ -154,7 +153,8 @@ class Visit:
 
         wide = f"hand-off of {probe.MOST_WORDS:,} words"
         orders = {"barrier": (Kind.BARRIER, 0), "load": (Kind.LOAD, 0), "hand-off": (Kind.HANDOFF, 0)}
-        orders[wide] = Kind.HANDOFF, probe.MOST_WORDS
+        lone = f"one block's load of {probe.MOST_WORDS:,} words"
+        orders |= {wide: (Kind.HANDOFF, probe.MOST_WORDS), lone: (Kind.LONE_LOAD, probe.MOST_WORDS)}
         if not (times := self.attempt("hand-offs", partial(measure, 1, orders))):
             return
         if self.ranks > 1:
@@ -165,9 +165,11 @@ class Visit:
         for name, cost in (("load", "load_us"), ("hand-off", "handoff_us"), ("link", "link_us")):
             if name in times:
                 self.report.set_cost(cost, *(each - barrier for each in times[name]))
+        more = probe.POLL_BYTES * (probe.MOST_WORDS - self.target.blocks)
         if (longer := times[wide][0] - times["hand-off"][0]) > 0:
-            more = WORD_BYTES * (probe.MOST_WORDS - self.target.blocks) * self.target.blocks
-            self.report.set_cost("poll_gb_s", more / longer / 1e3)
+            self.report.set_cost("poll_gb_s", more * self.target.blocks / longer / 1e3)
+        if (longer := times[lone][0] - times["load"][0]) > 0:
+            self.report.set_cost("block_poll_gb_s", more / longer / 1e3)
 
     def tuning(self) -> None:
         model, plan = self.plan.swept, self.plan
@@ -197,7 +199,12 @@ class Visit:
             options = self.options_for(model)
             self.time(f"{_name(model)}, tp {options.tp}", model, options)
         self.time(f"{dense} with hardware.yaml", plan.dense, replace(self.shipped, target=self.report.hardware), first)
-        self.time(f"{dense}, traced", plan.dense, replace(self.shipped, traced=True), first)
+        traced = self.time(f"{dense}, traced", plan.dense, replace(self.shipped, traced=True), first)
+        if traced and traced.slowness:  # these three are all a warp's instructions, so they are slow alike
+            costs = self.target.costs
+            self.report.set_cost("warp_instructions_per_us", costs.warp_instructions_per_us / traced.slowness)
+            self.report.set_cost("phase_us", costs.phase_us * traced.slowness)
+            self.report.set_cost("step_us", costs.step_us * traced.slowness)
 
     def time(
         self, name: str, model: Model, options: Options, like: models.Timing | None = None
