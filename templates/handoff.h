@@ -79,11 +79,11 @@ struct Polls {
       loaded = load_two_words(from.word + int(at(j)));
     else
       loaded = load_word(from.word + int(at(j)));
-    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+    unrolled<HALVES>([&](int i) { got[j][i] = u32(loaded >> 32 * i); });
   }
   // Takes the tag out of words that have it, or puts it back.
   KOG_DEVICE void toggle() {
-    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+    unrolled<N * WIDTH>([&](int j) { got[j / WIDTH][WIDE + j % WIDTH] ^= from.tag; });
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
@@ -95,17 +95,17 @@ struct Polls {
 #endif
     toggle();
     u32 late = 0;
-    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
     if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
   }
   // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
   KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < N; ++j) {
+      unrolled<N>([&](int j) {
         if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);  // fault: poll
-      }
+      });
       u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
       const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
       const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
       if (!any_lane(waits)) return;  // fault: poll-again
@@ -117,14 +117,15 @@ struct Polls {
 template <int N, int WIDTH = 1, class Word, class At>
 KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
   Polls<N, WIDTH, Word, At> polls{from, at};
-  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  if (wanted) unrolled<N>([&](int j) { polls.load(j); });
   return polls;
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class Word, class At, class Use>
 KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
     if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * THREADS + b.thread;
@@ -141,14 +142,13 @@ KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
 }
 
 // A sum of which each warp has left its part.
+template <int STRIDE = 1>
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
-  float sums[CONSUMER_WARPS];
-  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
-  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
-    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
-  }
-  return sums[0];
+  if constexpr (STRIDE == 1) parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  if constexpr (STRIDE == CONSUMER_WARPS)
+    return *parts;
+  else
+    return sum_of_warps<2 * STRIDE>(parts) + sum_of_warps<2 * STRIDE>(parts + STRIDE);
 }
 
 // The slice of a channel that a task reads. It starts at a multiple of its size.

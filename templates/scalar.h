@@ -8,6 +8,12 @@ namespace kog {
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
 
+// Calls body(i) for each i < N. To unroll a real loop, a compiler spends time in proportion to the whole kernel.
+template <int N, class Body>
+KOG_DEVICE void unrolled(Body body) {
+  if constexpr (N > 0) unrolled<N - 1>(body), body(N - 1);
+}
+
 template <class T>
 KOG_DEVICE T min(T a, T b) {
   return b < a ? b : a;

@@ -66,7 +66,9 @@ KOG_DEVICE Picked<C> pick_rows(Block& b, const C& cache, Channel<u64> scores, u3
   poll<HELD>(b, held, scores, [&](u32 i, u32 bits) { keys[i] = key_of(from_bits(bits)); });
   for (int i = b.thread; i * 32 < cache.rows; i += THREADS) marks[i] = 0;
   const auto each_entry = [&](auto use) {
-    for (u32 i = b.thread; i < held; i += THREADS) use(u64(keys[i]) << 32 | ~i);
+    KOG_ROLLED for (u32 done = 0; done < held; done += THREADS) {
+      if (const u32 i = done + b.thread; i < held) use(u64(keys[i]) << 32 | ~i);
+    }
     if constexpr (C::WINDOW > HELD)
       poll<C::WINDOW - HELD>(b, cache.live - held, scores + HELD,
                              [&](u32 i, u32 bits) { use(u64(key_of(from_bits(bits))) << 32 | ~(HELD + i)); });

@@ -1,6 +1,6 @@
 # The most that `make counts` allows for a token. `make counts COUNTS=--update` writes this file.
-gpt-oss-120b on h200: {instructions: 271805, barriers: 1592, loads: 1918}
-gpt-oss-120b on mi300x: {instructions: 231977, barriers: 1461, loads: 2496}
-laneformer-2b on h200: {instructions: 83131, barriers: 456, loads: 421}
-laneformer-2b on mi300x: {instructions: 62781, barriers: 410, loads: 516}
-llama-3.2-1b on h100: {instructions: 123594, barriers: 680, loads: 437}
+gpt-oss-120b on h200: {instructions: 153789, barriers: 684, loads: 964}
+gpt-oss-120b on mi300x: {instructions: 143698, barriers: 685, loads: 1328}
+laneformer-2b on h200: {instructions: 39277, barriers: 222, loads: 217}
+laneformer-2b on mi300x: {instructions: 38446, barriers: 222, loads: 305}
+llama-3.2-1b on h100: {instructions: 62986, barriers: 344, loads: 267}

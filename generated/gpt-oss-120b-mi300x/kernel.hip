@@ -7,71 +7,71 @@
 //    299  templates/abi.h
 //    403  config.h
 //    458  templates/scalar.h
-//    539  templates/gpu/stream.h
-//    628  templates/gpu/scopes.h
-//    668  templates/gpu/watchdog.h
-//    703  targets/amd/ring.h
-//    825  templates/step.h
-//    846  templates/gpu/block.h
-//   1023  templates/gpu/loops.h
-//   1107  templates/handoff.h
-//   1278  templates/layout.h
-//   1315  templates/gpu/operand.h
-//   1482  targets/amd/tile.h
-//   1570  targets/amd/attention_tile.h
-//   1596  templates/cache.h
-//   1643  templates/gpu/attention.h
-//   1909  templates/task.h
-//   1930  templates/tokens.h
-//   1965  templates/dispatch.h
-//   2047  templates/gpu/lanes.h
-//   2082  templates/gpu/matmul.h
-//   2282  templates/phases.h
-//   2319  templates/gpu/receive.h
-//   2382  templates/sample.h
-//   2653  templates/model.h
-//   2669  templates/gpu/quantised.h
-//   2731  targets/amd/quantised_tile.h
-//   2815  templates/formats/mxfp4.h
-//   2843  the model's tables
-//   3715  decoding: decode_position
-//   3737  decoding: decode_wk_wv_wq, in layer 0
-//   3814  decoding: decode_attention, in 18 layers from 0 to 34
-//   3863  decoding: decode_wo, in 18 layers from 0 to 34
-//   3907  decoding: decode_all_reduce, in layer 0
-//   3944  decoding: decode_router, in 36 layers from 0 to 35
-//   3983  decoding: decode_route, in 36 layers from 0 to 35
-//   4016  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4089  decoding: decode_down, in 36 layers from 0 to 35
-//   4118  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4162  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4231  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4280  decoding: decode_relay, in 18 layers from 1 to 35
-//   4319  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4345  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4376  decoding: decode_lm_head
-//   4407  decoding: decode_choose
-//   4416  decoding: the order of the phases
-//   4796  a step of up to 8 tokens: multi_token_position
-//   4822  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4907  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4961  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5013  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5055  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5102  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5142  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5225  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5259  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5307  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5384  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5438  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5482  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5515  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5551  a step of up to 8 tokens: multi_token_lm_head
-//   5592  a step of up to 8 tokens: multi_token_choose
-//   5605  a step of up to 8 tokens: the order of the phases
-//   5995  templates/token_loop.h
-//   6079  templates/gpu/entry.h
+//    545  templates/gpu/stream.h
+//    634  templates/gpu/scopes.h
+//    674  templates/gpu/watchdog.h
+//    709  targets/amd/ring.h
+//    831  templates/step.h
+//    852  templates/gpu/block.h
+//   1029  templates/gpu/loops.h
+//   1113  templates/handoff.h
+//   1284  templates/layout.h
+//   1321  templates/gpu/operand.h
+//   1488  targets/amd/tile.h
+//   1576  targets/amd/attention_tile.h
+//   1602  templates/cache.h
+//   1649  templates/gpu/attention.h
+//   1922  templates/task.h
+//   1943  templates/tokens.h
+//   1978  templates/dispatch.h
+//   2060  templates/gpu/lanes.h
+//   2095  templates/gpu/matmul.h
+//   2295  templates/phases.h
+//   2332  templates/gpu/receive.h
+//   2395  templates/sample.h
+//   2666  templates/model.h
+//   2682  templates/gpu/quantised.h
+//   2744  targets/amd/quantised_tile.h
+//   2828  templates/formats/mxfp4.h
+//   2856  the model's tables
+//   3728  decoding: decode_position
+//   3750  decoding: decode_wk_wv_wq, in layer 0
+//   3827  decoding: decode_attention, in 18 layers from 0 to 34
+//   3876  decoding: decode_wo, in 18 layers from 0 to 34
+//   3920  decoding: decode_all_reduce, in layer 0
+//   3957  decoding: decode_router, in 36 layers from 0 to 35
+//   3996  decoding: decode_route, in 36 layers from 0 to 35
+//   4029  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4102  decoding: decode_down, in 36 layers from 0 to 35
+//   4131  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4175  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4244  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4293  decoding: decode_relay, in 18 layers from 1 to 35
+//   4332  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4358  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4389  decoding: decode_lm_head
+//   4420  decoding: decode_choose
+//   4429  decoding: the order of the phases
+//   4809  a step of up to 8 tokens: multi_token_position
+//   4835  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4920  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4974  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5026  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5068  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5115  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5155  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5238  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5272  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5320  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5397  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5451  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5495  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5528  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5564  a step of up to 8 tokens: multi_token_lm_head
+//   5605  a step of up to 8 tokens: multi_token_choose
+//   5618  a step of up to 8 tokens: the order of the phases
+//   6008  templates/token_loop.h
+//   6092  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -462,6 +462,12 @@ namespace kog {
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
+
+// Calls body(i) for each i < N. To unroll a real loop, a compiler spends time in proportion to the whole kernel.
+template <int N, class Body>
+KOG_DEVICE void unrolled(Body body) {
+  if constexpr (N > 0) unrolled<N - 1>(body), body(N - 1);
+}
 
 template <class T>
 KOG_DEVICE T min(T a, T b) {
@@ -1183,11 +1189,11 @@ struct Polls {
       loaded = load_two_words(from.word + int(at(j)));
     else
       loaded = load_word(from.word + int(at(j)));
-    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+    unrolled<HALVES>([&](int i) { got[j][i] = u32(loaded >> 32 * i); });
   }
   // Takes the tag out of words that have it, or puts it back.
   KOG_DEVICE void toggle() {
-    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+    unrolled<N * WIDTH>([&](int j) { got[j / WIDTH][WIDE + j % WIDTH] ^= from.tag; });
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
@@ -1196,17 +1202,17 @@ struct Polls {
   KOG_DEVICE void await(Block& b) {
     toggle();
     u32 late = 0;
-    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
     if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
   }
   // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
   KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < N; ++j) {
+      unrolled<N>([&](int j) {
         if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      }
+      });
       u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
       const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
       const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
       if (!any_lane(waits)) return;
@@ -1218,14 +1224,15 @@ struct Polls {
 template <int N, int WIDTH = 1, class Word, class At>
 KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
   Polls<N, WIDTH, Word, At> polls{from, at};
-  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  if (wanted) unrolled<N>([&](int j) { polls.load(j); });
   return polls;
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class Word, class At, class Use>
 KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
     if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * THREADS + b.thread;
@@ -1242,14 +1249,13 @@ KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
 }
 
 // A sum of which each warp has left its part.
+template <int STRIDE = 1>
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
-  float sums[CONSUMER_WARPS];
-  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
-  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
-    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
-  }
-  return sums[0];
+  if constexpr (STRIDE == 1) parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  if constexpr (STRIDE == CONSUMER_WARPS)
+    return *parts;
+  else
+    return sum_of_warps<2 * STRIDE>(parts) + sum_of_warps<2 * STRIDE>(parts + STRIDE);
 }
 
 // The slice of a channel that a task reads. It starts at a multiple of its size.
@@ -1753,6 +1759,7 @@ struct Pass {
   const C& cache;
   Area& area;
   u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
@@ -1762,7 +1769,7 @@ struct Pass {
   KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
     constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
     constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
-    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, rows - 1));
     const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
     return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
   }
@@ -1770,16 +1777,16 @@ struct Pass {
   // A lane's scores are of the tile's rows from 4 * quarter on.
   KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
     constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
-    const Quad* rows[4 / OWN];
+    const Quad* own_rows[4 / OWN];
     KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
-      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+      own_rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
     }
     KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
       Quad keys[BATCH][4 / OWN];
       KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
         const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
         KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
-            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
+            own_rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
       KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         if (STEPS % BATCH && done + i / 2 >= STEPS) break;
@@ -1801,7 +1808,7 @@ struct Pass {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float x[4], highest = -1e30f;
       KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
-        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        x[i] = first + 4 * quarter + i < rows ? scores[set][i / OWN][i % OWN] : -infinity();
         highest = larger(highest, x[i]);
       }
       highest = across_quarters<Larger>(highest);
@@ -1822,26 +1829,32 @@ struct Pass {
     }
   }
 
-  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+  // Of the tiles' rows, `live` are in the cache.
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS], int live) {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float highest = top[set];
       KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
       const float decay = exp2(top[set] - highest);
       top[set] = highest, total[set] *= decay;
       KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
-      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+    }
+    KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+      if (WIDE && t > 0 && 16 * t >= live) break;  // without a branch, ptxas overlaps the tiles until it spills
+      float factors[SETS];
+      Quad terms[SETS];
+      KOG_UNROLL for (int set = 0; set < SETS; ++set) {
         const Weights& own = tiles[t][query(set)];
-        const float factor = exp2(own.top - highest);
-        const Quad terms = own.terms[quarter];
-        total[set] = fused(factor, own.total, total[set]);
-        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-          const auto rows = [&](int r) {
-            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
-          };
-          Products sums;
-          sums.add(terms, rows(0), rows(2));
-          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
-        }
+        factors[set] = exp2(own.top - top[set]), terms[set] = own.terms[quarter];
+        total[set] = fused(factors[set], own.total, total[set]);
+      }
+      KOG_UNROLL for (int each = 0; each < CHANNELS * SETS; ++each) {
+        const int c = each / SETS, set = each % SETS;
+        const auto pair = [&](int r) {
+          return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+        };
+        Products sums;
+        sums.add(terms[set], pair(0), pair(2));
+        unrolled<OWN>([&](int i) { mixed[set][i][c] = fused(factors[set], sums[i], mixed[set][i][c]); });
       }
     }
   }
@@ -1849,17 +1862,17 @@ struct Pass {
   KOG_DEVICE void run() {
     const bool mixes = first_channel < C::VALUE;
     KOG_UNROLL for (float& each : top) each = -1e30f;
-    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+    KOG_ROLLED for (u32 first = 0; first < rows; first += ROUND_ROWS) {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
-      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
       if constexpr (WIDE) load(first, values);
-      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
-        mix(values, area.weights + tile);
+        mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
       }
     }

@@ -7,62 +7,62 @@
 //    348  templates/abi.h
 //    452  config.h
 //    507  templates/scalar.h
-//    588  templates/gpu/stream.h
-//    677  templates/gpu/scopes.h
-//    717  templates/gpu/watchdog.h
-//    752  targets/nvidia/ring.h
-//    878  templates/step.h
-//    899  templates/gpu/block.h
-//   1076  templates/gpu/loops.h
-//   1134  templates/handoff.h
-//   1305  templates/layout.h
-//   1342  templates/gpu/operand.h
-//   1509  targets/nvidia/tile.h
-//   1583  targets/nvidia/attention_tile.h
-//   1607  templates/cache.h
-//   1654  templates/gpu/attention.h
-//   1920  templates/task.h
-//   1941  templates/tokens.h
-//   1967  templates/gpu/matmul.h
-//   2167  templates/phases.h
-//   2204  templates/gpu/receive.h
-//   2252  templates/sample.h
-//   2523  templates/model.h
-//   2541  the model's tables
-//   2915  decoding: decode_position
-//   2937  decoding: decode_wk_wv_wq, in layer 0
-//   2988  decoding: decode_attention, in 10 layers from 0 to 9
-//   3037  decoding: decode_wo, in layer 0
-//   3101  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3140  decoding: decode_down, in 2 layers from 0 to 1
-//   3178  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3221  decoding: decode_wo_2, in layer 1
-//   3276  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3338  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3386  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3435  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3493  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3534  decoding: decode_split_head
-//   3566  decoding: decode_choose
-//   3575  decoding: the order of the phases
-//   3686  a step of up to 8 tokens: multi_token_position
-//   3712  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3771  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   3825  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3897  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   3944  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   3989  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4040  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4103  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4174  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4230  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4284  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4351  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4400  a step of up to 8 tokens: multi_token_split_head
-//   4441  a step of up to 8 tokens: multi_token_choose
-//   4454  a step of up to 8 tokens: the order of the phases
-//   4567  templates/token_loop.h
-//   4651  templates/gpu/entry.h
+//    594  templates/gpu/stream.h
+//    683  templates/gpu/scopes.h
+//    723  templates/gpu/watchdog.h
+//    758  targets/nvidia/ring.h
+//    884  templates/step.h
+//    905  templates/gpu/block.h
+//   1082  templates/gpu/loops.h
+//   1140  templates/handoff.h
+//   1311  templates/layout.h
+//   1348  templates/gpu/operand.h
+//   1515  targets/nvidia/tile.h
+//   1589  targets/nvidia/attention_tile.h
+//   1613  templates/cache.h
+//   1660  templates/gpu/attention.h
+//   1933  templates/task.h
+//   1954  templates/tokens.h
+//   1980  templates/gpu/matmul.h
+//   2180  templates/phases.h
+//   2217  templates/gpu/receive.h
+//   2265  templates/sample.h
+//   2536  templates/model.h
+//   2554  the model's tables
+//   2928  decoding: decode_position
+//   2950  decoding: decode_wk_wv_wq, in layer 0
+//   3001  decoding: decode_attention, in 10 layers from 0 to 9
+//   3050  decoding: decode_wo, in layer 0
+//   3114  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3153  decoding: decode_down, in 2 layers from 0 to 1
+//   3191  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3234  decoding: decode_wo_2, in layer 1
+//   3289  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3351  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3399  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3448  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3506  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3547  decoding: decode_split_head
+//   3579  decoding: decode_choose
+//   3588  decoding: the order of the phases
+//   3699  a step of up to 8 tokens: multi_token_position
+//   3725  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3784  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   3838  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3910  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   3957  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4002  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4053  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4116  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4187  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4243  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4297  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4364  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4413  a step of up to 8 tokens: multi_token_split_head
+//   4454  a step of up to 8 tokens: multi_token_choose
+//   4467  a step of up to 8 tokens: the order of the phases
+//   4580  templates/token_loop.h
+//   4664  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -511,6 +511,12 @@ namespace kog {
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
+
+// Calls body(i) for each i < N. To unroll a real loop, a compiler spends time in proportion to the whole kernel.
+template <int N, class Body>
+KOG_DEVICE void unrolled(Body body) {
+  if constexpr (N > 0) unrolled<N - 1>(body), body(N - 1);
+}
 
 template <class T>
 KOG_DEVICE T min(T a, T b) {
@@ -1210,11 +1216,11 @@ struct Polls {
       loaded = load_two_words(from.word + int(at(j)));
     else
       loaded = load_word(from.word + int(at(j)));
-    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+    unrolled<HALVES>([&](int i) { got[j][i] = u32(loaded >> 32 * i); });
   }
   // Takes the tag out of words that have it, or puts it back.
   KOG_DEVICE void toggle() {
-    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+    unrolled<N * WIDTH>([&](int j) { got[j / WIDTH][WIDE + j % WIDTH] ^= from.tag; });
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
@@ -1223,17 +1229,17 @@ struct Polls {
   KOG_DEVICE void await(Block& b) {
     toggle();
     u32 late = 0;
-    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
     if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
   }
   // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
   KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < N; ++j) {
+      unrolled<N>([&](int j) {
         if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      }
+      });
       u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
       const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
       const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
       if (!any_lane(waits)) return;
@@ -1245,14 +1251,15 @@ struct Polls {
 template <int N, int WIDTH = 1, class Word, class At>
 KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
   Polls<N, WIDTH, Word, At> polls{from, at};
-  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  if (wanted) unrolled<N>([&](int j) { polls.load(j); });
   return polls;
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class Word, class At, class Use>
 KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
     if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * THREADS + b.thread;
@@ -1269,14 +1276,13 @@ KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
 }
 
 // A sum of which each warp has left its part.
+template <int STRIDE = 1>
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
-  float sums[CONSUMER_WARPS];
-  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
-  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
-    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
-  }
-  return sums[0];
+  if constexpr (STRIDE == 1) parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  if constexpr (STRIDE == CONSUMER_WARPS)
+    return *parts;
+  else
+    return sum_of_warps<2 * STRIDE>(parts) + sum_of_warps<2 * STRIDE>(parts + STRIDE);
 }
 
 // The slice of a channel that a task reads. It starts at a multiple of its size.
@@ -1764,6 +1770,7 @@ struct Pass {
   const C& cache;
   Area& area;
   u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
@@ -1773,7 +1780,7 @@ struct Pass {
   KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
     constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
     constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
-    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, rows - 1));
     const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
     return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
   }
@@ -1781,16 +1788,16 @@ struct Pass {
   // A lane's scores are of the tile's rows from 4 * quarter on.
   KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
     constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
-    const Quad* rows[4 / OWN];
+    const Quad* own_rows[4 / OWN];
     KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
-      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+      own_rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
     }
     KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
       Quad keys[BATCH][4 / OWN];
       KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
         const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
         KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
-            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
+            own_rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
       KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         if (STEPS % BATCH && done + i / 2 >= STEPS) break;
@@ -1812,7 +1819,7 @@ struct Pass {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float x[4], highest = -1e30f;
       KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
-        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        x[i] = first + 4 * quarter + i < rows ? scores[set][i / OWN][i % OWN] : -infinity();
         highest = larger(highest, x[i]);
       }
       highest = across_quarters<Larger>(highest);
@@ -1833,26 +1840,32 @@ struct Pass {
     }
   }
 
-  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+  // Of the tiles' rows, `live` are in the cache.
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS], int live) {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float highest = top[set];
       KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
       const float decay = exp2(top[set] - highest);
       top[set] = highest, total[set] *= decay;
       KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
-      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+    }
+    KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+      if (WIDE && t > 0 && 16 * t >= live) break;  // without a branch, ptxas overlaps the tiles until it spills
+      float factors[SETS];
+      Quad terms[SETS];
+      KOG_UNROLL for (int set = 0; set < SETS; ++set) {
         const Weights& own = tiles[t][query(set)];
-        const float factor = exp2(own.top - highest);
-        const Quad terms = own.terms[quarter];
-        total[set] = fused(factor, own.total, total[set]);
-        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-          const auto rows = [&](int r) {
-            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
-          };
-          Products sums;
-          sums.add(terms, rows(0), rows(2));
-          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
-        }
+        factors[set] = exp2(own.top - top[set]), terms[set] = own.terms[quarter];
+        total[set] = fused(factors[set], own.total, total[set]);
+      }
+      KOG_UNROLL for (int each = 0; each < CHANNELS * SETS; ++each) {
+        const int c = each / SETS, set = each % SETS;
+        const auto pair = [&](int r) {
+          return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+        };
+        Products sums;
+        sums.add(terms[set], pair(0), pair(2));
+        unrolled<OWN>([&](int i) { mixed[set][i][c] = fused(factors[set], sums[i], mixed[set][i][c]); });
       }
     }
   }
@@ -1860,17 +1873,17 @@ struct Pass {
   KOG_DEVICE void run() {
     const bool mixes = first_channel < C::VALUE;
     KOG_UNROLL for (float& each : top) each = -1e30f;
-    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+    KOG_ROLLED for (u32 first = 0; first < rows; first += ROUND_ROWS) {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
-      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
       if constexpr (WIDE) load(first, values);
-      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
-        mix(values, area.weights + tile);
+        mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
       }
     }

@@ -7,54 +7,54 @@
 //    340  templates/abi.h
 //    444  config.h
 //    499  templates/scalar.h
-//    580  templates/gpu/stream.h
-//    669  templates/gpu/scopes.h
-//    709  templates/gpu/watchdog.h
-//    744  targets/nvidia/ring.h
-//    870  templates/step.h
-//    891  templates/gpu/block.h
-//   1068  templates/gpu/loops.h
-//   1126  templates/handoff.h
-//   1283  templates/layout.h
-//   1320  templates/gpu/operand.h
-//   1487  targets/nvidia/tile.h
-//   1561  targets/nvidia/attention_tile.h
-//   1585  templates/cache.h
-//   1632  templates/gpu/attention.h
-//   1898  templates/task.h
-//   1919  templates/tokens.h
-//   1945  templates/gpu/matmul.h
-//   2145  templates/phases.h
-//   2182  templates/gpu/receive.h
-//   2219  templates/sample.h
-//   2490  templates/model.h
-//   2508  the model's tables
-//   2916  decoding: decode_position
-//   2938  decoding: decode_wk_wv_wq, in layer 0
-//   2989  decoding: decode_attention, in 16 layers from 0 to 15
-//   3038  decoding: decode_relay, in 16 layers from 0 to 15
-//   3070  decoding: decode_wo, in layer 0
-//   3110  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3149  decoding: decode_down, in 16 layers from 0 to 15
-//   3180  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3223  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3254  decoding: decode_lm_head
-//   3285  decoding: decode_choose
-//   3293  decoding: the order of the phases
-//   3420  a step of up to 8 tokens: multi_token_position
-//   3446  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3505  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3559  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   3596  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3643  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   3690  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   3728  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3779  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   3817  a step of up to 8 tokens: multi_token_lm_head
-//   3857  a step of up to 8 tokens: multi_token_choose
-//   3869  a step of up to 8 tokens: the order of the phases
-//   3999  templates/token_loop.h
-//   4083  templates/gpu/entry.h
+//    586  templates/gpu/stream.h
+//    675  templates/gpu/scopes.h
+//    715  templates/gpu/watchdog.h
+//    750  targets/nvidia/ring.h
+//    876  templates/step.h
+//    897  templates/gpu/block.h
+//   1074  templates/gpu/loops.h
+//   1132  templates/handoff.h
+//   1289  templates/layout.h
+//   1326  templates/gpu/operand.h
+//   1493  targets/nvidia/tile.h
+//   1567  targets/nvidia/attention_tile.h
+//   1591  templates/cache.h
+//   1638  templates/gpu/attention.h
+//   1911  templates/task.h
+//   1932  templates/tokens.h
+//   1958  templates/gpu/matmul.h
+//   2158  templates/phases.h
+//   2195  templates/gpu/receive.h
+//   2232  templates/sample.h
+//   2503  templates/model.h
+//   2521  the model's tables
+//   2929  decoding: decode_position
+//   2951  decoding: decode_wk_wv_wq, in layer 0
+//   3002  decoding: decode_attention, in 16 layers from 0 to 15
+//   3051  decoding: decode_relay, in 16 layers from 0 to 15
+//   3083  decoding: decode_wo, in layer 0
+//   3123  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3162  decoding: decode_down, in 16 layers from 0 to 15
+//   3193  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3236  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3267  decoding: decode_lm_head
+//   3298  decoding: decode_choose
+//   3306  decoding: the order of the phases
+//   3433  a step of up to 8 tokens: multi_token_position
+//   3459  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3518  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3572  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3609  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3656  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   3703  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   3741  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3792  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   3830  a step of up to 8 tokens: multi_token_lm_head
+//   3870  a step of up to 8 tokens: multi_token_choose
+//   3882  a step of up to 8 tokens: the order of the phases
+//   4012  templates/token_loop.h
+//   4096  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -503,6 +503,12 @@ namespace kog {
 
 constexpr float LOG2_E = 1.44269504088896341f, LN_2 = 0.693147180559945309f;
 KOG_DEVICE float infinity() { return from_bits(0x7f800000u); }
+
+// Calls body(i) for each i < N. To unroll a real loop, a compiler spends time in proportion to the whole kernel.
+template <int N, class Body>
+KOG_DEVICE void unrolled(Body body) {
+  if constexpr (N > 0) unrolled<N - 1>(body), body(N - 1);
+}
 
 template <class T>
 KOG_DEVICE T min(T a, T b) {
@@ -1199,11 +1205,11 @@ struct Polls {
       loaded = load_two_words(from.word + int(at(j)));
     else
       loaded = load_word(from.word + int(at(j)));
-    KOG_UNROLL for (int i = 0; i < HALVES; ++i) got[j][i] = u32(loaded >> 32 * i);
+    unrolled<HALVES>([&](int i) { got[j][i] = u32(loaded >> 32 * i); });
   }
   // Takes the tag out of words that have it, or puts it back.
   KOG_DEVICE void toggle() {
-    KOG_UNROLL for (int j = 0; j < N; ++j) { KOG_UNROLL for (int i = WIDE; i < HALVES; ++i) got[j][i] ^= from.tag; }
+    unrolled<N * WIDTH>([&](int j) { got[j / WIDTH][WIDE + j % WIDTH] ^= from.tag; });
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
@@ -1212,17 +1218,17 @@ struct Polls {
   KOG_DEVICE void await(Block& b) {
     toggle();
     u32 late = 0;
-    KOG_UNROLL for (int j = 0; j < N; ++j) late |= got[j][WIDE] | got[j][HALVES - 1];
+    unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
     if (__builtin_expect(any_lane(late & TAG), 0)) toggle(), spin(b), toggle();
   }
   // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
   KOG_DEVICE void spin(Block& b) {
     for (Patience patience;;) {
-      KOG_UNROLL for (int j = 0; j < N; ++j) {
+      unrolled<N>([&](int j) {
         if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      }
+      });
       u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      KOG_UNROLL for (int j = 0; j < N * WIDTH; ++j) late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late;
+      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
       const Channel<Word> awaited{from.word + int(at(late / WIDTH) + late % WIDTH), from.tag};
       const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
       if (!any_lane(waits)) return;
@@ -1234,14 +1240,15 @@ struct Polls {
 template <int N, int WIDTH = 1, class Word, class At>
 KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool wanted = true) {
   Polls<N, WIDTH, Word, At> polls{from, at};
-  if (wanted) KOG_UNROLL for (int j = 0; j < N; ++j) polls.load(j);
+  if (wanted) unrolled<N>([&](int j) { polls.load(j); });
   return polls;
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class Word, class At, class Use>
 KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < POLL_BATCH ? EACH : POLL_BATCH;
+  constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
+  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
     if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * THREADS + b.thread;
@@ -1258,14 +1265,13 @@ KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, Use use) {
 }
 
 // A sum of which each warp has left its part.
+template <int STRIDE = 1>
 KOG_DEVICE float sum_of_warps(const float* parts) {
-  parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
-  float sums[CONSUMER_WARPS];
-  KOG_UNROLL for (int warp = 0; warp < CONSUMER_WARPS; ++warp) sums[warp] = parts[warp];
-  KOG_UNROLL for (int half = CONSUMER_WARPS / 2; half > 0; half /= 2) {
-    KOG_UNROLL for (int warp = 0; warp < half; ++warp) sums[warp] += sums[warp + half];
-  }
-  return sums[0];
+  if constexpr (STRIDE == 1) parts = (const float*)__builtin_assume_aligned(parts, CONSUMER_WARPS < 4 ? 4 : 16);
+  if constexpr (STRIDE == CONSUMER_WARPS)
+    return *parts;
+  else
+    return sum_of_warps<2 * STRIDE>(parts) + sum_of_warps<2 * STRIDE>(parts + STRIDE);
 }
 
 // The slice of a channel that a task reads. It starts at a multiple of its size.
@@ -1742,6 +1748,7 @@ struct Pass {
   const C& cache;
   Area& area;
   u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
@@ -1751,7 +1758,7 @@ struct Pass {
   KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
     constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
     constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
-    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, rows - 1));
     const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
     return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
   }
@@ -1759,16 +1766,16 @@ struct Pass {
   // A lane's scores are of the tile's rows from 4 * quarter on.
   KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
     constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
-    const Quad* rows[4 / OWN];
+    const Quad* own_rows[4 / OWN];
     KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
-      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+      own_rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
     }
     KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
       Quad keys[BATCH][4 / OWN];
       KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
         const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
         KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
-            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
+            own_rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
       KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         if (STEPS % BATCH && done + i / 2 >= STEPS) break;
@@ -1790,7 +1797,7 @@ struct Pass {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float x[4], highest = -1e30f;
       KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
-        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        x[i] = first + 4 * quarter + i < rows ? scores[set][i / OWN][i % OWN] : -infinity();
         highest = larger(highest, x[i]);
       }
       highest = across_quarters<Larger>(highest);
@@ -1811,26 +1818,32 @@ struct Pass {
     }
   }
 
-  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+  // Of the tiles' rows, `live` are in the cache.
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS], int live) {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float highest = top[set];
       KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
       const float decay = exp2(top[set] - highest);
       top[set] = highest, total[set] *= decay;
       KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
-      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+    }
+    KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+      if (WIDE && t > 0 && 16 * t >= live) break;  // without a branch, ptxas overlaps the tiles until it spills
+      float factors[SETS];
+      Quad terms[SETS];
+      KOG_UNROLL for (int set = 0; set < SETS; ++set) {
         const Weights& own = tiles[t][query(set)];
-        const float factor = exp2(own.top - highest);
-        const Quad terms = own.terms[quarter];
-        total[set] = fused(factor, own.total, total[set]);
-        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-          const auto rows = [&](int r) {
-            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
-          };
-          Products sums;
-          sums.add(terms, rows(0), rows(2));
-          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
-        }
+        factors[set] = exp2(own.top - top[set]), terms[set] = own.terms[quarter];
+        total[set] = fused(factors[set], own.total, total[set]);
+      }
+      KOG_UNROLL for (int each = 0; each < CHANNELS * SETS; ++each) {
+        const int c = each / SETS, set = each % SETS;
+        const auto pair = [&](int r) {
+          return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+        };
+        Products sums;
+        sums.add(terms[set], pair(0), pair(2));
+        unrolled<OWN>([&](int i) { mixed[set][i][c] = fused(factors[set], sums[i], mixed[set][i][c]); });
       }
     }
   }
@@ -1838,17 +1851,17 @@ struct Pass {
   KOG_DEVICE void run() {
     const bool mixes = first_channel < C::VALUE;
     KOG_UNROLL for (float& each : top) each = -1e30f;
-    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+    KOG_ROLLED for (u32 first = 0; first < rows; first += ROUND_ROWS) {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
-      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
       if constexpr (WIDE) load(first, values);
-      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
-        mix(values, area.weights + tile);
+        mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
       }
     }

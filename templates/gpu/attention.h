@@ -114,6 +114,7 @@ struct Pass {
   const C& cache;
   Area& area;
   u32 warp, first_query, first_channel, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
@@ -123,7 +124,7 @@ struct Pass {
   KOG_DEVICE const u16* row_at(u32 first, u32 own, u32 further, u32 channel) const {
     constexpr bool IN_ONE_CHUNK = !C::PICKED && ATTENTION_CHUNK % (16 * TILES) == 0, IN_KEY = !VALUE || C::INSIDE;
     constexpr u32 WIDTH = IN_KEY ? C::KEY_PADDED : C::VALUE_PADDED;
-    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, cache.rows - 1u));
+    const u32 row = IN_ONE_CHUNK ? first : cache.row(min(first + own + further, rows - 1));
     const u16* const chunk = IN_KEY ? cache.keys(row) : cache.values(row);
     return chunk + ((row % ATTENTION_CHUNK + IN_ONE_CHUNK * own) * WIDTH + channel) + IN_ONE_CHUNK * further * WIDTH;
   }
@@ -131,16 +132,16 @@ struct Pass {
   // A lane's scores are of the tile's rows from 4 * quarter on.
   KOG_DEVICE void score(u32 first, Products (&scores)[SETS][4 / OWN]) const {
     constexpr int BATCHES = (STEPS - 1) / (SETS > 1 ? 3 : 6) + 1, BATCH = (STEPS - 1) / BATCHES + 1;
-    const Quad* rows[4 / OWN];
+    const Quad* own_rows[4 / OWN];
     KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) {
-      rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
+      own_rows[r] = (const Quad*)row_at<false>(first, line / OWN * 4 + line % OWN, r * OWN, 0);
     }
     KOG_ROLLED for (u32 done = 0; done < STEPS; done += BATCH) {
       Quad keys[BATCH][4 / OWN];
       KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {  // beyond a key's end, the query is zeros
         const u32 unit = 4 * (done + i) + quarter, last = C::KEY_PADDED / 8 - 1;
         KOG_UNROLL for (int r = 0; r < 4 / OWN; ++r) keys[i][r] =
-            rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
+            own_rows[r][C::KEY_PADDED % (32 * BATCH) ? min(unit, last) : unit];
       }
       KOG_UNROLL for (u32 i = 0; i < 2 * BATCH; ++i) {
         if (STEPS % BATCH && done + i / 2 >= STEPS) break;
@@ -162,7 +163,7 @@ struct Pass {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float x[4], highest = -1e30f;
       KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
-        x[i] = int(first + 4 * quarter + i) < cache.rows ? scores[set][i / OWN][i % OWN] : -infinity();
+        x[i] = first + 4 * quarter + i < rows ? scores[set][i / OWN][i % OWN] : -infinity();
         highest = larger(highest, x[i]);
       }
       highest = across_quarters<Larger>(highest);
@@ -183,26 +184,32 @@ struct Pass {
     }
   }
 
-  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS]) {
+  // Of the tiles' rows, `live` are in the cache.
+  KOG_DEVICE void mix(const Values& values, const Weights (*tiles)[PASS], int live) {
     KOG_UNROLL for (int set = 0; set < SETS; ++set) {
       float highest = top[set];
       KOG_UNROLL for (int t = 0; t < TILES; ++t) highest = larger(highest, tiles[t][query(set)].top);
       const float decay = exp2(top[set] - highest);
       top[set] = highest, total[set] *= decay;
       KOG_UNROLL for (int i = 0; i < OWN * CHANNELS; ++i) mixed[set][i / CHANNELS][i % CHANNELS] *= decay;
-      KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+    }
+    KOG_UNROLL for (int t = 0; t < TILES; ++t) {
+      if (WIDE && t > 0 && 16 * t >= live) break;  // without a branch, ptxas overlaps the tiles until it spills
+      float factors[SETS];
+      Quad terms[SETS];
+      KOG_UNROLL for (int set = 0; set < SETS; ++set) {
         const Weights& own = tiles[t][query(set)];
-        const float factor = exp2(own.top - highest);
-        const Quad terms = own.terms[quarter];
-        total[set] = fused(factor, own.total, total[set]);
-        KOG_UNROLL for (int c = 0; c < CHANNELS; ++c) {
-          const auto rows = [&](int r) {
-            return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
-          };
-          Products sums;
-          sums.add(terms, rows(0), rows(2));
-          KOG_UNROLL for (int i = 0; i < OWN; ++i) mixed[set][i][c] = fused(factor, sums[i], mixed[set][i][c]);
-        }
+        factors[set] = exp2(own.top - top[set]), terms[set] = own.terms[quarter];
+        total[set] = fused(factors[set], own.total, total[set]);
+      }
+      KOG_UNROLL for (int each = 0; each < CHANNELS * SETS; ++each) {
+        const int c = each / SETS, set = each % SETS;
+        const auto pair = [&](int r) {
+          return pick_bytes(values[t][r].word[c / 2], values[t][r + 1].word[c / 2], c % 2 ? 0x7632 : 0x5410);
+        };
+        Products sums;
+        sums.add(terms[set], pair(0), pair(2));
+        unrolled<OWN>([&](int i) { mixed[set][i][c] = fused(factors[set], sums[i], mixed[set][i][c]); });
       }
     }
   }
@@ -210,17 +217,17 @@ struct Pass {
   KOG_DEVICE void run() {
     const bool mixes = first_channel < C::VALUE;
     KOG_UNROLL for (float& each : top) each = -1e30f;
-    KOG_ROLLED for (u32 first = 0; first < u32(cache.rows); first += ROUND_ROWS) {
+    KOG_ROLLED for (u32 first = 0; first < rows; first += ROUND_ROWS) {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
-      const u32 tiles = (min(cache.rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
+      const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
       if constexpr (WIDE) load(first, values);
-      if (!C::PICKED && first + ROUND_ROWS < u32(cache.rows)) prefetch_cache(b, cache, first + ROUND_ROWS);
+      if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
-        mix(values, area.weights + tile);
+        mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
       }
     }

@@ -18,6 +18,7 @@ from kogc.ir.text import schedule_text
 from kogc.runtime.backend import Request
 from kogc.runtime.run import Run
 from kogc.runtime.steps import Steps, slots_of
+from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.tools.check.kernel import logits_of
 from kogc.tools.explain.account import account_for
@@ -223,19 +224,25 @@ def test_shared_memory_sets_the_width_and_decoding_keeps_its_ring(tmp_path):
     assert schedule_of("qwen3-8b", "mi355x").step_tokens == 8
 
 
-# On mi300x. On h200 each takes 8.
-WIDTHS = {
-    "deepseek-v2-lite": 4, "deepseek-v3": 2, "deepseek-v4-flash": 3, "deepseek-v4-pro": 2, "gpt-oss-120b": 3,
-    "gpt-oss-20b": 3, "kimi-k2.6": 2, "laneformer-2b": 3, "llama-3.2-1b": 4, "qwen3-30b-a3b": 5, "qwen3-8b": 4,
-    "qwen3-coder-480b": 2, "qwen3-coder-next": 5, "smollm2-135m": 7,
-}  # fmt: skip
+SHIPPED = [name for name, path in shipped_specs().items() if load_spec(path).config.values]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("model", "least"), WIDTHS.items())
-def test_no_shipped_model_s_step_gets_narrower(model, least):
+@pytest.mark.parametrize("model", SHIPPED)
+def test_no_shipped_model_s_step_gets_narrower(model):
     assert schedule_of(model, "h200").step_tokens == 8
-    assert schedule_of(model, "mi300x").step_tokens >= least
+    assert schedule_of(model, "mi300x").step_tokens >= (6 if "deepseek-v4" in model else 8)
+
+
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+@pytest.mark.parametrize(
+    "model", [pytest.param(name, marks=() if name == "deepseek-v3" else pytest.mark.full) for name in SHIPPED]
+)
+def test_four_tokens_leave_half_of_the_ring(model, target, tmp_path):
+    schedule = schedule_of(model, changed_target(tmp_path, target, step_tokens=4))
+    decoding, several = schedule.programs
+    assert schedule.step_tokens == 4
+    assert 2 * several.ring_bytes >= decoding.ring_bytes
 
 
 def test_each_token_polls_what_decoding_does():
