@@ -365,6 +365,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "mul_hi": lambda a, b: halves(a.astype(np.int64) * b.astype(np.int64))[1],
     "mul": lambda a, b: _low_24(a) * _low_24(b),
     "mad": lambda a, b, c: _low_24(a) * _low_24(b) + c,
+    "mad_legacy": lambda a, b, c: a * b + c,
 }
 _REAL: dict[str, Callable[..., Any]] = {name: _WHOLE[name] for name in ("add", "sub", "subrev", "min3", "max3", "med3")}
 _REAL |= {"mul": operator.mul, "min": np.fmin, "max": np.fmax, "rcp": np.reciprocal, "rcp_iflag": np.reciprocal}

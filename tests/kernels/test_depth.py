@@ -136,7 +136,7 @@ def test_a_search_of_rows_too_wide_for_a_warp_is_refused(tmp_path):
 def test_few_blocks_and_wide_models_fit_64_kb(tmp_path, model, params, blocks):
     (spec := tmp_path / "large.yaml").write_text(f"extends: {model}\nparams: {params}\n")
     verify(schedule := schedule_of(spec, "mi300x", blocks))
-    assert schedule.decode.spill_bytes > 0
+    assert (schedule.decode.spill_bytes > 0) == (blocks < 64)  # width alone only makes more panels
 
 
 def test_a_panel_narrows_until_it_fits(tmp_path):

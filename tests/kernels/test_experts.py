@@ -75,9 +75,8 @@ def test_only_the_chosen_experts_are_streamed_and_the_shared_one_covers_the_wait
     order = [name for name, instruction in instructions if isinstance(instruction, MatMul | SignalRoute)]
     assert order[-7:-1] == ["router", "route", "s_gate, s_up", "e_gate, e_up", "s_down", "e_down"]
     assert schedule.blocking_collectives == 2 + 1
-    assert [node.size for phase in schedule.decode.phases for node in phase.waits()].count(
-        7168
-    ) == 2  # once more for the head
+    wide = [phase.name for phase in schedule.decode.phases for node in phase.waits() if node.size == 7168]
+    assert wide == ["router", "s_gate, s_up", "e_gate, e_up", "lm_head"]
 
 
 def test_the_verifier_wants_every_route_signalled():

@@ -82,7 +82,7 @@ def time_model(model: Model, options: Options, plan: Plan, trace_file: Path | No
         trace.write(trace_file)
     working = sum(row["us"] - row["handoffs_us"] - row["weights_us"] for row in trace.kinds())
     modelled = account_for(random_model(model, plan), manifest.target, {}, plan.prompt_tokens).idle
-    slowness = working / sum(map(modelled.total, ("matrices", "attention", "maths")))
+    slowness = working / (modelled.total("matrices") + modelled.total("attention") + modelled.total("maths"))
     return Timing(1e6 / speed, size, logits, trace.summary(), slowness)
 
 
