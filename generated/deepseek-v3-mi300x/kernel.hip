@@ -21,68 +21,68 @@
 //   1583  targets/amd/attention_tile.h
 //   1609  templates/cache.h
 //   1656  templates/gpu/attention.h
-//   1929  templates/task.h
-//   1950  templates/tokens.h
-//   1985  templates/dispatch.h
-//   2067  templates/gpu/matmul.h
-//   2267  templates/phases.h
-//   2304  templates/gpu/receive.h
-//   2367  templates/sample.h
-//   2638  templates/model.h
-//   2654  templates/gpu/quantised.h
-//   2711  targets/amd/quantised_tile.h
-//   2795  templates/formats/fp8.h
-//   2823  the model's tables
-//   4062  decoding: decode_position
-//   4084  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4138  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4177  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4204  decoding: decode_attention, in 61 layers from 0 to 60
-//   4268  decoding: decode_relay, in 61 layers from 0 to 60
-//   4303  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4329  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4356  decoding: decode_all_reduce, in layer 0
-//   4389  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4428  decoding: decode_down, in 3 layers from 0 to 2
-//   4455  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4479  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4525  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4549  decoding: decode_router, in 58 layers from 3 to 60
-//   4586  decoding: decode_route, in 58 layers from 3 to 60
-//   4639  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4678  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   4723  decoding: decode_s_down, in 58 layers from 3 to 60
-//   4749  decoding: decode_e_down, in 58 layers from 3 to 60
-//   4781  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4805  decoding: decode_lm_head
-//   4836  decoding: decode_choose
-//   4845  decoding: the order of the phases
-//   5853  a step of up to 8 tokens: multi_token_position
-//   5879  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5941  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5988  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6022  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6091  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6131  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6164  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6198  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6235  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6282  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6316  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6344  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6398  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6426  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6471  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6534  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6581  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6636  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6669  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6706  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6734  a step of up to 8 tokens: multi_token_lm_head
-//   6774  a step of up to 8 tokens: multi_token_choose
-//   6787  a step of up to 8 tokens: the order of the phases
-//   7798  templates/token_loop.h
-//   7882  templates/gpu/entry.h
+//   1935  templates/task.h
+//   1956  templates/tokens.h
+//   1991  templates/dispatch.h
+//   2073  templates/gpu/matmul.h
+//   2273  templates/phases.h
+//   2310  templates/gpu/receive.h
+//   2373  templates/sample.h
+//   2644  templates/model.h
+//   2660  templates/gpu/quantised.h
+//   2717  targets/amd/quantised_tile.h
+//   2801  templates/formats/fp8.h
+//   2829  the model's tables
+//   4068  decoding: decode_position
+//   4090  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4144  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4183  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4210  decoding: decode_attention, in 61 layers from 0 to 60
+//   4274  decoding: decode_relay, in 61 layers from 0 to 60
+//   4309  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4335  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4362  decoding: decode_all_reduce, in layer 0
+//   4395  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4434  decoding: decode_down, in 3 layers from 0 to 2
+//   4461  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4485  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4531  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4555  decoding: decode_router, in 58 layers from 3 to 60
+//   4592  decoding: decode_route, in 58 layers from 3 to 60
+//   4645  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4684  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   4729  decoding: decode_s_down, in 58 layers from 3 to 60
+//   4755  decoding: decode_e_down, in 58 layers from 3 to 60
+//   4787  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4811  decoding: decode_lm_head
+//   4842  decoding: decode_choose
+//   4851  decoding: the order of the phases
+//   5859  a step of up to 8 tokens: multi_token_position
+//   5885  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5947  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5994  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6028  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6097  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6137  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6170  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6204  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6241  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6288  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6322  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6350  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6404  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6432  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6477  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6540  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6587  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6642  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6675  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6712  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6740  a step of up to 8 tokens: multi_token_lm_head
+//   6780  a step of up to 8 tokens: multi_token_choose
+//   6793  a step of up to 8 tokens: the order of the phases
+//   7804  templates/token_loop.h
+//   7888  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1769,6 +1769,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1873,14 +1877,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1919,7 +1925,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }

@@ -21,57 +21,57 @@
 //   1630  targets/nvidia/attention_tile.h
 //   1654  templates/cache.h
 //   1701  templates/gpu/attention.h
-//   1974  templates/task.h
-//   1995  templates/tokens.h
-//   2030  templates/dispatch.h
-//   2112  templates/gpu/lanes.h
-//   2147  templates/gpu/matmul.h
-//   2347  templates/phases.h
-//   2384  templates/gpu/receive.h
-//   2438  templates/sample.h
-//   2709  templates/model.h
-//   2725  templates/gpu/quantised.h
-//   2787  targets/nvidia/quantised_tile.h
-//   2882  templates/formats/mxfp4.h
-//   2910  the model's tables
-//   3346  decoding: decode_position
-//   3368  decoding: decode_wk_wv_wq, in layer 0
-//   3445  decoding: decode_attention, in 18 layers from 0 to 34
-//   3494  decoding: decode_wo, in 18 layers from 0 to 34
-//   3538  decoding: decode_all_reduce, in layer 0
-//   3575  decoding: decode_router, in 36 layers from 0 to 35
-//   3614  decoding: decode_route, in 36 layers from 0 to 35
-//   3647  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   3720  decoding: decode_down, in 36 layers from 0 to 35
-//   3749  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   3793  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   3862  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   3911  decoding: decode_relay, in 18 layers from 1 to 35
-//   3947  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   3973  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4004  decoding: decode_lm_head
-//   4035  decoding: decode_choose
-//   4044  decoding: the order of the phases
-//   4424  a step of up to 8 tokens: multi_token_position
-//   4450  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4535  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4589  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4641  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   4683  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   4730  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   4770  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   4853  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   4887  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   4935  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5012  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5066  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5107  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5140  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5176  a step of up to 8 tokens: multi_token_lm_head
-//   5216  a step of up to 8 tokens: multi_token_choose
-//   5229  a step of up to 8 tokens: the order of the phases
-//   5615  templates/token_loop.h
-//   5699  templates/gpu/entry.h
+//   1980  templates/task.h
+//   2001  templates/tokens.h
+//   2036  templates/dispatch.h
+//   2118  templates/gpu/lanes.h
+//   2153  templates/gpu/matmul.h
+//   2353  templates/phases.h
+//   2390  templates/gpu/receive.h
+//   2444  templates/sample.h
+//   2715  templates/model.h
+//   2731  templates/gpu/quantised.h
+//   2793  targets/nvidia/quantised_tile.h
+//   2888  templates/formats/mxfp4.h
+//   2916  the model's tables
+//   3352  decoding: decode_position
+//   3374  decoding: decode_wk_wv_wq, in layer 0
+//   3451  decoding: decode_attention, in 18 layers from 0 to 34
+//   3500  decoding: decode_wo, in 18 layers from 0 to 34
+//   3544  decoding: decode_all_reduce, in layer 0
+//   3581  decoding: decode_router, in 36 layers from 0 to 35
+//   3620  decoding: decode_route, in 36 layers from 0 to 35
+//   3653  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   3726  decoding: decode_down, in 36 layers from 0 to 35
+//   3755  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   3799  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   3868  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   3917  decoding: decode_relay, in 18 layers from 1 to 35
+//   3953  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   3979  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4010  decoding: decode_lm_head
+//   4041  decoding: decode_choose
+//   4050  decoding: the order of the phases
+//   4430  a step of up to 8 tokens: multi_token_position
+//   4456  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4541  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4595  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4647  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   4689  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   4736  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   4776  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   4859  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   4893  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   4941  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5018  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5072  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5113  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5146  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5182  a step of up to 8 tokens: multi_token_lm_head
+//   5222  a step of up to 8 tokens: multi_token_choose
+//   5235  a step of up to 8 tokens: the order of the phases
+//   5621  templates/token_loop.h
+//   5705  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1814,6 +1814,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1918,14 +1922,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1964,7 +1970,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }

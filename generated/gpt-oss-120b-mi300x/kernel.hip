@@ -21,57 +21,57 @@
 //   1576  targets/amd/attention_tile.h
 //   1602  templates/cache.h
 //   1649  templates/gpu/attention.h
-//   1922  templates/task.h
-//   1943  templates/tokens.h
-//   1978  templates/dispatch.h
-//   2060  templates/gpu/lanes.h
-//   2095  templates/gpu/matmul.h
-//   2295  templates/phases.h
-//   2332  templates/gpu/receive.h
-//   2395  templates/sample.h
-//   2666  templates/model.h
-//   2682  templates/gpu/quantised.h
-//   2744  targets/amd/quantised_tile.h
-//   2828  templates/formats/mxfp4.h
-//   2856  the model's tables
-//   3728  decoding: decode_position
-//   3750  decoding: decode_wk_wv_wq, in layer 0
-//   3827  decoding: decode_attention, in 18 layers from 0 to 34
-//   3876  decoding: decode_wo, in 18 layers from 0 to 34
-//   3920  decoding: decode_all_reduce, in layer 0
-//   3957  decoding: decode_router, in 36 layers from 0 to 35
-//   3996  decoding: decode_route, in 36 layers from 0 to 35
-//   4029  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4102  decoding: decode_down, in 36 layers from 0 to 35
-//   4131  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4175  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4244  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4293  decoding: decode_relay, in 18 layers from 1 to 35
-//   4332  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4358  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4389  decoding: decode_lm_head
-//   4420  decoding: decode_choose
-//   4429  decoding: the order of the phases
-//   4809  a step of up to 8 tokens: multi_token_position
-//   4835  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4920  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4974  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5026  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5068  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5115  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5155  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5238  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5272  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5320  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5397  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5451  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5495  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5528  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5564  a step of up to 8 tokens: multi_token_lm_head
-//   5605  a step of up to 8 tokens: multi_token_choose
-//   5618  a step of up to 8 tokens: the order of the phases
-//   6008  templates/token_loop.h
-//   6092  templates/gpu/entry.h
+//   1928  templates/task.h
+//   1949  templates/tokens.h
+//   1984  templates/dispatch.h
+//   2066  templates/gpu/lanes.h
+//   2101  templates/gpu/matmul.h
+//   2301  templates/phases.h
+//   2338  templates/gpu/receive.h
+//   2401  templates/sample.h
+//   2672  templates/model.h
+//   2688  templates/gpu/quantised.h
+//   2750  targets/amd/quantised_tile.h
+//   2834  templates/formats/mxfp4.h
+//   2862  the model's tables
+//   3734  decoding: decode_position
+//   3756  decoding: decode_wk_wv_wq, in layer 0
+//   3833  decoding: decode_attention, in 18 layers from 0 to 34
+//   3882  decoding: decode_wo, in 18 layers from 0 to 34
+//   3926  decoding: decode_all_reduce, in layer 0
+//   3963  decoding: decode_router, in 36 layers from 0 to 35
+//   4002  decoding: decode_route, in 36 layers from 0 to 35
+//   4035  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4108  decoding: decode_down, in 36 layers from 0 to 35
+//   4137  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4181  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4250  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4299  decoding: decode_relay, in 18 layers from 1 to 35
+//   4338  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4364  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4395  decoding: decode_lm_head
+//   4426  decoding: decode_choose
+//   4435  decoding: the order of the phases
+//   4815  a step of up to 8 tokens: multi_token_position
+//   4841  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4926  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4980  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5032  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5074  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5121  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5161  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5244  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5278  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5326  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5403  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5457  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5501  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5534  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5570  a step of up to 8 tokens: multi_token_lm_head
+//   5611  a step of up to 8 tokens: multi_token_choose
+//   5624  a step of up to 8 tokens: the order of the phases
+//   6014  templates/token_loop.h
+//   6098  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1762,6 +1762,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1866,14 +1870,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1912,7 +1918,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }

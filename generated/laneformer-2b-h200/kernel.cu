@@ -21,48 +21,48 @@
 //   1589  targets/nvidia/attention_tile.h
 //   1613  templates/cache.h
 //   1660  templates/gpu/attention.h
-//   1933  templates/task.h
-//   1954  templates/tokens.h
-//   1980  templates/gpu/matmul.h
-//   2180  templates/phases.h
-//   2217  templates/gpu/receive.h
-//   2265  templates/sample.h
-//   2536  templates/model.h
-//   2554  the model's tables
-//   2928  decoding: decode_position
-//   2950  decoding: decode_wk_wv_wq, in layer 0
-//   3001  decoding: decode_attention, in 10 layers from 0 to 9
-//   3050  decoding: decode_wo, in layer 0
-//   3114  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3153  decoding: decode_down, in 2 layers from 0 to 1
-//   3191  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3234  decoding: decode_wo_2, in layer 1
-//   3289  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3351  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3399  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3448  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3506  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3547  decoding: decode_split_head
-//   3579  decoding: decode_choose
-//   3588  decoding: the order of the phases
-//   3699  a step of up to 8 tokens: multi_token_position
-//   3725  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3784  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   3838  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3910  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   3957  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4002  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4053  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4116  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4187  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4243  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4297  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4364  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4413  a step of up to 8 tokens: multi_token_split_head
-//   4454  a step of up to 8 tokens: multi_token_choose
-//   4467  a step of up to 8 tokens: the order of the phases
-//   4580  templates/token_loop.h
-//   4664  templates/gpu/entry.h
+//   1939  templates/task.h
+//   1960  templates/tokens.h
+//   1986  templates/gpu/matmul.h
+//   2186  templates/phases.h
+//   2223  templates/gpu/receive.h
+//   2271  templates/sample.h
+//   2542  templates/model.h
+//   2560  the model's tables
+//   2934  decoding: decode_position
+//   2956  decoding: decode_wk_wv_wq, in layer 0
+//   3007  decoding: decode_attention, in 10 layers from 0 to 9
+//   3056  decoding: decode_wo, in layer 0
+//   3120  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3159  decoding: decode_down, in 2 layers from 0 to 1
+//   3197  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3240  decoding: decode_wo_2, in layer 1
+//   3295  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3357  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3405  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3454  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3512  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3553  decoding: decode_split_head
+//   3585  decoding: decode_choose
+//   3594  decoding: the order of the phases
+//   3705  a step of up to 8 tokens: multi_token_position
+//   3731  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3790  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   3844  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3916  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   3963  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4008  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4059  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4122  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4193  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4249  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4303  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4370  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4419  a step of up to 8 tokens: multi_token_split_head
+//   4460  a step of up to 8 tokens: multi_token_choose
+//   4473  a step of up to 8 tokens: the order of the phases
+//   4586  templates/token_loop.h
+//   4670  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1773,6 +1773,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1877,14 +1881,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1923,7 +1929,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }

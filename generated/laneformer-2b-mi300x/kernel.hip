@@ -21,48 +21,48 @@
 //   1534  targets/amd/attention_tile.h
 //   1560  templates/cache.h
 //   1607  templates/gpu/attention.h
-//   1880  templates/task.h
-//   1901  templates/tokens.h
-//   1927  templates/gpu/matmul.h
-//   2127  templates/phases.h
-//   2164  templates/gpu/receive.h
-//   2212  templates/sample.h
-//   2483  templates/model.h
-//   2501  the model's tables
-//   3192  decoding: decode_position
-//   3214  decoding: decode_wk_wv_wq, in layer 0
-//   3265  decoding: decode_attention, in 10 layers from 0 to 9
-//   3314  decoding: decode_wo, in layer 0
-//   3378  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3417  decoding: decode_down, in 2 layers from 0 to 1
-//   3455  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3498  decoding: decode_wo_2, in layer 1
-//   3553  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3615  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3663  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3712  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3770  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3811  decoding: decode_split_head
-//   3843  decoding: decode_choose
-//   3852  decoding: the order of the phases
-//   3963  a step of up to 8 tokens: multi_token_position
-//   3989  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4048  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4102  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4174  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4221  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4266  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4317  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4380  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4451  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4507  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4561  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4628  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4677  a step of up to 8 tokens: multi_token_split_head
-//   4718  a step of up to 8 tokens: multi_token_choose
-//   4731  a step of up to 8 tokens: the order of the phases
-//   4844  templates/token_loop.h
-//   4928  templates/gpu/entry.h
+//   1886  templates/task.h
+//   1907  templates/tokens.h
+//   1933  templates/gpu/matmul.h
+//   2133  templates/phases.h
+//   2170  templates/gpu/receive.h
+//   2218  templates/sample.h
+//   2489  templates/model.h
+//   2507  the model's tables
+//   3198  decoding: decode_position
+//   3220  decoding: decode_wk_wv_wq, in layer 0
+//   3271  decoding: decode_attention, in 10 layers from 0 to 9
+//   3320  decoding: decode_wo, in layer 0
+//   3384  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3423  decoding: decode_down, in 2 layers from 0 to 1
+//   3461  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3504  decoding: decode_wo_2, in layer 1
+//   3559  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3621  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3669  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3718  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3776  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3817  decoding: decode_split_head
+//   3849  decoding: decode_choose
+//   3858  decoding: the order of the phases
+//   3969  a step of up to 8 tokens: multi_token_position
+//   3995  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4054  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4108  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4180  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4227  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4272  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4323  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4386  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4457  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4513  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4567  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4634  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4683  a step of up to 8 tokens: multi_token_split_head
+//   4724  a step of up to 8 tokens: multi_token_choose
+//   4737  a step of up to 8 tokens: the order of the phases
+//   4850  templates/token_loop.h
+//   4934  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1720,6 +1720,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1824,14 +1828,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1870,7 +1876,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }

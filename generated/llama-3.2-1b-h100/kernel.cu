@@ -21,40 +21,40 @@
 //   1567  targets/nvidia/attention_tile.h
 //   1591  templates/cache.h
 //   1638  templates/gpu/attention.h
-//   1911  templates/task.h
-//   1932  templates/tokens.h
-//   1958  templates/gpu/matmul.h
-//   2158  templates/phases.h
-//   2195  templates/gpu/receive.h
-//   2232  templates/sample.h
-//   2503  templates/model.h
-//   2521  the model's tables
-//   2929  decoding: decode_position
-//   2951  decoding: decode_wk_wv_wq, in layer 0
-//   3002  decoding: decode_attention, in 16 layers from 0 to 15
-//   3051  decoding: decode_relay, in 16 layers from 0 to 15
-//   3083  decoding: decode_wo, in layer 0
-//   3123  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3162  decoding: decode_down, in 16 layers from 0 to 15
-//   3193  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3236  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3267  decoding: decode_lm_head
-//   3298  decoding: decode_choose
-//   3306  decoding: the order of the phases
-//   3433  a step of up to 8 tokens: multi_token_position
-//   3459  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3518  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3572  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   3609  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   3656  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   3703  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   3741  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3792  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   3830  a step of up to 8 tokens: multi_token_lm_head
-//   3870  a step of up to 8 tokens: multi_token_choose
-//   3882  a step of up to 8 tokens: the order of the phases
-//   4012  templates/token_loop.h
-//   4096  templates/gpu/entry.h
+//   1917  templates/task.h
+//   1938  templates/tokens.h
+//   1964  templates/gpu/matmul.h
+//   2164  templates/phases.h
+//   2201  templates/gpu/receive.h
+//   2238  templates/sample.h
+//   2509  templates/model.h
+//   2527  the model's tables
+//   2935  decoding: decode_position
+//   2957  decoding: decode_wk_wv_wq, in layer 0
+//   3008  decoding: decode_attention, in 16 layers from 0 to 15
+//   3057  decoding: decode_relay, in 16 layers from 0 to 15
+//   3089  decoding: decode_wo, in layer 0
+//   3129  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3168  decoding: decode_down, in 16 layers from 0 to 15
+//   3199  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3242  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3273  decoding: decode_lm_head
+//   3304  decoding: decode_choose
+//   3312  decoding: the order of the phases
+//   3439  a step of up to 8 tokens: multi_token_position
+//   3465  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3524  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3578  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3615  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   3662  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   3709  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   3747  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3798  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   3836  a step of up to 8 tokens: multi_token_lm_head
+//   3876  a step of up to 8 tokens: multi_token_choose
+//   3888  a step of up to 8 tokens: the order of the phases
+//   4018  templates/token_loop.h
+//   4102  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1751,6 +1751,10 @@ struct Pass {
   u32 rows = C::PICKED ? first_lane(cache.rows) : cache.rows;
   float top[SETS] = {}, total[SETS] = {}, mixed[SETS][OWN][CHANNELS] = {};
 
+  // Or every address would be worked out before the loops, and held through them.
+  KOG_DEVICE void afresh() {
+    if constexpr (WIDE) b.thread = opaque(b.thread) % THREADS, line = line_of(b.lane()), quarter = quarter_of(b.lane());
+  }
   KOG_DEVICE u32 query(int set) const { return min(set * LINES + line, PASS - 1u); }
   // Of row first + own + further, of which the last is a constant. A row beyond the cache's last gets no weight, so any
   // may stand in for it. A cache starts as zeros and never holds an infinity, so even a chunk's dead rows will do.
@@ -1855,14 +1859,16 @@ struct Pass {
       if (first + first_query + first_channel / (SLICE * CONSUMER_WARPS) > 0) b.sync();  // the last weights are used up
       const u32 tiles = (min(rows - first, u32(ROUND_ROWS)) + 16 * TILES - 1) / (16 * TILES) * TILES;
       Values values;
+      afresh();
       if constexpr (!WIDE) load(first, values);
       if (warp < tiles) weigh(first + 16 * warp, area.weights[warp]);
-      if constexpr (WIDE) load(first, values);
+      if constexpr (WIDE) afresh(), load(first, values);
       if (!C::PICKED && first + ROUND_ROWS < rows) prefetch_cache(b, cache, first + ROUND_ROWS);
       b.sync();
       KOG_ROLLED for (u32 tile = 0; mixes; load(first + 16 * tile, values)) {
         mix(values, area.weights + tile, rows - first - 16 * tile);
         if ((tile += TILES) == tiles) break;
+        afresh();
       }
     }
   }
@@ -1901,7 +1907,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
       P pass{b, cache, area, warp, first_query, done + warp * P::SLICE};
-      pass.run(), pass.publish_to(shares, masses);
+      pass.run(), pass.afresh(), pass.publish_to(shares, masses);
     }
   }
 }
