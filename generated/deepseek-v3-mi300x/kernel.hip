@@ -11,78 +11,78 @@
 //    641  templates/gpu/scopes.h
 //    681  templates/gpu/watchdog.h
 //    716  targets/amd/ring.h
-//    838  templates/step.h
-//    859  templates/gpu/block.h
-//   1036  templates/gpu/loops.h
-//   1120  templates/handoff.h
-//   1291  templates/layout.h
-//   1328  templates/gpu/operand.h
-//   1495  targets/amd/tile.h
-//   1583  targets/amd/attention_tile.h
-//   1609  templates/cache.h
-//   1656  templates/gpu/attention.h
-//   1935  templates/task.h
-//   1956  templates/tokens.h
-//   1991  templates/dispatch.h
-//   2073  templates/gpu/matmul.h
-//   2273  templates/phases.h
-//   2310  templates/gpu/receive.h
-//   2373  templates/sample.h
-//   2644  templates/model.h
-//   2660  templates/gpu/quantised.h
-//   2717  targets/amd/quantised_tile.h
-//   2801  templates/formats/fp8.h
-//   2829  the model's tables
-//   4068  decoding: decode_position
-//   4090  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4144  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4183  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4210  decoding: decode_attention, in 61 layers from 0 to 60
-//   4274  decoding: decode_relay, in 61 layers from 0 to 60
-//   4309  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4335  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4362  decoding: decode_all_reduce, in layer 0
-//   4395  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4434  decoding: decode_down, in 3 layers from 0 to 2
-//   4461  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4485  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4531  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4555  decoding: decode_router, in 58 layers from 3 to 60
-//   4592  decoding: decode_route, in 58 layers from 3 to 60
-//   4645  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4684  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   4729  decoding: decode_s_down, in 58 layers from 3 to 60
-//   4755  decoding: decode_e_down, in 58 layers from 3 to 60
-//   4787  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4811  decoding: decode_lm_head
-//   4842  decoding: decode_choose
-//   4851  decoding: the order of the phases
-//   5859  a step of up to 8 tokens: multi_token_position
-//   5885  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5947  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5994  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6028  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6097  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6137  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6170  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6204  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6241  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6288  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6322  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6350  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6404  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6432  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6477  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6540  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6587  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6642  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6675  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6712  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6740  a step of up to 8 tokens: multi_token_lm_head
-//   6780  a step of up to 8 tokens: multi_token_choose
-//   6793  a step of up to 8 tokens: the order of the phases
-//   7804  templates/token_loop.h
-//   7888  templates/gpu/entry.h
+//    839  templates/step.h
+//    860  templates/gpu/block.h
+//   1037  templates/gpu/loops.h
+//   1121  templates/handoff.h
+//   1292  templates/layout.h
+//   1329  templates/gpu/operand.h
+//   1496  targets/amd/tile.h
+//   1584  targets/amd/attention_tile.h
+//   1610  templates/cache.h
+//   1657  templates/gpu/attention.h
+//   1936  templates/task.h
+//   1957  templates/tokens.h
+//   1992  templates/dispatch.h
+//   2074  templates/gpu/matmul.h
+//   2274  templates/phases.h
+//   2311  templates/gpu/receive.h
+//   2374  templates/sample.h
+//   2645  templates/model.h
+//   2661  templates/gpu/quantised.h
+//   2718  targets/amd/quantised_tile.h
+//   2802  templates/formats/fp8.h
+//   2830  the model's tables
+//   4069  decoding: decode_position
+//   4091  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4145  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4184  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4211  decoding: decode_attention, in 61 layers from 0 to 60
+//   4275  decoding: decode_relay, in 61 layers from 0 to 60
+//   4310  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4336  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4363  decoding: decode_all_reduce, in layer 0
+//   4396  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4435  decoding: decode_down, in 3 layers from 0 to 2
+//   4462  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4486  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4532  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4556  decoding: decode_router, in 58 layers from 3 to 60
+//   4593  decoding: decode_route, in 58 layers from 3 to 60
+//   4646  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4685  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   4730  decoding: decode_s_down, in 58 layers from 3 to 60
+//   4756  decoding: decode_e_down, in 58 layers from 3 to 60
+//   4788  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4812  decoding: decode_lm_head
+//   4843  decoding: decode_choose
+//   4852  decoding: the order of the phases
+//   5860  a step of up to 8 tokens: multi_token_position
+//   5886  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5948  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5995  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6029  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6098  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6138  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6171  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6205  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6242  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6289  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6323  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6351  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6405  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6433  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6478  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6541  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6588  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6643  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6676  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6713  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6741  a step of up to 8 tokens: multi_token_lm_head
+//   6781  a step of up to 8 tokens: multi_token_choose
+//   6794  a step of up to 8 tokens: the order of the phases
+//   7805  templates/token_loop.h
+//   7889  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -824,7 +824,8 @@ struct ConsumerBarrier {
 
   KOG_DEVICE void sync() {
     release_to_block();
-    store_flag(state.barriers + thread_index() / WARP_LANES, count = opaque(count + 1));
+    const u32 wave = thread_index() / WARP_LANES % CONSUMER_WARPS;  // the probe's pollers come after the loaders
+    store_flag(state.barriers + wave, count = opaque(count + 1));
     // Like a hardware barrier, this ends because every wave comes to it: all the waits on the way are bounded.
     if (__builtin_expect(any_before(state.barriers, count), 0)) do
         relax();

@@ -11,67 +11,67 @@
 //    634  templates/gpu/scopes.h
 //    674  templates/gpu/watchdog.h
 //    709  targets/amd/ring.h
-//    831  templates/step.h
-//    852  templates/gpu/block.h
-//   1029  templates/gpu/loops.h
-//   1113  templates/handoff.h
-//   1284  templates/layout.h
-//   1321  templates/gpu/operand.h
-//   1488  targets/amd/tile.h
-//   1576  targets/amd/attention_tile.h
-//   1602  templates/cache.h
-//   1649  templates/gpu/attention.h
-//   1928  templates/task.h
-//   1949  templates/tokens.h
-//   1984  templates/dispatch.h
-//   2066  templates/gpu/lanes.h
-//   2101  templates/gpu/matmul.h
-//   2301  templates/phases.h
-//   2338  templates/gpu/receive.h
-//   2401  templates/sample.h
-//   2672  templates/model.h
-//   2688  templates/gpu/quantised.h
-//   2750  targets/amd/quantised_tile.h
-//   2834  templates/formats/mxfp4.h
-//   2862  the model's tables
-//   3734  decoding: decode_position
-//   3756  decoding: decode_wk_wv_wq, in layer 0
-//   3833  decoding: decode_attention, in 18 layers from 0 to 34
-//   3882  decoding: decode_wo, in 18 layers from 0 to 34
-//   3926  decoding: decode_all_reduce, in layer 0
-//   3963  decoding: decode_router, in 36 layers from 0 to 35
-//   4002  decoding: decode_route, in 36 layers from 0 to 35
-//   4035  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4108  decoding: decode_down, in 36 layers from 0 to 35
-//   4137  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4181  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4250  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4299  decoding: decode_relay, in 18 layers from 1 to 35
-//   4338  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4364  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4395  decoding: decode_lm_head
-//   4426  decoding: decode_choose
-//   4435  decoding: the order of the phases
-//   4815  a step of up to 8 tokens: multi_token_position
-//   4841  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4926  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4980  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5032  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5074  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5121  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5161  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5244  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5278  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5326  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5403  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5457  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5501  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5534  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5570  a step of up to 8 tokens: multi_token_lm_head
-//   5611  a step of up to 8 tokens: multi_token_choose
-//   5624  a step of up to 8 tokens: the order of the phases
-//   6014  templates/token_loop.h
-//   6098  templates/gpu/entry.h
+//    832  templates/step.h
+//    853  templates/gpu/block.h
+//   1030  templates/gpu/loops.h
+//   1114  templates/handoff.h
+//   1285  templates/layout.h
+//   1322  templates/gpu/operand.h
+//   1489  targets/amd/tile.h
+//   1577  targets/amd/attention_tile.h
+//   1603  templates/cache.h
+//   1650  templates/gpu/attention.h
+//   1929  templates/task.h
+//   1950  templates/tokens.h
+//   1985  templates/dispatch.h
+//   2067  templates/gpu/lanes.h
+//   2102  templates/gpu/matmul.h
+//   2302  templates/phases.h
+//   2339  templates/gpu/receive.h
+//   2402  templates/sample.h
+//   2673  templates/model.h
+//   2689  templates/gpu/quantised.h
+//   2751  targets/amd/quantised_tile.h
+//   2835  templates/formats/mxfp4.h
+//   2863  the model's tables
+//   3735  decoding: decode_position
+//   3757  decoding: decode_wk_wv_wq, in layer 0
+//   3834  decoding: decode_attention, in 18 layers from 0 to 34
+//   3883  decoding: decode_wo, in 18 layers from 0 to 34
+//   3927  decoding: decode_all_reduce, in layer 0
+//   3964  decoding: decode_router, in 36 layers from 0 to 35
+//   4003  decoding: decode_route, in 36 layers from 0 to 35
+//   4036  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4109  decoding: decode_down, in 36 layers from 0 to 35
+//   4138  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4182  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4251  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4300  decoding: decode_relay, in 18 layers from 1 to 35
+//   4339  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4365  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4396  decoding: decode_lm_head
+//   4427  decoding: decode_choose
+//   4436  decoding: the order of the phases
+//   4816  a step of up to 8 tokens: multi_token_position
+//   4842  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4927  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4981  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5033  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5075  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5122  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5162  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5245  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5279  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5327  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5404  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5458  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5502  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5535  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5571  a step of up to 8 tokens: multi_token_lm_head
+//   5612  a step of up to 8 tokens: multi_token_choose
+//   5625  a step of up to 8 tokens: the order of the phases
+//   6015  templates/token_loop.h
+//   6099  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -817,7 +817,8 @@ struct ConsumerBarrier {
 
   KOG_DEVICE void sync() {
     release_to_block();
-    store_flag(state.barriers + thread_index() / WARP_LANES, count = opaque(count + 1));
+    const u32 wave = thread_index() / WARP_LANES % CONSUMER_WARPS;  // the probe's pollers come after the loaders
+    store_flag(state.barriers + wave, count = opaque(count + 1));
     // Like a hardware barrier, this ends because every wave comes to it: all the waits on the way are bounded.
     if (__builtin_expect(any_before(state.barriers, count), 0)) do
         relax();

@@ -11,58 +11,58 @@
 //    618  templates/gpu/scopes.h
 //    658  templates/gpu/watchdog.h
 //    693  targets/amd/ring.h
-//    815  templates/step.h
-//    836  templates/gpu/block.h
-//   1013  templates/gpu/loops.h
-//   1071  templates/handoff.h
-//   1242  templates/layout.h
-//   1279  templates/gpu/operand.h
-//   1446  targets/amd/tile.h
-//   1534  targets/amd/attention_tile.h
-//   1560  templates/cache.h
-//   1607  templates/gpu/attention.h
-//   1886  templates/task.h
-//   1907  templates/tokens.h
-//   1933  templates/gpu/matmul.h
-//   2133  templates/phases.h
-//   2170  templates/gpu/receive.h
-//   2218  templates/sample.h
-//   2489  templates/model.h
-//   2507  the model's tables
-//   3198  decoding: decode_position
-//   3220  decoding: decode_wk_wv_wq, in layer 0
-//   3271  decoding: decode_attention, in 10 layers from 0 to 9
-//   3320  decoding: decode_wo, in layer 0
-//   3384  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3423  decoding: decode_down, in 2 layers from 0 to 1
-//   3461  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3504  decoding: decode_wo_2, in layer 1
-//   3559  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3621  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3669  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3718  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3776  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3817  decoding: decode_split_head
-//   3849  decoding: decode_choose
-//   3858  decoding: the order of the phases
-//   3969  a step of up to 8 tokens: multi_token_position
-//   3995  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4054  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4108  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4180  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4227  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4272  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4323  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4386  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4457  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4513  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4567  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4634  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4683  a step of up to 8 tokens: multi_token_split_head
-//   4724  a step of up to 8 tokens: multi_token_choose
-//   4737  a step of up to 8 tokens: the order of the phases
-//   4850  templates/token_loop.h
-//   4934  templates/gpu/entry.h
+//    816  templates/step.h
+//    837  templates/gpu/block.h
+//   1014  templates/gpu/loops.h
+//   1072  templates/handoff.h
+//   1243  templates/layout.h
+//   1280  templates/gpu/operand.h
+//   1447  targets/amd/tile.h
+//   1535  targets/amd/attention_tile.h
+//   1561  templates/cache.h
+//   1608  templates/gpu/attention.h
+//   1887  templates/task.h
+//   1908  templates/tokens.h
+//   1934  templates/gpu/matmul.h
+//   2134  templates/phases.h
+//   2171  templates/gpu/receive.h
+//   2219  templates/sample.h
+//   2490  templates/model.h
+//   2508  the model's tables
+//   3199  decoding: decode_position
+//   3221  decoding: decode_wk_wv_wq, in layer 0
+//   3272  decoding: decode_attention, in 10 layers from 0 to 9
+//   3321  decoding: decode_wo, in layer 0
+//   3385  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3424  decoding: decode_down, in 2 layers from 0 to 1
+//   3462  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3505  decoding: decode_wo_2, in layer 1
+//   3560  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3622  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3670  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3719  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3777  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3818  decoding: decode_split_head
+//   3850  decoding: decode_choose
+//   3859  decoding: the order of the phases
+//   3970  a step of up to 8 tokens: multi_token_position
+//   3996  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4055  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4109  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4181  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4228  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4273  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4324  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4387  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4458  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4514  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4568  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4635  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4684  a step of up to 8 tokens: multi_token_split_head
+//   4725  a step of up to 8 tokens: multi_token_choose
+//   4738  a step of up to 8 tokens: the order of the phases
+//   4851  templates/token_loop.h
+//   4935  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -801,7 +801,8 @@ struct ConsumerBarrier {
 
   KOG_DEVICE void sync() {
     release_to_block();
-    store_flag(state.barriers + thread_index() / WARP_LANES, count = opaque(count + 1));
+    const u32 wave = thread_index() / WARP_LANES % CONSUMER_WARPS;  // the probe's pollers come after the loaders
+    store_flag(state.barriers + wave, count = opaque(count + 1));
     // Like a hardware barrier, this ends because every wave comes to it: all the waits on the way are bounded.
     if (__builtin_expect(any_before(state.barriers, count), 0)) do
         relax();

@@ -115,7 +115,8 @@ struct ConsumerBarrier {
 
   KOG_DEVICE void sync() {
     release_to_block();
-    store_flag(state.barriers + thread_index() / WARP_LANES, count = opaque(count + 1));
+    const u32 wave = thread_index() / WARP_LANES % CONSUMER_WARPS;  // the probe's pollers come after the loaders
+    store_flag(state.barriers + wave, count = opaque(count + 1));
     // Like a hardware barrier, this ends because every wave comes to it: all the waits on the way are bounded.
     if (__builtin_expect(any_before(state.barriers, count), 0)) do
         relax();
