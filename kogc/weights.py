@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 
+OF_DRAFTER = "draft:"  # starts the names of a drafter's tensors, and its patterns of ignored ones
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -36,6 +38,10 @@ class Weight:
             shape=self.shape[1:],
             stacked=False,
         )
+
+    @property
+    def of_drafter(self) -> bool:
+        return self.tensors[0].startswith(OF_DRAFTER)
 
     @property
     def files(self) -> list[Weight]:

@@ -85,7 +85,7 @@ formats:
   "*.shared_experts.*": quant
   "*.experts.*": ("mxfp4" if quant and (expert_dtype ?? null) == "fp4" else quant)
   "*hc_*": ("f32")
-ignore: ["mtp.*"]  # drafts tokens
+ignore: ["mtp.*"]
 weights:
   embed: embed [vocab, hidden]
   F_head: hc_head_fn [stream'] <- [stream, hidden]
@@ -190,3 +190,39 @@ decode: |
     X = hyper(X, "ffn", experts)
   blend = sigmoid(a_head * project(F_head, X)[stream' -> stream] + b_head) + hc_eps
   logits = lm_head @ (norm * rmsnorm(dot(blend, X, stream), hidden))
+mtp:  # it takes the streams before they are blended
+  stored: mtp.0.e_proj.*
+  require: (num_nextn_predict_layers ?? 1) > 0 or refuse("this model has no MTP head; its config counts", num_nextn_predict_layers)
+  params:
+    ratio: 0
+    indexed: false
+    hashed: false
+    source: hidden
+  shard: [[team, head], moe, source, vocab]
+  formats:
+    "*.w[qo]_[ab]": quant
+    "*.attn.wkv": quant
+    "*.[eh]_proj": quant
+    "*.shared_experts.*": quant
+    "*.experts.*": ("mxfp4" if quant and (expert_dtype ?? null) == "fp4" else quant)
+    "*hc_*": ("f32")
+  aliases: {"layers.{layers}.": mtp.0.}
+  weights:
+    mtp.0.:
+      e_norm, h_norm: "{e,h}norm [source]"
+      W_E, W_H: "{e,h}_proj [hidden] <- [source]"
+      F_head: hc_head_fn [stream'] <- [stream, hidden]
+      b_head: hc_head_base [stream]
+      a_head: hc_head_scale [1]
+      norm: norm [hidden]
+  carry: |
+    carry = residual[layers]
+  decode: |
+    def block(X, layer):
+      return hyper(hyper(X, "attn", attention), "ffn", experts)
+
+    e = e_norm * rmsnorm(target.embed[token], hidden)[hidden -> source]
+    h = h_norm * rmsnorm(carry, hidden)[hidden -> source]
+    carry = block(W_E @ e + W_H @ h, layers)
+    blend = sigmoid(a_head * project(F_head, carry)[stream' -> stream] + b_head) + hc_eps
+    logits = target.lm_head @ (norm * rmsnorm(dot(blend, carry, stream), hidden))

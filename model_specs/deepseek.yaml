@@ -40,7 +40,7 @@ params:
   method: topk_method ?? ("greedy" if v2 else "noaux_tc")
 shard: [head, ffn, moe, shared, vocab]
 formats: {"*_proj*": quant}
-ignore: ["*.rotary_emb.inv_freq", "model.layers.{layers}.*"]  # the layer after the last drafts tokens
+ignore: ["*.rotary_emb.inv_freq", "model.layers.{layers}.*"]
 weights:
   model.layers.{layer}.self_attn.:
     W_DQ: q_a_proj [q_latent] <- [hidden]
@@ -97,3 +97,26 @@ define: |
     common = silu(s_gate @ h) * (s_up @ h) if shared else 0
     routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
     return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
+mtp:  # the layer after the last
+  stored: "*.eh_proj.*"
+  require: (num_nextn_predict_layers ?? 1) > 0 or refuse("this model has no MTP head; its config counts", num_nextn_predict_layers)
+  params:
+    source: hidden
+  shard: [head, ffn, moe, shared, source, vocab]
+  formats: {"*_proj*": quant, "*.eh_proj": "null"}
+  weights:
+    model.layers.{layers}.:
+      e_norm, h_norm: "{e,h}norm [source]"
+      W_E, W_H: eh_proj [hidden] <- [source | source]
+      head_norm: shared_head.norm [hidden]
+  carry: |
+    carry = target.norm * rmsnorm(residual[layers], hidden)
+  decode: |
+    def block(x, layer):
+      x += attention(attn_norm * rmsnorm(x, hidden))
+      return x + mlp(ffn_norm * rmsnorm(x, hidden))
+
+    e = e_norm * rmsnorm(target.embed[token], hidden)[hidden -> source]
+    h = h_norm * rmsnorm(carry, hidden)[hidden -> source]
+    carry = head_norm * rmsnorm(block(W_E @ e + W_H @ h, layers), hidden)
+    logits = target.lm_head @ carry

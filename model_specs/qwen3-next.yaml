@@ -40,7 +40,7 @@ params:
   shared: shared_expert_intermediate_size
 shard: [[kv, group], [key_head, value_head], ffn, moe, shared, vocab]
 formats: {"*_proj": quant, "*.in_proj_qkvz": quant}
-ignore: ["mtp.*"]  # drafts tokens
+ignore: ["mtp.*"]
 weights:
   model.layers.{layer}.linear_attn.:
     W_q, W_k, W_v, W_z: in_proj_qkvz [key_head, dk | dk | (value_head, dv) | (value_head, dv)] <- [hidden]
@@ -99,3 +99,25 @@ decode: |
     x += delta_rule(h) if linear else attention(h)
     x += mlp((1 + ffn_norm) * rmsnorm(x, hidden))
   logits = lm_head @ ((1 + norm) * rmsnorm(x, hidden))
+mtp:
+  stored: mtp.fc.*
+  params:
+    linear: false
+    source: hidden
+  shard: [[kv, group], ffn, moe, shared, source, vocab]
+  aliases: {"model.layers.{layers}.": mtp.layers.0.}
+  weights:
+    e_norm, h_norm: mtp.pre_fc_norm_{embedding,hidden} [source]
+    W_E, W_H: mtp.fc [hidden] <- [source | source]
+    head_norm: mtp.norm [hidden]
+  carry: |
+    carry = (1 + target.norm) * rmsnorm(residual[layers], hidden)
+  decode: |
+    def block(x, layer):
+      x += attention((1 + attn_norm) * rmsnorm(x, hidden))
+      return x + mlp((1 + ffn_norm) * rmsnorm(x, hidden))
+
+    e = (1 + e_norm) * rmsnorm(target.embed[token], hidden)[hidden -> source]
+    h = (1 + h_norm) * rmsnorm(carry, hidden)[hidden -> source]
+    carry = (1 + head_norm) * rmsnorm(block(W_E @ e + W_H @ h, layers), hidden)
+    logits = target.lm_head @ carry

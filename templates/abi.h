@@ -19,54 +19,72 @@ struct Packet {
   Bits bits;
 };
 
-constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16, DRAFTER_SHIFT = 8;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
-constexpr u32 NO_TOKEN = 0xffffffff;
+
+// A word of Launch::tokens is a token, its sequence, and whether it is that sequence's first from its step.
+constexpr u32 NO_TOKEN = 0xffffffff, SEQUENCE_SHIFT = 24, STARTS_STEP = 0x10000000;
 
 constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
+constexpr int SEQUENCES = 8, MOST_DRAFTS = 15;
+// The kinds of learned drafter, of which a kernel has at most one.
+//   A MODEL reads the same tokens as the model, and drafts one in each step.
+//   A HEAD does too, but its row at a position takes the model's carry from there, and the next position's token.
+//   A BLOCK drafter takes each position's carry, and then drafts in one step, from rows that see one another.
+constexpr int NO_DRAFTER = 0, MODEL_DRAFTER = 1, HEAD_DRAFTER = 2, BLOCK_DRAFTER = 3;
+// Where a launch's drafts come from.
+constexpr u32 NO_DRAFTS = 0, LOOKUP = 1, LEARNED = 2;
+// A draft's *level* is the length of a lookup's match, or else the leading bits of the sequence's `trust`.
+constexpr int LEVELS = 16, FULL_TRUST = 0xffff;
+
+// The model reads a sequence's text up to `end`. From `first_sampled` on each position has logits, and a token that is
+// sampled at the end of the text is added to it.
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
   u64 seed;
   float temperature, top_p;
-  int top_k, unused;
+  int top_k;
+  int text, known, last;  // where its tokens are in Launch::texts, how many there are, and the last of them
+  int read;               // the positions that its state holds
+  int first_sampled, end;
+  int first_eos, eos_count;  // of Launch::eos. Sampling one of these is its end too
+  int trust;                 // how often the learned drafter has been right of late
 };
 
-// One token of a step. A sequence's slots must be in the order of their positions.
-struct TokenSlot {
-  int sequence, pos, token;
-  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+// What a launch leaves for the host, in the words from Launch::stop on.
+struct Outcome {
+  u32 stop, steps;
+  u32 read[8], trust[8];
 };
 
-// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
-// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
-struct StepRange {
-  int program;
-  int first_step, steps;  // counted over the launch
-  int first_slot, slots;
-  int samples;  // 0 if the steps only feed the state, and so end early
-};
-
-struct Launch {         // one rank's
+// One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+struct Launch {
   const char* streams;  // every block's packed matrices
-  const char* tables;   // vectors and look-up tables
+  const char* draft_streams;
+  const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
   u32* channels;
-  const StepRange* ranges;  // at least one
-  const TokenSlot* slots;
   const Sequence* sequences;
-  const int* eos;  // the launch ends with a step that samples one of these
-  float* logits;   // [output][RANK_VOCAB], or null
-  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
-  Fault* faults;   // host memory, one for each block
-  int range_count, eos_count;
+  u32* texts;
+  const int* eos;
+  float* logits;        // [position from the first sampled][RANK_VOCAB], or null
+  float* draft_logits;  // [position from the second sampled][most_drafts][DRAFT_RANK_VOCAB], or null
+  u32* tokens;          // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;            // host memory
+  Fault* faults;        // host memory, one for each block
+  u64 drafts;           // four bits for each level: how many drafts are worth making
+  int sequence_count;
+  int width;        // the most rows in a step
+  int most_drafts;  // of each sequence. A step has room for all of theirs
+  u32 drafter;
+  u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
-  int rank;
+  int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
 

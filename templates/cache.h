@@ -9,10 +9,10 @@ namespace kog {
 
 // Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
 // The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
+                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -25,9 +25,11 @@ struct Cache {
   int rows;          // live in this task's chunks
   int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
 
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos) : Cache(cache, item, pos, pos) {}
+  // It sees the rows up to `last_pos`.
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos, u32 last_pos)
       : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;  // fault: cache-position
+    const u32 added = (last_pos + 1) / EVERY, slot = pos / EVERY % WINDOW;  // fault: cache-position
     live = added < WINDOW ? added : WINDOW;
     const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
     rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);

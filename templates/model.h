@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "carry.h"
 #include "dispatch.h"
 #include "lanes.h"
 #include "matmul.h"
@@ -11,10 +12,11 @@
 #include "search.h"
 #include "state.h"
 #include "top_rows.h"
+#include "windows.h"
 
 namespace kog {
 
-KOG_DEVICE const Stream& stream_of(u32 block);
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting);
 
 // For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
 // whose turn it is.
@@ -22,5 +24,9 @@ KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
 KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
+KOG_DEVICE void run_some(Phases<DraftDecode>& phases);
+KOG_DEVICE Logits logits_of(DraftDecode, Block& b);
+KOG_DEVICE void run_some(Phases<DraftMultiToken>& phases);
+KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 }  // namespace kog

@@ -11,6 +11,8 @@ struct Table {
 };
 KOG_DEVICE Table table_of(Decode);
 KOG_DEVICE Table table_of(MultiToken);
+KOG_DEVICE Table table_of(DraftDecode);
+KOG_DEVICE Table table_of(DraftMultiToken);
 
 template <class Program>
 struct Phases {
@@ -18,7 +20,7 @@ struct Phases {
   Block& b;
   const u32* row = table_of(Program()).rows;
   int number = Program::FIRST_PHASE;
-  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  int end = number + (first_lane(b.current().samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
   u32 kind = number < end ? row[0] : NONE;
 
   KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}

@@ -24,7 +24,7 @@ KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f 
 
 struct Choice {
   int token;  // -1 if no block had one
-  bool stop;
+  bool stop, failed;
 };
 
 // A block's rows of one token's logits, and the memory in which blocks sample from them.
@@ -40,7 +40,7 @@ struct Logits {
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
 // shared memory, another program's are brought there from the spill area.
 KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
-  if (first_lane(b.current().range.samples))
+  if (first_lane(b.current().tokens[b.token].output >= 0))
     for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
   b.sync();
   return local;
@@ -48,12 +48,19 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
-  static constexpr u32 STOP = 1u << 31;
+  static constexpr u32 FAILED = 1u << 31, STOP = 1u << 30, FLAGS = FAILED | STOP;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
   KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
+  KOG_DEVICE const Sequence& sequence() const { return b.current().sequences[token().sequence]; }
+  KOG_DEVICE bool drafting() const { return is_drafting(first_lane(b.current().program)); }
+  // A drafter may score only some of the tokens.
+  KOG_DEVICE u32 token_at(u32 row, bool drafts) const {
+    if (DRAFT_OFFSETS_AT < 0 || !drafts) return row;
+    return min(row + u32(b.table<float>(DRAFT_OFFSETS_AT)[row]), VOCAB - 1u);
+  }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -87,9 +94,8 @@ struct Sampler : Logits {
     b.sync();
   }
 
-  // Gives the blocks that listen every block's two words, in `tally`.
+  // Gives the blocks that listen every block's two words, in `tally`. A barrier must come before it.
   KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
-    b.sync();
     if (b.thread == 0) {  // fault: arrive
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
@@ -159,6 +165,7 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
+    b.sync();
     among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
@@ -169,7 +176,7 @@ struct Sampler : Logits {
 
   // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
   KOG_DEVICE u32 lowest_kept() {
-    const Sequence& sequence = token().sequence;
+    const Sequence& sequence = this->sequence();
     const float sharpness = div(1.f, sequence.temperature);
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     u32 lowest = 0;
@@ -187,11 +194,14 @@ struct Sampler : Logits {
     return lowest;
   }
 
-  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
+  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample. A drafter
+  // takes the noise that the model will have for that token, so the two agree about as often as their odds do.
   KOG_DEVICE u64 candidate() {
-    const float temperature = token().sequence.temperature;
-    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
+    const bool drafts = drafting();
+    const float temperature = sequence().temperature;
+    const u32 lowest = first_lane(temperature > 0) && !drafts ? lowest_kept() : 0;
+    const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
+    const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
     u32 id = rows.begin;
     for (int r = b.thread; r < rows.count; r += THREADS) {
@@ -200,27 +210,29 @@ struct Sampler : Logits {
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
-        const float u = uniform(salt, rows.begin + r);
+        const float u = uniform(salt, token_at(rows.begin + r, drafts));
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
       if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
-  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 best_arrival(u32 count) {
+  // The best of the arrivals in `tally`, with its flags set; all ones if any of them, or this block, has failed. Only
+  // the first has heard from the host.
+  KOG_DEVICE u64 best_arrival(u32 count, u32& stop) {
     u64 best = 0;
-    u32 stop = b.failed() ? STOP : 0;
+    u32 failed = b.failed() ? FAILED : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
-      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | STOP);
-      stop |= tally[2 * i + 1] & STOP;
+      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | FLAGS);
+      failed |= tally[2 * i + 1] & FAILED;
     }
-    return b.all<Max>(stop ? ~u64(0) : best);
+    stop = tally[1] & STOP;
+    return b.all<Max>(failed ? ~u64(0) : best);
   }
 
-  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  // For the row whose turn it is. If that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
     // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
     tally = b.local<u32>(opaque((char*)tally - b.shared));
@@ -229,16 +241,17 @@ struct Sampler : Logits {
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
-    const bool samples = first_lane(b.current().range.samples);
-    if (samples && b.launch.logits)
+    const bool samples = first_lane(token().output >= 0), drafts = drafting();
+    const int rank_vocab = drafts ? DRAFT_RANK_VOCAB : RANK_VOCAB;
+    if (float* const kept = drafts ? b.launch.draft_logits : b.launch.logits; samples && kept)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
-    if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
-      rows.begin += b.launch.rank * RANK_VOCAB;
-      rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
+        kept[i64(token().output) * rank_vocab + rows.begin + r] = logits[r];
+    if constexpr (RANKS > 1 || DRAFTER != NO_DRAFTER) {  // from here on rows are tokens, and padding is left out
+      rows.begin += b.launch.rank * rank_vocab;
+      rows.count = max(min(rows.count, (drafts ? DRAFT_VOCAB : VOCAB) - rows.begin), 0);
     }
     Choice choice = settle(samples ? candidate() : 0);
-    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    if (samples && !choice.failed && choice.token < 0) b.reject(BAD_LOGIT), choice.failed = true;
     return choice;
   }
 
@@ -246,28 +259,29 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
-  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, fences make all words visible, and
+  // a learned drafter's carries too. So they do after every second step where the next may poll other words: if it may
+  // have drafts, or a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    const StepRange& range = b.current().range;
-    const bool is_last = b.step + 1 == range.first_step + range.steps;
-    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
+    const CurrentStep& current = b.current();
+    const bool is_plain = !current.program && current.samples && b.launch.drafter != LEARNED;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || ((SKIPS_POLLS || b.launch.drafter) && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
-    b.sync();                   // so that any warp's time-out is in this block's arrival
-    if (fences) fence_words();  // fault: fence
+    b.sync();                             // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words(), b.sync();  // fault: fence
     among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
-                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+                 (u32(best) & ~FLAGS) | (b.has_fault() ? FAILED : 0) | (b.is_told_to_stop() ? STOP : 0), counts);
     if (fences && counts) fence_words();
-    if (counts) best = best_arrival(BLOCKS);
+    u32 stop = 0;
+    if (counts) best = best_arrival(BLOCKS, stop);
     if constexpr (RANKS > 1) {
-      const u32 stop = best == ~u64(0) ? STOP : 0;
       if (fences && counts) fence_words();
       among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
-                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+                                 u32(best >> 32), (u32(best) & ~FLAGS) | (best == ~u64(0) ? FAILED : 0) | stop);
       if (fences) fence_words();
-      best = best_arrival(RANKS);
+      best = best_arrival(RANKS, stop);
     }
-    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, stop != 0, best == ~u64(0)};
   }
 };
 

@@ -5,6 +5,11 @@
 
 namespace kog {
 
+// An array as it stands before a position. `bytes` is the size of a version, with every task's copy.
+KOG_DEVICE char* version_of(Block& b, char* array, u32 pos, i64 bytes) {
+  return array + (VERSIONS > 1 ? pos & b.launch.versions : 0) * bytes;
+}
+
 // A sequence starts from `fill`, so the host never has to clear a state.
 template <int COUNT>
 KOG_DEVICE void load_state(Block& b, float* values, const float* copy, float fill, int pos) {

@@ -2,90 +2,84 @@
 // every phase, so nothing is worked out ahead of its use.
 #pragma once
 
+#include "lookup.h"
 #include "model.h"
+#include "plan.h"
 
 namespace kog {
 
-KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
-KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
-KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
-
-// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
-KOG_DEVICE void take_slots(Block& b) {
-  CurrentStep& current = b.current();
-  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
-  const int count = min(current.range.slots - taken, most);
-  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
-    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
-    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
-  }
-  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
-  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
-    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
-    const u32 samples = current.range.samples != 0;
-    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
-  }
-  if (b.thread == 0 && count > 0) current.count = count;
-  b.sync();
-#ifdef KOG_TRACED
-  if (b.thread == 0) b.tracer().barriers = 0;  // a phase's barriers show that the block had a task
-#endif
-}
-
-// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
-KOG_DEVICE void report_slots(Block& b) {
-  if (!delivers(b)) return;
-  const StepRange& range = b.current().range;
-  const int taken = (b.step - range.first_step) * tokens_of(range);
-  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
-}
-
 // All but the last.
 template <class Program>
-KOG_DEVICE void run_phases(Block& b) {
+KOG_DEVICE void run_phases(Block& b, Program) {
   b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
   for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
   b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index));
+  b.end_stream(stream_of(b.index, Program::DRAFTS));
 }
 
-// The last phase of either program. False if the kernel is to stop.
+// The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
 KOG_DEVICE bool sample_tokens(Block& b) {
   CurrentStep& current = b.current();
-  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
-  u32 ends = 0;
-  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
+  u32 refuted = SEQUENCES;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < (STEP_TOKENS > 1 ? current.count : 1)); token = opaque(token + 1)) {
+    const Token& row = current.tokens[token];
+    if (first_lane(token > 0 && (row.output < 0 || u32(row.sequence) == refuted))) continue;
     b.token = token, b.afresh();
-    TokenSlot& slot = current.tokens[token].slot;
-    const int output = slot.output;
-    const Choice choice =
-        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
-    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
-    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
-    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
-    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
+    const Logits logits = with_program(first_lane(current.program), [&](auto each) { return logits_of(each, b); });
+    const Choice choice = Sampler{logits, b}.sample();
+    if (choice.failed) return false;
+    if (b.thread == 0 && choice.stop && !is_drafting(current.program)) current.ending = 1;
+    if (first_lane(row.output >= 0) && !accept(b, choice.token)) refuted = opaque(row.sequence);
   }
-  return !first_lane(ends);
+  return true;
 }
 
-// Runs the block's current range of steps. False if the kernel is to stop.
+// Once the model has sampled, in a launch with drafts.
+KOG_DEVICE void settle_drafts(Block& b) {
+  KOG_ROLLED for (u32 sequence = 0; first_lane(sequence < u32(b.launch.sequence_count));
+                  sequence = opaque(sequence + 1)) {
+    b.afresh();
+    if constexpr (WINDOWS > 0) restore_windows(b, first_lane(sequence));
+    if (b.launch.drafter == LOOKUP) look_up(b, first_lane(sequence));
+  }
+  b.sync();
+}
+
+// Runs the step that is planned, and those after it that go on with its program. False after a fault.
 KOG_DEVICE bool run_steps(Block& b) {
-  const StepRange& range = b.current().range;
-  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
-    b.begin_step(step);
-    take_slots(b);
-    if (is_multi_token(range))
-      run_phases<MultiToken>(b);
-    else
-      run_phases<Decode>(b);
-    const bool goes_on = sample_tokens(b);
+  CurrentStep& current = b.current();
+  for (bool goes_on = true; goes_on; goes_on = first_lane(current.goes_on)) {
+    b.begin_step(first_lane(current.number));
+    if (WINDOWS > 0 && b.launch.drafter && first_lane(current.program && current.samples)) save_windows(b);
+#ifdef KOG_TRACED
+    if (b.thread == 0) b.tracer().barriers = 0;  // a phase's barriers show that the block had a task
+#endif
+    with_program(first_lane(current.program), [&](auto each) { run_phases(b, each); });
+    if (!sample_tokens(b)) return false;
+    const bool drafts =
+        STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));
+    b.sync();
+    if (drafts) settle_drafts(b);
+    if (b.thread == 0) plan_step(b.launch, current);
+    b.sync();
 #ifdef KOG_TRACED
     record_phase(b);
 #endif
-    report_slots(b);
-    if (!goes_on) return false;
   }
   return true;
+}
+
+// One thread of each block calls it.
+KOG_DEVICE void end_launch(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 i = 0; i < STEP_TOKENS; ++i) stored_writes(b.launch, b.index, i) = current.writes[i];
+  if (!delivers(b)) return;
+  Outcome& outcome = *(Outcome*)b.launch.stop;
+  static_assert(sizeof outcome.read == 4 * SEQUENCES, "an outcome has room for every sequence");
+  b.deliver(&outcome.steps, current.number);
+  KOG_ROLLED for (int i = 0; i < b.launch.sequence_count; ++i) {
+    b.deliver(outcome.read + i, current.sequences[i].read), b.deliver(outcome.trust + i, current.sequences[i].trust);
+  }
 }
 
 }  // namespace kog

@@ -7,12 +7,13 @@
 namespace kog {
 
 // Of the token whose turn it is. All of a warp's lanes call these together.
-KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
-KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
-KOG_DEVICE char* state_of(Block& b) {
-  const u64 offset = b.current().tokens[b.token].sequence.state;
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].pos); }
+KOG_DEVICE int horizon(Block& b) { return first_lane(b.current().tokens[b.token].horizon); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].id); }
+KOG_DEVICE char* state_at(Block& b, u64 offset) {
   return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
 }
+KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
 
 // The group of all the step's tokens, or with 1, of the one whose turn it is.
 template <int TOKENS>

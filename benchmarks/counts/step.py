@@ -17,9 +17,8 @@ from counts.machine import CHANNELS, INPUTS, OTHERS, PEER_BUFFER, TAG, Kernel, M
 from counts.nvidia import NvidiaKernel
 from kogc.abi.layout import round_up
 from kogc.abi.manifest import Manifest
-from kogc.abi.sampling import Sampling
 from kogc.abi.structs import Launch
-from kogc.runtime.steps import Steps, slots_of
+from kogc.runtime.launch import Text, inputs_of
 
 
 class Count(NamedTuple):
@@ -69,14 +68,13 @@ def _give_the_busiest_tasks(image: bytearray, table: Symbol, row_sets: int, bloc
 
 def _launch(manifest: Manifest, position: int) -> tuple[bytes, bytes]:
     """The kernel's argument, and what it points to: two greedy steps, of which the second only has to begin."""
-    steps = Steps(manifest)
-    steps.add(slots_of(steps.sequence([0], Sampling()), position, [1]), samples=True, further=1)
-    tables = steps.tables(0)
+    text = Text([0], np.ones(position + 1, np.int32), position + 1, position, position, position + 2)
+    tables = inputs_of(manifest, [text], 0)
     pointers = [name for name, kind in Launch._fields_ if kind is ctypes.c_uint64 and name != "logits"]
     addresses = {name: OTHERS + (number << 40) for number, name in enumerate(pointers)}
     addresses |= dict(zip(tables, accumulate((each.nbytes for each in tables.values()), initial=INPUTS), strict=False))
     addresses |= {"channels": CHANNELS, "peer_buffer": PEER_BUFFER}
-    launch = Launch(**addresses, range_count=1, first_tag=TAG, peers=(PEER_BUFFER,) * manifest.tp)
+    launch = Launch(**addresses, sequence_count=1, width=1, first_tag=TAG, peers=(PEER_BUFFER,) * manifest.tp)
     return bytes(launch), b"".join(each.tobytes() for each in tables.values())
 
 

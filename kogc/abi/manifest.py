@@ -95,7 +95,7 @@ class StreamPlan(NamedTuple):
 class Region(NamedTuple):
     """Part of the state. A cache grows by `round_bytes` in every `round_tokens`, and wraps after `tokens`.
 
-    An array has no tokens, since every step overwrites it.
+    An array has no tokens, since every step overwrites it. Its `bytes` are of one version, and the others follow.
     """
 
     offset: int
@@ -131,7 +131,28 @@ class Sizes(NamedTuple):
     shared: int  # in each block
 
 
-@dataclass(frozen=True)
+class Learned(NamedTuple):
+    """The learned drafter in a kernel."""
+
+    kind: int  # as templates/abi.h numbers them
+    vocab: int
+    rank_vocab: int
+    cost: float  # of one of its steps, as a share of the model's; predicted
+    stream_bytes: int
+    streamed: StreamPlan
+
+
+class DrafterRecipe(NamedTuple):
+    """For a drafter that is not in the model's own checkpoint. The fields are as the model's."""
+
+    spec: tuple[Source, ...]
+    shipped: int
+    config: dict[str, Any]
+    checkpoint: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """All that it takes to build a kernel again. A new field needs a default, or else a new FORMAT and a migration."""
 
@@ -147,6 +168,11 @@ class Recipe:
     source: str
     binary: str
     files: dict[str, str]  # each file's SHA-256
+    # A learned drafter is part of the kernel. For the rest, these are only what a load takes by default.
+    draft: str = "lookup"  # or "off", "mtp" or "model"
+    drafter: DrafterRecipe | None = None
+    draft_tokens: int | None = None
+    parallel: int = 1
 
     @classmethod
     def decoded(cls, data: dict[str, Any]) -> Self:
@@ -154,7 +180,7 @@ class Recipe:
         return typing.cast(Self, _decoder(typing.cast(Any, cls))({name: data[name] for name in names}))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest(Recipe):
     target: Target
     vocab: int
@@ -178,6 +204,9 @@ class Manifest(Recipe):
     # and 2 if those are wide.
     channels: tuple[tuple[int, str, int, int], ...]
     regions: tuple[Region, ...]
+    most_drafts: int
+    row_cost: float  # of each further row of a step, as a share of a decoding step; predicted for a short context
+    learned: Learned | None
 
     @property
     def step_tokens(self) -> int:
@@ -256,6 +285,9 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         parts = [_decoder(argument) for argument in arguments]
         return lambda data: tuple(part(item) for part, item in zip(parts, data, strict=True))
+    if origin in (types.UnionType, typing.Union) and hasattr(arguments[0], "_fields"):
+        present = _decoder(arguments[0])
+        return lambda data: None if data is None else present(data)
     if origin is None and (hints := typing.get_type_hints(kind)):
         named = {name: _decoder(hint) for name, hint in hints.items()}
         return lambda data: kind(**{name: named[name](item) for name, item in data.items()})

@@ -19,13 +19,19 @@ class Stream(ctypes.Structure):
     _fields_ = _HEADER.fields("Stream")
 
 
-FAULT, RECORD, SEGMENT, SEQUENCE, TOKEN_SLOT, STEP_RANGE = (
-    np.dtype(_HEADER.fields(name)) for name in ("Fault", "Record", "Segment", "Sequence", "TokenSlot", "StepRange")
+FAULT, RECORD, SEGMENT, SEQUENCE, OUTCOME = (
+    np.dtype(_HEADER.fields(name)) for name in ("Fault", "Record", "Segment", "Sequence", "Outcome")
 )
 IN_BLOCK, IN_PEER_BUFFER = map(_HEADER.constant, ("IN_BLOCK", "IN_PEER_BUFFER"))
 BAD_CACHE_ROW, BAD_PRODUCT, BAD_LOGIT = map(_HEADER.constant, ("BAD_CACHE_ROW", "BAD_PRODUCT", "BAD_LOGIT"))
 NO_TOKEN, HOST_STOP, HOST_ABORT = map(_HEADER.constant, ("NO_TOKEN", "HOST_STOP", "HOST_ABORT"))
 TAG_BITS, SAMPLED_SHIFT, LINE_BYTES = map(_HEADER.constant, ("TAG_BITS", "SAMPLED_SHIFT", "LINE_BYTES"))
+SEQUENCE_SHIFT, STARTS_STEP, DRAFTER_SHIFT = map(_HEADER.constant, ("SEQUENCE_SHIFT", "STARTS_STEP", "DRAFTER_SHIFT"))
+SEQUENCES, MOST_DRAFTS, LEVELS, FULL_TRUST = map(_HEADER.constant, ("SEQUENCES", "MOST_DRAFTS", "LEVELS", "FULL_TRUST"))
+NO_DRAFTS, LOOKUP, LEARNED = map(_HEADER.constant, ("NO_DRAFTS", "LOOKUP", "LEARNED"))
+NO_DRAFTER, MODEL_DRAFTER, HEAD_DRAFTER, BLOCK_DRAFTER = (
+    _HEADER.constant(f"{kind}_DRAFTER") for kind in ("NO", "MODEL", "HEAD", "BLOCK")
+)
 WORD_BYTES = 4  # of a channel, unless its words are wide
 WEIGHTS, OPTIONAL, PAUSE, EARLY_END, END = map(_HEADER.constant, ("WEIGHTS", "OPTIONAL", "PAUSE", "EARLY_END", "END"))
 TRACED_STEPS = 4  # a traced kernel keeps its last so many

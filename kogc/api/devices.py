@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from kogc.abi.manifest import Manifest
+from kogc.abi.structs import LEARNED
 from kogc.base.errors import KogcError
 from kogc.runtime.buffers import device_bytes
 from kogc.runtime.card import WITHOUT_A_GPU, Card
 from kogc.runtime.cpu import CpuDevice
 from kogc.runtime.device import Device, Program
+from kogc.runtime.drafts import Sharing
 from kogc.runtime.node import Node
 from kogc.runtime.turns import GPU_TURNS
 
@@ -21,10 +23,11 @@ DRIVER_FILES = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
 _BINDINGS = {"nvidia": "cuda-bindings", "amd": "hip-python"}
 
 
-def program_of(folder: Path, manifest: Manifest) -> Program:
+def program_of(folder: Path, manifest: Manifest, sharing: Sharing = Sharing()) -> Program:  # noqa: B008 (it is frozen)
     sizes = manifest.sizes
-    memory = sizes.streams + sizes.tables + sizes.state + sizes.channels + sizes.peer_buffer + sizes.spill
-    memory += sum(device_bytes(manifest).values())
+    memory = sizes.streams + sizes.tables + sharing.parallel * sizes.state + sizes.channels + sizes.peer_buffer
+    memory += sizes.spill + sum(device_bytes(manifest, sharing.parallel).values())
+    memory += manifest.learned.stream_bytes if manifest.learned and sharing.drafter == LEARNED else 0
     return Program(
         manifest.target, folder / manifest.source, folder / manifest.binary, manifest.needs, sizes.shared, memory
     )

@@ -22,18 +22,55 @@ log = logging.getLogger("kogc")
 T = TypeVar("T")
 
 
+class Generation:
+    """The tokens of a request from `Engine.submit`. Closing it, or dropping it, stops that request alone."""
+
+    def __init__(self, job: Job[None], tokens: Generator[int, None, None]) -> None:
+        self._job, self._tokens = job, tokens
+        next(tokens)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        return next(self._tokens)
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._job.reused
+
+    @property
+    def steps(self) -> int:
+        return self._job.steps
+
+    def stop(self) -> None:
+        """From any thread, and without waiting. The iterator simply ends."""
+        self._job.cancelled = True
+
+    def close(self) -> None:
+        self._tokens.close()
+
+
 class Engine:
-    """Made by `kogc.load`. It runs one request at a time: a new one stops a generation that is still running.
+    """Made by `kogc.load`. A new request stops one from `generate` that is still running, unless it is from `submit`.
 
     Its methods may be called from any thread, or from a signal's handler, and may be interrupted at any point.
     """
 
     def __init__(
-        self, load: Callable[[Job[Any]], Backend], target: str, vocab: int, context: int, eos_tokens: Iterable[int]
+        self,
+        load: Callable[[Job[Any]], Backend],
+        target: str,
+        vocab: int,
+        context: int,
+        eos_tokens: Iterable[int],
+        parallel: int = 1,
     ) -> None:
         self.target, self.vocab, self.context = target, vocab, context
         self.eos_tokens = frozenset(eos_tokens)
         self.reused_tokens = 0  # of the latest generation's prompt, those that an earlier one had computed
+        self.steps = 0  # the passes over the model's weights that gave its tokens
+        self.parallel = parallel
         loaded = contextlib.ExitStack()
         self._worker = Worker(loaded.close)
         weakref.finalize(self, self._worker.retire).atexit = False  # the process's end frees as much
@@ -68,14 +105,27 @@ class Engine:
 
         A server gives `scope`. The request then reuses only that scope's work, and only whole blocks and turns of it.
         """
-        prompt, wanted = self._prompt(ids), count_of("max_tokens", max_tokens, 0, 2**63 - 1)
-        ends = sorted({token for token in self.eos_tokens if 0 <= token < self.vocab})
-        eos, shared = () if ignore_eos else ends, None if scope is None else Scope(scope, ends)
-        sampling = Sampling.checked(temperature, top_k, top_p, seed)
-        return self._stream(Request(prompt, min(wanted, self.context - len(prompt)), sampling, eos, shared), wanted)
+        request, wanted = self._request(ids, max_tokens, (temperature, top_k, top_p, seed), ignore_eos, scope)
+        return self._stream(self._job(request, False), wanted)
+
+    def submit(
+        self,
+        ids: Iterable[int],
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        ignore_eos: bool = False,
+        *,
+        scope: str | None = None,
+    ) -> Generation:
+        """As `generate`, but it starts at once, and leaves other requests running. Beyond `parallel`, they queue."""
+        request, wanted = self._request(ids, max_tokens, (temperature, top_k, top_p, seed), ignore_eos, scope)
+        return Generation(job := self._job(request, True), self._stream(job, wanted))
 
     def stop(self) -> None:
-        """End the running generation early, from any thread, even within its prompt. Its iterator simply ends."""
+        """End every generation early, from any thread, even within its prompt. Its iterator simply ends."""
         self._worker.cancel_generations()
 
     def close(self) -> None:
@@ -88,25 +138,45 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, request: Request, wanted: int) -> Generator[int, None, None]:
-        last = None
-        if request.new_tokens:
-            job: Job[None] = self._worker.job(lambda job: self._backend.generate(request, job), is_generation=True)
-            try:
+    def _request(
+        self,
+        ids: Iterable[int],
+        most: int,
+        settings: tuple[float, int, float, int],
+        ignore_eos: bool,
+        scope: str | None,
+    ) -> tuple[Request, int]:
+        prompt, wanted = self._prompt(ids), count_of("max_tokens", most, 0, 2**63 - 1)
+        ends = sorted({token for token in self.eos_tokens if 0 <= token < self.vocab})
+        eos, shared = () if ignore_eos else ends, None if scope is None else Scope(scope, ends)
+        return Request(
+            prompt, min(wanted, self.context - len(prompt)), Sampling.checked(*settings), eos, shared
+        ), wanted
+
+    def _job(self, request: Request, is_shared: bool) -> Job[None]:
+        return self._worker.job(lambda job: self._backend.generate(job, self._worker.line), request, is_shared)
+
+    def _stream(self, job: Job[None], wanted: int) -> Generator[int, None, None]:
+        """A shared job's pauses once it is submitted, so that from then on dropping it cancels the job."""
+        last, request = None, job.request
+        try:
+            if request.new_tokens:
                 self._worker.submit(job)
+            if job.is_shared:
+                yield -1
+            if request.new_tokens:
                 for token in job.tokens():
-                    if last is None:
-                        self.reused_tokens = job.reused
+                    self.reused_tokens, self.steps = job.reused, job.steps
                     yield (last := token)
                 job.result()
-            except Stopped:
-                if job.cancelled:
-                    return
-                raise
-            finally:
-                job.cancel()
-                if last is None:
-                    self.reused_tokens = job.reused
+        except Stopped:
+            if job.cancelled:
+                return
+            raise
+        finally:
+            job.cancel()
+            if last is None:
+                self.reused_tokens, self.steps = job.reused, job.steps
         if request.new_tokens < wanted and last not in request.eos:
             log.warning(f"the context of {self.context:,} tokens is full, so the generation ends here")
 

@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kogc.abi.manifest import Manifest
+from kogc.abi.structs import LEARNED, LOOKUP
 from kogc.api.devices import cards_of, open_device, open_node, program_of, vendors_present
 from kogc.api.engine import Engine
 from kogc.base import host
 from kogc.base.errors import KogcError, amount
 from kogc.checkpoint import Checkpoint
-from kogc.compiler.kernels import kernel_of, ranks_of
+from kogc.compiler.drafting import check_head, with_drafting, with_own_head
+from kogc.compiler.kernels import kernel_of, own_kernel, ranks_of
 from kogc.compiler.model import Model, PathLike
 from kogc.runtime.card import choose_cards, first_supported
 from kogc.runtime.device import Program
+from kogc.runtime.drafts import Sharing
 from kogc.runtime.pack import Progress
 from kogc.runtime.run import KernelBackend
 from kogc.runtime.worker import Job
@@ -35,6 +38,9 @@ class Options:
     blocks: int | None = None
     traced: bool = False
     prebuilt: bool = False
+    draft: PathLike = "off"
+    draft_tokens: int | None = None
+    parallel: int | None = None
 
 
 def open_engine(
@@ -45,13 +51,14 @@ def open_engine(
     if model.folder and model.context != (stored := model.folder.recipe.context):
         raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
     _check_prebuilt(model, options)
+    plain, model = model, with_drafting(model, options.draft, options.draft_tokens, options.parallel)
     if options.target == "reference" and not options.emulate:
-        return _reference(model), None
+        return _reference(plain), None
     if options.traced and model.folder:
         raise KogcError(
             f"{model.folder.path} is a `compile` folder, whose kernel has no tracing; trace its spec or checkpoint"
         )
-    own = model.folder.own_kernel(options.prebuilt, options.emulate) if model.folder else None
+    own = own_kernel(model, options.prebuilt, options.emulate)
     target = replace(_target(model, options, ranks, own), traced=options.traced)
     if options.emulate and target.vendor == "cpu":
         raise _nothing_to_emulate()
@@ -62,17 +69,51 @@ def open_engine(
         room = card.memory_bytes, str(card)
     if _weights_are_to_come(model):
         _check_fit(model, {}, None if on_host else target, *room)
-    checkpoint, eos = model.open_weights(), model.eos_tokens()
+    if options.draft != "auto" or not (with_head := with_own_head(model)):
+        return _open(model, options, target, own, room, progress)
+    try:
+        return _open(with_head, options, target, own, room, progress)
+    except KogcError as error:
+        cause = str(error).splitlines()[0]
+    opened = _open(model, options, target, own, room, progress)
+    log.warning(f"the checkpoint's MTP head is not used: {cause}")
+    return opened
+
+
+def _open(
+    model: Model, options: Options, target: Target, own: Manifest | None, room: tuple[int, str], progress: Progress
+) -> tuple[Engine, Manifest]:
+    check_head(model)
+    checkpoint, eos, on_host = model.open_weights(), model.eos_tokens(), target.vendor == "cpu" or options.emulate
     with kernel_of(model, target, checkpoint, not options.emulate, own) as (folder, manifest):
-        checkpoint.check(manifest.weights, manifest.ignored)
-        program = program_of(folder, manifest)
-        needed = manifest.tp * manifest.sizes.streams + manifest.sizes.tables if on_host else program.memory_bytes
+        checkpoint.check([each for each in manifest.weights if model.drafter or not each.of_drafter], manifest.ignored)
+        program = program_of(folder, manifest, sharing := _sharing(model, manifest))
+        streams = manifest.sizes.streams + (manifest.learned.stream_bytes if manifest.learned else 0)
+        needed = manifest.tp * streams + manifest.sizes.tables if on_host else program.memory_bytes
         if needed > room[0]:  # only now, since a cached start does not otherwise need the graph
             _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
             if on_host:
                 raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
-        load = _loading(program, manifest, checkpoint, progress, needed, room[0], on_host)
-        return Engine(load, target.name, manifest.vocab, manifest.context, eos), manifest
+        load = _loading(
+            program, manifest, checkpoint, progress, int(_USABLE_SHARE * room[0]) - needed, on_host, sharing
+        )
+        return Engine(load, target.name, manifest.vocab, manifest.context, eos, sharing.parallel), manifest
+
+
+def _sharing(model: Model, manifest: Manifest) -> Sharing:
+    """As much of what was asked for as the kernel has room for."""
+    width, asked, parallel = manifest.step_tokens, model.draft_tokens, min(model.parallel, manifest.step_tokens)
+    if parallel < model.parallel:
+        log.warning(f"a step of this kernel holds {width}, so only that many requests run at once")
+    if model.draft == "off" or asked == 0:
+        return Sharing(parallel=parallel)
+    most = min(manifest.most_drafts, asked or manifest.most_drafts)
+    if not most:
+        log.info("drafts are off, since a step of this kernel has no room for one")
+        return Sharing(parallel=parallel)
+    if asked and most < asked:
+        log.warning(f"a step of this kernel has room for {most} drafts, so it makes at most that many")
+    return Sharing(LEARNED if model.drafter else LOOKUP, most, bool(asked), parallel)
 
 
 def _loading(
@@ -80,13 +121,12 @@ def _loading(
     manifest: Manifest,
     checkpoint: Checkpoint,
     progress: Progress,
-    needed: int,
-    memory: int,
+    spare: int,
     on_host: bool,
+    sharing: Sharing,
 ) -> Callable[[Job[Any]], KernelBackend]:
     """What the engine's own thread is to do. Opening the emulator compiles, so that stays where signals land."""
     ready = open_device(program, emulate=True) if on_host else None
-    spare = int(_USABLE_SHARE * memory) - needed
 
     def load(job: Job[Any]) -> KernelBackend:
         def report(done: int, total: int) -> None:
@@ -95,16 +135,16 @@ def _loading(
 
         if ready:  # where states take room only as they fill, and a second is always worth that
             own = max(spare // 2 // manifest.tp - manifest.sizes.state, 2 * manifest.sizes.state)
-            return KernelBackend(ready, manifest, checkpoint, report, own)
+            return KernelBackend(ready, manifest, checkpoint, report, own, sharing)
         node = open_node(program)
         taken = max(gpu.card.memory_bytes - gpu.free_bytes for gpu in node.ranks)
-        return KernelBackend(node, manifest, checkpoint, report, spare - taken)
+        return KernelBackend(node, manifest, checkpoint, report, spare - taken, sharing)
 
     return load
 
 
 def _weights_are_to_come(model: Model) -> bool:
-    return model.random or (model.repository is not None and not model.repository.has_weights_here())
+    return model.random or (model.repository is not None and not model.has_weights_here())
 
 
 def _check_fit(model: Model, stored: dict[str, str], gpu: Target | None, memory: int, holder: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kogc.base.errors import KogcError
-from kogc.cli.common import engine_options, inputs_of, start_engine, working
+from kogc.cli.common import draft_options, engine_options, inputs_of, parallel_option, start_engine, working
 
 if TYPE_CHECKING:
     from kogc.abi.manifest import Manifest
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @click.command()
 @engine_options
+@draft_options("off")
+@parallel_option
 @click.option("--tokens", type=click.IntRange(1), default=64, show_default=True, help="Tokens to time in each run.")
 @click.option("--prompt-tokens", type=click.IntRange(1), default=1, show_default=True, help="Context before them.")
 @click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="The median is reported.")
@@ -43,11 +45,14 @@ def bench(
     """Measure MODEL's decoding speed, and the share of memory bandwidth that it reaches."""
     from kogc.base.output import check_output
     from kogc.compiler.model import resolve
-    from kogc.tools.bench import cache_bytes_per_token, decode_speed, prompt_speed
+    from kogc.tools.bench import cache_bytes_per_token, decode_rates, prompt_speed
     from kogc.tools.trace import TRACE_START, read_trace
 
     if options["target"] == "reference":
         raise KogcError("the reference is for checking, not for speed; pick a target with a kernel, such as cpu")
+    if trace_file and (options["draft"] != "off" or (options["parallel"] or 1) > 1):
+        raise click.UsageError("--trace follows plain decoding, so it cannot go with --draft or --parallel")
+    options["parallel"] = 1 if options["parallel"] is None else options["parallel"]
     resolved = resolve(model, checkpoint, context)
     if trace_file:
         check_output(trace_file, inputs_of(resolved, options["target"]), TRACE_START)
@@ -57,13 +62,13 @@ def bench(
         probe = _probe(manifest, options["prebuilt"])
         reading = [prompt_speed(engine, prompt_tokens, 1 + run) for run in range(runs * (prompt_tokens > 1))]
         # In turn, so that a busy neighbour slows both alike.
-        pairs = [(decode_speed(engine, prompt_tokens, tokens), probe.measure() if probe else 0) for _ in range(runs)]
+        pairs = [(*decode_rates(engine, prompt_tokens, tokens), probe.measure() if probe else 0) for _ in range(runs)]
         trace = read_trace(engine, prompt_tokens, tokens, options["emulate"]) if trace_file else None
         shown = trace.write(trace_file) if trace and trace_file else None
-    speed, bandwidth = map(statistics.median, zip(*pairs, strict=True))
+    speed, per_step, bandwidth = map(statistics.median, zip(*pairs, strict=True))
 
     cache = cache_bytes_per_token(manifest, prompt_tokens, tokens)
-    per_token = manifest.weight_bytes_per_token + cache
+    per_token = round(manifest.weight_bytes_per_token / per_step / engine.parallel) + cache
     method = "emulated" if options["emulate"] else "measured"
     result = {
         "target": engine.target,
@@ -71,7 +76,9 @@ def bench(
         "blocks": manifest.target.blocks,
         "method": method,
         "traced": bool(trace),
+        "parallel": engine.parallel,
         "tokens_per_s": speed,
+        "tokens_per_step": per_step,
         "prompt_tokens_per_s": statistics.median(reading) if reading else None,
         "bytes_per_token": per_token,
         "weight_bytes_per_token": manifest.weight_bytes_per_token,
@@ -91,6 +98,9 @@ def bench(
     click.echo(
         f"{per_token / 1e6:,.1f} MB a token ({cache / 1e6:,.1f} MB of it cache): {speed * per_token / 1e9:,.1f} GB/s"
     )
+    if options["draft"] != "off" or engine.parallel > 1:
+        together = f"; the speed is that of {engine.parallel} requests together" * (engine.parallel > 1)
+        click.echo(f"{per_step:.2f} tokens a step in each request{together}")
     if reading:
         click.echo(f"a prompt of {prompt_tokens:,} tokens is read at {result['prompt_tokens_per_s']:,.1f} tokens/s")
     if options["emulate"]:

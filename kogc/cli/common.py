@@ -44,6 +44,24 @@ engine_options = _together(
     click.option("--emulate", is_flag=True, help="Run a GPU target's kernel on this CPU."),
     click.option("--prebuilt", is_flag=True, help="Trust a `compile` folder: run its own binary, and never compile."),
 )
+
+
+def draft_options(default: str = "auto") -> Callable[[Command], Command]:
+    return _together(
+        click.option(
+            "--draft",
+            default=default,
+            show_default=True,
+            metavar="auto|off|lookup|mtp|MODEL",
+            help="Where drafts come from. They change no token.",
+        ),
+        click.option("--draft-tokens", type=int, metavar="K", help="The most drafts in a step. [default: what pays]"),
+    )
+
+
+parallel_option = click.option(
+    "--parallel", type=int, metavar="N", help="Requests that may share a step, up to 8. [default: 1]"
+)
 text_options = _together(
     click.option("--tokenizer", metavar="FILE|DIR|ID", help="Another tokenizer.json or tiktoken .model to use."),
     click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the checkpoint's."),

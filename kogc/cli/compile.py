@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kogc.base.errors import KogcError
-from kogc.cli.common import model_options, working
+from kogc.cli.common import draft_options, model_options, parallel_option, working
 
 if TYPE_CHECKING:
     from kogc.compiler.folder import Folder
@@ -25,6 +25,8 @@ _FACTS = (
 
 @click.command("compile")
 @model_options
+@draft_options()
+@parallel_option
 @click.option("--target", help="cpu, a GPU's name, or a hardware YAML. [default: a compile folder's own]")
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), help="[default: build/MODEL-TARGET]")
 @click.option("--check", is_flag=True, help="Write nothing, and exit 1 if the folder is out of date.")
@@ -38,6 +40,9 @@ def compile_command(
     tp: int | None,
     blocks: int | None,
     as_json: bool,
+    draft: str,
+    draft_tokens: int | None,
+    parallel: int | None,
     target: str | None,
     output: Path | None,
     check: bool,
@@ -49,6 +54,7 @@ def compile_command(
     """
     from kogc.base.output import refuse_link
     from kogc.compiler import kernels
+    from kogc.compiler.drafting import as_at_hand
     from kogc.compiler.folder import contents_of, outdated, write_contents
     from kogc.compiler.model import resolve
 
@@ -56,15 +62,14 @@ def compile_command(
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
     if check and dump_ir:
         raise click.UsageError("--check writes nothing, so it cannot go with --dump-ir")
-    resolved = resolve(model, checkpoint, context, weights=False)
+    resolved = as_at_hand(resolve(model, checkpoint, context, weights=False), draft, draft_tokens, parallel)
     chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
     if not (output or check):
         refuse_link(folder.parent)
         refuse_link(folder)
     with working("compiling"):
-        at_hand = resolved.repository and resolved.repository.has_weights_here()
-        weights = resolved.open_weights() if at_hand else None
+        weights = resolved.open_weights() if resolved.has_weights_here() else None
         if dump_ir:
             from kogc.tools.dump_ir import write_passes
 

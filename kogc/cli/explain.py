@@ -8,13 +8,18 @@ from pathlib import Path
 import click
 
 from kogc.base.errors import KogcError, printable
-from kogc.cli.common import inputs_of, model_options, working
+from kogc.cli.common import draft_options, inputs_of, model_options, parallel_option, working
 
 _USUAL_TOKENS = 1000
 
 
 @click.command()
 @model_options
+@draft_options("off")
+@parallel_option
+@click.option(
+    "--acceptance", type=click.FloatRange(1), metavar="A", help="With --draft-tokens: the tokens that a step gains."
+)
 @click.option("--target", help="cpu, a GPU's name, or a hardware YAML. [default: a compile folder's own]")
 @click.option("--prompt-tokens", type=click.IntRange(1), help="Context before the token. [default: 1000]")
 @click.option("--html", type=click.Path(path_type=Path, dir_okay=False), metavar="FILE", help="Also write a page.")
@@ -26,6 +31,10 @@ def explain(
     tp: int | None,
     blocks: int | None,
     as_json: bool,
+    draft: str,
+    draft_tokens: int | None,
+    parallel: int | None,
+    acceptance: float | None,
     target: str | None,
     prompt_tokens: int | None,
     html: Path | None,
@@ -33,15 +42,18 @@ def explain(
 ) -> None:
     """Show MODEL's schedule, its memory and its predicted speed. Needs no GPU and no weights."""
     from kogc.base.output import check_output, write_files
+    from kogc.compiler.drafting import as_at_hand
     from kogc.compiler.kernels import ranks_of
     from kogc.compiler.model import resolve
     from kogc.target import load_target
-    from kogc.tools.explain.account import account_for
+    from kogc.tools.explain.account import account_for, with_wider_steps
     from kogc.tools.explain.measure import measured_here
     from kogc.tools.explain.page import as_page, layer_of
     from kogc.tools.explain.text import as_text
 
-    resolved = resolve(model, checkpoint, context, weights=False)
+    if acceptance and not acceptance <= (draft_tokens or 0) + 1:
+        raise click.UsageError("a step gains at most one token more than --draft-tokens, so --acceptance is too high")
+    resolved = as_at_hand(resolve(model, checkpoint, context, weights=False), draft, draft_tokens, parallel or 1)
     if target is None and resolved.folder and tp is None and blocks is None:
         chip = resolved.folder.target_to_build()
     elif target in (None, "reference", "auto"):
@@ -51,12 +63,13 @@ def explain(
     if html:
         check_output(html, inputs_of(resolved, target), b"<!DOCTYPE html>")
     stored = resolved.stored_formats(None)
-    if resolved.repository and resolved.repository.has_weights_here():
+    if resolved.has_weights_here():
         (weights := resolved.open_weights()).check(resolved.graph.weights, resolved.graph.ignored)
         stored = weights.formats()
     with working("playing the schedule"):
         tokens = prompt_tokens or min(_USUAL_TOKENS, resolved.graph.context)
         account = account_for(resolved, chip, stored, tokens, measured_here if target == "cpu" else None)
+        account = with_wider_steps(account, draft_tokens, acceptance, resolved.parallel)
     drawn = layer_of(account, layer)
     if html:
         write_files({html: as_page(account, printable(Path(model).name), drawn).encode()})

@@ -10,11 +10,12 @@ from typing import Any
 import click
 
 from kogc.base.errors import KogcError
-from kogc.cli.common import engine_options, start_engine, text_options
+from kogc.cli.common import draft_options, engine_options, start_engine, text_options
 
 
 @click.command()
 @engine_options
+@draft_options()
 @click.option("--prompt", required=True, help="The user's message.")
 @click.option("--max-tokens", type=click.IntRange(0), help="Stop after so many. [default: the whole answer]")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="0 always takes the likeliest token.")
@@ -106,11 +107,12 @@ def run(
         "prompt_tokens": len(ids),
         "finish_reason": ending,
         "tokens_per_s": speed,
+        "tokens_per_step": len(tokens) / engine.steps if tokens else None,
         "method": method,
     }
     print(json.dumps(result), flush=True) if as_json else display.close()
     timing = (f", the first after {times[1] - times[0]:.2f} s" if tokens else "") + (
-        f", then {speed:,.1f} tokens/s" if speed else ""
+        f", then {speed:,.1f} tokens/s at {result['tokens_per_step']:.2f} a step" if speed else ""
     )
     cut = "; stopped at --max-tokens" if ending == "max_tokens" else ""
     click.echo(f"{len(ids):,} prompt tokens, {len(tokens):,} new{timing} ({method} on {engine.target}){cut}", err=True)

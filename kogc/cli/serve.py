@@ -11,13 +11,15 @@ from typing import Any
 import click
 
 from kogc.base.errors import KogcError
-from kogc.cli.common import engine_options, start_engine, text_options
+from kogc.cli.common import draft_options, engine_options, parallel_option, start_engine, text_options
 
 _EXTRA = "prometheus_client", "pydantic", "starlette", "uvicorn"
 
 
 @click.command()
 @engine_options
+@draft_options()
+@parallel_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
 @click.option(

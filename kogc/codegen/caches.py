@@ -23,28 +23,41 @@ from kogc.ir.code import (
 )
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.index import Index, flatten
-from kogc.ir.phases import Attention, SelectRows
+from kogc.ir.phases import Attention, Instruction, Phase, SelectRows
 
 _PREFETCH = call("prefetch_cache", "b", "cache")
 
 
+def cache_type(phase: Phase, instruction: Attention) -> Expression:
+    cache = cache_of(instruction.node)
+    return labelled(
+        "Cache",
+        queries=size_of(cache.query),
+        key=size_of(cache.key),
+        value=size_of(cache.value) if isinstance(cache, ops.Attend) else 0,
+        window=cache.window,
+        splits=cache.splits,
+        tasks=size_of(phase.task_axes),
+        chunk_bytes=instruction.chunk_bytes,
+        **{"every": cache.every} if cache.every > 1 else {},
+    )
+
+
+def sees_ahead(instruction: Instruction) -> bool:
+    return isinstance(instruction, Attention) and getattr(instruction.node.op, "ahead", False)
+
+
 class CacheInstructions(SmallInstructions):
+    appends_only = False  # in a first round of turns, for an attention that sees ahead
+
     def _open_cache(self, instruction: Attention) -> list[Statement]:
-        cache = cache_of(instruction.node)
-        shape = labelled(
-            "Cache",
-            queries=size_of(cache.query),
-            key=size_of(cache.key),
-            value=size_of(cache.value) if isinstance(cache, ops.Attend) else 0,
-            window=cache.window,
-            splits=cache.splits,
-            tasks=size_of(self.phase.task_axes),
-            chunk_bytes=instruction.chunk_bytes,
-            **{"every": cache.every} if cache.every > 1 else {},
+        start, last = (
+            self.symbols.in_state("cache", instruction.cache),
+            [call("horizon", "b")] * sees_ahead(instruction),
         )
-        start = self.symbols.in_state("cache", instruction.cache)
-        opened = Let("const auto", "cache", call("Share", start, "task.item", self.symbols.of_token("pos")))
-        return [Using("Share", shape), opened, *[_PREFETCH] * (not cache.picks)]
+        opened = Let("const auto", "cache", call("Share", start, "task.item", self.symbols.of_token("pos"), *last))
+        shape = Using("Share", cache_type(self.phase, instruction))
+        return [shape, opened, *[_PREFETCH] * (not cache_of(instruction.node).picks)]
 
     def _append(self, node: Node) -> list[Statement]:
         unwanted = Binary(Binary("cache.live", "<=", cache_of(node).picks), "||", Binary("cache.rows", "==", 0))
@@ -77,6 +90,8 @@ class CacheInstructions(SmallInstructions):
             self._element(*each) for each in zip(instruction.node.inputs[: 3 - attend.inside], loops, strict=False)
         ]
         elements += [returning("Count", [], "0.f")] * attend.inside
+        if self.appends_only:
+            return call("append", "b", "cache", *elements[1:])
         words = [
             total(self.symbols.channel(n), flatten(n.axes, at)) if n else "{}"
             for n in (instruction.node, instruction.weight)

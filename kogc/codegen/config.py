@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from kogc.abi.structs import TRACED_STEPS
+from kogc.abi.structs import LINE_BYTES, TRACED_STEPS
 from kogc.ir import ops, phases
 from kogc.ir.schedule import Program, Schedule
 from kogc.target import Target
@@ -27,25 +27,40 @@ def target_constants(target: Target) -> dict[str, int]:
 
 
 def kernel_constants(schedule: Schedule) -> dict[str, int]:
+    modules, programs, drafter = schedule.modules, schedule.all_programs, schedule.drafter or schedule
+    instructions = [each for module in modules for phase in module.decode.phases for each in phase.instructions]
+    sample, offsets = schedule.decode.phases[-1].instructions[0], drafter.graph.only(ops.Offsets)
+    assert isinstance(sample, phases.Sample) and sample.matches
     return target_constants(schedule.target) | {
         "SHARED_BYTES": schedule.shared_bytes,
-        "RING_BYTES": schedule.decode.ring_bytes,
-        "LEAST_RING_BYTES": schedule.programs[-1].ring_bytes,
+        "RING_BYTES": max(program.ring_bytes for program in programs),
+        "LEAST_RING_BYTES": min(program.ring_bytes for program in programs),
         "STEP_TOKENS": schedule.step_tokens,
         "CHANNEL_WORDS": schedule.channel_words,
         "PEER_BUFFER_WORDS": schedule.peer_buffer_words,
-        "ROUTES": len(schedule.decode.experts),
-        "SPILLED_LOGITS": int(schedule.decode.resident[schedule.graph.logits].is_spilled),
+        "ROUTES": max(len(each.decode.experts) for each in modules),
+        "SPILLED_LOGITS": int(any(each.decode.resident[each.graph.logits].is_spilled for each in modules)),
         "SKIPS_POLLS": int(any(isinstance(node.op, ops.Search) for node in schedule.channels)),
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
         "TRACED_STEPS": TRACED_STEPS,
+        "VERSIONS": phases.versions_of(schedule.target),
+        "WINDOWS": sum(isinstance(each, phases.Attention) and each.saved is not None for each in instructions),
+        "MATCHES_AT": sample.matches.offset,
+        "DRAFTER": schedule.drafter_kind,
+        "DRAFT_VOCAB": drafter.vocab if offsets else min(drafter.vocab, schedule.vocab),
+        "DRAFT_RANK_VOCAB": drafter.graph.logits.size,
+        "DRAFT_OFFSETS_AT": drafter.tables[offsets.inputs[0].op_as(ops.Weight).weight][0] // LINE_BYTES
+        if offsets
+        else -1,
+        "CARRY_AT": schedule.carry // LINE_BYTES,
+        **dict(zip(("CARRY_ROWS", "CARRY_WORDS"), schedule.carry_shape, strict=True)),
     }
 
 
 def _first_phase(schedule: Schedule, program: Program) -> int:
     """Phases are counted over all programs."""
-    return sum(len(each.phases) for each in schedule.programs[: schedule.programs.index(program)])
+    return sum(len(each.phases) for each in schedule.all_programs[: schedule.all_programs.index(program)])
 
 
 def type_name(program: Program) -> str:
@@ -54,17 +69,18 @@ def type_name(program: Program) -> str:
 
 def program_types(schedule: Schedule) -> list[str]:
     lines = list[str]()
-    for program in schedule.programs:
+    for program in schedule.all_programs:
         lines += [
             "",
             f"struct {type_name(program)} {{",
-            f"  static constexpr int TOKENS = {program.tokens};",
+            f"  static constexpr int TOKENS = {program.tokens}, DRAFTS = {int(program.drafts)};",
             f"  static constexpr int FIRST_PHASE = {_first_phase(schedule, program)}, PHASES = {len(program.phases)}, "
             f"PROMPT_PHASES = {program.prompt_phases};",
             f"  static constexpr int LOCAL_BYTES = {program.local_bytes}, RING_BYTES = {program.ring_bytes};",
             "};",
         ]
-    return lines + ["using MultiToken = Decode;"] * (schedule.step_tokens == 1)
+    absent = {"MultiToken", "DraftDecode", "DraftMultiToken"} - set(map(type_name, schedule.all_programs))
+    return lines + [f"using {name} = Decode;" for name in sorted(absent)]
 
 
 def config_text(constants: Mapping[str, int], types: Sequence[str] = ()) -> str:

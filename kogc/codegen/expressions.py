@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kogc.codegen.symbols import C_TYPES, Symbols, literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
-from kogc.ir.code import Binary, Conditional, Element, Expression, Let, Statement, call
+from kogc.ir.code import Binary, Conditional, Element, Expression, Let, Statement, call, total
 from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.index import Index, Place, flatten, split, variable
 from kogc.ir.phases import warp_axis
@@ -94,6 +94,10 @@ class Expressions:
                 return self.symbols.of_token("id")
             case ops.Pos():
                 return self.symbols.of_token("pos")
+            case ops.Guess():
+                return self.symbols.of_token("guess")
+            case ops.Carry():
+                return call("load_carry", total(self.symbols.of_token("carry"), flatten(node.axes, at)))
             case ops.Rank():
                 return "b.launch.rank"
             case ops.Const(values):

@@ -209,6 +209,9 @@ class InstructionWriter(CacheInstructions):
         for node in sorted(instruction.sends, key=lambda node: isinstance(node.op, ops.Exchange)):
             word = total(from_here, "row") if isinstance(node.op, ops.Exchange) else "row"
             body.append(call("publish", "b", total(symbols.channel(node), word), own[node]))
+        for node in (each for each in instruction.chain if isinstance(each.op, ops.Keep)):
+            row = symbols.of_token("kept_on" if symbols.program.drafts else "kept")
+            body.append(call("store_carry", total(row, flatten(node.axes, at)), own[node]))
         body += [Assign(Element(symbols.resident(node), in_block), own[node]) for node in instruction.keeps]
         count = call("Count", rows_of(instruction.row_set, "count"))
         if has_thread_for_each_row(self.schedule.target, self.phase.partition, instruction.row_set):

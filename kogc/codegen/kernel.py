@@ -7,14 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from kogc.abi.layout import round_up
-from kogc.abi.structs import Stream
+from kogc.abi.structs import LINE_BYTES, Stream
+from kogc.codegen.caches import cache_type
 from kogc.codegen.config import config_text, kernel_constants, program_types, type_name
 from kogc.codegen.headers import bundle, joined
 from kogc.codegen.phase import Body, emit_phase
 from kogc.codegen.printer import WIDTH, filled, lines_of
 from kogc.codegen.symbols import Names, Tables, comment
 from kogc.formats import SCALED
-from kogc.ir.code import Function
+from kogc.ir.code import Expression, Function, If, Prefix, Statement, Using, call, templated
+from kogc.ir.phases import Attention
 from kogc.ir.schedule import Program, Schedule
 
 _HEADING = "// ---- "
@@ -22,13 +24,15 @@ _HEADING = "// ---- "
 
 def emit_kernel(schedule: Schedule) -> str:
     target, tables = schedule.target, Tables(schedule.target.blocks)
-    programs = [_ProgramText(schedule, program, tables) for program in schedule.programs]
-    formats = {product.layout.format for product in schedule.streamed.products}
+    programs = [_ProgramText(module, program, tables) for module in schedule.modules for program in module.programs]
+    formats = {product.layout.format for module in schedule.modules for product in module.streamed.products}
+    windows = list(_windows(schedule, tables))
     lines = [
         '#include "model.h"',
         *(f'#include "formats/{name}.h"' for name in SCALED if name in formats),
         "namespace kog {",
-        *_tables(tables, schedule.streams.streams),
+        *_tables(tables, [stream for module in schedule.modules for stream in module.streams.streams]),
+        *windows,
         *(line for program in programs for line in program.lines()),
         "",
         "}  // namespace kog",
@@ -59,14 +63,31 @@ def _tables(tables: Tables, streams: Sequence[Stream]) -> Iterator[str]:
     names = [name for name, *_ in Stream._fields_]
     values = ([getattr(stream, name) for name in names] for stream in streams)
     yield from ("", f"// Where each block's weights are: {_braced(names)}.")
-    yield from _table("Stream STREAMS[BLOCKS]", map(_braced, values))
-    yield "KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }"
+    yield from _table("Stream STREAMS[]", map(_braced, values))
+    yield "KOG_DEVICE const Stream& stream_of(u32 block, bool drafting) { return STREAMS[drafting * BLOCKS + block]; }"
     for name, numbers in tables.constants:
         yield from _table(f"double {name}[]", numbers)
     yield from ("", "// A task is {item, {{begin, count, base} for each set of rows}, number, next}.")
     yield "// Block b starts with the bth. Phases that are partitioned alike share a table."
     for name, row_sets, tasks in tables.partitions:
         yield from _table(f"Task<{row_sets}> {name}[]", map(_braced, tasks))
+
+
+def _windows(schedule: Schedule, tables: Tables) -> Iterator[str]:
+    """What templates/windows.h needs of the model."""
+    alike: dict[tuple[bool, Expression, str], list[tuple[int, int]]] = {}
+    for module in schedule.modules:
+        for phase in module.decode.phases:
+            for each in phase.instructions:
+                if isinstance(each, Attention) and each.saved is not None:
+                    key = module.decode.drafts, cache_type(phase, each), tables.partition(phase)
+                    alike.setdefault(key, []).append((each.cache // LINE_BYTES, each.saved // LINE_BYTES))
+    body = list[Statement]()
+    for number, ((drafts, shape, tasks), windows) in enumerate(alike.items()):
+        yield from _table(f"Window WINDOWS_{number}[]", map(_braced, windows))
+        copy = call(templated("copy_rows", "Share"), "b", "copy", tasks, f"WINDOWS_{number}")
+        body.append(If("copy.of_drafter" if drafts else Prefix("!", "copy.of_drafter"), (Using("Share", shape), copy)))
+    yield from ("", "KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {", *lines_of(tuple(body), 2), "}")
 
 
 def _table(declaration: str, items: Iterable[str]) -> list[str]:
@@ -91,7 +112,9 @@ class _ProgramText:
 
     def lines(self) -> Iterator[str]:
         tokens, kind_name = self.program.tokens, type_name(self.program)
-        title = "decoding" if tokens == 1 else f"a step of up to {tokens} tokens"
+        title = "the drafter, " * self.program.drafts + (
+            "decoding" if tokens == 1 else f"a step of up to {tokens} tokens"
+        )
         for name, body in self.kinds.values():
             layers = {each.phase.layer for kind, each in self.rows if kind == name}
             yield from ("", f"{_HEADING}{title}: {name}{_in_layers(layers)}", *_function(name, body))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kogc.codegen.caches import sees_ahead
 from kogc.codegen.instructions import InstructionWriter
 from kogc.codegen.symbols import Symbols, Tables, comment
 from kogc.ir.axes import size_of
@@ -88,6 +89,8 @@ class _PhaseWriter:
         )
         if self.tokens == 1:
             return self.writer.instructions(instructions)
+        if any(map(sees_ahead, instructions)):
+            return [group, self._turns(instructions, appends_only=True), self._turns(instructions)]
         if not isinstance(signal := instructions[-1], SignalRoute):
             return [group, self._turns(instructions)]
         routes, number = self.symbols.resident(signal.route), self.symbols.address("route number", signal.number)
@@ -111,12 +114,21 @@ class _PhaseWriter:
     def _table(self, route: Node) -> Prefix:
         return Prefix("*", self.symbols.experts(route, templated("DispatchTable", route.size)))
 
-    def _turns(self, instructions: Sequence[Instruction]) -> Statement:
+    def _turns(self, instructions: Sequence[Instruction], appends_only: bool = False) -> Statement:
         test = Binary("member", "<", "group.count")
-        return For(Let("u32", "member", 0), test, Prefix("++", "member"), self._turn(instructions), rolled=True)
+        return For(
+            Let("u32", "member", 0),
+            test,
+            Prefix("++", "member"),
+            self._turn(instructions, None, appends_only),
+            rolled=True,
+        )
 
-    def _turn(self, instructions: Sequence[Instruction], fills: MatMul | None = None) -> Statements:
+    def _turn(
+        self, instructions: Sequence[Instruction], fills: MatMul | None, appends_only: bool = False
+    ) -> Statements:
         writer = InstructionWriter(symbols := self.symbols.for_turn())
+        writer.appends_only = appends_only
         body = [*writer.instructions(instructions), *([writer.fill(fills)] if fills else [])]
         token = Let("const u32", "token", call("b.begin_token", call("group.token", "member")))
         task = Element(self.partition, call("opaque_uniform", "t"))

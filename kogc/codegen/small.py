@@ -107,7 +107,9 @@ class SmallInstructions(Loops):
         state = instruction.node if isinstance(instruction, LoadState) else instruction.node.inputs[0]
         axes = self.phase.locals[state].axes
         copies = self.symbols.in_state(f"{self.schedule.graph.name(state)} copies", instruction.offset)
-        own = Prefix("(float*)", total(copies, Binary(call("i64", "task.number"), "*", instruction.stride)))
+        pos = total(self.symbols.of_token("pos"), 1 if isinstance(instruction, Store) else None)
+        version = call("version_of", "b", copies, pos, len(self.phase.partition.tasks) * instruction.stride)
+        own = Prefix("(float*)", total(version, Binary(call("i64", "task.number"), "*", instruction.stride)))
         if isinstance(instruction, Store):
             return self._fill_buffer(own, instruction.node, axes)
         fill = literal(state.op_as(ops.State).fill, "float")

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kogc.abi.structs import LINE_BYTES, SAMPLED_SHIFT
+from kogc.abi.structs import DRAFTER_SHIFT, LINE_BYTES, SAMPLED_SHIFT
 from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
 from kogc.ir.graph import DType, Node
@@ -21,7 +21,16 @@ from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase
 from kogc.ir.schedule import Program, Schedule
 
 C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}
-_OF_TOKEN = {"pos": ("const int", "position"), "id": ("const int", "token_id"), "state": ("char*", "state_of")}
+OfToken = Literal["pos", "id", "state", "guess", "carry", "kept", "kept_on"]
+_OF_TOKEN: dict[OfToken, tuple[str, str]] = {
+    "pos": ("const int", "position"),
+    "id": ("const int", "token_id"),
+    "state": ("char*", "state_of"),
+    "guess": ("const float", "guess_of"),
+    "carry": ("u32*", "carry_in"),
+    "kept": ("u32*", "model_carry_out"),
+    "kept_on": ("u32*", "drafter_carry_out"),
+}
 
 
 def comment(text: str) -> str:
@@ -151,7 +160,7 @@ class Symbols:
     def address(self, hint: str, value: int) -> Expression:
         return self.addresses.add(hint, value)
 
-    def of_token(self, name: Literal["pos", "id", "state"]) -> str:
+    def of_token(self, name: OfToken) -> str:
         """Declared on its first use."""
         if ("token", name) not in self._pointers:
             self._pointers["token", name] = name
@@ -206,7 +215,7 @@ class Symbols:
     def channel(self, node: Node) -> str:
         channel = self.schedule.channels[node]
         function = "wide_" * channel.wide + "peer_" * channel.peer_buffer + "channel"
-        address = channel.offset + SAMPLED_SHIFT * (node in self.program.sampled)
+        address = channel.offset + SAMPLED_SHIFT * (node in self.program.sampled) + DRAFTER_SHIFT * self.program.drafts
         return self._pointer("channel", node, "", address, lambda at: call(function, "b", at))
 
     def in_state(self, hint: str, offset: int) -> Expression:

@@ -18,11 +18,12 @@ _MARGIN = 1.05
 
 def rank_bytes(graph: Graph, formats: Sequence[str], ranks: int, caches: bool) -> int:
     """A floor on one rank's memory: padding, channels and copies of caches add a few percent."""
-    total = 0
-    for node in split_over_ranks(graph, formats, ranks).nodes:
+    total, tables = 0, set[int]()
+    for node in (node for module in graph.modules for node in split_over_ranks(module, formats, ranks).nodes):
         if isinstance(node.op, ops.Dot):
             total += FORMATS[formats[node.op.weight]].stored_bytes(size_of(node.op.axes) * max(node.op.experts, 1))
-        elif isinstance(node.op, ops.Weight):
+        elif isinstance(node.op, ops.Weight) and node.op.weight not in tables:
+            tables.add(node.op.weight)
             total += FORMATS[formats[node.op.weight]].stored_bytes(node.size)
         elif isinstance(node.op, ops.Cached) and caches:
             total += 2 * node.op.window * row_size(node)

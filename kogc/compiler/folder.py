@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,17 +40,14 @@ class Folder:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """The user's own files as stored, over today's library and shipped specs, in which faults are corrected."""
-        stored, shipped = self.recipe.spec, self.recipe.shipped
-        if shipped > 1 and (family := shipped_specs().get(Path(stored[shipped - 1].name).stem)):
-            return merge([*load_spec(family).sources, *stored[shipped:]])
-        return merge([library_source() if shipped else stored[0], *stored[1:]])
+        return todays_spec(self.recipe.spec, self.recipe.shipped)
 
     @functools.cached_property
     def manifest(self) -> Manifest | None:
         """None if the folder's kernel must not run: this kogc would pack or launch it wrongly, or has another spec."""
-        today = tuple(Source(Path(source.name).name, source.text) for source in self.spec.sources)
-        if not isinstance(built := self.recipe, Manifest) or built.spec != today:
+        if not isinstance(built := self.recipe, Manifest) or built.spec != _without_paths(self.spec):
+            return None
+        if (drafter := built.drafter) and drafter.spec != _without_paths(todays_spec(drafter.spec, drafter.shipped)):
             return None
         # Only `hardware` is checked as it is read, and the vendor decides whether the binary is host code.
         stated, chip = built.target, self.target_to_build()
@@ -75,9 +73,7 @@ class Folder:
 
     @property
     def checkpoint(self) -> str | None:
-        """Its hub id, at the commit that it was built from."""
-        name, revision = self.recipe.checkpoint, self.recipe.revision
-        return f"{name.partition('@')[0]}@{revision}" if name and revision else name
+        return pinned(self.recipe.checkpoint, self.recipe.revision)
 
     def target_to_build(self, blocks: int | None = None, ranks: int | None = None) -> Target:
         target = target_of(self.recipe.hardware, f"the target in {self.path / FILE}", ranks or self.recipe.tp)
@@ -98,13 +94,31 @@ class Folder:
             raise KogcError(f"{file}: missing, or not the file that {FILE} describes; compile the folder again")
 
 
+def todays_spec(stored: Sequence[Source], shipped: int) -> Spec:
+    """The user's own files as stored, over today's library and shipped specs, in which faults are corrected."""
+    if shipped > 1 and (family := shipped_specs().get(Path(stored[shipped - 1].name).stem)):
+        return merge([*load_spec(family).sources, *stored[shipped:]])
+    return merge([library_source() if shipped else stored[0], *stored[1:]])
+
+
+def _without_paths(spec: Spec) -> tuple[Source, ...]:
+    return tuple(Source(Path(source.name).name, source.text) for source in spec.sources)
+
+
+def pinned(name: str | None, revision: str | None) -> str | None:
+    """A hub id, at the commit that a folder was built from."""
+    return f"{name.partition('@')[0]}@{revision}" if name and revision else name
+
+
 def _check_recipe(recipe: Recipe) -> None:
     """Anyone can write a manifest and its checksum, so what goes from it into paths and source is held to its form."""
-    size = sum(len(source.text) for source in recipe.spec[recipe.shipped :])
-    if not (recipe.spec and 0 <= recipe.shipped <= len(recipe.spec) <= limits.EXTENDS_DEPTH + 1):
-        raise ValueError("its spec is impossible")
-    if size > limits.SPEC_BYTES:
-        raise ValueError(f"its spec is over the limit of {limits.SPEC_BYTES:,} bytes")
+    for spec, shipped in ((recipe.spec, recipe.shipped), *(each[:2] for each in [recipe.drafter] if each)):
+        if not (spec and 0 <= shipped <= len(spec) <= limits.EXTENDS_DEPTH + 1):
+            raise ValueError("its spec is impossible")
+        if sum(len(source.text) for source in spec[shipped:]) > limits.SPEC_BYTES:
+            raise ValueError(f"its spec is over the limit of {limits.SPEC_BYTES:,} bytes")
+    if recipe.draft not in (("model",) if recipe.drafter else ("off", "lookup", "mtp")):
+        raise ValueError("its drafter is impossible")
     for count, most in ((recipe.tp, limits.RANKS), (recipe.context, limits.CONTEXT)):
         if type(count) is not int or not 1 <= count <= most:
             raise ValueError("its tp or context is impossible")
@@ -131,7 +145,10 @@ def outdated(path: Path, contents: dict[str, bytes], built: Manifest) -> list[st
     source = path / built.source
     stale = [] if source.is_file() and as_written(source) == contents[built.source] else [f"{source} is out of date"]
     revision = found.revision if found.revision and built.revision else built.revision  # a machine may know of none
-    if replace(found, files=built.files, revision=revision).text().encode() != contents[FILE]:
+    drafter = found.drafter
+    if drafter and built.drafter and not (drafter.revision and built.drafter.revision):
+        drafter = drafter._replace(revision=built.drafter.revision)
+    if replace(found, files=built.files, revision=revision, drafter=drafter).text().encode() != contents[FILE]:
         stale.append(f"{path / FILE} is out of date")
     return stale
 

@@ -10,9 +10,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from kogc.abi.manifest import Manifest
+from kogc.abi.manifest import DrafterRecipe, Manifest, Recipe
 from kogc.base import limits
 from kogc.base.cache import UnwritableCache, cache_root, digest, entry_for, temporary_cache
 from kogc.base.errors import KogcError, count_of
@@ -54,7 +54,10 @@ def kernel_of(
 def _rebuilt(
     model: Model, folder: Folder, target: Target, binary: bool, cleanup: contextlib.ExitStack
 ) -> tuple[Path, Manifest]:
-    if folder.manifest:
+    if model.drafter and not _has_drafter(folder.recipe, model):
+        cause, remedy = f"{folder.path} was not compiled with this drafter", "`kogc compile --draft` adds it for good"
+        log.info(f"{cause}, so a kernel generated from its spec runs; {remedy}")
+    elif folder.manifest:
         cause, remedy = f"{folder.path} holds host code", "if you trust the folder, --prebuilt runs its own kernel"
         log.info(f"{cause}, so a kernel generated from its spec runs; {remedy}")
     else:
@@ -84,10 +87,14 @@ def compile_cached(
             checkpoint.check(model.graph.weights, model.graph.ignored)
         pipeline.build(model, target, stored, folder, binary)
 
-    sources = [(Path(source.name).name, source.text) for source in model.spec.sources]
     machine = [dataclasses.asdict(target), binary and toolchain_for(target).recipe(target)]
     context = [model.context, model.context_asked]
-    return _cached([sources, model.shipped_sources, model.config.values, context, stored, machine], build)
+    return _cached([_described(model), model.drafter and _described(model.drafter), context, stored, machine], build)
+
+
+def _described(model: Model) -> list[object]:
+    sources = [(source.name, source.text) for source in model.stored_sources]
+    return [sources, model.shipped_sources, model.spec.is_head, model.config.values]
 
 
 def with_origin(built: Manifest, model: Model, pinned: bool = True) -> Manifest:
@@ -98,14 +105,38 @@ def with_origin(built: Manifest, model: Model, pinned: bool = True) -> Manifest:
     """
     if (ends := model.eos_tokens()) != dataclasses.replace(model, repository=None).eos_tokens():
         built = dataclasses.replace(built, config={**built.config, "eos_token_id": sorted(ends)})
+    stored = model.folder.recipe if model.folder else None
+    name, revision = _origin(model, stored, pinned)
+    if built.drafter and model.drafter:
+        same = stored and stored.drafter and stored.drafter[:3] == built.drafter[:3]
+        its_name, its_revision = _origin(model.drafter, stored.drafter if stored and same else None, pinned)
+        built = dataclasses.replace(built, drafter=built.drafter._replace(checkpoint=its_name, revision=its_revision))
+    defaults: dict[str, Any] = {"draft": model.draft, "draft_tokens": model.draft_tokens, "parallel": model.parallel}
+    return dataclasses.replace(built, checkpoint=name, revision=revision, **defaults)
+
+
+def _origin(model: Model, stored: Recipe | DrafterRecipe | None, pinned: bool) -> tuple[str | None, str | None]:
     name, revision = model.repository.name if model.repository else model.spec.checkpoint, None
-    if model.folder and not model.repository:
-        name, revision = model.folder.recipe.checkpoint, model.folder.recipe.revision
+    if stored and not model.repository:
+        name, revision = stored.checkpoint, stored.revision
     if not name or os.path.isdir(name) or not is_hub_id(name):
-        return dataclasses.replace(built, checkpoint=RANDOM if name == RANDOM else None)
-    if pinned and not revision:
-        revision = Repository(name, local=False).cached_commit()
-    return dataclasses.replace(built, checkpoint=name, revision=revision)
+        return RANDOM if name == RANDOM else None, None
+    return name, revision or (Repository(name, local=False).cached_commit() if pinned else None)
+
+
+def own_kernel(model: Model, prebuilt: bool, emulate: bool) -> Manifest | None:
+    """A `compile` folder's, if it may run and has any learned drafter that is wanted. Any has lookup."""
+    own = model.folder.own_kernel(prebuilt, emulate) if model.folder else None
+    if not (own and model.drafter) or _has_drafter(own, model):
+        return own
+    if prebuilt:
+        raise KogcError("this folder's kernel was not compiled with that drafter; compile it again with this --draft")
+    return None
+
+
+def _has_drafter(built: Recipe, model: Model) -> bool:
+    stored, wanted = built.drafter, model.drafter_recipe
+    return built.draft == model.draft and (stored and stored[:3]) == (wanted and wanted[:3])
 
 
 @functools.cache

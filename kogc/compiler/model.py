@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from kogc.abi import manifest
 from kogc.abi.format1 import PACKED_AS_F32
 from kogc.base import limits
+from kogc.base.document import Source
 from kogc.base.errors import KogcError, SourceError, count_of, printable, suggest
 from kogc.base.files import is_shipped
 from kogc.compiler.folder import Folder
@@ -42,12 +43,29 @@ class Model:
     folder: Folder | None = None  # if MODEL is a `compile` folder
     own: str | None = None  # the checkpoint that the model itself names
     context_asked: bool = False  # if not, the graph's may be shorter, where the spec's tables end
+    # kogc/compiler/drafting.py sets these.
+    draft: str = "off"  # or "lookup"; or with a `drafter`, "mtp" or "model"
+    drafter: Model | None = None
+    draft_tokens: int | None = None
+    parallel: int = 1
 
     @functools.cached_property
     def graph(self) -> Graph:
-        from kogc.frontend.elaborate import elaborate
+        from kogc.frontend.elaborate import Described, elaborate
 
-        return elaborate(self.spec, self.config, self.context, or_less=not self.context_asked)
+        drafter = Described(self.drafter.spec, self.drafter.config) if self.drafter else None
+        return elaborate(self.spec, self.config, self.context, not self.context_asked, drafter)
+
+    @property
+    def stored_sources(self) -> tuple[Source, ...]:
+        """Its spec's files, with no path of this machine."""
+        return tuple(Source(Path(source.name).name, source.text) for source in self.spec.sources)
+
+    @property
+    def drafter_recipe(self) -> manifest.DrafterRecipe | None:
+        if not (own := self.drafter) or own.spec.is_head:
+            return None
+        return manifest.DrafterRecipe(own.stored_sources, own.shipped_sources, dict(own.config.values))
 
     @property
     def own_repository(self) -> Repository | None:
@@ -77,7 +95,8 @@ class Model:
             found = next((stored[name] for name in weight.first_names if name in stored), None)
             if found == PACKED_AS_F32:
                 found = "f32" if number in self._looked_up else None
-            formats.append("f32" if weight.indices else found or weight.format or self.default_format)
+            owner = self.drafter if self.drafter and weight.of_drafter else self
+            formats.append("f32" if weight.indices else found or weight.format or owner.default_format)
         return formats
 
     def unusual_formats(self, stored: Mapping[str, str]) -> dict[str, str]:
@@ -91,6 +110,19 @@ class Model:
         return {source.op.weight for source in sources if isinstance(source.op, ops.Weight)}
 
     def open_weights(self) -> Checkpoint:
+        from kogc.checkpoint.paired import Paired
+
+        own = self._own_weights()
+        if not self.drafter:
+            return own
+        return Paired(own, own if self.drafter.spec.is_head else self.drafter.open_weights())
+
+    def has_weights_here(self) -> bool:
+        """Whether all of the tensors' headers can be read with no download."""
+        own = self.repository and self.repository.has_weights_here()
+        return bool(own and (not self.drafter or self.drafter.has_weights_here()))
+
+    def _own_weights(self) -> Checkpoint:
         from kogc.checkpoint.random import RandomCheckpoint
         from kogc.checkpoint.stored import Safetensors
 
@@ -213,7 +245,7 @@ def _is_compiled(folder: Path) -> bool:
 def _check_model_type(spec: Spec, config: Config) -> None:
     """A shipped family must not run another family's checkpoint. A user's own spec may."""
     found = config.values.get("model_type")
-    if found and found not in spec.model_types and is_shipped(spec.sources[-1].name):
+    if found and spec.model_types and found not in spec.model_types and is_shipped(spec.sources[-1].name):
         cause = f"{config.describe('model_type')}, but this spec is for {', '.join(spec.model_types)}"
         raise SourceError(config.where("model_type"), cause)
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kogc.abi import manifest
-from kogc.abi.manifest import Manifest, Reading, Region, Sizes, Table
+from kogc.abi.manifest import Learned, Manifest, Reading, Region, Sizes, Table
 from kogc.abi.structs import IN_PEER_BUFFER, WORD_BYTES
 from kogc.base.cache import digest
-from kogc.base.document import Source
 from kogc.codegen.kernel import emit_kernel
 from kogc.compiler.model import Model
+from kogc.cost.simulate import draft_costs
 from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import size_of
@@ -45,9 +45,9 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
     graph, toolchain, plan = model.graph, toolchain_for(target), schedule.streamed
     text = emit_kernel(schedule)
     dump(toolchain.SOURCE, text)
-    source = text.encode("ascii")
+    source, costs = text.encode("ascii"), draft_costs(schedule)
     return source, Manifest(
-        spec=tuple(Source(Path(source.name).name, source.text) for source in model.spec.sources),
+        spec=model.stored_sources,
         shipped=model.shipped_sources,
         config=dict(model.config.values),
         checkpoint=None,
@@ -59,6 +59,8 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         source=toolchain.SOURCE,
         binary=toolchain.BINARY,
         files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},
+        draft=model.draft if model.drafter else "lookup",
+        drafter=model.drafter_recipe,
         target=target,
         vocab=schedule.vocab,
         rank_vocab=schedule.graph.logits.size,
@@ -80,14 +82,25 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         ),
         weights=graph.weights,
         ignored=graph.ignored,
-        tables=tuple(Table(weight, stored_as, offset) for weight, (offset, stored_as) in schedule.tables.items()),
+        tables=tuple(
+            dict.fromkeys(Table(w, how, at) for each in schedule.modules for w, (at, how) in each.tables.items())
+        ),
         partitions=plan.partitions,
         products=plan.products,
         programs=plan.programs,
-        phases=tuple(phase.title for program in schedule.programs for phase in program.phases),
-        channels=_channel_names(schedule),
-        regions=tuple(_regions(schedule)),
+        phases=tuple(phase.title for program in schedule.all_programs for phase in program.phases),
+        channels=tuple(sorted(name for each in schedule.modules for name in _channel_names(each))),
+        regions=tuple(region for each in schedule.modules for region in _regions(each)),
+        most_drafts=schedule.most_drafts,
+        row_cost=costs.row,
+        learned=_learned(schedule, costs.draft),
     )
+
+
+def _learned(schedule: Schedule, cost: float) -> Learned | None:
+    if not (own := schedule.drafter):
+        return None
+    return Learned(schedule.drafter_kind, own.vocab, own.graph.logits.size, cost, own.streams.bytes, own.streamed)
 
 
 def _regions(schedule: Schedule) -> Iterator[Region]:
@@ -111,7 +124,11 @@ def _reading(node: Node) -> Reading:
 
 
 def parameters_of(graph: Graph) -> int:
-    return sum({(frozenset(weight.tensors), weight.cut): weight.size for weight in graph.weights}.values())
+    return sum(
+        {
+            (frozenset(weight.tensors), weight.cut): weight.size for weight in graph.weights if not weight.of_drafter
+        }.values()
+    )
 
 
 def weight_bytes(graph: Graph, formats: list[str]) -> int:
@@ -130,7 +147,7 @@ def weight_bytes(graph: Graph, formats: list[str]) -> int:
     return sum(FORMATS[formats[weight]].stored_bytes(count) for weight, count in elements.items())
 
 
-def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int, int], ...]:
+def _channel_names(schedule: Schedule) -> list[tuple[int, str, int, int]]:
     sample, ranks = schedule.decode.phases[-1].instructions[0], schedule.target.ranks
     assert isinstance(sample, Sample)
     channels = [
@@ -138,9 +155,8 @@ def _channel_names(schedule: Schedule) -> tuple[tuple[int, str, int, int], ...]:
     ]
     for select, arrivals in filter(None, [(sample.select, sample.arrivals), sample.across]):
         channels += [(select, "top-k and top-p counts", SELECT_BINS), (arrivals, "grid barrier", ARRIVAL_WORDS)]
-    return tuple(
-        sorted(
-            (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer, 1 + channel.wide)
-            for channel, name, each in channels
-        )
-    )
+    channels += [(sample.matches, "lookup", 0)] if sample.matches else []
+    return [
+        (channel.offset + IN_PEER_BUFFER * channel.peer_buffer, name, each * channel.peer_buffer, 1 + channel.wide)
+        for channel, name, each in channels
+    ]

@@ -22,7 +22,9 @@ from kogc.ir.scalars import WHOLE_TYPES, divides_whole
 _MOST_TRIED = 2**26  # elements, for a whole graph
 _AT_ONCE = 2**18
 _ACROSS_STEPS = ops.Attend | ops.Search | ops.Store
-_FROM_OUTSIDE = ops.Weight | ops.TopK | ops.State | ops.Dot | ops.Merge | ops.Products | _ACROSS_STEPS
+_FROM_OUTSIDE = (
+    ops.Weight | ops.Carry | ops.Guess | ops.TopK | ops.State | ops.Dot | ops.Merge | ops.Products | _ACROSS_STEPS
+)
 
 Guards = frozenset[tuple[Node, bool]]  # a value counts only where each of these conditions is as given
 

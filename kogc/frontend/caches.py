@@ -61,7 +61,7 @@ class Caches:
         row = functools.reduce(self.builder.concat, (each.row for each in rows))
         return replace(_alike(rows), row=row, precise=any(each.precise for each in rows))
 
-    def attend(self, q: Node, keys: Any, values: Any, over: Axes, sink: Node | None) -> Node:
+    def attend(self, q: Node, keys: Any, values: Any, over: Axes, sink: Node | None, ahead: bool) -> Node:
         keys, values = (each if isinstance(each, list) else [each] for each in (keys, values))
         if not 0 < len(keys) == len(values) <= limits.JOINED_PARTS:
             raise Mistake(f"`attend` takes 1 to {limits.JOINED_PARTS} caches of keys, and as many of values")
@@ -71,7 +71,9 @@ class Caches:
             values = [*map(self._in_halves, values)]
         for key, value in zip(keys, values, strict=True):
             rows = _alike([key, value])
-            parts.append(self.builder.attend(q, key.row, value.row, over, rows.window, rows.every, rows.search))
+            if ahead and (rows.window < self.context or rows.every > 1 or rows.search):
+                raise Mistake("with `ahead`, a cache must keep every row of the context, and all must be read")
+            parts.append(self.builder.attend(q, key.row, value.row, over, rows.window, rows.every, rows.search, ahead))
         if all(cache_of(part).every > 1 for part in parts):  # the first steps have no rows, and give zeros
             floor = self.builder.constant(_NO_SINK)
             sink = self.builder.map("max", sink, floor) if sink else floor

@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import math
 import re
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from kogc.frontend.formats import format_of
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Array, Cache, Cut, Matrix, Mistake, Scope, axes_of, describe, number, plain, truth
 from kogc.ir import ops
-from kogc.ir.axes import Axes, Axis, size_of
+from kogc.ir.axes import Axes, Axis, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
 from kogc.spec.spec import Declaration, Spec
@@ -30,16 +31,44 @@ _LARGEST_FLOAT = 3.4e38
 _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
-class Declarations:
-    def __init__(self, spec: Spec, builder: Builder, blame: Blame, evaluate: Callable[[Syntax, Scope], Any]) -> None:
-        self.spec, self.builder, self.blame, self.evaluate = spec, builder, blame, evaluate
-        self._weights: dict[Weight, int] = {}
-        self._ties: dict[str, tuple[str, ...]] = {}
-        self.arrays: list[Array] = []
+class WeightTable:
+    """The weights of a model, and of its drafter."""
 
-    def weights(self) -> list[Weight]:
-        """Every weight used so far. Either of two tied tensors stands in for the other."""
-        return [replace(w, tensors=w.tensors + self._ties.get(w.tensors[0], ())) for w in self._weights]
+    def __init__(self) -> None:
+        self._numbers: dict[Weight, int] = {}
+        self.ties: dict[str, tuple[str, ...]] = {}  # by a tensor's first name, those that may stand in for it
+
+    def number(self, weight: Weight) -> int:
+        return self._numbers.setdefault(weight, len(self._numbers))
+
+    def __getitem__(self, number: int) -> Weight:
+        return list(self._numbers)[number]
+
+    def weights(self) -> tuple[Weight, ...]:
+        """Every one used so far."""
+
+        def names(own: tuple[str, ...]) -> tuple[str, ...]:
+            others = self.ties.get(own[0], ())
+            return tuple(dict.fromkeys([*own, *others, *(self.ties.get(others[0], ()) if others else ())]))
+
+        return tuple(replace(weight, tensors=names(weight.tensors)) for weight in self._numbers)
+
+
+class Declarations:
+    def __init__(
+        self,
+        spec: Spec,
+        builder: Builder,
+        blame: Blame,
+        evaluate: Callable[[Syntax, Scope], Any],
+        table: WeightTable,
+        owner: str,
+    ) -> None:
+        """`owner` starts the name of each tensor."""
+        self.spec, self.builder, self.blame, self.evaluate = spec, builder, blame, evaluate
+        self._table, self._owner, self._number = table, owner, table.number
+        self.arrays: list[Array] = []
+        self.of_model: Declarations | None = None  # for a drafter that takes a carry
 
     def state(self, declaration: Declaration, scope: Scope) -> Cache | Array:
         kind, fill, shape, precise = parse_state(declaration.code).parts
@@ -68,11 +97,11 @@ class Declarations:
         if stacked and (not inputs or len(rows) < 2 or rows[0] != [tuple(stacked)] or len(stacked) > 1):
             cause = f"`{{{stacked[0].name}}}` stacks tensors, so it must be the first of a matrix's several output axes"
             raise SourceError(declaration.code.locate(), cause)
-        path = self._path(declaration, scope, stacked[0].name if stacked else None)
-        names = (f"{path}.weight", path)
+        paths = self._paths(declaration, scope, stacked[0].name if stacked else None)
+        names = self._names(paths, ".weight", "")
         if "tie" in chosen:
             self._tie(names, chosen["tie"], scope)
-        stored_as = self._format(path, scope) if inputs else None
+        stored_as = self._format(paths[0], scope) if inputs else None
         along = self._indexed_axis(chosen["indices"], scope, bool(inputs)) if "indices" in chosen else None
         weight, axes = self._piece(declaration, names, rows + columns, len(columns), "transposed" in chosen, stored_as)
         index = self._number(replace(weight, indices=along.size) if along else weight)
@@ -90,10 +119,21 @@ class Declarations:
         bias = None
         if "bias" in chosen:
             named = replace(declaration, name=f"{declaration.name}_bias")
-            vector, bias_axes = self._piece(named, (f"{path}.bias", f"{path}_bias"), rows, 0, False, None)
+            vector, bias_axes = self._piece(named, self._names(paths, ".bias", "_bias"), rows, 0, False, None)
             bias = self.builder.add(ops.Weight(self._number(vector)), (), bias_axes)
         first = rows[0][0] if len(rows) > 1 and len(rows[0]) == 1 else ()
         return Matrix(declaration.name, index, axes, contracted, bias, first[0] if len(first) == 1 else None)
+
+    def part(self, matrix: Matrix, axis: Axis, index: int) -> Matrix:
+        """Its columns at one index of its first input axis."""
+        weight, at = self._table[matrix.weight], matrix.axes.index(axis)
+        extent = len(weight.stored) - weight.inputs
+        if axis != matrix.inputs[0] or weight.cut[2] or matrix.bias or weight.stored[extent] != axis.size:
+            raise Mistake(f"`{matrix.name}` can be picked along its first input axis only if it has no cut and no bias")
+        if not 0 <= index < axis.size:
+            raise Mistake(f"index {index} is outside `{axis.name}` ({axis.size})", index)
+        part = replace(weight, cut=(extent, index, index + 1), shape=weight.shape[:at] + weight.shape[at + 1 :])
+        return replace(matrix, weight=self._number(part), axes=without(matrix.axes, [axis]), inputs=matrix.inputs[1:])
 
     def _format(self, path: str, scope: Scope) -> str | None:
         """By the last pattern that matches."""
@@ -135,7 +175,11 @@ class Declarations:
             raise SourceError(where, f"`{text}` has a brace that is not closed; write `{{a,b}}` with no spaces")
         return text
 
-    def _path(self, declaration: Declaration, scope: Scope, stacked: str | None = None) -> str:
+    def _names(self, paths: list[str], *endings: str) -> tuple[str, ...]:
+        return tuple(self._owner + path + ending for path in paths for ending in endings)
+
+    def _paths(self, declaration: Declaration, scope: Scope, stacked: str | None = None) -> list[str]:
+        """Its aliases, and then its own."""
         text, syntax = parse_weight(declaration.code)
         has_cut = any(extent.parts[0].kind == "union" for shape in syntax.parts[:2] if shape for extent in shape.parts)
         text = self.spec.prefix + declaration.prefix + text
@@ -143,7 +187,9 @@ class Declarations:
             raise SourceError(
                 declaration.code.locate(), "several names need `{a,b}` in the path, or `a | b` in the shape"
             )
-        return self.fill(text, declaration.code.locate(), scope, declaration, stacked)
+        path = self.fill(text, declaration.code.locate(), scope, declaration, stacked)
+        aliases = ([self.fill(code.text, code.locate(), scope) for code in pair] for pair in self.spec.aliases)
+        return [*(new + path.removeprefix(old) for old, new in aliases if path.startswith(old)), path]
 
     def _holds(self, condition: Syntax, scope: Scope) -> bool:
         try:
@@ -196,9 +242,6 @@ class Declarations:
             raise SourceError(where, f"a matrix in {stored_as} cannot be transposed, nor end in part of a 4-bit group")
         return weight, axes
 
-    def _number(self, weight: Weight) -> int:
-        return self._weights.setdefault(weight, len(self._weights))
-
     def _indexed_axis(self, option: Syntax, scope: Scope, is_matrix: bool) -> Axis:
         axes = axes_of(self.evaluate(Syntax("name", option.parts[:1], option.where), scope))
         if is_matrix or len(axes) != 1 or axes[0].size > limits.VALUE_ELEMENTS:
@@ -206,11 +249,15 @@ class Declarations:
         return axes[0]
 
     def _tie(self, names: tuple[str, ...], option: Syntax, scope: Scope) -> None:
-        other = option.parts[0]
-        if other not in self.spec.weights:
-            raise SourceError(option.where, f"unknown weight `{other}`{suggest(other, self.spec.weights)}")
-        path = self._path(self.spec.weights[other], scope)
-        self._ties[names[0]], self._ties[f"{path}.weight"] = (f"{path}.weight", path), names
+        """Either of two tied tensors stands in for the other. A drafter's never stands in for its model's."""
+        first, second, _ = option.parts
+        if second and (first != "target" or not self.of_model):
+            raise SourceError(option.where, "only a drafter can name another spec's weight, as `target.NAME`")
+        owner, other = self.of_model if second and self.of_model else self, second or first
+        if other not in owner.spec.weights:
+            raise SourceError(option.where, f"unknown weight `{other}`{suggest(other, owner.spec.weights)}")
+        others = owner._names(owner._paths(owner.spec.weights[other], ChainMap() if second else scope), ".weight", "")
+        self._table.ties |= {names[0]: others} | ({} if second else {others[0]: names})
 
 
 def parse_state(code: Code) -> Syntax:

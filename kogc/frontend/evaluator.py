@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from kogc.base.errors import Location, SourceError, suggest
 from kogc.base.files import is_shipped
 from kogc.frontend import arrays
 from kogc.frontend.blame import Blame
-from kogc.frontend.declarations import Declarations
+from kogc.frontend.declarations import Declarations, WeightTable
 from kogc.frontend.names import Kind, Names, Shadows, Variable
 from kogc.frontend.operations import OPERATORS, Operations
 from kogc.frontend.syntax import Syntax, parse
@@ -55,18 +56,23 @@ class _Returned(Exception):
 class Evaluator:
     """Each rule of the grammar is the method `_<rule>`, which takes the scope and then the rule's parts."""
 
-    def __init__(self, spec: Spec, config: Config, context: int) -> None:
+    def __init__(
+        self, spec: Spec, config: Config, context: int, builder: Builder, table: WeightTable, owner: str = ""
+    ) -> None:
         config = config.completed(spec.defaults_for(config))
         self.spec, self.config = spec, config
-        self.builder = Builder(spec.where)
+        self.builder = builder
         self.operations = Operations(self.builder, context, lambda: self.vocab().size)
         self.names = Names(spec, config, {*self.operations.functions, "refuse"})
         self.shadows = Shadows(self.names)
         self.blame = Blame(config)
-        self.declarations = Declarations(spec, self.builder, self.blame, self.run)
+        self.declarations = Declarations(spec, self.builder, self.blame, self.run, table, owner)
         self.root: Scope = ChainMap({})  # outside any function, there are no variables
         self.constants = _CONSTANTS | {"context": Axis("context", context)}
         self.params: dict[tuple[str, int | None], Any] = {}
+        self.model: Evaluator | None = None  # in a drafter, what `target` names
+        # After a loop over the layers, it gets each tensor that they pass on, as it enters each and leaves the last.
+        self.after_layers: Callable[[dict[str, list[Node]]], None] | None = None
         self._active: list[str | Syntax] = []  # the params, declarations and functions being evaluated
         self._stack: list[Location] = []
 
@@ -110,6 +116,8 @@ class Evaluator:
             value = self.constants[name] if name in self.constants else self.builder.add(_INPUTS[name], (), (), "int")
             self.shadows.read_outside(name, "built-in value", value, self.builder.where, self.builder.steps)
             return value
+        if name == "target" and self.model and not self.names.value(name, self.builder.where):
+            return self.model
         refines = self._refines(name) and name in self.config.values
         return self._outside(scope, name, "config key" if refines else self.names.value(name, self.builder.where))
 
@@ -281,7 +289,11 @@ class Evaluator:
         return self.run(second, scope) if value is None else value
 
     def _attribute(self, scope: Scope, owner: Syntax, key: str) -> Any:
-        value = self.run(owner, scope)
+        if isinstance(value := self.run(owner, scope), Evaluator):
+            try:
+                return value.run(Syntax("name", (key,), value.spec.where), value.root)
+            except Absent:
+                raise Absent(self.builder.where, f"this drafter needs `{key}`, which the model's spec lacks") from None
         if value is not None and type(value) is not dict:
             raise Mistake(f"`.{key}` needs a mapping from the config, but this is {describe(value)}", value)
         if value is None or key not in value:
@@ -324,6 +336,8 @@ class Evaluator:
                 f"an earlier index in these brackets has `{axis.name}` too; rename that axis, or pick in turn"
             )
         shared.update(set(value.axes) & set(x.axes) if isinstance(value, Node) else ())
+        if isinstance(x, Matrix) and axis in x.inputs[:-1] and type(plain(value)) is int:
+            return self.declarations.part(x, axis, whole(value))
         return self.operations.pick(x, axis, value)
 
     def _call(self, scope: Scope, callee: Syntax, *parts: Syntax) -> Any:
@@ -439,8 +453,12 @@ class Evaluator:
         if name == "layer" and name in scope:
             raise Mistake("`layer` is a variable here, which would hide this loop's; rename the variable")
         where, since = self.builder.where, self.builder.steps + 1
+        listens = self.after_layers if name == "layer" and outer is None else None
+        passed = {key: list[Any]() for key, each in scope.maps[0].items() if listens and isinstance(each, Variable)}
         try:
             for i in range(times):
+                for key, values in passed.items():
+                    values.append(scope[key].value)
                 if name == "layer":
                     self.builder.layer = i
                 else:
@@ -449,6 +467,10 @@ class Evaluator:
             self.shadows.leave([Variable(name, times - 1, where)], since)
         finally:
             self.builder.layer = outer
+        if listens:
+            whole_way = {key: [*values, scope[key].value] for key, values in passed.items()}
+            tensors = {key: values for key, values in whole_way.items() if all(isinstance(v, Node) for v in values)}
+            listens({key: values for key, values in tensors.items() if values[0] is not values[-1]})
 
     def _axis(self, scope: Scope, *sizes: Syntax) -> None:
         for name, size in (each.parts for each in sizes):

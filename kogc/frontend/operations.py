@@ -14,7 +14,20 @@ import numpy as np
 from kogc.base import limits
 from kogc.frontend.caches import Caches
 from kogc.frontend.integers import Integers
-from kogc.frontend.values import Arrow, Cache, Cut, Matrix, Mistake, Rows, axes_of, describe, number, plain, whole
+from kogc.frontend.values import (
+    Arrow,
+    Cache,
+    Cut,
+    Matrix,
+    Mistake,
+    Rows,
+    axes_of,
+    describe,
+    number,
+    plain,
+    truth,
+    whole,
+)
 from kogc.ir import ops
 from kogc.ir.axes import Axis, names_of, size_of
 from kogc.ir.builder import Builder
@@ -43,7 +56,7 @@ class Operations:
             "sum": lambda x, over: self.integers.reduce("sum", self.tensor(x), axes_of(over)),
             "max": lambda x, y: self._extreme("max", x, y),
             "min": lambda x, y: self._extreme("min", x, y),
-            "size": lambda over: size_of(axes_of(over)),
+            "size": lambda over: len(over) if type(over) is list else size_of(axes_of(over)),
             "index": self._index,
             "dot": self.dot,
             "attend": self._attend,
@@ -99,9 +112,13 @@ class Operations:
     def _index(self, axis: Any) -> Node:
         return self.builder.add(ops.Index(), (), (_one_axis(axis),), "int")
 
-    def _attend(self, q: Any, keys: Any, values: Any, over: Any, scale: Any = None, sink: Any = None) -> Node:
+    def _attend(
+        self, q: Any, keys: Any, values: Any, over: Any, scale: Any = None, sink: Any = None, ahead: Any = False
+    ) -> Node:
         q = self.scalar("mul", self.tensor(q), size_of(axes_of(over)) ** -0.5 if scale is None else scale)
-        return self.caches.attend(q, keys, values, axes_of(over), None if sink is None else self.tensor(sink))
+        return self.caches.attend(
+            q, keys, values, axes_of(over), None if sink is None else self.tensor(sink), truth(ahead)
+        )
 
     def dot(self, a: Any, b: Any, over: Any) -> Node:
         if isinstance(a, Cache) or isinstance(b, Cache):

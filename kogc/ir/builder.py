@@ -30,6 +30,7 @@ class Builder:
         self.indices: dict[Node, Axis] = {}  # whole numbers that know which axis they index
         self.axes: set[Axis] = set()  # those that any value has had
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._outputs: list[Node] = []
         self._known: dict[Node, Array] = {}
         self._folded = 0
 
@@ -44,6 +45,7 @@ class Builder:
         self._check(op, axes)
         node = Node(len(self._nodes), op, tuple(inputs), axes, dtype, self.where, self.layer)
         self._nodes[key] = node
+        self._outputs += [node] * isinstance(op, ops.Output)
         known = (
             isinstance(op, _FOLDED_OPS) and all(source in self._known for source in inputs) and self._is_defined(node)
         )
@@ -151,11 +153,13 @@ class Builder:
         dot = ops.Dot(weight, axes, over, batch, experts)
         return self.add(dot, [x, route] if route else [x], batch + without(axes, x.axes))
 
-    def attend(self, q: Node, k: Node, v: Node, over: Axes, window: int, every: int, search: Node | None) -> Node:
+    def attend(
+        self, q: Node, k: Node, v: Node, over: Axes, window: int, every: int, search: Node | None, ahead: bool = False
+    ) -> Node:
         self.require(q, over, "`attend`'s query")
         self.require(k, over, "`attend`'s key")
         batch, picks = without(k.axes, over), search.op_as(ops.Search).picks if search else 0
-        attend = ops.Attend(batch, without(q.axes, k.axes), over, without(v.axes, batch), window, every, picks)
+        attend = ops.Attend(batch, without(q.axes, k.axes), over, without(v.axes, batch), window, every, picks, ahead)
         inputs = [q, k, v, search] if search else [q, k, v]
         return self.add(attend, inputs, batch + attend.query + attend.value)
 
@@ -173,8 +177,8 @@ class Builder:
         return self.add(ops.Merge(sink is not None), [*parts, sink] if sink else parts, parts[0].axes)
 
     def live(self, logits: Node) -> list[Node]:
-        """The nodes on which the logits depend, in this step or a later one, in order."""
-        live, pending = set(), [logits]
+        """The nodes on which the logits and the outputs depend, in this step or a later one, in order."""
+        live, pending = set(), [logits, *self._outputs]
         while pending:
             if (node := pending.pop()) not in live:
                 live.add(node)

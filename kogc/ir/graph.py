@@ -99,6 +99,15 @@ class Graph:
     context: int
     shard: tuple[tuple[str, ...], ...] = ()  # the names of the axes that ranks may split, as in the spec
     origins: dict[Node, Origin] = field(default_factory=dict)  # set by the scheduler
+    drafter: Graph | None = None  # a learned one's, which has the same list of weights
+
+    @property
+    def modules(self) -> tuple[Graph, ...]:
+        return (self, self.drafter) if self.drafter else (self,)
+
+    def only(self, kind: type[ops.Op]) -> Node | None:
+        """The node of an op that a graph has at most once."""
+        return next((node for node in self.nodes if isinstance(node.op, kind)), None)
 
     @functools.cached_property
     def digraph(self) -> nx.DiGraph[Node]:

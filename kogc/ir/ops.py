@@ -53,6 +53,16 @@ class Weight:
     weight: int  # its place in `Graph.weights`
 
 
+@dataclass(frozen=True)
+class Carry:
+    """In a drafter: what the model kept at this position or, in a guess, what the row before it did."""
+
+
+@dataclass(frozen=True)
+class Guess:
+    """In a drafter: 0 in a row whose carry is the model's. The rows past those count from 1."""
+
+
 # Small ops, which any block may compute again for itself
 
 
@@ -165,6 +175,7 @@ class Attend:
     window: int
     every: int = 1  # only the last of this many steps adds its row
     picks: int = 0  # if any, it takes only so many rows, those that a search scores best; the oldest win ties
+    ahead: bool = False  # it sees the rows that later tokens of its step add
     splits: int = 1  # this and the next are set by a pass
     inside: bool = False  # the value is the start of the key, and is not stored again
 
@@ -231,11 +242,25 @@ class Exchange:
     direct: bool = False  # the next matrices' blocks add up the ranks' terms, with no relay
 
 
-Leaf = Token | Pos | Rank | Const | Index | Weight
+# Ops that nothing in the graph reads
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Its input's owners leave it for a drafter's `Carry`."""
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Its input is a table that the sampler adds to a drafter's choice, to give a token."""
+
+
+Leaf = Token | Pos | Rank | Const | Index | Weight | Carry | Guess
+Output = Keep | Offsets
 Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain | Combine
 Cached = Attend | Search
-Published = Exchange | Regroup  # these only say how their input is published
-Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Relay | Published
+Published = Exchange | Regroup | Keep  # these only say how their input is published
+Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Relay | Published | Offsets
 
 
 def name_of(op: Op) -> str:

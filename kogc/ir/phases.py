@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kogc.abi.layout import Layout
+from kogc.abi.structs import MOST_DRAFTS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, size_of
 from kogc.ir.graph import Node
 from kogc.target import Target
 
 # Sizes that the device headers get as constants, and assert against their own needs.
-RESERVED_BYTES = 1600  # the start of shared memory, for the block's own primitives
+RESERVED_BYTES = 2176  # the start of shared memory, for the block's own primitives
 SELECT_ROUNDS, SELECT_BINS, ARRIVAL_WORDS = 8, 256, 2
 PASS_QUERIES = 16  # the most that a GPU's block serves in one pass over a cache
 UNFOLDED_ROWS = 32  # up to so many, each of a GPU's warps leaves its own part of a product
@@ -193,7 +194,10 @@ class SignalRoute:
 
 @dataclass(frozen=True)
 class LoadState:
-    """Copy the task's own slice of a state into its local. In memory, the tasks' copies lie side by side."""
+    """Copy the task's own slice of a state into its local. In memory, the tasks' copies lie side by side.
+
+    They do so once for each version, and a position's last bits choose among those.
+    """
 
     node: Node
     offset: int
@@ -221,6 +225,7 @@ class Attention:
     cache: int  # offset in the state
     chunk_bytes: int
     cache_bytes: int
+    saved: int | None = None  # for a window: where in the state each task saves the rows that drafts overwrite
 
 
 @dataclass(frozen=True)
@@ -266,6 +271,7 @@ class Sample:
     select: Channel
     arrivals: Channel
     across: tuple[Channel, ...] = ()  # the same two between ranks, if there are several
+    matches: Channel | None = None  # for a lookup of drafts, which follows the model's barrier
 
 
 @dataclass(frozen=True)
@@ -327,6 +333,11 @@ def most_rows(partition: Partition, row_sets: tuple[int, ...]) -> int:
     return max(sum(task.rows[row_set].length for row_set in row_sets) for task in partition.tasks)
 
 
+def versions_of(target: Target) -> int:
+    """How many positions a state can go back among."""
+    return 1 << (min(target.step_tokens, MOST_DRAFTS + 1) - 1).bit_length()
+
+
 def operand_skew(target: Target) -> int:
     """Bytes between the operands of a step's tokens, which put them in different banks, or cache sets.
 
@@ -378,6 +389,10 @@ def is_in_first_warp(instruction: Instruction, axes: Axes | None, lanes: int) ->
         return size_of(axes[:-1]) == 1
     shared = is_long_reduction(node) or isinstance(node.op, ops.Combine)
     return isinstance(node.op, ops.Chain) or (not shared and size_of(axes) <= lanes)
+
+
+def is_keep(instruction: Instruction) -> bool:
+    return isinstance(instruction, Epilogue) and any(isinstance(node.op, ops.Keep) for node in instruction.chain)
 
 
 def awaited(instruction: Instruction) -> tuple[Node, ...]:

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kogc.abi.layout import round_up
 from kogc.abi.manifest import StreamPlan
 from kogc.abi.segments import StreamMap
+from kogc.abi.structs import BLOCK_DRAFTER, HEAD_DRAFTER, MODEL_DRAFTER, NO_DRAFTER
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Channel, Local, MatMul, Phase, awaited, published
+from kogc.ir.phases import Channel, Local, MatMul, Phase, awaited, published, versions_of
 from kogc.target import Target
 
 
@@ -36,10 +38,11 @@ class Program:
     local_bytes: int
     ring_bytes: int
     spill_bytes: int  # of each block's spill area
+    drafts: bool = False  # it is a drafter's
 
     @property
     def name(self) -> str:
-        return "decode" if self.tokens == 1 else "multi_token"
+        return "draft_" * self.drafts + ("decode" if self.tokens == 1 else "multi_token")
 
     @functools.cached_property
     def sampled(self) -> set[Node]:
@@ -50,7 +53,11 @@ class Program:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """The programs share the weights, the state and the channels. Each token of a step has a copy of the channels."""
+    """The programs share the weights, the state and the channels. Each token of a step has a copy of the channels.
+
+    A learned drafter has a schedule of its own, with its own streams. All else of it lies after the model's in the same
+    memories, whose sizes both give.
+    """
 
     graph: Graph  # one rank's, after the scheduler's rewrites
     target: Target
@@ -64,6 +71,35 @@ class Schedule:
     peer_buffer_words: int
     streamed: StreamPlan
     streams: StreamMap
+    drafter: Schedule | None = None
+    carry: int = 0  # where in the state the carries are, if the graph keeps any
+
+    @property
+    def modules(self) -> tuple[Schedule, ...]:
+        return (self, self.drafter) if self.drafter else (self,)
+
+    @property
+    def all_programs(self) -> list[Program]:
+        return [program for module in self.modules for program in module.programs]
+
+    @property
+    def drafter_kind(self) -> int:
+        """As templates/abi.h numbers them."""
+        if not self.drafter or not self.graph.only(ops.Keep):
+            return MODEL_DRAFTER if self.drafter else NO_DRAFTER
+        return HEAD_DRAFTER if self.drafter.graph.only(ops.Keep) else BLOCK_DRAFTER
+
+    @property
+    def carry_shape(self) -> tuple[int, int]:
+        """The rows of each of the two rings, and a row's words."""
+        return 2 * self.step_tokens, round_up(kept.size, 32) if (kept := self.graph.only(ops.Keep)) else 0
+
+    @property
+    def most_drafts(self) -> int:
+        """A step has room for them, and no two of its rows meet in a window."""
+        caches = (node.op for module in self.modules for node in module.graph.nodes if isinstance(node.op, ops.Attend))
+        spans = (cache.window * cache.every for cache in caches)
+        return min(self.step_tokens, versions_of(self.target), *spans) - 1
 
     @property
     def decode(self) -> Program:
@@ -76,7 +112,7 @@ class Schedule:
     @property
     def shared_bytes(self) -> int:
         """That a block needs. With no producer warps, the ring is the data cache."""
-        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in self.programs)
+        return max(each.local_bytes + each.ring_bytes * (self.target.producer_warps > 0) for each in self.all_programs)
 
     @property
     def spill_bytes(self) -> int:

@@ -40,7 +40,7 @@ def schedule_text(schedule: Schedule) -> str:
         lines.append(
             f"  {_named(graph, [node])}: {channel.words:,} {words} at word {channel.offset:,} of {memory} memory"
         )
-    return _joined(lines)
+    return _joined(lines) + (f"\n{schedule_text(schedule.drafter)}" if schedule.drafter else "")
 
 
 def _program(graph: Graph, program: Program) -> Iterator[str]:

@@ -130,11 +130,13 @@ def _has_rows(node: Node, owners: dict[Node, Owner]) -> bool:
 
 
 def _unowned(graph: Graph, owners: dict[Node, Owner]) -> set[Node]:
-    """Values that need owners, and have none: the logits, what is exchanged, and a sum over ranks that is due at once.
+    """Values that need owners, and have none: the logits, what is exchanged or kept, and a sum due at once.
 
     A sum that only later phases' owners read is delayed: they add it up on their rows, after their own matrices.
     """
-    found = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange) and node not in owners}
+    found = {
+        node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Exchange | ops.Keep) and node not in owners
+    }
     if not _has_rows(graph.logits, owners) or owners[graph.logits].axes != graph.logits.axes:
         found.add(graph.logits)
     on_owners: set[Node] = set()

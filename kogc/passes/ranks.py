@@ -237,7 +237,7 @@ class _Partitioner:
         if isinstance(node.op, ops.Attend):
             parts = [user.inputs[0] for user in self.graph.digraph[node] if isinstance(user.op, ops.Merge)]
             return [self.values[parts[0]]] if parts and parts[0] in self.values else inputs[:3]
-        return [] if isinstance(node.op, ops.Search) else inputs
+        return [] if isinstance(node.op, ops.Search | ops.Output) else inputs
 
     def _state(self, node: Node, inputs: list[_Value]) -> _Value:
         """A state is split only along axes that its update does not cross, so no exchange lies within that."""

@@ -15,7 +15,7 @@ from kogc.ir.arrays import Array
 from kogc.ir.graph import Node
 from kogc.reference.interpreter import Reference
 from kogc.runtime.backend import Request
-from kogc.runtime.worker import Job
+from kogc.runtime.worker import Job, Line
 
 
 class ReferenceBackend:
@@ -26,10 +26,12 @@ class ReferenceBackend:
         with self._afresh(job):
             return self._reference.extend(ids)[first:].astype(np.float32)
 
-    def generate(self, request: Request, job: Job[Any]) -> None:
+    def generate(self, job: Job[Any], line: Line) -> None:
+        request: Request = job.request
         unread, first = request.prompt, len(request.prompt) - 1
         with self._afresh(job):
             for position in range(first, first + request.new_tokens):
+                job.steps += 1
                 job.put(token := request.sampling.choose(self._reference.extend(unread)[-1], position))
                 if token in request.eos:
                     break

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.abi.sampling import Sampling
-from kogc.runtime.worker import Job
+from kogc.runtime.worker import Job, Line
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Backend(Protocol):
 
     def logits(self, ids: Sequence[int], first: int, job: Job[Any]) -> NDArray[np.float32]: ...
 
-    def generate(self, request: Request, job: Job[Any]) -> None:
-        """Give the job each token as it comes."""
+    def generate(self, job: Job[Any], line: Line) -> None:
+        """Give the job each token of its request as it comes. It may take further jobs from the line, and end them."""
 
     def close(self) -> None: ...

@@ -34,7 +34,8 @@ def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
         if step
     )
     title, decoding = manifest.phases[phase], phase < manifest.programs[0].phases
-    place = f"phase {phase} ({title})" if decoding else f"a multi-token step ({title})"
+    step = "a multi-token step" if phase < sum(each.phases for each in manifest.programs) else "the drafter"
+    place = f"phase {phase} ({title})" if decoding else f"{step} ({title})"
     if word in _OUT_OF_RANGE:
         return OutOfRange(f"in {place}{f' on rank {rank}' * (manifest.tp > 1)}, {_OUT_OF_RANGE[word]}")
     return KogcError(

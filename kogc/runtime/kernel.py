@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import RECORD, TRACED_STEPS, WORD_BYTES
+from kogc.abi.structs import LEARNED, RECORD, TRACED_STEPS, WORD_BYTES
 from kogc.checkpoint import Checkpoint
 from kogc.runtime.buffers import Buffers
 from kogc.runtime.device import Device
+from kogc.runtime.drafts import Sharing
 from kogc.runtime.pack import Progress, pack
 from kogc.runtime.sequences import Sequences
 
@@ -20,15 +21,23 @@ _LAST_TAG = 2**32 - 1
 
 class LoadedKernel:
     def __init__(
-        self, device: Device, manifest: Manifest, checkpoint: Checkpoint, progress: Progress, spare_bytes: int = 0
+        self,
+        device: Device,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        progress: Progress,
+        spare_bytes: int = 0,
+        sharing: Sharing = Sharing(),  # noqa: B008 (it is frozen)
     ) -> None:
         """It allocates all that it will ever use. Each rank may use `spare_bytes` to keep more sequences."""
-        self.device, self.manifest, self.next_tag = device, manifest, 1
+        self.device, self.manifest, self.sharing, self.next_tag = device, manifest, sharing, 1
         self.in_step = True  # or else a launch may have ended with blocks at different steps
-        self.decoded = range(0)  # the last launch's last decoding steps
+        self.decoded = range(0)  # the last launch's steps that sampled, if it had one sequence and no drafts
         try:
             sizes = manifest.sizes
             streams = [(memory, memory.zeros(sizes.streams)) for memory in device.ranks]
+            learned = manifest.learned if sharing.drafter == LEARNED else None
+            draft_streams = [(memory, memory.zeros(learned.stream_bytes)) for memory in device.ranks if learned]
             holders = (
                 device.ranks[:1] if manifest.target.vendor == "cpu" else device.ranks
             )  # threads can share one copy
@@ -36,6 +45,7 @@ class LoadedKernel:
             self.addresses = [
                 {
                     "streams": address,
+                    "draft_streams": draft_streams[rank][1] if learned else 0,
                     "tables": tables[rank % len(tables)][1],
                     "channels": memory.zeros(self._channel_bytes()),
                     "spill": memory.zeros(sizes.spill) if sizes.spill else 0,
@@ -43,9 +53,9 @@ class LoadedKernel:
                 }
                 for rank, (memory, address) in enumerate(streams)
             ]
-            self.buffers = Buffers(device.ranks, manifest)
-            self.sequences = Sequences(device.ranks, manifest, spare_bytes)
-            pack(manifest, checkpoint, streams, tables, progress)
+            self.buffers = Buffers(device.ranks, manifest, sharing.parallel)
+            self.sequences = Sequences(device.ranks, manifest, spare_bytes, sharing)
+            pack(manifest, checkpoint, streams, tables, progress, draft_streams)
         except BaseException:
             self.close()
             raise
@@ -72,16 +82,19 @@ class LoadedKernel:
             self.device.close()
 
     def take_tags(self, steps: int) -> int:
-        """Wide words that a step skips keep old tags for ever, so the channels are cleared before the count wraps.
+        """For a launch of at most so many. Wide words that a step skips keep old tags for ever.
 
-        Other words' tags count the writes to them, so they are also cleared after a launch that broke off.
+        So the channels are cleared before the count wraps. Other words' tags count the writes to them, so they are
+        also cleared after a launch that broke off.
         """
         if self.next_tag + steps > _LAST_TAG or not self.in_step:
             self._clear_channels()
             self.next_tag = 1
         self.in_step = False
-        self.next_tag += steps
-        return self.next_tag - steps
+        return self.next_tag
+
+    def end_launch(self, next_tag: int, decoded: range) -> None:
+        self.in_step, self.next_tag, self.decoded = True, next_tag, decoded
 
     def _channel_bytes(self) -> int:
         """A traced kernel's records follow its channels, so `Launch` is the same for both kinds."""

@@ -25,23 +25,34 @@ Places = Sequence[tuple[Memory, int]]  # zeroed memory, by its rank and address
 _MOST_THREADS = 16
 
 
-def pack(manifest: Manifest, checkpoint: Checkpoint, streams: Places, tables: Places, progress: Progress) -> None:
-    """Each rank has its own streams. The tables are the same for all."""
-    mapped = map_streams(manifest.target, manifest.streamed)
-    if mapped.bytes != manifest.sizes.streams:
-        raise KogcError("the manifest is damaged (its sizes disagree); compile the folder again")
-    if (segments := mapped.segments.view(np.uint8)).size:
-        for memory, address in streams:
-            memory.write(address, mapped.bytes - segments.size, segments)
-
+def pack(
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    streams: Places,
+    tables: Places,
+    progress: Progress,
+    draft_streams: Places = (),
+) -> None:
+    """Each rank has its own streams. The tables are the same for all. With no streams for it, no drafter is read."""
+    modules = [(manifest.streamed, manifest.sizes.streams, streams)]
+    if manifest.learned and draft_streams:
+        modules.append((manifest.learned.streamed, manifest.learned.stream_bytes, draft_streams))
+    wanted = [bool(draft_streams) or not weight.of_drafter for weight in manifest.weights]
     jobs: list[tuple[int, Callable[[], None]]] = [
         (manifest.weights[table.weight].size, partial(_pack_table, manifest, table, checkpoint, tables))
         for table in manifest.tables
+        if wanted[table.weight]
     ]
-    for product, extent in zip(manifest.products, mapped.extents, strict=True):
-        size = sum(manifest.weights[piece.weight].size for piece in product.pieces) // max(product.experts, 1)
-        for expert in range(product.experts) or [None]:
-            jobs.append((size, partial(_pack_product, manifest, product, expert, extent, checkpoint, streams)))
+    for plan, planned_bytes, places in modules:
+        if (mapped := map_streams(manifest.target, plan)).bytes != planned_bytes:
+            raise KogcError("the manifest is damaged (its sizes disagree); compile the folder again")
+        if (segments := mapped.segments.view(np.uint8)).size:
+            for memory, address in places:
+                memory.write(address, mapped.bytes - segments.size, segments)
+        for product, extent in zip(plan.products, mapped.extents, strict=True):
+            size = sum(manifest.weights[piece.weight].size for piece in product.pieces) // max(product.experts, 1)
+            for expert in range(product.experts) or [None] if wanted[product.pieces[0].weight] else ():
+                jobs.append((size, partial(_pack_product, manifest, product, expert, extent, checkpoint, places)))
 
     # The few huge tensors go first, while most of the memory is still untouched, so that they do not add to the peak.
     # The rest keep the model's order, which is that of a checkpoint's shards.

@@ -21,9 +21,10 @@ from kogc.abi.manifest import Manifest, Region
 from kogc.base.errors import KogcError
 from kogc.runtime.backend import Scope
 from kogc.runtime.device import Memory
+from kogc.runtime.drafts import Sharing
 
 BLOCK = 64  # tokens between boundaries, where no turn ends
-MOST_SEQUENCES = 4
+MOST_SEQUENCES = 4  # and one more for each further request that may run at once
 MOST_SNAPSHOTS = 8  # of each sequence
 _LATEST = 3  # always kept, since a conversation goes on from the prompt before if the last was an aside
 _WORTH_A_PAUSE = 64  # tokens that a snapshot in mid-prompt must save
@@ -46,6 +47,11 @@ class Held:
     worth: int = 0
     scope: Scope | None = None
     snapshots: dict[int, int] = field(default_factory=dict)  # likewise, by their tokens, the oldest first
+    is_busy: bool = False  # a request is running in it, so others may only copy from it
+
+    def doubt(self) -> None:
+        """Until it is kept again, only its snapshots and its lasting caches are known."""
+        self.reach = _UNKNOWN
 
     def cut(self, length: int) -> None:
         self.tokens = self.tokens[:length]
@@ -79,21 +85,32 @@ class _Boundaries:
 
 
 class Sequences:
-    def __init__(self, ranks: Sequence[Memory], manifest: Manifest, spare_bytes: int) -> None:
-        """All their memory is allocated here. Each rank may use `spare_bytes` beyond the first sequence's state."""
-        self._ranks, state_bytes = ranks, manifest.sizes.state
+    def __init__(
+        self,
+        ranks: Sequence[Memory],
+        manifest: Manifest,
+        spare_bytes: int,
+        sharing: Sharing = Sharing(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        """All their memory is allocated here. Each rank may use `spare_bytes` beyond the running requests' states."""
+        self._ranks, self._versions, state_bytes = ranks, sharing.versions, manifest.sizes.state
         self._lasting = [region for region in manifest.regions if region.tokens >= manifest.context]
         self._volatile = [region for region in manifest.regions if region.tokens < manifest.context]
         self._unwrapped = min((region.tokens for region in self._volatile), default=manifest.context)
         *self._packed, self._snapshot_bytes = accumulate((region.bytes for region in self._volatile), initial=0)
-        self._held, self._clock = [Held([memory.zeros(state_bytes) for memory in ranks])], 0
+        self._held, self._clock = [Held(self._allocate(state_bytes)) for _ in range(sharing.parallel)], 0
+        allowances = _allowances(spare_bytes, state_bytes, self._snapshot_bytes, sharing.parallel)
         with contextlib.suppress(KogcError):  # another process has just taken the memory
-            for number, snapshots in enumerate(_allowances(spare_bytes, state_bytes, self._snapshot_bytes)):
-                if number:
+            for number, snapshots in enumerate(allowances):
+                if number == len(self._held):
                     self._held.append(Held(self._allocate(state_bytes)))
                 if snapshots:
-                    self._held[-1].store = self._allocate(snapshots * self._snapshot_bytes)
-                    self._held[-1].spare_snapshots = [i * self._snapshot_bytes for i in range(snapshots)]
+                    self._held[number].store = self._allocate(snapshots * self._snapshot_bytes)
+                    self._held[number].spare_snapshots = [i * self._snapshot_bytes for i in range(snapshots)]
+
+    @property
+    def goes_back_freely(self) -> bool:
+        return not self._volatile
 
     def fresh(self) -> Held:
         """A state to compute in, which is worth nothing afterwards."""
@@ -113,33 +130,42 @@ class Sequences:
         length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))
         settled = min(source.prompt_length, len(source.tokens)) - _TEMPLATE_TAIL
         goes_on = length and shared[source] >= _Boundaries(source.tokens, scope).floor(settled)
-        held = source if goes_on else self._victim()
+        held = source if goes_on and not source.is_busy else self._victim()
         held.cut(length if held is source else 0)
         held.scope = scope
-        held.reach = _UNKNOWN  # so that a failed copy leaves nothing to trust but snapshots
+        held.doubt()  # a copy may fail
         if held is not source:
             self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._lasting])
+        spans = self._volatile_spans(length)
         if snapshot is not None:
-            spans = zip(self._volatile, self._packed, strict=True)
-            self._copy(held.state, source.store, [(r.offset, snapshot + at, _used(r, length)) for r, at in spans])
+            self._copy(held.state, source.store, [(own, snapshot + packed, size) for own, packed, size in spans])
         elif held is not source:
-            self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._volatile])
+            self._copy(held.state, source.state, [(own, own, size) for own, _, size in spans])
         held.tokens, held.worth = prompt[:length], self._clock + length
         held.prompt_length, held.reach = len(prompt), len(prompt) + max(new_tokens - 1, 0)
         return held, self._pauses(held, max(shared.values()), boundaries)
 
-    def take_snapshot(self, held: Held, tokens: Tokens) -> None:
+    def keep(self, held: Held, tokens: Tokens) -> None:
         """The state has been given exactly these."""
-        held.tokens, held.worth = tokens, self._clock + len(tokens)
-        snapshot = held.spare_snapshots.pop() if held.spare_snapshots else held.give_up_snapshot()
-        spans = zip(self._volatile, self._packed, strict=True)
-        self._copy(held.store, held.state, [(snapshot + at, r.offset, _used(r, len(tokens))) for r, at in spans])
-        held.snapshots[len(tokens)] = snapshot
+        held.tokens, held.worth, held.reach = tokens, self._clock + len(tokens), len(tokens)
 
-    def keep(self, held: Held, tokens: Tokens, exact: bool) -> None:
-        """The state has been given these and, unless `exact`, perhaps more."""
-        held.tokens, held.worth = tokens, self._clock + len(tokens)
-        held.reach = len(tokens) if exact else held.reach
+    def take_snapshot(self, held: Held) -> None:
+        """Of a state that has just been kept."""
+        snapshot = held.spare_snapshots.pop() if held.spare_snapshots else held.give_up_snapshot()
+        spans = self._volatile_spans(len(held.tokens))
+        self._copy(held.store, held.state, [(snapshot + packed, own, size) for own, packed, size in spans])
+        held.snapshots[len(held.tokens)] = snapshot
+
+    def _volatile_spans(self, tokens: int) -> list[tuple[int, int, int]]:
+        """What so many tokens have left in each region: where it is in a state, where in a snapshot, and its bytes."""
+        return [
+            (
+                region.offset + (0 if region.tokens else tokens & self._versions) * region.bytes,
+                at,
+                _used(region, tokens),
+            )
+            for region, at in zip(self._volatile, self._packed, strict=True)
+        ]
 
     def _pauses(self, held: Held, fork: int, boundaries: _Boundaries) -> list[int]:
         """Where later prompts are likely to leave this one, in rising order.
@@ -165,7 +191,8 @@ class Sequences:
 
     def _victim(self) -> Held:
         """The least worth keeping. Worth is length, on a clock that evictions advance: long ones go only with age."""
-        least = min(self._held, key=lambda held: (len(held.tokens) > 0, held.worth))
+        idle = (held for held in self._held if not held.is_busy)
+        least = min(idle, key=lambda held: (len(held.tokens) > 0, held.worth))
         self._clock = max(self._clock, least.worth)
         return least
 
@@ -185,11 +212,11 @@ class Sequences:
                 memory.copy(addresses[0], addresses[1], spans)
 
 
-def _allowances(spare_bytes: int, state_bytes: int, snapshot_bytes: int) -> list[int]:
+def _allowances(spare_bytes: int, state_bytes: int, snapshot_bytes: int, running: int) -> list[int]:
     """The snapshots of each sequence that there is room for. Only its first comes before another sequence's state."""
     counts = list[int]()
-    while len(counts) < MOST_SEQUENCES and (not counts or state_bytes <= spare_bytes):
-        spare_bytes -= state_bytes if counts else 0
+    while len(counts) < MOST_SEQUENCES + running - 1 and (len(counts) < running or state_bytes <= spare_bytes):
+        spare_bytes -= state_bytes if len(counts) >= running else 0
         counts.append(int(0 < snapshot_bytes <= spare_bytes))
         spare_bytes -= counts[-1] * snapshot_bytes
     for number in list(range(len(counts))) * (MOST_SNAPSHOTS - 1):

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from kogc.base.errors import KogcError
 
@@ -25,15 +25,25 @@ _WAIT_SECONDS = 0.05  # a signal that lands just before a wait is handled only a
 class Stopped(KogcError):
     """A job was cut short."""
 
+    def __init__(self) -> None:
+        super().__init__("this request was stopped, because its engine was closed or given another")
+
 
 class Job(Generic[T]):
     def __init__(
-        self, work: Callable[[Job[T]], T], is_overtaken: Callable[[], bool] = lambda: False, is_generation: bool = False
+        self,
+        work: Callable[[Job[T]], T],
+        is_closed: Callable[[], bool] = lambda: False,
+        request: Any = None,
+        is_shared: bool = False,
     ) -> None:
-        self.is_generation, self.started, self.done, self.cancelled = is_generation, False, False, False
+        """A generation has a `request`. One that is shared neither stops other generations, nor is stopped by them."""
+        self.request, self.is_shared = request, is_shared
+        self.started = self.done = self.cancelled = self.overtaken = False
         self.reused = 0  # of a prompt's tokens, those that an earlier request had computed
-        self._work, self._is_overtaken = work, is_overtaken
-        self._result: T
+        self.steps = 0  # that have given it tokens
+        self._work, self._is_closed = work, is_closed
+        self._result = cast(T, None)
         self._error: BaseException | None = None
         self._tokens, self._ended = queue.SimpleQueue[int | None](), threading.Lock()
         self._ended.acquire()
@@ -42,20 +52,25 @@ class Job(Generic[T]):
 
     @property
     def stopping(self) -> bool:
-        return self.cancelled or self._is_overtaken()
+        return self.cancelled or self.overtaken or self._is_closed()
 
     def check(self) -> None:
         if self.stopping:
-            raise Stopped("this request was stopped, because its engine was closed or given another")
+            raise Stopped
 
     def put(self, token: int) -> None:
         self._tokens.put(token)
 
-    def run(self) -> None:
+    def start(self) -> bool:
         self.started = True  # before the check, so that whoever cancels it either sees this or is seen
+        if self.stopping:
+            self.end(Stopped())
+        return not self.done
+
+    def run(self) -> None:
         try:
-            self.check()
-            self._result = self._work(self)
+            if self.start():
+                self._result = self._work(self)
         except BaseException as error:
             self.end(error)
         else:
@@ -75,6 +90,8 @@ class Job(Generic[T]):
             try:
                 token = self._tokens.get(timeout=_WAIT_SECONDS)
             except queue.Empty:
+                if self.cancelled and not self.started:  # it may be far back in the line
+                    raise Stopped from None
                 continue
             if token is None:
                 return
@@ -98,6 +115,32 @@ class Job(Generic[T]):
                 self._ended.release()  # for the next who waits
 
 
+class Line:
+    """A worker's jobs, in the order of their coming. Each stays until it has ended."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job[Any]] = []
+
+    def next(self) -> Job[Any] | None:
+        """The first that has not started. Only the worker's thread calls this and what follows."""
+        for job in self.jobs[:]:
+            if job.done:
+                self.jobs.remove(job)
+            elif not job.started:
+                return job
+        return None
+
+    def waits(self) -> bool:
+        """Whether a generation is next."""
+        return bool((job := self.next()) and job.request)
+
+    def take(self) -> Job[Any] | None:
+        while (job := self.next()) and job.request:
+            if job.start():
+                return job
+        return None
+
+
 class _Thread(threading.Thread):
     pass
 
@@ -113,7 +156,8 @@ class Worker:
     def __init__(self, release: Callable[[], None]) -> None:
         self.closed = False
         self._release = release
-        self._jobs: list[Job[Any]] = []  # the first stays until it has ended
+        self.line = Line()
+        self._jobs = self.line.jobs
         self._begin()
         _workers.add(weakref.ref(self, _workers.discard))
 
@@ -122,11 +166,14 @@ class Worker:
         release = self._release
         self._last = Job[None](lambda job: release())
 
-    def job(self, work: Callable[[Job[T]], T], is_generation: bool = False) -> Job[T]:
-        """A job to submit. Closing stops any job, and a later job stops a generation."""
-        return Job(work, lambda: self.closed or (is_generation and len(self._jobs) > 1), is_generation)
+    def job(self, work: Callable[[Job[T]], T], request: Any = None, is_shared: bool = False) -> Job[T]:
+        """A job to submit. Closing stops any job."""
+        return Job(work, lambda: self.closed, request, is_shared)
 
     def submit(self, job: Job[Any]) -> None:
+        for earlier in () if job.is_shared else self._jobs[:]:
+            if earlier.request and not earlier.is_shared:
+                earlier.overtaken = True
         self._jobs.append(job)
         self.check_open()  # after the append, so that a job that passes is one that the thread will see
         self._ring()
@@ -141,7 +188,7 @@ class Worker:
 
     def cancel_generations(self) -> None:
         for job in reversed(self._jobs[:]):  # so that none starts while an earlier one is awaited
-            if job.is_generation:
+            if job.request:
                 job.cancel()
 
     def check_open(self) -> None:
@@ -172,9 +219,8 @@ class Worker:
         while not closed:
             self._bell.get()
             closed = self.closed
-            while self._jobs:
-                self._jobs[0].run()
-                del self._jobs[0]
+            while job := self.line.next():
+                job.run()
         self._last.run()
 
     def _after_fork(self) -> None:

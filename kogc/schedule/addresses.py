@@ -11,6 +11,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
 from kogc.ir.phases import RESERVED_BYTES, SPILLED, Channel, Local
+from kogc.ir.schedule import Schedule
 from kogc.schedule.memory import Room, allocate, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target
@@ -25,7 +26,9 @@ def bytes_of(node: Node, axes: Axes) -> int:
 
 
 class Addresses:
-    def __init__(self, placement: Placement, target: Target) -> None:
+    def __init__(self, placement: Placement, target: Target, model: Schedule | None = None) -> None:
+        """A drafter's come after its model's."""
+        self.model = model
         self.placement, self.graph, self.owners, self.target = placement, placement.graph, placement.owners, target
         self.split = {  # an exchange's channel has one more axis than its owner: the rank
             node: node.axes if isinstance(node.op, ops.Regroup) else without(node.axes, owner.axes) + owner.axes
@@ -37,7 +40,10 @@ class Addresses:
         self._lives = self._resident_lives()
         self.room = self._whole.after(self.resident(1).values())  # for each of decoding's phases
         self.state_bytes, self.words = 0, [0, 0]  # of the rank's own channels, and of its peer buffer
-        self.channel(target.blocks)  # each block's count of the steps that have written the others
+        if model:
+            self.state_bytes, self.words = model.state_bytes, [model.channel_words, model.peer_buffer_words]
+        else:
+            self.channel(target.blocks)  # each block's count of the steps that have written the others
         self.channels = {node: self._channel_of(node) for node in self.graph.nodes if node in placement.published}
 
     def _channel_of(self, node: Node) -> Channel:
@@ -118,10 +124,13 @@ class Addresses:
 
     def tables(self, formats: Sequence[str]) -> tuple[dict[int, tuple[int, str]], int]:
         """Vectors widen to fp32. A table that is only looked up keeps its stored format."""
-        tables, end = {}, 0
+        tables, end = dict[int, tuple[int, str]](), self.model.table_bytes if self.model else 0
         for node in self.graph.nodes:
             if isinstance(node.op, ops.Weight) and (weight := node.op.weight) not in tables:
                 looked_up = all(isinstance(user.op, ops.Gather) for user in self.graph.digraph[node])
                 tables[weight] = end, (stored := formats[weight] if looked_up else "f32")
-                end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
+                if self.model and (shared := self.model.tables.get(weight)) and shared[1] == stored:
+                    tables[weight] = shared
+                else:
+                    end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
         return tables, end

@@ -10,7 +10,16 @@ from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import PASS_QUERIES, SEARCHED_ROWS, SELECTION_WORDS, Append, Attention, SelectRows, Sync
+from kogc.ir.phases import (
+    PASS_QUERIES,
+    SEARCHED_ROWS,
+    SELECTION_WORDS,
+    Append,
+    Attention,
+    SelectRows,
+    Sync,
+    versions_of,
+)
 from kogc.passes.ownership import Outline
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root
@@ -80,7 +89,10 @@ class CachePhases:
         """The instruction that reads a cache whose rows have so many elements."""
         node, chunk_bytes = phase.nodes[0], 2 * self.target.attention_chunk * row
         size, weight = self._chunks(node) * size_of(phase.task_axes) * chunk_bytes, next(iter(phase.nodes[1:]), None)
-        return Attention(node, weight, self.addresses.state(size), chunk_bytes, size)
+        cache, versions, offset = cache_of(node), versions_of(self.target), self.addresses.state(size)
+        wraps = versions > 1 and cache.window < self.addresses.graph.context // cache.every
+        saved = self.addresses.state(size_of(phase.task_axes) * versions * 2 * row) if wraps else None
+        return Attention(node, weight, offset, chunk_bytes, size, saved)
 
 
 def _attention_bytes(target: Target, queries: int, key: int, value: int) -> int:

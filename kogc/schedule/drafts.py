@@ -29,6 +29,7 @@ from kogc.ir.phases import (
     has_thread_for_each_row,
     is_long_reduction,
     most_rows,
+    versions_of,
 )
 from kogc.passes.ownership import Outline
 from kogc.passes.ranks import is_total
@@ -116,10 +117,8 @@ class _Drafter:
                 "first use; apply that first, and never to the state itself",
             )
         sizes = {node: round_up(bytes_of(node, prologue.free[node]), 128) for node in prologue.states}
-        return [
-            LoadState(node, self.addresses.state(len(phase.partition.tasks) * size), size)
-            for node, size in sizes.items()
-        ]
+        copies = versions_of(self.target) * len(phase.partition.tasks)
+        return [LoadState(node, self.addresses.state(copies * size), size) for node, size in sizes.items()]
 
     def _rows_phase(self, phase: Outline) -> Draft:
         first, accesses, areas = phase.nodes[0], list[Access](), dict[Key, Local]()
@@ -219,6 +218,8 @@ class _Drafter:
         assert row_set is not None
         select = channel(SELECT_ROUNDS * SELECT_BINS * (blocks + 1) + 2 * blocks)
         instruction = Sample(logits, select, channel(ARRIVAL_WORDS * blocks, copies=2))
+        if not self.addresses.model:
+            instruction = replace(instruction, matches=channel(blocks))
         if (ranks := self.target.ranks) > 1:
             select = channel((SELECT_ROUNDS + 1) * ranks * SELECT_BINS, peer_buffer=True)
             instruction = replace(

@@ -23,6 +23,7 @@ from kogc.ir.phases import (
     Store,
     Sync,
     dispatch_table_bytes,
+    is_keep,
 )
 from kogc.ir.schedule import Program
 from kogc.schedule.addresses import Addresses
@@ -45,7 +46,7 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
     room = Room(RESERVED_BYTES, (target.shared_bytes - least_ring) // _LINE * _LINE).after(resident.values())
     experts = _experts(drafts, resident, tokens, room.start)
     room = room.after(experts.values())
-    last_write = max((i for i, draft in enumerate(drafts) if _writes_state(draft)), default=-1)
+    last_write = max((i for i, draft in enumerate(drafts) if _writes_state(draft, not addresses.model)), default=-1)
     everywhere = {node for node, local in resident.items() if local.axes}
     phases, prompt_phases, used = list[Phase](), 0, room
     for number, each in enumerate(drafts):
@@ -70,7 +71,7 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
     sizes = round_up(used.start, _LINE), _ring(target, used, most_ring), round_up(used.spill - SPILLED, _LINE)
     if tokens == 1:
         phases = [replace(phase, runs_on=_may_run_on(phase, phases[i + 1 :])) for i, phase in enumerate(phases)]
-    return Program(tokens, tuple(phases), prompt_phases, resident, experts, *sizes)
+    return Program(tokens, tuple(phases), prompt_phases, resident, experts, *sizes, drafts=bool(addresses.model))
 
 
 def _may_run_on(phase: Phase, later: Sequence[Phase]) -> bool:
@@ -91,8 +92,12 @@ def _may_run_on(phase: Phase, later: Sequence[Phase]) -> bool:
     return False
 
 
-def _writes_state(draft: Draft) -> bool:
-    return any(isinstance(access.instruction, Attention | Store) for access in draft.accesses)
+def _writes_state(draft: Draft, keeps_count: bool) -> bool:
+    """A drafter's own carry is read only after a row that has sampled."""
+    return any(
+        isinstance(instruction, Attention | Store) or (keeps_count and is_keep(instruction))
+        for instruction in (access.instruction for access in draft.accesses)
+    )
 
 
 def _ring(target: Target, used: Room, most: int) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kogc.abi.segments import map_streams
+from kogc.abi.structs import WORD_BYTES
+from kogc.base.errors import KogcError
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph
 from kogc.ir.schedule import Schedule
@@ -23,24 +25,58 @@ from kogc.target import Target
 
 def make_schedule(graph: Graph, formats: Sequence[str], target: Target, dump: Dump = NO_DUMP) -> Schedule:
     """`formats` gives the stored format of each of the graph's weights."""
-    passed, panel = run_passes(graph, Settings(formats, target), dump), target.panel_columns
-    while True:
-        try:
-            schedule = _schedule(passed, graph.logits.size, formats, target, panel)
-            break
-        except DoesNotFit:  # an operand cannot spill, so it is taken in narrower panels
-            if (panel := panel // 2) < target.k_tile_columns:
-                raise
+    settings = Settings(formats, target)
+    passed = run_passes(replace(graph, drafter=None), settings, dump)
+    schedule = _fitted(passed, graph.logits.size, settings, target.step_tokens)
+    if graph.drafter:
+        drafting = run_passes(graph.drafter, settings, lambda name, result: dump(f"drafter-{name}", result))
+        # The two have steps of one width.
+        while (width := schedule.step_tokens) > 1:
+            drafter = _fitted(drafting, graph.drafter.logits.size, settings, width, schedule)
+            if drafter.step_tokens == width:
+                break
+            schedule = _fitted(passed, graph.logits.size, settings, drafter.step_tokens)
+        else:
+            raise KogcError(f"on {target.name} a step of this model or its drafter holds only one token, and no drafts")
+        schedule = _linked(schedule, drafter)
     dump("schedule", schedule)
     return schedule
 
 
-def _schedule(graph: Graph, vocab: int, formats: Sequence[str], target: Target, panel_columns: int) -> Schedule:
-    layouts = layouts_of(graph, formats, replace(target, panel_columns=panel_columns))
-    addresses = Addresses(place(graph, layouts, target), target)
+def _linked(model: Schedule, drafter: Schedule) -> Schedule:
+    rows, words = model.carry_shape
+    spill = max(model.spill_bytes, drafter.spill_bytes)  # so that no other block ever has a block's bytes
+
+    def sized(module: Schedule) -> Schedule:
+        return replace(
+            module,
+            programs=tuple(replace(program, spill_bytes=spill) for program in module.programs),
+            table_bytes=drafter.table_bytes,
+            state_bytes=drafter.state_bytes + 2 * rows * words * WORD_BYTES,
+            channel_words=drafter.channel_words,
+            peer_buffer_words=drafter.peer_buffer_words,
+        )
+
+    return replace(sized(model), drafter=sized(drafter), carry=drafter.state_bytes)
+
+
+def _fitted(graph: Graph, vocab: int, settings: Settings, width: int, model: Schedule | None = None) -> Schedule:
+    panel = settings.target.panel_columns
+    while True:
+        try:
+            return _schedule(graph, vocab, settings, panel, width, model)
+        except DoesNotFit:  # an operand cannot spill, so it is taken in narrower panels
+            if (panel := panel // 2) < settings.target.k_tile_columns:
+                raise
+
+
+def _schedule(graph: Graph, vocab: int, settings: Settings, panel: int, width: int, model: Schedule | None) -> Schedule:
+    formats, target = settings
+    layouts = layouts_of(graph, formats, replace(target, panel_columns=panel))
+    addresses = Addresses(place(graph, layouts, target), target, model)
     drafts = draft_phases(addresses, layouts)
     programs = [make_program(drafts, addresses, 1, target.ring_bytes)]
-    for tokens in range(most_tokens(drafts, target), 1, -1):
+    for tokens in range(min(most_tokens(drafts, target), width), 1, -1):
         with contextlib.suppress(DoesNotFit):
             programs.append(make_program(drafts, addresses, tokens, programs[0].ring_bytes))
             break

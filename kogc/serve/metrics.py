@@ -27,10 +27,14 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens in prompts, cached ones included.")
         self._cached = counter("cached_tokens", "Tokens in prompts that an earlier request had computed.")
         self._completion = counter("completion_tokens", "Tokens in answers.")
+        self._steps = counter("decode_steps", "Steps that gave answers their tokens; a shared one counts for each.")
+        self._per_step = Gauge("kogc_tokens_per_step", "Of the latest answer.", registry=registry)
         self._decoding = counter("decode_seconds", "Time from answers' first tokens to their last.")
 
-    def count_tokens(self, prompt: int, cached: int, completion: int, decode_seconds: float) -> None:
+    def count_tokens(self, prompt: int, cached: int, completion: int, steps: int, decode_seconds: float) -> None:
         self._prompt.inc(prompt)
         self._cached.inc(cached)
         self._completion.inc(completion)
+        self._steps.inc(steps)
+        self._per_step.set(completion / steps)
         self._decoding.inc(decode_seconds)

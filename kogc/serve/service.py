@@ -19,7 +19,7 @@ from kogc.serve.worker import Worker
 
 class Service:
     def __init__(self, name: str, api_key: str | None, queue: int) -> None:
-        """`queue` is how many requests may wait behind the one that is running."""
+        """`queue` is how many requests may wait behind those that are running."""
         self.name, self.created, self.metrics = name, int(time.time()), Metrics()
         self._api_key, self._places, self._admitted = api_key, queue + 1, 0
         self._loaded: tuple[Prompts, Worker] | None = None
@@ -28,6 +28,7 @@ class Service:
 
     def start(self, engine: Engine, prompts: Prompts) -> None:
         engine.eos_tokens = prompts.reader.eos_tokens(engine.eos_tokens)
+        self._places += engine.parallel - 1
         self._loaded = prompts, Worker(engine, self.metrics)
 
     def close(self) -> None:

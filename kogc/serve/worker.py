@@ -1,4 +1,4 @@
-"""The queue of jobs, and the thread that runs them on the engine, first come first served."""
+"""The queue of jobs, and the threads that run them on the engine, first come first served."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 
 from kogc.answers.pieces import Piece, joined
-from kogc.api.engine import Engine
+from kogc.api.engine import Engine, Generation
 from kogc.base.errors import OutOfRange
 from kogc.serve.errors import ApiError
 from kogc.serve.metrics import Metrics
@@ -36,6 +36,7 @@ class Job:
 
     def __init__(self, task: Task, arrived: float) -> None:
         self.task, self.arrived, self.cancelled = task, arrived, False
+        self.tokens: Generation | None = None  # once it is on the engine
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self._news = asyncio.Event()
         self._pieces: list[Piece] = []
@@ -79,13 +80,15 @@ class Worker:
         self.engine, self._metrics = engine, metrics
         self.refusal: ApiError | None = None  # why it takes no more jobs
         self._waiting: collections.deque[Job] = collections.deque()
-        self._running: Job | None = None
-        self._queue = threading.Condition()  # the event loop takes this, so no call of the engine is made under it
-        self._turn = threading.Condition()  # keeps the next job from starting while this one is being stopped
-        self._thread = threading.Thread(target=self._work, name="kogc-engine", daemon=True)
+        self._running: set[Job] = set()
+        self._queue = threading.Condition()  # the event loop takes this, so nothing under it may wait for the engine
+        self._threads = [
+            threading.Thread(target=self._work, name="kogc-engine", daemon=True) for _ in range(engine.parallel)
+        ]
         metrics.waiting.set_function(lambda: len(self._waiting))
-        metrics.running.set_function(lambda: self._running is not None)
-        self._thread.start()
+        metrics.running.set_function(lambda: len(self._running))
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, job: Job) -> None:
         with self._queue:
@@ -101,29 +104,22 @@ class Worker:
             job.cancelled = True
             if job in self._waiting:
                 self._waiting.remove(job)
-            elif job is self._running:
-                threading.Thread(target=self._stop, args=(job,), name="kogc-stop", daemon=True).start()
+            elif job.tokens:
+                job.tokens.stop()
 
     def close(self) -> None:
         """End every job with an error, and wait until the engine is idle."""
         self._refuse(ApiError("the server is shutting down", code="stopping", status=503))
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
     def _refuse(self, error: ApiError) -> None:
         with self._queue:
             self.refusal = self.refusal or error
-            for job in [*self._waiting, *filter(None, [self._running])]:
+            for job in [*self._waiting, *self._running]:
                 job.put([], self.refusal)
                 self.cancel(job)
-            self._queue.notify()
-
-    def _stop(self, job: Job) -> None:
-        """`stop` does nothing until the generation has started, so it is repeated until the job is over."""
-        with self._turn:
-            while self._running is job:
-                with contextlib.suppress(Exception):  # the worker meets the same fault, and reports it
-                    self.engine.stop()
-                self._turn.wait(0.005)
+            self._queue.notify_all()
 
     def _work(self) -> None:
         while job := self._next():
@@ -139,17 +135,18 @@ class Worker:
             except Exception as error:
                 log.error(f"error: an answer could not be read: {error!r}")
                 outcome = ApiError(f"the answer could not be read: {error}", status=500)
-            with self._turn:
-                self._running = None
-                self._turn.notify_all()
+            with self._queue:
+                self._running.remove(job)
             job.put([], outcome)
             del job  # else it would stay in memory until the next one comes
 
     def _next(self) -> Job | None:
         with self._queue:
             self._queue.wait_for(lambda: self._waiting or self.refusal)
-            self._running = None if self.refusal else self._waiting.popleft()
-            return self._running
+            if self.refusal:
+                return None
+            self._running.add(job := self._waiting.popleft())
+            return job
 
     def _generate(self, job: Job) -> Ending | None:
         task, answer, sampling, metrics = job.task, job.task.answer, job.task.sampling, self._metrics
@@ -157,12 +154,14 @@ class Worker:
         settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed, task.ignore_eos
         cached, first, in_engine = 0, 0.0, True
         try:
-            tokens = self.engine.generate(task.ids, task.max_tokens, *settings, scope=task.scope)
+            tokens = job.tokens = self.engine.submit(task.ids, task.max_tokens, *settings, scope=task.scope)
+            if job.cancelled:  # before it had a generation to stop
+                tokens.stop()
             with contextlib.closing(tokens):
                 for token in tokens:
                     in_engine = False
                     if not answer.tokens:
-                        cached, first = self.engine.reused_tokens, time.monotonic()
+                        cached, first = tokens.reused_tokens, time.monotonic()
                         metrics.first_token_seconds.observe(first - job.arrived)
                     if pieces := answer.add(token):
                         job.put(pieces)
@@ -175,7 +174,7 @@ class Worker:
             raise
         finally:
             if answer.tokens:
-                metrics.count_tokens(len(task.ids), cached, answer.tokens, time.monotonic() - first)
+                metrics.count_tokens(len(task.ids), cached, answer.tokens, tokens.steps, time.monotonic() - first)
         if job.cancelled:
             return None
         job.put(answer.finish())

@@ -19,8 +19,21 @@ from kogc.spec.config import Config
 FORMAT = 1
 _KEYS = (
     "kogc", "extends", "model_type", "checkpoint", "tp", "config", "defaults", "require", "params",
-    "shard", "prefix", "formats", "ignore", "weights", "state", "define", "decode",
+    "shard", "prefix", "formats", "ignore", "weights", "state", "define", "decode", "aliases", "marks", "carry", "mtp",
 )  # fmt: skip
+_HEAD_KEYS = (
+    "stored",
+    "require",
+    "params",
+    "shard",
+    "formats",
+    "aliases",
+    "weights",
+    "state",
+    "define",
+    "carry",
+    "decode",
+)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _BUILT_IN = {"token", "pos", "context", "layer", "true", "false", "null", "inf", "pi"}
 
@@ -55,6 +68,22 @@ class Spec:
     state: Mapping[str, Declaration] = field(default_factory=dict)
     defines: tuple[Code, ...] = ()
     decode: Code | None = None
+    aliases: tuple[tuple[Code, Code], ...] = ()
+    carry: Code | None = None  # only a drafter has one
+    mtp: Item | None = None
+    is_head: bool = False
+
+    @property
+    def head(self) -> Spec | None:
+        """The drafter that the model's own checkpoint may hold."""
+        if not self.mtp:
+            return None
+        return replace(_overlay(replace(self, requires=()), _head_keys(self.mtp)), is_head=True, mtp=None)
+
+    @property
+    def head_tensors(self) -> str:
+        """A pattern that some tensor's name matches, in a checkpoint that holds that drafter."""
+        return _head_keys(self.mtp)["stored"].text("`stored`").text if self.mtp else ""
 
     @property
     def where(self) -> Location:
@@ -92,7 +121,11 @@ def library_source() -> Source:
 
 
 def family_spec(config: Config) -> Spec:
-    """The shipped family that a config's `model_type` names."""
+    """The shipped family that a config's `model_type` names. A drafter's names its model's, so `marks` come first."""
+    listed, marked = config.values.get("architectures"), _families("\nmarks:", "marks")
+    for name in (*(listed if isinstance(listed, list) else ()), *config.values):
+        if isinstance(name, str) and name in marked:
+            return load_spec(marked[name])
     wanted = config.values.get("model_type")
     if not isinstance(wanted, str) or wanted not in (families := _families(wanted)):
         families = _families()
@@ -102,10 +135,10 @@ def family_spec(config: Config) -> Spec:
     return load_spec(families[wanted])
 
 
-def _families(mentioning: str = "") -> dict[Any, Path]:
-    """Shipped specs by `model_type`. Parsing them all would slow every start."""
+def _families(mentioning: str = "", key: str = "model_type") -> dict[Any, Path]:
+    """Shipped specs by what they list under a key. Parsing them all would slow every start."""
     sources = ((path, source) for path in shipped_specs().values() if mentioning in (source := _source(path)).text)
-    entries = ((path, _document(source).get("model_type")) for path, source in sources)
+    entries = ((path, _document(source).get(key)) for path, source in sources)
     return {item.value: path for path, entry in entries if entry for item in entry.items()}
 
 
@@ -123,7 +156,15 @@ def merge(sources: Sequence[Source]) -> Spec:
 
 def layers(spec: Spec) -> list[Spec]:
     """What each of a spec's files says by itself, in the order of `sources`."""
-    return [_overlay(Spec((source,)), _document(source)) for source in spec.sources]
+    own = [_overlay(Spec((source,)), _document(source)) for source in spec.sources]
+    return [layer.head or layer for layer in own] if spec.is_head else own
+
+
+def _head_keys(item: Item) -> dict[str, Item]:
+    keys = {name: value for name, (_, value) in item.entries("`mtp`", _HEAD_KEYS).items()}
+    if missing := [name for name in ("stored", "carry", "decode") if name not in keys]:
+        raise SourceError(item.where, f"`mtp` needs the key `{missing[0]}`")
+    return keys
 
 
 def _source(path: Path) -> Source:
@@ -195,6 +236,15 @@ def _overlay(spec: Spec, keys: Mapping[str, Item]) -> Spec:
                 spec = replace(spec, defines=(*spec.defines, item.program(key)))
             case "decode":
                 spec = replace(spec, decode=item.program(key))
+            case "carry":
+                spec = replace(spec, carry=item.program(key))
+            case "marks":
+                _texts(item, key)
+            case "aliases":
+                pairs = item.entries("`aliases`").values()
+                spec = replace(spec, aliases=tuple((old.text("a path"), new.text("a path")) for old, new in pairs))
+            case "mtp":
+                spec = replace(spec, mtp=item if item.value is not None and _head_keys(item) else None)
     return spec
 
 

@@ -26,9 +26,10 @@ _MOST_CHECKED = 50  # finding a nearest name is slow
 def mentioned(spec: Spec) -> set[str]:
     """Every word in the code of any of the spec's files, overridden or not."""
     texts = []
-    for layer in layers(spec):
+    for layer in (*layers(spec), *(layers(head) if (head := spec.head) else ())):
         declarations = [*layer.weights.values(), *layer.state.values()]
-        codes = [*layer.requires, *layer.params.values(), *layer.ignore, *layer.defines, layer.decode]
+        codes = [*layer.requires, *layer.params.values(), *layer.ignore, *layer.defines, layer.decode, layer.carry]
+        codes += [code for pair in layer.aliases for code in pair]
         codes += [code for entry in layer.shard for code in entry] + [code for _, code in layer.formats]
         texts += [code.text for code in codes if code] + [each.prefix + each.code.text for each in declarations]
     return {word for text in set(texts) for word in _WORD.findall(text)} | _READ_BY_KOGC

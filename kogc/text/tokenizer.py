@@ -70,6 +70,19 @@ class JsonTokenizer:
         return twin
 
 
+def differing_token(first: Path, second: Path) -> str | None:
+    """How two tokenizers differ in their ordinary tokens, if they do. Added ones are often renamed within a family."""
+    texts = first.read_bytes(), second.read_bytes()
+    if texts[0] == texts[1]:
+        return None
+    one, other = (JsonTokenizer(*each).decoding for each in zip((first, second), texts, strict=True))
+    added = {*one.get_added_tokens_decoder(), *other.get_added_tokens_decoder()}
+    for token in range(max(each.get_vocab_size(with_added_tokens=False) for each in (one, other))):
+        if token not in added and (ours := one.id_to_token(token)) != (theirs := other.id_to_token(token)):
+            return printable(f"its token {token} is {ours!r}, and the model's {theirs!r}")
+    return None
+
+
 @contextlib.contextmanager
 def faults(path: Path, cause: str) -> Iterator[None]:
     try:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from kogc.abi.manifest import Manifest
 from kogc.api.engine import Engine
@@ -12,17 +14,31 @@ from kogc.base.errors import KogcError
 from kogc.tools.check import sample_tokens
 
 
-def decode_speed(engine: Engine, prompt_tokens: int, tokens: int) -> float:
-    """Greedy tokens a second, from the first token to the last, so that the prompt is not counted."""
+class Rates(NamedTuple):
+    tokens_per_s: float  # of all the requests together
+    tokens_per_step: float  # of each
+
+
+def decode_rates(engine: Engine, prompt_tokens: int, tokens: int) -> Rates:
+    """Of as many greedy requests as share a step. The time starts once each has a token, so no prompt is counted."""
     if prompt_tokens + tokens + 1 > engine.context:
         raise KogcError(
             f"{prompt_tokens:,} prompt tokens and {tokens + 1:,} new ones do not fit the context of {engine.context:,}"
         )
-    stream = engine.generate(sample_tokens(prompt_tokens, engine.vocab), tokens + 1, ignore_eos=True)
-    next(stream)
-    start = time.perf_counter()
-    arrivals = [time.perf_counter() for _ in stream]  # the stream's end frees memory, which is no part of a token
-    return len(arrivals) / (arrivals[-1] - start)
+    prompts = (sample_tokens(prompt_tokens, engine.vocab, seed) for seed in range(engine.parallel))
+    streams = [engine.submit(prompt, tokens + 1, ignore_eos=True) for prompt in prompts]
+    with ThreadPoolExecutor(len(streams)) as pool:
+        try:
+            arrivals = list(pool.map(lambda stream: [time.perf_counter() for _ in stream], streams))
+        finally:
+            engine.stop()
+    start, end = max(each[0] for each in arrivals), max(each[-1] for each in arrivals)
+    timed = sum(arrival > start for each in arrivals for arrival in each)
+    return Rates(timed / (end - start), len(streams) * (tokens + 1) / sum(stream.steps for stream in streams))
+
+
+def decode_speed(engine: Engine, prompt_tokens: int, tokens: int) -> float:
+    return decode_rates(engine, prompt_tokens, tokens).tokens_per_s
 
 
 def first_token_seconds(engine: Engine, prompt: Sequence[int]) -> float:

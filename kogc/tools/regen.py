@@ -15,6 +15,7 @@ from kogc.base import limits
 from kogc.base.document import Item, Source, read_document
 from kogc.base.errors import KogcError, SourceError
 from kogc.base.files import read_text
+from kogc.compiler.drafting import with_drafting
 from kogc.compiler.folder import Folder, as_written
 from kogc.compiler.kernels import ranks_of, with_origin
 from kogc.compiler.model import resolve
@@ -36,6 +37,8 @@ class Listed:
         """It reads no weights, so the result is the same wherever they are, or are not."""
         options = self.options
         model = resolve(options["model"], None, options.get("context"), weights=False)
+        drafting = options.get("draft", "auto"), options.get("draft_tokens"), options.get("parallel")
+        model = with_drafting(model, *drafting, weights=False)
         target = load_target(options["target"], options.get("blocks"), ranks_of(model, options.get("tp")))
         if target.vendor == "cpu" and "blocks" not in options:
             raise SourceError(
@@ -57,9 +60,11 @@ def read_list(folder: Path) -> list[Listed]:
     for name, (key, item) in keys["kernels"][1].entries("`kernels`").items() if "kernels" in keys else ():
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise SourceError(key.where, "a kernel's name is its folder's: use letters, digits, `_`, `.` and `-`")
-        entries = item.entries(f"`{name}`", ["model", "target", "tp", "context", "blocks"])
+        entries = item.entries(
+            f"`{name}`", ["model", "target", "tp", "context", "blocks", "draft", "draft_tokens", "parallel"]
+        )
         options = {option: value.plain() for option, (_, value) in entries.items()}
-        for option in ("model", "target"):
+        for option in ("model", "target", *({"draft"} & entries.keys())):
             if option not in entries:
                 raise SourceError(key.where, f"`{name}` needs a `{option}`")
             beside = folder / (text := entries[option][1].text(f"`{option}`").text)

@@ -56,7 +56,12 @@ def _check_widths(schedule: Schedule) -> None:
             ends_early = any(isinstance(each, Append) for each in phase.instructions)
             for instruction in phase.instructions:
                 own = (
-                    (instruction.select, instruction.arrivals, *instruction.across)
+                    (
+                        instruction.select,
+                        instruction.arrivals,
+                        *instruction.across,
+                        *filter(None, [instruction.matches]),
+                    )
                     if isinstance(instruction, Sample)
                     else ()
                 )
@@ -191,6 +196,9 @@ class _Events:
             if instruction.across:
                 event("the ranks' barrier", instruction.across[1], True, (counters, nobody))
                 event("the ranks' barrier", instruction.across[1], False, (arriving, counters))
+            if instruction.matches:  # most steps skip it, so it orders nothing
+                event("the lookup", instruction.matches, True, (arriving, nobody))
+                event("the lookup", instruction.matches, False, (arriving, nobody))
 
     def _blocks_of(self, partition: Partition) -> Blocks:
         if partition not in self._sets:

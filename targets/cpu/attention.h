@@ -140,6 +140,22 @@ KOG_DEVICE void append_key(Block& b, const C& cache, Key key) {
   write_row<C::KEY, (C::PICKED ? 1 : ATTENTION_CHUNK)>(b, row, key);
 }
 
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key);
+  if (cache.new_row >= 0)
+    write_row<C::VALUE, 1>(b, cache.values(cache.new_row) + cache.new_row % ATTENTION_CHUNK * C::VALUE_PADDED, value);
+}
+
+// The ith piece of this step's row: of its key, and then of its value. No window's rows are picked.
+using RowPiece = u16;
+template <class C>
+KOG_DEVICE RowPiece* new_piece(const C& cache, u32 i) {
+  const u32 row = cache.new_row, within = row % ATTENTION_CHUNK;
+  if (i < C::KEY_PADDED) return cache.keys(row) + i * ATTENTION_CHUNK + within;
+  return cache.values(row) + within * C::VALUE_PADDED + (i - C::KEY_PADDED);
+}
+
 // Adds this step's row. Publishes the softmax-weighted values of this share, and their log-sum-exp if `masses` is not
 // null. The channels are [query][split][value] and [query][split].
 template <class C, class Query, class Key, class Value>
@@ -147,9 +163,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* q, Channel<u32> shares, 
                        Key key, Value value) {
   float* const partials = q + C::QUERIES * C::KEY_PADDED;
   evaluate<C::QUERIES * C::KEY>(b, q, query);
-  append_key(b, cache, key);
-  if (cache.new_row >= 0)
-    write_row<C::VALUE, 1>(b, cache.values(cache.new_row) + cache.new_row % ATTENTION_CHUNK * C::VALUE_PADDED, value);
+  append(b, cache, key, value);
   constexpr int PASS = C::QUERIES < ATTENTION_QUERIES ? C::QUERIES : ATTENTION_QUERIES,
                 WHOLE = C::QUERIES / PASS * PASS;
   for (int g = 0; g < WHOLE; g += PASS)

@@ -71,14 +71,15 @@ struct Block {
 
   const Launch& launch;
   Team& team;
-  const Stream& stream;
   char* shared;
   int index;
   int step = 0, phase = 0;
-  u32 token = 0;                                                                   // whose turn it is, among the step's
-  const char* next = launch.streams + stream.offset;                               // the first substream's next weight
-  const char* ahead = next;                                                        // and how far it has been prefetched
-  const Segment* segment = (const Segment*)(launch.streams + stream.segments[0]);  // of the next routed matrices
+  u32 token = 0;                  // whose turn it is, among the step's
+  const char* streams = nullptr;  // the model's, or the drafter's
+  i64 substream_stride = 0;
+  const char* next = nullptr;        // the first substream's next weight
+  const char* ahead = nullptr;       // and how far it has been prefetched
+  const Segment* segment = nullptr;  // of the next routed matrices
   i64 spin = team.longest_spin;
   bool gave_up = false, rejected = false;
   CurrentStep current_step = {};
@@ -113,7 +114,7 @@ struct Block {
 
   KOG_DEVICE void begin_step(int step_) {
     step = step_;
-    // The grid barrier's words were relaxed. With the fence in `wants_stop`, this orders the last step's reads before
+    // The grid barrier's words were relaxed. With the fence in `has_fault`, this orders the last step's reads before
     // our writes.
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
   }
@@ -130,9 +131,9 @@ struct Block {
   KOG_DEVICE void signal_route(u32) {}
   KOG_DEVICE void await_pause() {}
   KOG_DEVICE void pass_experts() { ++segment; }
-  KOG_DEVICE void end_stream(const Stream&) {
-    ahead = next = launch.streams + stream.offset;
-    segment = (const Segment*)(launch.streams + stream.segments[0]);
+  KOG_DEVICE void end_stream(const Stream& stream) {
+    ahead = next = streams + stream.offset, substream_stride = stream.substream_stride;
+    segment = (const Segment*)(streams + stream.segments[0]);
   }
 
   KOG_DEVICE bool failed() const { return gave_up; }
@@ -141,9 +142,12 @@ struct Block {
     if (!rejected && !gave_up) launch.faults[index] = {u32(step + 1), u32(phase), code};
     rejected = true;
   }
-  KOG_DEVICE bool wants_stop() const {
+  KOG_DEVICE bool has_fault() const {
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    return gave_up || rejected || (index == 0 && launch.rank == 0 && __atomic_load_n(launch.stop, __ATOMIC_RELAXED));
+    return gave_up || rejected;
+  }
+  KOG_DEVICE bool is_told_to_stop() const {
+    return index == 0 && launch.rank == 0 && __atomic_load_n(launch.stop, __ATOMIC_RELAXED);
   }
   void deliver(u32* slot, int chosen) {
     __atomic_store_n(slot, chosen, __ATOMIC_RELEASE);
@@ -154,7 +158,7 @@ struct Block {
   KOG_DEVICE bool prefetch() {
     ahead = max(ahead, next + FLIGHT_BYTES / SUBSTREAMS);
     if (ahead >= next + RING_BYTES / SUBSTREAMS) return false;
-    KOG_UNROLL for (int row = 0; row < SUBSTREAMS; ++row) prefetch_far(ahead + row * stream.substream_stride);
+    KOG_UNROLL for (int row = 0; row < SUBSTREAMS; ++row) prefetch_far(ahead + row * substream_stride);
     ahead += 64;
     return true;
   }

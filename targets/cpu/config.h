@@ -26,7 +26,7 @@ constexpr int ATTENTION_PREFETCH_BYTES = 0;
 constexpr int TIMEOUT_SECONDS = 120;
 constexpr int THREADS = 1;
 constexpr int OPERAND_SKEW = 64;
-constexpr int RESERVED_BYTES = 1600;
+constexpr int RESERVED_BYTES = 2176;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
@@ -46,17 +46,29 @@ constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 67;
 constexpr int RANK_VOCAB = 34;
 constexpr int TRACED_STEPS = 4;
+constexpr int VERSIONS = 16;
+constexpr int WINDOWS = 1;
+constexpr int MATCHES_AT = 7264;
+constexpr int DRAFTER = 0;
+constexpr int DRAFT_VOCAB = 67;
+constexpr int DRAFT_RANK_VOCAB = 34;
+constexpr int DRAFT_OFFSETS_AT = -1;
+constexpr int CARRY_AT = 0;
+constexpr int CARRY_ROWS = 96;
+constexpr int CARRY_WORDS = 0;
 
 struct Decode {
-  static constexpr int TOKENS = 1;
+  static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 22, PROMPT_PHASES = 13;
   static constexpr int LOCAL_BYTES = 4480, RING_BYTES = 262144;
 };
 
 struct MultiToken {
-  static constexpr int TOKENS = 48;
+  static constexpr int TOKENS = 48, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 22, PHASES = 20, PROMPT_PHASES = 12;
   static constexpr int LOCAL_BYTES = 141440, RING_BYTES = 262144;
 };
+using DraftDecode = Decode;
+using DraftMultiToken = Decode;
 
 }  // namespace kog

@@ -19,11 +19,16 @@ struct Run {
   int started, running, gate;
 };
 
-KOG_DEVICE void run_ranges(Block& b) {
-  for (int number = 0; number < b.launch.range_count; ++number) {
-    b.current().range = b.launch.ranges[number];
-    if (!run_steps(b)) return;
-  }
+KOG_DEVICE void run_programs(Block& b) {
+  CurrentStep& current = b.current();
+  begin_launch(b.launch, current, b.index, b.thread);
+  plan_step(b.launch, current);
+  do {
+    const bool drafting = is_drafting(current.program);
+    b.streams = drafting ? b.launch.draft_streams : b.launch.streams;
+    b.end_stream(stream_of(b.index, drafting));
+  } while (run_steps(b) && current.program != NO_PROGRAM);
+  end_launch(b);
 }
 
 static void* work(void* argument) {
@@ -38,8 +43,8 @@ static void* work(void* argument) {
 #endif
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
-    Block block{run.launches[rank], run.team, stream_of(index), worker.shared, index};
-    run_ranges(block);
+    Block block{run.launches[rank], run.team, worker.shared, index};
+    run_programs(block);
   }
   run.team.blocks.ring();
   __atomic_sub_fetch(&run.running, 1, __ATOMIC_RELEASE);

@@ -59,7 +59,7 @@ KOG_RARE void prepare_operand(Block& b, float* x) {
 }
 
 KOG_DEVICE Substreams open_expert(const Block& b, int expert) {
-  const Substreams substreams = {b.launch.streams + b.segment->offset_of(expert), b.segment->bytes / SUBSTREAMS};
+  const Substreams substreams = {b.streams + b.segment->offset_of(expert), b.segment->bytes / SUBSTREAMS};
   for (int line = 0; line < FLIGHT_BYTES / SUBSTREAMS; line += 64)
     substreams.prefetch(line - FLIGHT_BYTES / SUBSTREAMS);
   return substreams;
@@ -113,7 +113,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
   if constexpr (L::ROUTED) {
     stream_experts<L, MOST, APART>(b, group, rows, operands, products, sums);
   } else {
-    Substreams substreams = {b.next, b.stream.substream_stride};
+    Substreams substreams = {b.next, b.substream_stride};
     for (int first = 0; first < L::PADDED; first += L::PANEL)
       stream_panel<typename L::Element, L::SCALED, ALONE>(substreams, members, group.count,
                                                           {first, min(L::PANEL, L::PADDED - first), rows, first > 0});

@@ -75,6 +75,21 @@ KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
                                                           [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
 }
 
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key), append_value(b, cache, value);
+}
+
+// The ith piece of this step's row: of its key, and then of its value.
+using RowPiece = Quad;
+template <class C>
+KOG_DEVICE RowPiece* new_piece(const C& cache, u32 i) {
+  const u32 row = cache.new_row, within = row % ATTENTION_CHUNK;
+  const u32 at =
+      8 * i < C::KEY_PADDED ? within * C::KEY_PADDED : (ATTENTION_CHUNK - 1) * C::KEY_PADDED + within * C::VALUE_PADDED;
+  return (RowPiece*)(cache.keys(row) + at) + i;
+}
+
 // So many neighbouring channels of a row.
 template <int CHANNELS>
 struct alignas(2 * CHANNELS) Halves {
@@ -268,7 +283,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
       put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
     });
   }
-  append_key(b, cache, key), append_value(b, cache, value);
+  append(b, cache, key, value);
   b.sync();
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {

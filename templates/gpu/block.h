@@ -16,8 +16,8 @@ struct Reserved {
 #ifdef KOG_TRACED
   Tracer tracer;  // the watchdog finds it after the fault
 #endif
-  u32 ranges_begun, halted;
-  Quad zeros[25];  // the operand of lanes that must add nothing
+  u32 program, samples, first_step, halted;  // for the producers, which may read these at any time in a run
+  Quad zeros[25];                            // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
@@ -174,9 +174,8 @@ struct Block : Watchdog {
     if (!load_flag(&first.step))
       store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const {
-    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
-  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return load_flag(&reserved().stop); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   template <class Channel>
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {

@@ -60,7 +60,7 @@ def test_the_example_config_has_every_constant(name):
 def test_the_host_lays_out_each_struct_as_the_compiler_does(tmp_path):
     lines = ['#include "abi.h"']
     kinds = {"Fault": structs.FAULT, "Record": structs.RECORD, "Segment": structs.SEGMENT, "Sequence": structs.SEQUENCE}
-    kinds |= {"TokenSlot": structs.TOKEN_SLOT, "StepRange": structs.STEP_RANGE}
+    kinds |= {"Outcome": structs.OUTCOME}
     kinds |= {kind.__name__: np.dtype(kind) for kind in (structs.Launch, structs.Stream)}
     for name, kind in kinds.items():
         lines += [f"static_assert(sizeof(kog::{name}) == {kind.itemsize});"]

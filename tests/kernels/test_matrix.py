@@ -13,6 +13,7 @@ from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support import matrix
 from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width, golden
+from tests.support.drafting import assert_drafts_change_nothing
 from tests.support.engines import changed_target, emulated
 from tests.support.inputs import edit_json
 from tests.support.paths import CASES
@@ -61,6 +62,8 @@ def test_kernel(folder, cell, tmp_path):
         prompt, again = (len(tokens) - 3, len(tokens)) if on_cpu else (3, 2)
         assert next(engine.generate(tokens[:prompt])) == found[prompt - 1].argmax()
         assert np.array_equal(engine.logits(tokens[:again]), found[:again])
+        if drafts := min(engine._backend.manifest.most_drafts, 6 if on_cpu else 3):
+            assert_drafts_change_nothing(engine, golden(folder)[0][: 60 if on_cpu else 18], drafts)
 
 
 def pairs(cells):

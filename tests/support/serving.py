@@ -106,25 +106,41 @@ class Hold:
 class Scripted:
     """An engine that recites `script`: texts, lists of ids, holds, and exceptions to raise."""
 
-    vocab, reused_tokens = TOKENIZER.get_vocab_size(), 0
+    vocab, reused_tokens, parallel = TOKENIZER.get_vocab_size(), 0, 1
 
     def __init__(self, context=4096):
         self.context, self.eos_tokens = context, frozenset(ids_of("<|end|>"))
         self.script, self.requests, self.made, self.running = ["<|eos|>"], [], 0, False
-        self.before_start = None  # a hold, during which `stop` does nothing
-        self.ignored_stops, self._stopped = 0, False
+        self.before_start, self._stopped = None, False  # a hold within `submit`
+
+    @property
+    def steps(self):
+        return -(-self.made // 2)
 
     @property
     def prompt(self):
         return TOKENIZER.decode(self.requests[-1]["ids"], skip_special_tokens=False)
 
-    def generate(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos=False, scope=None):
+    def submit(self, ids, max_tokens, temperature, top_k, top_p, seed, ignore_eos=False, scope=None):
+        """The engine stands in for the request too."""
         settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "scope": scope}
         self.requests.append({"ids": ids, "max_tokens": max_tokens, **settings})
         script, hold, self.before_start = self.script, self.before_start, None
         if hold:
             self._hold(hold)
         self.made, self._stopped, self.running = 0, False, True
+        self._tokens = self._recite(script, max_tokens, ignore_eos)
+        return self
+
+    generate = submit
+
+    def __iter__(self):
+        return self._tokens
+
+    def close(self):
+        self._tokens.close()
+
+    def _recite(self, script, max_tokens, ignore_eos):
         try:
             for step in script:
                 if isinstance(step, Exception):
@@ -143,8 +159,7 @@ class Scripted:
             self.running = False
 
     def stop(self):
-        self._stopped = self.running
-        self.ignored_stops += not self.running
+        self._stopped = True
 
     def _hold(self, hold):
         hold.reached.set()

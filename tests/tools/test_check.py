@@ -90,7 +90,7 @@ def with_fault(monkeypatch, folder, model, target, tp, *fault):
 
 
 def test_a_kernel_s_fault_is_named_in_text_and_json(tmp_path, monkeypatch):
-    with_fault(monkeypatch, tmp_path, LLAMA, "cpu", 1, 1, "mul", "b.current().tokens[b.token].slot.pos >= 5")
+    with_fault(monkeypatch, tmp_path, LLAMA, "cpu", 1, 1, "mul", "b.current().tokens[b.token].pos >= 5")
     fault = report_of(LLAMA, "--tokens", 12)["fault"]
     assert (fault["layer"], fault["position"], fault["value"]) == (1, 5, "... * ...")
     assert fault["error"] == pytest.approx(0.5, rel=0.01)
@@ -118,7 +118,7 @@ def test_a_kernel_s_fault_is_named_in_text_and_json(tmp_path, monkeypatch):
             "deepseek_v2",
             "cpu",
             2,
-            (1, "x", "b.current().tokens[b.token].slot.pos == 3", "b.launch.rank +"),
+            (1, "x", "b.current().tokens[b.token].pos == 3", "b.launch.rank +"),
             3,
             "on rank 1",
             marks=FULL,

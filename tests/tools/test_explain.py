@@ -8,9 +8,9 @@ import pytest
 import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate, weight_bytes
+from kogc.cost.simulate import ACTIVITIES, simulate
 from kogc.ir.phases import Attention, Epilogue, MatMul
 from kogc.target import load_target
-from kogc.tools.explain.simulate import ACTIVITIES, simulate
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.engines import changed_target, emulated, schedule_of

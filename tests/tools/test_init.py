@@ -72,7 +72,7 @@ def assert_declares(text, folder, tmp_path):
             probe.evaluator.builder.layer = int(only[1]) if only else 0
             assert probe.value(name) is not None, declaration.code.text
     declared = set()
-    for file in (file for weight in probe.evaluator.declarations.weights() for file in weight.files):
+    for file in (file for weight in probe.table.weights() for file in weight.files):
         declared.add(name := next(name for name in file.tensors if name in headers))
         assert file.fits(headers[name].shape)
     return declared

@@ -65,5 +65,5 @@ def _uses(graph: Graph, total: Node, needs: Mapping[Node, int]) -> tuple[set[Nod
             later.add(node)
         elif node not in early:
             early.add(node)
-            pending += graph.digraph[node]
+            pending += (user for user in graph.digraph[node] if not isinstance(user.op, ops.Keep))
     return early, readers, later

@@ -6,17 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kogc.abi.structs import WORD_BYTES
+import numpy as np
+from numpy.typing import NDArray
+
+from kogc.abi.structs import BLOCK_DRAFTER, MODEL_DRAFTER, WORD_BYTES
 from kogc.base.errors import KogcError
 from kogc.compiler.model import Model
 from kogc.compiler.pipeline import parameters_of, weight_bytes
 from kogc.cost.pace import IDLE, LOADED, Pace
+from kogc.cost.simulate import ACTIVITIES, Token, prompt_us, simulate, step_us
+from kogc.cost.work import is_needless, polled_words, streamed_bytes, task_rows
 from kogc.ir.phases import Append, MatMul, Phase
 from kogc.ir.schedule import Schedule
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import Target
-from kogc.tools.explain.simulate import ACTIVITIES, Token, prompt_us, simulate
-from kogc.tools.explain.work import is_needless, polled_words, streamed_bytes, task_rows
 
 Measure = Callable[[Target, set[str]], Target]  # given the formats of the matrices
 _WATCHED = 4
@@ -73,7 +76,7 @@ def account_for(
         )
     ]
     memory = {
-        "weights": schedule.streams.bytes + schedule.table_bytes,
+        "weights": sum(each.streams.bytes for each in schedule.modules) + schedule.table_bytes,
         "state": schedule.state_bytes + schedule.spill_bytes * target.blocks,
         "mailboxes": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
@@ -113,6 +116,35 @@ def account_for(
         "predicted_us": {activity: [idle.total(activity), loaded.total(activity)] for activity in ACTIVITIES},
     }
     return Account(schedule, lines, idle, loaded, facts)
+
+
+def with_wider_steps(account: Account, drafts: int | None, acceptance: float | None, parallel: int) -> Account:
+    """Adds what a step with so many drafts is predicted to give, and one of so many requests."""
+    schedule, tokens, facts = account.schedule, account.facts["prompt_tokens"], dict(account.facts)
+    if (drafts or 0) > schedule.most_drafts or parallel > schedule.step_tokens:
+        room = f"{schedule.step_tokens} requests, or {schedule.most_drafts} drafts"
+        raise KogcError(f"a step of this model on {schedule.target.name} has room for {room}")
+
+    def times(module: Schedule, rows: int) -> NDArray[np.float64]:
+        return np.array(
+            [step_us(replace(module, target=schedule.target), load, tokens, rows) for load in (IDLE, LOADED)]
+        )
+
+    if drafts is not None:
+        verifying, drafting = times(schedule, drafts + 1), np.zeros(2)
+        if schedule.drafter and drafts:  # its first step also reads the rows that the model has kept
+            kept, is_block = round(acceptance or drafts + 1), schedule.drafter_kind == BLOCK_DRAFTER
+            further = times(schedule.drafter, drafts + 1 if is_block else 1) * (1 if is_block else drafts - 1)
+            drafting = times(schedule.drafter, 1 if schedule.drafter_kind == MODEL_DRAFTER else kept) + further
+        facts |= {"draft_tokens": drafts, "verify_step_us": verifying.tolist(), "drafting_us": drafting.tolist()}
+        facts["verify_step_ratio"] = sorted((verifying / [account.idle.time, account.loaded.time]).tolist())
+        if acceptance:
+            speeds = sorted((1e6 * acceptance / (verifying + drafting)).tolist())
+            facts |= {"acceptance": acceptance, "predicted_tokens_per_s_with_drafts": speeds}
+    if parallel > 1:
+        speeds = sorted((1e6 * parallel / times(schedule, parallel)).tolist())
+        facts |= {"parallel": parallel, "predicted_tokens_per_s_together": speeds}
+    return replace(account, facts=facts)
 
 
 def _line(schedule: Schedule, phase: Phase, tokens: int, handoffs: int, times: tuple[float, float]) -> Line:

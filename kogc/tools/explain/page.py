@@ -11,12 +11,12 @@ import jinja2
 
 from kogc.base.errors import KogcError
 from kogc.base.files import DATA
+from kogc.cost.simulate import Span
 from kogc.ir import ops
 from kogc.ir.graph import Node
 from kogc.ir.phases import Attention, MatMul, Phase, SignalRoute, published
 from kogc.tools.explain import text
 from kogc.tools.explain.account import Account
-from kogc.tools.explain.simulate import Span
 
 _BOX, _GAP, _ROW = 84, 22, 80  # pixels
 _WIDTH = 1080

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from kogc.tools.explain.account import Account, Line
 
@@ -81,7 +82,23 @@ def summary(account: Account) -> list[tuple[str, str]]:
         ("ceiling", f"{speed_text(facts['ceiling_tokens_per_s'])} tokens/s at {bandwidth}"),
         ("predicted", f"{predicted}, from loaded to idle latencies; not a measurement"),
         ("prompt", prompt),
+        *_wider_steps(facts),
     ]
+
+
+def _wider_steps(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    def between(key: str, form: Callable[[float], str] = speed_text) -> str:
+        return " to ".join(map(form, facts[key]))
+
+    if "verify_step_ratio" in facts:
+        cost = f"{between('verify_step_us')} us, or {between('verify_step_ratio', '{:.2f}'.format)} plain steps"
+        drafting = f"; drafting takes {between('drafting_us')} us" * any(facts["drafting_us"])
+        yield "drafts", f"a step of {facts['draft_tokens'] + 1} tokens is predicted at {cost}{drafting}"
+    if "acceptance" in facts:
+        yield "", f"{between('predicted_tokens_per_s_with_drafts')} tokens/s at {facts['acceptance']:g} tokens a step"
+    if "parallel" in facts:
+        speed = between("predicted_tokens_per_s_together")
+        yield "parallel", f"{facts['parallel']} requests are predicted at {speed} tokens/s together"
 
 
 def time_rows(account: Account) -> list[tuple[str, ...]]:

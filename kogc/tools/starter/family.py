@@ -8,9 +8,10 @@ from typing import Any
 
 from kogc.base import limits
 from kogc.base.errors import KogcError
-from kogc.frontend.declarations import parse_weight
+from kogc.frontend.declarations import WeightTable, parse_weight
 from kogc.frontend.evaluator import Evaluator
 from kogc.frontend.syntax import Syntax, parse
+from kogc.ir.builder import Builder
 from kogc.spec.config import Config
 from kogc.spec.spec import Declaration, Spec, load_spec, shipped_specs
 
@@ -43,7 +44,8 @@ class Probe:
     """Evaluates one of a spec's names at a time, as in the first layer."""
 
     def __init__(self, spec: Spec, config: Config) -> None:
-        self.evaluator = Evaluator(spec, config, limits.DEFAULT_CONTEXT)
+        self.table = WeightTable()
+        self.evaluator = Evaluator(spec, config, limits.DEFAULT_CONTEXT, Builder(spec.where), self.table)
         self.evaluator.builder.layer = 0
         for code in spec.defines:
             self.evaluator.run(parse(code, "program"), self.evaluator.root)

@@ -88,7 +88,7 @@ def _match(family: str, spec: Spec, survey: Survey, kinds: Mapping[str, str]) ->
         for name in (name for name in spec.weights if name in reached and probe.value(name) is None):
             path = spec.prefix + tensor_name(spec.weights[name])
             wanted.append((name, (f"{path}.weight", path), None))
-        for weight in probe.evaluator.declarations.weights():
+        for weight in probe.table.weights():
             wanted.append((weight.name, tuple(NUMBER.sub("{}", name) for name in weight.tensors), weight))
 
     stored: dict[str, list[str]] = {}

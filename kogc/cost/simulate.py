@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.abi.layout import round_up
-from kogc.cost.pace import Pace
+from kogc.abi.structs import BLOCK_DRAFTER
+from kogc.cost.pace import MIDDLE, Pace
+from kogc.cost.work import cache_rows, is_needless, maths_of, polled_words, streamed_bytes, task_rows
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Node, cache_of
@@ -40,13 +42,12 @@ from kogc.ir.phases import (
     published,
 )
 from kogc.ir.schedule import Program, Schedule
-from kogc.tools.explain.work import cache_rows, is_needless, maths_of, polled_words, streamed_bytes, task_rows
 
 Times = NDArray[np.float64]  # one for each block
 Activity = Literal["weights", "matrices", "attention", "maths", "polling", "hand-off", "collective", "streaming"]
 # What consumers do. `weights` is waiting for them to arrive; `streaming` is the producer's, and goes on meanwhile.
 ACTIVITIES: tuple[Activity, ...] = ("weights", "matrices", "attention", "maths", "polling", "hand-off", "collective")
-_SELECTION_ROUNDS = 4
+_SELECTION_ROUNDS, _USUAL_ROWS = 4, 4
 
 
 class Span(NamedTuple):
@@ -80,6 +81,28 @@ def prompt_us(schedule: Schedule, load: float, tokens: int) -> float:
     feeding = replace(widest, phases=(*widest.phases[: widest.prompt_phases], widest.phases[-1]))
     step = _Player(schedule, feeding, Pace(schedule.target, load), max(tokens // 2, 1), ()).steady()
     return math.ceil((tokens - 1) / widest.tokens) * step.time
+
+
+def step_us(schedule: Schedule, load: float, tokens: int, rows: int) -> float:
+    """Of a step that samples so many rows, with so many tokens in the caches."""
+    program = replace(schedule.programs[-1 if rows > 1 else 0], tokens=rows)
+    return _Player(schedule, program, Pace(schedule.target, load), tokens, ()).steady().time
+
+
+class DraftCosts(NamedTuple):
+    """As shares of a decoding step."""
+
+    row: float  # each further one in a step
+    draft: float  # a learned drafter's step
+
+
+def draft_costs(schedule: Schedule) -> DraftCosts:
+    if (rows := min(schedule.step_tokens, _USUAL_ROWS)) == 1:
+        return DraftCosts(1.0, 0.0)
+    plain, several = (step_us(schedule, MIDDLE, 1, count) for count in (1, rows))
+    drafter, its_rows = schedule.drafter, rows if schedule.drafter_kind == BLOCK_DRAFTER else 1
+    drafting = step_us(drafter, MIDDLE, 1, its_rows) if drafter else 0
+    return DraftCosts(round(float(several / plain - 1) / (rows - 1), 2), round(float(drafting / plain), 2))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,151 @@
+"""The generations that share a kernel's steps.
+
+The kernel runs until one of them ends, or the host has news: a request that is to join, or one that is cancelled. It
+stops between two steps, with every state whole, and the others go on in the next launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kogc.abi.structs import HEAD_DRAFTER, LEARNED
+from kogc.base.errors import OutOfRange
+from kogc.runtime.backend import Request
+from kogc.runtime.drafts import Drafts
+from kogc.runtime.kernel import LoadedKernel
+from kogc.runtime.launch import Run, Text
+from kogc.runtime.sequences import Held
+from kogc.runtime.worker import Job, Line, Stopped
+
+
+@dataclass(eq=False)
+class _Member:
+    job: Job[Any]
+    request: Request
+    text: Text
+    held: Held | None = None  # until it has a state
+    pauses: tuple[int, ...] = ()  # where its state is wanted in mid-prompt
+    # After a number was out of range, it runs alone up to here, which shows whether the fault is its own.
+    alone_until: int = 0
+    fault: OutOfRange | None = None
+
+    @property
+    def end(self) -> int:
+        return len(self.request.prompt) + self.request.new_tokens - 1
+
+    @property
+    def is_whole(self) -> bool:
+        text = self.text
+        has_answered = text.known > len(self.request.prompt)
+        return text.known > self.end or (has_answered and text.tokens[text.known - 1] in self.request.eos)
+
+
+class Batch:
+    def __init__(self, kernel: LoadedKernel, line: Line) -> None:
+        self._kernel, self._line, self._members = kernel, line, list[_Member]()
+
+    def run(self, first: Job[Any]) -> None:
+        """It ends every job that it takes."""
+        try:
+            self._add(first)
+            while self._members:
+                with contextlib.suppress(Stopped), self._kernel.device.turns.take(self._check):
+                    self._launch()
+                self._change_members()
+        except BaseException as error:
+            for member in self._members[:]:
+                self._end(member, error)
+            raise
+
+    def _check(self) -> None:
+        for member in self._members:
+            member.job.check()
+
+    def _has_room(self) -> bool:
+        return len(self._members) < self._kernel.sharing.parallel
+
+    def _add(self, job: Job[Any]) -> None:
+        request: Request = job.request
+        length, taken = len(request.prompt), {member.text.place for member in self._members}
+        tokens = np.empty(length + request.new_tokens, np.int32)
+        tokens[:length], place = request.prompt, min(set(range(len(taken) + 1)) - taken)
+        text = Text([], tokens, length, 0, length - 1, 0, place, request.sampling, request.eos)
+        self._members.append(_Member(job, request, text))
+
+    def _change_members(self) -> None:
+        for member in self._members[:]:
+            if member.is_whole or member.fault or member.job.stopping:
+                self._end(member, None if member.is_whole else member.fault or Stopped())
+        while self._has_room() and (job := self._line.take()):
+            self._add(job)
+
+    def _end(self, member: _Member, error: BaseException | None) -> None:
+        if member.held:
+            member.held.is_busy = False
+        self._members.remove(member)
+        member.job.end(error)
+
+    def _resume(self, member: _Member) -> None:
+        kernel, text, sequences = self._kernel, member.text, self._kernel.sequences
+        held, pauses = sequences.resume(text.tokens[: text.known], member.end + 1 - text.known, member.request.scope)
+        member.held, member.pauses, held.is_busy = held, tuple(pauses), True
+        text.state, text.read, text.first_sampled = held.state, len(held.tokens), text.known - 1
+        member.job.reused = member.job.reused if member.alone_until else text.read
+        # A head's row takes the token after its own, so the last one that is reused is made again if it can be.
+        learned = kernel.manifest.learned
+        if text.read and kernel.sharing.drafter == LEARNED and learned and learned.kind == HEAD_DRAFTER:
+            text.read -= sequences.goes_back_freely
+        text.upload(kernel)
+        self._keep(member, len(held.tokens))
+
+    def _keep(self, member: _Member, length: int) -> None:
+        assert member.held
+        self._kernel.sequences.keep(member.held, member.text.tokens[:length])
+        while member.pauses and member.pauses[0] <= length:
+            self._kernel.sequences.take_snapshot(member.held)
+            member.pauses = member.pauses[1:]
+
+    def _launch(self) -> None:
+        kernel = self._kernel
+        members = [each for each in self._members if each.alone_until >= each.text.known][:1] or self._members
+        for member in members:
+            if not member.held:
+                self._resume(member)
+            alone = [member.alone_until] * (member.alone_until >= member.text.known)
+            member.text.end = min([*member.pauses[:1], *alone, member.end])
+        texts, jobs = [each.text for each in members], {each.text: each.job for each in members}
+        drafts = kernel.sharing.drafts(kernel.manifest, len(texts), max(text.known for text in texts))
+        drafts = Drafts() if any(member.alone_until for member in members) else drafts
+
+        def is_to_stop() -> bool:
+            return any(each.job.stopping for each in self._members) or (self._has_room() and self._line.waits())
+
+        def on_token(text: Text, token: int) -> None:
+            if not (job := jobs[text]).cancelled:
+                job.steps = text.steps
+                job.put(token)
+
+        for member in members:
+            assert member.held
+            member.held.doubt()
+        try:
+            Run(kernel, texts, drafts).launch(is_to_stop, on_token)
+        except OutOfRange as error:
+            if len(members) == 1 and not drafts.drafter:
+                members[0].fault = error
+            else:
+                self._suspect(members)
+        else:
+            for member in members:
+                self._keep(member, member.text.read)
+
+    def _suspect(self, members: list[_Member]) -> None:
+        """A wrong draft may be out of range, or another request, and neither may end a request that is sound."""
+        for member in members:
+            assert member.held
+            member.held.is_busy, member.held = False, None
+            member.alone_until = member.text.known + self._kernel.manifest.step_tokens

@@ -1,0 +1,88 @@
+"""Learned drafters. One that is wrongly wired only costs speed, so each is held to an oracle's logits."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import kogc
+from tests.support.accuracy import TOLERANCES, assert_close, golden
+from tests.support.drafters import DRAFTERS, write_drafter
+from tests.support.drafting import SAMPLED, draft_logits, drafting, generated
+from tests.support.engines import changed_target, emulated
+from tests.support.inputs import copy_case, edit_tensors, read_tensors
+from tests.support.paths import CASES, ROOT
+
+GRIDS = list(product(("cpu", "h200", "mi300x"), (1, 2)))
+IN_CI = {
+    ("deepseek_v3", "h200", 2), ("qwen3_next", "cpu", 2), ("eagle3", "mi300x", 2), ("dflash", "h200", 1),
+    *((name, "cpu", 1) for name in DRAFTERS if name != "qwen3_next"),
+}  # fmt: skip
+
+
+def cell(name, target, tp, in_ci):
+    marks = [emulated] * (target != "cpu") + [pytest.mark.full] * ((name, target, tp) not in in_ci)
+    return pytest.param(name, target, tp, marks=marks)
+
+
+def load(model, target, tp, **options):
+    return kogc.load(model, target=target, tp=tp, blocks=2, emulate=target != "cpu", **options)
+
+
+@pytest.mark.parametrize(("name", "target", "tp"), [cell(name, *grid, IN_CI) for name in DRAFTERS for grid in GRIDS])
+def test_against_its_oracle(name, target, tp, tmp_path):
+    """Nearly every draft is wrong, so each round's logits also show that the last was taken back."""
+    model, draft = write_drafter(name, tmp_path)
+    with np.load(ROOT / "tests" / "drafters" / f"{name}.npz") as saved:
+        text, length, expected = saved["tokens"].tolist(), int(saved["prompt"]), saved["logits"]
+    rounds = len(expected) if target == "cpu" else 3
+    with load(model, target, tp, draft=draft, draft_tokens=3) as engine:
+        tokens, found = draft_logits(engine, text[:length], rounds + 4, 3)
+        with drafting(0):
+            _, logits, _ = generated(engine, text[:4], 3, ignore_eos=True)
+    assert tokens[: len(text) - length] == text[length:]
+    made = np.flatnonzero(np.isfinite(found[:rounds]).all(axis=(1, 2)))
+    assert len(made) >= rounds - 1
+    tolerance = TOLERANCES["cpu" if target == "cpu" else "gpu"]
+    assert_close(np.concatenate(found[made]), np.concatenate(expected[made]), tolerance)
+    with load(model, target, tp, draft="off") as plain:  # whose kernel keeps no carry
+        assert np.array_equal(generated(plain, text[:4], 3, ignore_eos=True)[1], logits)
+
+
+SIBLINGS_IN_CI = {("gpt_oss", "cpu", 1), ("qwen3_next", "cpu", 1), ("gpt_oss", "mi300x", 1)}
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "tp"),
+    [cell(name, *grid, SIBLINGS_IN_CI) for name in ("gpt_oss", "qwen3_next", "deepseek_v4") for grid in GRIDS],
+)
+def test_a_draft_model_s_own_windows_and_states_go_back(name, target, tp, tmp_path):
+    """It is the model with a blurred head, so it is often right, and its logits must be those that it has alone."""
+    tensors, rng = read_tensors(sibling := copy_case(name, tmp_path)), np.random.default_rng(0)
+    head = next(each for each in tensors if each.endswith("head.weight"))
+    blurred = tensors[head].astype(np.float32) * (1 + 0.5 * rng.standard_normal(tensors[head].shape))
+    edit_tensors(sibling, {head: blurred.astype(tensors[head].dtype)})
+    prompt, count = golden(CASES / name)[0][:20], 40 if target == "cpu" else 12
+    with load(CASES / name, target, tp, draft=sibling, draft_tokens=3) as engine:
+        tokens, found = draft_logits(engine, prompt, count, 3, **SAMPLED)
+        assert count / 4 + 1 < engine.steps < 0.8 * count
+        with drafting(0):
+            assert tokens == list(engine.generate(prompt, count, ignore_eos=True, **SAMPLED))
+    with load(sibling, target, tp) as alone:
+        expected = alone.logits(prompt + tokens, len(prompt))
+    made = np.isfinite(found[:, 0, 0])
+    assert made.sum() >= engine.steps / 4
+    assert np.array_equal(found[made, 0], expected[made])
+
+
+def test_a_drafter_reads_a_long_prompt_in_several_steps_and_goes_on_from_a_reused_one(tmp_path):
+    model, draft = write_drafter("deepseek_v3", tmp_path)
+    text = golden(CASES / "deepseek_v3")[0][:40]
+    with kogc.load(model, target=changed_target(tmp_path, "cpu", step_tokens=5), blocks=2, draft=draft) as narrow:
+        _, expected = draft_logits(narrow, text, 5, 2)
+    with load(model, "cpu", 1, draft=draft) as engine:
+        list(engine.generate([*text[:25], (text[25] + 1) % engine.vocab, 3], 4))
+        _, found = draft_logits(engine, text, 5, 2)
+        assert engine.reused_tokens == 25
+    assert np.isfinite(found[0]).all()
+    assert np.array_equal(found, expected, equal_nan=True)
