@@ -8,14 +8,17 @@
 
 namespace kog {
 
-// All but the last.
-template <class Program>
-KOG_DEVICE void run_phases(Block& b, Program) {
-  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
-  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index, Program::DRAFTS));
-}
+// All but the last. Unlike a lambda's, these calls are sure to be inlined.
+struct RunPhases {
+  Block& b;
+  template <class Program>
+  KOG_DEVICE void operator()(Program) const {
+    b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+    for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+    b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
+    b.end_stream(stream_of(b.index, Program::DRAFTS));
+  }
+};
 
 // The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
 KOG_DEVICE bool sample_tokens(Block& b) {
@@ -54,7 +57,7 @@ KOG_DEVICE bool run_steps(Block& b) {
 #ifdef KOG_TRACED
     if (b.thread == 0) b.tracer().barriers = 0;  // a phase's barriers show that the block had a task
 #endif
-    with_program(first_lane(current.program), [&](auto each) { run_phases(b, each); });
+    with_program(first_lane(current.program), RunPhases{b});
     if (!sample_tokens(b)) return false;
     const bool drafts =
         STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));

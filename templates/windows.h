@@ -38,7 +38,7 @@ KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, c
         RowPiece* const own = new_piece(C(copy.state + i64(window.cache) * LINE_BYTES, item, pos), i % PIECES);
         RowPiece* const saved = (RowPiece*)(copy.state + i64(window.saved) * LINE_BYTES) +
                                 ((item * VERSIONS + pos % VERSIONS) * PIECES + i % PIECES);
-        *(copy.restores ? own : saved) = *(copy.restores ? saved : own);
+        *(copy.restores ? own : saved) = *(copy.restores ? saved : own);  // fault: restore
       }
     }
   }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,16 +17,22 @@ from kogc.compiler.model import resolve
 from kogc.target import load_target
 
 _POSITION, _LIMITS = 1000, Path(__file__).with_name("limits.yaml")
+_KERNEL = re.compile(r"(.+) on (.+?)(?:, ([1-9]\d*) tokens)?")
 _HEADING = "# The most that `make counts` allows for a token. `make counts COUNTS=--update` writes this file.\n"
 
 
 def counted(kernel: str) -> tuple[Token, list[str], float]:
-    """For `MODEL on TARGET`. Also gives each phase's name, and the cost model's time."""
-    name, target = kernel.split(" on ")
+    """Also gives each phase's name, and the cost model's time."""
+    named = _KERNEL.fullmatch(kernel)
+    assert named
+    name, target, rows = named[1], named[2], int(named[3] or 1)
     model = resolve(name, weights=False)
     folder, manifest = compile_cached(model, load_target(target, ranks=model.spec.tp), None)
-    token, names = count_token(folder, manifest, _POSITION), [title.rpartition(": ")[2] for title in manifest.phases]
-    return token, names, modelled_us(model, manifest.target, _POSITION, token.load_us)
+    if rows > manifest.step_tokens:
+        raise click.ClickException(f"{kernel}: a step holds only {manifest.step_tokens}")
+    token, titles = count_token(folder, manifest, _POSITION, rows), manifest.phases
+    names = [title.rpartition(": ")[2] for title in titles[manifest.programs[0].phases * (rows > 1) :]]
+    return token, names, modelled_us(model, manifest.target, _POSITION, token.load_us, rows)
 
 
 def limits_of(token: Token) -> dict[str, int]:
@@ -42,7 +49,7 @@ def table(token: Token, names: list[str]) -> str:
     for name, count in zip(names, token.phases, strict=False):
         by_name.setdefault(name, []).append(count)
     lines = [f"  {'phase':28}{'times':>6}{'instructions':>14}{'barriers':>10}{'loads':>8}{'us':>8}"]
-    for name, counts in (*by_name.items(), ("a token", token.phases)):
+    for name, counts in (*by_name.items(), ("a step", token.phases)):
         instructions, barriers, loads, cycles = total(counts)
         figures = f"{instructions:14,}{barriers:10,}{loads:8,}{cycles / token.megahertz:8.1f}"
         lines.append(f"  {name:28.28}{len(counts):6,}{figures}")
@@ -50,13 +57,13 @@ def table(token: Token, names: list[str]) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("kernels", nargs=-1, metavar="['MODEL on TARGET']...")
+@click.argument("kernels", nargs=-1, metavar="['MODEL on TARGET[, N tokens]']...")
 @click.option("--update", is_flag=True, help="Make these counts the limits.")
 @click.option("--limits", "path", type=click.Path(exists=True, dir_okay=False, path_type=Path), default=_LIMITS)
 def main(kernels: tuple[str, ...], update: bool, path: Path) -> None:
     limits, faults = yaml.safe_load(path.read_text(encoding="utf-8")) or {}, list[str]()
-    if wrong := [each for each in kernels if each.count(" on ") != 1]:
-        raise click.BadParameter(f"`{wrong[0]}` is not like 'laneformer-2b on h200'")
+    if wrong := [each for each in kernels if not _KERNEL.fullmatch(each)]:
+        raise click.BadParameter(f"`{wrong[0]}` is not like 'laneformer-2b on h200', or 'qwen3-8b on h200, 4 tokens'")
     click.echo("Instructions, barriers and dependent loads are counted, and microseconds estimated. No GPU ran this.")
     with ProcessPoolExecutor(usable_cores()) as pool:
         for kernel, (token, names, modelled) in zip(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Lanes = Any  # a uint32 for each lane, or one for all of them
+Words = NDArray[np.uint32]
 WORD = 0xFFFFFFFF
 # An address is a region's number, and then 40 bits of offset. Regions other than these hold zeros.
 IMAGE, INPUTS, CHANNELS, PEER_BUFFER, ARGUMENTS, OTHERS = (number << 40 for number in range(1, 7))
@@ -81,13 +82,21 @@ def first_active(values: Any, mask: int) -> int:
 
 
 class Memory:
-    def __init__(self, image: bytes, arguments: bytes, inputs: bytes, on_table: Callable[[int], None]) -> None:
-        """`on_table` hears the offset of each load from the image."""
+    def __init__(
+        self,
+        image: bytes,
+        arguments: bytes,
+        inputs: bytes,
+        on_table: Callable[[int], None],
+        channels: Words | None = None,
+    ) -> None:
+        """`on_table` hears the offset of each load from the image. `channels` are their words, if not all TAG."""
         self.arguments, self._on_table = arguments, on_table
         backed = {IMAGE: image, INPUTS: inputs, ARGUMENTS: arguments}
         self._words = {
             at: np.frombuffer(data + bytes(67 - (len(data) + 3) % 4), np.uint32) for at, data in backed.items()
         }
+        self._words |= {} if channels is None else {CHANNELS: channels}
         self.shared = np.zeros(_SHARED_BYTES // 4, np.uint32)
         self.touched: set[int] = set()  # sectors of 32 bytes
 

@@ -15,7 +15,7 @@ from counts.machine import WORD, Lanes, Memory, Unknown, first_active, halves, j
 ALL = WORD
 _ZERO, _LANE = np.uint32(0), np.arange(32, dtype=np.uint32)
 _PREDICATE = re.compile(r"!?U?P[\dT]$")
-_NO_EFFECT = {"NOP", "YIELD", "BSYNC", "WARPSYNC", "MEMBAR", "FENCE", "CCTL", "STG", "DEPBAR", "ERRBAR"}
+_NO_EFFECT = {"NOP", "YIELD", "BSYNC", "WARPSYNC", "CGAERRBAR", "MEMBAR", "FENCE", "CCTL", "STG", "DEPBAR", "ERRBAR"}
 # Their results never steer the kernel, so they are zeros in so many registers.
 _ZEROS = {"HMMA": 4, "LDSM": 4, "HADD2": 1, "HFMA2": 1, "HMUL2": 1, "F2FP": 1, "F2F": 1, "FRND": 1, "DADD": 2}
 _ZEROS |= {"DMUL": 2, "DFMA": 2, "CS2R": 2}

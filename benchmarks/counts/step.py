@@ -1,4 +1,4 @@
-"""Follows one decoding step through a kernel, and adds up the slowest warp's work between each two barriers."""
+"""Follows one step through a kernel, and adds up the slowest warp's work between each two barriers."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import ctypes
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from counts.amd import AmdKernel
-from counts.machine import CHANNELS, INPUTS, OTHERS, PEER_BUFFER, TAG, Kernel, Memory, Symbol, Unknown, Work
+from counts.machine import CHANNELS, INPUTS, OTHERS, PEER_BUFFER, TAG, Kernel, Memory, Symbol, Unknown, Words, Work
 from counts.nvidia import NvidiaKernel
 from kogc.abi.layout import round_up
 from kogc.abi.manifest import Manifest
-from kogc.abi.structs import Launch
+from kogc.abi.structs import IN_PEER_BUFFER, LOOKUP, Launch
 from kogc.runtime.launch import Text, inputs_of
+
+_UNSET = ("logits", "draft_logits", "drafts")
 
 
 class Count(NamedTuple):
@@ -39,7 +41,7 @@ class Token(NamedTuple):
     load_us: float
 
 
-def count_token(folder: Path, manifest: Manifest, position: int) -> Token:
+def count_token(folder: Path, manifest: Manifest, position: int, rows: int = 1) -> Token:
     """Of a block that has, in each phase, the tasks of that phase's busiest block."""
     target = manifest.target
     declared = re.findall(r"Task<(\d+)> (TASKS_\w+)\[\]", (folder / manifest.source).read_text(encoding="ascii"))
@@ -48,8 +50,20 @@ def count_token(folder: Path, manifest: Manifest, position: int) -> Token:
     for name, tasks in kernel.symbols.items():
         if name.startswith("TASKS_"):
             _give_the_busiest_tasks(kernel.image, tasks, row_sets[name], target.blocks)
-    tables = kernel.symbols["PROGRAM_DECODE"], kernel.symbols["TASKS_CHOOSE"]
-    return walk(kernel, target.consumer_warps, *_launch(manifest, position), manifest.programs[0].phases, *tables)
+    tables = kernel.symbols["PROGRAM_MULTI_TOKEN" if rows > 1 else "PROGRAM_DECODE"], kernel.symbols["TASKS_CHOOSE"]
+    launch, phases = _launch(manifest, position, rows), manifest.programs[rows > 1].phases
+    return walk(kernel, target.consumer_warps, *launch, phases, *tables, _channels(manifest) if rows > 1 else None)
+
+
+def _channels(manifest: Manifest) -> Words:
+    """Every word has arrived. Values differ, so that the tokens pick their experts independently."""
+    words = np.full((manifest.step_tokens, manifest.sizes.channels // 4 // manifest.step_tokens), TAG, np.uint32)
+    own = [(first, width) for first, _, _, width in manifest.channels if first < IN_PEER_BUFFER]
+    noise = np.random.default_rng(0).integers(1 << 21, size=words.shape, dtype=np.uint32) << 2
+    for (first, width), (end, _) in pairwise([*own, (words.shape[1], 0)]):
+        words[:, first:end] |= noise[:, first:end] * (width == 1)
+    words[:, 0] = 0  # the block's counts of writes
+    return words.ravel()
 
 
 def _give_the_busiest_tasks(image: bytearray, table: Symbol, row_sets: int, blocks: int) -> None:
@@ -66,20 +80,38 @@ def _give_the_busiest_tasks(image: bytearray, table: Symbol, row_sets: int, bloc
     tasks[0] = tasks[max(range(blocks), key=load)]
 
 
-def _launch(manifest: Manifest, position: int) -> tuple[bytes, bytes]:
-    """The kernel's argument, and what it points to: two greedy steps, of which the second only has to begin."""
-    text = Text([0], np.ones(position + 1, np.int32), position + 1, position, position, position + 2)
+def _launch(manifest: Manifest, position: int, rows: int) -> tuple[bytes, bytes]:
+    """The kernel's argument, and what it points to: two greedy steps, of which the second only has to begin.
+
+    Several rows all sample, and a lookup follows them.
+    """
+    known = position + (1 if rows == 1 else 2 * rows)
+    text = Text([0], np.ones(known, np.int32), known, position, position, position + 2 * rows)
     tables = inputs_of(manifest, [text], 0)
-    pointers = [name for name, kind in Launch._fields_ if kind is ctypes.c_uint64 and name != "logits"]
+    pointers = [name for name, kind in Launch._fields_ if kind is ctypes.c_uint64 and name not in _UNSET]
     addresses = {name: OTHERS + (number << 40) for number, name in enumerate(pointers)}
     addresses |= dict(zip(tables, accumulate((each.nbytes for each in tables.values()), initial=INPUTS), strict=False))
     addresses |= {"channels": CHANNELS, "peer_buffer": PEER_BUFFER}
-    launch = Launch(**addresses, sequence_count=1, width=1, first_tag=TAG, peers=(PEER_BUFFER,) * manifest.tp)
+    launch = Launch(
+        **addresses,
+        sequence_count=1,
+        width=rows,
+        drafter=LOOKUP * (rows > 1),
+        first_tag=TAG,
+        peers=(PEER_BUFFER,) * manifest.tp,
+    )
     return bytes(launch), b"".join(each.tobytes() for each in tables.values())
 
 
 def walk(
-    kernel: Kernel, warps: int, argument: bytes, inputs: bytes, phases: int, program: Symbol, sampling: Symbol
+    kernel: Kernel,
+    warps: int,
+    argument: bytes,
+    inputs: bytes,
+    phases: int,
+    program: Symbol,
+    sampling: Symbol,
+    channels: Words | None = None,
 ) -> Token:
     """A phase starts as the next one's kind is read from the program, and the last as its task is.
 
@@ -98,7 +130,7 @@ def walk(
             elif not within and phase >= 0:
                 phase = max(phase, row - 1)
 
-    memory, works = Memory(bytes(kernel.image), argument, inputs, on_table), [Work() for _ in range(warps)]
+    memory, works = Memory(bytes(kernel.image), argument, inputs, on_table, channels), [Work() for _ in range(warps)]
     running = [kernel.warp(number, memory, work) for number, work in enumerate(works)]
     intervals, own = [list[Count]() for _ in range(phases)], list[Count]()
     with np.errstate(all="ignore"):

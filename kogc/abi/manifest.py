@@ -30,7 +30,7 @@ FORMAT = 2  # of the Recipe
 
 # A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
 # that tests/abi/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
-ABI = "7.0b352ae4"  # the structs and entries that host and kernel share, and the Manifest's records
+ABI = "8.f7a944b7"  # the structs and entries that host and kernel share, and the Manifest's records
 PACKING = "3.06463e8f"  # where each byte of a weight goes
 
 
@@ -205,7 +205,7 @@ class Manifest(Recipe):
     channels: tuple[tuple[int, str, int, int], ...]
     regions: tuple[Region, ...]
     most_drafts: int
-    row_cost: float  # of each further row of a step, as a share of a decoding step; predicted for a short context
+    step_costs: tuple[tuple[int, float], ...]  # some numbers of rows, each with its predicted time in decoding steps
     learned: Learned | None
 
     @property

@@ -18,13 +18,21 @@ def platform_name() -> str:
 
 
 @functools.cache
-def has_avx2() -> bool:
+def _flags() -> frozenset[str]:
     try:
         with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
-            flags = next((line.split() for line in lines if line.startswith("flags")), [])
+            return frozenset(next((line.split() for line in lines if line.startswith("flags")), []))
     except OSError:
-        return False
-    return set(AVX2.split()) <= set(flags)
+        return frozenset()
+
+
+def has_avx2() -> bool:
+    return _flags().issuperset(AVX2.split())
+
+
+def uses_avx512() -> bool:
+    """As a `cpu` kernel decides for its steps of several tokens."""
+    return "avx512f" in _flags() and "KOGC_NO_AVX512" not in os.environ
 
 
 def usable_cores() -> int:

@@ -92,7 +92,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         channels=tuple(sorted(name for each in schedule.modules for name in _channel_names(each))),
         regions=tuple(region for each in schedule.modules for region in _regions(each)),
         most_drafts=schedule.most_drafts,
-        row_cost=costs.row,
+        step_costs=costs.steps,
         learned=_learned(schedule, costs.draft),
     )
 

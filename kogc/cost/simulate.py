@@ -47,7 +47,7 @@ Times = NDArray[np.float64]  # one for each block
 Activity = Literal["weights", "matrices", "attention", "maths", "polling", "hand-off", "collective", "streaming"]
 # What consumers do. `weights` is waiting for them to arrive; `streaming` is the producer's, and goes on meanwhile.
 ACTIVITIES: tuple[Activity, ...] = ("weights", "matrices", "attention", "maths", "polling", "hand-off", "collective")
-_SELECTION_ROUNDS, _USUAL_ROWS = 4, 4
+_SELECTION_ROUNDS, _ROWS = 4, (4, 16)
 
 
 class Span(NamedTuple):
@@ -92,17 +92,17 @@ def step_us(schedule: Schedule, load: float, tokens: int, rows: int) -> float:
 class DraftCosts(NamedTuple):
     """As shares of a decoding step."""
 
-    row: float  # each further one in a step
+    steps: tuple[tuple[int, float], ...]  # of the model, for a few numbers of rows
     draft: float  # a learned drafter's step
 
 
 def draft_costs(schedule: Schedule) -> DraftCosts:
-    if (rows := min(schedule.step_tokens, _USUAL_ROWS)) == 1:
-        return DraftCosts(1.0, 0.0)
-    plain, several = (step_us(schedule, MIDDLE, 1, count) for count in (1, rows))
-    drafter, its_rows = schedule.drafter, rows if schedule.drafter_kind == BLOCK_DRAFTER else 1
+    """With nothing in the caches."""
+    counts, plain = sorted({min(rows, schedule.step_tokens) for rows in _ROWS} - {1}), step_us(schedule, MIDDLE, 1, 1)
+    steps = ((rows, round(float(step_us(schedule, MIDDLE, 1, rows) / plain), 2)) for rows in counts)
+    drafter, its_rows = schedule.drafter, counts[0] if schedule.drafter_kind == BLOCK_DRAFTER else 1
     drafting = step_us(drafter, MIDDLE, 1, its_rows) if drafter else 0
-    return DraftCosts(round(float(several / plain - 1) / (rows - 1), 2), round(float(drafting / plain), 2))
+    return DraftCosts(((1, 1.0), *steps), round(float(drafting / plain), 2))
 
 
 @functools.lru_cache(maxsize=256)

@@ -52,10 +52,9 @@ class Batch:
         """It ends every job that it takes."""
         try:
             self._add(first)
-            while self._members:
+            while self._change_members():
                 with contextlib.suppress(Stopped), self._kernel.device.turns.take(self._check):
                     self._launch()
-                self._change_members()
         except BaseException as error:
             for member in self._members[:]:
                 self._end(member, error)
@@ -76,12 +75,14 @@ class Batch:
         text = Text([], tokens, length, 0, length - 1, 0, place, request.sampling, request.eos)
         self._members.append(_Member(job, request, text))
 
-    def _change_members(self) -> None:
+    def _change_members(self) -> bool:
+        """Whether any are left."""
         for member in self._members[:]:
             if member.is_whole or member.fault or member.job.stopping:
                 self._end(member, None if member.is_whole else member.fault or Stopped())
         while self._has_room() and (job := self._line.take()):
             self._add(job)
+        return bool(self._members)
 
     def _end(self, member: _Member, error: BaseException | None) -> None:
         if member.held:

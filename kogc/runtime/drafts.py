@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest
 from kogc.abi.structs import BLOCK_DRAFTER, LEARNED, LEVELS, LOOKUP, NO_DRAFTS
+from kogc.base import host
 
-# A text that has matched for n tokens matches for one more about n times in n + 3.
-_MATCH_ODDS = 3
+# A text that has matched for n tokens matches for one more about n * n times for every so many that it does not.
+_MISMATCHES = 5
+_WITH_AVX512 = 0.6  # measured: what a further row costs a CPU, as a share of its cost with AVX2
 # Whatever the prediction, a draft counts as at most this share of a step. So one that is nearly always right is always
 # made, and a count that the user chose is reached sooner.
 _DEAREST, _DEAREST_IF_CHOSEN = 0.75, 0.5
@@ -52,25 +54,31 @@ class Sharing:
         most = min(self.most_drafts, manifest.step_tokens // sequences - 1)
         if not self.drafter or not most:
             return Drafts(LEARNED if self.drafter == LEARNED else NO_DRAFTS)
-        row, counts = _row_cost(manifest, position), np.arange(most + 1)
-        added = row * sequences * counts
+        counts = np.arange(most + 1)
+        steps = _step_costs(manifest, sequences * (1 + counts), position)
+        added = steps - steps[0]
         if self.drafter == LEARNED and manifest.learned:
             added = added + manifest.learned.cost * (counts > 0 if manifest.learned.kind == BLOCK_DRAFTER else counts)
         dearest = _DEAREST_IF_CHOSEN if self.is_chosen else _DEAREST
-        times = 1 + np.minimum(added / (1 + row * (sequences - 1)), dearest * counts)
+        times = 1 + np.minimum(added / steps[0], dearest * counts)
         tokens = (np.cumsum(np.cumprod([1, *self._chances(level, most)])) for level in range(LEVELS))
         return Drafts(self.drafter, tuple(int(np.argmax(each / times)) for each in tokens))
 
     def _chances(self, level: int, count: int) -> NDArray[np.float64]:
-        """Of each draft, if those before it are right. A match of the highest level is most often far longer."""
+        """Of each draft, if those before it are right."""
         if self.drafter != LOOKUP:
             return np.full(count, (level + 0.5) / LEVELS)
-        lengths = np.arange(count) + (2 * level if level == LEVELS - 1 else level)
-        return lengths / (lengths + _MATCH_ODDS)
+        odds = (level + np.arange(count, dtype=np.float64)) ** 2
+        return odds / (odds + _MISMATCHES)
 
 
-def _row_cost(manifest: Manifest, position: int) -> float:
-    """Each row reads the caches for itself."""
-    caches = sum(min(position // every, rows) * size for rows, size, every in manifest.cache_bytes if rows > 1)
+def _step_costs(manifest: Manifest, rows: NDArray[np.int64], position: int) -> NDArray[np.float64]:
+    """In decoding steps. Each row reads the caches for itself."""
+    known, costs = zip(*manifest.step_costs, strict=True)
+    caches = sum(min(position // every, most) * size for most, size, every in manifest.cache_bytes if most > 1)
     share = caches / (caches + manifest.weight_bytes_per_token + 1)
-    return manifest.row_cost * (1 - share) + share
+    is_plain = manifest.needs.get("features") and not any(each.layout.scaled for each in manifest.products)
+    counted = 1 + (rows - 1) * (_WITH_AVX512 if is_plain and host.uses_avx512() else 1)
+    return np.asarray(
+        np.interp(counted, known, costs) * np.maximum(counted / known[-1], 1) * (1 - share) + rows * share
+    )

@@ -27,23 +27,41 @@ KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products,
   __builtin_memcpy(products, &result, sizeof result);
 }
 
-// A tile's weights, decoded once for all the members. While they are used, it asks for the next tile at an even pace,
-// a substream at a time.
+// A tile's weights, for several passes. While they are used, it asks for the next tile at an even pace, a
+// substream at a time.
 template <class Tile>
-struct DecodedTile {
+struct PacedTile {
+  static constexpr int REQUESTS = Tile::K_TILE_BYTES / 16;  // in each k-tile
+  const Tile& tile;
+  Substreams ahead;
+  i64 pace;
+
+  KOG_DEVICE PacedTile(const Tile& tile_, int k_tiles, int passes, Substreams next) : tile(tile_), ahead(next) {
+    const int requests = k_tiles * passes * REQUESTS;
+    pace = (int(next.at - tile.start) + requests - 1) / requests;
+  }
+
+  KOG_DEVICE void get(typename Tile::Vector& found, u64 k_tile, int r, int part) const {
+    tile.get(found, k_tile, r, part);
+  }
+  KOG_DEVICE void prefetch(u64 k_tile) {
+    KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
+      prefetch_far(ahead.at + (k_tile * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
+    }
+  }
+};
+
+// The same, decoded once for all the passes.
+template <class Tile>
+struct DecodedTile : PacedTile<Tile> {
   using Vector = typename Tile::Vector;
-  static constexpr int REQUESTS = Tile::K_TILE_BYTES / 32;  // in each k-tile
   struct alignas(64) Storage {
     Vector parts[Tile::PARTS][MOST_COLUMNS / Tile::K_TILE][4];
   };
   Storage& storage;
-  Substreams ahead;
-  i64 pace;
 
-  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int k_tiles, int uses, Substreams next)
-      : storage(storage_), ahead(next) {
-    const int requests = k_tiles * uses * REQUESTS;
-    pace = (int(next.at - tile.start) + requests - 1) / requests;
+  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int k_tiles, int passes, Substreams next)
+      : PacedTile<Tile>(tile, k_tiles, passes, next), storage(storage_) {
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       tile.prefetch(k_tile);
       KOG_UNROLL for (int r = 0; r < 4; ++r) {
@@ -54,11 +72,6 @@ struct DecodedTile {
   }
 
   KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const { found = storage.parts[part][k_tile][r]; }
-  KOG_DEVICE void prefetch(u64 k_tile) {
-    KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
-      prefetch_far(ahead.at + (k_tile * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
-    }
-  }
 };
 
 template <int T, class Tile, class Weights>
@@ -70,31 +83,44 @@ KOG_DEVICE void serve_members(const Tile& tile, Weights& weights, const Member* 
   KOG_UNROLL for (int t = 0; t < T; ++t) add_products(sums[t], panel.rows - row, members[t].products + row, panel.add);
 }
 
+template <class Tile, class Weights>
+KOG_DEVICE void serve_passes(const Tile& tile, Weights weights, const Member* members, int passes, Panel panel,
+                             int row) {
+  for (int pass = 0; pass < passes; ++pass)
+    serve_members<Tile::MEMBERS>(tile, weights, members + pass * Tile::MEMBERS, panel, row);
+}
+
+// For 1 to MOST members.
+template <int MOST, class Tile, class Weights>
+KOG_DEVICE void serve_some(const Tile& tile, Weights& weights, const Member* members, int count, Panel panel, int row) {
+  if constexpr (MOST > 1)
+    if (count < MOST) return serve_some<MOST - 1>(tile, weights, members, count, panel, row);
+  serve_members<MOST>(tile, weights, members, panel, row);
+}
+
+// A pass serves up to MEMBERS. Decoding a tile ahead takes a pass of its own, during which memory rests, so that pays
+// only over many, or where decoding is dear.
 template <class Tile, bool ALONE>
 KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int count, Panel panel) {
-  constexpr int MOST = Tile::MEMBERS;
+  constexpr int MOST = ALONE ? 1 : Tile::MEMBERS, DECODED_FROM = Tile::IS_PLAIN ? 4 : 2;
+  const int passes = count > MOST ? count / MOST : 0, k_tiles = panel.columns / Tile::K_TILE;
   Substreams w = substreams;
   for (int row = 0; row < panel.rows; row += 4) {
     const Tile tile(w, panel.columns, members[0].x + panel.first);
-    if constexpr (ALONE) {
-      serve_members<1>(tile, tile, members, panel, row);
-    } else {
+    if constexpr (!ALONE) {
       typename DecodedTile<Tile>::Storage storage;
-      DecodedTile<Tile> decoded(storage, tile, panel.columns / Tile::K_TILE, (count + MOST - 1) / MOST, w);
-      int done = 0;
-      if constexpr (MOST > 1)
-        for (; done + MOST <= count; done += MOST) serve_members<MOST>(tile, decoded, members + done, panel, row);
-      if constexpr (MOST > 3)
-        for (; done + 2 <= count; done += 2) serve_members<2>(tile, decoded, members + done, panel, row);
-      for (; done < count; ++done) serve_members<1>(tile, decoded, members + done, panel, row);
+      if (passes >= DECODED_FROM)
+        serve_passes(tile, DecodedTile<Tile>(storage, tile, k_tiles, passes, w), members, passes, panel, row);
+      else if (passes)
+        serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
     }
+    if (ALONE || count > passes * MOST)
+      serve_some<MOST>(tile, tile, members + (ALONE ? 0 : passes * MOST), count - passes * MOST, panel, row);
   }
   substreams = w;
 }
 
 #ifdef KOG_AVX2
-typedef float SixteenFloats __attribute__((vector_size(64)));
-
 // Asked as the kernel runs, so that a `compile` folder still needs only AVX2. The system must save the registers too.
 inline bool has_avx512() {
   u32 a = 7, b, c = 0, d;
@@ -105,9 +131,7 @@ inline bool has_avx512() {
 static const bool HAS_AVX512 = has_avx512();
 
 template <class Tile>
-KOG_FUSED __attribute__((target("avx512f"), min_vector_width(512))) void stream_sixteens(Substreams& substreams,
-                                                                                         const Member* members,
-                                                                                         int count, Panel panel) {
+KOG_FUSED KOG_AVX512 void stream_sixteens(Substreams& substreams, const Member* members, int count, Panel panel) {
   stream_tiles<Tile, false>(substreams, members, count, panel);
 }
 #endif

@@ -35,6 +35,7 @@ struct Substreams {
 template <int K_TILE_BYTES_>
 struct TileCodes {
   static constexpr int K_TILE_BYTES = K_TILE_BYTES_;
+  static constexpr bool IS_PLAIN = false;
   const char* start;
   Substreams codes;
 
@@ -72,6 +73,23 @@ KOG_DEVICE Floats to_floats(const bf16* w, int half) {
 KOG_DEVICE Floats to_floats(const f16* w, int half) { return load_halves(w + 8 * half); }
 KOG_DEVICE Floats to_floats(const f32* w, int half) { return load_floats(w + 8 * half); }
 
+#ifdef KOG_AVX2
+typedef float SixteenFloats __attribute__((vector_size(64)));
+#define KOG_AVX512 __attribute__((target("avx512f"), min_vector_width(512)))
+
+// Both halves at once.
+KOG_AVX512 inline void to_sixteen(SixteenFloats& found, const bf16* w) {
+  typedef u32 Bits __attribute__((vector_size(64)));
+  Bits twice;
+  asm("vbroadcasti64x4 %1, %0" : "=v"(twice) : "m"(*(const bf16(*)[16])w));
+  found = SixteenFloats((twice << Bits{16, 16, 16, 16, 16, 16, 16, 16}) & 0xffff0000u);
+}
+KOG_AVX512 inline void to_sixteen(SixteenFloats& found, const f16* w) {
+  asm("vcvtph2ps %1, %0" : "=v"(found) : "m"(*(const f16(*)[16])w));
+}
+KOG_AVX512 inline void to_sixteen(SixteenFloats& found, const f32* w) { __builtin_memcpy(&found, w, sizeof found); }
+#endif
+
 // Puts an operand in the same order.
 KOG_DEVICE void match_order(const bf16*, float* x, int count) {
   for (; count > 0; count -= 16, x += 16) {
@@ -90,6 +108,7 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   static constexpr int K_TILE = K_TILE_, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES,
                        MEMBERS = LANES == 16 ? 6 : 3;
   static constexpr int SUMS = 16 / LANES, PASSES = ALONE ? 1 : SUMS;
+  static constexpr bool IS_PLAIN = true;
 
   static KOG_DEVICE void prepare(float* x, int columns) {
     match_order((const Element*)nullptr, x, columns);
@@ -104,10 +123,11 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
 
   KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const {
     const Element* w = (const Element*)this->codes_of(k_tile, r) + part / SUMS * 16;
-    if constexpr (LANES == 8)
-      found = to_floats(w, part % 2);
+    if constexpr (LANES == 8) found = to_floats(w, part % 2);
+#ifdef KOG_AVX2
     else
-      store_floats((float*)&found, to_floats(w, 0)), store_floats((float*)&found + 8, to_floats(w, 1));
+      to_sixteen(found, w);
+#endif
   }
 
   template <int T, class Weights>

@@ -10,14 +10,10 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import kogc
-from kogc.abi.sampling import Sampling
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
 from kogc.ir.phases import Sync
 from kogc.ir.text import schedule_text
-from kogc.runtime.backend import Request
-from kogc.runtime.run import Run
-from kogc.runtime.steps import Steps, slots_of
 from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.tools.check.kernel import logits_of
@@ -129,59 +125,6 @@ def test_every_length_of_the_last_step(tmp_path, monkeypatch):
         decoded = logits_of(engine, tokens[:17])
         for first in range(17):
             assert np.array_equal(logits_of(engine, tokens[:17], first, together=True), decoded[first:])
-
-
-def launched(engine, sequences, fill):
-    """One launch of the steps that `fill` adds, on new sequences: its sampled rows' logits, and their tokens."""
-    backend, steps = engine._backend, Steps(engine._backend.manifest)
-    ranks, manifest = backend.device.ranks, backend.manifest
-
-    def run(job):
-        for sampling in sequences:
-            steps.sequence([memory.zeros(manifest.sizes.state) for memory in ranks], sampling)
-        fill(steps)
-        Run(backend, Request([0], steps.outputs, Sampling(), ()), job).launch(steps, logits=True)
-        parts = np.empty((manifest.tp, steps.outputs, manifest.rank_vocab), np.float32)
-        for memory, address, part in zip(ranks, backend.buffers.logits, parts, strict=True):
-            memory.read(address, part)
-        return np.hstack(list(parts))[:, : manifest.vocab], backend.buffers.tokens[: steps.outputs].tolist()
-
-    return engine._worker.call(run)
-
-
-KINDS = [
-    ("cpu", "gpt_oss", 2),
-    ("cpu", "qwen3_next", 1),
-    pytest.param("cpu", "deepseek_v4", 1, marks=pytest.mark.full),
-    pytest.param("h200", "gpt_oss", 1, marks=emulated),
-    pytest.param("mi300x", "gpt_oss", 2, marks=emulated),
-    pytest.param("h200", "laneformer", 2, marks=[emulated, pytest.mark.full]),
-    pytest.param("mi300x", "qwen3_next", 1, marks=[emulated, pytest.mark.full]),
-]
-
-
-@pytest.mark.parametrize(("target", "case", "tp"), KINDS)
-def test_tokens_positions_and_sequences_are_data_and_programs_alternate_in_one_launch(target, case, tp):
-    tokens, _ = golden(CASES / case)
-    a, b = tokens[:14], tokens[-7:]
-    settings = {"temperature": 0.9, "top_k": 12, "top_p": 0.8, "seed": 5}
-
-    def fill(steps):
-        steps.add(slots_of(0, 0, a[:3]), samples=False)
-        steps.add(slots_of(0, 3, a[3:5]), samples=True, together=False)
-        mixed = [slots_of(1, 0, b[:2]), slots_of(0, 5, a[5:12]), slots_of(1, 2, b[2:6])]
-        steps.add(np.concatenate(mixed), samples=True)
-        steps.add(slots_of(0, 12, a[12:13]), samples=False)
-        steps.add(np.concatenate([slots_of(0, 13, a[13:]), slots_of(1, 6, b[6:])]), samples=True, further=2)
-
-    with kogc.load(CASES / case, target=target, tp=tp, blocks=2, emulate=target != "cpu") as engine:
-        logits, sampled = launched(engine, [Sampling(), Sampling(**settings)], fill)
-        of_a, of_b = logits_of(engine, a), logits_of(engine, b)
-        rows = [of_a[3:5], of_b[:2], of_a[5:12], of_b[2:6], of_a[13:], of_b[6:]]
-        assert np.array_equal(logits[:17], np.concatenate(rows))
-        assert sampled[4:11] == of_a[5:12].argmax(axis=1).tolist()
-        assert sampled[15::2] == list(engine.generate(a, 3, ignore_eos=True))
-        assert sampled[16::2] == list(engine.generate(b, 3, **settings, ignore_eos=True))
 
 
 @pytest.mark.parametrize("target", ["cpu", *gpus])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.abi.structs import HOST_STOP, STEP_RANGE
+from kogc.abi.structs import HOST_STOP, SEQUENCE
 from kogc.runtime import sequences
 from tests.support.engines import emulated
 from tests.support.paths import CASES
@@ -47,8 +47,9 @@ def stop_at_launch(engine, prompt, count):
         assert list(engine.generate(prompt, count, ignore_eos=True)) == []
 
 
-def ranges_of(launch):
-    return ctypes.string_at(launch.ranges, launch.range_count * STEP_RANGE.itemsize)
+def positions_of(launch):
+    sequences = np.frombuffer(ctypes.string_at(launch.sequences, launch.sequence_count * SEQUENCE.itemsize), SEQUENCE)
+    return sequences[["known", "read", "first_sampled", "end"]].tolist()
 
 
 def alone(engine, tokens):
@@ -122,7 +123,7 @@ def test_snapshots_leave_room_for_a_side_request():
     with kogc.load(CASES / "qwen3_next", blocks=2) as engine:
         backend, conversation = engine._backend, words(1, 40)
         spare = backend.manifest.sizes.state + backend.sequences._snapshot_bytes
-        backend.sequences = sequences.Sequences(backend.device.ranks, backend.manifest, spare)
+        backend.sequences = sequences.Sequences(backend.device.ranks, backend.manifest, spare, backend.sharing)
         for seed in range(2, 6):
             ask(engine, conversation := conversation + words(seed, 10))
         ask(engine, words(9, 5))
@@ -200,8 +201,11 @@ def test_a_right_guess_at_a_token_shows_no_more_than_a_wrong_one(case, after, pl
         engine.eos_tokens, backend, launch = {END}, engine._backend, engine._backend.device.launch
 
         def shown(guess):
-            backend.sequences, seen = sequences.Sequences(backend.device.ranks, backend.manifest, 1 << 30), []
-            patch.setattr(backend.device, "launch", lambda each: (seen.append(ranges_of(each[0])), launch(each)))
+            backend.sequences, seen = (
+                sequences.Sequences(backend.device.ranks, backend.manifest, 1 << 30, backend.sharing),
+                [],
+            )
+            patch.setattr(backend.device, "launch", lambda each: (seen.append(positions_of(each[0])), launch(each)))
             for prompt in (guess, secret) if planted else (secret, guess):
                 list(engine.generate(prompt, 1, scope=""))
                 seen.append(engine.reused_tokens)
@@ -231,7 +235,9 @@ def test_with_no_memory_to_spare(monkeypatch):
             return left.pop()(size)
 
         monkeypatch.setattr(memory, "zeros", scarce)
-        engine._backend.sequences = sequences.Sequences([memory], engine._backend.manifest, 1 << 40)
+        engine._backend.sequences = sequences.Sequences(
+            [memory], engine._backend.manifest, 1 << 40, engine._backend.sharing
+        )
         answer, _ = ask(engine, prompt := words(1, 30))
         assert ask(engine, prompt + answer)[1] == len(prompt + answer) - 1
         assert ask(engine, words(2, 30))[1] == 0

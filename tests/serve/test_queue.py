@@ -138,7 +138,7 @@ def test_a_client_that_leaves_just_before_its_generation_starts(live):
     live.engine.script = [prompt := Hold(), "never"]
     with live.send(PATH, {"prompt": "a"}):
         starting.wait()
-    until(lambda: live.engine.ignored_stops)
+    until(lambda: live.metric("kogc_requests_total", status="499"))
     starting.released.set()
     prompt.wait()
     until(lambda: not live.engine.running)

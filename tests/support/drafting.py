@@ -54,7 +54,9 @@ def cribbing(answer, accepted, drafts, vocab):
         last += right + 1
 
     def replaced(text, kernel):
-        assert len(crib) < text.known == text.read + 1
+        if text.known != text.read + 1:
+            return upload(text, kernel)
+        assert len(crib) < text.known
         tokens = np.full(text.known, vocab, np.int32)  # which matches no token
         tokens[: len(crib)], tokens[-1] = crib, text.tokens[text.known - 1]
         upload(replace(text, tokens=tokens), kernel)
