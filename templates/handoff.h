@@ -91,7 +91,9 @@ struct Polls {
   // step.
   KOG_DEVICE void await(Block& b) {
 #ifdef KOG_TRACED
-    if constexpr (THREADS > 1) b.tracer().begin_poll(b.thread);  // a lone thread times just its waits
+#ifdef KOG_GPU
+    b.tracer().begin_poll(thread_index());  // a CPU's lone thread times just its waits
+#endif
 #endif
     toggle();
     u32 late = 0;
@@ -122,17 +124,17 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
-template <int MOST, class Word, class At, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+template <int MOST, class B, class Word, class At, class Use>
+KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
   constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
+  constexpr int EACH = (MOST + B::SIZE - 1) / B::SIZE, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * B::SIZE + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
     polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
+      if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
   }
 }

@@ -1,5 +1,6 @@
 // The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
-// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
+// phase's small maths. A *group* takes a task's matmul together, and its *members* are those tokens. A *run* of
+// members, of at most RUN, shares one pass over the matrices.
 #pragma once
 
 #include "block.h"
@@ -15,22 +16,29 @@ KOG_DEVICE char* state_at(Block& b, u64 offset) {
 }
 KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
 
+// Where a matmul's operands come from. With a channel, all that a member's turn does is to name that, and gains that
+// are the same for all. A TOKEN_CHANNEL's slice is also the same for every task.
+enum class Source { ANY, CHANNEL, TOKEN_CHANNEL };
+
 // The group of all the step's tokens, or with 1, of the one whose turn it is.
 template <int TOKENS>
 struct Tokens {
-  static constexpr int MOST = TOKENS;
+  static constexpr int MOST = TOKENS, RUN = TOKENS;
   u32 count;
 
   KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
   KOG_DEVICE u32 token(u32 member) const { return member; }
+  KOG_DEVICE u32 run_from(u32) const { return count; }
 };
 
 // The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
 template <int TOKENS, int SLOTS>
 struct RoutedTokens : Tokens<TOKENS> {
+  static constexpr int RUN = 1;
   const int* experts;
 
   KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
+  KOG_DEVICE u32 run_from(u32) const { return 1; }
   KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
 };
 

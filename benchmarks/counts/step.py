@@ -78,6 +78,7 @@ def _give_the_busiest_tasks(image: bytearray, table: Symbol, row_sets: int, bloc
         return count + 1, rows + int(tasks[at, 2 : words - 2 : 3].sum())
 
     tasks[0] = tasks[max(range(blocks), key=load)]
+    tasks[1:blocks, 0] = -1  # or where tokens take their turns on idle blocks, this one would have a second
 
 
 def _launch(manifest: Manifest, position: int, rows: int) -> tuple[bytes, bytes]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from kogc.codegen.caches import CacheInstructions
-from kogc.codegen.loops import rows_of, strided
+from kogc.codegen.loops import rows_of
 from kogc.codegen.symbols import Symbols, labelled
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
@@ -37,6 +37,7 @@ from kogc.ir.phases import (
     Instruction,
     LoadState,
     MatMul,
+    Phase,
     Receive,
     ReceiveRows,
     Sample,
@@ -135,11 +136,7 @@ class InstructionWriter(CacheInstructions):
         return call("receive", "b", self.symbols.local(nodes[0]), *spans)
 
     def _row_thread(self) -> str:
-        """On CDNA a wave's polls wait for its earlier stores. So the last wave pushes, and the first polls totals."""
-        instructions = self.phase.instructions
-        pushes = any(isinstance(node.op, ops.Exchange) for each in instructions for node in published(each))
-        polls = any(isinstance(each, ReceiveRows) and each.total for each in instructions)
-        return "b.from_last()" if pushes and not polls else "b.thread"
+        return "b.thread" if self.in_team else pushing_thread(self.phase)
 
     def _load_early(self, instruction: Epilogue) -> list[Statement]:
         """A thread has at most one row. Nothing waits for these loads until the task's matrices have streamed."""
@@ -170,7 +167,14 @@ class InstructionWriter(CacheInstructions):
     def matmul(self, instruction: MatMul, group: Expression, fill: Statements) -> list[Statement]:
         norm, member = instruction.norm, "" if self.phase.sharing == "apart" else " member"
         areas = [*map(self.symbols.local, instruction.areas), *["nullptr"] * (not norm)]
-        function = templated("matmul", "Weights", self.phase.most_rows, *["/*normed=*/true"] * bool(norm))
+        flags = [f"/*normed=*/{str(bool(norm)).lower()}"] * bool(norm or self.phase.polls_ahead)
+        if self.phase.polls_ahead:
+            flags.append(
+                "Source::CHANNEL"
+                if set(instruction.source.axes) & set(self.phase.task_axes)
+                else "Source::TOKEN_CHANNEL"
+            )
+        function = templated("matmul", "Weights", self.phase.most_rows, *flags)
         filling = Lambda(f"u32{member}, auto operand", fill)
         return [_weights_type(instruction), call(function, "b", group, _row_count(instruction.dots), *areas, filling)]
 
@@ -216,7 +220,7 @@ class InstructionWriter(CacheInstructions):
         count = call("Count", rows_of(instruction.row_set, "count"))
         if has_thread_for_each_row(self.schedule.target, self.phase.partition, instruction.row_set):
             return If(Binary("r", "<", count), tuple(body), Let("const Count", "r", self._row_thread()))
-        return strided("r", count, body)
+        return self._strided("r", count, body)
 
     def sample(self, instruction: Sample, tasks: str) -> list[Statement]:
         symbols, staged = self.symbols, "logits" in self.phase.locals
@@ -226,6 +230,13 @@ class InstructionWriter(CacheInstructions):
         rows, logits = f"{tasks}[b.index].rows[0]", symbols.resident(instruction.logits)
         source = call("staged", "b", symbols.local("logits"), logits, f"{rows}.count") if staged else logits
         return [Leave("return", Call("Logits", (source, rows, symbols.local("tally", "u32"), *words), "{}"))]
+
+
+def pushing_thread(phase: Phase) -> str:
+    """On CDNA a wave's polls wait for its earlier stores. So the last waves push, and the first poll totals."""
+    pushes = any(isinstance(node.op, ops.Exchange) for each in phase.instructions for node in published(each))
+    polls = any(isinstance(each, ReceiveRows) and each.total for each in phase.instructions)
+    return "b.from_last()" if pushes and not polls else "b.thread"
 
 
 def _weights_type(instruction: MatMul) -> Statement:

@@ -15,11 +15,6 @@ from kogc.ir.phases import Epilogue, own_axis
 VECTOR = 8
 
 
-def strided(counter: str, count: Expression, body: Iterable[Statement]) -> For:
-    start = Let("Count", counter, "b.thread")
-    return For(start, Binary(counter, "<", count), Binary(counter, "+=", "THREADS"), tuple(body))
-
-
 def vector_index(size: int) -> Index:
     """Counting in whole vectors `i`, and `j` within one, keeps divisions out of the inner index."""
     high, low = Axis("i", size // VECTOR), Axis("j", VECTOR)
@@ -31,10 +26,16 @@ def rows_of(row_set: int, member: str) -> str:
 
 
 class Loops:
+    in_team = False  # `b` is then only some of the block's threads
+
     def __init__(self, symbols: Symbols) -> None:
         self.symbols, self.schedule, self.phase = symbols, symbols.schedule, symbols.phase
         # Compilers lift what they can out of a loop over tasks, and then spill it, so there is one only where needed.
         self.one_task = self.phase.partition.is_single and not symbols.in_turn
+
+    def _strided(self, counter: str, count: Expression, body: Iterable[Statement]) -> For:
+        start, threads = Let("Count", counter, "b.thread"), "b.SIZE" if self.in_team else "THREADS"
+        return For(start, Binary(counter, "<", count), Binary(counter, "+=", threads), tuple(body))
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
         """A new loop body, and its place: the task's own axes, overridden by the loops' own axes."""

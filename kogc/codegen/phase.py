@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kogc.codegen.caches import sees_ahead
-from kogc.codegen.instructions import InstructionWriter
+from kogc.codegen.instructions import InstructionWriter, pushing_thread
 from kogc.codegen.symbols import Symbols, Tables, comment
 from kogc.ir.axes import size_of
 from kogc.ir.code import (
@@ -30,6 +30,7 @@ from kogc.ir.phases import Attention, Compute, Epilogue, Instruction, MatMul, Ph
 from kogc.ir.schedule import Program, Schedule
 
 _MOST_QUOTES = 16
+_HAS_MEMBER = Binary("member", "<", "group.count")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class _PhaseWriter:
     def tasks(self) -> Statement:
         """For each of the block's tasks, `t`."""
         matmul = self.phase.matmul
+        if self.phase.spread:
+            return self._spread()
         # Among several tokens, each turn loads the task again, so that it takes no registers in between.
         outside_turns = self.tokens == 1 or self.phase.sharing != "apart"
         body = [Let("const auto", "task", Element(self.partition, "t"))] * outside_turns
@@ -81,6 +84,16 @@ class _PhaseWriter:
             return If(test, whole, start)
         goes_on = Binary(Binary("t", "!=", "NO_TASK"), "&&", test)
         return For(start, goes_on, Binary("t", "=", f"{self.partition}[t].next"), whole)
+
+    def _spread(self) -> Statement:
+        """A block has at most one token's turn, at the task of the block that many places before it."""
+        start = Let("const u32", "t", Binary(Binary(Binary("b.index", "+", "BLOCKS"), "-", "member"), "%", "BLOCKS"))
+        has_task = Binary(call("first_lane", f"{self.partition}[t].item"), "!=", "NO_TASK")
+        turn = self._turn(self.phase.instructions, None)
+        body = If(has_task, turn if Barrier() in turn[-1:] else (*turn, Barrier()), start)
+        group = Let("const auto", "group", call(templated("Tokens", self.tokens), "b"))
+        members = For(Let("u32", "member", 0), _HAS_MEMBER, Prefix("++", "member"), (body,), rolled=True)
+        return If("group.count", (members,), group)
 
     def _apart(self) -> list[Statement]:
         instructions, group = (
@@ -115,20 +128,19 @@ class _PhaseWriter:
         return Prefix("*", self.symbols.experts(route, templated("DispatchTable", route.size)))
 
     def _turns(self, instructions: Sequence[Instruction], appends_only: bool = False) -> Statement:
-        test = Binary("member", "<", "group.count")
-        return For(
-            Let("u32", "member", 0),
-            test,
-            Prefix("++", "member"),
-            self._turn(instructions, None, appends_only),
-            rolled=True,
-        )
+        turn = self._turn(instructions, None, appends_only)
+        if not (size := self.phase.team):
+            return For(Let("u32", "member", 0), _HAS_MEMBER, Prefix("++", "member"), turn, rolled=True)
+        first = call("first_lane", Binary(pushing_thread(self.phase), "/", size))
+        team = Let("auto", "team", call(templated("Team", size), "b")), Let("auto&", "b", "team")
+        further = Binary("member", "+=", Binary("THREADS", "/", size))
+        return For(Let("u32", "member", first), _HAS_MEMBER, further, (*team, *turn), rolled=True)
 
     def _turn(
         self, instructions: Sequence[Instruction], fills: MatMul | None, appends_only: bool = False
     ) -> Statements:
         writer = InstructionWriter(symbols := self.symbols.for_turn())
-        writer.appends_only = appends_only
+        writer.appends_only, writer.in_team = appends_only, bool(self.phase.team) and not fills
         body = [*writer.instructions(instructions), *([writer.fill(fills)] if fills else [])]
         token = Let("const u32", "token", call("b.begin_token", call("group.token", "member")))
         task = Element(self.partition, call("opaque_uniform", "t"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kogc.codegen.expressions import applied
-from kogc.codegen.loops import VECTOR, Loops, strided, vector_index
+from kogc.codegen.loops import VECTOR, Loops, vector_index
 from kogc.codegen.symbols import literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
@@ -45,7 +45,7 @@ class SmallInstructions(Loops):
     def _fill_buffer(self, buffer: Expression, node: Node, axes: Axes) -> Statement:
         if not self._in_vectors(node, axes, size_of(axes), False):
             before, value = self._turn(node, variable("i", size_of(axes)), axes, False)
-            return strided("i", size_of(axes), [*before, Assign(Element(buffer, "i"), value)])
+            return self._strided("i", size_of(axes), [*before, Assign(Element(buffer, "i"), value)])
         before, value = self._turn(node, vector_index(size_of(axes)), axes, False)
         body = *before, Assign(Element(buffer, total(Binary("i", "*", VECTOR), "j")), value)
         return call(templated("each", VECTOR), "b", size_of(axes), Lambda("auto i, auto j", body))

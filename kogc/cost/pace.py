@@ -19,6 +19,8 @@ _POLL, _WORD = 15, 3  # to start some polls, and for each of a thread's words
 _TILE, _FOLD = 80, 30  # to wait for a tile, leave its sums and free it; and to add those up
 _CACHE, _QUERY_PAIR = 150, 45  # to find a cache's share and publish from it; and to make a pair of a query's terms
 _ROUND, _SOFTMAX, _MIXED_TILE = 60, 50, 14  # a round of attention; its weights for a set of queries; and each tile's
+_TURN = 30
+_DISPATCH, _PICK = 200, 20  # to make a dispatch table, and for each of its picks
 _SAMPLER = 300  # for the greedy choice, and the grid barrier
 _SELECTION = 250  # for each round of top-k or top-p
 
@@ -88,6 +90,13 @@ class Pace:
             time += count * (max(working, reading) + 2 * costs.sync_us + cold * costs.memory_us)
         pairs = -(-queries * round_up(key, 32) // (2 * self.threads))
         return self.chain(_CACHE + pairs * _QUERY_PAIR) + -(-queries // served) * time
+
+    def turn(self) -> float:
+        """For a token to find its addresses, among several."""
+        return self._on_gpu(_TURN)
+
+    def dispatching(self, picks: int) -> float:
+        return self._on_gpu(_DISPATCH + _PICK * picks) + 3 * self.costs.sync_us
 
     def choosing(self) -> float:
         """The sampler's own work in every step, with its barriers."""

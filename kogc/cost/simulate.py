@@ -79,7 +79,7 @@ def prompt_us(schedule: Schedule, load: float, tokens: int) -> float:
     """For all but the last of so many tokens. Each step is taken to cost what the middle one does."""
     widest = schedule.programs[-1]
     feeding = replace(widest, phases=(*widest.phases[: widest.prompt_phases], widest.phases[-1]))
-    step = _Player(schedule, feeding, Pace(schedule.target, load), max(tokens // 2, 1), ()).steady()
+    step = _Player(schedule, feeding, Pace(schedule.target, load), max(tokens // 2, 1), (), False).steady()
     return math.ceil((tokens - 1) / widest.tokens) * step.time
 
 
@@ -119,7 +119,16 @@ def _rounds(partition: Partition) -> list[list[Task]]:
 class _Player:
     """It plays one token's turns, and counts their work for every token. Experts are taken to be picked evenly."""
 
-    def __init__(self, schedule: Schedule, program: Program, pace: Pace, tokens: int, watched: Sequence[int]) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        program: Program,
+        pace: Pace,
+        tokens: int,
+        watched: Sequence[int],
+        samples: bool = True,
+    ) -> None:
+        self.samples = samples
         self.schedule, self.program, self.target = schedule, program, schedule.target
         self.pace, self.tokens, self.watched = pace, tokens, watched
         self.clock, self.fetched, self.used, self.resumes = (np.zeros(self.target.blocks) for _ in range(4))
@@ -150,7 +159,7 @@ class _Player:
         self.cache_bytes = 0
         for phase in self.program.phases:
             self.token.phases.append({})
-            self._repeats = 1
+            self._repeats: float = 1
             self._spend("maths", self.pace.costs.phase_us)
             for turn, tasks in enumerate(_rounds(phase.partition)):
                 self._tasks(phase, turn, tasks)
@@ -158,12 +167,19 @@ class _Player:
         self.token.spans = [span._replace(start=span.start - start, end=span.end - start) for span in self.token.spans]
         return self.token
 
-    def _repeats_of(self, phase: Phase, instruction: Instruction, before_matmul: bool) -> int:
+    def _repeats_of(self, phase: Phase, instruction: Instruction, in_fill: bool) -> float:
         """How often a task takes an instruction, but for its waiting and its streaming."""
-        if isinstance(instruction, Sample | SignalRoute):
+        tokens, matmul = self.program.tokens, phase.matmul
+        if isinstance(instruction, SignalRoute) or phase.spread:
             return 1
-        again = before_matmul and phase.sharing != "apart" and self.pace.on_gpu  # for each panel
-        return self.program.tokens * (len(phase.matmul.layout.panels()) if again and phase.matmul else 1)
+        if isinstance(instruction, Sample):
+            return tokens if self.samples else 1
+        if not (matmul and in_fill and self.pace.on_gpu and tokens > 1):
+            return -(-tokens * phase.team // self.pace.threads) if phase.team else tokens
+        panels = len(matmul.layout.panels())
+        if phase.sharing == "by expert" and phase.polls_ahead and panels == 1 and matmul.route:
+            return min(tokens, 1 + tokens / matmul.route.size)  # a token's picks lie together, and share an operand
+        return tokens * (1 if instruction is matmul else panels)
 
     def _per_block(self, tasks: Sequence[Task], values: Any) -> Times:
         spread = np.zeros(self.target.blocks)
@@ -173,8 +189,10 @@ class _Player:
     def product(self, phase: Phase, instruction: MatMul, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
         (size, time, rows), tokens = self._one_pass(phase, instruction, turn), self.program.tokens
-        passes, layout, costs = float(tokens if phase.sharing == "apart" else 1), instruction.layout, self.pace.costs
-        if instruction.route and phase.sharing != "apart":
+        passes, layout, costs = 1.0, instruction.layout, self.pace.costs
+        if instruction.route and self.pace.on_gpu and phase.sharing != "by expert":
+            passes = tokens
+        elif instruction.route:
             experts, slots = instruction.dot.experts, instruction.route.size
             passes = max(experts * (1 - max(1 - slots / experts, 0) ** tokens) / slots, 1)
         further = (tokens - passes) * rows * layout.padded * layout.slots * costs.token_instructions
@@ -202,32 +220,38 @@ class _Player:
         if (key := (phase.partition, turn)) not in self._cached:
             self._cached[key] = self._per_block(tasks, 1)
         busy, pace, began = self._cached[key], self.pace, self.clock.copy()
-        before_matmul = True
-        for instruction in (*phase.instructions, *[Sync()] * (not phase.runs_on)):
-            before_matmul &= not isinstance(instruction, MatMul)
+        in_fill = bool(phase.matmul)
+        for place, instruction in enumerate((*phase.instructions, *[Sync()] * (not phase.runs_on))):
             if isinstance(instruction, Append) and is_needless(instruction.node, self.tokens):
                 break
-            self._repeats = self._repeats_of(phase, instruction, before_matmul)
+            is_last, in_team = place == len(phase.instructions), phase.team and not in_fill
+            self._repeats = 1 if is_last and phase.team else self._repeats_of(phase, instruction, in_fill)
+            longer = pace.threads // phase.team if in_team else 1  # for each of a team's threads
+            in_fill &= not isinstance(instruction, MatMul)
+            if in_team and isinstance(instruction, Sync) and not is_last:
+                continue
             if words := polled_words(self.schedule, phase, instruction, self.tokens) * (
                 not isinstance(instruction, Sample)
             ):
                 early = isinstance(instruction, ReceiveRows) and phase.matmul and phase.sharing == "apart"
-                self._receive(awaited(instruction), busy, began if early else None)
-                self._spend("polling", busy * pace.poll(words, len(tasks)))
+                trips = 1 / self._repeats if instruction is phase.matmul and phase.polls_ahead else 1
+                self._receive(awaited(instruction), busy, began if early else None, trips)
+                self._spend("polling", busy * pace.poll(words * min(longer, self.program.tokens), len(tasks)))
             if maths := maths_of(self.schedule, phase, instruction):
-                self._spend("maths", busy * (pace.small(maths.elements, maths.ops) + maths.loads * pace.trip))
+                small = pace.small(maths.elements * longer, maths.ops) + pace.turn() * (self.program.tokens > 1)
+                self._spend("maths", busy * (small + maths.loads * pace.trip))
             self._instruction(phase, instruction, turn, busy)
             for node in published(instruction):
                 latency = pace.link if isinstance(node.op, ops.Exchange) else pace.handoff
                 self.arrives[node] = max(self.arrives.get(node, 0), (self.clock * busy).max() + latency)
 
-    def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None) -> None:
+    def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None, trips: float) -> None:
         """A poll takes a round trip even if its word is there, unless an early poll has seen it."""
         last = max(nodes, key=self.arrives.__getitem__)
         trip = self.pace.trip * (1 if polled_early is None else polled_early < self.arrives[last])
         activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
-        self._spend("polling", busy * trip)
+        self._spend("polling", busy * trip * trips)
 
     def _instruction(self, phase: Phase, instruction: Instruction, turn: int, busy: Times) -> None:
         pace, costs = self.pace, self.pace.costs
@@ -242,6 +266,7 @@ class _Player:
             case SelectRows() if words := polled_words(self.schedule, phase, instruction, self.tokens):
                 self._spend("attention", busy * _SELECTION_ROUNDS * (pace.small(words, 3) + 4 * costs.sync_us))
             case SignalRoute(route):
+                self._spend("maths", pace.dispatching(self.program.tokens * route.size) * (self.program.tokens > 1))
                 self.resumes = np.where(self.fetched >= self.unknown[0][1], self.clock + costs.memory_us, self.resumes)
                 self.unknown.pop([each for each, _ in self.unknown].index(route))
             case MatMul():
@@ -272,11 +297,11 @@ class _Player:
 
     def _grid_barrier(self, instruction: Sample) -> None:
         pace, barriers = self.pace, self.pace.choosing()
-        self._spend("hand-off", self.clock.max() + pace.handoff - self.clock)
+        self._spend("hand-off", self.clock.max() + pace.handoff * self._repeats - self.clock)
         self._spend("polling", pace.poll(4 * self.target.blocks, 1 if instruction.across else self.target.blocks))
         self._spend("maths", barriers)
         if instruction.across:
-            self._spend("collective", pace.link + barriers)
+            self._spend("collective", (pace.link + barriers) * self._repeats)
 
     def _spend(self, activity: Activity, time: Times | float, rate: Times | None = None) -> None:
         """Consumers do something, while producers fill the ring. A CPU prefetches only while it waits or multiplies."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kogc.abi.layout import Layout
+from kogc.abi.layout import Layout, round_up
 from kogc.abi.structs import MOST_DRAFTS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, size_of
@@ -31,10 +31,12 @@ MOST_EXCHANGED_TERMS = 16
 Key = Node | str
 
 # How a step's tokens share a phase's matmul.
-#   apart      Each token takes its turn at the whole phase. Only a route's signal, which then comes last, is for all.
-#   together   Each takes its turn at what comes before the matmul, one pass over the matrices serves all of them, and
-#              each takes its turn at what comes after it. On a GPU, the turns before it come again for each panel.
-#   by expert  The same, for each group of tokens that picked one expert.
+#   apart      There is none to share, or there is one token. Each takes its turn at the whole phase. Only a route's
+#              signal, which then comes last, is for all.
+#   together   Each takes its turn at what comes before the matmul, the matmul serves all of them, and each takes its
+#              turn at what comes after it. On a GPU, the turns before it come again for each panel, and tokens that
+#              add up several experts each have their own pass.
+#   by expert  The same, for each group of the tokens that picked the experts of a task's slot.
 # A turn that has buffers of its own ends in a barrier, since the next token takes them over. So does a shared
 # matmul.
 Sharing = Literal["apart", "together", "by expert"]
@@ -308,6 +310,9 @@ class Phase:
     locals: Mapping[Key, Local]
     sharing: Sharing = "apart"
     runs_on: bool = False  # or else each task ends in a barrier
+    # If not 0, the turns after any matmul go side by side, each with so many threads and its own copy of every buffer.
+    team: int = 0
+    spread: bool = False  # token m takes its turn m blocks further on, where no other task is
 
     @property
     def title(self) -> str:
@@ -316,6 +321,13 @@ class Phase:
     @functools.cached_property
     def matmul(self) -> MatMul | None:
         return next((instruction for instruction in self.instructions if isinstance(instruction, MatMul)), None)
+
+    @property
+    def polls_ahead(self) -> bool:
+        """Whether each token's operand can be asked for while the one before it is put in place."""
+        if self.sharing == "apart" or not (matmul := self.matmul) or self.instructions[0] is not matmul:
+            return False
+        return matmul.direct and not (matmul.norm and set(matmul.norm.gain.axes) & set(self.task_axes))
 
     @property
     def most_rows(self) -> int:
@@ -349,7 +361,8 @@ def operand_skew(target: Target) -> int:
 
 def operand_copies(target: Target, layout: Layout, tokens: int) -> int:
     """CDNA's matrix units take all tokens' operands from one set of registers, so its shared memory holds only one."""
-    return 1 if target.warp_lanes == 64 and layout.format != "f32" else tokens
+    is_held = target.warp_lanes == 64 and layout.format != "f32"
+    return 1 if is_held or (target.producer_warps and layout.slots > 1) else tokens
 
 
 def has_thread_for_each_row(target: Target, partition: Partition, row_set: int) -> bool:
@@ -358,7 +371,7 @@ def has_thread_for_each_row(target: Target, partition: Partition, row_set: int) 
 
 def dispatch_table_bytes(tokens: int, slots: int) -> int:
     """The size of the `DispatchTable` of templates/dispatch.h."""
-    return tokens * slots * (18 + 2 * tokens)
+    return round_up(14 * tokens * slots + 2 * (slots + 1), 4)
 
 
 def own_axis(row_set: int, most: int) -> Axis:
@@ -378,6 +391,22 @@ def is_long_reduction(node: Node) -> bool:
     return size_of(node.op.over) > (
         MOST_EXCHANGED_TERMS if isinstance(node.inputs[0].op, ops.Exchange) else _MOST_TERMS
     )
+
+
+def may_move(instruction: Instruction) -> bool:
+    """Whether another block could take it, since it uses nothing that only its own has kept, and keeps nothing."""
+    if isinstance(instruction, Epilogue):
+        return not (instruction.keeps or instruction.reused)
+    return isinstance(instruction, Receive | ReceiveRows | Compute | MatMul | Sync)
+
+
+def suits_a_team(instruction: Instruction) -> bool:
+    """Whether its results have the same bits however many threads share it, and it leaves nothing for later tokens."""
+    if isinstance(instruction, Compute):
+        return not is_long_reduction(instruction.node) and not isinstance(instruction.node.op, ops.Combine)
+    if isinstance(instruction, Receive):
+        return len(instruction.nodes) == 1
+    return isinstance(instruction, ReceiveRows | Epilogue | Sync | SignalRoute)
 
 
 def is_in_first_warp(instruction: Instruction, axes: Axes | None, lanes: int) -> bool:

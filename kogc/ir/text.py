@@ -50,6 +50,8 @@ def _program(graph: Graph, program: Program) -> Iterator[str]:
     for number, phase in enumerate(program.phases):
         yield from ("", f"phase {number}, {phase.title}: {_tasks(phase)}")
         yield from [f"  # tokens take the matmul {phase.sharing}"] * bool(program.tokens > 1 and phase.matmul)
+        yield from [f"  # their turns go side by side, with {phase.team} threads each"] * bool(phase.team)
+        yield from ["  # each token has its own blocks"] * phase.spread
         yield from (
             f"  {type(instruction).__name__} {_detail(graph, instruction)}".rstrip()
             for instruction in phase.instructions

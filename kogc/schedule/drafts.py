@@ -50,6 +50,8 @@ class Draft:
     shapes: Mapping[Key, Local]  # each buffer, at offset 0
     prologue: Prologue
     sharing: Sharing = "apart"
+    team: int = 0
+    spread: bool = False
 
     @functools.cached_property
     def matmul(self) -> MatMul | None:

@@ -52,9 +52,8 @@ def make_program(drafts: Sequence[Draft], addresses: Addresses, tokens: int, mos
     for number, each in enumerate(drafts):
         draft = add_token_axis(each, tokens, addresses)
         instructions, buffers = lay_out(draft.accesses, draft.shapes, everywhere, room, target.warp_lanes)
-        phases.append(
-            Phase(draft.name, draft.layer, draft.task_axes, draft.partition, instructions, buffers, draft.sharing)
-        )
+        phase = Phase(draft.name, draft.layer, draft.task_axes, draft.partition, instructions, buffers, draft.sharing)
+        phases.append(replace(phase, team=draft.team, spread=draft.spread))
         used = used.after(buffers.values())
         if used.start + least_ring > target.shared_bytes or (
             tokens > 1 and number <= last_write and used.spill > room.spill

@@ -4,12 +4,16 @@ A task's tokens take turns at its instructions, so every sum has the order that 
 wraps within a step needs no further rows. Only a matmul or a route's signal serves them all at once. The turns are then
 cut in two there. The operand and the products get a copy for each token, as resident values and channels do; any other
 value that crosses the cut is worked out again.
+
+A GPU's block is a chain of latencies, and most turns leave most of its warps idle. So where no sum depends on it, the
+turns go side by side, in teams of threads, or on blocks that the phase leaves idle.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from kogc.ir.graph import Node
 from kogc.ir.phases import (
@@ -22,13 +26,17 @@ from kogc.ir.phases import (
     Sharing,
     SignalRoute,
     Store,
+    may_move,
     most_rows,
+    suits_a_team,
 )
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.drafts import Draft
 from kogc.schedule.matmuls import matmul_areas
 from kogc.schedule.prologue import Access
 from kogc.target import Target
+
+_TEAM_BYTES = 2048  # of buffers, beyond which one warp would be slower than the block
 
 
 def most_tokens(drafts: Iterable[Draft], target: Target) -> int:
@@ -43,10 +51,34 @@ def add_token_axis(draft: Draft, tokens: int, addresses: Addresses) -> Draft:
     if isinstance(instruction := draft.accesses[0].instruction, Sample):
         return _with_logits(draft, addresses.resident(1)[instruction.logits])
     if matmul := draft.matmul:
-        sharing = _sharing(draft, matmul, target := addresses.target)
-        return draft if sharing == "apart" else _around(replace(draft, sharing=sharing), matmul, tokens, target)
-    return replace(
-        draft, accesses=sorted(draft.accesses, key=lambda access: isinstance(access.instruction, SignalRoute))
+        return _around(replace(draft, sharing=_sharing(draft, matmul)), matmul, tokens, addresses.target)
+    accesses = sorted(draft.accesses, key=lambda access: isinstance(access.instruction, SignalRoute))
+    teamed = _with_teams(replace(draft, accesses=accesses), accesses, tokens, addresses.target)
+    return teamed if teamed.team else replace(teamed, spread=_may_spread(draft, tokens, addresses.target))
+
+
+def _with_teams(draft: Draft, turn: Sequence[Access], tokens: int, target: Target) -> Draft:
+    """A team has a thread for each row. One of several warps has no barrier of its own, and so no buffers."""
+    instructions = [access.instruction for access in turn]
+    if not target.producer_warps or not all(map(suits_a_team, instructions)):
+        return draft
+    rows = max(
+        (draft.partition.longest[each.row_set] for each in instructions if isinstance(each, Epilogue)), default=1
+    )
+    team, written = max(1 << (rows - 1).bit_length(), target.warp_lanes), {key for each in turn for key in each.writes}
+    size = sum(draft.shapes[key].bytes for key in written)
+    if team >= target.consumer_warps * target.warp_lanes or size > _TEAM_BYTES * (team == target.warp_lanes):
+        return draft
+    copies = {key: draft.shapes[key]._replace(copies=tokens) for key in written}
+    return replace(draft, team=team, shapes={**draft.shapes, **copies})
+
+
+def _may_spread(draft: Draft, tokens: int, target: Target) -> bool:
+    """Whether it has blocks to spare, and keeps nothing in them."""
+    blocks = [task.block for task in draft.partition.tasks]
+    gaps = (later - block for block, later in pairwise([*blocks, blocks[0] + target.blocks]))
+    return (
+        target.producer_warps > 0 and min(gaps) >= tokens and all(may_move(each.instruction) for each in draft.accesses)
     )
 
 
@@ -58,17 +90,9 @@ def _with_logits(draft: Draft, of_decoding: Local) -> Draft:
     return replace(draft, accesses=accesses, shapes={**draft.shapes, "logits": Local(0, of_decoding.bytes)})
 
 
-def _sharing(draft: Draft, matmul: MatMul, target: Target) -> Sharing:
-    if not matmul.route:
-        return "together"
-    stays = any(
-        isinstance(each.instruction, Epilogue) and (each.instruction.keeps or each.instruction.reused)
-        for each in draft.accesses
-    )
-    if draft.task_axes[:1] == matmul.route.axes and not stays:
-        return "by expert"
-    # A GPU's warps add up several experts in one run of sums, whose order only that token's own route can give.
-    return "apart" if target.producer_warps else "together"
+def _sharing(draft: Draft, matmul: MatMul) -> Sharing:
+    moves = all(may_move(each.instruction) for each in draft.accesses)
+    return "by expert" if matmul.route and draft.task_axes[:1] == matmul.route.axes and moves else "together"
 
 
 def _around(draft: Draft, matmul: MatMul, tokens: int, target: Target) -> Draft:
@@ -83,7 +107,8 @@ def _around(draft: Draft, matmul: MatMul, tokens: int, target: Target) -> Draft:
     )
     areas = matmul_areas(matmul, rows, tokens, target)
     shared = replace(shared, writes=tuple(area for area in matmul.areas if area != "sums"), scratch=("sums",))
-    return replace(draft, accesses=[*first, shared, *again, *after], shapes={**draft.shapes, **areas})
+    draft = replace(draft, accesses=[*first, shared, *again, *after], shapes={**draft.shapes, **areas})
+    return _with_teams(draft, [*again, *after], tokens, target)
 
 
 def _making(draft: Draft, accesses: Sequence[Access], nodes: list[Node]) -> list[Access]:

@@ -31,7 +31,9 @@ from kogc.ir.phases import (
     Sync,
     dispatch_table_bytes,
     is_in_first_warp,
+    may_move,
     operand_copies,
+    suits_a_team,
 )
 from kogc.ir.schedule import Program, Schedule
 from kogc.target import Target
@@ -161,10 +163,22 @@ def _check_copies(target: Target, program: Program, phase: Phase) -> None:
         raise ScheduleFault(f"`{phase.title}` signals a route before every token has had its turn")
     if shared and any(isinstance(instruction, LoadState) for instruction in phase.instructions):
         raise ScheduleFault(f"`{phase.title}` reads a state before the token that comes first has written it")
-    if phase.sharing == "by expert" and any(
-        isinstance(s, Epilogue) and (s.keeps or s.reused) for s in phase.instructions
-    ):
+    if (phase.sharing == "by expert" or phase.spread) and not all(map(may_move, phase.instructions)):
         raise ScheduleFault(f"`{phase.title}` keeps rows that another block may work out")
+    if phase.team:
+        _check_teams(target, program, phase)
+
+
+def _check_teams(target: Target, program: Program, phase: Phase) -> None:
+    """Their turns run at the same time, and their barriers are only those of a warp."""
+    turn = phase.instructions[phase.instructions.index(phase.matmul) + 1 :] if phase.matmul else phase.instructions
+    written = (key for each in turn for key, kind in _accesses(program, phase, each, set())[1] if kind == "local")
+    if any(phase.locals[key].copies < program.tokens for key in written):
+        raise ScheduleFault(f"early buffer reuse: `{phase.title}` writes over another token's buffer")
+    rows = (phase.partition.longest[each.row_set] for each in turn if isinstance(each, Epilogue))
+    meets = phase.team > target.warp_lanes and any(isinstance(each, Sync) for each in turn)
+    if meets or max(rows, default=0) > phase.team or not all(map(suits_a_team, turn)):
+        raise ScheduleFault(f"`{phase.title}` needs more than a team of {phase.team} threads for a token")
 
 
 def _check_own_rows(phase: Phase, instruction: Instruction, rows: dict[Node, tuple[int, ...]]) -> None:

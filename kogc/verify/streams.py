@@ -73,7 +73,7 @@ def _consumed(target: Target, program: Program, phase: Phase) -> Numbers | int:
         return np.bincount([task.block for task in phase.partition.tasks], None, target.blocks) * bool(
             instruction.route
         )
-    passes = 1 if phase.sharing == "together" else program.tokens
+    passes = program.tokens if instruction.route else 1
     row_sets = tuple(row_set for _, row_set in instruction.dots)
     return passes * _one_pass(phase.partition, row_sets, instruction.layout, target.blocks, target.piece_bytes)
 

@@ -66,7 +66,7 @@ struct Team {  // all ranks' threads
 struct Patience {};
 
 struct Block {
-  static constexpr int thread = 0;
+  static constexpr int SIZE = 1, thread = 0;
   static constexpr int NAP_MILLISECONDS = 100;
 
   const Launch& launch;

@@ -75,6 +75,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr int SIZE = THREADS;
   static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
@@ -181,6 +182,20 @@ struct Block : Watchdog {
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
     const u32 word = launch.number_of(awaited.word);
     return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+// Some of a block's warps, which take one token's turn as if they were all of it. Only a lone warp can `sync`.
+template <int SIZE_>
+struct Team : Block {
+  static constexpr int SIZE = SIZE_;
+
+  KOG_DEVICE explicit Team(const Block& whole) : Block(whole) {}
+  KOG_DEVICE u32 begin_token(u32 token_) { return Block::begin_token(token_), thread %= SIZE, token; }
+  KOG_DEVICE u32 warp() const { return SIZE > WARP_LANES ? Block::warp() : 0; }
+  KOG_DEVICE void sync() {
+    static_assert(SIZE == WARP_LANES, "the scheduler gave barriers to too large a team");
+    sync_warp();
   }
 };
 

@@ -6,9 +6,9 @@
 namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
+template <int INNER, class B, class Body>
+KOG_DEVICE void each(B& b, u32 count, Body body) {
+  for (u32 flat = b.thread; flat < count; flat += B::SIZE) body(flat / INNER, flat % INNER);
 }
 
 template <class Op, class Term>
@@ -19,9 +19,9 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 }
 
 // As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
+constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS) {
   int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
+  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
 }
 
@@ -71,10 +71,11 @@ KOG_DEVICE void combine(Block& b, float* results, Share share, Mass mass, Other 
 
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
 // round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
-  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
+template <int RESULTS, int COUNT, int K, class B, class Term>
+KOG_DEVICE void find_top_k(B& b, int* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT, B::SIZE), EACH = (COUNT + LANES - 1) / LANES,
+                HELD = EACH <= 16 ? EACH : 0;
+  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += B::SIZE / LANES) {
     const u32 i = first + b.lane() / LANES;
     const auto column = [&](u32 e) { return min(b.thread % LANES + e * LANES, COUNT - 1u); };
     const auto key = [&](u32 e) { return key_of(term(min(i, RESULTS - 1u), column(e))); };

@@ -118,7 +118,7 @@ KOG_DEVICE float product(Block& b, const float* products, u32 row) {
 }
 
 // Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
-template <int MOST, int TOKENS>
+template <int MOST, int TOKENS, bool SEVERAL>
 KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
   b.sync();
   KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
@@ -127,76 +127,139 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
     float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
     product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
   }
-  if constexpr (TOKENS > 1) b.sync();
+  if constexpr (SEVERAL) b.sync();
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
-// take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
-// the barrier is here.
-template <class L, int MOST, bool NORMED = false, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
-                       float* squares, Fill fill) {
-  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
-  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
-  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
-  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
-  using Weights = typename Tile::Weights;
-  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
-  constexpr bool LONE =
-      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
-  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
-  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+// take one panel at a time, from fill(member, operand). For several
+// tokens, its own buffers may lie over `sums`, and the barrier is here.
+template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
+struct MatMul {
+  static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
+  static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  Block& b;
+  const Group& group;
+  int rows;
+  float *operand, *products, *sums, *squares;
+  Fill& fill;
+  u32 warp = b.thread / WARP_LANES;
   u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
-  KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
-    const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
-    KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      const u32 k_tiles = pieces * columns / L::K_TILE;
-      const bool adds = slot + first > 0;
-      typename Tile::Operands operands(b, (char*)operand, members);
-      const auto fill_operands = [&] {
-        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-          fill(member,
-               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
-                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
-          sync_warp();
-          operands.keep(member, k_tiles);
-        }
-      };
-      if constexpr (AHEAD == 0) fill_operands();
-      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
-        Weights ahead[AHEAD + !AHEAD];
-        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
-        if constexpr (AHEAD == SHARE<L>) walk.leave();
-        if constexpr (AHEAD > 0) fill_operands();
-        const auto multiply = [&](int j, const Weights& weights) {
-          tile.multiply(weights, operands, j);  // fault: multiply
-        };
-        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
-          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
-        } else {
-          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
-            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
-          }
-        }
-        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
-        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
-          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
-          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
-          part = adds && !FOLDS ? part + sum : sum;
-        });
-        if constexpr (AHEAD < SHARE<L>) walk.leave();
-        if constexpr (FOLDS)
-          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
+  Arriving<L> arriving = {};
+  bool next_in_place = false;
+
+  // Whether a member's operand is still in place: the one before it was the same token, and each was a run.
+  KOG_DEVICE bool is_in_place(u32 member) const {
+    if constexpr (SOURCE != Source::TOKEN_CHANNEL || !ONE_PANEL || !L::ROUTED || Group::RUN == 1) return false;
+    const u32 before = max(member, 1u) - 1;
+    return member > 0 && group.token(member) == group.token(before) &&
+           group.run_from(member) + group.run_from(before) == 2;
+  }
+
+  // Of a member, which is the first in its run or not, and the last or not.
+  KOG_DEVICE void take(const Operand<L>& panel, u32 member, bool is_first, bool is_last) {
+    using Start = typename Arriving<L>::Start;
+    if constexpr (SOURCE == Source::ANY) {
+      fill(member, panel);
+    } else {
+      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      typename Operand<L>::Values x = {};
+      if (!in_place) arriving.await(b, panel, x);
+      next_in_place = has_next && is_in_place(member + 1);
+      if (has_next && !next_in_place) fill(member + 1, Start{arriving, panel, false});
+      if (!in_place) NORMED ? panel.put_normed(b, x, arriving.gains) : panel.put_all(x);
+      if (in_place && NORMED && b.lane() < 2) {
+        float* const own = panel.squares + b.lane() * CONSUMER_WARPS + warp;
+        *own = own[-2 * CONSUMER_WARPS];
       }
     }
-    if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
-  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
+
+  // One pass over the matrices, for a run of at most TOKENS members.
+  template <int TOKENS>
+  KOG_DEVICE void pass(u32 leader, u32 members) {
+    using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+    using Weights = typename Tile::Weights;
+    // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+    constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
+    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+    float* const own = products + leader * (FOLDS ? MOST : KEPT_ROWS * CONSUMER_WARPS);
+    float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
+    KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
+      const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
+      KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+        const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+        const u32 k_tiles = pieces * columns / L::K_TILE;
+        const bool adds = slot + first > 0;
+        typename Tile::Operands operands(b, (char*)operand, members);
+        const auto fill_operands = [&] {
+          KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+            take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
+                  u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
+                 leader + member, member == 0, member + 1 == members);
+            sync_warp();
+            operands.keep(member, k_tiles);
+          }
+        };
+        if constexpr (AHEAD == 0) fill_operands();
+        KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+          const u32 height = min(TILE_ROWS, rows - row);
+          Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          Weights ahead[AHEAD + !AHEAD];
+          KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+          if constexpr (AHEAD == SHARE<L>) walk.leave();
+          if constexpr (AHEAD > 0) fill_operands();
+          const auto multiply = [&](int j, const Weights& weights) {
+            tile.multiply(weights, operands, j);  // fault: multiply
+          };
+          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+            KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+          } else {
+            KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+              if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+            }
+          }
+          float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : own + row * CONSUMER_WARPS;
+          tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+            float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+            if constexpr (NORMED && IN_HALVES<L>) sum *= scales[(2 * member + 1) * CONSUMER_WARPS + warp];
+            part = adds && !FOLDS ? part + sum : sum;
+          });
+          if constexpr (AHEAD < SHARE<L>) walk.leave();
+          if constexpr (FOLDS)
+            fold_tile<MOST, TOKENS, SEVERAL>(b, parts, members, height, own + row, adds), turn ^= !SEVERAL;
+        }
+      }
+      if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+    }
+  }
+
+  KOG_DEVICE void run() {
+    if constexpr (!SEVERAL || !L::ROUTED) {
+      pass<Group::RUN>(0, SEVERAL ? group.count : 1);
+    } else {
+      KOG_ROLLED for (u32 leader = 0, members; leader < group.count; leader += members) {
+        members = group.run_from(leader);
+        if constexpr (Group::RUN > 1)
+          if (members > 1) {
+            pass<Group::RUN>(leader, members);
+            continue;
+          }
+        pass<1>(leader, 1);  // which most experts take
+      }
+    }
+    if constexpr (SEVERAL && !FOLDS) b.sync();
+  }
+};
+
+template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  MatMul<L, MOST, NORMED, SOURCE, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
 }
 
 }  // namespace kog

@@ -99,14 +99,21 @@ struct Operand {
       KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
     }
   }
-  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
-    auto polls = start_polls<TURNS, WIDTH>(
-        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+  KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
+    return start_polls<TURNS, WIDTH>(
+        from + column(0), [this](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); },
+        starts);
+  }
+  template <class Polls>
+  KOG_DEVICE void await(Block& b, Values& values, Polls polls) const {
     polls.await(b);
 #ifdef KOG_TRACED
     b.tracer().end_poll(b.thread);
 #endif
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+  KOG_DEVICE void put_all(const Values& x) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
   }
 
   // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
@@ -136,8 +143,7 @@ struct Operand {
   }
   KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
     Values x;
-    await(b, x, from);
-    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+    await(b, x, polls_of(from, true)), put_all(x);
   }
   // The same times gain(i), with the sum of the squares.
   template <class Value, class Gain>
@@ -148,7 +154,43 @@ struct Operand {
   template <class Gain>
   KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
     Values x, gains;
-    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+    evaluate(gains, gain), await(b, x, polls_of(from, true)), put_normed(b, x, gains);
+  }
+};
+
+// The polls for a member's panel, which are in flight while the member before it is put in place, or multiplied.
+template <class L>
+struct Arriving {
+  using Panel = Operand<L>;
+  Channel<u32> from = {};
+  u32 words[Panel::TURNS][Panel::WIDTH] = {};
+  typename Panel::Values gains = {};
+
+  // It stands in for the operand in a turn that only receives it.
+  struct Start {
+    Arriving& own;
+    const Panel& panel;
+    bool is_first;  // for these columns, so the gains are not at hand
+
+    KOG_DEVICE void receive(Block&, Channel<u32> from) const {
+      const auto polls = panel.polls_of(own.from = from, true);
+      unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(own.words, i) = at(polls.got, i); });
+    }
+    template <class Gain>
+    KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+      if (is_first) panel.evaluate(own.gains, gain);
+      receive(b, from);
+    }
+  };
+
+  template <class Words>
+  static KOG_DEVICE auto& at(Words& words, int i) {
+    return words[i / Panel::WIDTH][i % Panel::WIDTH];
+  }
+  KOG_DEVICE void await(Block& b, const Panel& panel, typename Panel::Values& values) const {
+    auto polls = panel.polls_of(from, false);
+    unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(polls.got, i) = at(words, i); });
+    panel.await(b, values, polls);
   }
 };
 

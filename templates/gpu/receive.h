@@ -6,21 +6,21 @@
 namespace kog {
 
 // How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT>
+template <int COUNT, int SIZE>
 struct Turns {
-  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
 };
 
 // Puts the slices' values side by side.
 KOG_DEVICE void receive(Block&, float*) {}
-template <class Word, int COUNT, int... OTHERS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
-  using Own = Turns<COUNT>;
-  constexpr u32 STRIDE = THREADS * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+template <class B, class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(B& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT, B::SIZE>;
+  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS, B::SIZE>::EACH) <= POLL_BATCH;
   KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
     const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
     const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
     auto polls = start_polls<Own::BATCH, Own::WIDTH>(
@@ -36,8 +36,8 @@ KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OT
 }
 
 // values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+template <class B, int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   poll<TERMS * MOST>(
       b, rows.count ? TERMS * MOST : 0, rows.from,
       [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },

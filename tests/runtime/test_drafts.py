@@ -196,8 +196,9 @@ def test_what_does_not_fit_is_refused_before_any_weight_is_read(tmp_path, monkey
 def test_a_folder_holds_its_drafter_and_its_defaults(tmp_path, log):
     model, eagle = write_drafter("eagle3", tmp_path)
     options = "--target", "cpu", "--blocks", 2, "--draft", eagle, "--draft-tokens", 3, "--parallel", 2
+    folder = tmp_path / "built"
     for more in ((), ("--check",)):
-        assert cli("compile", model, *options, "-o", folder := tmp_path / "built", *more).exit_code == 0
+        assert cli("compile", model, *options, "-o", folder, *more).exit_code == 0
     assert str(tmp_path) not in (folder / "manifest.json").read_text()
     assert cli("compile", folder, "-o", tmp_path / "again").exit_code == 0
     assert (tmp_path / "again" / "kernel.cpp").read_bytes() == (folder / "kernel.cpp").read_bytes()
