@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kogc.abi.sampling import Sampling
 from kogc.base.errors import KogcError, PromptTooLong, count_of
 from kogc.runtime.backend import Backend, Request, Scope
-from kogc.runtime.worker import Job, Stopped, Worker
+from kogc.runtime.worker import Job, Worker
 
 log = logging.getLogger("kogc")
 T = TypeVar("T")
@@ -168,11 +168,8 @@ class Engine:
                 for token in job.tokens():
                     self.reused_tokens, self.steps = job.reused, job.steps
                     yield (last := token)
-                job.result()
-        except Stopped:
-            if job.cancelled:
-                return
-            raise
+                if job.was_cancelled():
+                    return
         finally:
             job.cancel()
             if last is None:

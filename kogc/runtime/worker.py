@@ -91,11 +91,18 @@ class Job(Generic[T]):
                 token = self._tokens.get(timeout=_WAIT_SECONDS)
             except queue.Empty:
                 if self.cancelled and not self.started:  # it may be far back in the line
-                    raise Stopped from None
+                    return
                 continue
             if token is None:
                 return
             yield token
+
+    def was_cancelled(self) -> bool:
+        """Once its tokens have ended, whether that cut them short. It raises any other cause."""
+        if self.cancelled and (not self.done or isinstance(self._error, Stopped)):
+            return True
+        self.result()
+        return False
 
     def result(self) -> T:
         self.wait()
@@ -106,7 +113,7 @@ class Job(Generic[T]):
     def cancel(self) -> None:
         """Once this returns, the job is using nothing, and never will."""
         self.cancelled = True
-        if self.started and _may_wait():
+        if self.started and not self.done and _may_wait():
             self.wait()
 
     def wait(self) -> None:

@@ -25,6 +25,7 @@ from kogc.verify.streams import check_streams
 
 
 def verify(schedule: Schedule) -> None:
+    _check_memories(schedule)
     for module in schedule.modules:
         check_handoffs(module)
         for program in module.programs:
@@ -32,7 +33,6 @@ def verify(schedule: Schedule) -> None:
             _check_state(module, program)
             check_shared_memory(module, program)
         check_streams(module)
-    _check_memories(schedule)
 
 
 def _check_routes(schedule: Schedule, program: Program) -> None:

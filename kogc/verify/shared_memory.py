@@ -165,6 +165,8 @@ def _check_copies(target: Target, program: Program, phase: Phase) -> None:
         raise ScheduleFault(f"`{phase.title}` reads a state before the token that comes first has written it")
     if (phase.sharing == "by expert" or phase.spread) and not all(map(may_move, phase.instructions)):
         raise ScheduleFault(f"`{phase.title}` keeps rows that another block may work out")
+    if phase.spread and not phase.partition.is_single:
+        raise ScheduleFault(f"`{phase.title}` gives its tokens to other blocks, which take only one task each")
     if phase.team:
         _check_teams(target, program, phase)
 

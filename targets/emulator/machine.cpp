@@ -55,7 +55,7 @@ static void wake(Warp& warp, bool all) {
   warp.ready |= woken, warp.parked ^= woken;
 }
 
-constexpr u64 STACK_BYTES = 6 * 1024 + 64;  // an odd size, so that stack tops fall in different cache sets
+constexpr u64 STACK_BYTES = 10 * 1024 + 64;  // an odd size, so that stack tops fall in different cache sets
 
 // Runs a warp's lanes back to back, for a random while. NVIDIA's lanes are independent, so they take either order.
 static bool run(Warp& warp, bool may_wake) {

@@ -39,6 +39,7 @@ def test_run_streams_text_to_stdout_and_speed_to_stderr(folder):
     assert "tokens/s" in result.stderr
     report = json.loads(succeed(*command, "--json").stdout)
     assert report.pop("tokens_per_s") > 0
+    assert report.pop("tokens_per_step") >= 1
     assert report.pop("method") == "measured"
     assert report == {"text": result.stdout[:-1], "tokens": tokens, "prompt_tokens": 6, "finish_reason": "max_tokens"}
 

@@ -62,8 +62,9 @@ def test_kernel(folder, cell, tmp_path):
         prompt, again = (len(tokens) - 3, len(tokens)) if on_cpu else (3, 2)
         assert next(engine.generate(tokens[:prompt])) == found[prompt - 1].argmax()
         assert np.array_equal(engine.logits(tokens[:again]), found[:again])
-        if drafts := min(engine._backend.manifest.most_drafts, 6 if on_cpu else 3):
-            assert_drafts_change_nothing(engine, golden(folder)[0][: 60 if on_cpu else 18], drafts)
+        length, drafts = (60, 6) if on_cpu and engine.context >= 96 else (18, 3)
+        if drafts := min(engine._backend.manifest.most_drafts, drafts):
+            assert_drafts_change_nothing(engine, (3 * golden(folder)[0])[:length], drafts)
 
 
 def pairs(cells):

@@ -99,7 +99,7 @@ def test_threads_extend_and_fork_one_another_s_texts(parallel):
         texts.append(prompt + made)
         return prompt, made, stream.reused_tokens
 
-    with kogc.load(CASES / "qwen3_next", blocks=2, parallel=parallel) as engine, ThreadPoolExecutor(12) as pool:
+    with kogc.load(CASES / "qwen3_next", blocks=2, parallel=parallel) as engine, ThreadPoolExecutor(parallel + 2) as pool:
         answers = list(pool.map(ask, range(80)))
     assert sum(reused for *_, reused in answers) > 200
     with kogc.load(CASES / "qwen3_next", blocks=2, draft="off") as plain:
@@ -134,6 +134,6 @@ def test_one_request_s_overflow_ends_no_other(tmp_path):
         engine._worker.submit(engine._worker.job(lambda job: gate.wait()))
         streams = [engine.submit(prompt, 100) for prompt in ([0], [1, 2, 9], [2])]
         gate.set()
-        with pytest.raises(kogc.KogcError, match="a logit is NaN"):
+        with pytest.raises(kogc.KogcError, match="a key or a value is NaN"):
             list(streams[1])
         assert [list(streams[i]) for i in (0, 2)] == [[(first + i) % 4 for i in range(1, 101)] for first in (0, 2)]

@@ -31,15 +31,19 @@ TARGETS = [
     ("cpu", 1), ("cpu", 2), pytest.param("mi300x", 2, marks=emulated),
     *(pytest.param(*grid, marks=[emulated, pytest.mark.full]) for grid in (("h200", 1), ("h200", 2), ("mi300x", 1))),
 ]  # fmt: skip
-# Token t is followed by t + 1. A row that is given token 9 has no finite logit.
+# Token t is followed by t + 1. A row that is given token 9 has a key that no cache can hold.
 COUNTER = """
 params: {vocab: 10, dim: 8}
 weights:
   embed: embed [vocab, dim]
   head: head [vocab] <- [dim]
+state:
+  K: cache [context, dim]
 decode: |
+  x = embed[token]
+  K.append(x * sqrt(8 - token))
   next = (token + 1) % 4 if token < 4 else 3
-  logits = 0.001 * (head @ embed[token]) + 100 * (index(vocab) == next) + sqrt(8 - token)
+  logits = 0.001 * (head @ attend(x, K, K, over=dim)) + 100 * (index(vocab) == next)
 """
 
 
@@ -107,7 +111,7 @@ def test_a_draft_that_is_out_of_range_ends_no_request(counter):
             patch.setattr(kogc.runtime.batch.Batch, "_suspect", lambda *given: suspected.append(suspect(*given)))
             assert list(engine.generate(prompt, 30)) == expected
         assert suspected
-        with pytest.raises(kogc.KogcError, match="a logit is NaN"):
+        with pytest.raises(kogc.KogcError, match="a key or a value is NaN"):
             list(engine.generate([9], 3))
 
 
@@ -202,7 +206,7 @@ def test_a_folder_holds_its_drafter_and_its_defaults(tmp_path, log):
     assert str(tmp_path) not in (folder / "manifest.json").read_text()
     assert cli("compile", folder, "-o", tmp_path / "again").exit_code == 0
     assert (tmp_path / "again" / "kernel.cpp").read_bytes() == (folder / "kernel.cpp").read_bytes()
-    answers = []
+    answers, logging.getLogger("kogc").propagate = [], True
     for draft, drafter in ((eagle, LEARNED), ("auto", LOOKUP), ("off", 0)):
         with kogc.load(folder, model, draft=draft, prebuilt=True) as engine:
             sharing = engine._backend.sharing

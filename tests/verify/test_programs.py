@@ -59,7 +59,10 @@ def another_cache(phase):
             "another",
         ),
         ("router", with_local("products", lambda own: own["products"]._replace(copies=2)), "another token's"),
-        ("down", lambda phase: replace(phase, sharing="together"), "another token's"),
+        ("wo", lambda phase: replace(phase, team=4), "more than a team of 4"),
+        ("route", lambda phase: replace(phase, team=128), "more than a team of 128"),
+        ("attention", lambda phase: replace(phase, team=64), "another token's"),
+        ("attention", lambda phase: replace(phase, spread=True), "another block may work out"),
     ],
 )
 def test_a_fault_in_a_phase(good, name, change, message):
