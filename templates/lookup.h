@@ -11,7 +11,7 @@ constexpr u32 LENGTH_SHIFT = 24;
 // This thread's best, among its share of the positions.
 KOG_DEVICE u32 own_match(Block& b, u32* text, int newest, u32 last) {
   u32 best = 0;
-  KOG_ROLLED for (int first = b.index * THREADS; first < newest; first += BLOCKS * THREADS) {
+  KOG_ROLLED for (int first = b.index * THREADS; first_lane(first < newest); first += BLOCKS * THREADS) {
     const int at = first + b.thread;
     if (load_word(text + min(at, newest)) != last || at >= newest) continue;
     u32 length = 1, agrees = 1;
@@ -40,8 +40,9 @@ KOG_RARE void look_up(Block& b, u32 sequence) {
   // A match that runs into the text's end repeats. After a time-out it could be anywhere.
   const u32 after = min(best % (1 << LENGTH_SHIFT) + 1, u32(newest)), period = newest + 1 - after;
   const u32 drafts = drafts_wanted(b.launch, s, (best >> LENGTH_SHIFT) % LEVELS);
-  KOG_ROLLED for (u32 i = b.thread; i < drafts; i += THREADS) {
-    current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
+  KOG_ROLLED for (u32 done = 0; done < MOST_DRAFTS; done += THREADS) {
+    if (const u32 i = done + b.thread; i < drafts)
+      current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
   }
   if (b.thread == 0) s.drafts = drafts;
 }

@@ -203,10 +203,10 @@ struct Sampler : Logits {
     const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
     const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
-    u32 id = rows.begin;
+    u32 id = rows.begin, is_bad = 0;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
-      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
+      is_bad |= !(score < infinity());  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
@@ -216,6 +216,7 @@ struct Sampler : Logits {
       }
       if (score > best) best = score, id = rows.begin + r;
     }
+    if (__builtin_expect(is_bad, 0)) b.reject(BAD_LOGIT);
     return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
@@ -259,13 +260,13 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. After any other step, fences make all words visible, and
-  // a learned drafter's carries too. So they do after every second step where the next may poll other words: if it may
-  // have drafts, or a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
+  // a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
-    const bool is_plain = !current.program && current.samples && b.launch.drafter != LEARNED;
-    const bool fences = first_lane(b.token == 0 && (!is_plain || ((SKIPS_POLLS || b.launch.drafter) && b.step % 2)));
+    const bool is_plain = !current.program && current.samples && !b.launch.drafter;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || (SKIPS_POLLS && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
     b.sync();                             // so that any warp's time-out is in this block's arrival
     if (fences) fence_words(), b.sync();  // fault: fence
