@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from kogc.codegen.caches import CacheInstructions
-from kogc.codegen.loops import rows_of
+from kogc.codegen.loops import first_row
 from kogc.codegen.symbols import Symbols, labelled
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
@@ -73,7 +73,7 @@ class InstructionWriter(CacheInstructions):
                 return [self._receive(instruction.nodes)]
             case ReceiveRows(total=Node() as sum_):
                 name = self.symbols.registers[sum_] = self.symbols.fresh(sum_)
-                terms, rows = self._rows[instruction.node], rows_of(instruction.row_set, "count")
+                terms, rows = self._rows[instruction.node], self._row_count(instruction.row_set)
                 return [Let("const float", name, call("total_of", "b", terms, rows))]
             case ReceiveRows():
                 return [call("receive_rows", "b", self.symbols.local(instruction.node), self._rows[instruction.node])]
@@ -120,12 +120,12 @@ class InstructionWriter(CacheInstructions):
     def _open_rows(self, instruction: ReceiveRows, streams: bool) -> list[Statement]:
         node, most = instruction.node, self.phase.partition.longest[instruction.row_set]
         terms = self.schedule.channels[node].axes[:1] if instruction.total else self.phase.locals[node].axes[:-1]
-        each, begin = size_of(instruction.axes), call("u32", rows_of(instruction.row_set, "begin"))
+        each, begin = size_of(instruction.axes), call("u32", first_row(instruction.row_set))
         first = self._slice(
             node, (*terms, *instruction.axes), Binary(begin, "%", each) if self.phase.task_axes else begin
         )
         name = self._rows[node] = self.symbols.fresh(f"{self.schedule.graph.name(node)} rows")
-        rows = call(templated("row_span", size_of(terms), each, most), first, rows_of(instruction.row_set, "count"))
+        rows = call(templated("row_span", size_of(terms), each, most), first, self._row_count(instruction.row_set))
         if instruction.total:
             return [Let("auto", name, call("start_total", "b", rows))]
         return [Let("auto", name, rows), *[call("prefetch_rows", "b", name)] * streams]
@@ -144,9 +144,9 @@ class InstructionWriter(CacheInstructions):
         values = {node: scope.read(node, at, "float") for node in instruction.early}
         names = {node: self.symbols.fresh(node) for node in instruction.early}
         self._early |= {(instruction.row_set, node): name for node, name in names.items()}
-        row = Let("const Count", "row", total(rows_of(instruction.row_set, "begin"), self._row_thread()))
+        row = Let("const Count", "row", total(first_row(instruction.row_set), self._row_thread()))
         loads = row, *scope.statements, *(Assign(names[node], value) for node, value in values.items())
-        has_row = Binary(self._row_thread(), "<", call("u32", rows_of(instruction.row_set, "count")))
+        has_row = Binary(self._row_thread(), "<", call("u32", self._row_count(instruction.row_set)))
         return [*(Let("float", name, 0) for name in names.values()), If(has_row, loads)]
 
     def tokens(self, instruction: MatMul, most: int) -> Expression:
@@ -164,6 +164,9 @@ class InstructionWriter(CacheInstructions):
         )
         return call(templated("RoutedTokens", most, slots), "b", total(first, slot))
 
+    def _rows_of(self, dots: Iterable[tuple[Node, int]]) -> Expression:
+        return total(*(self._row_count(row_set) for _, row_set in dots))
+
     def matmul(self, instruction: MatMul, group: Expression, fill: Statements) -> list[Statement]:
         norm, member = instruction.norm, "" if self.phase.sharing == "apart" else " member"
         areas = [*map(self.symbols.local, instruction.areas), *["nullptr"] * (not norm)]
@@ -176,7 +179,10 @@ class InstructionWriter(CacheInstructions):
             )
         function = templated("matmul", "Weights", self.phase.most_rows, *flags)
         filling = Lambda(f"u32{member}, auto operand", fill)
-        return [_weights_type(instruction), call(function, "b", group, _row_count(instruction.dots), *areas, filling)]
+        return [
+            _weights_type(instruction),
+            call(function, "b", group, self._rows_of(instruction.dots), *areas, filling),
+        ]
 
     def fill(self, instruction: MatMul) -> Statement:
         source, over, norm = instruction.source, instruction.dot.over, instruction.norm
@@ -186,7 +192,7 @@ class InstructionWriter(CacheInstructions):
         return call(f"operand.fill{suffix}", "b", self._element(source, over, instruction.layout.columns), *gain)
 
     def _epilogue(self, instruction: Epilogue) -> Statement:
-        symbols, in_block = self.symbols, total(rows_of(instruction.row_set, "base"), "r")
+        symbols, in_block = self.symbols, total(f"task.rows[{instruction.row_set}].base", "r")
         scope, at = self._enter(self._over("row", instruction.axes))
         counted = self._own_axis(instruction)
         at[counted] = variable("r", counted.size)
@@ -198,7 +204,7 @@ class InstructionWriter(CacheInstructions):
                 own[node] = own[node.inputs[0]]
             elif isinstance(node.op, ops.Dot):
                 before = dots[: dots.index((node, instruction.row_set))]
-                index = total(_row_count(before), "r") if before else "r"
+                index = total(self._rows_of(before), "r") if before else "r"
                 value: Expression = call(
                     templated("product", self.phase.most_rows), "b", symbols.local("products"), index
                 )
@@ -208,7 +214,7 @@ class InstructionWriter(CacheInstructions):
                 arguments = [own[each] if each in own else scope.read(each, at, "float") for each in node.inputs]
                 value = arguments[0] if isinstance(node.op, ops.Relay) else scope.apply(node, arguments)
                 own[node] = scope.bind(node, value)
-        body = [Let("const Count", "row", total(rows_of(instruction.row_set, "begin"), "r")), *scope.statements]
+        body = [Let("const Count", "row", total(first_row(instruction.row_set), "r")), *scope.statements]
         from_here = Binary("b.launch.rank", "*", size_of(instruction.axes))
         for node in sorted(instruction.sends, key=lambda node: isinstance(node.op, ops.Exchange)):
             word = total(from_here, "row") if isinstance(node.op, ops.Exchange) else "row"
@@ -217,7 +223,7 @@ class InstructionWriter(CacheInstructions):
             row = symbols.of_token("kept_on" if symbols.program.drafts else "kept")
             body.append(call("store_carry", total(row, flatten(node.axes, at)), own[node]))
         body += [Assign(Element(symbols.resident(node), in_block), own[node]) for node in instruction.keeps]
-        count = call("Count", rows_of(instruction.row_set, "count"))
+        count = call("Count", self._row_count(instruction.row_set))
         if has_thread_for_each_row(self.schedule.target, self.phase.partition, instruction.row_set):
             return If(Binary("r", "<", count), tuple(body), Let("const Count", "r", self._row_thread()))
         return self._strided("r", count, body)
@@ -245,7 +251,3 @@ def _weights_type(instruction: MatMul) -> Statement:
     sizes |= {"scaled": layout.scaled} if layout.scaled or instruction.route else {}
     sizes |= {"slots": layout.slots, "group": layout.group} if instruction.route else {}
     return Using("Weights", labelled("Layout", layout.format, **sizes))
-
-
-def _row_count(dots: Iterable[tuple[Node, int]]) -> Expression:
-    return total(*(rows_of(row_set, "count") for _, row_set in dots))

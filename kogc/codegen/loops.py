@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from kogc.codegen.expressions import Expressions
 from kogc.codegen.symbols import C_TYPES, Symbols
 from kogc.ir.axes import Axes, Axis, size_of, without
-from kogc.ir.code import Binary, Expression, For, Let, Statement, call, parts_of, total
+from kogc.ir.code import Binary, Expression, For, If, Let, Statement, call, parts_of, total
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
 from kogc.ir.phases import Epilogue, own_axis
@@ -21,8 +21,8 @@ def vector_index(size: int) -> Index:
     return flatten((high, low), {high: variable("i", high.size), low: variable("j", VECTOR)})
 
 
-def rows_of(row_set: int, member: str) -> str:
-    return f"task.rows[{row_set}].{member}"
+def first_row(row_set: int) -> str:
+    return f"task.rows[{row_set}].begin"
 
 
 class Loops:
@@ -33,8 +33,16 @@ class Loops:
         # Compilers lift what they can out of a loop over tasks, and then spill it, so there is one only where needed.
         self.one_task = self.phase.partition.is_single and not symbols.in_turn
 
-    def _strided(self, counter: str, count: Expression, body: Iterable[Statement]) -> For:
+    def _row_count(self, row_set: int) -> Expression:
+        """Where all tasks have the same, a tile's addresses are constants."""
+        return self.phase.partition.common[row_set] or f"task.rows[{row_set}].count"
+
+    def _strided(self, counter: str, count: Expression, body: Iterable[Statement]) -> Statement:
         start, threads = Let("Count", counter, "b.thread"), "b.SIZE" if self.in_team else "THREADS"
+        target = self.schedule.target
+        size = self.phase.team if self.in_team else target.consumer_warps * target.warp_lanes
+        if isinstance(count, int) and count <= size:  # compilers do not see that one turn is enough
+            return If(Binary(counter, "<", count), tuple(body), start)
         return For(start, Binary(counter, "<", count), Binary(counter, "+=", threads), tuple(body))
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
@@ -42,13 +50,12 @@ class Loops:
         scope, at = Expressions(self.symbols), dict[Axis, Index]()
         for index, axes in ((variable("task.item", size_of(self.phase.task_axes)), self.phase.task_axes), *loops):
             at |= scope.place(index, axes)
-        for (
-            instruction
-        ) in self.phase.instructions:  # a loop over the task's own rows is also somewhere along the rows' axes
+        # A loop over the task's own rows is also somewhere along the rows' axes.
+        for instruction in self.phase.instructions:
             if isinstance(instruction, Epilogue) and (own := self._own_axis(instruction)) in at:
                 axes = without(instruction.axes, self.phase.task_axes)
-                first = Binary(call("u32", rows_of(instruction.row_set, "begin")), "%", size_of(axes))
-                last = call("max", Binary(rows_of(instruction.row_set, "count"), "-", 1), 0)
+                first = Binary(call("u32", first_row(instruction.row_set)), "%", size_of(axes))
+                last = call("max", Binary(self._row_count(instruction.row_set), "-", 1), 0)
                 row = total(first, call("min", call("int", at[own]), last))
                 at |= scope.place(scope.index("row", row, size_of(axes)), axes)
         return scope, at

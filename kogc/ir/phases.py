@@ -69,6 +69,14 @@ class Partition:
         return tuple(most_rows(self, (row_set,)) for row_set in range(len(self.bounds)))
 
     @functools.cached_property
+    def common(self) -> tuple[int, ...]:
+        """For each row set, the rows that every task has, or 0 if they differ."""
+        return tuple(
+            most * all(task.rows[row_set].length == most for task in self.tasks)
+            for row_set, most in enumerate(self.longest)
+        )
+
+    @functools.cached_property
     def is_single(self) -> bool:
         """Whether no block has more than one task."""
         return len({task.block for task in self.tasks}) == len(self.tasks)

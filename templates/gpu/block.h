@@ -134,9 +134,10 @@ struct Block : Watchdog {
     value = across_lanes<Op, WARP_LANES>(value);
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
+    value = by_warp[thread % CONSUMER_WARPS];
+    if constexpr (sizeof(T) == 8) return across_lanes<Op, WARP_LANES>(value);  // only maxima are so wide
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
-                 [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(value), [](u32 bits) { return first_lane(bits); });
   }
 
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.

@@ -99,7 +99,10 @@ def test_threads_extend_and_fork_one_another_s_texts(parallel):
         texts.append(prompt + made)
         return prompt, made, stream.reused_tokens
 
-    with kogc.load(CASES / "qwen3_next", blocks=2, parallel=parallel) as engine, ThreadPoolExecutor(parallel + 2) as pool:
+    with (
+        kogc.load(CASES / "qwen3_next", blocks=2, parallel=parallel) as engine,
+        ThreadPoolExecutor(parallel + 2) as pool,
+    ):
         answers = list(pool.map(ask, range(80)))
     assert sum(reused for *_, reused in answers) > 200
     with kogc.load(CASES / "qwen3_next", blocks=2, draft="off") as plain:
