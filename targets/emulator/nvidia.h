@@ -42,6 +42,7 @@ KOG_IN_REGISTERS void emulated_mma(emu::Warpwide kind, float (&d)[4], const Quad
 inline void mma_bf16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
   emulated_mma(emu::Warpwide::MMA_BF16, d, a, b0, b1);
 }
+inline u32 any_bits() { return ~0u; }  // NaNs
 inline void mma_f16(float (&d)[4], const Quad& a, u32 b0, u32 b1) {
   emulated_mma(emu::Warpwide::MMA_F16, d, a, b0, b1);
 }

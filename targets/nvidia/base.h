@@ -52,6 +52,12 @@ KOG_DEVICE u32 opaque(u32 value) {
   return value;
 }
 KOG_DEVICE u32 opaque_uniform(u32 value) { return opaque(value); }
+// Whatever a register holds, at no cost.
+KOG_DEVICE u32 any_bits() {
+  u32 value;
+  asm volatile("" : "=r"(value));
+  return value;
+}
 // The kernel's argument. Instructions read it straight from the constant bank, so it takes no registers.
 template <class T>
 KOG_DEVICE const T& reread(const T& argument) {

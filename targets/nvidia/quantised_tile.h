@@ -72,7 +72,10 @@ struct QuantisedTile {
         KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
           const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
                     *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
-          mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4],
+          const auto below = [&](int i) {
+            return first + 1 < EIGHTS ? bottom[i] : any_bits();
+          };  // whose sums are unread
+          mma_f16(d, {{top[0], below(0), top[1], below(1)}}, x[pair / 4].word[pair % 4],
                   x[pair / 4].word[pair % 4 + 1]);
         }
         KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {

@@ -33,6 +33,8 @@ struct Tile {
   u32 members, own[HALVES], stride;
 
   KOG_DEVICE Tile(u32 rows, u32 members_, u32 lane) : members(members_), stride(32 * rows) {
+    // This changes no value. But where ptxas knows a short tile's stride to be uniform, it copies it for each address.
+    if constexpr (HALVES == 1) stride = 32 * min(rows, opaque(lane) | 32);
     KOG_UNROLL for (int h = 0; h < HALVES; ++h) own[h] = (lane / 16 * rows + min(16 * h + lane % 16, rows - 1)) * 16;
   }
 
