@@ -29,7 +29,8 @@ struct QuantisedTile {
       this->bytes = bytes, this->warp = b.warp(), this->own_member = 2 * couple_of(b.lane()) + b.lane() / 8 % 2;
     }
     KOG_DEVICE void keep(u32 member, u32 k_tiles) {
-      HeldOperands<L, 4>::keep(member, k_tiles, [&](int j, Quad(&x)[4]) { own.load(j, x); });
+      HeldOperands<L, 4>::keep(member, k_tiles,
+                               [&](int j, Quad(&x)[4]) { unrolled<4>([&](int i) { x[i] = own.load(j, i); }); });
     }
   };
 

@@ -13,6 +13,8 @@ struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   static constexpr int EIGHTS = (ROWS + 7) / 8;
+  // Each token's products are a chain, so this many go side by side. Missing members repeat the last.
+  static constexpr u32 ABREAST = TOKENS < 2 ? TOKENS : 2;
   struct Eight {
     Quad codes[KTile::UNITS];
     u32 scale;
@@ -64,23 +66,26 @@ struct QuantisedTile {
           Codes::decode(eight.codes[word / 4].word[word % 4], a[r][word]);
         }
       }
-      KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
-        if (m > 0 && m >= members) break;
-        Quad x[4];
-        operands.own.load(j, x, m * Operands::APART);
-        float d[4] = {};
-        KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
-          const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
-                    *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
-          const auto below = [&](int i) {
-            return first + 1 < EIGHTS ? bottom[i] : any_bits();
-          };  // whose sums are unread
-          mma_f16(d, {{top[0], below(0), top[1], below(1)}}, x[pair / 4].word[pair % 4],
-                  x[pair / 4].word[pair % 4 + 1]);
+      KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
+        if (done > 0 && done >= members) break;
+        float d[ABREAST][4] = {};
+        KOG_UNROLL for (u32 each = 0; each < 4 * ABREAST; ++each) {
+          const u32 m = each % ABREAST, quad = each / ABREAST;
+          const Quad x = operands.own.load(j, quad, (done + (m > 0 && done + m < members)) * Operands::APART);
+          KOG_UNROLL for (int i = 0; i < 4; i += 2) {
+            const int word = (4 * quad + i) / Codes::PAIRS, pair = (4 * quad + i) % Codes::PAIRS;
+            const u32 *top = a[0][word] + pair, *bottom = a[1][word] + pair;
+            const auto below = [&](int k) {
+              return first + 1 < EIGHTS ? bottom[k] : any_bits();
+            };  // its sums are unread
+            mma_f16(d[m], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+          }
         }
-        KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
-          float& sum = sums[m][first + r];
-          sum = fused(scales[r], fused(high_unit(f16()), d[2 * r], d[2 * r + 1]), sum);
+        KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
+          KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
+            float& sum = sums[done + m][first + r];
+            sum = fused(scales[r], fused(high_unit(f16()), d[m][2 * r], d[m][2 * r + 1]), sum);
+          }
         }
       }
     }

@@ -52,10 +52,9 @@ struct QuantisedKTile {
                 opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
           stride(opaque(wanted)) {}
 
-    // Of the warp's jth k-tile. `further` is the way to another token's operand.
-    KOG_DEVICE void load(int j, Quad (&x)[4], u32 further = 0) const {
-      const char* const own = first + stride * (j * SharedOperands<L>::ROUND_BYTES + further);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)own)[8 * i];
+    // One of the four of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE Quad load(int j, u32 quad, u32 further = 0) const {
+      return ((const Quad*)(first + stride * (j * SharedOperands<L>::ROUND_BYTES + further)))[8 * quad];
     }
   };
 };
