@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kogc.abi.structs import HEAD_DRAFTER, LEARNED
+from kogc.abi.structs import LEARNED
 from kogc.base.errors import OutOfRange
 from kogc.runtime.backend import Request
 from kogc.runtime.drafts import Drafts
@@ -65,7 +65,11 @@ class Batch:
             member.job.check()
 
     def _has_room(self) -> bool:
-        return len(self._members) < self._kernel.sharing.parallel
+        return len(self._members) < self._kernel.sharing.parallel and not any(map(self._lacks_drafter, self._members))
+
+    def _lacks_drafter(self, member: _Member) -> bool:
+        """A suspect's launches leave the drafter's caches with older rows, which no other request may get."""
+        return member.alone_until > 0 and self._kernel.sharing.drafter == LEARNED
 
     def _add(self, job: Job[Any]) -> None:
         request: Request = job.request
@@ -87,6 +91,8 @@ class Batch:
     def _end(self, member: _Member, error: BaseException | None) -> None:
         if member.held:
             member.held.is_busy = False
+            if self._lacks_drafter(member):
+                member.held.cut(0)
         self._members.remove(member)
         member.job.end(error)
 
@@ -96,10 +102,7 @@ class Batch:
         member.held, member.pauses, held.is_busy = held, tuple(pauses), True
         text.state, text.read, text.first_sampled = held.state, len(held.tokens), text.known - 1
         member.job.reused = member.job.reused if member.alone_until else text.read
-        # A head's row takes the token after its own, so the last one that is reused is made again if it can be.
-        learned = kernel.manifest.learned
-        if text.read and kernel.sharing.drafter == LEARNED and learned and learned.kind == HEAD_DRAFTER:
-            text.read -= sequences.goes_back_freely
+        text.read = max(text.read - sequences.rows_made_again, 0)
         text.upload(kernel)
         self._keep(member, len(held.tokens))
 

@@ -80,6 +80,7 @@ class Run:
     ) -> None:
         """Until a text ends, or it is stopped. `outputs` are each rank's `logits` or `draft_logits`."""
         kernel, texts = self._kernel, self._texts
+        assert all(text.read < text.end for text in texts), "a kernel's first step is never empty"
         # A drafter may take a step to catch up with each of the model's, one for each draft, and one at the end.
         each = 2 * len(texts) + self._drafts.most + 1 if self._drafts.drafter == LEARNED else 1
         first_tag = kernel.take_tags(each * sum(text.end - text.read for text in texts) + each - 1)

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.abi.manifest import Manifest, Region
+from kogc.abi.structs import HEAD_DRAFTER, LEARNED
 from kogc.base.errors import KogcError
 from kogc.runtime.backend import Scope
 from kogc.runtime.device import Memory
@@ -67,8 +68,9 @@ class Held:
 class _Boundaries:
     """The lengths at which a sequence may be shared. No request can move those of another."""
 
-    def __init__(self, tokens: Tokens, scope: Scope | None) -> None:
-        self._tokens, self._block = tokens, BLOCK if scope else 1
+    def __init__(self, tokens: Tokens, scope: Scope | None, holds_next: bool = False) -> None:
+        """With `holds_next`, a state also depends on the token after its last, which another client must not get."""
+        self._tokens, self._block, self._holds_next = tokens, BLOCK if scope else 1, holds_next and bool(scope)
         self._turns = np.flatnonzero(np.isin(tokens, scope.turn_ends if scope else ()))
 
     def floor(self, length: int) -> int:
@@ -78,7 +80,8 @@ class _Boundaries:
         """Both must end a turn, or a guess could bring its own end. But an answer's last token is never held."""
         most = min(len(held), len(self._tokens))
         common = int(next(iter(np.flatnonzero(held[:most] != self._tokens[:most])), most))
-        return self._last(common, common - (common < len(held)))
+        before = common - (common < len(held))
+        return self._last(max(before, 0) if self._holds_next else common, before)
 
     def _last(self, block: int, turn: int) -> int:
         return max(block - block % self._block, int(self._turns[self._turns <= turn].max(initial=0)))
@@ -96,6 +99,8 @@ class Sequences:
         self._ranks, self._versions, state_bytes = ranks, sharing.versions, manifest.sizes.state
         self._lasting = [region for region in manifest.regions if region.tokens >= manifest.context]
         self._volatile = [region for region in manifest.regions if region.tokens < manifest.context]
+        learned = sharing.drafter == LEARNED and manifest.learned
+        self._has_head = bool(learned and learned.kind == HEAD_DRAFTER)
         self._unwrapped = min((region.tokens for region in self._volatile), default=manifest.context)
         *self._packed, self._snapshot_bytes = accumulate((region.bytes for region in self._volatile), initial=0)
         self._held, self._clock = [Held(self._allocate(state_bytes)) for _ in range(sharing.parallel)], 0
@@ -109,8 +114,9 @@ class Sequences:
                     self._held[number].spare_snapshots = [i * self._snapshot_bytes for i in range(snapshots)]
 
     @property
-    def goes_back_freely(self) -> bool:
-        return not self._volatile
+    def rows_made_again(self) -> int:
+        """A head's row takes the token after its own, so the last one that is reused is made again if it can be."""
+        return self._has_head and not self._volatile
 
     def fresh(self) -> Held:
         """A state to compute in, which is worth nothing afterwards."""
@@ -124,7 +130,7 @@ class Sequences:
 
         The prompt's last token is always left.
         """
-        boundaries, fed = _Boundaries(prompt, scope), len(prompt) - 1
+        boundaries, fed = _Boundaries(prompt, scope, self._has_head and not self.rows_made_again), len(prompt) - 1
         shared = {each: min(boundaries.shared_with(each.tokens), fed) * (each.scope == scope) for each in self._held}
         options = [(*self._resumable(held, common), held) for held, common in shared.items()]
         length, snapshot, source = max(options, key=lambda option: (option[0], -option[2].prompt_length))

@@ -75,6 +75,19 @@ def test_a_draft_model_s_own_windows_and_states_go_back(name, target, tp, tmp_pa
     assert np.array_equal(found[made, 0], expected[made])
 
 
+def test_a_head_s_row_for_another_client_s_next_token_is_not_reused(tmp_path):
+    """With a recurrent state it cannot be made again, so a block is shared only if the token after it is too."""
+    model, draft = write_drafter("qwen3_next", tmp_path)
+    first = golden(CASES / "qwen3_next")[0][:66]
+    with load(model, "cpu", 1, draft=draft) as engine:
+        engine.eos_tokens, reused = set(), []
+        for shared in (64, 65):
+            for prompt in (first, [*first[:shared], (first[shared] + 1) % engine.vocab, 3]):
+                list(engine.generate(prompt, 2, scope=str(shared)))
+            reused.append(engine.reused_tokens)
+    assert reused == [0, 64]
+
+
 def test_a_drafter_reads_a_long_prompt_in_several_steps_and_goes_on_from_a_reused_one(tmp_path):
     model, draft = write_drafter("deepseek_v3", tmp_path)
     text = golden(CASES / "deepseek_v3")[0][:40]

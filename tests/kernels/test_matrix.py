@@ -29,6 +29,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("folder", "cell"), [pytest.param(*each, **described(each[1])) for each in cells])
     elif "folder" in metafunc.fixturenames:
         metafunc.parametrize("folder", cases.values(), ids=cases)
+    elif "trained" in metafunc.fixturenames:
+        saved = {folder: np.load(path).files for folder in cases.values() if (path := folder / "golden.npz").exists()}
+        metafunc.parametrize("trained", [folder for folder, names in saved.items() if "continuation" in names])
 
 
 def described(cell):
@@ -65,6 +68,15 @@ def test_kernel(folder, cell, tmp_path):
         length, drafts = (60, 6) if on_cpu and engine.context >= 96 else (18, 3)
         if drafts := min(engine._backend.manifest.most_drafts, drafts):
             assert_drafts_change_nothing(engine, (3 * golden(folder)[0])[:length], drafts)
+
+
+def test_a_trained_head_saves_steps(trained):
+    """Its golden.npz has the greedy `continuation` of its first 16 tokens."""
+    with np.load(trained / "golden.npz") as saved:
+        prompt, expected = saved["tokens"][:16].tolist(), saved["continuation"].tolist()
+    with kogc.load(trained, target="cpu", blocks=2, draft="mtp", draft_tokens=1) as engine:
+        assert list(engine.generate(prompt, len(expected), ignore_eos=True)) == expected
+        assert engine.steps <= len(expected) * 5 / 8
 
 
 def pairs(cells):

@@ -131,8 +131,10 @@ def test_only_generate_stops_a_request_and_only_one_of_its_own():
         assert not engine._backend.device._run
 
 
-def test_one_request_s_overflow_ends_no_other(tmp_path):
-    with kogc.load(write(tmp_path / "counter.yaml", COUNTER), "random", blocks=2, context=200, parallel=3) as engine:
+@pytest.mark.parametrize("learned", [False, True])
+def test_one_request_s_overflow_ends_no_other(tmp_path, learned):
+    spec = write(tmp_path / "counter.yaml", COUNTER)
+    with kogc.load(spec, "random", blocks=2, context=200, parallel=3, draft=spec if learned else "lookup") as engine:
         gate = threading.Event()
         engine._worker.submit(engine._worker.job(lambda job: gate.wait()))
         streams = [engine.submit(prompt, 100) for prompt in ([0], [1, 2, 9], [2])]
@@ -140,3 +142,5 @@ def test_one_request_s_overflow_ends_no_other(tmp_path):
         with pytest.raises(kogc.KogcError, match="a key or a value is NaN"):
             list(streams[1])
         assert [list(streams[i]) for i in (0, 2)] == [[(first + i) % 4 for i in range(1, 101)] for first in (0, 2)]
+        list(engine.generate([0, 1, 2, 3, 0], 1))
+        assert engine.reused_tokens == (0 if learned else 4)  # its drafter's caches were left behind

@@ -12,7 +12,7 @@ from kogc.runtime.drafts import Sharing
 from tests.support.accuracy import golden
 from tests.support.drafters import write_drafter
 from tests.support.drafting import SAMPLED, assert_drafts_change_nothing, cribbing, drafting, generated
-from tests.support.engines import changed_target, emulated, planting
+from tests.support.engines import changed_target, emulated, planting, schedule_of
 from tests.support.inputs import (
     REMOVED,
     add_tokenizer,
@@ -71,6 +71,17 @@ def test_an_answer_ends_within_right_drafts(target, tp):
                 _, after, _ = generated(engine, prompt + answer[:made], 1, **SAMPLED)
                 assert engine.reused_tokens == len(prompt) + made - 1
                 assert np.array_equal(after[0], logits[made])
+
+
+@emulated
+@pytest.mark.parametrize("target", ["h200", pytest.param("mi300x", marks=pytest.mark.full)])
+@pytest.mark.parametrize(("case", "drafts"), [("gpt_oss", 2), ("llama", 1)])
+def test_blocks_with_no_task_leave_windows_alone_and_take_other_tokens_turns(case, drafts, target, tmp_path):
+    target = changed_target(tmp_path, target, step_tokens=drafts + 1, attention_chunk=4, attention_words=48)
+    phases = schedule_of(CASES / case, target, 12).programs[1].phases
+    assert any(each.spread if case == "llama" else len(each.partition.tasks) == 2 for each in phases)
+    with kogc.load(CASES / case, target=target, blocks=12, emulate=True) as engine:
+        assert_drafts_change_nothing(engine, golden(CASES / case)[0][:14], drafts)
 
 
 def test_a_window_that_is_not_restored_shows(tmp_path, monkeypatch):

@@ -38,10 +38,11 @@ def ends_cleanly(live, number):
     assert "error" not in said.lower()
 
 
-def test_200_requests_from_16_clients_some_leaving(folder, record_property):
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_200_requests_from_16_clients_some_leaving(folder, record_property, parallel):
     tokenizer, chance = add_tokenizer(folder), random.Random(0)
     prompts = [[chance.randrange(3, 131) for _ in range(chance.randrange(1, 120))] for _ in range(200)]
-    with kogc.load(folder, target="cpu", blocks=1) as engine:
+    with kogc.load(folder, target="cpu", blocks=1, draft="off") as engine:
         alone = [list(engine.generate(ids, 100, 0.7 * (n % 2), seed=n)) for n, ids in enumerate(prompts)]
 
     def ask(number):
@@ -55,7 +56,8 @@ def test_200_requests_from_16_clients_some_leaving(folder, record_property):
         text = "".join(chunk.choices[0].text for chunk in (reply if streamed else [reply]))
         return tokenizer.decode(ids) + text == tokenizer.decode(ids + alone[number])
 
-    with command(folder, "--target", "cpu", "--blocks", 1, before=HEARS_CTRL_C) as live, ThreadPoolExecutor(16) as pool:
+    options = "--target", "cpu", "--blocks", 1, "--parallel", parallel
+    with command(folder, *options, before=HEARS_CTRL_C) as live, ThreadPoolExecutor(16) as pool:
         assert json.loads(live.process.stdout.readline())["url"] == f"{live.url}/v1"
         memory = []
         for _ in range(2):  # the first round is also the warm-up
@@ -67,6 +69,15 @@ def test_200_requests_from_16_clients_some_leaving(folder, record_property):
         assert live.metric("kogc_requests_total", status="499") > 0
         assert live.chat(max_tokens=3, temperature=0)[2].prompt_tokens == len("<[user]hi[bot]")
         ends_cleanly(live, signal.SIGINT)
+
+
+def test_a_request_joins_one_that_is_running(folder):
+    with command(folder, "--target", "cpu", "--blocks", 1, "--context", 10**6, "--parallel", 2) as live:
+        assert live.process.stdout.readline()
+        with live.send("/v1/completions", {"prompt": "a", "max_tokens": 999_999, "ignore_eos": True}):
+            until(lambda: live.metric("kogc_requests_running") == 1)
+            assert live.chat(max_tokens=5, extra_body={"ignore_eos": True})[2].completion_tokens == 5
+            assert live.metric("kogc_requests_running") >= 1 == live.metric("kogc_requests_total")
 
 
 def test_a_signal_during_a_generation(folder):

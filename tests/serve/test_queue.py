@@ -101,6 +101,7 @@ def test_metrics_count_tokens_and_take_no_label_from_a_request(live):
     assert [live.metric(f"kogc_{kind}_tokens_total") for kind in ("prompt", "cached", "completion")] == [6, 4, 10]
     assert [live.metric("kogc_requests_total", status=status) for status in ("200", "400")] == [2, 1]
     assert live.metric("kogc_first_token_seconds_count") == 2
+    assert (live.metric("kogc_decode_steps_total"), live.metric("kogc_tokens_per_step")) == (6, 5 / 3)
     assert "zebra" not in live.http("/metrics")[1]
 
 
