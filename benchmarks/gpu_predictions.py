@@ -13,7 +13,7 @@ IN_DETAIL = [DECODING[0], ("laneformer-2b", "h200"), ("laneformer-2b", "mi300x")
 
 
 def explained(model: str, chip: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "kogc", "explain", model, "--target", chip, "--json"]
+    command = [sys.executable, "-m", "kogc", "explain", model, "--target", chip, "--json", "--draft-tokens", "3"]
     return dict(json.loads(subprocess.check_output(command)))
 
 
@@ -40,6 +40,17 @@ def main() -> None:
         for (model, chip), each in facts.items()
     ]
     table([*head, "prompt tokens a step", "seconds to the first token"], rows)
+    rows = [
+        [
+            f"`{model}`",
+            f"{each['tp']} `{chip}`",
+            "{1:,.0f} / {0:,.0f}".format(*(1e6 / speed for speed in each["predicted_tokens_per_s"])),
+            "{:,.0f} / {:,.0f}".format(*each["verify_step_us"]),
+            "{:.2f} to {:.2f}".format(*each["verify_step_ratio"]),
+        ]
+        for (model, chip), each in facts.items()
+    ]
+    table(["model", "GPUs", "a plain step, µs", "a step of 4 tokens, µs", "in plain steps"], rows)
     times = [facts[pair]["predicted_us"] for pair in IN_DETAIL]
     rows = [[name, *("{:,.0f} / {:,.0f}".format(*each[name]) for each in times)] for name in times[0]]
     table(["activity", *(f"`{model}`, `{chip}`" for model, chip in IN_DETAIL)], rows)

@@ -19,7 +19,8 @@ _POLL, _WORD = 15, 3  # to start some polls, and for each of a thread's words
 _TILE, _FOLD = 80, 30  # to wait for a tile, leave its sums and free it; and to add those up
 _CACHE, _QUERY_PAIR = 150, 45  # to find a cache's share and publish from it; and to make a pair of a query's terms
 _ROUND, _SOFTMAX, _MIXED_TILE = 60, 50, 14  # a round of attention; its weights for a set of queries; and each tile's
-_TURN = 30
+_TURN, _NORM = 30, 45  # for a token to find its addresses among several; and to add up a panel's squares
+_FURTHER = 25  # for a further token's products with 16 quantised rows of a k-tile, and its operand's loads
 _DISPATCH, _PICK = 200, 20  # to make a dispatch table, and for each of its picks
 _SAMPLER = 300  # for the greedy choice, and the grid barrier
 _SELECTION = 250  # for each round of top-k or top-p
@@ -91,9 +92,16 @@ class Pace:
         pairs = -(-queries * round_up(key, 32) // (2 * self.threads))
         return self.chain(_CACHE + pairs * _QUERY_PAIR) + -(-queries // served) * time
 
-    def turn(self) -> float:
-        """For a token to find its addresses, among several."""
-        return self._on_gpu(_TURN)
+    def turn(self, norms: int = 0) -> float:
+        """For one token among several, with so many panels to norm."""
+        return self._on_gpu(_TURN + _NORM * norms)
+
+    def further(self, layout: Layout, rows: int) -> float:
+        """What a token adds to another's pass over so many rows."""
+        columns, warps = layout.padded * layout.slots, self.target.consumer_warps
+        issued = round_up(rows, layout.tile_rows) * columns * self.costs.token_instructions
+        products = -(-rows // 16) * -(-columns // (layout.k_tile * warps)) * bool(layout.scaled)
+        return max(issued / self.costs.instructions_per_us, self._on_gpu(products * _FURTHER))
 
     def dispatching(self, picks: int) -> float:
         return self._on_gpu(_DISPATCH + _PICK * picks) + 3 * self.costs.sync_us

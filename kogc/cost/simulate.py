@@ -15,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.abi.layout import round_up
 from kogc.abi.structs import BLOCK_DRAFTER
 from kogc.cost.pace import MIDDLE, Pace
 from kogc.cost.work import cache_rows, is_needless, maths_of, polled_words, streamed_bytes, task_rows
@@ -188,18 +187,17 @@ class _Player:
 
     def product(self, phase: Phase, instruction: MatMul, turn: int) -> tuple[Times, Times]:
         """Each block's bytes, and its time if they are at hand."""
-        (size, time, rows), tokens = self._one_pass(phase, instruction, turn), self.program.tokens
-        passes, layout, costs = 1.0, instruction.layout, self.pace.costs
+        (size, time, further), tokens = self._one_pass(phase, instruction, turn), self.program.tokens
+        passes = 1.0
         if instruction.route and self.pace.on_gpu and phase.sharing != "by expert":
             passes = tokens
         elif instruction.route:
             experts, slots = instruction.dot.experts, instruction.route.size
             passes = max(experts * (1 - max(1 - slots / experts, 0) ** tokens) / slots, 1)
-        further = (tokens - passes) * rows * layout.padded * layout.slots * costs.token_instructions
-        return passes * size, passes * time + further / costs.instructions_per_us
+        return passes * size, passes * time + (tokens - passes) * further
 
     def _one_pass(self, phase: Phase, instruction: MatMul, turn: int) -> tuple[Times, Times, Times]:
-        """The same for one token, and then its rows in whole tiles."""
+        """The same for one token, and then the time that a further one adds."""
         if (
             key := (phase.partition, turn, instruction.layout, *(row_set for _, row_set in instruction.dots))
         ) not in self._cached:
@@ -208,7 +206,7 @@ class _Player:
                 count: (
                     streamed_bytes(instruction.layout, count),
                     self.pace.multiply(instruction.layout, count),
-                    round_up(count, instruction.layout.tile_rows),
+                    self.pace.further(instruction.layout, count),
                 )
                 for count in set(rows)
             }
@@ -238,7 +236,8 @@ class _Player:
                 self._receive(awaited(instruction), busy, began if early else None, trips)
                 self._spend("polling", busy * pace.poll(words * min(longer, self.program.tokens), len(tasks)))
             if maths := maths_of(self.schedule, phase, instruction):
-                small = pace.small(maths.elements * longer, maths.ops) + pace.turn() * (self.program.tokens > 1)
+                norms = len(instruction.layout.panels()) if isinstance(instruction, MatMul) and instruction.norm else 0
+                small = pace.small(maths.elements * longer, maths.ops) + pace.turn(norms) * (self.program.tokens > 1)
                 self._spend("maths", busy * (small + maths.loads * pace.trip))
             self._instruction(phase, instruction, turn, busy)
             for node in published(instruction):

@@ -131,8 +131,8 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
-// take one panel at a time, from fill(member, operand). For several
-// tokens, its own buffers may lie over `sums`, and the barrier is here.
+// take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
+// the barrier is here.
 template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;

@@ -96,7 +96,9 @@ struct Operand {
   template <class Value>
   KOG_DEVICE void evaluate(Values& values, Value value) const {
     KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
-      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+      // So compilers see that a clamped pair is aligned too, and load it at once.
+      const u32 own = is_inside(turn) || WIDTH == 1 ? column(turn) : opaque(column(turn) / WIDTH) % (1 << 24) * WIDTH;
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(own | i);
     }
   }
   KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
