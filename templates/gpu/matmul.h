@@ -196,6 +196,7 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
+          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
