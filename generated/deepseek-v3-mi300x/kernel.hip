@@ -3,86 +3,90 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 906 phases of 23 kinds, 731 hand-offs a token.
 //
 //   line  contents
-//     87  targets/amd/base.h
-//    306  templates/abi.h
-//    410  config.h
-//    465  templates/scalar.h
-//    552  templates/gpu/stream.h
-//    641  templates/gpu/scopes.h
-//    681  templates/gpu/watchdog.h
-//    716  targets/amd/ring.h
-//    839  templates/step.h
-//    860  templates/gpu/block.h
-//   1037  templates/gpu/loops.h
-//   1121  templates/handoff.h
-//   1292  templates/layout.h
-//   1329  templates/gpu/operand.h
-//   1496  targets/amd/tile.h
-//   1584  targets/amd/attention_tile.h
-//   1610  templates/cache.h
-//   1657  templates/gpu/attention.h
-//   1936  templates/task.h
-//   1957  templates/tokens.h
-//   1992  templates/dispatch.h
-//   2074  templates/gpu/matmul.h
-//   2274  templates/phases.h
-//   2311  templates/gpu/receive.h
-//   2374  templates/sample.h
-//   2645  templates/model.h
-//   2661  templates/gpu/quantised.h
-//   2718  targets/amd/quantised_tile.h
-//   2802  templates/formats/fp8.h
-//   2830  the model's tables
-//   4069  decoding: decode_position
-//   4091  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4145  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4184  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4211  decoding: decode_attention, in 61 layers from 0 to 60
-//   4275  decoding: decode_relay, in 61 layers from 0 to 60
-//   4310  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4336  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4363  decoding: decode_all_reduce, in layer 0
-//   4396  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4435  decoding: decode_down, in 3 layers from 0 to 2
-//   4462  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4486  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4532  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4556  decoding: decode_router, in 58 layers from 3 to 60
-//   4593  decoding: decode_route, in 58 layers from 3 to 60
-//   4646  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4685  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   4730  decoding: decode_s_down, in 58 layers from 3 to 60
-//   4756  decoding: decode_e_down, in 58 layers from 3 to 60
-//   4788  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4812  decoding: decode_lm_head
-//   4843  decoding: decode_choose
-//   4852  decoding: the order of the phases
-//   5860  a step of up to 8 tokens: multi_token_position
-//   5886  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5948  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5995  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6029  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6098  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6138  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6171  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6205  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6242  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6289  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6323  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6351  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6405  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6433  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6478  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6541  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6588  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6643  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6676  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6713  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6741  a step of up to 8 tokens: multi_token_lm_head
-//   6781  a step of up to 8 tokens: multi_token_choose
-//   6794  a step of up to 8 tokens: the order of the phases
-//   7805  templates/token_loop.h
-//   7889  templates/gpu/entry.h
+//     91  targets/amd/base.h
+//    310  templates/abi.h
+//    433  config.h
+//    496  templates/scalar.h
+//    583  templates/gpu/stream.h
+//    672  templates/gpu/scopes.h
+//    712  templates/gpu/watchdog.h
+//    747  targets/amd/ring.h
+//    870  templates/step.h
+//    922  templates/gpu/block.h
+//   1114  templates/gpu/loops.h
+//   1199  templates/handoff.h
+//   1370  templates/layout.h
+//   1407  templates/gpu/operand.h
+//   1618  targets/amd/tile.h
+//   1706  targets/amd/attention_tile.h
+//   1732  templates/cache.h
+//   1781  templates/gpu/attention.h
+//   2065  templates/tokens.h
+//   2109  templates/task.h
+//   2130  templates/dispatch.h
+//   2224  templates/gpu/matmul.h
+//   2488  templates/phases.h
+//   2527  templates/gpu/receive.h
+//   2590  templates/sample.h
+//   2876  templates/windows.h
+//   2919  templates/model.h
+//   2939  templates/gpu/quantised.h
+//   2995  targets/amd/quantised_tile.h
+//   3080  templates/formats/fp8.h
+//   3108  the model's tables
+//   4350  decoding: decode_position
+//   4372  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4426  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4465  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4491  decoding: decode_attention, in 61 layers from 0 to 60
+//   4555  decoding: decode_relay, in 61 layers from 0 to 60
+//   4590  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4615  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4641  decoding: decode_all_reduce, in layer 0
+//   4673  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4712  decoding: decode_down, in 3 layers from 0 to 2
+//   4738  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4761  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4807  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4830  decoding: decode_router, in 58 layers from 3 to 60
+//   4867  decoding: decode_route, in 58 layers from 3 to 60
+//   4920  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4959  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5004  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5029  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5061  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   5084  decoding: decode_lm_head
+//   5115  decoding: decode_choose
+//   5124  decoding: the order of the phases
+//   6132  a step of up to 8 tokens: multi_token_position
+//   6160  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   6224  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   6273  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6309  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6378  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6418  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6453  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6489  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6527  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6576  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6612  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6641  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6697  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6726  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6773  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6837  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6886  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6943  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6978  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   7019  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   7048  a step of up to 8 tokens: multi_token_lm_head
+//   7090  a step of up to 8 tokens: multi_token_choose
+//   7103  a step of up to 8 tokens: the order of the phases
+//   8114  templates/accept.h
+//   8173  templates/lookup.h
+//   8222  templates/plan.h
+//   8307  templates/token_loop.h
+//   8386  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -322,53 +326,72 @@ struct Packet {
   Bits bits;
 };
 
-constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16, DRAFTER_SHIFT = 8;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 
+// A word of Launch::tokens is a token, its sequence, and whether it is that sequence's first from its step.
+constexpr u32 NO_TOKEN = 0xffffffff, SEQUENCE_SHIFT = 24, STARTS_STEP = 0x10000000;
+
 constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
+constexpr int SEQUENCES = 8, MOST_DRAFTS = 15;
+// The kinds of learned drafter, of which a kernel has at most one.
+//   A MODEL reads the same tokens as the model, and drafts one in each step.
+//   A HEAD does too, but its row at a position takes the model's carry from there, and the next position's token.
+//   A BLOCK drafter takes each position's carry, and then drafts in one step, from rows that see one another.
+constexpr int NO_DRAFTER = 0, MODEL_DRAFTER = 1, HEAD_DRAFTER = 2, BLOCK_DRAFTER = 3;
+// Where a launch's drafts come from.
+constexpr u32 NO_DRAFTS = 0, LOOKUP = 1, LEARNED = 2;
+// A draft's *level* is the length of a lookup's match, or else the leading bits of the sequence's `trust`.
+constexpr int LEVELS = 16, FULL_TRUST = 0xffff;
+
+// The model reads a sequence's text up to `end`. From `first_sampled` on each position has logits, and a token that is
+// sampled at the end of the text is added to it.
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
   u64 seed;
   float temperature, top_p;
-  int top_k, unused;
+  int top_k;
+  int text, known, last;  // where its tokens are in Launch::texts, how many there are, and the last of them
+  int read;               // the positions that its state holds
+  int first_sampled, end;
+  int first_eos, eos_count;  // of Launch::eos. Sampling one of these is its end too
+  int trust;                 // how often the learned drafter has been right of late
 };
 
-// One token of a step. A sequence's slots must be in the order of their positions.
-struct TokenSlot {
-  int sequence, pos, token;
-  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+// What a launch leaves for the host, in the words from Launch::stop on.
+struct Outcome {
+  u32 stop, steps;
+  u32 read[8], trust[8];
 };
 
-// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
-// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
-struct StepRange {
-  int program;
-  int first_step, steps;  // counted over the launch
-  int first_slot, slots;
-  int samples;  // 0 if the steps only feed the state, and so end early
-};
-
-struct Launch {         // one rank's
+// One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+struct Launch {
   const char* streams;  // every block's packed matrices
-  const char* tables;   // vectors and look-up tables
+  const char* draft_streams;
+  const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
   u32* channels;
-  const StepRange* ranges;  // at least one
-  const TokenSlot* slots;
   const Sequence* sequences;
-  const int* eos;  // the launch ends with a step that samples one of these
-  float* logits;   // [output][RANK_VOCAB], or null
-  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
-  Fault* faults;   // host memory, one for each block
-  int range_count, eos_count;
+  u32* texts;
+  const int* eos;
+  float* logits;        // [position from the first sampled][RANK_VOCAB], or null
+  float* draft_logits;  // [position from the second sampled][most_drafts][DRAFT_RANK_VOCAB], or null
+  u32* tokens;          // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;            // host memory
+  Fault* faults;        // host memory, one for each block
+  u64 drafts;           // four bits for each level: how many drafts are worth making
+  int sequence_count;
+  int width;        // the most rows in a step
+  int most_drafts;  // of each sequence. A step has room for all of theirs
+  u32 drafter;
+  u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
-  int rank;
+  int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
 
@@ -430,35 +453,43 @@ constexpr int ATTENTION_PREFETCH_BYTES = 65536;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int OPERAND_SKEW = 64;
-constexpr int RESERVED_BYTES = 1600;
+constexpr int RESERVED_BYTES = 2176;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
 constexpr int PASS_QUERIES = 16;
 constexpr int UNFOLDED_ROWS = 32;
-constexpr int SHARED_BYTES = 64000;
+constexpr int SHARED_BYTES = 63360;
 constexpr int RING_BYTES = 36864;
 constexpr int LEAST_RING_BYTES = 32768;
 constexpr int STEP_TOKENS = 8;
-constexpr int CHANNEL_WORDS = 35570752;
+constexpr int CHANNEL_WORDS = 35571264;
 constexpr int PEER_BUFFER_WORDS = 7032896;
 constexpr int ROUTES = 58;
 constexpr int SPILLED_LOGITS = 0;
 constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 129280;
 constexpr int RANK_VOCAB = 16160;
+constexpr int WINDOWS = 0;
+constexpr int MATCHES_AT = 35570752;
+constexpr int DRAFTER = 0;
+constexpr int DRAFT_VOCAB = 129280;
+constexpr int DRAFT_RANK_VOCAB = 16160;
+constexpr int DRAFT_OFFSETS_AT = -1;
 
 struct Decode {
-  static constexpr int TOKENS = 1;
+  static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 906, PROMPT_PHASES = 893;
-  static constexpr int LOCAL_BYTES = 25600, RING_BYTES = 36864;
+  static constexpr int LOCAL_BYTES = 26112, RING_BYTES = 36864;
 };
 
 struct MultiToken {
-  static constexpr int TOKENS = 8;
+  static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 906, PHASES = 906, PROMPT_PHASES = 893;
-  static constexpr int LOCAL_BYTES = 31232, RING_BYTES = 32768;
+  static constexpr int LOCAL_BYTES = 30592, RING_BYTES = 32768;
 };
+using DraftDecode = Decode;
+using DraftMultiToken = Decode;
 
 }  // namespace kog
 
@@ -837,23 +868,54 @@ struct ConsumerBarrier {
 }  // namespace kog
 
 // ---- templates/step.h
-// Each block's own copy of what the current step is to do.
+// Each block's own copy of where the sequences stand, and of what the current step is to do. Every block of every rank
+// works out the same, from the tokens that the grid barrier gives them all.
 
 namespace kog {
 
+// A program's number has these bits.
+constexpr u32 MULTI_TOKEN = 1, DRAFTING = 2, NO_PROGRAM = 4;
+
+// One row of a step. A sequence's rows lie together, in the order of their positions.
 struct alignas(16) Token {
-  Sequence sequence;
-  TokenSlot slot;
+  i64 state;
+  int pos, id;
+  int sequence;
+  int output;   // its row of the logits, or -1 if it does not sample
+  int guess;    // 0 for a row that is sure to stay. The others are counted from 1
+  int horizon;  // the last position among the rows that were added with it
+};
+
+struct Progress : Sequence {
+  int drafter_read;
+  int reach[2];        // how far the model's last rows went, and the drafter's, before any were taken back
+  int wanted, drafts;  // for its next step, and how many of those it has
 };
 
 struct CurrentStep {
-  StepRange range;
-  u32 count;  // of its tokens
+  u32 program, samples, count;  // of its rows
+  u32 goes_on;                  // with the program of the step before, which also samples or not as this one does
+  u32 number, ending, delivered;
   Token tokens[STEP_TOKENS];
-  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
-  // for the channels that only a step that samples writes.
+  // For each row's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes; and from DRAFTER_SHIFT past each of those, the drafter's.
   u32 writes[STEP_TOKENS];
+  int drafts[STEP_TOKENS];  // [sequence][Launch::most_drafts]
+  Progress sequences[SEQUENCES < STEP_TOKENS ? SEQUENCES : STEP_TOKENS];
 };
+
+constexpr KOG_DEVICE bool is_drafting(u32 program) { return DRAFTER != NO_DRAFTER && program & DRAFTING; }
+constexpr KOG_DEVICE bool is_multi_token(u32 program) { return STEP_TOKENS > 1 && program & MULTI_TOKEN; }
+
+// Calls `use` with the type of a program.
+template <class Use>
+KOG_DEVICE auto with_program(u32 program, Use use) {
+  if constexpr (DRAFTER != NO_DRAFTER)
+    if (is_drafting(program)) return is_multi_token(program) ? use(DraftMultiToken()) : use(DraftDecode());
+  if constexpr (STEP_TOKENS > 1)
+    if (is_multi_token(program)) return use(MultiToken());
+  return use(Decode());
+}
 
 }  // namespace kog
 
@@ -869,8 +931,8 @@ struct Reserved {
   CurrentStep current;
   u32 stop, signalled;
   Fault rejection, fault;
-  u32 ranges_begun, halted;
-  Quad zeros[25];  // the operand of lanes that must add nothing
+  u32 program, samples, first_step, halted;  // for the producers, which may read these at any time in a run
+  Quad zeros[25];                            // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
@@ -928,6 +990,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr int SIZE = THREADS;
   static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
@@ -980,9 +1043,10 @@ struct Block : Watchdog {
     value = across_lanes<Op, WARP_LANES>(value);
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
+    value = by_warp[thread % CONSUMER_WARPS];
+    if constexpr (sizeof(T) == 8) return across_lanes<Op, WARP_LANES>(value);  // only maxima are so wide
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
-                 [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(value), [](u32 bits) { return first_lane(bits); });
   }
 
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.
@@ -1021,14 +1085,27 @@ struct Block : Watchdog {
     if (!load_flag(&first.step))
       store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const {
-    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
-  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return load_flag(&reserved().stop); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   template <class Channel>
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
     const u32 word = launch.number_of(awaited.word);
     return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+// Some of a block's warps, which take one token's turn as if they were all of it. Only a lone warp can `sync`.
+template <int SIZE_>
+struct Team : Block {
+  static constexpr int SIZE = SIZE_;
+
+  KOG_DEVICE explicit Team(const Block& whole) : Block(whole) {}
+  KOG_DEVICE u32 begin_token(u32 token_) { return Block::begin_token(token_), thread %= SIZE, token; }
+  KOG_DEVICE u32 warp() const { return SIZE > WARP_LANES ? Block::warp() : 0; }
+  KOG_DEVICE void sync() {
+    static_assert(SIZE == WARP_LANES, "the scheduler gave barriers to too large a team");
+    sync_warp();
   }
 };
 
@@ -1040,9 +1117,9 @@ struct Block : Watchdog {
 namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
+template <int INNER, class B, class Body>
+KOG_DEVICE void each(B& b, u32 count, Body body) {
+  for (u32 flat = b.thread; flat < count; flat += B::SIZE) body(flat / INNER, flat % INNER);
 }
 
 template <class Op, class Term>
@@ -1053,9 +1130,9 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 }
 
 // As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
+constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS) {
   int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
+  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
 }
 
@@ -1092,10 +1169,11 @@ KOG_DEVICE void combine(Block& b, float* results, Share share, Mass mass, Other 
 
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
 // round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
-  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
+template <int RESULTS, int COUNT, int K, class B, class Term>
+KOG_DEVICE void find_top_k(B& b, int* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT, B::SIZE), EACH = (COUNT + LANES - 1) / LANES,
+                HELD = EACH <= 16 ? EACH : 0;
+  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += B::SIZE / LANES) {
     const u32 i = first + b.lane() / LANES;
     const auto column = [&](u32 e) { return min(b.thread % LANES + e * LANES, COUNT - 1u); };
     const auto key = [&](u32 e) { return key_of(term(min(i, RESULTS - 1u), column(e))); };
@@ -1237,17 +1315,17 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
-template <int MOST, class Word, class At, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+template <int MOST, class B, class Word, class At, class Use>
+KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
   constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
+  constexpr int EACH = (MOST + B::SIZE - 1) / B::SIZE, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * B::SIZE + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
     polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
+      if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
   }
 }
@@ -1421,14 +1499,23 @@ struct Operand {
   template <class Value>
   KOG_DEVICE void evaluate(Values& values, Value value) const {
     KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
-      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+      // So compilers see that a clamped pair is aligned too, and load it at once.
+      const u32 own = is_inside(turn) || WIDTH == 1 ? column(turn) : opaque(column(turn) / WIDTH) % (1 << 24) * WIDTH;
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(own | i);
     }
   }
-  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
-    auto polls = start_polls<TURNS, WIDTH>(
-        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+  KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
+    return start_polls<TURNS, WIDTH>(
+        from + column(0), [this](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); },
+        starts);
+  }
+  template <class Polls>
+  KOG_DEVICE void await(Block& b, Values& values, Polls polls) const {
     polls.await(b);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+  KOG_DEVICE void put_all(const Values& x) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
   }
 
   // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
@@ -1458,8 +1545,7 @@ struct Operand {
   }
   KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
     Values x;
-    await(b, x, from);
-    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+    await(b, x, polls_of(from, true)), put_all(x);
   }
   // The same times gain(i), with the sum of the squares.
   template <class Value, class Gain>
@@ -1470,7 +1556,43 @@ struct Operand {
   template <class Gain>
   KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
     Values x, gains;
-    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+    evaluate(gains, gain), await(b, x, polls_of(from, true)), put_normed(b, x, gains);
+  }
+};
+
+// The polls for a member's panel, which are in flight while the member before it is put in place, or multiplied.
+template <class L>
+struct Arriving {
+  using Panel = Operand<L>;
+  Channel<u32> from = {};
+  u32 words[Panel::TURNS][Panel::WIDTH] = {};
+  typename Panel::Values gains = {};
+
+  // It stands in for the operand in a turn that only receives it.
+  struct Start {
+    Arriving& own;
+    const Panel& panel;
+    bool is_first;  // for these columns, so the gains are not at hand
+
+    KOG_DEVICE void receive(Block&, Channel<u32> from) const {
+      const auto polls = panel.polls_of(own.from = from, true);
+      unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(own.words, i) = at(polls.got, i); });
+    }
+    template <class Gain>
+    KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+      if (is_first) panel.evaluate(own.gains, gain);
+      receive(b, from);
+    }
+  };
+
+  template <class Words>
+  static KOG_DEVICE auto& at(Words& words, int i) {
+    return words[i / Panel::WIDTH][i % Panel::WIDTH];
+  }
+  KOG_DEVICE void await(Block& b, const Panel& panel, typename Panel::Values& values) const {
+    auto polls = panel.polls_of(from, false);
+    unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(polls.got, i) = at(words, i); });
+    panel.await(b, values, polls);
   }
 };
 
@@ -1614,10 +1736,10 @@ namespace kog {
 
 // Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
 // The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
+                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1630,9 +1752,11 @@ struct Cache {
   int rows;          // live in this task's chunks
   int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
 
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos) : Cache(cache, item, pos, pos) {}
+  // It sees the rows up to `last_pos`.
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos, u32 last_pos)
       : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
+    const u32 added = (last_pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
     live = added < WINDOW ? added : WINDOW;
     const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
     rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
@@ -1726,6 +1850,11 @@ KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
   u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
   in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
                                                           [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key), append_value(b, cache, value);
 }
 
 // So many neighbouring channels of a row.
@@ -1921,7 +2050,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
       put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
     });
   }
-  append_key(b, cache, key), append_value(b, cache, value);
+  append(b, cache, key, value);
   b.sync();
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
@@ -1930,6 +2059,50 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
     }
   }
 }
+
+}  // namespace kog
+
+// ---- templates/tokens.h
+// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
+// phase's small maths. A *group* takes a task's matmul together, and its *members* are those tokens. A *run* of
+// members, of at most RUN, shares one pass over the matrices.
+
+namespace kog {
+
+// Of the token whose turn it is. All of a warp's lanes call these together.
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].pos); }
+KOG_DEVICE int horizon(Block& b) { return first_lane(b.current().tokens[b.token].horizon); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].id); }
+KOG_DEVICE char* state_at(Block& b, u64 offset) {
+  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
+}
+KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
+
+// Where a matmul's operands come from. With a channel, all that a member's turn does is to name that, and gains that
+// are the same for all. A TOKEN_CHANNEL's slice is also the same for every task.
+enum class Source { ANY, CHANNEL, TOKEN_CHANNEL };
+
+// The group of all the step's tokens, or with 1, of the one whose turn it is.
+template <int TOKENS>
+struct Tokens {
+  static constexpr int MOST = TOKENS, RUN = TOKENS;
+  u32 count;
+
+  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  KOG_DEVICE u32 run_from(u32) const { return count; }
+};
+
+// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
+template <int TOKENS, int SLOTS>
+struct RoutedTokens : Tokens<TOKENS> {
+  static constexpr int RUN = 1;
+  const int* experts;
+
+  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
+  KOG_DEVICE u32 run_from(u32) const { return 1; }
+  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
 
 }  // namespace kog
 
@@ -1954,114 +2127,91 @@ struct alignas(16) Task {
 
 }  // namespace kog
 
-// ---- templates/tokens.h
-// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
-// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
-
-namespace kog {
-
-// Of the token whose turn it is. All of a warp's lanes call these together.
-KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
-KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
-KOG_DEVICE char* state_of(Block& b) {
-  const u64 offset = b.current().tokens[b.token].sequence.state;
-  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
-}
-
-// The group of all the step's tokens, or with 1, of the one whose turn it is.
-template <int TOKENS>
-struct Tokens {
-  static constexpr int MOST = TOKENS;
-  u32 count;
-
-  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
-  KOG_DEVICE u32 token(u32 member) const { return member; }
-};
-
-// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
-template <int TOKENS, int SLOTS>
-struct RoutedTokens : Tokens<TOKENS> {
-  const int* experts;
-
-  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
-  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
-};
-
-}  // namespace kog
-
 // ---- templates/dispatch.h
 // Groups a step's tokens by the experts that they picked, so that each expert is streamed once.
 
 namespace kog {
 
-// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a group, and the groups
-// are assigned to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
+// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a run of picks, and the
+// runs are dealt to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
 template <int SLOTS>
 struct DispatchTable {
   static constexpr int PICKS = STEP_TOKENS * SLOTS;
-  static_assert(PICKS <= 1 << 16, "too long a route");
+  static_assert(PICKS < 1 << 16, "too long a route");
 
-  u32 experts[PICKS];  // of each pick, or ABSENT
-  u32 groups[PICKS];   // [slot][group]: its expert, or ABSENT
-  u32 counts[PICKS];   // and its members
-  u32 leaders[PICKS];  // the expert of each pick that starts a group, or ABSENT
-  u16 places[PICKS];   // of each pick in its group. An expert that has more picks than a group holds gets several
-  u16 members[PICKS][STEP_TOKENS];
+  u32 experts[PICKS];     // of each pick, or ABSENT
+  u32 runs[PICKS];        // [slot][run]: its expert, or ABSENT
+  u16 leaders[PICKS];     // the first pick of each one's run. An expert with more picks than a run holds gets several
+  u16 order[PICKS];       // the picks, run by run
+  u16 lengths[PICKS];     // of the run of each of those
+  u16 starts[SLOTS + 1];  // of each slot's runs, in that order
 };
 
 // `routes` is [token][SLOTS]. The table is then signalled, as the step's `number`th route.
 template <int SLOTS>
 KOG_DEVICE void dispatch(Block& b, DispatchTable<SLOTS>& table, const int* routes, u32 number) {
   const u32 picks = Tokens<STEP_TOKENS>(b).count * SLOTS;
-  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
-    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS) {
+  const auto each_pick = [&](auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first < picks; first += SLOTS) {
       KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
     }
   };
   b.await_pause();
   b.sync();
-  for (u32 i = b.thread; i < table.PICKS; i += THREADS) {
-    store_flag(table.experts + i, i < picks ? max(routes[i], 0) : Segment::ABSENT);
-    store_flag(table.groups + i, Segment::ABSENT), table.counts[i] = 0;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 earlier = 0;
-    up_to(i, [&](u32 j) { earlier += (j < i) & (table.experts[j] == expert); });
-    table.places[i] = earlier % STEP_TOKENS, table.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 groups = 0, own = 0;
-    up_to(i, [&](u32 j) {
-      own = (j <= i) & (table.leaders[j] == expert) ? groups : own, groups += table.leaders[j] != Segment::ABSENT;
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES <= table.PICKS; done += THREADS) {
+    const u32 i = done + b.thread;
+    const int expert = routes[min(i, picks - 1)];
+    u32 earlier = 0, leader = 0;
+    each_pick([&](u32 j) {
+      const bool same = (j <= i) & (routes[j] == expert);
+      leader = same & (earlier % STEP_TOKENS == 0) ? j : leader, earlier += same;
     });
-    const u32 group = own % SLOTS * STEP_TOKENS + own / SLOTS;
-    table.members[group][table.places[i]] = i;
-    shared_add(table.counts + group, 1);
-    if (table.places[i] == 0) store_flag(table.groups + group, expert);
+    if (i <= SLOTS) table.starts[i] = picks;
+    if (i >= table.PICKS) continue;
+    store_flag(table.experts + i, i < picks ? max(expert, 0) : Segment::ABSENT);
+    store_flag(table.runs + i, Segment::ABSENT), table.leaders[i] = leader;
+  }
+  b.sync();
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES < picks; done += THREADS) {
+    const u32 i = min(done + b.thread, picks - 1), leader = table.leaders[i];
+    u32 runs = 0, run = 0, place = 0, length = 0;
+    each_pick([&](u32 j) {
+      const u32 other = table.leaders[j];
+      runs += other == j, run += (other == j) & (j < leader), length += other == leader;
+      place += (other << 16 | j) < (leader << 16 | i);
+    });
+    if (done + b.thread >= picks) continue;
+    table.order[place] = i, table.lengths[place] = length;
+    if (i != leader) continue;
+    const u32 each = (runs + SLOTS - 1) / SLOTS, slot = run / each;
+    store_flag(table.runs + slot * STEP_TOKENS + run % each, max(routes[i], 0));
+    if (run % each == 0) table.starts[slot] = place;
   }
   b.sync();
   b.signal_route(number);
 }
 
-// The groups that were assigned to a task's slot. For each member, the task stands in for that of the slot that made
-// the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+// The picks of a task's slot, in groups of whole runs. For each member, the task stands in for that of the slot that
+// made the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
 template <int SLOTS, int ITEMS, int ROWS>
 struct ExpertGroup {
-  static constexpr int MOST = STEP_TOKENS;
+  static constexpr int MOST = STEP_TOKENS, RUN = STEP_TOKENS;
   const DispatchTable<SLOTS>& table;
-  u32 slot, group, count = 0;
+  u32 slot, first, count = 0;
 
   KOG_DEVICE ExpertGroup(const DispatchTable<SLOTS>& table_, u32 item)
-      : table(table_), slot(item / ITEMS), group(slot * STEP_TOKENS - 1) {}
-  KOG_DEVICE bool next() { return ++group < (slot + 1) * STEP_TOKENS && (count = first_lane(table.counts[group])) > 0; }
+      : table(table_), slot(item / ITEMS), first(first_lane(table.starts[slot])) {}
+  KOG_DEVICE bool next() {
+    first += count, count = first_lane(table.starts[slot + 1]) - first;
+    if (count > MOST)
+      for (count = 0; count + run_from(count) <= MOST;) count += run_from(count);
+    return count > 0;
+  }
 
-  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.members[group][member]); }
+  KOG_DEVICE u32 run_from(u32 member) const { return first_lane(table.lengths[first + member]); }
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.order[first + member]); }
   KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
-  KOG_DEVICE int expert(u32, u32) const { return table.groups[group]; }
+  KOG_DEVICE int expert(u32 member, u32) const { return table.experts[pick(member)]; }
   KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
     const int further = int(pick(member) % SLOTS - slot);
     own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
@@ -2188,7 +2338,7 @@ KOG_DEVICE float product(Block& b, const float* products, u32 row) {
 }
 
 // Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
-template <int MOST, int TOKENS>
+template <int MOST, int TOKENS, bool SEVERAL>
 KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
   b.sync();
   KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
@@ -2197,76 +2347,140 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
     float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
     product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
   }
-  if constexpr (TOKENS > 1) b.sync();
+  if constexpr (SEVERAL) b.sync();
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
 // take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
 // the barrier is here.
-template <class L, int MOST, bool NORMED = false, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
-                       float* squares, Fill fill) {
-  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
-  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
-  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
-  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
-  using Weights = typename Tile::Weights;
-  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
-  constexpr bool LONE =
-      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
-  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
-  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
+struct MatMul {
+  static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
+  static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  Block& b;
+  const Group& group;
+  int rows;
+  float *operand, *products, *sums, *squares;
+  Fill& fill;
+  u32 warp = b.thread / WARP_LANES;
   u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
-  KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
-    const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
-    KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      const u32 k_tiles = pieces * columns / L::K_TILE;
-      const bool adds = slot + first > 0;
-      typename Tile::Operands operands(b, (char*)operand, members);
-      const auto fill_operands = [&] {
-        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-          fill(member,
-               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
-                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
-          sync_warp();
-          operands.keep(member, k_tiles);
-        }
-      };
-      if constexpr (AHEAD == 0) fill_operands();
-      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
-        Weights ahead[AHEAD + !AHEAD];
-        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
-        if constexpr (AHEAD == SHARE<L>) walk.leave();
-        if constexpr (AHEAD > 0) fill_operands();
-        const auto multiply = [&](int j, const Weights& weights) {
-          tile.multiply(weights, operands, j);
-        };
-        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
-          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
-        } else {
-          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
-            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
-          }
-        }
-        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
-        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
-          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
-          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
-          part = adds && !FOLDS ? part + sum : sum;
-        });
-        if constexpr (AHEAD < SHARE<L>) walk.leave();
-        if constexpr (FOLDS)
-          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
+  Arriving<L> arriving = {};
+  bool next_in_place = false;
+
+  // Whether a member's operand is still in place: the one before it was the same token, and each was a run.
+  KOG_DEVICE bool is_in_place(u32 member) const {
+    if constexpr (SOURCE != Source::TOKEN_CHANNEL || !ONE_PANEL || !L::ROUTED || Group::RUN == 1) return false;
+    const u32 before = max(member, 1u) - 1;
+    return member > 0 && group.token(member) == group.token(before) &&
+           group.run_from(member) + group.run_from(before) == 2;
+  }
+
+  // Of a member, which is the first in its run or not, and the last or not.
+  KOG_DEVICE void take(const Operand<L>& panel, u32 member, bool is_first, bool is_last) {
+    using Start = typename Arriving<L>::Start;
+    if constexpr (SOURCE == Source::ANY) {
+      fill(member, panel);
+    } else {
+      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      typename Operand<L>::Values x = {};
+      if (!in_place) arriving.await(b, panel, x);
+      next_in_place = has_next && is_in_place(member + 1);
+      if (has_next && !next_in_place) fill(member + 1, Start{arriving, panel, false});
+      if (!in_place) NORMED ? panel.put_normed(b, x, arriving.gains) : panel.put_all(x);
+      if (in_place && NORMED && b.lane() < 2) {
+        float* const own = panel.squares + b.lane() * CONSUMER_WARPS + warp;
+        *own = own[-2 * CONSUMER_WARPS];
       }
     }
-    if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
-  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
+
+  // One pass over the matrices, for a run of at most TOKENS members.
+  template <int TOKENS>
+  KOG_DEVICE void pass(u32 leader, u32 members) {
+    using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+    using Weights = typename Tile::Weights;
+    // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+    constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
+    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+    float* const own = products + leader * (FOLDS ? MOST : KEPT_ROWS * CONSUMER_WARPS);
+    float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
+    KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
+      const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
+      KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+        const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+        const u32 k_tiles = pieces * columns / L::K_TILE;
+        const bool adds = slot + first > 0;
+        typename Tile::Operands operands(b, (char*)operand, members);
+        const auto fill_operands = [&] {
+          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+            take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
+                  u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
+                 leader + member, member == 0, member + 1 == members);
+            sync_warp();
+            operands.keep(member, k_tiles);
+          }
+        };
+        if constexpr (AHEAD == 0) fill_operands();
+        KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+          const u32 height = min(TILE_ROWS, rows - row);
+          Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          Weights ahead[AHEAD + !AHEAD];
+          KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+          if constexpr (AHEAD == SHARE<L>) walk.leave();
+          if constexpr (AHEAD > 0) fill_operands();
+          const auto multiply = [&](int j, const Weights& weights) {
+            tile.multiply(weights, operands, j);
+          };
+          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+            KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+          } else {
+            KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+              if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+            }
+          }
+          float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : own + row * CONSUMER_WARPS;
+          tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+            float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+            if constexpr (NORMED && IN_HALVES<L>) sum *= scales[(2 * member + 1) * CONSUMER_WARPS + warp];
+            part = adds && !FOLDS ? part + sum : sum;
+          });
+          if constexpr (AHEAD < SHARE<L>) walk.leave();
+          if constexpr (FOLDS)
+            fold_tile<MOST, TOKENS, SEVERAL>(b, parts, members, height, own + row, adds), turn ^= !SEVERAL;
+        }
+      }
+      if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+    }
+  }
+
+  KOG_DEVICE void run() {
+    if constexpr (!SEVERAL || !L::ROUTED) {
+      pass<Group::RUN>(0, SEVERAL ? group.count : 1);
+    } else {
+      KOG_ROLLED for (u32 leader = 0, members; leader < group.count; leader += members) {
+        members = group.run_from(leader);
+        if constexpr (Group::RUN > 1)
+          if (members > 1) {
+            pass<Group::RUN>(leader, members);
+            continue;
+          }
+        pass<1>(leader, 1);  // which most experts take
+      }
+    }
+    if constexpr (SEVERAL && !FOLDS) b.sync();
+  }
+};
+
+template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  MatMul<L, MOST, NORMED, SOURCE, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
 }
 
 }  // namespace kog
@@ -2282,6 +2496,8 @@ struct Table {
 };
 KOG_DEVICE Table table_of(Decode);
 KOG_DEVICE Table table_of(MultiToken);
+KOG_DEVICE Table table_of(DraftDecode);
+KOG_DEVICE Table table_of(DraftMultiToken);
 
 template <class Program>
 struct Phases {
@@ -2289,7 +2505,7 @@ struct Phases {
   Block& b;
   const u32* row = table_of(Program()).rows;
   int number = Program::FIRST_PHASE;
-  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  int end = number + (first_lane(b.current().samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
   u32 kind = number < end ? row[0] : NONE;
 
   KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}
@@ -2314,21 +2530,21 @@ struct Phases {
 namespace kog {
 
 // How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT>
+template <int COUNT, int SIZE>
 struct Turns {
-  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
 };
 
 // Puts the slices' values side by side.
 KOG_DEVICE void receive(Block&, float*) {}
-template <class Word, int COUNT, int... OTHERS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
-  using Own = Turns<COUNT>;
-  constexpr u32 STRIDE = THREADS * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+template <class B, class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(B& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT, B::SIZE>;
+  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS, B::SIZE>::EACH) <= POLL_BATCH;
   KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
     const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
     const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
     auto polls = start_polls<Own::BATCH, Own::WIDTH>(
@@ -2344,8 +2560,8 @@ KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OT
 }
 
 // values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+template <class B, int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   poll<TERMS * MOST>(
       b, rows.count ? TERMS * MOST : 0, rows.from,
       [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
@@ -2393,7 +2609,7 @@ KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f 
 
 struct Choice {
   int token;  // -1 if no block had one
-  bool stop;
+  bool stop, failed;
 };
 
 // A block's rows of one token's logits, and the memory in which blocks sample from them.
@@ -2409,7 +2625,7 @@ struct Logits {
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
 // shared memory, another program's are brought there from the spill area.
 KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
-  if (first_lane(b.current().range.samples))
+  if (first_lane(b.current().tokens[b.token].output >= 0))
     for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
   b.sync();
   return local;
@@ -2417,12 +2633,19 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
-  static constexpr u32 STOP = 1u << 31;
+  static constexpr u32 FAILED = 1u << 31, STOP = 1u << 30, FLAGS = FAILED | STOP;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
   KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
+  KOG_DEVICE const Sequence& sequence() const { return b.current().sequences[token().sequence]; }
+  KOG_DEVICE bool drafting() const { return is_drafting(first_lane(b.current().program)); }
+  // A drafter may score only some of the tokens.
+  KOG_DEVICE u32 token_at(u32 row, bool drafts) const {
+    if (DRAFT_OFFSETS_AT < 0 || !drafts) return row;
+    return min(row + u32(b.table<float>(DRAFT_OFFSETS_AT)[row]), VOCAB - 1u);
+  }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -2456,9 +2679,8 @@ struct Sampler : Logits {
     b.sync();
   }
 
-  // Gives the blocks that listen every block's two words, in `tally`.
+  // Gives the blocks that listen every block's two words, in `tally`. A barrier must come before it.
   KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
-    b.sync();
     if (b.thread == 0) {
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
@@ -2528,6 +2750,7 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
+    b.sync();
     among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
@@ -2538,7 +2761,7 @@ struct Sampler : Logits {
 
   // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
   KOG_DEVICE u32 lowest_kept() {
-    const Sequence& sequence = token().sequence;
+    const Sequence& sequence = this->sequence();
     const float sharpness = div(1.f, sequence.temperature);
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     u32 lowest = 0;
@@ -2556,40 +2779,46 @@ struct Sampler : Logits {
     return lowest;
   }
 
-  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
+  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample. A drafter
+  // takes the noise that the model will have for that token, so the two agree about as often as their odds do.
   KOG_DEVICE u64 candidate() {
-    const float temperature = token().sequence.temperature;
-    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
+    const bool drafts = drafting();
+    const float temperature = sequence().temperature;
+    const u32 lowest = first_lane(temperature > 0) && !drafts ? lowest_kept() : 0;
+    const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
+    const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
-    u32 id = rows.begin;
+    u32 id = rows.begin, is_bad = 0;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
-      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
+      is_bad |= !(score < infinity());  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
-        const float u = uniform(salt, rows.begin + r);
+        const float u = uniform(salt, token_at(rows.begin + r, drafts));
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
       if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
+    if (__builtin_expect(is_bad, 0)) b.reject(BAD_LOGIT);
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
-  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 best_arrival(u32 count) {
+  // The best of the arrivals in `tally`, with its flags set; all ones if any of them, or this block, has failed. Only
+  // the first has heard from the host.
+  KOG_DEVICE u64 best_arrival(u32 count, u32& stop) {
     u64 best = 0;
-    u32 stop = b.failed() ? STOP : 0;
+    u32 failed = b.failed() ? FAILED : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
-      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | STOP);
-      stop |= tally[2 * i + 1] & STOP;
+      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | FLAGS);
+      failed |= tally[2 * i + 1] & FAILED;
     }
-    return b.all<Max>(stop ? ~u64(0) : best);
+    stop = tally[1] & STOP;
+    return b.all<Max>(failed ? ~u64(0) : best);
   }
 
-  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  // For the row whose turn it is. If that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
     // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
     tally = b.local<u32>(opaque((char*)tally - b.shared));
@@ -2598,16 +2827,17 @@ struct Sampler : Logits {
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
-    const bool samples = first_lane(b.current().range.samples);
-    if (samples && b.launch.logits)
+    const bool samples = first_lane(token().output >= 0), drafts = drafting();
+    const int rank_vocab = drafts ? DRAFT_RANK_VOCAB : RANK_VOCAB;
+    if (float* const kept = drafts ? b.launch.draft_logits : b.launch.logits; samples && kept)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
-    if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
-      rows.begin += b.launch.rank * RANK_VOCAB;
-      rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
+        kept[i64(token().output) * rank_vocab + rows.begin + r] = logits[r];
+    if constexpr (RANKS > 1 || DRAFTER != NO_DRAFTER) {  // from here on rows are tokens, and padding is left out
+      rows.begin += b.launch.rank * rank_vocab;
+      rows.count = max(min(rows.count, (drafts ? DRAFT_VOCAB : VOCAB) - rows.begin), 0);
     }
     Choice choice = settle(samples ? candidate() : 0);
-    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    if (samples && !choice.failed && choice.token < 0) b.reject(BAD_LOGIT), choice.failed = true;
     return choice;
   }
 
@@ -2615,30 +2845,74 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
-  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
+  // a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    const StepRange& range = b.current().range;
-    const bool is_last = b.step + 1 == range.first_step + range.steps;
-    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
+    const CurrentStep& current = b.current();
+    const bool is_plain = !current.program && current.samples && !b.launch.drafter;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || (SKIPS_POLLS && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
-    b.sync();                   // so that any warp's time-out is in this block's arrival
-    if (fences) fence_words();
+    b.sync();                             // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words(), b.sync();
     among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
-                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+                 (u32(best) & ~FLAGS) | (b.has_fault() ? FAILED : 0) | (b.is_told_to_stop() ? STOP : 0), counts);
     if (fences && counts) fence_words();
-    if (counts) best = best_arrival(BLOCKS);
+    u32 stop = 0;
+    if (counts) best = best_arrival(BLOCKS, stop);
     if constexpr (RANKS > 1) {
-      const u32 stop = best == ~u64(0) ? STOP : 0;
       if (fences && counts) fence_words();
       among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
-                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+                                 u32(best >> 32), (u32(best) & ~FLAGS) | (best == ~u64(0) ? FAILED : 0) | stop);
       if (fences) fence_words();
-      best = best_arrival(RANKS);
+      best = best_arrival(RANKS, stop);
     }
-    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, stop != 0, best == ~u64(0)};
   }
 };
+
+}  // namespace kog
+
+// ---- templates/windows.h
+// Takes back a wrong draft's rows of the windows. Other state needs nothing: a whole cache's rows count only up to the
+// position, and an array has a version for each position that a step may go back to.
+//
+// A draft's row overwrites one that the sequence may yet need, so that is first saved, by the block that owns it. The
+// window keeps the order of its rows, and every sum the order that it has with no drafts.
+
+namespace kog {
+
+// Some positions of one sequence's state.
+struct RowCopy {
+  char* state;
+  u32 first, end;
+  bool of_drafter, restores;
+};
+
+// The generated code calls `copy_rows` for each shape.
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy);
+
+// Before a step.
+KOG_RARE void save_windows(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 token = 0; token < first_lane(current.count); ++token) {
+    b.begin_token(token);
+    const u32 pos = position(b);
+    if (first_lane(current.tokens[token].guess))
+      copy_windows(b, {state_of(b), pos, pos + 1, is_drafting(first_lane(current.program)), false});
+  }
+  b.sync();
+}
+
+// After a step of the model, and a barrier.
+KOG_RARE void restore_windows(Block& b, u32 sequence) {
+  const Progress& s = b.current().sequences[sequence];
+  KOG_ROLLED for (u32 drafter = 0; drafter <= (DRAFTER != NO_DRAFTER); ++drafter) {
+    b.afresh();
+    const u32 kept = first_lane(drafter ? s.drafter_read : s.read);
+    copy_windows(b, {state_at(b, s.state), kept, first_lane(s.reach[drafter]), drafter > 0, true});
+  }
+}
 
 }  // namespace kog
 
@@ -2647,7 +2921,7 @@ struct Sampler : Logits {
 
 namespace kog {
 
-KOG_DEVICE const Stream& stream_of(u32 block);
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting);
 
 // For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
 // whose turn it is.
@@ -2655,6 +2929,10 @@ KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
 KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
+KOG_DEVICE void run_some(Phases<DraftDecode>& phases);
+KOG_DEVICE Logits logits_of(DraftDecode, Block& b);
+KOG_DEVICE void run_some(Phases<DraftMultiToken>& phases);
+KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 }  // namespace kog
 
@@ -2705,10 +2983,9 @@ struct QuantisedKTile {
                 opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
           stride(opaque(wanted)) {}
 
-    // Of the warp's jth k-tile. `further` is the way to another token's operand.
-    KOG_DEVICE void load(int j, Quad (&x)[4], u32 further = 0) const {
-      const char* const own = first + stride * (j * SharedOperands<L>::ROUND_BYTES + further);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)own)[8 * i];
+    // One of the four of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE Quad load(int j, u32 quad, u32 further = 0) const {
+      return ((const Quad*)(first + stride * (j * SharedOperands<L>::ROUND_BYTES + further)))[8 * quad];
     }
   };
 };
@@ -2743,7 +3020,8 @@ struct QuantisedTile {
       this->bytes = bytes, this->warp = b.warp(), this->own_member = 2 * couple_of(b.lane()) + b.lane() / 8 % 2;
     }
     KOG_DEVICE void keep(u32 member, u32 k_tiles) {
-      HeldOperands<L, 4>::keep(member, k_tiles, [&](int j, Quad(&x)[4]) { own.load(j, x); });
+      HeldOperands<L, 4>::keep(member, k_tiles,
+                               [&](int j, Quad(&x)[4]) { unrolled<4>([&](int i) { x[i] = own.load(j, i); }); });
     }
   };
 
@@ -2831,7 +3109,7 @@ namespace kog {
 
 // Where each block's weights are: {offset, substream_stride, segments, rest}.
 
-KOG_TABLE Stream STREAMS[BLOCKS] = {
+KOG_TABLE Stream STREAMS[] = {
   {0, 0, {87527522304, 87535656960}, 0}, {0, 0, {87527556864, 87535730496}, 0}, {0, 0, {87527585856, 87535798464}, 0},
   {0, 0, {87527620416, 87535872000}, 0}, {0, 0, {87527649408, 87535939968}, 0}, {0, 0, {87527683968, 87536013504}, 0},
   {0, 0, {87527712960, 87536081472}, 0}, {0, 0, {87527747520, 87536155008}, 0}, {0, 0, {87527776512, 87536222976}, 0},
@@ -2919,7 +3197,7 @@ KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, {87535529856, 87553486464}, 0}, {0, 0, {87535564416, 87553560000}, 0}, {0, 0, {87535593408, 87553627968}, 0},
   {0, 0, {87535627968, 87553701504}, 0},
 };
-KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting) { return STREAMS[drafting * BLOCKS + block]; }
 
 KOG_TABLE double TABLE_CONST[] = {
   1.0, 0.7498942093325, 0.5623413251903, 0.4216965034286, 0.3162277660168, 0.2371373705662, 0.1778279410039,
@@ -4066,6 +4344,9 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
   {0, {{16097, 63, 0}}, 255, NO_TASK},
 };
 
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
+}
+
 // ---- decoding: decode_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
@@ -4076,11 +4357,11 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_0 = double(pos) * TABLE_CONST[i];
       cos_resident_0[i] = cos(angle_0);
     }
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_1 = double(pos) * TABLE_CONST[i];
       sin_resident_0[i] = sin(angle_1);
     }
@@ -4101,18 +4382,18 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12416);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(12992);
   const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
   const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
   const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count + task.rows[2].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 129279);
         const float x_0 = to_float(embed_0[vocab_0 * 7168 + i]);
@@ -4123,19 +4404,19 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(2)) {
       const Count row = task.rows[0].begin + r;
       const float w_dkv_0 = product<9>(b, products_0, r) * rsqrt_0;
       publish(b, w_dkv_channel_0 + row, w_dkv_0);
     }
     if (const Count r = b.thread; r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
-      const float w_kr_0 = product<9>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float w_kr_0 = product<9>(b, products_0, 2 + r) * rsqrt_0;
       publish(b, w_kr_channel_0 + row, w_kr_0);
     }
-    if (const Count r = b.thread; r < Count(task.rows[2].count)) {
+    if (const Count r = b.thread; r < Count(6)) {
       const Count row = task.rows[2].begin + r;
-      const float w_dq_0 = product<9>(b, products_0, task.rows[0].count + task.rows[1].count + r) * rsqrt_0;
+      const float w_dq_0 = product<9>(b, products_0, 2 + task.rows[1].count + r) * rsqrt_0;
       publish(b, w_dq_channel_0 + row, w_dq_0);
     }
     b.sync();
@@ -4152,29 +4433,29 @@ KOG_PHASE void decode_w_uq_w_qr(Block& b, const u32* address) {
   enum { q_norm_0_at, w_dq_channel_0_at, plain_channel_0_at, rotary_channel_0_at };
   const f32* q_norm_0 = b.table<f32>(address[q_norm_0_at]);
   const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(8320);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(8832);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(8896);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(9408);
   const auto plain_channel_0 = channel(b, address[plain_channel_0_at]);
   const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UQ_W_QR[t].item != NO_TASK) {
     const auto task = TASKS_W_UQ_W_QR[t];
     using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count, operand_0,
-        products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), 8 + 4, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, w_dq_channel_0, [&](Count i) { return q_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.0006510417f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(8)) {
       const Count row = task.rows[0].begin + r;
       const float plain_0 = product<12>(b, products_0, r) * rsqrt_0;
       publish(b, plain_channel_0 + row, plain_0);
     }
-    if (const Count r = b.thread; r < Count(task.rows[1].count)) {
+    if (const Count r = b.thread; r < Count(4)) {
       const Count row = task.rows[1].begin + r;
-      const float rotary_0 = product<12>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float rotary_0 = product<12>(b, products_0, 8 + r) * rsqrt_0;
       publish(b, rotary_channel_0 + row, rotary_0);
     }
     b.sync();
@@ -4187,19 +4468,18 @@ KOG_PHASE void decode_w_uq_w_qr(Block& b, const u32* address) {
 KOG_PHASE void decode_w_uk(Block& b, const u32* address) {
   enum { plain_channel_0_at, w_uk_channel_0_at };
   const auto plain_channel_0 = channel(b, address[plain_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(2688);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(3264);
+  float* sums_0 = b.local<float>(2752);
   const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
     using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 32>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 32>(b, Tokens<1>(b), 32, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, plain_channel_0 + task.item * 128);
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(32)) {
       const Count row = task.rows[0].begin + r;
       const float w_uk_0 = product<32>(b, products_0, r);
       publish(b, w_uk_channel_0 + row, w_uk_0);
@@ -4227,16 +4507,16 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
   const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
   const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
   const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
-  float* w_dkv_0 = b.local<float>(2176);
-  float* w_uk_0 = b.local<float>(4480);
-  float* rotary_0 = b.local<float>(12672);
+  float* w_dkv_0 = b.local<float>(2752);
+  float* w_uk_0 = b.local<float>(5056);
+  float* rotary_0 = b.local<float>(13248);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   const f32* kv_norm_0 = b.table<f32>(address[kv_norm_0_at]);
-  float* w_kr_0 = b.local<float>(4224);
+  float* w_kr_0 = b.local<float>(4800);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(13696);
+  float* partials_0 = b.local<float>(14272);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/64, /*tasks=*/256,
@@ -4278,19 +4558,19 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* logsumexp_0 = b.local<float>(2176);
-  float* shares_0 = b.local<float>(2432);
-  float* attended_0 = b.local<float>(10624);
+  float* logsumexp_0 = b.local<float>(2752);
+  float* shares_0 = b.local<float>(3008);
+  float* attended_0 = b.local<float>(11200);
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
     auto shares_rows_0 = row_span<64, 512, 32>(shares_channel_0 + task.item * 32768 + u32(task.rows[0].begin) % 512,
-        task.rows[0].count);
+        32);
     receive(b, logsumexp_0, span<64>(logsumexp_channel_0 + task.item * 64));
     receive_rows(b, shares_0, shares_rows_0);
     b.sync();
     combine<1, 32, 64>(b, attended_0, [&](Count h, Count i, Count j) {
-      const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
+      const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(32 - 1, 0));
       return shares_0[j * 32 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[j];
@@ -4298,7 +4578,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
       return -infinity();
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(32)) {
       const Count row = task.rows[0].begin + r;
       const float attended_1 = attended_0[r];
       publish(b, attended_channel_0 + row, attended_1);
@@ -4312,19 +4592,18 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
   enum { attended_channel_0_at, w_uv_channel_0_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(4224);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(4800);
+  float* sums_0 = b.local<float>(2752);
   const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UV[t].item != NO_TASK) {
     const auto task = TASKS_W_UV[t];
     using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 8>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 8>(b, Tokens<1>(b), 8, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, attended_channel_0 + task.item * 512);
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(8)) {
       const Count row = task.rows[0].begin + r;
       const float w_uv_0 = product<8>(b, products_0, r);
       publish(b, w_uv_channel_0 + row, w_uv_0);
@@ -4339,19 +4618,18 @@ KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
 KOG_PHASE void decode_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
   const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(10368);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(10944);
+  float* sums_0 = b.local<float>(2752);
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, w_uv_channel_0);
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float w_o_0 = product<28>(b, products_0, r);
       publish(b, w_o_channel_0 + (b.launch.rank * 7168 + row), w_o_0);
@@ -4372,17 +4650,16 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin),
-        task.rows[0].count));
+    auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
     float x_1 = 0;
-    if (b.thread < u32(task.rows[0].count)) {
+    if (b.thread < u32(28)) {
       const Count row = task.rows[0].begin + b.thread;
       const u32 vocab_0 = min(max(id, 0), 129279);
       const float x_0 = to_float(embed_0[vocab_0 * 7168 + row]);
       x_1 = x_0;
     }
-    const float sum_0 = total_of(b, w_o_rows_0, task.rows[0].count);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    const float sum_0 = total_of(b, w_o_rows_0, 28);
+    if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float sum_1 = sum_0;
       const float x_2 = x_1 + sum_1;
@@ -4403,28 +4680,28 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12928);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(13504);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 18, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
-        products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 18, /*normed=*/true>(b, Tokens<1>(b), 9 + 9, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(9)) {
       const Count row = task.rows[0].begin + r;
       const float gate_0 = product<18>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(gate_0);
       const float exp_0 = exp(neg_0);
       const float add_0 = 1.0f + exp_0;
       const float div_0 = div(gate_0, add_0);
-      const float up_0 = product<18>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float up_0 = product<18>(b, products_0, 9 + r) * rsqrt_0;
       const float mul_0 = div_0 * up_0;
       publish(b, mul_channel_0 + row, mul_0);
     }
@@ -4438,19 +4715,18 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11392);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(11968);
+  float* sums_0 = b.local<float>(2752);
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float down_0 = product<28>(b, products_0, r);
       publish(b, down_channel_0 + (b.launch.rank * 7168 + row), down_0);
@@ -4469,10 +4745,9 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    auto down_rows_0 = start_total(b, row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin),
-        task.rows[0].count));
-    const float sum_0 = total_of(b, down_rows_0, task.rows[0].count);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    auto down_rows_0 = start_total(b, row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin), 28));
+    const float sum_0 = total_of(b, down_rows_0, 28);
+    if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float sum_1 = sum_0;
       const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -4494,35 +4769,35 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12416);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(12992);
   const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
   const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
   const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count + task.rows[2].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(2)) {
       const Count row = task.rows[0].begin + r;
       const float w_dkv_0 = product<9>(b, products_0, r) * rsqrt_0;
       publish(b, w_dkv_channel_0 + row, w_dkv_0);
     }
     if (const Count r = b.thread; r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
-      const float w_kr_0 = product<9>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float w_kr_0 = product<9>(b, products_0, 2 + r) * rsqrt_0;
       publish(b, w_kr_channel_0 + row, w_kr_0);
     }
-    if (const Count r = b.thread; r < Count(task.rows[2].count)) {
+    if (const Count r = b.thread; r < Count(6)) {
       const Count row = task.rows[2].begin + r;
-      const float w_dq_0 = product<9>(b, products_0, task.rows[0].count + task.rows[1].count + r) * rsqrt_0;
+      const float w_dq_0 = product<9>(b, products_0, 2 + task.rows[1].count + r) * rsqrt_0;
       publish(b, w_dq_channel_0 + row, w_dq_0);
     }
     b.sync();
@@ -4539,10 +4814,9 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin),
-        task.rows[0].count));
-    const float sum_0 = total_of(b, w_o_rows_0, task.rows[0].count);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
+    const float sum_0 = total_of(b, w_o_rows_0, 28);
+    if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float sum_1 = sum_0;
       const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -4563,21 +4837,21 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, s_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12416);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(12992);
   const auto s_channel_0 = channel(b, address[s_channel_0_at]);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
-    matmul<Weights, 2, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+    matmul<Weights, 2, /*normed=*/true>(b, Tokens<1>(b), 2, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(2)) {
       const Count row = task.rows[0].begin + r;
       const float router_0 = product<2>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(router_0);
@@ -4601,10 +4875,10 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum { s_channel_0_at, balance_0_at, e_resident_0_at, route_number_at, gather_resident_0_at, g_resident_0_at };
   const auto s_channel_0 = channel(b, address[s_channel_0_at]);
-  float* s_0 = b.local<float>(2176);
-  int* value_0 = b.local<int>(3200);
+  float* s_0 = b.local<float>(2752);
+  int* value_0 = b.local<int>(3776);
   const f32* balance_0 = b.table<f32>(address[balance_0_at]);
-  int* kept_0 = b.local<int>(3264);
+  int* kept_0 = b.local<int>(3840);
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
   float* gather_resident_0 = b.local<float>(address[gather_resident_0_at]);
   float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
@@ -4629,14 +4903,14 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
     });
     sync_warp();
     b.signal_route(address[route_number_at]);
-    for (Count i = b.thread; i < 8; i += THREADS) {
+    if (Count i = b.thread; i < 8) {
       const u32 expert_0 = min(max(e_resident_0[i], 0), 255);
       gather_resident_0[i] = s_0[expert_0];
     }
     b.sync();
     const float sum_0 = gather_resident_0[0] + gather_resident_0[1] + gather_resident_0[2] + gather_resident_0[3] +
         gather_resident_0[4] + gather_resident_0[5] + gather_resident_0[6] + gather_resident_0[7];
-    for (Count i = b.thread; i < 8; i += THREADS) {
+    if (Count i = b.thread; i < 8) {
       g_resident_0[i] = div(2.5f * gather_resident_0[i], sum_0 + 1e-20f);
     }
     b.sync();
@@ -4653,28 +4927,28 @@ KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, common_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12416);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(12992);
   const auto common_channel_0 = channel(b, address[common_channel_0_at]);
   if (u32 t = b.index; TASKS_S_GATE_S_UP[t].item != NO_TASK) {
     const auto task = TASKS_S_GATE_S_UP[t];
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 4, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 4, /*normed=*/true>(b, Tokens<1>(b), 2 + 2, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(2)) {
       const Count row = task.rows[0].begin + r;
       const float s_gate_0 = product<4>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(s_gate_0);
       const float exp_0 = exp(neg_0);
       const float add_0 = 1.0f + exp_0;
       const float div_0 = div(s_gate_0, add_0);
-      const float s_up_0 = product<4>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float s_up_0 = product<4>(b, products_0, 2 + r) * rsqrt_0;
       const float common_0 = div_0 * s_up_0;
       publish(b, common_channel_0 + row, common_0);
     }
@@ -4694,30 +4968,30 @@ KOG_PHASE void decode_e_gate_e_up(Block& b, const u32* address) {
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(2176);
-  float* sum_0 = b.local<float>(12416);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(2752);
+  float* sum_0 = b.local<float>(12992);
   float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_E_GATE_E_UP[t].item != NO_TASK) {
     const auto task = TASKS_E_GATE_E_UP[t];
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/1, /*group=*/1>;
-    matmul<Weights, 16, /*normed=*/true>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1),
-        task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 16, /*normed=*/true>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1), 8 + 8, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00013950893f + 1e-06f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(8)) {
       const Count row = task.rows[0].begin + r;
       const float e_gate_0 = product<16>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(e_gate_0);
       const float exp_0 = exp(neg_0);
       const float add_0 = 1.0f + exp_0;
       const float div_0 = div(e_gate_0, add_0);
-      const float e_up_0 = product<16>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float e_up_0 = product<16>(b, products_0, 8 + r) * rsqrt_0;
       const float routed_0 = div_0 * e_up_0;
       const float mul_0 = routed_0 * g_resident_0[row / 256];
       publish(b, mul_channel_0 + row, mul_0);
@@ -4732,19 +5006,18 @@ KOG_PHASE void decode_e_gate_e_up(Block& b, const u32* address) {
 KOG_PHASE void decode_s_down(Block& b, const u32* address) {
   enum { common_channel_0_at, s_down_resident_0_at };
   const auto common_channel_0 = channel(b, address[common_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(3200);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(3776);
+  float* sums_0 = b.local<float>(2752);
   float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, common_channel_0);
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float s_down_0 = product<28>(b, products_0, r);
       s_down_resident_0[task.rows[0].base + r] = s_down_0;
@@ -4760,21 +5033,21 @@ KOG_PHASE void decode_e_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, s_down_resident_0_at, add_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(10368);
-  float* sums_0 = b.local<float>(2176);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(10944);
+  float* sums_0 = b.local<float>(2752);
   float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
-    matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), 28, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float e_down_0 = product<28>(b, products_0, r);
       const float add_0 = s_down_resident_0[task.rows[0].base + r] + e_down_0;
@@ -4795,10 +5068,9 @@ KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    auto add_rows_0 = start_total(b, row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin),
-        task.rows[0].count));
-    const float sum_0 = total_of(b, add_rows_0, task.rows[0].count);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    auto add_rows_0 = start_total(b, row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin), 28));
+    const float sum_0 = total_of(b, add_rows_0, 28);
+    if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float sum_1 = sum_0;
       const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -4817,10 +5089,10 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2176);
-  float* products_0 = b.local<float>(11904);
-  float* sums_0 = b.local<float>(12160);
-  float* sum_0 = b.local<float>(13184);
+  float* operand_0 = b.local<float>(2752);
+  float* products_0 = b.local<float>(12480);
+  float* sums_0 = b.local<float>(12736);
+  float* sum_0 = b.local<float>(13760);
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
@@ -4844,7 +5116,7 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
 KOG_PHASE Logits decode_choose(Block& b, const u32* address) {
   enum { select_at, arrivals_at, ranks_select_at, ranks_arrivals_at, logits_resident_0_at };
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
-  u32* tally_0 = b.local<u32>(2176);
+  u32* tally_0 = b.local<u32>(2752);
   return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at],
       address[ranks_select_at], address[ranks_arrivals_at]};
 }
@@ -4861,972 +5133,972 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
-  {DECODE_POSITION, 1600, 1728},  // position
+  {DECODE_POSITION, 2176, 2304},  // position
   {DECODE_W_DKV_W_KR_W_DQ, 14479360, 0, 512, 1024, 1088},  // layer 0: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14479600, 1088, 2624, 12864},  // layer 0: W_UQ, W_QR
   {DECODE_W_UK, 2624, 4672},  // layer 0: W_UK
-  {DECODE_ATTENTION, 0, 512, 1024, 4672, 12864, 1600, 1728, 14479584, 13888, 538176},  // layer 0: attention
+  {DECODE_ATTENTION, 0, 512, 1024, 4672, 12864, 2176, 2304, 14479584, 13888, 538176},  // layer 0: attention
   {DECODE_RELAY, 13888, 538176, 539200},  // layer 0: relay
   {DECODE_W_UV, 539200, 547392},  // layer 0: W_UV
   {DECODE_W_O, 547392, 0},  // layer 0: W_O
-  {DECODE_ALL_REDUCE, 0, 0, 549440, 1856},  // layer 0: all-reduce
+  {DECODE_ALL_REDUCE, 0, 0, 549440, 2432},  // layer 0: all-reduce
   {DECODE_GATE_UP, 14479648, 549440, 556608},  // layer 0: gate, up
   {DECODE_DOWN, 556608, 57344},  // layer 0: down
-  {DECODE_ALL_REDUCE_2, 57344, 1856, 558912, 1984},  // layer 0: all-reduce
+  {DECODE_ALL_REDUCE_2, 57344, 2432, 558912, 2560},  // layer 0: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14479872, 558912, 566080, 566592, 566656},  // layer 1: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14480112, 566656, 568192, 578432},  // layer 1: W_UQ, W_QR
   {DECODE_W_UK, 568192, 570240},  // layer 1: W_UK
   // layer 1: attention
-  {DECODE_ATTENTION, 1179648, 566080, 566592, 570240, 578432, 1600, 1728, 14480096, 579456, 1103744},
+  {DECODE_ATTENTION, 1179648, 566080, 566592, 570240, 578432, 2176, 2304, 14480096, 579456, 1103744},
   {DECODE_RELAY, 579456, 1103744, 1104768},  // layer 1: relay
   {DECODE_W_UV, 1104768, 1112960},  // layer 1: W_UV
   {DECODE_W_O, 1112960, 114688},  // layer 1: W_O
-  {DECODE_ALL_REDUCE_3, 114688, 1984, 1115008, 1856},  // layer 1: all-reduce
+  {DECODE_ALL_REDUCE_3, 114688, 2560, 1115008, 2432},  // layer 1: all-reduce
   {DECODE_GATE_UP, 14480160, 1115008, 1122176},  // layer 1: gate, up
   {DECODE_DOWN, 1122176, 172032},  // layer 1: down
-  {DECODE_ALL_REDUCE_2, 172032, 1856, 1124480, 1984},  // layer 1: all-reduce
+  {DECODE_ALL_REDUCE_2, 172032, 2432, 1124480, 2560},  // layer 1: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14480384, 1124480, 1131648, 1132160, 1132224},  // layer 2: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14480624, 1132224, 1133760, 1144000},  // layer 2: W_UQ, W_QR
   {DECODE_W_UK, 1133760, 1135808},  // layer 2: W_UK
   // layer 2: attention
-  {DECODE_ATTENTION, 2359296, 1131648, 1132160, 1135808, 1144000, 1600, 1728, 14480608, 1145024, 1669312},
+  {DECODE_ATTENTION, 2359296, 1131648, 1132160, 1135808, 1144000, 2176, 2304, 14480608, 1145024, 1669312},
   {DECODE_RELAY, 1145024, 1669312, 1670336},  // layer 2: relay
   {DECODE_W_UV, 1670336, 1678528},  // layer 2: W_UV
   {DECODE_W_O, 1678528, 229376},  // layer 2: W_O
-  {DECODE_ALL_REDUCE_3, 229376, 1984, 1680576, 1856},  // layer 2: all-reduce
+  {DECODE_ALL_REDUCE_3, 229376, 2560, 1680576, 2432},  // layer 2: all-reduce
   {DECODE_GATE_UP, 14480672, 1680576, 1687744},  // layer 2: gate, up
   {DECODE_DOWN, 1687744, 286720},  // layer 2: down
-  {DECODE_ALL_REDUCE_2, 286720, 1856, 1690048, 1984},  // layer 2: all-reduce
+  {DECODE_ALL_REDUCE_2, 286720, 2432, 1690048, 2560},  // layer 2: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14480896, 1690048, 1697216, 1697728, 1697792},  // layer 3: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14481136, 1697792, 1699328, 1709568},  // layer 3: W_UQ, W_QR
   {DECODE_W_UK, 1699328, 1701376},  // layer 3: W_UK
   // layer 3: attention
-  {DECODE_ATTENTION, 3538944, 1697216, 1697728, 1701376, 1709568, 1600, 1728, 14481120, 1710592, 2234880},
+  {DECODE_ATTENTION, 3538944, 1697216, 1697728, 1701376, 1709568, 2176, 2304, 14481120, 1710592, 2234880},
   {DECODE_RELAY, 1710592, 2234880, 2235904},  // layer 3: relay
   {DECODE_W_UV, 2235904, 2244096},  // layer 3: W_UV
   {DECODE_W_O, 2244096, 344064},  // layer 3: W_O
-  {DECODE_ALL_REDUCE_3, 344064, 1984, 2246144, 1856},  // layer 3: all-reduce
+  {DECODE_ALL_REDUCE_3, 344064, 2560, 2246144, 2432},  // layer 3: all-reduce
   {DECODE_ROUTER, 14481184, 2246144, 2253312},  // layer 3: router
-  {DECODE_ROUTE, 2253312, 14481408, 1984, 1, 2016, 2048},  // layer 3: route
+  {DECODE_ROUTE, 2253312, 14481408, 2560, 1, 2592, 2624},  // layer 3: route
   {DECODE_S_GATE_S_UP, 14481184, 2246144, 2253568},  // layer 3: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14481184, 2246144, 2048, 2253824},  // layer 3: e_gate, e_up
-  {DECODE_S_DOWN, 2253568, 2016},  // layer 3: s_down
-  {DECODE_E_DOWN, 1984, 2253824, 2016, 401408},  // layer 3: e_down
-  {DECODE_ALL_REDUCE_4, 401408, 1856, 2255872, 1984},  // layer 3: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14481184, 2246144, 2624, 2253824},  // layer 3: e_gate, e_up
+  {DECODE_S_DOWN, 2253568, 2592},  // layer 3: s_down
+  {DECODE_E_DOWN, 2560, 2253824, 2592, 401408},  // layer 3: e_down
+  {DECODE_ALL_REDUCE_4, 401408, 2432, 2255872, 2560},  // layer 3: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14481416, 2255872, 2263040, 2263552, 2263616},  // layer 4: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14481656, 2263616, 2265152, 2275392},  // layer 4: W_UQ, W_QR
   {DECODE_W_UK, 2265152, 2267200},  // layer 4: W_UK
   // layer 4: attention
-  {DECODE_ATTENTION, 4718592, 2263040, 2263552, 2267200, 2275392, 1600, 1728, 14481640, 2276416, 2800704},
+  {DECODE_ATTENTION, 4718592, 2263040, 2263552, 2267200, 2275392, 2176, 2304, 14481640, 2276416, 2800704},
   {DECODE_RELAY, 2276416, 2800704, 2801728},  // layer 4: relay
   {DECODE_W_UV, 2801728, 2809920},  // layer 4: W_UV
   {DECODE_W_O, 2809920, 458752},  // layer 4: W_O
-  {DECODE_ALL_REDUCE_3, 458752, 1984, 2811968, 1856},  // layer 4: all-reduce
+  {DECODE_ALL_REDUCE_3, 458752, 2560, 2811968, 2432},  // layer 4: all-reduce
   {DECODE_ROUTER, 14481704, 2811968, 2819136},  // layer 4: router
-  {DECODE_ROUTE, 2819136, 14481928, 1984, 2, 2016, 2048},  // layer 4: route
+  {DECODE_ROUTE, 2819136, 14481928, 2560, 2, 2592, 2624},  // layer 4: route
   {DECODE_S_GATE_S_UP, 14481704, 2811968, 2819392},  // layer 4: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14481704, 2811968, 2048, 2819648},  // layer 4: e_gate, e_up
-  {DECODE_S_DOWN, 2819392, 2016},  // layer 4: s_down
-  {DECODE_E_DOWN, 1984, 2819648, 2016, 516096},  // layer 4: e_down
-  {DECODE_ALL_REDUCE_4, 516096, 1856, 2821696, 1984},  // layer 4: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14481704, 2811968, 2624, 2819648},  // layer 4: e_gate, e_up
+  {DECODE_S_DOWN, 2819392, 2592},  // layer 4: s_down
+  {DECODE_E_DOWN, 2560, 2819648, 2592, 516096},  // layer 4: e_down
+  {DECODE_ALL_REDUCE_4, 516096, 2432, 2821696, 2560},  // layer 4: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14481936, 2821696, 2828864, 2829376, 2829440},  // layer 5: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14482176, 2829440, 2830976, 2841216},  // layer 5: W_UQ, W_QR
   {DECODE_W_UK, 2830976, 2833024},  // layer 5: W_UK
   // layer 5: attention
-  {DECODE_ATTENTION, 5898240, 2828864, 2829376, 2833024, 2841216, 1600, 1728, 14482160, 2842240, 3366528},
+  {DECODE_ATTENTION, 5898240, 2828864, 2829376, 2833024, 2841216, 2176, 2304, 14482160, 2842240, 3366528},
   {DECODE_RELAY, 2842240, 3366528, 3367552},  // layer 5: relay
   {DECODE_W_UV, 3367552, 3375744},  // layer 5: W_UV
   {DECODE_W_O, 3375744, 573440},  // layer 5: W_O
-  {DECODE_ALL_REDUCE_3, 573440, 1984, 3377792, 1856},  // layer 5: all-reduce
+  {DECODE_ALL_REDUCE_3, 573440, 2560, 3377792, 2432},  // layer 5: all-reduce
   {DECODE_ROUTER, 14482224, 3377792, 3384960},  // layer 5: router
-  {DECODE_ROUTE, 3384960, 14482448, 1984, 3, 2016, 2048},  // layer 5: route
+  {DECODE_ROUTE, 3384960, 14482448, 2560, 3, 2592, 2624},  // layer 5: route
   {DECODE_S_GATE_S_UP, 14482224, 3377792, 3385216},  // layer 5: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14482224, 3377792, 2048, 3385472},  // layer 5: e_gate, e_up
-  {DECODE_S_DOWN, 3385216, 2016},  // layer 5: s_down
-  {DECODE_E_DOWN, 1984, 3385472, 2016, 630784},  // layer 5: e_down
-  {DECODE_ALL_REDUCE_4, 630784, 1856, 3387520, 1984},  // layer 5: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14482224, 3377792, 2624, 3385472},  // layer 5: e_gate, e_up
+  {DECODE_S_DOWN, 3385216, 2592},  // layer 5: s_down
+  {DECODE_E_DOWN, 2560, 3385472, 2592, 630784},  // layer 5: e_down
+  {DECODE_ALL_REDUCE_4, 630784, 2432, 3387520, 2560},  // layer 5: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14482456, 3387520, 3394688, 3395200, 3395264},  // layer 6: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14482696, 3395264, 3396800, 3407040},  // layer 6: W_UQ, W_QR
   {DECODE_W_UK, 3396800, 3398848},  // layer 6: W_UK
   // layer 6: attention
-  {DECODE_ATTENTION, 7077888, 3394688, 3395200, 3398848, 3407040, 1600, 1728, 14482680, 3408064, 3932352},
+  {DECODE_ATTENTION, 7077888, 3394688, 3395200, 3398848, 3407040, 2176, 2304, 14482680, 3408064, 3932352},
   {DECODE_RELAY, 3408064, 3932352, 3933376},  // layer 6: relay
   {DECODE_W_UV, 3933376, 3941568},  // layer 6: W_UV
   {DECODE_W_O, 3941568, 688128},  // layer 6: W_O
-  {DECODE_ALL_REDUCE_3, 688128, 1984, 3943616, 1856},  // layer 6: all-reduce
+  {DECODE_ALL_REDUCE_3, 688128, 2560, 3943616, 2432},  // layer 6: all-reduce
   {DECODE_ROUTER, 14482744, 3943616, 3950784},  // layer 6: router
-  {DECODE_ROUTE, 3950784, 14482968, 1984, 4, 2016, 2048},  // layer 6: route
+  {DECODE_ROUTE, 3950784, 14482968, 2560, 4, 2592, 2624},  // layer 6: route
   {DECODE_S_GATE_S_UP, 14482744, 3943616, 3951040},  // layer 6: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14482744, 3943616, 2048, 3951296},  // layer 6: e_gate, e_up
-  {DECODE_S_DOWN, 3951040, 2016},  // layer 6: s_down
-  {DECODE_E_DOWN, 1984, 3951296, 2016, 745472},  // layer 6: e_down
-  {DECODE_ALL_REDUCE_4, 745472, 1856, 3953344, 1984},  // layer 6: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14482744, 3943616, 2624, 3951296},  // layer 6: e_gate, e_up
+  {DECODE_S_DOWN, 3951040, 2592},  // layer 6: s_down
+  {DECODE_E_DOWN, 2560, 3951296, 2592, 745472},  // layer 6: e_down
+  {DECODE_ALL_REDUCE_4, 745472, 2432, 3953344, 2560},  // layer 6: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14482976, 3953344, 3960512, 3961024, 3961088},  // layer 7: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14483216, 3961088, 3962624, 3972864},  // layer 7: W_UQ, W_QR
   {DECODE_W_UK, 3962624, 3964672},  // layer 7: W_UK
   // layer 7: attention
-  {DECODE_ATTENTION, 8257536, 3960512, 3961024, 3964672, 3972864, 1600, 1728, 14483200, 3973888, 4498176},
+  {DECODE_ATTENTION, 8257536, 3960512, 3961024, 3964672, 3972864, 2176, 2304, 14483200, 3973888, 4498176},
   {DECODE_RELAY, 3973888, 4498176, 4499200},  // layer 7: relay
   {DECODE_W_UV, 4499200, 4507392},  // layer 7: W_UV
   {DECODE_W_O, 4507392, 802816},  // layer 7: W_O
-  {DECODE_ALL_REDUCE_3, 802816, 1984, 4509440, 1856},  // layer 7: all-reduce
+  {DECODE_ALL_REDUCE_3, 802816, 2560, 4509440, 2432},  // layer 7: all-reduce
   {DECODE_ROUTER, 14483264, 4509440, 4516608},  // layer 7: router
-  {DECODE_ROUTE, 4516608, 14483488, 1984, 5, 2016, 2048},  // layer 7: route
+  {DECODE_ROUTE, 4516608, 14483488, 2560, 5, 2592, 2624},  // layer 7: route
   {DECODE_S_GATE_S_UP, 14483264, 4509440, 4516864},  // layer 7: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14483264, 4509440, 2048, 4517120},  // layer 7: e_gate, e_up
-  {DECODE_S_DOWN, 4516864, 2016},  // layer 7: s_down
-  {DECODE_E_DOWN, 1984, 4517120, 2016, 860160},  // layer 7: e_down
-  {DECODE_ALL_REDUCE_4, 860160, 1856, 4519168, 1984},  // layer 7: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14483264, 4509440, 2624, 4517120},  // layer 7: e_gate, e_up
+  {DECODE_S_DOWN, 4516864, 2592},  // layer 7: s_down
+  {DECODE_E_DOWN, 2560, 4517120, 2592, 860160},  // layer 7: e_down
+  {DECODE_ALL_REDUCE_4, 860160, 2432, 4519168, 2560},  // layer 7: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14483496, 4519168, 4526336, 4526848, 4526912},  // layer 8: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14483736, 4526912, 4528448, 4538688},  // layer 8: W_UQ, W_QR
   {DECODE_W_UK, 4528448, 4530496},  // layer 8: W_UK
   // layer 8: attention
-  {DECODE_ATTENTION, 9437184, 4526336, 4526848, 4530496, 4538688, 1600, 1728, 14483720, 4539712, 5064000},
+  {DECODE_ATTENTION, 9437184, 4526336, 4526848, 4530496, 4538688, 2176, 2304, 14483720, 4539712, 5064000},
   {DECODE_RELAY, 4539712, 5064000, 5065024},  // layer 8: relay
   {DECODE_W_UV, 5065024, 5073216},  // layer 8: W_UV
   {DECODE_W_O, 5073216, 917504},  // layer 8: W_O
-  {DECODE_ALL_REDUCE_3, 917504, 1984, 5075264, 1856},  // layer 8: all-reduce
+  {DECODE_ALL_REDUCE_3, 917504, 2560, 5075264, 2432},  // layer 8: all-reduce
   {DECODE_ROUTER, 14483784, 5075264, 5082432},  // layer 8: router
-  {DECODE_ROUTE, 5082432, 14484008, 1984, 6, 2016, 2048},  // layer 8: route
+  {DECODE_ROUTE, 5082432, 14484008, 2560, 6, 2592, 2624},  // layer 8: route
   {DECODE_S_GATE_S_UP, 14483784, 5075264, 5082688},  // layer 8: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14483784, 5075264, 2048, 5082944},  // layer 8: e_gate, e_up
-  {DECODE_S_DOWN, 5082688, 2016},  // layer 8: s_down
-  {DECODE_E_DOWN, 1984, 5082944, 2016, 974848},  // layer 8: e_down
-  {DECODE_ALL_REDUCE_4, 974848, 1856, 5084992, 1984},  // layer 8: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14483784, 5075264, 2624, 5082944},  // layer 8: e_gate, e_up
+  {DECODE_S_DOWN, 5082688, 2592},  // layer 8: s_down
+  {DECODE_E_DOWN, 2560, 5082944, 2592, 974848},  // layer 8: e_down
+  {DECODE_ALL_REDUCE_4, 974848, 2432, 5084992, 2560},  // layer 8: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14484016, 5084992, 5092160, 5092672, 5092736},  // layer 9: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14484256, 5092736, 5094272, 5104512},  // layer 9: W_UQ, W_QR
   {DECODE_W_UK, 5094272, 5096320},  // layer 9: W_UK
   // layer 9: attention
-  {DECODE_ATTENTION, 10616832, 5092160, 5092672, 5096320, 5104512, 1600, 1728, 14484240, 5105536, 5629824},
+  {DECODE_ATTENTION, 10616832, 5092160, 5092672, 5096320, 5104512, 2176, 2304, 14484240, 5105536, 5629824},
   {DECODE_RELAY, 5105536, 5629824, 5630848},  // layer 9: relay
   {DECODE_W_UV, 5630848, 5639040},  // layer 9: W_UV
   {DECODE_W_O, 5639040, 1032192},  // layer 9: W_O
-  {DECODE_ALL_REDUCE_3, 1032192, 1984, 5641088, 1856},  // layer 9: all-reduce
+  {DECODE_ALL_REDUCE_3, 1032192, 2560, 5641088, 2432},  // layer 9: all-reduce
   {DECODE_ROUTER, 14484304, 5641088, 5648256},  // layer 9: router
-  {DECODE_ROUTE, 5648256, 14484528, 1984, 7, 2016, 2048},  // layer 9: route
+  {DECODE_ROUTE, 5648256, 14484528, 2560, 7, 2592, 2624},  // layer 9: route
   {DECODE_S_GATE_S_UP, 14484304, 5641088, 5648512},  // layer 9: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14484304, 5641088, 2048, 5648768},  // layer 9: e_gate, e_up
-  {DECODE_S_DOWN, 5648512, 2016},  // layer 9: s_down
-  {DECODE_E_DOWN, 1984, 5648768, 2016, 1089536},  // layer 9: e_down
-  {DECODE_ALL_REDUCE_4, 1089536, 1856, 5650816, 1984},  // layer 9: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14484304, 5641088, 2624, 5648768},  // layer 9: e_gate, e_up
+  {DECODE_S_DOWN, 5648512, 2592},  // layer 9: s_down
+  {DECODE_E_DOWN, 2560, 5648768, 2592, 1089536},  // layer 9: e_down
+  {DECODE_ALL_REDUCE_4, 1089536, 2432, 5650816, 2560},  // layer 9: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14484536, 5650816, 5657984, 5658496, 5658560},  // layer 10: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14484776, 5658560, 5660096, 5670336},  // layer 10: W_UQ, W_QR
   {DECODE_W_UK, 5660096, 5662144},  // layer 10: W_UK
   // layer 10: attention
-  {DECODE_ATTENTION, 11796480, 5657984, 5658496, 5662144, 5670336, 1600, 1728, 14484760, 5671360, 6195648},
+  {DECODE_ATTENTION, 11796480, 5657984, 5658496, 5662144, 5670336, 2176, 2304, 14484760, 5671360, 6195648},
   {DECODE_RELAY, 5671360, 6195648, 6196672},  // layer 10: relay
   {DECODE_W_UV, 6196672, 6204864},  // layer 10: W_UV
   {DECODE_W_O, 6204864, 1146880},  // layer 10: W_O
-  {DECODE_ALL_REDUCE_3, 1146880, 1984, 6206912, 1856},  // layer 10: all-reduce
+  {DECODE_ALL_REDUCE_3, 1146880, 2560, 6206912, 2432},  // layer 10: all-reduce
   {DECODE_ROUTER, 14484824, 6206912, 6214080},  // layer 10: router
-  {DECODE_ROUTE, 6214080, 14485048, 1984, 8, 2016, 2048},  // layer 10: route
+  {DECODE_ROUTE, 6214080, 14485048, 2560, 8, 2592, 2624},  // layer 10: route
   {DECODE_S_GATE_S_UP, 14484824, 6206912, 6214336},  // layer 10: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14484824, 6206912, 2048, 6214592},  // layer 10: e_gate, e_up
-  {DECODE_S_DOWN, 6214336, 2016},  // layer 10: s_down
-  {DECODE_E_DOWN, 1984, 6214592, 2016, 1204224},  // layer 10: e_down
-  {DECODE_ALL_REDUCE_4, 1204224, 1856, 6216640, 1984},  // layer 10: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14484824, 6206912, 2624, 6214592},  // layer 10: e_gate, e_up
+  {DECODE_S_DOWN, 6214336, 2592},  // layer 10: s_down
+  {DECODE_E_DOWN, 2560, 6214592, 2592, 1204224},  // layer 10: e_down
+  {DECODE_ALL_REDUCE_4, 1204224, 2432, 6216640, 2560},  // layer 10: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14485056, 6216640, 6223808, 6224320, 6224384},  // layer 11: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14485296, 6224384, 6225920, 6236160},  // layer 11: W_UQ, W_QR
   {DECODE_W_UK, 6225920, 6227968},  // layer 11: W_UK
   // layer 11: attention
-  {DECODE_ATTENTION, 12976128, 6223808, 6224320, 6227968, 6236160, 1600, 1728, 14485280, 6237184, 6761472},
+  {DECODE_ATTENTION, 12976128, 6223808, 6224320, 6227968, 6236160, 2176, 2304, 14485280, 6237184, 6761472},
   {DECODE_RELAY, 6237184, 6761472, 6762496},  // layer 11: relay
   {DECODE_W_UV, 6762496, 6770688},  // layer 11: W_UV
   {DECODE_W_O, 6770688, 1261568},  // layer 11: W_O
-  {DECODE_ALL_REDUCE_3, 1261568, 1984, 6772736, 1856},  // layer 11: all-reduce
+  {DECODE_ALL_REDUCE_3, 1261568, 2560, 6772736, 2432},  // layer 11: all-reduce
   {DECODE_ROUTER, 14485344, 6772736, 6779904},  // layer 11: router
-  {DECODE_ROUTE, 6779904, 14485568, 1984, 9, 2016, 2048},  // layer 11: route
+  {DECODE_ROUTE, 6779904, 14485568, 2560, 9, 2592, 2624},  // layer 11: route
   {DECODE_S_GATE_S_UP, 14485344, 6772736, 6780160},  // layer 11: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14485344, 6772736, 2048, 6780416},  // layer 11: e_gate, e_up
-  {DECODE_S_DOWN, 6780160, 2016},  // layer 11: s_down
-  {DECODE_E_DOWN, 1984, 6780416, 2016, 1318912},  // layer 11: e_down
-  {DECODE_ALL_REDUCE_4, 1318912, 1856, 6782464, 1984},  // layer 11: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14485344, 6772736, 2624, 6780416},  // layer 11: e_gate, e_up
+  {DECODE_S_DOWN, 6780160, 2592},  // layer 11: s_down
+  {DECODE_E_DOWN, 2560, 6780416, 2592, 1318912},  // layer 11: e_down
+  {DECODE_ALL_REDUCE_4, 1318912, 2432, 6782464, 2560},  // layer 11: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14485576, 6782464, 6789632, 6790144, 6790208},  // layer 12: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14485816, 6790208, 6791744, 6801984},  // layer 12: W_UQ, W_QR
   {DECODE_W_UK, 6791744, 6793792},  // layer 12: W_UK
   // layer 12: attention
-  {DECODE_ATTENTION, 14155776, 6789632, 6790144, 6793792, 6801984, 1600, 1728, 14485800, 6803008, 7327296},
+  {DECODE_ATTENTION, 14155776, 6789632, 6790144, 6793792, 6801984, 2176, 2304, 14485800, 6803008, 7327296},
   {DECODE_RELAY, 6803008, 7327296, 7328320},  // layer 12: relay
   {DECODE_W_UV, 7328320, 7336512},  // layer 12: W_UV
   {DECODE_W_O, 7336512, 1376256},  // layer 12: W_O
-  {DECODE_ALL_REDUCE_3, 1376256, 1984, 7338560, 1856},  // layer 12: all-reduce
+  {DECODE_ALL_REDUCE_3, 1376256, 2560, 7338560, 2432},  // layer 12: all-reduce
   {DECODE_ROUTER, 14485864, 7338560, 7345728},  // layer 12: router
-  {DECODE_ROUTE, 7345728, 14486088, 1984, 10, 2016, 2048},  // layer 12: route
+  {DECODE_ROUTE, 7345728, 14486088, 2560, 10, 2592, 2624},  // layer 12: route
   {DECODE_S_GATE_S_UP, 14485864, 7338560, 7345984},  // layer 12: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14485864, 7338560, 2048, 7346240},  // layer 12: e_gate, e_up
-  {DECODE_S_DOWN, 7345984, 2016},  // layer 12: s_down
-  {DECODE_E_DOWN, 1984, 7346240, 2016, 1433600},  // layer 12: e_down
-  {DECODE_ALL_REDUCE_4, 1433600, 1856, 7348288, 1984},  // layer 12: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14485864, 7338560, 2624, 7346240},  // layer 12: e_gate, e_up
+  {DECODE_S_DOWN, 7345984, 2592},  // layer 12: s_down
+  {DECODE_E_DOWN, 2560, 7346240, 2592, 1433600},  // layer 12: e_down
+  {DECODE_ALL_REDUCE_4, 1433600, 2432, 7348288, 2560},  // layer 12: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14486096, 7348288, 7355456, 7355968, 7356032},  // layer 13: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14486336, 7356032, 7357568, 7367808},  // layer 13: W_UQ, W_QR
   {DECODE_W_UK, 7357568, 7359616},  // layer 13: W_UK
   // layer 13: attention
-  {DECODE_ATTENTION, 15335424, 7355456, 7355968, 7359616, 7367808, 1600, 1728, 14486320, 7368832, 7893120},
+  {DECODE_ATTENTION, 15335424, 7355456, 7355968, 7359616, 7367808, 2176, 2304, 14486320, 7368832, 7893120},
   {DECODE_RELAY, 7368832, 7893120, 7894144},  // layer 13: relay
   {DECODE_W_UV, 7894144, 7902336},  // layer 13: W_UV
   {DECODE_W_O, 7902336, 1490944},  // layer 13: W_O
-  {DECODE_ALL_REDUCE_3, 1490944, 1984, 7904384, 1856},  // layer 13: all-reduce
+  {DECODE_ALL_REDUCE_3, 1490944, 2560, 7904384, 2432},  // layer 13: all-reduce
   {DECODE_ROUTER, 14486384, 7904384, 7911552},  // layer 13: router
-  {DECODE_ROUTE, 7911552, 14486608, 1984, 11, 2016, 2048},  // layer 13: route
+  {DECODE_ROUTE, 7911552, 14486608, 2560, 11, 2592, 2624},  // layer 13: route
   {DECODE_S_GATE_S_UP, 14486384, 7904384, 7911808},  // layer 13: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14486384, 7904384, 2048, 7912064},  // layer 13: e_gate, e_up
-  {DECODE_S_DOWN, 7911808, 2016},  // layer 13: s_down
-  {DECODE_E_DOWN, 1984, 7912064, 2016, 1548288},  // layer 13: e_down
-  {DECODE_ALL_REDUCE_4, 1548288, 1856, 7914112, 1984},  // layer 13: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14486384, 7904384, 2624, 7912064},  // layer 13: e_gate, e_up
+  {DECODE_S_DOWN, 7911808, 2592},  // layer 13: s_down
+  {DECODE_E_DOWN, 2560, 7912064, 2592, 1548288},  // layer 13: e_down
+  {DECODE_ALL_REDUCE_4, 1548288, 2432, 7914112, 2560},  // layer 13: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14486616, 7914112, 7921280, 7921792, 7921856},  // layer 14: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14486856, 7921856, 7923392, 7933632},  // layer 14: W_UQ, W_QR
   {DECODE_W_UK, 7923392, 7925440},  // layer 14: W_UK
   // layer 14: attention
-  {DECODE_ATTENTION, 16515072, 7921280, 7921792, 7925440, 7933632, 1600, 1728, 14486840, 7934656, 8458944},
+  {DECODE_ATTENTION, 16515072, 7921280, 7921792, 7925440, 7933632, 2176, 2304, 14486840, 7934656, 8458944},
   {DECODE_RELAY, 7934656, 8458944, 8459968},  // layer 14: relay
   {DECODE_W_UV, 8459968, 8468160},  // layer 14: W_UV
   {DECODE_W_O, 8468160, 1605632},  // layer 14: W_O
-  {DECODE_ALL_REDUCE_3, 1605632, 1984, 8470208, 1856},  // layer 14: all-reduce
+  {DECODE_ALL_REDUCE_3, 1605632, 2560, 8470208, 2432},  // layer 14: all-reduce
   {DECODE_ROUTER, 14486904, 8470208, 8477376},  // layer 14: router
-  {DECODE_ROUTE, 8477376, 14487128, 1984, 12, 2016, 2048},  // layer 14: route
+  {DECODE_ROUTE, 8477376, 14487128, 2560, 12, 2592, 2624},  // layer 14: route
   {DECODE_S_GATE_S_UP, 14486904, 8470208, 8477632},  // layer 14: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14486904, 8470208, 2048, 8477888},  // layer 14: e_gate, e_up
-  {DECODE_S_DOWN, 8477632, 2016},  // layer 14: s_down
-  {DECODE_E_DOWN, 1984, 8477888, 2016, 1662976},  // layer 14: e_down
-  {DECODE_ALL_REDUCE_4, 1662976, 1856, 8479936, 1984},  // layer 14: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14486904, 8470208, 2624, 8477888},  // layer 14: e_gate, e_up
+  {DECODE_S_DOWN, 8477632, 2592},  // layer 14: s_down
+  {DECODE_E_DOWN, 2560, 8477888, 2592, 1662976},  // layer 14: e_down
+  {DECODE_ALL_REDUCE_4, 1662976, 2432, 8479936, 2560},  // layer 14: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14487136, 8479936, 8487104, 8487616, 8487680},  // layer 15: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14487376, 8487680, 8489216, 8499456},  // layer 15: W_UQ, W_QR
   {DECODE_W_UK, 8489216, 8491264},  // layer 15: W_UK
   // layer 15: attention
-  {DECODE_ATTENTION, 17694720, 8487104, 8487616, 8491264, 8499456, 1600, 1728, 14487360, 8500480, 9024768},
+  {DECODE_ATTENTION, 17694720, 8487104, 8487616, 8491264, 8499456, 2176, 2304, 14487360, 8500480, 9024768},
   {DECODE_RELAY, 8500480, 9024768, 9025792},  // layer 15: relay
   {DECODE_W_UV, 9025792, 9033984},  // layer 15: W_UV
   {DECODE_W_O, 9033984, 1720320},  // layer 15: W_O
-  {DECODE_ALL_REDUCE_3, 1720320, 1984, 9036032, 1856},  // layer 15: all-reduce
+  {DECODE_ALL_REDUCE_3, 1720320, 2560, 9036032, 2432},  // layer 15: all-reduce
   {DECODE_ROUTER, 14487424, 9036032, 9043200},  // layer 15: router
-  {DECODE_ROUTE, 9043200, 14487648, 1984, 13, 2016, 2048},  // layer 15: route
+  {DECODE_ROUTE, 9043200, 14487648, 2560, 13, 2592, 2624},  // layer 15: route
   {DECODE_S_GATE_S_UP, 14487424, 9036032, 9043456},  // layer 15: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14487424, 9036032, 2048, 9043712},  // layer 15: e_gate, e_up
-  {DECODE_S_DOWN, 9043456, 2016},  // layer 15: s_down
-  {DECODE_E_DOWN, 1984, 9043712, 2016, 1777664},  // layer 15: e_down
-  {DECODE_ALL_REDUCE_4, 1777664, 1856, 9045760, 1984},  // layer 15: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14487424, 9036032, 2624, 9043712},  // layer 15: e_gate, e_up
+  {DECODE_S_DOWN, 9043456, 2592},  // layer 15: s_down
+  {DECODE_E_DOWN, 2560, 9043712, 2592, 1777664},  // layer 15: e_down
+  {DECODE_ALL_REDUCE_4, 1777664, 2432, 9045760, 2560},  // layer 15: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14487656, 9045760, 9052928, 9053440, 9053504},  // layer 16: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14487896, 9053504, 9055040, 9065280},  // layer 16: W_UQ, W_QR
   {DECODE_W_UK, 9055040, 9057088},  // layer 16: W_UK
   // layer 16: attention
-  {DECODE_ATTENTION, 18874368, 9052928, 9053440, 9057088, 9065280, 1600, 1728, 14487880, 9066304, 9590592},
+  {DECODE_ATTENTION, 18874368, 9052928, 9053440, 9057088, 9065280, 2176, 2304, 14487880, 9066304, 9590592},
   {DECODE_RELAY, 9066304, 9590592, 9591616},  // layer 16: relay
   {DECODE_W_UV, 9591616, 9599808},  // layer 16: W_UV
   {DECODE_W_O, 9599808, 1835008},  // layer 16: W_O
-  {DECODE_ALL_REDUCE_3, 1835008, 1984, 9601856, 1856},  // layer 16: all-reduce
+  {DECODE_ALL_REDUCE_3, 1835008, 2560, 9601856, 2432},  // layer 16: all-reduce
   {DECODE_ROUTER, 14487944, 9601856, 9609024},  // layer 16: router
-  {DECODE_ROUTE, 9609024, 14488168, 1984, 14, 2016, 2048},  // layer 16: route
+  {DECODE_ROUTE, 9609024, 14488168, 2560, 14, 2592, 2624},  // layer 16: route
   {DECODE_S_GATE_S_UP, 14487944, 9601856, 9609280},  // layer 16: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14487944, 9601856, 2048, 9609536},  // layer 16: e_gate, e_up
-  {DECODE_S_DOWN, 9609280, 2016},  // layer 16: s_down
-  {DECODE_E_DOWN, 1984, 9609536, 2016, 1892352},  // layer 16: e_down
-  {DECODE_ALL_REDUCE_4, 1892352, 1856, 9611584, 1984},  // layer 16: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14487944, 9601856, 2624, 9609536},  // layer 16: e_gate, e_up
+  {DECODE_S_DOWN, 9609280, 2592},  // layer 16: s_down
+  {DECODE_E_DOWN, 2560, 9609536, 2592, 1892352},  // layer 16: e_down
+  {DECODE_ALL_REDUCE_4, 1892352, 2432, 9611584, 2560},  // layer 16: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14488176, 9611584, 9618752, 9619264, 9619328},  // layer 17: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14488416, 9619328, 9620864, 9631104},  // layer 17: W_UQ, W_QR
   {DECODE_W_UK, 9620864, 9622912},  // layer 17: W_UK
   // layer 17: attention
-  {DECODE_ATTENTION, 20054016, 9618752, 9619264, 9622912, 9631104, 1600, 1728, 14488400, 9632128, 10156416},
+  {DECODE_ATTENTION, 20054016, 9618752, 9619264, 9622912, 9631104, 2176, 2304, 14488400, 9632128, 10156416},
   {DECODE_RELAY, 9632128, 10156416, 10157440},  // layer 17: relay
   {DECODE_W_UV, 10157440, 10165632},  // layer 17: W_UV
   {DECODE_W_O, 10165632, 1949696},  // layer 17: W_O
-  {DECODE_ALL_REDUCE_3, 1949696, 1984, 10167680, 1856},  // layer 17: all-reduce
+  {DECODE_ALL_REDUCE_3, 1949696, 2560, 10167680, 2432},  // layer 17: all-reduce
   {DECODE_ROUTER, 14488464, 10167680, 10174848},  // layer 17: router
-  {DECODE_ROUTE, 10174848, 14488688, 1984, 15, 2016, 2048},  // layer 17: route
+  {DECODE_ROUTE, 10174848, 14488688, 2560, 15, 2592, 2624},  // layer 17: route
   {DECODE_S_GATE_S_UP, 14488464, 10167680, 10175104},  // layer 17: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14488464, 10167680, 2048, 10175360},  // layer 17: e_gate, e_up
-  {DECODE_S_DOWN, 10175104, 2016},  // layer 17: s_down
-  {DECODE_E_DOWN, 1984, 10175360, 2016, 2007040},  // layer 17: e_down
-  {DECODE_ALL_REDUCE_4, 2007040, 1856, 10177408, 1984},  // layer 17: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14488464, 10167680, 2624, 10175360},  // layer 17: e_gate, e_up
+  {DECODE_S_DOWN, 10175104, 2592},  // layer 17: s_down
+  {DECODE_E_DOWN, 2560, 10175360, 2592, 2007040},  // layer 17: e_down
+  {DECODE_ALL_REDUCE_4, 2007040, 2432, 10177408, 2560},  // layer 17: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14488696, 10177408, 10184576, 10185088, 10185152},  // layer 18: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14488936, 10185152, 10186688, 10196928},  // layer 18: W_UQ, W_QR
   {DECODE_W_UK, 10186688, 10188736},  // layer 18: W_UK
   // layer 18: attention
-  {DECODE_ATTENTION, 21233664, 10184576, 10185088, 10188736, 10196928, 1600, 1728, 14488920, 10197952, 10722240},
+  {DECODE_ATTENTION, 21233664, 10184576, 10185088, 10188736, 10196928, 2176, 2304, 14488920, 10197952, 10722240},
   {DECODE_RELAY, 10197952, 10722240, 10723264},  // layer 18: relay
   {DECODE_W_UV, 10723264, 10731456},  // layer 18: W_UV
   {DECODE_W_O, 10731456, 2064384},  // layer 18: W_O
-  {DECODE_ALL_REDUCE_3, 2064384, 1984, 10733504, 1856},  // layer 18: all-reduce
+  {DECODE_ALL_REDUCE_3, 2064384, 2560, 10733504, 2432},  // layer 18: all-reduce
   {DECODE_ROUTER, 14488984, 10733504, 10740672},  // layer 18: router
-  {DECODE_ROUTE, 10740672, 14489208, 1984, 16, 2016, 2048},  // layer 18: route
+  {DECODE_ROUTE, 10740672, 14489208, 2560, 16, 2592, 2624},  // layer 18: route
   {DECODE_S_GATE_S_UP, 14488984, 10733504, 10740928},  // layer 18: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14488984, 10733504, 2048, 10741184},  // layer 18: e_gate, e_up
-  {DECODE_S_DOWN, 10740928, 2016},  // layer 18: s_down
-  {DECODE_E_DOWN, 1984, 10741184, 2016, 2121728},  // layer 18: e_down
-  {DECODE_ALL_REDUCE_4, 2121728, 1856, 10743232, 1984},  // layer 18: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14488984, 10733504, 2624, 10741184},  // layer 18: e_gate, e_up
+  {DECODE_S_DOWN, 10740928, 2592},  // layer 18: s_down
+  {DECODE_E_DOWN, 2560, 10741184, 2592, 2121728},  // layer 18: e_down
+  {DECODE_ALL_REDUCE_4, 2121728, 2432, 10743232, 2560},  // layer 18: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14489216, 10743232, 10750400, 10750912, 10750976},  // layer 19: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14489456, 10750976, 10752512, 10762752},  // layer 19: W_UQ, W_QR
   {DECODE_W_UK, 10752512, 10754560},  // layer 19: W_UK
   // layer 19: attention
-  {DECODE_ATTENTION, 22413312, 10750400, 10750912, 10754560, 10762752, 1600, 1728, 14489440, 10763776, 11288064},
+  {DECODE_ATTENTION, 22413312, 10750400, 10750912, 10754560, 10762752, 2176, 2304, 14489440, 10763776, 11288064},
   {DECODE_RELAY, 10763776, 11288064, 11289088},  // layer 19: relay
   {DECODE_W_UV, 11289088, 11297280},  // layer 19: W_UV
   {DECODE_W_O, 11297280, 2179072},  // layer 19: W_O
-  {DECODE_ALL_REDUCE_3, 2179072, 1984, 11299328, 1856},  // layer 19: all-reduce
+  {DECODE_ALL_REDUCE_3, 2179072, 2560, 11299328, 2432},  // layer 19: all-reduce
   {DECODE_ROUTER, 14489504, 11299328, 11306496},  // layer 19: router
-  {DECODE_ROUTE, 11306496, 14489728, 1984, 17, 2016, 2048},  // layer 19: route
+  {DECODE_ROUTE, 11306496, 14489728, 2560, 17, 2592, 2624},  // layer 19: route
   {DECODE_S_GATE_S_UP, 14489504, 11299328, 11306752},  // layer 19: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14489504, 11299328, 2048, 11307008},  // layer 19: e_gate, e_up
-  {DECODE_S_DOWN, 11306752, 2016},  // layer 19: s_down
-  {DECODE_E_DOWN, 1984, 11307008, 2016, 2236416},  // layer 19: e_down
-  {DECODE_ALL_REDUCE_4, 2236416, 1856, 11309056, 1984},  // layer 19: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14489504, 11299328, 2624, 11307008},  // layer 19: e_gate, e_up
+  {DECODE_S_DOWN, 11306752, 2592},  // layer 19: s_down
+  {DECODE_E_DOWN, 2560, 11307008, 2592, 2236416},  // layer 19: e_down
+  {DECODE_ALL_REDUCE_4, 2236416, 2432, 11309056, 2560},  // layer 19: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14489736, 11309056, 11316224, 11316736, 11316800},  // layer 20: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14489976, 11316800, 11318336, 11328576},  // layer 20: W_UQ, W_QR
   {DECODE_W_UK, 11318336, 11320384},  // layer 20: W_UK
   // layer 20: attention
-  {DECODE_ATTENTION, 23592960, 11316224, 11316736, 11320384, 11328576, 1600, 1728, 14489960, 11329600, 11853888},
+  {DECODE_ATTENTION, 23592960, 11316224, 11316736, 11320384, 11328576, 2176, 2304, 14489960, 11329600, 11853888},
   {DECODE_RELAY, 11329600, 11853888, 11854912},  // layer 20: relay
   {DECODE_W_UV, 11854912, 11863104},  // layer 20: W_UV
   {DECODE_W_O, 11863104, 2293760},  // layer 20: W_O
-  {DECODE_ALL_REDUCE_3, 2293760, 1984, 11865152, 1856},  // layer 20: all-reduce
+  {DECODE_ALL_REDUCE_3, 2293760, 2560, 11865152, 2432},  // layer 20: all-reduce
   {DECODE_ROUTER, 14490024, 11865152, 11872320},  // layer 20: router
-  {DECODE_ROUTE, 11872320, 14490248, 1984, 18, 2016, 2048},  // layer 20: route
+  {DECODE_ROUTE, 11872320, 14490248, 2560, 18, 2592, 2624},  // layer 20: route
   {DECODE_S_GATE_S_UP, 14490024, 11865152, 11872576},  // layer 20: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14490024, 11865152, 2048, 11872832},  // layer 20: e_gate, e_up
-  {DECODE_S_DOWN, 11872576, 2016},  // layer 20: s_down
-  {DECODE_E_DOWN, 1984, 11872832, 2016, 2351104},  // layer 20: e_down
-  {DECODE_ALL_REDUCE_4, 2351104, 1856, 11874880, 1984},  // layer 20: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14490024, 11865152, 2624, 11872832},  // layer 20: e_gate, e_up
+  {DECODE_S_DOWN, 11872576, 2592},  // layer 20: s_down
+  {DECODE_E_DOWN, 2560, 11872832, 2592, 2351104},  // layer 20: e_down
+  {DECODE_ALL_REDUCE_4, 2351104, 2432, 11874880, 2560},  // layer 20: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14490256, 11874880, 11882048, 11882560, 11882624},  // layer 21: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14490496, 11882624, 11884160, 11894400},  // layer 21: W_UQ, W_QR
   {DECODE_W_UK, 11884160, 11886208},  // layer 21: W_UK
   // layer 21: attention
-  {DECODE_ATTENTION, 24772608, 11882048, 11882560, 11886208, 11894400, 1600, 1728, 14490480, 11895424, 12419712},
+  {DECODE_ATTENTION, 24772608, 11882048, 11882560, 11886208, 11894400, 2176, 2304, 14490480, 11895424, 12419712},
   {DECODE_RELAY, 11895424, 12419712, 12420736},  // layer 21: relay
   {DECODE_W_UV, 12420736, 12428928},  // layer 21: W_UV
   {DECODE_W_O, 12428928, 2408448},  // layer 21: W_O
-  {DECODE_ALL_REDUCE_3, 2408448, 1984, 12430976, 1856},  // layer 21: all-reduce
+  {DECODE_ALL_REDUCE_3, 2408448, 2560, 12430976, 2432},  // layer 21: all-reduce
   {DECODE_ROUTER, 14490544, 12430976, 12438144},  // layer 21: router
-  {DECODE_ROUTE, 12438144, 14490768, 1984, 19, 2016, 2048},  // layer 21: route
+  {DECODE_ROUTE, 12438144, 14490768, 2560, 19, 2592, 2624},  // layer 21: route
   {DECODE_S_GATE_S_UP, 14490544, 12430976, 12438400},  // layer 21: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14490544, 12430976, 2048, 12438656},  // layer 21: e_gate, e_up
-  {DECODE_S_DOWN, 12438400, 2016},  // layer 21: s_down
-  {DECODE_E_DOWN, 1984, 12438656, 2016, 2465792},  // layer 21: e_down
-  {DECODE_ALL_REDUCE_4, 2465792, 1856, 12440704, 1984},  // layer 21: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14490544, 12430976, 2624, 12438656},  // layer 21: e_gate, e_up
+  {DECODE_S_DOWN, 12438400, 2592},  // layer 21: s_down
+  {DECODE_E_DOWN, 2560, 12438656, 2592, 2465792},  // layer 21: e_down
+  {DECODE_ALL_REDUCE_4, 2465792, 2432, 12440704, 2560},  // layer 21: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14490776, 12440704, 12447872, 12448384, 12448448},  // layer 22: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14491016, 12448448, 12449984, 12460224},  // layer 22: W_UQ, W_QR
   {DECODE_W_UK, 12449984, 12452032},  // layer 22: W_UK
   // layer 22: attention
-  {DECODE_ATTENTION, 25952256, 12447872, 12448384, 12452032, 12460224, 1600, 1728, 14491000, 12461248, 12985536},
+  {DECODE_ATTENTION, 25952256, 12447872, 12448384, 12452032, 12460224, 2176, 2304, 14491000, 12461248, 12985536},
   {DECODE_RELAY, 12461248, 12985536, 12986560},  // layer 22: relay
   {DECODE_W_UV, 12986560, 12994752},  // layer 22: W_UV
   {DECODE_W_O, 12994752, 2523136},  // layer 22: W_O
-  {DECODE_ALL_REDUCE_3, 2523136, 1984, 12996800, 1856},  // layer 22: all-reduce
+  {DECODE_ALL_REDUCE_3, 2523136, 2560, 12996800, 2432},  // layer 22: all-reduce
   {DECODE_ROUTER, 14491064, 12996800, 13003968},  // layer 22: router
-  {DECODE_ROUTE, 13003968, 14491288, 1984, 20, 2016, 2048},  // layer 22: route
+  {DECODE_ROUTE, 13003968, 14491288, 2560, 20, 2592, 2624},  // layer 22: route
   {DECODE_S_GATE_S_UP, 14491064, 12996800, 13004224},  // layer 22: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14491064, 12996800, 2048, 13004480},  // layer 22: e_gate, e_up
-  {DECODE_S_DOWN, 13004224, 2016},  // layer 22: s_down
-  {DECODE_E_DOWN, 1984, 13004480, 2016, 2580480},  // layer 22: e_down
-  {DECODE_ALL_REDUCE_4, 2580480, 1856, 13006528, 1984},  // layer 22: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14491064, 12996800, 2624, 13004480},  // layer 22: e_gate, e_up
+  {DECODE_S_DOWN, 13004224, 2592},  // layer 22: s_down
+  {DECODE_E_DOWN, 2560, 13004480, 2592, 2580480},  // layer 22: e_down
+  {DECODE_ALL_REDUCE_4, 2580480, 2432, 13006528, 2560},  // layer 22: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14491296, 13006528, 13013696, 13014208, 13014272},  // layer 23: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14491536, 13014272, 13015808, 13026048},  // layer 23: W_UQ, W_QR
   {DECODE_W_UK, 13015808, 13017856},  // layer 23: W_UK
   // layer 23: attention
-  {DECODE_ATTENTION, 27131904, 13013696, 13014208, 13017856, 13026048, 1600, 1728, 14491520, 13027072, 13551360},
+  {DECODE_ATTENTION, 27131904, 13013696, 13014208, 13017856, 13026048, 2176, 2304, 14491520, 13027072, 13551360},
   {DECODE_RELAY, 13027072, 13551360, 13552384},  // layer 23: relay
   {DECODE_W_UV, 13552384, 13560576},  // layer 23: W_UV
   {DECODE_W_O, 13560576, 2637824},  // layer 23: W_O
-  {DECODE_ALL_REDUCE_3, 2637824, 1984, 13562624, 1856},  // layer 23: all-reduce
+  {DECODE_ALL_REDUCE_3, 2637824, 2560, 13562624, 2432},  // layer 23: all-reduce
   {DECODE_ROUTER, 14491584, 13562624, 13569792},  // layer 23: router
-  {DECODE_ROUTE, 13569792, 14491808, 1984, 21, 2016, 2048},  // layer 23: route
+  {DECODE_ROUTE, 13569792, 14491808, 2560, 21, 2592, 2624},  // layer 23: route
   {DECODE_S_GATE_S_UP, 14491584, 13562624, 13570048},  // layer 23: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14491584, 13562624, 2048, 13570304},  // layer 23: e_gate, e_up
-  {DECODE_S_DOWN, 13570048, 2016},  // layer 23: s_down
-  {DECODE_E_DOWN, 1984, 13570304, 2016, 2695168},  // layer 23: e_down
-  {DECODE_ALL_REDUCE_4, 2695168, 1856, 13572352, 1984},  // layer 23: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14491584, 13562624, 2624, 13570304},  // layer 23: e_gate, e_up
+  {DECODE_S_DOWN, 13570048, 2592},  // layer 23: s_down
+  {DECODE_E_DOWN, 2560, 13570304, 2592, 2695168},  // layer 23: e_down
+  {DECODE_ALL_REDUCE_4, 2695168, 2432, 13572352, 2560},  // layer 23: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14491816, 13572352, 13579520, 13580032, 13580096},  // layer 24: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14492056, 13580096, 13581632, 13591872},  // layer 24: W_UQ, W_QR
   {DECODE_W_UK, 13581632, 13583680},  // layer 24: W_UK
   // layer 24: attention
-  {DECODE_ATTENTION, 28311552, 13579520, 13580032, 13583680, 13591872, 1600, 1728, 14492040, 13592896, 14117184},
+  {DECODE_ATTENTION, 28311552, 13579520, 13580032, 13583680, 13591872, 2176, 2304, 14492040, 13592896, 14117184},
   {DECODE_RELAY, 13592896, 14117184, 14118208},  // layer 24: relay
   {DECODE_W_UV, 14118208, 14126400},  // layer 24: W_UV
   {DECODE_W_O, 14126400, 2752512},  // layer 24: W_O
-  {DECODE_ALL_REDUCE_3, 2752512, 1984, 14128448, 1856},  // layer 24: all-reduce
+  {DECODE_ALL_REDUCE_3, 2752512, 2560, 14128448, 2432},  // layer 24: all-reduce
   {DECODE_ROUTER, 14492104, 14128448, 14135616},  // layer 24: router
-  {DECODE_ROUTE, 14135616, 14492328, 1984, 22, 2016, 2048},  // layer 24: route
+  {DECODE_ROUTE, 14135616, 14492328, 2560, 22, 2592, 2624},  // layer 24: route
   {DECODE_S_GATE_S_UP, 14492104, 14128448, 14135872},  // layer 24: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14492104, 14128448, 2048, 14136128},  // layer 24: e_gate, e_up
-  {DECODE_S_DOWN, 14135872, 2016},  // layer 24: s_down
-  {DECODE_E_DOWN, 1984, 14136128, 2016, 2809856},  // layer 24: e_down
-  {DECODE_ALL_REDUCE_4, 2809856, 1856, 14138176, 1984},  // layer 24: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14492104, 14128448, 2624, 14136128},  // layer 24: e_gate, e_up
+  {DECODE_S_DOWN, 14135872, 2592},  // layer 24: s_down
+  {DECODE_E_DOWN, 2560, 14136128, 2592, 2809856},  // layer 24: e_down
+  {DECODE_ALL_REDUCE_4, 2809856, 2432, 14138176, 2560},  // layer 24: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14492336, 14138176, 14145344, 14145856, 14145920},  // layer 25: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14492576, 14145920, 14147456, 14157696},  // layer 25: W_UQ, W_QR
   {DECODE_W_UK, 14147456, 14149504},  // layer 25: W_UK
   // layer 25: attention
-  {DECODE_ATTENTION, 29491200, 14145344, 14145856, 14149504, 14157696, 1600, 1728, 14492560, 14158720, 14683008},
+  {DECODE_ATTENTION, 29491200, 14145344, 14145856, 14149504, 14157696, 2176, 2304, 14492560, 14158720, 14683008},
   {DECODE_RELAY, 14158720, 14683008, 14684032},  // layer 25: relay
   {DECODE_W_UV, 14684032, 14692224},  // layer 25: W_UV
   {DECODE_W_O, 14692224, 2867200},  // layer 25: W_O
-  {DECODE_ALL_REDUCE_3, 2867200, 1984, 14694272, 1856},  // layer 25: all-reduce
+  {DECODE_ALL_REDUCE_3, 2867200, 2560, 14694272, 2432},  // layer 25: all-reduce
   {DECODE_ROUTER, 14492624, 14694272, 14701440},  // layer 25: router
-  {DECODE_ROUTE, 14701440, 14492848, 1984, 23, 2016, 2048},  // layer 25: route
+  {DECODE_ROUTE, 14701440, 14492848, 2560, 23, 2592, 2624},  // layer 25: route
   {DECODE_S_GATE_S_UP, 14492624, 14694272, 14701696},  // layer 25: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14492624, 14694272, 2048, 14701952},  // layer 25: e_gate, e_up
-  {DECODE_S_DOWN, 14701696, 2016},  // layer 25: s_down
-  {DECODE_E_DOWN, 1984, 14701952, 2016, 2924544},  // layer 25: e_down
-  {DECODE_ALL_REDUCE_4, 2924544, 1856, 14704000, 1984},  // layer 25: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14492624, 14694272, 2624, 14701952},  // layer 25: e_gate, e_up
+  {DECODE_S_DOWN, 14701696, 2592},  // layer 25: s_down
+  {DECODE_E_DOWN, 2560, 14701952, 2592, 2924544},  // layer 25: e_down
+  {DECODE_ALL_REDUCE_4, 2924544, 2432, 14704000, 2560},  // layer 25: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14492856, 14704000, 14711168, 14711680, 14711744},  // layer 26: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14493096, 14711744, 14713280, 14723520},  // layer 26: W_UQ, W_QR
   {DECODE_W_UK, 14713280, 14715328},  // layer 26: W_UK
   // layer 26: attention
-  {DECODE_ATTENTION, 30670848, 14711168, 14711680, 14715328, 14723520, 1600, 1728, 14493080, 14724544, 15248832},
+  {DECODE_ATTENTION, 30670848, 14711168, 14711680, 14715328, 14723520, 2176, 2304, 14493080, 14724544, 15248832},
   {DECODE_RELAY, 14724544, 15248832, 15249856},  // layer 26: relay
   {DECODE_W_UV, 15249856, 15258048},  // layer 26: W_UV
   {DECODE_W_O, 15258048, 2981888},  // layer 26: W_O
-  {DECODE_ALL_REDUCE_3, 2981888, 1984, 15260096, 1856},  // layer 26: all-reduce
+  {DECODE_ALL_REDUCE_3, 2981888, 2560, 15260096, 2432},  // layer 26: all-reduce
   {DECODE_ROUTER, 14493144, 15260096, 15267264},  // layer 26: router
-  {DECODE_ROUTE, 15267264, 14493368, 1984, 24, 2016, 2048},  // layer 26: route
+  {DECODE_ROUTE, 15267264, 14493368, 2560, 24, 2592, 2624},  // layer 26: route
   {DECODE_S_GATE_S_UP, 14493144, 15260096, 15267520},  // layer 26: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14493144, 15260096, 2048, 15267776},  // layer 26: e_gate, e_up
-  {DECODE_S_DOWN, 15267520, 2016},  // layer 26: s_down
-  {DECODE_E_DOWN, 1984, 15267776, 2016, 3039232},  // layer 26: e_down
-  {DECODE_ALL_REDUCE_4, 3039232, 1856, 15269824, 1984},  // layer 26: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14493144, 15260096, 2624, 15267776},  // layer 26: e_gate, e_up
+  {DECODE_S_DOWN, 15267520, 2592},  // layer 26: s_down
+  {DECODE_E_DOWN, 2560, 15267776, 2592, 3039232},  // layer 26: e_down
+  {DECODE_ALL_REDUCE_4, 3039232, 2432, 15269824, 2560},  // layer 26: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14493376, 15269824, 15276992, 15277504, 15277568},  // layer 27: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14493616, 15277568, 15279104, 15289344},  // layer 27: W_UQ, W_QR
   {DECODE_W_UK, 15279104, 15281152},  // layer 27: W_UK
   // layer 27: attention
-  {DECODE_ATTENTION, 31850496, 15276992, 15277504, 15281152, 15289344, 1600, 1728, 14493600, 15290368, 15814656},
+  {DECODE_ATTENTION, 31850496, 15276992, 15277504, 15281152, 15289344, 2176, 2304, 14493600, 15290368, 15814656},
   {DECODE_RELAY, 15290368, 15814656, 15815680},  // layer 27: relay
   {DECODE_W_UV, 15815680, 15823872},  // layer 27: W_UV
   {DECODE_W_O, 15823872, 3096576},  // layer 27: W_O
-  {DECODE_ALL_REDUCE_3, 3096576, 1984, 15825920, 1856},  // layer 27: all-reduce
+  {DECODE_ALL_REDUCE_3, 3096576, 2560, 15825920, 2432},  // layer 27: all-reduce
   {DECODE_ROUTER, 14493664, 15825920, 15833088},  // layer 27: router
-  {DECODE_ROUTE, 15833088, 14493888, 1984, 25, 2016, 2048},  // layer 27: route
+  {DECODE_ROUTE, 15833088, 14493888, 2560, 25, 2592, 2624},  // layer 27: route
   {DECODE_S_GATE_S_UP, 14493664, 15825920, 15833344},  // layer 27: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14493664, 15825920, 2048, 15833600},  // layer 27: e_gate, e_up
-  {DECODE_S_DOWN, 15833344, 2016},  // layer 27: s_down
-  {DECODE_E_DOWN, 1984, 15833600, 2016, 3153920},  // layer 27: e_down
-  {DECODE_ALL_REDUCE_4, 3153920, 1856, 15835648, 1984},  // layer 27: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14493664, 15825920, 2624, 15833600},  // layer 27: e_gate, e_up
+  {DECODE_S_DOWN, 15833344, 2592},  // layer 27: s_down
+  {DECODE_E_DOWN, 2560, 15833600, 2592, 3153920},  // layer 27: e_down
+  {DECODE_ALL_REDUCE_4, 3153920, 2432, 15835648, 2560},  // layer 27: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14493896, 15835648, 15842816, 15843328, 15843392},  // layer 28: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14494136, 15843392, 15844928, 15855168},  // layer 28: W_UQ, W_QR
   {DECODE_W_UK, 15844928, 15846976},  // layer 28: W_UK
   // layer 28: attention
-  {DECODE_ATTENTION, 33030144, 15842816, 15843328, 15846976, 15855168, 1600, 1728, 14494120, 15856192, 16380480},
+  {DECODE_ATTENTION, 33030144, 15842816, 15843328, 15846976, 15855168, 2176, 2304, 14494120, 15856192, 16380480},
   {DECODE_RELAY, 15856192, 16380480, 16381504},  // layer 28: relay
   {DECODE_W_UV, 16381504, 16389696},  // layer 28: W_UV
   {DECODE_W_O, 16389696, 3211264},  // layer 28: W_O
-  {DECODE_ALL_REDUCE_3, 3211264, 1984, 16391744, 1856},  // layer 28: all-reduce
+  {DECODE_ALL_REDUCE_3, 3211264, 2560, 16391744, 2432},  // layer 28: all-reduce
   {DECODE_ROUTER, 14494184, 16391744, 16398912},  // layer 28: router
-  {DECODE_ROUTE, 16398912, 14494408, 1984, 26, 2016, 2048},  // layer 28: route
+  {DECODE_ROUTE, 16398912, 14494408, 2560, 26, 2592, 2624},  // layer 28: route
   {DECODE_S_GATE_S_UP, 14494184, 16391744, 16399168},  // layer 28: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14494184, 16391744, 2048, 16399424},  // layer 28: e_gate, e_up
-  {DECODE_S_DOWN, 16399168, 2016},  // layer 28: s_down
-  {DECODE_E_DOWN, 1984, 16399424, 2016, 3268608},  // layer 28: e_down
-  {DECODE_ALL_REDUCE_4, 3268608, 1856, 16401472, 1984},  // layer 28: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14494184, 16391744, 2624, 16399424},  // layer 28: e_gate, e_up
+  {DECODE_S_DOWN, 16399168, 2592},  // layer 28: s_down
+  {DECODE_E_DOWN, 2560, 16399424, 2592, 3268608},  // layer 28: e_down
+  {DECODE_ALL_REDUCE_4, 3268608, 2432, 16401472, 2560},  // layer 28: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14494416, 16401472, 16408640, 16409152, 16409216},  // layer 29: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14494656, 16409216, 16410752, 16420992},  // layer 29: W_UQ, W_QR
   {DECODE_W_UK, 16410752, 16412800},  // layer 29: W_UK
   // layer 29: attention
-  {DECODE_ATTENTION, 34209792, 16408640, 16409152, 16412800, 16420992, 1600, 1728, 14494640, 16422016, 16946304},
+  {DECODE_ATTENTION, 34209792, 16408640, 16409152, 16412800, 16420992, 2176, 2304, 14494640, 16422016, 16946304},
   {DECODE_RELAY, 16422016, 16946304, 16947328},  // layer 29: relay
   {DECODE_W_UV, 16947328, 16955520},  // layer 29: W_UV
   {DECODE_W_O, 16955520, 3325952},  // layer 29: W_O
-  {DECODE_ALL_REDUCE_3, 3325952, 1984, 16957568, 1856},  // layer 29: all-reduce
+  {DECODE_ALL_REDUCE_3, 3325952, 2560, 16957568, 2432},  // layer 29: all-reduce
   {DECODE_ROUTER, 14494704, 16957568, 16964736},  // layer 29: router
-  {DECODE_ROUTE, 16964736, 14494928, 1984, 27, 2016, 2048},  // layer 29: route
+  {DECODE_ROUTE, 16964736, 14494928, 2560, 27, 2592, 2624},  // layer 29: route
   {DECODE_S_GATE_S_UP, 14494704, 16957568, 16964992},  // layer 29: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14494704, 16957568, 2048, 16965248},  // layer 29: e_gate, e_up
-  {DECODE_S_DOWN, 16964992, 2016},  // layer 29: s_down
-  {DECODE_E_DOWN, 1984, 16965248, 2016, 3383296},  // layer 29: e_down
-  {DECODE_ALL_REDUCE_4, 3383296, 1856, 16967296, 1984},  // layer 29: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14494704, 16957568, 2624, 16965248},  // layer 29: e_gate, e_up
+  {DECODE_S_DOWN, 16964992, 2592},  // layer 29: s_down
+  {DECODE_E_DOWN, 2560, 16965248, 2592, 3383296},  // layer 29: e_down
+  {DECODE_ALL_REDUCE_4, 3383296, 2432, 16967296, 2560},  // layer 29: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14494936, 16967296, 16974464, 16974976, 16975040},  // layer 30: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14495176, 16975040, 16976576, 16986816},  // layer 30: W_UQ, W_QR
   {DECODE_W_UK, 16976576, 16978624},  // layer 30: W_UK
   // layer 30: attention
-  {DECODE_ATTENTION, 35389440, 16974464, 16974976, 16978624, 16986816, 1600, 1728, 14495160, 16987840, 17512128},
+  {DECODE_ATTENTION, 35389440, 16974464, 16974976, 16978624, 16986816, 2176, 2304, 14495160, 16987840, 17512128},
   {DECODE_RELAY, 16987840, 17512128, 17513152},  // layer 30: relay
   {DECODE_W_UV, 17513152, 17521344},  // layer 30: W_UV
   {DECODE_W_O, 17521344, 3440640},  // layer 30: W_O
-  {DECODE_ALL_REDUCE_3, 3440640, 1984, 17523392, 1856},  // layer 30: all-reduce
+  {DECODE_ALL_REDUCE_3, 3440640, 2560, 17523392, 2432},  // layer 30: all-reduce
   {DECODE_ROUTER, 14495224, 17523392, 17530560},  // layer 30: router
-  {DECODE_ROUTE, 17530560, 14495448, 1984, 28, 2016, 2048},  // layer 30: route
+  {DECODE_ROUTE, 17530560, 14495448, 2560, 28, 2592, 2624},  // layer 30: route
   {DECODE_S_GATE_S_UP, 14495224, 17523392, 17530816},  // layer 30: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14495224, 17523392, 2048, 17531072},  // layer 30: e_gate, e_up
-  {DECODE_S_DOWN, 17530816, 2016},  // layer 30: s_down
-  {DECODE_E_DOWN, 1984, 17531072, 2016, 3497984},  // layer 30: e_down
-  {DECODE_ALL_REDUCE_4, 3497984, 1856, 17533120, 1984},  // layer 30: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14495224, 17523392, 2624, 17531072},  // layer 30: e_gate, e_up
+  {DECODE_S_DOWN, 17530816, 2592},  // layer 30: s_down
+  {DECODE_E_DOWN, 2560, 17531072, 2592, 3497984},  // layer 30: e_down
+  {DECODE_ALL_REDUCE_4, 3497984, 2432, 17533120, 2560},  // layer 30: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14495456, 17533120, 17540288, 17540800, 17540864},  // layer 31: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14495696, 17540864, 17542400, 17552640},  // layer 31: W_UQ, W_QR
   {DECODE_W_UK, 17542400, 17544448},  // layer 31: W_UK
   // layer 31: attention
-  {DECODE_ATTENTION, 36569088, 17540288, 17540800, 17544448, 17552640, 1600, 1728, 14495680, 17553664, 18077952},
+  {DECODE_ATTENTION, 36569088, 17540288, 17540800, 17544448, 17552640, 2176, 2304, 14495680, 17553664, 18077952},
   {DECODE_RELAY, 17553664, 18077952, 18078976},  // layer 31: relay
   {DECODE_W_UV, 18078976, 18087168},  // layer 31: W_UV
   {DECODE_W_O, 18087168, 3555328},  // layer 31: W_O
-  {DECODE_ALL_REDUCE_3, 3555328, 1984, 18089216, 1856},  // layer 31: all-reduce
+  {DECODE_ALL_REDUCE_3, 3555328, 2560, 18089216, 2432},  // layer 31: all-reduce
   {DECODE_ROUTER, 14495744, 18089216, 18096384},  // layer 31: router
-  {DECODE_ROUTE, 18096384, 14495968, 1984, 29, 2016, 2048},  // layer 31: route
+  {DECODE_ROUTE, 18096384, 14495968, 2560, 29, 2592, 2624},  // layer 31: route
   {DECODE_S_GATE_S_UP, 14495744, 18089216, 18096640},  // layer 31: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14495744, 18089216, 2048, 18096896},  // layer 31: e_gate, e_up
-  {DECODE_S_DOWN, 18096640, 2016},  // layer 31: s_down
-  {DECODE_E_DOWN, 1984, 18096896, 2016, 3612672},  // layer 31: e_down
-  {DECODE_ALL_REDUCE_4, 3612672, 1856, 18098944, 1984},  // layer 31: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14495744, 18089216, 2624, 18096896},  // layer 31: e_gate, e_up
+  {DECODE_S_DOWN, 18096640, 2592},  // layer 31: s_down
+  {DECODE_E_DOWN, 2560, 18096896, 2592, 3612672},  // layer 31: e_down
+  {DECODE_ALL_REDUCE_4, 3612672, 2432, 18098944, 2560},  // layer 31: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14495976, 18098944, 18106112, 18106624, 18106688},  // layer 32: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14496216, 18106688, 18108224, 18118464},  // layer 32: W_UQ, W_QR
   {DECODE_W_UK, 18108224, 18110272},  // layer 32: W_UK
   // layer 32: attention
-  {DECODE_ATTENTION, 37748736, 18106112, 18106624, 18110272, 18118464, 1600, 1728, 14496200, 18119488, 18643776},
+  {DECODE_ATTENTION, 37748736, 18106112, 18106624, 18110272, 18118464, 2176, 2304, 14496200, 18119488, 18643776},
   {DECODE_RELAY, 18119488, 18643776, 18644800},  // layer 32: relay
   {DECODE_W_UV, 18644800, 18652992},  // layer 32: W_UV
   {DECODE_W_O, 18652992, 3670016},  // layer 32: W_O
-  {DECODE_ALL_REDUCE_3, 3670016, 1984, 18655040, 1856},  // layer 32: all-reduce
+  {DECODE_ALL_REDUCE_3, 3670016, 2560, 18655040, 2432},  // layer 32: all-reduce
   {DECODE_ROUTER, 14496264, 18655040, 18662208},  // layer 32: router
-  {DECODE_ROUTE, 18662208, 14496488, 1984, 30, 2016, 2048},  // layer 32: route
+  {DECODE_ROUTE, 18662208, 14496488, 2560, 30, 2592, 2624},  // layer 32: route
   {DECODE_S_GATE_S_UP, 14496264, 18655040, 18662464},  // layer 32: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14496264, 18655040, 2048, 18662720},  // layer 32: e_gate, e_up
-  {DECODE_S_DOWN, 18662464, 2016},  // layer 32: s_down
-  {DECODE_E_DOWN, 1984, 18662720, 2016, 3727360},  // layer 32: e_down
-  {DECODE_ALL_REDUCE_4, 3727360, 1856, 18664768, 1984},  // layer 32: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14496264, 18655040, 2624, 18662720},  // layer 32: e_gate, e_up
+  {DECODE_S_DOWN, 18662464, 2592},  // layer 32: s_down
+  {DECODE_E_DOWN, 2560, 18662720, 2592, 3727360},  // layer 32: e_down
+  {DECODE_ALL_REDUCE_4, 3727360, 2432, 18664768, 2560},  // layer 32: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14496496, 18664768, 18671936, 18672448, 18672512},  // layer 33: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14496736, 18672512, 18674048, 18684288},  // layer 33: W_UQ, W_QR
   {DECODE_W_UK, 18674048, 18676096},  // layer 33: W_UK
   // layer 33: attention
-  {DECODE_ATTENTION, 38928384, 18671936, 18672448, 18676096, 18684288, 1600, 1728, 14496720, 18685312, 19209600},
+  {DECODE_ATTENTION, 38928384, 18671936, 18672448, 18676096, 18684288, 2176, 2304, 14496720, 18685312, 19209600},
   {DECODE_RELAY, 18685312, 19209600, 19210624},  // layer 33: relay
   {DECODE_W_UV, 19210624, 19218816},  // layer 33: W_UV
   {DECODE_W_O, 19218816, 3784704},  // layer 33: W_O
-  {DECODE_ALL_REDUCE_3, 3784704, 1984, 19220864, 1856},  // layer 33: all-reduce
+  {DECODE_ALL_REDUCE_3, 3784704, 2560, 19220864, 2432},  // layer 33: all-reduce
   {DECODE_ROUTER, 14496784, 19220864, 19228032},  // layer 33: router
-  {DECODE_ROUTE, 19228032, 14497008, 1984, 31, 2016, 2048},  // layer 33: route
+  {DECODE_ROUTE, 19228032, 14497008, 2560, 31, 2592, 2624},  // layer 33: route
   {DECODE_S_GATE_S_UP, 14496784, 19220864, 19228288},  // layer 33: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14496784, 19220864, 2048, 19228544},  // layer 33: e_gate, e_up
-  {DECODE_S_DOWN, 19228288, 2016},  // layer 33: s_down
-  {DECODE_E_DOWN, 1984, 19228544, 2016, 3842048},  // layer 33: e_down
-  {DECODE_ALL_REDUCE_4, 3842048, 1856, 19230592, 1984},  // layer 33: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14496784, 19220864, 2624, 19228544},  // layer 33: e_gate, e_up
+  {DECODE_S_DOWN, 19228288, 2592},  // layer 33: s_down
+  {DECODE_E_DOWN, 2560, 19228544, 2592, 3842048},  // layer 33: e_down
+  {DECODE_ALL_REDUCE_4, 3842048, 2432, 19230592, 2560},  // layer 33: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14497016, 19230592, 19237760, 19238272, 19238336},  // layer 34: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14497256, 19238336, 19239872, 19250112},  // layer 34: W_UQ, W_QR
   {DECODE_W_UK, 19239872, 19241920},  // layer 34: W_UK
   // layer 34: attention
-  {DECODE_ATTENTION, 40108032, 19237760, 19238272, 19241920, 19250112, 1600, 1728, 14497240, 19251136, 19775424},
+  {DECODE_ATTENTION, 40108032, 19237760, 19238272, 19241920, 19250112, 2176, 2304, 14497240, 19251136, 19775424},
   {DECODE_RELAY, 19251136, 19775424, 19776448},  // layer 34: relay
   {DECODE_W_UV, 19776448, 19784640},  // layer 34: W_UV
   {DECODE_W_O, 19784640, 3899392},  // layer 34: W_O
-  {DECODE_ALL_REDUCE_3, 3899392, 1984, 19786688, 1856},  // layer 34: all-reduce
+  {DECODE_ALL_REDUCE_3, 3899392, 2560, 19786688, 2432},  // layer 34: all-reduce
   {DECODE_ROUTER, 14497304, 19786688, 19793856},  // layer 34: router
-  {DECODE_ROUTE, 19793856, 14497528, 1984, 32, 2016, 2048},  // layer 34: route
+  {DECODE_ROUTE, 19793856, 14497528, 2560, 32, 2592, 2624},  // layer 34: route
   {DECODE_S_GATE_S_UP, 14497304, 19786688, 19794112},  // layer 34: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14497304, 19786688, 2048, 19794368},  // layer 34: e_gate, e_up
-  {DECODE_S_DOWN, 19794112, 2016},  // layer 34: s_down
-  {DECODE_E_DOWN, 1984, 19794368, 2016, 3956736},  // layer 34: e_down
-  {DECODE_ALL_REDUCE_4, 3956736, 1856, 19796416, 1984},  // layer 34: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14497304, 19786688, 2624, 19794368},  // layer 34: e_gate, e_up
+  {DECODE_S_DOWN, 19794112, 2592},  // layer 34: s_down
+  {DECODE_E_DOWN, 2560, 19794368, 2592, 3956736},  // layer 34: e_down
+  {DECODE_ALL_REDUCE_4, 3956736, 2432, 19796416, 2560},  // layer 34: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14497536, 19796416, 19803584, 19804096, 19804160},  // layer 35: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14497776, 19804160, 19805696, 19815936},  // layer 35: W_UQ, W_QR
   {DECODE_W_UK, 19805696, 19807744},  // layer 35: W_UK
   // layer 35: attention
-  {DECODE_ATTENTION, 41287680, 19803584, 19804096, 19807744, 19815936, 1600, 1728, 14497760, 19816960, 20341248},
+  {DECODE_ATTENTION, 41287680, 19803584, 19804096, 19807744, 19815936, 2176, 2304, 14497760, 19816960, 20341248},
   {DECODE_RELAY, 19816960, 20341248, 20342272},  // layer 35: relay
   {DECODE_W_UV, 20342272, 20350464},  // layer 35: W_UV
   {DECODE_W_O, 20350464, 4014080},  // layer 35: W_O
-  {DECODE_ALL_REDUCE_3, 4014080, 1984, 20352512, 1856},  // layer 35: all-reduce
+  {DECODE_ALL_REDUCE_3, 4014080, 2560, 20352512, 2432},  // layer 35: all-reduce
   {DECODE_ROUTER, 14497824, 20352512, 20359680},  // layer 35: router
-  {DECODE_ROUTE, 20359680, 14498048, 1984, 33, 2016, 2048},  // layer 35: route
+  {DECODE_ROUTE, 20359680, 14498048, 2560, 33, 2592, 2624},  // layer 35: route
   {DECODE_S_GATE_S_UP, 14497824, 20352512, 20359936},  // layer 35: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14497824, 20352512, 2048, 20360192},  // layer 35: e_gate, e_up
-  {DECODE_S_DOWN, 20359936, 2016},  // layer 35: s_down
-  {DECODE_E_DOWN, 1984, 20360192, 2016, 4071424},  // layer 35: e_down
-  {DECODE_ALL_REDUCE_4, 4071424, 1856, 20362240, 1984},  // layer 35: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14497824, 20352512, 2624, 20360192},  // layer 35: e_gate, e_up
+  {DECODE_S_DOWN, 20359936, 2592},  // layer 35: s_down
+  {DECODE_E_DOWN, 2560, 20360192, 2592, 4071424},  // layer 35: e_down
+  {DECODE_ALL_REDUCE_4, 4071424, 2432, 20362240, 2560},  // layer 35: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14498056, 20362240, 20369408, 20369920, 20369984},  // layer 36: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14498296, 20369984, 20371520, 20381760},  // layer 36: W_UQ, W_QR
   {DECODE_W_UK, 20371520, 20373568},  // layer 36: W_UK
   // layer 36: attention
-  {DECODE_ATTENTION, 42467328, 20369408, 20369920, 20373568, 20381760, 1600, 1728, 14498280, 20382784, 20907072},
+  {DECODE_ATTENTION, 42467328, 20369408, 20369920, 20373568, 20381760, 2176, 2304, 14498280, 20382784, 20907072},
   {DECODE_RELAY, 20382784, 20907072, 20908096},  // layer 36: relay
   {DECODE_W_UV, 20908096, 20916288},  // layer 36: W_UV
   {DECODE_W_O, 20916288, 4128768},  // layer 36: W_O
-  {DECODE_ALL_REDUCE_3, 4128768, 1984, 20918336, 1856},  // layer 36: all-reduce
+  {DECODE_ALL_REDUCE_3, 4128768, 2560, 20918336, 2432},  // layer 36: all-reduce
   {DECODE_ROUTER, 14498344, 20918336, 20925504},  // layer 36: router
-  {DECODE_ROUTE, 20925504, 14498568, 1984, 34, 2016, 2048},  // layer 36: route
+  {DECODE_ROUTE, 20925504, 14498568, 2560, 34, 2592, 2624},  // layer 36: route
   {DECODE_S_GATE_S_UP, 14498344, 20918336, 20925760},  // layer 36: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14498344, 20918336, 2048, 20926016},  // layer 36: e_gate, e_up
-  {DECODE_S_DOWN, 20925760, 2016},  // layer 36: s_down
-  {DECODE_E_DOWN, 1984, 20926016, 2016, 4186112},  // layer 36: e_down
-  {DECODE_ALL_REDUCE_4, 4186112, 1856, 20928064, 1984},  // layer 36: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14498344, 20918336, 2624, 20926016},  // layer 36: e_gate, e_up
+  {DECODE_S_DOWN, 20925760, 2592},  // layer 36: s_down
+  {DECODE_E_DOWN, 2560, 20926016, 2592, 4186112},  // layer 36: e_down
+  {DECODE_ALL_REDUCE_4, 4186112, 2432, 20928064, 2560},  // layer 36: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14498576, 20928064, 20935232, 20935744, 20935808},  // layer 37: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14498816, 20935808, 20937344, 20947584},  // layer 37: W_UQ, W_QR
   {DECODE_W_UK, 20937344, 20939392},  // layer 37: W_UK
   // layer 37: attention
-  {DECODE_ATTENTION, 43646976, 20935232, 20935744, 20939392, 20947584, 1600, 1728, 14498800, 20948608, 21472896},
+  {DECODE_ATTENTION, 43646976, 20935232, 20935744, 20939392, 20947584, 2176, 2304, 14498800, 20948608, 21472896},
   {DECODE_RELAY, 20948608, 21472896, 21473920},  // layer 37: relay
   {DECODE_W_UV, 21473920, 21482112},  // layer 37: W_UV
   {DECODE_W_O, 21482112, 4243456},  // layer 37: W_O
-  {DECODE_ALL_REDUCE_3, 4243456, 1984, 21484160, 1856},  // layer 37: all-reduce
+  {DECODE_ALL_REDUCE_3, 4243456, 2560, 21484160, 2432},  // layer 37: all-reduce
   {DECODE_ROUTER, 14498864, 21484160, 21491328},  // layer 37: router
-  {DECODE_ROUTE, 21491328, 14499088, 1984, 35, 2016, 2048},  // layer 37: route
+  {DECODE_ROUTE, 21491328, 14499088, 2560, 35, 2592, 2624},  // layer 37: route
   {DECODE_S_GATE_S_UP, 14498864, 21484160, 21491584},  // layer 37: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14498864, 21484160, 2048, 21491840},  // layer 37: e_gate, e_up
-  {DECODE_S_DOWN, 21491584, 2016},  // layer 37: s_down
-  {DECODE_E_DOWN, 1984, 21491840, 2016, 4300800},  // layer 37: e_down
-  {DECODE_ALL_REDUCE_4, 4300800, 1856, 21493888, 1984},  // layer 37: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14498864, 21484160, 2624, 21491840},  // layer 37: e_gate, e_up
+  {DECODE_S_DOWN, 21491584, 2592},  // layer 37: s_down
+  {DECODE_E_DOWN, 2560, 21491840, 2592, 4300800},  // layer 37: e_down
+  {DECODE_ALL_REDUCE_4, 4300800, 2432, 21493888, 2560},  // layer 37: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14499096, 21493888, 21501056, 21501568, 21501632},  // layer 38: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14499336, 21501632, 21503168, 21513408},  // layer 38: W_UQ, W_QR
   {DECODE_W_UK, 21503168, 21505216},  // layer 38: W_UK
   // layer 38: attention
-  {DECODE_ATTENTION, 44826624, 21501056, 21501568, 21505216, 21513408, 1600, 1728, 14499320, 21514432, 22038720},
+  {DECODE_ATTENTION, 44826624, 21501056, 21501568, 21505216, 21513408, 2176, 2304, 14499320, 21514432, 22038720},
   {DECODE_RELAY, 21514432, 22038720, 22039744},  // layer 38: relay
   {DECODE_W_UV, 22039744, 22047936},  // layer 38: W_UV
   {DECODE_W_O, 22047936, 4358144},  // layer 38: W_O
-  {DECODE_ALL_REDUCE_3, 4358144, 1984, 22049984, 1856},  // layer 38: all-reduce
+  {DECODE_ALL_REDUCE_3, 4358144, 2560, 22049984, 2432},  // layer 38: all-reduce
   {DECODE_ROUTER, 14499384, 22049984, 22057152},  // layer 38: router
-  {DECODE_ROUTE, 22057152, 14499608, 1984, 36, 2016, 2048},  // layer 38: route
+  {DECODE_ROUTE, 22057152, 14499608, 2560, 36, 2592, 2624},  // layer 38: route
   {DECODE_S_GATE_S_UP, 14499384, 22049984, 22057408},  // layer 38: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14499384, 22049984, 2048, 22057664},  // layer 38: e_gate, e_up
-  {DECODE_S_DOWN, 22057408, 2016},  // layer 38: s_down
-  {DECODE_E_DOWN, 1984, 22057664, 2016, 4415488},  // layer 38: e_down
-  {DECODE_ALL_REDUCE_4, 4415488, 1856, 22059712, 1984},  // layer 38: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14499384, 22049984, 2624, 22057664},  // layer 38: e_gate, e_up
+  {DECODE_S_DOWN, 22057408, 2592},  // layer 38: s_down
+  {DECODE_E_DOWN, 2560, 22057664, 2592, 4415488},  // layer 38: e_down
+  {DECODE_ALL_REDUCE_4, 4415488, 2432, 22059712, 2560},  // layer 38: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14499616, 22059712, 22066880, 22067392, 22067456},  // layer 39: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14499856, 22067456, 22068992, 22079232},  // layer 39: W_UQ, W_QR
   {DECODE_W_UK, 22068992, 22071040},  // layer 39: W_UK
   // layer 39: attention
-  {DECODE_ATTENTION, 46006272, 22066880, 22067392, 22071040, 22079232, 1600, 1728, 14499840, 22080256, 22604544},
+  {DECODE_ATTENTION, 46006272, 22066880, 22067392, 22071040, 22079232, 2176, 2304, 14499840, 22080256, 22604544},
   {DECODE_RELAY, 22080256, 22604544, 22605568},  // layer 39: relay
   {DECODE_W_UV, 22605568, 22613760},  // layer 39: W_UV
   {DECODE_W_O, 22613760, 4472832},  // layer 39: W_O
-  {DECODE_ALL_REDUCE_3, 4472832, 1984, 22615808, 1856},  // layer 39: all-reduce
+  {DECODE_ALL_REDUCE_3, 4472832, 2560, 22615808, 2432},  // layer 39: all-reduce
   {DECODE_ROUTER, 14499904, 22615808, 22622976},  // layer 39: router
-  {DECODE_ROUTE, 22622976, 14500128, 1984, 37, 2016, 2048},  // layer 39: route
+  {DECODE_ROUTE, 22622976, 14500128, 2560, 37, 2592, 2624},  // layer 39: route
   {DECODE_S_GATE_S_UP, 14499904, 22615808, 22623232},  // layer 39: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14499904, 22615808, 2048, 22623488},  // layer 39: e_gate, e_up
-  {DECODE_S_DOWN, 22623232, 2016},  // layer 39: s_down
-  {DECODE_E_DOWN, 1984, 22623488, 2016, 4530176},  // layer 39: e_down
-  {DECODE_ALL_REDUCE_4, 4530176, 1856, 22625536, 1984},  // layer 39: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14499904, 22615808, 2624, 22623488},  // layer 39: e_gate, e_up
+  {DECODE_S_DOWN, 22623232, 2592},  // layer 39: s_down
+  {DECODE_E_DOWN, 2560, 22623488, 2592, 4530176},  // layer 39: e_down
+  {DECODE_ALL_REDUCE_4, 4530176, 2432, 22625536, 2560},  // layer 39: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14500136, 22625536, 22632704, 22633216, 22633280},  // layer 40: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14500376, 22633280, 22634816, 22645056},  // layer 40: W_UQ, W_QR
   {DECODE_W_UK, 22634816, 22636864},  // layer 40: W_UK
   // layer 40: attention
-  {DECODE_ATTENTION, 47185920, 22632704, 22633216, 22636864, 22645056, 1600, 1728, 14500360, 22646080, 23170368},
+  {DECODE_ATTENTION, 47185920, 22632704, 22633216, 22636864, 22645056, 2176, 2304, 14500360, 22646080, 23170368},
   {DECODE_RELAY, 22646080, 23170368, 23171392},  // layer 40: relay
   {DECODE_W_UV, 23171392, 23179584},  // layer 40: W_UV
   {DECODE_W_O, 23179584, 4587520},  // layer 40: W_O
-  {DECODE_ALL_REDUCE_3, 4587520, 1984, 23181632, 1856},  // layer 40: all-reduce
+  {DECODE_ALL_REDUCE_3, 4587520, 2560, 23181632, 2432},  // layer 40: all-reduce
   {DECODE_ROUTER, 14500424, 23181632, 23188800},  // layer 40: router
-  {DECODE_ROUTE, 23188800, 14500648, 1984, 38, 2016, 2048},  // layer 40: route
+  {DECODE_ROUTE, 23188800, 14500648, 2560, 38, 2592, 2624},  // layer 40: route
   {DECODE_S_GATE_S_UP, 14500424, 23181632, 23189056},  // layer 40: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14500424, 23181632, 2048, 23189312},  // layer 40: e_gate, e_up
-  {DECODE_S_DOWN, 23189056, 2016},  // layer 40: s_down
-  {DECODE_E_DOWN, 1984, 23189312, 2016, 4644864},  // layer 40: e_down
-  {DECODE_ALL_REDUCE_4, 4644864, 1856, 23191360, 1984},  // layer 40: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14500424, 23181632, 2624, 23189312},  // layer 40: e_gate, e_up
+  {DECODE_S_DOWN, 23189056, 2592},  // layer 40: s_down
+  {DECODE_E_DOWN, 2560, 23189312, 2592, 4644864},  // layer 40: e_down
+  {DECODE_ALL_REDUCE_4, 4644864, 2432, 23191360, 2560},  // layer 40: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14500656, 23191360, 23198528, 23199040, 23199104},  // layer 41: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14500896, 23199104, 23200640, 23210880},  // layer 41: W_UQ, W_QR
   {DECODE_W_UK, 23200640, 23202688},  // layer 41: W_UK
   // layer 41: attention
-  {DECODE_ATTENTION, 48365568, 23198528, 23199040, 23202688, 23210880, 1600, 1728, 14500880, 23211904, 23736192},
+  {DECODE_ATTENTION, 48365568, 23198528, 23199040, 23202688, 23210880, 2176, 2304, 14500880, 23211904, 23736192},
   {DECODE_RELAY, 23211904, 23736192, 23737216},  // layer 41: relay
   {DECODE_W_UV, 23737216, 23745408},  // layer 41: W_UV
   {DECODE_W_O, 23745408, 4702208},  // layer 41: W_O
-  {DECODE_ALL_REDUCE_3, 4702208, 1984, 23747456, 1856},  // layer 41: all-reduce
+  {DECODE_ALL_REDUCE_3, 4702208, 2560, 23747456, 2432},  // layer 41: all-reduce
   {DECODE_ROUTER, 14500944, 23747456, 23754624},  // layer 41: router
-  {DECODE_ROUTE, 23754624, 14501168, 1984, 39, 2016, 2048},  // layer 41: route
+  {DECODE_ROUTE, 23754624, 14501168, 2560, 39, 2592, 2624},  // layer 41: route
   {DECODE_S_GATE_S_UP, 14500944, 23747456, 23754880},  // layer 41: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14500944, 23747456, 2048, 23755136},  // layer 41: e_gate, e_up
-  {DECODE_S_DOWN, 23754880, 2016},  // layer 41: s_down
-  {DECODE_E_DOWN, 1984, 23755136, 2016, 4759552},  // layer 41: e_down
-  {DECODE_ALL_REDUCE_4, 4759552, 1856, 23757184, 1984},  // layer 41: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14500944, 23747456, 2624, 23755136},  // layer 41: e_gate, e_up
+  {DECODE_S_DOWN, 23754880, 2592},  // layer 41: s_down
+  {DECODE_E_DOWN, 2560, 23755136, 2592, 4759552},  // layer 41: e_down
+  {DECODE_ALL_REDUCE_4, 4759552, 2432, 23757184, 2560},  // layer 41: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14501176, 23757184, 23764352, 23764864, 23764928},  // layer 42: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14501416, 23764928, 23766464, 23776704},  // layer 42: W_UQ, W_QR
   {DECODE_W_UK, 23766464, 23768512},  // layer 42: W_UK
   // layer 42: attention
-  {DECODE_ATTENTION, 49545216, 23764352, 23764864, 23768512, 23776704, 1600, 1728, 14501400, 23777728, 24302016},
+  {DECODE_ATTENTION, 49545216, 23764352, 23764864, 23768512, 23776704, 2176, 2304, 14501400, 23777728, 24302016},
   {DECODE_RELAY, 23777728, 24302016, 24303040},  // layer 42: relay
   {DECODE_W_UV, 24303040, 24311232},  // layer 42: W_UV
   {DECODE_W_O, 24311232, 4816896},  // layer 42: W_O
-  {DECODE_ALL_REDUCE_3, 4816896, 1984, 24313280, 1856},  // layer 42: all-reduce
+  {DECODE_ALL_REDUCE_3, 4816896, 2560, 24313280, 2432},  // layer 42: all-reduce
   {DECODE_ROUTER, 14501464, 24313280, 24320448},  // layer 42: router
-  {DECODE_ROUTE, 24320448, 14501688, 1984, 40, 2016, 2048},  // layer 42: route
+  {DECODE_ROUTE, 24320448, 14501688, 2560, 40, 2592, 2624},  // layer 42: route
   {DECODE_S_GATE_S_UP, 14501464, 24313280, 24320704},  // layer 42: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14501464, 24313280, 2048, 24320960},  // layer 42: e_gate, e_up
-  {DECODE_S_DOWN, 24320704, 2016},  // layer 42: s_down
-  {DECODE_E_DOWN, 1984, 24320960, 2016, 4874240},  // layer 42: e_down
-  {DECODE_ALL_REDUCE_4, 4874240, 1856, 24323008, 1984},  // layer 42: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14501464, 24313280, 2624, 24320960},  // layer 42: e_gate, e_up
+  {DECODE_S_DOWN, 24320704, 2592},  // layer 42: s_down
+  {DECODE_E_DOWN, 2560, 24320960, 2592, 4874240},  // layer 42: e_down
+  {DECODE_ALL_REDUCE_4, 4874240, 2432, 24323008, 2560},  // layer 42: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14501696, 24323008, 24330176, 24330688, 24330752},  // layer 43: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14501936, 24330752, 24332288, 24342528},  // layer 43: W_UQ, W_QR
   {DECODE_W_UK, 24332288, 24334336},  // layer 43: W_UK
   // layer 43: attention
-  {DECODE_ATTENTION, 50724864, 24330176, 24330688, 24334336, 24342528, 1600, 1728, 14501920, 24343552, 24867840},
+  {DECODE_ATTENTION, 50724864, 24330176, 24330688, 24334336, 24342528, 2176, 2304, 14501920, 24343552, 24867840},
   {DECODE_RELAY, 24343552, 24867840, 24868864},  // layer 43: relay
   {DECODE_W_UV, 24868864, 24877056},  // layer 43: W_UV
   {DECODE_W_O, 24877056, 4931584},  // layer 43: W_O
-  {DECODE_ALL_REDUCE_3, 4931584, 1984, 24879104, 1856},  // layer 43: all-reduce
+  {DECODE_ALL_REDUCE_3, 4931584, 2560, 24879104, 2432},  // layer 43: all-reduce
   {DECODE_ROUTER, 14501984, 24879104, 24886272},  // layer 43: router
-  {DECODE_ROUTE, 24886272, 14502208, 1984, 41, 2016, 2048},  // layer 43: route
+  {DECODE_ROUTE, 24886272, 14502208, 2560, 41, 2592, 2624},  // layer 43: route
   {DECODE_S_GATE_S_UP, 14501984, 24879104, 24886528},  // layer 43: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14501984, 24879104, 2048, 24886784},  // layer 43: e_gate, e_up
-  {DECODE_S_DOWN, 24886528, 2016},  // layer 43: s_down
-  {DECODE_E_DOWN, 1984, 24886784, 2016, 4988928},  // layer 43: e_down
-  {DECODE_ALL_REDUCE_4, 4988928, 1856, 24888832, 1984},  // layer 43: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14501984, 24879104, 2624, 24886784},  // layer 43: e_gate, e_up
+  {DECODE_S_DOWN, 24886528, 2592},  // layer 43: s_down
+  {DECODE_E_DOWN, 2560, 24886784, 2592, 4988928},  // layer 43: e_down
+  {DECODE_ALL_REDUCE_4, 4988928, 2432, 24888832, 2560},  // layer 43: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14502216, 24888832, 24896000, 24896512, 24896576},  // layer 44: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14502456, 24896576, 24898112, 24908352},  // layer 44: W_UQ, W_QR
   {DECODE_W_UK, 24898112, 24900160},  // layer 44: W_UK
   // layer 44: attention
-  {DECODE_ATTENTION, 51904512, 24896000, 24896512, 24900160, 24908352, 1600, 1728, 14502440, 24909376, 25433664},
+  {DECODE_ATTENTION, 51904512, 24896000, 24896512, 24900160, 24908352, 2176, 2304, 14502440, 24909376, 25433664},
   {DECODE_RELAY, 24909376, 25433664, 25434688},  // layer 44: relay
   {DECODE_W_UV, 25434688, 25442880},  // layer 44: W_UV
   {DECODE_W_O, 25442880, 5046272},  // layer 44: W_O
-  {DECODE_ALL_REDUCE_3, 5046272, 1984, 25444928, 1856},  // layer 44: all-reduce
+  {DECODE_ALL_REDUCE_3, 5046272, 2560, 25444928, 2432},  // layer 44: all-reduce
   {DECODE_ROUTER, 14502504, 25444928, 25452096},  // layer 44: router
-  {DECODE_ROUTE, 25452096, 14502728, 1984, 42, 2016, 2048},  // layer 44: route
+  {DECODE_ROUTE, 25452096, 14502728, 2560, 42, 2592, 2624},  // layer 44: route
   {DECODE_S_GATE_S_UP, 14502504, 25444928, 25452352},  // layer 44: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14502504, 25444928, 2048, 25452608},  // layer 44: e_gate, e_up
-  {DECODE_S_DOWN, 25452352, 2016},  // layer 44: s_down
-  {DECODE_E_DOWN, 1984, 25452608, 2016, 5103616},  // layer 44: e_down
-  {DECODE_ALL_REDUCE_4, 5103616, 1856, 25454656, 1984},  // layer 44: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14502504, 25444928, 2624, 25452608},  // layer 44: e_gate, e_up
+  {DECODE_S_DOWN, 25452352, 2592},  // layer 44: s_down
+  {DECODE_E_DOWN, 2560, 25452608, 2592, 5103616},  // layer 44: e_down
+  {DECODE_ALL_REDUCE_4, 5103616, 2432, 25454656, 2560},  // layer 44: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14502736, 25454656, 25461824, 25462336, 25462400},  // layer 45: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14502976, 25462400, 25463936, 25474176},  // layer 45: W_UQ, W_QR
   {DECODE_W_UK, 25463936, 25465984},  // layer 45: W_UK
   // layer 45: attention
-  {DECODE_ATTENTION, 53084160, 25461824, 25462336, 25465984, 25474176, 1600, 1728, 14502960, 25475200, 25999488},
+  {DECODE_ATTENTION, 53084160, 25461824, 25462336, 25465984, 25474176, 2176, 2304, 14502960, 25475200, 25999488},
   {DECODE_RELAY, 25475200, 25999488, 26000512},  // layer 45: relay
   {DECODE_W_UV, 26000512, 26008704},  // layer 45: W_UV
   {DECODE_W_O, 26008704, 5160960},  // layer 45: W_O
-  {DECODE_ALL_REDUCE_3, 5160960, 1984, 26010752, 1856},  // layer 45: all-reduce
+  {DECODE_ALL_REDUCE_3, 5160960, 2560, 26010752, 2432},  // layer 45: all-reduce
   {DECODE_ROUTER, 14503024, 26010752, 26017920},  // layer 45: router
-  {DECODE_ROUTE, 26017920, 14503248, 1984, 43, 2016, 2048},  // layer 45: route
+  {DECODE_ROUTE, 26017920, 14503248, 2560, 43, 2592, 2624},  // layer 45: route
   {DECODE_S_GATE_S_UP, 14503024, 26010752, 26018176},  // layer 45: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14503024, 26010752, 2048, 26018432},  // layer 45: e_gate, e_up
-  {DECODE_S_DOWN, 26018176, 2016},  // layer 45: s_down
-  {DECODE_E_DOWN, 1984, 26018432, 2016, 5218304},  // layer 45: e_down
-  {DECODE_ALL_REDUCE_4, 5218304, 1856, 26020480, 1984},  // layer 45: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14503024, 26010752, 2624, 26018432},  // layer 45: e_gate, e_up
+  {DECODE_S_DOWN, 26018176, 2592},  // layer 45: s_down
+  {DECODE_E_DOWN, 2560, 26018432, 2592, 5218304},  // layer 45: e_down
+  {DECODE_ALL_REDUCE_4, 5218304, 2432, 26020480, 2560},  // layer 45: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14503256, 26020480, 26027648, 26028160, 26028224},  // layer 46: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14503496, 26028224, 26029760, 26040000},  // layer 46: W_UQ, W_QR
   {DECODE_W_UK, 26029760, 26031808},  // layer 46: W_UK
   // layer 46: attention
-  {DECODE_ATTENTION, 54263808, 26027648, 26028160, 26031808, 26040000, 1600, 1728, 14503480, 26041024, 26565312},
+  {DECODE_ATTENTION, 54263808, 26027648, 26028160, 26031808, 26040000, 2176, 2304, 14503480, 26041024, 26565312},
   {DECODE_RELAY, 26041024, 26565312, 26566336},  // layer 46: relay
   {DECODE_W_UV, 26566336, 26574528},  // layer 46: W_UV
   {DECODE_W_O, 26574528, 5275648},  // layer 46: W_O
-  {DECODE_ALL_REDUCE_3, 5275648, 1984, 26576576, 1856},  // layer 46: all-reduce
+  {DECODE_ALL_REDUCE_3, 5275648, 2560, 26576576, 2432},  // layer 46: all-reduce
   {DECODE_ROUTER, 14503544, 26576576, 26583744},  // layer 46: router
-  {DECODE_ROUTE, 26583744, 14503768, 1984, 44, 2016, 2048},  // layer 46: route
+  {DECODE_ROUTE, 26583744, 14503768, 2560, 44, 2592, 2624},  // layer 46: route
   {DECODE_S_GATE_S_UP, 14503544, 26576576, 26584000},  // layer 46: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14503544, 26576576, 2048, 26584256},  // layer 46: e_gate, e_up
-  {DECODE_S_DOWN, 26584000, 2016},  // layer 46: s_down
-  {DECODE_E_DOWN, 1984, 26584256, 2016, 5332992},  // layer 46: e_down
-  {DECODE_ALL_REDUCE_4, 5332992, 1856, 26586304, 1984},  // layer 46: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14503544, 26576576, 2624, 26584256},  // layer 46: e_gate, e_up
+  {DECODE_S_DOWN, 26584000, 2592},  // layer 46: s_down
+  {DECODE_E_DOWN, 2560, 26584256, 2592, 5332992},  // layer 46: e_down
+  {DECODE_ALL_REDUCE_4, 5332992, 2432, 26586304, 2560},  // layer 46: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14503776, 26586304, 26593472, 26593984, 26594048},  // layer 47: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14504016, 26594048, 26595584, 26605824},  // layer 47: W_UQ, W_QR
   {DECODE_W_UK, 26595584, 26597632},  // layer 47: W_UK
   // layer 47: attention
-  {DECODE_ATTENTION, 55443456, 26593472, 26593984, 26597632, 26605824, 1600, 1728, 14504000, 26606848, 27131136},
+  {DECODE_ATTENTION, 55443456, 26593472, 26593984, 26597632, 26605824, 2176, 2304, 14504000, 26606848, 27131136},
   {DECODE_RELAY, 26606848, 27131136, 27132160},  // layer 47: relay
   {DECODE_W_UV, 27132160, 27140352},  // layer 47: W_UV
   {DECODE_W_O, 27140352, 5390336},  // layer 47: W_O
-  {DECODE_ALL_REDUCE_3, 5390336, 1984, 27142400, 1856},  // layer 47: all-reduce
+  {DECODE_ALL_REDUCE_3, 5390336, 2560, 27142400, 2432},  // layer 47: all-reduce
   {DECODE_ROUTER, 14504064, 27142400, 27149568},  // layer 47: router
-  {DECODE_ROUTE, 27149568, 14504288, 1984, 45, 2016, 2048},  // layer 47: route
+  {DECODE_ROUTE, 27149568, 14504288, 2560, 45, 2592, 2624},  // layer 47: route
   {DECODE_S_GATE_S_UP, 14504064, 27142400, 27149824},  // layer 47: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14504064, 27142400, 2048, 27150080},  // layer 47: e_gate, e_up
-  {DECODE_S_DOWN, 27149824, 2016},  // layer 47: s_down
-  {DECODE_E_DOWN, 1984, 27150080, 2016, 5447680},  // layer 47: e_down
-  {DECODE_ALL_REDUCE_4, 5447680, 1856, 27152128, 1984},  // layer 47: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14504064, 27142400, 2624, 27150080},  // layer 47: e_gate, e_up
+  {DECODE_S_DOWN, 27149824, 2592},  // layer 47: s_down
+  {DECODE_E_DOWN, 2560, 27150080, 2592, 5447680},  // layer 47: e_down
+  {DECODE_ALL_REDUCE_4, 5447680, 2432, 27152128, 2560},  // layer 47: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14504296, 27152128, 27159296, 27159808, 27159872},  // layer 48: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14504536, 27159872, 27161408, 27171648},  // layer 48: W_UQ, W_QR
   {DECODE_W_UK, 27161408, 27163456},  // layer 48: W_UK
   // layer 48: attention
-  {DECODE_ATTENTION, 56623104, 27159296, 27159808, 27163456, 27171648, 1600, 1728, 14504520, 27172672, 27696960},
+  {DECODE_ATTENTION, 56623104, 27159296, 27159808, 27163456, 27171648, 2176, 2304, 14504520, 27172672, 27696960},
   {DECODE_RELAY, 27172672, 27696960, 27697984},  // layer 48: relay
   {DECODE_W_UV, 27697984, 27706176},  // layer 48: W_UV
   {DECODE_W_O, 27706176, 5505024},  // layer 48: W_O
-  {DECODE_ALL_REDUCE_3, 5505024, 1984, 27708224, 1856},  // layer 48: all-reduce
+  {DECODE_ALL_REDUCE_3, 5505024, 2560, 27708224, 2432},  // layer 48: all-reduce
   {DECODE_ROUTER, 14504584, 27708224, 27715392},  // layer 48: router
-  {DECODE_ROUTE, 27715392, 14504808, 1984, 46, 2016, 2048},  // layer 48: route
+  {DECODE_ROUTE, 27715392, 14504808, 2560, 46, 2592, 2624},  // layer 48: route
   {DECODE_S_GATE_S_UP, 14504584, 27708224, 27715648},  // layer 48: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14504584, 27708224, 2048, 27715904},  // layer 48: e_gate, e_up
-  {DECODE_S_DOWN, 27715648, 2016},  // layer 48: s_down
-  {DECODE_E_DOWN, 1984, 27715904, 2016, 5562368},  // layer 48: e_down
-  {DECODE_ALL_REDUCE_4, 5562368, 1856, 27717952, 1984},  // layer 48: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14504584, 27708224, 2624, 27715904},  // layer 48: e_gate, e_up
+  {DECODE_S_DOWN, 27715648, 2592},  // layer 48: s_down
+  {DECODE_E_DOWN, 2560, 27715904, 2592, 5562368},  // layer 48: e_down
+  {DECODE_ALL_REDUCE_4, 5562368, 2432, 27717952, 2560},  // layer 48: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14504816, 27717952, 27725120, 27725632, 27725696},  // layer 49: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14505056, 27725696, 27727232, 27737472},  // layer 49: W_UQ, W_QR
   {DECODE_W_UK, 27727232, 27729280},  // layer 49: W_UK
   // layer 49: attention
-  {DECODE_ATTENTION, 57802752, 27725120, 27725632, 27729280, 27737472, 1600, 1728, 14505040, 27738496, 28262784},
+  {DECODE_ATTENTION, 57802752, 27725120, 27725632, 27729280, 27737472, 2176, 2304, 14505040, 27738496, 28262784},
   {DECODE_RELAY, 27738496, 28262784, 28263808},  // layer 49: relay
   {DECODE_W_UV, 28263808, 28272000},  // layer 49: W_UV
   {DECODE_W_O, 28272000, 5619712},  // layer 49: W_O
-  {DECODE_ALL_REDUCE_3, 5619712, 1984, 28274048, 1856},  // layer 49: all-reduce
+  {DECODE_ALL_REDUCE_3, 5619712, 2560, 28274048, 2432},  // layer 49: all-reduce
   {DECODE_ROUTER, 14505104, 28274048, 28281216},  // layer 49: router
-  {DECODE_ROUTE, 28281216, 14505328, 1984, 47, 2016, 2048},  // layer 49: route
+  {DECODE_ROUTE, 28281216, 14505328, 2560, 47, 2592, 2624},  // layer 49: route
   {DECODE_S_GATE_S_UP, 14505104, 28274048, 28281472},  // layer 49: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14505104, 28274048, 2048, 28281728},  // layer 49: e_gate, e_up
-  {DECODE_S_DOWN, 28281472, 2016},  // layer 49: s_down
-  {DECODE_E_DOWN, 1984, 28281728, 2016, 5677056},  // layer 49: e_down
-  {DECODE_ALL_REDUCE_4, 5677056, 1856, 28283776, 1984},  // layer 49: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14505104, 28274048, 2624, 28281728},  // layer 49: e_gate, e_up
+  {DECODE_S_DOWN, 28281472, 2592},  // layer 49: s_down
+  {DECODE_E_DOWN, 2560, 28281728, 2592, 5677056},  // layer 49: e_down
+  {DECODE_ALL_REDUCE_4, 5677056, 2432, 28283776, 2560},  // layer 49: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14505336, 28283776, 28290944, 28291456, 28291520},  // layer 50: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14505576, 28291520, 28293056, 28303296},  // layer 50: W_UQ, W_QR
   {DECODE_W_UK, 28293056, 28295104},  // layer 50: W_UK
   // layer 50: attention
-  {DECODE_ATTENTION, 58982400, 28290944, 28291456, 28295104, 28303296, 1600, 1728, 14505560, 28304320, 28828608},
+  {DECODE_ATTENTION, 58982400, 28290944, 28291456, 28295104, 28303296, 2176, 2304, 14505560, 28304320, 28828608},
   {DECODE_RELAY, 28304320, 28828608, 28829632},  // layer 50: relay
   {DECODE_W_UV, 28829632, 28837824},  // layer 50: W_UV
   {DECODE_W_O, 28837824, 5734400},  // layer 50: W_O
-  {DECODE_ALL_REDUCE_3, 5734400, 1984, 28839872, 1856},  // layer 50: all-reduce
+  {DECODE_ALL_REDUCE_3, 5734400, 2560, 28839872, 2432},  // layer 50: all-reduce
   {DECODE_ROUTER, 14505624, 28839872, 28847040},  // layer 50: router
-  {DECODE_ROUTE, 28847040, 14505848, 1984, 48, 2016, 2048},  // layer 50: route
+  {DECODE_ROUTE, 28847040, 14505848, 2560, 48, 2592, 2624},  // layer 50: route
   {DECODE_S_GATE_S_UP, 14505624, 28839872, 28847296},  // layer 50: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14505624, 28839872, 2048, 28847552},  // layer 50: e_gate, e_up
-  {DECODE_S_DOWN, 28847296, 2016},  // layer 50: s_down
-  {DECODE_E_DOWN, 1984, 28847552, 2016, 5791744},  // layer 50: e_down
-  {DECODE_ALL_REDUCE_4, 5791744, 1856, 28849600, 1984},  // layer 50: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14505624, 28839872, 2624, 28847552},  // layer 50: e_gate, e_up
+  {DECODE_S_DOWN, 28847296, 2592},  // layer 50: s_down
+  {DECODE_E_DOWN, 2560, 28847552, 2592, 5791744},  // layer 50: e_down
+  {DECODE_ALL_REDUCE_4, 5791744, 2432, 28849600, 2560},  // layer 50: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14505856, 28849600, 28856768, 28857280, 28857344},  // layer 51: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14506096, 28857344, 28858880, 28869120},  // layer 51: W_UQ, W_QR
   {DECODE_W_UK, 28858880, 28860928},  // layer 51: W_UK
   // layer 51: attention
-  {DECODE_ATTENTION, 60162048, 28856768, 28857280, 28860928, 28869120, 1600, 1728, 14506080, 28870144, 29394432},
+  {DECODE_ATTENTION, 60162048, 28856768, 28857280, 28860928, 28869120, 2176, 2304, 14506080, 28870144, 29394432},
   {DECODE_RELAY, 28870144, 29394432, 29395456},  // layer 51: relay
   {DECODE_W_UV, 29395456, 29403648},  // layer 51: W_UV
   {DECODE_W_O, 29403648, 5849088},  // layer 51: W_O
-  {DECODE_ALL_REDUCE_3, 5849088, 1984, 29405696, 1856},  // layer 51: all-reduce
+  {DECODE_ALL_REDUCE_3, 5849088, 2560, 29405696, 2432},  // layer 51: all-reduce
   {DECODE_ROUTER, 14506144, 29405696, 29412864},  // layer 51: router
-  {DECODE_ROUTE, 29412864, 14506368, 1984, 49, 2016, 2048},  // layer 51: route
+  {DECODE_ROUTE, 29412864, 14506368, 2560, 49, 2592, 2624},  // layer 51: route
   {DECODE_S_GATE_S_UP, 14506144, 29405696, 29413120},  // layer 51: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14506144, 29405696, 2048, 29413376},  // layer 51: e_gate, e_up
-  {DECODE_S_DOWN, 29413120, 2016},  // layer 51: s_down
-  {DECODE_E_DOWN, 1984, 29413376, 2016, 5906432},  // layer 51: e_down
-  {DECODE_ALL_REDUCE_4, 5906432, 1856, 29415424, 1984},  // layer 51: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14506144, 29405696, 2624, 29413376},  // layer 51: e_gate, e_up
+  {DECODE_S_DOWN, 29413120, 2592},  // layer 51: s_down
+  {DECODE_E_DOWN, 2560, 29413376, 2592, 5906432},  // layer 51: e_down
+  {DECODE_ALL_REDUCE_4, 5906432, 2432, 29415424, 2560},  // layer 51: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14506376, 29415424, 29422592, 29423104, 29423168},  // layer 52: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14506616, 29423168, 29424704, 29434944},  // layer 52: W_UQ, W_QR
   {DECODE_W_UK, 29424704, 29426752},  // layer 52: W_UK
   // layer 52: attention
-  {DECODE_ATTENTION, 61341696, 29422592, 29423104, 29426752, 29434944, 1600, 1728, 14506600, 29435968, 29960256},
+  {DECODE_ATTENTION, 61341696, 29422592, 29423104, 29426752, 29434944, 2176, 2304, 14506600, 29435968, 29960256},
   {DECODE_RELAY, 29435968, 29960256, 29961280},  // layer 52: relay
   {DECODE_W_UV, 29961280, 29969472},  // layer 52: W_UV
   {DECODE_W_O, 29969472, 5963776},  // layer 52: W_O
-  {DECODE_ALL_REDUCE_3, 5963776, 1984, 29971520, 1856},  // layer 52: all-reduce
+  {DECODE_ALL_REDUCE_3, 5963776, 2560, 29971520, 2432},  // layer 52: all-reduce
   {DECODE_ROUTER, 14506664, 29971520, 29978688},  // layer 52: router
-  {DECODE_ROUTE, 29978688, 14506888, 1984, 50, 2016, 2048},  // layer 52: route
+  {DECODE_ROUTE, 29978688, 14506888, 2560, 50, 2592, 2624},  // layer 52: route
   {DECODE_S_GATE_S_UP, 14506664, 29971520, 29978944},  // layer 52: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14506664, 29971520, 2048, 29979200},  // layer 52: e_gate, e_up
-  {DECODE_S_DOWN, 29978944, 2016},  // layer 52: s_down
-  {DECODE_E_DOWN, 1984, 29979200, 2016, 6021120},  // layer 52: e_down
-  {DECODE_ALL_REDUCE_4, 6021120, 1856, 29981248, 1984},  // layer 52: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14506664, 29971520, 2624, 29979200},  // layer 52: e_gate, e_up
+  {DECODE_S_DOWN, 29978944, 2592},  // layer 52: s_down
+  {DECODE_E_DOWN, 2560, 29979200, 2592, 6021120},  // layer 52: e_down
+  {DECODE_ALL_REDUCE_4, 6021120, 2432, 29981248, 2560},  // layer 52: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14506896, 29981248, 29988416, 29988928, 29988992},  // layer 53: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14507136, 29988992, 29990528, 30000768},  // layer 53: W_UQ, W_QR
   {DECODE_W_UK, 29990528, 29992576},  // layer 53: W_UK
   // layer 53: attention
-  {DECODE_ATTENTION, 62521344, 29988416, 29988928, 29992576, 30000768, 1600, 1728, 14507120, 30001792, 30526080},
+  {DECODE_ATTENTION, 62521344, 29988416, 29988928, 29992576, 30000768, 2176, 2304, 14507120, 30001792, 30526080},
   {DECODE_RELAY, 30001792, 30526080, 30527104},  // layer 53: relay
   {DECODE_W_UV, 30527104, 30535296},  // layer 53: W_UV
   {DECODE_W_O, 30535296, 6078464},  // layer 53: W_O
-  {DECODE_ALL_REDUCE_3, 6078464, 1984, 30537344, 1856},  // layer 53: all-reduce
+  {DECODE_ALL_REDUCE_3, 6078464, 2560, 30537344, 2432},  // layer 53: all-reduce
   {DECODE_ROUTER, 14507184, 30537344, 30544512},  // layer 53: router
-  {DECODE_ROUTE, 30544512, 14507408, 1984, 51, 2016, 2048},  // layer 53: route
+  {DECODE_ROUTE, 30544512, 14507408, 2560, 51, 2592, 2624},  // layer 53: route
   {DECODE_S_GATE_S_UP, 14507184, 30537344, 30544768},  // layer 53: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14507184, 30537344, 2048, 30545024},  // layer 53: e_gate, e_up
-  {DECODE_S_DOWN, 30544768, 2016},  // layer 53: s_down
-  {DECODE_E_DOWN, 1984, 30545024, 2016, 6135808},  // layer 53: e_down
-  {DECODE_ALL_REDUCE_4, 6135808, 1856, 30547072, 1984},  // layer 53: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14507184, 30537344, 2624, 30545024},  // layer 53: e_gate, e_up
+  {DECODE_S_DOWN, 30544768, 2592},  // layer 53: s_down
+  {DECODE_E_DOWN, 2560, 30545024, 2592, 6135808},  // layer 53: e_down
+  {DECODE_ALL_REDUCE_4, 6135808, 2432, 30547072, 2560},  // layer 53: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14507416, 30547072, 30554240, 30554752, 30554816},  // layer 54: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14507656, 30554816, 30556352, 30566592},  // layer 54: W_UQ, W_QR
   {DECODE_W_UK, 30556352, 30558400},  // layer 54: W_UK
   // layer 54: attention
-  {DECODE_ATTENTION, 63700992, 30554240, 30554752, 30558400, 30566592, 1600, 1728, 14507640, 30567616, 31091904},
+  {DECODE_ATTENTION, 63700992, 30554240, 30554752, 30558400, 30566592, 2176, 2304, 14507640, 30567616, 31091904},
   {DECODE_RELAY, 30567616, 31091904, 31092928},  // layer 54: relay
   {DECODE_W_UV, 31092928, 31101120},  // layer 54: W_UV
   {DECODE_W_O, 31101120, 6193152},  // layer 54: W_O
-  {DECODE_ALL_REDUCE_3, 6193152, 1984, 31103168, 1856},  // layer 54: all-reduce
+  {DECODE_ALL_REDUCE_3, 6193152, 2560, 31103168, 2432},  // layer 54: all-reduce
   {DECODE_ROUTER, 14507704, 31103168, 31110336},  // layer 54: router
-  {DECODE_ROUTE, 31110336, 14507928, 1984, 52, 2016, 2048},  // layer 54: route
+  {DECODE_ROUTE, 31110336, 14507928, 2560, 52, 2592, 2624},  // layer 54: route
   {DECODE_S_GATE_S_UP, 14507704, 31103168, 31110592},  // layer 54: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14507704, 31103168, 2048, 31110848},  // layer 54: e_gate, e_up
-  {DECODE_S_DOWN, 31110592, 2016},  // layer 54: s_down
-  {DECODE_E_DOWN, 1984, 31110848, 2016, 6250496},  // layer 54: e_down
-  {DECODE_ALL_REDUCE_4, 6250496, 1856, 31112896, 1984},  // layer 54: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14507704, 31103168, 2624, 31110848},  // layer 54: e_gate, e_up
+  {DECODE_S_DOWN, 31110592, 2592},  // layer 54: s_down
+  {DECODE_E_DOWN, 2560, 31110848, 2592, 6250496},  // layer 54: e_down
+  {DECODE_ALL_REDUCE_4, 6250496, 2432, 31112896, 2560},  // layer 54: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14507936, 31112896, 31120064, 31120576, 31120640},  // layer 55: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14508176, 31120640, 31122176, 31132416},  // layer 55: W_UQ, W_QR
   {DECODE_W_UK, 31122176, 31124224},  // layer 55: W_UK
   // layer 55: attention
-  {DECODE_ATTENTION, 64880640, 31120064, 31120576, 31124224, 31132416, 1600, 1728, 14508160, 31133440, 31657728},
+  {DECODE_ATTENTION, 64880640, 31120064, 31120576, 31124224, 31132416, 2176, 2304, 14508160, 31133440, 31657728},
   {DECODE_RELAY, 31133440, 31657728, 31658752},  // layer 55: relay
   {DECODE_W_UV, 31658752, 31666944},  // layer 55: W_UV
   {DECODE_W_O, 31666944, 6307840},  // layer 55: W_O
-  {DECODE_ALL_REDUCE_3, 6307840, 1984, 31668992, 1856},  // layer 55: all-reduce
+  {DECODE_ALL_REDUCE_3, 6307840, 2560, 31668992, 2432},  // layer 55: all-reduce
   {DECODE_ROUTER, 14508224, 31668992, 31676160},  // layer 55: router
-  {DECODE_ROUTE, 31676160, 14508448, 1984, 53, 2016, 2048},  // layer 55: route
+  {DECODE_ROUTE, 31676160, 14508448, 2560, 53, 2592, 2624},  // layer 55: route
   {DECODE_S_GATE_S_UP, 14508224, 31668992, 31676416},  // layer 55: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14508224, 31668992, 2048, 31676672},  // layer 55: e_gate, e_up
-  {DECODE_S_DOWN, 31676416, 2016},  // layer 55: s_down
-  {DECODE_E_DOWN, 1984, 31676672, 2016, 6365184},  // layer 55: e_down
-  {DECODE_ALL_REDUCE_4, 6365184, 1856, 31678720, 1984},  // layer 55: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14508224, 31668992, 2624, 31676672},  // layer 55: e_gate, e_up
+  {DECODE_S_DOWN, 31676416, 2592},  // layer 55: s_down
+  {DECODE_E_DOWN, 2560, 31676672, 2592, 6365184},  // layer 55: e_down
+  {DECODE_ALL_REDUCE_4, 6365184, 2432, 31678720, 2560},  // layer 55: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14508456, 31678720, 31685888, 31686400, 31686464},  // layer 56: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14508696, 31686464, 31688000, 31698240},  // layer 56: W_UQ, W_QR
   {DECODE_W_UK, 31688000, 31690048},  // layer 56: W_UK
   // layer 56: attention
-  {DECODE_ATTENTION, 66060288, 31685888, 31686400, 31690048, 31698240, 1600, 1728, 14508680, 31699264, 32223552},
+  {DECODE_ATTENTION, 66060288, 31685888, 31686400, 31690048, 31698240, 2176, 2304, 14508680, 31699264, 32223552},
   {DECODE_RELAY, 31699264, 32223552, 32224576},  // layer 56: relay
   {DECODE_W_UV, 32224576, 32232768},  // layer 56: W_UV
   {DECODE_W_O, 32232768, 6422528},  // layer 56: W_O
-  {DECODE_ALL_REDUCE_3, 6422528, 1984, 32234816, 1856},  // layer 56: all-reduce
+  {DECODE_ALL_REDUCE_3, 6422528, 2560, 32234816, 2432},  // layer 56: all-reduce
   {DECODE_ROUTER, 14508744, 32234816, 32241984},  // layer 56: router
-  {DECODE_ROUTE, 32241984, 14508968, 1984, 54, 2016, 2048},  // layer 56: route
+  {DECODE_ROUTE, 32241984, 14508968, 2560, 54, 2592, 2624},  // layer 56: route
   {DECODE_S_GATE_S_UP, 14508744, 32234816, 32242240},  // layer 56: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14508744, 32234816, 2048, 32242496},  // layer 56: e_gate, e_up
-  {DECODE_S_DOWN, 32242240, 2016},  // layer 56: s_down
-  {DECODE_E_DOWN, 1984, 32242496, 2016, 6479872},  // layer 56: e_down
-  {DECODE_ALL_REDUCE_4, 6479872, 1856, 32244544, 1984},  // layer 56: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14508744, 32234816, 2624, 32242496},  // layer 56: e_gate, e_up
+  {DECODE_S_DOWN, 32242240, 2592},  // layer 56: s_down
+  {DECODE_E_DOWN, 2560, 32242496, 2592, 6479872},  // layer 56: e_down
+  {DECODE_ALL_REDUCE_4, 6479872, 2432, 32244544, 2560},  // layer 56: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14508976, 32244544, 32251712, 32252224, 32252288},  // layer 57: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14509216, 32252288, 32253824, 32264064},  // layer 57: W_UQ, W_QR
   {DECODE_W_UK, 32253824, 32255872},  // layer 57: W_UK
   // layer 57: attention
-  {DECODE_ATTENTION, 67239936, 32251712, 32252224, 32255872, 32264064, 1600, 1728, 14509200, 32265088, 32789376},
+  {DECODE_ATTENTION, 67239936, 32251712, 32252224, 32255872, 32264064, 2176, 2304, 14509200, 32265088, 32789376},
   {DECODE_RELAY, 32265088, 32789376, 32790400},  // layer 57: relay
   {DECODE_W_UV, 32790400, 32798592},  // layer 57: W_UV
   {DECODE_W_O, 32798592, 6537216},  // layer 57: W_O
-  {DECODE_ALL_REDUCE_3, 6537216, 1984, 32800640, 1856},  // layer 57: all-reduce
+  {DECODE_ALL_REDUCE_3, 6537216, 2560, 32800640, 2432},  // layer 57: all-reduce
   {DECODE_ROUTER, 14509264, 32800640, 32807808},  // layer 57: router
-  {DECODE_ROUTE, 32807808, 14509488, 1984, 55, 2016, 2048},  // layer 57: route
+  {DECODE_ROUTE, 32807808, 14509488, 2560, 55, 2592, 2624},  // layer 57: route
   {DECODE_S_GATE_S_UP, 14509264, 32800640, 32808064},  // layer 57: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14509264, 32800640, 2048, 32808320},  // layer 57: e_gate, e_up
-  {DECODE_S_DOWN, 32808064, 2016},  // layer 57: s_down
-  {DECODE_E_DOWN, 1984, 32808320, 2016, 6594560},  // layer 57: e_down
-  {DECODE_ALL_REDUCE_4, 6594560, 1856, 32810368, 1984},  // layer 57: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14509264, 32800640, 2624, 32808320},  // layer 57: e_gate, e_up
+  {DECODE_S_DOWN, 32808064, 2592},  // layer 57: s_down
+  {DECODE_E_DOWN, 2560, 32808320, 2592, 6594560},  // layer 57: e_down
+  {DECODE_ALL_REDUCE_4, 6594560, 2432, 32810368, 2560},  // layer 57: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14509496, 32810368, 32817536, 32818048, 32818112},  // layer 58: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14509736, 32818112, 32819648, 32829888},  // layer 58: W_UQ, W_QR
   {DECODE_W_UK, 32819648, 32821696},  // layer 58: W_UK
   // layer 58: attention
-  {DECODE_ATTENTION, 68419584, 32817536, 32818048, 32821696, 32829888, 1600, 1728, 14509720, 32830912, 33355200},
+  {DECODE_ATTENTION, 68419584, 32817536, 32818048, 32821696, 32829888, 2176, 2304, 14509720, 32830912, 33355200},
   {DECODE_RELAY, 32830912, 33355200, 33356224},  // layer 58: relay
   {DECODE_W_UV, 33356224, 33364416},  // layer 58: W_UV
   {DECODE_W_O, 33364416, 6651904},  // layer 58: W_O
-  {DECODE_ALL_REDUCE_3, 6651904, 1984, 33366464, 1856},  // layer 58: all-reduce
+  {DECODE_ALL_REDUCE_3, 6651904, 2560, 33366464, 2432},  // layer 58: all-reduce
   {DECODE_ROUTER, 14509784, 33366464, 33373632},  // layer 58: router
-  {DECODE_ROUTE, 33373632, 14510008, 1984, 56, 2016, 2048},  // layer 58: route
+  {DECODE_ROUTE, 33373632, 14510008, 2560, 56, 2592, 2624},  // layer 58: route
   {DECODE_S_GATE_S_UP, 14509784, 33366464, 33373888},  // layer 58: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14509784, 33366464, 2048, 33374144},  // layer 58: e_gate, e_up
-  {DECODE_S_DOWN, 33373888, 2016},  // layer 58: s_down
-  {DECODE_E_DOWN, 1984, 33374144, 2016, 6709248},  // layer 58: e_down
-  {DECODE_ALL_REDUCE_4, 6709248, 1856, 33376192, 1984},  // layer 58: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14509784, 33366464, 2624, 33374144},  // layer 58: e_gate, e_up
+  {DECODE_S_DOWN, 33373888, 2592},  // layer 58: s_down
+  {DECODE_E_DOWN, 2560, 33374144, 2592, 6709248},  // layer 58: e_down
+  {DECODE_ALL_REDUCE_4, 6709248, 2432, 33376192, 2560},  // layer 58: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14510016, 33376192, 33383360, 33383872, 33383936},  // layer 59: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14510256, 33383936, 33385472, 33395712},  // layer 59: W_UQ, W_QR
   {DECODE_W_UK, 33385472, 33387520},  // layer 59: W_UK
   // layer 59: attention
-  {DECODE_ATTENTION, 69599232, 33383360, 33383872, 33387520, 33395712, 1600, 1728, 14510240, 33396736, 33921024},
+  {DECODE_ATTENTION, 69599232, 33383360, 33383872, 33387520, 33395712, 2176, 2304, 14510240, 33396736, 33921024},
   {DECODE_RELAY, 33396736, 33921024, 33922048},  // layer 59: relay
   {DECODE_W_UV, 33922048, 33930240},  // layer 59: W_UV
   {DECODE_W_O, 33930240, 6766592},  // layer 59: W_O
-  {DECODE_ALL_REDUCE_3, 6766592, 1984, 33932288, 1856},  // layer 59: all-reduce
+  {DECODE_ALL_REDUCE_3, 6766592, 2560, 33932288, 2432},  // layer 59: all-reduce
   {DECODE_ROUTER, 14510304, 33932288, 33939456},  // layer 59: router
-  {DECODE_ROUTE, 33939456, 14510528, 1984, 57, 2016, 2048},  // layer 59: route
+  {DECODE_ROUTE, 33939456, 14510528, 2560, 57, 2592, 2624},  // layer 59: route
   {DECODE_S_GATE_S_UP, 14510304, 33932288, 33939712},  // layer 59: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14510304, 33932288, 2048, 33939968},  // layer 59: e_gate, e_up
-  {DECODE_S_DOWN, 33939712, 2016},  // layer 59: s_down
-  {DECODE_E_DOWN, 1984, 33939968, 2016, 6823936},  // layer 59: e_down
-  {DECODE_ALL_REDUCE_4, 6823936, 1856, 33942016, 1984},  // layer 59: all-reduce
+  {DECODE_E_GATE_E_UP, 2560, 14510304, 33932288, 2624, 33939968},  // layer 59: e_gate, e_up
+  {DECODE_S_DOWN, 33939712, 2592},  // layer 59: s_down
+  {DECODE_E_DOWN, 2560, 33939968, 2592, 6823936},  // layer 59: e_down
+  {DECODE_ALL_REDUCE_4, 6823936, 2432, 33942016, 2560},  // layer 59: all-reduce
   {DECODE_W_DKV_W_KR_W_DQ_2, 14510536, 33942016, 33949184, 33949696, 33949760},  // layer 60: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14510776, 33949760, 33951296, 33961536},  // layer 60: W_UQ, W_QR
   {DECODE_W_UK, 33951296, 33953344},  // layer 60: W_UK
   // layer 60: attention
-  {DECODE_ATTENTION, 70778880, 33949184, 33949696, 33953344, 33961536, 1600, 1728, 14510760, 33962560, 34486848},
+  {DECODE_ATTENTION, 70778880, 33949184, 33949696, 33953344, 33961536, 2176, 2304, 14510760, 33962560, 34486848},
   {DECODE_RELAY, 33962560, 34486848, 34487888},  // layer 60: relay
   {DECODE_W_UV, 34487888, 34496080},  // layer 60: W_UV
   {DECODE_W_O, 34496080, 6881296},  // layer 60: W_O
-  {DECODE_ALL_REDUCE_3, 6881296, 1984, 34498128, 1856},  // layer 60: all-reduce
+  {DECODE_ALL_REDUCE_3, 6881296, 2560, 34498128, 2432},  // layer 60: all-reduce
   {DECODE_ROUTER, 14510824, 34498128, 34505296},  // layer 60: router
-  {DECODE_ROUTE, 34505296, 14511048, 1984, 58, 2016, 2048},  // layer 60: route
+  {DECODE_ROUTE, 34505296, 14511048, 2560, 58, 2592, 2624},  // layer 60: route
   {DECODE_S_GATE_S_UP, 14510824, 34498128, 34505552},  // layer 60: s_gate, s_up
-  {DECODE_E_GATE_E_UP, 1984, 14510824, 34498128, 2048, 34505808},  // layer 60: e_gate, e_up
-  {DECODE_S_DOWN, 34505552, 2016},  // layer 60: s_down
-  {DECODE_E_DOWN, 1984, 34505808, 2016, 6938640},  // layer 60: e_down
-  {DECODE_ALL_REDUCE_4, 6938640, 1856, 34507856, 1984},  // layer 60: all-reduce
-  {DECODE_LM_HEAD, 14511056, 34507856, 1856},  // lm_head
-  {DECODE_CHOOSE, 34515008, 35568704, 6995968, 7032832, 1856},  // choose
+  {DECODE_E_GATE_E_UP, 2560, 14510824, 34498128, 2624, 34505808},  // layer 60: e_gate, e_up
+  {DECODE_S_DOWN, 34505552, 2592},  // layer 60: s_down
+  {DECODE_E_DOWN, 2560, 34505808, 2592, 6938640},  // layer 60: e_down
+  {DECODE_ALL_REDUCE_4, 6938640, 2432, 34507856, 2560},  // layer 60: all-reduce
+  {DECODE_LM_HEAD, 14511056, 34507856, 2432},  // lm_head
+  {DECODE_CHOOSE, 34515008, 35568704, 6995968, 7032832, 2432},  // choose
 };
 KOG_DEVICE Table table_of(Decode) { return {PROGRAM_DECODE[0], 12}; }
 
@@ -5864,17 +6136,19 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
       const int pos = position(b);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_0 = double(pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
       }
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_1 = double(pos) * TABLE_CONST[i];
         sin_resident_0[i] = sin(angle_1);
       }
@@ -5893,16 +6167,16 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(21696);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(21056);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, group, task.rows[0].count + task.rows[1].count + task.rows[2].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 9, /*normed=*/true>(b, group, 2 + task.rows[1].count + 6, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -5916,28 +6190,30 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
         return attn_norm_0[i];
       });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21696 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 512);
+      float* sum_1 = b.local<float>(21056 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 512);
       const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
       const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
       const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(2)) {
         const Count row = task.rows[0].begin + r;
         const float w_dkv_0 = product<9>(b, products_1, r) * rsqrt_0;
         publish(b, w_dkv_channel_0 + row, w_dkv_0);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
-        const float w_kr_0 = product<9>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float w_kr_0 = product<9>(b, products_1, 2 + r) * rsqrt_0;
         publish(b, w_kr_channel_0 + row, w_kr_0);
       }
-      if (const Count r = b.thread; r < Count(task.rows[2].count)) {
+      if (const Count r = b.thread; r < Count(6)) {
         const Count row = task.rows[2].begin + r;
-        const float w_dq_0 = product<9>(b, products_1, task.rows[0].count + task.rows[1].count + r) * rsqrt_0;
+        const float w_dq_0 = product<9>(b, products_1, 2 + task.rows[1].count + r) * rsqrt_0;
         publish(b, w_dq_channel_0 + row, w_dq_0);
       }
     }
@@ -5953,38 +6229,40 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void multi_token_w_uq_w_qr(Block& b, const u32* address) {
   enum { q_norm_0_at, w_dq_channel_0_at, plain_channel_0_at, rotary_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(14016);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(18112);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(13376);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(17472);
   if (u32 t = b.index; TASKS_W_UQ_W_QR[t].item != NO_TASK) {
     const auto task = TASKS_W_UQ_W_QR[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 12, /*normed=*/true>(b, group, task.rows[0].count + task.rows[1].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 4, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UQ_W_QR[opaque_uniform(t)];
       const f32* q_norm_0 = b.table<f32>(address[q_norm_0_at]);
       const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
       operand.receive_normed(b, w_dq_channel_0, [&](Count i) { return q_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UQ_W_QR[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(18112 + member * 64);
-      float* products_1 = b.local<float>(14016 + member * 512);
+      float* sum_1 = b.local<float>(17472 + member * 64);
+      float* products_1 = b.local<float>(13376 + member * 512);
       const auto plain_channel_0 = channel(b, address[plain_channel_0_at]);
       const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.0006510417f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(8)) {
         const Count row = task.rows[0].begin + r;
         const float plain_0 = product<12>(b, products_1, r) * rsqrt_0;
         publish(b, plain_channel_0 + row, plain_0);
       }
-      if (const Count r = b.thread; r < Count(task.rows[1].count)) {
+      if (const Count r = b.thread; r < Count(4)) {
         const Count row = task.rows[1].begin + r;
-        const float rotary_0 = product<12>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float rotary_0 = product<12>(b, products_1, 8 + r) * rsqrt_0;
         publish(b, rotary_channel_0 + row, rotary_0);
       }
     }
@@ -5997,26 +6275,28 @@ KOG_PHASE void multi_token_w_uq_w_qr(Block& b, const u32* address) {
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void multi_token_w_uk(Block& b, const u32* address) {
   enum { plain_channel_0_at, w_uk_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(8384);
-  float* sums_0 = b.local<float>(7872);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(7744);
+  float* sums_0 = b.local<float>(7232);
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 32>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 32, /*normed=*/false, Source::CHANNEL>(b, group, 32, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UK[opaque_uniform(t)];
       const auto plain_channel_0 = channel(b, address[plain_channel_0_at]);
       operand.receive(b, plain_channel_0 + task.item * 128);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UK[opaque_uniform(t)];
-      float* products_1 = b.local<float>(8384 + member * 1024);
+      float* products_1 = b.local<float>(7744 + member * 1024);
       const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(32)) {
         const Count row = task.rows[0].begin + r;
         const float w_uk_0 = product<32>(b, products_1, r);
         publish(b, w_uk_channel_0 + row, w_uk_0);
@@ -6050,16 +6330,16 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
       const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
       const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
       const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
-      float* w_dkv_0 = b.local<float>(7872);
-      float* w_uk_0 = b.local<float>(10176);
-      float* rotary_0 = b.local<float>(18368);
+      float* w_dkv_0 = b.local<float>(7232);
+      float* w_uk_0 = b.local<float>(9536);
+      float* rotary_0 = b.local<float>(17728);
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
       const f32* kv_norm_0 = b.table<f32>(address[kv_norm_0_at]);
-      float* w_kr_0 = b.local<float>(9920);
+      float* w_kr_0 = b.local<float>(9280);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* partials_0 = b.local<float>(19392);
+      float* partials_0 = b.local<float>(18752);
       using Share = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/64, /*tasks=*/256,
           /*chunk_bytes=*/73728>;
       const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
@@ -6106,17 +6386,17 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
       const auto task = TASKS_W_UK[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* logsumexp_0 = b.local<float>(7872);
-      float* shares_0 = b.local<float>(8128);
-      float* attended_0 = b.local<float>(16320);
+      float* logsumexp_0 = b.local<float>(7232);
+      float* shares_0 = b.local<float>(7488);
+      float* attended_0 = b.local<float>(15680);
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       auto shares_rows_0 = row_span<64, 512, 32>(shares_channel_0 + task.item * 32768 + u32(task.rows[0].begin) % 512,
-          task.rows[0].count);
+          32);
       receive(b, logsumexp_0, span<64>(logsumexp_channel_0 + task.item * 64));
       receive_rows(b, shares_0, shares_rows_0);
       b.sync();
       combine<1, 32, 64>(b, attended_0, [&](Count h, Count i, Count j) {
-        const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(task.rows[0].count - 1, 0));
+        const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(32 - 1, 0));
         return shares_0[j * 32 + i];
       }, [&](Count h, Count j) {
         return logsumexp_0[j];
@@ -6124,7 +6404,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
         return -infinity();
       });
       b.sync();
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(32)) {
         const Count row = task.rows[0].begin + r;
         const float attended_1 = attended_0[r];
         publish(b, attended_channel_0 + row, attended_1);
@@ -6139,26 +6419,28 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
   enum { attended_channel_0_at, w_uv_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(9920);
-  float* sums_0 = b.local<float>(7872);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(9280);
+  float* sums_0 = b.local<float>(7232);
   if (u32 t = b.index; TASKS_W_UV[t].item != NO_TASK) {
     const auto task = TASKS_W_UV[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 8>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 8, /*normed=*/false, Source::CHANNEL>(b, group, 8, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UV[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       operand.receive(b, attended_channel_0 + task.item * 512);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UV[opaque_uniform(t)];
-      float* products_1 = b.local<float>(9920 + member * 512);
+      float* products_1 = b.local<float>(9280 + member * 512);
       const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(8)) {
         const Count row = task.rows[0].begin + r;
         const float w_uv_0 = product<8>(b, products_1, r);
         publish(b, w_uv_channel_0 + row, w_uv_0);
@@ -6173,26 +6455,28 @@ KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
 //   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(16064);
-  float* sums_0 = b.local<float>(7872);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(15424);
+  float* sums_0 = b.local<float>(7232);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
       operand.receive(b, w_uv_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
-      float* products_1 = b.local<float>(16064 + member * 1024);
+      float* products_1 = b.local<float>(15424 + member * 1024);
       const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float w_o_0 = product<28>(b, products_1, r);
         publish(b, w_o_channel_0 + (b.launch.rank * 7168 + row), w_o_0);
@@ -6209,7 +6493,9 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
@@ -6217,17 +6503,16 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
       const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 112);
-      auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin),
-          task.rows[0].count));
+      auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
       float x_1 = 0;
-      if (b.thread < u32(task.rows[0].count)) {
+      if (b.thread < u32(28)) {
         const Count row = task.rows[0].begin + b.thread;
         const u32 vocab_0 = min(max(id, 0), 129279);
         const float x_0 = to_float(embed_0[vocab_0 * 7168 + row]);
         x_1 = x_0;
       }
-      const float sum_0 = total_of(b, w_o_rows_0, task.rows[0].count);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      const float sum_0 = total_of(b, w_o_rows_0, 28);
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float sum_1 = sum_0;
         const float x_2 = x_1 + sum_1;
@@ -6247,37 +6532,39 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(25792);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(25152);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 18, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 18, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 9 + 9, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(25792 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 1024);
+      float* sum_1 = b.local<float>(25152 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 1024);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(9)) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = product<18>(b, products_1, r) * rsqrt_0;
         const float neg_0 = neg(gate_0);
         const float exp_0 = exp(neg_0);
         const float add_0 = 1.0f + exp_0;
         const float div_0 = div(gate_0, add_0);
-        const float up_0 = product<18>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float up_0 = product<18>(b, products_1, 9 + r) * rsqrt_0;
         const float mul_0 = div_0 * up_0;
         publish(b, mul_channel_0 + row, mul_0);
       }
@@ -6291,26 +6578,28 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17088);
-  float* sums_0 = b.local<float>(7872);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16448);
+  float* sums_0 = b.local<float>(7232);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       operand.receive(b, mul_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
-      float* products_1 = b.local<float>(17088 + member * 1024);
+      float* products_1 = b.local<float>(16448 + member * 1024);
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = product<28>(b, products_1, r);
         publish(b, down_channel_0 + (b.launch.rank * 7168 + row), down_0);
@@ -6326,17 +6615,18 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 112);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 112);
-      auto down_rows_0 = start_total(b, row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin),
-          task.rows[0].count));
-      const float sum_0 = total_of(b, down_rows_0, task.rows[0].count);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      auto down_rows_0 = start_total(b, row_span<8, 7168, 28>(down_channel_0 + u32(task.rows[0].begin), 28));
+      const float sum_0 = total_of(b, down_rows_0, 28);
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float sum_1 = sum_0;
         const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -6357,44 +6647,46 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(21696);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(21056);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, group, task.rows[0].count + task.rows[1].count + task.rows[2].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 9, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + task.rows[1].count + 6, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21696 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 512);
+      float* sum_1 = b.local<float>(21056 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 512);
       const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
       const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
       const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(2)) {
         const Count row = task.rows[0].begin + r;
         const float w_dkv_0 = product<9>(b, products_1, r) * rsqrt_0;
         publish(b, w_dkv_channel_0 + row, w_dkv_0);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
-        const float w_kr_0 = product<9>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float w_kr_0 = product<9>(b, products_1, 2 + r) * rsqrt_0;
         publish(b, w_kr_channel_0 + row, w_kr_0);
       }
-      if (const Count r = b.thread; r < Count(task.rows[2].count)) {
+      if (const Count r = b.thread; r < Count(6)) {
         const Count row = task.rows[2].begin + r;
-        const float w_dq_0 = product<9>(b, products_1, task.rows[0].count + task.rows[1].count + r) * rsqrt_0;
+        const float w_dq_0 = product<9>(b, products_1, 2 + task.rows[1].count + r) * rsqrt_0;
         publish(b, w_dq_channel_0 + row, w_dq_0);
       }
     }
@@ -6408,17 +6700,18 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 112);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 112);
-      auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin),
-          task.rows[0].count));
-      const float sum_0 = total_of(b, w_o_rows_0, task.rows[0].count);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
+      const float sum_0 = total_of(b, w_o_rows_0, 28);
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float sum_1 = sum_0;
         const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -6438,15 +6731,15 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 //   library.yaml:32: return 1 / (1 + exp(-x))
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, s_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(21696);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(21056);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
-    matmul<Weights, 2, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+    matmul<Weights, 2, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
@@ -6454,14 +6747,16 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21696 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 512);
+      float* sum_1 = b.local<float>(21056 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 512);
       const auto s_channel_0 = channel(b, address[s_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(2)) {
         const Count row = task.rows[0].begin + r;
         const float router_0 = product<2>(b, products_1, r) * rsqrt_0;
         const float neg_0 = neg(router_0);
@@ -6492,14 +6787,16 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   DispatchTable<8>* experts_0 = b.local<DispatchTable<8>>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       const auto s_channel_0 = channel(b, address[s_channel_0_at]);
-      float* s_0 = b.local<float>(7872);
-      int* value_0 = b.local<int>(8896);
+      float* s_0 = b.local<float>(7232 + member * 1024);
+      int* value_0 = b.local<int>(15424 + member * 64);
       const f32* balance_0 = b.table<f32>(address[balance_0_at]);
-      int* kept_0 = b.local<int>(8960);
+      int* kept_0 = b.local<int>(15936 + member * 16);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 32);
       float* gather_resident_0 = b.local<float>(address[gather_resident_0_at] + token * 32);
       float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * 32);
@@ -6521,17 +6818,16 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
             -infinity());
       });
       sync_warp();
-      for (Count i = b.thread; i < 8; i += THREADS) {
+      if (Count i = b.thread; i < 8) {
         const u32 expert_0 = min(max(e_resident_1[i], 0), 255);
         gather_resident_0[i] = s_0[expert_0];
       }
       b.sync();
       const float sum_0 = gather_resident_0[0] + gather_resident_0[1] + gather_resident_0[2] + gather_resident_0[3] +
           gather_resident_0[4] + gather_resident_0[5] + gather_resident_0[6] + gather_resident_0[7];
-      for (Count i = b.thread; i < 8; i += THREADS) {
+      if (Count i = b.thread; i < 8) {
         g_resident_0[i] = div(2.5f * gather_resident_0[i], sum_0 + 1e-20f);
       }
-      b.sync();
     }
     dispatch(b, *experts_0, e_resident_0, address[route_number_at]);
     b.sync();
@@ -6546,37 +6842,39 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, common_channel_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(21696);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(21056);
   if (u32 t = b.index; TASKS_S_GATE_S_UP[t].item != NO_TASK) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 4, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 4, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + 2, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_S_GATE_S_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_S_GATE_S_UP[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21696 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 512);
+      float* sum_1 = b.local<float>(21056 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 512);
       const auto common_channel_0 = channel(b, address[common_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(2)) {
         const Count row = task.rows[0].begin + r;
         const float s_gate_0 = product<4>(b, products_1, r) * rsqrt_0;
         const float neg_0 = neg(s_gate_0);
         const float exp_0 = exp(neg_0);
         const float add_0 = 1.0f + exp_0;
         const float div_0 = div(s_gate_0, add_0);
-        const float s_up_0 = product<4>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float s_up_0 = product<4>(b, products_1, 2 + r) * rsqrt_0;
         const float common_0 = div_0 * s_up_0;
         publish(b, common_channel_0 + row, common_0);
       }
@@ -6594,40 +6892,42 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void multi_token_e_gate_e_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, g_resident_0_at, mul_channel_0_at, experts_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(7872);
-  float* sum_0 = b.local<float>(21696);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(7232);
+  float* sum_0 = b.local<float>(21056);
   DispatchTable<8>* experts_0 = b.local<DispatchTable<8>>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_E_GATE_E_UP[t].item != NO_TASK) {
     const auto task = TASKS_E_GATE_E_UP[t];
     for (auto group = ExpertGroup<8, 1, 256>(*experts_0, task.item); group.next();) {
       using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 16, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-          sums_0, sum_0, [&](u32 member, auto operand) {
+      matmul<Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 8, operand_0, products_0, sums_0, sum_0,
+          [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
         const auto x_channel_0 = channel(b, address[x_channel_0_at]);
         operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
       });
-      KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+      KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+        auto team = Team<64>(b);
+        auto& b = team;
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
-        float* sum_1 = b.local<float>(21696 + member * 64);
-        float* products_1 = b.local<float>(17600 + member * 512);
+        float* sum_1 = b.local<float>(21056 + member * 64);
+        float* products_1 = b.local<float>(16960 + member * 512);
         float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * 32);
         const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
-        if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+        if (const Count r = b.thread; r < Count(8)) {
           const Count row = task.rows[0].begin + r;
           const float e_gate_0 = product<16>(b, products_1, r) * rsqrt_0;
           const float neg_0 = neg(e_gate_0);
           const float exp_0 = exp(neg_0);
           const float add_0 = 1.0f + exp_0;
           const float div_0 = div(e_gate_0, add_0);
-          const float e_up_0 = product<16>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+          const float e_up_0 = product<16>(b, products_1, 8 + r) * rsqrt_0;
           const float routed_0 = div_0 * e_up_0;
           const float mul_0 = routed_0 * g_resident_0[row / 256];
           publish(b, mul_channel_0 + row, mul_0);
@@ -6644,26 +6944,28 @@ KOG_PHASE void multi_token_e_gate_e_up(Block& b, const u32* address) {
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
   enum { common_channel_0_at, s_down_resident_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(8896);
-  float* sums_0 = b.local<float>(7872);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(8256);
+  float* sums_0 = b.local<float>(7232);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto common_channel_0 = channel(b, address[common_channel_0_at]);
       operand.receive(b, common_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
-      float* products_1 = b.local<float>(8896 + member * 1024);
+      float* products_1 = b.local<float>(8256 + member * 1024);
       float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at] + token * 112);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float s_down_0 = product<28>(b, products_1, r);
         s_down_resident_0[task.rows[0].base + r] = s_down_0;
@@ -6677,33 +6979,37 @@ KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 //   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
-  enum { experts_0_at, mul_channel_0_at, s_down_resident_0_at, add_channel_0_at };
+  enum { mul_channel_0_at, s_down_resident_0_at, add_channel_0_at, experts_0_at };
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(15424);
+  float* sums_0 = b.local<float>(7232);
+  int* experts_0 = b.local<int>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
-    const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    const auto task = TASKS_W_O[t];
+    const auto group = RoutedTokens<8, 8>(b, experts_0);
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
+        /*slots=*/8, /*group=*/8>;
+    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
-      int* experts_0 = b.local<int>(address[experts_0_at]);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-      float* operand_0 = b.local<float>(7872);
-      float* products_0 = b.local<float>(16064);
-      float* sums_0 = b.local<float>(7872);
+      operand.receive(b, mul_channel_0);
+    });
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
+      const u32 token = b.begin_token(group.token(member));
+      const auto task = TASKS_W_O[opaque_uniform(t)];
       float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at] + token * 112);
+      float* products_1 = b.local<float>(15424 + member * 1024);
       const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
-      using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
-          /*slots=*/8, /*group=*/8>;
-      matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0 + token * 8), task.rows[0].count, operand_0, products_0,
-          sums_0, nullptr, [&](u32, auto operand) {
-        operand.receive(b, mul_channel_0);
-      });
-      b.sync();
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
-        const float e_down_0 = product<28>(b, products_0, r);
+        const float e_down_0 = product<28>(b, products_1, r);
         const float add_0 = s_down_resident_0[task.rows[0].base + r] + e_down_0;
         publish(b, add_channel_0 + (b.launch.rank * 7168 + row), add_0);
       }
-      b.sync();
     }
     b.pass_experts();
     b.sync();
@@ -6716,17 +7022,18 @@ KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
   enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 112);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 112);
-      auto add_rows_0 = start_total(b, row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin),
-          task.rows[0].count));
-      const float sum_0 = total_of(b, add_rows_0, task.rows[0].count);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      auto add_rows_0 = start_total(b, row_span<8, 7168, 28>(add_channel_0 + u32(task.rows[0].begin), 28));
+      const float sum_0 = total_of(b, add_rows_0, 28);
+      if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float sum_1 = sum_0;
         const float x_0 = x_resident_0[task.rows[0].base + r] + sum_1;
@@ -6744,27 +7051,29 @@ KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
 //   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
-  float* operand_0 = b.local<float>(7872);
-  float* products_0 = b.local<float>(17600);
-  float* sums_0 = b.local<float>(20160);
-  float* sum_0 = b.local<float>(19648);
+  float* operand_0 = b.local<float>(7232);
+  float* products_0 = b.local<float>(16960);
+  float* sums_0 = b.local<float>(19520);
+  float* sum_0 = b.local<float>(19008);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
-    matmul<Weights, 64, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 64, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(19648 + member * 64);
-      float* products_1 = b.local<float>(17600 + member * 256);
+      float* sum_1 = b.local<float>(19008 + member * 64);
+      float* products_1 = b.local<float>(16960 + member * 256);
       float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
           (i64(b.index) * 2048 + token * 256));
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
@@ -6784,8 +7093,8 @@ KOG_PHASE Logits multi_token_choose(Block& b, const u32* address) {
   const u32 token = b.token;
   float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
       (i64(b.index) * 2048 + token * 256));
-  float* logits_0 = b.local<float>(9920);
-  u32* tally_0 = b.local<u32>(7872);
+  float* logits_0 = b.local<float>(9280);
+  u32* tally_0 = b.local<u32>(7232);
   return Logits{staged(b, logits_0, logits_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
       TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at], address[ranks_select_at],
       address[ranks_arrivals_at]};
@@ -6804,970 +7113,970 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][12] = {
-  {MULTI_TOKEN_POSITION, 1600, 2624},  // position
+  {MULTI_TOKEN_POSITION, 2176, 3200},  // position
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ, 14479360, 0, 512, 1024, 1088},  // layer 0: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14479600, 1088, 2624, 12864},  // layer 0: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 2624, 4672},  // layer 0: W_UK
-  {MULTI_TOKEN_ATTENTION, 0, 512, 1024, 4672, 12864, 1600, 2624, 14479584, 13888, 538176},  // layer 0: attention
+  {MULTI_TOKEN_ATTENTION, 0, 512, 1024, 4672, 12864, 2176, 3200, 14479584, 13888, 538176},  // layer 0: attention
   {MULTI_TOKEN_RELAY, 13888, 538176, 539200},  // layer 0: relay
   {MULTI_TOKEN_W_UV, 539200, 547392},  // layer 0: W_UV
   {MULTI_TOKEN_W_O, 547392, 0},  // layer 0: W_O
-  {MULTI_TOKEN_ALL_REDUCE, 0, 0, 549440, 3648},  // layer 0: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE, 0, 0, 549440, 4224},  // layer 0: all-reduce
   {MULTI_TOKEN_GATE_UP, 14479648, 549440, 556608},  // layer 0: gate, up
   {MULTI_TOKEN_DOWN, 556608, 57344},  // layer 0: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 57344, 3648, 558912, 4544},  // layer 0: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_2, 57344, 4224, 558912, 5120},  // layer 0: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14479872, 558912, 566080, 566592, 566656},  // layer 1: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14480112, 566656, 568192, 578432},  // layer 1: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 568192, 570240},  // layer 1: W_UK
   // layer 1: attention
-  {MULTI_TOKEN_ATTENTION, 1179648, 566080, 566592, 570240, 578432, 1600, 2624, 14480096, 579456, 1103744},
+  {MULTI_TOKEN_ATTENTION, 1179648, 566080, 566592, 570240, 578432, 2176, 3200, 14480096, 579456, 1103744},
   {MULTI_TOKEN_RELAY, 579456, 1103744, 1104768},  // layer 1: relay
   {MULTI_TOKEN_W_UV, 1104768, 1112960},  // layer 1: W_UV
   {MULTI_TOKEN_W_O, 1112960, 114688},  // layer 1: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 114688, 4544, 1115008, 3648},  // layer 1: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 114688, 5120, 1115008, 4224},  // layer 1: all-reduce
   {MULTI_TOKEN_GATE_UP, 14480160, 1115008, 1122176},  // layer 1: gate, up
   {MULTI_TOKEN_DOWN, 1122176, 172032},  // layer 1: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 172032, 3648, 1124480, 4544},  // layer 1: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_2, 172032, 4224, 1124480, 5120},  // layer 1: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14480384, 1124480, 1131648, 1132160, 1132224},  // layer 2: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14480624, 1132224, 1133760, 1144000},  // layer 2: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 1133760, 1135808},  // layer 2: W_UK
   // layer 2: attention
-  {MULTI_TOKEN_ATTENTION, 2359296, 1131648, 1132160, 1135808, 1144000, 1600, 2624, 14480608, 1145024, 1669312},
+  {MULTI_TOKEN_ATTENTION, 2359296, 1131648, 1132160, 1135808, 1144000, 2176, 3200, 14480608, 1145024, 1669312},
   {MULTI_TOKEN_RELAY, 1145024, 1669312, 1670336},  // layer 2: relay
   {MULTI_TOKEN_W_UV, 1670336, 1678528},  // layer 2: W_UV
   {MULTI_TOKEN_W_O, 1678528, 229376},  // layer 2: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 229376, 4544, 1680576, 3648},  // layer 2: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 229376, 5120, 1680576, 4224},  // layer 2: all-reduce
   {MULTI_TOKEN_GATE_UP, 14480672, 1680576, 1687744},  // layer 2: gate, up
   {MULTI_TOKEN_DOWN, 1687744, 286720},  // layer 2: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 286720, 3648, 1690048, 4544},  // layer 2: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_2, 286720, 4224, 1690048, 5120},  // layer 2: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14480896, 1690048, 1697216, 1697728, 1697792},  // layer 3: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14481136, 1697792, 1699328, 1709568},  // layer 3: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 1699328, 1701376},  // layer 3: W_UK
   // layer 3: attention
-  {MULTI_TOKEN_ATTENTION, 3538944, 1697216, 1697728, 1701376, 1709568, 1600, 2624, 14481120, 1710592, 2234880},
+  {MULTI_TOKEN_ATTENTION, 3538944, 1697216, 1697728, 1701376, 1709568, 2176, 3200, 14481120, 1710592, 2234880},
   {MULTI_TOKEN_RELAY, 1710592, 2234880, 2235904},  // layer 3: relay
   {MULTI_TOKEN_W_UV, 2235904, 2244096},  // layer 3: W_UV
   {MULTI_TOKEN_W_O, 2244096, 344064},  // layer 3: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 344064, 4544, 2246144, 3648},  // layer 3: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 344064, 5120, 2246144, 4224},  // layer 3: all-reduce
   {MULTI_TOKEN_ROUTER, 14481184, 2246144, 2253312},  // layer 3: router
-  {MULTI_TOKEN_ROUTE, 4544, 1, 2253312, 14481408, 4544, 4800, 5056, 5696},  // layer 3: route
+  {MULTI_TOKEN_ROUTE, 5120, 1, 2253312, 14481408, 5120, 5376, 5632, 6272},  // layer 3: route
   {MULTI_TOKEN_S_GATE_S_UP, 14481184, 2246144, 2253568},  // layer 3: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14481184, 2246144, 5056, 2253824, 5696},  // layer 3: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 2253568, 4800},  // layer 3: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 2253824, 4800, 401408},  // layer 3: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 401408, 3648, 2255872, 4544},  // layer 3: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14481184, 2246144, 5632, 2253824, 6272},  // layer 3: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 2253568, 5376},  // layer 3: s_down
+  {MULTI_TOKEN_E_DOWN, 2253824, 5376, 401408, 6272},  // layer 3: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 401408, 4224, 2255872, 5120},  // layer 3: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14481416, 2255872, 2263040, 2263552, 2263616},  // layer 4: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14481656, 2263616, 2265152, 2275392},  // layer 4: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 2265152, 2267200},  // layer 4: W_UK
   // layer 4: attention
-  {MULTI_TOKEN_ATTENTION, 4718592, 2263040, 2263552, 2267200, 2275392, 1600, 2624, 14481640, 2276416, 2800704},
+  {MULTI_TOKEN_ATTENTION, 4718592, 2263040, 2263552, 2267200, 2275392, 2176, 3200, 14481640, 2276416, 2800704},
   {MULTI_TOKEN_RELAY, 2276416, 2800704, 2801728},  // layer 4: relay
   {MULTI_TOKEN_W_UV, 2801728, 2809920},  // layer 4: W_UV
   {MULTI_TOKEN_W_O, 2809920, 458752},  // layer 4: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 458752, 4544, 2811968, 3648},  // layer 4: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 458752, 5120, 2811968, 4224},  // layer 4: all-reduce
   {MULTI_TOKEN_ROUTER, 14481704, 2811968, 2819136},  // layer 4: router
-  {MULTI_TOKEN_ROUTE, 4544, 2, 2819136, 14481928, 4544, 4800, 5056, 5696},  // layer 4: route
+  {MULTI_TOKEN_ROUTE, 5120, 2, 2819136, 14481928, 5120, 5376, 5632, 6272},  // layer 4: route
   {MULTI_TOKEN_S_GATE_S_UP, 14481704, 2811968, 2819392},  // layer 4: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14481704, 2811968, 5056, 2819648, 5696},  // layer 4: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 2819392, 4800},  // layer 4: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 2819648, 4800, 516096},  // layer 4: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 516096, 3648, 2821696, 4544},  // layer 4: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14481704, 2811968, 5632, 2819648, 6272},  // layer 4: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 2819392, 5376},  // layer 4: s_down
+  {MULTI_TOKEN_E_DOWN, 2819648, 5376, 516096, 6272},  // layer 4: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 516096, 4224, 2821696, 5120},  // layer 4: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14481936, 2821696, 2828864, 2829376, 2829440},  // layer 5: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14482176, 2829440, 2830976, 2841216},  // layer 5: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 2830976, 2833024},  // layer 5: W_UK
   // layer 5: attention
-  {MULTI_TOKEN_ATTENTION, 5898240, 2828864, 2829376, 2833024, 2841216, 1600, 2624, 14482160, 2842240, 3366528},
+  {MULTI_TOKEN_ATTENTION, 5898240, 2828864, 2829376, 2833024, 2841216, 2176, 3200, 14482160, 2842240, 3366528},
   {MULTI_TOKEN_RELAY, 2842240, 3366528, 3367552},  // layer 5: relay
   {MULTI_TOKEN_W_UV, 3367552, 3375744},  // layer 5: W_UV
   {MULTI_TOKEN_W_O, 3375744, 573440},  // layer 5: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 573440, 4544, 3377792, 3648},  // layer 5: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 573440, 5120, 3377792, 4224},  // layer 5: all-reduce
   {MULTI_TOKEN_ROUTER, 14482224, 3377792, 3384960},  // layer 5: router
-  {MULTI_TOKEN_ROUTE, 4544, 3, 3384960, 14482448, 4544, 4800, 5056, 5696},  // layer 5: route
+  {MULTI_TOKEN_ROUTE, 5120, 3, 3384960, 14482448, 5120, 5376, 5632, 6272},  // layer 5: route
   {MULTI_TOKEN_S_GATE_S_UP, 14482224, 3377792, 3385216},  // layer 5: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14482224, 3377792, 5056, 3385472, 5696},  // layer 5: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 3385216, 4800},  // layer 5: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 3385472, 4800, 630784},  // layer 5: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 630784, 3648, 3387520, 4544},  // layer 5: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14482224, 3377792, 5632, 3385472, 6272},  // layer 5: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 3385216, 5376},  // layer 5: s_down
+  {MULTI_TOKEN_E_DOWN, 3385472, 5376, 630784, 6272},  // layer 5: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 630784, 4224, 3387520, 5120},  // layer 5: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14482456, 3387520, 3394688, 3395200, 3395264},  // layer 6: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14482696, 3395264, 3396800, 3407040},  // layer 6: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 3396800, 3398848},  // layer 6: W_UK
   // layer 6: attention
-  {MULTI_TOKEN_ATTENTION, 7077888, 3394688, 3395200, 3398848, 3407040, 1600, 2624, 14482680, 3408064, 3932352},
+  {MULTI_TOKEN_ATTENTION, 7077888, 3394688, 3395200, 3398848, 3407040, 2176, 3200, 14482680, 3408064, 3932352},
   {MULTI_TOKEN_RELAY, 3408064, 3932352, 3933376},  // layer 6: relay
   {MULTI_TOKEN_W_UV, 3933376, 3941568},  // layer 6: W_UV
   {MULTI_TOKEN_W_O, 3941568, 688128},  // layer 6: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 688128, 4544, 3943616, 3648},  // layer 6: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 688128, 5120, 3943616, 4224},  // layer 6: all-reduce
   {MULTI_TOKEN_ROUTER, 14482744, 3943616, 3950784},  // layer 6: router
-  {MULTI_TOKEN_ROUTE, 4544, 4, 3950784, 14482968, 4544, 4800, 5056, 5696},  // layer 6: route
+  {MULTI_TOKEN_ROUTE, 5120, 4, 3950784, 14482968, 5120, 5376, 5632, 6272},  // layer 6: route
   {MULTI_TOKEN_S_GATE_S_UP, 14482744, 3943616, 3951040},  // layer 6: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14482744, 3943616, 5056, 3951296, 5696},  // layer 6: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 3951040, 4800},  // layer 6: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 3951296, 4800, 745472},  // layer 6: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 745472, 3648, 3953344, 4544},  // layer 6: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14482744, 3943616, 5632, 3951296, 6272},  // layer 6: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 3951040, 5376},  // layer 6: s_down
+  {MULTI_TOKEN_E_DOWN, 3951296, 5376, 745472, 6272},  // layer 6: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 745472, 4224, 3953344, 5120},  // layer 6: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14482976, 3953344, 3960512, 3961024, 3961088},  // layer 7: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14483216, 3961088, 3962624, 3972864},  // layer 7: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 3962624, 3964672},  // layer 7: W_UK
   // layer 7: attention
-  {MULTI_TOKEN_ATTENTION, 8257536, 3960512, 3961024, 3964672, 3972864, 1600, 2624, 14483200, 3973888, 4498176},
+  {MULTI_TOKEN_ATTENTION, 8257536, 3960512, 3961024, 3964672, 3972864, 2176, 3200, 14483200, 3973888, 4498176},
   {MULTI_TOKEN_RELAY, 3973888, 4498176, 4499200},  // layer 7: relay
   {MULTI_TOKEN_W_UV, 4499200, 4507392},  // layer 7: W_UV
   {MULTI_TOKEN_W_O, 4507392, 802816},  // layer 7: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 802816, 4544, 4509440, 3648},  // layer 7: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 802816, 5120, 4509440, 4224},  // layer 7: all-reduce
   {MULTI_TOKEN_ROUTER, 14483264, 4509440, 4516608},  // layer 7: router
-  {MULTI_TOKEN_ROUTE, 4544, 5, 4516608, 14483488, 4544, 4800, 5056, 5696},  // layer 7: route
+  {MULTI_TOKEN_ROUTE, 5120, 5, 4516608, 14483488, 5120, 5376, 5632, 6272},  // layer 7: route
   {MULTI_TOKEN_S_GATE_S_UP, 14483264, 4509440, 4516864},  // layer 7: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14483264, 4509440, 5056, 4517120, 5696},  // layer 7: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 4516864, 4800},  // layer 7: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 4517120, 4800, 860160},  // layer 7: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 860160, 3648, 4519168, 4544},  // layer 7: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14483264, 4509440, 5632, 4517120, 6272},  // layer 7: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 4516864, 5376},  // layer 7: s_down
+  {MULTI_TOKEN_E_DOWN, 4517120, 5376, 860160, 6272},  // layer 7: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 860160, 4224, 4519168, 5120},  // layer 7: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14483496, 4519168, 4526336, 4526848, 4526912},  // layer 8: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14483736, 4526912, 4528448, 4538688},  // layer 8: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 4528448, 4530496},  // layer 8: W_UK
   // layer 8: attention
-  {MULTI_TOKEN_ATTENTION, 9437184, 4526336, 4526848, 4530496, 4538688, 1600, 2624, 14483720, 4539712, 5064000},
+  {MULTI_TOKEN_ATTENTION, 9437184, 4526336, 4526848, 4530496, 4538688, 2176, 3200, 14483720, 4539712, 5064000},
   {MULTI_TOKEN_RELAY, 4539712, 5064000, 5065024},  // layer 8: relay
   {MULTI_TOKEN_W_UV, 5065024, 5073216},  // layer 8: W_UV
   {MULTI_TOKEN_W_O, 5073216, 917504},  // layer 8: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 917504, 4544, 5075264, 3648},  // layer 8: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 917504, 5120, 5075264, 4224},  // layer 8: all-reduce
   {MULTI_TOKEN_ROUTER, 14483784, 5075264, 5082432},  // layer 8: router
-  {MULTI_TOKEN_ROUTE, 4544, 6, 5082432, 14484008, 4544, 4800, 5056, 5696},  // layer 8: route
+  {MULTI_TOKEN_ROUTE, 5120, 6, 5082432, 14484008, 5120, 5376, 5632, 6272},  // layer 8: route
   {MULTI_TOKEN_S_GATE_S_UP, 14483784, 5075264, 5082688},  // layer 8: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14483784, 5075264, 5056, 5082944, 5696},  // layer 8: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 5082688, 4800},  // layer 8: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 5082944, 4800, 974848},  // layer 8: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 974848, 3648, 5084992, 4544},  // layer 8: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14483784, 5075264, 5632, 5082944, 6272},  // layer 8: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 5082688, 5376},  // layer 8: s_down
+  {MULTI_TOKEN_E_DOWN, 5082944, 5376, 974848, 6272},  // layer 8: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 974848, 4224, 5084992, 5120},  // layer 8: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14484016, 5084992, 5092160, 5092672, 5092736},  // layer 9: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14484256, 5092736, 5094272, 5104512},  // layer 9: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 5094272, 5096320},  // layer 9: W_UK
   // layer 9: attention
-  {MULTI_TOKEN_ATTENTION, 10616832, 5092160, 5092672, 5096320, 5104512, 1600, 2624, 14484240, 5105536, 5629824},
+  {MULTI_TOKEN_ATTENTION, 10616832, 5092160, 5092672, 5096320, 5104512, 2176, 3200, 14484240, 5105536, 5629824},
   {MULTI_TOKEN_RELAY, 5105536, 5629824, 5630848},  // layer 9: relay
   {MULTI_TOKEN_W_UV, 5630848, 5639040},  // layer 9: W_UV
   {MULTI_TOKEN_W_O, 5639040, 1032192},  // layer 9: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1032192, 4544, 5641088, 3648},  // layer 9: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1032192, 5120, 5641088, 4224},  // layer 9: all-reduce
   {MULTI_TOKEN_ROUTER, 14484304, 5641088, 5648256},  // layer 9: router
-  {MULTI_TOKEN_ROUTE, 4544, 7, 5648256, 14484528, 4544, 4800, 5056, 5696},  // layer 9: route
+  {MULTI_TOKEN_ROUTE, 5120, 7, 5648256, 14484528, 5120, 5376, 5632, 6272},  // layer 9: route
   {MULTI_TOKEN_S_GATE_S_UP, 14484304, 5641088, 5648512},  // layer 9: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14484304, 5641088, 5056, 5648768, 5696},  // layer 9: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 5648512, 4800},  // layer 9: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 5648768, 4800, 1089536},  // layer 9: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1089536, 3648, 5650816, 4544},  // layer 9: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14484304, 5641088, 5632, 5648768, 6272},  // layer 9: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 5648512, 5376},  // layer 9: s_down
+  {MULTI_TOKEN_E_DOWN, 5648768, 5376, 1089536, 6272},  // layer 9: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1089536, 4224, 5650816, 5120},  // layer 9: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14484536, 5650816, 5657984, 5658496, 5658560},  // layer 10: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14484776, 5658560, 5660096, 5670336},  // layer 10: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 5660096, 5662144},  // layer 10: W_UK
   // layer 10: attention
-  {MULTI_TOKEN_ATTENTION, 11796480, 5657984, 5658496, 5662144, 5670336, 1600, 2624, 14484760, 5671360, 6195648},
+  {MULTI_TOKEN_ATTENTION, 11796480, 5657984, 5658496, 5662144, 5670336, 2176, 3200, 14484760, 5671360, 6195648},
   {MULTI_TOKEN_RELAY, 5671360, 6195648, 6196672},  // layer 10: relay
   {MULTI_TOKEN_W_UV, 6196672, 6204864},  // layer 10: W_UV
   {MULTI_TOKEN_W_O, 6204864, 1146880},  // layer 10: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1146880, 4544, 6206912, 3648},  // layer 10: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1146880, 5120, 6206912, 4224},  // layer 10: all-reduce
   {MULTI_TOKEN_ROUTER, 14484824, 6206912, 6214080},  // layer 10: router
-  {MULTI_TOKEN_ROUTE, 4544, 8, 6214080, 14485048, 4544, 4800, 5056, 5696},  // layer 10: route
+  {MULTI_TOKEN_ROUTE, 5120, 8, 6214080, 14485048, 5120, 5376, 5632, 6272},  // layer 10: route
   {MULTI_TOKEN_S_GATE_S_UP, 14484824, 6206912, 6214336},  // layer 10: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14484824, 6206912, 5056, 6214592, 5696},  // layer 10: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 6214336, 4800},  // layer 10: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 6214592, 4800, 1204224},  // layer 10: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1204224, 3648, 6216640, 4544},  // layer 10: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14484824, 6206912, 5632, 6214592, 6272},  // layer 10: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 6214336, 5376},  // layer 10: s_down
+  {MULTI_TOKEN_E_DOWN, 6214592, 5376, 1204224, 6272},  // layer 10: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1204224, 4224, 6216640, 5120},  // layer 10: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14485056, 6216640, 6223808, 6224320, 6224384},  // layer 11: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14485296, 6224384, 6225920, 6236160},  // layer 11: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 6225920, 6227968},  // layer 11: W_UK
   // layer 11: attention
-  {MULTI_TOKEN_ATTENTION, 12976128, 6223808, 6224320, 6227968, 6236160, 1600, 2624, 14485280, 6237184, 6761472},
+  {MULTI_TOKEN_ATTENTION, 12976128, 6223808, 6224320, 6227968, 6236160, 2176, 3200, 14485280, 6237184, 6761472},
   {MULTI_TOKEN_RELAY, 6237184, 6761472, 6762496},  // layer 11: relay
   {MULTI_TOKEN_W_UV, 6762496, 6770688},  // layer 11: W_UV
   {MULTI_TOKEN_W_O, 6770688, 1261568},  // layer 11: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1261568, 4544, 6772736, 3648},  // layer 11: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1261568, 5120, 6772736, 4224},  // layer 11: all-reduce
   {MULTI_TOKEN_ROUTER, 14485344, 6772736, 6779904},  // layer 11: router
-  {MULTI_TOKEN_ROUTE, 4544, 9, 6779904, 14485568, 4544, 4800, 5056, 5696},  // layer 11: route
+  {MULTI_TOKEN_ROUTE, 5120, 9, 6779904, 14485568, 5120, 5376, 5632, 6272},  // layer 11: route
   {MULTI_TOKEN_S_GATE_S_UP, 14485344, 6772736, 6780160},  // layer 11: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14485344, 6772736, 5056, 6780416, 5696},  // layer 11: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 6780160, 4800},  // layer 11: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 6780416, 4800, 1318912},  // layer 11: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1318912, 3648, 6782464, 4544},  // layer 11: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14485344, 6772736, 5632, 6780416, 6272},  // layer 11: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 6780160, 5376},  // layer 11: s_down
+  {MULTI_TOKEN_E_DOWN, 6780416, 5376, 1318912, 6272},  // layer 11: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1318912, 4224, 6782464, 5120},  // layer 11: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14485576, 6782464, 6789632, 6790144, 6790208},  // layer 12: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14485816, 6790208, 6791744, 6801984},  // layer 12: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 6791744, 6793792},  // layer 12: W_UK
   // layer 12: attention
-  {MULTI_TOKEN_ATTENTION, 14155776, 6789632, 6790144, 6793792, 6801984, 1600, 2624, 14485800, 6803008, 7327296},
+  {MULTI_TOKEN_ATTENTION, 14155776, 6789632, 6790144, 6793792, 6801984, 2176, 3200, 14485800, 6803008, 7327296},
   {MULTI_TOKEN_RELAY, 6803008, 7327296, 7328320},  // layer 12: relay
   {MULTI_TOKEN_W_UV, 7328320, 7336512},  // layer 12: W_UV
   {MULTI_TOKEN_W_O, 7336512, 1376256},  // layer 12: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1376256, 4544, 7338560, 3648},  // layer 12: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1376256, 5120, 7338560, 4224},  // layer 12: all-reduce
   {MULTI_TOKEN_ROUTER, 14485864, 7338560, 7345728},  // layer 12: router
-  {MULTI_TOKEN_ROUTE, 4544, 10, 7345728, 14486088, 4544, 4800, 5056, 5696},  // layer 12: route
+  {MULTI_TOKEN_ROUTE, 5120, 10, 7345728, 14486088, 5120, 5376, 5632, 6272},  // layer 12: route
   {MULTI_TOKEN_S_GATE_S_UP, 14485864, 7338560, 7345984},  // layer 12: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14485864, 7338560, 5056, 7346240, 5696},  // layer 12: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 7345984, 4800},  // layer 12: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 7346240, 4800, 1433600},  // layer 12: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1433600, 3648, 7348288, 4544},  // layer 12: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14485864, 7338560, 5632, 7346240, 6272},  // layer 12: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 7345984, 5376},  // layer 12: s_down
+  {MULTI_TOKEN_E_DOWN, 7346240, 5376, 1433600, 6272},  // layer 12: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1433600, 4224, 7348288, 5120},  // layer 12: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14486096, 7348288, 7355456, 7355968, 7356032},  // layer 13: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14486336, 7356032, 7357568, 7367808},  // layer 13: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 7357568, 7359616},  // layer 13: W_UK
   // layer 13: attention
-  {MULTI_TOKEN_ATTENTION, 15335424, 7355456, 7355968, 7359616, 7367808, 1600, 2624, 14486320, 7368832, 7893120},
+  {MULTI_TOKEN_ATTENTION, 15335424, 7355456, 7355968, 7359616, 7367808, 2176, 3200, 14486320, 7368832, 7893120},
   {MULTI_TOKEN_RELAY, 7368832, 7893120, 7894144},  // layer 13: relay
   {MULTI_TOKEN_W_UV, 7894144, 7902336},  // layer 13: W_UV
   {MULTI_TOKEN_W_O, 7902336, 1490944},  // layer 13: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1490944, 4544, 7904384, 3648},  // layer 13: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1490944, 5120, 7904384, 4224},  // layer 13: all-reduce
   {MULTI_TOKEN_ROUTER, 14486384, 7904384, 7911552},  // layer 13: router
-  {MULTI_TOKEN_ROUTE, 4544, 11, 7911552, 14486608, 4544, 4800, 5056, 5696},  // layer 13: route
+  {MULTI_TOKEN_ROUTE, 5120, 11, 7911552, 14486608, 5120, 5376, 5632, 6272},  // layer 13: route
   {MULTI_TOKEN_S_GATE_S_UP, 14486384, 7904384, 7911808},  // layer 13: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14486384, 7904384, 5056, 7912064, 5696},  // layer 13: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 7911808, 4800},  // layer 13: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 7912064, 4800, 1548288},  // layer 13: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1548288, 3648, 7914112, 4544},  // layer 13: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14486384, 7904384, 5632, 7912064, 6272},  // layer 13: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 7911808, 5376},  // layer 13: s_down
+  {MULTI_TOKEN_E_DOWN, 7912064, 5376, 1548288, 6272},  // layer 13: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1548288, 4224, 7914112, 5120},  // layer 13: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14486616, 7914112, 7921280, 7921792, 7921856},  // layer 14: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14486856, 7921856, 7923392, 7933632},  // layer 14: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 7923392, 7925440},  // layer 14: W_UK
   // layer 14: attention
-  {MULTI_TOKEN_ATTENTION, 16515072, 7921280, 7921792, 7925440, 7933632, 1600, 2624, 14486840, 7934656, 8458944},
+  {MULTI_TOKEN_ATTENTION, 16515072, 7921280, 7921792, 7925440, 7933632, 2176, 3200, 14486840, 7934656, 8458944},
   {MULTI_TOKEN_RELAY, 7934656, 8458944, 8459968},  // layer 14: relay
   {MULTI_TOKEN_W_UV, 8459968, 8468160},  // layer 14: W_UV
   {MULTI_TOKEN_W_O, 8468160, 1605632},  // layer 14: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1605632, 4544, 8470208, 3648},  // layer 14: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1605632, 5120, 8470208, 4224},  // layer 14: all-reduce
   {MULTI_TOKEN_ROUTER, 14486904, 8470208, 8477376},  // layer 14: router
-  {MULTI_TOKEN_ROUTE, 4544, 12, 8477376, 14487128, 4544, 4800, 5056, 5696},  // layer 14: route
+  {MULTI_TOKEN_ROUTE, 5120, 12, 8477376, 14487128, 5120, 5376, 5632, 6272},  // layer 14: route
   {MULTI_TOKEN_S_GATE_S_UP, 14486904, 8470208, 8477632},  // layer 14: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14486904, 8470208, 5056, 8477888, 5696},  // layer 14: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 8477632, 4800},  // layer 14: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 8477888, 4800, 1662976},  // layer 14: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1662976, 3648, 8479936, 4544},  // layer 14: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14486904, 8470208, 5632, 8477888, 6272},  // layer 14: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 8477632, 5376},  // layer 14: s_down
+  {MULTI_TOKEN_E_DOWN, 8477888, 5376, 1662976, 6272},  // layer 14: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1662976, 4224, 8479936, 5120},  // layer 14: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14487136, 8479936, 8487104, 8487616, 8487680},  // layer 15: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14487376, 8487680, 8489216, 8499456},  // layer 15: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 8489216, 8491264},  // layer 15: W_UK
   // layer 15: attention
-  {MULTI_TOKEN_ATTENTION, 17694720, 8487104, 8487616, 8491264, 8499456, 1600, 2624, 14487360, 8500480, 9024768},
+  {MULTI_TOKEN_ATTENTION, 17694720, 8487104, 8487616, 8491264, 8499456, 2176, 3200, 14487360, 8500480, 9024768},
   {MULTI_TOKEN_RELAY, 8500480, 9024768, 9025792},  // layer 15: relay
   {MULTI_TOKEN_W_UV, 9025792, 9033984},  // layer 15: W_UV
   {MULTI_TOKEN_W_O, 9033984, 1720320},  // layer 15: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1720320, 4544, 9036032, 3648},  // layer 15: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1720320, 5120, 9036032, 4224},  // layer 15: all-reduce
   {MULTI_TOKEN_ROUTER, 14487424, 9036032, 9043200},  // layer 15: router
-  {MULTI_TOKEN_ROUTE, 4544, 13, 9043200, 14487648, 4544, 4800, 5056, 5696},  // layer 15: route
+  {MULTI_TOKEN_ROUTE, 5120, 13, 9043200, 14487648, 5120, 5376, 5632, 6272},  // layer 15: route
   {MULTI_TOKEN_S_GATE_S_UP, 14487424, 9036032, 9043456},  // layer 15: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14487424, 9036032, 5056, 9043712, 5696},  // layer 15: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 9043456, 4800},  // layer 15: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 9043712, 4800, 1777664},  // layer 15: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1777664, 3648, 9045760, 4544},  // layer 15: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14487424, 9036032, 5632, 9043712, 6272},  // layer 15: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 9043456, 5376},  // layer 15: s_down
+  {MULTI_TOKEN_E_DOWN, 9043712, 5376, 1777664, 6272},  // layer 15: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1777664, 4224, 9045760, 5120},  // layer 15: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14487656, 9045760, 9052928, 9053440, 9053504},  // layer 16: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14487896, 9053504, 9055040, 9065280},  // layer 16: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 9055040, 9057088},  // layer 16: W_UK
   // layer 16: attention
-  {MULTI_TOKEN_ATTENTION, 18874368, 9052928, 9053440, 9057088, 9065280, 1600, 2624, 14487880, 9066304, 9590592},
+  {MULTI_TOKEN_ATTENTION, 18874368, 9052928, 9053440, 9057088, 9065280, 2176, 3200, 14487880, 9066304, 9590592},
   {MULTI_TOKEN_RELAY, 9066304, 9590592, 9591616},  // layer 16: relay
   {MULTI_TOKEN_W_UV, 9591616, 9599808},  // layer 16: W_UV
   {MULTI_TOKEN_W_O, 9599808, 1835008},  // layer 16: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1835008, 4544, 9601856, 3648},  // layer 16: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1835008, 5120, 9601856, 4224},  // layer 16: all-reduce
   {MULTI_TOKEN_ROUTER, 14487944, 9601856, 9609024},  // layer 16: router
-  {MULTI_TOKEN_ROUTE, 4544, 14, 9609024, 14488168, 4544, 4800, 5056, 5696},  // layer 16: route
+  {MULTI_TOKEN_ROUTE, 5120, 14, 9609024, 14488168, 5120, 5376, 5632, 6272},  // layer 16: route
   {MULTI_TOKEN_S_GATE_S_UP, 14487944, 9601856, 9609280},  // layer 16: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14487944, 9601856, 5056, 9609536, 5696},  // layer 16: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 9609280, 4800},  // layer 16: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 9609536, 4800, 1892352},  // layer 16: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 1892352, 3648, 9611584, 4544},  // layer 16: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14487944, 9601856, 5632, 9609536, 6272},  // layer 16: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 9609280, 5376},  // layer 16: s_down
+  {MULTI_TOKEN_E_DOWN, 9609536, 5376, 1892352, 6272},  // layer 16: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 1892352, 4224, 9611584, 5120},  // layer 16: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14488176, 9611584, 9618752, 9619264, 9619328},  // layer 17: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14488416, 9619328, 9620864, 9631104},  // layer 17: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 9620864, 9622912},  // layer 17: W_UK
   // layer 17: attention
-  {MULTI_TOKEN_ATTENTION, 20054016, 9618752, 9619264, 9622912, 9631104, 1600, 2624, 14488400, 9632128, 10156416},
+  {MULTI_TOKEN_ATTENTION, 20054016, 9618752, 9619264, 9622912, 9631104, 2176, 3200, 14488400, 9632128, 10156416},
   {MULTI_TOKEN_RELAY, 9632128, 10156416, 10157440},  // layer 17: relay
   {MULTI_TOKEN_W_UV, 10157440, 10165632},  // layer 17: W_UV
   {MULTI_TOKEN_W_O, 10165632, 1949696},  // layer 17: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 1949696, 4544, 10167680, 3648},  // layer 17: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1949696, 5120, 10167680, 4224},  // layer 17: all-reduce
   {MULTI_TOKEN_ROUTER, 14488464, 10167680, 10174848},  // layer 17: router
-  {MULTI_TOKEN_ROUTE, 4544, 15, 10174848, 14488688, 4544, 4800, 5056, 5696},  // layer 17: route
+  {MULTI_TOKEN_ROUTE, 5120, 15, 10174848, 14488688, 5120, 5376, 5632, 6272},  // layer 17: route
   {MULTI_TOKEN_S_GATE_S_UP, 14488464, 10167680, 10175104},  // layer 17: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14488464, 10167680, 5056, 10175360, 5696},  // layer 17: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 10175104, 4800},  // layer 17: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 10175360, 4800, 2007040},  // layer 17: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2007040, 3648, 10177408, 4544},  // layer 17: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14488464, 10167680, 5632, 10175360, 6272},  // layer 17: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 10175104, 5376},  // layer 17: s_down
+  {MULTI_TOKEN_E_DOWN, 10175360, 5376, 2007040, 6272},  // layer 17: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2007040, 4224, 10177408, 5120},  // layer 17: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14488696, 10177408, 10184576, 10185088, 10185152},  // layer 18: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14488936, 10185152, 10186688, 10196928},  // layer 18: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 10186688, 10188736},  // layer 18: W_UK
   // layer 18: attention
-  {MULTI_TOKEN_ATTENTION, 21233664, 10184576, 10185088, 10188736, 10196928, 1600, 2624, 14488920, 10197952, 10722240},
+  {MULTI_TOKEN_ATTENTION, 21233664, 10184576, 10185088, 10188736, 10196928, 2176, 3200, 14488920, 10197952, 10722240},
   {MULTI_TOKEN_RELAY, 10197952, 10722240, 10723264},  // layer 18: relay
   {MULTI_TOKEN_W_UV, 10723264, 10731456},  // layer 18: W_UV
   {MULTI_TOKEN_W_O, 10731456, 2064384},  // layer 18: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2064384, 4544, 10733504, 3648},  // layer 18: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2064384, 5120, 10733504, 4224},  // layer 18: all-reduce
   {MULTI_TOKEN_ROUTER, 14488984, 10733504, 10740672},  // layer 18: router
-  {MULTI_TOKEN_ROUTE, 4544, 16, 10740672, 14489208, 4544, 4800, 5056, 5696},  // layer 18: route
+  {MULTI_TOKEN_ROUTE, 5120, 16, 10740672, 14489208, 5120, 5376, 5632, 6272},  // layer 18: route
   {MULTI_TOKEN_S_GATE_S_UP, 14488984, 10733504, 10740928},  // layer 18: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14488984, 10733504, 5056, 10741184, 5696},  // layer 18: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 10740928, 4800},  // layer 18: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 10741184, 4800, 2121728},  // layer 18: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2121728, 3648, 10743232, 4544},  // layer 18: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14488984, 10733504, 5632, 10741184, 6272},  // layer 18: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 10740928, 5376},  // layer 18: s_down
+  {MULTI_TOKEN_E_DOWN, 10741184, 5376, 2121728, 6272},  // layer 18: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2121728, 4224, 10743232, 5120},  // layer 18: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14489216, 10743232, 10750400, 10750912, 10750976},  // layer 19: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14489456, 10750976, 10752512, 10762752},  // layer 19: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 10752512, 10754560},  // layer 19: W_UK
   // layer 19: attention
-  {MULTI_TOKEN_ATTENTION, 22413312, 10750400, 10750912, 10754560, 10762752, 1600, 2624, 14489440, 10763776, 11288064},
+  {MULTI_TOKEN_ATTENTION, 22413312, 10750400, 10750912, 10754560, 10762752, 2176, 3200, 14489440, 10763776, 11288064},
   {MULTI_TOKEN_RELAY, 10763776, 11288064, 11289088},  // layer 19: relay
   {MULTI_TOKEN_W_UV, 11289088, 11297280},  // layer 19: W_UV
   {MULTI_TOKEN_W_O, 11297280, 2179072},  // layer 19: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2179072, 4544, 11299328, 3648},  // layer 19: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2179072, 5120, 11299328, 4224},  // layer 19: all-reduce
   {MULTI_TOKEN_ROUTER, 14489504, 11299328, 11306496},  // layer 19: router
-  {MULTI_TOKEN_ROUTE, 4544, 17, 11306496, 14489728, 4544, 4800, 5056, 5696},  // layer 19: route
+  {MULTI_TOKEN_ROUTE, 5120, 17, 11306496, 14489728, 5120, 5376, 5632, 6272},  // layer 19: route
   {MULTI_TOKEN_S_GATE_S_UP, 14489504, 11299328, 11306752},  // layer 19: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14489504, 11299328, 5056, 11307008, 5696},  // layer 19: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 11306752, 4800},  // layer 19: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 11307008, 4800, 2236416},  // layer 19: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2236416, 3648, 11309056, 4544},  // layer 19: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14489504, 11299328, 5632, 11307008, 6272},  // layer 19: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 11306752, 5376},  // layer 19: s_down
+  {MULTI_TOKEN_E_DOWN, 11307008, 5376, 2236416, 6272},  // layer 19: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2236416, 4224, 11309056, 5120},  // layer 19: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14489736, 11309056, 11316224, 11316736, 11316800},  // layer 20: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14489976, 11316800, 11318336, 11328576},  // layer 20: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 11318336, 11320384},  // layer 20: W_UK
   // layer 20: attention
-  {MULTI_TOKEN_ATTENTION, 23592960, 11316224, 11316736, 11320384, 11328576, 1600, 2624, 14489960, 11329600, 11853888},
+  {MULTI_TOKEN_ATTENTION, 23592960, 11316224, 11316736, 11320384, 11328576, 2176, 3200, 14489960, 11329600, 11853888},
   {MULTI_TOKEN_RELAY, 11329600, 11853888, 11854912},  // layer 20: relay
   {MULTI_TOKEN_W_UV, 11854912, 11863104},  // layer 20: W_UV
   {MULTI_TOKEN_W_O, 11863104, 2293760},  // layer 20: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2293760, 4544, 11865152, 3648},  // layer 20: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2293760, 5120, 11865152, 4224},  // layer 20: all-reduce
   {MULTI_TOKEN_ROUTER, 14490024, 11865152, 11872320},  // layer 20: router
-  {MULTI_TOKEN_ROUTE, 4544, 18, 11872320, 14490248, 4544, 4800, 5056, 5696},  // layer 20: route
+  {MULTI_TOKEN_ROUTE, 5120, 18, 11872320, 14490248, 5120, 5376, 5632, 6272},  // layer 20: route
   {MULTI_TOKEN_S_GATE_S_UP, 14490024, 11865152, 11872576},  // layer 20: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14490024, 11865152, 5056, 11872832, 5696},  // layer 20: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 11872576, 4800},  // layer 20: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 11872832, 4800, 2351104},  // layer 20: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2351104, 3648, 11874880, 4544},  // layer 20: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14490024, 11865152, 5632, 11872832, 6272},  // layer 20: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 11872576, 5376},  // layer 20: s_down
+  {MULTI_TOKEN_E_DOWN, 11872832, 5376, 2351104, 6272},  // layer 20: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2351104, 4224, 11874880, 5120},  // layer 20: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14490256, 11874880, 11882048, 11882560, 11882624},  // layer 21: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14490496, 11882624, 11884160, 11894400},  // layer 21: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 11884160, 11886208},  // layer 21: W_UK
   // layer 21: attention
-  {MULTI_TOKEN_ATTENTION, 24772608, 11882048, 11882560, 11886208, 11894400, 1600, 2624, 14490480, 11895424, 12419712},
+  {MULTI_TOKEN_ATTENTION, 24772608, 11882048, 11882560, 11886208, 11894400, 2176, 3200, 14490480, 11895424, 12419712},
   {MULTI_TOKEN_RELAY, 11895424, 12419712, 12420736},  // layer 21: relay
   {MULTI_TOKEN_W_UV, 12420736, 12428928},  // layer 21: W_UV
   {MULTI_TOKEN_W_O, 12428928, 2408448},  // layer 21: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2408448, 4544, 12430976, 3648},  // layer 21: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2408448, 5120, 12430976, 4224},  // layer 21: all-reduce
   {MULTI_TOKEN_ROUTER, 14490544, 12430976, 12438144},  // layer 21: router
-  {MULTI_TOKEN_ROUTE, 4544, 19, 12438144, 14490768, 4544, 4800, 5056, 5696},  // layer 21: route
+  {MULTI_TOKEN_ROUTE, 5120, 19, 12438144, 14490768, 5120, 5376, 5632, 6272},  // layer 21: route
   {MULTI_TOKEN_S_GATE_S_UP, 14490544, 12430976, 12438400},  // layer 21: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14490544, 12430976, 5056, 12438656, 5696},  // layer 21: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 12438400, 4800},  // layer 21: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 12438656, 4800, 2465792},  // layer 21: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2465792, 3648, 12440704, 4544},  // layer 21: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14490544, 12430976, 5632, 12438656, 6272},  // layer 21: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 12438400, 5376},  // layer 21: s_down
+  {MULTI_TOKEN_E_DOWN, 12438656, 5376, 2465792, 6272},  // layer 21: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2465792, 4224, 12440704, 5120},  // layer 21: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14490776, 12440704, 12447872, 12448384, 12448448},  // layer 22: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14491016, 12448448, 12449984, 12460224},  // layer 22: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 12449984, 12452032},  // layer 22: W_UK
   // layer 22: attention
-  {MULTI_TOKEN_ATTENTION, 25952256, 12447872, 12448384, 12452032, 12460224, 1600, 2624, 14491000, 12461248, 12985536},
+  {MULTI_TOKEN_ATTENTION, 25952256, 12447872, 12448384, 12452032, 12460224, 2176, 3200, 14491000, 12461248, 12985536},
   {MULTI_TOKEN_RELAY, 12461248, 12985536, 12986560},  // layer 22: relay
   {MULTI_TOKEN_W_UV, 12986560, 12994752},  // layer 22: W_UV
   {MULTI_TOKEN_W_O, 12994752, 2523136},  // layer 22: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2523136, 4544, 12996800, 3648},  // layer 22: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2523136, 5120, 12996800, 4224},  // layer 22: all-reduce
   {MULTI_TOKEN_ROUTER, 14491064, 12996800, 13003968},  // layer 22: router
-  {MULTI_TOKEN_ROUTE, 4544, 20, 13003968, 14491288, 4544, 4800, 5056, 5696},  // layer 22: route
+  {MULTI_TOKEN_ROUTE, 5120, 20, 13003968, 14491288, 5120, 5376, 5632, 6272},  // layer 22: route
   {MULTI_TOKEN_S_GATE_S_UP, 14491064, 12996800, 13004224},  // layer 22: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14491064, 12996800, 5056, 13004480, 5696},  // layer 22: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 13004224, 4800},  // layer 22: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 13004480, 4800, 2580480},  // layer 22: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2580480, 3648, 13006528, 4544},  // layer 22: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14491064, 12996800, 5632, 13004480, 6272},  // layer 22: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 13004224, 5376},  // layer 22: s_down
+  {MULTI_TOKEN_E_DOWN, 13004480, 5376, 2580480, 6272},  // layer 22: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2580480, 4224, 13006528, 5120},  // layer 22: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14491296, 13006528, 13013696, 13014208, 13014272},  // layer 23: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14491536, 13014272, 13015808, 13026048},  // layer 23: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 13015808, 13017856},  // layer 23: W_UK
   // layer 23: attention
-  {MULTI_TOKEN_ATTENTION, 27131904, 13013696, 13014208, 13017856, 13026048, 1600, 2624, 14491520, 13027072, 13551360},
+  {MULTI_TOKEN_ATTENTION, 27131904, 13013696, 13014208, 13017856, 13026048, 2176, 3200, 14491520, 13027072, 13551360},
   {MULTI_TOKEN_RELAY, 13027072, 13551360, 13552384},  // layer 23: relay
   {MULTI_TOKEN_W_UV, 13552384, 13560576},  // layer 23: W_UV
   {MULTI_TOKEN_W_O, 13560576, 2637824},  // layer 23: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2637824, 4544, 13562624, 3648},  // layer 23: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2637824, 5120, 13562624, 4224},  // layer 23: all-reduce
   {MULTI_TOKEN_ROUTER, 14491584, 13562624, 13569792},  // layer 23: router
-  {MULTI_TOKEN_ROUTE, 4544, 21, 13569792, 14491808, 4544, 4800, 5056, 5696},  // layer 23: route
+  {MULTI_TOKEN_ROUTE, 5120, 21, 13569792, 14491808, 5120, 5376, 5632, 6272},  // layer 23: route
   {MULTI_TOKEN_S_GATE_S_UP, 14491584, 13562624, 13570048},  // layer 23: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14491584, 13562624, 5056, 13570304, 5696},  // layer 23: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 13570048, 4800},  // layer 23: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 13570304, 4800, 2695168},  // layer 23: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2695168, 3648, 13572352, 4544},  // layer 23: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14491584, 13562624, 5632, 13570304, 6272},  // layer 23: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 13570048, 5376},  // layer 23: s_down
+  {MULTI_TOKEN_E_DOWN, 13570304, 5376, 2695168, 6272},  // layer 23: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2695168, 4224, 13572352, 5120},  // layer 23: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14491816, 13572352, 13579520, 13580032, 13580096},  // layer 24: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14492056, 13580096, 13581632, 13591872},  // layer 24: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 13581632, 13583680},  // layer 24: W_UK
   // layer 24: attention
-  {MULTI_TOKEN_ATTENTION, 28311552, 13579520, 13580032, 13583680, 13591872, 1600, 2624, 14492040, 13592896, 14117184},
+  {MULTI_TOKEN_ATTENTION, 28311552, 13579520, 13580032, 13583680, 13591872, 2176, 3200, 14492040, 13592896, 14117184},
   {MULTI_TOKEN_RELAY, 13592896, 14117184, 14118208},  // layer 24: relay
   {MULTI_TOKEN_W_UV, 14118208, 14126400},  // layer 24: W_UV
   {MULTI_TOKEN_W_O, 14126400, 2752512},  // layer 24: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2752512, 4544, 14128448, 3648},  // layer 24: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2752512, 5120, 14128448, 4224},  // layer 24: all-reduce
   {MULTI_TOKEN_ROUTER, 14492104, 14128448, 14135616},  // layer 24: router
-  {MULTI_TOKEN_ROUTE, 4544, 22, 14135616, 14492328, 4544, 4800, 5056, 5696},  // layer 24: route
+  {MULTI_TOKEN_ROUTE, 5120, 22, 14135616, 14492328, 5120, 5376, 5632, 6272},  // layer 24: route
   {MULTI_TOKEN_S_GATE_S_UP, 14492104, 14128448, 14135872},  // layer 24: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14492104, 14128448, 5056, 14136128, 5696},  // layer 24: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 14135872, 4800},  // layer 24: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 14136128, 4800, 2809856},  // layer 24: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2809856, 3648, 14138176, 4544},  // layer 24: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14492104, 14128448, 5632, 14136128, 6272},  // layer 24: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 14135872, 5376},  // layer 24: s_down
+  {MULTI_TOKEN_E_DOWN, 14136128, 5376, 2809856, 6272},  // layer 24: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2809856, 4224, 14138176, 5120},  // layer 24: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14492336, 14138176, 14145344, 14145856, 14145920},  // layer 25: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14492576, 14145920, 14147456, 14157696},  // layer 25: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 14147456, 14149504},  // layer 25: W_UK
   // layer 25: attention
-  {MULTI_TOKEN_ATTENTION, 29491200, 14145344, 14145856, 14149504, 14157696, 1600, 2624, 14492560, 14158720, 14683008},
+  {MULTI_TOKEN_ATTENTION, 29491200, 14145344, 14145856, 14149504, 14157696, 2176, 3200, 14492560, 14158720, 14683008},
   {MULTI_TOKEN_RELAY, 14158720, 14683008, 14684032},  // layer 25: relay
   {MULTI_TOKEN_W_UV, 14684032, 14692224},  // layer 25: W_UV
   {MULTI_TOKEN_W_O, 14692224, 2867200},  // layer 25: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2867200, 4544, 14694272, 3648},  // layer 25: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2867200, 5120, 14694272, 4224},  // layer 25: all-reduce
   {MULTI_TOKEN_ROUTER, 14492624, 14694272, 14701440},  // layer 25: router
-  {MULTI_TOKEN_ROUTE, 4544, 23, 14701440, 14492848, 4544, 4800, 5056, 5696},  // layer 25: route
+  {MULTI_TOKEN_ROUTE, 5120, 23, 14701440, 14492848, 5120, 5376, 5632, 6272},  // layer 25: route
   {MULTI_TOKEN_S_GATE_S_UP, 14492624, 14694272, 14701696},  // layer 25: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14492624, 14694272, 5056, 14701952, 5696},  // layer 25: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 14701696, 4800},  // layer 25: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 14701952, 4800, 2924544},  // layer 25: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 2924544, 3648, 14704000, 4544},  // layer 25: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14492624, 14694272, 5632, 14701952, 6272},  // layer 25: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 14701696, 5376},  // layer 25: s_down
+  {MULTI_TOKEN_E_DOWN, 14701952, 5376, 2924544, 6272},  // layer 25: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 2924544, 4224, 14704000, 5120},  // layer 25: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14492856, 14704000, 14711168, 14711680, 14711744},  // layer 26: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14493096, 14711744, 14713280, 14723520},  // layer 26: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 14713280, 14715328},  // layer 26: W_UK
   // layer 26: attention
-  {MULTI_TOKEN_ATTENTION, 30670848, 14711168, 14711680, 14715328, 14723520, 1600, 2624, 14493080, 14724544, 15248832},
+  {MULTI_TOKEN_ATTENTION, 30670848, 14711168, 14711680, 14715328, 14723520, 2176, 3200, 14493080, 14724544, 15248832},
   {MULTI_TOKEN_RELAY, 14724544, 15248832, 15249856},  // layer 26: relay
   {MULTI_TOKEN_W_UV, 15249856, 15258048},  // layer 26: W_UV
   {MULTI_TOKEN_W_O, 15258048, 2981888},  // layer 26: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 2981888, 4544, 15260096, 3648},  // layer 26: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 2981888, 5120, 15260096, 4224},  // layer 26: all-reduce
   {MULTI_TOKEN_ROUTER, 14493144, 15260096, 15267264},  // layer 26: router
-  {MULTI_TOKEN_ROUTE, 4544, 24, 15267264, 14493368, 4544, 4800, 5056, 5696},  // layer 26: route
+  {MULTI_TOKEN_ROUTE, 5120, 24, 15267264, 14493368, 5120, 5376, 5632, 6272},  // layer 26: route
   {MULTI_TOKEN_S_GATE_S_UP, 14493144, 15260096, 15267520},  // layer 26: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14493144, 15260096, 5056, 15267776, 5696},  // layer 26: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 15267520, 4800},  // layer 26: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 15267776, 4800, 3039232},  // layer 26: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3039232, 3648, 15269824, 4544},  // layer 26: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14493144, 15260096, 5632, 15267776, 6272},  // layer 26: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 15267520, 5376},  // layer 26: s_down
+  {MULTI_TOKEN_E_DOWN, 15267776, 5376, 3039232, 6272},  // layer 26: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3039232, 4224, 15269824, 5120},  // layer 26: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14493376, 15269824, 15276992, 15277504, 15277568},  // layer 27: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14493616, 15277568, 15279104, 15289344},  // layer 27: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 15279104, 15281152},  // layer 27: W_UK
   // layer 27: attention
-  {MULTI_TOKEN_ATTENTION, 31850496, 15276992, 15277504, 15281152, 15289344, 1600, 2624, 14493600, 15290368, 15814656},
+  {MULTI_TOKEN_ATTENTION, 31850496, 15276992, 15277504, 15281152, 15289344, 2176, 3200, 14493600, 15290368, 15814656},
   {MULTI_TOKEN_RELAY, 15290368, 15814656, 15815680},  // layer 27: relay
   {MULTI_TOKEN_W_UV, 15815680, 15823872},  // layer 27: W_UV
   {MULTI_TOKEN_W_O, 15823872, 3096576},  // layer 27: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3096576, 4544, 15825920, 3648},  // layer 27: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3096576, 5120, 15825920, 4224},  // layer 27: all-reduce
   {MULTI_TOKEN_ROUTER, 14493664, 15825920, 15833088},  // layer 27: router
-  {MULTI_TOKEN_ROUTE, 4544, 25, 15833088, 14493888, 4544, 4800, 5056, 5696},  // layer 27: route
+  {MULTI_TOKEN_ROUTE, 5120, 25, 15833088, 14493888, 5120, 5376, 5632, 6272},  // layer 27: route
   {MULTI_TOKEN_S_GATE_S_UP, 14493664, 15825920, 15833344},  // layer 27: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14493664, 15825920, 5056, 15833600, 5696},  // layer 27: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 15833344, 4800},  // layer 27: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 15833600, 4800, 3153920},  // layer 27: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3153920, 3648, 15835648, 4544},  // layer 27: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14493664, 15825920, 5632, 15833600, 6272},  // layer 27: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 15833344, 5376},  // layer 27: s_down
+  {MULTI_TOKEN_E_DOWN, 15833600, 5376, 3153920, 6272},  // layer 27: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3153920, 4224, 15835648, 5120},  // layer 27: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14493896, 15835648, 15842816, 15843328, 15843392},  // layer 28: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14494136, 15843392, 15844928, 15855168},  // layer 28: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 15844928, 15846976},  // layer 28: W_UK
   // layer 28: attention
-  {MULTI_TOKEN_ATTENTION, 33030144, 15842816, 15843328, 15846976, 15855168, 1600, 2624, 14494120, 15856192, 16380480},
+  {MULTI_TOKEN_ATTENTION, 33030144, 15842816, 15843328, 15846976, 15855168, 2176, 3200, 14494120, 15856192, 16380480},
   {MULTI_TOKEN_RELAY, 15856192, 16380480, 16381504},  // layer 28: relay
   {MULTI_TOKEN_W_UV, 16381504, 16389696},  // layer 28: W_UV
   {MULTI_TOKEN_W_O, 16389696, 3211264},  // layer 28: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3211264, 4544, 16391744, 3648},  // layer 28: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3211264, 5120, 16391744, 4224},  // layer 28: all-reduce
   {MULTI_TOKEN_ROUTER, 14494184, 16391744, 16398912},  // layer 28: router
-  {MULTI_TOKEN_ROUTE, 4544, 26, 16398912, 14494408, 4544, 4800, 5056, 5696},  // layer 28: route
+  {MULTI_TOKEN_ROUTE, 5120, 26, 16398912, 14494408, 5120, 5376, 5632, 6272},  // layer 28: route
   {MULTI_TOKEN_S_GATE_S_UP, 14494184, 16391744, 16399168},  // layer 28: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14494184, 16391744, 5056, 16399424, 5696},  // layer 28: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 16399168, 4800},  // layer 28: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 16399424, 4800, 3268608},  // layer 28: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3268608, 3648, 16401472, 4544},  // layer 28: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14494184, 16391744, 5632, 16399424, 6272},  // layer 28: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 16399168, 5376},  // layer 28: s_down
+  {MULTI_TOKEN_E_DOWN, 16399424, 5376, 3268608, 6272},  // layer 28: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3268608, 4224, 16401472, 5120},  // layer 28: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14494416, 16401472, 16408640, 16409152, 16409216},  // layer 29: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14494656, 16409216, 16410752, 16420992},  // layer 29: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 16410752, 16412800},  // layer 29: W_UK
   // layer 29: attention
-  {MULTI_TOKEN_ATTENTION, 34209792, 16408640, 16409152, 16412800, 16420992, 1600, 2624, 14494640, 16422016, 16946304},
+  {MULTI_TOKEN_ATTENTION, 34209792, 16408640, 16409152, 16412800, 16420992, 2176, 3200, 14494640, 16422016, 16946304},
   {MULTI_TOKEN_RELAY, 16422016, 16946304, 16947328},  // layer 29: relay
   {MULTI_TOKEN_W_UV, 16947328, 16955520},  // layer 29: W_UV
   {MULTI_TOKEN_W_O, 16955520, 3325952},  // layer 29: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3325952, 4544, 16957568, 3648},  // layer 29: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3325952, 5120, 16957568, 4224},  // layer 29: all-reduce
   {MULTI_TOKEN_ROUTER, 14494704, 16957568, 16964736},  // layer 29: router
-  {MULTI_TOKEN_ROUTE, 4544, 27, 16964736, 14494928, 4544, 4800, 5056, 5696},  // layer 29: route
+  {MULTI_TOKEN_ROUTE, 5120, 27, 16964736, 14494928, 5120, 5376, 5632, 6272},  // layer 29: route
   {MULTI_TOKEN_S_GATE_S_UP, 14494704, 16957568, 16964992},  // layer 29: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14494704, 16957568, 5056, 16965248, 5696},  // layer 29: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 16964992, 4800},  // layer 29: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 16965248, 4800, 3383296},  // layer 29: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3383296, 3648, 16967296, 4544},  // layer 29: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14494704, 16957568, 5632, 16965248, 6272},  // layer 29: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 16964992, 5376},  // layer 29: s_down
+  {MULTI_TOKEN_E_DOWN, 16965248, 5376, 3383296, 6272},  // layer 29: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3383296, 4224, 16967296, 5120},  // layer 29: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14494936, 16967296, 16974464, 16974976, 16975040},  // layer 30: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14495176, 16975040, 16976576, 16986816},  // layer 30: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 16976576, 16978624},  // layer 30: W_UK
   // layer 30: attention
-  {MULTI_TOKEN_ATTENTION, 35389440, 16974464, 16974976, 16978624, 16986816, 1600, 2624, 14495160, 16987840, 17512128},
+  {MULTI_TOKEN_ATTENTION, 35389440, 16974464, 16974976, 16978624, 16986816, 2176, 3200, 14495160, 16987840, 17512128},
   {MULTI_TOKEN_RELAY, 16987840, 17512128, 17513152},  // layer 30: relay
   {MULTI_TOKEN_W_UV, 17513152, 17521344},  // layer 30: W_UV
   {MULTI_TOKEN_W_O, 17521344, 3440640},  // layer 30: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3440640, 4544, 17523392, 3648},  // layer 30: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3440640, 5120, 17523392, 4224},  // layer 30: all-reduce
   {MULTI_TOKEN_ROUTER, 14495224, 17523392, 17530560},  // layer 30: router
-  {MULTI_TOKEN_ROUTE, 4544, 28, 17530560, 14495448, 4544, 4800, 5056, 5696},  // layer 30: route
+  {MULTI_TOKEN_ROUTE, 5120, 28, 17530560, 14495448, 5120, 5376, 5632, 6272},  // layer 30: route
   {MULTI_TOKEN_S_GATE_S_UP, 14495224, 17523392, 17530816},  // layer 30: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14495224, 17523392, 5056, 17531072, 5696},  // layer 30: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 17530816, 4800},  // layer 30: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 17531072, 4800, 3497984},  // layer 30: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3497984, 3648, 17533120, 4544},  // layer 30: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14495224, 17523392, 5632, 17531072, 6272},  // layer 30: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 17530816, 5376},  // layer 30: s_down
+  {MULTI_TOKEN_E_DOWN, 17531072, 5376, 3497984, 6272},  // layer 30: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3497984, 4224, 17533120, 5120},  // layer 30: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14495456, 17533120, 17540288, 17540800, 17540864},  // layer 31: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14495696, 17540864, 17542400, 17552640},  // layer 31: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 17542400, 17544448},  // layer 31: W_UK
   // layer 31: attention
-  {MULTI_TOKEN_ATTENTION, 36569088, 17540288, 17540800, 17544448, 17552640, 1600, 2624, 14495680, 17553664, 18077952},
+  {MULTI_TOKEN_ATTENTION, 36569088, 17540288, 17540800, 17544448, 17552640, 2176, 3200, 14495680, 17553664, 18077952},
   {MULTI_TOKEN_RELAY, 17553664, 18077952, 18078976},  // layer 31: relay
   {MULTI_TOKEN_W_UV, 18078976, 18087168},  // layer 31: W_UV
   {MULTI_TOKEN_W_O, 18087168, 3555328},  // layer 31: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3555328, 4544, 18089216, 3648},  // layer 31: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3555328, 5120, 18089216, 4224},  // layer 31: all-reduce
   {MULTI_TOKEN_ROUTER, 14495744, 18089216, 18096384},  // layer 31: router
-  {MULTI_TOKEN_ROUTE, 4544, 29, 18096384, 14495968, 4544, 4800, 5056, 5696},  // layer 31: route
+  {MULTI_TOKEN_ROUTE, 5120, 29, 18096384, 14495968, 5120, 5376, 5632, 6272},  // layer 31: route
   {MULTI_TOKEN_S_GATE_S_UP, 14495744, 18089216, 18096640},  // layer 31: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14495744, 18089216, 5056, 18096896, 5696},  // layer 31: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 18096640, 4800},  // layer 31: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 18096896, 4800, 3612672},  // layer 31: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3612672, 3648, 18098944, 4544},  // layer 31: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14495744, 18089216, 5632, 18096896, 6272},  // layer 31: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 18096640, 5376},  // layer 31: s_down
+  {MULTI_TOKEN_E_DOWN, 18096896, 5376, 3612672, 6272},  // layer 31: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3612672, 4224, 18098944, 5120},  // layer 31: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14495976, 18098944, 18106112, 18106624, 18106688},  // layer 32: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14496216, 18106688, 18108224, 18118464},  // layer 32: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 18108224, 18110272},  // layer 32: W_UK
   // layer 32: attention
-  {MULTI_TOKEN_ATTENTION, 37748736, 18106112, 18106624, 18110272, 18118464, 1600, 2624, 14496200, 18119488, 18643776},
+  {MULTI_TOKEN_ATTENTION, 37748736, 18106112, 18106624, 18110272, 18118464, 2176, 3200, 14496200, 18119488, 18643776},
   {MULTI_TOKEN_RELAY, 18119488, 18643776, 18644800},  // layer 32: relay
   {MULTI_TOKEN_W_UV, 18644800, 18652992},  // layer 32: W_UV
   {MULTI_TOKEN_W_O, 18652992, 3670016},  // layer 32: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3670016, 4544, 18655040, 3648},  // layer 32: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3670016, 5120, 18655040, 4224},  // layer 32: all-reduce
   {MULTI_TOKEN_ROUTER, 14496264, 18655040, 18662208},  // layer 32: router
-  {MULTI_TOKEN_ROUTE, 4544, 30, 18662208, 14496488, 4544, 4800, 5056, 5696},  // layer 32: route
+  {MULTI_TOKEN_ROUTE, 5120, 30, 18662208, 14496488, 5120, 5376, 5632, 6272},  // layer 32: route
   {MULTI_TOKEN_S_GATE_S_UP, 14496264, 18655040, 18662464},  // layer 32: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14496264, 18655040, 5056, 18662720, 5696},  // layer 32: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 18662464, 4800},  // layer 32: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 18662720, 4800, 3727360},  // layer 32: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3727360, 3648, 18664768, 4544},  // layer 32: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14496264, 18655040, 5632, 18662720, 6272},  // layer 32: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 18662464, 5376},  // layer 32: s_down
+  {MULTI_TOKEN_E_DOWN, 18662720, 5376, 3727360, 6272},  // layer 32: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3727360, 4224, 18664768, 5120},  // layer 32: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14496496, 18664768, 18671936, 18672448, 18672512},  // layer 33: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14496736, 18672512, 18674048, 18684288},  // layer 33: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 18674048, 18676096},  // layer 33: W_UK
   // layer 33: attention
-  {MULTI_TOKEN_ATTENTION, 38928384, 18671936, 18672448, 18676096, 18684288, 1600, 2624, 14496720, 18685312, 19209600},
+  {MULTI_TOKEN_ATTENTION, 38928384, 18671936, 18672448, 18676096, 18684288, 2176, 3200, 14496720, 18685312, 19209600},
   {MULTI_TOKEN_RELAY, 18685312, 19209600, 19210624},  // layer 33: relay
   {MULTI_TOKEN_W_UV, 19210624, 19218816},  // layer 33: W_UV
   {MULTI_TOKEN_W_O, 19218816, 3784704},  // layer 33: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3784704, 4544, 19220864, 3648},  // layer 33: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3784704, 5120, 19220864, 4224},  // layer 33: all-reduce
   {MULTI_TOKEN_ROUTER, 14496784, 19220864, 19228032},  // layer 33: router
-  {MULTI_TOKEN_ROUTE, 4544, 31, 19228032, 14497008, 4544, 4800, 5056, 5696},  // layer 33: route
+  {MULTI_TOKEN_ROUTE, 5120, 31, 19228032, 14497008, 5120, 5376, 5632, 6272},  // layer 33: route
   {MULTI_TOKEN_S_GATE_S_UP, 14496784, 19220864, 19228288},  // layer 33: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14496784, 19220864, 5056, 19228544, 5696},  // layer 33: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 19228288, 4800},  // layer 33: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 19228544, 4800, 3842048},  // layer 33: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3842048, 3648, 19230592, 4544},  // layer 33: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14496784, 19220864, 5632, 19228544, 6272},  // layer 33: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 19228288, 5376},  // layer 33: s_down
+  {MULTI_TOKEN_E_DOWN, 19228544, 5376, 3842048, 6272},  // layer 33: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3842048, 4224, 19230592, 5120},  // layer 33: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14497016, 19230592, 19237760, 19238272, 19238336},  // layer 34: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14497256, 19238336, 19239872, 19250112},  // layer 34: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 19239872, 19241920},  // layer 34: W_UK
   // layer 34: attention
-  {MULTI_TOKEN_ATTENTION, 40108032, 19237760, 19238272, 19241920, 19250112, 1600, 2624, 14497240, 19251136, 19775424},
+  {MULTI_TOKEN_ATTENTION, 40108032, 19237760, 19238272, 19241920, 19250112, 2176, 3200, 14497240, 19251136, 19775424},
   {MULTI_TOKEN_RELAY, 19251136, 19775424, 19776448},  // layer 34: relay
   {MULTI_TOKEN_W_UV, 19776448, 19784640},  // layer 34: W_UV
   {MULTI_TOKEN_W_O, 19784640, 3899392},  // layer 34: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 3899392, 4544, 19786688, 3648},  // layer 34: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 3899392, 5120, 19786688, 4224},  // layer 34: all-reduce
   {MULTI_TOKEN_ROUTER, 14497304, 19786688, 19793856},  // layer 34: router
-  {MULTI_TOKEN_ROUTE, 4544, 32, 19793856, 14497528, 4544, 4800, 5056, 5696},  // layer 34: route
+  {MULTI_TOKEN_ROUTE, 5120, 32, 19793856, 14497528, 5120, 5376, 5632, 6272},  // layer 34: route
   {MULTI_TOKEN_S_GATE_S_UP, 14497304, 19786688, 19794112},  // layer 34: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14497304, 19786688, 5056, 19794368, 5696},  // layer 34: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 19794112, 4800},  // layer 34: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 19794368, 4800, 3956736},  // layer 34: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 3956736, 3648, 19796416, 4544},  // layer 34: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14497304, 19786688, 5632, 19794368, 6272},  // layer 34: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 19794112, 5376},  // layer 34: s_down
+  {MULTI_TOKEN_E_DOWN, 19794368, 5376, 3956736, 6272},  // layer 34: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 3956736, 4224, 19796416, 5120},  // layer 34: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14497536, 19796416, 19803584, 19804096, 19804160},  // layer 35: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14497776, 19804160, 19805696, 19815936},  // layer 35: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 19805696, 19807744},  // layer 35: W_UK
   // layer 35: attention
-  {MULTI_TOKEN_ATTENTION, 41287680, 19803584, 19804096, 19807744, 19815936, 1600, 2624, 14497760, 19816960, 20341248},
+  {MULTI_TOKEN_ATTENTION, 41287680, 19803584, 19804096, 19807744, 19815936, 2176, 3200, 14497760, 19816960, 20341248},
   {MULTI_TOKEN_RELAY, 19816960, 20341248, 20342272},  // layer 35: relay
   {MULTI_TOKEN_W_UV, 20342272, 20350464},  // layer 35: W_UV
   {MULTI_TOKEN_W_O, 20350464, 4014080},  // layer 35: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4014080, 4544, 20352512, 3648},  // layer 35: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4014080, 5120, 20352512, 4224},  // layer 35: all-reduce
   {MULTI_TOKEN_ROUTER, 14497824, 20352512, 20359680},  // layer 35: router
-  {MULTI_TOKEN_ROUTE, 4544, 33, 20359680, 14498048, 4544, 4800, 5056, 5696},  // layer 35: route
+  {MULTI_TOKEN_ROUTE, 5120, 33, 20359680, 14498048, 5120, 5376, 5632, 6272},  // layer 35: route
   {MULTI_TOKEN_S_GATE_S_UP, 14497824, 20352512, 20359936},  // layer 35: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14497824, 20352512, 5056, 20360192, 5696},  // layer 35: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 20359936, 4800},  // layer 35: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 20360192, 4800, 4071424},  // layer 35: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4071424, 3648, 20362240, 4544},  // layer 35: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14497824, 20352512, 5632, 20360192, 6272},  // layer 35: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 20359936, 5376},  // layer 35: s_down
+  {MULTI_TOKEN_E_DOWN, 20360192, 5376, 4071424, 6272},  // layer 35: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4071424, 4224, 20362240, 5120},  // layer 35: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14498056, 20362240, 20369408, 20369920, 20369984},  // layer 36: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14498296, 20369984, 20371520, 20381760},  // layer 36: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 20371520, 20373568},  // layer 36: W_UK
   // layer 36: attention
-  {MULTI_TOKEN_ATTENTION, 42467328, 20369408, 20369920, 20373568, 20381760, 1600, 2624, 14498280, 20382784, 20907072},
+  {MULTI_TOKEN_ATTENTION, 42467328, 20369408, 20369920, 20373568, 20381760, 2176, 3200, 14498280, 20382784, 20907072},
   {MULTI_TOKEN_RELAY, 20382784, 20907072, 20908096},  // layer 36: relay
   {MULTI_TOKEN_W_UV, 20908096, 20916288},  // layer 36: W_UV
   {MULTI_TOKEN_W_O, 20916288, 4128768},  // layer 36: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4128768, 4544, 20918336, 3648},  // layer 36: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4128768, 5120, 20918336, 4224},  // layer 36: all-reduce
   {MULTI_TOKEN_ROUTER, 14498344, 20918336, 20925504},  // layer 36: router
-  {MULTI_TOKEN_ROUTE, 4544, 34, 20925504, 14498568, 4544, 4800, 5056, 5696},  // layer 36: route
+  {MULTI_TOKEN_ROUTE, 5120, 34, 20925504, 14498568, 5120, 5376, 5632, 6272},  // layer 36: route
   {MULTI_TOKEN_S_GATE_S_UP, 14498344, 20918336, 20925760},  // layer 36: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14498344, 20918336, 5056, 20926016, 5696},  // layer 36: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 20925760, 4800},  // layer 36: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 20926016, 4800, 4186112},  // layer 36: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4186112, 3648, 20928064, 4544},  // layer 36: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14498344, 20918336, 5632, 20926016, 6272},  // layer 36: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 20925760, 5376},  // layer 36: s_down
+  {MULTI_TOKEN_E_DOWN, 20926016, 5376, 4186112, 6272},  // layer 36: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4186112, 4224, 20928064, 5120},  // layer 36: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14498576, 20928064, 20935232, 20935744, 20935808},  // layer 37: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14498816, 20935808, 20937344, 20947584},  // layer 37: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 20937344, 20939392},  // layer 37: W_UK
   // layer 37: attention
-  {MULTI_TOKEN_ATTENTION, 43646976, 20935232, 20935744, 20939392, 20947584, 1600, 2624, 14498800, 20948608, 21472896},
+  {MULTI_TOKEN_ATTENTION, 43646976, 20935232, 20935744, 20939392, 20947584, 2176, 3200, 14498800, 20948608, 21472896},
   {MULTI_TOKEN_RELAY, 20948608, 21472896, 21473920},  // layer 37: relay
   {MULTI_TOKEN_W_UV, 21473920, 21482112},  // layer 37: W_UV
   {MULTI_TOKEN_W_O, 21482112, 4243456},  // layer 37: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4243456, 4544, 21484160, 3648},  // layer 37: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4243456, 5120, 21484160, 4224},  // layer 37: all-reduce
   {MULTI_TOKEN_ROUTER, 14498864, 21484160, 21491328},  // layer 37: router
-  {MULTI_TOKEN_ROUTE, 4544, 35, 21491328, 14499088, 4544, 4800, 5056, 5696},  // layer 37: route
+  {MULTI_TOKEN_ROUTE, 5120, 35, 21491328, 14499088, 5120, 5376, 5632, 6272},  // layer 37: route
   {MULTI_TOKEN_S_GATE_S_UP, 14498864, 21484160, 21491584},  // layer 37: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14498864, 21484160, 5056, 21491840, 5696},  // layer 37: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 21491584, 4800},  // layer 37: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 21491840, 4800, 4300800},  // layer 37: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4300800, 3648, 21493888, 4544},  // layer 37: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14498864, 21484160, 5632, 21491840, 6272},  // layer 37: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 21491584, 5376},  // layer 37: s_down
+  {MULTI_TOKEN_E_DOWN, 21491840, 5376, 4300800, 6272},  // layer 37: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4300800, 4224, 21493888, 5120},  // layer 37: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14499096, 21493888, 21501056, 21501568, 21501632},  // layer 38: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14499336, 21501632, 21503168, 21513408},  // layer 38: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 21503168, 21505216},  // layer 38: W_UK
   // layer 38: attention
-  {MULTI_TOKEN_ATTENTION, 44826624, 21501056, 21501568, 21505216, 21513408, 1600, 2624, 14499320, 21514432, 22038720},
+  {MULTI_TOKEN_ATTENTION, 44826624, 21501056, 21501568, 21505216, 21513408, 2176, 3200, 14499320, 21514432, 22038720},
   {MULTI_TOKEN_RELAY, 21514432, 22038720, 22039744},  // layer 38: relay
   {MULTI_TOKEN_W_UV, 22039744, 22047936},  // layer 38: W_UV
   {MULTI_TOKEN_W_O, 22047936, 4358144},  // layer 38: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4358144, 4544, 22049984, 3648},  // layer 38: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4358144, 5120, 22049984, 4224},  // layer 38: all-reduce
   {MULTI_TOKEN_ROUTER, 14499384, 22049984, 22057152},  // layer 38: router
-  {MULTI_TOKEN_ROUTE, 4544, 36, 22057152, 14499608, 4544, 4800, 5056, 5696},  // layer 38: route
+  {MULTI_TOKEN_ROUTE, 5120, 36, 22057152, 14499608, 5120, 5376, 5632, 6272},  // layer 38: route
   {MULTI_TOKEN_S_GATE_S_UP, 14499384, 22049984, 22057408},  // layer 38: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14499384, 22049984, 5056, 22057664, 5696},  // layer 38: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 22057408, 4800},  // layer 38: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 22057664, 4800, 4415488},  // layer 38: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4415488, 3648, 22059712, 4544},  // layer 38: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14499384, 22049984, 5632, 22057664, 6272},  // layer 38: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 22057408, 5376},  // layer 38: s_down
+  {MULTI_TOKEN_E_DOWN, 22057664, 5376, 4415488, 6272},  // layer 38: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4415488, 4224, 22059712, 5120},  // layer 38: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14499616, 22059712, 22066880, 22067392, 22067456},  // layer 39: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14499856, 22067456, 22068992, 22079232},  // layer 39: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 22068992, 22071040},  // layer 39: W_UK
   // layer 39: attention
-  {MULTI_TOKEN_ATTENTION, 46006272, 22066880, 22067392, 22071040, 22079232, 1600, 2624, 14499840, 22080256, 22604544},
+  {MULTI_TOKEN_ATTENTION, 46006272, 22066880, 22067392, 22071040, 22079232, 2176, 3200, 14499840, 22080256, 22604544},
   {MULTI_TOKEN_RELAY, 22080256, 22604544, 22605568},  // layer 39: relay
   {MULTI_TOKEN_W_UV, 22605568, 22613760},  // layer 39: W_UV
   {MULTI_TOKEN_W_O, 22613760, 4472832},  // layer 39: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4472832, 4544, 22615808, 3648},  // layer 39: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4472832, 5120, 22615808, 4224},  // layer 39: all-reduce
   {MULTI_TOKEN_ROUTER, 14499904, 22615808, 22622976},  // layer 39: router
-  {MULTI_TOKEN_ROUTE, 4544, 37, 22622976, 14500128, 4544, 4800, 5056, 5696},  // layer 39: route
+  {MULTI_TOKEN_ROUTE, 5120, 37, 22622976, 14500128, 5120, 5376, 5632, 6272},  // layer 39: route
   {MULTI_TOKEN_S_GATE_S_UP, 14499904, 22615808, 22623232},  // layer 39: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14499904, 22615808, 5056, 22623488, 5696},  // layer 39: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 22623232, 4800},  // layer 39: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 22623488, 4800, 4530176},  // layer 39: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4530176, 3648, 22625536, 4544},  // layer 39: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14499904, 22615808, 5632, 22623488, 6272},  // layer 39: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 22623232, 5376},  // layer 39: s_down
+  {MULTI_TOKEN_E_DOWN, 22623488, 5376, 4530176, 6272},  // layer 39: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4530176, 4224, 22625536, 5120},  // layer 39: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14500136, 22625536, 22632704, 22633216, 22633280},  // layer 40: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14500376, 22633280, 22634816, 22645056},  // layer 40: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 22634816, 22636864},  // layer 40: W_UK
   // layer 40: attention
-  {MULTI_TOKEN_ATTENTION, 47185920, 22632704, 22633216, 22636864, 22645056, 1600, 2624, 14500360, 22646080, 23170368},
+  {MULTI_TOKEN_ATTENTION, 47185920, 22632704, 22633216, 22636864, 22645056, 2176, 3200, 14500360, 22646080, 23170368},
   {MULTI_TOKEN_RELAY, 22646080, 23170368, 23171392},  // layer 40: relay
   {MULTI_TOKEN_W_UV, 23171392, 23179584},  // layer 40: W_UV
   {MULTI_TOKEN_W_O, 23179584, 4587520},  // layer 40: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4587520, 4544, 23181632, 3648},  // layer 40: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4587520, 5120, 23181632, 4224},  // layer 40: all-reduce
   {MULTI_TOKEN_ROUTER, 14500424, 23181632, 23188800},  // layer 40: router
-  {MULTI_TOKEN_ROUTE, 4544, 38, 23188800, 14500648, 4544, 4800, 5056, 5696},  // layer 40: route
+  {MULTI_TOKEN_ROUTE, 5120, 38, 23188800, 14500648, 5120, 5376, 5632, 6272},  // layer 40: route
   {MULTI_TOKEN_S_GATE_S_UP, 14500424, 23181632, 23189056},  // layer 40: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14500424, 23181632, 5056, 23189312, 5696},  // layer 40: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 23189056, 4800},  // layer 40: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 23189312, 4800, 4644864},  // layer 40: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4644864, 3648, 23191360, 4544},  // layer 40: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14500424, 23181632, 5632, 23189312, 6272},  // layer 40: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 23189056, 5376},  // layer 40: s_down
+  {MULTI_TOKEN_E_DOWN, 23189312, 5376, 4644864, 6272},  // layer 40: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4644864, 4224, 23191360, 5120},  // layer 40: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14500656, 23191360, 23198528, 23199040, 23199104},  // layer 41: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14500896, 23199104, 23200640, 23210880},  // layer 41: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 23200640, 23202688},  // layer 41: W_UK
   // layer 41: attention
-  {MULTI_TOKEN_ATTENTION, 48365568, 23198528, 23199040, 23202688, 23210880, 1600, 2624, 14500880, 23211904, 23736192},
+  {MULTI_TOKEN_ATTENTION, 48365568, 23198528, 23199040, 23202688, 23210880, 2176, 3200, 14500880, 23211904, 23736192},
   {MULTI_TOKEN_RELAY, 23211904, 23736192, 23737216},  // layer 41: relay
   {MULTI_TOKEN_W_UV, 23737216, 23745408},  // layer 41: W_UV
   {MULTI_TOKEN_W_O, 23745408, 4702208},  // layer 41: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4702208, 4544, 23747456, 3648},  // layer 41: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4702208, 5120, 23747456, 4224},  // layer 41: all-reduce
   {MULTI_TOKEN_ROUTER, 14500944, 23747456, 23754624},  // layer 41: router
-  {MULTI_TOKEN_ROUTE, 4544, 39, 23754624, 14501168, 4544, 4800, 5056, 5696},  // layer 41: route
+  {MULTI_TOKEN_ROUTE, 5120, 39, 23754624, 14501168, 5120, 5376, 5632, 6272},  // layer 41: route
   {MULTI_TOKEN_S_GATE_S_UP, 14500944, 23747456, 23754880},  // layer 41: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14500944, 23747456, 5056, 23755136, 5696},  // layer 41: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 23754880, 4800},  // layer 41: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 23755136, 4800, 4759552},  // layer 41: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4759552, 3648, 23757184, 4544},  // layer 41: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14500944, 23747456, 5632, 23755136, 6272},  // layer 41: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 23754880, 5376},  // layer 41: s_down
+  {MULTI_TOKEN_E_DOWN, 23755136, 5376, 4759552, 6272},  // layer 41: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4759552, 4224, 23757184, 5120},  // layer 41: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14501176, 23757184, 23764352, 23764864, 23764928},  // layer 42: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14501416, 23764928, 23766464, 23776704},  // layer 42: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 23766464, 23768512},  // layer 42: W_UK
   // layer 42: attention
-  {MULTI_TOKEN_ATTENTION, 49545216, 23764352, 23764864, 23768512, 23776704, 1600, 2624, 14501400, 23777728, 24302016},
+  {MULTI_TOKEN_ATTENTION, 49545216, 23764352, 23764864, 23768512, 23776704, 2176, 3200, 14501400, 23777728, 24302016},
   {MULTI_TOKEN_RELAY, 23777728, 24302016, 24303040},  // layer 42: relay
   {MULTI_TOKEN_W_UV, 24303040, 24311232},  // layer 42: W_UV
   {MULTI_TOKEN_W_O, 24311232, 4816896},  // layer 42: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4816896, 4544, 24313280, 3648},  // layer 42: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4816896, 5120, 24313280, 4224},  // layer 42: all-reduce
   {MULTI_TOKEN_ROUTER, 14501464, 24313280, 24320448},  // layer 42: router
-  {MULTI_TOKEN_ROUTE, 4544, 40, 24320448, 14501688, 4544, 4800, 5056, 5696},  // layer 42: route
+  {MULTI_TOKEN_ROUTE, 5120, 40, 24320448, 14501688, 5120, 5376, 5632, 6272},  // layer 42: route
   {MULTI_TOKEN_S_GATE_S_UP, 14501464, 24313280, 24320704},  // layer 42: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14501464, 24313280, 5056, 24320960, 5696},  // layer 42: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 24320704, 4800},  // layer 42: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 24320960, 4800, 4874240},  // layer 42: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4874240, 3648, 24323008, 4544},  // layer 42: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14501464, 24313280, 5632, 24320960, 6272},  // layer 42: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 24320704, 5376},  // layer 42: s_down
+  {MULTI_TOKEN_E_DOWN, 24320960, 5376, 4874240, 6272},  // layer 42: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4874240, 4224, 24323008, 5120},  // layer 42: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14501696, 24323008, 24330176, 24330688, 24330752},  // layer 43: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14501936, 24330752, 24332288, 24342528},  // layer 43: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 24332288, 24334336},  // layer 43: W_UK
   // layer 43: attention
-  {MULTI_TOKEN_ATTENTION, 50724864, 24330176, 24330688, 24334336, 24342528, 1600, 2624, 14501920, 24343552, 24867840},
+  {MULTI_TOKEN_ATTENTION, 50724864, 24330176, 24330688, 24334336, 24342528, 2176, 3200, 14501920, 24343552, 24867840},
   {MULTI_TOKEN_RELAY, 24343552, 24867840, 24868864},  // layer 43: relay
   {MULTI_TOKEN_W_UV, 24868864, 24877056},  // layer 43: W_UV
   {MULTI_TOKEN_W_O, 24877056, 4931584},  // layer 43: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 4931584, 4544, 24879104, 3648},  // layer 43: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 4931584, 5120, 24879104, 4224},  // layer 43: all-reduce
   {MULTI_TOKEN_ROUTER, 14501984, 24879104, 24886272},  // layer 43: router
-  {MULTI_TOKEN_ROUTE, 4544, 41, 24886272, 14502208, 4544, 4800, 5056, 5696},  // layer 43: route
+  {MULTI_TOKEN_ROUTE, 5120, 41, 24886272, 14502208, 5120, 5376, 5632, 6272},  // layer 43: route
   {MULTI_TOKEN_S_GATE_S_UP, 14501984, 24879104, 24886528},  // layer 43: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14501984, 24879104, 5056, 24886784, 5696},  // layer 43: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 24886528, 4800},  // layer 43: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 24886784, 4800, 4988928},  // layer 43: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 4988928, 3648, 24888832, 4544},  // layer 43: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14501984, 24879104, 5632, 24886784, 6272},  // layer 43: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 24886528, 5376},  // layer 43: s_down
+  {MULTI_TOKEN_E_DOWN, 24886784, 5376, 4988928, 6272},  // layer 43: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 4988928, 4224, 24888832, 5120},  // layer 43: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14502216, 24888832, 24896000, 24896512, 24896576},  // layer 44: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14502456, 24896576, 24898112, 24908352},  // layer 44: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 24898112, 24900160},  // layer 44: W_UK
   // layer 44: attention
-  {MULTI_TOKEN_ATTENTION, 51904512, 24896000, 24896512, 24900160, 24908352, 1600, 2624, 14502440, 24909376, 25433664},
+  {MULTI_TOKEN_ATTENTION, 51904512, 24896000, 24896512, 24900160, 24908352, 2176, 3200, 14502440, 24909376, 25433664},
   {MULTI_TOKEN_RELAY, 24909376, 25433664, 25434688},  // layer 44: relay
   {MULTI_TOKEN_W_UV, 25434688, 25442880},  // layer 44: W_UV
   {MULTI_TOKEN_W_O, 25442880, 5046272},  // layer 44: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5046272, 4544, 25444928, 3648},  // layer 44: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5046272, 5120, 25444928, 4224},  // layer 44: all-reduce
   {MULTI_TOKEN_ROUTER, 14502504, 25444928, 25452096},  // layer 44: router
-  {MULTI_TOKEN_ROUTE, 4544, 42, 25452096, 14502728, 4544, 4800, 5056, 5696},  // layer 44: route
+  {MULTI_TOKEN_ROUTE, 5120, 42, 25452096, 14502728, 5120, 5376, 5632, 6272},  // layer 44: route
   {MULTI_TOKEN_S_GATE_S_UP, 14502504, 25444928, 25452352},  // layer 44: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14502504, 25444928, 5056, 25452608, 5696},  // layer 44: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 25452352, 4800},  // layer 44: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 25452608, 4800, 5103616},  // layer 44: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5103616, 3648, 25454656, 4544},  // layer 44: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14502504, 25444928, 5632, 25452608, 6272},  // layer 44: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 25452352, 5376},  // layer 44: s_down
+  {MULTI_TOKEN_E_DOWN, 25452608, 5376, 5103616, 6272},  // layer 44: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5103616, 4224, 25454656, 5120},  // layer 44: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14502736, 25454656, 25461824, 25462336, 25462400},  // layer 45: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14502976, 25462400, 25463936, 25474176},  // layer 45: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 25463936, 25465984},  // layer 45: W_UK
   // layer 45: attention
-  {MULTI_TOKEN_ATTENTION, 53084160, 25461824, 25462336, 25465984, 25474176, 1600, 2624, 14502960, 25475200, 25999488},
+  {MULTI_TOKEN_ATTENTION, 53084160, 25461824, 25462336, 25465984, 25474176, 2176, 3200, 14502960, 25475200, 25999488},
   {MULTI_TOKEN_RELAY, 25475200, 25999488, 26000512},  // layer 45: relay
   {MULTI_TOKEN_W_UV, 26000512, 26008704},  // layer 45: W_UV
   {MULTI_TOKEN_W_O, 26008704, 5160960},  // layer 45: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5160960, 4544, 26010752, 3648},  // layer 45: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5160960, 5120, 26010752, 4224},  // layer 45: all-reduce
   {MULTI_TOKEN_ROUTER, 14503024, 26010752, 26017920},  // layer 45: router
-  {MULTI_TOKEN_ROUTE, 4544, 43, 26017920, 14503248, 4544, 4800, 5056, 5696},  // layer 45: route
+  {MULTI_TOKEN_ROUTE, 5120, 43, 26017920, 14503248, 5120, 5376, 5632, 6272},  // layer 45: route
   {MULTI_TOKEN_S_GATE_S_UP, 14503024, 26010752, 26018176},  // layer 45: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14503024, 26010752, 5056, 26018432, 5696},  // layer 45: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 26018176, 4800},  // layer 45: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 26018432, 4800, 5218304},  // layer 45: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5218304, 3648, 26020480, 4544},  // layer 45: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14503024, 26010752, 5632, 26018432, 6272},  // layer 45: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 26018176, 5376},  // layer 45: s_down
+  {MULTI_TOKEN_E_DOWN, 26018432, 5376, 5218304, 6272},  // layer 45: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5218304, 4224, 26020480, 5120},  // layer 45: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14503256, 26020480, 26027648, 26028160, 26028224},  // layer 46: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14503496, 26028224, 26029760, 26040000},  // layer 46: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 26029760, 26031808},  // layer 46: W_UK
   // layer 46: attention
-  {MULTI_TOKEN_ATTENTION, 54263808, 26027648, 26028160, 26031808, 26040000, 1600, 2624, 14503480, 26041024, 26565312},
+  {MULTI_TOKEN_ATTENTION, 54263808, 26027648, 26028160, 26031808, 26040000, 2176, 3200, 14503480, 26041024, 26565312},
   {MULTI_TOKEN_RELAY, 26041024, 26565312, 26566336},  // layer 46: relay
   {MULTI_TOKEN_W_UV, 26566336, 26574528},  // layer 46: W_UV
   {MULTI_TOKEN_W_O, 26574528, 5275648},  // layer 46: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5275648, 4544, 26576576, 3648},  // layer 46: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5275648, 5120, 26576576, 4224},  // layer 46: all-reduce
   {MULTI_TOKEN_ROUTER, 14503544, 26576576, 26583744},  // layer 46: router
-  {MULTI_TOKEN_ROUTE, 4544, 44, 26583744, 14503768, 4544, 4800, 5056, 5696},  // layer 46: route
+  {MULTI_TOKEN_ROUTE, 5120, 44, 26583744, 14503768, 5120, 5376, 5632, 6272},  // layer 46: route
   {MULTI_TOKEN_S_GATE_S_UP, 14503544, 26576576, 26584000},  // layer 46: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14503544, 26576576, 5056, 26584256, 5696},  // layer 46: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 26584000, 4800},  // layer 46: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 26584256, 4800, 5332992},  // layer 46: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5332992, 3648, 26586304, 4544},  // layer 46: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14503544, 26576576, 5632, 26584256, 6272},  // layer 46: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 26584000, 5376},  // layer 46: s_down
+  {MULTI_TOKEN_E_DOWN, 26584256, 5376, 5332992, 6272},  // layer 46: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5332992, 4224, 26586304, 5120},  // layer 46: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14503776, 26586304, 26593472, 26593984, 26594048},  // layer 47: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14504016, 26594048, 26595584, 26605824},  // layer 47: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 26595584, 26597632},  // layer 47: W_UK
   // layer 47: attention
-  {MULTI_TOKEN_ATTENTION, 55443456, 26593472, 26593984, 26597632, 26605824, 1600, 2624, 14504000, 26606848, 27131136},
+  {MULTI_TOKEN_ATTENTION, 55443456, 26593472, 26593984, 26597632, 26605824, 2176, 3200, 14504000, 26606848, 27131136},
   {MULTI_TOKEN_RELAY, 26606848, 27131136, 27132160},  // layer 47: relay
   {MULTI_TOKEN_W_UV, 27132160, 27140352},  // layer 47: W_UV
   {MULTI_TOKEN_W_O, 27140352, 5390336},  // layer 47: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5390336, 4544, 27142400, 3648},  // layer 47: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5390336, 5120, 27142400, 4224},  // layer 47: all-reduce
   {MULTI_TOKEN_ROUTER, 14504064, 27142400, 27149568},  // layer 47: router
-  {MULTI_TOKEN_ROUTE, 4544, 45, 27149568, 14504288, 4544, 4800, 5056, 5696},  // layer 47: route
+  {MULTI_TOKEN_ROUTE, 5120, 45, 27149568, 14504288, 5120, 5376, 5632, 6272},  // layer 47: route
   {MULTI_TOKEN_S_GATE_S_UP, 14504064, 27142400, 27149824},  // layer 47: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14504064, 27142400, 5056, 27150080, 5696},  // layer 47: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 27149824, 4800},  // layer 47: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 27150080, 4800, 5447680},  // layer 47: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5447680, 3648, 27152128, 4544},  // layer 47: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14504064, 27142400, 5632, 27150080, 6272},  // layer 47: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 27149824, 5376},  // layer 47: s_down
+  {MULTI_TOKEN_E_DOWN, 27150080, 5376, 5447680, 6272},  // layer 47: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5447680, 4224, 27152128, 5120},  // layer 47: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14504296, 27152128, 27159296, 27159808, 27159872},  // layer 48: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14504536, 27159872, 27161408, 27171648},  // layer 48: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 27161408, 27163456},  // layer 48: W_UK
   // layer 48: attention
-  {MULTI_TOKEN_ATTENTION, 56623104, 27159296, 27159808, 27163456, 27171648, 1600, 2624, 14504520, 27172672, 27696960},
+  {MULTI_TOKEN_ATTENTION, 56623104, 27159296, 27159808, 27163456, 27171648, 2176, 3200, 14504520, 27172672, 27696960},
   {MULTI_TOKEN_RELAY, 27172672, 27696960, 27697984},  // layer 48: relay
   {MULTI_TOKEN_W_UV, 27697984, 27706176},  // layer 48: W_UV
   {MULTI_TOKEN_W_O, 27706176, 5505024},  // layer 48: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5505024, 4544, 27708224, 3648},  // layer 48: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5505024, 5120, 27708224, 4224},  // layer 48: all-reduce
   {MULTI_TOKEN_ROUTER, 14504584, 27708224, 27715392},  // layer 48: router
-  {MULTI_TOKEN_ROUTE, 4544, 46, 27715392, 14504808, 4544, 4800, 5056, 5696},  // layer 48: route
+  {MULTI_TOKEN_ROUTE, 5120, 46, 27715392, 14504808, 5120, 5376, 5632, 6272},  // layer 48: route
   {MULTI_TOKEN_S_GATE_S_UP, 14504584, 27708224, 27715648},  // layer 48: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14504584, 27708224, 5056, 27715904, 5696},  // layer 48: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 27715648, 4800},  // layer 48: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 27715904, 4800, 5562368},  // layer 48: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5562368, 3648, 27717952, 4544},  // layer 48: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14504584, 27708224, 5632, 27715904, 6272},  // layer 48: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 27715648, 5376},  // layer 48: s_down
+  {MULTI_TOKEN_E_DOWN, 27715904, 5376, 5562368, 6272},  // layer 48: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5562368, 4224, 27717952, 5120},  // layer 48: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14504816, 27717952, 27725120, 27725632, 27725696},  // layer 49: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14505056, 27725696, 27727232, 27737472},  // layer 49: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 27727232, 27729280},  // layer 49: W_UK
   // layer 49: attention
-  {MULTI_TOKEN_ATTENTION, 57802752, 27725120, 27725632, 27729280, 27737472, 1600, 2624, 14505040, 27738496, 28262784},
+  {MULTI_TOKEN_ATTENTION, 57802752, 27725120, 27725632, 27729280, 27737472, 2176, 3200, 14505040, 27738496, 28262784},
   {MULTI_TOKEN_RELAY, 27738496, 28262784, 28263808},  // layer 49: relay
   {MULTI_TOKEN_W_UV, 28263808, 28272000},  // layer 49: W_UV
   {MULTI_TOKEN_W_O, 28272000, 5619712},  // layer 49: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5619712, 4544, 28274048, 3648},  // layer 49: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5619712, 5120, 28274048, 4224},  // layer 49: all-reduce
   {MULTI_TOKEN_ROUTER, 14505104, 28274048, 28281216},  // layer 49: router
-  {MULTI_TOKEN_ROUTE, 4544, 47, 28281216, 14505328, 4544, 4800, 5056, 5696},  // layer 49: route
+  {MULTI_TOKEN_ROUTE, 5120, 47, 28281216, 14505328, 5120, 5376, 5632, 6272},  // layer 49: route
   {MULTI_TOKEN_S_GATE_S_UP, 14505104, 28274048, 28281472},  // layer 49: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14505104, 28274048, 5056, 28281728, 5696},  // layer 49: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 28281472, 4800},  // layer 49: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 28281728, 4800, 5677056},  // layer 49: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5677056, 3648, 28283776, 4544},  // layer 49: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14505104, 28274048, 5632, 28281728, 6272},  // layer 49: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 28281472, 5376},  // layer 49: s_down
+  {MULTI_TOKEN_E_DOWN, 28281728, 5376, 5677056, 6272},  // layer 49: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5677056, 4224, 28283776, 5120},  // layer 49: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14505336, 28283776, 28290944, 28291456, 28291520},  // layer 50: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14505576, 28291520, 28293056, 28303296},  // layer 50: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 28293056, 28295104},  // layer 50: W_UK
   // layer 50: attention
-  {MULTI_TOKEN_ATTENTION, 58982400, 28290944, 28291456, 28295104, 28303296, 1600, 2624, 14505560, 28304320, 28828608},
+  {MULTI_TOKEN_ATTENTION, 58982400, 28290944, 28291456, 28295104, 28303296, 2176, 3200, 14505560, 28304320, 28828608},
   {MULTI_TOKEN_RELAY, 28304320, 28828608, 28829632},  // layer 50: relay
   {MULTI_TOKEN_W_UV, 28829632, 28837824},  // layer 50: W_UV
   {MULTI_TOKEN_W_O, 28837824, 5734400},  // layer 50: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5734400, 4544, 28839872, 3648},  // layer 50: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5734400, 5120, 28839872, 4224},  // layer 50: all-reduce
   {MULTI_TOKEN_ROUTER, 14505624, 28839872, 28847040},  // layer 50: router
-  {MULTI_TOKEN_ROUTE, 4544, 48, 28847040, 14505848, 4544, 4800, 5056, 5696},  // layer 50: route
+  {MULTI_TOKEN_ROUTE, 5120, 48, 28847040, 14505848, 5120, 5376, 5632, 6272},  // layer 50: route
   {MULTI_TOKEN_S_GATE_S_UP, 14505624, 28839872, 28847296},  // layer 50: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14505624, 28839872, 5056, 28847552, 5696},  // layer 50: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 28847296, 4800},  // layer 50: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 28847552, 4800, 5791744},  // layer 50: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5791744, 3648, 28849600, 4544},  // layer 50: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14505624, 28839872, 5632, 28847552, 6272},  // layer 50: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 28847296, 5376},  // layer 50: s_down
+  {MULTI_TOKEN_E_DOWN, 28847552, 5376, 5791744, 6272},  // layer 50: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5791744, 4224, 28849600, 5120},  // layer 50: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14505856, 28849600, 28856768, 28857280, 28857344},  // layer 51: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14506096, 28857344, 28858880, 28869120},  // layer 51: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 28858880, 28860928},  // layer 51: W_UK
   // layer 51: attention
-  {MULTI_TOKEN_ATTENTION, 60162048, 28856768, 28857280, 28860928, 28869120, 1600, 2624, 14506080, 28870144, 29394432},
+  {MULTI_TOKEN_ATTENTION, 60162048, 28856768, 28857280, 28860928, 28869120, 2176, 3200, 14506080, 28870144, 29394432},
   {MULTI_TOKEN_RELAY, 28870144, 29394432, 29395456},  // layer 51: relay
   {MULTI_TOKEN_W_UV, 29395456, 29403648},  // layer 51: W_UV
   {MULTI_TOKEN_W_O, 29403648, 5849088},  // layer 51: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5849088, 4544, 29405696, 3648},  // layer 51: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5849088, 5120, 29405696, 4224},  // layer 51: all-reduce
   {MULTI_TOKEN_ROUTER, 14506144, 29405696, 29412864},  // layer 51: router
-  {MULTI_TOKEN_ROUTE, 4544, 49, 29412864, 14506368, 4544, 4800, 5056, 5696},  // layer 51: route
+  {MULTI_TOKEN_ROUTE, 5120, 49, 29412864, 14506368, 5120, 5376, 5632, 6272},  // layer 51: route
   {MULTI_TOKEN_S_GATE_S_UP, 14506144, 29405696, 29413120},  // layer 51: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14506144, 29405696, 5056, 29413376, 5696},  // layer 51: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 29413120, 4800},  // layer 51: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 29413376, 4800, 5906432},  // layer 51: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 5906432, 3648, 29415424, 4544},  // layer 51: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14506144, 29405696, 5632, 29413376, 6272},  // layer 51: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 29413120, 5376},  // layer 51: s_down
+  {MULTI_TOKEN_E_DOWN, 29413376, 5376, 5906432, 6272},  // layer 51: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 5906432, 4224, 29415424, 5120},  // layer 51: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14506376, 29415424, 29422592, 29423104, 29423168},  // layer 52: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14506616, 29423168, 29424704, 29434944},  // layer 52: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 29424704, 29426752},  // layer 52: W_UK
   // layer 52: attention
-  {MULTI_TOKEN_ATTENTION, 61341696, 29422592, 29423104, 29426752, 29434944, 1600, 2624, 14506600, 29435968, 29960256},
+  {MULTI_TOKEN_ATTENTION, 61341696, 29422592, 29423104, 29426752, 29434944, 2176, 3200, 14506600, 29435968, 29960256},
   {MULTI_TOKEN_RELAY, 29435968, 29960256, 29961280},  // layer 52: relay
   {MULTI_TOKEN_W_UV, 29961280, 29969472},  // layer 52: W_UV
   {MULTI_TOKEN_W_O, 29969472, 5963776},  // layer 52: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 5963776, 4544, 29971520, 3648},  // layer 52: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 5963776, 5120, 29971520, 4224},  // layer 52: all-reduce
   {MULTI_TOKEN_ROUTER, 14506664, 29971520, 29978688},  // layer 52: router
-  {MULTI_TOKEN_ROUTE, 4544, 50, 29978688, 14506888, 4544, 4800, 5056, 5696},  // layer 52: route
+  {MULTI_TOKEN_ROUTE, 5120, 50, 29978688, 14506888, 5120, 5376, 5632, 6272},  // layer 52: route
   {MULTI_TOKEN_S_GATE_S_UP, 14506664, 29971520, 29978944},  // layer 52: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14506664, 29971520, 5056, 29979200, 5696},  // layer 52: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 29978944, 4800},  // layer 52: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 29979200, 4800, 6021120},  // layer 52: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6021120, 3648, 29981248, 4544},  // layer 52: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14506664, 29971520, 5632, 29979200, 6272},  // layer 52: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 29978944, 5376},  // layer 52: s_down
+  {MULTI_TOKEN_E_DOWN, 29979200, 5376, 6021120, 6272},  // layer 52: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6021120, 4224, 29981248, 5120},  // layer 52: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14506896, 29981248, 29988416, 29988928, 29988992},  // layer 53: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14507136, 29988992, 29990528, 30000768},  // layer 53: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 29990528, 29992576},  // layer 53: W_UK
   // layer 53: attention
-  {MULTI_TOKEN_ATTENTION, 62521344, 29988416, 29988928, 29992576, 30000768, 1600, 2624, 14507120, 30001792, 30526080},
+  {MULTI_TOKEN_ATTENTION, 62521344, 29988416, 29988928, 29992576, 30000768, 2176, 3200, 14507120, 30001792, 30526080},
   {MULTI_TOKEN_RELAY, 30001792, 30526080, 30527104},  // layer 53: relay
   {MULTI_TOKEN_W_UV, 30527104, 30535296},  // layer 53: W_UV
   {MULTI_TOKEN_W_O, 30535296, 6078464},  // layer 53: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6078464, 4544, 30537344, 3648},  // layer 53: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6078464, 5120, 30537344, 4224},  // layer 53: all-reduce
   {MULTI_TOKEN_ROUTER, 14507184, 30537344, 30544512},  // layer 53: router
-  {MULTI_TOKEN_ROUTE, 4544, 51, 30544512, 14507408, 4544, 4800, 5056, 5696},  // layer 53: route
+  {MULTI_TOKEN_ROUTE, 5120, 51, 30544512, 14507408, 5120, 5376, 5632, 6272},  // layer 53: route
   {MULTI_TOKEN_S_GATE_S_UP, 14507184, 30537344, 30544768},  // layer 53: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14507184, 30537344, 5056, 30545024, 5696},  // layer 53: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 30544768, 4800},  // layer 53: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 30545024, 4800, 6135808},  // layer 53: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6135808, 3648, 30547072, 4544},  // layer 53: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14507184, 30537344, 5632, 30545024, 6272},  // layer 53: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 30544768, 5376},  // layer 53: s_down
+  {MULTI_TOKEN_E_DOWN, 30545024, 5376, 6135808, 6272},  // layer 53: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6135808, 4224, 30547072, 5120},  // layer 53: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14507416, 30547072, 30554240, 30554752, 30554816},  // layer 54: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14507656, 30554816, 30556352, 30566592},  // layer 54: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 30556352, 30558400},  // layer 54: W_UK
   // layer 54: attention
-  {MULTI_TOKEN_ATTENTION, 63700992, 30554240, 30554752, 30558400, 30566592, 1600, 2624, 14507640, 30567616, 31091904},
+  {MULTI_TOKEN_ATTENTION, 63700992, 30554240, 30554752, 30558400, 30566592, 2176, 3200, 14507640, 30567616, 31091904},
   {MULTI_TOKEN_RELAY, 30567616, 31091904, 31092928},  // layer 54: relay
   {MULTI_TOKEN_W_UV, 31092928, 31101120},  // layer 54: W_UV
   {MULTI_TOKEN_W_O, 31101120, 6193152},  // layer 54: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6193152, 4544, 31103168, 3648},  // layer 54: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6193152, 5120, 31103168, 4224},  // layer 54: all-reduce
   {MULTI_TOKEN_ROUTER, 14507704, 31103168, 31110336},  // layer 54: router
-  {MULTI_TOKEN_ROUTE, 4544, 52, 31110336, 14507928, 4544, 4800, 5056, 5696},  // layer 54: route
+  {MULTI_TOKEN_ROUTE, 5120, 52, 31110336, 14507928, 5120, 5376, 5632, 6272},  // layer 54: route
   {MULTI_TOKEN_S_GATE_S_UP, 14507704, 31103168, 31110592},  // layer 54: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14507704, 31103168, 5056, 31110848, 5696},  // layer 54: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 31110592, 4800},  // layer 54: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 31110848, 4800, 6250496},  // layer 54: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6250496, 3648, 31112896, 4544},  // layer 54: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14507704, 31103168, 5632, 31110848, 6272},  // layer 54: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 31110592, 5376},  // layer 54: s_down
+  {MULTI_TOKEN_E_DOWN, 31110848, 5376, 6250496, 6272},  // layer 54: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6250496, 4224, 31112896, 5120},  // layer 54: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14507936, 31112896, 31120064, 31120576, 31120640},  // layer 55: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14508176, 31120640, 31122176, 31132416},  // layer 55: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 31122176, 31124224},  // layer 55: W_UK
   // layer 55: attention
-  {MULTI_TOKEN_ATTENTION, 64880640, 31120064, 31120576, 31124224, 31132416, 1600, 2624, 14508160, 31133440, 31657728},
+  {MULTI_TOKEN_ATTENTION, 64880640, 31120064, 31120576, 31124224, 31132416, 2176, 3200, 14508160, 31133440, 31657728},
   {MULTI_TOKEN_RELAY, 31133440, 31657728, 31658752},  // layer 55: relay
   {MULTI_TOKEN_W_UV, 31658752, 31666944},  // layer 55: W_UV
   {MULTI_TOKEN_W_O, 31666944, 6307840},  // layer 55: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6307840, 4544, 31668992, 3648},  // layer 55: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6307840, 5120, 31668992, 4224},  // layer 55: all-reduce
   {MULTI_TOKEN_ROUTER, 14508224, 31668992, 31676160},  // layer 55: router
-  {MULTI_TOKEN_ROUTE, 4544, 53, 31676160, 14508448, 4544, 4800, 5056, 5696},  // layer 55: route
+  {MULTI_TOKEN_ROUTE, 5120, 53, 31676160, 14508448, 5120, 5376, 5632, 6272},  // layer 55: route
   {MULTI_TOKEN_S_GATE_S_UP, 14508224, 31668992, 31676416},  // layer 55: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14508224, 31668992, 5056, 31676672, 5696},  // layer 55: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 31676416, 4800},  // layer 55: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 31676672, 4800, 6365184},  // layer 55: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6365184, 3648, 31678720, 4544},  // layer 55: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14508224, 31668992, 5632, 31676672, 6272},  // layer 55: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 31676416, 5376},  // layer 55: s_down
+  {MULTI_TOKEN_E_DOWN, 31676672, 5376, 6365184, 6272},  // layer 55: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6365184, 4224, 31678720, 5120},  // layer 55: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14508456, 31678720, 31685888, 31686400, 31686464},  // layer 56: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14508696, 31686464, 31688000, 31698240},  // layer 56: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 31688000, 31690048},  // layer 56: W_UK
   // layer 56: attention
-  {MULTI_TOKEN_ATTENTION, 66060288, 31685888, 31686400, 31690048, 31698240, 1600, 2624, 14508680, 31699264, 32223552},
+  {MULTI_TOKEN_ATTENTION, 66060288, 31685888, 31686400, 31690048, 31698240, 2176, 3200, 14508680, 31699264, 32223552},
   {MULTI_TOKEN_RELAY, 31699264, 32223552, 32224576},  // layer 56: relay
   {MULTI_TOKEN_W_UV, 32224576, 32232768},  // layer 56: W_UV
   {MULTI_TOKEN_W_O, 32232768, 6422528},  // layer 56: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6422528, 4544, 32234816, 3648},  // layer 56: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6422528, 5120, 32234816, 4224},  // layer 56: all-reduce
   {MULTI_TOKEN_ROUTER, 14508744, 32234816, 32241984},  // layer 56: router
-  {MULTI_TOKEN_ROUTE, 4544, 54, 32241984, 14508968, 4544, 4800, 5056, 5696},  // layer 56: route
+  {MULTI_TOKEN_ROUTE, 5120, 54, 32241984, 14508968, 5120, 5376, 5632, 6272},  // layer 56: route
   {MULTI_TOKEN_S_GATE_S_UP, 14508744, 32234816, 32242240},  // layer 56: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14508744, 32234816, 5056, 32242496, 5696},  // layer 56: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 32242240, 4800},  // layer 56: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 32242496, 4800, 6479872},  // layer 56: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6479872, 3648, 32244544, 4544},  // layer 56: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14508744, 32234816, 5632, 32242496, 6272},  // layer 56: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 32242240, 5376},  // layer 56: s_down
+  {MULTI_TOKEN_E_DOWN, 32242496, 5376, 6479872, 6272},  // layer 56: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6479872, 4224, 32244544, 5120},  // layer 56: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14508976, 32244544, 32251712, 32252224, 32252288},  // layer 57: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14509216, 32252288, 32253824, 32264064},  // layer 57: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 32253824, 32255872},  // layer 57: W_UK
   // layer 57: attention
-  {MULTI_TOKEN_ATTENTION, 67239936, 32251712, 32252224, 32255872, 32264064, 1600, 2624, 14509200, 32265088, 32789376},
+  {MULTI_TOKEN_ATTENTION, 67239936, 32251712, 32252224, 32255872, 32264064, 2176, 3200, 14509200, 32265088, 32789376},
   {MULTI_TOKEN_RELAY, 32265088, 32789376, 32790400},  // layer 57: relay
   {MULTI_TOKEN_W_UV, 32790400, 32798592},  // layer 57: W_UV
   {MULTI_TOKEN_W_O, 32798592, 6537216},  // layer 57: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6537216, 4544, 32800640, 3648},  // layer 57: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6537216, 5120, 32800640, 4224},  // layer 57: all-reduce
   {MULTI_TOKEN_ROUTER, 14509264, 32800640, 32807808},  // layer 57: router
-  {MULTI_TOKEN_ROUTE, 4544, 55, 32807808, 14509488, 4544, 4800, 5056, 5696},  // layer 57: route
+  {MULTI_TOKEN_ROUTE, 5120, 55, 32807808, 14509488, 5120, 5376, 5632, 6272},  // layer 57: route
   {MULTI_TOKEN_S_GATE_S_UP, 14509264, 32800640, 32808064},  // layer 57: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14509264, 32800640, 5056, 32808320, 5696},  // layer 57: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 32808064, 4800},  // layer 57: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 32808320, 4800, 6594560},  // layer 57: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6594560, 3648, 32810368, 4544},  // layer 57: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14509264, 32800640, 5632, 32808320, 6272},  // layer 57: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 32808064, 5376},  // layer 57: s_down
+  {MULTI_TOKEN_E_DOWN, 32808320, 5376, 6594560, 6272},  // layer 57: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6594560, 4224, 32810368, 5120},  // layer 57: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14509496, 32810368, 32817536, 32818048, 32818112},  // layer 58: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14509736, 32818112, 32819648, 32829888},  // layer 58: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 32819648, 32821696},  // layer 58: W_UK
   // layer 58: attention
-  {MULTI_TOKEN_ATTENTION, 68419584, 32817536, 32818048, 32821696, 32829888, 1600, 2624, 14509720, 32830912, 33355200},
+  {MULTI_TOKEN_ATTENTION, 68419584, 32817536, 32818048, 32821696, 32829888, 2176, 3200, 14509720, 32830912, 33355200},
   {MULTI_TOKEN_RELAY, 32830912, 33355200, 33356224},  // layer 58: relay
   {MULTI_TOKEN_W_UV, 33356224, 33364416},  // layer 58: W_UV
   {MULTI_TOKEN_W_O, 33364416, 6651904},  // layer 58: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6651904, 4544, 33366464, 3648},  // layer 58: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6651904, 5120, 33366464, 4224},  // layer 58: all-reduce
   {MULTI_TOKEN_ROUTER, 14509784, 33366464, 33373632},  // layer 58: router
-  {MULTI_TOKEN_ROUTE, 4544, 56, 33373632, 14510008, 4544, 4800, 5056, 5696},  // layer 58: route
+  {MULTI_TOKEN_ROUTE, 5120, 56, 33373632, 14510008, 5120, 5376, 5632, 6272},  // layer 58: route
   {MULTI_TOKEN_S_GATE_S_UP, 14509784, 33366464, 33373888},  // layer 58: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14509784, 33366464, 5056, 33374144, 5696},  // layer 58: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 33373888, 4800},  // layer 58: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 33374144, 4800, 6709248},  // layer 58: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6709248, 3648, 33376192, 4544},  // layer 58: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14509784, 33366464, 5632, 33374144, 6272},  // layer 58: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 33373888, 5376},  // layer 58: s_down
+  {MULTI_TOKEN_E_DOWN, 33374144, 5376, 6709248, 6272},  // layer 58: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6709248, 4224, 33376192, 5120},  // layer 58: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14510016, 33376192, 33383360, 33383872, 33383936},  // layer 59: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14510256, 33383936, 33385472, 33395712},  // layer 59: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 33385472, 33387520},  // layer 59: W_UK
   // layer 59: attention
-  {MULTI_TOKEN_ATTENTION, 69599232, 33383360, 33383872, 33387520, 33395712, 1600, 2624, 14510240, 33396736, 33921024},
+  {MULTI_TOKEN_ATTENTION, 69599232, 33383360, 33383872, 33387520, 33395712, 2176, 3200, 14510240, 33396736, 33921024},
   {MULTI_TOKEN_RELAY, 33396736, 33921024, 33922048},  // layer 59: relay
   {MULTI_TOKEN_W_UV, 33922048, 33930240},  // layer 59: W_UV
   {MULTI_TOKEN_W_O, 33930240, 6766592},  // layer 59: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6766592, 4544, 33932288, 3648},  // layer 59: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6766592, 5120, 33932288, 4224},  // layer 59: all-reduce
   {MULTI_TOKEN_ROUTER, 14510304, 33932288, 33939456},  // layer 59: router
-  {MULTI_TOKEN_ROUTE, 4544, 57, 33939456, 14510528, 4544, 4800, 5056, 5696},  // layer 59: route
+  {MULTI_TOKEN_ROUTE, 5120, 57, 33939456, 14510528, 5120, 5376, 5632, 6272},  // layer 59: route
   {MULTI_TOKEN_S_GATE_S_UP, 14510304, 33932288, 33939712},  // layer 59: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14510304, 33932288, 5056, 33939968, 5696},  // layer 59: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 33939712, 4800},  // layer 59: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 33939968, 4800, 6823936},  // layer 59: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6823936, 3648, 33942016, 4544},  // layer 59: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14510304, 33932288, 5632, 33939968, 6272},  // layer 59: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 33939712, 5376},  // layer 59: s_down
+  {MULTI_TOKEN_E_DOWN, 33939968, 5376, 6823936, 6272},  // layer 59: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6823936, 4224, 33942016, 5120},  // layer 59: all-reduce
   {MULTI_TOKEN_W_DKV_W_KR_W_DQ_2, 14510536, 33942016, 33949184, 33949696, 33949760},  // layer 60: W_DKV, W_KR, W_DQ
   {MULTI_TOKEN_W_UQ_W_QR, 14510776, 33949760, 33951296, 33961536},  // layer 60: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 33951296, 33953344},  // layer 60: W_UK
   // layer 60: attention
-  {MULTI_TOKEN_ATTENTION, 70778880, 33949184, 33949696, 33953344, 33961536, 1600, 2624, 14510760, 33962560, 34486848},
+  {MULTI_TOKEN_ATTENTION, 70778880, 33949184, 33949696, 33953344, 33961536, 2176, 3200, 14510760, 33962560, 34486848},
   {MULTI_TOKEN_RELAY, 33962560, 34486848, 34487888},  // layer 60: relay
   {MULTI_TOKEN_W_UV, 34487888, 34496080},  // layer 60: W_UV
   {MULTI_TOKEN_W_O, 34496080, 6881296},  // layer 60: W_O
-  {MULTI_TOKEN_ALL_REDUCE_3, 6881296, 4544, 34498128, 3648},  // layer 60: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 6881296, 5120, 34498128, 4224},  // layer 60: all-reduce
   {MULTI_TOKEN_ROUTER, 14510824, 34498128, 34505296},  // layer 60: router
-  {MULTI_TOKEN_ROUTE, 4544, 58, 34505296, 14511048, 4544, 4800, 5056, 5696},  // layer 60: route
+  {MULTI_TOKEN_ROUTE, 5120, 58, 34505296, 14511048, 5120, 5376, 5632, 6272},  // layer 60: route
   {MULTI_TOKEN_S_GATE_S_UP, 14510824, 34498128, 34505552},  // layer 60: s_gate, s_up
-  {MULTI_TOKEN_E_GATE_E_UP, 14510824, 34498128, 5056, 34505808, 5696},  // layer 60: e_gate, e_up
-  {MULTI_TOKEN_S_DOWN, 34505552, 4800},  // layer 60: s_down
-  {MULTI_TOKEN_E_DOWN, 5696, 34505808, 4800, 6938640},  // layer 60: e_down
-  {MULTI_TOKEN_ALL_REDUCE_4, 6938640, 3648, 34507856, 4544},  // layer 60: all-reduce
+  {MULTI_TOKEN_E_GATE_E_UP, 14510824, 34498128, 5632, 34505808, 6272},  // layer 60: e_gate, e_up
+  {MULTI_TOKEN_S_DOWN, 34505552, 5376},  // layer 60: s_down
+  {MULTI_TOKEN_E_DOWN, 34505808, 5376, 6938640, 6272},  // layer 60: e_down
+  {MULTI_TOKEN_ALL_REDUCE_4, 6938640, 4224, 34507856, 5120},  // layer 60: all-reduce
   {MULTI_TOKEN_LM_HEAD, 14511056, 34507856, 0},  // lm_head
   {MULTI_TOKEN_CHOOSE, 34515008, 35568704, 6995968, 7032832, 0},  // choose
 };
@@ -7802,86 +8111,274 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b) { return multi_token_choose(b,
 
 }  // namespace kog
 
+// ---- templates/accept.h
+// What becomes of a sampled token. Every row is sampled as plain decoding would sample it, and a draft stays only if it
+// is that very token. So drafts change how many steps a text takes, and never the text.
+
+namespace kog {
+
+KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+
+KOG_DEVICE int drafts_wanted(const Launch& launch, const Sequence& s, u32 level) {
+  return max(min(int(launch.drafts >> 4 * level) & MOST_DRAFTS, s.end - s.known), 0);
+}
+
+// A running mean over some sixteen drafts. With none to judge it creeps up, so that the drafter is tried again.
+KOG_DEVICE int judged(int trust, bool had_drafts, bool guessed, bool right) {
+  if (!had_drafts) return min(trust + FULL_TRUST / 128, FULL_TRUST);
+  return guessed ? trust + (right * FULL_TRUST - trust) / 16 : trust;
+}
+
+// Every block writes the same word of the text, so each sees it whatever the others have done.
+KOG_DEVICE void extend_text(Block& b, const Token& row, int token, bool ends) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[row.sequence];
+  store_word(b.launch.texts + s.text + s.known, u32(token));
+  s.last = token, s.read = s.known++, s.drafts = 0;
+  if (ends) s.end = s.read;
+  if (delivers(b))
+    b.deliver(b.launch.tokens + current.delivered++,
+              token | row.sequence << SEQUENCE_SHIFT | (row.guess ? 0 : STARTS_STEP));
+}
+
+// For the row whose turn it is. False if its sequence's later rows are void. Only the first thread writes, and only
+// what no other reads before the next barrier.
+KOG_DEVICE bool accept(Block& b, int token) {
+  CurrentStep& current = b.current();
+  const Token& row = current.tokens[b.token];
+  Progress& s = current.sequences[row.sequence];
+  if (is_drafting(first_lane(current.program))) {
+    if (b.thread == 0) current.drafts[row.sequence * b.launch.most_drafts + s.drafts++] = token;
+    return true;
+  }
+  u32 ends = 0;
+  KOG_ROLLED for (u32 i = 0; first_lane(i < u32(s.eos_count)); i = opaque(i + 1)) {
+    ends |= token == b.launch.eos[s.first_eos + i];
+  }
+  const Token& next = current.tokens[b.token + (row.pos < row.horizon)];
+  const bool guessed = next.guess > row.guess, right = guessed && next.id == token;
+  if (b.thread == 0 && row.pos + 1 == s.known) {
+    extend_text(b, row, token, ends);
+    if (DRAFTER != NO_DRAFTER && b.launch.drafter == LEARNED) {
+      s.trust = judged(s.trust, guessed || row.guess, guessed, right);
+      s.wanted = drafts_wanted(b.launch, s, s.trust / ((FULL_TRUST + 1) / LEVELS));
+      s.drafter_read = min(s.drafter_read, s.read);
+    }
+  }
+  return first_lane(!guessed || (right && !ends));
+}
+
+}  // namespace kog
+
+// ---- templates/lookup.h
+// Drafts from a sequence's own text: what followed the latest of the longest earlier matches of its end.
+
+namespace kog {
+
+// A match is its length, and then the position at which it ends.
+constexpr u32 LENGTH_SHIFT = 24;
+
+// This thread's best, among its share of the positions.
+KOG_DEVICE u32 own_match(Block& b, u32* text, int newest, u32 last) {
+  u32 best = 0;
+  KOG_ROLLED for (int first = b.index * THREADS; first_lane(first < newest); first += BLOCKS * THREADS) {
+    const int at = first + b.thread;
+    if (load_word(text + min(at, newest)) != last || at >= newest) continue;
+    u32 length = 1, agrees = 1;
+    KOG_UNROLL for (int back = 1; back < LEVELS - 1; ++back) {
+      agrees &= (back <= at) & (load_word(text + max(at - back, 0)) == load_word(text + max(newest - back, 0)));
+      length += agrees;
+    }
+    best = max(best, length << LENGTH_SHIFT | at);
+  }
+  return best;
+}
+
+// The blocks share the search, and so it takes a hand-off. Each rank finds the same for itself.
+KOG_RARE void look_up(Block& b, u32 sequence) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[sequence];
+  const int newest = first_lane(s.known - 1);
+  if (first_lane(s.read <= s.first_sampled)) return;
+  u32* const text = b.launch.texts + s.text;
+  u32 best = b.all<Max>(own_match(b, text, newest, s.last));
+  b.token = sequence;
+  const Channel<u64> matches = wide_channel(b, MATCHES_AT);
+  if (b.thread == 0) publish_bits(b, matches + b.index, best);
+  poll<BLOCKS>(b, BLOCKS, matches, [&](u32, u32 bits) { best = max(best, bits); });
+  best = b.all<Max>(best);
+  // A match that runs into the text's end repeats. After a time-out it could be anywhere.
+  const u32 after = min(best % (1 << LENGTH_SHIFT) + 1, u32(newest)), period = newest + 1 - after;
+  const u32 drafts = drafts_wanted(b.launch, s, (best >> LENGTH_SHIFT) % LEVELS);
+  KOG_ROLLED for (u32 done = 0; done < MOST_DRAFTS; done += THREADS) {
+    if (const u32 i = done + b.thread; i < drafts)
+      current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
+  }
+  if (b.thread == 0) s.drafts = drafts;
+}
+
+}  // namespace kog
+
+// ---- templates/plan.h
+// Chooses the rows of each step. One thread of each block does it, between two barriers.
+//
+// A round is one step of the model, which takes every sequence's next token and its drafts, or else some of its prompt.
+// Before it come the learned drafter's steps: for what the model has read since the last of them, and then for drafts.
+
+namespace kog {
+
+// A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+KOG_DEVICE u32& stored_writes(const Launch& launch, u32 block, u32 token) {
+  return launch.channels[token * CHANNEL_WORDS + 2 * block];
+}
+
+// All of the block's threads call it, and a barrier must follow.
+KOG_DEVICE void begin_launch(const Launch& launch, CurrentStep& current, u32 block, u32 thread) {
+  KOG_ROLLED for (u32 i = thread; i < STEP_TOKENS; i += THREADS) {
+    current.writes[i] = stored_writes(launch, block, i);
+    if (i == 0) current.program = NO_PROGRAM, current.samples = current.ending = current.delivered = 0;
+    if (i == 0) current.number = ~0u;
+    if (i >= u32(launch.sequence_count)) continue;
+    Progress& s = current.sequences[i];
+    static_cast<Sequence&>(s) = launch.sequences[i];
+    s.drafter_read = s.reach[0] = s.reach[1] = s.read, s.wanted = s.drafts = 0;
+  }
+}
+
+// The drafter lags until drafts are wanted, or until it has a whole step's rows to read. A launch leaves it level.
+KOG_DEVICE int drafter_rows(const Progress& s, bool ending, int room) {
+  const int lag = s.read + (DRAFTER == MODEL_DRAFTER && s.wanted) - s.drafter_read;
+  if (s.drafts >= s.wanted) return ending || lag >= STEP_TOKENS ? min(max(lag, 0), room) : 0;
+  if (DRAFTER == BLOCK_DRAFTER) return lag + 1 + s.wanted <= room ? lag + 1 + s.wanted : min(lag, room);
+  return min(max(lag, 1), room);
+}
+
+// A prompt's last token does not go with the rest, since a step that samples runs the head for all of its rows.
+KOG_DEVICE int model_rows(const Progress& s, int room) {
+  return min(min(s.read < s.first_sampled ? s.first_sampled : s.known + s.drafts, s.end) - s.read, room);
+}
+
+KOG_DEVICE void add_rows(const Launch& launch, CurrentStep& current, int sequence, bool drafting, int rows) {
+  Progress& s = current.sequences[sequence];
+  const int first = drafting ? s.drafter_read : s.read, block = drafting && DRAFTER == BLOCK_DRAFTER;
+  KOG_ROLLED for (int pos = first; pos < first + rows; ++pos) {
+    const int place = pos + (drafting && DRAFTER == HEAD_DRAFTER), beyond = place - (s.known - 1);
+    int id = s.last, output = pos - s.first_sampled;
+    if (beyond < 0) id = load_word(launch.texts + s.text + place);
+    if (beyond > 0 && !block) id = current.drafts[sequence * launch.most_drafts + beyond - 1];
+    if (drafting)
+      output = s.wanted && beyond >= block ? (s.read - s.first_sampled - 1) * launch.most_drafts + beyond - block : -1;
+    current.samples |= output >= 0;
+    current.tokens[current.count++] = {s.state,         pos, id, sequence, max(output, -1), max(beyond + block, 0),
+                                       first + rows - 1};
+  }
+  // The rows of a drafter that takes carries are all made again, from the model's own.
+  if (!drafting && DRAFTER >= HEAD_DRAFTER) s.drafter_read = min(s.drafter_read, first);
+  if (rows > 0) (drafting ? s.drafter_read : s.read) = s.reach[drafting] = first + rows;
+}
+
+KOG_DEVICE void plan_step(const Launch& launch, CurrentStep& current) {
+  const u32 program = current.program, samples = current.samples, sequences = launch.sequence_count;
+  const bool was_model = !is_drafting(program);
+  current.count = current.samples = 0, ++current.number;
+  KOG_ROLLED for (u32 i = 0; i < sequences && was_model; ++i) {
+    current.ending |= current.sequences[i].read >= current.sequences[i].end;
+  }
+  bool drafting = DRAFTER != NO_DRAFTER && launch.drafter == LEARNED;
+  for (;; drafting = false) {
+    KOG_ROLLED for (u32 i = 0; i < sequences && (drafting || !current.ending); ++i) {
+      Progress& s = current.sequences[i];
+      if (drafting && current.ending) s.wanted = 0;
+      const int room = launch.width - current.count, promised = (sequences - 1 - i) * (1 + launch.most_drafts);
+      add_rows(launch, current, i, drafting,
+               drafting ? drafter_rows(s, current.ending, room) : model_rows(s, room - promised));
+    }
+    if (current.count || !drafting) break;
+  }
+  current.program = current.count ? DRAFTING * drafting + MULTI_TOKEN * (current.count > 1) : NO_PROGRAM;
+  current.goes_on = current.program == program && current.samples == samples;
+  constexpr u32 COUNTS = (TAG_BITS | TAG_BITS << SAMPLED_SHIFT) * (1 | 1 << DRAFTER_SHIFT);
+  const u32 written = (1 + (current.samples << SAMPLED_SHIFT)) << DRAFTER_SHIFT * drafting;
+  KOG_ROLLED for (u32 i = 0; i < current.count; ++i) current.writes[i] = (current.writes[i] + written) & COUNTS;
+}
+
+}  // namespace kog
+
 // ---- templates/token_loop.h
 // Every block of every rank runs this loop, in step with the others. Whatever lives through it takes a register from
 // every phase, so nothing is worked out ahead of its use.
 
 namespace kog {
 
-KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
-KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
-KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+// All but the last. Unlike a lambda's, these calls are sure to be inlined.
+struct RunPhases {
+  Block& b;
+  template <class Program>
+  KOG_DEVICE void operator()(Program) const {
+    b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+    for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+    b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
+    b.end_stream(stream_of(b.index, Program::DRAFTS));
+  }
+};
 
-// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
-KOG_DEVICE void take_slots(Block& b) {
+// The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
+KOG_DEVICE bool sample_tokens(Block& b) {
   CurrentStep& current = b.current();
-  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
-  const int count = min(current.range.slots - taken, most);
-  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
-    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
-    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
+  u32 refuted = SEQUENCES;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < (STEP_TOKENS > 1 ? current.count : 1)); token = opaque(token + 1)) {
+    const Token& row = current.tokens[token];
+    if (first_lane(token > 0 && (row.output < 0 || u32(row.sequence) == refuted))) continue;
+    b.token = token, b.afresh();
+    const Logits logits = with_program(first_lane(current.program), [&](auto each) { return logits_of(each, b); });
+    const Choice choice = Sampler{logits, b}.sample();
+    if (choice.failed) return false;
+    if (b.thread == 0 && choice.stop && !is_drafting(current.program)) current.ending = 1;
+    if (first_lane(row.output >= 0) && !accept(b, choice.token)) refuted = opaque(row.sequence);
   }
-  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
-  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
-    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
-    const u32 samples = current.range.samples != 0;
-    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  return true;
+}
+
+// Once the model has sampled, in a launch with drafts.
+KOG_DEVICE void settle_drafts(Block& b) {
+  KOG_ROLLED for (u32 sequence = 0; first_lane(sequence < u32(b.launch.sequence_count));
+                  sequence = opaque(sequence + 1)) {
+    b.afresh();
+    if constexpr (WINDOWS > 0) restore_windows(b, first_lane(sequence));
+    if (b.launch.drafter == LOOKUP) look_up(b, first_lane(sequence));
   }
-  if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 }
 
-// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
-KOG_DEVICE void report_slots(Block& b) {
-  if (!delivers(b)) return;
-  const StepRange& range = b.current().range;
-  const int taken = (b.step - range.first_step) * tokens_of(range);
-  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
-}
-
-// All but the last.
-template <class Program>
-KOG_DEVICE void run_phases(Block& b) {
-  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
-  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index));
-}
-
-// The last phase of either program. False if the kernel is to stop.
-KOG_DEVICE bool sample_tokens(Block& b) {
-  CurrentStep& current = b.current();
-  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
-  u32 ends = 0;
-  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
-    b.token = token, b.afresh();
-    TokenSlot& slot = current.tokens[token].slot;
-    const int output = slot.output;
-    const Choice choice =
-        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
-    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
-    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
-    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
-    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
-  }
-  return !first_lane(ends);
-}
-
-// Runs the block's current range of steps. False if the kernel is to stop.
+// Runs the step that is planned, and those after it that go on with its program. False after a fault.
 KOG_DEVICE bool run_steps(Block& b) {
-  const StepRange& range = b.current().range;
-  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
-    b.begin_step(step);
-    take_slots(b);
-    if (is_multi_token(range))
-      run_phases<MultiToken>(b);
-    else
-      run_phases<Decode>(b);
-    const bool goes_on = sample_tokens(b);
-    report_slots(b);
-    if (!goes_on) return false;
+  CurrentStep& current = b.current();
+  for (bool goes_on = true; goes_on; goes_on = first_lane(current.goes_on)) {
+    b.begin_step(first_lane(current.number));
+    if (WINDOWS > 0 && b.launch.drafter && first_lane(current.program && current.samples)) save_windows(b);
+    with_program(first_lane(current.program), RunPhases{b});
+    if (!sample_tokens(b)) return false;
+    const bool drafts =
+        STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));
+    b.sync();
+    if (drafts) settle_drafts(b);
+    if (b.thread == 0) plan_step(b.launch, current);
+    b.sync();
   }
   return true;
+}
+
+// One thread of each block calls it.
+KOG_DEVICE void end_launch(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 i = 0; i < STEP_TOKENS; ++i) stored_writes(b.launch, b.index, i) = current.writes[i];
+  if (!delivers(b)) return;
+  Outcome& outcome = *(Outcome*)b.launch.stop;
+  static_assert(sizeof outcome.read == 4 * SEQUENCES, "an outcome has room for every sequence");
+  b.deliver(&outcome.steps, current.number);
+  KOG_ROLLED for (int i = 0; i < b.launch.sequence_count; ++i) {
+    b.deliver(outcome.read + i, current.sequences[i].read), b.deliver(outcome.trust + i, current.sequences[i].trust);
+  }
 }
 
 }  // namespace kog
@@ -7897,48 +8394,52 @@ KOG_DEVICE u32 block_number() {
   return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
 }
 
-KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void produce_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
-  const StepRange& range = reserved.current.range;
-  const i64 segments = stream_of(first_lane(block)).segments[is_multi_token(range)];
-  const StreamCursor cursor(reread(launch).streams, segments, shared, &reserved.signalled, first_lane(range.first_step),
-                            first_lane(range.samples));
+  const u32 program = first_lane(reserved.program);
+  const i64 segments = stream_of(first_lane(block), is_drafting(program)).segments[is_multi_token(program)];
+  const StreamCursor cursor(is_drafting(program) ? reread(launch).draft_streams : reread(launch).streams, segments,
+                            shared, &reserved.signalled, first_lane(reserved.first_step), first_lane(reserved.samples));
   produce(reserved.ring, shared + ring_start, ring_bytes, cursor);
 }
 
-KOG_DEVICE void consume_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Block b(launch, shared, first_lane(block), ring_start, ring_bytes);
-  const bool goes_on = run_steps(b);
+  const bool is_whole = run_steps(b);
+  b.afresh();
   if (b.thread != 0) return;
   Reserved& reserved = b.reserved();
-  reserved.halted = !goes_on || reserved.ranges_begun == reread(launch).range_count;
   store_flag(&reserved.ring.finished, 1);
+  if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
+  end_launch(b);
   const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
   if (!load_flag(&fault.step)) return;
-  Fault* report = reread(launch).faults + b.index;
+  Fault* report = b.launch.faults + b.index;
   store_host(&report->phase, load_flag(&fault.phase));
   store_host(&report->word, load_flag(&fault.word));
   store_host(&report->step, load_flag(&fault.step));
 }
 
-// Programs divide shared memory differently, so each range of steps starts its own ring, and drains it.
+// Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
 template <bool PRODUCER>
-KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
+KOG_DEVICE void run_programs(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
     // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
     if (!PRODUCER && opaque(thread_index()) == 0) {
-      if (reserved.ranges_begun) reserved.ring.retire();
-      reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+      CurrentStep& current = reserved.current;
+      current.program == NO_PROGRAM ? plan_step(reread(launch), current) : reserved.ring.retire();
+      reserved.ring.initialise();
+      reserved.program = current.program, reserved.samples = current.samples, reserved.first_step = current.number;
     }
     sync_block();
-    const bool multi_token = is_multi_token(reserved.current.range);
-    const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
-    const u32 ring_bytes = multi_token ? MultiToken::RING_BYTES : Decode::RING_BYTES;
+    const u32 program = first_lane(reserved.program);
+    const u32 ring_start = with_program(program, [](auto each) { return u32(each.LOCAL_BYTES); });
+    const u32 ring_bytes = with_program(program, [](auto each) { return u32(each.RING_BYTES); });
     if constexpr (PRODUCER)
-      produce_range(launch, shared, block, ring_start, ring_bytes);
+      produce_run(launch, shared, block, ring_start, ring_bytes);
     else
-      consume_range(launch, shared, block, ring_start, ring_bytes);
+      consume_run(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
   }
@@ -7951,13 +8452,15 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   char* shared = shared_memory<SHARED_BYTES>();
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) {
-    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
+    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
+  if (thread_index() < THREADS) begin_launch(launch, reserved.current, block, thread_index());
+  sync_block();
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
-    run_ranges<true>(launch, shared, block);
+    run_programs<true>(launch, shared, block);
   else
-    run_ranges<false>(launch, shared, block);
+    run_programs<false>(launch, shared, block);
 }

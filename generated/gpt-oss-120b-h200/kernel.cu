@@ -3,75 +3,79 @@
 // One persistent kernel for h200: 8 ranks of 132 blocks, 345 phases of 17 kinds, 308 hand-offs a token.
 //
 //   line  contents
-//     76  targets/nvidia/base.h
-//    363  templates/abi.h
-//    467  config.h
-//    522  templates/scalar.h
-//    609  templates/gpu/stream.h
-//    698  templates/gpu/scopes.h
-//    738  templates/gpu/watchdog.h
-//    773  targets/nvidia/ring.h
-//    899  templates/step.h
-//    920  templates/gpu/block.h
-//   1097  templates/gpu/loops.h
-//   1181  templates/handoff.h
-//   1352  templates/layout.h
-//   1389  templates/gpu/operand.h
-//   1556  targets/nvidia/tile.h
-//   1630  targets/nvidia/attention_tile.h
-//   1654  templates/cache.h
-//   1701  templates/gpu/attention.h
-//   1980  templates/task.h
-//   2001  templates/tokens.h
-//   2036  templates/dispatch.h
-//   2118  templates/gpu/lanes.h
-//   2153  templates/gpu/matmul.h
-//   2353  templates/phases.h
-//   2390  templates/gpu/receive.h
-//   2444  templates/sample.h
-//   2715  templates/model.h
-//   2731  templates/gpu/quantised.h
-//   2793  targets/nvidia/quantised_tile.h
-//   2888  templates/formats/mxfp4.h
-//   2916  the model's tables
-//   3352  decoding: decode_position
-//   3374  decoding: decode_wk_wv_wq, in layer 0
-//   3451  decoding: decode_attention, in 18 layers from 0 to 34
-//   3500  decoding: decode_wo, in 18 layers from 0 to 34
-//   3544  decoding: decode_all_reduce, in layer 0
-//   3581  decoding: decode_router, in 36 layers from 0 to 35
-//   3620  decoding: decode_route, in 36 layers from 0 to 35
-//   3653  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   3726  decoding: decode_down, in 36 layers from 0 to 35
-//   3755  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   3799  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   3868  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   3917  decoding: decode_relay, in 18 layers from 1 to 35
-//   3953  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   3979  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4010  decoding: decode_lm_head
-//   4041  decoding: decode_choose
-//   4050  decoding: the order of the phases
-//   4430  a step of up to 8 tokens: multi_token_position
-//   4456  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4541  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4595  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4647  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   4689  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   4736  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   4776  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   4859  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   4893  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   4941  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5018  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5072  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5113  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5146  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5182  a step of up to 8 tokens: multi_token_lm_head
-//   5222  a step of up to 8 tokens: multi_token_choose
-//   5235  a step of up to 8 tokens: the order of the phases
-//   5621  templates/token_loop.h
-//   5705  templates/gpu/entry.h
+//     80  targets/nvidia/base.h
+//    373  templates/abi.h
+//    496  config.h
+//    560  templates/scalar.h
+//    647  templates/gpu/stream.h
+//    736  templates/gpu/scopes.h
+//    776  templates/gpu/watchdog.h
+//    811  targets/nvidia/ring.h
+//    937  templates/step.h
+//    989  templates/gpu/block.h
+//   1181  templates/gpu/loops.h
+//   1266  templates/handoff.h
+//   1437  templates/layout.h
+//   1474  templates/gpu/operand.h
+//   1685  targets/nvidia/tile.h
+//   1761  targets/nvidia/attention_tile.h
+//   1785  templates/cache.h
+//   1834  templates/gpu/attention.h
+//   2128  templates/tokens.h
+//   2172  templates/task.h
+//   2193  templates/dispatch.h
+//   2287  templates/gpu/lanes.h
+//   2322  templates/gpu/matmul.h
+//   2586  templates/phases.h
+//   2625  templates/gpu/receive.h
+//   2679  templates/sample.h
+//   2965  templates/windows.h
+//   3034  templates/model.h
+//   3054  templates/gpu/quantised.h
+//   3115  targets/nvidia/quantised_tile.h
+//   3219  templates/formats/mxfp4.h
+//   3247  the model's tables
+//   3697  decoding: decode_position
+//   3719  decoding: decode_wk_wv_wq, in layer 0
+//   3796  decoding: decode_attention, in 18 layers from 0 to 34
+//   3845  decoding: decode_wo, in 18 layers from 0 to 34
+//   3889  decoding: decode_all_reduce, in layer 0
+//   3926  decoding: decode_router, in 36 layers from 0 to 35
+//   3965  decoding: decode_route, in 36 layers from 0 to 35
+//   3998  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4071  decoding: decode_down, in 36 layers from 0 to 35
+//   4100  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4144  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4213  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4262  decoding: decode_relay, in 18 layers from 1 to 35
+//   4298  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4324  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4355  decoding: decode_lm_head
+//   4386  decoding: decode_choose
+//   4395  decoding: the order of the phases
+//   4775  a step of up to 8 tokens: multi_token_position
+//   4803  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4890  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4944  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4998  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5042  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5091  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5132  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5217  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5255  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5305  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5385  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5439  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5480  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5515  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5553  a step of up to 8 tokens: multi_token_lm_head
+//   5593  a step of up to 8 tokens: multi_token_choose
+//   5606  a step of up to 8 tokens: the order of the phases
+//   5992  templates/accept.h
+//   6051  templates/lookup.h
+//   6100  templates/plan.h
+//   6185  templates/token_loop.h
+//   6264  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -127,6 +131,12 @@ KOG_DEVICE u32 opaque(u32 value) {
   return value;
 }
 KOG_DEVICE u32 opaque_uniform(u32 value) { return opaque(value); }
+// Whatever a register holds, at no cost.
+KOG_DEVICE u32 any_bits() {
+  u32 value;
+  asm volatile("" : "=r"(value));
+  return value;
+}
 // The kernel's argument. Instructions read it straight from the constant bank, so it takes no registers.
 template <class T>
 KOG_DEVICE const T& reread(const T& argument) {
@@ -379,53 +389,72 @@ struct Packet {
   Bits bits;
 };
 
-constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16, DRAFTER_SHIFT = 8;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 
+// A word of Launch::tokens is a token, its sequence, and whether it is that sequence's first from its step.
+constexpr u32 NO_TOKEN = 0xffffffff, SEQUENCE_SHIFT = 24, STARTS_STEP = 0x10000000;
+
 constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
+constexpr int SEQUENCES = 8, MOST_DRAFTS = 15;
+// The kinds of learned drafter, of which a kernel has at most one.
+//   A MODEL reads the same tokens as the model, and drafts one in each step.
+//   A HEAD does too, but its row at a position takes the model's carry from there, and the next position's token.
+//   A BLOCK drafter takes each position's carry, and then drafts in one step, from rows that see one another.
+constexpr int NO_DRAFTER = 0, MODEL_DRAFTER = 1, HEAD_DRAFTER = 2, BLOCK_DRAFTER = 3;
+// Where a launch's drafts come from.
+constexpr u32 NO_DRAFTS = 0, LOOKUP = 1, LEARNED = 2;
+// A draft's *level* is the length of a lookup's match, or else the leading bits of the sequence's `trust`.
+constexpr int LEVELS = 16, FULL_TRUST = 0xffff;
+
+// The model reads a sequence's text up to `end`. From `first_sampled` on each position has logits, and a token that is
+// sampled at the end of the text is added to it.
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
   u64 seed;
   float temperature, top_p;
-  int top_k, unused;
+  int top_k;
+  int text, known, last;  // where its tokens are in Launch::texts, how many there are, and the last of them
+  int read;               // the positions that its state holds
+  int first_sampled, end;
+  int first_eos, eos_count;  // of Launch::eos. Sampling one of these is its end too
+  int trust;                 // how often the learned drafter has been right of late
 };
 
-// One token of a step. A sequence's slots must be in the order of their positions.
-struct TokenSlot {
-  int sequence, pos, token;
-  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+// What a launch leaves for the host, in the words from Launch::stop on.
+struct Outcome {
+  u32 stop, steps;
+  u32 read[8], trust[8];
 };
 
-// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
-// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
-struct StepRange {
-  int program;
-  int first_step, steps;  // counted over the launch
-  int first_slot, slots;
-  int samples;  // 0 if the steps only feed the state, and so end early
-};
-
-struct Launch {         // one rank's
+// One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+struct Launch {
   const char* streams;  // every block's packed matrices
-  const char* tables;   // vectors and look-up tables
+  const char* draft_streams;
+  const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
   u32* channels;
-  const StepRange* ranges;  // at least one
-  const TokenSlot* slots;
   const Sequence* sequences;
-  const int* eos;  // the launch ends with a step that samples one of these
-  float* logits;   // [output][RANK_VOCAB], or null
-  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
-  Fault* faults;   // host memory, one for each block
-  int range_count, eos_count;
+  u32* texts;
+  const int* eos;
+  float* logits;        // [position from the first sampled][RANK_VOCAB], or null
+  float* draft_logits;  // [position from the second sampled][most_drafts][DRAFT_RANK_VOCAB], or null
+  u32* tokens;          // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;            // host memory
+  Fault* faults;        // host memory, one for each block
+  u64 drafts;           // four bits for each level: how many drafts are worth making
+  int sequence_count;
+  int width;        // the most rows in a step
+  int most_drafts;  // of each sequence. A step has room for all of theirs
+  u32 drafter;
+  u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
-  int rank;
+  int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
 
@@ -487,7 +516,7 @@ constexpr int ATTENTION_PREFETCH_BYTES = 163840;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 256;
 constexpr int OPERAND_SKEW = 32;
-constexpr int RESERVED_BYTES = 1600;
+constexpr int RESERVED_BYTES = 2176;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
@@ -497,25 +526,34 @@ constexpr int SHARED_BYTES = 228352;
 constexpr int RING_BYTES = 196608;
 constexpr int LEAST_RING_BYTES = 114688;
 constexpr int STEP_TOKENS = 8;
-constexpr int CHANNEL_WORDS = 1670432;
+constexpr int CHANNEL_WORDS = 1670720;
 constexpr int PEER_BUFFER_WORDS = 1695808;
 constexpr int ROUTES = 36;
 constexpr int SPILLED_LOGITS = 0;
 constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
+constexpr int VERSIONS = 8;
+constexpr int WINDOWS = 18;
+constexpr int MATCHES_AT = 1670432;
+constexpr int DRAFTER = 0;
+constexpr int DRAFT_VOCAB = 201088;
+constexpr int DRAFT_RANK_VOCAB = 25136;
+constexpr int DRAFT_OFFSETS_AT = -1;
 
 struct Decode {
-  static constexpr int TOKENS = 1;
+  static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 345, PROMPT_PHASES = 335;
-  static constexpr int LOCAL_BYTES = 25344, RING_BYTES = 196608;
+  static constexpr int LOCAL_BYTES = 25856, RING_BYTES = 196608;
 };
 
 struct MultiToken {
-  static constexpr int TOKENS = 8;
+  static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 345, PHASES = 345, PROMPT_PHASES = 335;
   static constexpr int LOCAL_BYTES = 113664, RING_BYTES = 114688;
 };
+using DraftDecode = Decode;
+using DraftMultiToken = Decode;
 
 }  // namespace kog
 
@@ -897,23 +935,54 @@ struct ConsumerBarrier {
 }  // namespace kog
 
 // ---- templates/step.h
-// Each block's own copy of what the current step is to do.
+// Each block's own copy of where the sequences stand, and of what the current step is to do. Every block of every rank
+// works out the same, from the tokens that the grid barrier gives them all.
 
 namespace kog {
 
+// A program's number has these bits.
+constexpr u32 MULTI_TOKEN = 1, DRAFTING = 2, NO_PROGRAM = 4;
+
+// One row of a step. A sequence's rows lie together, in the order of their positions.
 struct alignas(16) Token {
-  Sequence sequence;
-  TokenSlot slot;
+  i64 state;
+  int pos, id;
+  int sequence;
+  int output;   // its row of the logits, or -1 if it does not sample
+  int guess;    // 0 for a row that is sure to stay. The others are counted from 1
+  int horizon;  // the last position among the rows that were added with it
+};
+
+struct Progress : Sequence {
+  int drafter_read;
+  int reach[2];        // how far the model's last rows went, and the drafter's, before any were taken back
+  int wanted, drafts;  // for its next step, and how many of those it has
 };
 
 struct CurrentStep {
-  StepRange range;
-  u32 count;  // of its tokens
+  u32 program, samples, count;  // of its rows
+  u32 goes_on;                  // with the program of the step before, which also samples or not as this one does
+  u32 number, ending, delivered;
   Token tokens[STEP_TOKENS];
-  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
-  // for the channels that only a step that samples writes.
+  // For each row's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes; and from DRAFTER_SHIFT past each of those, the drafter's.
   u32 writes[STEP_TOKENS];
+  int drafts[STEP_TOKENS];  // [sequence][Launch::most_drafts]
+  Progress sequences[SEQUENCES < STEP_TOKENS ? SEQUENCES : STEP_TOKENS];
 };
+
+constexpr KOG_DEVICE bool is_drafting(u32 program) { return DRAFTER != NO_DRAFTER && program & DRAFTING; }
+constexpr KOG_DEVICE bool is_multi_token(u32 program) { return STEP_TOKENS > 1 && program & MULTI_TOKEN; }
+
+// Calls `use` with the type of a program.
+template <class Use>
+KOG_DEVICE auto with_program(u32 program, Use use) {
+  if constexpr (DRAFTER != NO_DRAFTER)
+    if (is_drafting(program)) return is_multi_token(program) ? use(DraftMultiToken()) : use(DraftDecode());
+  if constexpr (STEP_TOKENS > 1)
+    if (is_multi_token(program)) return use(MultiToken());
+  return use(Decode());
+}
 
 }  // namespace kog
 
@@ -929,8 +998,8 @@ struct Reserved {
   CurrentStep current;
   u32 stop, signalled;
   Fault rejection, fault;
-  u32 ranges_begun, halted;
-  Quad zeros[25];  // the operand of lanes that must add nothing
+  u32 program, samples, first_step, halted;  // for the producers, which may read these at any time in a run
+  Quad zeros[25];                            // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
@@ -988,6 +1057,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr int SIZE = THREADS;
   static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
@@ -1040,9 +1110,10 @@ struct Block : Watchdog {
     value = across_lanes<Op, WARP_LANES>(value);
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
+    value = by_warp[thread % CONSUMER_WARPS];
+    if constexpr (sizeof(T) == 8) return across_lanes<Op, WARP_LANES>(value);  // only maxima are so wide
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
-                 [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(value), [](u32 bits) { return first_lane(bits); });
   }
 
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.
@@ -1081,14 +1152,27 @@ struct Block : Watchdog {
     if (!load_flag(&first.step))
       store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const {
-    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
-  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return load_flag(&reserved().stop); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   template <class Channel>
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
     const u32 word = launch.number_of(awaited.word);
     return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+// Some of a block's warps, which take one token's turn as if they were all of it. Only a lone warp can `sync`.
+template <int SIZE_>
+struct Team : Block {
+  static constexpr int SIZE = SIZE_;
+
+  KOG_DEVICE explicit Team(const Block& whole) : Block(whole) {}
+  KOG_DEVICE u32 begin_token(u32 token_) { return Block::begin_token(token_), thread %= SIZE, token; }
+  KOG_DEVICE u32 warp() const { return SIZE > WARP_LANES ? Block::warp() : 0; }
+  KOG_DEVICE void sync() {
+    static_assert(SIZE == WARP_LANES, "the scheduler gave barriers to too large a team");
+    sync_warp();
   }
 };
 
@@ -1100,9 +1184,9 @@ struct Block : Watchdog {
 namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
+template <int INNER, class B, class Body>
+KOG_DEVICE void each(B& b, u32 count, Body body) {
+  for (u32 flat = b.thread; flat < count; flat += B::SIZE) body(flat / INNER, flat % INNER);
 }
 
 template <class Op, class Term>
@@ -1113,9 +1197,9 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 }
 
 // As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
+constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS) {
   int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
+  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
 }
 
@@ -1152,10 +1236,11 @@ KOG_DEVICE void combine(Block& b, float* results, Share share, Mass mass, Other 
 
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
 // round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
-  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
+template <int RESULTS, int COUNT, int K, class B, class Term>
+KOG_DEVICE void find_top_k(B& b, int* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT, B::SIZE), EACH = (COUNT + LANES - 1) / LANES,
+                HELD = EACH <= 16 ? EACH : 0;
+  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += B::SIZE / LANES) {
     const u32 i = first + b.lane() / LANES;
     const auto column = [&](u32 e) { return min(b.thread % LANES + e * LANES, COUNT - 1u); };
     const auto key = [&](u32 e) { return key_of(term(min(i, RESULTS - 1u), column(e))); };
@@ -1297,17 +1382,17 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
-template <int MOST, class Word, class At, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+template <int MOST, class B, class Word, class At, class Use>
+KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
   constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
+  constexpr int EACH = (MOST + B::SIZE - 1) / B::SIZE, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * B::SIZE + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
     polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
+      if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
   }
 }
@@ -1481,14 +1566,23 @@ struct Operand {
   template <class Value>
   KOG_DEVICE void evaluate(Values& values, Value value) const {
     KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
-      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+      // So compilers see that a clamped pair is aligned too, and load it at once.
+      const u32 own = is_inside(turn) || WIDTH == 1 ? column(turn) : opaque(column(turn) / WIDTH) % (1 << 24) * WIDTH;
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(own | i);
     }
   }
-  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
-    auto polls = start_polls<TURNS, WIDTH>(
-        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+  KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
+    return start_polls<TURNS, WIDTH>(
+        from + column(0), [this](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); },
+        starts);
+  }
+  template <class Polls>
+  KOG_DEVICE void await(Block& b, Values& values, Polls polls) const {
     polls.await(b);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+  KOG_DEVICE void put_all(const Values& x) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
   }
 
   // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
@@ -1518,8 +1612,7 @@ struct Operand {
   }
   KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
     Values x;
-    await(b, x, from);
-    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+    await(b, x, polls_of(from, true)), put_all(x);
   }
   // The same times gain(i), with the sum of the squares.
   template <class Value, class Gain>
@@ -1530,7 +1623,43 @@ struct Operand {
   template <class Gain>
   KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
     Values x, gains;
-    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+    evaluate(gains, gain), await(b, x, polls_of(from, true)), put_normed(b, x, gains);
+  }
+};
+
+// The polls for a member's panel, which are in flight while the member before it is put in place, or multiplied.
+template <class L>
+struct Arriving {
+  using Panel = Operand<L>;
+  Channel<u32> from = {};
+  u32 words[Panel::TURNS][Panel::WIDTH] = {};
+  typename Panel::Values gains = {};
+
+  // It stands in for the operand in a turn that only receives it.
+  struct Start {
+    Arriving& own;
+    const Panel& panel;
+    bool is_first;  // for these columns, so the gains are not at hand
+
+    KOG_DEVICE void receive(Block&, Channel<u32> from) const {
+      const auto polls = panel.polls_of(own.from = from, true);
+      unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(own.words, i) = at(polls.got, i); });
+    }
+    template <class Gain>
+    KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+      if (is_first) panel.evaluate(own.gains, gain);
+      receive(b, from);
+    }
+  };
+
+  template <class Words>
+  static KOG_DEVICE auto& at(Words& words, int i) {
+    return words[i / Panel::WIDTH][i % Panel::WIDTH];
+  }
+  KOG_DEVICE void await(Block& b, const Panel& panel, typename Panel::Values& values) const {
+    auto polls = panel.polls_of(from, false);
+    unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(polls.got, i) = at(words, i); });
+    panel.await(b, values, polls);
   }
 };
 
@@ -1586,6 +1715,8 @@ struct Tile {
   u32 members, own[HALVES], stride;
 
   KOG_DEVICE Tile(u32 rows, u32 members_, u32 lane) : members(members_), stride(32 * rows) {
+    // This changes no value. But where ptxas knows a short tile's stride to be uniform, it copies it for each address.
+    if constexpr (HALVES == 1) stride = 32 * min(rows, opaque(lane) | 32);
     KOG_UNROLL for (int h = 0; h < HALVES; ++h) own[h] = (lane / 16 * rows + min(16 * h + lane % 16, rows - 1)) * 16;
   }
 
@@ -1658,10 +1789,10 @@ namespace kog {
 
 // Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
 // The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
+                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1674,9 +1805,11 @@ struct Cache {
   int rows;          // live in this task's chunks
   int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
 
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos) : Cache(cache, item, pos, pos) {}
+  // It sees the rows up to `last_pos`.
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos, u32 last_pos)
       : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
+    const u32 added = (last_pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
     live = added < WINDOW ? added : WINDOW;
     const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
     rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
@@ -1770,6 +1903,21 @@ KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
   u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
   in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
                                                           [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key), append_value(b, cache, value);
+}
+
+// The ith piece of this step's row: of its key, and then of its value.
+using RowPiece = Quad;
+template <class C>
+KOG_DEVICE RowPiece* new_piece(const C& cache, u32 i) {
+  const u32 row = cache.new_row, within = row % ATTENTION_CHUNK;
+  const u32 at =
+      8 * i < C::KEY_PADDED ? within * C::KEY_PADDED : (ATTENTION_CHUNK - 1) * C::KEY_PADDED + within * C::VALUE_PADDED;
+  return (RowPiece*)(cache.keys(row) + at) + i;
 }
 
 // So many neighbouring channels of a row.
@@ -1965,7 +2113,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
       put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
     });
   }
-  append_key(b, cache, key), append_value(b, cache, value);
+  append(b, cache, key, value);
   b.sync();
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
@@ -1974,6 +2122,50 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
     }
   }
 }
+
+}  // namespace kog
+
+// ---- templates/tokens.h
+// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
+// phase's small maths. A *group* takes a task's matmul together, and its *members* are those tokens. A *run* of
+// members, of at most RUN, shares one pass over the matrices.
+
+namespace kog {
+
+// Of the token whose turn it is. All of a warp's lanes call these together.
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].pos); }
+KOG_DEVICE int horizon(Block& b) { return first_lane(b.current().tokens[b.token].horizon); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].id); }
+KOG_DEVICE char* state_at(Block& b, u64 offset) {
+  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
+}
+KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
+
+// Where a matmul's operands come from. With a channel, all that a member's turn does is to name that, and gains that
+// are the same for all. A TOKEN_CHANNEL's slice is also the same for every task.
+enum class Source { ANY, CHANNEL, TOKEN_CHANNEL };
+
+// The group of all the step's tokens, or with 1, of the one whose turn it is.
+template <int TOKENS>
+struct Tokens {
+  static constexpr int MOST = TOKENS, RUN = TOKENS;
+  u32 count;
+
+  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  KOG_DEVICE u32 run_from(u32) const { return count; }
+};
+
+// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
+template <int TOKENS, int SLOTS>
+struct RoutedTokens : Tokens<TOKENS> {
+  static constexpr int RUN = 1;
+  const int* experts;
+
+  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
+  KOG_DEVICE u32 run_from(u32) const { return 1; }
+  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
 
 }  // namespace kog
 
@@ -1998,114 +2190,91 @@ struct alignas(16) Task {
 
 }  // namespace kog
 
-// ---- templates/tokens.h
-// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
-// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
-
-namespace kog {
-
-// Of the token whose turn it is. All of a warp's lanes call these together.
-KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
-KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
-KOG_DEVICE char* state_of(Block& b) {
-  const u64 offset = b.current().tokens[b.token].sequence.state;
-  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
-}
-
-// The group of all the step's tokens, or with 1, of the one whose turn it is.
-template <int TOKENS>
-struct Tokens {
-  static constexpr int MOST = TOKENS;
-  u32 count;
-
-  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
-  KOG_DEVICE u32 token(u32 member) const { return member; }
-};
-
-// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
-template <int TOKENS, int SLOTS>
-struct RoutedTokens : Tokens<TOKENS> {
-  const int* experts;
-
-  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
-  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
-};
-
-}  // namespace kog
-
 // ---- templates/dispatch.h
 // Groups a step's tokens by the experts that they picked, so that each expert is streamed once.
 
 namespace kog {
 
-// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a group, and the groups
-// are assigned to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
+// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a run of picks, and the
+// runs are dealt to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
 template <int SLOTS>
 struct DispatchTable {
   static constexpr int PICKS = STEP_TOKENS * SLOTS;
-  static_assert(PICKS <= 1 << 16, "too long a route");
+  static_assert(PICKS < 1 << 16, "too long a route");
 
-  u32 experts[PICKS];  // of each pick, or ABSENT
-  u32 groups[PICKS];   // [slot][group]: its expert, or ABSENT
-  u32 counts[PICKS];   // and its members
-  u32 leaders[PICKS];  // the expert of each pick that starts a group, or ABSENT
-  u16 places[PICKS];   // of each pick in its group. An expert that has more picks than a group holds gets several
-  u16 members[PICKS][STEP_TOKENS];
+  u32 experts[PICKS];     // of each pick, or ABSENT
+  u32 runs[PICKS];        // [slot][run]: its expert, or ABSENT
+  u16 leaders[PICKS];     // the first pick of each one's run. An expert with more picks than a run holds gets several
+  u16 order[PICKS];       // the picks, run by run
+  u16 lengths[PICKS];     // of the run of each of those
+  u16 starts[SLOTS + 1];  // of each slot's runs, in that order
 };
 
 // `routes` is [token][SLOTS]. The table is then signalled, as the step's `number`th route.
 template <int SLOTS>
 KOG_DEVICE void dispatch(Block& b, DispatchTable<SLOTS>& table, const int* routes, u32 number) {
   const u32 picks = Tokens<STEP_TOKENS>(b).count * SLOTS;
-  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
-    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS) {
+  const auto each_pick = [&](auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first < picks; first += SLOTS) {
       KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
     }
   };
   b.await_pause();
   b.sync();
-  for (u32 i = b.thread; i < table.PICKS; i += THREADS) {
-    store_flag(table.experts + i, i < picks ? max(routes[i], 0) : Segment::ABSENT);
-    store_flag(table.groups + i, Segment::ABSENT), table.counts[i] = 0;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 earlier = 0;
-    up_to(i, [&](u32 j) { earlier += (j < i) & (table.experts[j] == expert); });
-    table.places[i] = earlier % STEP_TOKENS, table.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 groups = 0, own = 0;
-    up_to(i, [&](u32 j) {
-      own = (j <= i) & (table.leaders[j] == expert) ? groups : own, groups += table.leaders[j] != Segment::ABSENT;
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES <= table.PICKS; done += THREADS) {
+    const u32 i = done + b.thread;
+    const int expert = routes[min(i, picks - 1)];
+    u32 earlier = 0, leader = 0;
+    each_pick([&](u32 j) {
+      const bool same = (j <= i) & (routes[j] == expert);
+      leader = same & (earlier % STEP_TOKENS == 0) ? j : leader, earlier += same;
     });
-    const u32 group = own % SLOTS * STEP_TOKENS + own / SLOTS;
-    table.members[group][table.places[i]] = i;
-    shared_add(table.counts + group, 1);
-    if (table.places[i] == 0) store_flag(table.groups + group, expert);
+    if (i <= SLOTS) table.starts[i] = picks;
+    if (i >= table.PICKS) continue;
+    store_flag(table.experts + i, i < picks ? max(expert, 0) : Segment::ABSENT);
+    store_flag(table.runs + i, Segment::ABSENT), table.leaders[i] = leader;
+  }
+  b.sync();
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES < picks; done += THREADS) {
+    const u32 i = min(done + b.thread, picks - 1), leader = table.leaders[i];
+    u32 runs = 0, run = 0, place = 0, length = 0;
+    each_pick([&](u32 j) {
+      const u32 other = table.leaders[j];
+      runs += other == j, run += (other == j) & (j < leader), length += other == leader;
+      place += (other << 16 | j) < (leader << 16 | i);
+    });
+    if (done + b.thread >= picks) continue;
+    table.order[place] = i, table.lengths[place] = length;
+    if (i != leader) continue;
+    const u32 each = (runs + SLOTS - 1) / SLOTS, slot = run / each;
+    store_flag(table.runs + slot * STEP_TOKENS + run % each, max(routes[i], 0));
+    if (run % each == 0) table.starts[slot] = place;
   }
   b.sync();
   b.signal_route(number);
 }
 
-// The groups that were assigned to a task's slot. For each member, the task stands in for that of the slot that made
-// the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+// The picks of a task's slot, in groups of whole runs. For each member, the task stands in for that of the slot that
+// made the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
 template <int SLOTS, int ITEMS, int ROWS>
 struct ExpertGroup {
-  static constexpr int MOST = STEP_TOKENS;
+  static constexpr int MOST = STEP_TOKENS, RUN = STEP_TOKENS;
   const DispatchTable<SLOTS>& table;
-  u32 slot, group, count = 0;
+  u32 slot, first, count = 0;
 
   KOG_DEVICE ExpertGroup(const DispatchTable<SLOTS>& table_, u32 item)
-      : table(table_), slot(item / ITEMS), group(slot * STEP_TOKENS - 1) {}
-  KOG_DEVICE bool next() { return ++group < (slot + 1) * STEP_TOKENS && (count = first_lane(table.counts[group])) > 0; }
+      : table(table_), slot(item / ITEMS), first(first_lane(table.starts[slot])) {}
+  KOG_DEVICE bool next() {
+    first += count, count = first_lane(table.starts[slot + 1]) - first;
+    if (count > MOST)
+      for (count = 0; count + run_from(count) <= MOST;) count += run_from(count);
+    return count > 0;
+  }
 
-  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.members[group][member]); }
+  KOG_DEVICE u32 run_from(u32 member) const { return first_lane(table.lengths[first + member]); }
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.order[first + member]); }
   KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
-  KOG_DEVICE int expert(u32, u32) const { return table.groups[group]; }
+  KOG_DEVICE int expert(u32 member, u32) const { return table.experts[pick(member)]; }
   KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
     const int further = int(pick(member) % SLOTS - slot);
     own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
@@ -2267,7 +2436,7 @@ KOG_DEVICE float product(Block& b, const float* products, u32 row) {
 }
 
 // Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
-template <int MOST, int TOKENS>
+template <int MOST, int TOKENS, bool SEVERAL>
 KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
   b.sync();
   KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
@@ -2276,76 +2445,140 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
     float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
     product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
   }
-  if constexpr (TOKENS > 1) b.sync();
+  if constexpr (SEVERAL) b.sync();
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
 // take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
 // the barrier is here.
-template <class L, int MOST, bool NORMED = false, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
-                       float* squares, Fill fill) {
-  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
-  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
-  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
-  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
-  using Weights = typename Tile::Weights;
-  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
-  constexpr bool LONE =
-      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
-  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
-  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
+struct MatMul {
+  static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
+  static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  Block& b;
+  const Group& group;
+  int rows;
+  float *operand, *products, *sums, *squares;
+  Fill& fill;
+  u32 warp = b.thread / WARP_LANES;
   u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
-  KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
-    const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
-    KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      const u32 k_tiles = pieces * columns / L::K_TILE;
-      const bool adds = slot + first > 0;
-      typename Tile::Operands operands(b, (char*)operand, members);
-      const auto fill_operands = [&] {
-        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-          fill(member,
-               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
-                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
-          sync_warp();
-          operands.keep(member, k_tiles);
-        }
-      };
-      if constexpr (AHEAD == 0) fill_operands();
-      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
-        Weights ahead[AHEAD + !AHEAD];
-        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
-        if constexpr (AHEAD == SHARE<L>) walk.leave();
-        if constexpr (AHEAD > 0) fill_operands();
-        const auto multiply = [&](int j, const Weights& weights) {
-          tile.multiply(weights, operands, j);
-        };
-        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
-          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
-        } else {
-          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
-            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
-          }
-        }
-        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
-        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
-          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
-          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
-          part = adds && !FOLDS ? part + sum : sum;
-        });
-        if constexpr (AHEAD < SHARE<L>) walk.leave();
-        if constexpr (FOLDS)
-          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
+  Arriving<L> arriving = {};
+  bool next_in_place = false;
+
+  // Whether a member's operand is still in place: the one before it was the same token, and each was a run.
+  KOG_DEVICE bool is_in_place(u32 member) const {
+    if constexpr (SOURCE != Source::TOKEN_CHANNEL || !ONE_PANEL || !L::ROUTED || Group::RUN == 1) return false;
+    const u32 before = max(member, 1u) - 1;
+    return member > 0 && group.token(member) == group.token(before) &&
+           group.run_from(member) + group.run_from(before) == 2;
+  }
+
+  // Of a member, which is the first in its run or not, and the last or not.
+  KOG_DEVICE void take(const Operand<L>& panel, u32 member, bool is_first, bool is_last) {
+    using Start = typename Arriving<L>::Start;
+    if constexpr (SOURCE == Source::ANY) {
+      fill(member, panel);
+    } else {
+      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      typename Operand<L>::Values x = {};
+      if (!in_place) arriving.await(b, panel, x);
+      next_in_place = has_next && is_in_place(member + 1);
+      if (has_next && !next_in_place) fill(member + 1, Start{arriving, panel, false});
+      if (!in_place) NORMED ? panel.put_normed(b, x, arriving.gains) : panel.put_all(x);
+      if (in_place && NORMED && b.lane() < 2) {
+        float* const own = panel.squares + b.lane() * CONSUMER_WARPS + warp;
+        *own = own[-2 * CONSUMER_WARPS];
       }
     }
-    if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
-  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
+
+  // One pass over the matrices, for a run of at most TOKENS members.
+  template <int TOKENS>
+  KOG_DEVICE void pass(u32 leader, u32 members) {
+    using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+    using Weights = typename Tile::Weights;
+    // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+    constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
+    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+    float* const own = products + leader * (FOLDS ? MOST : KEPT_ROWS * CONSUMER_WARPS);
+    float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
+    KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
+      const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
+      KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+        const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+        const u32 k_tiles = pieces * columns / L::K_TILE;
+        const bool adds = slot + first > 0;
+        typename Tile::Operands operands(b, (char*)operand, members);
+        const auto fill_operands = [&] {
+          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+            take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
+                  u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
+                 leader + member, member == 0, member + 1 == members);
+            sync_warp();
+            operands.keep(member, k_tiles);
+          }
+        };
+        if constexpr (AHEAD == 0) fill_operands();
+        KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+          const u32 height = min(TILE_ROWS, rows - row);
+          Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          Weights ahead[AHEAD + !AHEAD];
+          KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+          if constexpr (AHEAD == SHARE<L>) walk.leave();
+          if constexpr (AHEAD > 0) fill_operands();
+          const auto multiply = [&](int j, const Weights& weights) {
+            tile.multiply(weights, operands, j);
+          };
+          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+            KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+          } else {
+            KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+              if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+            }
+          }
+          float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : own + row * CONSUMER_WARPS;
+          tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+            float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+            if constexpr (NORMED && IN_HALVES<L>) sum *= scales[(2 * member + 1) * CONSUMER_WARPS + warp];
+            part = adds && !FOLDS ? part + sum : sum;
+          });
+          if constexpr (AHEAD < SHARE<L>) walk.leave();
+          if constexpr (FOLDS)
+            fold_tile<MOST, TOKENS, SEVERAL>(b, parts, members, height, own + row, adds), turn ^= !SEVERAL;
+        }
+      }
+      if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+    }
+  }
+
+  KOG_DEVICE void run() {
+    if constexpr (!SEVERAL || !L::ROUTED) {
+      pass<Group::RUN>(0, SEVERAL ? group.count : 1);
+    } else {
+      KOG_ROLLED for (u32 leader = 0, members; leader < group.count; leader += members) {
+        members = group.run_from(leader);
+        if constexpr (Group::RUN > 1)
+          if (members > 1) {
+            pass<Group::RUN>(leader, members);
+            continue;
+          }
+        pass<1>(leader, 1);  // which most experts take
+      }
+    }
+    if constexpr (SEVERAL && !FOLDS) b.sync();
+  }
+};
+
+template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  MatMul<L, MOST, NORMED, SOURCE, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
 }
 
 }  // namespace kog
@@ -2361,6 +2594,8 @@ struct Table {
 };
 KOG_DEVICE Table table_of(Decode);
 KOG_DEVICE Table table_of(MultiToken);
+KOG_DEVICE Table table_of(DraftDecode);
+KOG_DEVICE Table table_of(DraftMultiToken);
 
 template <class Program>
 struct Phases {
@@ -2368,7 +2603,7 @@ struct Phases {
   Block& b;
   const u32* row = table_of(Program()).rows;
   int number = Program::FIRST_PHASE;
-  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  int end = number + (first_lane(b.current().samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
   u32 kind = number < end ? row[0] : NONE;
 
   KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}
@@ -2393,21 +2628,21 @@ struct Phases {
 namespace kog {
 
 // How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT>
+template <int COUNT, int SIZE>
 struct Turns {
-  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
 };
 
 // Puts the slices' values side by side.
 KOG_DEVICE void receive(Block&, float*) {}
-template <class Word, int COUNT, int... OTHERS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
-  using Own = Turns<COUNT>;
-  constexpr u32 STRIDE = THREADS * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+template <class B, class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(B& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT, B::SIZE>;
+  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS, B::SIZE>::EACH) <= POLL_BATCH;
   KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
     const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
     const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
     auto polls = start_polls<Own::BATCH, Own::WIDTH>(
@@ -2463,7 +2698,7 @@ KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f 
 
 struct Choice {
   int token;  // -1 if no block had one
-  bool stop;
+  bool stop, failed;
 };
 
 // A block's rows of one token's logits, and the memory in which blocks sample from them.
@@ -2479,7 +2714,7 @@ struct Logits {
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
 // shared memory, another program's are brought there from the spill area.
 KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
-  if (first_lane(b.current().range.samples))
+  if (first_lane(b.current().tokens[b.token].output >= 0))
     for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
   b.sync();
   return local;
@@ -2487,12 +2722,19 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
-  static constexpr u32 STOP = 1u << 31;
+  static constexpr u32 FAILED = 1u << 31, STOP = 1u << 30, FLAGS = FAILED | STOP;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
   KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
+  KOG_DEVICE const Sequence& sequence() const { return b.current().sequences[token().sequence]; }
+  KOG_DEVICE bool drafting() const { return is_drafting(first_lane(b.current().program)); }
+  // A drafter may score only some of the tokens.
+  KOG_DEVICE u32 token_at(u32 row, bool drafts) const {
+    if (DRAFT_OFFSETS_AT < 0 || !drafts) return row;
+    return min(row + u32(b.table<float>(DRAFT_OFFSETS_AT)[row]), VOCAB - 1u);
+  }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -2526,9 +2768,8 @@ struct Sampler : Logits {
     b.sync();
   }
 
-  // Gives the blocks that listen every block's two words, in `tally`.
+  // Gives the blocks that listen every block's two words, in `tally`. A barrier must come before it.
   KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
-    b.sync();
     if (b.thread == 0) {
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
@@ -2598,6 +2839,7 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
+    b.sync();
     among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
@@ -2608,7 +2850,7 @@ struct Sampler : Logits {
 
   // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
   KOG_DEVICE u32 lowest_kept() {
-    const Sequence& sequence = token().sequence;
+    const Sequence& sequence = this->sequence();
     const float sharpness = div(1.f, sequence.temperature);
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     u32 lowest = 0;
@@ -2626,40 +2868,46 @@ struct Sampler : Logits {
     return lowest;
   }
 
-  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
+  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample. A drafter
+  // takes the noise that the model will have for that token, so the two agree about as often as their odds do.
   KOG_DEVICE u64 candidate() {
-    const float temperature = token().sequence.temperature;
-    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
+    const bool drafts = drafting();
+    const float temperature = sequence().temperature;
+    const u32 lowest = first_lane(temperature > 0) && !drafts ? lowest_kept() : 0;
+    const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
+    const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
-    u32 id = rows.begin;
+    u32 id = rows.begin, is_bad = 0;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
-      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
+      is_bad |= !(score < infinity());  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
-        const float u = uniform(salt, rows.begin + r);
+        const float u = uniform(salt, token_at(rows.begin + r, drafts));
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
       if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
+    if (__builtin_expect(is_bad, 0)) b.reject(BAD_LOGIT);
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
-  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 best_arrival(u32 count) {
+  // The best of the arrivals in `tally`, with its flags set; all ones if any of them, or this block, has failed. Only
+  // the first has heard from the host.
+  KOG_DEVICE u64 best_arrival(u32 count, u32& stop) {
     u64 best = 0;
-    u32 stop = b.failed() ? STOP : 0;
+    u32 failed = b.failed() ? FAILED : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
-      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | STOP);
-      stop |= tally[2 * i + 1] & STOP;
+      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | FLAGS);
+      failed |= tally[2 * i + 1] & FAILED;
     }
-    return b.all<Max>(stop ? ~u64(0) : best);
+    stop = tally[1] & STOP;
+    return b.all<Max>(failed ? ~u64(0) : best);
   }
 
-  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  // For the row whose turn it is. If that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
     // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
     tally = b.local<u32>(opaque((char*)tally - b.shared));
@@ -2668,16 +2916,17 @@ struct Sampler : Logits {
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
-    const bool samples = first_lane(b.current().range.samples);
-    if (samples && b.launch.logits)
+    const bool samples = first_lane(token().output >= 0), drafts = drafting();
+    const int rank_vocab = drafts ? DRAFT_RANK_VOCAB : RANK_VOCAB;
+    if (float* const kept = drafts ? b.launch.draft_logits : b.launch.logits; samples && kept)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
-    if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
-      rows.begin += b.launch.rank * RANK_VOCAB;
-      rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
+        kept[i64(token().output) * rank_vocab + rows.begin + r] = logits[r];
+    if constexpr (RANKS > 1 || DRAFTER != NO_DRAFTER) {  // from here on rows are tokens, and padding is left out
+      rows.begin += b.launch.rank * rank_vocab;
+      rows.count = max(min(rows.count, (drafts ? DRAFT_VOCAB : VOCAB) - rows.begin), 0);
     }
     Choice choice = settle(samples ? candidate() : 0);
-    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    if (samples && !choice.failed && choice.token < 0) b.reject(BAD_LOGIT), choice.failed = true;
     return choice;
   }
 
@@ -2685,30 +2934,100 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
-  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
+  // a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    const StepRange& range = b.current().range;
-    const bool is_last = b.step + 1 == range.first_step + range.steps;
-    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
+    const CurrentStep& current = b.current();
+    const bool is_plain = !current.program && current.samples && !b.launch.drafter;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || (SKIPS_POLLS && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
-    b.sync();                   // so that any warp's time-out is in this block's arrival
-    if (fences) fence_words();
+    b.sync();                             // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words(), b.sync();
     among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
-                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+                 (u32(best) & ~FLAGS) | (b.has_fault() ? FAILED : 0) | (b.is_told_to_stop() ? STOP : 0), counts);
     if (fences && counts) fence_words();
-    if (counts) best = best_arrival(BLOCKS);
+    u32 stop = 0;
+    if (counts) best = best_arrival(BLOCKS, stop);
     if constexpr (RANKS > 1) {
-      const u32 stop = best == ~u64(0) ? STOP : 0;
       if (fences && counts) fence_words();
       among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
-                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+                                 u32(best >> 32), (u32(best) & ~FLAGS) | (best == ~u64(0) ? FAILED : 0) | stop);
       if (fences) fence_words();
-      best = best_arrival(RANKS);
+      best = best_arrival(RANKS, stop);
     }
-    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, stop != 0, best == ~u64(0)};
   }
 };
+
+}  // namespace kog
+
+// ---- templates/windows.h
+// Takes back a wrong draft's rows of the windows. Other state needs nothing: a whole cache's rows count only up to the
+// position, and an array has a version for each position that a step may go back to.
+//
+// A draft's row overwrites one that the sequence may yet need, so that is first saved, by the block that owns it. The
+// window keeps the order of its rows, and every sum the order that it has with no drafts.
+
+namespace kog {
+
+// Some positions of one sequence's state.
+struct RowCopy {
+  char* state;
+  u32 first, end;
+  bool of_drafter, restores;
+};
+
+// In lines of the state: a cache, and its saved rows, as [item][position % VERSIONS].
+struct Window {
+  u32 cache, saved;
+};
+
+// For windows of one shape, which have the same tasks.
+template <class C, int COUNT>
+KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
+  constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+    KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
+      const u32 item = first_lane(tasks[t].item);
+      if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;
+      KOG_ROLLED for (u32 done = 0; done < COUNT * PIECES; done += THREADS) {
+        const u32 i = done + b.thread;
+        if (i >= COUNT * PIECES) break;
+        const Window window = windows[i / PIECES];
+        RowPiece* const own = new_piece(C(copy.state + i64(window.cache) * LINE_BYTES, item, pos), i % PIECES);
+        RowPiece* const saved = (RowPiece*)(copy.state + i64(window.saved) * LINE_BYTES) +
+                                ((item * VERSIONS + pos % VERSIONS) * PIECES + i % PIECES);
+        *(copy.restores ? own : saved) = *(copy.restores ? saved : own);
+      }
+    }
+  }
+}
+
+// The generated code calls `copy_rows` for each shape.
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy);
+
+// Before a step.
+KOG_RARE void save_windows(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 token = 0; token < first_lane(current.count); ++token) {
+    b.begin_token(token);
+    const u32 pos = position(b);
+    if (first_lane(current.tokens[token].guess))
+      copy_windows(b, {state_of(b), pos, pos + 1, is_drafting(first_lane(current.program)), false});
+  }
+  b.sync();
+}
+
+// After a step of the model, and a barrier.
+KOG_RARE void restore_windows(Block& b, u32 sequence) {
+  const Progress& s = b.current().sequences[sequence];
+  KOG_ROLLED for (u32 drafter = 0; drafter <= (DRAFTER != NO_DRAFTER); ++drafter) {
+    b.afresh();
+    const u32 kept = first_lane(drafter ? s.drafter_read : s.read);
+    copy_windows(b, {state_at(b, s.state), kept, first_lane(s.reach[drafter]), drafter > 0, true});
+  }
+}
 
 }  // namespace kog
 
@@ -2717,7 +3036,7 @@ struct Sampler : Logits {
 
 namespace kog {
 
-KOG_DEVICE const Stream& stream_of(u32 block);
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting);
 
 // For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
 // whose turn it is.
@@ -2725,6 +3044,10 @@ KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
 KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
+KOG_DEVICE void run_some(Phases<DraftDecode>& phases);
+KOG_DEVICE Logits logits_of(DraftDecode, Block& b);
+KOG_DEVICE void run_some(Phases<DraftMultiToken>& phases);
+KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 }  // namespace kog
 
@@ -2780,10 +3103,9 @@ struct QuantisedKTile {
                 opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
           stride(opaque(wanted)) {}
 
-    // Of the warp's jth k-tile. `further` is the way to another token's operand.
-    KOG_DEVICE void load(int j, Quad (&x)[4], u32 further = 0) const {
-      const char* const own = first + stride * (j * SharedOperands<L>::ROUND_BYTES + further);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)own)[8 * i];
+    // One of the four of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE Quad load(int j, u32 quad, u32 further = 0) const {
+      return ((const Quad*)(first + stride * (j * SharedOperands<L>::ROUND_BYTES + further)))[8 * quad];
     }
   };
 };
@@ -2802,6 +3124,9 @@ struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   static constexpr int EIGHTS = (ROWS + 7) / 8;
+  // Each token's products are a chain, so two go side by side, but a full tile of 4-bit codes leaves too few registers.
+  // A missing member repeats the last.
+  static constexpr u32 ABREAST = TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) ? 2 : 1;
   struct Eight {
     Quad codes[KTile::UNITS];
     u32 scale;
@@ -2853,20 +3178,26 @@ struct QuantisedTile {
           Codes::decode(eight.codes[word / 4].word[word % 4], a[r][word]);
         }
       }
-      KOG_UNROLL for (u32 m = 0; m < TOKENS; ++m) {
-        if (m > 0 && m >= members) break;
-        Quad x[4];
-        operands.own.load(j, x, m * Operands::APART);
-        float d[4] = {};
-        KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
-          const u32 *top = a[0][pair / Codes::PAIRS] + pair % Codes::PAIRS,
-                    *bottom = a[1][pair / Codes::PAIRS] + pair % Codes::PAIRS;
-          mma_f16(d, {{top[0], bottom[0], top[1], bottom[1]}}, x[pair / 4].word[pair % 4],
-                  x[pair / 4].word[pair % 4 + 1]);
+      KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
+        if (done > 0 && done >= members) break;
+        float d[ABREAST][4] = {};
+        KOG_UNROLL for (u32 each = 0; each < 4 * ABREAST; ++each) {
+          const u32 m = each % ABREAST, quad = each / ABREAST;
+          const Quad x = operands.own.load(j, quad, (done + (m > 0 && done + m < members)) * Operands::APART);
+          KOG_UNROLL for (int i = 0; i < 4; i += 2) {
+            const int word = (4 * quad + i) / Codes::PAIRS, pair = (4 * quad + i) % Codes::PAIRS;
+            const u32 *top = a[0][word] + pair, *bottom = a[1][word] + pair;
+            const auto below = [&](int k) {
+              return first + 1 < EIGHTS ? bottom[k] : any_bits();
+            };  // its sums are unread
+            mma_f16(d[m], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+          }
         }
-        KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
-          float& sum = sums[m][first + r];
-          sum = fused(scales[r], fused(high_unit(f16()), d[2 * r], d[2 * r + 1]), sum);
+        KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
+          KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
+            float& sum = sums[done + m][first + r];
+            sum = fused(scales[r], fused(high_unit(f16()), d[m][2 * r], d[m][2 * r + 1]), sum);
+          }
         }
       }
     }
@@ -2917,7 +3248,7 @@ namespace kog {
 
 // Where each block's weights are: {offset, substream_stride, segments, rest}.
 
-KOG_TABLE Stream STREAMS[BLOCKS] = {
+KOG_TABLE Stream STREAMS[] = {
   {0, 0, {8678946816, 8680163328}, 0}, {0, 0, {8678957328, 8680185936}, 0}, {0, 0, {8678966112, 8680206816}, 0},
   {0, 0, {8678974896, 8680227696}, 0}, {0, 0, {8678983680, 8680248576}, 0}, {0, 0, {8678994192, 8680271184}, 0},
   {0, 0, {8679002976, 8680292064}, 0}, {0, 0, {8679011760, 8680312944}, 0}, {0, 0, {8679020544, 8680333824}, 0},
@@ -2963,7 +3294,7 @@ KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, {8680108896, 8682849504}, 0}, {0, 0, {8680117680, 8682870384}, 0}, {0, 0, {8680126464, 8682891264}, 0},
   {0, 0, {8680136976, 8682913872}, 0}, {0, 0, {8680145760, 8682934752}, 0}, {0, 0, {8680154544, 8682955632}, 0},
 };
-KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting) { return STREAMS[drafting * BLOCKS + block]; }
 
 KOG_TABLE double TABLE_CONST[] = {
   1.0, 0.6890443058882, 0.4747820554769, 0.3271458718642, 0.2254180002029, 0.1553229894845, 0.1070244214778,
@@ -3349,6 +3680,20 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
   {0, {{24566, 190, 0}}, 129, NO_TASK}, {0, {{24756, 190, 0}}, 130, NO_TASK}, {0, {{24946, 190, 0}}, 131, NO_TASK},
 };
 
+KOG_TABLE Window WINDOWS_0[] = {
+  {0, 256}, {66336, 66592}, {132672, 132928}, {199008, 199264}, {265344, 265600}, {331680, 331936}, {398016, 398272},
+  {464352, 464608}, {530688, 530944}, {597024, 597280}, {663360, 663616}, {729696, 729952}, {796032, 796288},
+  {862368, 862624}, {928704, 928960}, {995040, 995296}, {1061376, 1061632}, {1127712, 1127968},
+};
+
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
+  if (!copy.of_drafter) {
+    using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
+        /*chunk_bytes=*/16384>;
+    copy_rows<Share>(b, copy, TASKS_ATTENTION, WINDOWS_0);
+  }
+}
+
 // ---- decoding: decode_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
@@ -3359,11 +3704,11 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_0 = double(pos) * TABLE_CONST[i];
       cos_resident_0[i] = cos(angle_0);
     }
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_1 = double(pos) * TABLE_CONST[i];
       sin_resident_0[i] = sin(angle_1);
     }
@@ -3390,10 +3735,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(14144);
-  float* sums_0 = b.local<float>(2624);
-  float* sum_0 = b.local<float>(14656);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(14720);
+  float* sums_0 = b.local<float>(3200);
+  float* sum_0 = b.local<float>(15232);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -3463,14 +3808,14 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2624);
-  float* wq_0 = b.local<float>(3136);
+  float* wk_0 = b.local<float>(3200);
+  float* wq_0 = b.local<float>(3712);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2880);
+  float* wv_0 = b.local<float>(3456);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(5184);
+  float* partials_0 = b.local<float>(5760);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
@@ -3504,13 +3849,13 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2624);
-  float* attended_0 = b.local<float>(6784);
+  float* shares_0 = b.local<float>(3200);
+  float* attended_0 = b.local<float>(7360);
   const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
-  float* logsumexp_0 = b.local<float>(6720);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(4672);
-  float* sums_0 = b.local<float>(2624);
+  float* logsumexp_0 = b.local<float>(7296);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(5248);
+  float* sums_0 = b.local<float>(3200);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -3588,10 +3933,10 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(14144);
-  float* sums_0 = b.local<float>(2624);
-  float* sum_0 = b.local<float>(14656);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(14720);
+  float* sums_0 = b.local<float>(3200);
+  float* sum_0 = b.local<float>(15232);
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
@@ -3623,7 +3968,7 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum { router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at };
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-  float* router_0 = b.local<float>(2624);
+  float* router_0 = b.local<float>(3200);
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -3670,10 +4015,10 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(14400);
-  float* sums_0 = b.local<float>(2624);
-  float* sum_0 = b.local<float>(15424);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(14976);
+  float* sums_0 = b.local<float>(3200);
+  float* sum_0 = b.local<float>(16000);
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
@@ -3729,9 +4074,9 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(8768);
-  float* sums_0 = b.local<float>(2624);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(9344);
+  float* sums_0 = b.local<float>(3200);
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -3813,10 +4158,10 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   const bf16* wq_bias_0 = b.table<bf16>(address[wq_bias_0_at]);
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(14144);
-  float* sums_0 = b.local<float>(2624);
-  float* sum_0 = b.local<float>(14656);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(14720);
+  float* sums_0 = b.local<float>(3200);
+  float* sum_0 = b.local<float>(15232);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -3880,14 +4225,14 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2624);
-  float* wq_0 = b.local<float>(3136);
+  float* wk_0 = b.local<float>(3200);
+  float* wq_0 = b.local<float>(3712);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2880);
+  float* wv_0 = b.local<float>(3456);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(5184);
+  float* partials_0 = b.local<float>(5760);
   if (u32 t = b.index; TASKS_ATTENTION_2[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION_2[t];
     using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/86, /*tasks=*/86,
@@ -3921,10 +4266,10 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2624);
-  float* attended_0 = b.local<float>(24992);
+  float* shares_0 = b.local<float>(3200);
+  float* attended_0 = b.local<float>(25568);
   const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
-  float* logsumexp_0 = b.local<float>(24640);
+  float* logsumexp_0 = b.local<float>(25216);
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto task = TASKS_RELAY[t];
@@ -3941,7 +4286,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
       return to_float(sinks_0[kv_0 * 8 + task.item]);
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(64)) {
       const Count row = task.rows[0].begin + r;
       const float attended_1 = attended_0[row % 64];
       publish(b, attended_channel_0 + row, attended_1);
@@ -3955,9 +4300,9 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(4672);
-  float* sums_0 = b.local<float>(2624);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(5248);
+  float* sums_0 = b.local<float>(3200);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -4015,10 +4360,10 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2624);
-  float* products_0 = b.local<float>(14144);
-  float* sums_0 = b.local<float>(14912);
-  float* sum_0 = b.local<float>(16960);
+  float* operand_0 = b.local<float>(3200);
+  float* products_0 = b.local<float>(14720);
+  float* sums_0 = b.local<float>(15488);
+  float* sum_0 = b.local<float>(17536);
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
@@ -4042,7 +4387,7 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
 KOG_PHASE Logits decode_choose(Block& b, const u32* address) {
   enum { select_at, arrivals_at, ranks_select_at, ranks_arrivals_at, logits_resident_0_at };
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
-  u32* tally_0 = b.local<u32>(2624);
+  u32* tally_0 = b.local<u32>(3200);
   return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at],
       address[ranks_select_at], address[ranks_arrivals_at]};
 }
@@ -4058,351 +4403,351 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
-  {DECODE_POSITION, 1600, 1728},  // position
+  {DECODE_POSITION, 2176, 2304},  // position
   {DECODE_WK_WV_WQ, 9049050, 9049058, 9049156, 9048960, 0, 288, 352, 416},  // layer 0: wk, wv, wq
-  {DECODE_ATTENTION, 0, 288, 352, 416, 1600, 1728, 928, 1952},  // layer 0: attention
+  {DECODE_ATTENTION, 0, 288, 352, 416, 2176, 2304, 928, 1952},  // layer 0: attention
   {DECODE_WO, 928, 1952, 9049220, 0},  // layer 0: wo
-  {DECODE_ALL_REDUCE, 0, 9049066, 0, 1984, 1856},  // layer 0: all-reduce
+  {DECODE_ALL_REDUCE, 0, 9049066, 0, 1984, 2432},  // layer 0: all-reduce
   {DECODE_ROUTER, 9049311, 9049221, 1984, 4864},  // layer 0: router
-  {DECODE_ROUTE, 4864, 1952, 1, 1984},  // layer 0: route
-  {DECODE_GATE_UP, 1952, 9049315, 9055075, 1952, 9049221, 1984, 1984, 4992},  // layer 0: gate, up
-  {DECODE_DOWN, 1952, 4992, 23040},  // layer 0: down
-  {DECODE_ALL_REDUCE_2, 23040, 1952, 9060835, 1984, 1856, 6528, 2016},  // layer 0: all-reduce
+  {DECODE_ROUTE, 4864, 2528, 1, 2560},  // layer 0: route
+  {DECODE_GATE_UP, 2528, 9049315, 9055075, 2528, 9049221, 1984, 2560, 4992},  // layer 0: gate, up
+  {DECODE_DOWN, 2528, 4992, 23040},  // layer 0: down
+  {DECODE_ALL_REDUCE_2, 23040, 2528, 9060835, 2560, 2432, 6528, 2592},  // layer 0: all-reduce
   {DECODE_WK_WV_WQ_2, 9066685, 9066693, 9066791, 9066595, 6528, 9408, 9472, 9536},  // layer 1: wk, wv, wq
-  {DECODE_ATTENTION_2, 256, 9408, 9472, 9536, 1600, 1728, 10048, 54080},  // layer 1: attention
+  {DECODE_ATTENTION_2, 288, 9408, 9472, 9536, 2176, 2304, 10048, 54080},  // layer 1: attention
   {DECODE_RELAY, 10048, 54080, 9066855, 54784},  // layer 1: relay
   {DECODE_WO_2, 54784, 46080},  // layer 1: wo
-  {DECODE_ALL_REDUCE_3, 46080, 9066701, 2016, 55296, 1856},  // layer 1: all-reduce
+  {DECODE_ALL_REDUCE_3, 46080, 9066701, 2592, 55296, 2432},  // layer 1: all-reduce
   {DECODE_ROUTER, 9066946, 9066856, 55296, 58176},  // layer 1: router
-  {DECODE_ROUTE, 58176, 1952, 2, 1984},  // layer 1: route
-  {DECODE_GATE_UP, 1952, 9066950, 9072710, 1952, 9066856, 55296, 1984, 58304},  // layer 1: gate, up
-  {DECODE_DOWN, 1952, 58304, 69120},  // layer 1: down
-  {DECODE_ALL_REDUCE_2, 69120, 1952, 9078470, 1984, 1856, 59840, 2016},  // layer 1: all-reduce
+  {DECODE_ROUTE, 58176, 2528, 2, 2560},  // layer 1: route
+  {DECODE_GATE_UP, 2528, 9066950, 9072710, 2528, 9066856, 55296, 2560, 58304},  // layer 1: gate, up
+  {DECODE_DOWN, 2528, 58304, 69120},  // layer 1: down
+  {DECODE_ALL_REDUCE_2, 69120, 2528, 9078470, 2560, 2432, 59840, 2592},  // layer 1: all-reduce
   {DECODE_WK_WV_WQ_2, 9084320, 9084328, 9084426, 9084230, 59840, 62720, 62784, 62848},  // layer 2: wk, wv, wq
-  {DECODE_ATTENTION, 66304, 62720, 62784, 62848, 1600, 1728, 63360, 64384},  // layer 2: attention
+  {DECODE_ATTENTION, 66336, 62720, 62784, 62848, 2176, 2304, 63360, 64384},  // layer 2: attention
   {DECODE_WO, 63360, 64384, 9084490, 92160},  // layer 2: wo
-  {DECODE_ALL_REDUCE_3, 92160, 9084336, 2016, 64416, 1856},  // layer 2: all-reduce
+  {DECODE_ALL_REDUCE_3, 92160, 9084336, 2592, 64416, 2432},  // layer 2: all-reduce
   {DECODE_ROUTER, 9084581, 9084491, 64416, 67296},  // layer 2: router
-  {DECODE_ROUTE, 67296, 1952, 3, 1984},  // layer 2: route
-  {DECODE_GATE_UP, 1952, 9084585, 9090345, 1952, 9084491, 64416, 1984, 67424},  // layer 2: gate, up
-  {DECODE_DOWN, 1952, 67424, 115200},  // layer 2: down
-  {DECODE_ALL_REDUCE_2, 115200, 1952, 9096105, 1984, 1856, 68960, 2016},  // layer 2: all-reduce
+  {DECODE_ROUTE, 67296, 2528, 3, 2560},  // layer 2: route
+  {DECODE_GATE_UP, 2528, 9084585, 9090345, 2528, 9084491, 64416, 2560, 67424},  // layer 2: gate, up
+  {DECODE_DOWN, 2528, 67424, 115200},  // layer 2: down
+  {DECODE_ALL_REDUCE_2, 115200, 2528, 9096105, 2560, 2432, 68960, 2592},  // layer 2: all-reduce
   {DECODE_WK_WV_WQ_2, 9101955, 9101963, 9102061, 9101865, 68960, 71840, 71904, 71968},  // layer 3: wk, wv, wq
-  {DECODE_ATTENTION_2, 66560, 71840, 71904, 71968, 1600, 1728, 72480, 116512},  // layer 3: attention
+  {DECODE_ATTENTION_2, 66624, 71840, 71904, 71968, 2176, 2304, 72480, 116512},  // layer 3: attention
   {DECODE_RELAY, 72480, 116512, 9102125, 117216},  // layer 3: relay
   {DECODE_WO_2, 117216, 138240},  // layer 3: wo
-  {DECODE_ALL_REDUCE_3, 138240, 9101971, 2016, 117728, 1856},  // layer 3: all-reduce
+  {DECODE_ALL_REDUCE_3, 138240, 9101971, 2592, 117728, 2432},  // layer 3: all-reduce
   {DECODE_ROUTER, 9102216, 9102126, 117728, 120608},  // layer 3: router
-  {DECODE_ROUTE, 120608, 1952, 4, 1984},  // layer 3: route
-  {DECODE_GATE_UP, 1952, 9102220, 9107980, 1952, 9102126, 117728, 1984, 120736},  // layer 3: gate, up
-  {DECODE_DOWN, 1952, 120736, 161280},  // layer 3: down
-  {DECODE_ALL_REDUCE_2, 161280, 1952, 9113740, 1984, 1856, 122272, 2016},  // layer 3: all-reduce
+  {DECODE_ROUTE, 120608, 2528, 4, 2560},  // layer 3: route
+  {DECODE_GATE_UP, 2528, 9102220, 9107980, 2528, 9102126, 117728, 2560, 120736},  // layer 3: gate, up
+  {DECODE_DOWN, 2528, 120736, 161280},  // layer 3: down
+  {DECODE_ALL_REDUCE_2, 161280, 2528, 9113740, 2560, 2432, 122272, 2592},  // layer 3: all-reduce
   {DECODE_WK_WV_WQ_2, 9119590, 9119598, 9119696, 9119500, 122272, 125152, 125216, 125280},  // layer 4: wk, wv, wq
-  {DECODE_ATTENTION, 132608, 125152, 125216, 125280, 1600, 1728, 125792, 126816},  // layer 4: attention
+  {DECODE_ATTENTION, 132672, 125152, 125216, 125280, 2176, 2304, 125792, 126816},  // layer 4: attention
   {DECODE_WO, 125792, 126816, 9119760, 184320},  // layer 4: wo
-  {DECODE_ALL_REDUCE_3, 184320, 9119606, 2016, 126848, 1856},  // layer 4: all-reduce
+  {DECODE_ALL_REDUCE_3, 184320, 9119606, 2592, 126848, 2432},  // layer 4: all-reduce
   {DECODE_ROUTER, 9119851, 9119761, 126848, 129728},  // layer 4: router
-  {DECODE_ROUTE, 129728, 1952, 5, 1984},  // layer 4: route
-  {DECODE_GATE_UP, 1952, 9119855, 9125615, 1952, 9119761, 126848, 1984, 129856},  // layer 4: gate, up
-  {DECODE_DOWN, 1952, 129856, 207360},  // layer 4: down
-  {DECODE_ALL_REDUCE_2, 207360, 1952, 9131375, 1984, 1856, 131392, 2016},  // layer 4: all-reduce
+  {DECODE_ROUTE, 129728, 2528, 5, 2560},  // layer 4: route
+  {DECODE_GATE_UP, 2528, 9119855, 9125615, 2528, 9119761, 126848, 2560, 129856},  // layer 4: gate, up
+  {DECODE_DOWN, 2528, 129856, 207360},  // layer 4: down
+  {DECODE_ALL_REDUCE_2, 207360, 2528, 9131375, 2560, 2432, 131392, 2592},  // layer 4: all-reduce
   {DECODE_WK_WV_WQ_2, 9137225, 9137233, 9137331, 9137135, 131392, 134272, 134336, 134400},  // layer 5: wk, wv, wq
-  {DECODE_ATTENTION_2, 132864, 134272, 134336, 134400, 1600, 1728, 134912, 178944},  // layer 5: attention
+  {DECODE_ATTENTION_2, 132960, 134272, 134336, 134400, 2176, 2304, 134912, 178944},  // layer 5: attention
   {DECODE_RELAY, 134912, 178944, 9137395, 179648},  // layer 5: relay
   {DECODE_WO_2, 179648, 230400},  // layer 5: wo
-  {DECODE_ALL_REDUCE_3, 230400, 9137241, 2016, 180160, 1856},  // layer 5: all-reduce
+  {DECODE_ALL_REDUCE_3, 230400, 9137241, 2592, 180160, 2432},  // layer 5: all-reduce
   {DECODE_ROUTER, 9137486, 9137396, 180160, 183040},  // layer 5: router
-  {DECODE_ROUTE, 183040, 1952, 6, 1984},  // layer 5: route
-  {DECODE_GATE_UP, 1952, 9137490, 9143250, 1952, 9137396, 180160, 1984, 183168},  // layer 5: gate, up
-  {DECODE_DOWN, 1952, 183168, 253440},  // layer 5: down
-  {DECODE_ALL_REDUCE_2, 253440, 1952, 9149010, 1984, 1856, 184704, 2016},  // layer 5: all-reduce
+  {DECODE_ROUTE, 183040, 2528, 6, 2560},  // layer 5: route
+  {DECODE_GATE_UP, 2528, 9137490, 9143250, 2528, 9137396, 180160, 2560, 183168},  // layer 5: gate, up
+  {DECODE_DOWN, 2528, 183168, 253440},  // layer 5: down
+  {DECODE_ALL_REDUCE_2, 253440, 2528, 9149010, 2560, 2432, 184704, 2592},  // layer 5: all-reduce
   {DECODE_WK_WV_WQ_2, 9154860, 9154868, 9154966, 9154770, 184704, 187584, 187648, 187712},  // layer 6: wk, wv, wq
-  {DECODE_ATTENTION, 198912, 187584, 187648, 187712, 1600, 1728, 188224, 189248},  // layer 6: attention
+  {DECODE_ATTENTION, 199008, 187584, 187648, 187712, 2176, 2304, 188224, 189248},  // layer 6: attention
   {DECODE_WO, 188224, 189248, 9155030, 276480},  // layer 6: wo
-  {DECODE_ALL_REDUCE_3, 276480, 9154876, 2016, 189280, 1856},  // layer 6: all-reduce
+  {DECODE_ALL_REDUCE_3, 276480, 9154876, 2592, 189280, 2432},  // layer 6: all-reduce
   {DECODE_ROUTER, 9155121, 9155031, 189280, 192160},  // layer 6: router
-  {DECODE_ROUTE, 192160, 1952, 7, 1984},  // layer 6: route
-  {DECODE_GATE_UP, 1952, 9155125, 9160885, 1952, 9155031, 189280, 1984, 192288},  // layer 6: gate, up
-  {DECODE_DOWN, 1952, 192288, 299520},  // layer 6: down
-  {DECODE_ALL_REDUCE_2, 299520, 1952, 9166645, 1984, 1856, 193824, 2016},  // layer 6: all-reduce
+  {DECODE_ROUTE, 192160, 2528, 7, 2560},  // layer 6: route
+  {DECODE_GATE_UP, 2528, 9155125, 9160885, 2528, 9155031, 189280, 2560, 192288},  // layer 6: gate, up
+  {DECODE_DOWN, 2528, 192288, 299520},  // layer 6: down
+  {DECODE_ALL_REDUCE_2, 299520, 2528, 9166645, 2560, 2432, 193824, 2592},  // layer 6: all-reduce
   {DECODE_WK_WV_WQ_2, 9172495, 9172503, 9172601, 9172405, 193824, 196704, 196768, 196832},  // layer 7: wk, wv, wq
-  {DECODE_ATTENTION_2, 199168, 196704, 196768, 196832, 1600, 1728, 197344, 241376},  // layer 7: attention
+  {DECODE_ATTENTION_2, 199296, 196704, 196768, 196832, 2176, 2304, 197344, 241376},  // layer 7: attention
   {DECODE_RELAY, 197344, 241376, 9172665, 242080},  // layer 7: relay
   {DECODE_WO_2, 242080, 322560},  // layer 7: wo
-  {DECODE_ALL_REDUCE_3, 322560, 9172511, 2016, 242592, 1856},  // layer 7: all-reduce
+  {DECODE_ALL_REDUCE_3, 322560, 9172511, 2592, 242592, 2432},  // layer 7: all-reduce
   {DECODE_ROUTER, 9172756, 9172666, 242592, 245472},  // layer 7: router
-  {DECODE_ROUTE, 245472, 1952, 8, 1984},  // layer 7: route
-  {DECODE_GATE_UP, 1952, 9172760, 9178520, 1952, 9172666, 242592, 1984, 245600},  // layer 7: gate, up
-  {DECODE_DOWN, 1952, 245600, 345600},  // layer 7: down
-  {DECODE_ALL_REDUCE_2, 345600, 1952, 9184280, 1984, 1856, 247136, 2016},  // layer 7: all-reduce
+  {DECODE_ROUTE, 245472, 2528, 8, 2560},  // layer 7: route
+  {DECODE_GATE_UP, 2528, 9172760, 9178520, 2528, 9172666, 242592, 2560, 245600},  // layer 7: gate, up
+  {DECODE_DOWN, 2528, 245600, 345600},  // layer 7: down
+  {DECODE_ALL_REDUCE_2, 345600, 2528, 9184280, 2560, 2432, 247136, 2592},  // layer 7: all-reduce
   {DECODE_WK_WV_WQ_2, 9190130, 9190138, 9190236, 9190040, 247136, 250016, 250080, 250144},  // layer 8: wk, wv, wq
-  {DECODE_ATTENTION, 265216, 250016, 250080, 250144, 1600, 1728, 250656, 251680},  // layer 8: attention
+  {DECODE_ATTENTION, 265344, 250016, 250080, 250144, 2176, 2304, 250656, 251680},  // layer 8: attention
   {DECODE_WO, 250656, 251680, 9190300, 368640},  // layer 8: wo
-  {DECODE_ALL_REDUCE_3, 368640, 9190146, 2016, 251712, 1856},  // layer 8: all-reduce
+  {DECODE_ALL_REDUCE_3, 368640, 9190146, 2592, 251712, 2432},  // layer 8: all-reduce
   {DECODE_ROUTER, 9190391, 9190301, 251712, 254592},  // layer 8: router
-  {DECODE_ROUTE, 254592, 1952, 9, 1984},  // layer 8: route
-  {DECODE_GATE_UP, 1952, 9190395, 9196155, 1952, 9190301, 251712, 1984, 254720},  // layer 8: gate, up
-  {DECODE_DOWN, 1952, 254720, 391680},  // layer 8: down
-  {DECODE_ALL_REDUCE_2, 391680, 1952, 9201915, 1984, 1856, 256256, 2016},  // layer 8: all-reduce
+  {DECODE_ROUTE, 254592, 2528, 9, 2560},  // layer 8: route
+  {DECODE_GATE_UP, 2528, 9190395, 9196155, 2528, 9190301, 251712, 2560, 254720},  // layer 8: gate, up
+  {DECODE_DOWN, 2528, 254720, 391680},  // layer 8: down
+  {DECODE_ALL_REDUCE_2, 391680, 2528, 9201915, 2560, 2432, 256256, 2592},  // layer 8: all-reduce
   {DECODE_WK_WV_WQ_2, 9207765, 9207773, 9207871, 9207675, 256256, 259136, 259200, 259264},  // layer 9: wk, wv, wq
-  {DECODE_ATTENTION_2, 265472, 259136, 259200, 259264, 1600, 1728, 259776, 303808},  // layer 9: attention
+  {DECODE_ATTENTION_2, 265632, 259136, 259200, 259264, 2176, 2304, 259776, 303808},  // layer 9: attention
   {DECODE_RELAY, 259776, 303808, 9207935, 304512},  // layer 9: relay
   {DECODE_WO_2, 304512, 414720},  // layer 9: wo
-  {DECODE_ALL_REDUCE_3, 414720, 9207781, 2016, 305024, 1856},  // layer 9: all-reduce
+  {DECODE_ALL_REDUCE_3, 414720, 9207781, 2592, 305024, 2432},  // layer 9: all-reduce
   {DECODE_ROUTER, 9208026, 9207936, 305024, 307904},  // layer 9: router
-  {DECODE_ROUTE, 307904, 1952, 10, 1984},  // layer 9: route
-  {DECODE_GATE_UP, 1952, 9208030, 9213790, 1952, 9207936, 305024, 1984, 308032},  // layer 9: gate, up
-  {DECODE_DOWN, 1952, 308032, 437760},  // layer 9: down
-  {DECODE_ALL_REDUCE_2, 437760, 1952, 9219550, 1984, 1856, 309568, 2016},  // layer 9: all-reduce
+  {DECODE_ROUTE, 307904, 2528, 10, 2560},  // layer 9: route
+  {DECODE_GATE_UP, 2528, 9208030, 9213790, 2528, 9207936, 305024, 2560, 308032},  // layer 9: gate, up
+  {DECODE_DOWN, 2528, 308032, 437760},  // layer 9: down
+  {DECODE_ALL_REDUCE_2, 437760, 2528, 9219550, 2560, 2432, 309568, 2592},  // layer 9: all-reduce
   {DECODE_WK_WV_WQ_2, 9225400, 9225408, 9225506, 9225310, 309568, 312448, 312512, 312576},  // layer 10: wk, wv, wq
-  {DECODE_ATTENTION, 331520, 312448, 312512, 312576, 1600, 1728, 313088, 314112},  // layer 10: attention
+  {DECODE_ATTENTION, 331680, 312448, 312512, 312576, 2176, 2304, 313088, 314112},  // layer 10: attention
   {DECODE_WO, 313088, 314112, 9225570, 460800},  // layer 10: wo
-  {DECODE_ALL_REDUCE_3, 460800, 9225416, 2016, 314144, 1856},  // layer 10: all-reduce
+  {DECODE_ALL_REDUCE_3, 460800, 9225416, 2592, 314144, 2432},  // layer 10: all-reduce
   {DECODE_ROUTER, 9225661, 9225571, 314144, 317024},  // layer 10: router
-  {DECODE_ROUTE, 317024, 1952, 11, 1984},  // layer 10: route
-  {DECODE_GATE_UP, 1952, 9225665, 9231425, 1952, 9225571, 314144, 1984, 317152},  // layer 10: gate, up
-  {DECODE_DOWN, 1952, 317152, 483840},  // layer 10: down
-  {DECODE_ALL_REDUCE_2, 483840, 1952, 9237185, 1984, 1856, 318688, 2016},  // layer 10: all-reduce
+  {DECODE_ROUTE, 317024, 2528, 11, 2560},  // layer 10: route
+  {DECODE_GATE_UP, 2528, 9225665, 9231425, 2528, 9225571, 314144, 2560, 317152},  // layer 10: gate, up
+  {DECODE_DOWN, 2528, 317152, 483840},  // layer 10: down
+  {DECODE_ALL_REDUCE_2, 483840, 2528, 9237185, 2560, 2432, 318688, 2592},  // layer 10: all-reduce
   {DECODE_WK_WV_WQ_2, 9243035, 9243043, 9243141, 9242945, 318688, 321568, 321632, 321696},  // layer 11: wk, wv, wq
-  {DECODE_ATTENTION_2, 331776, 321568, 321632, 321696, 1600, 1728, 322208, 366240},  // layer 11: attention
+  {DECODE_ATTENTION_2, 331968, 321568, 321632, 321696, 2176, 2304, 322208, 366240},  // layer 11: attention
   {DECODE_RELAY, 322208, 366240, 9243205, 366944},  // layer 11: relay
   {DECODE_WO_2, 366944, 506880},  // layer 11: wo
-  {DECODE_ALL_REDUCE_3, 506880, 9243051, 2016, 367456, 1856},  // layer 11: all-reduce
+  {DECODE_ALL_REDUCE_3, 506880, 9243051, 2592, 367456, 2432},  // layer 11: all-reduce
   {DECODE_ROUTER, 9243296, 9243206, 367456, 370336},  // layer 11: router
-  {DECODE_ROUTE, 370336, 1952, 12, 1984},  // layer 11: route
-  {DECODE_GATE_UP, 1952, 9243300, 9249060, 1952, 9243206, 367456, 1984, 370464},  // layer 11: gate, up
-  {DECODE_DOWN, 1952, 370464, 529920},  // layer 11: down
-  {DECODE_ALL_REDUCE_2, 529920, 1952, 9254820, 1984, 1856, 372000, 2016},  // layer 11: all-reduce
+  {DECODE_ROUTE, 370336, 2528, 12, 2560},  // layer 11: route
+  {DECODE_GATE_UP, 2528, 9243300, 9249060, 2528, 9243206, 367456, 2560, 370464},  // layer 11: gate, up
+  {DECODE_DOWN, 2528, 370464, 529920},  // layer 11: down
+  {DECODE_ALL_REDUCE_2, 529920, 2528, 9254820, 2560, 2432, 372000, 2592},  // layer 11: all-reduce
   {DECODE_WK_WV_WQ_2, 9260670, 9260678, 9260776, 9260580, 372000, 374880, 374944, 375008},  // layer 12: wk, wv, wq
-  {DECODE_ATTENTION, 397824, 374880, 374944, 375008, 1600, 1728, 375520, 376544},  // layer 12: attention
+  {DECODE_ATTENTION, 398016, 374880, 374944, 375008, 2176, 2304, 375520, 376544},  // layer 12: attention
   {DECODE_WO, 375520, 376544, 9260840, 552960},  // layer 12: wo
-  {DECODE_ALL_REDUCE_3, 552960, 9260686, 2016, 376576, 1856},  // layer 12: all-reduce
+  {DECODE_ALL_REDUCE_3, 552960, 9260686, 2592, 376576, 2432},  // layer 12: all-reduce
   {DECODE_ROUTER, 9260931, 9260841, 376576, 379456},  // layer 12: router
-  {DECODE_ROUTE, 379456, 1952, 13, 1984},  // layer 12: route
-  {DECODE_GATE_UP, 1952, 9260935, 9266695, 1952, 9260841, 376576, 1984, 379584},  // layer 12: gate, up
-  {DECODE_DOWN, 1952, 379584, 576000},  // layer 12: down
-  {DECODE_ALL_REDUCE_2, 576000, 1952, 9272455, 1984, 1856, 381120, 2016},  // layer 12: all-reduce
+  {DECODE_ROUTE, 379456, 2528, 13, 2560},  // layer 12: route
+  {DECODE_GATE_UP, 2528, 9260935, 9266695, 2528, 9260841, 376576, 2560, 379584},  // layer 12: gate, up
+  {DECODE_DOWN, 2528, 379584, 576000},  // layer 12: down
+  {DECODE_ALL_REDUCE_2, 576000, 2528, 9272455, 2560, 2432, 381120, 2592},  // layer 12: all-reduce
   {DECODE_WK_WV_WQ_2, 9278305, 9278313, 9278411, 9278215, 381120, 384000, 384064, 384128},  // layer 13: wk, wv, wq
-  {DECODE_ATTENTION_2, 398080, 384000, 384064, 384128, 1600, 1728, 384640, 428672},  // layer 13: attention
+  {DECODE_ATTENTION_2, 398304, 384000, 384064, 384128, 2176, 2304, 384640, 428672},  // layer 13: attention
   {DECODE_RELAY, 384640, 428672, 9278475, 429376},  // layer 13: relay
   {DECODE_WO_2, 429376, 599040},  // layer 13: wo
-  {DECODE_ALL_REDUCE_3, 599040, 9278321, 2016, 429888, 1856},  // layer 13: all-reduce
+  {DECODE_ALL_REDUCE_3, 599040, 9278321, 2592, 429888, 2432},  // layer 13: all-reduce
   {DECODE_ROUTER, 9278566, 9278476, 429888, 432768},  // layer 13: router
-  {DECODE_ROUTE, 432768, 1952, 14, 1984},  // layer 13: route
-  {DECODE_GATE_UP, 1952, 9278570, 9284330, 1952, 9278476, 429888, 1984, 432896},  // layer 13: gate, up
-  {DECODE_DOWN, 1952, 432896, 622080},  // layer 13: down
-  {DECODE_ALL_REDUCE_2, 622080, 1952, 9290090, 1984, 1856, 434432, 2016},  // layer 13: all-reduce
+  {DECODE_ROUTE, 432768, 2528, 14, 2560},  // layer 13: route
+  {DECODE_GATE_UP, 2528, 9278570, 9284330, 2528, 9278476, 429888, 2560, 432896},  // layer 13: gate, up
+  {DECODE_DOWN, 2528, 432896, 622080},  // layer 13: down
+  {DECODE_ALL_REDUCE_2, 622080, 2528, 9290090, 2560, 2432, 434432, 2592},  // layer 13: all-reduce
   {DECODE_WK_WV_WQ_2, 9295940, 9295948, 9296046, 9295850, 434432, 437312, 437376, 437440},  // layer 14: wk, wv, wq
-  {DECODE_ATTENTION, 464128, 437312, 437376, 437440, 1600, 1728, 437952, 438976},  // layer 14: attention
+  {DECODE_ATTENTION, 464352, 437312, 437376, 437440, 2176, 2304, 437952, 438976},  // layer 14: attention
   {DECODE_WO, 437952, 438976, 9296110, 645120},  // layer 14: wo
-  {DECODE_ALL_REDUCE_3, 645120, 9295956, 2016, 439008, 1856},  // layer 14: all-reduce
+  {DECODE_ALL_REDUCE_3, 645120, 9295956, 2592, 439008, 2432},  // layer 14: all-reduce
   {DECODE_ROUTER, 9296201, 9296111, 439008, 441888},  // layer 14: router
-  {DECODE_ROUTE, 441888, 1952, 15, 1984},  // layer 14: route
-  {DECODE_GATE_UP, 1952, 9296205, 9301965, 1952, 9296111, 439008, 1984, 442016},  // layer 14: gate, up
-  {DECODE_DOWN, 1952, 442016, 668160},  // layer 14: down
-  {DECODE_ALL_REDUCE_2, 668160, 1952, 9307725, 1984, 1856, 443552, 2016},  // layer 14: all-reduce
+  {DECODE_ROUTE, 441888, 2528, 15, 2560},  // layer 14: route
+  {DECODE_GATE_UP, 2528, 9296205, 9301965, 2528, 9296111, 439008, 2560, 442016},  // layer 14: gate, up
+  {DECODE_DOWN, 2528, 442016, 668160},  // layer 14: down
+  {DECODE_ALL_REDUCE_2, 668160, 2528, 9307725, 2560, 2432, 443552, 2592},  // layer 14: all-reduce
   {DECODE_WK_WV_WQ_2, 9313575, 9313583, 9313681, 9313485, 443552, 446432, 446496, 446560},  // layer 15: wk, wv, wq
-  {DECODE_ATTENTION_2, 464384, 446432, 446496, 446560, 1600, 1728, 447072, 491104},  // layer 15: attention
+  {DECODE_ATTENTION_2, 464640, 446432, 446496, 446560, 2176, 2304, 447072, 491104},  // layer 15: attention
   {DECODE_RELAY, 447072, 491104, 9313745, 491808},  // layer 15: relay
   {DECODE_WO_2, 491808, 691200},  // layer 15: wo
-  {DECODE_ALL_REDUCE_3, 691200, 9313591, 2016, 492320, 1856},  // layer 15: all-reduce
+  {DECODE_ALL_REDUCE_3, 691200, 9313591, 2592, 492320, 2432},  // layer 15: all-reduce
   {DECODE_ROUTER, 9313836, 9313746, 492320, 495200},  // layer 15: router
-  {DECODE_ROUTE, 495200, 1952, 16, 1984},  // layer 15: route
-  {DECODE_GATE_UP, 1952, 9313840, 9319600, 1952, 9313746, 492320, 1984, 495328},  // layer 15: gate, up
-  {DECODE_DOWN, 1952, 495328, 714240},  // layer 15: down
-  {DECODE_ALL_REDUCE_2, 714240, 1952, 9325360, 1984, 1856, 496864, 2016},  // layer 15: all-reduce
+  {DECODE_ROUTE, 495200, 2528, 16, 2560},  // layer 15: route
+  {DECODE_GATE_UP, 2528, 9313840, 9319600, 2528, 9313746, 492320, 2560, 495328},  // layer 15: gate, up
+  {DECODE_DOWN, 2528, 495328, 714240},  // layer 15: down
+  {DECODE_ALL_REDUCE_2, 714240, 2528, 9325360, 2560, 2432, 496864, 2592},  // layer 15: all-reduce
   {DECODE_WK_WV_WQ_2, 9331210, 9331218, 9331316, 9331120, 496864, 499744, 499808, 499872},  // layer 16: wk, wv, wq
-  {DECODE_ATTENTION, 530432, 499744, 499808, 499872, 1600, 1728, 500384, 501408},  // layer 16: attention
+  {DECODE_ATTENTION, 530688, 499744, 499808, 499872, 2176, 2304, 500384, 501408},  // layer 16: attention
   {DECODE_WO, 500384, 501408, 9331380, 737280},  // layer 16: wo
-  {DECODE_ALL_REDUCE_3, 737280, 9331226, 2016, 501440, 1856},  // layer 16: all-reduce
+  {DECODE_ALL_REDUCE_3, 737280, 9331226, 2592, 501440, 2432},  // layer 16: all-reduce
   {DECODE_ROUTER, 9331471, 9331381, 501440, 504320},  // layer 16: router
-  {DECODE_ROUTE, 504320, 1952, 17, 1984},  // layer 16: route
-  {DECODE_GATE_UP, 1952, 9331475, 9337235, 1952, 9331381, 501440, 1984, 504448},  // layer 16: gate, up
-  {DECODE_DOWN, 1952, 504448, 760320},  // layer 16: down
-  {DECODE_ALL_REDUCE_2, 760320, 1952, 9342995, 1984, 1856, 505984, 2016},  // layer 16: all-reduce
+  {DECODE_ROUTE, 504320, 2528, 17, 2560},  // layer 16: route
+  {DECODE_GATE_UP, 2528, 9331475, 9337235, 2528, 9331381, 501440, 2560, 504448},  // layer 16: gate, up
+  {DECODE_DOWN, 2528, 504448, 760320},  // layer 16: down
+  {DECODE_ALL_REDUCE_2, 760320, 2528, 9342995, 2560, 2432, 505984, 2592},  // layer 16: all-reduce
   {DECODE_WK_WV_WQ_2, 9348845, 9348853, 9348951, 9348755, 505984, 508864, 508928, 508992},  // layer 17: wk, wv, wq
-  {DECODE_ATTENTION_2, 530688, 508864, 508928, 508992, 1600, 1728, 509504, 553536},  // layer 17: attention
+  {DECODE_ATTENTION_2, 530976, 508864, 508928, 508992, 2176, 2304, 509504, 553536},  // layer 17: attention
   {DECODE_RELAY, 509504, 553536, 9349015, 554240},  // layer 17: relay
   {DECODE_WO_2, 554240, 783360},  // layer 17: wo
-  {DECODE_ALL_REDUCE_3, 783360, 9348861, 2016, 554752, 1856},  // layer 17: all-reduce
+  {DECODE_ALL_REDUCE_3, 783360, 9348861, 2592, 554752, 2432},  // layer 17: all-reduce
   {DECODE_ROUTER, 9349106, 9349016, 554752, 557632},  // layer 17: router
-  {DECODE_ROUTE, 557632, 1952, 18, 1984},  // layer 17: route
-  {DECODE_GATE_UP, 1952, 9349110, 9354870, 1952, 9349016, 554752, 1984, 557760},  // layer 17: gate, up
-  {DECODE_DOWN, 1952, 557760, 806400},  // layer 17: down
-  {DECODE_ALL_REDUCE_2, 806400, 1952, 9360630, 1984, 1856, 559296, 2016},  // layer 17: all-reduce
+  {DECODE_ROUTE, 557632, 2528, 18, 2560},  // layer 17: route
+  {DECODE_GATE_UP, 2528, 9349110, 9354870, 2528, 9349016, 554752, 2560, 557760},  // layer 17: gate, up
+  {DECODE_DOWN, 2528, 557760, 806400},  // layer 17: down
+  {DECODE_ALL_REDUCE_2, 806400, 2528, 9360630, 2560, 2432, 559296, 2592},  // layer 17: all-reduce
   {DECODE_WK_WV_WQ_2, 9366480, 9366488, 9366586, 9366390, 559296, 562176, 562240, 562304},  // layer 18: wk, wv, wq
-  {DECODE_ATTENTION, 596736, 562176, 562240, 562304, 1600, 1728, 562816, 563840},  // layer 18: attention
+  {DECODE_ATTENTION, 597024, 562176, 562240, 562304, 2176, 2304, 562816, 563840},  // layer 18: attention
   {DECODE_WO, 562816, 563840, 9366650, 829440},  // layer 18: wo
-  {DECODE_ALL_REDUCE_3, 829440, 9366496, 2016, 563872, 1856},  // layer 18: all-reduce
+  {DECODE_ALL_REDUCE_3, 829440, 9366496, 2592, 563872, 2432},  // layer 18: all-reduce
   {DECODE_ROUTER, 9366741, 9366651, 563872, 566752},  // layer 18: router
-  {DECODE_ROUTE, 566752, 1952, 19, 1984},  // layer 18: route
-  {DECODE_GATE_UP, 1952, 9366745, 9372505, 1952, 9366651, 563872, 1984, 566880},  // layer 18: gate, up
-  {DECODE_DOWN, 1952, 566880, 852480},  // layer 18: down
-  {DECODE_ALL_REDUCE_2, 852480, 1952, 9378265, 1984, 1856, 568416, 2016},  // layer 18: all-reduce
+  {DECODE_ROUTE, 566752, 2528, 19, 2560},  // layer 18: route
+  {DECODE_GATE_UP, 2528, 9366745, 9372505, 2528, 9366651, 563872, 2560, 566880},  // layer 18: gate, up
+  {DECODE_DOWN, 2528, 566880, 852480},  // layer 18: down
+  {DECODE_ALL_REDUCE_2, 852480, 2528, 9378265, 2560, 2432, 568416, 2592},  // layer 18: all-reduce
   {DECODE_WK_WV_WQ_2, 9384115, 9384123, 9384221, 9384025, 568416, 571296, 571360, 571424},  // layer 19: wk, wv, wq
-  {DECODE_ATTENTION_2, 596992, 571296, 571360, 571424, 1600, 1728, 571936, 615968},  // layer 19: attention
+  {DECODE_ATTENTION_2, 597312, 571296, 571360, 571424, 2176, 2304, 571936, 615968},  // layer 19: attention
   {DECODE_RELAY, 571936, 615968, 9384285, 616672},  // layer 19: relay
   {DECODE_WO_2, 616672, 875520},  // layer 19: wo
-  {DECODE_ALL_REDUCE_3, 875520, 9384131, 2016, 617184, 1856},  // layer 19: all-reduce
+  {DECODE_ALL_REDUCE_3, 875520, 9384131, 2592, 617184, 2432},  // layer 19: all-reduce
   {DECODE_ROUTER, 9384376, 9384286, 617184, 620064},  // layer 19: router
-  {DECODE_ROUTE, 620064, 1952, 20, 1984},  // layer 19: route
-  {DECODE_GATE_UP, 1952, 9384380, 9390140, 1952, 9384286, 617184, 1984, 620192},  // layer 19: gate, up
-  {DECODE_DOWN, 1952, 620192, 898560},  // layer 19: down
-  {DECODE_ALL_REDUCE_2, 898560, 1952, 9395900, 1984, 1856, 621728, 2016},  // layer 19: all-reduce
+  {DECODE_ROUTE, 620064, 2528, 20, 2560},  // layer 19: route
+  {DECODE_GATE_UP, 2528, 9384380, 9390140, 2528, 9384286, 617184, 2560, 620192},  // layer 19: gate, up
+  {DECODE_DOWN, 2528, 620192, 898560},  // layer 19: down
+  {DECODE_ALL_REDUCE_2, 898560, 2528, 9395900, 2560, 2432, 621728, 2592},  // layer 19: all-reduce
   {DECODE_WK_WV_WQ_2, 9401750, 9401758, 9401856, 9401660, 621728, 624608, 624672, 624736},  // layer 20: wk, wv, wq
-  {DECODE_ATTENTION, 663040, 624608, 624672, 624736, 1600, 1728, 625248, 626272},  // layer 20: attention
+  {DECODE_ATTENTION, 663360, 624608, 624672, 624736, 2176, 2304, 625248, 626272},  // layer 20: attention
   {DECODE_WO, 625248, 626272, 9401920, 921600},  // layer 20: wo
-  {DECODE_ALL_REDUCE_3, 921600, 9401766, 2016, 626304, 1856},  // layer 20: all-reduce
+  {DECODE_ALL_REDUCE_3, 921600, 9401766, 2592, 626304, 2432},  // layer 20: all-reduce
   {DECODE_ROUTER, 9402011, 9401921, 626304, 629184},  // layer 20: router
-  {DECODE_ROUTE, 629184, 1952, 21, 1984},  // layer 20: route
-  {DECODE_GATE_UP, 1952, 9402015, 9407775, 1952, 9401921, 626304, 1984, 629312},  // layer 20: gate, up
-  {DECODE_DOWN, 1952, 629312, 944640},  // layer 20: down
-  {DECODE_ALL_REDUCE_2, 944640, 1952, 9413535, 1984, 1856, 630848, 2016},  // layer 20: all-reduce
+  {DECODE_ROUTE, 629184, 2528, 21, 2560},  // layer 20: route
+  {DECODE_GATE_UP, 2528, 9402015, 9407775, 2528, 9401921, 626304, 2560, 629312},  // layer 20: gate, up
+  {DECODE_DOWN, 2528, 629312, 944640},  // layer 20: down
+  {DECODE_ALL_REDUCE_2, 944640, 2528, 9413535, 2560, 2432, 630848, 2592},  // layer 20: all-reduce
   {DECODE_WK_WV_WQ_2, 9419385, 9419393, 9419491, 9419295, 630848, 633728, 633792, 633856},  // layer 21: wk, wv, wq
-  {DECODE_ATTENTION_2, 663296, 633728, 633792, 633856, 1600, 1728, 634368, 678400},  // layer 21: attention
+  {DECODE_ATTENTION_2, 663648, 633728, 633792, 633856, 2176, 2304, 634368, 678400},  // layer 21: attention
   {DECODE_RELAY, 634368, 678400, 9419555, 679104},  // layer 21: relay
   {DECODE_WO_2, 679104, 967680},  // layer 21: wo
-  {DECODE_ALL_REDUCE_3, 967680, 9419401, 2016, 679616, 1856},  // layer 21: all-reduce
+  {DECODE_ALL_REDUCE_3, 967680, 9419401, 2592, 679616, 2432},  // layer 21: all-reduce
   {DECODE_ROUTER, 9419646, 9419556, 679616, 682496},  // layer 21: router
-  {DECODE_ROUTE, 682496, 1952, 22, 1984},  // layer 21: route
-  {DECODE_GATE_UP, 1952, 9419650, 9425410, 1952, 9419556, 679616, 1984, 682624},  // layer 21: gate, up
-  {DECODE_DOWN, 1952, 682624, 990720},  // layer 21: down
-  {DECODE_ALL_REDUCE_2, 990720, 1952, 9431170, 1984, 1856, 684160, 2016},  // layer 21: all-reduce
+  {DECODE_ROUTE, 682496, 2528, 22, 2560},  // layer 21: route
+  {DECODE_GATE_UP, 2528, 9419650, 9425410, 2528, 9419556, 679616, 2560, 682624},  // layer 21: gate, up
+  {DECODE_DOWN, 2528, 682624, 990720},  // layer 21: down
+  {DECODE_ALL_REDUCE_2, 990720, 2528, 9431170, 2560, 2432, 684160, 2592},  // layer 21: all-reduce
   {DECODE_WK_WV_WQ_2, 9437020, 9437028, 9437126, 9436930, 684160, 687040, 687104, 687168},  // layer 22: wk, wv, wq
-  {DECODE_ATTENTION, 729344, 687040, 687104, 687168, 1600, 1728, 687680, 688704},  // layer 22: attention
+  {DECODE_ATTENTION, 729696, 687040, 687104, 687168, 2176, 2304, 687680, 688704},  // layer 22: attention
   {DECODE_WO, 687680, 688704, 9437190, 1013760},  // layer 22: wo
-  {DECODE_ALL_REDUCE_3, 1013760, 9437036, 2016, 688736, 1856},  // layer 22: all-reduce
+  {DECODE_ALL_REDUCE_3, 1013760, 9437036, 2592, 688736, 2432},  // layer 22: all-reduce
   {DECODE_ROUTER, 9437281, 9437191, 688736, 691616},  // layer 22: router
-  {DECODE_ROUTE, 691616, 1952, 23, 1984},  // layer 22: route
-  {DECODE_GATE_UP, 1952, 9437285, 9443045, 1952, 9437191, 688736, 1984, 691744},  // layer 22: gate, up
-  {DECODE_DOWN, 1952, 691744, 1036800},  // layer 22: down
-  {DECODE_ALL_REDUCE_2, 1036800, 1952, 9448805, 1984, 1856, 693280, 2016},  // layer 22: all-reduce
+  {DECODE_ROUTE, 691616, 2528, 23, 2560},  // layer 22: route
+  {DECODE_GATE_UP, 2528, 9437285, 9443045, 2528, 9437191, 688736, 2560, 691744},  // layer 22: gate, up
+  {DECODE_DOWN, 2528, 691744, 1036800},  // layer 22: down
+  {DECODE_ALL_REDUCE_2, 1036800, 2528, 9448805, 2560, 2432, 693280, 2592},  // layer 22: all-reduce
   {DECODE_WK_WV_WQ_2, 9454655, 9454663, 9454761, 9454565, 693280, 696160, 696224, 696288},  // layer 23: wk, wv, wq
-  {DECODE_ATTENTION_2, 729600, 696160, 696224, 696288, 1600, 1728, 696800, 740832},  // layer 23: attention
+  {DECODE_ATTENTION_2, 729984, 696160, 696224, 696288, 2176, 2304, 696800, 740832},  // layer 23: attention
   {DECODE_RELAY, 696800, 740832, 9454825, 741536},  // layer 23: relay
   {DECODE_WO_2, 741536, 1059840},  // layer 23: wo
-  {DECODE_ALL_REDUCE_3, 1059840, 9454671, 2016, 742048, 1856},  // layer 23: all-reduce
+  {DECODE_ALL_REDUCE_3, 1059840, 9454671, 2592, 742048, 2432},  // layer 23: all-reduce
   {DECODE_ROUTER, 9454916, 9454826, 742048, 744928},  // layer 23: router
-  {DECODE_ROUTE, 744928, 1952, 24, 1984},  // layer 23: route
-  {DECODE_GATE_UP, 1952, 9454920, 9460680, 1952, 9454826, 742048, 1984, 745056},  // layer 23: gate, up
-  {DECODE_DOWN, 1952, 745056, 1082880},  // layer 23: down
-  {DECODE_ALL_REDUCE_2, 1082880, 1952, 9466440, 1984, 1856, 746592, 2016},  // layer 23: all-reduce
+  {DECODE_ROUTE, 744928, 2528, 24, 2560},  // layer 23: route
+  {DECODE_GATE_UP, 2528, 9454920, 9460680, 2528, 9454826, 742048, 2560, 745056},  // layer 23: gate, up
+  {DECODE_DOWN, 2528, 745056, 1082880},  // layer 23: down
+  {DECODE_ALL_REDUCE_2, 1082880, 2528, 9466440, 2560, 2432, 746592, 2592},  // layer 23: all-reduce
   {DECODE_WK_WV_WQ_2, 9472290, 9472298, 9472396, 9472200, 746592, 749472, 749536, 749600},  // layer 24: wk, wv, wq
-  {DECODE_ATTENTION, 795648, 749472, 749536, 749600, 1600, 1728, 750112, 751136},  // layer 24: attention
+  {DECODE_ATTENTION, 796032, 749472, 749536, 749600, 2176, 2304, 750112, 751136},  // layer 24: attention
   {DECODE_WO, 750112, 751136, 9472460, 1105920},  // layer 24: wo
-  {DECODE_ALL_REDUCE_3, 1105920, 9472306, 2016, 751168, 1856},  // layer 24: all-reduce
+  {DECODE_ALL_REDUCE_3, 1105920, 9472306, 2592, 751168, 2432},  // layer 24: all-reduce
   {DECODE_ROUTER, 9472551, 9472461, 751168, 754048},  // layer 24: router
-  {DECODE_ROUTE, 754048, 1952, 25, 1984},  // layer 24: route
-  {DECODE_GATE_UP, 1952, 9472555, 9478315, 1952, 9472461, 751168, 1984, 754176},  // layer 24: gate, up
-  {DECODE_DOWN, 1952, 754176, 1128960},  // layer 24: down
-  {DECODE_ALL_REDUCE_2, 1128960, 1952, 9484075, 1984, 1856, 755712, 2016},  // layer 24: all-reduce
+  {DECODE_ROUTE, 754048, 2528, 25, 2560},  // layer 24: route
+  {DECODE_GATE_UP, 2528, 9472555, 9478315, 2528, 9472461, 751168, 2560, 754176},  // layer 24: gate, up
+  {DECODE_DOWN, 2528, 754176, 1128960},  // layer 24: down
+  {DECODE_ALL_REDUCE_2, 1128960, 2528, 9484075, 2560, 2432, 755712, 2592},  // layer 24: all-reduce
   {DECODE_WK_WV_WQ_2, 9489925, 9489933, 9490031, 9489835, 755712, 758592, 758656, 758720},  // layer 25: wk, wv, wq
-  {DECODE_ATTENTION_2, 795904, 758592, 758656, 758720, 1600, 1728, 759232, 803264},  // layer 25: attention
+  {DECODE_ATTENTION_2, 796320, 758592, 758656, 758720, 2176, 2304, 759232, 803264},  // layer 25: attention
   {DECODE_RELAY, 759232, 803264, 9490095, 803968},  // layer 25: relay
   {DECODE_WO_2, 803968, 1152000},  // layer 25: wo
-  {DECODE_ALL_REDUCE_3, 1152000, 9489941, 2016, 804480, 1856},  // layer 25: all-reduce
+  {DECODE_ALL_REDUCE_3, 1152000, 9489941, 2592, 804480, 2432},  // layer 25: all-reduce
   {DECODE_ROUTER, 9490186, 9490096, 804480, 807360},  // layer 25: router
-  {DECODE_ROUTE, 807360, 1952, 26, 1984},  // layer 25: route
-  {DECODE_GATE_UP, 1952, 9490190, 9495950, 1952, 9490096, 804480, 1984, 807488},  // layer 25: gate, up
-  {DECODE_DOWN, 1952, 807488, 1175040},  // layer 25: down
-  {DECODE_ALL_REDUCE_2, 1175040, 1952, 9501710, 1984, 1856, 809024, 2016},  // layer 25: all-reduce
+  {DECODE_ROUTE, 807360, 2528, 26, 2560},  // layer 25: route
+  {DECODE_GATE_UP, 2528, 9490190, 9495950, 2528, 9490096, 804480, 2560, 807488},  // layer 25: gate, up
+  {DECODE_DOWN, 2528, 807488, 1175040},  // layer 25: down
+  {DECODE_ALL_REDUCE_2, 1175040, 2528, 9501710, 2560, 2432, 809024, 2592},  // layer 25: all-reduce
   {DECODE_WK_WV_WQ_2, 9507560, 9507568, 9507666, 9507470, 809024, 811904, 811968, 812032},  // layer 26: wk, wv, wq
-  {DECODE_ATTENTION, 861952, 811904, 811968, 812032, 1600, 1728, 812544, 813568},  // layer 26: attention
+  {DECODE_ATTENTION, 862368, 811904, 811968, 812032, 2176, 2304, 812544, 813568},  // layer 26: attention
   {DECODE_WO, 812544, 813568, 9507730, 1198080},  // layer 26: wo
-  {DECODE_ALL_REDUCE_3, 1198080, 9507576, 2016, 813600, 1856},  // layer 26: all-reduce
+  {DECODE_ALL_REDUCE_3, 1198080, 9507576, 2592, 813600, 2432},  // layer 26: all-reduce
   {DECODE_ROUTER, 9507821, 9507731, 813600, 816480},  // layer 26: router
-  {DECODE_ROUTE, 816480, 1952, 27, 1984},  // layer 26: route
-  {DECODE_GATE_UP, 1952, 9507825, 9513585, 1952, 9507731, 813600, 1984, 816608},  // layer 26: gate, up
-  {DECODE_DOWN, 1952, 816608, 1221120},  // layer 26: down
-  {DECODE_ALL_REDUCE_2, 1221120, 1952, 9519345, 1984, 1856, 818144, 2016},  // layer 26: all-reduce
+  {DECODE_ROUTE, 816480, 2528, 27, 2560},  // layer 26: route
+  {DECODE_GATE_UP, 2528, 9507825, 9513585, 2528, 9507731, 813600, 2560, 816608},  // layer 26: gate, up
+  {DECODE_DOWN, 2528, 816608, 1221120},  // layer 26: down
+  {DECODE_ALL_REDUCE_2, 1221120, 2528, 9519345, 2560, 2432, 818144, 2592},  // layer 26: all-reduce
   {DECODE_WK_WV_WQ_2, 9525195, 9525203, 9525301, 9525105, 818144, 821024, 821088, 821152},  // layer 27: wk, wv, wq
-  {DECODE_ATTENTION_2, 862208, 821024, 821088, 821152, 1600, 1728, 821664, 865696},  // layer 27: attention
+  {DECODE_ATTENTION_2, 862656, 821024, 821088, 821152, 2176, 2304, 821664, 865696},  // layer 27: attention
   {DECODE_RELAY, 821664, 865696, 9525365, 866400},  // layer 27: relay
   {DECODE_WO_2, 866400, 1244160},  // layer 27: wo
-  {DECODE_ALL_REDUCE_3, 1244160, 9525211, 2016, 866912, 1856},  // layer 27: all-reduce
+  {DECODE_ALL_REDUCE_3, 1244160, 9525211, 2592, 866912, 2432},  // layer 27: all-reduce
   {DECODE_ROUTER, 9525456, 9525366, 866912, 869792},  // layer 27: router
-  {DECODE_ROUTE, 869792, 1952, 28, 1984},  // layer 27: route
-  {DECODE_GATE_UP, 1952, 9525460, 9531220, 1952, 9525366, 866912, 1984, 869920},  // layer 27: gate, up
-  {DECODE_DOWN, 1952, 869920, 1267200},  // layer 27: down
-  {DECODE_ALL_REDUCE_2, 1267200, 1952, 9536980, 1984, 1856, 871456, 2016},  // layer 27: all-reduce
+  {DECODE_ROUTE, 869792, 2528, 28, 2560},  // layer 27: route
+  {DECODE_GATE_UP, 2528, 9525460, 9531220, 2528, 9525366, 866912, 2560, 869920},  // layer 27: gate, up
+  {DECODE_DOWN, 2528, 869920, 1267200},  // layer 27: down
+  {DECODE_ALL_REDUCE_2, 1267200, 2528, 9536980, 2560, 2432, 871456, 2592},  // layer 27: all-reduce
   {DECODE_WK_WV_WQ_2, 9542830, 9542838, 9542936, 9542740, 871456, 874336, 874400, 874464},  // layer 28: wk, wv, wq
-  {DECODE_ATTENTION, 928256, 874336, 874400, 874464, 1600, 1728, 874976, 876000},  // layer 28: attention
+  {DECODE_ATTENTION, 928704, 874336, 874400, 874464, 2176, 2304, 874976, 876000},  // layer 28: attention
   {DECODE_WO, 874976, 876000, 9543000, 1290240},  // layer 28: wo
-  {DECODE_ALL_REDUCE_3, 1290240, 9542846, 2016, 876032, 1856},  // layer 28: all-reduce
+  {DECODE_ALL_REDUCE_3, 1290240, 9542846, 2592, 876032, 2432},  // layer 28: all-reduce
   {DECODE_ROUTER, 9543091, 9543001, 876032, 878912},  // layer 28: router
-  {DECODE_ROUTE, 878912, 1952, 29, 1984},  // layer 28: route
-  {DECODE_GATE_UP, 1952, 9543095, 9548855, 1952, 9543001, 876032, 1984, 879040},  // layer 28: gate, up
-  {DECODE_DOWN, 1952, 879040, 1313280},  // layer 28: down
-  {DECODE_ALL_REDUCE_2, 1313280, 1952, 9554615, 1984, 1856, 880576, 2016},  // layer 28: all-reduce
+  {DECODE_ROUTE, 878912, 2528, 29, 2560},  // layer 28: route
+  {DECODE_GATE_UP, 2528, 9543095, 9548855, 2528, 9543001, 876032, 2560, 879040},  // layer 28: gate, up
+  {DECODE_DOWN, 2528, 879040, 1313280},  // layer 28: down
+  {DECODE_ALL_REDUCE_2, 1313280, 2528, 9554615, 2560, 2432, 880576, 2592},  // layer 28: all-reduce
   {DECODE_WK_WV_WQ_2, 9560465, 9560473, 9560571, 9560375, 880576, 883456, 883520, 883584},  // layer 29: wk, wv, wq
-  {DECODE_ATTENTION_2, 928512, 883456, 883520, 883584, 1600, 1728, 884096, 928128},  // layer 29: attention
+  {DECODE_ATTENTION_2, 928992, 883456, 883520, 883584, 2176, 2304, 884096, 928128},  // layer 29: attention
   {DECODE_RELAY, 884096, 928128, 9560635, 928832},  // layer 29: relay
   {DECODE_WO_2, 928832, 1336320},  // layer 29: wo
-  {DECODE_ALL_REDUCE_3, 1336320, 9560481, 2016, 929344, 1856},  // layer 29: all-reduce
+  {DECODE_ALL_REDUCE_3, 1336320, 9560481, 2592, 929344, 2432},  // layer 29: all-reduce
   {DECODE_ROUTER, 9560726, 9560636, 929344, 932224},  // layer 29: router
-  {DECODE_ROUTE, 932224, 1952, 30, 1984},  // layer 29: route
-  {DECODE_GATE_UP, 1952, 9560730, 9566490, 1952, 9560636, 929344, 1984, 932352},  // layer 29: gate, up
-  {DECODE_DOWN, 1952, 932352, 1359360},  // layer 29: down
-  {DECODE_ALL_REDUCE_2, 1359360, 1952, 9572250, 1984, 1856, 933888, 2016},  // layer 29: all-reduce
+  {DECODE_ROUTE, 932224, 2528, 30, 2560},  // layer 29: route
+  {DECODE_GATE_UP, 2528, 9560730, 9566490, 2528, 9560636, 929344, 2560, 932352},  // layer 29: gate, up
+  {DECODE_DOWN, 2528, 932352, 1359360},  // layer 29: down
+  {DECODE_ALL_REDUCE_2, 1359360, 2528, 9572250, 2560, 2432, 933888, 2592},  // layer 29: all-reduce
   {DECODE_WK_WV_WQ_2, 9578100, 9578108, 9578206, 9578010, 933888, 936768, 936832, 936896},  // layer 30: wk, wv, wq
-  {DECODE_ATTENTION, 994560, 936768, 936832, 936896, 1600, 1728, 937408, 938432},  // layer 30: attention
+  {DECODE_ATTENTION, 995040, 936768, 936832, 936896, 2176, 2304, 937408, 938432},  // layer 30: attention
   {DECODE_WO, 937408, 938432, 9578270, 1382400},  // layer 30: wo
-  {DECODE_ALL_REDUCE_3, 1382400, 9578116, 2016, 938464, 1856},  // layer 30: all-reduce
+  {DECODE_ALL_REDUCE_3, 1382400, 9578116, 2592, 938464, 2432},  // layer 30: all-reduce
   {DECODE_ROUTER, 9578361, 9578271, 938464, 941344},  // layer 30: router
-  {DECODE_ROUTE, 941344, 1952, 31, 1984},  // layer 30: route
-  {DECODE_GATE_UP, 1952, 9578365, 9584125, 1952, 9578271, 938464, 1984, 941472},  // layer 30: gate, up
-  {DECODE_DOWN, 1952, 941472, 1405440},  // layer 30: down
-  {DECODE_ALL_REDUCE_2, 1405440, 1952, 9589885, 1984, 1856, 943008, 2016},  // layer 30: all-reduce
+  {DECODE_ROUTE, 941344, 2528, 31, 2560},  // layer 30: route
+  {DECODE_GATE_UP, 2528, 9578365, 9584125, 2528, 9578271, 938464, 2560, 941472},  // layer 30: gate, up
+  {DECODE_DOWN, 2528, 941472, 1405440},  // layer 30: down
+  {DECODE_ALL_REDUCE_2, 1405440, 2528, 9589885, 2560, 2432, 943008, 2592},  // layer 30: all-reduce
   {DECODE_WK_WV_WQ_2, 9595735, 9595743, 9595841, 9595645, 943008, 945888, 945952, 946016},  // layer 31: wk, wv, wq
-  {DECODE_ATTENTION_2, 994816, 945888, 945952, 946016, 1600, 1728, 946528, 990560},  // layer 31: attention
+  {DECODE_ATTENTION_2, 995328, 945888, 945952, 946016, 2176, 2304, 946528, 990560},  // layer 31: attention
   {DECODE_RELAY, 946528, 990560, 9595905, 991264},  // layer 31: relay
   {DECODE_WO_2, 991264, 1428480},  // layer 31: wo
-  {DECODE_ALL_REDUCE_3, 1428480, 9595751, 2016, 991776, 1856},  // layer 31: all-reduce
+  {DECODE_ALL_REDUCE_3, 1428480, 9595751, 2592, 991776, 2432},  // layer 31: all-reduce
   {DECODE_ROUTER, 9595996, 9595906, 991776, 994656},  // layer 31: router
-  {DECODE_ROUTE, 994656, 1952, 32, 1984},  // layer 31: route
-  {DECODE_GATE_UP, 1952, 9596000, 9601760, 1952, 9595906, 991776, 1984, 994784},  // layer 31: gate, up
-  {DECODE_DOWN, 1952, 994784, 1451520},  // layer 31: down
-  {DECODE_ALL_REDUCE_2, 1451520, 1952, 9607520, 1984, 1856, 996320, 2016},  // layer 31: all-reduce
+  {DECODE_ROUTE, 994656, 2528, 32, 2560},  // layer 31: route
+  {DECODE_GATE_UP, 2528, 9596000, 9601760, 2528, 9595906, 991776, 2560, 994784},  // layer 31: gate, up
+  {DECODE_DOWN, 2528, 994784, 1451520},  // layer 31: down
+  {DECODE_ALL_REDUCE_2, 1451520, 2528, 9607520, 2560, 2432, 996320, 2592},  // layer 31: all-reduce
   {DECODE_WK_WV_WQ_2, 9613370, 9613378, 9613476, 9613280, 996320, 999200, 999264, 999328},  // layer 32: wk, wv, wq
-  {DECODE_ATTENTION, 1060864, 999200, 999264, 999328, 1600, 1728, 999840, 1000864},  // layer 32: attention
+  {DECODE_ATTENTION, 1061376, 999200, 999264, 999328, 2176, 2304, 999840, 1000864},  // layer 32: attention
   {DECODE_WO, 999840, 1000864, 9613540, 1474560},  // layer 32: wo
-  {DECODE_ALL_REDUCE_3, 1474560, 9613386, 2016, 1000896, 1856},  // layer 32: all-reduce
+  {DECODE_ALL_REDUCE_3, 1474560, 9613386, 2592, 1000896, 2432},  // layer 32: all-reduce
   {DECODE_ROUTER, 9613631, 9613541, 1000896, 1003776},  // layer 32: router
-  {DECODE_ROUTE, 1003776, 1952, 33, 1984},  // layer 32: route
-  {DECODE_GATE_UP, 1952, 9613635, 9619395, 1952, 9613541, 1000896, 1984, 1003904},  // layer 32: gate, up
-  {DECODE_DOWN, 1952, 1003904, 1497600},  // layer 32: down
-  {DECODE_ALL_REDUCE_2, 1497600, 1952, 9625155, 1984, 1856, 1005440, 2016},  // layer 32: all-reduce
+  {DECODE_ROUTE, 1003776, 2528, 33, 2560},  // layer 32: route
+  {DECODE_GATE_UP, 2528, 9613635, 9619395, 2528, 9613541, 1000896, 2560, 1003904},  // layer 32: gate, up
+  {DECODE_DOWN, 2528, 1003904, 1497600},  // layer 32: down
+  {DECODE_ALL_REDUCE_2, 1497600, 2528, 9625155, 2560, 2432, 1005440, 2592},  // layer 32: all-reduce
   {DECODE_WK_WV_WQ_2, 9631005, 9631013, 9631111, 9630915, 1005440, 1008320, 1008384, 1008448},  // layer 33: wk, wv, wq
-  {DECODE_ATTENTION_2, 1061120, 1008320, 1008384, 1008448, 1600, 1728, 1008960, 1052992},  // layer 33: attention
+  {DECODE_ATTENTION_2, 1061664, 1008320, 1008384, 1008448, 2176, 2304, 1008960, 1052992},  // layer 33: attention
   {DECODE_RELAY, 1008960, 1052992, 9631175, 1053696},  // layer 33: relay
   {DECODE_WO_2, 1053696, 1520640},  // layer 33: wo
-  {DECODE_ALL_REDUCE_3, 1520640, 9631021, 2016, 1054208, 1856},  // layer 33: all-reduce
+  {DECODE_ALL_REDUCE_3, 1520640, 9631021, 2592, 1054208, 2432},  // layer 33: all-reduce
   {DECODE_ROUTER, 9631266, 9631176, 1054208, 1057088},  // layer 33: router
-  {DECODE_ROUTE, 1057088, 1952, 34, 1984},  // layer 33: route
-  {DECODE_GATE_UP, 1952, 9631270, 9637030, 1952, 9631176, 1054208, 1984, 1057216},  // layer 33: gate, up
-  {DECODE_DOWN, 1952, 1057216, 1543680},  // layer 33: down
-  {DECODE_ALL_REDUCE_2, 1543680, 1952, 9642790, 1984, 1856, 1058752, 2016},  // layer 33: all-reduce
+  {DECODE_ROUTE, 1057088, 2528, 34, 2560},  // layer 33: route
+  {DECODE_GATE_UP, 2528, 9631270, 9637030, 2528, 9631176, 1054208, 2560, 1057216},  // layer 33: gate, up
+  {DECODE_DOWN, 2528, 1057216, 1543680},  // layer 33: down
+  {DECODE_ALL_REDUCE_2, 1543680, 2528, 9642790, 2560, 2432, 1058752, 2592},  // layer 33: all-reduce
   {DECODE_WK_WV_WQ_2, 9648640, 9648648, 9648746, 9648550, 1058752, 1061632, 1061696, 1061760},  // layer 34: wk, wv, wq
-  {DECODE_ATTENTION, 1127168, 1061632, 1061696, 1061760, 1600, 1728, 1062272, 1063296},  // layer 34: attention
+  {DECODE_ATTENTION, 1127712, 1061632, 1061696, 1061760, 2176, 2304, 1062272, 1063296},  // layer 34: attention
   {DECODE_WO, 1062272, 1063296, 9648810, 1566720},  // layer 34: wo
-  {DECODE_ALL_REDUCE_3, 1566720, 9648656, 2016, 1063328, 1856},  // layer 34: all-reduce
+  {DECODE_ALL_REDUCE_3, 1566720, 9648656, 2592, 1063328, 2432},  // layer 34: all-reduce
   {DECODE_ROUTER, 9648901, 9648811, 1063328, 1066208},  // layer 34: router
-  {DECODE_ROUTE, 1066208, 1952, 35, 1984},  // layer 34: route
-  {DECODE_GATE_UP, 1952, 9648905, 9654665, 1952, 9648811, 1063328, 1984, 1066336},  // layer 34: gate, up
-  {DECODE_DOWN, 1952, 1066336, 1589760},  // layer 34: down
-  {DECODE_ALL_REDUCE_2, 1589760, 1952, 9660425, 1984, 1856, 1067872, 2016},  // layer 34: all-reduce
+  {DECODE_ROUTE, 1066208, 2528, 35, 2560},  // layer 34: route
+  {DECODE_GATE_UP, 2528, 9648905, 9654665, 2528, 9648811, 1063328, 2560, 1066336},  // layer 34: gate, up
+  {DECODE_DOWN, 2528, 1066336, 1589760},  // layer 34: down
+  {DECODE_ALL_REDUCE_2, 1589760, 2528, 9660425, 2560, 2432, 1067872, 2592},  // layer 34: all-reduce
   {DECODE_WK_WV_WQ_2, 9666275, 9666283, 9666381, 9666185, 1067872, 1070752, 1070816, 1070880},  // layer 35: wk, wv, wq
-  {DECODE_ATTENTION_2, 1127424, 1070752, 1070816, 1070880, 1600, 1728, 1071392, 1115424},  // layer 35: attention
+  {DECODE_ATTENTION_2, 1128000, 1070752, 1070816, 1070880, 2176, 2304, 1071392, 1115424},  // layer 35: attention
   {DECODE_RELAY, 1071392, 1115424, 9666445, 1116144},  // layer 35: relay
   {DECODE_WO_2, 1116144, 1612816},  // layer 35: wo
-  {DECODE_ALL_REDUCE_3, 1612816, 9666291, 2016, 1116656, 1856},  // layer 35: all-reduce
+  {DECODE_ALL_REDUCE_3, 1612816, 9666291, 2592, 1116656, 2432},  // layer 35: all-reduce
   {DECODE_ROUTER, 9666536, 9666446, 1116656, 1119536},  // layer 35: router
-  {DECODE_ROUTE, 1119536, 1952, 36, 1984},  // layer 35: route
-  {DECODE_GATE_UP, 1952, 9666540, 9672300, 1952, 9666446, 1116656, 1984, 1119664},  // layer 35: gate, up
-  {DECODE_DOWN, 1952, 1119664, 1635856},  // layer 35: down
-  {DECODE_ALL_REDUCE_2, 1635856, 1952, 9678060, 1984, 1856, 1121200, 2016},  // layer 35: all-reduce
-  {DECODE_LM_HEAD, 9683820, 1121200, 1856},  // lm_head
-  {DECODE_CHOOSE, 1124064, 1669376, 1658880, 1695744, 1856},  // choose
+  {DECODE_ROUTE, 1119536, 2528, 36, 2560},  // layer 35: route
+  {DECODE_GATE_UP, 2528, 9666540, 9672300, 2528, 9666446, 1116656, 2560, 1119664},  // layer 35: gate, up
+  {DECODE_DOWN, 2528, 1119664, 1635856},  // layer 35: down
+  {DECODE_ALL_REDUCE_2, 1635856, 2528, 9678060, 2560, 2432, 1121200, 2592},  // layer 35: all-reduce
+  {DECODE_LM_HEAD, 9683820, 1121200, 2432},  // lm_head
+  {DECODE_CHOOSE, 1124064, 1669376, 1658880, 1695744, 2432},  // choose
 };
 KOG_DEVICE Table table_of(Decode) { return {PROGRAM_DECODE[0], 12}; }
 
@@ -4434,17 +4779,19 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
       const int pos = position(b);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_0 = double(pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
       }
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_1 = double(pos) * TABLE_CONST[i];
         sin_resident_0[i] = sin(angle_1);
       }
@@ -4489,7 +4836,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
         return attn_norm_0[i];
       });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const bf16* wk_bias_0 = b.table<bf16>(address[wk_bias_0_at]);
@@ -4629,12 +4978,14 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* products_1 = b.local<float>(23040 + member * 1024);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<22>(b, products_1, r);
         publish(b, wo_channel_0 + (b.launch.rank * 2880 + row), wo_0);
@@ -4652,7 +5003,9 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4701,15 +5054,17 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 4, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 4, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
       const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
@@ -4742,11 +5097,13 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   DispatchTable<4>* experts_0 = b.local<DispatchTable<4>>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-      float* router_0 = b.local<float>(6400);
+      float* router_0 = b.local<float>(6400 + member * 512);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 16);
       float* chain_resident_0 = b.local<float>(address[chain_resident_0_at] + token * 16);
       receive(b, router_0, span<128>(router_channel_0));
@@ -4766,7 +5123,6 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
         const auto lanes_5 = by_lane<4>(b, [&](u32 i) { return div(lanes_3[i], lanes_4[i]); });
         lanes_5.store(b, chain_resident_0);
       }
-      b.sync();
     }
     dispatch(b, *experts_0, e_resident_0, address[route_number_at]);
     b.sync();
@@ -4797,15 +5153,17 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
       using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 24, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-          sums_0, sum_0, [&](u32 member, auto operand) {
+      matmul<Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count + task.rows[0].count,
+          operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
         const auto x_channel_0 = channel(b, address[x_channel_0_at]);
         operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
       });
-      KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+      KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+        auto team = Team<32>(b);
+        auto& b = team;
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * 16);
@@ -4859,31 +5217,35 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
-  enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
+  enum { mul_channel_0_at, down_channel_0_at, experts_0_at };
+  float* operand_0 = b.local<float>(6400);
+  float* products_0 = b.local<float>(12544);
+  float* sums_0 = b.local<float>(6400);
+  int* experts_0 = b.local<int>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
-    const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    const auto task = TASKS_WO[t];
+    const auto group = RoutedTokens<8, 4>(b, experts_0);
+    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+        /*slots=*/4, /*group=*/4>;
+    matmul<Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      int* experts_0 = b.local<int>(address[experts_0_at]);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-      float* operand_0 = b.local<float>(6400);
-      float* products_0 = b.local<float>(12544);
-      float* sums_0 = b.local<float>(6400);
+      operand.receive(b, mul_channel_0);
+    });
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
+      const u32 token = b.begin_token(group.token(member));
+      const auto task = TASKS_WO[opaque_uniform(t)];
+      float* products_1 = b.local<float>(12544 + member * 1024);
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
-      using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
-          /*slots=*/4, /*group=*/4>;
-      matmul<Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0 + token * 4), task.rows[0].count, operand_0, products_0,
-          sums_0, nullptr, [&](u32, auto operand) {
-        operand.receive(b, mul_channel_0);
-      });
-      b.sync();
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float down_0 = product<22>(b, products_0, r);
+        const float down_0 = product<22>(b, products_1, r);
         publish(b, down_channel_0 + (b.launch.rank * 2880 + row), down_0);
       }
-      b.sync();
     }
     b.pass_experts();
     b.sync();
@@ -4900,7 +5262,9 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
@@ -4958,15 +5322,18 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 5, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 5, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const bf16* wk_bias_0 = b.table<bf16>(address[wk_bias_0_at]);
@@ -5074,39 +5441,39 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
-  if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
-    const auto group = Tokens<8>(b);
+  if (const auto group = Tokens<8>(b); group.count) {
     KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
-      const u32 token = b.begin_token(group.token(member));
-      const auto task = TASKS_RELAY[opaque_uniform(t)];
-      const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
-      const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* shares_0 = b.local<float>(6400);
-      float* attended_0 = b.local<float>(28768);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
-      float* logsumexp_0 = b.local<float>(28416);
-      const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
-      receive(b, shares_0, span<5504>(shares_channel_0 + task.item * 5504),
-          span<86>(logsumexp_channel_0 + task.item * 86));
-      b.sync();
-      combine<1, 64, 86>(b, attended_0, [&](Count h, Count i, Count j) {
-        return shares_0[j * 64 + i];
-      }, [&](Count h, Count j) {
-        return logsumexp_0[j];
-      }, [&](Count h) {
-        const int add_0 = b.launch.rank * 1 + int(0);
-        const u32 kv_0 = min(max(add_0, 0), 7);
-        return to_float(sinks_0[kv_0 * 8 + task.item]);
-      });
-      b.sync();
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
-        const Count row = task.rows[0].begin + r;
-        const float attended_1 = attended_0[row % 64];
-        publish(b, attended_channel_0 + row, attended_1);
+      if (const u32 t = (b.index + BLOCKS - member) % BLOCKS; first_lane(TASKS_RELAY[t].item) != NO_TASK) {
+        const u32 token = b.begin_token(group.token(member));
+        const auto task = TASKS_RELAY[opaque_uniform(t)];
+        const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+        const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
+        float* shares_0 = b.local<float>(6400);
+        float* attended_0 = b.local<float>(28768);
+        const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+        float* logsumexp_0 = b.local<float>(28416);
+        const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+        receive(b, shares_0, span<5504>(shares_channel_0 + task.item * 5504),
+            span<86>(logsumexp_channel_0 + task.item * 86));
+        b.sync();
+        combine<1, 64, 86>(b, attended_0, [&](Count h, Count i, Count j) {
+          return shares_0[j * 64 + i];
+        }, [&](Count h, Count j) {
+          return logsumexp_0[j];
+        }, [&](Count h) {
+          const int add_0 = b.launch.rank * 1 + int(0);
+          const u32 kv_0 = min(max(add_0, 0), 7);
+          return to_float(sinks_0[kv_0 * 8 + task.item]);
+        });
+        b.sync();
+        if (const Count r = b.thread; r < Count(64)) {
+          const Count row = task.rows[0].begin + r;
+          const float attended_1 = attended_0[row % 64];
+          publish(b, attended_channel_0 + row, attended_1);
+        }
+        b.sync();
       }
-      b.sync();
     }
-    b.sync();
   }
 }
 
@@ -5121,19 +5488,21 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       operand.receive(b, attended_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* products_1 = b.local<float>(23040 + member * 1024);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<22>(b, products_1, r);
         publish(b, wo_channel_0 + (b.launch.rank * 2880 + row), wo_0);
@@ -5150,7 +5519,9 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 32); member < group.count; member += THREADS / 32) {
+      auto team = Team<32>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -5193,8 +5564,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 191, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 191, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -5244,352 +5615,352 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][12] = {
-  {MULTI_TOKEN_POSITION, 1600, 2624},  // position
+  {MULTI_TOKEN_POSITION, 2176, 3200},  // position
   {MULTI_TOKEN_WK_WV_WQ, 9048960, 0, 9049050, 9049058, 9049156, 288, 352, 416},  // layer 0: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 0, 288, 352, 416, 1600, 2624, 928, 1952},  // layer 0: attention
+  {MULTI_TOKEN_ATTENTION, 0, 288, 352, 416, 2176, 3200, 928, 1952},  // layer 0: attention
   {MULTI_TOKEN_WO, 928, 1952, 9049220, 0},  // layer 0: wo
-  {MULTI_TOKEN_ALL_REDUCE, 0, 9049066, 0, 1984, 3648},  // layer 0: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE, 0, 9049066, 0, 1984, 4224},  // layer 0: all-reduce
   {MULTI_TOKEN_ROUTER, 9049221, 1984, 9049311, 4864},  // layer 0: router
-  {MULTI_TOKEN_ROUTE, 4352, 1, 4864, 4352, 4480, 5312},  // layer 0: route
-  {MULTI_TOKEN_GATE_UP, 9049221, 1984, 4352, 9049315, 9055075, 4480, 4992, 5312},  // layer 0: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 4992, 23040},  // layer 0: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 23040, 4352, 9060835, 4480, 3648, 6528, 4608},  // layer 0: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 1, 4864, 4928, 5056, 5888},  // layer 0: route
+  {MULTI_TOKEN_GATE_UP, 9049221, 1984, 4928, 9049315, 9055075, 5056, 4992, 5888},  // layer 0: gate, up
+  {MULTI_TOKEN_DOWN, 4992, 23040, 5888},  // layer 0: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 23040, 4928, 9060835, 5056, 4224, 6528, 5184},  // layer 0: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9066595, 6528, 9066685, 9066693, 9066791, 9408, 9472, 9536},  // layer 1: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 256, 9408, 9472, 9536, 1600, 2624, 10048, 54080},  // layer 1: attention
+  {MULTI_TOKEN_ATTENTION_2, 288, 9408, 9472, 9536, 2176, 3200, 10048, 54080},  // layer 1: attention
   {MULTI_TOKEN_RELAY, 10048, 54080, 9066855, 54784},  // layer 1: relay
   {MULTI_TOKEN_WO_2, 54784, 46080},  // layer 1: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 46080, 9066701, 4608, 55296, 3648},  // layer 1: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 46080, 9066701, 5184, 55296, 4224},  // layer 1: all-reduce
   {MULTI_TOKEN_ROUTER, 9066856, 55296, 9066946, 58176},  // layer 1: router
-  {MULTI_TOKEN_ROUTE, 4352, 2, 58176, 4352, 4480, 5312},  // layer 1: route
-  {MULTI_TOKEN_GATE_UP, 9066856, 55296, 4352, 9066950, 9072710, 4480, 58304, 5312},  // layer 1: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 58304, 69120},  // layer 1: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 69120, 4352, 9078470, 4480, 3648, 59840, 4608},  // layer 1: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 2, 58176, 4928, 5056, 5888},  // layer 1: route
+  {MULTI_TOKEN_GATE_UP, 9066856, 55296, 4928, 9066950, 9072710, 5056, 58304, 5888},  // layer 1: gate, up
+  {MULTI_TOKEN_DOWN, 58304, 69120, 5888},  // layer 1: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 69120, 4928, 9078470, 5056, 4224, 59840, 5184},  // layer 1: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9084230, 59840, 9084320, 9084328, 9084426, 62720, 62784, 62848},  // layer 2: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 66304, 62720, 62784, 62848, 1600, 2624, 63360, 64384},  // layer 2: attention
+  {MULTI_TOKEN_ATTENTION, 66336, 62720, 62784, 62848, 2176, 3200, 63360, 64384},  // layer 2: attention
   {MULTI_TOKEN_WO, 63360, 64384, 9084490, 92160},  // layer 2: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 92160, 9084336, 4608, 64416, 3648},  // layer 2: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 92160, 9084336, 5184, 64416, 4224},  // layer 2: all-reduce
   {MULTI_TOKEN_ROUTER, 9084491, 64416, 9084581, 67296},  // layer 2: router
-  {MULTI_TOKEN_ROUTE, 4352, 3, 67296, 4352, 4480, 5312},  // layer 2: route
-  {MULTI_TOKEN_GATE_UP, 9084491, 64416, 4352, 9084585, 9090345, 4480, 67424, 5312},  // layer 2: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 67424, 115200},  // layer 2: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 115200, 4352, 9096105, 4480, 3648, 68960, 4608},  // layer 2: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 3, 67296, 4928, 5056, 5888},  // layer 2: route
+  {MULTI_TOKEN_GATE_UP, 9084491, 64416, 4928, 9084585, 9090345, 5056, 67424, 5888},  // layer 2: gate, up
+  {MULTI_TOKEN_DOWN, 67424, 115200, 5888},  // layer 2: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 115200, 4928, 9096105, 5056, 4224, 68960, 5184},  // layer 2: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9101865, 68960, 9101955, 9101963, 9102061, 71840, 71904, 71968},  // layer 3: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 66560, 71840, 71904, 71968, 1600, 2624, 72480, 116512},  // layer 3: attention
+  {MULTI_TOKEN_ATTENTION_2, 66624, 71840, 71904, 71968, 2176, 3200, 72480, 116512},  // layer 3: attention
   {MULTI_TOKEN_RELAY, 72480, 116512, 9102125, 117216},  // layer 3: relay
   {MULTI_TOKEN_WO_2, 117216, 138240},  // layer 3: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 138240, 9101971, 4608, 117728, 3648},  // layer 3: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 138240, 9101971, 5184, 117728, 4224},  // layer 3: all-reduce
   {MULTI_TOKEN_ROUTER, 9102126, 117728, 9102216, 120608},  // layer 3: router
-  {MULTI_TOKEN_ROUTE, 4352, 4, 120608, 4352, 4480, 5312},  // layer 3: route
-  {MULTI_TOKEN_GATE_UP, 9102126, 117728, 4352, 9102220, 9107980, 4480, 120736, 5312},  // layer 3: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 120736, 161280},  // layer 3: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 161280, 4352, 9113740, 4480, 3648, 122272, 4608},  // layer 3: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 4, 120608, 4928, 5056, 5888},  // layer 3: route
+  {MULTI_TOKEN_GATE_UP, 9102126, 117728, 4928, 9102220, 9107980, 5056, 120736, 5888},  // layer 3: gate, up
+  {MULTI_TOKEN_DOWN, 120736, 161280, 5888},  // layer 3: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 161280, 4928, 9113740, 5056, 4224, 122272, 5184},  // layer 3: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9119500, 122272, 9119590, 9119598, 9119696, 125152, 125216, 125280},  // layer 4: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 132608, 125152, 125216, 125280, 1600, 2624, 125792, 126816},  // layer 4: attention
+  {MULTI_TOKEN_ATTENTION, 132672, 125152, 125216, 125280, 2176, 3200, 125792, 126816},  // layer 4: attention
   {MULTI_TOKEN_WO, 125792, 126816, 9119760, 184320},  // layer 4: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 184320, 9119606, 4608, 126848, 3648},  // layer 4: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 184320, 9119606, 5184, 126848, 4224},  // layer 4: all-reduce
   {MULTI_TOKEN_ROUTER, 9119761, 126848, 9119851, 129728},  // layer 4: router
-  {MULTI_TOKEN_ROUTE, 4352, 5, 129728, 4352, 4480, 5312},  // layer 4: route
-  {MULTI_TOKEN_GATE_UP, 9119761, 126848, 4352, 9119855, 9125615, 4480, 129856, 5312},  // layer 4: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 129856, 207360},  // layer 4: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 207360, 4352, 9131375, 4480, 3648, 131392, 4608},  // layer 4: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 5, 129728, 4928, 5056, 5888},  // layer 4: route
+  {MULTI_TOKEN_GATE_UP, 9119761, 126848, 4928, 9119855, 9125615, 5056, 129856, 5888},  // layer 4: gate, up
+  {MULTI_TOKEN_DOWN, 129856, 207360, 5888},  // layer 4: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 207360, 4928, 9131375, 5056, 4224, 131392, 5184},  // layer 4: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9137135, 131392, 9137225, 9137233, 9137331, 134272, 134336, 134400},  // layer 5: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 132864, 134272, 134336, 134400, 1600, 2624, 134912, 178944},  // layer 5: attention
+  {MULTI_TOKEN_ATTENTION_2, 132960, 134272, 134336, 134400, 2176, 3200, 134912, 178944},  // layer 5: attention
   {MULTI_TOKEN_RELAY, 134912, 178944, 9137395, 179648},  // layer 5: relay
   {MULTI_TOKEN_WO_2, 179648, 230400},  // layer 5: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 230400, 9137241, 4608, 180160, 3648},  // layer 5: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 230400, 9137241, 5184, 180160, 4224},  // layer 5: all-reduce
   {MULTI_TOKEN_ROUTER, 9137396, 180160, 9137486, 183040},  // layer 5: router
-  {MULTI_TOKEN_ROUTE, 4352, 6, 183040, 4352, 4480, 5312},  // layer 5: route
-  {MULTI_TOKEN_GATE_UP, 9137396, 180160, 4352, 9137490, 9143250, 4480, 183168, 5312},  // layer 5: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 183168, 253440},  // layer 5: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 253440, 4352, 9149010, 4480, 3648, 184704, 4608},  // layer 5: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 6, 183040, 4928, 5056, 5888},  // layer 5: route
+  {MULTI_TOKEN_GATE_UP, 9137396, 180160, 4928, 9137490, 9143250, 5056, 183168, 5888},  // layer 5: gate, up
+  {MULTI_TOKEN_DOWN, 183168, 253440, 5888},  // layer 5: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 253440, 4928, 9149010, 5056, 4224, 184704, 5184},  // layer 5: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9154770, 184704, 9154860, 9154868, 9154966, 187584, 187648, 187712},  // layer 6: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 198912, 187584, 187648, 187712, 1600, 2624, 188224, 189248},  // layer 6: attention
+  {MULTI_TOKEN_ATTENTION, 199008, 187584, 187648, 187712, 2176, 3200, 188224, 189248},  // layer 6: attention
   {MULTI_TOKEN_WO, 188224, 189248, 9155030, 276480},  // layer 6: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 276480, 9154876, 4608, 189280, 3648},  // layer 6: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 276480, 9154876, 5184, 189280, 4224},  // layer 6: all-reduce
   {MULTI_TOKEN_ROUTER, 9155031, 189280, 9155121, 192160},  // layer 6: router
-  {MULTI_TOKEN_ROUTE, 4352, 7, 192160, 4352, 4480, 5312},  // layer 6: route
-  {MULTI_TOKEN_GATE_UP, 9155031, 189280, 4352, 9155125, 9160885, 4480, 192288, 5312},  // layer 6: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 192288, 299520},  // layer 6: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 299520, 4352, 9166645, 4480, 3648, 193824, 4608},  // layer 6: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 7, 192160, 4928, 5056, 5888},  // layer 6: route
+  {MULTI_TOKEN_GATE_UP, 9155031, 189280, 4928, 9155125, 9160885, 5056, 192288, 5888},  // layer 6: gate, up
+  {MULTI_TOKEN_DOWN, 192288, 299520, 5888},  // layer 6: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 299520, 4928, 9166645, 5056, 4224, 193824, 5184},  // layer 6: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9172405, 193824, 9172495, 9172503, 9172601, 196704, 196768, 196832},  // layer 7: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 199168, 196704, 196768, 196832, 1600, 2624, 197344, 241376},  // layer 7: attention
+  {MULTI_TOKEN_ATTENTION_2, 199296, 196704, 196768, 196832, 2176, 3200, 197344, 241376},  // layer 7: attention
   {MULTI_TOKEN_RELAY, 197344, 241376, 9172665, 242080},  // layer 7: relay
   {MULTI_TOKEN_WO_2, 242080, 322560},  // layer 7: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 322560, 9172511, 4608, 242592, 3648},  // layer 7: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 322560, 9172511, 5184, 242592, 4224},  // layer 7: all-reduce
   {MULTI_TOKEN_ROUTER, 9172666, 242592, 9172756, 245472},  // layer 7: router
-  {MULTI_TOKEN_ROUTE, 4352, 8, 245472, 4352, 4480, 5312},  // layer 7: route
-  {MULTI_TOKEN_GATE_UP, 9172666, 242592, 4352, 9172760, 9178520, 4480, 245600, 5312},  // layer 7: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 245600, 345600},  // layer 7: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 345600, 4352, 9184280, 4480, 3648, 247136, 4608},  // layer 7: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 8, 245472, 4928, 5056, 5888},  // layer 7: route
+  {MULTI_TOKEN_GATE_UP, 9172666, 242592, 4928, 9172760, 9178520, 5056, 245600, 5888},  // layer 7: gate, up
+  {MULTI_TOKEN_DOWN, 245600, 345600, 5888},  // layer 7: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 345600, 4928, 9184280, 5056, 4224, 247136, 5184},  // layer 7: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9190040, 247136, 9190130, 9190138, 9190236, 250016, 250080, 250144},  // layer 8: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 265216, 250016, 250080, 250144, 1600, 2624, 250656, 251680},  // layer 8: attention
+  {MULTI_TOKEN_ATTENTION, 265344, 250016, 250080, 250144, 2176, 3200, 250656, 251680},  // layer 8: attention
   {MULTI_TOKEN_WO, 250656, 251680, 9190300, 368640},  // layer 8: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 368640, 9190146, 4608, 251712, 3648},  // layer 8: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 368640, 9190146, 5184, 251712, 4224},  // layer 8: all-reduce
   {MULTI_TOKEN_ROUTER, 9190301, 251712, 9190391, 254592},  // layer 8: router
-  {MULTI_TOKEN_ROUTE, 4352, 9, 254592, 4352, 4480, 5312},  // layer 8: route
-  {MULTI_TOKEN_GATE_UP, 9190301, 251712, 4352, 9190395, 9196155, 4480, 254720, 5312},  // layer 8: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 254720, 391680},  // layer 8: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 391680, 4352, 9201915, 4480, 3648, 256256, 4608},  // layer 8: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 9, 254592, 4928, 5056, 5888},  // layer 8: route
+  {MULTI_TOKEN_GATE_UP, 9190301, 251712, 4928, 9190395, 9196155, 5056, 254720, 5888},  // layer 8: gate, up
+  {MULTI_TOKEN_DOWN, 254720, 391680, 5888},  // layer 8: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 391680, 4928, 9201915, 5056, 4224, 256256, 5184},  // layer 8: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9207675, 256256, 9207765, 9207773, 9207871, 259136, 259200, 259264},  // layer 9: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 265472, 259136, 259200, 259264, 1600, 2624, 259776, 303808},  // layer 9: attention
+  {MULTI_TOKEN_ATTENTION_2, 265632, 259136, 259200, 259264, 2176, 3200, 259776, 303808},  // layer 9: attention
   {MULTI_TOKEN_RELAY, 259776, 303808, 9207935, 304512},  // layer 9: relay
   {MULTI_TOKEN_WO_2, 304512, 414720},  // layer 9: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 414720, 9207781, 4608, 305024, 3648},  // layer 9: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 414720, 9207781, 5184, 305024, 4224},  // layer 9: all-reduce
   {MULTI_TOKEN_ROUTER, 9207936, 305024, 9208026, 307904},  // layer 9: router
-  {MULTI_TOKEN_ROUTE, 4352, 10, 307904, 4352, 4480, 5312},  // layer 9: route
-  {MULTI_TOKEN_GATE_UP, 9207936, 305024, 4352, 9208030, 9213790, 4480, 308032, 5312},  // layer 9: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 308032, 437760},  // layer 9: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 437760, 4352, 9219550, 4480, 3648, 309568, 4608},  // layer 9: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 10, 307904, 4928, 5056, 5888},  // layer 9: route
+  {MULTI_TOKEN_GATE_UP, 9207936, 305024, 4928, 9208030, 9213790, 5056, 308032, 5888},  // layer 9: gate, up
+  {MULTI_TOKEN_DOWN, 308032, 437760, 5888},  // layer 9: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 437760, 4928, 9219550, 5056, 4224, 309568, 5184},  // layer 9: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9225310, 309568, 9225400, 9225408, 9225506, 312448, 312512, 312576},  // layer 10: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 331520, 312448, 312512, 312576, 1600, 2624, 313088, 314112},  // layer 10: attention
+  {MULTI_TOKEN_ATTENTION, 331680, 312448, 312512, 312576, 2176, 3200, 313088, 314112},  // layer 10: attention
   {MULTI_TOKEN_WO, 313088, 314112, 9225570, 460800},  // layer 10: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 460800, 9225416, 4608, 314144, 3648},  // layer 10: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 460800, 9225416, 5184, 314144, 4224},  // layer 10: all-reduce
   {MULTI_TOKEN_ROUTER, 9225571, 314144, 9225661, 317024},  // layer 10: router
-  {MULTI_TOKEN_ROUTE, 4352, 11, 317024, 4352, 4480, 5312},  // layer 10: route
-  {MULTI_TOKEN_GATE_UP, 9225571, 314144, 4352, 9225665, 9231425, 4480, 317152, 5312},  // layer 10: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 317152, 483840},  // layer 10: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 483840, 4352, 9237185, 4480, 3648, 318688, 4608},  // layer 10: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 11, 317024, 4928, 5056, 5888},  // layer 10: route
+  {MULTI_TOKEN_GATE_UP, 9225571, 314144, 4928, 9225665, 9231425, 5056, 317152, 5888},  // layer 10: gate, up
+  {MULTI_TOKEN_DOWN, 317152, 483840, 5888},  // layer 10: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 483840, 4928, 9237185, 5056, 4224, 318688, 5184},  // layer 10: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9242945, 318688, 9243035, 9243043, 9243141, 321568, 321632, 321696},  // layer 11: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 331776, 321568, 321632, 321696, 1600, 2624, 322208, 366240},  // layer 11: attention
+  {MULTI_TOKEN_ATTENTION_2, 331968, 321568, 321632, 321696, 2176, 3200, 322208, 366240},  // layer 11: attention
   {MULTI_TOKEN_RELAY, 322208, 366240, 9243205, 366944},  // layer 11: relay
   {MULTI_TOKEN_WO_2, 366944, 506880},  // layer 11: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 506880, 9243051, 4608, 367456, 3648},  // layer 11: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 506880, 9243051, 5184, 367456, 4224},  // layer 11: all-reduce
   {MULTI_TOKEN_ROUTER, 9243206, 367456, 9243296, 370336},  // layer 11: router
-  {MULTI_TOKEN_ROUTE, 4352, 12, 370336, 4352, 4480, 5312},  // layer 11: route
-  {MULTI_TOKEN_GATE_UP, 9243206, 367456, 4352, 9243300, 9249060, 4480, 370464, 5312},  // layer 11: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 370464, 529920},  // layer 11: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 529920, 4352, 9254820, 4480, 3648, 372000, 4608},  // layer 11: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 12, 370336, 4928, 5056, 5888},  // layer 11: route
+  {MULTI_TOKEN_GATE_UP, 9243206, 367456, 4928, 9243300, 9249060, 5056, 370464, 5888},  // layer 11: gate, up
+  {MULTI_TOKEN_DOWN, 370464, 529920, 5888},  // layer 11: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 529920, 4928, 9254820, 5056, 4224, 372000, 5184},  // layer 11: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9260580, 372000, 9260670, 9260678, 9260776, 374880, 374944, 375008},  // layer 12: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 397824, 374880, 374944, 375008, 1600, 2624, 375520, 376544},  // layer 12: attention
+  {MULTI_TOKEN_ATTENTION, 398016, 374880, 374944, 375008, 2176, 3200, 375520, 376544},  // layer 12: attention
   {MULTI_TOKEN_WO, 375520, 376544, 9260840, 552960},  // layer 12: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 552960, 9260686, 4608, 376576, 3648},  // layer 12: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 552960, 9260686, 5184, 376576, 4224},  // layer 12: all-reduce
   {MULTI_TOKEN_ROUTER, 9260841, 376576, 9260931, 379456},  // layer 12: router
-  {MULTI_TOKEN_ROUTE, 4352, 13, 379456, 4352, 4480, 5312},  // layer 12: route
-  {MULTI_TOKEN_GATE_UP, 9260841, 376576, 4352, 9260935, 9266695, 4480, 379584, 5312},  // layer 12: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 379584, 576000},  // layer 12: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 576000, 4352, 9272455, 4480, 3648, 381120, 4608},  // layer 12: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 13, 379456, 4928, 5056, 5888},  // layer 12: route
+  {MULTI_TOKEN_GATE_UP, 9260841, 376576, 4928, 9260935, 9266695, 5056, 379584, 5888},  // layer 12: gate, up
+  {MULTI_TOKEN_DOWN, 379584, 576000, 5888},  // layer 12: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 576000, 4928, 9272455, 5056, 4224, 381120, 5184},  // layer 12: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9278215, 381120, 9278305, 9278313, 9278411, 384000, 384064, 384128},  // layer 13: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 398080, 384000, 384064, 384128, 1600, 2624, 384640, 428672},  // layer 13: attention
+  {MULTI_TOKEN_ATTENTION_2, 398304, 384000, 384064, 384128, 2176, 3200, 384640, 428672},  // layer 13: attention
   {MULTI_TOKEN_RELAY, 384640, 428672, 9278475, 429376},  // layer 13: relay
   {MULTI_TOKEN_WO_2, 429376, 599040},  // layer 13: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 599040, 9278321, 4608, 429888, 3648},  // layer 13: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 599040, 9278321, 5184, 429888, 4224},  // layer 13: all-reduce
   {MULTI_TOKEN_ROUTER, 9278476, 429888, 9278566, 432768},  // layer 13: router
-  {MULTI_TOKEN_ROUTE, 4352, 14, 432768, 4352, 4480, 5312},  // layer 13: route
-  {MULTI_TOKEN_GATE_UP, 9278476, 429888, 4352, 9278570, 9284330, 4480, 432896, 5312},  // layer 13: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 432896, 622080},  // layer 13: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 622080, 4352, 9290090, 4480, 3648, 434432, 4608},  // layer 13: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 14, 432768, 4928, 5056, 5888},  // layer 13: route
+  {MULTI_TOKEN_GATE_UP, 9278476, 429888, 4928, 9278570, 9284330, 5056, 432896, 5888},  // layer 13: gate, up
+  {MULTI_TOKEN_DOWN, 432896, 622080, 5888},  // layer 13: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 622080, 4928, 9290090, 5056, 4224, 434432, 5184},  // layer 13: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9295850, 434432, 9295940, 9295948, 9296046, 437312, 437376, 437440},  // layer 14: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 464128, 437312, 437376, 437440, 1600, 2624, 437952, 438976},  // layer 14: attention
+  {MULTI_TOKEN_ATTENTION, 464352, 437312, 437376, 437440, 2176, 3200, 437952, 438976},  // layer 14: attention
   {MULTI_TOKEN_WO, 437952, 438976, 9296110, 645120},  // layer 14: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 645120, 9295956, 4608, 439008, 3648},  // layer 14: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 645120, 9295956, 5184, 439008, 4224},  // layer 14: all-reduce
   {MULTI_TOKEN_ROUTER, 9296111, 439008, 9296201, 441888},  // layer 14: router
-  {MULTI_TOKEN_ROUTE, 4352, 15, 441888, 4352, 4480, 5312},  // layer 14: route
-  {MULTI_TOKEN_GATE_UP, 9296111, 439008, 4352, 9296205, 9301965, 4480, 442016, 5312},  // layer 14: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 442016, 668160},  // layer 14: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 668160, 4352, 9307725, 4480, 3648, 443552, 4608},  // layer 14: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 15, 441888, 4928, 5056, 5888},  // layer 14: route
+  {MULTI_TOKEN_GATE_UP, 9296111, 439008, 4928, 9296205, 9301965, 5056, 442016, 5888},  // layer 14: gate, up
+  {MULTI_TOKEN_DOWN, 442016, 668160, 5888},  // layer 14: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 668160, 4928, 9307725, 5056, 4224, 443552, 5184},  // layer 14: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9313485, 443552, 9313575, 9313583, 9313681, 446432, 446496, 446560},  // layer 15: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 464384, 446432, 446496, 446560, 1600, 2624, 447072, 491104},  // layer 15: attention
+  {MULTI_TOKEN_ATTENTION_2, 464640, 446432, 446496, 446560, 2176, 3200, 447072, 491104},  // layer 15: attention
   {MULTI_TOKEN_RELAY, 447072, 491104, 9313745, 491808},  // layer 15: relay
   {MULTI_TOKEN_WO_2, 491808, 691200},  // layer 15: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 691200, 9313591, 4608, 492320, 3648},  // layer 15: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 691200, 9313591, 5184, 492320, 4224},  // layer 15: all-reduce
   {MULTI_TOKEN_ROUTER, 9313746, 492320, 9313836, 495200},  // layer 15: router
-  {MULTI_TOKEN_ROUTE, 4352, 16, 495200, 4352, 4480, 5312},  // layer 15: route
-  {MULTI_TOKEN_GATE_UP, 9313746, 492320, 4352, 9313840, 9319600, 4480, 495328, 5312},  // layer 15: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 495328, 714240},  // layer 15: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 714240, 4352, 9325360, 4480, 3648, 496864, 4608},  // layer 15: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 16, 495200, 4928, 5056, 5888},  // layer 15: route
+  {MULTI_TOKEN_GATE_UP, 9313746, 492320, 4928, 9313840, 9319600, 5056, 495328, 5888},  // layer 15: gate, up
+  {MULTI_TOKEN_DOWN, 495328, 714240, 5888},  // layer 15: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 714240, 4928, 9325360, 5056, 4224, 496864, 5184},  // layer 15: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9331120, 496864, 9331210, 9331218, 9331316, 499744, 499808, 499872},  // layer 16: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 530432, 499744, 499808, 499872, 1600, 2624, 500384, 501408},  // layer 16: attention
+  {MULTI_TOKEN_ATTENTION, 530688, 499744, 499808, 499872, 2176, 3200, 500384, 501408},  // layer 16: attention
   {MULTI_TOKEN_WO, 500384, 501408, 9331380, 737280},  // layer 16: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 737280, 9331226, 4608, 501440, 3648},  // layer 16: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 737280, 9331226, 5184, 501440, 4224},  // layer 16: all-reduce
   {MULTI_TOKEN_ROUTER, 9331381, 501440, 9331471, 504320},  // layer 16: router
-  {MULTI_TOKEN_ROUTE, 4352, 17, 504320, 4352, 4480, 5312},  // layer 16: route
-  {MULTI_TOKEN_GATE_UP, 9331381, 501440, 4352, 9331475, 9337235, 4480, 504448, 5312},  // layer 16: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 504448, 760320},  // layer 16: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 760320, 4352, 9342995, 4480, 3648, 505984, 4608},  // layer 16: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 17, 504320, 4928, 5056, 5888},  // layer 16: route
+  {MULTI_TOKEN_GATE_UP, 9331381, 501440, 4928, 9331475, 9337235, 5056, 504448, 5888},  // layer 16: gate, up
+  {MULTI_TOKEN_DOWN, 504448, 760320, 5888},  // layer 16: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 760320, 4928, 9342995, 5056, 4224, 505984, 5184},  // layer 16: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9348755, 505984, 9348845, 9348853, 9348951, 508864, 508928, 508992},  // layer 17: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 530688, 508864, 508928, 508992, 1600, 2624, 509504, 553536},  // layer 17: attention
+  {MULTI_TOKEN_ATTENTION_2, 530976, 508864, 508928, 508992, 2176, 3200, 509504, 553536},  // layer 17: attention
   {MULTI_TOKEN_RELAY, 509504, 553536, 9349015, 554240},  // layer 17: relay
   {MULTI_TOKEN_WO_2, 554240, 783360},  // layer 17: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 783360, 9348861, 4608, 554752, 3648},  // layer 17: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 783360, 9348861, 5184, 554752, 4224},  // layer 17: all-reduce
   {MULTI_TOKEN_ROUTER, 9349016, 554752, 9349106, 557632},  // layer 17: router
-  {MULTI_TOKEN_ROUTE, 4352, 18, 557632, 4352, 4480, 5312},  // layer 17: route
-  {MULTI_TOKEN_GATE_UP, 9349016, 554752, 4352, 9349110, 9354870, 4480, 557760, 5312},  // layer 17: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 557760, 806400},  // layer 17: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 806400, 4352, 9360630, 4480, 3648, 559296, 4608},  // layer 17: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 18, 557632, 4928, 5056, 5888},  // layer 17: route
+  {MULTI_TOKEN_GATE_UP, 9349016, 554752, 4928, 9349110, 9354870, 5056, 557760, 5888},  // layer 17: gate, up
+  {MULTI_TOKEN_DOWN, 557760, 806400, 5888},  // layer 17: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 806400, 4928, 9360630, 5056, 4224, 559296, 5184},  // layer 17: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9366390, 559296, 9366480, 9366488, 9366586, 562176, 562240, 562304},  // layer 18: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 596736, 562176, 562240, 562304, 1600, 2624, 562816, 563840},  // layer 18: attention
+  {MULTI_TOKEN_ATTENTION, 597024, 562176, 562240, 562304, 2176, 3200, 562816, 563840},  // layer 18: attention
   {MULTI_TOKEN_WO, 562816, 563840, 9366650, 829440},  // layer 18: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 829440, 9366496, 4608, 563872, 3648},  // layer 18: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 829440, 9366496, 5184, 563872, 4224},  // layer 18: all-reduce
   {MULTI_TOKEN_ROUTER, 9366651, 563872, 9366741, 566752},  // layer 18: router
-  {MULTI_TOKEN_ROUTE, 4352, 19, 566752, 4352, 4480, 5312},  // layer 18: route
-  {MULTI_TOKEN_GATE_UP, 9366651, 563872, 4352, 9366745, 9372505, 4480, 566880, 5312},  // layer 18: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 566880, 852480},  // layer 18: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 852480, 4352, 9378265, 4480, 3648, 568416, 4608},  // layer 18: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 19, 566752, 4928, 5056, 5888},  // layer 18: route
+  {MULTI_TOKEN_GATE_UP, 9366651, 563872, 4928, 9366745, 9372505, 5056, 566880, 5888},  // layer 18: gate, up
+  {MULTI_TOKEN_DOWN, 566880, 852480, 5888},  // layer 18: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 852480, 4928, 9378265, 5056, 4224, 568416, 5184},  // layer 18: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9384025, 568416, 9384115, 9384123, 9384221, 571296, 571360, 571424},  // layer 19: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 596992, 571296, 571360, 571424, 1600, 2624, 571936, 615968},  // layer 19: attention
+  {MULTI_TOKEN_ATTENTION_2, 597312, 571296, 571360, 571424, 2176, 3200, 571936, 615968},  // layer 19: attention
   {MULTI_TOKEN_RELAY, 571936, 615968, 9384285, 616672},  // layer 19: relay
   {MULTI_TOKEN_WO_2, 616672, 875520},  // layer 19: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 875520, 9384131, 4608, 617184, 3648},  // layer 19: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 875520, 9384131, 5184, 617184, 4224},  // layer 19: all-reduce
   {MULTI_TOKEN_ROUTER, 9384286, 617184, 9384376, 620064},  // layer 19: router
-  {MULTI_TOKEN_ROUTE, 4352, 20, 620064, 4352, 4480, 5312},  // layer 19: route
-  {MULTI_TOKEN_GATE_UP, 9384286, 617184, 4352, 9384380, 9390140, 4480, 620192, 5312},  // layer 19: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 620192, 898560},  // layer 19: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 898560, 4352, 9395900, 4480, 3648, 621728, 4608},  // layer 19: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 20, 620064, 4928, 5056, 5888},  // layer 19: route
+  {MULTI_TOKEN_GATE_UP, 9384286, 617184, 4928, 9384380, 9390140, 5056, 620192, 5888},  // layer 19: gate, up
+  {MULTI_TOKEN_DOWN, 620192, 898560, 5888},  // layer 19: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 898560, 4928, 9395900, 5056, 4224, 621728, 5184},  // layer 19: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9401660, 621728, 9401750, 9401758, 9401856, 624608, 624672, 624736},  // layer 20: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 663040, 624608, 624672, 624736, 1600, 2624, 625248, 626272},  // layer 20: attention
+  {MULTI_TOKEN_ATTENTION, 663360, 624608, 624672, 624736, 2176, 3200, 625248, 626272},  // layer 20: attention
   {MULTI_TOKEN_WO, 625248, 626272, 9401920, 921600},  // layer 20: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 921600, 9401766, 4608, 626304, 3648},  // layer 20: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 921600, 9401766, 5184, 626304, 4224},  // layer 20: all-reduce
   {MULTI_TOKEN_ROUTER, 9401921, 626304, 9402011, 629184},  // layer 20: router
-  {MULTI_TOKEN_ROUTE, 4352, 21, 629184, 4352, 4480, 5312},  // layer 20: route
-  {MULTI_TOKEN_GATE_UP, 9401921, 626304, 4352, 9402015, 9407775, 4480, 629312, 5312},  // layer 20: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 629312, 944640},  // layer 20: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 944640, 4352, 9413535, 4480, 3648, 630848, 4608},  // layer 20: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 21, 629184, 4928, 5056, 5888},  // layer 20: route
+  {MULTI_TOKEN_GATE_UP, 9401921, 626304, 4928, 9402015, 9407775, 5056, 629312, 5888},  // layer 20: gate, up
+  {MULTI_TOKEN_DOWN, 629312, 944640, 5888},  // layer 20: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 944640, 4928, 9413535, 5056, 4224, 630848, 5184},  // layer 20: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9419295, 630848, 9419385, 9419393, 9419491, 633728, 633792, 633856},  // layer 21: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 663296, 633728, 633792, 633856, 1600, 2624, 634368, 678400},  // layer 21: attention
+  {MULTI_TOKEN_ATTENTION_2, 663648, 633728, 633792, 633856, 2176, 3200, 634368, 678400},  // layer 21: attention
   {MULTI_TOKEN_RELAY, 634368, 678400, 9419555, 679104},  // layer 21: relay
   {MULTI_TOKEN_WO_2, 679104, 967680},  // layer 21: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 967680, 9419401, 4608, 679616, 3648},  // layer 21: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 967680, 9419401, 5184, 679616, 4224},  // layer 21: all-reduce
   {MULTI_TOKEN_ROUTER, 9419556, 679616, 9419646, 682496},  // layer 21: router
-  {MULTI_TOKEN_ROUTE, 4352, 22, 682496, 4352, 4480, 5312},  // layer 21: route
-  {MULTI_TOKEN_GATE_UP, 9419556, 679616, 4352, 9419650, 9425410, 4480, 682624, 5312},  // layer 21: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 682624, 990720},  // layer 21: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 990720, 4352, 9431170, 4480, 3648, 684160, 4608},  // layer 21: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 22, 682496, 4928, 5056, 5888},  // layer 21: route
+  {MULTI_TOKEN_GATE_UP, 9419556, 679616, 4928, 9419650, 9425410, 5056, 682624, 5888},  // layer 21: gate, up
+  {MULTI_TOKEN_DOWN, 682624, 990720, 5888},  // layer 21: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 990720, 4928, 9431170, 5056, 4224, 684160, 5184},  // layer 21: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9436930, 684160, 9437020, 9437028, 9437126, 687040, 687104, 687168},  // layer 22: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 729344, 687040, 687104, 687168, 1600, 2624, 687680, 688704},  // layer 22: attention
+  {MULTI_TOKEN_ATTENTION, 729696, 687040, 687104, 687168, 2176, 3200, 687680, 688704},  // layer 22: attention
   {MULTI_TOKEN_WO, 687680, 688704, 9437190, 1013760},  // layer 22: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1013760, 9437036, 4608, 688736, 3648},  // layer 22: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1013760, 9437036, 5184, 688736, 4224},  // layer 22: all-reduce
   {MULTI_TOKEN_ROUTER, 9437191, 688736, 9437281, 691616},  // layer 22: router
-  {MULTI_TOKEN_ROUTE, 4352, 23, 691616, 4352, 4480, 5312},  // layer 22: route
-  {MULTI_TOKEN_GATE_UP, 9437191, 688736, 4352, 9437285, 9443045, 4480, 691744, 5312},  // layer 22: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 691744, 1036800},  // layer 22: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1036800, 4352, 9448805, 4480, 3648, 693280, 4608},  // layer 22: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 23, 691616, 4928, 5056, 5888},  // layer 22: route
+  {MULTI_TOKEN_GATE_UP, 9437191, 688736, 4928, 9437285, 9443045, 5056, 691744, 5888},  // layer 22: gate, up
+  {MULTI_TOKEN_DOWN, 691744, 1036800, 5888},  // layer 22: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1036800, 4928, 9448805, 5056, 4224, 693280, 5184},  // layer 22: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9454565, 693280, 9454655, 9454663, 9454761, 696160, 696224, 696288},  // layer 23: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 729600, 696160, 696224, 696288, 1600, 2624, 696800, 740832},  // layer 23: attention
+  {MULTI_TOKEN_ATTENTION_2, 729984, 696160, 696224, 696288, 2176, 3200, 696800, 740832},  // layer 23: attention
   {MULTI_TOKEN_RELAY, 696800, 740832, 9454825, 741536},  // layer 23: relay
   {MULTI_TOKEN_WO_2, 741536, 1059840},  // layer 23: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1059840, 9454671, 4608, 742048, 3648},  // layer 23: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1059840, 9454671, 5184, 742048, 4224},  // layer 23: all-reduce
   {MULTI_TOKEN_ROUTER, 9454826, 742048, 9454916, 744928},  // layer 23: router
-  {MULTI_TOKEN_ROUTE, 4352, 24, 744928, 4352, 4480, 5312},  // layer 23: route
-  {MULTI_TOKEN_GATE_UP, 9454826, 742048, 4352, 9454920, 9460680, 4480, 745056, 5312},  // layer 23: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 745056, 1082880},  // layer 23: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1082880, 4352, 9466440, 4480, 3648, 746592, 4608},  // layer 23: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 24, 744928, 4928, 5056, 5888},  // layer 23: route
+  {MULTI_TOKEN_GATE_UP, 9454826, 742048, 4928, 9454920, 9460680, 5056, 745056, 5888},  // layer 23: gate, up
+  {MULTI_TOKEN_DOWN, 745056, 1082880, 5888},  // layer 23: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1082880, 4928, 9466440, 5056, 4224, 746592, 5184},  // layer 23: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9472200, 746592, 9472290, 9472298, 9472396, 749472, 749536, 749600},  // layer 24: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 795648, 749472, 749536, 749600, 1600, 2624, 750112, 751136},  // layer 24: attention
+  {MULTI_TOKEN_ATTENTION, 796032, 749472, 749536, 749600, 2176, 3200, 750112, 751136},  // layer 24: attention
   {MULTI_TOKEN_WO, 750112, 751136, 9472460, 1105920},  // layer 24: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1105920, 9472306, 4608, 751168, 3648},  // layer 24: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1105920, 9472306, 5184, 751168, 4224},  // layer 24: all-reduce
   {MULTI_TOKEN_ROUTER, 9472461, 751168, 9472551, 754048},  // layer 24: router
-  {MULTI_TOKEN_ROUTE, 4352, 25, 754048, 4352, 4480, 5312},  // layer 24: route
-  {MULTI_TOKEN_GATE_UP, 9472461, 751168, 4352, 9472555, 9478315, 4480, 754176, 5312},  // layer 24: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 754176, 1128960},  // layer 24: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1128960, 4352, 9484075, 4480, 3648, 755712, 4608},  // layer 24: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 25, 754048, 4928, 5056, 5888},  // layer 24: route
+  {MULTI_TOKEN_GATE_UP, 9472461, 751168, 4928, 9472555, 9478315, 5056, 754176, 5888},  // layer 24: gate, up
+  {MULTI_TOKEN_DOWN, 754176, 1128960, 5888},  // layer 24: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1128960, 4928, 9484075, 5056, 4224, 755712, 5184},  // layer 24: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9489835, 755712, 9489925, 9489933, 9490031, 758592, 758656, 758720},  // layer 25: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 795904, 758592, 758656, 758720, 1600, 2624, 759232, 803264},  // layer 25: attention
+  {MULTI_TOKEN_ATTENTION_2, 796320, 758592, 758656, 758720, 2176, 3200, 759232, 803264},  // layer 25: attention
   {MULTI_TOKEN_RELAY, 759232, 803264, 9490095, 803968},  // layer 25: relay
   {MULTI_TOKEN_WO_2, 803968, 1152000},  // layer 25: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1152000, 9489941, 4608, 804480, 3648},  // layer 25: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1152000, 9489941, 5184, 804480, 4224},  // layer 25: all-reduce
   {MULTI_TOKEN_ROUTER, 9490096, 804480, 9490186, 807360},  // layer 25: router
-  {MULTI_TOKEN_ROUTE, 4352, 26, 807360, 4352, 4480, 5312},  // layer 25: route
-  {MULTI_TOKEN_GATE_UP, 9490096, 804480, 4352, 9490190, 9495950, 4480, 807488, 5312},  // layer 25: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 807488, 1175040},  // layer 25: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1175040, 4352, 9501710, 4480, 3648, 809024, 4608},  // layer 25: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 26, 807360, 4928, 5056, 5888},  // layer 25: route
+  {MULTI_TOKEN_GATE_UP, 9490096, 804480, 4928, 9490190, 9495950, 5056, 807488, 5888},  // layer 25: gate, up
+  {MULTI_TOKEN_DOWN, 807488, 1175040, 5888},  // layer 25: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1175040, 4928, 9501710, 5056, 4224, 809024, 5184},  // layer 25: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9507470, 809024, 9507560, 9507568, 9507666, 811904, 811968, 812032},  // layer 26: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 861952, 811904, 811968, 812032, 1600, 2624, 812544, 813568},  // layer 26: attention
+  {MULTI_TOKEN_ATTENTION, 862368, 811904, 811968, 812032, 2176, 3200, 812544, 813568},  // layer 26: attention
   {MULTI_TOKEN_WO, 812544, 813568, 9507730, 1198080},  // layer 26: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1198080, 9507576, 4608, 813600, 3648},  // layer 26: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1198080, 9507576, 5184, 813600, 4224},  // layer 26: all-reduce
   {MULTI_TOKEN_ROUTER, 9507731, 813600, 9507821, 816480},  // layer 26: router
-  {MULTI_TOKEN_ROUTE, 4352, 27, 816480, 4352, 4480, 5312},  // layer 26: route
-  {MULTI_TOKEN_GATE_UP, 9507731, 813600, 4352, 9507825, 9513585, 4480, 816608, 5312},  // layer 26: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 816608, 1221120},  // layer 26: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1221120, 4352, 9519345, 4480, 3648, 818144, 4608},  // layer 26: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 27, 816480, 4928, 5056, 5888},  // layer 26: route
+  {MULTI_TOKEN_GATE_UP, 9507731, 813600, 4928, 9507825, 9513585, 5056, 816608, 5888},  // layer 26: gate, up
+  {MULTI_TOKEN_DOWN, 816608, 1221120, 5888},  // layer 26: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1221120, 4928, 9519345, 5056, 4224, 818144, 5184},  // layer 26: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9525105, 818144, 9525195, 9525203, 9525301, 821024, 821088, 821152},  // layer 27: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 862208, 821024, 821088, 821152, 1600, 2624, 821664, 865696},  // layer 27: attention
+  {MULTI_TOKEN_ATTENTION_2, 862656, 821024, 821088, 821152, 2176, 3200, 821664, 865696},  // layer 27: attention
   {MULTI_TOKEN_RELAY, 821664, 865696, 9525365, 866400},  // layer 27: relay
   {MULTI_TOKEN_WO_2, 866400, 1244160},  // layer 27: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1244160, 9525211, 4608, 866912, 3648},  // layer 27: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1244160, 9525211, 5184, 866912, 4224},  // layer 27: all-reduce
   {MULTI_TOKEN_ROUTER, 9525366, 866912, 9525456, 869792},  // layer 27: router
-  {MULTI_TOKEN_ROUTE, 4352, 28, 869792, 4352, 4480, 5312},  // layer 27: route
-  {MULTI_TOKEN_GATE_UP, 9525366, 866912, 4352, 9525460, 9531220, 4480, 869920, 5312},  // layer 27: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 869920, 1267200},  // layer 27: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1267200, 4352, 9536980, 4480, 3648, 871456, 4608},  // layer 27: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 28, 869792, 4928, 5056, 5888},  // layer 27: route
+  {MULTI_TOKEN_GATE_UP, 9525366, 866912, 4928, 9525460, 9531220, 5056, 869920, 5888},  // layer 27: gate, up
+  {MULTI_TOKEN_DOWN, 869920, 1267200, 5888},  // layer 27: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1267200, 4928, 9536980, 5056, 4224, 871456, 5184},  // layer 27: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9542740, 871456, 9542830, 9542838, 9542936, 874336, 874400, 874464},  // layer 28: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 928256, 874336, 874400, 874464, 1600, 2624, 874976, 876000},  // layer 28: attention
+  {MULTI_TOKEN_ATTENTION, 928704, 874336, 874400, 874464, 2176, 3200, 874976, 876000},  // layer 28: attention
   {MULTI_TOKEN_WO, 874976, 876000, 9543000, 1290240},  // layer 28: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1290240, 9542846, 4608, 876032, 3648},  // layer 28: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1290240, 9542846, 5184, 876032, 4224},  // layer 28: all-reduce
   {MULTI_TOKEN_ROUTER, 9543001, 876032, 9543091, 878912},  // layer 28: router
-  {MULTI_TOKEN_ROUTE, 4352, 29, 878912, 4352, 4480, 5312},  // layer 28: route
-  {MULTI_TOKEN_GATE_UP, 9543001, 876032, 4352, 9543095, 9548855, 4480, 879040, 5312},  // layer 28: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 879040, 1313280},  // layer 28: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1313280, 4352, 9554615, 4480, 3648, 880576, 4608},  // layer 28: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 29, 878912, 4928, 5056, 5888},  // layer 28: route
+  {MULTI_TOKEN_GATE_UP, 9543001, 876032, 4928, 9543095, 9548855, 5056, 879040, 5888},  // layer 28: gate, up
+  {MULTI_TOKEN_DOWN, 879040, 1313280, 5888},  // layer 28: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1313280, 4928, 9554615, 5056, 4224, 880576, 5184},  // layer 28: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9560375, 880576, 9560465, 9560473, 9560571, 883456, 883520, 883584},  // layer 29: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 928512, 883456, 883520, 883584, 1600, 2624, 884096, 928128},  // layer 29: attention
+  {MULTI_TOKEN_ATTENTION_2, 928992, 883456, 883520, 883584, 2176, 3200, 884096, 928128},  // layer 29: attention
   {MULTI_TOKEN_RELAY, 884096, 928128, 9560635, 928832},  // layer 29: relay
   {MULTI_TOKEN_WO_2, 928832, 1336320},  // layer 29: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1336320, 9560481, 4608, 929344, 3648},  // layer 29: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1336320, 9560481, 5184, 929344, 4224},  // layer 29: all-reduce
   {MULTI_TOKEN_ROUTER, 9560636, 929344, 9560726, 932224},  // layer 29: router
-  {MULTI_TOKEN_ROUTE, 4352, 30, 932224, 4352, 4480, 5312},  // layer 29: route
-  {MULTI_TOKEN_GATE_UP, 9560636, 929344, 4352, 9560730, 9566490, 4480, 932352, 5312},  // layer 29: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 932352, 1359360},  // layer 29: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1359360, 4352, 9572250, 4480, 3648, 933888, 4608},  // layer 29: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 30, 932224, 4928, 5056, 5888},  // layer 29: route
+  {MULTI_TOKEN_GATE_UP, 9560636, 929344, 4928, 9560730, 9566490, 5056, 932352, 5888},  // layer 29: gate, up
+  {MULTI_TOKEN_DOWN, 932352, 1359360, 5888},  // layer 29: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1359360, 4928, 9572250, 5056, 4224, 933888, 5184},  // layer 29: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9578010, 933888, 9578100, 9578108, 9578206, 936768, 936832, 936896},  // layer 30: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 994560, 936768, 936832, 936896, 1600, 2624, 937408, 938432},  // layer 30: attention
+  {MULTI_TOKEN_ATTENTION, 995040, 936768, 936832, 936896, 2176, 3200, 937408, 938432},  // layer 30: attention
   {MULTI_TOKEN_WO, 937408, 938432, 9578270, 1382400},  // layer 30: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1382400, 9578116, 4608, 938464, 3648},  // layer 30: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1382400, 9578116, 5184, 938464, 4224},  // layer 30: all-reduce
   {MULTI_TOKEN_ROUTER, 9578271, 938464, 9578361, 941344},  // layer 30: router
-  {MULTI_TOKEN_ROUTE, 4352, 31, 941344, 4352, 4480, 5312},  // layer 30: route
-  {MULTI_TOKEN_GATE_UP, 9578271, 938464, 4352, 9578365, 9584125, 4480, 941472, 5312},  // layer 30: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 941472, 1405440},  // layer 30: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1405440, 4352, 9589885, 4480, 3648, 943008, 4608},  // layer 30: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 31, 941344, 4928, 5056, 5888},  // layer 30: route
+  {MULTI_TOKEN_GATE_UP, 9578271, 938464, 4928, 9578365, 9584125, 5056, 941472, 5888},  // layer 30: gate, up
+  {MULTI_TOKEN_DOWN, 941472, 1405440, 5888},  // layer 30: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1405440, 4928, 9589885, 5056, 4224, 943008, 5184},  // layer 30: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9595645, 943008, 9595735, 9595743, 9595841, 945888, 945952, 946016},  // layer 31: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 994816, 945888, 945952, 946016, 1600, 2624, 946528, 990560},  // layer 31: attention
+  {MULTI_TOKEN_ATTENTION_2, 995328, 945888, 945952, 946016, 2176, 3200, 946528, 990560},  // layer 31: attention
   {MULTI_TOKEN_RELAY, 946528, 990560, 9595905, 991264},  // layer 31: relay
   {MULTI_TOKEN_WO_2, 991264, 1428480},  // layer 31: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1428480, 9595751, 4608, 991776, 3648},  // layer 31: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1428480, 9595751, 5184, 991776, 4224},  // layer 31: all-reduce
   {MULTI_TOKEN_ROUTER, 9595906, 991776, 9595996, 994656},  // layer 31: router
-  {MULTI_TOKEN_ROUTE, 4352, 32, 994656, 4352, 4480, 5312},  // layer 31: route
-  {MULTI_TOKEN_GATE_UP, 9595906, 991776, 4352, 9596000, 9601760, 4480, 994784, 5312},  // layer 31: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 994784, 1451520},  // layer 31: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1451520, 4352, 9607520, 4480, 3648, 996320, 4608},  // layer 31: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 32, 994656, 4928, 5056, 5888},  // layer 31: route
+  {MULTI_TOKEN_GATE_UP, 9595906, 991776, 4928, 9596000, 9601760, 5056, 994784, 5888},  // layer 31: gate, up
+  {MULTI_TOKEN_DOWN, 994784, 1451520, 5888},  // layer 31: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1451520, 4928, 9607520, 5056, 4224, 996320, 5184},  // layer 31: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9613280, 996320, 9613370, 9613378, 9613476, 999200, 999264, 999328},  // layer 32: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 1060864, 999200, 999264, 999328, 1600, 2624, 999840, 1000864},  // layer 32: attention
+  {MULTI_TOKEN_ATTENTION, 1061376, 999200, 999264, 999328, 2176, 3200, 999840, 1000864},  // layer 32: attention
   {MULTI_TOKEN_WO, 999840, 1000864, 9613540, 1474560},  // layer 32: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1474560, 9613386, 4608, 1000896, 3648},  // layer 32: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1474560, 9613386, 5184, 1000896, 4224},  // layer 32: all-reduce
   {MULTI_TOKEN_ROUTER, 9613541, 1000896, 9613631, 1003776},  // layer 32: router
-  {MULTI_TOKEN_ROUTE, 4352, 33, 1003776, 4352, 4480, 5312},  // layer 32: route
-  {MULTI_TOKEN_GATE_UP, 9613541, 1000896, 4352, 9613635, 9619395, 4480, 1003904, 5312},  // layer 32: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 1003904, 1497600},  // layer 32: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1497600, 4352, 9625155, 4480, 3648, 1005440, 4608},  // layer 32: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 33, 1003776, 4928, 5056, 5888},  // layer 32: route
+  {MULTI_TOKEN_GATE_UP, 9613541, 1000896, 4928, 9613635, 9619395, 5056, 1003904, 5888},  // layer 32: gate, up
+  {MULTI_TOKEN_DOWN, 1003904, 1497600, 5888},  // layer 32: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1497600, 4928, 9625155, 5056, 4224, 1005440, 5184},  // layer 32: all-reduce
   // layer 33: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9630915, 1005440, 9631005, 9631013, 9631111, 1008320, 1008384, 1008448},
-  {MULTI_TOKEN_ATTENTION_2, 1061120, 1008320, 1008384, 1008448, 1600, 2624, 1008960, 1052992},  // layer 33: attention
+  {MULTI_TOKEN_ATTENTION_2, 1061664, 1008320, 1008384, 1008448, 2176, 3200, 1008960, 1052992},  // layer 33: attention
   {MULTI_TOKEN_RELAY, 1008960, 1052992, 9631175, 1053696},  // layer 33: relay
   {MULTI_TOKEN_WO_2, 1053696, 1520640},  // layer 33: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1520640, 9631021, 4608, 1054208, 3648},  // layer 33: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1520640, 9631021, 5184, 1054208, 4224},  // layer 33: all-reduce
   {MULTI_TOKEN_ROUTER, 9631176, 1054208, 9631266, 1057088},  // layer 33: router
-  {MULTI_TOKEN_ROUTE, 4352, 34, 1057088, 4352, 4480, 5312},  // layer 33: route
-  {MULTI_TOKEN_GATE_UP, 9631176, 1054208, 4352, 9631270, 9637030, 4480, 1057216, 5312},  // layer 33: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 1057216, 1543680},  // layer 33: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1543680, 4352, 9642790, 4480, 3648, 1058752, 4608},  // layer 33: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 34, 1057088, 4928, 5056, 5888},  // layer 33: route
+  {MULTI_TOKEN_GATE_UP, 9631176, 1054208, 4928, 9631270, 9637030, 5056, 1057216, 5888},  // layer 33: gate, up
+  {MULTI_TOKEN_DOWN, 1057216, 1543680, 5888},  // layer 33: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1543680, 4928, 9642790, 5056, 4224, 1058752, 5184},  // layer 33: all-reduce
   // layer 34: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9648550, 1058752, 9648640, 9648648, 9648746, 1061632, 1061696, 1061760},
-  {MULTI_TOKEN_ATTENTION, 1127168, 1061632, 1061696, 1061760, 1600, 2624, 1062272, 1063296},  // layer 34: attention
+  {MULTI_TOKEN_ATTENTION, 1127712, 1061632, 1061696, 1061760, 2176, 3200, 1062272, 1063296},  // layer 34: attention
   {MULTI_TOKEN_WO, 1062272, 1063296, 9648810, 1566720},  // layer 34: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1566720, 9648656, 4608, 1063328, 3648},  // layer 34: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1566720, 9648656, 5184, 1063328, 4224},  // layer 34: all-reduce
   {MULTI_TOKEN_ROUTER, 9648811, 1063328, 9648901, 1066208},  // layer 34: router
-  {MULTI_TOKEN_ROUTE, 4352, 35, 1066208, 4352, 4480, 5312},  // layer 34: route
-  {MULTI_TOKEN_GATE_UP, 9648811, 1063328, 4352, 9648905, 9654665, 4480, 1066336, 5312},  // layer 34: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 1066336, 1589760},  // layer 34: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4352, 9660425, 4480, 3648, 1067872, 4608},  // layer 34: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 35, 1066208, 4928, 5056, 5888},  // layer 34: route
+  {MULTI_TOKEN_GATE_UP, 9648811, 1063328, 4928, 9648905, 9654665, 5056, 1066336, 5888},  // layer 34: gate, up
+  {MULTI_TOKEN_DOWN, 1066336, 1589760, 5888},  // layer 34: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4928, 9660425, 5056, 4224, 1067872, 5184},  // layer 34: all-reduce
   // layer 35: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9666185, 1067872, 9666275, 9666283, 9666381, 1070752, 1070816, 1070880},
-  {MULTI_TOKEN_ATTENTION_2, 1127424, 1070752, 1070816, 1070880, 1600, 2624, 1071392, 1115424},  // layer 35: attention
+  {MULTI_TOKEN_ATTENTION_2, 1128000, 1070752, 1070816, 1070880, 2176, 3200, 1071392, 1115424},  // layer 35: attention
   {MULTI_TOKEN_RELAY, 1071392, 1115424, 9666445, 1116144},  // layer 35: relay
   {MULTI_TOKEN_WO_2, 1116144, 1612816},  // layer 35: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1612816, 9666291, 4608, 1116656, 3648},  // layer 35: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1612816, 9666291, 5184, 1116656, 4224},  // layer 35: all-reduce
   {MULTI_TOKEN_ROUTER, 9666446, 1116656, 9666536, 1119536},  // layer 35: router
-  {MULTI_TOKEN_ROUTE, 4352, 36, 1119536, 4352, 4480, 5312},  // layer 35: route
-  {MULTI_TOKEN_GATE_UP, 9666446, 1116656, 4352, 9666540, 9672300, 4480, 1119664, 5312},  // layer 35: gate, up
-  {MULTI_TOKEN_DOWN, 5312, 1119664, 1635856},  // layer 35: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1635856, 4352, 9678060, 4480, 3648, 1121200, 4608},  // layer 35: all-reduce
+  {MULTI_TOKEN_ROUTE, 4928, 36, 1119536, 4928, 5056, 5888},  // layer 35: route
+  {MULTI_TOKEN_GATE_UP, 9666446, 1116656, 4928, 9666540, 9672300, 5056, 1119664, 5888},  // layer 35: gate, up
+  {MULTI_TOKEN_DOWN, 1119664, 1635856, 5888},  // layer 35: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1635856, 4928, 9678060, 5056, 4224, 1121200, 5184},  // layer 35: all-reduce
   {MULTI_TOKEN_LM_HEAD, 9683820, 1121200, 0},  // lm_head
   {MULTI_TOKEN_CHOOSE, 1124064, 1669376, 1658880, 1695744, 0},  // choose
 };
@@ -5618,86 +5989,274 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b) { return multi_token_choose(b,
 
 }  // namespace kog
 
+// ---- templates/accept.h
+// What becomes of a sampled token. Every row is sampled as plain decoding would sample it, and a draft stays only if it
+// is that very token. So drafts change how many steps a text takes, and never the text.
+
+namespace kog {
+
+KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+
+KOG_DEVICE int drafts_wanted(const Launch& launch, const Sequence& s, u32 level) {
+  return max(min(int(launch.drafts >> 4 * level) & MOST_DRAFTS, s.end - s.known), 0);
+}
+
+// A running mean over some sixteen drafts. With none to judge it creeps up, so that the drafter is tried again.
+KOG_DEVICE int judged(int trust, bool had_drafts, bool guessed, bool right) {
+  if (!had_drafts) return min(trust + FULL_TRUST / 128, FULL_TRUST);
+  return guessed ? trust + (right * FULL_TRUST - trust) / 16 : trust;
+}
+
+// Every block writes the same word of the text, so each sees it whatever the others have done.
+KOG_DEVICE void extend_text(Block& b, const Token& row, int token, bool ends) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[row.sequence];
+  store_word(b.launch.texts + s.text + s.known, u32(token));
+  s.last = token, s.read = s.known++, s.drafts = 0;
+  if (ends) s.end = s.read;
+  if (delivers(b))
+    b.deliver(b.launch.tokens + current.delivered++,
+              token | row.sequence << SEQUENCE_SHIFT | (row.guess ? 0 : STARTS_STEP));
+}
+
+// For the row whose turn it is. False if its sequence's later rows are void. Only the first thread writes, and only
+// what no other reads before the next barrier.
+KOG_DEVICE bool accept(Block& b, int token) {
+  CurrentStep& current = b.current();
+  const Token& row = current.tokens[b.token];
+  Progress& s = current.sequences[row.sequence];
+  if (is_drafting(first_lane(current.program))) {
+    if (b.thread == 0) current.drafts[row.sequence * b.launch.most_drafts + s.drafts++] = token;
+    return true;
+  }
+  u32 ends = 0;
+  KOG_ROLLED for (u32 i = 0; first_lane(i < u32(s.eos_count)); i = opaque(i + 1)) {
+    ends |= token == b.launch.eos[s.first_eos + i];
+  }
+  const Token& next = current.tokens[b.token + (row.pos < row.horizon)];
+  const bool guessed = next.guess > row.guess, right = guessed && next.id == token;
+  if (b.thread == 0 && row.pos + 1 == s.known) {
+    extend_text(b, row, token, ends);
+    if (DRAFTER != NO_DRAFTER && b.launch.drafter == LEARNED) {
+      s.trust = judged(s.trust, guessed || row.guess, guessed, right);
+      s.wanted = drafts_wanted(b.launch, s, s.trust / ((FULL_TRUST + 1) / LEVELS));
+      s.drafter_read = min(s.drafter_read, s.read);
+    }
+  }
+  return first_lane(!guessed || (right && !ends));
+}
+
+}  // namespace kog
+
+// ---- templates/lookup.h
+// Drafts from a sequence's own text: what followed the latest of the longest earlier matches of its end.
+
+namespace kog {
+
+// A match is its length, and then the position at which it ends.
+constexpr u32 LENGTH_SHIFT = 24;
+
+// This thread's best, among its share of the positions.
+KOG_DEVICE u32 own_match(Block& b, u32* text, int newest, u32 last) {
+  u32 best = 0;
+  KOG_ROLLED for (int first = b.index * THREADS; first_lane(first < newest); first += BLOCKS * THREADS) {
+    const int at = first + b.thread;
+    if (load_word(text + min(at, newest)) != last || at >= newest) continue;
+    u32 length = 1, agrees = 1;
+    KOG_UNROLL for (int back = 1; back < LEVELS - 1; ++back) {
+      agrees &= (back <= at) & (load_word(text + max(at - back, 0)) == load_word(text + max(newest - back, 0)));
+      length += agrees;
+    }
+    best = max(best, length << LENGTH_SHIFT | at);
+  }
+  return best;
+}
+
+// The blocks share the search, and so it takes a hand-off. Each rank finds the same for itself.
+KOG_RARE void look_up(Block& b, u32 sequence) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[sequence];
+  const int newest = first_lane(s.known - 1);
+  if (first_lane(s.read <= s.first_sampled)) return;
+  u32* const text = b.launch.texts + s.text;
+  u32 best = b.all<Max>(own_match(b, text, newest, s.last));
+  b.token = sequence;
+  const Channel<u64> matches = wide_channel(b, MATCHES_AT);
+  if (b.thread == 0) publish_bits(b, matches + b.index, best);
+  poll<BLOCKS>(b, BLOCKS, matches, [&](u32, u32 bits) { best = max(best, bits); });
+  best = b.all<Max>(best);
+  // A match that runs into the text's end repeats. After a time-out it could be anywhere.
+  const u32 after = min(best % (1 << LENGTH_SHIFT) + 1, u32(newest)), period = newest + 1 - after;
+  const u32 drafts = drafts_wanted(b.launch, s, (best >> LENGTH_SHIFT) % LEVELS);
+  KOG_ROLLED for (u32 done = 0; done < MOST_DRAFTS; done += THREADS) {
+    if (const u32 i = done + b.thread; i < drafts)
+      current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
+  }
+  if (b.thread == 0) s.drafts = drafts;
+}
+
+}  // namespace kog
+
+// ---- templates/plan.h
+// Chooses the rows of each step. One thread of each block does it, between two barriers.
+//
+// A round is one step of the model, which takes every sequence's next token and its drafts, or else some of its prompt.
+// Before it come the learned drafter's steps: for what the model has read since the last of them, and then for drafts.
+
+namespace kog {
+
+// A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+KOG_DEVICE u32& stored_writes(const Launch& launch, u32 block, u32 token) {
+  return launch.channels[token * CHANNEL_WORDS + 2 * block];
+}
+
+// All of the block's threads call it, and a barrier must follow.
+KOG_DEVICE void begin_launch(const Launch& launch, CurrentStep& current, u32 block, u32 thread) {
+  KOG_ROLLED for (u32 i = thread; i < STEP_TOKENS; i += THREADS) {
+    current.writes[i] = stored_writes(launch, block, i);
+    if (i == 0) current.program = NO_PROGRAM, current.samples = current.ending = current.delivered = 0;
+    if (i == 0) current.number = ~0u;
+    if (i >= u32(launch.sequence_count)) continue;
+    Progress& s = current.sequences[i];
+    static_cast<Sequence&>(s) = launch.sequences[i];
+    s.drafter_read = s.reach[0] = s.reach[1] = s.read, s.wanted = s.drafts = 0;
+  }
+}
+
+// The drafter lags until drafts are wanted, or until it has a whole step's rows to read. A launch leaves it level.
+KOG_DEVICE int drafter_rows(const Progress& s, bool ending, int room) {
+  const int lag = s.read + (DRAFTER == MODEL_DRAFTER && s.wanted) - s.drafter_read;
+  if (s.drafts >= s.wanted) return ending || lag >= STEP_TOKENS ? min(max(lag, 0), room) : 0;
+  if (DRAFTER == BLOCK_DRAFTER) return lag + 1 + s.wanted <= room ? lag + 1 + s.wanted : min(lag, room);
+  return min(max(lag, 1), room);
+}
+
+// A prompt's last token does not go with the rest, since a step that samples runs the head for all of its rows.
+KOG_DEVICE int model_rows(const Progress& s, int room) {
+  return min(min(s.read < s.first_sampled ? s.first_sampled : s.known + s.drafts, s.end) - s.read, room);
+}
+
+KOG_DEVICE void add_rows(const Launch& launch, CurrentStep& current, int sequence, bool drafting, int rows) {
+  Progress& s = current.sequences[sequence];
+  const int first = drafting ? s.drafter_read : s.read, block = drafting && DRAFTER == BLOCK_DRAFTER;
+  KOG_ROLLED for (int pos = first; pos < first + rows; ++pos) {
+    const int place = pos + (drafting && DRAFTER == HEAD_DRAFTER), beyond = place - (s.known - 1);
+    int id = s.last, output = pos - s.first_sampled;
+    if (beyond < 0) id = load_word(launch.texts + s.text + place);
+    if (beyond > 0 && !block) id = current.drafts[sequence * launch.most_drafts + beyond - 1];
+    if (drafting)
+      output = s.wanted && beyond >= block ? (s.read - s.first_sampled - 1) * launch.most_drafts + beyond - block : -1;
+    current.samples |= output >= 0;
+    current.tokens[current.count++] = {s.state,         pos, id, sequence, max(output, -1), max(beyond + block, 0),
+                                       first + rows - 1};
+  }
+  // The rows of a drafter that takes carries are all made again, from the model's own.
+  if (!drafting && DRAFTER >= HEAD_DRAFTER) s.drafter_read = min(s.drafter_read, first);
+  if (rows > 0) (drafting ? s.drafter_read : s.read) = s.reach[drafting] = first + rows;
+}
+
+KOG_DEVICE void plan_step(const Launch& launch, CurrentStep& current) {
+  const u32 program = current.program, samples = current.samples, sequences = launch.sequence_count;
+  const bool was_model = !is_drafting(program);
+  current.count = current.samples = 0, ++current.number;
+  KOG_ROLLED for (u32 i = 0; i < sequences && was_model; ++i) {
+    current.ending |= current.sequences[i].read >= current.sequences[i].end;
+  }
+  bool drafting = DRAFTER != NO_DRAFTER && launch.drafter == LEARNED;
+  for (;; drafting = false) {
+    KOG_ROLLED for (u32 i = 0; i < sequences && (drafting || !current.ending); ++i) {
+      Progress& s = current.sequences[i];
+      if (drafting && current.ending) s.wanted = 0;
+      const int room = launch.width - current.count, promised = (sequences - 1 - i) * (1 + launch.most_drafts);
+      add_rows(launch, current, i, drafting,
+               drafting ? drafter_rows(s, current.ending, room) : model_rows(s, room - promised));
+    }
+    if (current.count || !drafting) break;
+  }
+  current.program = current.count ? DRAFTING * drafting + MULTI_TOKEN * (current.count > 1) : NO_PROGRAM;
+  current.goes_on = current.program == program && current.samples == samples;
+  constexpr u32 COUNTS = (TAG_BITS | TAG_BITS << SAMPLED_SHIFT) * (1 | 1 << DRAFTER_SHIFT);
+  const u32 written = (1 + (current.samples << SAMPLED_SHIFT)) << DRAFTER_SHIFT * drafting;
+  KOG_ROLLED for (u32 i = 0; i < current.count; ++i) current.writes[i] = (current.writes[i] + written) & COUNTS;
+}
+
+}  // namespace kog
+
 // ---- templates/token_loop.h
 // Every block of every rank runs this loop, in step with the others. Whatever lives through it takes a register from
 // every phase, so nothing is worked out ahead of its use.
 
 namespace kog {
 
-KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
-KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
-KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+// All but the last. Unlike a lambda's, these calls are sure to be inlined.
+struct RunPhases {
+  Block& b;
+  template <class Program>
+  KOG_DEVICE void operator()(Program) const {
+    b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+    for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+    b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
+    b.end_stream(stream_of(b.index, Program::DRAFTS));
+  }
+};
 
-// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
-KOG_DEVICE void take_slots(Block& b) {
+// The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
+KOG_DEVICE bool sample_tokens(Block& b) {
   CurrentStep& current = b.current();
-  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
-  const int count = min(current.range.slots - taken, most);
-  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
-    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
-    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
+  u32 refuted = SEQUENCES;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < (STEP_TOKENS > 1 ? current.count : 1)); token = opaque(token + 1)) {
+    const Token& row = current.tokens[token];
+    if (first_lane(token > 0 && (row.output < 0 || u32(row.sequence) == refuted))) continue;
+    b.token = token, b.afresh();
+    const Logits logits = with_program(first_lane(current.program), [&](auto each) { return logits_of(each, b); });
+    const Choice choice = Sampler{logits, b}.sample();
+    if (choice.failed) return false;
+    if (b.thread == 0 && choice.stop && !is_drafting(current.program)) current.ending = 1;
+    if (first_lane(row.output >= 0) && !accept(b, choice.token)) refuted = opaque(row.sequence);
   }
-  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
-  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
-    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
-    const u32 samples = current.range.samples != 0;
-    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  return true;
+}
+
+// Once the model has sampled, in a launch with drafts.
+KOG_DEVICE void settle_drafts(Block& b) {
+  KOG_ROLLED for (u32 sequence = 0; first_lane(sequence < u32(b.launch.sequence_count));
+                  sequence = opaque(sequence + 1)) {
+    b.afresh();
+    if constexpr (WINDOWS > 0) restore_windows(b, first_lane(sequence));
+    if (b.launch.drafter == LOOKUP) look_up(b, first_lane(sequence));
   }
-  if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 }
 
-// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
-KOG_DEVICE void report_slots(Block& b) {
-  if (!delivers(b)) return;
-  const StepRange& range = b.current().range;
-  const int taken = (b.step - range.first_step) * tokens_of(range);
-  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
-}
-
-// All but the last.
-template <class Program>
-KOG_DEVICE void run_phases(Block& b) {
-  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
-  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index));
-}
-
-// The last phase of either program. False if the kernel is to stop.
-KOG_DEVICE bool sample_tokens(Block& b) {
-  CurrentStep& current = b.current();
-  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
-  u32 ends = 0;
-  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
-    b.token = token, b.afresh();
-    TokenSlot& slot = current.tokens[token].slot;
-    const int output = slot.output;
-    const Choice choice =
-        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
-    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
-    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
-    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
-    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
-  }
-  return !first_lane(ends);
-}
-
-// Runs the block's current range of steps. False if the kernel is to stop.
+// Runs the step that is planned, and those after it that go on with its program. False after a fault.
 KOG_DEVICE bool run_steps(Block& b) {
-  const StepRange& range = b.current().range;
-  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
-    b.begin_step(step);
-    take_slots(b);
-    if (is_multi_token(range))
-      run_phases<MultiToken>(b);
-    else
-      run_phases<Decode>(b);
-    const bool goes_on = sample_tokens(b);
-    report_slots(b);
-    if (!goes_on) return false;
+  CurrentStep& current = b.current();
+  for (bool goes_on = true; goes_on; goes_on = first_lane(current.goes_on)) {
+    b.begin_step(first_lane(current.number));
+    if (WINDOWS > 0 && b.launch.drafter && first_lane(current.program && current.samples)) save_windows(b);
+    with_program(first_lane(current.program), RunPhases{b});
+    if (!sample_tokens(b)) return false;
+    const bool drafts =
+        STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));
+    b.sync();
+    if (drafts) settle_drafts(b);
+    if (b.thread == 0) plan_step(b.launch, current);
+    b.sync();
   }
   return true;
+}
+
+// One thread of each block calls it.
+KOG_DEVICE void end_launch(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 i = 0; i < STEP_TOKENS; ++i) stored_writes(b.launch, b.index, i) = current.writes[i];
+  if (!delivers(b)) return;
+  Outcome& outcome = *(Outcome*)b.launch.stop;
+  static_assert(sizeof outcome.read == 4 * SEQUENCES, "an outcome has room for every sequence");
+  b.deliver(&outcome.steps, current.number);
+  KOG_ROLLED for (int i = 0; i < b.launch.sequence_count; ++i) {
+    b.deliver(outcome.read + i, current.sequences[i].read), b.deliver(outcome.trust + i, current.sequences[i].trust);
+  }
 }
 
 }  // namespace kog
@@ -5713,48 +6272,52 @@ KOG_DEVICE u32 block_number() {
   return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
 }
 
-KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void produce_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
-  const StepRange& range = reserved.current.range;
-  const i64 segments = stream_of(first_lane(block)).segments[is_multi_token(range)];
-  const StreamCursor cursor(reread(launch).streams, segments, shared, &reserved.signalled, first_lane(range.first_step),
-                            first_lane(range.samples));
+  const u32 program = first_lane(reserved.program);
+  const i64 segments = stream_of(first_lane(block), is_drafting(program)).segments[is_multi_token(program)];
+  const StreamCursor cursor(is_drafting(program) ? reread(launch).draft_streams : reread(launch).streams, segments,
+                            shared, &reserved.signalled, first_lane(reserved.first_step), first_lane(reserved.samples));
   produce(reserved.ring, shared + ring_start, ring_bytes, cursor);
 }
 
-KOG_DEVICE void consume_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Block b(launch, shared, first_lane(block), ring_start, ring_bytes);
-  const bool goes_on = run_steps(b);
+  const bool is_whole = run_steps(b);
+  b.afresh();
   if (b.thread != 0) return;
   Reserved& reserved = b.reserved();
-  reserved.halted = !goes_on || reserved.ranges_begun == reread(launch).range_count;
   store_flag(&reserved.ring.finished, 1);
+  if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
+  end_launch(b);
   const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
   if (!load_flag(&fault.step)) return;
-  Fault* report = reread(launch).faults + b.index;
+  Fault* report = b.launch.faults + b.index;
   store_host(&report->phase, load_flag(&fault.phase));
   store_host(&report->word, load_flag(&fault.word));
   store_host(&report->step, load_flag(&fault.step));
 }
 
-// Programs divide shared memory differently, so each range of steps starts its own ring, and drains it.
+// Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
 template <bool PRODUCER>
-KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
+KOG_DEVICE void run_programs(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
     // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
     if (!PRODUCER && opaque(thread_index()) == 0) {
-      if (reserved.ranges_begun) reserved.ring.retire();
-      reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+      CurrentStep& current = reserved.current;
+      current.program == NO_PROGRAM ? plan_step(reread(launch), current) : reserved.ring.retire();
+      reserved.ring.initialise();
+      reserved.program = current.program, reserved.samples = current.samples, reserved.first_step = current.number;
     }
     sync_block();
-    const bool multi_token = is_multi_token(reserved.current.range);
-    const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
-    const u32 ring_bytes = multi_token ? MultiToken::RING_BYTES : Decode::RING_BYTES;
+    const u32 program = first_lane(reserved.program);
+    const u32 ring_start = with_program(program, [](auto each) { return u32(each.LOCAL_BYTES); });
+    const u32 ring_bytes = with_program(program, [](auto each) { return u32(each.RING_BYTES); });
     if constexpr (PRODUCER)
-      produce_range(launch, shared, block, ring_start, ring_bytes);
+      produce_run(launch, shared, block, ring_start, ring_bytes);
     else
-      consume_range(launch, shared, block, ring_start, ring_bytes);
+      consume_run(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
   }
@@ -5767,13 +6330,15 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   char* shared = shared_memory<SHARED_BYTES>();
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) {
-    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
+    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
+  if (thread_index() < THREADS) begin_launch(launch, reserved.current, block, thread_index());
+  sync_block();
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
-    run_ranges<true>(launch, shared, block);
+    run_programs<true>(launch, shared, block);
   else
-    run_ranges<false>(launch, shared, block);
+    run_programs<false>(launch, shared, block);
 }

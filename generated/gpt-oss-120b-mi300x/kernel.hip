@@ -3,75 +3,79 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 345 phases of 17 kinds, 308 hand-offs a token.
 //
 //   line  contents
-//     76  targets/amd/base.h
-//    299  templates/abi.h
-//    403  config.h
-//    458  templates/scalar.h
-//    545  templates/gpu/stream.h
-//    634  templates/gpu/scopes.h
-//    674  templates/gpu/watchdog.h
-//    709  targets/amd/ring.h
-//    832  templates/step.h
-//    853  templates/gpu/block.h
-//   1030  templates/gpu/loops.h
-//   1114  templates/handoff.h
-//   1285  templates/layout.h
-//   1322  templates/gpu/operand.h
-//   1489  targets/amd/tile.h
-//   1577  targets/amd/attention_tile.h
-//   1603  templates/cache.h
-//   1650  templates/gpu/attention.h
-//   1929  templates/task.h
-//   1950  templates/tokens.h
-//   1985  templates/dispatch.h
-//   2067  templates/gpu/lanes.h
-//   2102  templates/gpu/matmul.h
-//   2302  templates/phases.h
-//   2339  templates/gpu/receive.h
-//   2402  templates/sample.h
-//   2673  templates/model.h
-//   2689  templates/gpu/quantised.h
-//   2751  targets/amd/quantised_tile.h
-//   2835  templates/formats/mxfp4.h
-//   2863  the model's tables
-//   3735  decoding: decode_position
-//   3757  decoding: decode_wk_wv_wq, in layer 0
-//   3834  decoding: decode_attention, in 18 layers from 0 to 34
-//   3883  decoding: decode_wo, in 18 layers from 0 to 34
-//   3927  decoding: decode_all_reduce, in layer 0
-//   3964  decoding: decode_router, in 36 layers from 0 to 35
-//   4003  decoding: decode_route, in 36 layers from 0 to 35
-//   4036  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4109  decoding: decode_down, in 36 layers from 0 to 35
-//   4138  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4182  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4251  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4300  decoding: decode_relay, in 18 layers from 1 to 35
-//   4339  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4365  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4396  decoding: decode_lm_head
-//   4427  decoding: decode_choose
-//   4436  decoding: the order of the phases
-//   4816  a step of up to 8 tokens: multi_token_position
-//   4842  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4927  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4981  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5033  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5075  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5122  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5162  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5245  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5279  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5327  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5404  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5458  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5502  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5535  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5571  a step of up to 8 tokens: multi_token_lm_head
-//   5612  a step of up to 8 tokens: multi_token_choose
-//   5625  a step of up to 8 tokens: the order of the phases
-//   6015  templates/token_loop.h
-//   6099  templates/gpu/entry.h
+//     80  targets/amd/base.h
+//    303  templates/abi.h
+//    426  config.h
+//    490  templates/scalar.h
+//    577  templates/gpu/stream.h
+//    666  templates/gpu/scopes.h
+//    706  templates/gpu/watchdog.h
+//    741  targets/amd/ring.h
+//    864  templates/step.h
+//    916  templates/gpu/block.h
+//   1108  templates/gpu/loops.h
+//   1193  templates/handoff.h
+//   1364  templates/layout.h
+//   1401  templates/gpu/operand.h
+//   1612  targets/amd/tile.h
+//   1700  targets/amd/attention_tile.h
+//   1726  templates/cache.h
+//   1775  templates/gpu/attention.h
+//   2069  templates/tokens.h
+//   2113  templates/task.h
+//   2134  templates/dispatch.h
+//   2228  templates/gpu/lanes.h
+//   2263  templates/gpu/matmul.h
+//   2527  templates/phases.h
+//   2566  templates/gpu/receive.h
+//   2629  templates/sample.h
+//   2915  templates/windows.h
+//   2984  templates/model.h
+//   3004  templates/gpu/quantised.h
+//   3065  targets/amd/quantised_tile.h
+//   3150  templates/formats/mxfp4.h
+//   3178  the model's tables
+//   4064  decoding: decode_position
+//   4086  decoding: decode_wk_wv_wq, in layer 0
+//   4163  decoding: decode_attention, in 18 layers from 0 to 34
+//   4212  decoding: decode_wo, in 18 layers from 0 to 34
+//   4256  decoding: decode_all_reduce, in layer 0
+//   4293  decoding: decode_router, in 36 layers from 0 to 35
+//   4332  decoding: decode_route, in 36 layers from 0 to 35
+//   4365  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4438  decoding: decode_down, in 36 layers from 0 to 35
+//   4467  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4511  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4580  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4629  decoding: decode_relay, in 18 layers from 1 to 35
+//   4667  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4693  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4724  decoding: decode_lm_head
+//   4755  decoding: decode_choose
+//   4764  decoding: the order of the phases
+//   5144  a step of up to 8 tokens: multi_token_position
+//   5172  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5259  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5313  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5367  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5411  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5460  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5501  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5586  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5624  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5674  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5754  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5808  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5851  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5886  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5924  a step of up to 8 tokens: multi_token_lm_head
+//   5967  a step of up to 8 tokens: multi_token_choose
+//   5980  a step of up to 8 tokens: the order of the phases
+//   6370  templates/accept.h
+//   6429  templates/lookup.h
+//   6478  templates/plan.h
+//   6563  templates/token_loop.h
+//   6642  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -315,53 +319,72 @@ struct Packet {
   Bits bits;
 };
 
-constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16, DRAFTER_SHIFT = 8;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 
+// A word of Launch::tokens is a token, its sequence, and whether it is that sequence's first from its step.
+constexpr u32 NO_TOKEN = 0xffffffff, SEQUENCE_SHIFT = 24, STARTS_STEP = 0x10000000;
+
 constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
+constexpr int SEQUENCES = 8, MOST_DRAFTS = 15;
+// The kinds of learned drafter, of which a kernel has at most one.
+//   A MODEL reads the same tokens as the model, and drafts one in each step.
+//   A HEAD does too, but its row at a position takes the model's carry from there, and the next position's token.
+//   A BLOCK drafter takes each position's carry, and then drafts in one step, from rows that see one another.
+constexpr int NO_DRAFTER = 0, MODEL_DRAFTER = 1, HEAD_DRAFTER = 2, BLOCK_DRAFTER = 3;
+// Where a launch's drafts come from.
+constexpr u32 NO_DRAFTS = 0, LOOKUP = 1, LEARNED = 2;
+// A draft's *level* is the length of a lookup's match, or else the leading bits of the sequence's `trust`.
+constexpr int LEVELS = 16, FULL_TRUST = 0xffff;
+
+// The model reads a sequence's text up to `end`. From `first_sampled` on each position has logits, and a token that is
+// sampled at the end of the text is added to it.
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
   u64 seed;
   float temperature, top_p;
-  int top_k, unused;
+  int top_k;
+  int text, known, last;  // where its tokens are in Launch::texts, how many there are, and the last of them
+  int read;               // the positions that its state holds
+  int first_sampled, end;
+  int first_eos, eos_count;  // of Launch::eos. Sampling one of these is its end too
+  int trust;                 // how often the learned drafter has been right of late
 };
 
-// One token of a step. A sequence's slots must be in the order of their positions.
-struct TokenSlot {
-  int sequence, pos, token;
-  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+// What a launch leaves for the host, in the words from Launch::stop on.
+struct Outcome {
+  u32 stop, steps;
+  u32 read[8], trust[8];
 };
 
-// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
-// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
-struct StepRange {
-  int program;
-  int first_step, steps;  // counted over the launch
-  int first_slot, slots;
-  int samples;  // 0 if the steps only feed the state, and so end early
-};
-
-struct Launch {         // one rank's
+// One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+struct Launch {
   const char* streams;  // every block's packed matrices
-  const char* tables;   // vectors and look-up tables
+  const char* draft_streams;
+  const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
   u32* channels;
-  const StepRange* ranges;  // at least one
-  const TokenSlot* slots;
   const Sequence* sequences;
-  const int* eos;  // the launch ends with a step that samples one of these
-  float* logits;   // [output][RANK_VOCAB], or null
-  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
-  Fault* faults;   // host memory, one for each block
-  int range_count, eos_count;
+  u32* texts;
+  const int* eos;
+  float* logits;        // [position from the first sampled][RANK_VOCAB], or null
+  float* draft_logits;  // [position from the second sampled][most_drafts][DRAFT_RANK_VOCAB], or null
+  u32* tokens;          // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;            // host memory
+  Fault* faults;        // host memory, one for each block
+  u64 drafts;           // four bits for each level: how many drafts are worth making
+  int sequence_count;
+  int width;        // the most rows in a step
+  int most_drafts;  // of each sequence. A step has room for all of theirs
+  u32 drafter;
+  u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
-  int rank;
+  int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
 
@@ -423,7 +446,7 @@ constexpr int ATTENTION_PREFETCH_BYTES = 65536;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int OPERAND_SKEW = 64;
-constexpr int RESERVED_BYTES = 1600;
+constexpr int RESERVED_BYTES = 2176;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
@@ -433,25 +456,34 @@ constexpr int SHARED_BYTES = 65536;
 constexpr int RING_BYTES = 49152;
 constexpr int LEAST_RING_BYTES = 40960;
 constexpr int STEP_TOKENS = 8;
-constexpr int CHANNEL_WORDS = 2339008;
+constexpr int CHANNEL_WORDS = 2339520;
 constexpr int PEER_BUFFER_WORDS = 1695808;
 constexpr int ROUTES = 36;
 constexpr int SPILLED_LOGITS = 0;
 constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 201088;
 constexpr int RANK_VOCAB = 25136;
+constexpr int VERSIONS = 8;
+constexpr int WINDOWS = 18;
+constexpr int MATCHES_AT = 2339008;
+constexpr int DRAFTER = 0;
+constexpr int DRAFT_VOCAB = 201088;
+constexpr int DRAFT_RANK_VOCAB = 25136;
+constexpr int DRAFT_OFFSETS_AT = -1;
 
 struct Decode {
-  static constexpr int TOKENS = 1;
+  static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 345, PROMPT_PHASES = 335;
-  static constexpr int LOCAL_BYTES = 15360, RING_BYTES = 49152;
+  static constexpr int LOCAL_BYTES = 16000, RING_BYTES = 49152;
 };
 
 struct MultiToken {
-  static constexpr int TOKENS = 8;
+  static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 345, PHASES = 345, PROMPT_PHASES = 335;
   static constexpr int LOCAL_BYTES = 24576, RING_BYTES = 40960;
 };
+using DraftDecode = Decode;
+using DraftMultiToken = Decode;
 
 }  // namespace kog
 
@@ -830,23 +862,54 @@ struct ConsumerBarrier {
 }  // namespace kog
 
 // ---- templates/step.h
-// Each block's own copy of what the current step is to do.
+// Each block's own copy of where the sequences stand, and of what the current step is to do. Every block of every rank
+// works out the same, from the tokens that the grid barrier gives them all.
 
 namespace kog {
 
+// A program's number has these bits.
+constexpr u32 MULTI_TOKEN = 1, DRAFTING = 2, NO_PROGRAM = 4;
+
+// One row of a step. A sequence's rows lie together, in the order of their positions.
 struct alignas(16) Token {
-  Sequence sequence;
-  TokenSlot slot;
+  i64 state;
+  int pos, id;
+  int sequence;
+  int output;   // its row of the logits, or -1 if it does not sample
+  int guess;    // 0 for a row that is sure to stay. The others are counted from 1
+  int horizon;  // the last position among the rows that were added with it
+};
+
+struct Progress : Sequence {
+  int drafter_read;
+  int reach[2];        // how far the model's last rows went, and the drafter's, before any were taken back
+  int wanted, drafts;  // for its next step, and how many of those it has
 };
 
 struct CurrentStep {
-  StepRange range;
-  u32 count;  // of its tokens
+  u32 program, samples, count;  // of its rows
+  u32 goes_on;                  // with the program of the step before, which also samples or not as this one does
+  u32 number, ending, delivered;
   Token tokens[STEP_TOKENS];
-  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
-  // for the channels that only a step that samples writes.
+  // For each row's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes; and from DRAFTER_SHIFT past each of those, the drafter's.
   u32 writes[STEP_TOKENS];
+  int drafts[STEP_TOKENS];  // [sequence][Launch::most_drafts]
+  Progress sequences[SEQUENCES < STEP_TOKENS ? SEQUENCES : STEP_TOKENS];
 };
+
+constexpr KOG_DEVICE bool is_drafting(u32 program) { return DRAFTER != NO_DRAFTER && program & DRAFTING; }
+constexpr KOG_DEVICE bool is_multi_token(u32 program) { return STEP_TOKENS > 1 && program & MULTI_TOKEN; }
+
+// Calls `use` with the type of a program.
+template <class Use>
+KOG_DEVICE auto with_program(u32 program, Use use) {
+  if constexpr (DRAFTER != NO_DRAFTER)
+    if (is_drafting(program)) return is_multi_token(program) ? use(DraftMultiToken()) : use(DraftDecode());
+  if constexpr (STEP_TOKENS > 1)
+    if (is_multi_token(program)) return use(MultiToken());
+  return use(Decode());
+}
 
 }  // namespace kog
 
@@ -862,8 +925,8 @@ struct Reserved {
   CurrentStep current;
   u32 stop, signalled;
   Fault rejection, fault;
-  u32 ranges_begun, halted;
-  Quad zeros[25];  // the operand of lanes that must add nothing
+  u32 program, samples, first_step, halted;  // for the producers, which may read these at any time in a run
+  Quad zeros[25];                            // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
@@ -921,6 +984,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr int SIZE = THREADS;
   static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
@@ -973,9 +1037,10 @@ struct Block : Watchdog {
     value = across_lanes<Op, WARP_LANES>(value);
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
+    value = by_warp[thread % CONSUMER_WARPS];
+    if constexpr (sizeof(T) == 8) return across_lanes<Op, WARP_LANES>(value);  // only maxima are so wide
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
-                 [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(value), [](u32 bits) { return first_lane(bits); });
   }
 
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.
@@ -1014,14 +1079,27 @@ struct Block : Watchdog {
     if (!load_flag(&first.step))
       store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const {
-    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
-  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return load_flag(&reserved().stop); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   template <class Channel>
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
     const u32 word = launch.number_of(awaited.word);
     return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+// Some of a block's warps, which take one token's turn as if they were all of it. Only a lone warp can `sync`.
+template <int SIZE_>
+struct Team : Block {
+  static constexpr int SIZE = SIZE_;
+
+  KOG_DEVICE explicit Team(const Block& whole) : Block(whole) {}
+  KOG_DEVICE u32 begin_token(u32 token_) { return Block::begin_token(token_), thread %= SIZE, token; }
+  KOG_DEVICE u32 warp() const { return SIZE > WARP_LANES ? Block::warp() : 0; }
+  KOG_DEVICE void sync() {
+    static_assert(SIZE == WARP_LANES, "the scheduler gave barriers to too large a team");
+    sync_warp();
   }
 };
 
@@ -1033,9 +1111,9 @@ struct Block : Watchdog {
 namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
+template <int INNER, class B, class Body>
+KOG_DEVICE void each(B& b, u32 count, Body body) {
+  for (u32 flat = b.thread; flat < count; flat += B::SIZE) body(flat / INNER, flat % INNER);
 }
 
 template <class Op, class Term>
@@ -1046,9 +1124,9 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 }
 
 // As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
+constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS) {
   int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
+  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
 }
 
@@ -1085,10 +1163,11 @@ KOG_DEVICE void combine(Block& b, float* results, Share share, Mass mass, Other 
 
 // For each i < RESULTS, the j < COUNT with the K largest term(i, j), best first. Lanes of one warp take an i. Each
 // round finds the best that is worse than the last, so nothing is struck out, and no register is indexed at run time.
-template <int RESULTS, int COUNT, int K, class Term>
-KOG_DEVICE void find_top_k(Block& b, int* results, Term term) {
-  constexpr int LANES = lanes_for(RESULTS, COUNT), EACH = (COUNT + LANES - 1) / LANES, HELD = EACH <= 16 ? EACH : 0;
-  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += THREADS / LANES) {
+template <int RESULTS, int COUNT, int K, class B, class Term>
+KOG_DEVICE void find_top_k(B& b, int* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT, B::SIZE), EACH = (COUNT + LANES - 1) / LANES,
+                HELD = EACH <= 16 ? EACH : 0;
+  KOG_ROLLED for (u32 first = b.warp() * (WARP_LANES / LANES); first < RESULTS; first += B::SIZE / LANES) {
     const u32 i = first + b.lane() / LANES;
     const auto column = [&](u32 e) { return min(b.thread % LANES + e * LANES, COUNT - 1u); };
     const auto key = [&](u32 e) { return key_of(term(min(i, RESULTS - 1u), column(e))); };
@@ -1230,17 +1309,17 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
-template <int MOST, class Word, class At, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+template <int MOST, class B, class Word, class At, class Use>
+KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
   constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
+  constexpr int EACH = (MOST + B::SIZE - 1) / B::SIZE, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * B::SIZE + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
     polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
+      if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
   }
 }
@@ -1414,14 +1493,23 @@ struct Operand {
   template <class Value>
   KOG_DEVICE void evaluate(Values& values, Value value) const {
     KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
-      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+      // So compilers see that a clamped pair is aligned too, and load it at once.
+      const u32 own = is_inside(turn) || WIDTH == 1 ? column(turn) : opaque(column(turn) / WIDTH) % (1 << 24) * WIDTH;
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(own | i);
     }
   }
-  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
-    auto polls = start_polls<TURNS, WIDTH>(
-        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+  KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
+    return start_polls<TURNS, WIDTH>(
+        from + column(0), [this](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); },
+        starts);
+  }
+  template <class Polls>
+  KOG_DEVICE void await(Block& b, Values& values, Polls polls) const {
     polls.await(b);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+  KOG_DEVICE void put_all(const Values& x) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
   }
 
   // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
@@ -1451,8 +1539,7 @@ struct Operand {
   }
   KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
     Values x;
-    await(b, x, from);
-    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+    await(b, x, polls_of(from, true)), put_all(x);
   }
   // The same times gain(i), with the sum of the squares.
   template <class Value, class Gain>
@@ -1463,7 +1550,43 @@ struct Operand {
   template <class Gain>
   KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
     Values x, gains;
-    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+    evaluate(gains, gain), await(b, x, polls_of(from, true)), put_normed(b, x, gains);
+  }
+};
+
+// The polls for a member's panel, which are in flight while the member before it is put in place, or multiplied.
+template <class L>
+struct Arriving {
+  using Panel = Operand<L>;
+  Channel<u32> from = {};
+  u32 words[Panel::TURNS][Panel::WIDTH] = {};
+  typename Panel::Values gains = {};
+
+  // It stands in for the operand in a turn that only receives it.
+  struct Start {
+    Arriving& own;
+    const Panel& panel;
+    bool is_first;  // for these columns, so the gains are not at hand
+
+    KOG_DEVICE void receive(Block&, Channel<u32> from) const {
+      const auto polls = panel.polls_of(own.from = from, true);
+      unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(own.words, i) = at(polls.got, i); });
+    }
+    template <class Gain>
+    KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+      if (is_first) panel.evaluate(own.gains, gain);
+      receive(b, from);
+    }
+  };
+
+  template <class Words>
+  static KOG_DEVICE auto& at(Words& words, int i) {
+    return words[i / Panel::WIDTH][i % Panel::WIDTH];
+  }
+  KOG_DEVICE void await(Block& b, const Panel& panel, typename Panel::Values& values) const {
+    auto polls = panel.polls_of(from, false);
+    unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(polls.got, i) = at(words, i); });
+    panel.await(b, values, polls);
   }
 };
 
@@ -1607,10 +1730,10 @@ namespace kog {
 
 // Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
 // The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
+                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1623,9 +1746,11 @@ struct Cache {
   int rows;          // live in this task's chunks
   int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
 
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos) : Cache(cache, item, pos, pos) {}
+  // It sees the rows up to `last_pos`.
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos, u32 last_pos)
       : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
+    const u32 added = (last_pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
     live = added < WINDOW ? added : WINDOW;
     const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
     rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
@@ -1719,6 +1844,21 @@ KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
   u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
   in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
                                                           [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key), append_value(b, cache, value);
+}
+
+// The ith piece of this step's row: of its key, and then of its value.
+using RowPiece = Quad;
+template <class C>
+KOG_DEVICE RowPiece* new_piece(const C& cache, u32 i) {
+  const u32 row = cache.new_row, within = row % ATTENTION_CHUNK;
+  const u32 at =
+      8 * i < C::KEY_PADDED ? within * C::KEY_PADDED : (ATTENTION_CHUNK - 1) * C::KEY_PADDED + within * C::VALUE_PADDED;
+  return (RowPiece*)(cache.keys(row) + at) + i;
 }
 
 // So many neighbouring channels of a row.
@@ -1914,7 +2054,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
       put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
     });
   }
-  append_key(b, cache, key), append_value(b, cache, value);
+  append(b, cache, key, value);
   b.sync();
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
@@ -1923,6 +2063,50 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
     }
   }
 }
+
+}  // namespace kog
+
+// ---- templates/tokens.h
+// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
+// phase's small maths. A *group* takes a task's matmul together, and its *members* are those tokens. A *run* of
+// members, of at most RUN, shares one pass over the matrices.
+
+namespace kog {
+
+// Of the token whose turn it is. All of a warp's lanes call these together.
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].pos); }
+KOG_DEVICE int horizon(Block& b) { return first_lane(b.current().tokens[b.token].horizon); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].id); }
+KOG_DEVICE char* state_at(Block& b, u64 offset) {
+  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
+}
+KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
+
+// Where a matmul's operands come from. With a channel, all that a member's turn does is to name that, and gains that
+// are the same for all. A TOKEN_CHANNEL's slice is also the same for every task.
+enum class Source { ANY, CHANNEL, TOKEN_CHANNEL };
+
+// The group of all the step's tokens, or with 1, of the one whose turn it is.
+template <int TOKENS>
+struct Tokens {
+  static constexpr int MOST = TOKENS, RUN = TOKENS;
+  u32 count;
+
+  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  KOG_DEVICE u32 run_from(u32) const { return count; }
+};
+
+// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
+template <int TOKENS, int SLOTS>
+struct RoutedTokens : Tokens<TOKENS> {
+  static constexpr int RUN = 1;
+  const int* experts;
+
+  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
+  KOG_DEVICE u32 run_from(u32) const { return 1; }
+  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
+};
 
 }  // namespace kog
 
@@ -1947,114 +2131,91 @@ struct alignas(16) Task {
 
 }  // namespace kog
 
-// ---- templates/tokens.h
-// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
-// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
-
-namespace kog {
-
-// Of the token whose turn it is. All of a warp's lanes call these together.
-KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
-KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
-KOG_DEVICE char* state_of(Block& b) {
-  const u64 offset = b.current().tokens[b.token].sequence.state;
-  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
-}
-
-// The group of all the step's tokens, or with 1, of the one whose turn it is.
-template <int TOKENS>
-struct Tokens {
-  static constexpr int MOST = TOKENS;
-  u32 count;
-
-  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
-  KOG_DEVICE u32 token(u32 member) const { return member; }
-};
-
-// The same, each with its own experts. `experts` is [token][SLOTS], from the first that the task multiplies by.
-template <int TOKENS, int SLOTS>
-struct RoutedTokens : Tokens<TOKENS> {
-  const int* experts;
-
-  KOG_DEVICE RoutedTokens(Block& b, const int* experts_) : Tokens<TOKENS>(b), experts(experts_) {}
-  KOG_DEVICE int expert(u32 member, u32 slot) const { return experts[member * SLOTS + slot]; }
-};
-
-}  // namespace kog
-
 // ---- templates/dispatch.h
 // Groups a step's tokens by the experts that they picked, so that each expert is streamed once.
 
 namespace kog {
 
-// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a group, and the groups
-// are assigned to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
+// Every block works this out alike. A *pick* counts [token][slot]. Each distinct expert gets a run of picks, and the
+// runs are dealt to the route's slots, so that the tasks of one slot stream an expert for all that picked it.
 template <int SLOTS>
 struct DispatchTable {
   static constexpr int PICKS = STEP_TOKENS * SLOTS;
-  static_assert(PICKS <= 1 << 16, "too long a route");
+  static_assert(PICKS < 1 << 16, "too long a route");
 
-  u32 experts[PICKS];  // of each pick, or ABSENT
-  u32 groups[PICKS];   // [slot][group]: its expert, or ABSENT
-  u32 counts[PICKS];   // and its members
-  u32 leaders[PICKS];  // the expert of each pick that starts a group, or ABSENT
-  u16 places[PICKS];   // of each pick in its group. An expert that has more picks than a group holds gets several
-  u16 members[PICKS][STEP_TOKENS];
+  u32 experts[PICKS];     // of each pick, or ABSENT
+  u32 runs[PICKS];        // [slot][run]: its expert, or ABSENT
+  u16 leaders[PICKS];     // the first pick of each one's run. An expert with more picks than a run holds gets several
+  u16 order[PICKS];       // the picks, run by run
+  u16 lengths[PICKS];     // of the run of each of those
+  u16 starts[SLOTS + 1];  // of each slot's runs, in that order
 };
 
 // `routes` is [token][SLOTS]. The table is then signalled, as the step's `number`th route.
 template <int SLOTS>
 KOG_DEVICE void dispatch(Block& b, DispatchTable<SLOTS>& table, const int* routes, u32 number) {
   const u32 picks = Tokens<STEP_TOKENS>(b).count * SLOTS;
-  const auto up_to = [](u32 pick, auto visit) {  // whole tokens, so that a route's loads are in flight together
-    KOG_ROLLED for (u32 first = 0; first <= pick; first += SLOTS) {
+  const auto each_pick = [&](auto visit) {  // whole tokens, so that a route's loads are in flight together
+    KOG_ROLLED for (u32 first = 0; first < picks; first += SLOTS) {
       KOG_UNROLL for (u32 slot = 0; slot < SLOTS; ++slot) visit(first + slot);
     }
   };
   b.await_pause();
   b.sync();
-  for (u32 i = b.thread; i < table.PICKS; i += THREADS) {
-    store_flag(table.experts + i, i < picks ? max(routes[i], 0) : Segment::ABSENT);
-    store_flag(table.groups + i, Segment::ABSENT), table.counts[i] = 0;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 earlier = 0;
-    up_to(i, [&](u32 j) { earlier += (j < i) & (table.experts[j] == expert); });
-    table.places[i] = earlier % STEP_TOKENS, table.leaders[i] = earlier % STEP_TOKENS ? Segment::ABSENT : expert;
-  }
-  b.sync();
-  for (u32 i = b.thread; i < picks; i += THREADS) {
-    const u32 expert = table.experts[i];
-    u32 groups = 0, own = 0;
-    up_to(i, [&](u32 j) {
-      own = (j <= i) & (table.leaders[j] == expert) ? groups : own, groups += table.leaders[j] != Segment::ABSENT;
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES <= table.PICKS; done += THREADS) {
+    const u32 i = done + b.thread;
+    const int expert = routes[min(i, picks - 1)];
+    u32 earlier = 0, leader = 0;
+    each_pick([&](u32 j) {
+      const bool same = (j <= i) & (routes[j] == expert);
+      leader = same & (earlier % STEP_TOKENS == 0) ? j : leader, earlier += same;
     });
-    const u32 group = own % SLOTS * STEP_TOKENS + own / SLOTS;
-    table.members[group][table.places[i]] = i;
-    shared_add(table.counts + group, 1);
-    if (table.places[i] == 0) store_flag(table.groups + group, expert);
+    if (i <= SLOTS) table.starts[i] = picks;
+    if (i >= table.PICKS) continue;
+    store_flag(table.experts + i, i < picks ? max(expert, 0) : Segment::ABSENT);
+    store_flag(table.runs + i, Segment::ABSENT), table.leaders[i] = leader;
+  }
+  b.sync();
+  KOG_ROLLED for (u32 done = 0; done + b.warp() * WARP_LANES < picks; done += THREADS) {
+    const u32 i = min(done + b.thread, picks - 1), leader = table.leaders[i];
+    u32 runs = 0, run = 0, place = 0, length = 0;
+    each_pick([&](u32 j) {
+      const u32 other = table.leaders[j];
+      runs += other == j, run += (other == j) & (j < leader), length += other == leader;
+      place += (other << 16 | j) < (leader << 16 | i);
+    });
+    if (done + b.thread >= picks) continue;
+    table.order[place] = i, table.lengths[place] = length;
+    if (i != leader) continue;
+    const u32 each = (runs + SLOTS - 1) / SLOTS, slot = run / each;
+    store_flag(table.runs + slot * STEP_TOKENS + run % each, max(routes[i], 0));
+    if (run % each == 0) table.starts[slot] = place;
   }
   b.sync();
   b.signal_route(number);
 }
 
-// The groups that were assigned to a task's slot. For each member, the task stands in for that of the slot that made
-// the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
+// The picks of a task's slot, in groups of whole runs. For each member, the task stands in for that of the slot that
+// made the pick. Each slot has ITEMS items, and ROWS rows, and all are cut alike.
 template <int SLOTS, int ITEMS, int ROWS>
 struct ExpertGroup {
-  static constexpr int MOST = STEP_TOKENS;
+  static constexpr int MOST = STEP_TOKENS, RUN = STEP_TOKENS;
   const DispatchTable<SLOTS>& table;
-  u32 slot, group, count = 0;
+  u32 slot, first, count = 0;
 
   KOG_DEVICE ExpertGroup(const DispatchTable<SLOTS>& table_, u32 item)
-      : table(table_), slot(item / ITEMS), group(slot * STEP_TOKENS - 1) {}
-  KOG_DEVICE bool next() { return ++group < (slot + 1) * STEP_TOKENS && (count = first_lane(table.counts[group])) > 0; }
+      : table(table_), slot(item / ITEMS), first(first_lane(table.starts[slot])) {}
+  KOG_DEVICE bool next() {
+    first += count, count = first_lane(table.starts[slot + 1]) - first;
+    if (count > MOST)
+      for (count = 0; count + run_from(count) <= MOST;) count += run_from(count);
+    return count > 0;
+  }
 
-  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.members[group][member]); }
+  KOG_DEVICE u32 run_from(u32 member) const { return first_lane(table.lengths[first + member]); }
+  KOG_DEVICE u32 pick(u32 member) const { return first_lane(table.order[first + member]); }
   KOG_DEVICE u32 token(u32 member) const { return pick(member) / SLOTS; }
-  KOG_DEVICE int expert(u32, u32) const { return table.groups[group]; }
+  KOG_DEVICE int expert(u32 member, u32) const { return table.experts[pick(member)]; }
   KOG_DEVICE Task<1> task(Task<1> own, u32 member) const {
     const int further = int(pick(member) % SLOTS - slot);
     own.item += further * ITEMS, own.rows[0].begin += further * ROWS;
@@ -2216,7 +2377,7 @@ KOG_DEVICE float product(Block& b, const float* products, u32 row) {
 }
 
 // Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
-template <int MOST, int TOKENS>
+template <int MOST, int TOKENS, bool SEVERAL>
 KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
   b.sync();
   KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
@@ -2225,76 +2386,140 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
     float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
     product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
   }
-  if constexpr (TOKENS > 1) b.sync();
+  if constexpr (SEVERAL) b.sync();
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
 // take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
 // the barrier is here.
-template <class L, int MOST, bool NORMED = false, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
-                       float* squares, Fill fill) {
-  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
-  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
-  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
-  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
-  using Weights = typename Tile::Weights;
-  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
-  constexpr bool LONE =
-      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
-  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
-  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
+struct MatMul {
+  static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
+  static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  Block& b;
+  const Group& group;
+  int rows;
+  float *operand, *products, *sums, *squares;
+  Fill& fill;
+  u32 warp = b.thread / WARP_LANES;
   u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
-  KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
-    const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
-    KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      const u32 k_tiles = pieces * columns / L::K_TILE;
-      const bool adds = slot + first > 0;
-      typename Tile::Operands operands(b, (char*)operand, members);
-      const auto fill_operands = [&] {
-        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-          fill(member,
-               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
-                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
-          sync_warp();
-          operands.keep(member, k_tiles);
-        }
-      };
-      if constexpr (AHEAD == 0) fill_operands();
-      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
-        Weights ahead[AHEAD + !AHEAD];
-        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
-        if constexpr (AHEAD == SHARE<L>) walk.leave();
-        if constexpr (AHEAD > 0) fill_operands();
-        const auto multiply = [&](int j, const Weights& weights) {
-          tile.multiply(weights, operands, j);
-        };
-        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
-          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
-        } else {
-          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
-            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
-          }
-        }
-        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
-        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
-          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
-          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
-          part = adds && !FOLDS ? part + sum : sum;
-        });
-        if constexpr (AHEAD < SHARE<L>) walk.leave();
-        if constexpr (FOLDS)
-          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
+  Arriving<L> arriving = {};
+  bool next_in_place = false;
+
+  // Whether a member's operand is still in place: the one before it was the same token, and each was a run.
+  KOG_DEVICE bool is_in_place(u32 member) const {
+    if constexpr (SOURCE != Source::TOKEN_CHANNEL || !ONE_PANEL || !L::ROUTED || Group::RUN == 1) return false;
+    const u32 before = max(member, 1u) - 1;
+    return member > 0 && group.token(member) == group.token(before) &&
+           group.run_from(member) + group.run_from(before) == 2;
+  }
+
+  // Of a member, which is the first in its run or not, and the last or not.
+  KOG_DEVICE void take(const Operand<L>& panel, u32 member, bool is_first, bool is_last) {
+    using Start = typename Arriving<L>::Start;
+    if constexpr (SOURCE == Source::ANY) {
+      fill(member, panel);
+    } else {
+      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      typename Operand<L>::Values x = {};
+      if (!in_place) arriving.await(b, panel, x);
+      next_in_place = has_next && is_in_place(member + 1);
+      if (has_next && !next_in_place) fill(member + 1, Start{arriving, panel, false});
+      if (!in_place) NORMED ? panel.put_normed(b, x, arriving.gains) : panel.put_all(x);
+      if (in_place && NORMED && b.lane() < 2) {
+        float* const own = panel.squares + b.lane() * CONSUMER_WARPS + warp;
+        *own = own[-2 * CONSUMER_WARPS];
       }
     }
-    if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
-  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
+
+  // One pass over the matrices, for a run of at most TOKENS members.
+  template <int TOKENS>
+  KOG_DEVICE void pass(u32 leader, u32 members) {
+    using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+    using Weights = typename Tile::Weights;
+    // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+    constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
+    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+    float* const own = products + leader * (FOLDS ? MOST : KEPT_ROWS * CONSUMER_WARPS);
+    float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
+    KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
+      const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
+      KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+        const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+        const u32 k_tiles = pieces * columns / L::K_TILE;
+        const bool adds = slot + first > 0;
+        typename Tile::Operands operands(b, (char*)operand, members);
+        const auto fill_operands = [&] {
+          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+            take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
+                  u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
+                 leader + member, member == 0, member + 1 == members);
+            sync_warp();
+            operands.keep(member, k_tiles);
+          }
+        };
+        if constexpr (AHEAD == 0) fill_operands();
+        KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+          const u32 height = min(TILE_ROWS, rows - row);
+          Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          Weights ahead[AHEAD + !AHEAD];
+          KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+          if constexpr (AHEAD == SHARE<L>) walk.leave();
+          if constexpr (AHEAD > 0) fill_operands();
+          const auto multiply = [&](int j, const Weights& weights) {
+            tile.multiply(weights, operands, j);
+          };
+          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+            KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+          } else {
+            KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+              if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+            }
+          }
+          float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : own + row * CONSUMER_WARPS;
+          tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+            float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+            if constexpr (NORMED && IN_HALVES<L>) sum *= scales[(2 * member + 1) * CONSUMER_WARPS + warp];
+            part = adds && !FOLDS ? part + sum : sum;
+          });
+          if constexpr (AHEAD < SHARE<L>) walk.leave();
+          if constexpr (FOLDS)
+            fold_tile<MOST, TOKENS, SEVERAL>(b, parts, members, height, own + row, adds), turn ^= !SEVERAL;
+        }
+      }
+      if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+    }
+  }
+
+  KOG_DEVICE void run() {
+    if constexpr (!SEVERAL || !L::ROUTED) {
+      pass<Group::RUN>(0, SEVERAL ? group.count : 1);
+    } else {
+      KOG_ROLLED for (u32 leader = 0, members; leader < group.count; leader += members) {
+        members = group.run_from(leader);
+        if constexpr (Group::RUN > 1)
+          if (members > 1) {
+            pass<Group::RUN>(leader, members);
+            continue;
+          }
+        pass<1>(leader, 1);  // which most experts take
+      }
+    }
+    if constexpr (SEVERAL && !FOLDS) b.sync();
+  }
+};
+
+template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  MatMul<L, MOST, NORMED, SOURCE, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
 }
 
 }  // namespace kog
@@ -2310,6 +2535,8 @@ struct Table {
 };
 KOG_DEVICE Table table_of(Decode);
 KOG_DEVICE Table table_of(MultiToken);
+KOG_DEVICE Table table_of(DraftDecode);
+KOG_DEVICE Table table_of(DraftMultiToken);
 
 template <class Program>
 struct Phases {
@@ -2317,7 +2544,7 @@ struct Phases {
   Block& b;
   const u32* row = table_of(Program()).rows;
   int number = Program::FIRST_PHASE;
-  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  int end = number + (first_lane(b.current().samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
   u32 kind = number < end ? row[0] : NONE;
 
   KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}
@@ -2342,21 +2569,21 @@ struct Phases {
 namespace kog {
 
 // How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT>
+template <int COUNT, int SIZE>
 struct Turns {
-  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
 };
 
 // Puts the slices' values side by side.
 KOG_DEVICE void receive(Block&, float*) {}
-template <class Word, int COUNT, int... OTHERS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
-  using Own = Turns<COUNT>;
-  constexpr u32 STRIDE = THREADS * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+template <class B, class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(B& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT, B::SIZE>;
+  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS, B::SIZE>::EACH) <= POLL_BATCH;
   KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
     const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
     const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
     auto polls = start_polls<Own::BATCH, Own::WIDTH>(
@@ -2372,8 +2599,8 @@ KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OT
 }
 
 // values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+template <class B, int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   poll<TERMS * MOST>(
       b, rows.count ? TERMS * MOST : 0, rows.from,
       [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
@@ -2421,7 +2648,7 @@ KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f 
 
 struct Choice {
   int token;  // -1 if no block had one
-  bool stop;
+  bool stop, failed;
 };
 
 // A block's rows of one token's logits, and the memory in which blocks sample from them.
@@ -2437,7 +2664,7 @@ struct Logits {
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
 // shared memory, another program's are brought there from the spill area.
 KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
-  if (first_lane(b.current().range.samples))
+  if (first_lane(b.current().tokens[b.token].output >= 0))
     for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
   b.sync();
   return local;
@@ -2445,12 +2672,19 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
-  static constexpr u32 STOP = 1u << 31;
+  static constexpr u32 FAILED = 1u << 31, STOP = 1u << 30, FLAGS = FAILED | STOP;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
   KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
+  KOG_DEVICE const Sequence& sequence() const { return b.current().sequences[token().sequence]; }
+  KOG_DEVICE bool drafting() const { return is_drafting(first_lane(b.current().program)); }
+  // A drafter may score only some of the tokens.
+  KOG_DEVICE u32 token_at(u32 row, bool drafts) const {
+    if (DRAFT_OFFSETS_AT < 0 || !drafts) return row;
+    return min(row + u32(b.table<float>(DRAFT_OFFSETS_AT)[row]), VOCAB - 1u);
+  }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -2484,9 +2718,8 @@ struct Sampler : Logits {
     b.sync();
   }
 
-  // Gives the blocks that listen every block's two words, in `tally`.
+  // Gives the blocks that listen every block's two words, in `tally`. A barrier must come before it.
   KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
-    b.sync();
     if (b.thread == 0) {
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
@@ -2556,6 +2789,7 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
+    b.sync();
     among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
@@ -2566,7 +2800,7 @@ struct Sampler : Logits {
 
   // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
   KOG_DEVICE u32 lowest_kept() {
-    const Sequence& sequence = token().sequence;
+    const Sequence& sequence = this->sequence();
     const float sharpness = div(1.f, sequence.temperature);
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     u32 lowest = 0;
@@ -2584,40 +2818,46 @@ struct Sampler : Logits {
     return lowest;
   }
 
-  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
+  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample. A drafter
+  // takes the noise that the model will have for that token, so the two agree about as often as their odds do.
   KOG_DEVICE u64 candidate() {
-    const float temperature = token().sequence.temperature;
-    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
+    const bool drafts = drafting();
+    const float temperature = sequence().temperature;
+    const u32 lowest = first_lane(temperature > 0) && !drafts ? lowest_kept() : 0;
+    const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
+    const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
-    u32 id = rows.begin;
+    u32 id = rows.begin, is_bad = 0;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
-      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
+      is_bad |= !(score < infinity());  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
-        const float u = uniform(salt, rows.begin + r);
+        const float u = uniform(salt, token_at(rows.begin + r, drafts));
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
       if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
+    if (__builtin_expect(is_bad, 0)) b.reject(BAD_LOGIT);
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
-  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 best_arrival(u32 count) {
+  // The best of the arrivals in `tally`, with its flags set; all ones if any of them, or this block, has failed. Only
+  // the first has heard from the host.
+  KOG_DEVICE u64 best_arrival(u32 count, u32& stop) {
     u64 best = 0;
-    u32 stop = b.failed() ? STOP : 0;
+    u32 failed = b.failed() ? FAILED : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
-      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | STOP);
-      stop |= tally[2 * i + 1] & STOP;
+      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | FLAGS);
+      failed |= tally[2 * i + 1] & FAILED;
     }
-    return b.all<Max>(stop ? ~u64(0) : best);
+    stop = tally[1] & STOP;
+    return b.all<Max>(failed ? ~u64(0) : best);
   }
 
-  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  // For the row whose turn it is. If that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
     // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
     tally = b.local<u32>(opaque((char*)tally - b.shared));
@@ -2626,16 +2866,17 @@ struct Sampler : Logits {
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
-    const bool samples = first_lane(b.current().range.samples);
-    if (samples && b.launch.logits)
+    const bool samples = first_lane(token().output >= 0), drafts = drafting();
+    const int rank_vocab = drafts ? DRAFT_RANK_VOCAB : RANK_VOCAB;
+    if (float* const kept = drafts ? b.launch.draft_logits : b.launch.logits; samples && kept)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
-    if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
-      rows.begin += b.launch.rank * RANK_VOCAB;
-      rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
+        kept[i64(token().output) * rank_vocab + rows.begin + r] = logits[r];
+    if constexpr (RANKS > 1 || DRAFTER != NO_DRAFTER) {  // from here on rows are tokens, and padding is left out
+      rows.begin += b.launch.rank * rank_vocab;
+      rows.count = max(min(rows.count, (drafts ? DRAFT_VOCAB : VOCAB) - rows.begin), 0);
     }
     Choice choice = settle(samples ? candidate() : 0);
-    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    if (samples && !choice.failed && choice.token < 0) b.reject(BAD_LOGIT), choice.failed = true;
     return choice;
   }
 
@@ -2643,30 +2884,100 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
-  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
+  // a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    const StepRange& range = b.current().range;
-    const bool is_last = b.step + 1 == range.first_step + range.steps;
-    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
+    const CurrentStep& current = b.current();
+    const bool is_plain = !current.program && current.samples && !b.launch.drafter;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || (SKIPS_POLLS && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
-    b.sync();                   // so that any warp's time-out is in this block's arrival
-    if (fences) fence_words();
+    b.sync();                             // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words(), b.sync();
     among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
-                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+                 (u32(best) & ~FLAGS) | (b.has_fault() ? FAILED : 0) | (b.is_told_to_stop() ? STOP : 0), counts);
     if (fences && counts) fence_words();
-    if (counts) best = best_arrival(BLOCKS);
+    u32 stop = 0;
+    if (counts) best = best_arrival(BLOCKS, stop);
     if constexpr (RANKS > 1) {
-      const u32 stop = best == ~u64(0) ? STOP : 0;
       if (fences && counts) fence_words();
       among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
-                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+                                 u32(best >> 32), (u32(best) & ~FLAGS) | (best == ~u64(0) ? FAILED : 0) | stop);
       if (fences) fence_words();
-      best = best_arrival(RANKS);
+      best = best_arrival(RANKS, stop);
     }
-    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, stop != 0, best == ~u64(0)};
   }
 };
+
+}  // namespace kog
+
+// ---- templates/windows.h
+// Takes back a wrong draft's rows of the windows. Other state needs nothing: a whole cache's rows count only up to the
+// position, and an array has a version for each position that a step may go back to.
+//
+// A draft's row overwrites one that the sequence may yet need, so that is first saved, by the block that owns it. The
+// window keeps the order of its rows, and every sum the order that it has with no drafts.
+
+namespace kog {
+
+// Some positions of one sequence's state.
+struct RowCopy {
+  char* state;
+  u32 first, end;
+  bool of_drafter, restores;
+};
+
+// In lines of the state: a cache, and its saved rows, as [item][position % VERSIONS].
+struct Window {
+  u32 cache, saved;
+};
+
+// For windows of one shape, which have the same tasks.
+template <class C, int COUNT>
+KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
+  constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+    KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
+      const u32 item = first_lane(tasks[t].item);
+      if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;
+      KOG_ROLLED for (u32 done = 0; done < COUNT * PIECES; done += THREADS) {
+        const u32 i = done + b.thread;
+        if (i >= COUNT * PIECES) break;
+        const Window window = windows[i / PIECES];
+        RowPiece* const own = new_piece(C(copy.state + i64(window.cache) * LINE_BYTES, item, pos), i % PIECES);
+        RowPiece* const saved = (RowPiece*)(copy.state + i64(window.saved) * LINE_BYTES) +
+                                ((item * VERSIONS + pos % VERSIONS) * PIECES + i % PIECES);
+        *(copy.restores ? own : saved) = *(copy.restores ? saved : own);
+      }
+    }
+  }
+}
+
+// The generated code calls `copy_rows` for each shape.
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy);
+
+// Before a step.
+KOG_RARE void save_windows(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 token = 0; token < first_lane(current.count); ++token) {
+    b.begin_token(token);
+    const u32 pos = position(b);
+    if (first_lane(current.tokens[token].guess))
+      copy_windows(b, {state_of(b), pos, pos + 1, is_drafting(first_lane(current.program)), false});
+  }
+  b.sync();
+}
+
+// After a step of the model, and a barrier.
+KOG_RARE void restore_windows(Block& b, u32 sequence) {
+  const Progress& s = b.current().sequences[sequence];
+  KOG_ROLLED for (u32 drafter = 0; drafter <= (DRAFTER != NO_DRAFTER); ++drafter) {
+    b.afresh();
+    const u32 kept = first_lane(drafter ? s.drafter_read : s.read);
+    copy_windows(b, {state_at(b, s.state), kept, first_lane(s.reach[drafter]), drafter > 0, true});
+  }
+}
 
 }  // namespace kog
 
@@ -2675,7 +2986,7 @@ struct Sampler : Logits {
 
 namespace kog {
 
-KOG_DEVICE const Stream& stream_of(u32 block);
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting);
 
 // For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
 // whose turn it is.
@@ -2683,6 +2994,10 @@ KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
 KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
+KOG_DEVICE void run_some(Phases<DraftDecode>& phases);
+KOG_DEVICE Logits logits_of(DraftDecode, Block& b);
+KOG_DEVICE void run_some(Phases<DraftMultiToken>& phases);
+KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 }  // namespace kog
 
@@ -2738,10 +3053,9 @@ struct QuantisedKTile {
                 opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
           stride(opaque(wanted)) {}
 
-    // Of the warp's jth k-tile. `further` is the way to another token's operand.
-    KOG_DEVICE void load(int j, Quad (&x)[4], u32 further = 0) const {
-      const char* const own = first + stride * (j * SharedOperands<L>::ROUND_BYTES + further);
-      KOG_UNROLL for (int i = 0; i < 4; ++i) x[i] = ((const Quad*)own)[8 * i];
+    // One of the four of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE Quad load(int j, u32 quad, u32 further = 0) const {
+      return ((const Quad*)(first + stride * (j * SharedOperands<L>::ROUND_BYTES + further)))[8 * quad];
     }
   };
 };
@@ -2776,7 +3090,8 @@ struct QuantisedTile {
       this->bytes = bytes, this->warp = b.warp(), this->own_member = 2 * couple_of(b.lane()) + b.lane() / 8 % 2;
     }
     KOG_DEVICE void keep(u32 member, u32 k_tiles) {
-      HeldOperands<L, 4>::keep(member, k_tiles, [&](int j, Quad(&x)[4]) { own.load(j, x); });
+      HeldOperands<L, 4>::keep(member, k_tiles,
+                               [&](int j, Quad(&x)[4]) { unrolled<4>([&](int i) { x[i] = own.load(j, i); }); });
     }
   };
 
@@ -2864,7 +3179,7 @@ namespace kog {
 
 // Where each block's weights are: {offset, substream_stride, segments, rest}.
 
-KOG_TABLE Stream STREAMS[BLOCKS] = {
+KOG_TABLE Stream STREAMS[] = {
   {0, 0, {8663021568, 8665491456}, 0}, {0, 0, {8663032080, 8665514064}, 0}, {0, 0, {8663042592, 8665536672}, 0},
   {0, 0, {8663053104, 8665559280}, 0}, {0, 0, {8663063616, 8665581888}, 0}, {0, 0, {8663074128, 8665604496}, 0},
   {0, 0, {8663084640, 8665627104}, 0}, {0, 0, {8663095152, 8665649712}, 0}, {0, 0, {8663105664, 8665672320}, 0},
@@ -2952,7 +3267,7 @@ KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, {8665456320, 8670974400}, 0}, {0, 0, {8665465104, 8670995280}, 0}, {0, 0, {8665473888, 8671016160}, 0},
   {0, 0, {8665482672, 8671037040}, 0},
 };
-KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting) { return STREAMS[drafting * BLOCKS + block]; }
 
 KOG_TABLE double TABLE_CONST[] = {
   1.0, 0.6890443058882, 0.4747820554769, 0.3271458718642, 0.2254180002029, 0.1553229894845, 0.1070244214778,
@@ -3732,6 +4047,20 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
   {0, {{25038, 98, 0}}, 255, NO_TASK},
 };
 
+KOG_TABLE Window WINDOWS_0[] = {
+  {0, 256}, {66208, 66464}, {132416, 132672}, {198624, 198880}, {264832, 265088}, {331040, 331296}, {397248, 397504},
+  {463456, 463712}, {529664, 529920}, {595872, 596128}, {662080, 662336}, {728288, 728544}, {794496, 794752},
+  {860704, 860960}, {926912, 927168}, {993120, 993376}, {1059328, 1059584}, {1125536, 1125792},
+};
+
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
+  if (!copy.of_drafter) {
+    using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
+        /*chunk_bytes=*/16384>;
+    copy_rows<Share>(b, copy, TASKS_ATTENTION, WINDOWS_0);
+  }
+}
+
 // ---- decoding: decode_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
@@ -3742,11 +4071,11 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_0 = double(pos) * TABLE_CONST[i];
       cos_resident_0[i] = cos(angle_0);
     }
-    for (Count i = b.thread; i < 32; i += THREADS) {
+    if (Count i = b.thread; i < 32) {
       const double angle_1 = double(pos) * TABLE_CONST[i];
       sin_resident_0[i] = sin(angle_1);
     }
@@ -3773,10 +4102,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(13824);
-  float* sums_0 = b.local<float>(2304);
-  float* sum_0 = b.local<float>(14336);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(14400);
+  float* sums_0 = b.local<float>(2880);
+  float* sum_0 = b.local<float>(14912);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -3846,14 +4175,14 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2304);
-  float* wq_0 = b.local<float>(2816);
+  float* wk_0 = b.local<float>(2880);
+  float* wq_0 = b.local<float>(3392);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2560);
+  float* wv_0 = b.local<float>(3136);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(4864);
+  float* partials_0 = b.local<float>(5440);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
@@ -3887,13 +4216,13 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2304);
-  float* attended_0 = b.local<float>(6464);
+  float* shares_0 = b.local<float>(2880);
+  float* attended_0 = b.local<float>(7040);
   const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
-  float* logsumexp_0 = b.local<float>(6400);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(4352);
-  float* sums_0 = b.local<float>(2304);
+  float* logsumexp_0 = b.local<float>(6976);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(4928);
+  float* sums_0 = b.local<float>(2880);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -3971,26 +4300,26 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(13824);
-  float* sums_0 = b.local<float>(2304);
-  float* sum_0 = b.local<float>(14336);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(14400);
+  float* sums_0 = b.local<float>(2880);
+  float* sum_0 = b.local<float>(14912);
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     float router_bias_1 = 0;
-    if (b.thread < u32(task.rows[0].count)) {
+    if (b.thread < u32(1)) {
       const Count row = task.rows[0].begin + b.thread;
       router_bias_1 = router_bias_0[row];
     }
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 1, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+    matmul<Weights, 1, /*normed=*/true>(b, Tokens<1>(b), 1, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(1)) {
       const Count row = task.rows[0].begin + r;
       const float router_0 = product<1>(b, products_0, r) * rsqrt_0;
       const float router_1 = router_0 + router_bias_1;
@@ -4006,7 +4335,7 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum { router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at };
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-  float* router_0 = b.local<float>(2304);
+  float* router_0 = b.local<float>(2880);
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -4053,17 +4382,17 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(14080);
-  float* sums_0 = b.local<float>(2304);
-  float* sum_0 = b.local<float>(14592);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(14656);
+  float* sums_0 = b.local<float>(2880);
+  float* sum_0 = b.local<float>(15168);
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     float gather_0 = 0;
     float gather_1 = 0;
-    if (b.thread < u32(task.rows[0].count)) {
+    if (b.thread < u32(6)) {
       const Count row = task.rows[0].begin + b.thread;
       const int add_0 = b.launch.rank * 384 + int(row % 384);
       const u32 ffn_0 = min(max(add_0, 0), 2879);
@@ -4075,18 +4404,18 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     }
     using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
-    matmul<Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1),
-        task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), 6 + 6, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00034722223f + 1e-05f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(6)) {
       const Count row = task.rows[0].begin + r;
       const float gate_0 = product<12>(b, products_0, r) * rsqrt_0;
       const float gate_1 = gate_0 + gather_0;
       const float g_0 = min(gate_1, 7.0f);
-      const float up_0 = product<12>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float up_0 = product<12>(b, products_0, 6 + r) * rsqrt_0;
       const float up_1 = up_0 + gather_1;
       const float max_0 = max(up_1, -7.0f);
       const float u_0 = min(max_0, 7.0f);
@@ -4112,9 +4441,9 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(8448);
-  float* sums_0 = b.local<float>(2304);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(9024);
+  float* sums_0 = b.local<float>(2880);
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -4196,10 +4525,10 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   const bf16* wq_bias_0 = b.table<bf16>(address[wq_bias_0_at]);
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(13824);
-  float* sums_0 = b.local<float>(2304);
-  float* sum_0 = b.local<float>(14336);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(14400);
+  float* sums_0 = b.local<float>(2880);
+  float* sum_0 = b.local<float>(14912);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -4263,14 +4592,14 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2304);
-  float* wq_0 = b.local<float>(2816);
+  float* wk_0 = b.local<float>(2880);
+  float* wq_0 = b.local<float>(3392);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2560);
+  float* wv_0 = b.local<float>(3136);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(4864);
+  float* partials_0 = b.local<float>(5440);
   if (u32 t = b.index; TASKS_ATTENTION_2[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION_2[t];
     using Share = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/103, /*tasks=*/103,
@@ -4304,20 +4633,19 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* logsumexp_0 = b.local<float>(2304);
-  float* shares_0 = b.local<float>(2720);
-  float* attended_0 = b.local<float>(3552);
+  float* logsumexp_0 = b.local<float>(2880);
+  float* shares_0 = b.local<float>(3296);
+  float* attended_0 = b.local<float>(4128);
   const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto task = TASKS_RELAY[t];
-    auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64,
-        task.rows[0].count);
+    auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64, 2);
     receive(b, logsumexp_0, span<103>(logsumexp_channel_0 + task.item * 103));
     receive_rows(b, shares_0, shares_rows_0);
     b.sync();
     combine<1, 2, 103>(b, attended_0, [&](Count h, Count i, Count j) {
-      const u32 row_0 = u32(task.rows[0].begin) % 64 + min(int(i), max(task.rows[0].count - 1, 0));
+      const u32 row_0 = u32(task.rows[0].begin) % 64 + min(int(i), max(2 - 1, 0));
       return shares_0[j * 2 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[j];
@@ -4327,7 +4655,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
       return to_float(sinks_0[kv_0 * 8 + task.item]);
     });
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(2)) {
       const Count row = task.rows[0].begin + r;
       const float attended_1 = attended_0[r];
       publish(b, attended_channel_0 + row, attended_1);
@@ -4341,9 +4669,9 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(4352);
-  float* sums_0 = b.local<float>(2304);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(4928);
+  float* sums_0 = b.local<float>(2880);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -4401,10 +4729,10 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2304);
-  float* products_0 = b.local<float>(13824);
-  float* sums_0 = b.local<float>(14240);
-  float* sum_0 = b.local<float>(15264);
+  float* operand_0 = b.local<float>(2880);
+  float* products_0 = b.local<float>(14400);
+  float* sums_0 = b.local<float>(14816);
+  float* sum_0 = b.local<float>(15840);
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
@@ -4428,7 +4756,7 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
 KOG_PHASE Logits decode_choose(Block& b, const u32* address) {
   enum { select_at, arrivals_at, ranks_select_at, ranks_arrivals_at, logits_resident_0_at };
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
-  u32* tally_0 = b.local<u32>(2304);
+  u32* tally_0 = b.local<u32>(2880);
   return Logits{logits_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at],
       address[ranks_select_at], address[ranks_arrivals_at]};
 }
@@ -4444,351 +4772,351 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
-  {DECODE_POSITION, 1600, 1728},  // position
+  {DECODE_POSITION, 2176, 2304},  // position
   {DECODE_WK_WV_WQ, 9049050, 9049058, 9049156, 9048960, 0, 512, 576, 640},  // layer 0: wk, wv, wq
-  {DECODE_ATTENTION, 0, 512, 576, 640, 1600, 1728, 1152, 2176},  // layer 0: attention
+  {DECODE_ATTENTION, 0, 512, 576, 640, 2176, 2304, 1152, 2176},  // layer 0: attention
   {DECODE_WO, 1152, 2176, 9049220, 0},  // layer 0: wo
-  {DECODE_ALL_REDUCE, 0, 9049066, 0, 2208, 1856},  // layer 0: all-reduce
+  {DECODE_ALL_REDUCE, 0, 9049066, 0, 2208, 2432},  // layer 0: all-reduce
   {DECODE_ROUTER, 9049311, 9049221, 2208, 5088},  // layer 0: router
-  {DECODE_ROUTE, 5088, 1920, 1, 1952},  // layer 0: route
-  {DECODE_GATE_UP, 1920, 9049315, 9055075, 1920, 9049221, 2208, 1952, 5216},  // layer 0: gate, up
-  {DECODE_DOWN, 1920, 5216, 23040},  // layer 0: down
-  {DECODE_ALL_REDUCE_2, 23040, 1920, 9060835, 1952, 1856, 6752, 1984},  // layer 0: all-reduce
+  {DECODE_ROUTE, 5088, 2496, 1, 2528},  // layer 0: route
+  {DECODE_GATE_UP, 2496, 9049315, 9055075, 2496, 9049221, 2208, 2528, 5216},  // layer 0: gate, up
+  {DECODE_DOWN, 2496, 5216, 23040},  // layer 0: down
+  {DECODE_ALL_REDUCE_2, 23040, 2496, 9060835, 2528, 2432, 6752, 2560},  // layer 0: all-reduce
   {DECODE_WK_WV_WQ_2, 9066685, 9066693, 9066791, 9066595, 6752, 9632, 9696, 9760},  // layer 1: wk, wv, wq
-  {DECODE_ATTENTION_2, 256, 9632, 9696, 9760, 1600, 1728, 10272, 63008},  // layer 1: attention
+  {DECODE_ATTENTION_2, 288, 9632, 9696, 9760, 2176, 2304, 10272, 63008},  // layer 1: attention
   {DECODE_RELAY, 10272, 63008, 9066855, 63840},  // layer 1: relay
   {DECODE_WO_2, 63840, 46080},  // layer 1: wo
-  {DECODE_ALL_REDUCE_3, 46080, 9066701, 1984, 64352, 1856},  // layer 1: all-reduce
+  {DECODE_ALL_REDUCE_3, 46080, 9066701, 2560, 64352, 2432},  // layer 1: all-reduce
   {DECODE_ROUTER, 9066946, 9066856, 64352, 67232},  // layer 1: router
-  {DECODE_ROUTE, 67232, 1920, 2, 1952},  // layer 1: route
-  {DECODE_GATE_UP, 1920, 9066950, 9072710, 1920, 9066856, 64352, 1952, 67360},  // layer 1: gate, up
-  {DECODE_DOWN, 1920, 67360, 69120},  // layer 1: down
-  {DECODE_ALL_REDUCE_2, 69120, 1920, 9078470, 1952, 1856, 68896, 1984},  // layer 1: all-reduce
+  {DECODE_ROUTE, 67232, 2496, 2, 2528},  // layer 1: route
+  {DECODE_GATE_UP, 2496, 9066950, 9072710, 2496, 9066856, 64352, 2528, 67360},  // layer 1: gate, up
+  {DECODE_DOWN, 2496, 67360, 69120},  // layer 1: down
+  {DECODE_ALL_REDUCE_2, 69120, 2496, 9078470, 2528, 2432, 68896, 2560},  // layer 1: all-reduce
   {DECODE_WK_WV_WQ_2, 9084320, 9084328, 9084426, 9084230, 68896, 71776, 71840, 71904},  // layer 2: wk, wv, wq
-  {DECODE_ATTENTION, 66176, 71776, 71840, 71904, 1600, 1728, 72416, 73440},  // layer 2: attention
+  {DECODE_ATTENTION, 66208, 71776, 71840, 71904, 2176, 2304, 72416, 73440},  // layer 2: attention
   {DECODE_WO, 72416, 73440, 9084490, 92160},  // layer 2: wo
-  {DECODE_ALL_REDUCE_3, 92160, 9084336, 1984, 73472, 1856},  // layer 2: all-reduce
+  {DECODE_ALL_REDUCE_3, 92160, 9084336, 2560, 73472, 2432},  // layer 2: all-reduce
   {DECODE_ROUTER, 9084581, 9084491, 73472, 76352},  // layer 2: router
-  {DECODE_ROUTE, 76352, 1920, 3, 1952},  // layer 2: route
-  {DECODE_GATE_UP, 1920, 9084585, 9090345, 1920, 9084491, 73472, 1952, 76480},  // layer 2: gate, up
-  {DECODE_DOWN, 1920, 76480, 115200},  // layer 2: down
-  {DECODE_ALL_REDUCE_2, 115200, 1920, 9096105, 1952, 1856, 78016, 1984},  // layer 2: all-reduce
+  {DECODE_ROUTE, 76352, 2496, 3, 2528},  // layer 2: route
+  {DECODE_GATE_UP, 2496, 9084585, 9090345, 2496, 9084491, 73472, 2528, 76480},  // layer 2: gate, up
+  {DECODE_DOWN, 2496, 76480, 115200},  // layer 2: down
+  {DECODE_ALL_REDUCE_2, 115200, 2496, 9096105, 2528, 2432, 78016, 2560},  // layer 2: all-reduce
   {DECODE_WK_WV_WQ_2, 9101955, 9101963, 9102061, 9101865, 78016, 80896, 80960, 81024},  // layer 3: wk, wv, wq
-  {DECODE_ATTENTION_2, 66432, 80896, 80960, 81024, 1600, 1728, 81536, 134272},  // layer 3: attention
+  {DECODE_ATTENTION_2, 66496, 80896, 80960, 81024, 2176, 2304, 81536, 134272},  // layer 3: attention
   {DECODE_RELAY, 81536, 134272, 9102125, 135104},  // layer 3: relay
   {DECODE_WO_2, 135104, 138240},  // layer 3: wo
-  {DECODE_ALL_REDUCE_3, 138240, 9101971, 1984, 135616, 1856},  // layer 3: all-reduce
+  {DECODE_ALL_REDUCE_3, 138240, 9101971, 2560, 135616, 2432},  // layer 3: all-reduce
   {DECODE_ROUTER, 9102216, 9102126, 135616, 138496},  // layer 3: router
-  {DECODE_ROUTE, 138496, 1920, 4, 1952},  // layer 3: route
-  {DECODE_GATE_UP, 1920, 9102220, 9107980, 1920, 9102126, 135616, 1952, 138624},  // layer 3: gate, up
-  {DECODE_DOWN, 1920, 138624, 161280},  // layer 3: down
-  {DECODE_ALL_REDUCE_2, 161280, 1920, 9113740, 1952, 1856, 140160, 1984},  // layer 3: all-reduce
+  {DECODE_ROUTE, 138496, 2496, 4, 2528},  // layer 3: route
+  {DECODE_GATE_UP, 2496, 9102220, 9107980, 2496, 9102126, 135616, 2528, 138624},  // layer 3: gate, up
+  {DECODE_DOWN, 2496, 138624, 161280},  // layer 3: down
+  {DECODE_ALL_REDUCE_2, 161280, 2496, 9113740, 2528, 2432, 140160, 2560},  // layer 3: all-reduce
   {DECODE_WK_WV_WQ_2, 9119590, 9119598, 9119696, 9119500, 140160, 143040, 143104, 143168},  // layer 4: wk, wv, wq
-  {DECODE_ATTENTION, 132352, 143040, 143104, 143168, 1600, 1728, 143680, 144704},  // layer 4: attention
+  {DECODE_ATTENTION, 132416, 143040, 143104, 143168, 2176, 2304, 143680, 144704},  // layer 4: attention
   {DECODE_WO, 143680, 144704, 9119760, 184320},  // layer 4: wo
-  {DECODE_ALL_REDUCE_3, 184320, 9119606, 1984, 144736, 1856},  // layer 4: all-reduce
+  {DECODE_ALL_REDUCE_3, 184320, 9119606, 2560, 144736, 2432},  // layer 4: all-reduce
   {DECODE_ROUTER, 9119851, 9119761, 144736, 147616},  // layer 4: router
-  {DECODE_ROUTE, 147616, 1920, 5, 1952},  // layer 4: route
-  {DECODE_GATE_UP, 1920, 9119855, 9125615, 1920, 9119761, 144736, 1952, 147744},  // layer 4: gate, up
-  {DECODE_DOWN, 1920, 147744, 207360},  // layer 4: down
-  {DECODE_ALL_REDUCE_2, 207360, 1920, 9131375, 1952, 1856, 149280, 1984},  // layer 4: all-reduce
+  {DECODE_ROUTE, 147616, 2496, 5, 2528},  // layer 4: route
+  {DECODE_GATE_UP, 2496, 9119855, 9125615, 2496, 9119761, 144736, 2528, 147744},  // layer 4: gate, up
+  {DECODE_DOWN, 2496, 147744, 207360},  // layer 4: down
+  {DECODE_ALL_REDUCE_2, 207360, 2496, 9131375, 2528, 2432, 149280, 2560},  // layer 4: all-reduce
   {DECODE_WK_WV_WQ_2, 9137225, 9137233, 9137331, 9137135, 149280, 152160, 152224, 152288},  // layer 5: wk, wv, wq
-  {DECODE_ATTENTION_2, 132608, 152160, 152224, 152288, 1600, 1728, 152800, 205536},  // layer 5: attention
+  {DECODE_ATTENTION_2, 132704, 152160, 152224, 152288, 2176, 2304, 152800, 205536},  // layer 5: attention
   {DECODE_RELAY, 152800, 205536, 9137395, 206368},  // layer 5: relay
   {DECODE_WO_2, 206368, 230400},  // layer 5: wo
-  {DECODE_ALL_REDUCE_3, 230400, 9137241, 1984, 206880, 1856},  // layer 5: all-reduce
+  {DECODE_ALL_REDUCE_3, 230400, 9137241, 2560, 206880, 2432},  // layer 5: all-reduce
   {DECODE_ROUTER, 9137486, 9137396, 206880, 209760},  // layer 5: router
-  {DECODE_ROUTE, 209760, 1920, 6, 1952},  // layer 5: route
-  {DECODE_GATE_UP, 1920, 9137490, 9143250, 1920, 9137396, 206880, 1952, 209888},  // layer 5: gate, up
-  {DECODE_DOWN, 1920, 209888, 253440},  // layer 5: down
-  {DECODE_ALL_REDUCE_2, 253440, 1920, 9149010, 1952, 1856, 211424, 1984},  // layer 5: all-reduce
+  {DECODE_ROUTE, 209760, 2496, 6, 2528},  // layer 5: route
+  {DECODE_GATE_UP, 2496, 9137490, 9143250, 2496, 9137396, 206880, 2528, 209888},  // layer 5: gate, up
+  {DECODE_DOWN, 2496, 209888, 253440},  // layer 5: down
+  {DECODE_ALL_REDUCE_2, 253440, 2496, 9149010, 2528, 2432, 211424, 2560},  // layer 5: all-reduce
   {DECODE_WK_WV_WQ_2, 9154860, 9154868, 9154966, 9154770, 211424, 214304, 214368, 214432},  // layer 6: wk, wv, wq
-  {DECODE_ATTENTION, 198528, 214304, 214368, 214432, 1600, 1728, 214944, 215968},  // layer 6: attention
+  {DECODE_ATTENTION, 198624, 214304, 214368, 214432, 2176, 2304, 214944, 215968},  // layer 6: attention
   {DECODE_WO, 214944, 215968, 9155030, 276480},  // layer 6: wo
-  {DECODE_ALL_REDUCE_3, 276480, 9154876, 1984, 216000, 1856},  // layer 6: all-reduce
+  {DECODE_ALL_REDUCE_3, 276480, 9154876, 2560, 216000, 2432},  // layer 6: all-reduce
   {DECODE_ROUTER, 9155121, 9155031, 216000, 218880},  // layer 6: router
-  {DECODE_ROUTE, 218880, 1920, 7, 1952},  // layer 6: route
-  {DECODE_GATE_UP, 1920, 9155125, 9160885, 1920, 9155031, 216000, 1952, 219008},  // layer 6: gate, up
-  {DECODE_DOWN, 1920, 219008, 299520},  // layer 6: down
-  {DECODE_ALL_REDUCE_2, 299520, 1920, 9166645, 1952, 1856, 220544, 1984},  // layer 6: all-reduce
+  {DECODE_ROUTE, 218880, 2496, 7, 2528},  // layer 6: route
+  {DECODE_GATE_UP, 2496, 9155125, 9160885, 2496, 9155031, 216000, 2528, 219008},  // layer 6: gate, up
+  {DECODE_DOWN, 2496, 219008, 299520},  // layer 6: down
+  {DECODE_ALL_REDUCE_2, 299520, 2496, 9166645, 2528, 2432, 220544, 2560},  // layer 6: all-reduce
   {DECODE_WK_WV_WQ_2, 9172495, 9172503, 9172601, 9172405, 220544, 223424, 223488, 223552},  // layer 7: wk, wv, wq
-  {DECODE_ATTENTION_2, 198784, 223424, 223488, 223552, 1600, 1728, 224064, 276800},  // layer 7: attention
+  {DECODE_ATTENTION_2, 198912, 223424, 223488, 223552, 2176, 2304, 224064, 276800},  // layer 7: attention
   {DECODE_RELAY, 224064, 276800, 9172665, 277632},  // layer 7: relay
   {DECODE_WO_2, 277632, 322560},  // layer 7: wo
-  {DECODE_ALL_REDUCE_3, 322560, 9172511, 1984, 278144, 1856},  // layer 7: all-reduce
+  {DECODE_ALL_REDUCE_3, 322560, 9172511, 2560, 278144, 2432},  // layer 7: all-reduce
   {DECODE_ROUTER, 9172756, 9172666, 278144, 281024},  // layer 7: router
-  {DECODE_ROUTE, 281024, 1920, 8, 1952},  // layer 7: route
-  {DECODE_GATE_UP, 1920, 9172760, 9178520, 1920, 9172666, 278144, 1952, 281152},  // layer 7: gate, up
-  {DECODE_DOWN, 1920, 281152, 345600},  // layer 7: down
-  {DECODE_ALL_REDUCE_2, 345600, 1920, 9184280, 1952, 1856, 282688, 1984},  // layer 7: all-reduce
+  {DECODE_ROUTE, 281024, 2496, 8, 2528},  // layer 7: route
+  {DECODE_GATE_UP, 2496, 9172760, 9178520, 2496, 9172666, 278144, 2528, 281152},  // layer 7: gate, up
+  {DECODE_DOWN, 2496, 281152, 345600},  // layer 7: down
+  {DECODE_ALL_REDUCE_2, 345600, 2496, 9184280, 2528, 2432, 282688, 2560},  // layer 7: all-reduce
   {DECODE_WK_WV_WQ_2, 9190130, 9190138, 9190236, 9190040, 282688, 285568, 285632, 285696},  // layer 8: wk, wv, wq
-  {DECODE_ATTENTION, 264704, 285568, 285632, 285696, 1600, 1728, 286208, 287232},  // layer 8: attention
+  {DECODE_ATTENTION, 264832, 285568, 285632, 285696, 2176, 2304, 286208, 287232},  // layer 8: attention
   {DECODE_WO, 286208, 287232, 9190300, 368640},  // layer 8: wo
-  {DECODE_ALL_REDUCE_3, 368640, 9190146, 1984, 287264, 1856},  // layer 8: all-reduce
+  {DECODE_ALL_REDUCE_3, 368640, 9190146, 2560, 287264, 2432},  // layer 8: all-reduce
   {DECODE_ROUTER, 9190391, 9190301, 287264, 290144},  // layer 8: router
-  {DECODE_ROUTE, 290144, 1920, 9, 1952},  // layer 8: route
-  {DECODE_GATE_UP, 1920, 9190395, 9196155, 1920, 9190301, 287264, 1952, 290272},  // layer 8: gate, up
-  {DECODE_DOWN, 1920, 290272, 391680},  // layer 8: down
-  {DECODE_ALL_REDUCE_2, 391680, 1920, 9201915, 1952, 1856, 291808, 1984},  // layer 8: all-reduce
+  {DECODE_ROUTE, 290144, 2496, 9, 2528},  // layer 8: route
+  {DECODE_GATE_UP, 2496, 9190395, 9196155, 2496, 9190301, 287264, 2528, 290272},  // layer 8: gate, up
+  {DECODE_DOWN, 2496, 290272, 391680},  // layer 8: down
+  {DECODE_ALL_REDUCE_2, 391680, 2496, 9201915, 2528, 2432, 291808, 2560},  // layer 8: all-reduce
   {DECODE_WK_WV_WQ_2, 9207765, 9207773, 9207871, 9207675, 291808, 294688, 294752, 294816},  // layer 9: wk, wv, wq
-  {DECODE_ATTENTION_2, 264960, 294688, 294752, 294816, 1600, 1728, 295328, 348064},  // layer 9: attention
+  {DECODE_ATTENTION_2, 265120, 294688, 294752, 294816, 2176, 2304, 295328, 348064},  // layer 9: attention
   {DECODE_RELAY, 295328, 348064, 9207935, 348896},  // layer 9: relay
   {DECODE_WO_2, 348896, 414720},  // layer 9: wo
-  {DECODE_ALL_REDUCE_3, 414720, 9207781, 1984, 349408, 1856},  // layer 9: all-reduce
+  {DECODE_ALL_REDUCE_3, 414720, 9207781, 2560, 349408, 2432},  // layer 9: all-reduce
   {DECODE_ROUTER, 9208026, 9207936, 349408, 352288},  // layer 9: router
-  {DECODE_ROUTE, 352288, 1920, 10, 1952},  // layer 9: route
-  {DECODE_GATE_UP, 1920, 9208030, 9213790, 1920, 9207936, 349408, 1952, 352416},  // layer 9: gate, up
-  {DECODE_DOWN, 1920, 352416, 437760},  // layer 9: down
-  {DECODE_ALL_REDUCE_2, 437760, 1920, 9219550, 1952, 1856, 353952, 1984},  // layer 9: all-reduce
+  {DECODE_ROUTE, 352288, 2496, 10, 2528},  // layer 9: route
+  {DECODE_GATE_UP, 2496, 9208030, 9213790, 2496, 9207936, 349408, 2528, 352416},  // layer 9: gate, up
+  {DECODE_DOWN, 2496, 352416, 437760},  // layer 9: down
+  {DECODE_ALL_REDUCE_2, 437760, 2496, 9219550, 2528, 2432, 353952, 2560},  // layer 9: all-reduce
   {DECODE_WK_WV_WQ_2, 9225400, 9225408, 9225506, 9225310, 353952, 356832, 356896, 356960},  // layer 10: wk, wv, wq
-  {DECODE_ATTENTION, 330880, 356832, 356896, 356960, 1600, 1728, 357472, 358496},  // layer 10: attention
+  {DECODE_ATTENTION, 331040, 356832, 356896, 356960, 2176, 2304, 357472, 358496},  // layer 10: attention
   {DECODE_WO, 357472, 358496, 9225570, 460800},  // layer 10: wo
-  {DECODE_ALL_REDUCE_3, 460800, 9225416, 1984, 358528, 1856},  // layer 10: all-reduce
+  {DECODE_ALL_REDUCE_3, 460800, 9225416, 2560, 358528, 2432},  // layer 10: all-reduce
   {DECODE_ROUTER, 9225661, 9225571, 358528, 361408},  // layer 10: router
-  {DECODE_ROUTE, 361408, 1920, 11, 1952},  // layer 10: route
-  {DECODE_GATE_UP, 1920, 9225665, 9231425, 1920, 9225571, 358528, 1952, 361536},  // layer 10: gate, up
-  {DECODE_DOWN, 1920, 361536, 483840},  // layer 10: down
-  {DECODE_ALL_REDUCE_2, 483840, 1920, 9237185, 1952, 1856, 363072, 1984},  // layer 10: all-reduce
+  {DECODE_ROUTE, 361408, 2496, 11, 2528},  // layer 10: route
+  {DECODE_GATE_UP, 2496, 9225665, 9231425, 2496, 9225571, 358528, 2528, 361536},  // layer 10: gate, up
+  {DECODE_DOWN, 2496, 361536, 483840},  // layer 10: down
+  {DECODE_ALL_REDUCE_2, 483840, 2496, 9237185, 2528, 2432, 363072, 2560},  // layer 10: all-reduce
   {DECODE_WK_WV_WQ_2, 9243035, 9243043, 9243141, 9242945, 363072, 365952, 366016, 366080},  // layer 11: wk, wv, wq
-  {DECODE_ATTENTION_2, 331136, 365952, 366016, 366080, 1600, 1728, 366592, 419328},  // layer 11: attention
+  {DECODE_ATTENTION_2, 331328, 365952, 366016, 366080, 2176, 2304, 366592, 419328},  // layer 11: attention
   {DECODE_RELAY, 366592, 419328, 9243205, 420160},  // layer 11: relay
   {DECODE_WO_2, 420160, 506880},  // layer 11: wo
-  {DECODE_ALL_REDUCE_3, 506880, 9243051, 1984, 420672, 1856},  // layer 11: all-reduce
+  {DECODE_ALL_REDUCE_3, 506880, 9243051, 2560, 420672, 2432},  // layer 11: all-reduce
   {DECODE_ROUTER, 9243296, 9243206, 420672, 423552},  // layer 11: router
-  {DECODE_ROUTE, 423552, 1920, 12, 1952},  // layer 11: route
-  {DECODE_GATE_UP, 1920, 9243300, 9249060, 1920, 9243206, 420672, 1952, 423680},  // layer 11: gate, up
-  {DECODE_DOWN, 1920, 423680, 529920},  // layer 11: down
-  {DECODE_ALL_REDUCE_2, 529920, 1920, 9254820, 1952, 1856, 425216, 1984},  // layer 11: all-reduce
+  {DECODE_ROUTE, 423552, 2496, 12, 2528},  // layer 11: route
+  {DECODE_GATE_UP, 2496, 9243300, 9249060, 2496, 9243206, 420672, 2528, 423680},  // layer 11: gate, up
+  {DECODE_DOWN, 2496, 423680, 529920},  // layer 11: down
+  {DECODE_ALL_REDUCE_2, 529920, 2496, 9254820, 2528, 2432, 425216, 2560},  // layer 11: all-reduce
   {DECODE_WK_WV_WQ_2, 9260670, 9260678, 9260776, 9260580, 425216, 428096, 428160, 428224},  // layer 12: wk, wv, wq
-  {DECODE_ATTENTION, 397056, 428096, 428160, 428224, 1600, 1728, 428736, 429760},  // layer 12: attention
+  {DECODE_ATTENTION, 397248, 428096, 428160, 428224, 2176, 2304, 428736, 429760},  // layer 12: attention
   {DECODE_WO, 428736, 429760, 9260840, 552960},  // layer 12: wo
-  {DECODE_ALL_REDUCE_3, 552960, 9260686, 1984, 429792, 1856},  // layer 12: all-reduce
+  {DECODE_ALL_REDUCE_3, 552960, 9260686, 2560, 429792, 2432},  // layer 12: all-reduce
   {DECODE_ROUTER, 9260931, 9260841, 429792, 432672},  // layer 12: router
-  {DECODE_ROUTE, 432672, 1920, 13, 1952},  // layer 12: route
-  {DECODE_GATE_UP, 1920, 9260935, 9266695, 1920, 9260841, 429792, 1952, 432800},  // layer 12: gate, up
-  {DECODE_DOWN, 1920, 432800, 576000},  // layer 12: down
-  {DECODE_ALL_REDUCE_2, 576000, 1920, 9272455, 1952, 1856, 434336, 1984},  // layer 12: all-reduce
+  {DECODE_ROUTE, 432672, 2496, 13, 2528},  // layer 12: route
+  {DECODE_GATE_UP, 2496, 9260935, 9266695, 2496, 9260841, 429792, 2528, 432800},  // layer 12: gate, up
+  {DECODE_DOWN, 2496, 432800, 576000},  // layer 12: down
+  {DECODE_ALL_REDUCE_2, 576000, 2496, 9272455, 2528, 2432, 434336, 2560},  // layer 12: all-reduce
   {DECODE_WK_WV_WQ_2, 9278305, 9278313, 9278411, 9278215, 434336, 437216, 437280, 437344},  // layer 13: wk, wv, wq
-  {DECODE_ATTENTION_2, 397312, 437216, 437280, 437344, 1600, 1728, 437856, 490592},  // layer 13: attention
+  {DECODE_ATTENTION_2, 397536, 437216, 437280, 437344, 2176, 2304, 437856, 490592},  // layer 13: attention
   {DECODE_RELAY, 437856, 490592, 9278475, 491424},  // layer 13: relay
   {DECODE_WO_2, 491424, 599040},  // layer 13: wo
-  {DECODE_ALL_REDUCE_3, 599040, 9278321, 1984, 491936, 1856},  // layer 13: all-reduce
+  {DECODE_ALL_REDUCE_3, 599040, 9278321, 2560, 491936, 2432},  // layer 13: all-reduce
   {DECODE_ROUTER, 9278566, 9278476, 491936, 494816},  // layer 13: router
-  {DECODE_ROUTE, 494816, 1920, 14, 1952},  // layer 13: route
-  {DECODE_GATE_UP, 1920, 9278570, 9284330, 1920, 9278476, 491936, 1952, 494944},  // layer 13: gate, up
-  {DECODE_DOWN, 1920, 494944, 622080},  // layer 13: down
-  {DECODE_ALL_REDUCE_2, 622080, 1920, 9290090, 1952, 1856, 496480, 1984},  // layer 13: all-reduce
+  {DECODE_ROUTE, 494816, 2496, 14, 2528},  // layer 13: route
+  {DECODE_GATE_UP, 2496, 9278570, 9284330, 2496, 9278476, 491936, 2528, 494944},  // layer 13: gate, up
+  {DECODE_DOWN, 2496, 494944, 622080},  // layer 13: down
+  {DECODE_ALL_REDUCE_2, 622080, 2496, 9290090, 2528, 2432, 496480, 2560},  // layer 13: all-reduce
   {DECODE_WK_WV_WQ_2, 9295940, 9295948, 9296046, 9295850, 496480, 499360, 499424, 499488},  // layer 14: wk, wv, wq
-  {DECODE_ATTENTION, 463232, 499360, 499424, 499488, 1600, 1728, 500000, 501024},  // layer 14: attention
+  {DECODE_ATTENTION, 463456, 499360, 499424, 499488, 2176, 2304, 500000, 501024},  // layer 14: attention
   {DECODE_WO, 500000, 501024, 9296110, 645120},  // layer 14: wo
-  {DECODE_ALL_REDUCE_3, 645120, 9295956, 1984, 501056, 1856},  // layer 14: all-reduce
+  {DECODE_ALL_REDUCE_3, 645120, 9295956, 2560, 501056, 2432},  // layer 14: all-reduce
   {DECODE_ROUTER, 9296201, 9296111, 501056, 503936},  // layer 14: router
-  {DECODE_ROUTE, 503936, 1920, 15, 1952},  // layer 14: route
-  {DECODE_GATE_UP, 1920, 9296205, 9301965, 1920, 9296111, 501056, 1952, 504064},  // layer 14: gate, up
-  {DECODE_DOWN, 1920, 504064, 668160},  // layer 14: down
-  {DECODE_ALL_REDUCE_2, 668160, 1920, 9307725, 1952, 1856, 505600, 1984},  // layer 14: all-reduce
+  {DECODE_ROUTE, 503936, 2496, 15, 2528},  // layer 14: route
+  {DECODE_GATE_UP, 2496, 9296205, 9301965, 2496, 9296111, 501056, 2528, 504064},  // layer 14: gate, up
+  {DECODE_DOWN, 2496, 504064, 668160},  // layer 14: down
+  {DECODE_ALL_REDUCE_2, 668160, 2496, 9307725, 2528, 2432, 505600, 2560},  // layer 14: all-reduce
   {DECODE_WK_WV_WQ_2, 9313575, 9313583, 9313681, 9313485, 505600, 508480, 508544, 508608},  // layer 15: wk, wv, wq
-  {DECODE_ATTENTION_2, 463488, 508480, 508544, 508608, 1600, 1728, 509120, 561856},  // layer 15: attention
+  {DECODE_ATTENTION_2, 463744, 508480, 508544, 508608, 2176, 2304, 509120, 561856},  // layer 15: attention
   {DECODE_RELAY, 509120, 561856, 9313745, 562688},  // layer 15: relay
   {DECODE_WO_2, 562688, 691200},  // layer 15: wo
-  {DECODE_ALL_REDUCE_3, 691200, 9313591, 1984, 563200, 1856},  // layer 15: all-reduce
+  {DECODE_ALL_REDUCE_3, 691200, 9313591, 2560, 563200, 2432},  // layer 15: all-reduce
   {DECODE_ROUTER, 9313836, 9313746, 563200, 566080},  // layer 15: router
-  {DECODE_ROUTE, 566080, 1920, 16, 1952},  // layer 15: route
-  {DECODE_GATE_UP, 1920, 9313840, 9319600, 1920, 9313746, 563200, 1952, 566208},  // layer 15: gate, up
-  {DECODE_DOWN, 1920, 566208, 714240},  // layer 15: down
-  {DECODE_ALL_REDUCE_2, 714240, 1920, 9325360, 1952, 1856, 567744, 1984},  // layer 15: all-reduce
+  {DECODE_ROUTE, 566080, 2496, 16, 2528},  // layer 15: route
+  {DECODE_GATE_UP, 2496, 9313840, 9319600, 2496, 9313746, 563200, 2528, 566208},  // layer 15: gate, up
+  {DECODE_DOWN, 2496, 566208, 714240},  // layer 15: down
+  {DECODE_ALL_REDUCE_2, 714240, 2496, 9325360, 2528, 2432, 567744, 2560},  // layer 15: all-reduce
   {DECODE_WK_WV_WQ_2, 9331210, 9331218, 9331316, 9331120, 567744, 570624, 570688, 570752},  // layer 16: wk, wv, wq
-  {DECODE_ATTENTION, 529408, 570624, 570688, 570752, 1600, 1728, 571264, 572288},  // layer 16: attention
+  {DECODE_ATTENTION, 529664, 570624, 570688, 570752, 2176, 2304, 571264, 572288},  // layer 16: attention
   {DECODE_WO, 571264, 572288, 9331380, 737280},  // layer 16: wo
-  {DECODE_ALL_REDUCE_3, 737280, 9331226, 1984, 572320, 1856},  // layer 16: all-reduce
+  {DECODE_ALL_REDUCE_3, 737280, 9331226, 2560, 572320, 2432},  // layer 16: all-reduce
   {DECODE_ROUTER, 9331471, 9331381, 572320, 575200},  // layer 16: router
-  {DECODE_ROUTE, 575200, 1920, 17, 1952},  // layer 16: route
-  {DECODE_GATE_UP, 1920, 9331475, 9337235, 1920, 9331381, 572320, 1952, 575328},  // layer 16: gate, up
-  {DECODE_DOWN, 1920, 575328, 760320},  // layer 16: down
-  {DECODE_ALL_REDUCE_2, 760320, 1920, 9342995, 1952, 1856, 576864, 1984},  // layer 16: all-reduce
+  {DECODE_ROUTE, 575200, 2496, 17, 2528},  // layer 16: route
+  {DECODE_GATE_UP, 2496, 9331475, 9337235, 2496, 9331381, 572320, 2528, 575328},  // layer 16: gate, up
+  {DECODE_DOWN, 2496, 575328, 760320},  // layer 16: down
+  {DECODE_ALL_REDUCE_2, 760320, 2496, 9342995, 2528, 2432, 576864, 2560},  // layer 16: all-reduce
   {DECODE_WK_WV_WQ_2, 9348845, 9348853, 9348951, 9348755, 576864, 579744, 579808, 579872},  // layer 17: wk, wv, wq
-  {DECODE_ATTENTION_2, 529664, 579744, 579808, 579872, 1600, 1728, 580384, 633120},  // layer 17: attention
+  {DECODE_ATTENTION_2, 529952, 579744, 579808, 579872, 2176, 2304, 580384, 633120},  // layer 17: attention
   {DECODE_RELAY, 580384, 633120, 9349015, 633952},  // layer 17: relay
   {DECODE_WO_2, 633952, 783360},  // layer 17: wo
-  {DECODE_ALL_REDUCE_3, 783360, 9348861, 1984, 634464, 1856},  // layer 17: all-reduce
+  {DECODE_ALL_REDUCE_3, 783360, 9348861, 2560, 634464, 2432},  // layer 17: all-reduce
   {DECODE_ROUTER, 9349106, 9349016, 634464, 637344},  // layer 17: router
-  {DECODE_ROUTE, 637344, 1920, 18, 1952},  // layer 17: route
-  {DECODE_GATE_UP, 1920, 9349110, 9354870, 1920, 9349016, 634464, 1952, 637472},  // layer 17: gate, up
-  {DECODE_DOWN, 1920, 637472, 806400},  // layer 17: down
-  {DECODE_ALL_REDUCE_2, 806400, 1920, 9360630, 1952, 1856, 639008, 1984},  // layer 17: all-reduce
+  {DECODE_ROUTE, 637344, 2496, 18, 2528},  // layer 17: route
+  {DECODE_GATE_UP, 2496, 9349110, 9354870, 2496, 9349016, 634464, 2528, 637472},  // layer 17: gate, up
+  {DECODE_DOWN, 2496, 637472, 806400},  // layer 17: down
+  {DECODE_ALL_REDUCE_2, 806400, 2496, 9360630, 2528, 2432, 639008, 2560},  // layer 17: all-reduce
   {DECODE_WK_WV_WQ_2, 9366480, 9366488, 9366586, 9366390, 639008, 641888, 641952, 642016},  // layer 18: wk, wv, wq
-  {DECODE_ATTENTION, 595584, 641888, 641952, 642016, 1600, 1728, 642528, 643552},  // layer 18: attention
+  {DECODE_ATTENTION, 595872, 641888, 641952, 642016, 2176, 2304, 642528, 643552},  // layer 18: attention
   {DECODE_WO, 642528, 643552, 9366650, 829440},  // layer 18: wo
-  {DECODE_ALL_REDUCE_3, 829440, 9366496, 1984, 643584, 1856},  // layer 18: all-reduce
+  {DECODE_ALL_REDUCE_3, 829440, 9366496, 2560, 643584, 2432},  // layer 18: all-reduce
   {DECODE_ROUTER, 9366741, 9366651, 643584, 646464},  // layer 18: router
-  {DECODE_ROUTE, 646464, 1920, 19, 1952},  // layer 18: route
-  {DECODE_GATE_UP, 1920, 9366745, 9372505, 1920, 9366651, 643584, 1952, 646592},  // layer 18: gate, up
-  {DECODE_DOWN, 1920, 646592, 852480},  // layer 18: down
-  {DECODE_ALL_REDUCE_2, 852480, 1920, 9378265, 1952, 1856, 648128, 1984},  // layer 18: all-reduce
+  {DECODE_ROUTE, 646464, 2496, 19, 2528},  // layer 18: route
+  {DECODE_GATE_UP, 2496, 9366745, 9372505, 2496, 9366651, 643584, 2528, 646592},  // layer 18: gate, up
+  {DECODE_DOWN, 2496, 646592, 852480},  // layer 18: down
+  {DECODE_ALL_REDUCE_2, 852480, 2496, 9378265, 2528, 2432, 648128, 2560},  // layer 18: all-reduce
   {DECODE_WK_WV_WQ_2, 9384115, 9384123, 9384221, 9384025, 648128, 651008, 651072, 651136},  // layer 19: wk, wv, wq
-  {DECODE_ATTENTION_2, 595840, 651008, 651072, 651136, 1600, 1728, 651648, 704384},  // layer 19: attention
+  {DECODE_ATTENTION_2, 596160, 651008, 651072, 651136, 2176, 2304, 651648, 704384},  // layer 19: attention
   {DECODE_RELAY, 651648, 704384, 9384285, 705216},  // layer 19: relay
   {DECODE_WO_2, 705216, 875520},  // layer 19: wo
-  {DECODE_ALL_REDUCE_3, 875520, 9384131, 1984, 705728, 1856},  // layer 19: all-reduce
+  {DECODE_ALL_REDUCE_3, 875520, 9384131, 2560, 705728, 2432},  // layer 19: all-reduce
   {DECODE_ROUTER, 9384376, 9384286, 705728, 708608},  // layer 19: router
-  {DECODE_ROUTE, 708608, 1920, 20, 1952},  // layer 19: route
-  {DECODE_GATE_UP, 1920, 9384380, 9390140, 1920, 9384286, 705728, 1952, 708736},  // layer 19: gate, up
-  {DECODE_DOWN, 1920, 708736, 898560},  // layer 19: down
-  {DECODE_ALL_REDUCE_2, 898560, 1920, 9395900, 1952, 1856, 710272, 1984},  // layer 19: all-reduce
+  {DECODE_ROUTE, 708608, 2496, 20, 2528},  // layer 19: route
+  {DECODE_GATE_UP, 2496, 9384380, 9390140, 2496, 9384286, 705728, 2528, 708736},  // layer 19: gate, up
+  {DECODE_DOWN, 2496, 708736, 898560},  // layer 19: down
+  {DECODE_ALL_REDUCE_2, 898560, 2496, 9395900, 2528, 2432, 710272, 2560},  // layer 19: all-reduce
   {DECODE_WK_WV_WQ_2, 9401750, 9401758, 9401856, 9401660, 710272, 713152, 713216, 713280},  // layer 20: wk, wv, wq
-  {DECODE_ATTENTION, 661760, 713152, 713216, 713280, 1600, 1728, 713792, 714816},  // layer 20: attention
+  {DECODE_ATTENTION, 662080, 713152, 713216, 713280, 2176, 2304, 713792, 714816},  // layer 20: attention
   {DECODE_WO, 713792, 714816, 9401920, 921600},  // layer 20: wo
-  {DECODE_ALL_REDUCE_3, 921600, 9401766, 1984, 714848, 1856},  // layer 20: all-reduce
+  {DECODE_ALL_REDUCE_3, 921600, 9401766, 2560, 714848, 2432},  // layer 20: all-reduce
   {DECODE_ROUTER, 9402011, 9401921, 714848, 717728},  // layer 20: router
-  {DECODE_ROUTE, 717728, 1920, 21, 1952},  // layer 20: route
-  {DECODE_GATE_UP, 1920, 9402015, 9407775, 1920, 9401921, 714848, 1952, 717856},  // layer 20: gate, up
-  {DECODE_DOWN, 1920, 717856, 944640},  // layer 20: down
-  {DECODE_ALL_REDUCE_2, 944640, 1920, 9413535, 1952, 1856, 719392, 1984},  // layer 20: all-reduce
+  {DECODE_ROUTE, 717728, 2496, 21, 2528},  // layer 20: route
+  {DECODE_GATE_UP, 2496, 9402015, 9407775, 2496, 9401921, 714848, 2528, 717856},  // layer 20: gate, up
+  {DECODE_DOWN, 2496, 717856, 944640},  // layer 20: down
+  {DECODE_ALL_REDUCE_2, 944640, 2496, 9413535, 2528, 2432, 719392, 2560},  // layer 20: all-reduce
   {DECODE_WK_WV_WQ_2, 9419385, 9419393, 9419491, 9419295, 719392, 722272, 722336, 722400},  // layer 21: wk, wv, wq
-  {DECODE_ATTENTION_2, 662016, 722272, 722336, 722400, 1600, 1728, 722912, 775648},  // layer 21: attention
+  {DECODE_ATTENTION_2, 662368, 722272, 722336, 722400, 2176, 2304, 722912, 775648},  // layer 21: attention
   {DECODE_RELAY, 722912, 775648, 9419555, 776480},  // layer 21: relay
   {DECODE_WO_2, 776480, 967680},  // layer 21: wo
-  {DECODE_ALL_REDUCE_3, 967680, 9419401, 1984, 776992, 1856},  // layer 21: all-reduce
+  {DECODE_ALL_REDUCE_3, 967680, 9419401, 2560, 776992, 2432},  // layer 21: all-reduce
   {DECODE_ROUTER, 9419646, 9419556, 776992, 779872},  // layer 21: router
-  {DECODE_ROUTE, 779872, 1920, 22, 1952},  // layer 21: route
-  {DECODE_GATE_UP, 1920, 9419650, 9425410, 1920, 9419556, 776992, 1952, 780000},  // layer 21: gate, up
-  {DECODE_DOWN, 1920, 780000, 990720},  // layer 21: down
-  {DECODE_ALL_REDUCE_2, 990720, 1920, 9431170, 1952, 1856, 781536, 1984},  // layer 21: all-reduce
+  {DECODE_ROUTE, 779872, 2496, 22, 2528},  // layer 21: route
+  {DECODE_GATE_UP, 2496, 9419650, 9425410, 2496, 9419556, 776992, 2528, 780000},  // layer 21: gate, up
+  {DECODE_DOWN, 2496, 780000, 990720},  // layer 21: down
+  {DECODE_ALL_REDUCE_2, 990720, 2496, 9431170, 2528, 2432, 781536, 2560},  // layer 21: all-reduce
   {DECODE_WK_WV_WQ_2, 9437020, 9437028, 9437126, 9436930, 781536, 784416, 784480, 784544},  // layer 22: wk, wv, wq
-  {DECODE_ATTENTION, 727936, 784416, 784480, 784544, 1600, 1728, 785056, 786080},  // layer 22: attention
+  {DECODE_ATTENTION, 728288, 784416, 784480, 784544, 2176, 2304, 785056, 786080},  // layer 22: attention
   {DECODE_WO, 785056, 786080, 9437190, 1013760},  // layer 22: wo
-  {DECODE_ALL_REDUCE_3, 1013760, 9437036, 1984, 786112, 1856},  // layer 22: all-reduce
+  {DECODE_ALL_REDUCE_3, 1013760, 9437036, 2560, 786112, 2432},  // layer 22: all-reduce
   {DECODE_ROUTER, 9437281, 9437191, 786112, 788992},  // layer 22: router
-  {DECODE_ROUTE, 788992, 1920, 23, 1952},  // layer 22: route
-  {DECODE_GATE_UP, 1920, 9437285, 9443045, 1920, 9437191, 786112, 1952, 789120},  // layer 22: gate, up
-  {DECODE_DOWN, 1920, 789120, 1036800},  // layer 22: down
-  {DECODE_ALL_REDUCE_2, 1036800, 1920, 9448805, 1952, 1856, 790656, 1984},  // layer 22: all-reduce
+  {DECODE_ROUTE, 788992, 2496, 23, 2528},  // layer 22: route
+  {DECODE_GATE_UP, 2496, 9437285, 9443045, 2496, 9437191, 786112, 2528, 789120},  // layer 22: gate, up
+  {DECODE_DOWN, 2496, 789120, 1036800},  // layer 22: down
+  {DECODE_ALL_REDUCE_2, 1036800, 2496, 9448805, 2528, 2432, 790656, 2560},  // layer 22: all-reduce
   {DECODE_WK_WV_WQ_2, 9454655, 9454663, 9454761, 9454565, 790656, 793536, 793600, 793664},  // layer 23: wk, wv, wq
-  {DECODE_ATTENTION_2, 728192, 793536, 793600, 793664, 1600, 1728, 794176, 846912},  // layer 23: attention
+  {DECODE_ATTENTION_2, 728576, 793536, 793600, 793664, 2176, 2304, 794176, 846912},  // layer 23: attention
   {DECODE_RELAY, 794176, 846912, 9454825, 847744},  // layer 23: relay
   {DECODE_WO_2, 847744, 1059840},  // layer 23: wo
-  {DECODE_ALL_REDUCE_3, 1059840, 9454671, 1984, 848256, 1856},  // layer 23: all-reduce
+  {DECODE_ALL_REDUCE_3, 1059840, 9454671, 2560, 848256, 2432},  // layer 23: all-reduce
   {DECODE_ROUTER, 9454916, 9454826, 848256, 851136},  // layer 23: router
-  {DECODE_ROUTE, 851136, 1920, 24, 1952},  // layer 23: route
-  {DECODE_GATE_UP, 1920, 9454920, 9460680, 1920, 9454826, 848256, 1952, 851264},  // layer 23: gate, up
-  {DECODE_DOWN, 1920, 851264, 1082880},  // layer 23: down
-  {DECODE_ALL_REDUCE_2, 1082880, 1920, 9466440, 1952, 1856, 852800, 1984},  // layer 23: all-reduce
+  {DECODE_ROUTE, 851136, 2496, 24, 2528},  // layer 23: route
+  {DECODE_GATE_UP, 2496, 9454920, 9460680, 2496, 9454826, 848256, 2528, 851264},  // layer 23: gate, up
+  {DECODE_DOWN, 2496, 851264, 1082880},  // layer 23: down
+  {DECODE_ALL_REDUCE_2, 1082880, 2496, 9466440, 2528, 2432, 852800, 2560},  // layer 23: all-reduce
   {DECODE_WK_WV_WQ_2, 9472290, 9472298, 9472396, 9472200, 852800, 855680, 855744, 855808},  // layer 24: wk, wv, wq
-  {DECODE_ATTENTION, 794112, 855680, 855744, 855808, 1600, 1728, 856320, 857344},  // layer 24: attention
+  {DECODE_ATTENTION, 794496, 855680, 855744, 855808, 2176, 2304, 856320, 857344},  // layer 24: attention
   {DECODE_WO, 856320, 857344, 9472460, 1105920},  // layer 24: wo
-  {DECODE_ALL_REDUCE_3, 1105920, 9472306, 1984, 857376, 1856},  // layer 24: all-reduce
+  {DECODE_ALL_REDUCE_3, 1105920, 9472306, 2560, 857376, 2432},  // layer 24: all-reduce
   {DECODE_ROUTER, 9472551, 9472461, 857376, 860256},  // layer 24: router
-  {DECODE_ROUTE, 860256, 1920, 25, 1952},  // layer 24: route
-  {DECODE_GATE_UP, 1920, 9472555, 9478315, 1920, 9472461, 857376, 1952, 860384},  // layer 24: gate, up
-  {DECODE_DOWN, 1920, 860384, 1128960},  // layer 24: down
-  {DECODE_ALL_REDUCE_2, 1128960, 1920, 9484075, 1952, 1856, 861920, 1984},  // layer 24: all-reduce
+  {DECODE_ROUTE, 860256, 2496, 25, 2528},  // layer 24: route
+  {DECODE_GATE_UP, 2496, 9472555, 9478315, 2496, 9472461, 857376, 2528, 860384},  // layer 24: gate, up
+  {DECODE_DOWN, 2496, 860384, 1128960},  // layer 24: down
+  {DECODE_ALL_REDUCE_2, 1128960, 2496, 9484075, 2528, 2432, 861920, 2560},  // layer 24: all-reduce
   {DECODE_WK_WV_WQ_2, 9489925, 9489933, 9490031, 9489835, 861920, 864800, 864864, 864928},  // layer 25: wk, wv, wq
-  {DECODE_ATTENTION_2, 794368, 864800, 864864, 864928, 1600, 1728, 865440, 918176},  // layer 25: attention
+  {DECODE_ATTENTION_2, 794784, 864800, 864864, 864928, 2176, 2304, 865440, 918176},  // layer 25: attention
   {DECODE_RELAY, 865440, 918176, 9490095, 919008},  // layer 25: relay
   {DECODE_WO_2, 919008, 1152000},  // layer 25: wo
-  {DECODE_ALL_REDUCE_3, 1152000, 9489941, 1984, 919520, 1856},  // layer 25: all-reduce
+  {DECODE_ALL_REDUCE_3, 1152000, 9489941, 2560, 919520, 2432},  // layer 25: all-reduce
   {DECODE_ROUTER, 9490186, 9490096, 919520, 922400},  // layer 25: router
-  {DECODE_ROUTE, 922400, 1920, 26, 1952},  // layer 25: route
-  {DECODE_GATE_UP, 1920, 9490190, 9495950, 1920, 9490096, 919520, 1952, 922528},  // layer 25: gate, up
-  {DECODE_DOWN, 1920, 922528, 1175040},  // layer 25: down
-  {DECODE_ALL_REDUCE_2, 1175040, 1920, 9501710, 1952, 1856, 924064, 1984},  // layer 25: all-reduce
+  {DECODE_ROUTE, 922400, 2496, 26, 2528},  // layer 25: route
+  {DECODE_GATE_UP, 2496, 9490190, 9495950, 2496, 9490096, 919520, 2528, 922528},  // layer 25: gate, up
+  {DECODE_DOWN, 2496, 922528, 1175040},  // layer 25: down
+  {DECODE_ALL_REDUCE_2, 1175040, 2496, 9501710, 2528, 2432, 924064, 2560},  // layer 25: all-reduce
   {DECODE_WK_WV_WQ_2, 9507560, 9507568, 9507666, 9507470, 924064, 926944, 927008, 927072},  // layer 26: wk, wv, wq
-  {DECODE_ATTENTION, 860288, 926944, 927008, 927072, 1600, 1728, 927584, 928608},  // layer 26: attention
+  {DECODE_ATTENTION, 860704, 926944, 927008, 927072, 2176, 2304, 927584, 928608},  // layer 26: attention
   {DECODE_WO, 927584, 928608, 9507730, 1198080},  // layer 26: wo
-  {DECODE_ALL_REDUCE_3, 1198080, 9507576, 1984, 928640, 1856},  // layer 26: all-reduce
+  {DECODE_ALL_REDUCE_3, 1198080, 9507576, 2560, 928640, 2432},  // layer 26: all-reduce
   {DECODE_ROUTER, 9507821, 9507731, 928640, 931520},  // layer 26: router
-  {DECODE_ROUTE, 931520, 1920, 27, 1952},  // layer 26: route
-  {DECODE_GATE_UP, 1920, 9507825, 9513585, 1920, 9507731, 928640, 1952, 931648},  // layer 26: gate, up
-  {DECODE_DOWN, 1920, 931648, 1221120},  // layer 26: down
-  {DECODE_ALL_REDUCE_2, 1221120, 1920, 9519345, 1952, 1856, 933184, 1984},  // layer 26: all-reduce
+  {DECODE_ROUTE, 931520, 2496, 27, 2528},  // layer 26: route
+  {DECODE_GATE_UP, 2496, 9507825, 9513585, 2496, 9507731, 928640, 2528, 931648},  // layer 26: gate, up
+  {DECODE_DOWN, 2496, 931648, 1221120},  // layer 26: down
+  {DECODE_ALL_REDUCE_2, 1221120, 2496, 9519345, 2528, 2432, 933184, 2560},  // layer 26: all-reduce
   {DECODE_WK_WV_WQ_2, 9525195, 9525203, 9525301, 9525105, 933184, 936064, 936128, 936192},  // layer 27: wk, wv, wq
-  {DECODE_ATTENTION_2, 860544, 936064, 936128, 936192, 1600, 1728, 936704, 989440},  // layer 27: attention
+  {DECODE_ATTENTION_2, 860992, 936064, 936128, 936192, 2176, 2304, 936704, 989440},  // layer 27: attention
   {DECODE_RELAY, 936704, 989440, 9525365, 990272},  // layer 27: relay
   {DECODE_WO_2, 990272, 1244160},  // layer 27: wo
-  {DECODE_ALL_REDUCE_3, 1244160, 9525211, 1984, 990784, 1856},  // layer 27: all-reduce
+  {DECODE_ALL_REDUCE_3, 1244160, 9525211, 2560, 990784, 2432},  // layer 27: all-reduce
   {DECODE_ROUTER, 9525456, 9525366, 990784, 993664},  // layer 27: router
-  {DECODE_ROUTE, 993664, 1920, 28, 1952},  // layer 27: route
-  {DECODE_GATE_UP, 1920, 9525460, 9531220, 1920, 9525366, 990784, 1952, 993792},  // layer 27: gate, up
-  {DECODE_DOWN, 1920, 993792, 1267200},  // layer 27: down
-  {DECODE_ALL_REDUCE_2, 1267200, 1920, 9536980, 1952, 1856, 995328, 1984},  // layer 27: all-reduce
+  {DECODE_ROUTE, 993664, 2496, 28, 2528},  // layer 27: route
+  {DECODE_GATE_UP, 2496, 9525460, 9531220, 2496, 9525366, 990784, 2528, 993792},  // layer 27: gate, up
+  {DECODE_DOWN, 2496, 993792, 1267200},  // layer 27: down
+  {DECODE_ALL_REDUCE_2, 1267200, 2496, 9536980, 2528, 2432, 995328, 2560},  // layer 27: all-reduce
   {DECODE_WK_WV_WQ_2, 9542830, 9542838, 9542936, 9542740, 995328, 998208, 998272, 998336},  // layer 28: wk, wv, wq
-  {DECODE_ATTENTION, 926464, 998208, 998272, 998336, 1600, 1728, 998848, 999872},  // layer 28: attention
+  {DECODE_ATTENTION, 926912, 998208, 998272, 998336, 2176, 2304, 998848, 999872},  // layer 28: attention
   {DECODE_WO, 998848, 999872, 9543000, 1290240},  // layer 28: wo
-  {DECODE_ALL_REDUCE_3, 1290240, 9542846, 1984, 999904, 1856},  // layer 28: all-reduce
+  {DECODE_ALL_REDUCE_3, 1290240, 9542846, 2560, 999904, 2432},  // layer 28: all-reduce
   {DECODE_ROUTER, 9543091, 9543001, 999904, 1002784},  // layer 28: router
-  {DECODE_ROUTE, 1002784, 1920, 29, 1952},  // layer 28: route
-  {DECODE_GATE_UP, 1920, 9543095, 9548855, 1920, 9543001, 999904, 1952, 1002912},  // layer 28: gate, up
-  {DECODE_DOWN, 1920, 1002912, 1313280},  // layer 28: down
-  {DECODE_ALL_REDUCE_2, 1313280, 1920, 9554615, 1952, 1856, 1004448, 1984},  // layer 28: all-reduce
+  {DECODE_ROUTE, 1002784, 2496, 29, 2528},  // layer 28: route
+  {DECODE_GATE_UP, 2496, 9543095, 9548855, 2496, 9543001, 999904, 2528, 1002912},  // layer 28: gate, up
+  {DECODE_DOWN, 2496, 1002912, 1313280},  // layer 28: down
+  {DECODE_ALL_REDUCE_2, 1313280, 2496, 9554615, 2528, 2432, 1004448, 2560},  // layer 28: all-reduce
   {DECODE_WK_WV_WQ_2, 9560465, 9560473, 9560571, 9560375, 1004448, 1007328, 1007392, 1007456},  // layer 29: wk, wv, wq
-  {DECODE_ATTENTION_2, 926720, 1007328, 1007392, 1007456, 1600, 1728, 1007968, 1060704},  // layer 29: attention
+  {DECODE_ATTENTION_2, 927200, 1007328, 1007392, 1007456, 2176, 2304, 1007968, 1060704},  // layer 29: attention
   {DECODE_RELAY, 1007968, 1060704, 9560635, 1061536},  // layer 29: relay
   {DECODE_WO_2, 1061536, 1336320},  // layer 29: wo
-  {DECODE_ALL_REDUCE_3, 1336320, 9560481, 1984, 1062048, 1856},  // layer 29: all-reduce
+  {DECODE_ALL_REDUCE_3, 1336320, 9560481, 2560, 1062048, 2432},  // layer 29: all-reduce
   {DECODE_ROUTER, 9560726, 9560636, 1062048, 1064928},  // layer 29: router
-  {DECODE_ROUTE, 1064928, 1920, 30, 1952},  // layer 29: route
-  {DECODE_GATE_UP, 1920, 9560730, 9566490, 1920, 9560636, 1062048, 1952, 1065056},  // layer 29: gate, up
-  {DECODE_DOWN, 1920, 1065056, 1359360},  // layer 29: down
-  {DECODE_ALL_REDUCE_2, 1359360, 1920, 9572250, 1952, 1856, 1066592, 1984},  // layer 29: all-reduce
+  {DECODE_ROUTE, 1064928, 2496, 30, 2528},  // layer 29: route
+  {DECODE_GATE_UP, 2496, 9560730, 9566490, 2496, 9560636, 1062048, 2528, 1065056},  // layer 29: gate, up
+  {DECODE_DOWN, 2496, 1065056, 1359360},  // layer 29: down
+  {DECODE_ALL_REDUCE_2, 1359360, 2496, 9572250, 2528, 2432, 1066592, 2560},  // layer 29: all-reduce
   {DECODE_WK_WV_WQ_2, 9578100, 9578108, 9578206, 9578010, 1066592, 1069472, 1069536, 1069600},  // layer 30: wk, wv, wq
-  {DECODE_ATTENTION, 992640, 1069472, 1069536, 1069600, 1600, 1728, 1070112, 1071136},  // layer 30: attention
+  {DECODE_ATTENTION, 993120, 1069472, 1069536, 1069600, 2176, 2304, 1070112, 1071136},  // layer 30: attention
   {DECODE_WO, 1070112, 1071136, 9578270, 1382400},  // layer 30: wo
-  {DECODE_ALL_REDUCE_3, 1382400, 9578116, 1984, 1071168, 1856},  // layer 30: all-reduce
+  {DECODE_ALL_REDUCE_3, 1382400, 9578116, 2560, 1071168, 2432},  // layer 30: all-reduce
   {DECODE_ROUTER, 9578361, 9578271, 1071168, 1074048},  // layer 30: router
-  {DECODE_ROUTE, 1074048, 1920, 31, 1952},  // layer 30: route
-  {DECODE_GATE_UP, 1920, 9578365, 9584125, 1920, 9578271, 1071168, 1952, 1074176},  // layer 30: gate, up
-  {DECODE_DOWN, 1920, 1074176, 1405440},  // layer 30: down
-  {DECODE_ALL_REDUCE_2, 1405440, 1920, 9589885, 1952, 1856, 1075712, 1984},  // layer 30: all-reduce
+  {DECODE_ROUTE, 1074048, 2496, 31, 2528},  // layer 30: route
+  {DECODE_GATE_UP, 2496, 9578365, 9584125, 2496, 9578271, 1071168, 2528, 1074176},  // layer 30: gate, up
+  {DECODE_DOWN, 2496, 1074176, 1405440},  // layer 30: down
+  {DECODE_ALL_REDUCE_2, 1405440, 2496, 9589885, 2528, 2432, 1075712, 2560},  // layer 30: all-reduce
   {DECODE_WK_WV_WQ_2, 9595735, 9595743, 9595841, 9595645, 1075712, 1078592, 1078656, 1078720},  // layer 31: wk, wv, wq
-  {DECODE_ATTENTION_2, 992896, 1078592, 1078656, 1078720, 1600, 1728, 1079232, 1131968},  // layer 31: attention
+  {DECODE_ATTENTION_2, 993408, 1078592, 1078656, 1078720, 2176, 2304, 1079232, 1131968},  // layer 31: attention
   {DECODE_RELAY, 1079232, 1131968, 9595905, 1132800},  // layer 31: relay
   {DECODE_WO_2, 1132800, 1428480},  // layer 31: wo
-  {DECODE_ALL_REDUCE_3, 1428480, 9595751, 1984, 1133312, 1856},  // layer 31: all-reduce
+  {DECODE_ALL_REDUCE_3, 1428480, 9595751, 2560, 1133312, 2432},  // layer 31: all-reduce
   {DECODE_ROUTER, 9595996, 9595906, 1133312, 1136192},  // layer 31: router
-  {DECODE_ROUTE, 1136192, 1920, 32, 1952},  // layer 31: route
-  {DECODE_GATE_UP, 1920, 9596000, 9601760, 1920, 9595906, 1133312, 1952, 1136320},  // layer 31: gate, up
-  {DECODE_DOWN, 1920, 1136320, 1451520},  // layer 31: down
-  {DECODE_ALL_REDUCE_2, 1451520, 1920, 9607520, 1952, 1856, 1137856, 1984},  // layer 31: all-reduce
+  {DECODE_ROUTE, 1136192, 2496, 32, 2528},  // layer 31: route
+  {DECODE_GATE_UP, 2496, 9596000, 9601760, 2496, 9595906, 1133312, 2528, 1136320},  // layer 31: gate, up
+  {DECODE_DOWN, 2496, 1136320, 1451520},  // layer 31: down
+  {DECODE_ALL_REDUCE_2, 1451520, 2496, 9607520, 2528, 2432, 1137856, 2560},  // layer 31: all-reduce
   {DECODE_WK_WV_WQ_2, 9613370, 9613378, 9613476, 9613280, 1137856, 1140736, 1140800, 1140864},  // layer 32: wk, wv, wq
-  {DECODE_ATTENTION, 1058816, 1140736, 1140800, 1140864, 1600, 1728, 1141376, 1142400},  // layer 32: attention
+  {DECODE_ATTENTION, 1059328, 1140736, 1140800, 1140864, 2176, 2304, 1141376, 1142400},  // layer 32: attention
   {DECODE_WO, 1141376, 1142400, 9613540, 1474560},  // layer 32: wo
-  {DECODE_ALL_REDUCE_3, 1474560, 9613386, 1984, 1142432, 1856},  // layer 32: all-reduce
+  {DECODE_ALL_REDUCE_3, 1474560, 9613386, 2560, 1142432, 2432},  // layer 32: all-reduce
   {DECODE_ROUTER, 9613631, 9613541, 1142432, 1145312},  // layer 32: router
-  {DECODE_ROUTE, 1145312, 1920, 33, 1952},  // layer 32: route
-  {DECODE_GATE_UP, 1920, 9613635, 9619395, 1920, 9613541, 1142432, 1952, 1145440},  // layer 32: gate, up
-  {DECODE_DOWN, 1920, 1145440, 1497600},  // layer 32: down
-  {DECODE_ALL_REDUCE_2, 1497600, 1920, 9625155, 1952, 1856, 1146976, 1984},  // layer 32: all-reduce
+  {DECODE_ROUTE, 1145312, 2496, 33, 2528},  // layer 32: route
+  {DECODE_GATE_UP, 2496, 9613635, 9619395, 2496, 9613541, 1142432, 2528, 1145440},  // layer 32: gate, up
+  {DECODE_DOWN, 2496, 1145440, 1497600},  // layer 32: down
+  {DECODE_ALL_REDUCE_2, 1497600, 2496, 9625155, 2528, 2432, 1146976, 2560},  // layer 32: all-reduce
   {DECODE_WK_WV_WQ_2, 9631005, 9631013, 9631111, 9630915, 1146976, 1149856, 1149920, 1149984},  // layer 33: wk, wv, wq
-  {DECODE_ATTENTION_2, 1059072, 1149856, 1149920, 1149984, 1600, 1728, 1150496, 1203232},  // layer 33: attention
+  {DECODE_ATTENTION_2, 1059616, 1149856, 1149920, 1149984, 2176, 2304, 1150496, 1203232},  // layer 33: attention
   {DECODE_RELAY, 1150496, 1203232, 9631175, 1204064},  // layer 33: relay
   {DECODE_WO_2, 1204064, 1520640},  // layer 33: wo
-  {DECODE_ALL_REDUCE_3, 1520640, 9631021, 1984, 1204576, 1856},  // layer 33: all-reduce
+  {DECODE_ALL_REDUCE_3, 1520640, 9631021, 2560, 1204576, 2432},  // layer 33: all-reduce
   {DECODE_ROUTER, 9631266, 9631176, 1204576, 1207456},  // layer 33: router
-  {DECODE_ROUTE, 1207456, 1920, 34, 1952},  // layer 33: route
-  {DECODE_GATE_UP, 1920, 9631270, 9637030, 1920, 9631176, 1204576, 1952, 1207584},  // layer 33: gate, up
-  {DECODE_DOWN, 1920, 1207584, 1543680},  // layer 33: down
-  {DECODE_ALL_REDUCE_2, 1543680, 1920, 9642790, 1952, 1856, 1209120, 1984},  // layer 33: all-reduce
+  {DECODE_ROUTE, 1207456, 2496, 34, 2528},  // layer 33: route
+  {DECODE_GATE_UP, 2496, 9631270, 9637030, 2496, 9631176, 1204576, 2528, 1207584},  // layer 33: gate, up
+  {DECODE_DOWN, 2496, 1207584, 1543680},  // layer 33: down
+  {DECODE_ALL_REDUCE_2, 1543680, 2496, 9642790, 2528, 2432, 1209120, 2560},  // layer 33: all-reduce
   {DECODE_WK_WV_WQ_2, 9648640, 9648648, 9648746, 9648550, 1209120, 1212000, 1212064, 1212128},  // layer 34: wk, wv, wq
-  {DECODE_ATTENTION, 1124992, 1212000, 1212064, 1212128, 1600, 1728, 1212640, 1213664},  // layer 34: attention
+  {DECODE_ATTENTION, 1125536, 1212000, 1212064, 1212128, 2176, 2304, 1212640, 1213664},  // layer 34: attention
   {DECODE_WO, 1212640, 1213664, 9648810, 1566720},  // layer 34: wo
-  {DECODE_ALL_REDUCE_3, 1566720, 9648656, 1984, 1213696, 1856},  // layer 34: all-reduce
+  {DECODE_ALL_REDUCE_3, 1566720, 9648656, 2560, 1213696, 2432},  // layer 34: all-reduce
   {DECODE_ROUTER, 9648901, 9648811, 1213696, 1216576},  // layer 34: router
-  {DECODE_ROUTE, 1216576, 1920, 35, 1952},  // layer 34: route
-  {DECODE_GATE_UP, 1920, 9648905, 9654665, 1920, 9648811, 1213696, 1952, 1216704},  // layer 34: gate, up
-  {DECODE_DOWN, 1920, 1216704, 1589760},  // layer 34: down
-  {DECODE_ALL_REDUCE_2, 1589760, 1920, 9660425, 1952, 1856, 1218240, 1984},  // layer 34: all-reduce
+  {DECODE_ROUTE, 1216576, 2496, 35, 2528},  // layer 34: route
+  {DECODE_GATE_UP, 2496, 9648905, 9654665, 2496, 9648811, 1213696, 2528, 1216704},  // layer 34: gate, up
+  {DECODE_DOWN, 2496, 1216704, 1589760},  // layer 34: down
+  {DECODE_ALL_REDUCE_2, 1589760, 2496, 9660425, 2528, 2432, 1218240, 2560},  // layer 34: all-reduce
   {DECODE_WK_WV_WQ_2, 9666275, 9666283, 9666381, 9666185, 1218240, 1221120, 1221184, 1221248},  // layer 35: wk, wv, wq
-  {DECODE_ATTENTION_2, 1125248, 1221120, 1221184, 1221248, 1600, 1728, 1221760, 1274496},  // layer 35: attention
+  {DECODE_ATTENTION_2, 1125824, 1221120, 1221184, 1221248, 2176, 2304, 1221760, 1274496},  // layer 35: attention
   {DECODE_RELAY, 1221760, 1274496, 9666445, 1275344},  // layer 35: relay
   {DECODE_WO_2, 1275344, 1612816},  // layer 35: wo
-  {DECODE_ALL_REDUCE_3, 1612816, 9666291, 1984, 1275856, 1856},  // layer 35: all-reduce
+  {DECODE_ALL_REDUCE_3, 1612816, 9666291, 2560, 1275856, 2432},  // layer 35: all-reduce
   {DECODE_ROUTER, 9666536, 9666446, 1275856, 1278736},  // layer 35: router
-  {DECODE_ROUTE, 1278736, 1920, 36, 1952},  // layer 35: route
-  {DECODE_GATE_UP, 1920, 9666540, 9672300, 1920, 9666446, 1275856, 1952, 1278864},  // layer 35: gate, up
-  {DECODE_DOWN, 1920, 1278864, 1635856},  // layer 35: down
-  {DECODE_ALL_REDUCE_2, 1635856, 1920, 9678060, 1952, 1856, 1280400, 1984},  // layer 35: all-reduce
-  {DECODE_LM_HEAD, 9683820, 1280400, 1856},  // lm_head
-  {DECODE_CHOOSE, 1283264, 2336960, 1658880, 1695744, 1856},  // choose
+  {DECODE_ROUTE, 1278736, 2496, 36, 2528},  // layer 35: route
+  {DECODE_GATE_UP, 2496, 9666540, 9672300, 2496, 9666446, 1275856, 2528, 1278864},  // layer 35: gate, up
+  {DECODE_DOWN, 2496, 1278864, 1635856},  // layer 35: down
+  {DECODE_ALL_REDUCE_2, 1635856, 2496, 9678060, 2528, 2432, 1280400, 2560},  // layer 35: all-reduce
+  {DECODE_LM_HEAD, 9683820, 1280400, 2432},  // lm_head
+  {DECODE_CHOOSE, 1283264, 2336960, 1658880, 1695744, 2432},  // choose
 };
 KOG_DEVICE Table table_of(Decode) { return {PROGRAM_DECODE[0], 12}; }
 
@@ -4820,17 +5148,19 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
       const int pos = position(b);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_0 = double(pos) * TABLE_CONST[i];
         cos_resident_0[i] = cos(angle_0);
       }
-      for (Count i = b.thread; i < 32; i += THREADS) {
+      if (Count i = b.thread; i < 32) {
         const double angle_1 = double(pos) * TABLE_CONST[i];
         sin_resident_0[i] = sin(angle_1);
       }
@@ -4875,7 +5205,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
         return attn_norm_0[i];
       });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const bf16* wk_bias_0 = b.table<bf16>(address[wk_bias_0_at]);
@@ -5015,12 +5347,14 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* products_1 = b.local<float>(7808 + member * 512);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<12>(b, products_1, r);
         publish(b, wo_channel_0 + (b.launch.rank * 2880 + row), wo_0);
@@ -5038,7 +5372,9 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -5087,7 +5423,7 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 1, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
+    matmul<Weights, 1, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 1, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
@@ -5095,7 +5431,9 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
       const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
@@ -5103,12 +5441,12 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
       float* products_1 = b.local<float>(17280 + member * 512);
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
       float router_bias_1 = 0;
-      if (b.thread < u32(task.rows[0].count)) {
+      if (b.thread < u32(1)) {
         const Count row = task.rows[0].begin + b.thread;
         router_bias_1 = router_bias_0[row];
       }
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(1)) {
         const Count row = task.rows[0].begin + r;
         const float router_0 = product<1>(b, products_1, r) * rsqrt_0;
         const float router_1 = router_0 + router_bias_1;
@@ -5128,11 +5466,13 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   DispatchTable<4>* experts_0 = b.local<DispatchTable<4>>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-      float* router_0 = b.local<float>(5760);
+      float* router_0 = b.local<float>(5760 + member * 512);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 16);
       float* chain_resident_0 = b.local<float>(address[chain_resident_0_at] + token * 16);
       receive(b, router_0, span<128>(router_channel_0));
@@ -5152,7 +5492,6 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
         const auto lanes_5 = by_lane<4>(b, [&](u32 i) { return div(lanes_3[i], lanes_4[i]); });
         lanes_5.store(b, chain_resident_0);
       }
-      b.sync();
     }
     dispatch(b, *experts_0, e_resident_0, address[route_number_at]);
     b.sync();
@@ -5183,15 +5522,17 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
       using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 12, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-          sums_0, sum_0, [&](u32 member, auto operand) {
+      matmul<Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0, sum_0,
+          [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
         const auto x_channel_0 = channel(b, address[x_channel_0_at]);
         operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
       });
-      KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+      KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+        auto team = Team<64>(b);
+        auto& b = team;
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         int* e_resident_0 = b.local<int>(address[e_resident_0_at] + token * 16);
@@ -5203,7 +5544,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
         const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
         float gather_0 = 0;
         float gather_1 = 0;
-        if (b.thread < u32(task.rows[0].count)) {
+        if (b.thread < u32(6)) {
           const Count row = task.rows[0].begin + b.thread;
           const int add_0 = b.launch.rank * 384 + int(row % 384);
           const u32 ffn_0 = min(max(add_0, 0), 2879);
@@ -5214,12 +5555,12 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
           gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
         }
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
-        if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+        if (const Count r = b.thread; r < Count(6)) {
           const Count row = task.rows[0].begin + r;
           const float gate_0 = product<12>(b, products_1, r) * rsqrt_0;
           const float gate_1 = gate_0 + gather_0;
           const float g_0 = min(gate_1, 7.0f);
-          const float up_0 = product<12>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+          const float up_0 = product<12>(b, products_1, 6 + r) * rsqrt_0;
           const float up_1 = up_0 + gather_1;
           const float max_0 = max(up_1, -7.0f);
           const float u_0 = min(max_0, 7.0f);
@@ -5245,31 +5586,35 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
 //   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
-  enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
+  enum { mul_channel_0_at, down_channel_0_at, experts_0_at };
+  float* operand_0 = b.local<float>(5760);
+  float* products_0 = b.local<float>(11904);
+  float* sums_0 = b.local<float>(5760);
+  int* experts_0 = b.local<int>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
-    const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    const auto task = TASKS_WO[t];
+    const auto group = RoutedTokens<8, 4>(b, experts_0);
+    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+        /*slots=*/4, /*group=*/4>;
+    matmul<Weights, 12, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      int* experts_0 = b.local<int>(address[experts_0_at]);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-      float* operand_0 = b.local<float>(5760);
-      float* products_0 = b.local<float>(11904);
-      float* sums_0 = b.local<float>(5760);
+      operand.receive(b, mul_channel_0);
+    });
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
+      const u32 token = b.begin_token(group.token(member));
+      const auto task = TASKS_WO[opaque_uniform(t)];
+      float* products_1 = b.local<float>(11904 + member * 512);
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
-      using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
-          /*slots=*/4, /*group=*/4>;
-      matmul<Weights, 12>(b, RoutedTokens<1, 4>(b, experts_0 + token * 4), task.rows[0].count, operand_0, products_0,
-          sums_0, nullptr, [&](u32, auto operand) {
-        operand.receive(b, mul_channel_0);
-      });
-      b.sync();
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
-        const float down_0 = product<12>(b, products_0, r);
+        const float down_0 = product<12>(b, products_1, r);
         publish(b, down_channel_0 + (b.launch.rank * 2880 + row), down_0);
       }
-      b.sync();
     }
     b.pass_experts();
     b.sync();
@@ -5286,7 +5631,9 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
@@ -5344,15 +5691,18 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 3, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const bf16* wk_bias_0 = b.table<bf16>(address[wk_bias_0_at]);
@@ -5472,13 +5822,12 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
       float* attended_0 = b.local<float>(7008);
       const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
-      auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64,
-          task.rows[0].count);
+      auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64, 2);
       receive(b, logsumexp_0, span<103>(logsumexp_channel_0 + task.item * 103));
       receive_rows(b, shares_0, shares_rows_0);
       b.sync();
       combine<1, 2, 103>(b, attended_0, [&](Count h, Count i, Count j) {
-        const u32 row_0 = u32(task.rows[0].begin) % 64 + min(int(i), max(task.rows[0].count - 1, 0));
+        const u32 row_0 = u32(task.rows[0].begin) % 64 + min(int(i), max(2 - 1, 0));
         return shares_0[j * 2 + i];
       }, [&](Count h, Count j) {
         return logsumexp_0[j];
@@ -5488,7 +5837,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
         return to_float(sinks_0[kv_0 * 8 + task.item]);
       });
       b.sync();
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(2)) {
         const Count row = task.rows[0].begin + r;
         const float attended_1 = attended_0[r];
         publish(b, attended_channel_0 + row, attended_1);
@@ -5510,19 +5859,21 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 12, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       operand.receive(b, attended_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* products_1 = b.local<float>(7808 + member * 512);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<12>(b, products_1, r);
         publish(b, wo_channel_0 + (b.launch.rank * 2880 + row), wo_0);
@@ -5539,7 +5890,9 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -5582,15 +5935,17 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 99, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        sum_local_spilled_0, [&](u32 member, auto operand) {
+    matmul<Weights, 99, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
+        sums_0, sum_local_spilled_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 128); member < group.count; member += THREADS / 128) {
+      auto team = Team<128>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       float* sum_local_spilled_1 = (float*)(b.launch.spill + address[sum_local_spilled_1_at] +
@@ -5634,356 +5989,356 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][12] = {
-  {MULTI_TOKEN_POSITION, 1600, 2624},  // position
+  {MULTI_TOKEN_POSITION, 2176, 3200},  // position
   {MULTI_TOKEN_WK_WV_WQ, 9048960, 0, 9049050, 9049058, 9049156, 512, 576, 640},  // layer 0: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 0, 512, 576, 640, 1600, 2624, 1152, 2176},  // layer 0: attention
+  {MULTI_TOKEN_ATTENTION, 0, 512, 576, 640, 2176, 3200, 1152, 2176},  // layer 0: attention
   {MULTI_TOKEN_WO, 1152, 2176, 9049220, 0},  // layer 0: wo
-  {MULTI_TOKEN_ALL_REDUCE, 0, 9049066, 0, 2208, 3648},  // layer 0: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE, 0, 9049066, 0, 2208, 4224},  // layer 0: all-reduce
   {MULTI_TOKEN_ROUTER, 9049221, 2208, 9049311, 5088},  // layer 0: router
-  {MULTI_TOKEN_ROUTE, 4032, 1, 5088, 4032, 4160, 4672},  // layer 0: route
-  {MULTI_TOKEN_GATE_UP, 9049221, 2208, 4032, 9049315, 9055075, 4160, 5216, 4672},  // layer 0: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 5216, 23040},  // layer 0: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 23040, 4032, 9060835, 4160, 3648, 6752, 4288},  // layer 0: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 1, 5088, 4608, 4736, 5248},  // layer 0: route
+  {MULTI_TOKEN_GATE_UP, 9049221, 2208, 4608, 9049315, 9055075, 4736, 5216, 5248},  // layer 0: gate, up
+  {MULTI_TOKEN_DOWN, 5216, 23040, 5248},  // layer 0: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 23040, 4608, 9060835, 4736, 4224, 6752, 4864},  // layer 0: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9066595, 6752, 9066685, 9066693, 9066791, 9632, 9696, 9760},  // layer 1: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 256, 9632, 9696, 9760, 1600, 2624, 10272, 63008},  // layer 1: attention
+  {MULTI_TOKEN_ATTENTION_2, 288, 9632, 9696, 9760, 2176, 3200, 10272, 63008},  // layer 1: attention
   {MULTI_TOKEN_RELAY, 10272, 63008, 9066855, 63840},  // layer 1: relay
   {MULTI_TOKEN_WO_2, 63840, 46080},  // layer 1: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 46080, 9066701, 4288, 64352, 3648},  // layer 1: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 46080, 9066701, 4864, 64352, 4224},  // layer 1: all-reduce
   {MULTI_TOKEN_ROUTER, 9066856, 64352, 9066946, 67232},  // layer 1: router
-  {MULTI_TOKEN_ROUTE, 4032, 2, 67232, 4032, 4160, 4672},  // layer 1: route
-  {MULTI_TOKEN_GATE_UP, 9066856, 64352, 4032, 9066950, 9072710, 4160, 67360, 4672},  // layer 1: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 67360, 69120},  // layer 1: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 69120, 4032, 9078470, 4160, 3648, 68896, 4288},  // layer 1: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 2, 67232, 4608, 4736, 5248},  // layer 1: route
+  {MULTI_TOKEN_GATE_UP, 9066856, 64352, 4608, 9066950, 9072710, 4736, 67360, 5248},  // layer 1: gate, up
+  {MULTI_TOKEN_DOWN, 67360, 69120, 5248},  // layer 1: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 69120, 4608, 9078470, 4736, 4224, 68896, 4864},  // layer 1: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9084230, 68896, 9084320, 9084328, 9084426, 71776, 71840, 71904},  // layer 2: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 66176, 71776, 71840, 71904, 1600, 2624, 72416, 73440},  // layer 2: attention
+  {MULTI_TOKEN_ATTENTION, 66208, 71776, 71840, 71904, 2176, 3200, 72416, 73440},  // layer 2: attention
   {MULTI_TOKEN_WO, 72416, 73440, 9084490, 92160},  // layer 2: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 92160, 9084336, 4288, 73472, 3648},  // layer 2: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 92160, 9084336, 4864, 73472, 4224},  // layer 2: all-reduce
   {MULTI_TOKEN_ROUTER, 9084491, 73472, 9084581, 76352},  // layer 2: router
-  {MULTI_TOKEN_ROUTE, 4032, 3, 76352, 4032, 4160, 4672},  // layer 2: route
-  {MULTI_TOKEN_GATE_UP, 9084491, 73472, 4032, 9084585, 9090345, 4160, 76480, 4672},  // layer 2: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 76480, 115200},  // layer 2: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 115200, 4032, 9096105, 4160, 3648, 78016, 4288},  // layer 2: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 3, 76352, 4608, 4736, 5248},  // layer 2: route
+  {MULTI_TOKEN_GATE_UP, 9084491, 73472, 4608, 9084585, 9090345, 4736, 76480, 5248},  // layer 2: gate, up
+  {MULTI_TOKEN_DOWN, 76480, 115200, 5248},  // layer 2: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 115200, 4608, 9096105, 4736, 4224, 78016, 4864},  // layer 2: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9101865, 78016, 9101955, 9101963, 9102061, 80896, 80960, 81024},  // layer 3: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 66432, 80896, 80960, 81024, 1600, 2624, 81536, 134272},  // layer 3: attention
+  {MULTI_TOKEN_ATTENTION_2, 66496, 80896, 80960, 81024, 2176, 3200, 81536, 134272},  // layer 3: attention
   {MULTI_TOKEN_RELAY, 81536, 134272, 9102125, 135104},  // layer 3: relay
   {MULTI_TOKEN_WO_2, 135104, 138240},  // layer 3: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 138240, 9101971, 4288, 135616, 3648},  // layer 3: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 138240, 9101971, 4864, 135616, 4224},  // layer 3: all-reduce
   {MULTI_TOKEN_ROUTER, 9102126, 135616, 9102216, 138496},  // layer 3: router
-  {MULTI_TOKEN_ROUTE, 4032, 4, 138496, 4032, 4160, 4672},  // layer 3: route
-  {MULTI_TOKEN_GATE_UP, 9102126, 135616, 4032, 9102220, 9107980, 4160, 138624, 4672},  // layer 3: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 138624, 161280},  // layer 3: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 161280, 4032, 9113740, 4160, 3648, 140160, 4288},  // layer 3: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 4, 138496, 4608, 4736, 5248},  // layer 3: route
+  {MULTI_TOKEN_GATE_UP, 9102126, 135616, 4608, 9102220, 9107980, 4736, 138624, 5248},  // layer 3: gate, up
+  {MULTI_TOKEN_DOWN, 138624, 161280, 5248},  // layer 3: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 161280, 4608, 9113740, 4736, 4224, 140160, 4864},  // layer 3: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9119500, 140160, 9119590, 9119598, 9119696, 143040, 143104, 143168},  // layer 4: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 132352, 143040, 143104, 143168, 1600, 2624, 143680, 144704},  // layer 4: attention
+  {MULTI_TOKEN_ATTENTION, 132416, 143040, 143104, 143168, 2176, 3200, 143680, 144704},  // layer 4: attention
   {MULTI_TOKEN_WO, 143680, 144704, 9119760, 184320},  // layer 4: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 184320, 9119606, 4288, 144736, 3648},  // layer 4: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 184320, 9119606, 4864, 144736, 4224},  // layer 4: all-reduce
   {MULTI_TOKEN_ROUTER, 9119761, 144736, 9119851, 147616},  // layer 4: router
-  {MULTI_TOKEN_ROUTE, 4032, 5, 147616, 4032, 4160, 4672},  // layer 4: route
-  {MULTI_TOKEN_GATE_UP, 9119761, 144736, 4032, 9119855, 9125615, 4160, 147744, 4672},  // layer 4: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 147744, 207360},  // layer 4: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 207360, 4032, 9131375, 4160, 3648, 149280, 4288},  // layer 4: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 5, 147616, 4608, 4736, 5248},  // layer 4: route
+  {MULTI_TOKEN_GATE_UP, 9119761, 144736, 4608, 9119855, 9125615, 4736, 147744, 5248},  // layer 4: gate, up
+  {MULTI_TOKEN_DOWN, 147744, 207360, 5248},  // layer 4: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 207360, 4608, 9131375, 4736, 4224, 149280, 4864},  // layer 4: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9137135, 149280, 9137225, 9137233, 9137331, 152160, 152224, 152288},  // layer 5: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 132608, 152160, 152224, 152288, 1600, 2624, 152800, 205536},  // layer 5: attention
+  {MULTI_TOKEN_ATTENTION_2, 132704, 152160, 152224, 152288, 2176, 3200, 152800, 205536},  // layer 5: attention
   {MULTI_TOKEN_RELAY, 152800, 205536, 9137395, 206368},  // layer 5: relay
   {MULTI_TOKEN_WO_2, 206368, 230400},  // layer 5: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 230400, 9137241, 4288, 206880, 3648},  // layer 5: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 230400, 9137241, 4864, 206880, 4224},  // layer 5: all-reduce
   {MULTI_TOKEN_ROUTER, 9137396, 206880, 9137486, 209760},  // layer 5: router
-  {MULTI_TOKEN_ROUTE, 4032, 6, 209760, 4032, 4160, 4672},  // layer 5: route
-  {MULTI_TOKEN_GATE_UP, 9137396, 206880, 4032, 9137490, 9143250, 4160, 209888, 4672},  // layer 5: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 209888, 253440},  // layer 5: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 253440, 4032, 9149010, 4160, 3648, 211424, 4288},  // layer 5: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 6, 209760, 4608, 4736, 5248},  // layer 5: route
+  {MULTI_TOKEN_GATE_UP, 9137396, 206880, 4608, 9137490, 9143250, 4736, 209888, 5248},  // layer 5: gate, up
+  {MULTI_TOKEN_DOWN, 209888, 253440, 5248},  // layer 5: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 253440, 4608, 9149010, 4736, 4224, 211424, 4864},  // layer 5: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9154770, 211424, 9154860, 9154868, 9154966, 214304, 214368, 214432},  // layer 6: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 198528, 214304, 214368, 214432, 1600, 2624, 214944, 215968},  // layer 6: attention
+  {MULTI_TOKEN_ATTENTION, 198624, 214304, 214368, 214432, 2176, 3200, 214944, 215968},  // layer 6: attention
   {MULTI_TOKEN_WO, 214944, 215968, 9155030, 276480},  // layer 6: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 276480, 9154876, 4288, 216000, 3648},  // layer 6: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 276480, 9154876, 4864, 216000, 4224},  // layer 6: all-reduce
   {MULTI_TOKEN_ROUTER, 9155031, 216000, 9155121, 218880},  // layer 6: router
-  {MULTI_TOKEN_ROUTE, 4032, 7, 218880, 4032, 4160, 4672},  // layer 6: route
-  {MULTI_TOKEN_GATE_UP, 9155031, 216000, 4032, 9155125, 9160885, 4160, 219008, 4672},  // layer 6: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 219008, 299520},  // layer 6: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 299520, 4032, 9166645, 4160, 3648, 220544, 4288},  // layer 6: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 7, 218880, 4608, 4736, 5248},  // layer 6: route
+  {MULTI_TOKEN_GATE_UP, 9155031, 216000, 4608, 9155125, 9160885, 4736, 219008, 5248},  // layer 6: gate, up
+  {MULTI_TOKEN_DOWN, 219008, 299520, 5248},  // layer 6: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 299520, 4608, 9166645, 4736, 4224, 220544, 4864},  // layer 6: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9172405, 220544, 9172495, 9172503, 9172601, 223424, 223488, 223552},  // layer 7: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 198784, 223424, 223488, 223552, 1600, 2624, 224064, 276800},  // layer 7: attention
+  {MULTI_TOKEN_ATTENTION_2, 198912, 223424, 223488, 223552, 2176, 3200, 224064, 276800},  // layer 7: attention
   {MULTI_TOKEN_RELAY, 224064, 276800, 9172665, 277632},  // layer 7: relay
   {MULTI_TOKEN_WO_2, 277632, 322560},  // layer 7: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 322560, 9172511, 4288, 278144, 3648},  // layer 7: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 322560, 9172511, 4864, 278144, 4224},  // layer 7: all-reduce
   {MULTI_TOKEN_ROUTER, 9172666, 278144, 9172756, 281024},  // layer 7: router
-  {MULTI_TOKEN_ROUTE, 4032, 8, 281024, 4032, 4160, 4672},  // layer 7: route
-  {MULTI_TOKEN_GATE_UP, 9172666, 278144, 4032, 9172760, 9178520, 4160, 281152, 4672},  // layer 7: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 281152, 345600},  // layer 7: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 345600, 4032, 9184280, 4160, 3648, 282688, 4288},  // layer 7: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 8, 281024, 4608, 4736, 5248},  // layer 7: route
+  {MULTI_TOKEN_GATE_UP, 9172666, 278144, 4608, 9172760, 9178520, 4736, 281152, 5248},  // layer 7: gate, up
+  {MULTI_TOKEN_DOWN, 281152, 345600, 5248},  // layer 7: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 345600, 4608, 9184280, 4736, 4224, 282688, 4864},  // layer 7: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9190040, 282688, 9190130, 9190138, 9190236, 285568, 285632, 285696},  // layer 8: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 264704, 285568, 285632, 285696, 1600, 2624, 286208, 287232},  // layer 8: attention
+  {MULTI_TOKEN_ATTENTION, 264832, 285568, 285632, 285696, 2176, 3200, 286208, 287232},  // layer 8: attention
   {MULTI_TOKEN_WO, 286208, 287232, 9190300, 368640},  // layer 8: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 368640, 9190146, 4288, 287264, 3648},  // layer 8: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 368640, 9190146, 4864, 287264, 4224},  // layer 8: all-reduce
   {MULTI_TOKEN_ROUTER, 9190301, 287264, 9190391, 290144},  // layer 8: router
-  {MULTI_TOKEN_ROUTE, 4032, 9, 290144, 4032, 4160, 4672},  // layer 8: route
-  {MULTI_TOKEN_GATE_UP, 9190301, 287264, 4032, 9190395, 9196155, 4160, 290272, 4672},  // layer 8: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 290272, 391680},  // layer 8: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 391680, 4032, 9201915, 4160, 3648, 291808, 4288},  // layer 8: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 9, 290144, 4608, 4736, 5248},  // layer 8: route
+  {MULTI_TOKEN_GATE_UP, 9190301, 287264, 4608, 9190395, 9196155, 4736, 290272, 5248},  // layer 8: gate, up
+  {MULTI_TOKEN_DOWN, 290272, 391680, 5248},  // layer 8: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 391680, 4608, 9201915, 4736, 4224, 291808, 4864},  // layer 8: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9207675, 291808, 9207765, 9207773, 9207871, 294688, 294752, 294816},  // layer 9: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 264960, 294688, 294752, 294816, 1600, 2624, 295328, 348064},  // layer 9: attention
+  {MULTI_TOKEN_ATTENTION_2, 265120, 294688, 294752, 294816, 2176, 3200, 295328, 348064},  // layer 9: attention
   {MULTI_TOKEN_RELAY, 295328, 348064, 9207935, 348896},  // layer 9: relay
   {MULTI_TOKEN_WO_2, 348896, 414720},  // layer 9: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 414720, 9207781, 4288, 349408, 3648},  // layer 9: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 414720, 9207781, 4864, 349408, 4224},  // layer 9: all-reduce
   {MULTI_TOKEN_ROUTER, 9207936, 349408, 9208026, 352288},  // layer 9: router
-  {MULTI_TOKEN_ROUTE, 4032, 10, 352288, 4032, 4160, 4672},  // layer 9: route
-  {MULTI_TOKEN_GATE_UP, 9207936, 349408, 4032, 9208030, 9213790, 4160, 352416, 4672},  // layer 9: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 352416, 437760},  // layer 9: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 437760, 4032, 9219550, 4160, 3648, 353952, 4288},  // layer 9: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 10, 352288, 4608, 4736, 5248},  // layer 9: route
+  {MULTI_TOKEN_GATE_UP, 9207936, 349408, 4608, 9208030, 9213790, 4736, 352416, 5248},  // layer 9: gate, up
+  {MULTI_TOKEN_DOWN, 352416, 437760, 5248},  // layer 9: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 437760, 4608, 9219550, 4736, 4224, 353952, 4864},  // layer 9: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9225310, 353952, 9225400, 9225408, 9225506, 356832, 356896, 356960},  // layer 10: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 330880, 356832, 356896, 356960, 1600, 2624, 357472, 358496},  // layer 10: attention
+  {MULTI_TOKEN_ATTENTION, 331040, 356832, 356896, 356960, 2176, 3200, 357472, 358496},  // layer 10: attention
   {MULTI_TOKEN_WO, 357472, 358496, 9225570, 460800},  // layer 10: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 460800, 9225416, 4288, 358528, 3648},  // layer 10: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 460800, 9225416, 4864, 358528, 4224},  // layer 10: all-reduce
   {MULTI_TOKEN_ROUTER, 9225571, 358528, 9225661, 361408},  // layer 10: router
-  {MULTI_TOKEN_ROUTE, 4032, 11, 361408, 4032, 4160, 4672},  // layer 10: route
-  {MULTI_TOKEN_GATE_UP, 9225571, 358528, 4032, 9225665, 9231425, 4160, 361536, 4672},  // layer 10: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 361536, 483840},  // layer 10: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 483840, 4032, 9237185, 4160, 3648, 363072, 4288},  // layer 10: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 11, 361408, 4608, 4736, 5248},  // layer 10: route
+  {MULTI_TOKEN_GATE_UP, 9225571, 358528, 4608, 9225665, 9231425, 4736, 361536, 5248},  // layer 10: gate, up
+  {MULTI_TOKEN_DOWN, 361536, 483840, 5248},  // layer 10: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 483840, 4608, 9237185, 4736, 4224, 363072, 4864},  // layer 10: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9242945, 363072, 9243035, 9243043, 9243141, 365952, 366016, 366080},  // layer 11: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 331136, 365952, 366016, 366080, 1600, 2624, 366592, 419328},  // layer 11: attention
+  {MULTI_TOKEN_ATTENTION_2, 331328, 365952, 366016, 366080, 2176, 3200, 366592, 419328},  // layer 11: attention
   {MULTI_TOKEN_RELAY, 366592, 419328, 9243205, 420160},  // layer 11: relay
   {MULTI_TOKEN_WO_2, 420160, 506880},  // layer 11: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 506880, 9243051, 4288, 420672, 3648},  // layer 11: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 506880, 9243051, 4864, 420672, 4224},  // layer 11: all-reduce
   {MULTI_TOKEN_ROUTER, 9243206, 420672, 9243296, 423552},  // layer 11: router
-  {MULTI_TOKEN_ROUTE, 4032, 12, 423552, 4032, 4160, 4672},  // layer 11: route
-  {MULTI_TOKEN_GATE_UP, 9243206, 420672, 4032, 9243300, 9249060, 4160, 423680, 4672},  // layer 11: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 423680, 529920},  // layer 11: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 529920, 4032, 9254820, 4160, 3648, 425216, 4288},  // layer 11: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 12, 423552, 4608, 4736, 5248},  // layer 11: route
+  {MULTI_TOKEN_GATE_UP, 9243206, 420672, 4608, 9243300, 9249060, 4736, 423680, 5248},  // layer 11: gate, up
+  {MULTI_TOKEN_DOWN, 423680, 529920, 5248},  // layer 11: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 529920, 4608, 9254820, 4736, 4224, 425216, 4864},  // layer 11: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9260580, 425216, 9260670, 9260678, 9260776, 428096, 428160, 428224},  // layer 12: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 397056, 428096, 428160, 428224, 1600, 2624, 428736, 429760},  // layer 12: attention
+  {MULTI_TOKEN_ATTENTION, 397248, 428096, 428160, 428224, 2176, 3200, 428736, 429760},  // layer 12: attention
   {MULTI_TOKEN_WO, 428736, 429760, 9260840, 552960},  // layer 12: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 552960, 9260686, 4288, 429792, 3648},  // layer 12: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 552960, 9260686, 4864, 429792, 4224},  // layer 12: all-reduce
   {MULTI_TOKEN_ROUTER, 9260841, 429792, 9260931, 432672},  // layer 12: router
-  {MULTI_TOKEN_ROUTE, 4032, 13, 432672, 4032, 4160, 4672},  // layer 12: route
-  {MULTI_TOKEN_GATE_UP, 9260841, 429792, 4032, 9260935, 9266695, 4160, 432800, 4672},  // layer 12: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 432800, 576000},  // layer 12: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 576000, 4032, 9272455, 4160, 3648, 434336, 4288},  // layer 12: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 13, 432672, 4608, 4736, 5248},  // layer 12: route
+  {MULTI_TOKEN_GATE_UP, 9260841, 429792, 4608, 9260935, 9266695, 4736, 432800, 5248},  // layer 12: gate, up
+  {MULTI_TOKEN_DOWN, 432800, 576000, 5248},  // layer 12: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 576000, 4608, 9272455, 4736, 4224, 434336, 4864},  // layer 12: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9278215, 434336, 9278305, 9278313, 9278411, 437216, 437280, 437344},  // layer 13: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 397312, 437216, 437280, 437344, 1600, 2624, 437856, 490592},  // layer 13: attention
+  {MULTI_TOKEN_ATTENTION_2, 397536, 437216, 437280, 437344, 2176, 3200, 437856, 490592},  // layer 13: attention
   {MULTI_TOKEN_RELAY, 437856, 490592, 9278475, 491424},  // layer 13: relay
   {MULTI_TOKEN_WO_2, 491424, 599040},  // layer 13: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 599040, 9278321, 4288, 491936, 3648},  // layer 13: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 599040, 9278321, 4864, 491936, 4224},  // layer 13: all-reduce
   {MULTI_TOKEN_ROUTER, 9278476, 491936, 9278566, 494816},  // layer 13: router
-  {MULTI_TOKEN_ROUTE, 4032, 14, 494816, 4032, 4160, 4672},  // layer 13: route
-  {MULTI_TOKEN_GATE_UP, 9278476, 491936, 4032, 9278570, 9284330, 4160, 494944, 4672},  // layer 13: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 494944, 622080},  // layer 13: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 622080, 4032, 9290090, 4160, 3648, 496480, 4288},  // layer 13: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 14, 494816, 4608, 4736, 5248},  // layer 13: route
+  {MULTI_TOKEN_GATE_UP, 9278476, 491936, 4608, 9278570, 9284330, 4736, 494944, 5248},  // layer 13: gate, up
+  {MULTI_TOKEN_DOWN, 494944, 622080, 5248},  // layer 13: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 622080, 4608, 9290090, 4736, 4224, 496480, 4864},  // layer 13: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9295850, 496480, 9295940, 9295948, 9296046, 499360, 499424, 499488},  // layer 14: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 463232, 499360, 499424, 499488, 1600, 2624, 500000, 501024},  // layer 14: attention
+  {MULTI_TOKEN_ATTENTION, 463456, 499360, 499424, 499488, 2176, 3200, 500000, 501024},  // layer 14: attention
   {MULTI_TOKEN_WO, 500000, 501024, 9296110, 645120},  // layer 14: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 645120, 9295956, 4288, 501056, 3648},  // layer 14: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 645120, 9295956, 4864, 501056, 4224},  // layer 14: all-reduce
   {MULTI_TOKEN_ROUTER, 9296111, 501056, 9296201, 503936},  // layer 14: router
-  {MULTI_TOKEN_ROUTE, 4032, 15, 503936, 4032, 4160, 4672},  // layer 14: route
-  {MULTI_TOKEN_GATE_UP, 9296111, 501056, 4032, 9296205, 9301965, 4160, 504064, 4672},  // layer 14: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 504064, 668160},  // layer 14: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 668160, 4032, 9307725, 4160, 3648, 505600, 4288},  // layer 14: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 15, 503936, 4608, 4736, 5248},  // layer 14: route
+  {MULTI_TOKEN_GATE_UP, 9296111, 501056, 4608, 9296205, 9301965, 4736, 504064, 5248},  // layer 14: gate, up
+  {MULTI_TOKEN_DOWN, 504064, 668160, 5248},  // layer 14: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 668160, 4608, 9307725, 4736, 4224, 505600, 4864},  // layer 14: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9313485, 505600, 9313575, 9313583, 9313681, 508480, 508544, 508608},  // layer 15: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 463488, 508480, 508544, 508608, 1600, 2624, 509120, 561856},  // layer 15: attention
+  {MULTI_TOKEN_ATTENTION_2, 463744, 508480, 508544, 508608, 2176, 3200, 509120, 561856},  // layer 15: attention
   {MULTI_TOKEN_RELAY, 509120, 561856, 9313745, 562688},  // layer 15: relay
   {MULTI_TOKEN_WO_2, 562688, 691200},  // layer 15: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 691200, 9313591, 4288, 563200, 3648},  // layer 15: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 691200, 9313591, 4864, 563200, 4224},  // layer 15: all-reduce
   {MULTI_TOKEN_ROUTER, 9313746, 563200, 9313836, 566080},  // layer 15: router
-  {MULTI_TOKEN_ROUTE, 4032, 16, 566080, 4032, 4160, 4672},  // layer 15: route
-  {MULTI_TOKEN_GATE_UP, 9313746, 563200, 4032, 9313840, 9319600, 4160, 566208, 4672},  // layer 15: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 566208, 714240},  // layer 15: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 714240, 4032, 9325360, 4160, 3648, 567744, 4288},  // layer 15: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 16, 566080, 4608, 4736, 5248},  // layer 15: route
+  {MULTI_TOKEN_GATE_UP, 9313746, 563200, 4608, 9313840, 9319600, 4736, 566208, 5248},  // layer 15: gate, up
+  {MULTI_TOKEN_DOWN, 566208, 714240, 5248},  // layer 15: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 714240, 4608, 9325360, 4736, 4224, 567744, 4864},  // layer 15: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9331120, 567744, 9331210, 9331218, 9331316, 570624, 570688, 570752},  // layer 16: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 529408, 570624, 570688, 570752, 1600, 2624, 571264, 572288},  // layer 16: attention
+  {MULTI_TOKEN_ATTENTION, 529664, 570624, 570688, 570752, 2176, 3200, 571264, 572288},  // layer 16: attention
   {MULTI_TOKEN_WO, 571264, 572288, 9331380, 737280},  // layer 16: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 737280, 9331226, 4288, 572320, 3648},  // layer 16: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 737280, 9331226, 4864, 572320, 4224},  // layer 16: all-reduce
   {MULTI_TOKEN_ROUTER, 9331381, 572320, 9331471, 575200},  // layer 16: router
-  {MULTI_TOKEN_ROUTE, 4032, 17, 575200, 4032, 4160, 4672},  // layer 16: route
-  {MULTI_TOKEN_GATE_UP, 9331381, 572320, 4032, 9331475, 9337235, 4160, 575328, 4672},  // layer 16: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 575328, 760320},  // layer 16: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 760320, 4032, 9342995, 4160, 3648, 576864, 4288},  // layer 16: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 17, 575200, 4608, 4736, 5248},  // layer 16: route
+  {MULTI_TOKEN_GATE_UP, 9331381, 572320, 4608, 9331475, 9337235, 4736, 575328, 5248},  // layer 16: gate, up
+  {MULTI_TOKEN_DOWN, 575328, 760320, 5248},  // layer 16: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 760320, 4608, 9342995, 4736, 4224, 576864, 4864},  // layer 16: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9348755, 576864, 9348845, 9348853, 9348951, 579744, 579808, 579872},  // layer 17: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 529664, 579744, 579808, 579872, 1600, 2624, 580384, 633120},  // layer 17: attention
+  {MULTI_TOKEN_ATTENTION_2, 529952, 579744, 579808, 579872, 2176, 3200, 580384, 633120},  // layer 17: attention
   {MULTI_TOKEN_RELAY, 580384, 633120, 9349015, 633952},  // layer 17: relay
   {MULTI_TOKEN_WO_2, 633952, 783360},  // layer 17: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 783360, 9348861, 4288, 634464, 3648},  // layer 17: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 783360, 9348861, 4864, 634464, 4224},  // layer 17: all-reduce
   {MULTI_TOKEN_ROUTER, 9349016, 634464, 9349106, 637344},  // layer 17: router
-  {MULTI_TOKEN_ROUTE, 4032, 18, 637344, 4032, 4160, 4672},  // layer 17: route
-  {MULTI_TOKEN_GATE_UP, 9349016, 634464, 4032, 9349110, 9354870, 4160, 637472, 4672},  // layer 17: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 637472, 806400},  // layer 17: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 806400, 4032, 9360630, 4160, 3648, 639008, 4288},  // layer 17: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 18, 637344, 4608, 4736, 5248},  // layer 17: route
+  {MULTI_TOKEN_GATE_UP, 9349016, 634464, 4608, 9349110, 9354870, 4736, 637472, 5248},  // layer 17: gate, up
+  {MULTI_TOKEN_DOWN, 637472, 806400, 5248},  // layer 17: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 806400, 4608, 9360630, 4736, 4224, 639008, 4864},  // layer 17: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9366390, 639008, 9366480, 9366488, 9366586, 641888, 641952, 642016},  // layer 18: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 595584, 641888, 641952, 642016, 1600, 2624, 642528, 643552},  // layer 18: attention
+  {MULTI_TOKEN_ATTENTION, 595872, 641888, 641952, 642016, 2176, 3200, 642528, 643552},  // layer 18: attention
   {MULTI_TOKEN_WO, 642528, 643552, 9366650, 829440},  // layer 18: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 829440, 9366496, 4288, 643584, 3648},  // layer 18: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 829440, 9366496, 4864, 643584, 4224},  // layer 18: all-reduce
   {MULTI_TOKEN_ROUTER, 9366651, 643584, 9366741, 646464},  // layer 18: router
-  {MULTI_TOKEN_ROUTE, 4032, 19, 646464, 4032, 4160, 4672},  // layer 18: route
-  {MULTI_TOKEN_GATE_UP, 9366651, 643584, 4032, 9366745, 9372505, 4160, 646592, 4672},  // layer 18: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 646592, 852480},  // layer 18: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 852480, 4032, 9378265, 4160, 3648, 648128, 4288},  // layer 18: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 19, 646464, 4608, 4736, 5248},  // layer 18: route
+  {MULTI_TOKEN_GATE_UP, 9366651, 643584, 4608, 9366745, 9372505, 4736, 646592, 5248},  // layer 18: gate, up
+  {MULTI_TOKEN_DOWN, 646592, 852480, 5248},  // layer 18: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 852480, 4608, 9378265, 4736, 4224, 648128, 4864},  // layer 18: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9384025, 648128, 9384115, 9384123, 9384221, 651008, 651072, 651136},  // layer 19: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 595840, 651008, 651072, 651136, 1600, 2624, 651648, 704384},  // layer 19: attention
+  {MULTI_TOKEN_ATTENTION_2, 596160, 651008, 651072, 651136, 2176, 3200, 651648, 704384},  // layer 19: attention
   {MULTI_TOKEN_RELAY, 651648, 704384, 9384285, 705216},  // layer 19: relay
   {MULTI_TOKEN_WO_2, 705216, 875520},  // layer 19: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 875520, 9384131, 4288, 705728, 3648},  // layer 19: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 875520, 9384131, 4864, 705728, 4224},  // layer 19: all-reduce
   {MULTI_TOKEN_ROUTER, 9384286, 705728, 9384376, 708608},  // layer 19: router
-  {MULTI_TOKEN_ROUTE, 4032, 20, 708608, 4032, 4160, 4672},  // layer 19: route
-  {MULTI_TOKEN_GATE_UP, 9384286, 705728, 4032, 9384380, 9390140, 4160, 708736, 4672},  // layer 19: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 708736, 898560},  // layer 19: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 898560, 4032, 9395900, 4160, 3648, 710272, 4288},  // layer 19: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 20, 708608, 4608, 4736, 5248},  // layer 19: route
+  {MULTI_TOKEN_GATE_UP, 9384286, 705728, 4608, 9384380, 9390140, 4736, 708736, 5248},  // layer 19: gate, up
+  {MULTI_TOKEN_DOWN, 708736, 898560, 5248},  // layer 19: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 898560, 4608, 9395900, 4736, 4224, 710272, 4864},  // layer 19: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9401660, 710272, 9401750, 9401758, 9401856, 713152, 713216, 713280},  // layer 20: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 661760, 713152, 713216, 713280, 1600, 2624, 713792, 714816},  // layer 20: attention
+  {MULTI_TOKEN_ATTENTION, 662080, 713152, 713216, 713280, 2176, 3200, 713792, 714816},  // layer 20: attention
   {MULTI_TOKEN_WO, 713792, 714816, 9401920, 921600},  // layer 20: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 921600, 9401766, 4288, 714848, 3648},  // layer 20: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 921600, 9401766, 4864, 714848, 4224},  // layer 20: all-reduce
   {MULTI_TOKEN_ROUTER, 9401921, 714848, 9402011, 717728},  // layer 20: router
-  {MULTI_TOKEN_ROUTE, 4032, 21, 717728, 4032, 4160, 4672},  // layer 20: route
-  {MULTI_TOKEN_GATE_UP, 9401921, 714848, 4032, 9402015, 9407775, 4160, 717856, 4672},  // layer 20: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 717856, 944640},  // layer 20: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 944640, 4032, 9413535, 4160, 3648, 719392, 4288},  // layer 20: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 21, 717728, 4608, 4736, 5248},  // layer 20: route
+  {MULTI_TOKEN_GATE_UP, 9401921, 714848, 4608, 9402015, 9407775, 4736, 717856, 5248},  // layer 20: gate, up
+  {MULTI_TOKEN_DOWN, 717856, 944640, 5248},  // layer 20: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 944640, 4608, 9413535, 4736, 4224, 719392, 4864},  // layer 20: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9419295, 719392, 9419385, 9419393, 9419491, 722272, 722336, 722400},  // layer 21: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 662016, 722272, 722336, 722400, 1600, 2624, 722912, 775648},  // layer 21: attention
+  {MULTI_TOKEN_ATTENTION_2, 662368, 722272, 722336, 722400, 2176, 3200, 722912, 775648},  // layer 21: attention
   {MULTI_TOKEN_RELAY, 722912, 775648, 9419555, 776480},  // layer 21: relay
   {MULTI_TOKEN_WO_2, 776480, 967680},  // layer 21: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 967680, 9419401, 4288, 776992, 3648},  // layer 21: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 967680, 9419401, 4864, 776992, 4224},  // layer 21: all-reduce
   {MULTI_TOKEN_ROUTER, 9419556, 776992, 9419646, 779872},  // layer 21: router
-  {MULTI_TOKEN_ROUTE, 4032, 22, 779872, 4032, 4160, 4672},  // layer 21: route
-  {MULTI_TOKEN_GATE_UP, 9419556, 776992, 4032, 9419650, 9425410, 4160, 780000, 4672},  // layer 21: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 780000, 990720},  // layer 21: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 990720, 4032, 9431170, 4160, 3648, 781536, 4288},  // layer 21: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 22, 779872, 4608, 4736, 5248},  // layer 21: route
+  {MULTI_TOKEN_GATE_UP, 9419556, 776992, 4608, 9419650, 9425410, 4736, 780000, 5248},  // layer 21: gate, up
+  {MULTI_TOKEN_DOWN, 780000, 990720, 5248},  // layer 21: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 990720, 4608, 9431170, 4736, 4224, 781536, 4864},  // layer 21: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9436930, 781536, 9437020, 9437028, 9437126, 784416, 784480, 784544},  // layer 22: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 727936, 784416, 784480, 784544, 1600, 2624, 785056, 786080},  // layer 22: attention
+  {MULTI_TOKEN_ATTENTION, 728288, 784416, 784480, 784544, 2176, 3200, 785056, 786080},  // layer 22: attention
   {MULTI_TOKEN_WO, 785056, 786080, 9437190, 1013760},  // layer 22: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1013760, 9437036, 4288, 786112, 3648},  // layer 22: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1013760, 9437036, 4864, 786112, 4224},  // layer 22: all-reduce
   {MULTI_TOKEN_ROUTER, 9437191, 786112, 9437281, 788992},  // layer 22: router
-  {MULTI_TOKEN_ROUTE, 4032, 23, 788992, 4032, 4160, 4672},  // layer 22: route
-  {MULTI_TOKEN_GATE_UP, 9437191, 786112, 4032, 9437285, 9443045, 4160, 789120, 4672},  // layer 22: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 789120, 1036800},  // layer 22: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1036800, 4032, 9448805, 4160, 3648, 790656, 4288},  // layer 22: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 23, 788992, 4608, 4736, 5248},  // layer 22: route
+  {MULTI_TOKEN_GATE_UP, 9437191, 786112, 4608, 9437285, 9443045, 4736, 789120, 5248},  // layer 22: gate, up
+  {MULTI_TOKEN_DOWN, 789120, 1036800, 5248},  // layer 22: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1036800, 4608, 9448805, 4736, 4224, 790656, 4864},  // layer 22: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9454565, 790656, 9454655, 9454663, 9454761, 793536, 793600, 793664},  // layer 23: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 728192, 793536, 793600, 793664, 1600, 2624, 794176, 846912},  // layer 23: attention
+  {MULTI_TOKEN_ATTENTION_2, 728576, 793536, 793600, 793664, 2176, 3200, 794176, 846912},  // layer 23: attention
   {MULTI_TOKEN_RELAY, 794176, 846912, 9454825, 847744},  // layer 23: relay
   {MULTI_TOKEN_WO_2, 847744, 1059840},  // layer 23: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1059840, 9454671, 4288, 848256, 3648},  // layer 23: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1059840, 9454671, 4864, 848256, 4224},  // layer 23: all-reduce
   {MULTI_TOKEN_ROUTER, 9454826, 848256, 9454916, 851136},  // layer 23: router
-  {MULTI_TOKEN_ROUTE, 4032, 24, 851136, 4032, 4160, 4672},  // layer 23: route
-  {MULTI_TOKEN_GATE_UP, 9454826, 848256, 4032, 9454920, 9460680, 4160, 851264, 4672},  // layer 23: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 851264, 1082880},  // layer 23: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1082880, 4032, 9466440, 4160, 3648, 852800, 4288},  // layer 23: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 24, 851136, 4608, 4736, 5248},  // layer 23: route
+  {MULTI_TOKEN_GATE_UP, 9454826, 848256, 4608, 9454920, 9460680, 4736, 851264, 5248},  // layer 23: gate, up
+  {MULTI_TOKEN_DOWN, 851264, 1082880, 5248},  // layer 23: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1082880, 4608, 9466440, 4736, 4224, 852800, 4864},  // layer 23: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9472200, 852800, 9472290, 9472298, 9472396, 855680, 855744, 855808},  // layer 24: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 794112, 855680, 855744, 855808, 1600, 2624, 856320, 857344},  // layer 24: attention
+  {MULTI_TOKEN_ATTENTION, 794496, 855680, 855744, 855808, 2176, 3200, 856320, 857344},  // layer 24: attention
   {MULTI_TOKEN_WO, 856320, 857344, 9472460, 1105920},  // layer 24: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1105920, 9472306, 4288, 857376, 3648},  // layer 24: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1105920, 9472306, 4864, 857376, 4224},  // layer 24: all-reduce
   {MULTI_TOKEN_ROUTER, 9472461, 857376, 9472551, 860256},  // layer 24: router
-  {MULTI_TOKEN_ROUTE, 4032, 25, 860256, 4032, 4160, 4672},  // layer 24: route
-  {MULTI_TOKEN_GATE_UP, 9472461, 857376, 4032, 9472555, 9478315, 4160, 860384, 4672},  // layer 24: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 860384, 1128960},  // layer 24: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1128960, 4032, 9484075, 4160, 3648, 861920, 4288},  // layer 24: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 25, 860256, 4608, 4736, 5248},  // layer 24: route
+  {MULTI_TOKEN_GATE_UP, 9472461, 857376, 4608, 9472555, 9478315, 4736, 860384, 5248},  // layer 24: gate, up
+  {MULTI_TOKEN_DOWN, 860384, 1128960, 5248},  // layer 24: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1128960, 4608, 9484075, 4736, 4224, 861920, 4864},  // layer 24: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9489835, 861920, 9489925, 9489933, 9490031, 864800, 864864, 864928},  // layer 25: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 794368, 864800, 864864, 864928, 1600, 2624, 865440, 918176},  // layer 25: attention
+  {MULTI_TOKEN_ATTENTION_2, 794784, 864800, 864864, 864928, 2176, 3200, 865440, 918176},  // layer 25: attention
   {MULTI_TOKEN_RELAY, 865440, 918176, 9490095, 919008},  // layer 25: relay
   {MULTI_TOKEN_WO_2, 919008, 1152000},  // layer 25: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1152000, 9489941, 4288, 919520, 3648},  // layer 25: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1152000, 9489941, 4864, 919520, 4224},  // layer 25: all-reduce
   {MULTI_TOKEN_ROUTER, 9490096, 919520, 9490186, 922400},  // layer 25: router
-  {MULTI_TOKEN_ROUTE, 4032, 26, 922400, 4032, 4160, 4672},  // layer 25: route
-  {MULTI_TOKEN_GATE_UP, 9490096, 919520, 4032, 9490190, 9495950, 4160, 922528, 4672},  // layer 25: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 922528, 1175040},  // layer 25: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1175040, 4032, 9501710, 4160, 3648, 924064, 4288},  // layer 25: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 26, 922400, 4608, 4736, 5248},  // layer 25: route
+  {MULTI_TOKEN_GATE_UP, 9490096, 919520, 4608, 9490190, 9495950, 4736, 922528, 5248},  // layer 25: gate, up
+  {MULTI_TOKEN_DOWN, 922528, 1175040, 5248},  // layer 25: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1175040, 4608, 9501710, 4736, 4224, 924064, 4864},  // layer 25: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9507470, 924064, 9507560, 9507568, 9507666, 926944, 927008, 927072},  // layer 26: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 860288, 926944, 927008, 927072, 1600, 2624, 927584, 928608},  // layer 26: attention
+  {MULTI_TOKEN_ATTENTION, 860704, 926944, 927008, 927072, 2176, 3200, 927584, 928608},  // layer 26: attention
   {MULTI_TOKEN_WO, 927584, 928608, 9507730, 1198080},  // layer 26: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1198080, 9507576, 4288, 928640, 3648},  // layer 26: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1198080, 9507576, 4864, 928640, 4224},  // layer 26: all-reduce
   {MULTI_TOKEN_ROUTER, 9507731, 928640, 9507821, 931520},  // layer 26: router
-  {MULTI_TOKEN_ROUTE, 4032, 27, 931520, 4032, 4160, 4672},  // layer 26: route
-  {MULTI_TOKEN_GATE_UP, 9507731, 928640, 4032, 9507825, 9513585, 4160, 931648, 4672},  // layer 26: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 931648, 1221120},  // layer 26: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1221120, 4032, 9519345, 4160, 3648, 933184, 4288},  // layer 26: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 27, 931520, 4608, 4736, 5248},  // layer 26: route
+  {MULTI_TOKEN_GATE_UP, 9507731, 928640, 4608, 9507825, 9513585, 4736, 931648, 5248},  // layer 26: gate, up
+  {MULTI_TOKEN_DOWN, 931648, 1221120, 5248},  // layer 26: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1221120, 4608, 9519345, 4736, 4224, 933184, 4864},  // layer 26: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9525105, 933184, 9525195, 9525203, 9525301, 936064, 936128, 936192},  // layer 27: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 860544, 936064, 936128, 936192, 1600, 2624, 936704, 989440},  // layer 27: attention
+  {MULTI_TOKEN_ATTENTION_2, 860992, 936064, 936128, 936192, 2176, 3200, 936704, 989440},  // layer 27: attention
   {MULTI_TOKEN_RELAY, 936704, 989440, 9525365, 990272},  // layer 27: relay
   {MULTI_TOKEN_WO_2, 990272, 1244160},  // layer 27: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1244160, 9525211, 4288, 990784, 3648},  // layer 27: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1244160, 9525211, 4864, 990784, 4224},  // layer 27: all-reduce
   {MULTI_TOKEN_ROUTER, 9525366, 990784, 9525456, 993664},  // layer 27: router
-  {MULTI_TOKEN_ROUTE, 4032, 28, 993664, 4032, 4160, 4672},  // layer 27: route
-  {MULTI_TOKEN_GATE_UP, 9525366, 990784, 4032, 9525460, 9531220, 4160, 993792, 4672},  // layer 27: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 993792, 1267200},  // layer 27: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1267200, 4032, 9536980, 4160, 3648, 995328, 4288},  // layer 27: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 28, 993664, 4608, 4736, 5248},  // layer 27: route
+  {MULTI_TOKEN_GATE_UP, 9525366, 990784, 4608, 9525460, 9531220, 4736, 993792, 5248},  // layer 27: gate, up
+  {MULTI_TOKEN_DOWN, 993792, 1267200, 5248},  // layer 27: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1267200, 4608, 9536980, 4736, 4224, 995328, 4864},  // layer 27: all-reduce
   {MULTI_TOKEN_WK_WV_WQ_2, 9542740, 995328, 9542830, 9542838, 9542936, 998208, 998272, 998336},  // layer 28: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 926464, 998208, 998272, 998336, 1600, 2624, 998848, 999872},  // layer 28: attention
+  {MULTI_TOKEN_ATTENTION, 926912, 998208, 998272, 998336, 2176, 3200, 998848, 999872},  // layer 28: attention
   {MULTI_TOKEN_WO, 998848, 999872, 9543000, 1290240},  // layer 28: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1290240, 9542846, 4288, 999904, 3648},  // layer 28: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1290240, 9542846, 4864, 999904, 4224},  // layer 28: all-reduce
   {MULTI_TOKEN_ROUTER, 9543001, 999904, 9543091, 1002784},  // layer 28: router
-  {MULTI_TOKEN_ROUTE, 4032, 29, 1002784, 4032, 4160, 4672},  // layer 28: route
-  {MULTI_TOKEN_GATE_UP, 9543001, 999904, 4032, 9543095, 9548855, 4160, 1002912, 4672},  // layer 28: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1002912, 1313280},  // layer 28: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1313280, 4032, 9554615, 4160, 3648, 1004448, 4288},  // layer 28: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 29, 1002784, 4608, 4736, 5248},  // layer 28: route
+  {MULTI_TOKEN_GATE_UP, 9543001, 999904, 4608, 9543095, 9548855, 4736, 1002912, 5248},  // layer 28: gate, up
+  {MULTI_TOKEN_DOWN, 1002912, 1313280, 5248},  // layer 28: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1313280, 4608, 9554615, 4736, 4224, 1004448, 4864},  // layer 28: all-reduce
   // layer 29: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9560375, 1004448, 9560465, 9560473, 9560571, 1007328, 1007392, 1007456},
-  {MULTI_TOKEN_ATTENTION_2, 926720, 1007328, 1007392, 1007456, 1600, 2624, 1007968, 1060704},  // layer 29: attention
+  {MULTI_TOKEN_ATTENTION_2, 927200, 1007328, 1007392, 1007456, 2176, 3200, 1007968, 1060704},  // layer 29: attention
   {MULTI_TOKEN_RELAY, 1007968, 1060704, 9560635, 1061536},  // layer 29: relay
   {MULTI_TOKEN_WO_2, 1061536, 1336320},  // layer 29: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1336320, 9560481, 4288, 1062048, 3648},  // layer 29: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1336320, 9560481, 4864, 1062048, 4224},  // layer 29: all-reduce
   {MULTI_TOKEN_ROUTER, 9560636, 1062048, 9560726, 1064928},  // layer 29: router
-  {MULTI_TOKEN_ROUTE, 4032, 30, 1064928, 4032, 4160, 4672},  // layer 29: route
-  {MULTI_TOKEN_GATE_UP, 9560636, 1062048, 4032, 9560730, 9566490, 4160, 1065056, 4672},  // layer 29: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1065056, 1359360},  // layer 29: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1359360, 4032, 9572250, 4160, 3648, 1066592, 4288},  // layer 29: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 30, 1064928, 4608, 4736, 5248},  // layer 29: route
+  {MULTI_TOKEN_GATE_UP, 9560636, 1062048, 4608, 9560730, 9566490, 4736, 1065056, 5248},  // layer 29: gate, up
+  {MULTI_TOKEN_DOWN, 1065056, 1359360, 5248},  // layer 29: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1359360, 4608, 9572250, 4736, 4224, 1066592, 4864},  // layer 29: all-reduce
   // layer 30: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9578010, 1066592, 9578100, 9578108, 9578206, 1069472, 1069536, 1069600},
-  {MULTI_TOKEN_ATTENTION, 992640, 1069472, 1069536, 1069600, 1600, 2624, 1070112, 1071136},  // layer 30: attention
+  {MULTI_TOKEN_ATTENTION, 993120, 1069472, 1069536, 1069600, 2176, 3200, 1070112, 1071136},  // layer 30: attention
   {MULTI_TOKEN_WO, 1070112, 1071136, 9578270, 1382400},  // layer 30: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1382400, 9578116, 4288, 1071168, 3648},  // layer 30: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1382400, 9578116, 4864, 1071168, 4224},  // layer 30: all-reduce
   {MULTI_TOKEN_ROUTER, 9578271, 1071168, 9578361, 1074048},  // layer 30: router
-  {MULTI_TOKEN_ROUTE, 4032, 31, 1074048, 4032, 4160, 4672},  // layer 30: route
-  {MULTI_TOKEN_GATE_UP, 9578271, 1071168, 4032, 9578365, 9584125, 4160, 1074176, 4672},  // layer 30: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1074176, 1405440},  // layer 30: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1405440, 4032, 9589885, 4160, 3648, 1075712, 4288},  // layer 30: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 31, 1074048, 4608, 4736, 5248},  // layer 30: route
+  {MULTI_TOKEN_GATE_UP, 9578271, 1071168, 4608, 9578365, 9584125, 4736, 1074176, 5248},  // layer 30: gate, up
+  {MULTI_TOKEN_DOWN, 1074176, 1405440, 5248},  // layer 30: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1405440, 4608, 9589885, 4736, 4224, 1075712, 4864},  // layer 30: all-reduce
   // layer 31: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9595645, 1075712, 9595735, 9595743, 9595841, 1078592, 1078656, 1078720},
-  {MULTI_TOKEN_ATTENTION_2, 992896, 1078592, 1078656, 1078720, 1600, 2624, 1079232, 1131968},  // layer 31: attention
+  {MULTI_TOKEN_ATTENTION_2, 993408, 1078592, 1078656, 1078720, 2176, 3200, 1079232, 1131968},  // layer 31: attention
   {MULTI_TOKEN_RELAY, 1079232, 1131968, 9595905, 1132800},  // layer 31: relay
   {MULTI_TOKEN_WO_2, 1132800, 1428480},  // layer 31: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1428480, 9595751, 4288, 1133312, 3648},  // layer 31: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1428480, 9595751, 4864, 1133312, 4224},  // layer 31: all-reduce
   {MULTI_TOKEN_ROUTER, 9595906, 1133312, 9595996, 1136192},  // layer 31: router
-  {MULTI_TOKEN_ROUTE, 4032, 32, 1136192, 4032, 4160, 4672},  // layer 31: route
-  {MULTI_TOKEN_GATE_UP, 9595906, 1133312, 4032, 9596000, 9601760, 4160, 1136320, 4672},  // layer 31: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1136320, 1451520},  // layer 31: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1451520, 4032, 9607520, 4160, 3648, 1137856, 4288},  // layer 31: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 32, 1136192, 4608, 4736, 5248},  // layer 31: route
+  {MULTI_TOKEN_GATE_UP, 9595906, 1133312, 4608, 9596000, 9601760, 4736, 1136320, 5248},  // layer 31: gate, up
+  {MULTI_TOKEN_DOWN, 1136320, 1451520, 5248},  // layer 31: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1451520, 4608, 9607520, 4736, 4224, 1137856, 4864},  // layer 31: all-reduce
   // layer 32: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9613280, 1137856, 9613370, 9613378, 9613476, 1140736, 1140800, 1140864},
-  {MULTI_TOKEN_ATTENTION, 1058816, 1140736, 1140800, 1140864, 1600, 2624, 1141376, 1142400},  // layer 32: attention
+  {MULTI_TOKEN_ATTENTION, 1059328, 1140736, 1140800, 1140864, 2176, 3200, 1141376, 1142400},  // layer 32: attention
   {MULTI_TOKEN_WO, 1141376, 1142400, 9613540, 1474560},  // layer 32: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1474560, 9613386, 4288, 1142432, 3648},  // layer 32: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1474560, 9613386, 4864, 1142432, 4224},  // layer 32: all-reduce
   {MULTI_TOKEN_ROUTER, 9613541, 1142432, 9613631, 1145312},  // layer 32: router
-  {MULTI_TOKEN_ROUTE, 4032, 33, 1145312, 4032, 4160, 4672},  // layer 32: route
-  {MULTI_TOKEN_GATE_UP, 9613541, 1142432, 4032, 9613635, 9619395, 4160, 1145440, 4672},  // layer 32: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1145440, 1497600},  // layer 32: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1497600, 4032, 9625155, 4160, 3648, 1146976, 4288},  // layer 32: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 33, 1145312, 4608, 4736, 5248},  // layer 32: route
+  {MULTI_TOKEN_GATE_UP, 9613541, 1142432, 4608, 9613635, 9619395, 4736, 1145440, 5248},  // layer 32: gate, up
+  {MULTI_TOKEN_DOWN, 1145440, 1497600, 5248},  // layer 32: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1497600, 4608, 9625155, 4736, 4224, 1146976, 4864},  // layer 32: all-reduce
   // layer 33: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9630915, 1146976, 9631005, 9631013, 9631111, 1149856, 1149920, 1149984},
-  {MULTI_TOKEN_ATTENTION_2, 1059072, 1149856, 1149920, 1149984, 1600, 2624, 1150496, 1203232},  // layer 33: attention
+  {MULTI_TOKEN_ATTENTION_2, 1059616, 1149856, 1149920, 1149984, 2176, 3200, 1150496, 1203232},  // layer 33: attention
   {MULTI_TOKEN_RELAY, 1150496, 1203232, 9631175, 1204064},  // layer 33: relay
   {MULTI_TOKEN_WO_2, 1204064, 1520640},  // layer 33: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1520640, 9631021, 4288, 1204576, 3648},  // layer 33: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1520640, 9631021, 4864, 1204576, 4224},  // layer 33: all-reduce
   {MULTI_TOKEN_ROUTER, 9631176, 1204576, 9631266, 1207456},  // layer 33: router
-  {MULTI_TOKEN_ROUTE, 4032, 34, 1207456, 4032, 4160, 4672},  // layer 33: route
-  {MULTI_TOKEN_GATE_UP, 9631176, 1204576, 4032, 9631270, 9637030, 4160, 1207584, 4672},  // layer 33: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1207584, 1543680},  // layer 33: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1543680, 4032, 9642790, 4160, 3648, 1209120, 4288},  // layer 33: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 34, 1207456, 4608, 4736, 5248},  // layer 33: route
+  {MULTI_TOKEN_GATE_UP, 9631176, 1204576, 4608, 9631270, 9637030, 4736, 1207584, 5248},  // layer 33: gate, up
+  {MULTI_TOKEN_DOWN, 1207584, 1543680, 5248},  // layer 33: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1543680, 4608, 9642790, 4736, 4224, 1209120, 4864},  // layer 33: all-reduce
   // layer 34: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9648550, 1209120, 9648640, 9648648, 9648746, 1212000, 1212064, 1212128},
-  {MULTI_TOKEN_ATTENTION, 1124992, 1212000, 1212064, 1212128, 1600, 2624, 1212640, 1213664},  // layer 34: attention
+  {MULTI_TOKEN_ATTENTION, 1125536, 1212000, 1212064, 1212128, 2176, 3200, 1212640, 1213664},  // layer 34: attention
   {MULTI_TOKEN_WO, 1212640, 1213664, 9648810, 1566720},  // layer 34: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1566720, 9648656, 4288, 1213696, 3648},  // layer 34: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1566720, 9648656, 4864, 1213696, 4224},  // layer 34: all-reduce
   {MULTI_TOKEN_ROUTER, 9648811, 1213696, 9648901, 1216576},  // layer 34: router
-  {MULTI_TOKEN_ROUTE, 4032, 35, 1216576, 4032, 4160, 4672},  // layer 34: route
-  {MULTI_TOKEN_GATE_UP, 9648811, 1213696, 4032, 9648905, 9654665, 4160, 1216704, 4672},  // layer 34: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1216704, 1589760},  // layer 34: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4032, 9660425, 4160, 3648, 1218240, 4288},  // layer 34: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 35, 1216576, 4608, 4736, 5248},  // layer 34: route
+  {MULTI_TOKEN_GATE_UP, 9648811, 1213696, 4608, 9648905, 9654665, 4736, 1216704, 5248},  // layer 34: gate, up
+  {MULTI_TOKEN_DOWN, 1216704, 1589760, 5248},  // layer 34: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4608, 9660425, 4736, 4224, 1218240, 4864},  // layer 34: all-reduce
   // layer 35: wk, wv, wq
   {MULTI_TOKEN_WK_WV_WQ_2, 9666185, 1218240, 9666275, 9666283, 9666381, 1221120, 1221184, 1221248},
-  {MULTI_TOKEN_ATTENTION_2, 1125248, 1221120, 1221184, 1221248, 1600, 2624, 1221760, 1274496},  // layer 35: attention
+  {MULTI_TOKEN_ATTENTION_2, 1125824, 1221120, 1221184, 1221248, 2176, 3200, 1221760, 1274496},  // layer 35: attention
   {MULTI_TOKEN_RELAY, 1221760, 1274496, 9666445, 1275344},  // layer 35: relay
   {MULTI_TOKEN_WO_2, 1275344, 1612816},  // layer 35: wo
-  {MULTI_TOKEN_ALL_REDUCE_3, 1612816, 9666291, 4288, 1275856, 3648},  // layer 35: all-reduce
+  {MULTI_TOKEN_ALL_REDUCE_3, 1612816, 9666291, 4864, 1275856, 4224},  // layer 35: all-reduce
   {MULTI_TOKEN_ROUTER, 9666446, 1275856, 9666536, 1278736},  // layer 35: router
-  {MULTI_TOKEN_ROUTE, 4032, 36, 1278736, 4032, 4160, 4672},  // layer 35: route
-  {MULTI_TOKEN_GATE_UP, 9666446, 1275856, 4032, 9666540, 9672300, 4160, 1278864, 4672},  // layer 35: gate, up
-  {MULTI_TOKEN_DOWN, 4672, 1278864, 1635856},  // layer 35: down
-  {MULTI_TOKEN_ALL_REDUCE_2, 1635856, 4032, 9678060, 4160, 3648, 1280400, 4288},  // layer 35: all-reduce
+  {MULTI_TOKEN_ROUTE, 4608, 36, 1278736, 4608, 4736, 5248},  // layer 35: route
+  {MULTI_TOKEN_GATE_UP, 9666446, 1275856, 4608, 9666540, 9672300, 4736, 1278864, 5248},  // layer 35: gate, up
+  {MULTI_TOKEN_DOWN, 1278864, 1635856, 5248},  // layer 35: down
+  {MULTI_TOKEN_ALL_REDUCE_2, 1635856, 4608, 9678060, 4736, 4224, 1280400, 4864},  // layer 35: all-reduce
   {MULTI_TOKEN_LM_HEAD, 9683820, 1280400, 3200, 3200, 0},  // lm_head
   {MULTI_TOKEN_CHOOSE, 1283264, 2336960, 1658880, 1695744, 0},  // choose
 };
@@ -6012,86 +6367,274 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b) { return multi_token_choose(b,
 
 }  // namespace kog
 
+// ---- templates/accept.h
+// What becomes of a sampled token. Every row is sampled as plain decoding would sample it, and a draft stays only if it
+// is that very token. So drafts change how many steps a text takes, and never the text.
+
+namespace kog {
+
+KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+
+KOG_DEVICE int drafts_wanted(const Launch& launch, const Sequence& s, u32 level) {
+  return max(min(int(launch.drafts >> 4 * level) & MOST_DRAFTS, s.end - s.known), 0);
+}
+
+// A running mean over some sixteen drafts. With none to judge it creeps up, so that the drafter is tried again.
+KOG_DEVICE int judged(int trust, bool had_drafts, bool guessed, bool right) {
+  if (!had_drafts) return min(trust + FULL_TRUST / 128, FULL_TRUST);
+  return guessed ? trust + (right * FULL_TRUST - trust) / 16 : trust;
+}
+
+// Every block writes the same word of the text, so each sees it whatever the others have done.
+KOG_DEVICE void extend_text(Block& b, const Token& row, int token, bool ends) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[row.sequence];
+  store_word(b.launch.texts + s.text + s.known, u32(token));
+  s.last = token, s.read = s.known++, s.drafts = 0;
+  if (ends) s.end = s.read;
+  if (delivers(b))
+    b.deliver(b.launch.tokens + current.delivered++,
+              token | row.sequence << SEQUENCE_SHIFT | (row.guess ? 0 : STARTS_STEP));
+}
+
+// For the row whose turn it is. False if its sequence's later rows are void. Only the first thread writes, and only
+// what no other reads before the next barrier.
+KOG_DEVICE bool accept(Block& b, int token) {
+  CurrentStep& current = b.current();
+  const Token& row = current.tokens[b.token];
+  Progress& s = current.sequences[row.sequence];
+  if (is_drafting(first_lane(current.program))) {
+    if (b.thread == 0) current.drafts[row.sequence * b.launch.most_drafts + s.drafts++] = token;
+    return true;
+  }
+  u32 ends = 0;
+  KOG_ROLLED for (u32 i = 0; first_lane(i < u32(s.eos_count)); i = opaque(i + 1)) {
+    ends |= token == b.launch.eos[s.first_eos + i];
+  }
+  const Token& next = current.tokens[b.token + (row.pos < row.horizon)];
+  const bool guessed = next.guess > row.guess, right = guessed && next.id == token;
+  if (b.thread == 0 && row.pos + 1 == s.known) {
+    extend_text(b, row, token, ends);
+    if (DRAFTER != NO_DRAFTER && b.launch.drafter == LEARNED) {
+      s.trust = judged(s.trust, guessed || row.guess, guessed, right);
+      s.wanted = drafts_wanted(b.launch, s, s.trust / ((FULL_TRUST + 1) / LEVELS));
+      s.drafter_read = min(s.drafter_read, s.read);
+    }
+  }
+  return first_lane(!guessed || (right && !ends));
+}
+
+}  // namespace kog
+
+// ---- templates/lookup.h
+// Drafts from a sequence's own text: what followed the latest of the longest earlier matches of its end.
+
+namespace kog {
+
+// A match is its length, and then the position at which it ends.
+constexpr u32 LENGTH_SHIFT = 24;
+
+// This thread's best, among its share of the positions.
+KOG_DEVICE u32 own_match(Block& b, u32* text, int newest, u32 last) {
+  u32 best = 0;
+  KOG_ROLLED for (int first = b.index * THREADS; first_lane(first < newest); first += BLOCKS * THREADS) {
+    const int at = first + b.thread;
+    if (load_word(text + min(at, newest)) != last || at >= newest) continue;
+    u32 length = 1, agrees = 1;
+    KOG_UNROLL for (int back = 1; back < LEVELS - 1; ++back) {
+      agrees &= (back <= at) & (load_word(text + max(at - back, 0)) == load_word(text + max(newest - back, 0)));
+      length += agrees;
+    }
+    best = max(best, length << LENGTH_SHIFT | at);
+  }
+  return best;
+}
+
+// The blocks share the search, and so it takes a hand-off. Each rank finds the same for itself.
+KOG_RARE void look_up(Block& b, u32 sequence) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[sequence];
+  const int newest = first_lane(s.known - 1);
+  if (first_lane(s.read <= s.first_sampled)) return;
+  u32* const text = b.launch.texts + s.text;
+  u32 best = b.all<Max>(own_match(b, text, newest, s.last));
+  b.token = sequence;
+  const Channel<u64> matches = wide_channel(b, MATCHES_AT);
+  if (b.thread == 0) publish_bits(b, matches + b.index, best);
+  poll<BLOCKS>(b, BLOCKS, matches, [&](u32, u32 bits) { best = max(best, bits); });
+  best = b.all<Max>(best);
+  // A match that runs into the text's end repeats. After a time-out it could be anywhere.
+  const u32 after = min(best % (1 << LENGTH_SHIFT) + 1, u32(newest)), period = newest + 1 - after;
+  const u32 drafts = drafts_wanted(b.launch, s, (best >> LENGTH_SHIFT) % LEVELS);
+  KOG_ROLLED for (u32 done = 0; done < MOST_DRAFTS; done += THREADS) {
+    if (const u32 i = done + b.thread; i < drafts)
+      current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
+  }
+  if (b.thread == 0) s.drafts = drafts;
+}
+
+}  // namespace kog
+
+// ---- templates/plan.h
+// Chooses the rows of each step. One thread of each block does it, between two barriers.
+//
+// A round is one step of the model, which takes every sequence's next token and its drafts, or else some of its prompt.
+// Before it come the learned drafter's steps: for what the model has read since the last of them, and then for drafts.
+
+namespace kog {
+
+// A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+KOG_DEVICE u32& stored_writes(const Launch& launch, u32 block, u32 token) {
+  return launch.channels[token * CHANNEL_WORDS + 2 * block];
+}
+
+// All of the block's threads call it, and a barrier must follow.
+KOG_DEVICE void begin_launch(const Launch& launch, CurrentStep& current, u32 block, u32 thread) {
+  KOG_ROLLED for (u32 i = thread; i < STEP_TOKENS; i += THREADS) {
+    current.writes[i] = stored_writes(launch, block, i);
+    if (i == 0) current.program = NO_PROGRAM, current.samples = current.ending = current.delivered = 0;
+    if (i == 0) current.number = ~0u;
+    if (i >= u32(launch.sequence_count)) continue;
+    Progress& s = current.sequences[i];
+    static_cast<Sequence&>(s) = launch.sequences[i];
+    s.drafter_read = s.reach[0] = s.reach[1] = s.read, s.wanted = s.drafts = 0;
+  }
+}
+
+// The drafter lags until drafts are wanted, or until it has a whole step's rows to read. A launch leaves it level.
+KOG_DEVICE int drafter_rows(const Progress& s, bool ending, int room) {
+  const int lag = s.read + (DRAFTER == MODEL_DRAFTER && s.wanted) - s.drafter_read;
+  if (s.drafts >= s.wanted) return ending || lag >= STEP_TOKENS ? min(max(lag, 0), room) : 0;
+  if (DRAFTER == BLOCK_DRAFTER) return lag + 1 + s.wanted <= room ? lag + 1 + s.wanted : min(lag, room);
+  return min(max(lag, 1), room);
+}
+
+// A prompt's last token does not go with the rest, since a step that samples runs the head for all of its rows.
+KOG_DEVICE int model_rows(const Progress& s, int room) {
+  return min(min(s.read < s.first_sampled ? s.first_sampled : s.known + s.drafts, s.end) - s.read, room);
+}
+
+KOG_DEVICE void add_rows(const Launch& launch, CurrentStep& current, int sequence, bool drafting, int rows) {
+  Progress& s = current.sequences[sequence];
+  const int first = drafting ? s.drafter_read : s.read, block = drafting && DRAFTER == BLOCK_DRAFTER;
+  KOG_ROLLED for (int pos = first; pos < first + rows; ++pos) {
+    const int place = pos + (drafting && DRAFTER == HEAD_DRAFTER), beyond = place - (s.known - 1);
+    int id = s.last, output = pos - s.first_sampled;
+    if (beyond < 0) id = load_word(launch.texts + s.text + place);
+    if (beyond > 0 && !block) id = current.drafts[sequence * launch.most_drafts + beyond - 1];
+    if (drafting)
+      output = s.wanted && beyond >= block ? (s.read - s.first_sampled - 1) * launch.most_drafts + beyond - block : -1;
+    current.samples |= output >= 0;
+    current.tokens[current.count++] = {s.state,         pos, id, sequence, max(output, -1), max(beyond + block, 0),
+                                       first + rows - 1};
+  }
+  // The rows of a drafter that takes carries are all made again, from the model's own.
+  if (!drafting && DRAFTER >= HEAD_DRAFTER) s.drafter_read = min(s.drafter_read, first);
+  if (rows > 0) (drafting ? s.drafter_read : s.read) = s.reach[drafting] = first + rows;
+}
+
+KOG_DEVICE void plan_step(const Launch& launch, CurrentStep& current) {
+  const u32 program = current.program, samples = current.samples, sequences = launch.sequence_count;
+  const bool was_model = !is_drafting(program);
+  current.count = current.samples = 0, ++current.number;
+  KOG_ROLLED for (u32 i = 0; i < sequences && was_model; ++i) {
+    current.ending |= current.sequences[i].read >= current.sequences[i].end;
+  }
+  bool drafting = DRAFTER != NO_DRAFTER && launch.drafter == LEARNED;
+  for (;; drafting = false) {
+    KOG_ROLLED for (u32 i = 0; i < sequences && (drafting || !current.ending); ++i) {
+      Progress& s = current.sequences[i];
+      if (drafting && current.ending) s.wanted = 0;
+      const int room = launch.width - current.count, promised = (sequences - 1 - i) * (1 + launch.most_drafts);
+      add_rows(launch, current, i, drafting,
+               drafting ? drafter_rows(s, current.ending, room) : model_rows(s, room - promised));
+    }
+    if (current.count || !drafting) break;
+  }
+  current.program = current.count ? DRAFTING * drafting + MULTI_TOKEN * (current.count > 1) : NO_PROGRAM;
+  current.goes_on = current.program == program && current.samples == samples;
+  constexpr u32 COUNTS = (TAG_BITS | TAG_BITS << SAMPLED_SHIFT) * (1 | 1 << DRAFTER_SHIFT);
+  const u32 written = (1 + (current.samples << SAMPLED_SHIFT)) << DRAFTER_SHIFT * drafting;
+  KOG_ROLLED for (u32 i = 0; i < current.count; ++i) current.writes[i] = (current.writes[i] + written) & COUNTS;
+}
+
+}  // namespace kog
+
 // ---- templates/token_loop.h
 // Every block of every rank runs this loop, in step with the others. Whatever lives through it takes a register from
 // every phase, so nothing is worked out ahead of its use.
 
 namespace kog {
 
-KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
-KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
-KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+// All but the last. Unlike a lambda's, these calls are sure to be inlined.
+struct RunPhases {
+  Block& b;
+  template <class Program>
+  KOG_DEVICE void operator()(Program) const {
+    b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+    for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+    b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
+    b.end_stream(stream_of(b.index, Program::DRAFTS));
+  }
+};
 
-// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
-KOG_DEVICE void take_slots(Block& b) {
+// The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
+KOG_DEVICE bool sample_tokens(Block& b) {
   CurrentStep& current = b.current();
-  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
-  const int count = min(current.range.slots - taken, most);
-  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
-    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
-    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
+  u32 refuted = SEQUENCES;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < (STEP_TOKENS > 1 ? current.count : 1)); token = opaque(token + 1)) {
+    const Token& row = current.tokens[token];
+    if (first_lane(token > 0 && (row.output < 0 || u32(row.sequence) == refuted))) continue;
+    b.token = token, b.afresh();
+    const Logits logits = with_program(first_lane(current.program), [&](auto each) { return logits_of(each, b); });
+    const Choice choice = Sampler{logits, b}.sample();
+    if (choice.failed) return false;
+    if (b.thread == 0 && choice.stop && !is_drafting(current.program)) current.ending = 1;
+    if (first_lane(row.output >= 0) && !accept(b, choice.token)) refuted = opaque(row.sequence);
   }
-  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
-  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
-    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
-    const u32 samples = current.range.samples != 0;
-    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  return true;
+}
+
+// Once the model has sampled, in a launch with drafts.
+KOG_DEVICE void settle_drafts(Block& b) {
+  KOG_ROLLED for (u32 sequence = 0; first_lane(sequence < u32(b.launch.sequence_count));
+                  sequence = opaque(sequence + 1)) {
+    b.afresh();
+    if constexpr (WINDOWS > 0) restore_windows(b, first_lane(sequence));
+    if (b.launch.drafter == LOOKUP) look_up(b, first_lane(sequence));
   }
-  if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 }
 
-// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
-KOG_DEVICE void report_slots(Block& b) {
-  if (!delivers(b)) return;
-  const StepRange& range = b.current().range;
-  const int taken = (b.step - range.first_step) * tokens_of(range);
-  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
-}
-
-// All but the last.
-template <class Program>
-KOG_DEVICE void run_phases(Block& b) {
-  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
-  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index));
-}
-
-// The last phase of either program. False if the kernel is to stop.
-KOG_DEVICE bool sample_tokens(Block& b) {
-  CurrentStep& current = b.current();
-  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
-  u32 ends = 0;
-  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
-    b.token = token, b.afresh();
-    TokenSlot& slot = current.tokens[token].slot;
-    const int output = slot.output;
-    const Choice choice =
-        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
-    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
-    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
-    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
-    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
-  }
-  return !first_lane(ends);
-}
-
-// Runs the block's current range of steps. False if the kernel is to stop.
+// Runs the step that is planned, and those after it that go on with its program. False after a fault.
 KOG_DEVICE bool run_steps(Block& b) {
-  const StepRange& range = b.current().range;
-  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
-    b.begin_step(step);
-    take_slots(b);
-    if (is_multi_token(range))
-      run_phases<MultiToken>(b);
-    else
-      run_phases<Decode>(b);
-    const bool goes_on = sample_tokens(b);
-    report_slots(b);
-    if (!goes_on) return false;
+  CurrentStep& current = b.current();
+  for (bool goes_on = true; goes_on; goes_on = first_lane(current.goes_on)) {
+    b.begin_step(first_lane(current.number));
+    if (WINDOWS > 0 && b.launch.drafter && first_lane(current.program && current.samples)) save_windows(b);
+    with_program(first_lane(current.program), RunPhases{b});
+    if (!sample_tokens(b)) return false;
+    const bool drafts =
+        STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));
+    b.sync();
+    if (drafts) settle_drafts(b);
+    if (b.thread == 0) plan_step(b.launch, current);
+    b.sync();
   }
   return true;
+}
+
+// One thread of each block calls it.
+KOG_DEVICE void end_launch(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 i = 0; i < STEP_TOKENS; ++i) stored_writes(b.launch, b.index, i) = current.writes[i];
+  if (!delivers(b)) return;
+  Outcome& outcome = *(Outcome*)b.launch.stop;
+  static_assert(sizeof outcome.read == 4 * SEQUENCES, "an outcome has room for every sequence");
+  b.deliver(&outcome.steps, current.number);
+  KOG_ROLLED for (int i = 0; i < b.launch.sequence_count; ++i) {
+    b.deliver(outcome.read + i, current.sequences[i].read), b.deliver(outcome.trust + i, current.sequences[i].trust);
+  }
 }
 
 }  // namespace kog
@@ -6107,48 +6650,52 @@ KOG_DEVICE u32 block_number() {
   return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
 }
 
-KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void produce_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
-  const StepRange& range = reserved.current.range;
-  const i64 segments = stream_of(first_lane(block)).segments[is_multi_token(range)];
-  const StreamCursor cursor(reread(launch).streams, segments, shared, &reserved.signalled, first_lane(range.first_step),
-                            first_lane(range.samples));
+  const u32 program = first_lane(reserved.program);
+  const i64 segments = stream_of(first_lane(block), is_drafting(program)).segments[is_multi_token(program)];
+  const StreamCursor cursor(is_drafting(program) ? reread(launch).draft_streams : reread(launch).streams, segments,
+                            shared, &reserved.signalled, first_lane(reserved.first_step), first_lane(reserved.samples));
   produce(reserved.ring, shared + ring_start, ring_bytes, cursor);
 }
 
-KOG_DEVICE void consume_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Block b(launch, shared, first_lane(block), ring_start, ring_bytes);
-  const bool goes_on = run_steps(b);
+  const bool is_whole = run_steps(b);
+  b.afresh();
   if (b.thread != 0) return;
   Reserved& reserved = b.reserved();
-  reserved.halted = !goes_on || reserved.ranges_begun == reread(launch).range_count;
   store_flag(&reserved.ring.finished, 1);
+  if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
+  end_launch(b);
   const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
   if (!load_flag(&fault.step)) return;
-  Fault* report = reread(launch).faults + b.index;
+  Fault* report = b.launch.faults + b.index;
   store_host(&report->phase, load_flag(&fault.phase));
   store_host(&report->word, load_flag(&fault.word));
   store_host(&report->step, load_flag(&fault.step));
 }
 
-// Programs divide shared memory differently, so each range of steps starts its own ring, and drains it.
+// Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
 template <bool PRODUCER>
-KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
+KOG_DEVICE void run_programs(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
     // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
     if (!PRODUCER && opaque(thread_index()) == 0) {
-      if (reserved.ranges_begun) reserved.ring.retire();
-      reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+      CurrentStep& current = reserved.current;
+      current.program == NO_PROGRAM ? plan_step(reread(launch), current) : reserved.ring.retire();
+      reserved.ring.initialise();
+      reserved.program = current.program, reserved.samples = current.samples, reserved.first_step = current.number;
     }
     sync_block();
-    const bool multi_token = is_multi_token(reserved.current.range);
-    const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
-    const u32 ring_bytes = multi_token ? MultiToken::RING_BYTES : Decode::RING_BYTES;
+    const u32 program = first_lane(reserved.program);
+    const u32 ring_start = with_program(program, [](auto each) { return u32(each.LOCAL_BYTES); });
+    const u32 ring_bytes = with_program(program, [](auto each) { return u32(each.RING_BYTES); });
     if constexpr (PRODUCER)
-      produce_range(launch, shared, block, ring_start, ring_bytes);
+      produce_run(launch, shared, block, ring_start, ring_bytes);
     else
-      consume_range(launch, shared, block, ring_start, ring_bytes);
+      consume_run(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
   }
@@ -6161,13 +6708,15 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   char* shared = shared_memory<SHARED_BYTES>();
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) {
-    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
+    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
+  if (thread_index() < THREADS) begin_launch(launch, reserved.current, block, thread_index());
+  sync_block();
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
-    run_ranges<true>(launch, shared, block);
+    run_programs<true>(launch, shared, block);
   else
-    run_ranges<false>(launch, shared, block);
+    run_programs<false>(launch, shared, block);
 }

@@ -3,66 +3,70 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 78 phases of 15 kinds, 77 hand-offs a token.
 //
 //   line  contents
-//     67  targets/amd/base.h
-//    283  templates/abi.h
-//    387  config.h
-//    442  templates/scalar.h
-//    529  templates/gpu/stream.h
-//    618  templates/gpu/scopes.h
-//    658  templates/gpu/watchdog.h
-//    693  targets/amd/ring.h
-//    816  templates/step.h
-//    837  templates/gpu/block.h
-//   1014  templates/gpu/loops.h
-//   1072  templates/handoff.h
-//   1243  templates/layout.h
-//   1280  templates/gpu/operand.h
-//   1447  targets/amd/tile.h
-//   1535  targets/amd/attention_tile.h
-//   1561  templates/cache.h
-//   1608  templates/gpu/attention.h
-//   1887  templates/task.h
-//   1908  templates/tokens.h
-//   1934  templates/gpu/matmul.h
-//   2134  templates/phases.h
-//   2171  templates/gpu/receive.h
-//   2219  templates/sample.h
-//   2490  templates/model.h
-//   2508  the model's tables
-//   3199  decoding: decode_position
-//   3221  decoding: decode_wk_wv_wq, in layer 0
-//   3272  decoding: decode_attention, in 10 layers from 0 to 9
-//   3321  decoding: decode_wo, in layer 0
-//   3385  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3424  decoding: decode_down, in 2 layers from 0 to 1
-//   3462  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3505  decoding: decode_wo_2, in layer 1
-//   3560  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3622  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3670  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3719  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3777  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3818  decoding: decode_split_head
-//   3850  decoding: decode_choose
-//   3859  decoding: the order of the phases
-//   3970  a step of up to 8 tokens: multi_token_position
-//   3996  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4055  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4109  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4181  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4228  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4273  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4324  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4387  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4458  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4514  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4568  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4635  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4684  a step of up to 8 tokens: multi_token_split_head
-//   4725  a step of up to 8 tokens: multi_token_choose
-//   4738  a step of up to 8 tokens: the order of the phases
-//   4851  templates/token_loop.h
-//   4935  templates/gpu/entry.h
+//     71  targets/amd/base.h
+//    287  templates/abi.h
+//    410  config.h
+//    474  templates/scalar.h
+//    561  templates/gpu/stream.h
+//    650  templates/gpu/scopes.h
+//    690  templates/gpu/watchdog.h
+//    725  targets/amd/ring.h
+//    848  templates/step.h
+//    900  templates/gpu/block.h
+//   1092  templates/gpu/loops.h
+//   1150  templates/handoff.h
+//   1321  templates/layout.h
+//   1358  templates/gpu/operand.h
+//   1569  targets/amd/tile.h
+//   1657  targets/amd/attention_tile.h
+//   1683  templates/cache.h
+//   1732  templates/gpu/attention.h
+//   2026  templates/tokens.h
+//   2059  templates/task.h
+//   2080  templates/gpu/matmul.h
+//   2344  templates/phases.h
+//   2383  templates/gpu/receive.h
+//   2431  templates/sample.h
+//   2717  templates/windows.h
+//   2786  templates/model.h
+//   2808  the model's tables
+//   3512  decoding: decode_position
+//   3534  decoding: decode_wk_wv_wq, in layer 0
+//   3585  decoding: decode_attention, in 10 layers from 0 to 9
+//   3634  decoding: decode_wo, in layer 0
+//   3697  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3736  decoding: decode_down, in 2 layers from 0 to 1
+//   3773  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3816  decoding: decode_wo_2, in layer 1
+//   3870  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3931  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3978  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4027  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4084  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4124  decoding: decode_split_head
+//   4156  decoding: decode_choose
+//   4165  decoding: the order of the phases
+//   4276  a step of up to 8 tokens: multi_token_position
+//   4304  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4365  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4419  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4492  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4541  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4588  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4642  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4706  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4777  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4834  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4888  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4955  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5005  a step of up to 8 tokens: multi_token_split_head
+//   5048  a step of up to 8 tokens: multi_token_choose
+//   5061  a step of up to 8 tokens: the order of the phases
+//   5174  templates/accept.h
+//   5233  templates/lookup.h
+//   5282  templates/plan.h
+//   5367  templates/token_loop.h
+//   5446  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -299,53 +303,72 @@ struct Packet {
   Bits bits;
 };
 
-constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16;
+constexpr u32 TAG_BITS = 3, SAMPLED_SHIFT = 16, DRAFTER_SHIFT = 8;
 
 // Values of Launch::stop other than 0. The grid barrier carries the first; after the second, a rank may never reach
 // that barrier.
 constexpr u32 HOST_STOP = 1, HOST_ABORT = 2;
 
+// A word of Launch::tokens is a token, its sequence, and whether it is that sequence's first from its step.
+constexpr u32 NO_TOKEN = 0xffffffff, SEQUENCE_SHIFT = 24, STARTS_STEP = 0x10000000;
+
 constexpr u32 LINE_BYTES = 128;  // a phase counts its addresses in the tables and the state in these
 
+constexpr int SEQUENCES = 8, MOST_DRAFTS = 15;
+// The kinds of learned drafter, of which a kernel has at most one.
+//   A MODEL reads the same tokens as the model, and drafts one in each step.
+//   A HEAD does too, but its row at a position takes the model's carry from there, and the next position's token.
+//   A BLOCK drafter takes each position's carry, and then drafts in one step, from rows that see one another.
+constexpr int NO_DRAFTER = 0, MODEL_DRAFTER = 1, HEAD_DRAFTER = 2, BLOCK_DRAFTER = 3;
+// Where a launch's drafts come from.
+constexpr u32 NO_DRAFTS = 0, LOOKUP = 1, LEARNED = 2;
+// A draft's *level* is the length of a lookup's match, or else the leading bits of the sequence's `trust`.
+constexpr int LEVELS = 16, FULL_TRUST = 0xffff;
+
+// The model reads a sequence's text up to `end`. From `first_sampled` on each position has logits, and a token that is
+// sampled at the end of the text is added to it.
 struct Sequence {
   i64 state;  // where its caches and arrays are, from Launch::state
   u64 seed;
   float temperature, top_p;
-  int top_k, unused;
+  int top_k;
+  int text, known, last;  // where its tokens are in Launch::texts, how many there are, and the last of them
+  int read;               // the positions that its state holds
+  int first_sampled, end;
+  int first_eos, eos_count;  // of Launch::eos. Sampling one of these is its end too
+  int trust;                 // how often the learned drafter has been right of late
 };
 
-// One token of a step. A sequence's slots must be in the order of their positions.
-struct TokenSlot {
-  int sequence, pos, token;
-  int output;  // if the step samples: its row of Launch::logits, and its place in Launch::tokens
+// What a launch leaves for the host, in the words from Launch::stop on.
+struct Outcome {
+  u32 stop, steps;
+  u32 read[8], trust[8];
 };
 
-// Steps of one program. Each takes as many of the slots as the program has tokens. Once those are used up, each slot
-// of the step before goes on with the token that it sampled, and its `output` moves on by the number of those slots.
-struct StepRange {
-  int program;
-  int first_step, steps;  // counted over the launch
-  int first_slot, slots;
-  int samples;  // 0 if the steps only feed the state, and so end early
-};
-
-struct Launch {         // one rank's
+// One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+struct Launch {
   const char* streams;  // every block's packed matrices
-  const char* tables;   // vectors and look-up tables
+  const char* draft_streams;
+  const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
   u32* channels;
-  const StepRange* ranges;  // at least one
-  const TokenSlot* slots;
   const Sequence* sequences;
-  const int* eos;  // the launch ends with a step that samples one of these
-  float* logits;   // [output][RANK_VOCAB], or null
-  u32* tokens;     // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
-  u32* stop;       // host memory. In the word after it, the rank with `tokens` counts the slots that steps have used
-  Fault* faults;   // host memory, one for each block
-  int range_count, eos_count;
+  u32* texts;
+  const int* eos;
+  float* logits;        // [position from the first sampled][RANK_VOCAB], or null
+  float* draft_logits;  // [position from the second sampled][most_drafts][DRAFT_RANK_VOCAB], or null
+  u32* tokens;          // host memory, filled with NO_TOKEN, so that each token is its own flag; null but on one rank
+  u32* stop;            // host memory
+  Fault* faults;        // host memory, one for each block
+  u64 drafts;           // four bits for each level: how many drafts are worth making
+  int sequence_count;
+  int width;        // the most rows in a step
+  int most_drafts;  // of each sequence. A step has room for all of theirs
+  u32 drafter;
+  u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
-  int rank;
+  int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
 
@@ -407,35 +430,44 @@ constexpr int ATTENTION_PREFETCH_BYTES = 65536;
 constexpr int TIMEOUT_SECONDS = 10;
 constexpr int THREADS = 512;
 constexpr int OPERAND_SKEW = 64;
-constexpr int RESERVED_BYTES = 1600;
+constexpr int RESERVED_BYTES = 2176;
 constexpr int SELECT_ROUNDS = 8;
 constexpr int SELECT_BINS = 256;
 constexpr int ARRIVAL_WORDS = 2;
 constexpr int PASS_QUERIES = 16;
 constexpr int UNFOLDED_ROWS = 32;
-constexpr int SHARED_BYTES = 64000;
+constexpr int SHARED_BYTES = 63488;
 constexpr int RING_BYTES = 32768;
-constexpr int LEAST_RING_BYTES = 24576;
+constexpr int LEAST_RING_BYTES = 20480;
 constexpr int STEP_TOKENS = 8;
-constexpr int CHANNEL_WORDS = 1276096;
+constexpr int CHANNEL_WORDS = 1276608;
 constexpr int PEER_BUFFER_WORDS = 675904;
 constexpr int ROUTES = 0;
 constexpr int SPILLED_LOGITS = 0;
 constexpr int SKIPS_POLLS = 0;
 constexpr int VOCAB = 32000;
 constexpr int RANK_VOCAB = 4000;
+constexpr int VERSIONS = 8;
+constexpr int WINDOWS = 10;
+constexpr int MATCHES_AT = 1276096;
+constexpr int DRAFTER = 0;
+constexpr int DRAFT_VOCAB = 32000;
+constexpr int DRAFT_RANK_VOCAB = 4000;
+constexpr int DRAFT_OFFSETS_AT = -1;
 
 struct Decode {
-  static constexpr int TOKENS = 1;
+  static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 78, PROMPT_PHASES = 73;
-  static constexpr int LOCAL_BYTES = 28800, RING_BYTES = 32768;
+  static constexpr int LOCAL_BYTES = 29440, RING_BYTES = 32768;
 };
 
 struct MultiToken {
-  static constexpr int TOKENS = 8;
+  static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 78, PHASES = 78, PROMPT_PHASES = 73;
-  static constexpr int LOCAL_BYTES = 39424, RING_BYTES = 24576;
+  static constexpr int LOCAL_BYTES = 43008, RING_BYTES = 20480;
 };
+using DraftDecode = Decode;
+using DraftMultiToken = Decode;
 
 }  // namespace kog
 
@@ -814,23 +846,54 @@ struct ConsumerBarrier {
 }  // namespace kog
 
 // ---- templates/step.h
-// Each block's own copy of what the current step is to do.
+// Each block's own copy of where the sequences stand, and of what the current step is to do. Every block of every rank
+// works out the same, from the tokens that the grid barrier gives them all.
 
 namespace kog {
 
+// A program's number has these bits.
+constexpr u32 MULTI_TOKEN = 1, DRAFTING = 2, NO_PROGRAM = 4;
+
+// One row of a step. A sequence's rows lie together, in the order of their positions.
 struct alignas(16) Token {
-  Sequence sequence;
-  TokenSlot slot;
+  i64 state;
+  int pos, id;
+  int sequence;
+  int output;   // its row of the logits, or -1 if it does not sample
+  int guess;    // 0 for a row that is sure to stay. The others are counted from 1
+  int horizon;  // the last position among the rows that were added with it
+};
+
+struct Progress : Sequence {
+  int drafter_read;
+  int reach[2];        // how far the model's last rows went, and the drafter's, before any were taken back
+  int wanted, drafts;  // for its next step, and how many of those it has
 };
 
 struct CurrentStep {
-  StepRange range;
-  u32 count;  // of its tokens
+  u32 program, samples, count;  // of its rows
+  u32 goes_on;                  // with the program of the step before, which also samples or not as this one does
+  u32 number, ending, delivered;
   Token tokens[STEP_TOKENS];
-  // For each token's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
-  // for the channels that only a step that samples writes.
+  // For each row's copy of the channels, the steps that have written it, modulo 4. From SAMPLED_SHIFT on, the same
+  // for the channels that only a step that samples writes; and from DRAFTER_SHIFT past each of those, the drafter's.
   u32 writes[STEP_TOKENS];
+  int drafts[STEP_TOKENS];  // [sequence][Launch::most_drafts]
+  Progress sequences[SEQUENCES < STEP_TOKENS ? SEQUENCES : STEP_TOKENS];
 };
+
+constexpr KOG_DEVICE bool is_drafting(u32 program) { return DRAFTER != NO_DRAFTER && program & DRAFTING; }
+constexpr KOG_DEVICE bool is_multi_token(u32 program) { return STEP_TOKENS > 1 && program & MULTI_TOKEN; }
+
+// Calls `use` with the type of a program.
+template <class Use>
+KOG_DEVICE auto with_program(u32 program, Use use) {
+  if constexpr (DRAFTER != NO_DRAFTER)
+    if (is_drafting(program)) return is_multi_token(program) ? use(DraftMultiToken()) : use(DraftDecode());
+  if constexpr (STEP_TOKENS > 1)
+    if (is_multi_token(program)) return use(MultiToken());
+  return use(Decode());
+}
 
 }  // namespace kog
 
@@ -846,8 +909,8 @@ struct Reserved {
   CurrentStep current;
   u32 stop, signalled;
   Fault rejection, fault;
-  u32 ranges_begun, halted;
-  Quad zeros[25];  // the operand of lanes that must add nothing
+  u32 program, samples, first_step, halted;  // for the producers, which may read these at any time in a run
+  Quad zeros[25];                            // the operand of lanes that must add nothing
 };
 static_assert(sizeof(Reserved) <= RESERVED_BYTES, "the scheduler set aside too little");
 
@@ -905,6 +968,7 @@ KOG_DEVICE float across_groups(float x) {
 }
 
 struct Block : Watchdog {
+  static constexpr int SIZE = THREADS;
   static constexpr u32 STEPS_FOR_A_STOP = 4;
   const Launch& arguments;
   Launch launch;
@@ -957,9 +1021,10 @@ struct Block : Watchdog {
     value = across_lanes<Op, WARP_LANES>(value);
     if (lane() == 0) by_warp[thread / WARP_LANES] = value;
     sync();
+    value = by_warp[thread % CONSUMER_WARPS];
+    if constexpr (sizeof(T) == 8) return across_lanes<Op, WARP_LANES>(value);  // only maxima are so wide
     // Taking one lane's copy tells the compiler that what follows from it, the token loop included, is uniform.
-    return moved(across_lanes<Op, CONSUMER_WARPS>(by_warp[thread % CONSUMER_WARPS]),
-                 [](u32 bits) { return first_lane(bits); });
+    return moved(across_lanes<Op, CONSUMER_WARPS>(value), [](u32 bits) { return first_lane(bits); });
   }
 
   // What the compiler knows to be constant it lifts out of the token loop, for all phases at once, and then spills.
@@ -998,14 +1063,27 @@ struct Block : Watchdog {
     if (!load_flag(&first.step))
       store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, step + 1);
   }
-  KOG_DEVICE bool wants_stop() const {
-    return load_flag(&reserved().stop) | load_flag(&reserved().rejection.step) | failed();
-  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return load_flag(&reserved().stop); }
   KOG_DEVICE void deliver(u32* slot, int chosen) { store_host(slot, chosen); }
   template <class Channel>
   KOG_DEVICE bool keep_waiting(Patience& patience, Channel awaited) {
     const u32 word = launch.number_of(awaited.word);
     return allows(patience, word, is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+// Some of a block's warps, which take one token's turn as if they were all of it. Only a lone warp can `sync`.
+template <int SIZE_>
+struct Team : Block {
+  static constexpr int SIZE = SIZE_;
+
+  KOG_DEVICE explicit Team(const Block& whole) : Block(whole) {}
+  KOG_DEVICE u32 begin_token(u32 token_) { return Block::begin_token(token_), thread %= SIZE, token; }
+  KOG_DEVICE u32 warp() const { return SIZE > WARP_LANES ? Block::warp() : 0; }
+  KOG_DEVICE void sync() {
+    static_assert(SIZE == WARP_LANES, "the scheduler gave barriers to too large a team");
+    sync_warp();
   }
 };
 
@@ -1017,9 +1095,9 @@ struct Block : Watchdog {
 namespace kog {
 
 // Calls body(i, j) for each i * INNER + j < count.
-template <int INNER, class Body>
-KOG_DEVICE void each(Block& b, u32 count, Body body) {
-  for (u32 flat = b.thread; flat < count; flat += THREADS) body(flat / INNER, flat % INNER);
+template <int INNER, class B, class Body>
+KOG_DEVICE void each(B& b, u32 count, Body body) {
+  for (u32 flat = b.thread; flat < count; flat += B::SIZE) body(flat / INNER, flat % INNER);
 }
 
 template <class Op, class Term>
@@ -1030,9 +1108,9 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 }
 
 // As many lanes to a result as the block can spare, but no more than it has terms.
-constexpr KOG_DEVICE int lanes_for(int results, int count) {
+constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS) {
   int lanes = 1;
-  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= THREADS) lanes *= 2;
+  while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
 }
 
@@ -1188,17 +1266,17 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
 }
 
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
-template <int MOST, class Word, class At, class Use>
-KOG_DEVICE void poll(Block& b, u32 count, Channel<Word> from, At at, Use use) {
+template <int MOST, class B, class Word, class At, class Use>
+KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
   constexpr int FIT = Channel<Word>::WIDE && POLL_BATCH > 8 ? 8 : POLL_BATCH;  // each holds its address, too
-  constexpr int EACH = (MOST + THREADS - 1) / THREADS, BATCH = EACH < FIT ? EACH : FIT;
+  constexpr int EACH = (MOST + B::SIZE - 1) / B::SIZE, BATCH = EACH < FIT ? EACH : FIT;
   KOG_ROLLED for (u32 batch = 0; batch < (EACH + BATCH - 1) / BATCH; ++batch) {
-    if (batch * BATCH * THREADS + b.warp() * WARP_LANES >= count) break;
-    const u32 first = batch * BATCH * THREADS + b.thread;
-    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * THREADS, count - 1)); });
+    if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
+    const u32 first = batch * BATCH * B::SIZE + b.thread;
+    auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
     polls.await(b);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
-      if (first + j * THREADS < count) use(first + j * THREADS, polls.got[j][0]);
+      if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
   }
 }
@@ -1372,14 +1450,23 @@ struct Operand {
   template <class Value>
   KOG_DEVICE void evaluate(Values& values, Value value) const {
     KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) {
-      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(column(turn) | i);
+      // So compilers see that a clamped pair is aligned too, and load it at once.
+      const u32 own = is_inside(turn) || WIDTH == 1 ? column(turn) : opaque(column(turn) / WIDTH) % (1 << 24) * WIDTH;
+      KOG_UNROLL for (u32 i = 0; i < WIDTH; ++i) values[turn][i] = value(own | i);
     }
   }
-  KOG_DEVICE void await(Block& b, Values& values, Channel<u32> from) const {
-    auto polls = start_polls<TURNS, WIDTH>(
-        from + column(0), [&](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); });
+  KOG_DEVICE auto polls_of(Channel<u32> from, bool starts) const {
+    return start_polls<TURNS, WIDTH>(
+        from + column(0), [this](u32 turn) { return is_inside(turn) ? spread(turn * SPAN) : column(turn) - column(0); },
+        starts);
+  }
+  template <class Polls>
+  KOG_DEVICE void await(Block& b, Values& values, Polls polls) const {
     polls.await(b);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) values[i / WIDTH][i % WIDTH] = polls.value(i / WIDTH, i % WIDTH);
+  }
+  KOG_DEVICE void put_all(const Values& x) const {
+    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
   }
 
   // A norm's scale is known only once every warp has its columns, so it is applied to the products. Meanwhile each warp
@@ -1409,8 +1496,7 @@ struct Operand {
   }
   KOG_DEVICE void receive(Block& b, Channel<u32> from) const {
     Values x;
-    await(b, x, from);
-    KOG_UNROLL for (u32 turn = 0; turn < TURNS; ++turn) put(turn, x[turn][0], x[turn][WIDTH - 1]);
+    await(b, x, polls_of(from, true)), put_all(x);
   }
   // The same times gain(i), with the sum of the squares.
   template <class Value, class Gain>
@@ -1421,7 +1507,43 @@ struct Operand {
   template <class Gain>
   KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
     Values x, gains;
-    evaluate(gains, gain), await(b, x, from), put_normed(b, x, gains);
+    evaluate(gains, gain), await(b, x, polls_of(from, true)), put_normed(b, x, gains);
+  }
+};
+
+// The polls for a member's panel, which are in flight while the member before it is put in place, or multiplied.
+template <class L>
+struct Arriving {
+  using Panel = Operand<L>;
+  Channel<u32> from = {};
+  u32 words[Panel::TURNS][Panel::WIDTH] = {};
+  typename Panel::Values gains = {};
+
+  // It stands in for the operand in a turn that only receives it.
+  struct Start {
+    Arriving& own;
+    const Panel& panel;
+    bool is_first;  // for these columns, so the gains are not at hand
+
+    KOG_DEVICE void receive(Block&, Channel<u32> from) const {
+      const auto polls = panel.polls_of(own.from = from, true);
+      unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(own.words, i) = at(polls.got, i); });
+    }
+    template <class Gain>
+    KOG_DEVICE void receive_normed(Block& b, Channel<u32> from, Gain gain) const {
+      if (is_first) panel.evaluate(own.gains, gain);
+      receive(b, from);
+    }
+  };
+
+  template <class Words>
+  static KOG_DEVICE auto& at(Words& words, int i) {
+    return words[i / Panel::WIDTH][i % Panel::WIDTH];
+  }
+  KOG_DEVICE void await(Block& b, const Panel& panel, typename Panel::Values& values) const {
+    auto polls = panel.polls_of(from, false);
+    unrolled<Panel::TURNS * Panel::WIDTH>([&](int i) { at(polls.got, i) = at(words, i); });
+    panel.await(b, values, polls);
   }
 };
 
@@ -1565,10 +1687,10 @@ namespace kog {
 
 // Each of a phase's TASKS has its own chunks of a cache. Chunk c of a head belongs to split c mod SPLITS.
 // The last of EVERY steps adds a row.
-template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY = 1>
+template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_;
+                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1581,9 +1703,11 @@ struct Cache {
   int rows;          // live in this task's chunks
   int new_row;       // where this step's row goes, or -1 if there is none, or another split owns it
 
-  KOG_DEVICE Cache(char* cache, u32 item, u32 pos)
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos) : Cache(cache, item, pos, pos) {}
+  // It sees the rows up to `last_pos`.
+  KOG_DEVICE Cache(char* cache, u32 item, u32 pos, u32 last_pos)
       : first(cache + i64(item) * CHUNK_BYTES), before(item % SPLITS * ATTENTION_CHUNK) {
-    const u32 added = (pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
+    const u32 added = (last_pos + 1) / EVERY, slot = pos / EVERY % WINDOW;
     live = added < WINDOW ? added : WINDOW;
     const int last = int(live % ROUND) - int(before), within = int(slot % ROUND) - int(before);
     rows = live / ROUND * ATTENTION_CHUNK + (last < 0 ? 0 : last < ATTENTION_CHUNK ? last : ATTENTION_CHUNK);
@@ -1677,6 +1801,21 @@ KOG_DEVICE void append_value(Block& b, const C& cache, Value value) {
   u32* const row = (u32*)(cache.values(cache.new_row) + u32(cache.new_row) % ATTENTION_CHUNK * C::VALUE_PADDED);
   in_pairs<1, C::VALUE, C::VALUE_PADDED, THREADS * 3 / 4>(b, value,
                                                           [&](u32 i, float x, float y) { row[i] = cached(b, x, y); });
+}
+
+template <class C, class Key, class Value>
+KOG_DEVICE void append(Block& b, const C& cache, Key key, Value value) {
+  append_key(b, cache, key), append_value(b, cache, value);
+}
+
+// The ith piece of this step's row: of its key, and then of its value.
+using RowPiece = Quad;
+template <class C>
+KOG_DEVICE RowPiece* new_piece(const C& cache, u32 i) {
+  const u32 row = cache.new_row, within = row % ATTENTION_CHUNK;
+  const u32 at =
+      8 * i < C::KEY_PADDED ? within * C::KEY_PADDED : (ATTENTION_CHUNK - 1) * C::KEY_PADDED + within * C::VALUE_PADDED;
+  return (RowPiece*)(cache.keys(row) + at) + i;
 }
 
 // So many neighbouring channels of a row.
@@ -1872,7 +2011,7 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
       put_terms(area.queries[pair / 2 + pair / (16 * P::STEPS)], pair % 2, x * LOG2_E, y * LOG2_E);
     });
   }
-  append_key(b, cache, key), append_value(b, cache, value);
+  append(b, cache, key, value);
   b.sync();
   KOG_ROLLED for (u32 first_query = 0; first_query < C::QUERIES; first_query += P::PASS) {
     KOG_ROLLED for (u32 done = 0; done < C::VALUE; done += P::SLICE * CONSUMER_WARPS) {
@@ -1881,6 +2020,39 @@ KOG_DEVICE void attend(Block& b, const C& cache, float* work, Channel<u32> share
     }
   }
 }
+
+}  // namespace kog
+
+// ---- templates/tokens.h
+// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
+// phase's small maths. A *group* takes a task's matmul together, and its *members* are those tokens. A *run* of
+// members, of at most RUN, shares one pass over the matrices.
+
+namespace kog {
+
+// Of the token whose turn it is. All of a warp's lanes call these together.
+KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].pos); }
+KOG_DEVICE int horizon(Block& b) { return first_lane(b.current().tokens[b.token].horizon); }
+KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].id); }
+KOG_DEVICE char* state_at(Block& b, u64 offset) {
+  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
+}
+KOG_DEVICE char* state_of(Block& b) { return state_at(b, b.current().tokens[b.token].state); }
+
+// Where a matmul's operands come from. With a channel, all that a member's turn does is to name that, and gains that
+// are the same for all. A TOKEN_CHANNEL's slice is also the same for every task.
+enum class Source { ANY, CHANNEL, TOKEN_CHANNEL };
+
+// The group of all the step's tokens, or with 1, of the one whose turn it is.
+template <int TOKENS>
+struct Tokens {
+  static constexpr int MOST = TOKENS, RUN = TOKENS;
+  u32 count;
+
+  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
+  KOG_DEVICE u32 token(u32 member) const { return member; }
+  KOG_DEVICE u32 run_from(u32) const { return count; }
+};
 
 }  // namespace kog
 
@@ -1901,32 +2073,6 @@ struct alignas(16) Task {
   Rows rows[ROW_SETS];
   u32 number;  // among the phase's tasks
   u32 next;    // where the block's next task is in the table, or NO_TASK
-};
-
-}  // namespace kog
-
-// ---- templates/tokens.h
-// The tokens of a step. Each has its own copy of the channels and of the resident values, and takes its turn at a
-// phase's small maths. A *group* shares one pass over a task's matrices; its *members* are the tokens that it serves.
-
-namespace kog {
-
-// Of the token whose turn it is. All of a warp's lanes call these together.
-KOG_DEVICE int position(Block& b) { return first_lane(b.current().tokens[b.token].slot.pos); }
-KOG_DEVICE int token_id(Block& b) { return first_lane(b.current().tokens[b.token].slot.token); }
-KOG_DEVICE char* state_of(Block& b) {
-  const u64 offset = b.current().tokens[b.token].sequence.state;
-  return b.launch.state + i64(u64(first_lane(u32(offset >> 32))) << 32 | first_lane(u32(offset)));
-}
-
-// The group of all the step's tokens, or with 1, of the one whose turn it is.
-template <int TOKENS>
-struct Tokens {
-  static constexpr int MOST = TOKENS;
-  u32 count;
-
-  KOG_DEVICE explicit Tokens(Block& b) : count(TOKENS > 1 ? first_lane(b.current().count) : 1) {}
-  KOG_DEVICE u32 token(u32 member) const { return member; }
 };
 
 }  // namespace kog
@@ -2048,7 +2194,7 @@ KOG_DEVICE float product(Block& b, const float* products, u32 row) {
 }
 
 // Adds up the warps' parts of a tile's rows, which are in `sums` as [member][row][warp].
-template <int MOST, int TOKENS>
+template <int MOST, int TOKENS, bool SEVERAL>
 KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, float* products, bool adds) {
   b.sync();
   KOG_UNROLL for (u32 done = 0; done < TOKENS * TILE_ROWS; done += THREADS) {
@@ -2057,76 +2203,140 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
     float& product = products[i / TILE_ROWS * MOST + i % TILE_ROWS];
     product = checked_product(b, (adds ? product : 0) + sum_of_warps(sums + i * CONSUMER_WARPS));
   }
-  if constexpr (TOKENS > 1) b.sync();
+  if constexpr (SEVERAL) b.sync();
 }
 
 // Multiplies `rows` <= MOST of the stream by each member's operand, for `product` to read after a barrier. The operands
 // take one panel at a time, from fill(member, operand). For several tokens, its own buffers may lie over `sums`, and
 // the barrier is here.
-template <class L, int MOST, bool NORMED = false, class Group, class Fill>
-KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
-                       float* squares, Fill fill) {
-  constexpr int TOKENS = Group::MOST, ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
-  constexpr bool FOLDS = MOST > UNFOLDED_ROWS;
-  constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
-  using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
-  using Weights = typename Tile::Weights;
-  // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
-  constexpr bool LONE =
-      TOKENS == 1 && MOST <= TILE_ROWS && L::PANEL == L::PADDED && !L::ROUTED && sizeof(typename L::Element) != 4;
-  constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
-  static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
-  const u32 members = TOKENS > 1 ? group.count : 1, warp = b.thread / WARP_LANES;
+template <class L, int MOST, bool NORMED, Source SOURCE, class Group, class Fill>
+struct MatMul {
+  static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
+  static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
+  static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  Block& b;
+  const Group& group;
+  int rows;
+  float *operand, *products, *sums, *squares;
+  Fill& fill;
+  u32 warp = b.thread / WARP_LANES;
   u32 turn = 0;  // one token's tiles alternate between two halves of `sums`, which saves a barrier
-  KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
-    const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
-    KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
-      const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
-      const u32 k_tiles = pieces * columns / L::K_TILE;
-      const bool adds = slot + first > 0;
-      typename Tile::Operands operands(b, (char*)operand, members);
-      const auto fill_operands = [&] {
-        KOG_ROLLED for (u32 member = 0; member < members; ++member) {
-          fill(member,
-               Operand<L>{operands.filled_at(member), squares + NORMED * member * 2 * CONSUMER_WARPS,
-                          u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)});
-          sync_warp();
-          operands.keep(member, k_tiles);
-        }
-      };
-      if constexpr (AHEAD == 0) fill_operands();
-      KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
-        const u32 height = min(TILE_ROWS, rows - row);
-        Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-        TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
-        Weights ahead[AHEAD + !AHEAD];
-        KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
-        if constexpr (AHEAD == SHARE<L>) walk.leave();
-        if constexpr (AHEAD > 0) fill_operands();
-        const auto multiply = [&](int j, const Weights& weights) {
-          tile.multiply(weights, operands, j);
-        };
-        if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
-          KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
-        } else {
-          KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
-            if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
-          }
-        }
-        float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : products + row * CONSUMER_WARPS;
-        tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
-          float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
-          if constexpr (NORMED && IN_HALVES<L>) sum *= squares[(2 * member + 1) * CONSUMER_WARPS + warp];
-          part = adds && !FOLDS ? part + sum : sum;
-        });
-        if constexpr (AHEAD < SHARE<L>) walk.leave();
-        if constexpr (FOLDS)
-          fold_tile<MOST, TOKENS>(b, parts, members, height, products + row, adds), turn ^= TOKENS == 1;
+  Arriving<L> arriving = {};
+  bool next_in_place = false;
+
+  // Whether a member's operand is still in place: the one before it was the same token, and each was a run.
+  KOG_DEVICE bool is_in_place(u32 member) const {
+    if constexpr (SOURCE != Source::TOKEN_CHANNEL || !ONE_PANEL || !L::ROUTED || Group::RUN == 1) return false;
+    const u32 before = max(member, 1u) - 1;
+    return member > 0 && group.token(member) == group.token(before) &&
+           group.run_from(member) + group.run_from(before) == 2;
+  }
+
+  // Of a member, which is the first in its run or not, and the last or not.
+  KOG_DEVICE void take(const Operand<L>& panel, u32 member, bool is_first, bool is_last) {
+    using Start = typename Arriving<L>::Start;
+    if constexpr (SOURCE == Source::ANY) {
+      fill(member, panel);
+    } else {
+      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      typename Operand<L>::Values x = {};
+      if (!in_place) arriving.await(b, panel, x);
+      next_in_place = has_next && is_in_place(member + 1);
+      if (has_next && !next_in_place) fill(member + 1, Start{arriving, panel, false});
+      if (!in_place) NORMED ? panel.put_normed(b, x, arriving.gains) : panel.put_all(x);
+      if (in_place && NORMED && b.lane() < 2) {
+        float* const own = panel.squares + b.lane() * CONSUMER_WARPS + warp;
+        *own = own[-2 * CONSUMER_WARPS];
       }
     }
-    if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
   }
-  if constexpr (TOKENS > 1 && !FOLDS) b.sync();
+
+  // One pass over the matrices, for a run of at most TOKENS members.
+  template <int TOKENS>
+  KOG_DEVICE void pass(u32 leader, u32 members) {
+    using Tile = decltype(make_tile<L, ROWS, TOKENS>(0, 0, 0));
+    using Weights = typename Tile::Weights;
+    // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
+    constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
+    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    static_assert(TOKENS == 1 || L::SLOTS == 1, "tokens that add up several experts take them apart");
+    float* const own = products + leader * (FOLDS ? MOST : KEPT_ROWS * CONSUMER_WARPS);
+    float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
+    KOG_ROLLED for (int slot = 0; slot < L::SLOTS; slot += L::GROUP) {
+      const u32 pieces = L::SLOTS % L::GROUP ? min(L::GROUP, L::SLOTS - slot) : L::GROUP;
+      KOG_ROLLED for (int first = 0; first < L::PADDED; first += L::PANEL) {
+        const u32 columns = min(L::PANEL, L::PADDED - first), real = min(int(columns), L::COLUMNS - first);
+        const u32 k_tiles = pieces * columns / L::K_TILE;
+        const bool adds = slot + first > 0;
+        typename Tile::Operands operands(b, (char*)operand, members);
+        const auto fill_operands = [&] {
+          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          KOG_ROLLED for (u32 member = 0; member < members; ++member) {
+            take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
+                  u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
+                 leader + member, member == 0, member + 1 == members);
+            sync_warp();
+            operands.keep(member, k_tiles);
+          }
+        };
+        if constexpr (AHEAD == 0) fill_operands();
+        KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
+          const u32 height = min(TILE_ROWS, rows - row);
+          Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
+          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          Weights ahead[AHEAD + !AHEAD];
+          KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
+          if constexpr (AHEAD == SHARE<L>) walk.leave();
+          if constexpr (AHEAD > 0) fill_operands();
+          const auto multiply = [&](int j, const Weights& weights) {
+            tile.multiply(weights, operands, j);
+          };
+          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+            KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
+          } else {
+            KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {
+              if (walk.has(j)) multiply(j, j < AHEAD ? ahead[j] : tile.load(walk.reach(j)));
+            }
+          }
+          float* const parts = FOLDS ? sums + turn * TILE_ROWS * CONSUMER_WARPS : own + row * CONSUMER_WARPS;
+          tile.results(b.lane(), [&](u32 member, u32 r, float sum) {
+            float& part = parts[(member * KEPT_ROWS + r) * CONSUMER_WARPS + warp];
+            if constexpr (NORMED && IN_HALVES<L>) sum *= scales[(2 * member + 1) * CONSUMER_WARPS + warp];
+            part = adds && !FOLDS ? part + sum : sum;
+          });
+          if constexpr (AHEAD < SHARE<L>) walk.leave();
+          if constexpr (FOLDS)
+            fold_tile<MOST, TOKENS, SEVERAL>(b, parts, members, height, own + row, adds), turn ^= !SEVERAL;
+        }
+      }
+      if constexpr (L::GROUP == 1 && PIECE_BYTES > UNIT_BYTES) b.ring.skip(-b.ring.offset % PIECE_BYTES, b);
+    }
+  }
+
+  KOG_DEVICE void run() {
+    if constexpr (!SEVERAL || !L::ROUTED) {
+      pass<Group::RUN>(0, SEVERAL ? group.count : 1);
+    } else {
+      KOG_ROLLED for (u32 leader = 0, members; leader < group.count; leader += members) {
+        members = group.run_from(leader);
+        if constexpr (Group::RUN > 1)
+          if (members > 1) {
+            pass<Group::RUN>(leader, members);
+            continue;
+          }
+        pass<1>(leader, 1);  // which most experts take
+      }
+    }
+    if constexpr (SEVERAL && !FOLDS) b.sync();
+  }
+};
+
+template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class Group, class Fill>
+KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
+                       float* squares, Fill fill) {
+  MatMul<L, MOST, NORMED, SOURCE, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
 }
 
 }  // namespace kog
@@ -2142,6 +2352,8 @@ struct Table {
 };
 KOG_DEVICE Table table_of(Decode);
 KOG_DEVICE Table table_of(MultiToken);
+KOG_DEVICE Table table_of(DraftDecode);
+KOG_DEVICE Table table_of(DraftMultiToken);
 
 template <class Program>
 struct Phases {
@@ -2149,7 +2361,7 @@ struct Phases {
   Block& b;
   const u32* row = table_of(Program()).rows;
   int number = Program::FIRST_PHASE;
-  int end = number + (first_lane(b.current().range.samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
+  int end = number + (first_lane(b.current().samples) ? Program::PHASES - 1 : Program::PROMPT_PHASES);
   u32 kind = number < end ? row[0] : NONE;
 
   KOG_DEVICE explicit Phases(Block& b_) : b(b_) {}
@@ -2174,21 +2386,21 @@ struct Phases {
 namespace kog {
 
 // How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT>
+template <int COUNT, int SIZE>
 struct Turns {
-  static constexpr int WIDTH = COUNT % 2 || COUNT <= THREADS ? 1 : 2, EACH = (COUNT / WIDTH + THREADS - 1) / THREADS;
+  static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int BATCHES = (EACH + POLL_BATCH - 1) / POLL_BATCH, BATCH = (EACH + BATCHES - 1) / BATCHES;
 };
 
 // Puts the slices' values side by side.
 KOG_DEVICE void receive(Block&, float*) {}
-template <class Word, int COUNT, int... OTHERS>
-KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
-  using Own = Turns<COUNT>;
-  constexpr u32 STRIDE = THREADS * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS>::EACH) <= POLL_BATCH;
+template <class B, class Word, int COUNT, int... OTHERS>
+KOG_DEVICE void receive(B& b, float* values, Span<COUNT, Word> span, Span<OTHERS, Word>... others) {
+  using Own = Turns<COUNT, B::SIZE>;
+  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
+  constexpr bool TOGETHER = (Own::EACH + ... + Turns<OTHERS, B::SIZE>::EACH) <= POLL_BATCH;
   KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * THREADS + b.thread) * Own::WIDTH; };
+    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
     const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
     const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
     auto polls = start_polls<Own::BATCH, Own::WIDTH>(
@@ -2204,8 +2416,8 @@ KOG_DEVICE void receive(Block& b, float* values, Span<COUNT, Word> span, Span<OT
 }
 
 // values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+template <class B, int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   poll<TERMS * MOST>(
       b, rows.count ? TERMS * MOST : 0, rows.from,
       [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
@@ -2238,7 +2450,7 @@ KOG_DEVICE float gumbel(float u) { return -log(u < 0x1p-6f ? u * (1 + u * (0.5f 
 
 struct Choice {
   int token;  // -1 if no block had one
-  bool stop;
+  bool stop, failed;
 };
 
 // A block's rows of one token's logits, and the memory in which blocks sample from them.
@@ -2254,7 +2466,7 @@ struct Logits {
 // All programs share one sampler's code, which reads either shared or global memory. So where decoding's logits are in
 // shared memory, another program's are brought there from the spill area.
 KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int count) {
-  if (first_lane(b.current().range.samples))
+  if (first_lane(b.current().tokens[b.token].output >= 0))
     for (int r = b.thread; r < count; r += THREADS) local[r] = spilled[r];
   b.sync();
   return local;
@@ -2262,12 +2474,19 @@ KOG_DEVICE const float* staged(Block& b, float* local, const float* spilled, int
 
 struct Sampler : Logits {
   static constexpr int BINS = SELECT_BINS, ROUND_WORDS = BINS * (BLOCKS + 1);
-  static constexpr u32 STOP = 1u << 31;
+  static constexpr u32 FAILED = 1u << 31, STOP = 1u << 30, FLAGS = FAILED | STOP;
   static_assert(BINS == 256 && SELECT_ROUNDS == 8 && ARRIVAL_WORDS == 2, "the scheduler sized the channels otherwise");
 
   Block& b;
 
   KOG_DEVICE const Token& token() const { return b.current().tokens[b.token]; }
+  KOG_DEVICE const Sequence& sequence() const { return b.current().sequences[token().sequence]; }
+  KOG_DEVICE bool drafting() const { return is_drafting(first_lane(b.current().program)); }
+  // A drafter may score only some of the tokens.
+  KOG_DEVICE u32 token_at(u32 row, bool drafts) const {
+    if (DRAFT_OFFSETS_AT < 0 || !drafts) return row;
+    return min(row + u32(b.table<float>(DRAFT_OFFSETS_AT)[row]), VOCAB - 1u);
+  }
 
   KOG_DEVICE void clear_tally() {
     b.sync();
@@ -2301,9 +2520,8 @@ struct Sampler : Logits {
     b.sync();
   }
 
-  // Gives the blocks that listen every block's two words, in `tally`.
+  // Gives the blocks that listen every block's two words, in `tally`. A barrier must come before it.
   KOG_RARE void among_blocks(Channel<u64> words, u32 first, u32 second, bool listens) {
-    b.sync();
     if (b.thread == 0) {
       publish_bits(b, words + 2 * b.index, first);
       publish_bits(b, words + 2 * b.index + 1, second);
@@ -2373,6 +2591,7 @@ struct Sampler : Logits {
       mass = reduce<Sum>(b, count,
                          [&](u32 i) { return from_bits(tally[2 * i + 1]) * odds(from_bits(tally[2 * i]), top); });
     };
+    b.sync();
     among_blocks(wide_channel(b, select) + SELECT_ROUNDS * ROUND_WORDS, to_bits(top), to_bits(mass), true);
     merge(BLOCKS);
     if constexpr (RANKS > 1) {
@@ -2383,7 +2602,7 @@ struct Sampler : Logits {
 
   // The lowest key that top-k, and then top-p among what is left, keep. The one counts tokens, and the other mass.
   KOG_DEVICE u32 lowest_kept() {
-    const Sequence& sequence = token().sequence;
+    const Sequence& sequence = this->sequence();
     const float sharpness = div(1.f, sequence.temperature);
     const auto odds = [&](float logit, float top) { return exp((logit - top) * sharpness); };
     u32 lowest = 0;
@@ -2401,40 +2620,46 @@ struct Sampler : Logits {
     return lowest;
   }
 
-  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample.
+  // This block's best (key, token), the lowest token winning ties. With noise added, the best is a sample. A drafter
+  // takes the noise that the model will have for that token, so the two agree about as often as their odds do.
   KOG_DEVICE u64 candidate() {
-    const float temperature = token().sequence.temperature;
-    const u32 lowest = first_lane(temperature > 0) ? lowest_kept() : 0;
-    const u64 salt = scramble(scramble(token().sequence.seed) + u32(token().slot.pos));
+    const bool drafts = drafting();
+    const float temperature = sequence().temperature;
+    const u32 lowest = first_lane(temperature > 0) && !drafts ? lowest_kept() : 0;
+    const u32 pos = token().pos + drafts * (DRAFTER == HEAD_DRAFTER ? 1 : DRAFTER == BLOCK_DRAFTER ? -1 : 0);
+    const u64 salt = first_lane(temperature > 0) ? scramble(scramble(sequence().seed) + pos) : 0;
     float best = -infinity();
-    u32 id = rows.begin;
+    u32 id = rows.begin, is_bad = 0;
     for (int r = b.thread; r < rows.count; r += THREADS) {
       float score = logits[r];
-      if (__builtin_expect(!(score < infinity()), 0)) b.reject(BAD_LOGIT);  // minus infinity only rules a token out
+      is_bad |= !(score < infinity());  // minus infinity only rules a token out
       if (temperature > 0) {
         if (key_of(score) < lowest) continue;
         // gumbel(u) <= -log(u), which u's exponent bounds. That settles most tokens with no logarithm.
-        const float u = uniform(salt, rows.begin + r);
+        const float u = uniform(salt, token_at(rows.begin + r, drafts));
         if (score + temperature * 0.7f * (128 - int(to_bits(u) >> 23)) < best) continue;
         score += temperature * gumbel(u);
       }
       if (score > best) best = score, id = rows.begin + r;
     }
-    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~id : u64(0));
+    if (__builtin_expect(is_bad, 0)) b.reject(BAD_LOGIT);
+    return b.all<Max>(best > -infinity() ? u64(key_of(best)) << 32 | ~token_at(id, drafts) : u64(0));
   }
 
-  // The best of the arrivals in `tally`, with STOP set; all ones if any of them, or this block, would stop.
-  KOG_DEVICE u64 best_arrival(u32 count) {
+  // The best of the arrivals in `tally`, with its flags set; all ones if any of them, or this block, has failed. Only
+  // the first has heard from the host.
+  KOG_DEVICE u64 best_arrival(u32 count, u32& stop) {
     u64 best = 0;
-    u32 stop = b.failed() ? STOP : 0;
+    u32 failed = b.failed() ? FAILED : 0;
     for (u32 i = b.thread; i < count; i += THREADS) {
-      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | STOP);
-      stop |= tally[2 * i + 1] & STOP;
+      best = max(best, u64(tally[2 * i]) << 32 | tally[2 * i + 1] | FLAGS);
+      failed |= tally[2 * i + 1] & FAILED;
     }
-    return b.all<Max>(stop ? ~u64(0) : best);
+    stop = tally[1] & STOP;
+    return b.all<Max>(failed ? ~u64(0) : best);
   }
 
-  // For the token whose turn it is. In a step that does not sample, this is only the grid barrier.
+  // For the row whose turn it is. If that does not sample, this is only the grid barrier.
   KOG_DEVICE Choice sample() {
     // Where the programs' pointers meet, a compiler may lose track of the memory that they are in.
     tally = b.local<u32>(opaque((char*)tally - b.shared));
@@ -2443,16 +2668,17 @@ struct Sampler : Logits {
     rows.begin = opaque(rows.begin), rows.count = opaque(rows.count);
     select = opaque(select), arrivals = opaque(arrivals);
     ranks_select = opaque(ranks_select), ranks_arrivals = opaque(ranks_arrivals);
-    const bool samples = first_lane(b.current().range.samples);
-    if (samples && b.launch.logits)
+    const bool samples = first_lane(token().output >= 0), drafts = drafting();
+    const int rank_vocab = drafts ? DRAFT_RANK_VOCAB : RANK_VOCAB;
+    if (float* const kept = drafts ? b.launch.draft_logits : b.launch.logits; samples && kept)
       for (int r = b.thread; r < rows.count; r += THREADS)
-        b.launch.logits[i64(token().slot.output) * RANK_VOCAB + rows.begin + r] = logits[r];
-    if constexpr (RANKS > 1) {  // from here on rows are tokens, and padding is left out
-      rows.begin += b.launch.rank * RANK_VOCAB;
-      rows.count = max(min(rows.count, VOCAB - rows.begin), 0);
+        kept[i64(token().output) * rank_vocab + rows.begin + r] = logits[r];
+    if constexpr (RANKS > 1 || DRAFTER != NO_DRAFTER) {  // from here on rows are tokens, and padding is left out
+      rows.begin += b.launch.rank * rank_vocab;
+      rows.count = max(min(rows.count, (drafts ? DRAFT_VOCAB : VOCAB) - rows.begin), 0);
     }
     Choice choice = settle(samples ? candidate() : 0);
-    if (samples && !choice.stop && choice.token < 0) b.reject(BAD_LOGIT), choice.stop = true;
+    if (samples && !choice.failed && choice.token < 0) b.reject(BAD_LOGIT), choice.failed = true;
     return choice;
   }
 
@@ -2460,30 +2686,100 @@ struct Sampler : Logits {
   // being read. The grid barrier's own words are the exception, which is why it has two copies.
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
-  // that it has polled before, so it cannot see an older one. At any other grid barrier, fences make all words visible.
-  // So they do at every second one where a task may skip its polls, as a search's does while its cache is short.
+  // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
+  // a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
-    const StepRange& range = b.current().range;
-    const bool is_last = b.step + 1 == range.first_step + range.steps;
-    const bool fences = first_lane(range.program || !range.samples || is_last || (SKIPS_POLLS && b.step % 2));
+    const CurrentStep& current = b.current();
+    const bool is_plain = !current.program && current.samples && !b.launch.drafter;
+    const bool fences = first_lane(b.token == 0 && (!is_plain || (SKIPS_POLLS && b.step % 2)));
     const bool counts = RANKS == 1 || b.index == 0;
-    b.sync();                   // so that any warp's time-out is in this block's arrival
-    if (fences) fence_words();
+    b.sync();                             // so that any warp's time-out is in this block's arrival
+    if (fences) fence_words(), b.sync();
     among_blocks(wide_channel(b, arrivals) + b.tag() % 2 * ARRIVAL_WORDS * BLOCKS, u32(best >> 32),
-                 (u32(best) & ~STOP) | (b.wants_stop() ? STOP : 0), counts);
+                 (u32(best) & ~FLAGS) | (b.has_fault() ? FAILED : 0) | (b.is_told_to_stop() ? STOP : 0), counts);
     if (fences && counts) fence_words();
-    if (counts) best = best_arrival(BLOCKS);
+    u32 stop = 0;
+    if (counts) best = best_arrival(BLOCKS, stop);
     if constexpr (RANKS > 1) {
-      const u32 stop = best == ~u64(0) ? STOP : 0;
       if (fences && counts) fence_words();
       among_ranks<ARRIVAL_WORDS>(wide_peer_channel(b, ranks_arrivals) + b.tag() % 2 * ARRIVAL_WORDS * RANKS,
-                                 u32(best >> 32), (u32(best) & ~STOP) | stop);
+                                 u32(best >> 32), (u32(best) & ~FLAGS) | (best == ~u64(0) ? FAILED : 0) | stop);
       if (fences) fence_words();
-      best = best_arrival(RANKS);
+      best = best_arrival(RANKS, stop);
     }
-    return {best >> 32 ? int(~u32(best)) : -1, best == ~u64(0)};
+    return {best >> 32 ? int(~u32(best)) : -1, stop != 0, best == ~u64(0)};
   }
 };
+
+}  // namespace kog
+
+// ---- templates/windows.h
+// Takes back a wrong draft's rows of the windows. Other state needs nothing: a whole cache's rows count only up to the
+// position, and an array has a version for each position that a step may go back to.
+//
+// A draft's row overwrites one that the sequence may yet need, so that is first saved, by the block that owns it. The
+// window keeps the order of its rows, and every sum the order that it has with no drafts.
+
+namespace kog {
+
+// Some positions of one sequence's state.
+struct RowCopy {
+  char* state;
+  u32 first, end;
+  bool of_drafter, restores;
+};
+
+// In lines of the state: a cache, and its saved rows, as [item][position % VERSIONS].
+struct Window {
+  u32 cache, saved;
+};
+
+// For windows of one shape, which have the same tasks.
+template <class C, int COUNT>
+KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
+  constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+    KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
+      const u32 item = first_lane(tasks[t].item);
+      if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;
+      KOG_ROLLED for (u32 done = 0; done < COUNT * PIECES; done += THREADS) {
+        const u32 i = done + b.thread;
+        if (i >= COUNT * PIECES) break;
+        const Window window = windows[i / PIECES];
+        RowPiece* const own = new_piece(C(copy.state + i64(window.cache) * LINE_BYTES, item, pos), i % PIECES);
+        RowPiece* const saved = (RowPiece*)(copy.state + i64(window.saved) * LINE_BYTES) +
+                                ((item * VERSIONS + pos % VERSIONS) * PIECES + i % PIECES);
+        *(copy.restores ? own : saved) = *(copy.restores ? saved : own);
+      }
+    }
+  }
+}
+
+// The generated code calls `copy_rows` for each shape.
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy);
+
+// Before a step.
+KOG_RARE void save_windows(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 token = 0; token < first_lane(current.count); ++token) {
+    b.begin_token(token);
+    const u32 pos = position(b);
+    if (first_lane(current.tokens[token].guess))
+      copy_windows(b, {state_of(b), pos, pos + 1, is_drafting(first_lane(current.program)), false});
+  }
+  b.sync();
+}
+
+// After a step of the model, and a barrier.
+KOG_RARE void restore_windows(Block& b, u32 sequence) {
+  const Progress& s = b.current().sequences[sequence];
+  KOG_ROLLED for (u32 drafter = 0; drafter <= (DRAFTER != NO_DRAFTER); ++drafter) {
+    b.afresh();
+    const u32 kept = first_lane(drafter ? s.drafter_read : s.read);
+    copy_windows(b, {state_at(b, s.state), kept, first_lane(s.reach[drafter]), drafter > 0, true});
+  }
+}
 
 }  // namespace kog
 
@@ -2492,7 +2788,7 @@ struct Sampler : Logits {
 
 namespace kog {
 
-KOG_DEVICE const Stream& stream_of(u32 block);
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting);
 
 // For each program. `run_some` tries each kind of phase once. `logits_of` starts a step's last phase, for the token
 // whose turn it is.
@@ -2500,6 +2796,10 @@ KOG_DEVICE void run_some(Phases<Decode>& phases);
 KOG_DEVICE Logits logits_of(Decode, Block& b);
 KOG_DEVICE void run_some(Phases<MultiToken>& phases);
 KOG_DEVICE Logits logits_of(MultiToken, Block& b);
+KOG_DEVICE void run_some(Phases<DraftDecode>& phases);
+KOG_DEVICE Logits logits_of(DraftDecode, Block& b);
+KOG_DEVICE void run_some(Phases<DraftMultiToken>& phases);
+KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 }  // namespace kog
 
@@ -2509,7 +2809,7 @@ namespace kog {
 
 // Where each block's weights are: {offset, substream_stride, segments, rest}.
 
-KOG_TABLE Stream STREAMS[BLOCKS] = {
+KOG_TABLE Stream STREAMS[] = {
   {0, 0, {555417600, 556191744}, 0}, {0, 0, {555420624, 556194768}, 0}, {0, 0, {555423648, 556197792}, 0},
   {0, 0, {555426672, 556200816}, 0}, {0, 0, {555429696, 556203840}, 0}, {0, 0, {555432720, 556206864}, 0},
   {0, 0, {555435744, 556209888}, 0}, {0, 0, {555438768, 556212912}, 0}, {0, 0, {555441792, 556215936}, 0},
@@ -2597,7 +2897,7 @@ KOG_TABLE Stream STREAMS[BLOCKS] = {
   {0, 0, {556179648, 556953792}, 0}, {0, 0, {556182672, 556956816}, 0}, {0, 0, {556185696, 556959840}, 0},
   {0, 0, {556188720, 556962864}, 0},
 };
-KOG_DEVICE const Stream& stream_of(u32 block) { return STREAMS[block]; }
+KOG_DEVICE const Stream& stream_of(u32 block, bool drafting) { return STREAMS[drafting * BLOCKS + block]; }
 
 KOG_TABLE double TABLE_F[] = {
   1.0, 0.825404185268, 0.681292069058, 0.5623413251903, 0.4641588833613, 0.3831186849557, 0.3162277660168,
@@ -3196,6 +3496,19 @@ KOG_TABLE Task<1> TASKS_CHOOSE[] = {
   {0, {{3985, 15, 0}}, 255, NO_TASK},
 };
 
+KOG_TABLE Window WINDOWS_0[] = {
+  {0, 12288}, {13056, 25344}, {26112, 38400}, {39168, 51456}, {52224, 64512}, {65280, 77568}, {78336, 90624},
+  {91392, 103680}, {104448, 116736}, {117504, 129792},
+};
+
+KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
+  if (!copy.of_drafter) {
+    using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/16, /*tasks=*/32,
+        /*chunk_bytes=*/24576>;
+    copy_rows<Share>(b, copy, TASKS_ATTENTION, WINDOWS_0);
+  }
+}
+
 // ---- decoding: decode_position
 //   library.yaml:125: angle = at * frequency(index(pair), d)
 //   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
@@ -3206,11 +3519,11 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    for (Count i = b.thread; i < 48; i += THREADS) {
+    if (Count i = b.thread; i < 48) {
       const double angle_0 = double(pos) * TABLE_F[i];
       cos_resident_0[i] = cos(angle_0);
     }
-    for (Count i = b.thread; i < 48; i += THREADS) {
+    if (Count i = b.thread; i < 48) {
       const double angle_1 = double(pos) * TABLE_F[i];
       sin_resident_0[i] = sin(angle_1);
     }
@@ -3231,10 +3544,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(14720);
-  float* sums_0 = b.local<float>(2432);
-  float* sum_0 = b.local<float>(15232);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(15296);
+  float* sums_0 = b.local<float>(3008);
+  float* sum_0 = b.local<float>(15808);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -3284,14 +3597,14 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2432);
-  float* wq_0 = b.local<float>(3200);
+  float* wk_0 = b.local<float>(3008);
+  float* wq_0 = b.local<float>(3776);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2816);
+  float* wv_0 = b.local<float>(3392);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(3968);
+  float* partials_0 = b.local<float>(4544);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/16, /*tasks=*/32,
@@ -3333,12 +3646,12 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2432);
-  float* attended_0 = b.local<float>(27264);
-  float* logsumexp_0 = b.local<float>(27008);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(3968);
-  float* sums_0 = b.local<float>(2432);
+  float* shares_0 = b.local<float>(3008);
+  float* attended_0 = b.local<float>(27840);
+  float* logsumexp_0 = b.local<float>(27584);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(4544);
+  float* sums_0 = b.local<float>(3008);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
@@ -3346,7 +3659,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     float x_1 = 0;
-    if (b.from_last() < u32(task.rows[0].count)) {
+    if (b.from_last() < u32(12)) {
       const Count row = task.rows[0].begin + b.from_last();
       const u32 vocab_0 = min(max(id, 0), 31999);
       const float x_0 = to_float(embed_0[vocab_0 * 3072 + row]);
@@ -3363,12 +3676,11 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<12>(b, products_0, r);
       const float mul_0 = 2.828427f * wo_0;
@@ -3392,28 +3704,28 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(14720);
-  float* sums_0 = b.local<float>(2432);
-  float* sum_0 = b.local<float>(15232);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(15296);
+  float* sums_0 = b.local<float>(3008);
+  float* sum_0 = b.local<float>(15808);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
-        products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), 6 + 6, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
     b.sync();
     const float rsqrt_0 = rsqrt(sum_of_warps(sum_0) * 0.00032552084f + 1e-05f);
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(6)) {
       const Count row = task.rows[0].begin + r;
       const float gate_0 = product<12>(b, products_0, r) * rsqrt_0;
       const float neg_0 = neg(gate_0);
       const float exp_0 = exp(neg_0);
       const float add_0 = 1.0f + exp_0;
       const float div_0 = div(gate_0, add_0);
-      const float up_0 = product<12>(b, products_0, task.rows[0].count + r) * rsqrt_0;
+      const float up_0 = product<12>(b, products_0, 6 + r) * rsqrt_0;
       const float mul_0 = div_0 * up_0;
       publish(b, mul_channel_0 + row, mul_0);
     }
@@ -3429,9 +3741,9 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_1_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(8576);
-  float* sums_0 = b.local<float>(2432);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(9152);
+  float* sums_0 = b.local<float>(3008);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
@@ -3440,12 +3752,11 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float down_0 = product<12>(b, products_0, r);
       const float mul_0 = 2.828427f * down_0;
@@ -3470,10 +3781,10 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(14720);
-  float* sums_0 = b.local<float>(2432);
-  float* sum_0 = b.local<float>(15232);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(15296);
+  float* sums_0 = b.local<float>(3008);
+  float* sum_0 = b.local<float>(15808);
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -3514,12 +3825,12 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2432);
-  float* attended_0 = b.local<float>(27264);
-  float* logsumexp_0 = b.local<float>(27008);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(3968);
-  float* sums_0 = b.local<float>(2432);
+  float* shares_0 = b.local<float>(3008);
+  float* attended_0 = b.local<float>(27840);
+  float* logsumexp_0 = b.local<float>(27584);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(4544);
+  float* sums_0 = b.local<float>(3008);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -3538,12 +3849,11 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<12>(b, products_0, r);
       const float mul_0 = 2.828427f * wo_0;
@@ -3569,13 +3879,13 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2432);
-  float* attended_0 = b.local<float>(27264);
-  float* logsumexp_0 = b.local<float>(27008);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(3968);
-  float* sums_0 = b.local<float>(2432);
-  float* wo_0 = b.local<float>(4480);
+  float* shares_0 = b.local<float>(3008);
+  float* attended_0 = b.local<float>(27840);
+  float* logsumexp_0 = b.local<float>(27584);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(4544);
+  float* sums_0 = b.local<float>(3008);
+  float* wo_0 = b.local<float>(5056);
   float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
@@ -3584,7 +3894,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+    auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, 12);
     prefetch_rows(b, wo_rows_0);
     receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
     b.sync();
@@ -3597,13 +3907,12 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     receive_rows(b, wo_0, wo_rows_0);
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float wo_1 = product<12>(b, products_0, r);
       const float add_0 = wo_1 + (wo_0[r] + wo_0[r + 12] + wo_0[r + 24] + wo_0[r + 36] + wo_0[r + 48] + wo_0[r + 60] +
@@ -3630,10 +3939,10 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
   };
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(8576);
-  float* sums_0 = b.local<float>(2432);
-  float* down_0 = b.local<float>(9088);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(9152);
+  float* sums_0 = b.local<float>(3008);
+  float* down_0 = b.local<float>(9664);
   float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
@@ -3642,16 +3951,15 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+    auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, 12);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     receive_rows(b, down_0, down_rows_0);
     b.sync();
-    if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+    if (const Count r = b.from_last(); r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float down_1 = product<12>(b, products_0, r);
       const float add_0 = down_1 + (down_0[r] + down_0[r + 12] + down_0[r + 24] + down_0[r + 36] + down_0[r + 48] +
@@ -3682,14 +3990,14 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
   const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
   const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-  float* wk_0 = b.local<float>(2432);
-  float* wq_0 = b.local<float>(3200);
+  float* wk_0 = b.local<float>(3008);
+  float* wq_0 = b.local<float>(3776);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  float* wv_0 = b.local<float>(2816);
+  float* wv_0 = b.local<float>(3392);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(3968);
+  float* partials_0 = b.local<float>(4544);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
     using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
@@ -3728,20 +4036,20 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* shares_0 = b.local<float>(2432);
-  float* attended_0 = b.local<float>(27264);
-  float* logsumexp_0 = b.local<float>(27008);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(3968);
-  float* sums_0 = b.local<float>(2432);
-  float* wo_0 = b.local<float>(4480);
+  float* shares_0 = b.local<float>(3008);
+  float* attended_0 = b.local<float>(27840);
+  float* logsumexp_0 = b.local<float>(27584);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(4544);
+  float* sums_0 = b.local<float>(3008);
+  float* wo_0 = b.local<float>(5056);
   float* wo_resident_0 = b.local<float>(address[wo_resident_0_at]);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+    auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, 12);
     prefetch_rows(b, wo_rows_0);
     receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
     b.sync();
@@ -3754,13 +4062,12 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     receive_rows(b, wo_0, wo_rows_0);
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float wo_1 = product<12>(b, products_0, r);
       const float add_0 = wo_1 + (wo_0[r] + wo_0[r + 12] + wo_0[r + 24] + wo_0[r + 36] + wo_0[r + 48] + wo_0[r + 60] +
@@ -3782,26 +4089,25 @@ KOG_PHASE void decode_down_3(Block& b, const u32* address) {
   enum { down_channel_0_at, mul_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(8576);
-  float* sums_0 = b.local<float>(2432);
-  float* down_0 = b.local<float>(9088);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(9152);
+  float* sums_0 = b.local<float>(3008);
+  float* down_0 = b.local<float>(9664);
   float* down_resident_0 = b.local<float>(address[down_resident_0_at]);
   float* x_resident_0 = b.local<float>(address[x_resident_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* x_resident_1 = b.local<float>(address[x_resident_1_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+    auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, 12);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Weights, 12>(b, Tokens<1>(b), 12, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     receive_rows(b, down_0, down_rows_0);
     b.sync();
-    if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+    if (const Count r = b.thread; r < Count(12)) {
       const Count row = task.rows[0].begin + r;
       const float down_1 = product<12>(b, products_0, r);
       const float add_0 = down_1 + (down_0[r] + down_0[r + 12] + down_0[r + 24] + down_0[r + 36] + down_0[r + 48] +
@@ -3824,10 +4130,10 @@ KOG_PHASE void decode_split_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, split_head_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
-  float* operand_0 = b.local<float>(2432);
-  float* products_0 = b.local<float>(14720);
-  float* sums_0 = b.local<float>(2432);
-  float* sum_0 = b.local<float>(15232);
+  float* operand_0 = b.local<float>(3008);
+  float* products_0 = b.local<float>(15296);
+  float* sums_0 = b.local<float>(3008);
+  float* sum_0 = b.local<float>(15808);
   float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
   if (u32 t = b.index; TASKS_SPLIT_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_SPLIT_HEAD[t];
@@ -3851,7 +4157,7 @@ KOG_PHASE void decode_split_head(Block& b, const u32* address) {
 KOG_PHASE Logits decode_choose(Block& b, const u32* address) {
   enum { select_at, arrivals_at, ranks_select_at, ranks_arrivals_at, split_head_resident_0_at };
   float* split_head_resident_0 = b.local<float>(address[split_head_resident_0_at]);
-  u32* tally_0 = b.local<u32>(2432);
+  u32* tally_0 = b.local<u32>(3008);
   return Logits{split_head_resident_0, TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at],
       address[ranks_select_at], address[ranks_arrivals_at]};
 }
@@ -3867,84 +4173,84 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
-  {DECODE_POSITION, 1600, 1792},  // position
+  {DECODE_POSITION, 2176, 2368},  // position
   {DECODE_WK_WV_WQ, 1536000, 0, 512, 704, 896},  // layer 0: wk, wv, wq
-  {DECODE_ATTENTION, 0, 512, 704, 896, 1600, 1792, 1280, 7424},  // layer 0: attention
-  {DECODE_WO, 0, 1280, 7424, 7488, 0, 1984, 2048},  // layer 0: wo
+  {DECODE_ATTENTION, 0, 512, 704, 896, 2176, 2368, 1280, 7424},  // layer 0: attention
+  {DECODE_WO, 0, 1280, 7424, 7488, 0, 2560, 2624},  // layer 0: wo
   {DECODE_GATE_UP, 1536096, 7488, 10560},  // layer 0: gate, up
-  {DECODE_DOWN, 10560, 2048, 12096, 24576, 2112, 2176},  // layer 0: down
+  {DECODE_DOWN, 10560, 2624, 12096, 24576, 2688, 2752},  // layer 0: down
   {DECODE_WK_WV_WQ_2, 1536192, 12096, 15168, 15360, 15552},  // layer 1: wk, wv, wq
-  {DECODE_ATTENTION, 12288, 15168, 15360, 15552, 1600, 1792, 15936, 22080},  // layer 1: attention
-  {DECODE_WO_2, 15936, 22080, 2176, 22144, 49152, 2048, 2240},  // layer 1: wo
+  {DECODE_ATTENTION, 13056, 15168, 15360, 15552, 2176, 2368, 15936, 22080},  // layer 1: attention
+  {DECODE_WO_2, 15936, 22080, 2752, 22144, 49152, 2624, 2816},  // layer 1: wo
   {DECODE_GATE_UP, 1536288, 22144, 25216},  // layer 1: gate, up
-  {DECODE_DOWN, 25216, 2240, 26752, 73728, 2176, 2304},  // layer 1: down
+  {DECODE_DOWN, 25216, 2816, 26752, 73728, 2752, 2880},  // layer 1: down
   {DECODE_WK_WV_WQ_2, 1536384, 26752, 29824, 30016, 30208},  // layer 2: wk, wv, wq
-  {DECODE_ATTENTION, 24576, 29824, 30016, 30208, 1600, 1792, 30592, 36736},  // layer 2: attention
-  {DECODE_WO_3, 0, 30592, 36736, 1984, 2304, 36800, 98304, 2240, 2368},  // layer 2: wo
+  {DECODE_ATTENTION, 26112, 29824, 30016, 30208, 2176, 2368, 30592, 36736},  // layer 2: attention
+  {DECODE_WO_3, 0, 30592, 36736, 2560, 2880, 36800, 98304, 2816, 2944},  // layer 2: wo
   {DECODE_GATE_UP, 1536480, 36800, 39872},  // layer 2: gate, up
-  {DECODE_DOWN_2, 24576, 39872, 2112, 2368, 41408, 122880, 1984, 2304},  // layer 2: down
+  {DECODE_DOWN_2, 24576, 39872, 2688, 2944, 41408, 122880, 2560, 2880},  // layer 2: down
   {DECODE_WK_WV_WQ_2, 1536576, 41408, 44480, 44672, 44864},  // layer 3: wk, wv, wq
-  {DECODE_ATTENTION, 36864, 44480, 44672, 44864, 1600, 1792, 45248, 51392},  // layer 3: attention
-  {DECODE_WO_3, 49152, 45248, 51392, 2048, 2304, 51456, 147456, 2112, 2368},  // layer 3: wo
+  {DECODE_ATTENTION, 39168, 44480, 44672, 44864, 2176, 2368, 45248, 51392},  // layer 3: attention
+  {DECODE_WO_3, 49152, 45248, 51392, 2624, 2880, 51456, 147456, 2688, 2944},  // layer 3: wo
   {DECODE_GATE_UP, 1536672, 51456, 54528},  // layer 3: gate, up
-  {DECODE_DOWN_2, 73728, 54528, 2176, 2368, 56064, 172032, 2048, 2304},  // layer 3: down
+  {DECODE_DOWN_2, 73728, 54528, 2752, 2944, 56064, 172032, 2624, 2880},  // layer 3: down
   {DECODE_WK_WV_WQ_2, 1536768, 56064, 59136, 59328, 59520},  // layer 4: wk, wv, wq
-  {DECODE_ATTENTION, 49152, 59136, 59328, 59520, 1600, 1792, 59904, 66048},  // layer 4: attention
-  {DECODE_WO_3, 98304, 59904, 66048, 2240, 2304, 66112, 196608, 2176, 2368},  // layer 4: wo
+  {DECODE_ATTENTION, 52224, 59136, 59328, 59520, 2176, 2368, 59904, 66048},  // layer 4: attention
+  {DECODE_WO_3, 98304, 59904, 66048, 2816, 2880, 66112, 196608, 2752, 2944},  // layer 4: wo
   {DECODE_GATE_UP, 1536864, 66112, 69184},  // layer 4: gate, up
-  {DECODE_DOWN_2, 122880, 69184, 1984, 2368, 70720, 221184, 2240, 2304},  // layer 4: down
+  {DECODE_DOWN_2, 122880, 69184, 2560, 2944, 70720, 221184, 2816, 2880},  // layer 4: down
   {DECODE_WK_WV_WQ_2, 1536960, 70720, 73792, 73984, 74176},  // layer 5: wk, wv, wq
-  {DECODE_ATTENTION, 61440, 73792, 73984, 74176, 1600, 1792, 74560, 80704},  // layer 5: attention
-  {DECODE_WO_3, 147456, 74560, 80704, 2112, 2304, 80768, 245760, 1984, 2368},  // layer 5: wo
+  {DECODE_ATTENTION, 65280, 73792, 73984, 74176, 2176, 2368, 74560, 80704},  // layer 5: attention
+  {DECODE_WO_3, 147456, 74560, 80704, 2688, 2880, 80768, 245760, 2560, 2944},  // layer 5: wo
   {DECODE_GATE_UP, 1537056, 80768, 83840},  // layer 5: gate, up
-  {DECODE_DOWN_2, 172032, 83840, 2048, 2368, 85376, 270336, 2112, 2304},  // layer 5: down
+  {DECODE_DOWN_2, 172032, 83840, 2624, 2944, 85376, 270336, 2688, 2880},  // layer 5: down
   {DECODE_WK_WV_WQ_2, 1537152, 85376, 88448, 88640, 88832},  // layer 6: wk, wv, wq
-  {DECODE_ATTENTION, 73728, 88448, 88640, 88832, 1600, 1792, 89216, 95360},  // layer 6: attention
-  {DECODE_WO_3, 196608, 89216, 95360, 2176, 2304, 95424, 294912, 2048, 2368},  // layer 6: wo
+  {DECODE_ATTENTION, 78336, 88448, 88640, 88832, 2176, 2368, 89216, 95360},  // layer 6: attention
+  {DECODE_WO_3, 196608, 89216, 95360, 2752, 2880, 95424, 294912, 2624, 2944},  // layer 6: wo
   {DECODE_GATE_UP, 1537248, 95424, 98496},  // layer 6: gate, up
-  {DECODE_DOWN_2, 221184, 98496, 2240, 2368, 100032, 319488, 2176, 2304},  // layer 6: down
+  {DECODE_DOWN_2, 221184, 98496, 2816, 2944, 100032, 319488, 2752, 2880},  // layer 6: down
   {DECODE_WK_WV_WQ_2, 1537344, 100032, 103104, 103296, 103488},  // layer 7: wk, wv, wq
-  {DECODE_ATTENTION, 86016, 103104, 103296, 103488, 1600, 1792, 103872, 110016},  // layer 7: attention
-  {DECODE_WO_3, 245760, 103872, 110016, 1984, 2304, 110080, 344064, 2240, 2368},  // layer 7: wo
+  {DECODE_ATTENTION, 91392, 103104, 103296, 103488, 2176, 2368, 103872, 110016},  // layer 7: attention
+  {DECODE_WO_3, 245760, 103872, 110016, 2560, 2880, 110080, 344064, 2816, 2944},  // layer 7: wo
   {DECODE_GATE_UP, 1537440, 110080, 113152},  // layer 7: gate, up
-  {DECODE_DOWN_2, 270336, 113152, 2112, 2368, 114688, 368640, 1984, 2304},  // layer 7: down
+  {DECODE_DOWN_2, 270336, 113152, 2688, 2944, 114688, 368640, 2560, 2880},  // layer 7: down
   {DECODE_WK_WV_WQ_2, 1537536, 114688, 117760, 117952, 118144},  // layer 8: wk, wv, wq
-  {DECODE_ATTENTION, 98304, 117760, 117952, 118144, 1600, 1792, 118528, 124672},  // layer 8: attention
-  {DECODE_WO_3, 294912, 118528, 124672, 2048, 2304, 124736, 393216, 2112, 2368},  // layer 8: wo
+  {DECODE_ATTENTION, 104448, 117760, 117952, 118144, 2176, 2368, 118528, 124672},  // layer 8: attention
+  {DECODE_WO_3, 294912, 118528, 124672, 2624, 2880, 124736, 393216, 2688, 2944},  // layer 8: wo
   {DECODE_GATE_UP, 1537632, 124736, 127808},  // layer 8: gate, up
-  {DECODE_DOWN_2, 319488, 127808, 2176, 2368, 129344, 417792, 2048, 2304},  // layer 8: down
+  {DECODE_DOWN_2, 319488, 127808, 2752, 2944, 129344, 417792, 2624, 2880},  // layer 8: down
   {DECODE_WK_WV_WQ_2, 1537728, 129344, 132416, 132608, 132800},  // layer 9: wk, wv, wq
-  {DECODE_ATTENTION, 110592, 132416, 132608, 132800, 1600, 1792, 133184, 139328},  // layer 9: attention
-  {DECODE_WO_3, 344064, 133184, 139328, 2240, 2304, 139392, 442368, 2176, 2368},  // layer 9: wo
+  {DECODE_ATTENTION, 117504, 132416, 132608, 132800, 2176, 2368, 133184, 139328},  // layer 9: attention
+  {DECODE_WO_3, 344064, 133184, 139328, 2816, 2880, 139392, 442368, 2752, 2944},  // layer 9: wo
   {DECODE_GATE_UP, 1537824, 139392, 142464},  // layer 9: gate, up
-  {DECODE_DOWN_2, 368640, 142464, 1984, 2368, 144000, 466944, 2240, 2304},  // layer 9: down
+  {DECODE_DOWN_2, 368640, 142464, 2560, 2944, 144000, 466944, 2816, 2880},  // layer 9: down
   {DECODE_WK_WV_WQ_2, 1537920, 144000, 147072, 147264, 147456},  // layer 10: wk, wv, wq
-  {DECODE_ATTENTION_2, 122880, 147072, 147264, 147456, 1600, 1792, 147840, 153984},  // layer 10: attention
-  {DECODE_WO_3, 393216, 147840, 153984, 2112, 2304, 154048, 491520, 1984, 2368},  // layer 10: wo
+  {DECODE_ATTENTION_2, 130560, 147072, 147264, 147456, 2176, 2368, 147840, 153984},  // layer 10: attention
+  {DECODE_WO_3, 393216, 147840, 153984, 2688, 2880, 154048, 491520, 2560, 2944},  // layer 10: wo
   {DECODE_GATE_UP, 1538016, 154048, 157120},  // layer 10: gate, up
-  {DECODE_DOWN_2, 417792, 157120, 2048, 2368, 158656, 516096, 2112, 2304},  // layer 10: down
+  {DECODE_DOWN_2, 417792, 157120, 2624, 2944, 158656, 516096, 2688, 2880},  // layer 10: down
   {DECODE_WK_WV_WQ_2, 1538112, 158656, 161728, 161920, 162112},  // layer 11: wk, wv, wq
-  {DECODE_ATTENTION_2, 147456, 161728, 161920, 162112, 1600, 1792, 162496, 168640},  // layer 11: attention
-  {DECODE_WO_3, 442368, 162496, 168640, 2176, 2304, 168704, 540672, 2048, 2368},  // layer 11: wo
+  {DECODE_ATTENTION_2, 155136, 161728, 161920, 162112, 2176, 2368, 162496, 168640},  // layer 11: attention
+  {DECODE_WO_3, 442368, 162496, 168640, 2752, 2880, 168704, 540672, 2624, 2944},  // layer 11: wo
   {DECODE_GATE_UP, 1538208, 168704, 171776},  // layer 11: gate, up
-  {DECODE_DOWN_2, 466944, 171776, 2240, 2368, 173312, 565248, 2176, 2304},  // layer 11: down
+  {DECODE_DOWN_2, 466944, 171776, 2816, 2944, 173312, 565248, 2752, 2880},  // layer 11: down
   {DECODE_WK_WV_WQ_2, 1538304, 173312, 176384, 176576, 176768},  // layer 12: wk, wv, wq
-  {DECODE_ATTENTION_2, 172032, 176384, 176576, 176768, 1600, 1792, 177152, 183296},  // layer 12: attention
-  {DECODE_WO_3, 491520, 177152, 183296, 1984, 2304, 183360, 589824, 2240, 2368},  // layer 12: wo
+  {DECODE_ATTENTION_2, 179712, 176384, 176576, 176768, 2176, 2368, 177152, 183296},  // layer 12: attention
+  {DECODE_WO_3, 491520, 177152, 183296, 2560, 2880, 183360, 589824, 2816, 2944},  // layer 12: wo
   {DECODE_GATE_UP, 1538400, 183360, 186432},  // layer 12: gate, up
-  {DECODE_DOWN_2, 516096, 186432, 2112, 2368, 187968, 614400, 1984, 2304},  // layer 12: down
+  {DECODE_DOWN_2, 516096, 186432, 2688, 2944, 187968, 614400, 2560, 2880},  // layer 12: down
   {DECODE_WK_WV_WQ_2, 1538496, 187968, 191040, 191232, 191424},  // layer 13: wk, wv, wq
-  {DECODE_ATTENTION_2, 196608, 191040, 191232, 191424, 1600, 1792, 191808, 197952},  // layer 13: attention
-  {DECODE_WO_4, 540672, 191808, 197952, 2048, 2304, 198016, 2112},  // layer 13: wo
+  {DECODE_ATTENTION_2, 204288, 191040, 191232, 191424, 2176, 2368, 191808, 197952},  // layer 13: attention
+  {DECODE_WO_4, 540672, 191808, 197952, 2624, 2880, 198016, 2688},  // layer 13: wo
   {DECODE_GATE_UP, 1538592, 198016, 201088},  // layer 13: gate, up
-  {DECODE_DOWN_3, 565248, 201088, 2176, 2112, 202624, 2048},  // layer 13: down
+  {DECODE_DOWN_3, 565248, 201088, 2752, 2688, 202624, 2624},  // layer 13: down
   {DECODE_WK_WV_WQ_2, 1538688, 202624, 205696, 205888, 206080},  // layer 14: wk, wv, wq
-  {DECODE_ATTENTION_2, 221184, 205696, 205888, 206080, 1600, 1792, 206464, 212608},  // layer 14: attention
-  {DECODE_WO_4, 589824, 206464, 212608, 2240, 2048, 212688, 2112},  // layer 14: wo
+  {DECODE_ATTENTION_2, 228864, 205696, 205888, 206080, 2176, 2368, 206464, 212608},  // layer 14: attention
+  {DECODE_WO_4, 589824, 206464, 212608, 2816, 2624, 212688, 2688},  // layer 14: wo
   {DECODE_GATE_UP, 1538784, 212688, 215760},  // layer 14: gate, up
-  {DECODE_DOWN_3, 614400, 215760, 1984, 2112, 217296, 2048},  // layer 14: down
-  {DECODE_SPLIT_HEAD, 1538880, 217296, 1984},  // split_head
-  {DECODE_CHOOSE, 220352, 1274048, 638976, 675840, 1984},  // choose
+  {DECODE_DOWN_3, 614400, 215760, 2560, 2688, 217296, 2624},  // layer 14: down
+  {DECODE_SPLIT_HEAD, 1538880, 217296, 2560},  // split_head
+  {DECODE_CHOOSE, 220352, 1274048, 638976, 675840, 2560},  // choose
 };
 KOG_DEVICE Table table_of(Decode) { return {PROGRAM_DECODE[0], 12}; }
 
@@ -3974,17 +4280,19 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 192);
       const int pos = position(b);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 192);
-      for (Count i = b.thread; i < 48; i += THREADS) {
+      if (Count i = b.thread; i < 48) {
         const double angle_0 = double(pos) * TABLE_F[i];
         cos_resident_0[i] = cos(angle_0);
       }
-      for (Count i = b.thread; i < 48; i += THREADS) {
+      if (Count i = b.thread; i < 48) {
         const double angle_1 = double(pos) * TABLE_F[i];
         sin_resident_0[i] = sin(angle_1);
       }
@@ -4003,10 +4311,10 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(19648);
-  float* sums_0 = b.local<float>(7360);
-  float* sum_0 = b.local<float>(23744);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(20224);
+  float* sums_0 = b.local<float>(7936);
+  float* sum_0 = b.local<float>(24320);
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
@@ -4026,11 +4334,13 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
         return attn_norm_0[i];
       });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(23744 + member * 64);
-      float* products_1 = b.local<float>(19648 + member * 512);
+      float* sum_1 = b.local<float>(24320 + member * 64);
+      float* products_1 = b.local<float>(20224 + member * 512);
       const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
       const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
       const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -4072,14 +4382,14 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
       const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
       const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
       const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-      float* wk_0 = b.local<float>(7360);
-      float* wq_0 = b.local<float>(8128);
+      float* wk_0 = b.local<float>(7936);
+      float* wq_0 = b.local<float>(8704);
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 192);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 192);
-      float* wv_0 = b.local<float>(7744);
+      float* wv_0 = b.local<float>(8320);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* partials_0 = b.local<float>(8896);
+      float* partials_0 = b.local<float>(9472);
       using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/16, /*tasks=*/32,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
@@ -4117,22 +4427,21 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     shares_channel_0_at, logsumexp_channel_0_at, embed_0_at, x_channel_0_at, wo_channel_0_at, wo_resident_0_at,
     x_resident_0_at,
   };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(8896);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(9472);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 12>(b, group, 12, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* shares_0 = b.local<float>(12992);
-      float* attended_0 = b.local<float>(37824);
-      float* logsumexp_0 = b.local<float>(37568);
+      float* shares_0 = b.local<float>(13568);
+      float* attended_0 = b.local<float>(38400);
+      float* logsumexp_0 = b.local<float>(38144);
       receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
       b.sync();
       combine<4, 96, 16>(b, attended_0, [&](Count h, Count i, Count j) {
@@ -4146,24 +4455,26 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const int id = token_id(b);
       const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-      float* products_1 = b.local<float>(8896 + member * 512);
+      float* products_1 = b.local<float>(9472 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
       float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * 48);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
       float x_1 = 0;
-      if (b.from_last() < u32(task.rows[0].count)) {
-        const Count row = task.rows[0].begin + b.from_last();
+      if (b.thread < u32(12)) {
+        const Count row = task.rows[0].begin + b.thread;
         const u32 vocab_0 = min(max(id, 0), 31999);
         const float x_0 = to_float(embed_0[vocab_0 * 3072 + row]);
         x_1 = x_0;
       }
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<12>(b, products_1, r);
         const float mul_0 = 2.828427f * wo_0;
@@ -4186,37 +4497,39 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 //   library.yaml:38: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(19648);
-  float* sums_0 = b.local<float>(7360);
-  float* sum_0 = b.local<float>(23744);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(20224);
+  float* sums_0 = b.local<float>(7936);
+  float* sum_0 = b.local<float>(24320);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 12, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 12, /*normed=*/true, Source::CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(23744 + member * 64);
-      float* products_1 = b.local<float>(19648 + member * 512);
+      float* sum_1 = b.local<float>(24320 + member * 64);
+      float* products_1 = b.local<float>(20224 + member * 512);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00032552084f + 1e-05f);
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(6)) {
         const Count row = task.rows[0].begin + r;
         const float gate_0 = product<12>(b, products_1, r) * rsqrt_0;
         const float neg_0 = neg(gate_0);
         const float exp_0 = exp(neg_0);
         const float add_0 = 1.0f + exp_0;
         const float div_0 = div(gate_0, add_0);
-        const float up_0 = product<12>(b, products_1, task.rows[0].count + r) * rsqrt_0;
+        const float up_0 = product<12>(b, products_1, 6 + r) * rsqrt_0;
         const float mul_0 = div_0 * up_0;
         publish(b, mul_channel_0 + row, mul_0);
       }
@@ -4232,30 +4545,32 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_1_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(13504);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(14080);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 12, /*normed=*/false, Source::CHANNEL>(b, group, 12, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       operand.receive(b, mul_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(13504 + member * 512);
+      float* products_1 = b.local<float>(14080 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
       float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * 48);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float down_0 = product<12>(b, products_1, r);
         const float mul_0 = 2.828427f * down_0;
@@ -4279,27 +4594,30 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 //   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(19648);
-  float* sums_0 = b.local<float>(7360);
-  float* sum_0 = b.local<float>(23744);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(20224);
+  float* sums_0 = b.local<float>(7936);
+  float* sum_0 = b.local<float>(24320);
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<Weights, 3, /*normed=*/true, Source::CHANNEL>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(23744 + member * 64);
-      float* products_1 = b.local<float>(19648 + member * 512);
+      float* sum_1 = b.local<float>(24320 + member * 64);
+      float* products_1 = b.local<float>(20224 + member * 512);
       const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
       const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
       const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
@@ -4331,22 +4649,21 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, x_channel_0_at, wo_channel_0_at, wo_resident_0_at,
     x_resident_1_at,
   };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(8896);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(9472);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 12>(b, group, 12, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* shares_0 = b.local<float>(12992);
-      float* attended_0 = b.local<float>(37824);
-      float* logsumexp_0 = b.local<float>(37568);
+      float* shares_0 = b.local<float>(13568);
+      float* attended_0 = b.local<float>(38400);
+      float* logsumexp_0 = b.local<float>(38144);
       receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
       b.sync();
       combine<4, 96, 16>(b, attended_0, [&](Count h, Count i, Count j) {
@@ -4360,16 +4677,18 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(8896 + member * 512);
+      float* products_1 = b.local<float>(9472 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
       float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * 48);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<12>(b, products_1, r);
         const float mul_0 = 2.828427f * wo_0;
@@ -4393,22 +4712,21 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
     shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
     wo_channel_1_at, wo_resident_1_at, x_resident_1_at,
   };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(8896);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(9472);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 12>(b, group, 12, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* shares_0 = b.local<float>(12992);
-      float* attended_0 = b.local<float>(37824);
-      float* logsumexp_0 = b.local<float>(37568);
+      float* shares_0 = b.local<float>(16640);
+      float* attended_0 = b.local<float>(41472);
+      float* logsumexp_0 = b.local<float>(41216);
       receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
       b.sync();
       combine<4, 96, 16>(b, attended_0, [&](Count h, Count i, Count j) {
@@ -4422,22 +4740,24 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      float* wo_0 = b.local<float>(12992);
+      float* wo_0 = b.local<float>(13568 + member * 384);
       float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * 48);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(8896 + member * 512);
+      float* products_1 = b.local<float>(9472 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       const auto wo_channel_1 = peer_channel(b, address[wo_channel_1_at]);
       float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * 48);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, 12);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float wo_1 = product<12>(b, products_1, r);
         const float add_0 = wo_1 + (wo_0[r] + wo_0[r + 12] + wo_0[r + 24] + wo_0[r + 36] + wo_0[r + 48] + wo_0[r + 60] +
@@ -4449,7 +4769,6 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
         wo_resident_1[task.rows[0].base + r] = wo_1;
         x_resident_1[task.rows[0].base + r] = x_0;
       }
-      b.sync();
     }
     b.sync();
   }
@@ -4464,36 +4783,38 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
     mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, down_channel_1_at,
     down_resident_1_at, x_resident_1_at,
   };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(13504);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(14080);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 12, /*normed=*/false, Source::CHANNEL>(b, group, 12, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       operand.receive(b, mul_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
-      float* down_0 = b.local<float>(17600);
+      float* down_0 = b.local<float>(18176 + member * 384);
       float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * 48);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(13504 + member * 512);
+      float* products_1 = b.local<float>(14080 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       const auto down_channel_1 = peer_channel(b, address[down_channel_1_at]);
       float* down_resident_1 = b.local<float>(address[down_resident_1_at] + token * 48);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, 12);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
-      if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float down_1 = product<12>(b, products_1, r);
         const float add_0 = down_1 + (down_0[r] + down_0[r + 12] + down_0[r + 24] + down_0[r + 36] + down_0[r + 48] +
@@ -4505,7 +4826,6 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
         down_resident_1[task.rows[0].base + r] = down_1;
         x_resident_1[task.rows[0].base + r] = x_0;
       }
-      b.sync();
     }
     b.sync();
   }
@@ -4531,14 +4851,14 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
       const auto wk_channel_0 = channel(b, address[wk_channel_0_at]);
       const auto wv_channel_0 = channel(b, address[wv_channel_0_at]);
       const auto wq_channel_0 = channel(b, address[wq_channel_0_at]);
-      float* wk_0 = b.local<float>(7360);
-      float* wq_0 = b.local<float>(8128);
+      float* wk_0 = b.local<float>(7936);
+      float* wq_0 = b.local<float>(8704);
       float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 192);
       float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 192);
-      float* wv_0 = b.local<float>(7744);
+      float* wv_0 = b.local<float>(8320);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* partials_0 = b.local<float>(8896);
+      float* partials_0 = b.local<float>(9472);
       using Share = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
           /*chunk_bytes=*/24576>;
       const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
@@ -4574,22 +4894,21 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
     shares_channel_0_at, logsumexp_channel_0_at, wo_channel_0_at, wo_resident_0_at, x_resident_0_at, x_channel_0_at,
     x_resident_1_at,
   };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(8896);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(9472);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 12>(b, group, 12, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* shares_0 = b.local<float>(12992);
-      float* attended_0 = b.local<float>(37824);
-      float* logsumexp_0 = b.local<float>(37568);
+      float* shares_0 = b.local<float>(16640);
+      float* attended_0 = b.local<float>(41472);
+      float* logsumexp_0 = b.local<float>(41216);
       receive(b, shares_0, span<6144>(shares_channel_0), span<64>(logsumexp_channel_0));
       b.sync();
       combine<4, 96, 16>(b, attended_0, [&](Count h, Count i, Count j) {
@@ -4603,20 +4922,22 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
       b.sync();
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
-      float* wo_0 = b.local<float>(12992);
+      float* wo_0 = b.local<float>(13568 + member * 384);
       float* wo_resident_0 = b.local<float>(address[wo_resident_0_at] + token * 48);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(8896 + member * 512);
+      float* products_1 = b.local<float>(9472 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      auto wo_rows_0 = row_span<8, 3072, 12>(wo_channel_0 + u32(task.rows[0].begin) % 3072, 12);
       receive_rows(b, wo_0, wo_rows_0);
       b.sync();
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float wo_1 = product<12>(b, products_1, r);
         const float add_0 = wo_1 + (wo_0[r] + wo_0[r + 12] + wo_0[r + 24] + wo_0[r + 36] + wo_0[r + 48] + wo_0[r + 60] +
@@ -4626,7 +4947,6 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
       }
-      b.sync();
     }
     b.sync();
   }
@@ -4638,34 +4958,36 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at, down_resident_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(13504);
-  float* sums_0 = b.local<float>(7360);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(14080);
+  float* sums_0 = b.local<float>(7936);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 12>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Weights, 12, /*normed=*/false, Source::CHANNEL>(b, group, 12, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       operand.receive(b, mul_channel_0);
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
-      float* down_0 = b.local<float>(17600);
+      float* down_0 = b.local<float>(18176 + member * 384);
       float* down_resident_0 = b.local<float>(address[down_resident_0_at] + token * 48);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 48);
-      float* products_1 = b.local<float>(13504 + member * 512);
+      float* products_1 = b.local<float>(14080 + member * 512);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 48);
-      auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
+      auto down_rows_0 = row_span<8, 3072, 12>(down_channel_0 + u32(task.rows[0].begin) % 3072, 12);
       receive_rows(b, down_0, down_rows_0);
       b.sync();
-      if (const Count r = b.thread; r < Count(task.rows[0].count)) {
+      if (const Count r = b.thread; r < Count(12)) {
         const Count row = task.rows[0].begin + r;
         const float down_1 = product<12>(b, products_1, r);
         const float add_0 = down_1 + (down_0[r] + down_0[r + 12] + down_0[r + 24] + down_0[r + 36] + down_0[r + 48] +
@@ -4675,7 +4997,6 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
       }
-      b.sync();
     }
     b.sync();
   }
@@ -4688,27 +5009,29 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
 //   laneformer.yaml:64: logits = (split_head @ h)[(lane, words) -> vocab]
 KOG_PHASE void multi_token_split_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, split_head_resident_spilled_0_at };
-  float* operand_0 = b.local<float>(7360);
-  float* products_0 = b.local<float>(19648);
-  float* sums_0 = b.local<float>(7360);
-  float* sum_0 = b.local<float>(23744);
+  float* operand_0 = b.local<float>(7936);
+  float* products_0 = b.local<float>(20224);
+  float* sums_0 = b.local<float>(7936);
+  float* sum_0 = b.local<float>(24320);
   if (u32 t = b.index; TASKS_SPLIT_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_SPLIT_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true>(b, group, task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<Weights, 16, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_SPLIT_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
-    KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
+    KOG_ROLLED for (u32 member = first_lane(b.thread / 64); member < group.count; member += THREADS / 64) {
+      auto team = Team<64>(b);
+      auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_SPLIT_HEAD[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(23744 + member * 64);
-      float* products_1 = b.local<float>(19648 + member * 512);
+      float* sum_1 = b.local<float>(24320 + member * 64);
+      float* products_1 = b.local<float>(20224 + member * 512);
       float* split_head_resident_spilled_0 = (float*)(b.launch.spill + address[split_head_resident_spilled_0_at] +
           (i64(b.index) * 512 + token * 64));
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00032552084f + 1e-05f);
@@ -4728,8 +5051,8 @@ KOG_PHASE Logits multi_token_choose(Block& b, const u32* address) {
   const u32 token = b.token;
   float* split_head_resident_spilled_0 = (float*)(b.launch.spill + address[split_head_resident_spilled_0_at] +
       (i64(b.index) * 512 + token * 64));
-  float* logits_0 = b.local<float>(9408);
-  u32* tally_0 = b.local<u32>(7360);
+  float* logits_0 = b.local<float>(9984);
+  u32* tally_0 = b.local<u32>(7936);
   return Logits{staged(b, logits_0, split_head_resident_spilled_0, TASKS_CHOOSE[b.index].rows[0].count),
       TASKS_CHOOSE[b.index].rows[0], tally_0, address[select_at], address[arrivals_at], address[ranks_select_at],
       address[ranks_arrivals_at]};
@@ -4746,82 +5069,82 @@ enum {
 // Each phase's kind, then the addresses in its `enum`: channels' in words,
 // tables' and the state's in lines, and others' in bytes.
 alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][12] = {
-  {MULTI_TOKEN_POSITION, 1600, 3136},  // position
+  {MULTI_TOKEN_POSITION, 2176, 3712},  // position
   {MULTI_TOKEN_WK_WV_WQ, 1536000, 0, 512, 704, 896},  // layer 0: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 0, 512, 704, 896, 1600, 3136, 1280, 7424},  // layer 0: attention
-  {MULTI_TOKEN_WO, 1280, 7424, 0, 7488, 0, 4672, 5056},  // layer 0: wo
+  {MULTI_TOKEN_ATTENTION, 0, 512, 704, 896, 2176, 3712, 1280, 7424},  // layer 0: attention
+  {MULTI_TOKEN_WO, 1280, 7424, 0, 7488, 0, 5248, 5632},  // layer 0: wo
   {MULTI_TOKEN_GATE_UP, 1536096, 7488, 10560},  // layer 0: gate, up
-  {MULTI_TOKEN_DOWN, 10560, 5056, 12096, 24576, 5440, 5824},  // layer 0: down
+  {MULTI_TOKEN_DOWN, 10560, 5632, 12096, 24576, 6016, 6400},  // layer 0: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1536192, 12096, 15168, 15360, 15552},  // layer 1: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 12288, 15168, 15360, 15552, 1600, 3136, 15936, 22080},  // layer 1: attention
-  {MULTI_TOKEN_WO_2, 15936, 22080, 5824, 22144, 49152, 5056, 6208},  // layer 1: wo
+  {MULTI_TOKEN_ATTENTION, 13056, 15168, 15360, 15552, 2176, 3712, 15936, 22080},  // layer 1: attention
+  {MULTI_TOKEN_WO_2, 15936, 22080, 6400, 22144, 49152, 5632, 6784},  // layer 1: wo
   {MULTI_TOKEN_GATE_UP, 1536288, 22144, 25216},  // layer 1: gate, up
-  {MULTI_TOKEN_DOWN, 25216, 6208, 26752, 73728, 5824, 6592},  // layer 1: down
+  {MULTI_TOKEN_DOWN, 25216, 6784, 26752, 73728, 6400, 7168},  // layer 1: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1536384, 26752, 29824, 30016, 30208},  // layer 2: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 24576, 29824, 30016, 30208, 1600, 3136, 30592, 36736},  // layer 2: attention
-  {MULTI_TOKEN_WO_3, 30592, 36736, 0, 4672, 6592, 36800, 98304, 6208, 6976},  // layer 2: wo
+  {MULTI_TOKEN_ATTENTION, 26112, 29824, 30016, 30208, 2176, 3712, 30592, 36736},  // layer 2: attention
+  {MULTI_TOKEN_WO_3, 30592, 36736, 0, 5248, 7168, 36800, 98304, 6784, 7552},  // layer 2: wo
   {MULTI_TOKEN_GATE_UP, 1536480, 36800, 39872},  // layer 2: gate, up
-  {MULTI_TOKEN_DOWN_2, 39872, 24576, 5440, 6976, 41408, 122880, 4672, 6592},  // layer 2: down
+  {MULTI_TOKEN_DOWN_2, 39872, 24576, 6016, 7552, 41408, 122880, 5248, 7168},  // layer 2: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1536576, 41408, 44480, 44672, 44864},  // layer 3: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 36864, 44480, 44672, 44864, 1600, 3136, 45248, 51392},  // layer 3: attention
-  {MULTI_TOKEN_WO_3, 45248, 51392, 49152, 5056, 6592, 51456, 147456, 5440, 6976},  // layer 3: wo
+  {MULTI_TOKEN_ATTENTION, 39168, 44480, 44672, 44864, 2176, 3712, 45248, 51392},  // layer 3: attention
+  {MULTI_TOKEN_WO_3, 45248, 51392, 49152, 5632, 7168, 51456, 147456, 6016, 7552},  // layer 3: wo
   {MULTI_TOKEN_GATE_UP, 1536672, 51456, 54528},  // layer 3: gate, up
-  {MULTI_TOKEN_DOWN_2, 54528, 73728, 5824, 6976, 56064, 172032, 5056, 6592},  // layer 3: down
+  {MULTI_TOKEN_DOWN_2, 54528, 73728, 6400, 7552, 56064, 172032, 5632, 7168},  // layer 3: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1536768, 56064, 59136, 59328, 59520},  // layer 4: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 49152, 59136, 59328, 59520, 1600, 3136, 59904, 66048},  // layer 4: attention
-  {MULTI_TOKEN_WO_3, 59904, 66048, 98304, 6208, 6592, 66112, 196608, 5824, 6976},  // layer 4: wo
+  {MULTI_TOKEN_ATTENTION, 52224, 59136, 59328, 59520, 2176, 3712, 59904, 66048},  // layer 4: attention
+  {MULTI_TOKEN_WO_3, 59904, 66048, 98304, 6784, 7168, 66112, 196608, 6400, 7552},  // layer 4: wo
   {MULTI_TOKEN_GATE_UP, 1536864, 66112, 69184},  // layer 4: gate, up
-  {MULTI_TOKEN_DOWN_2, 69184, 122880, 4672, 6976, 70720, 221184, 6208, 6592},  // layer 4: down
+  {MULTI_TOKEN_DOWN_2, 69184, 122880, 5248, 7552, 70720, 221184, 6784, 7168},  // layer 4: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1536960, 70720, 73792, 73984, 74176},  // layer 5: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 61440, 73792, 73984, 74176, 1600, 3136, 74560, 80704},  // layer 5: attention
-  {MULTI_TOKEN_WO_3, 74560, 80704, 147456, 5440, 6592, 80768, 245760, 4672, 6976},  // layer 5: wo
+  {MULTI_TOKEN_ATTENTION, 65280, 73792, 73984, 74176, 2176, 3712, 74560, 80704},  // layer 5: attention
+  {MULTI_TOKEN_WO_3, 74560, 80704, 147456, 6016, 7168, 80768, 245760, 5248, 7552},  // layer 5: wo
   {MULTI_TOKEN_GATE_UP, 1537056, 80768, 83840},  // layer 5: gate, up
-  {MULTI_TOKEN_DOWN_2, 83840, 172032, 5056, 6976, 85376, 270336, 5440, 6592},  // layer 5: down
+  {MULTI_TOKEN_DOWN_2, 83840, 172032, 5632, 7552, 85376, 270336, 6016, 7168},  // layer 5: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1537152, 85376, 88448, 88640, 88832},  // layer 6: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 73728, 88448, 88640, 88832, 1600, 3136, 89216, 95360},  // layer 6: attention
-  {MULTI_TOKEN_WO_3, 89216, 95360, 196608, 5824, 6592, 95424, 294912, 5056, 6976},  // layer 6: wo
+  {MULTI_TOKEN_ATTENTION, 78336, 88448, 88640, 88832, 2176, 3712, 89216, 95360},  // layer 6: attention
+  {MULTI_TOKEN_WO_3, 89216, 95360, 196608, 6400, 7168, 95424, 294912, 5632, 7552},  // layer 6: wo
   {MULTI_TOKEN_GATE_UP, 1537248, 95424, 98496},  // layer 6: gate, up
-  {MULTI_TOKEN_DOWN_2, 98496, 221184, 6208, 6976, 100032, 319488, 5824, 6592},  // layer 6: down
+  {MULTI_TOKEN_DOWN_2, 98496, 221184, 6784, 7552, 100032, 319488, 6400, 7168},  // layer 6: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1537344, 100032, 103104, 103296, 103488},  // layer 7: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 86016, 103104, 103296, 103488, 1600, 3136, 103872, 110016},  // layer 7: attention
-  {MULTI_TOKEN_WO_3, 103872, 110016, 245760, 4672, 6592, 110080, 344064, 6208, 6976},  // layer 7: wo
+  {MULTI_TOKEN_ATTENTION, 91392, 103104, 103296, 103488, 2176, 3712, 103872, 110016},  // layer 7: attention
+  {MULTI_TOKEN_WO_3, 103872, 110016, 245760, 5248, 7168, 110080, 344064, 6784, 7552},  // layer 7: wo
   {MULTI_TOKEN_GATE_UP, 1537440, 110080, 113152},  // layer 7: gate, up
-  {MULTI_TOKEN_DOWN_2, 113152, 270336, 5440, 6976, 114688, 368640, 4672, 6592},  // layer 7: down
+  {MULTI_TOKEN_DOWN_2, 113152, 270336, 6016, 7552, 114688, 368640, 5248, 7168},  // layer 7: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1537536, 114688, 117760, 117952, 118144},  // layer 8: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 98304, 117760, 117952, 118144, 1600, 3136, 118528, 124672},  // layer 8: attention
-  {MULTI_TOKEN_WO_3, 118528, 124672, 294912, 5056, 6592, 124736, 393216, 5440, 6976},  // layer 8: wo
+  {MULTI_TOKEN_ATTENTION, 104448, 117760, 117952, 118144, 2176, 3712, 118528, 124672},  // layer 8: attention
+  {MULTI_TOKEN_WO_3, 118528, 124672, 294912, 5632, 7168, 124736, 393216, 6016, 7552},  // layer 8: wo
   {MULTI_TOKEN_GATE_UP, 1537632, 124736, 127808},  // layer 8: gate, up
-  {MULTI_TOKEN_DOWN_2, 127808, 319488, 5824, 6976, 129344, 417792, 5056, 6592},  // layer 8: down
+  {MULTI_TOKEN_DOWN_2, 127808, 319488, 6400, 7552, 129344, 417792, 5632, 7168},  // layer 8: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1537728, 129344, 132416, 132608, 132800},  // layer 9: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION, 110592, 132416, 132608, 132800, 1600, 3136, 133184, 139328},  // layer 9: attention
-  {MULTI_TOKEN_WO_3, 133184, 139328, 344064, 6208, 6592, 139392, 442368, 5824, 6976},  // layer 9: wo
+  {MULTI_TOKEN_ATTENTION, 117504, 132416, 132608, 132800, 2176, 3712, 133184, 139328},  // layer 9: attention
+  {MULTI_TOKEN_WO_3, 133184, 139328, 344064, 6784, 7168, 139392, 442368, 6400, 7552},  // layer 9: wo
   {MULTI_TOKEN_GATE_UP, 1537824, 139392, 142464},  // layer 9: gate, up
-  {MULTI_TOKEN_DOWN_2, 142464, 368640, 4672, 6976, 144000, 466944, 6208, 6592},  // layer 9: down
+  {MULTI_TOKEN_DOWN_2, 142464, 368640, 5248, 7552, 144000, 466944, 6784, 7168},  // layer 9: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1537920, 144000, 147072, 147264, 147456},  // layer 10: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 122880, 147072, 147264, 147456, 1600, 3136, 147840, 153984},  // layer 10: attention
-  {MULTI_TOKEN_WO_3, 147840, 153984, 393216, 5440, 6592, 154048, 491520, 4672, 6976},  // layer 10: wo
+  {MULTI_TOKEN_ATTENTION_2, 130560, 147072, 147264, 147456, 2176, 3712, 147840, 153984},  // layer 10: attention
+  {MULTI_TOKEN_WO_3, 147840, 153984, 393216, 6016, 7168, 154048, 491520, 5248, 7552},  // layer 10: wo
   {MULTI_TOKEN_GATE_UP, 1538016, 154048, 157120},  // layer 10: gate, up
-  {MULTI_TOKEN_DOWN_2, 157120, 417792, 5056, 6976, 158656, 516096, 5440, 6592},  // layer 10: down
+  {MULTI_TOKEN_DOWN_2, 157120, 417792, 5632, 7552, 158656, 516096, 6016, 7168},  // layer 10: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1538112, 158656, 161728, 161920, 162112},  // layer 11: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 147456, 161728, 161920, 162112, 1600, 3136, 162496, 168640},  // layer 11: attention
-  {MULTI_TOKEN_WO_3, 162496, 168640, 442368, 5824, 6592, 168704, 540672, 5056, 6976},  // layer 11: wo
+  {MULTI_TOKEN_ATTENTION_2, 155136, 161728, 161920, 162112, 2176, 3712, 162496, 168640},  // layer 11: attention
+  {MULTI_TOKEN_WO_3, 162496, 168640, 442368, 6400, 7168, 168704, 540672, 5632, 7552},  // layer 11: wo
   {MULTI_TOKEN_GATE_UP, 1538208, 168704, 171776},  // layer 11: gate, up
-  {MULTI_TOKEN_DOWN_2, 171776, 466944, 6208, 6976, 173312, 565248, 5824, 6592},  // layer 11: down
+  {MULTI_TOKEN_DOWN_2, 171776, 466944, 6784, 7552, 173312, 565248, 6400, 7168},  // layer 11: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1538304, 173312, 176384, 176576, 176768},  // layer 12: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 172032, 176384, 176576, 176768, 1600, 3136, 177152, 183296},  // layer 12: attention
-  {MULTI_TOKEN_WO_3, 177152, 183296, 491520, 4672, 6592, 183360, 589824, 6208, 6976},  // layer 12: wo
+  {MULTI_TOKEN_ATTENTION_2, 179712, 176384, 176576, 176768, 2176, 3712, 177152, 183296},  // layer 12: attention
+  {MULTI_TOKEN_WO_3, 177152, 183296, 491520, 5248, 7168, 183360, 589824, 6784, 7552},  // layer 12: wo
   {MULTI_TOKEN_GATE_UP, 1538400, 183360, 186432},  // layer 12: gate, up
-  {MULTI_TOKEN_DOWN_2, 186432, 516096, 5440, 6976, 187968, 614400, 4672, 6592},  // layer 12: down
+  {MULTI_TOKEN_DOWN_2, 186432, 516096, 6016, 7552, 187968, 614400, 5248, 7168},  // layer 12: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1538496, 187968, 191040, 191232, 191424},  // layer 13: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 196608, 191040, 191232, 191424, 1600, 3136, 191808, 197952},  // layer 13: attention
-  {MULTI_TOKEN_WO_4, 191808, 197952, 540672, 5056, 6592, 198016, 5440},  // layer 13: wo
+  {MULTI_TOKEN_ATTENTION_2, 204288, 191040, 191232, 191424, 2176, 3712, 191808, 197952},  // layer 13: attention
+  {MULTI_TOKEN_WO_4, 191808, 197952, 540672, 5632, 7168, 198016, 6016},  // layer 13: wo
   {MULTI_TOKEN_GATE_UP, 1538592, 198016, 201088},  // layer 13: gate, up
-  {MULTI_TOKEN_DOWN_3, 201088, 565248, 5824, 5440, 202624, 5056},  // layer 13: down
+  {MULTI_TOKEN_DOWN_3, 201088, 565248, 6400, 6016, 202624, 5632},  // layer 13: down
   {MULTI_TOKEN_WK_WV_WQ_2, 1538688, 202624, 205696, 205888, 206080},  // layer 14: wk, wv, wq
-  {MULTI_TOKEN_ATTENTION_2, 221184, 205696, 205888, 206080, 1600, 3136, 206464, 212608},  // layer 14: attention
-  {MULTI_TOKEN_WO_4, 206464, 212608, 589824, 6208, 5056, 212688, 5440},  // layer 14: wo
+  {MULTI_TOKEN_ATTENTION_2, 228864, 205696, 205888, 206080, 2176, 3712, 206464, 212608},  // layer 14: attention
+  {MULTI_TOKEN_WO_4, 206464, 212608, 589824, 6784, 5632, 212688, 6016},  // layer 14: wo
   {MULTI_TOKEN_GATE_UP, 1538784, 212688, 215760},  // layer 14: gate, up
-  {MULTI_TOKEN_DOWN_3, 215760, 614400, 4672, 5440, 217296, 5056},  // layer 14: down
+  {MULTI_TOKEN_DOWN_3, 215760, 614400, 5248, 6016, 217296, 5632},  // layer 14: down
   {MULTI_TOKEN_SPLIT_HEAD, 1538880, 217296, 0},  // split_head
   {MULTI_TOKEN_CHOOSE, 220352, 1274048, 638976, 675840, 0},  // choose
 };
@@ -4848,86 +5171,274 @@ KOG_DEVICE Logits logits_of(MultiToken, Block& b) { return multi_token_choose(b,
 
 }  // namespace kog
 
+// ---- templates/accept.h
+// What becomes of a sampled token. Every row is sampled as plain decoding would sample it, and a draft stays only if it
+// is that very token. So drafts change how many steps a text takes, and never the text.
+
+namespace kog {
+
+KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+
+KOG_DEVICE int drafts_wanted(const Launch& launch, const Sequence& s, u32 level) {
+  return max(min(int(launch.drafts >> 4 * level) & MOST_DRAFTS, s.end - s.known), 0);
+}
+
+// A running mean over some sixteen drafts. With none to judge it creeps up, so that the drafter is tried again.
+KOG_DEVICE int judged(int trust, bool had_drafts, bool guessed, bool right) {
+  if (!had_drafts) return min(trust + FULL_TRUST / 128, FULL_TRUST);
+  return guessed ? trust + (right * FULL_TRUST - trust) / 16 : trust;
+}
+
+// Every block writes the same word of the text, so each sees it whatever the others have done.
+KOG_DEVICE void extend_text(Block& b, const Token& row, int token, bool ends) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[row.sequence];
+  store_word(b.launch.texts + s.text + s.known, u32(token));
+  s.last = token, s.read = s.known++, s.drafts = 0;
+  if (ends) s.end = s.read;
+  if (delivers(b))
+    b.deliver(b.launch.tokens + current.delivered++,
+              token | row.sequence << SEQUENCE_SHIFT | (row.guess ? 0 : STARTS_STEP));
+}
+
+// For the row whose turn it is. False if its sequence's later rows are void. Only the first thread writes, and only
+// what no other reads before the next barrier.
+KOG_DEVICE bool accept(Block& b, int token) {
+  CurrentStep& current = b.current();
+  const Token& row = current.tokens[b.token];
+  Progress& s = current.sequences[row.sequence];
+  if (is_drafting(first_lane(current.program))) {
+    if (b.thread == 0) current.drafts[row.sequence * b.launch.most_drafts + s.drafts++] = token;
+    return true;
+  }
+  u32 ends = 0;
+  KOG_ROLLED for (u32 i = 0; first_lane(i < u32(s.eos_count)); i = opaque(i + 1)) {
+    ends |= token == b.launch.eos[s.first_eos + i];
+  }
+  const Token& next = current.tokens[b.token + (row.pos < row.horizon)];
+  const bool guessed = next.guess > row.guess, right = guessed && next.id == token;
+  if (b.thread == 0 && row.pos + 1 == s.known) {
+    extend_text(b, row, token, ends);
+    if (DRAFTER != NO_DRAFTER && b.launch.drafter == LEARNED) {
+      s.trust = judged(s.trust, guessed || row.guess, guessed, right);
+      s.wanted = drafts_wanted(b.launch, s, s.trust / ((FULL_TRUST + 1) / LEVELS));
+      s.drafter_read = min(s.drafter_read, s.read);
+    }
+  }
+  return first_lane(!guessed || (right && !ends));
+}
+
+}  // namespace kog
+
+// ---- templates/lookup.h
+// Drafts from a sequence's own text: what followed the latest of the longest earlier matches of its end.
+
+namespace kog {
+
+// A match is its length, and then the position at which it ends.
+constexpr u32 LENGTH_SHIFT = 24;
+
+// This thread's best, among its share of the positions.
+KOG_DEVICE u32 own_match(Block& b, u32* text, int newest, u32 last) {
+  u32 best = 0;
+  KOG_ROLLED for (int first = b.index * THREADS; first_lane(first < newest); first += BLOCKS * THREADS) {
+    const int at = first + b.thread;
+    if (load_word(text + min(at, newest)) != last || at >= newest) continue;
+    u32 length = 1, agrees = 1;
+    KOG_UNROLL for (int back = 1; back < LEVELS - 1; ++back) {
+      agrees &= (back <= at) & (load_word(text + max(at - back, 0)) == load_word(text + max(newest - back, 0)));
+      length += agrees;
+    }
+    best = max(best, length << LENGTH_SHIFT | at);
+  }
+  return best;
+}
+
+// The blocks share the search, and so it takes a hand-off. Each rank finds the same for itself.
+KOG_RARE void look_up(Block& b, u32 sequence) {
+  CurrentStep& current = b.current();
+  Progress& s = current.sequences[sequence];
+  const int newest = first_lane(s.known - 1);
+  if (first_lane(s.read <= s.first_sampled)) return;
+  u32* const text = b.launch.texts + s.text;
+  u32 best = b.all<Max>(own_match(b, text, newest, s.last));
+  b.token = sequence;
+  const Channel<u64> matches = wide_channel(b, MATCHES_AT);
+  if (b.thread == 0) publish_bits(b, matches + b.index, best);
+  poll<BLOCKS>(b, BLOCKS, matches, [&](u32, u32 bits) { best = max(best, bits); });
+  best = b.all<Max>(best);
+  // A match that runs into the text's end repeats. After a time-out it could be anywhere.
+  const u32 after = min(best % (1 << LENGTH_SHIFT) + 1, u32(newest)), period = newest + 1 - after;
+  const u32 drafts = drafts_wanted(b.launch, s, (best >> LENGTH_SHIFT) % LEVELS);
+  KOG_ROLLED for (u32 done = 0; done < MOST_DRAFTS; done += THREADS) {
+    if (const u32 i = done + b.thread; i < drafts)
+      current.drafts[sequence * b.launch.most_drafts + i] = load_word(text + after + i % period);
+  }
+  if (b.thread == 0) s.drafts = drafts;
+}
+
+}  // namespace kog
+
+// ---- templates/plan.h
+// Chooses the rows of each step. One thread of each block does it, between two barriers.
+//
+// A round is one step of the model, which takes every sequence's next token and its drafts, or else some of its prompt.
+// Before it come the learned drafter's steps: for what the model has read since the last of them, and then for drafts.
+
+namespace kog {
+
+// A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
+KOG_DEVICE u32& stored_writes(const Launch& launch, u32 block, u32 token) {
+  return launch.channels[token * CHANNEL_WORDS + 2 * block];
+}
+
+// All of the block's threads call it, and a barrier must follow.
+KOG_DEVICE void begin_launch(const Launch& launch, CurrentStep& current, u32 block, u32 thread) {
+  KOG_ROLLED for (u32 i = thread; i < STEP_TOKENS; i += THREADS) {
+    current.writes[i] = stored_writes(launch, block, i);
+    if (i == 0) current.program = NO_PROGRAM, current.samples = current.ending = current.delivered = 0;
+    if (i == 0) current.number = ~0u;
+    if (i >= u32(launch.sequence_count)) continue;
+    Progress& s = current.sequences[i];
+    static_cast<Sequence&>(s) = launch.sequences[i];
+    s.drafter_read = s.reach[0] = s.reach[1] = s.read, s.wanted = s.drafts = 0;
+  }
+}
+
+// The drafter lags until drafts are wanted, or until it has a whole step's rows to read. A launch leaves it level.
+KOG_DEVICE int drafter_rows(const Progress& s, bool ending, int room) {
+  const int lag = s.read + (DRAFTER == MODEL_DRAFTER && s.wanted) - s.drafter_read;
+  if (s.drafts >= s.wanted) return ending || lag >= STEP_TOKENS ? min(max(lag, 0), room) : 0;
+  if (DRAFTER == BLOCK_DRAFTER) return lag + 1 + s.wanted <= room ? lag + 1 + s.wanted : min(lag, room);
+  return min(max(lag, 1), room);
+}
+
+// A prompt's last token does not go with the rest, since a step that samples runs the head for all of its rows.
+KOG_DEVICE int model_rows(const Progress& s, int room) {
+  return min(min(s.read < s.first_sampled ? s.first_sampled : s.known + s.drafts, s.end) - s.read, room);
+}
+
+KOG_DEVICE void add_rows(const Launch& launch, CurrentStep& current, int sequence, bool drafting, int rows) {
+  Progress& s = current.sequences[sequence];
+  const int first = drafting ? s.drafter_read : s.read, block = drafting && DRAFTER == BLOCK_DRAFTER;
+  KOG_ROLLED for (int pos = first; pos < first + rows; ++pos) {
+    const int place = pos + (drafting && DRAFTER == HEAD_DRAFTER), beyond = place - (s.known - 1);
+    int id = s.last, output = pos - s.first_sampled;
+    if (beyond < 0) id = load_word(launch.texts + s.text + place);
+    if (beyond > 0 && !block) id = current.drafts[sequence * launch.most_drafts + beyond - 1];
+    if (drafting)
+      output = s.wanted && beyond >= block ? (s.read - s.first_sampled - 1) * launch.most_drafts + beyond - block : -1;
+    current.samples |= output >= 0;
+    current.tokens[current.count++] = {s.state,         pos, id, sequence, max(output, -1), max(beyond + block, 0),
+                                       first + rows - 1};
+  }
+  // The rows of a drafter that takes carries are all made again, from the model's own.
+  if (!drafting && DRAFTER >= HEAD_DRAFTER) s.drafter_read = min(s.drafter_read, first);
+  if (rows > 0) (drafting ? s.drafter_read : s.read) = s.reach[drafting] = first + rows;
+}
+
+KOG_DEVICE void plan_step(const Launch& launch, CurrentStep& current) {
+  const u32 program = current.program, samples = current.samples, sequences = launch.sequence_count;
+  const bool was_model = !is_drafting(program);
+  current.count = current.samples = 0, ++current.number;
+  KOG_ROLLED for (u32 i = 0; i < sequences && was_model; ++i) {
+    current.ending |= current.sequences[i].read >= current.sequences[i].end;
+  }
+  bool drafting = DRAFTER != NO_DRAFTER && launch.drafter == LEARNED;
+  for (;; drafting = false) {
+    KOG_ROLLED for (u32 i = 0; i < sequences && (drafting || !current.ending); ++i) {
+      Progress& s = current.sequences[i];
+      if (drafting && current.ending) s.wanted = 0;
+      const int room = launch.width - current.count, promised = (sequences - 1 - i) * (1 + launch.most_drafts);
+      add_rows(launch, current, i, drafting,
+               drafting ? drafter_rows(s, current.ending, room) : model_rows(s, room - promised));
+    }
+    if (current.count || !drafting) break;
+  }
+  current.program = current.count ? DRAFTING * drafting + MULTI_TOKEN * (current.count > 1) : NO_PROGRAM;
+  current.goes_on = current.program == program && current.samples == samples;
+  constexpr u32 COUNTS = (TAG_BITS | TAG_BITS << SAMPLED_SHIFT) * (1 | 1 << DRAFTER_SHIFT);
+  const u32 written = (1 + (current.samples << SAMPLED_SHIFT)) << DRAFTER_SHIFT * drafting;
+  KOG_ROLLED for (u32 i = 0; i < current.count; ++i) current.writes[i] = (current.writes[i] + written) & COUNTS;
+}
+
+}  // namespace kog
+
 // ---- templates/token_loop.h
 // Every block of every rank runs this loop, in step with the others. Whatever lives through it takes a register from
 // every phase, so nothing is worked out ahead of its use.
 
 namespace kog {
 
-KOG_DEVICE bool is_multi_token(const StepRange& range) { return STEP_TOKENS > 1 && first_lane(range.program); }
-KOG_DEVICE int tokens_of(const StepRange& range) { return range.program ? STEP_TOKENS : 1; }
-KOG_DEVICE bool delivers(const Block& b) { return b.launch.tokens && b.index == 0 && b.thread == 0; }
+// All but the last. Unlike a lambda's, these calls are sure to be inlined.
+struct RunPhases {
+  Block& b;
+  template <class Program>
+  KOG_DEVICE void operator()(Program) const {
+    b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
+    for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
+    b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
+    b.end_stream(stream_of(b.index, Program::DRAFTS));
+  }
+};
 
-// Gives a step the next of its range's slots, if any are left. Thread t alone ever writes token t.
-KOG_DEVICE void take_slots(Block& b) {
+// The last phase of any program. The first row takes the grid barrier even if it does not sample. False after a fault.
+KOG_DEVICE bool sample_tokens(Block& b) {
   CurrentStep& current = b.current();
-  const int most = tokens_of(current.range), taken = (b.step - current.range.first_step) * most;
-  const int count = min(current.range.slots - taken, most);
-  KOG_ROLLED for (int token = b.thread; token < count; token += THREADS) {
-    const TokenSlot* slot = b.launch.slots + current.range.first_slot + taken + token;
-    current.tokens[token].sequence = b.launch.sequences[slot->sequence], current.tokens[token].slot = *slot;
+  u32 refuted = SEQUENCES;
+  KOG_ROLLED for (u32 token = 0; first_lane(token < (STEP_TOKENS > 1 ? current.count : 1)); token = opaque(token + 1)) {
+    const Token& row = current.tokens[token];
+    if (first_lane(token > 0 && (row.output < 0 || u32(row.sequence) == refuted))) continue;
+    b.token = token, b.afresh();
+    const Logits logits = with_program(first_lane(current.program), [&](auto each) { return logits_of(each, b); });
+    const Choice choice = Sampler{logits, b}.sample();
+    if (choice.failed) return false;
+    if (b.thread == 0 && choice.stop && !is_drafting(current.program)) current.ending = 1;
+    if (first_lane(row.output >= 0) && !accept(b, choice.token)) refuted = opaque(row.sequence);
   }
-  // A copy of the channels starts with each block's own count of the writes to it, which so outlasts the launch.
-  KOG_ROLLED for (u32 token = b.thread; token < (count > 0 ? count : current.count); token += THREADS) {
-    u32& writes = b.launch.channels[token * CHANNEL_WORDS + 2 * b.index];
-    const u32 samples = current.range.samples != 0;
-    current.writes[token] = writes = (writes + 1 + (samples << SAMPLED_SHIFT)) & (TAG_BITS | TAG_BITS << SAMPLED_SHIFT);
+  return true;
+}
+
+// Once the model has sampled, in a launch with drafts.
+KOG_DEVICE void settle_drafts(Block& b) {
+  KOG_ROLLED for (u32 sequence = 0; first_lane(sequence < u32(b.launch.sequence_count));
+                  sequence = opaque(sequence + 1)) {
+    b.afresh();
+    if constexpr (WINDOWS > 0) restore_windows(b, first_lane(sequence));
+    if (b.launch.drafter == LOOKUP) look_up(b, first_lane(sequence));
   }
-  if (b.thread == 0 && count > 0) current.count = count;
   b.sync();
 }
 
-// Tells the host how many slots have been used, so that it knows what a stopped launch has left in the state.
-KOG_DEVICE void report_slots(Block& b) {
-  if (!delivers(b)) return;
-  const StepRange& range = b.current().range;
-  const int taken = (b.step - range.first_step) * tokens_of(range);
-  if (taken < range.slots) b.deliver(b.launch.stop + 1, range.first_slot + taken + b.current().count);
-}
-
-// All but the last.
-template <class Program>
-KOG_DEVICE void run_phases(Block& b) {
-  b.use_ring(Program::LOCAL_BYTES, Program::RING_BYTES);
-  for (Phases<Program> phases(b); phases.kind != phases.NONE;) run_some(phases);
-  b.begin_phase(Program::FIRST_PHASE + Program::PHASES - 1);
-  b.end_stream(stream_of(b.index));
-}
-
-// The last phase of either program. False if the kernel is to stop.
-KOG_DEVICE bool sample_tokens(Block& b) {
-  CurrentStep& current = b.current();
-  const u32 count = STEP_TOKENS > 1 ? opaque(current.count) : 1;
-  u32 ends = 0;
-  KOG_ROLLED for (u32 token = 0; first_lane(token < count); token = opaque(token + 1)) {
-    b.token = token, b.afresh();
-    TokenSlot& slot = current.tokens[token].slot;
-    const int output = slot.output;
-    const Choice choice =
-        Sampler{is_multi_token(current.range) ? logits_of(MultiToken(), b) : logits_of(Decode(), b), b}.sample();
-    if (choice.stop || !first_lane(current.range.samples)) return !choice.stop;
-    if (delivers(b)) b.deliver(b.launch.tokens + output, choice.token);
-    if (b.thread == token % THREADS) slot.token = choice.token, slot.pos += 1, slot.output += count;
-    KOG_ROLLED for (int i = 0; i < b.launch.eos_count; ++i) ends = opaque(ends | (choice.token == b.launch.eos[i]));
-  }
-  return !first_lane(ends);
-}
-
-// Runs the block's current range of steps. False if the kernel is to stop.
+// Runs the step that is planned, and those after it that go on with its program. False after a fault.
 KOG_DEVICE bool run_steps(Block& b) {
-  const StepRange& range = b.current().range;
-  for (int step = range.first_step; step < int(first_lane(range.first_step + range.steps)); step = b.step + 1) {
-    b.begin_step(step);
-    take_slots(b);
-    if (is_multi_token(range))
-      run_phases<MultiToken>(b);
-    else
-      run_phases<Decode>(b);
-    const bool goes_on = sample_tokens(b);
-    report_slots(b);
-    if (!goes_on) return false;
+  CurrentStep& current = b.current();
+  for (bool goes_on = true; goes_on; goes_on = first_lane(current.goes_on)) {
+    b.begin_step(first_lane(current.number));
+    if (WINDOWS > 0 && b.launch.drafter && first_lane(current.program && current.samples)) save_windows(b);
+    with_program(first_lane(current.program), RunPhases{b});
+    if (!sample_tokens(b)) return false;
+    const bool drafts =
+        STEP_TOKENS > 1 && b.launch.drafter && first_lane(current.samples && !is_drafting(current.program));
+    b.sync();
+    if (drafts) settle_drafts(b);
+    if (b.thread == 0) plan_step(b.launch, current);
+    b.sync();
   }
   return true;
+}
+
+// One thread of each block calls it.
+KOG_DEVICE void end_launch(Block& b) {
+  const CurrentStep& current = b.current();
+  KOG_ROLLED for (u32 i = 0; i < STEP_TOKENS; ++i) stored_writes(b.launch, b.index, i) = current.writes[i];
+  if (!delivers(b)) return;
+  Outcome& outcome = *(Outcome*)b.launch.stop;
+  static_assert(sizeof outcome.read == 4 * SEQUENCES, "an outcome has room for every sequence");
+  b.deliver(&outcome.steps, current.number);
+  KOG_ROLLED for (int i = 0; i < b.launch.sequence_count; ++i) {
+    b.deliver(outcome.read + i, current.sequences[i].read), b.deliver(outcome.trust + i, current.sequences[i].trust);
+  }
 }
 
 }  // namespace kog
@@ -4943,48 +5454,52 @@ KOG_DEVICE u32 block_number() {
   return BLOCKS % DIES ? block_index() : block_index() % DIES * (BLOCKS / DIES) + block_index() / DIES;
 }
 
-KOG_DEVICE void produce_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void produce_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Reserved& reserved = *(Reserved*)shared;
-  const StepRange& range = reserved.current.range;
-  const i64 segments = stream_of(first_lane(block)).segments[is_multi_token(range)];
-  const StreamCursor cursor(reread(launch).streams, segments, shared, &reserved.signalled, first_lane(range.first_step),
-                            first_lane(range.samples));
+  const u32 program = first_lane(reserved.program);
+  const i64 segments = stream_of(first_lane(block), is_drafting(program)).segments[is_multi_token(program)];
+  const StreamCursor cursor(is_drafting(program) ? reread(launch).draft_streams : reread(launch).streams, segments,
+                            shared, &reserved.signalled, first_lane(reserved.first_step), first_lane(reserved.samples));
   produce(reserved.ring, shared + ring_start, ring_bytes, cursor);
 }
 
-KOG_DEVICE void consume_range(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
+KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 ring_start, u32 ring_bytes) {
   Block b(launch, shared, first_lane(block), ring_start, ring_bytes);
-  const bool goes_on = run_steps(b);
+  const bool is_whole = run_steps(b);
+  b.afresh();
   if (b.thread != 0) return;
   Reserved& reserved = b.reserved();
-  reserved.halted = !goes_on || reserved.ranges_begun == reread(launch).range_count;
   store_flag(&reserved.ring.finished, 1);
+  if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
+  end_launch(b);
   const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
   if (!load_flag(&fault.step)) return;
-  Fault* report = reread(launch).faults + b.index;
+  Fault* report = b.launch.faults + b.index;
   store_host(&report->phase, load_flag(&fault.phase));
   store_host(&report->word, load_flag(&fault.word));
   store_host(&report->step, load_flag(&fault.step));
 }
 
-// Programs divide shared memory differently, so each range of steps starts its own ring, and drains it.
+// Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
 template <bool PRODUCER>
-KOG_DEVICE void run_ranges(const Launch& launch, char* shared, u32 block) {
+KOG_DEVICE void run_programs(const Launch& launch, char* shared, u32 block) {
   Reserved& reserved = *(Reserved*)shared;
   KOG_ROLLED for (;;) {
     // Only here, before a barrier. At the loop's end, a branch of one thread hides from ptxas that warps stay whole.
     if (!PRODUCER && opaque(thread_index()) == 0) {
-      if (reserved.ranges_begun) reserved.ring.retire();
-      reserved.ring.initialise(), reserved.current.range = reread(launch).ranges[reserved.ranges_begun++];
+      CurrentStep& current = reserved.current;
+      current.program == NO_PROGRAM ? plan_step(reread(launch), current) : reserved.ring.retire();
+      reserved.ring.initialise();
+      reserved.program = current.program, reserved.samples = current.samples, reserved.first_step = current.number;
     }
     sync_block();
-    const bool multi_token = is_multi_token(reserved.current.range);
-    const u32 ring_start = multi_token ? MultiToken::LOCAL_BYTES : Decode::LOCAL_BYTES;
-    const u32 ring_bytes = multi_token ? MultiToken::RING_BYTES : Decode::RING_BYTES;
+    const u32 program = first_lane(reserved.program);
+    const u32 ring_start = with_program(program, [](auto each) { return u32(each.LOCAL_BYTES); });
+    const u32 ring_bytes = with_program(program, [](auto each) { return u32(each.RING_BYTES); });
     if constexpr (PRODUCER)
-      produce_range(launch, shared, block, ring_start, ring_bytes);
+      produce_run(launch, shared, block, ring_start, ring_bytes);
     else
-      consume_range(launch, shared, block, ring_start, ring_bytes);
+      consume_run(launch, shared, block, ring_start, ring_bytes);
     leave_ring(), sync_block();
     if (first_lane(reserved.halted)) return;
   }
@@ -4997,13 +5512,15 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
   char* shared = shared_memory<SHARED_BYTES>();
   Reserved& reserved = *(Reserved*)shared;
   if (thread_index() == 0) {
-    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = reserved.ranges_begun = 0;
+    reserved.fault.step = reserved.rejection.step = reserved.stop = reserved.signalled = 0;
   }
   if (thread_index() < sizeof reserved.zeros / sizeof(Quad)) reserved.zeros[thread_index()] = {};
   const u32 block = opaque(block_number());  // a scalar register would be held through all the consumers' code
+  if (thread_index() < THREADS) begin_launch(launch, reserved.current, block, thread_index());
+  sync_block();
   // Each role has its own loop, or the producers' constants would take registers all through the consumers' code.
   if (first_lane(thread_index()) >= THREADS)
-    run_ranges<true>(launch, shared, block);
+    run_programs<true>(launch, shared, block);
   else
-    run_ranges<false>(launch, shared, block);
+    run_programs<false>(launch, shared, block);
 }

@@ -13,8 +13,9 @@ struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
   using Codes = Decoder<typename L::Element>;
   static constexpr int EIGHTS = (ROWS + 7) / 8;
-  // Each token's products are a chain, so this many go side by side. Missing members repeat the last.
-  static constexpr u32 ABREAST = TOKENS < 2 ? TOKENS : 2;
+  // Each token's products are a chain, so two go side by side, but a full tile of 4-bit codes leaves too few registers.
+  // A missing member repeats the last.
+  static constexpr u32 ABREAST = TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) ? 2 : 1;
   struct Eight {
     Quad codes[KTile::UNITS];
     u32 scale;
