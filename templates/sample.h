@@ -261,8 +261,8 @@ struct Sampler : Logits {
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
   // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
-  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
-  // a task may skip its polls, as a search's does while its cache is short.
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step
+  // where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
     const bool is_plain = !current.program && current.samples && !b.launch.drafter;

@@ -27,7 +27,8 @@ struct Window {
 template <class C, int COUNT>
 KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
   constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
-  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK);
+                  t = first_lane(tasks[t].next)) {
     KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
       const u32 item = first_lane(tasks[t].item);
       if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;

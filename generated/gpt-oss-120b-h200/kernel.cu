@@ -30,52 +30,52 @@
 //   2625  templates/gpu/receive.h
 //   2679  templates/sample.h
 //   2965  templates/windows.h
-//   3034  templates/model.h
-//   3054  templates/gpu/quantised.h
-//   3115  targets/nvidia/quantised_tile.h
-//   3219  templates/formats/mxfp4.h
-//   3247  the model's tables
-//   3697  decoding: decode_position
-//   3719  decoding: decode_wk_wv_wq, in layer 0
-//   3796  decoding: decode_attention, in 18 layers from 0 to 34
-//   3845  decoding: decode_wo, in 18 layers from 0 to 34
-//   3889  decoding: decode_all_reduce, in layer 0
-//   3926  decoding: decode_router, in 36 layers from 0 to 35
-//   3965  decoding: decode_route, in 36 layers from 0 to 35
-//   3998  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4071  decoding: decode_down, in 36 layers from 0 to 35
-//   4100  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4144  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4213  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4262  decoding: decode_relay, in 18 layers from 1 to 35
-//   4298  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4324  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4355  decoding: decode_lm_head
-//   4386  decoding: decode_choose
-//   4395  decoding: the order of the phases
-//   4775  a step of up to 8 tokens: multi_token_position
-//   4803  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4890  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   4944  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   4998  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5042  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5091  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5132  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5217  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5255  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5305  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5385  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5439  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5480  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5515  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5553  a step of up to 8 tokens: multi_token_lm_head
-//   5593  a step of up to 8 tokens: multi_token_choose
-//   5606  a step of up to 8 tokens: the order of the phases
-//   5992  templates/accept.h
-//   6051  templates/lookup.h
-//   6100  templates/plan.h
-//   6185  templates/token_loop.h
-//   6264  templates/gpu/entry.h
+//   3035  templates/model.h
+//   3055  templates/gpu/quantised.h
+//   3116  targets/nvidia/quantised_tile.h
+//   3220  templates/formats/mxfp4.h
+//   3248  the model's tables
+//   3698  decoding: decode_position
+//   3720  decoding: decode_wk_wv_wq, in layer 0
+//   3797  decoding: decode_attention, in 18 layers from 0 to 34
+//   3846  decoding: decode_wo, in 18 layers from 0 to 34
+//   3890  decoding: decode_all_reduce, in layer 0
+//   3927  decoding: decode_router, in 36 layers from 0 to 35
+//   3966  decoding: decode_route, in 36 layers from 0 to 35
+//   3999  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4072  decoding: decode_down, in 36 layers from 0 to 35
+//   4101  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4145  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4214  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4263  decoding: decode_relay, in 18 layers from 1 to 35
+//   4299  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4325  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4356  decoding: decode_lm_head
+//   4387  decoding: decode_choose
+//   4396  decoding: the order of the phases
+//   4776  a step of up to 8 tokens: multi_token_position
+//   4804  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4891  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   4945  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   4999  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5043  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5092  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5133  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5218  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5256  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5306  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5386  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5440  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5481  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5516  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5554  a step of up to 8 tokens: multi_token_lm_head
+//   5594  a step of up to 8 tokens: multi_token_choose
+//   5607  a step of up to 8 tokens: the order of the phases
+//   5993  templates/accept.h
+//   6052  templates/lookup.h
+//   6101  templates/plan.h
+//   6186  templates/token_loop.h
+//   6265  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -2935,8 +2935,8 @@ struct Sampler : Logits {
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
   // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
-  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
-  // a task may skip its polls, as a search's does while its cache is short.
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step
+  // where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
     const bool is_plain = !current.program && current.samples && !b.launch.drafter;
@@ -2987,7 +2987,8 @@ struct Window {
 template <class C, int COUNT>
 KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
   constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
-  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK);
+                  t = first_lane(tasks[t].next)) {
     KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
       const u32 item = first_lane(tasks[t].item);
       if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;

@@ -30,52 +30,52 @@
 //   2566  templates/gpu/receive.h
 //   2629  templates/sample.h
 //   2915  templates/windows.h
-//   2984  templates/model.h
-//   3004  templates/gpu/quantised.h
-//   3065  targets/amd/quantised_tile.h
-//   3150  templates/formats/mxfp4.h
-//   3178  the model's tables
-//   4064  decoding: decode_position
-//   4086  decoding: decode_wk_wv_wq, in layer 0
-//   4163  decoding: decode_attention, in 18 layers from 0 to 34
-//   4212  decoding: decode_wo, in 18 layers from 0 to 34
-//   4256  decoding: decode_all_reduce, in layer 0
-//   4293  decoding: decode_router, in 36 layers from 0 to 35
-//   4332  decoding: decode_route, in 36 layers from 0 to 35
-//   4365  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4438  decoding: decode_down, in 36 layers from 0 to 35
-//   4467  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4511  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4580  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4629  decoding: decode_relay, in 18 layers from 1 to 35
-//   4667  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4693  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4724  decoding: decode_lm_head
-//   4755  decoding: decode_choose
-//   4764  decoding: the order of the phases
-//   5144  a step of up to 8 tokens: multi_token_position
-//   5172  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5259  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5313  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5367  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5411  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5460  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5501  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5586  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5624  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5674  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5754  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5808  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5851  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5886  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5924  a step of up to 8 tokens: multi_token_lm_head
-//   5967  a step of up to 8 tokens: multi_token_choose
-//   5980  a step of up to 8 tokens: the order of the phases
-//   6370  templates/accept.h
-//   6429  templates/lookup.h
-//   6478  templates/plan.h
-//   6563  templates/token_loop.h
-//   6642  templates/gpu/entry.h
+//   2985  templates/model.h
+//   3005  templates/gpu/quantised.h
+//   3066  targets/amd/quantised_tile.h
+//   3151  templates/formats/mxfp4.h
+//   3179  the model's tables
+//   4065  decoding: decode_position
+//   4087  decoding: decode_wk_wv_wq, in layer 0
+//   4164  decoding: decode_attention, in 18 layers from 0 to 34
+//   4213  decoding: decode_wo, in 18 layers from 0 to 34
+//   4257  decoding: decode_all_reduce, in layer 0
+//   4294  decoding: decode_router, in 36 layers from 0 to 35
+//   4333  decoding: decode_route, in 36 layers from 0 to 35
+//   4366  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4439  decoding: decode_down, in 36 layers from 0 to 35
+//   4468  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4512  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4581  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4630  decoding: decode_relay, in 18 layers from 1 to 35
+//   4668  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4694  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4725  decoding: decode_lm_head
+//   4756  decoding: decode_choose
+//   4765  decoding: the order of the phases
+//   5145  a step of up to 8 tokens: multi_token_position
+//   5173  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5260  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5314  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5368  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5412  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5461  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5502  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5587  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5625  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5675  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5755  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5809  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5852  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5887  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5925  a step of up to 8 tokens: multi_token_lm_head
+//   5968  a step of up to 8 tokens: multi_token_choose
+//   5981  a step of up to 8 tokens: the order of the phases
+//   6371  templates/accept.h
+//   6430  templates/lookup.h
+//   6479  templates/plan.h
+//   6564  templates/token_loop.h
+//   6643  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2885,8 +2885,8 @@ struct Sampler : Logits {
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
   // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
-  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
-  // a task may skip its polls, as a search's does while its cache is short.
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step
+  // where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
     const bool is_plain = !current.program && current.samples && !b.launch.drafter;
@@ -2937,7 +2937,8 @@ struct Window {
 template <class C, int COUNT>
 KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
   constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
-  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK);
+                  t = first_lane(tasks[t].next)) {
     KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
       const u32 item = first_lane(tasks[t].item);
       if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;

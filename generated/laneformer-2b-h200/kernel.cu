@@ -28,45 +28,45 @@
 //   2437  templates/gpu/receive.h
 //   2485  templates/sample.h
 //   2771  templates/windows.h
-//   2840  templates/model.h
-//   2862  the model's tables
-//   3249  decoding: decode_position
-//   3271  decoding: decode_wk_wv_wq, in layer 0
-//   3322  decoding: decode_attention, in 10 layers from 0 to 9
-//   3371  decoding: decode_wo, in layer 0
-//   3435  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3474  decoding: decode_down, in 2 layers from 0 to 1
-//   3512  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3555  decoding: decode_wo_2, in layer 1
-//   3610  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3672  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3720  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3769  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3827  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3868  decoding: decode_split_head
-//   3900  decoding: decode_choose
-//   3909  decoding: the order of the phases
-//   4020  a step of up to 8 tokens: multi_token_position
-//   4048  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4109  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4163  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4237  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4286  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4333  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4387  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4452  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4524  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4581  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4635  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4703  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4753  a step of up to 8 tokens: multi_token_split_head
-//   4796  a step of up to 8 tokens: multi_token_choose
-//   4809  a step of up to 8 tokens: the order of the phases
-//   4922  templates/accept.h
-//   4981  templates/lookup.h
-//   5030  templates/plan.h
-//   5115  templates/token_loop.h
-//   5194  templates/gpu/entry.h
+//   2841  templates/model.h
+//   2863  the model's tables
+//   3250  decoding: decode_position
+//   3272  decoding: decode_wk_wv_wq, in layer 0
+//   3323  decoding: decode_attention, in 10 layers from 0 to 9
+//   3372  decoding: decode_wo, in layer 0
+//   3436  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3475  decoding: decode_down, in 2 layers from 0 to 1
+//   3513  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3556  decoding: decode_wo_2, in layer 1
+//   3611  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3673  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3721  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3770  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3828  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3869  decoding: decode_split_head
+//   3901  decoding: decode_choose
+//   3910  decoding: the order of the phases
+//   4021  a step of up to 8 tokens: multi_token_position
+//   4049  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4110  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4164  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4238  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4287  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4334  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4388  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4453  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4525  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4582  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4636  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4704  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4754  a step of up to 8 tokens: multi_token_split_head
+//   4797  a step of up to 8 tokens: multi_token_choose
+//   4810  a step of up to 8 tokens: the order of the phases
+//   4923  templates/accept.h
+//   4982  templates/lookup.h
+//   5031  templates/plan.h
+//   5116  templates/token_loop.h
+//   5195  templates/gpu/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -2741,8 +2741,8 @@ struct Sampler : Logits {
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
   // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
-  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
-  // a task may skip its polls, as a search's does while its cache is short.
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step
+  // where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
     const bool is_plain = !current.program && current.samples && !b.launch.drafter;
@@ -2793,7 +2793,8 @@ struct Window {
 template <class C, int COUNT>
 KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
   constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
-  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK);
+                  t = first_lane(tasks[t].next)) {
     KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
       const u32 item = first_lane(tasks[t].item);
       if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;

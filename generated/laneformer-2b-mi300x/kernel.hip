@@ -28,45 +28,45 @@
 //   2383  templates/gpu/receive.h
 //   2431  templates/sample.h
 //   2717  templates/windows.h
-//   2786  templates/model.h
-//   2808  the model's tables
-//   3512  decoding: decode_position
-//   3534  decoding: decode_wk_wv_wq, in layer 0
-//   3585  decoding: decode_attention, in 10 layers from 0 to 9
-//   3634  decoding: decode_wo, in layer 0
-//   3697  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3736  decoding: decode_down, in 2 layers from 0 to 1
-//   3773  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3816  decoding: decode_wo_2, in layer 1
-//   3870  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3931  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3978  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4027  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4084  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4124  decoding: decode_split_head
-//   4156  decoding: decode_choose
-//   4165  decoding: the order of the phases
-//   4276  a step of up to 8 tokens: multi_token_position
-//   4304  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4365  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4419  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4492  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4541  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4588  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4642  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4706  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4777  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4834  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4888  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4955  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5005  a step of up to 8 tokens: multi_token_split_head
-//   5048  a step of up to 8 tokens: multi_token_choose
-//   5061  a step of up to 8 tokens: the order of the phases
-//   5174  templates/accept.h
-//   5233  templates/lookup.h
-//   5282  templates/plan.h
-//   5367  templates/token_loop.h
-//   5446  templates/gpu/entry.h
+//   2787  templates/model.h
+//   2809  the model's tables
+//   3513  decoding: decode_position
+//   3535  decoding: decode_wk_wv_wq, in layer 0
+//   3586  decoding: decode_attention, in 10 layers from 0 to 9
+//   3635  decoding: decode_wo, in layer 0
+//   3698  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3737  decoding: decode_down, in 2 layers from 0 to 1
+//   3774  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3817  decoding: decode_wo_2, in layer 1
+//   3871  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3932  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3979  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4028  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4085  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4125  decoding: decode_split_head
+//   4157  decoding: decode_choose
+//   4166  decoding: the order of the phases
+//   4277  a step of up to 8 tokens: multi_token_position
+//   4305  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4366  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4420  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4493  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4542  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4589  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4643  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4707  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4778  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4835  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4889  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4956  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5006  a step of up to 8 tokens: multi_token_split_head
+//   5049  a step of up to 8 tokens: multi_token_choose
+//   5062  a step of up to 8 tokens: the order of the phases
+//   5175  templates/accept.h
+//   5234  templates/lookup.h
+//   5283  templates/plan.h
+//   5368  templates/token_loop.h
+//   5447  templates/gpu/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2687,8 +2687,8 @@ struct Sampler : Logits {
   //
   // Two bits of tag come round again after four steps. From one decoding step to the next, a block polls the very words
   // that it has polled before, so it cannot see an older one. After any other step, and after each that drafts may
-  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step where
-  // a task may skip its polls, as a search's does while its cache is short.
+  // follow, fences make all words visible, and a learned drafter's carries too. So they do after every second step
+  // where a task may skip its polls, as a search's does while its cache is short.
   KOG_DEVICE Choice settle(u64 best) {
     const CurrentStep& current = b.current();
     const bool is_plain = !current.program && current.samples && !b.launch.drafter;
@@ -2739,7 +2739,8 @@ struct Window {
 template <class C, int COUNT>
 KOG_DEVICE void copy_rows(Block& b, const RowCopy& copy, const Task<1>* tasks, const Window (&windows)[COUNT]) {
   constexpr u32 PIECES = C::CHUNK_BYTES / ATTENTION_CHUNK / sizeof(RowPiece);
-  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK); t = first_lane(tasks[t].next)) {
+  KOG_ROLLED for (u32 t = b.index; first_lane(t != NO_TASK && tasks[t].item != NO_TASK);
+                  t = first_lane(tasks[t].next)) {
     KOG_ROLLED for (u32 pos = copy.first; pos < copy.end; ++pos) {
       const u32 item = first_lane(tasks[t].item);
       if (pos / C::EVERY < C::WINDOW || C(copy.state, item, pos).new_row < 0) continue;
