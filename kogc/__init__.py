@@ -26,6 +26,7 @@ def load(
     draft: str | os.PathLike[str] = "auto",
     draft_tokens: int | None = None,
     parallel: int | None = None,
+    prompts: str = "auto",
     prebuilt: bool = False,
 ) -> Engine:
     """Compile a model (or find it in the cache), load its weights, and give an engine.
@@ -34,12 +35,13 @@ def load(
     `checkpoint` is a folder, a hub id or "random", and replaces the model's own weights.
     `draft` is "auto", "off", "lookup", "mtp", or a smaller model or a drafter's checkpoint. It changes no token.
     `draft_tokens` is the most drafts in a step. `parallel` requests from `submit` share a step; by default, 1.
+    `prompts` is "exact", which gives the bits of single steps, or "fast". "auto" is fast on a GPU, and exact on a CPU.
     `prebuilt` says that you trust a `compile` folder: its own binary runs, or it is refused, and nothing is compiled.
     """
     from kogc.api.loader import Options, open_engine
     from kogc.compiler.model import resolve
 
-    options = Options(target, tp, emulate, blocks, False, prebuilt, draft, draft_tokens, parallel)
+    options = Options(target, tp, emulate, blocks, False, prebuilt, draft, draft_tokens, parallel, prompts)
     return open_engine(resolve(model, checkpoint, context), options)[0]
 
 

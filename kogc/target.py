@@ -22,6 +22,7 @@ NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target
 LEAST_SLOTS = 4
 _MOST_CPU_BLOCKS = 64  # memory is saturated long before
 _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
+_MOST_PROMPT_TOKENS = 16384  # in a chunk, whose picks and queries are counted in 32 bits
 # What a vendor's headers are written for, so that a hardware YAML cannot tune it.
 _LAYOUT = (
     "tile_rows",
@@ -55,7 +56,10 @@ class Change(NamedTuple):
 CHANGES: dict[int, Change] = {
     1: Change(),
     2: Change(
-        added=("attention_prefetch_bytes", "tile_rows", "costs.warp_instructions_per_us"),
+        added=(
+            *("attention_prefetch_bytes", "tile_rows", "prompt_tokens"),
+            *("costs.warp_instructions_per_us", "costs.block_tflops", "costs.link_gb_s"),
+        ),
         removed=("tile_rows",),
         renamed=(
             ("strands", "substreams"),
@@ -92,6 +96,8 @@ class Costs:
     op_instructions: float
     attention_instructions: float
     token_instructions: float
+    block_tflops: float
+    link_gb_s: float
     of_formats: dict[str, float] = field(hash=False)  # by each one's `cost_key`, which is a key of the YAML
 
     def by_key(self) -> dict[str, Any]:
@@ -135,6 +141,7 @@ class Target:
     timeout_seconds: int = 60
     step_tokens: int = 1
     least_ring_bytes: int = 1
+    prompt_tokens: int = 4096
     ranks: int = 1  # from `tp`, and no key of the YAML
     traced: bool = False  # from `bench --trace`, and no key either
 
@@ -287,4 +294,6 @@ def _read(source: Source, ranks: int) -> Target:
         raise SourceError(entries["ring_bytes"][1].where, f"the ring must be {LEAST_SLOTS} or more whole slots")
     if target.step_tokens > (most := _MOST_GPU_TOKENS if target.producer_warps else _MOST_CPU_TOKENS):
         raise SourceError(entries["step_tokens"][1].where, f"`step_tokens` must be at most {most}")
+    if target.prompt_tokens > _MOST_PROMPT_TOKENS:
+        raise SourceError(entries["prompt_tokens"][1].where, f"`prompt_tokens` must be at most {_MOST_PROMPT_TOKENS:,}")
     return target

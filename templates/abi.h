@@ -61,13 +61,24 @@ struct Outcome {
   u32 read[8], trust[8];
 };
 
+// Where a row of a product is packed: its task's offset, its place among that task's rows, and how many those are.
+struct RowPlace {
+  i64 offset;
+  u32 row, rows;
+};
+
 // One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+//
+// With `chunk_tokens`, it is the prompt program's, and reads those tokens of its one sequence. That has its own
+// `channels` and peer buffers. It leaves 1 in Outcome::steps, or else the state is spoiled from `chunk_first` on.
 struct Launch {
   const char* streams;  // every block's packed matrices
   const char* draft_streams;
   const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
+  char* work;  // the prompt program's values
+  const RowPlace* rows;
   u32* channels;
   const Sequence* sequences;
   u32* texts;
@@ -84,6 +95,7 @@ struct Launch {
   u32 drafter;
   u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 chunk_first, chunk_tokens;
   int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included

@@ -12,7 +12,7 @@ namespace kog {
 template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
+                       TASKS = TASKS_, CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -42,7 +42,7 @@ struct Cache {
   KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
 
   // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
-  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS * CHUNK_BYTES); }
   KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
 };
 

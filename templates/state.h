@@ -6,7 +6,8 @@
 namespace kog {
 
 // An array as it stands before a position. `bytes` is the size of a version, with every task's copy.
-KOG_DEVICE char* version_of(Block& b, char* array, u32 pos, i64 bytes) {
+template <class B>
+KOG_DEVICE char* version_of(B& b, char* array, u32 pos, i64 bytes) {
   return array + (VERSIONS > 1 ? pos & b.launch.versions : 0) * bytes;
 }
 

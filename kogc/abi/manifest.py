@@ -142,6 +142,19 @@ class Learned(NamedTuple):
     streamed: StreamPlan
 
 
+class Chunks(NamedTuple):
+    """The prompt program in a kernel."""
+
+    tokens: int
+    least_tokens: int  # below which decoding's own steps are predicted to be quicker
+    threads: int  # this and the next are of a block
+    shared_bytes: int
+    work_bytes: int
+    peer_buffer_bytes: int
+    row_tables: tuple[tuple[int, int, int], ...]  # each one's module, product and items
+    rows: int  # in all of them
+
+
 class DrafterRecipe(NamedTuple):
     """For a drafter that is not in the model's own checkpoint. The fields are as the model's."""
 
@@ -173,6 +186,7 @@ class Recipe:
     drafter: DrafterRecipe | None = None
     draft_tokens: int | None = None
     parallel: int = 1
+    prompts: str = "auto"  # with "exact", or "auto" on a CPU, the kernel has no prompt program
 
     @classmethod
     def decoded(cls, data: dict[str, Any]) -> Self:
@@ -207,6 +221,7 @@ class Manifest(Recipe):
     most_drafts: int
     step_costs: tuple[tuple[int, float], ...]  # some numbers of rows, each with its predicted time in decoding steps
     learned: Learned | None
+    chunks: Chunks | None
 
     @property
     def step_tokens(self) -> int:

@@ -19,8 +19,8 @@ class Stream(ctypes.Structure):
     _fields_ = _HEADER.fields("Stream")
 
 
-FAULT, RECORD, SEGMENT, SEQUENCE, OUTCOME = (
-    np.dtype(_HEADER.fields(name)) for name in ("Fault", "Record", "Segment", "Sequence", "Outcome")
+FAULT, RECORD, SEGMENT, SEQUENCE, OUTCOME, ROW_PLACE = (
+    np.dtype(_HEADER.fields(name)) for name in ("Fault", "Record", "Segment", "Sequence", "Outcome", "RowPlace")
 )
 IN_BLOCK, IN_PEER_BUFFER = map(_HEADER.constant, ("IN_BLOCK", "IN_PEER_BUFFER"))
 BAD_CACHE_ROW, BAD_PRODUCT, BAD_LOGIT = map(_HEADER.constant, ("BAD_CACHE_ROW", "BAD_PRODUCT", "BAD_LOGIT"))

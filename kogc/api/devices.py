@@ -12,8 +12,9 @@ from kogc.abi.structs import LEARNED
 from kogc.base.errors import KogcError
 from kogc.runtime.buffers import device_bytes
 from kogc.runtime.card import WITHOUT_A_GPU, Card
+from kogc.runtime.chunks import chunk_bytes
 from kogc.runtime.cpu import CpuDevice
-from kogc.runtime.device import Device, Program
+from kogc.runtime.device import PROMPT_ENTRY, Device, Entry, Program
 from kogc.runtime.drafts import Sharing
 from kogc.runtime.node import Node
 from kogc.runtime.turns import GPU_TURNS
@@ -28,8 +29,11 @@ def program_of(folder: Path, manifest: Manifest, sharing: Sharing = Sharing()) -
     memory = sizes.streams + sizes.tables + sharing.parallel * sizes.state + sizes.channels + sizes.peer_buffer
     memory += sizes.spill + sum(device_bytes(manifest, sharing.parallel).values())
     memory += manifest.learned.stream_bytes if manifest.learned and sharing.drafter == LEARNED else 0
+    chunks = manifest.chunks if sharing.in_chunks else None
+    prompt = chunks and Entry(PROMPT_ENTRY, chunks.threads, chunks.shared_bytes)
+    files = folder / manifest.source, folder / manifest.binary
     return Program(
-        manifest.target, folder / manifest.source, folder / manifest.binary, manifest.needs, sizes.shared, memory
+        manifest.target, *files, manifest.needs, sizes.shared, memory + chunk_bytes(manifest) * bool(chunks), prompt
     )
 
 

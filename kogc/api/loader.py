@@ -17,6 +17,7 @@ from kogc.checkpoint import Checkpoint
 from kogc.compiler.drafting import check_head, with_drafting, with_own_head
 from kogc.compiler.kernels import kernel_of, own_kernel, ranks_of
 from kogc.compiler.model import Model, PathLike
+from kogc.compiler.prompts import is_fast, with_prompts
 from kogc.runtime.card import choose_cards, first_supported
 from kogc.runtime.device import Program
 from kogc.runtime.drafts import Sharing
@@ -41,6 +42,7 @@ class Options:
     draft: PathLike = "off"
     draft_tokens: int | None = None
     parallel: int | None = None
+    prompts: str = "auto"
 
 
 def open_engine(
@@ -51,6 +53,7 @@ def open_engine(
     if model.folder and model.context != (stored := model.folder.recipe.context):
         raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
     _check_prebuilt(model, options)
+    model = with_prompts(model, options.prompts)
     plain, model = model, with_drafting(model, options.draft, options.draft_tokens, options.parallel)
     if options.target == "reference" and not options.emulate:
         return _reference(plain), None
@@ -87,7 +90,8 @@ def _open(
     checkpoint, eos, on_host = model.open_weights(), model.eos_tokens(), target.vendor == "cpu" or options.emulate
     with kernel_of(model, target, checkpoint, not options.emulate, own) as (folder, manifest):
         checkpoint.check([each for each in manifest.weights if model.drafter or not each.of_drafter], manifest.ignored)
-        program = program_of(folder, manifest, sharing := _sharing(model, manifest))
+        in_chunks = manifest.chunks is not None and is_fast(model.prompts, target)
+        program = program_of(folder, manifest, sharing := replace(_sharing(model, manifest), in_chunks=in_chunks))
         streams = manifest.sizes.streams + (manifest.learned.stream_bytes if manifest.learned else 0)
         needed = manifest.tp * streams + manifest.sizes.tables if on_host else program.memory_bytes
         if needed > room[0]:  # only now, since a cached start does not otherwise need the graph

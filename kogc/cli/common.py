@@ -34,6 +34,13 @@ model_options = _together(
     click.option(
         "--blocks", type=int, metavar="N", help="Blocks in each rank; threads, on a CPU. [default: the target's]"
     ),
+    click.option(
+        "--prompts",
+        type=click.Choice(["auto", "exact", "fast"]),
+        default="auto",
+        show_default=True,
+        help="`exact` gives the bits of single steps. `auto` is fast on a GPU, and exact on a CPU.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
 )
 engine_options = _together(

@@ -39,6 +39,7 @@ def compile_command(
     context: int | None,
     tp: int | None,
     blocks: int | None,
+    prompts: str,
     as_json: bool,
     draft: str,
     draft_tokens: int | None,
@@ -57,12 +58,14 @@ def compile_command(
     from kogc.compiler.drafting import as_at_hand
     from kogc.compiler.folder import contents_of, outdated, write_contents
     from kogc.compiler.model import resolve
+    from kogc.compiler.prompts import with_prompts
 
     if target in ("reference", "auto"):
         raise KogcError(f"there is no kernel for `{target}`; name a chip, such as cpu")
     if check and dump_ir:
         raise click.UsageError("--check writes nothing, so it cannot go with --dump-ir")
-    resolved = as_at_hand(resolve(model, checkpoint, context, weights=False), draft, draft_tokens, parallel)
+    resolved = with_prompts(resolve(model, checkpoint, context, weights=False), prompts)
+    resolved = as_at_hand(resolved, draft, draft_tokens, parallel)
     chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
     if not (output or check):

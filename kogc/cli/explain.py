@@ -30,6 +30,7 @@ def explain(
     context: int | None,
     tp: int | None,
     blocks: int | None,
+    prompts: str,
     as_json: bool,
     draft: str,
     draft_tokens: int | None,
@@ -45,6 +46,7 @@ def explain(
     from kogc.compiler.drafting import as_at_hand
     from kogc.compiler.kernels import ranks_of
     from kogc.compiler.model import resolve
+    from kogc.compiler.prompts import with_prompts
     from kogc.target import load_target
     from kogc.tools.explain.account import account_for, with_wider_steps
     from kogc.tools.explain.measure import measured_here
@@ -53,7 +55,8 @@ def explain(
 
     if acceptance and not acceptance <= (draft_tokens or 0) + 1:
         raise click.UsageError("a step gains at most one token more than --draft-tokens, so --acceptance is too high")
-    resolved = as_at_hand(resolve(model, checkpoint, context, weights=False), draft, draft_tokens, parallel or 1)
+    resolved = with_prompts(resolve(model, checkpoint, context, weights=False), prompts)
+    resolved = as_at_hand(resolved, draft, draft_tokens, parallel or 1)
     if target is None and resolved.folder and tp is None and blocks is None:
         chip = resolved.folder.target_to_build()
     elif target in (None, "reference", "auto"):

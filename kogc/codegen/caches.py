@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from kogc.codegen.expressions import applied
+from collections.abc import Sequence
+
+from kogc.codegen.expressions import Expressions, applied
 from kogc.codegen.small import SmallInstructions
 from kogc.codegen.symbols import labelled
 from kogc.ir import ops
@@ -22,25 +24,32 @@ from kogc.ir.code import (
     total,
 )
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.index import Index, flatten
+from kogc.ir.index import Index, Place, flatten
 from kogc.ir.phases import Attention, Instruction, Phase, SelectRows
 
 _PREFETCH = call("prefetch_cache", "b", "cache")
 
 
-def cache_type(phase: Phase, instruction: Attention) -> Expression:
+def cache_type(phase: Phase, instruction: Attention, **changes: int) -> Expression:
     cache = cache_of(instruction.node)
-    return labelled(
-        "Cache",
-        queries=size_of(cache.query),
-        key=size_of(cache.key),
-        value=size_of(cache.value) if isinstance(cache, ops.Attend) else 0,
-        window=cache.window,
-        splits=cache.splits,
-        tasks=size_of(phase.task_axes),
-        chunk_bytes=instruction.chunk_bytes,
-        **{"every": cache.every} if cache.every > 1 else {},
-    )
+    sizes = {
+        "queries": size_of(cache.query),
+        "key": size_of(cache.key),
+        "value": size_of(cache.value) if isinstance(cache, ops.Attend) else 0,
+        "window": cache.window,
+        "splits": cache.splits,
+        "tasks": size_of(phase.task_axes),
+        "chunk_bytes": instruction.chunk_bytes,
+    }
+    return labelled("Cache", **sizes | changes, **{"every": cache.every} if cache.every > 1 else {})
+
+
+def formula_term(node: Node, search: ops.Search, others: Sequence[Node], scope: Expressions, at: Place) -> Expression:
+    """What a row's product with query `i` adds to its score."""
+    values: list[Expression] = ["product", *(scope.read(source, at, "float") for source in others)]
+    for name, operands, _ in search.formula:
+        values.append(scope.bind(node, applied(name, [values[i] for i in operands])))
+    return returning("u32 i, float product", scope.statements, values[-1])
 
 
 def sees_ahead(instruction: Instruction) -> bool:
@@ -67,12 +76,8 @@ class CacheInstructions(SmallInstructions):
     def _search(self, node: Node) -> list[Statement]:
         search, (q, _, *others) = node.op_as(ops.Search), node.inputs
         query = Let("const auto", "query", self._term(q, i=search.query, j=search.key))
-        scope, at = self._enter(self._over("i", search.query))
-        values: list[Expression] = ["product", *(scope.read(source, at, "float") for source in others)]
-        for name, operands, _ in search.formula:
-            values.append(scope.bind(node, applied(name, [values[i] for i in operands])))
+        term = formula_term(node, search, others, *self._enter(self._over("i", search.query)))
         areas = self.symbols.local("partials"), self.symbols.channel(node)
-        term = returning("u32 i, float product", scope.statements, values[-1])
         return [query, call("search", "b", "cache", *areas, "query", term)]
 
     def _pick(self, instruction: SelectRows) -> Statement:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from kogc.abi.structs import LINE_BYTES, TRACED_STEPS
 from kogc.ir import ops, phases
+from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Program, Schedule
+from kogc.ir.tiles import prompt_warps
 from kogc.target import Target
 
 _OF_TARGET = (
@@ -26,7 +28,7 @@ def target_constants(target: Target) -> dict[str, int]:
     return found | {name: getattr(phases, name) for name in _OF_SCHEDULER}
 
 
-def kernel_constants(schedule: Schedule) -> dict[str, int]:
+def kernel_constants(schedule: Schedule, prompts: PromptProgram | None = None) -> dict[str, int]:
     modules, programs, drafter = schedule.modules, schedule.all_programs, schedule.drafter or schedule
     instructions = [each for module in modules for phase in module.decode.phases for each in phase.instructions]
     sample, offsets = schedule.decode.phases[-1].instructions[0], drafter.graph.only(ops.Offsets)
@@ -55,6 +57,10 @@ def kernel_constants(schedule: Schedule) -> dict[str, int]:
         else -1,
         "CARRY_AT": schedule.carry // LINE_BYTES,
         **dict(zip(("CARRY_ROWS", "CARRY_WORDS"), schedule.carry_shape, strict=True)),
+        "PROMPT_WARPS": prompt_warps(schedule.target),
+        "PROMPT_SHARED_BYTES": prompts.shared_bytes if prompts else 0,
+        "PROMPT_STEPS": sum(len(module.steps) for module in prompts.modules) if prompts else 0,
+        "PROMPT_MODEL_STEPS": len(prompts.modules[0].steps) if prompts else 0,
     }
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from kogc.codegen.symbols import C_TYPES, Symbols, literal
+from kogc.codegen.symbols import C_TYPES, Variables, literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.code import Binary, Conditional, Element, Expression, Let, Statement, call, total
 from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.index import Index, Place, flatten, split, variable
-from kogc.ir.phases import warp_axis
 from kogc.ir.scalars import SCALARS, working_type
 
 _STEPS = ("floor", "ceil", "floordiv", "mod", "select")
@@ -42,8 +41,8 @@ def _decides(graph: Graph, constant: Node) -> bool:
 class Expressions:
     """The inside of one loop. `statements` gathers the temporaries that must come before its expressions."""
 
-    def __init__(self, symbols: Symbols) -> None:
-        self.symbols, self.schedule = symbols, symbols.schedule
+    def __init__(self, symbols: Variables) -> None:
+        self.symbols, self.schedule, self.graph = symbols, symbols.schedule, symbols.graph
         self.statements: list[Statement] = []
         self._seen: dict[tuple[Node, tuple[Index, ...]], Expression] = {}
 
@@ -64,20 +63,11 @@ class Expressions:
     def read(self, node: Node, at: Place, dtype: DType) -> Expression:
         """The node's element at a place, in the given type."""
         if isinstance(node.op, ops.Const) and not node.axes:
-            return literal(node.op.values[0], dtype, dtype == "f64" and _decides(self.schedule.graph, node))
-        symbols, actual = self.symbols, node.dtype
-        if node in symbols.registers:
-            value: Expression = symbols.registers[node]
-        elif node in symbols.phase.locals and symbols.phase.locals[node].axes == (warp_axis(self.schedule.target),):
-            value = call("sum_of_warps", symbols.local(node))
-        elif node in symbols.phase.locals:
-            value = Element(symbols.local(node, C_TYPES[actual]), flatten(symbols.phase.locals[node].axes, at))
-        elif node in symbols.program.resident and symbols.program.resident[node].axes:
-            value = Element(symbols.resident(node), flatten(node.axes, at))
-        else:
+            return literal(node.op.values[0], dtype, dtype == "f64" and _decides(self.graph, node))
+        if (value := self.symbols.stored(node, at)) is None:
             key = node, tuple(at[axis] for axis in node.axes)
             if key not in self._seen:
-                value, graph = self.compute(node, at), self.schedule.graph
+                value, graph = self.compute(node, at), self.graph
                 users = graph.digraph[node]
                 reused = sum(user.inputs.count(node) for user in users) > 1
                 worth_naming = isinstance(node.op, ops.Map | ops.Reduce | ops.Concat | ops.Gather) and (
@@ -85,7 +75,7 @@ class Expressions:
                 )
                 self._seen[key] = self.bind(node, value) if worth_naming else value
             value = self._seen[key]
-        return value if actual == dtype else call(C_TYPES[dtype], value)
+        return value if node.dtype == dtype else call(C_TYPES[dtype], value)
 
     def compute(self, node: Node, at: Place) -> Expression:
         """The node's element from its inputs, whether or not it is stored."""
@@ -101,7 +91,7 @@ class Expressions:
             case ops.Rank():
                 return "b.launch.rank"
             case ops.Const(values):
-                graph = self.schedule.graph
+                graph = self.graph
                 table = self.symbols.tables.constant(graph.name(node), values, _decides(graph, node))
                 return Element(table, flatten(node.axes, at))
             case ops.Index():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from kogc.abi.layout import Layout
 from kogc.codegen.caches import CacheInstructions
 from kogc.codegen.loops import first_row
 from kogc.codegen.symbols import Symbols, labelled
@@ -180,7 +181,7 @@ class InstructionWriter(CacheInstructions):
         function = templated("matmul", "Weights", self.phase.most_rows, *flags)
         filling = Lambda(f"u32{member}, auto operand", fill)
         return [
-            _weights_type(instruction),
+            Using("Weights", layout_type(instruction.layout, bool(instruction.route))),
             call(function, "b", group, self._rows_of(instruction.dots), *areas, filling),
         ]
 
@@ -245,9 +246,8 @@ def pushing_thread(phase: Phase) -> str:
     return "b.from_last()" if pushes and not polls else "b.thread"
 
 
-def _weights_type(instruction: MatMul) -> Statement:
-    layout = instruction.layout
+def layout_type(layout: Layout, is_routed: bool) -> Expression:
     sizes = {"columns": layout.columns, "padded": layout.padded, "panel": layout.panel, "k_tile": layout.k_tile}
-    sizes |= {"scaled": layout.scaled} if layout.scaled or instruction.route else {}
-    sizes |= {"slots": layout.slots, "group": layout.group} if instruction.route else {}
-    return Using("Weights", labelled("Layout", layout.format, **sizes))
+    sizes |= {"scaled": layout.scaled} if layout.scaled or is_routed else {}
+    sizes |= {"slots": layout.slots, "group": layout.group} if is_routed else {}
+    return labelled("Layout", layout.format, **sizes)

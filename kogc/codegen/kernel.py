@@ -13,20 +13,22 @@ from kogc.codegen.config import config_text, kernel_constants, program_types, ty
 from kogc.codegen.headers import bundle, joined
 from kogc.codegen.phase import Body, emit_phase
 from kogc.codegen.printer import WIDTH, filled, lines_of
+from kogc.codegen.steps import emit_step
 from kogc.codegen.symbols import Names, Tables, comment
 from kogc.formats import SCALED
 from kogc.ir.code import Expression, Function, If, Prefix, Statement, Using, call, templated
 from kogc.ir.phases import Attention
+from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Program, Schedule
 
 _HEADING = "// ---- "
 
 
-def emit_kernel(schedule: Schedule) -> str:
+def emit_kernel(schedule: Schedule, prompts: PromptProgram | None = None) -> str:
     target, tables = schedule.target, Tables(schedule.target.blocks)
     programs = [_ProgramText(module, program, tables) for module in schedule.modules for program in module.programs]
     formats = {product.layout.format for module in schedule.modules for product in module.streamed.products}
-    windows = list(_windows(schedule, tables))
+    windows, steps = list(_windows(schedule, tables)), list(_prompt_lines(prompts, tables)) if prompts else []
     lines = [
         '#include "model.h"',
         *(f'#include "formats/{name}.h"' for name in SCALED if name in formats),
@@ -37,6 +39,7 @@ def emit_kernel(schedule: Schedule) -> str:
         "",
         "}  // namespace kog",
         '#include "entry.h"',
+        *steps,
         "",
     ]
     grid = f"{target.ranks} ranks of " * (target.ranks > 1) + f"{target.blocks} blocks"
@@ -46,7 +49,7 @@ def emit_kernel(schedule: Schedule) -> str:
         f"// One persistent kernel for {target.name}: {grid}, {len(programs[0].rows)} phases of "
         f"{len(programs[0].kinds)} kinds, {schedule.handoffs} hand-offs a token.",
     ]
-    config = config_text(kernel_constants(schedule), program_types(schedule))
+    config = config_text(kernel_constants(schedule, prompts), program_types(schedule))
     return _with_contents(head, joined(bundle("\n".join(lines), config, target)))
 
 
@@ -117,7 +120,12 @@ class _ProgramText:
         )
         for name, body in self.kinds.values():
             layers = {each.phase.layer for kind, each in self.rows if kind == name}
-            yield from ("", f"{_HEADING}{title}: {name}{_in_layers(layers)}", *_function(name, body))
+            yield from (
+                "",
+                f"{_HEADING}{title}: {name}{_in_layers(layers)}",
+                *(f"//   {line}" for line in body.quotes()),
+            )
+            yield from _function(name, "Block", body.function)
         table = f"PROGRAM_{self.program.name.upper()}"
         yield from ("", f"{_HEADING}{title}: the order of the phases", "", "enum {")
         yield from (*filled(name.upper() for name, _ in self.kinds.values()), "};")
@@ -143,6 +151,31 @@ class _ProgramText:
         return order
 
 
+def _prompt_lines(program: PromptProgram, tables: Tables) -> Iterator[str]:
+    """A function for each kind of step, and for each step a row with its kind, its barrier and its addresses."""
+    kinds, names, rows = dict[Function, str](), Names(), list[tuple[list[str], str]]()
+    for module in program.modules:
+        for step in module.steps:
+            name, function, addresses = emit_step(program, module, step.work, tables)
+            if function not in kinds:
+                kinds[function] = f"prompt_{names.unique(name)}"
+            layer = step.node.layer
+            title = "the drafter, " * module.decoding.decode.drafts + f"layer {layer}: " * (layer is not None) + name
+            rows.append(([kinds[function].upper(), step.barrier.name, *map(str, addresses)], comment(title)))
+    yield from ('#include "prompt/model.h"', "namespace kog {", "", f"{_HEADING}the prompt program: its steps")
+    for function, name in kinds.items():
+        yield from ("", *_function(name, "Worker", function))
+    yield from ("", f"{_HEADING}the prompt program: the order of the steps", "", "enum {")
+    yield from (*filled(name.upper() for name in kinds.values()), "};", "")
+    yield "// Each step's kind, the barrier before it, and then the addresses in its `enum`, in lines."
+    yield f"KOG_TABLE u32 PROGRAM_PROMPT[][{max(len(items) for items, _ in rows)}] = {{"
+    yield from (*(line for row in rows for line in _row(*row)), "};")
+    yield from ("KOG_DEVICE const u32* prompt_row(u32 step) { return PROGRAM_PROMPT[step]; }", "")
+    yield from ("KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address) {", "  switch (kind) {")
+    yield from (f"    case {name.upper()}: return {name}(b, address);" for name in kinds.values())
+    yield from ("  }", "}", "", "}  // namespace kog", '#include "prompt/entry.h"')
+
+
 def _in_layers(found: set[int | None]) -> str:
     layers = sorted(layer for layer in found if layer is not None)
     if len(layers) < 2:
@@ -157,10 +190,8 @@ def _row(items: list[str], title: str) -> list[str]:
     return [f"  // {title}", f"  {{{first.lstrip()}", *rest]
 
 
-def _function(name: str, body: Body) -> Iterator[str]:
-    function = body.function
-    yield from (f"//   {line}" for line in body.quotes())
-    yield f"KOG_PHASE {function.result} {name}(Block& b, const u32* address) {{"
+def _function(name: str, taker: str, function: Function) -> Iterator[str]:
+    yield f"KOG_PHASE {function.result} {name}({taker}& b, const u32* address) {{"
     if len(line := f"  enum {{ {', '.join(function.addresses)} }};") > WIDTH:
         yield from ("  enum {", *filled(function.addresses, 4), "  };")
     elif function.addresses:

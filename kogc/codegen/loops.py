@@ -5,27 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from kogc.codegen.expressions import Expressions
+from kogc.codegen.maths import Maths
 from kogc.codegen.symbols import C_TYPES, Symbols
 from kogc.ir.axes import Axes, Axis, size_of, without
-from kogc.ir.code import Binary, Expression, For, If, Let, Statement, call, parts_of, total
+from kogc.ir.code import Binary, Expression, For, If, Let, Statement, call, total
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
 from kogc.ir.phases import Epilogue, own_axis
-
-VECTOR = 8
-
-
-def vector_index(size: int) -> Index:
-    """Counting in whole vectors `i`, and `j` within one, keeps divisions out of the inner index."""
-    high, low = Axis("i", size // VECTOR), Axis("j", VECTOR)
-    return flatten((high, low), {high: variable("i", high.size), low: variable("j", VECTOR)})
 
 
 def first_row(row_set: int) -> str:
     return f"task.rows[{row_set}].begin"
 
 
-class Loops:
+class Loops(Maths):
+    symbols: Symbols
     in_team = False  # `b` is then only some of the block's threads
 
     def __init__(self, symbols: Symbols) -> None:
@@ -46,7 +40,6 @@ class Loops:
         return For(start, Binary(counter, "<", count), Binary(counter, "+=", threads), tuple(body))
 
     def _enter(self, *loops: tuple[Index, Axes]) -> tuple[Expressions, dict[Axis, Index]]:
-        """A new loop body, and its place: the task's own axes, overridden by the loops' own axes."""
         scope, at = Expressions(self.symbols), dict[Axis, Index]()
         for index, axes in ((variable("task.item", size_of(self.phase.task_axes)), self.phase.task_axes), *loops):
             at |= scope.place(index, axes)
@@ -60,23 +53,16 @@ class Loops:
                 at |= scope.place(scope.index("row", row, size_of(axes)), axes)
         return scope, at
 
+    def slice_of(self, state: Node) -> tuple[list[Statement], Index, list[Expression]]:
+        """Where in a whole state element `i` of the task's copy is, and the counts that are 0 if it has none."""
+        axes = self.phase.locals[state].axes
+        scope, at = self._enter(self._over("i", axes))
+        epilogues = (each for each in self.phase.instructions if isinstance(each, Epilogue))
+        counts = [self._row_count(each.row_set) for each in epilogues if self._own_axis(each) in axes]
+        return scope.statements, flatten(state.axes, at), counts
+
     def _own_axis(self, instruction: Epilogue) -> Axis:
         return own_axis(instruction.row_set, self.phase.partition.longest[instruction.row_set])
-
-    def _over(self, counter: str, axes: Axes) -> tuple[Index, Axes]:
-        return variable(counter, size_of(axes)), axes
-
-    def _turn(self, node: Node, index: Index, axes: Axes, as_float: bool) -> tuple[list[Statement], Expression]:
-        """One element of a node, and the statements that must come before it."""
-        scope, at = self._enter((index, axes))
-        return scope.statements, scope.read(node, at, "float") if as_float else scope.compute(node, at)
-
-    def _in_vectors(self, node: Node, axes: Axes, run: int, as_float: bool) -> bool:
-        """Whether a flat loop would have to divide an index, and can count in vectors, so many elements at a time."""
-        if run % VECTOR or size_of(axes) == VECTOR:
-            return False
-        before, value = Loops(self.symbols.scratch())._turn(node, variable("i", size_of(axes)), axes, as_float)
-        return any(isinstance(part, Binary) and part.operator in "/%" for part in parts_of((*before, value)))
 
     def _destination(self, node: Node) -> tuple[str, Axes] | None:
         if node in self.phase.locals:

@@ -1,9 +1,9 @@
-"""The code of a phase's small maths: stored values, reductions, chains and states."""
+"""The code of a phase's small maths: stored values, reductions and states."""
 
 from __future__ import annotations
 
-from kogc.codegen.expressions import applied
-from kogc.codegen.loops import VECTOR, Loops, vector_index
+from kogc.codegen.loops import Loops
+from kogc.codegen.maths import VECTOR, vector_index
 from kogc.codegen.symbols import literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
@@ -12,7 +12,6 @@ from kogc.ir.code import (
     Binary,
     Element,
     Expression,
-    If,
     Lambda,
     Let,
     Prefix,
@@ -28,20 +27,6 @@ from kogc.ir.phases import LoadState, Store
 
 
 class SmallInstructions(Loops):
-    def _term(self, node: Node, **loops: Axes) -> Lambda:
-        """A node's element, as a function of counters along these axes."""
-        scope, at = self._enter(*(self._over(counter, axes) for counter, axes in loops.items()))
-        value = scope.read(node, at, "float")
-        return returning(", ".join(f"Count {counter}" for counter in loops), scope.statements, value)
-
-    def _element(self, node: Node, axes: Axes, run: int | None = None) -> Expression:
-        """The same along a flat index, of which a loop takes `run` at a time."""
-        if not self._in_vectors(node, axes, run or size_of(axes), True):
-            return self._term(node, i=axes)
-        return call(
-            "in_eights", returning("auto i, auto j", *self._turn(node, vector_index(size_of(axes)), axes, True))
-        )
-
     def _fill_buffer(self, buffer: Expression, node: Node, axes: Axes) -> Statement:
         if not self._in_vectors(node, axes, size_of(axes), False):
             before, value = self._turn(node, variable("i", size_of(axes)), axes, False)
@@ -58,11 +43,9 @@ class SmallInstructions(Loops):
         return scope.statements
 
     def _reduce(self, node: Node) -> Statement:
-        kind, over = ops.name_of(node.op).title(), reduced_axes(node)
         if destination := self._destination(node):
-            buffer, axes = destination
-            function = templated("reduce_each", kind, size_of(axes), size_of(over))
-            return call(function, "b", buffer, self._term(node.inputs[0], i=axes, j=over))
+            return self._reduce_each(node, *destination)
+        kind, over = ops.name_of(node.op).title(), reduced_axes(node)
         term = self._term(node.inputs[0], j=over)
         name = self.symbols.registers[node] = self.symbols.fresh(node)
         return Let("const float", name, call(templated("reduce", kind), "b", size_of(over), term))
@@ -77,31 +60,6 @@ class SmallInstructions(Loops):
         rest = self._term(other[0], h=heads) if other else returning("Count", [], Prefix("-", call("infinity")))
         terms = self._term(shares, h=heads, i=columns, j=over), self._term(masses, h=heads, j=over), rest
         return call(templated("combine", *map(size_of, (heads, columns, over))), "b", buffer, *terms)
-
-    def _top_k(self, node: Node) -> Statement:
-        destination, top = self._destination(node), node.op_as(ops.TopK)
-        assert destination is not None
-        buffer, rows = destination[0], destination[1][:-1]
-        function = templated("find_top_k", size_of(rows), top.along.size, top.best.size)
-        return call(function, "b", buffer, self._term(node.inputs[0], i=rows, j=(top.along,)))
-
-    def _chain(self, node: Node) -> Statement:
-        (buffer, axes), values = self._destination(node) or ("", ()), list[Let]()
-
-        def define(function: str, *arguments: Expression) -> None:
-            values.append(Let("const auto", self.symbols.fresh("lanes"), call(function, *arguments)))
-
-        by_lane = templated("by_lane", node.size)
-        for source in node.inputs:
-            define(by_lane, "b", self._term(source, i=axes))
-        for name, operands, over in node.op_as(ops.Chain).formula:
-            if over:
-                bits = sum((axis.size - 1) * size_of(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in over)
-                define(templated("across", name.title(), bits), values[operands[0]].name)
-            else:
-                value = applied(name, [Element(values[i].name, "i") for i in operands])
-                define(by_lane, "b", returning("u32 i", [], value))
-        return If(Binary(call("b.warp"), "==", 0), (*values, call(f"{values[-1].name}.store", "b", buffer)))
 
     def _state(self, instruction: LoadState | Store) -> Statement:
         state = instruction.node if isinstance(instruction, LoadState) else instruction.node.inputs[0]

@@ -6,18 +6,20 @@ import copy
 import functools
 import math
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from kogc.abi.structs import DRAFTER_SHIFT, LINE_BYTES, SAMPLED_SHIFT
 from kogc.ir import ops
-from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, call, templated, total
-from kogc.ir.graph import DType, Node
-from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase
+from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, Using, call, templated, total
+from kogc.ir.graph import DType, Graph, Node
+from kogc.ir.index import Place, flatten
+from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase, warp_axis
 from kogc.ir.schedule import Program, Schedule
 
 C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}
@@ -31,6 +33,7 @@ _OF_TOKEN: dict[OfToken, tuple[str, str]] = {
     "kept": ("u32*", "model_carry_out"),
     "kept_on": ("u32*", "drafter_carry_out"),
 }
+_SPELT_OUT = "resident", "resident spilled", "local spilled", "channel"  # kinds of pointer, in their names
 
 
 def comment(text: str) -> str:
@@ -132,36 +135,35 @@ class Addresses:
         return Element("address", name)
 
 
-class Symbols:
-    """The variables of one phase, or of a token's turn within it."""
+class Variables(ABC):
+    """A function's names and pointers. Each pointer is declared on its first use."""
 
-    def __init__(self, schedule: Schedule, program: Program, phase: Phase, tables: Tables) -> None:
-        self.schedule, self.program, self.phase, self.tables = schedule, program, phase, tables
-        self.addresses, self.in_turn = Addresses(), False
-        self.has_buffers = False  # that are the phase's own, and have no token axis
-        self.declarations: list[Let] = []
-        self.registers: dict[Node, str] = {}
+    def __init__(self, schedule: Schedule, graph: Graph, tables: Tables) -> None:
+        self.schedule, self.graph, self.tables, self.addresses = schedule, graph, tables, Addresses()
+        self.declarations: list[Let | Using] = []
         self._pointers: dict[tuple[str, object], str] = {}
         self._counts: Counter[str] = Counter()
 
-    def for_turn(self) -> Symbols:
-        """Among several tokens. `token` then counts the step's, and `member` those of the matmul's group."""
+    @abstractmethod
+    def stored(self, node: Node, at: Place) -> Expression | None:
+        """A node's element, unless it is to be worked out in place."""
+
+    def for_turn(self) -> Self:
+        """For one of several tokens, which has its own pointers."""
         other = copy.copy(self)
-        other.in_turn, other.declarations, other.registers, other._pointers = True, [], {}, {}
-        other.has_buffers = False
+        other.declarations, other._pointers = [], {}
         return other
 
-    def scratch(self) -> Symbols:
+    def scratch(self) -> Self:
         """For code that is only looked at."""
-        other = Symbols(self.schedule, self.program, self.phase, self.tables)
-        other.registers = self.registers
+        other = Variables.for_turn(self)
+        other.addresses, other._counts = Addresses(), Counter()
         return other
 
     def address(self, hint: str, value: int) -> Expression:
         return self.addresses.add(hint, value)
 
     def of_token(self, name: OfToken) -> str:
-        """Declared on its first use."""
         if ("token", name) not in self._pointers:
             self._pointers["token", name] = name
             self.declarations.append(Let(_OF_TOKEN[name][0], name, call(_OF_TOKEN[name][1], "b")))
@@ -174,18 +176,51 @@ class Symbols:
         return f"{base}_{self._counts[base] - 1}"
 
     def _name(self, key: Key) -> str:
-        return key if isinstance(key, str) else self.schedule.graph.name(key)
+        return key if isinstance(key, str) else self.graph.name(key)
 
     def _pointer(self, kind: str, key: Key, ctype: str, offset: int, make: Callable[[Expression], Expression]) -> str:
-        """Declared on its first use. Only a local's offset is the same in every layer."""
+        """Only a local's offset is the same in every layer."""
         if (kind, key) not in self._pointers:
-            hint = (
-                self._name(key) if isinstance(key, str) or kind in ("local", "table") else f"{self._name(key)} {kind}"
-            )
+            hint = f"{self._name(key)} {kind}" if isinstance(key, Node) and kind in _SPELT_OUT else self._name(key)
             name = self._pointers[kind, key] = self.fresh(hint)
             value = make(offset if kind == "local" else self.address(name, offset))
             self.declarations.append(Let(f"{ctype}*" if ctype else "const auto", name, value))
         return self._pointers[kind, key]
+
+    def in_state(self, hint: str, offset: int) -> Expression:
+        lines = call("i64", self.address(hint, offset // LINE_BYTES))
+        return total(self.of_token("state"), Binary(lines, "*", "LINE_BYTES"))
+
+    def table(self, node: Node) -> str:
+        offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
+        function = templated("b.table", stored)
+        return self._pointer("table", node, f"const {stored}", offset // LINE_BYTES, lambda at: call(function, at))
+
+
+class Symbols(Variables):
+    """The variables of one phase, or of a token's turn within it."""
+
+    def __init__(self, schedule: Schedule, program: Program, phase: Phase, tables: Tables) -> None:
+        super().__init__(schedule, schedule.graph, tables)
+        self.program, self.phase, self.in_turn = program, phase, False
+        self.has_buffers = False  # that are the phase's own, and have no token axis
+        self.registers: dict[Node, str] = {}
+
+    def for_turn(self) -> Self:
+        """`token` then counts the step's tokens, and `member` those of the matmul's group."""
+        other = super().for_turn()
+        other.in_turn, other.registers, other.has_buffers = True, {}, False
+        return other
+
+    def stored(self, node: Node, at: Place) -> Expression | None:
+        if node in self.registers:
+            return self.registers[node]
+        if (local := self.phase.locals.get(node)) and local.axes == (warp_axis(self.schedule.target),):
+            return call("sum_of_warps", self.local(node))
+        if local:
+            return Element(self.local(node, C_TYPES[node.dtype]), flatten(local.axes, at))
+        kept = self.program.resident.get(node)
+        return Element(self.resident(node), flatten(node.axes, at)) if kept and kept.axes else None
 
     def _buffer(self, kind: str, key: Key, ctype: str, local: Local, counter: str) -> str:
         own = Binary(counter, "*", local.bytes) if local.copies > 1 and self.in_turn else None
@@ -217,12 +252,3 @@ class Symbols:
         function = "wide_" * channel.wide + "peer_" * channel.peer_buffer + "channel"
         address = channel.offset + SAMPLED_SHIFT * (node in self.program.sampled) + DRAFTER_SHIFT * self.program.drafts
         return self._pointer("channel", node, "", address, lambda at: call(function, "b", at))
-
-    def in_state(self, hint: str, offset: int) -> Expression:
-        lines = call("i64", self.address(hint, offset // LINE_BYTES))
-        return total(self.of_token("state"), Binary(lines, "*", "LINE_BYTES"))
-
-    def table(self, node: Node) -> str:
-        offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
-        function = templated("b.table", stored)
-        return self._pointer("table", node, f"const {stored}", offset // LINE_BYTES, lambda at: call(function, at))

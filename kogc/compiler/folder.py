@@ -86,7 +86,8 @@ class Folder:
             return own
         shipped = load_target("cpu", own.blocks, own.ranks)
         harmless = {key: getattr(own, key) for key in ("name", "arch", "timeout_seconds")}
-        return replace(shipped, **harmless, step_tokens=min(own.step_tokens, shipped.step_tokens))
+        fewer = {key: min(getattr(own, key), getattr(shipped, key)) for key in ("step_tokens", "prompt_tokens")}
+        return replace(shipped, **harmless, **fewer)
 
     def check_file(self, name: str) -> None:
         file = self.path / name
@@ -119,6 +120,8 @@ def _check_recipe(recipe: Recipe) -> None:
             raise ValueError(f"its spec is over the limit of {limits.SPEC_BYTES:,} bytes")
     if recipe.draft not in (("model",) if recipe.drafter else ("off", "lookup", "mtp")):
         raise ValueError("its drafter is impossible")
+    if recipe.prompts not in ("auto", "exact", "fast"):
+        raise ValueError("its way of reading prompts is unknown")
     for count, most in ((recipe.tp, limits.RANKS), (recipe.context, limits.CONTEXT)):
         if type(count) is not int or not 1 <= count <= most:
             raise ValueError("its tp or context is impossible")

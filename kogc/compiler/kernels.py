@@ -18,6 +18,7 @@ from kogc.base.cache import UnwritableCache, cache_root, digest, entry_for, temp
 from kogc.base.errors import KogcError, count_of
 from kogc.base.files import DATA, PACKAGE
 from kogc.compiler.model import RANDOM, Model
+from kogc.compiler.prompts import is_fast
 from kogc.hub.repository import Repository, is_hub_id
 from kogc.target import Target
 from kogc.toolchain import toolchain_for
@@ -54,8 +55,8 @@ def kernel_of(
 def _rebuilt(
     model: Model, folder: Folder, target: Target, binary: bool, cleanup: contextlib.ExitStack
 ) -> tuple[Path, Manifest]:
-    if model.drafter and not _has_drafter(folder.recipe, model):
-        cause, remedy = f"{folder.path} was not compiled with this drafter", "`kogc compile --draft` adds it for good"
+    if lacked := folder.manifest and _lacked(folder.manifest, model):
+        cause, remedy = f"{folder.path} was not compiled with {lacked[0]}", f"compiling it with {lacked[1]} adds that"
         log.info(f"{cause}, so a kernel generated from its spec runs; {remedy}")
     elif folder.manifest:
         cause, remedy = f"{folder.path} holds host code", "if you trust the folder, --prebuilt runs its own kernel"
@@ -88,7 +89,7 @@ def compile_cached(
         pipeline.build(model, target, stored, folder, binary)
 
     machine = [dataclasses.asdict(target), binary and toolchain_for(target).recipe(target)]
-    context = [model.context, model.context_asked]
+    context = [model.context, model.context_asked, is_fast(model.prompts, target)]
     return _cached([_described(model), model.drafter and _described(model.drafter), context, stored, machine], build)
 
 
@@ -112,7 +113,7 @@ def with_origin(built: Manifest, model: Model, pinned: bool = True) -> Manifest:
         its_name, its_revision = _origin(model.drafter, stored.drafter if stored and same else None, pinned)
         built = dataclasses.replace(built, drafter=built.drafter._replace(checkpoint=its_name, revision=its_revision))
     defaults: dict[str, Any] = {"draft": model.draft, "draft_tokens": model.draft_tokens, "parallel": model.parallel}
-    return dataclasses.replace(built, checkpoint=name, revision=revision, **defaults)
+    return dataclasses.replace(built, checkpoint=name, revision=revision, prompts=model.prompts, **defaults)
 
 
 def _origin(model: Model, stored: Recipe | DrafterRecipe | None, pinned: bool) -> tuple[str | None, str | None]:
@@ -125,13 +126,21 @@ def _origin(model: Model, stored: Recipe | DrafterRecipe | None, pinned: bool) -
 
 
 def own_kernel(model: Model, prebuilt: bool, emulate: bool) -> Manifest | None:
-    """A `compile` folder's, if it may run and has any learned drafter that is wanted. Any has lookup."""
+    """A `compile` folder's, if it may run, and has any learned drafter and prompt program that are wanted."""
     own = model.folder.own_kernel(prebuilt, emulate) if model.folder else None
-    if not (own and model.drafter) or _has_drafter(own, model):
+    if not own or not (lacked := _lacked(own, model)):
         return own
     if prebuilt:
-        raise KogcError("this folder's kernel was not compiled with that drafter; compile it again with this --draft")
+        raise KogcError(f"this folder's kernel was not compiled with {lacked[0]}; compile it again with {lacked[1]}")
     return None
+
+
+def _lacked(built: Manifest, model: Model) -> tuple[str, str] | None:
+    """What a kernel lacks, and the option that adds it. Any has lookup."""
+    if model.drafter and not _has_drafter(built, model):
+        return "that drafter", "this --draft"
+    lacks_chunks = is_fast(model.prompts, built.target) and not is_fast(built.prompts, built.target)
+    return ("fast prompts", "--prompts fast") if lacks_chunks else None
 
 
 def _has_drafter(built: Recipe, model: Model) -> bool:

@@ -48,6 +48,7 @@ class Model:
     drafter: Model | None = None
     draft_tokens: int | None = None
     parallel: int = 1
+    prompts: str = "auto"  # kogc/compiler/prompts.py sets this
 
     @functools.cached_property
     def graph(self) -> Graph:

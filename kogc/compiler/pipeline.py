@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from kogc.abi import manifest
-from kogc.abi.manifest import Learned, Manifest, Reading, Region, Sizes, Table
+from kogc.abi.manifest import Chunks, Learned, Manifest, Reading, Region, Sizes, Table
 from kogc.abi.structs import IN_PEER_BUFFER, WORD_BYTES
 from kogc.base.cache import digest
 from kogc.codegen.kernel import emit_kernel
 from kogc.compiler.model import Model
+from kogc.compiler.prompts import is_fast
+from kogc.cost.prompts import least_tokens
 from kogc.cost.simulate import draft_costs
 from kogc.formats import FORMATS
 from kogc.ir import ops
@@ -20,11 +23,18 @@ from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph, Node, cache_of, row_size
 from kogc.ir.phases import ARRIVAL_WORDS, SELECT_BINS, Attention, LoadState, Sample
+from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Schedule
+from kogc.ir.tiles import prompt_warps
+from kogc.schedule.prompts import plan_prompts
+from kogc.schedule.prompts.scans import NoPromptProgram
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import Target, hardware_of
 from kogc.toolchain import compile_into, toolchain_for
+from kogc.verify.prompts import check_prompts
 from kogc.verify.schedule import verify
+
+log = logging.getLogger("kogc")
 
 
 def build(model: Model, target: Target, stored: Mapping[str, str], folder: Path, binary: bool) -> None:
@@ -43,7 +53,8 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
     schedule = make_schedule(model.graph, formats, target, dump)
     verify(schedule)
     graph, toolchain, plan = model.graph, toolchain_for(target), schedule.streamed
-    text = emit_kernel(schedule)
+    prompts = prompt_program(model, schedule)
+    text = emit_kernel(schedule, prompts)
     dump(toolchain.SOURCE, text)
     source, costs = text.encode("ascii"), draft_costs(schedule)
     return source, Manifest(
@@ -61,6 +72,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         files={toolchain.SOURCE: hashlib.sha256(source).hexdigest()},
         draft=model.draft if model.drafter else "lookup",
         drafter=model.drafter_recipe,
+        prompts=model.prompts,
         target=target,
         vocab=schedule.vocab,
         rank_vocab=schedule.graph.logits.size,
@@ -94,6 +106,30 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         most_drafts=schedule.most_drafts,
         step_costs=costs.steps,
         learned=_learned(schedule, costs.draft),
+        chunks=prompts and _chunks(schedule, prompts),
+    )
+
+
+def prompt_program(model: Model, schedule: Schedule) -> PromptProgram | None:
+    """Verified, if one is wanted and the model can have one."""
+    if not is_fast(model.prompts, schedule.target):
+        return None
+    try:
+        check_prompts(program := plan_prompts(schedule))
+    except NoPromptProgram as cause:
+        log.info(f"prompts are read in steps of {schedule.step_tokens} tokens, and not in chunks, since {cause}")
+        return None
+    return program
+
+
+def _chunks(schedule: Schedule, program: PromptProgram) -> Chunks:
+    threads, sizes = (
+        prompt_warps(schedule.target) * schedule.target.warp_lanes,
+        (program.work_bytes, program.peer_buffer_bytes),
+    )
+    tables = tuple((module, product, items) for module, product, items in program.row_tables)
+    return Chunks(
+        program.tokens, least_tokens(schedule, program), threads, program.shared_bytes, *sizes, tables, program.rows
     )
 
 

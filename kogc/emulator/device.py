@@ -63,8 +63,8 @@ class EmulatedDevice:
         self.turns = _turns.setdefault(digest(program.source), Turns())
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        shape = self._program.target.blocks, self._program.threads, self._program.shared_bytes
-        self.emulator.start(dict(enumerate(launches)), self.memory, *shape)
+        _, threads, shared_bytes = self._program.entry_of(launches[0])
+        self.emulator.start(dict(enumerate(launches)), self.memory, self._program.target.blocks, threads, shared_bytes)
 
     def wait(self, slot: NDArray[Any]) -> bool:
         return self.emulator.finished(_WAIT_SECONDS)

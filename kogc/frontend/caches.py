@@ -10,7 +10,7 @@ from typing import Any
 from kogc.base import limits
 from kogc.frontend.values import Cache, Mistake, Picks, Rows, describe, whole
 from kogc.ir import ops
-from kogc.ir.axes import Axes, Axis, names_of, without
+from kogc.ir.axes import HALVES, Axes, names_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node, cache_of, formula_of
 
@@ -18,7 +18,6 @@ SEARCH_FORM = (
     "`top_rows(sum(f(dot(cache, q, axes)), the other axes of q), count)`, with all other maths in the elementwise f"
 )
 _NO_SINK = -1e30
-_HALVES = Axis("#halves", 2)
 
 
 class Caches:
@@ -78,14 +77,14 @@ class Caches:
             floor = self.builder.constant(_NO_SINK)
             sink = self.builder.map("max", sink, floor) if sink else floor
         merged = self.builder.merge(parts, sink)
-        return self.builder.reduce("sum", merged, (_HALVES,)) if halved else merged
+        return self.builder.reduce("sum", merged, (HALVES,)) if halved else merged
 
     def _keys(self, keys: list[Rows], q: Node, over: Axes) -> tuple[list[Rows], Node, Axes]:
         """Both halves of a precise key meet the same query."""
         self.builder.require(q, over, "the query")
         if not any(each.precise for each in keys):
             return keys, q, over
-        return [*map(self._in_halves, keys)], self._halves(q, q), (_HALVES, *over)
+        return [*map(self._in_halves, keys)], self._halves(q, q), (HALVES, *over)
 
     def _in_halves(self, rows: Rows) -> Rows:
         """A precise cache is an ordinary one of twice the width: each number in 16 bits, and what that leaves over."""
@@ -93,8 +92,8 @@ class Caches:
         return replace(rows, row=self._halves(high, self.builder.map("sub", rows.row, high)))
 
     def _halves(self, first: Node, second: Node) -> Node:
-        half = self.builder.add(ops.Index(), (), (_HALVES,), "int")
-        return self.builder.add(ops.Map("select"), [half, second, first], (*first.axes, _HALVES))
+        half = self.builder.add(ops.Index(), (), (HALVES,), "int")
+        return self.builder.add(ops.Map("select"), [half, second, first], (*first.axes, HALVES))
 
     def products(self, cache: Cache, q: Node, over: Axes) -> Node:
         """Each row times each query. It stands in until `top_rows` makes a `search` of it."""

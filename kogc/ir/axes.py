@@ -16,6 +16,8 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, ...]
+HALVES = Axis("#halves", 2)  # of each number in a `precise` cache
+SPLIT = "#split"  # the name of an axis that counts the blocks which share a cache
 
 
 class Shard(NamedTuple):

@@ -58,6 +58,10 @@ class Builder:
                 node = self._nodes[key] = self.add(ops.Const(tuple(value.ravel().tolist())), (), axes, "f64")
         return node
 
+    def known(self, node: Node) -> Array | None:
+        """Its value, if that has been worked out here."""
+        return self._known.get(node)
+
     def _is_defined(self, node: Node) -> bool:
         """An index outside its axis, or a whole divisor of zero, must stay in the graph for the frontend to judge."""
         if isinstance(node.op, ops.Gather):
@@ -176,19 +180,19 @@ class Builder:
             return parts[0]
         return self.add(ops.Merge(sink is not None), [*parts, sink] if sink else parts, parts[0].axes)
 
-    def live(self, logits: Node) -> list[Node]:
-        """The nodes on which the logits and the outputs depend, in this step or a later one, in order."""
-        live, pending = set(), [logits, *self._outputs]
+    def live(self, *roots: Node) -> list[Node]:
+        """The nodes on which these and the outputs depend, in this step or a later one, in order."""
+        live, pending = set(), [*roots, *self._outputs]
         while pending:
             if (node := pending.pop()) not in live:
                 live.add(node)
                 pending += [self.stores[node]] if node in self.stores else node.inputs
         return sorted(live, key=lambda node: node.id)
 
-    def finish(self, graph: Graph) -> Graph:
+    def finish(self, graph: Graph, roots: Sequence[Node] = ()) -> Graph:
         """The graph with its live nodes, numbered in order."""
         kept: dict[Node, Node] = {}
-        for node in self.live(graph.logits):
+        for node in self.live(graph.logits, *roots):
             kept[node] = replace(node, id=len(kept), inputs=tuple(kept[source] for source in node.inputs))
         names = {kept[node]: name for node, name in self.names.items() if node in kept}
         origins = {kept[node]: origin for node, origin in self.origins.items() if node in kept}

@@ -89,6 +89,22 @@ def reduced_axes(node: Node) -> Axes:
     return node.op.over if isinstance(node.op, ops.Reduce | ops.Combine) else ()
 
 
+def crossed_axes(node: Node) -> Axes:
+    """The axes along which an op's element depends on others, or that it makes."""
+    match node.op:
+        case ops.View(old, new):
+            return old + new
+        case ops.Concat(first, second, joined):
+            return first, second, joined
+        case ops.TopK(along, best):
+            return along, best
+        case ops.Gather(along):
+            return (along,)
+        case ops.Attend(key=key, value=value):
+            return key + value
+    return ()
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     nodes: tuple[Node, ...]  # inputs come before their users

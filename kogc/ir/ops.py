@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from kogc.abi.layout import Layout
 from kogc.ir.axes import Axes, Axis, Shard
 
 Reduction = Literal["sum", "max"]
@@ -255,12 +256,90 @@ class Offsets:
     """Its input is a table that the sampler adds to a drafter's choice, to give a token."""
 
 
+# Ops of the prompt program, for all of a chunk's tokens. A `phase` is the number of the one that owns a cache in decoding
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Its input in 16 bits, as matrices with this layout take it."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """A route's picks, in the order of their experts."""
+
+    experts: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """All the matrices of one of decoding's products, side by side, times an operand. Any second input is sorted picks."""
+
+    number: int
+    layout: Layout
+    rows: int
+    items: int  # that have their own rows and operands
+    experts: int
+    slots: int
+    operand_slots: int  # `slots` if each has its own operands, or else 1
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Its input, as an attention or a search takes it."""
+
+    key: int
+    terms: int
+    in_base_2: bool
+
+
+@dataclass(frozen=True)
+class Append:
+    """Adds the chunk's keys, and any values, to a cache."""
+
+    phase: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window's rows, and then the chunk's keys and values."""
+
+    phase: int
+
+
+@dataclass(frozen=True)
+class Picks:
+    """A bit for each row of a search's cache. Its inputs are the queries, the cache, and the formula's others."""
+
+    phase: int
+
+
+@dataclass(frozen=True)
+class Flash:
+    """Of queries over a cache, with any picks: every query's result, and then every query's log-sum-exp."""
+
+    phase: int
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Every rank's input, on the rank that owns the token."""
+
+
+@dataclass(frozen=True)
+class Total:
+    """The sum of those, on every rank."""
+
+
 Leaf = Token | Pos | Rank | Const | Index | Weight | Carry | Guess
 Output = Keep | Offsets
 Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain | Combine
 Cached = Attend | Search
 Published = Exchange | Regroup | Keep  # these only say how their input is published
-Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Relay | Published | Offsets
+Chunked = Operand | Sorted | Product | Queries | Append | Window | Picks | Flash | Terms | Total
+Op = Leaf | Small | Dot | Cached | Merge | LogSumExp | Products | Relay | Published | Offsets | Chunked
 
 
 def name_of(op: Op) -> str:

@@ -24,3 +24,16 @@ def on_the_way(graph: Graph, state: Node, ends: set[Node]) -> set[Node]:
         [state], lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= last)
     )
     return closure(ends, lambda node: after.intersection(node.inputs))
+
+
+def reductions_reading(graph: Graph, states: Iterable[Node]) -> set[Node]:
+    """The first on each way from some states, and the small ops before them; or none, if anything else reads those."""
+    ends, pending = set[Node](), list(states)
+    while pending:
+        node = pending.pop()
+        if node is graph.logits or not isinstance(node.op, ops.Small) or isinstance(node.op, ops.TopK):
+            return set()
+        if node not in ends:
+            ends.add(node)
+            pending += graph.digraph[node] if not isinstance(node.op, ops.Reduce) else ()
+    return ends

@@ -19,7 +19,7 @@ from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder
-from kogc.ir.graph import Graph, Node, reduced_axes
+from kogc.ir.graph import Graph, Node, crossed_axes, reduced_axes
 from kogc.ir.phases import MOST_EXCHANGED_TERMS
 from kogc.passes.paths import on_the_way
 
@@ -221,7 +221,7 @@ class _Partitioner:
     def _alike(self, node: Node, inputs: list[_Value]) -> _Value:
         """An op that works alike at each index of the split axes."""
         splits = (value.entry for value in self._deciding(node, inputs) if value.entry is not None)
-        entry = next((entry for entry in splits if not self._split(_crossed(node), entry)), None)
+        entry = next((entry for entry in splits if not self._split(crossed_axes(node), entry)), None)
         op, pending = node.op, self._still_pending(node, inputs, entry)
         if isinstance(op, ops.Attend):
             op = replace(op, batch=self._own(op.batch, entry), query=self._own(op.query, entry))
@@ -242,7 +242,7 @@ class _Partitioner:
     def _state(self, node: Node, inputs: list[_Value]) -> _Value:
         """A state is split only along axes that its update does not cross, so no exchange lies within that."""
         self.updating |= (update := on_the_way(self.graph, node, {self.graph.stores[node]}))
-        crossed = tuple(axis for each in update for axis in reduced_axes(each) + _crossed(each))
+        crossed = tuple(axis for each in update for axis in reduced_axes(each) + crossed_axes(each))
         entries = (self.digits[axis.name].entry for axis in node.axes if axis.name in self.digits)
         entry = next((entry for entry in entries if not self._split(crossed, entry)), None)
         return self._value(self._add(node, [], entry, node.op), node.axes, entry)
@@ -297,19 +297,3 @@ class _Partitioner:
         own = replace(dot, axes=axes, over=over, batch=batch, shards=shards)
         result = self._add(node, [self._placed(each, entry) for each in inputs], entry, own)
         return self._value(result, node.axes, entry, frozenset(axis.name for axis in self._split(dot.over, entry)))
-
-
-def _crossed(node: Node) -> Axes:
-    """The axes along which an op's element depends on others, or that it makes."""
-    match node.op:
-        case ops.View(old, new):
-            return old + new
-        case ops.Concat(first, second, joined):
-            return first, second, joined
-        case ops.TopK(along, best):
-            return along, best
-        case ops.Gather(along):
-            return (along,)
-        case ops.Attend(key=key, value=value):
-            return key + value
-    return ()

@@ -10,7 +10,7 @@ from hip import hip
 
 from kogc.base.errors import KogcError
 from kogc.runtime.card import WITHOUT_A_GPU, Card
-from kogc.runtime.device import ENTRY
+from kogc.runtime.device import Entry
 from kogc.runtime.gpu import LESS_MEMORY, Gpu
 
 _DYNAMIC_LDS = 0  # the code object declares all that it uses
@@ -102,13 +102,15 @@ class AmdGpu(Gpu):
     def _load(self) -> None:
         module = _call("hipModuleLoadData", self._image)
         self._handles.append(lambda: _call("hipModuleUnload", module))
-        self._function = _call("hipModuleGetFunction", module, ENTRY.encode())
+        self._functions = {
+            each: _call("hipModuleGetFunction", module, each.name.encode()) for each in self.program.entries
+        }
         self._stream = _call("hipStreamCreateWithFlags", hip.hipStreamNonBlocking)
         self._handles.append(lambda: _call("hipStreamDestroy", self._stream))
 
-    def _blocks_per_unit(self) -> int:
-        block = self.program.threads, _DYNAMIC_LDS
-        return int(_call("hipModuleOccupancyMaxActiveBlocksPerMultiprocessor", self._function, *block))
+    def _blocks_per_unit(self, entry: Entry) -> int:
+        block = entry.threads, _DYNAMIC_LDS
+        return int(_call("hipModuleOccupancyMaxActiveBlocksPerMultiprocessor", self._functions[entry], *block))
 
     def _free_bytes(self) -> int:
         return int(_call("hipMemGetInfo"))
@@ -152,9 +154,9 @@ class AmdGpu(Gpu):
     def _clear(self, address: int, size: int) -> None:
         _call("hipMemsetD8Async", address, 0, size, self._stream)
 
-    def _start(self, arguments: int) -> None:
-        shape = self.program.target.blocks, 1, 1, self.program.threads, 1, 1
-        _call("hipModuleLaunchCooperativeKernel", self._function, *shape, _DYNAMIC_LDS, self._stream, arguments)
+    def _start(self, entry: Entry, arguments: int) -> None:
+        shape = self.program.target.blocks, 1, 1, entry.threads, 1, 1
+        _call("hipModuleLaunchCooperativeKernel", self._functions[entry], *shape, _DYNAMIC_LDS, self._stream, arguments)
 
     def _idle(self) -> bool:
         (status,) = hip.hipStreamQuery(self._stream)

@@ -2,17 +2,23 @@
 
 The kernel runs until one of them ends, or the host has news: a request that is to join, or one that is cancelled. It
 stops between two steps, with every state whole, and the others go on in the next launch.
+
+The prompt program reads one request's chunk in a launch of its own. Then the others get as long for their steps.
 """
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+import logging
+import math
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from kogc.abi.structs import LEARNED
+from kogc.abi.layout import round_up
+from kogc.abi.structs import LEARNED, NO_DRAFTS
 from kogc.base.errors import OutOfRange
 from kogc.runtime.backend import Request
 from kogc.runtime.drafts import Drafts
@@ -20,6 +26,9 @@ from kogc.runtime.kernel import LoadedKernel
 from kogc.runtime.launch import Run, Text
 from kogc.runtime.sequences import Held
 from kogc.runtime.worker import Job, Line, Stopped
+
+log = logging.getLogger("kogc")
+_PROGRESS_SECONDS = 3
 
 
 @dataclass(eq=False)
@@ -32,6 +41,13 @@ class _Member:
     # After a number was out of range, it runs alone up to here, which shows whether the fault is its own.
     alone_until: int = 0
     fault: OutOfRange | None = None
+    takes_chunks: bool = True  # until one has had a number out of range, which decoding's steps may not
+    shown: float = field(default_factory=time.monotonic)  # when it joined, or its progress was last shown
+
+    @property
+    def unread(self) -> int:
+        """Of its prompt, up to its next pause."""
+        return min(self.text.first_sampled, self.text.end) - self.text.read
 
     @property
     def end(self) -> int:
@@ -47,6 +63,7 @@ class _Member:
 class Batch:
     def __init__(self, kernel: LoadedKernel, line: Line) -> None:
         self._kernel, self._line, self._members = kernel, line, list[_Member]()
+        self._owed = 0.0  # seconds, to those that have waited for another's chunk
 
     def run(self, first: Job[Any]) -> None:
         """It ends every job that it takes."""
@@ -101,7 +118,7 @@ class Batch:
         held, pauses = sequences.resume(text.tokens[: text.known], member.end + 1 - text.known, member.request.scope)
         member.held, member.pauses, held.is_busy = held, tuple(pauses), True
         text.state, text.read, text.first_sampled = held.state, len(held.tokens), text.known - 1
-        member.job.reused = member.job.reused if member.alone_until else text.read
+        member.job.reused = text.read if member.takes_chunks and not member.alone_until else member.job.reused
         text.read = max(text.read - sequences.rows_made_again, 0)
         text.upload(kernel)
         self._keep(member, len(held.tokens))
@@ -112,6 +129,9 @@ class Batch:
         while member.pauses and member.pauses[0] <= length:
             self._kernel.sequences.take_snapshot(member.held)
             member.pauses = member.pauses[1:]
+        if length < len(member.request.prompt) - 1 and time.monotonic() > member.shown + _PROGRESS_SECONDS:
+            log.info(f"read {length:,} of the prompt's {len(member.request.prompt):,} tokens")
+            member.shown = time.monotonic()
 
     def _launch(self) -> None:
         kernel = self._kernel
@@ -121,12 +141,37 @@ class Batch:
                 self._resume(member)
             alone = [member.alone_until] * (member.alone_until >= member.text.known)
             member.text.end = min([*member.pauses[:1], *alone, member.end])
+        readers = [each for each in members if each.takes_chunks and kernel.next_chunk(each.unread)]
+        others, owed, self._owed = [each for each in members if each not in readers], self._owed, 0
+        if readers and not (others and owed):
+            self._read_chunk(min(readers, key=lambda each: each.unread))
+        else:
+            self._take_steps(others, time.monotonic() + owed if readers else math.inf)
+
+    def _read_chunk(self, member: _Member) -> None:
+        assert member.held
+        kernel, start = self._kernel, time.monotonic()
+        run = Run(kernel, [member.text], Drafts(LEARNED if kernel.sharing.drafter == LEARNED else NO_DRAFTS))
+        member.held.doubt()
+        try:
+            if run.read_chunk(kernel.next_chunk(member.unread), lambda: member.job.stopping):
+                self._keep(member, member.text.read)
+        except OutOfRange:
+            member.held.is_busy, member.held, member.takes_chunks = False, None, False
+        self._owed = time.monotonic() - start
+
+    def _take_steps(self, members: list[_Member], until: float) -> None:
+        kernel, target = self._kernel, self._kernel.manifest.target
+        stretch = round_up(target.prompt_tokens, kernel.manifest.step_tokens)  # after which progress is shown
+        for member in (each for each in members if each.unread > stretch):
+            member.text.end = member.text.read + stretch
         texts, jobs = [each.text for each in members], {each.text: each.job for each in members}
         drafts = kernel.sharing.drafts(kernel.manifest, len(texts), max(text.known for text in texts))
         drafts = Drafts() if any(member.alone_until for member in members) else drafts
 
         def is_to_stop() -> bool:
-            return any(each.job.stopping for each in self._members) or (self._has_room() and self._line.waits())
+            has_news = any(each.job.stopping for each in self._members) or (self._has_room() and self._line.waits())
+            return has_news or time.monotonic() > until
 
         def on_token(text: Text, token: int) -> None:
             if not (job := jobs[text]).cancelled:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,15 @@ from kogc.abi.structs import Launch
 from kogc.runtime.turns import Turns
 from kogc.target import Target
 
-ENTRY = "kog_decode"  # a GPU kernel's one entry, which takes a Launch by value
+DECODE_ENTRY, PROMPT_ENTRY = "kog_decode", "kog_prompt"
+
+
+class Entry(NamedTuple):
+    """A function of a GPU's binary, which takes a Launch by value, and what each of its blocks has."""
+
+    name: str
+    threads: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -28,10 +36,15 @@ class Program:
     needs: dict[str, str]
     shared_bytes: int  # in each block
     memory_bytes: int  # in each rank
+    prompt: Entry | None = None  # if the prompt program is to be used
 
     @property
-    def threads(self) -> int:
-        return (self.target.consumer_warps + self.target.producer_warps) * self.target.warp_lanes
+    def entries(self) -> list[Entry]:
+        threads = (self.target.consumer_warps + self.target.producer_warps) * self.target.warp_lanes
+        return [Entry(DECODE_ENTRY, threads, self.shared_bytes), *filter(None, [self.prompt])]
+
+    def entry_of(self, launch: Launch) -> Entry:
+        return self.entries[launch.chunk_tokens > 0]
 
 
 class Memory(Protocol):

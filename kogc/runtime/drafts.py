@@ -43,6 +43,7 @@ class Sharing:
     most_drafts: int = 0
     is_chosen: bool = False  # that number, by the user
     parallel: int = 1
+    in_chunks: bool = False  # long prompts go to the prompt program
 
     @property
     def versions(self) -> int:

@@ -25,7 +25,7 @@ _OUT_OF_RANGE = {
 }
 
 
-def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
+def first_fault(manifest: Manifest, faults: NDArray[Any], in_chunk: bool = False) -> KogcError:
     """The earliest of the blocks' faults; the later ones follow from it."""
     _, phase, rank, block, word = min(
         (step, phase, rank, block, word)
@@ -33,6 +33,8 @@ def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
         for block, (step, phase, word) in enumerate(blocks)
         if step
     )
+    if in_chunk:
+        return _of_a_chunk(manifest, f"rank {rank}, block {block}, in step {phase} of the prompt program", word)
     title, decoding = manifest.phases[phase], phase < manifest.programs[0].phases
     step = "a multi-token step" if phase < sum(each.phases for each in manifest.programs) else "the drafter"
     place = f"phase {phase} ({title})" if decoding else f"{step} ({title})"
@@ -42,6 +44,13 @@ def first_fault(manifest: Manifest, faults: NDArray[Any]) -> KogcError:
         f"the kernel timed out: rank {rank}, block {block}, in {place}, "
         f"waited {manifest.target.timeout_seconds} s for {'its weights' if word == IN_BLOCK else _name(manifest, word)}"
     )
+
+
+def _of_a_chunk(manifest: Manifest, place: str, word: int) -> KogcError:
+    if word in _OUT_OF_RANGE:  # no user sees this, since decoding's steps then read the prompt
+        return OutOfRange(f"a number is out of range on {place}")
+    awaited = f"rank {word - IN_PEER_BUFFER}" if word >= IN_PEER_BUFFER else f"block {word}"
+    return KogcError(f"the kernel timed out: {place}, waited {manifest.target.timeout_seconds} s for {awaited}")
 
 
 def _name(manifest: Manifest, word: int) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kogc.abi.structs import Launch
 from kogc.base.errors import KogcError, amount
 from kogc.runtime.card import Card
-from kogc.runtime.device import Program
+from kogc.runtime.device import Entry, Program
 from kogc.runtime.turns import GPU_TURNS
 
 LESS_MEMORY = "use a smaller model, a smaller --context or a larger --tp, or end the GPU's other work"
@@ -29,9 +29,9 @@ class Gpu(ABC):
 
     def __init__(self, program: Program, card: Card) -> None:
         self.program, self.card = program, card
-        if program.shared_bytes > self.card.shared_bytes:
+        if (shared := max(entry.shared_bytes for entry in program.entries)) > self.card.shared_bytes:
             raise KogcError(
-                f"the kernel needs {program.shared_bytes:,} bytes of shared memory in each block, but {self.card} "
+                f"the kernel needs {shared:,} bytes of shared memory in each block, but {self.card} "
                 f"gives {self.card.shared_bytes:,}; compile for a target with a smaller `shared_bytes`"
             )
         self._image = program.binary.read_bytes()  # a driver may read it for as long as the module is loaded
@@ -113,7 +113,7 @@ class Gpu(ABC):
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(launch))  # the driver copies the value before it returns
         self._launched = True  # first, so that an interrupt cannot leave a kernel that nobody joins
         with self._turn():
-            self._start(ctypes.addressof(arguments))
+            self._start(self.program.entry_of(launch), ctypes.addressof(arguments))
 
     def idle(self) -> bool:
         return bool(self._watch(self._idle))
@@ -144,9 +144,9 @@ class Gpu(ABC):
 
     def _check_room(self) -> None:
         program = self.program
-        if self._blocks_per_unit() < 1:
+        for entry in (entry for entry in program.entries if self._blocks_per_unit(entry) < 1):
             raise KogcError(
-                f"a block of {program.threads} threads and {program.shared_bytes:,} bytes of shared memory does not "
+                f"a block of {entry.threads} threads and {entry.shared_bytes:,} bytes of shared memory does not "
                 f"fit {self.card}; compile for a target with fewer warps, or a smaller `shared_bytes`"
             )
         if program.memory_bytes > self.free_bytes:
@@ -203,7 +203,7 @@ class Gpu(ABC):
         """Load the kernel and make the stream, adding to `_handles` what undoes each."""
 
     @abstractmethod
-    def _blocks_per_unit(self) -> int: ...
+    def _blocks_per_unit(self, entry: Entry) -> int: ...
 
     @abstractmethod
     def _free_bytes(self) -> int: ...
@@ -242,7 +242,7 @@ class Gpu(ABC):
     def _clear(self, address: int, size: int) -> None: ...
 
     @abstractmethod
-    def _start(self, arguments: int) -> None: ...
+    def _start(self, entry: Entry, arguments: int) -> None: ...
 
     @abstractmethod
     def _idle(self) -> bool: ...

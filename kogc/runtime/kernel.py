@@ -11,6 +11,7 @@ from kogc.abi.manifest import Manifest
 from kogc.abi.structs import LEARNED, RECORD, TRACED_STEPS, WORD_BYTES
 from kogc.checkpoint import Checkpoint
 from kogc.runtime.buffers import Buffers
+from kogc.runtime.chunks import ChunkMemory
 from kogc.runtime.device import Device
 from kogc.runtime.drafts import Sharing
 from kogc.runtime.pack import Progress, pack
@@ -54,6 +55,7 @@ class LoadedKernel:
                 for rank, (memory, address) in enumerate(streams)
             ]
             self.buffers = Buffers(device.ranks, manifest, sharing.parallel)
+            self.chunks = ChunkMemory(device.ranks, manifest) if sharing.in_chunks else None
             self.sequences = Sequences(device.ranks, manifest, spare_bytes, sharing)
             pack(manifest, checkpoint, streams, tables, progress, draft_streams)
         except BaseException:
@@ -76,6 +78,10 @@ class LoadedKernel:
             memory.read(addresses["channels"], channels)
             ranks.append(records[:, order])
         return np.stack(ranks)
+
+    def next_chunk(self, unread: int) -> int:
+        """How many of a prompt's unread tokens the prompt program takes next, if any."""
+        return self.chunks.next_of(unread) if self.chunks else 0
 
     def close(self) -> None:
         if not self.device.turns.refusal:  # or else what it holds is another process's

@@ -24,6 +24,7 @@ from kogc.abi.structs import (
     Launch,
 )
 from kogc.runtime.buffers import text_start
+from kogc.runtime.chunks import after_grace
 from kogc.runtime.drafts import Drafts
 from kogc.runtime.faults import first_fault
 from kogc.runtime.kernel import LoadedKernel
@@ -84,7 +85,12 @@ class Run:
         # A drafter may take a step to catch up with each of the model's, one for each draft, and one at the end.
         each = 2 * len(texts) + self._drafts.most + 1 if self._drafts.drafter == LEARNED else 1
         first_tag = kernel.take_tags(each * sum(text.end - text.read for text in texts) + each - 1)
-        launches = [self._argument(rank, first_tag, outputs) for rank in range(kernel.manifest.tp)]
+        launches = [
+            self._argument(
+                rank, kernel.addresses, first_tag=first_tag, **{name: each[rank] for name, each in outputs.items()}
+            )
+            for rank in range(kernel.manifest.tp)
+        ]
         sampled = texts[0].end - max(texts[0].read, texts[0].first_sampled)
         try:
             self._follow(launches, is_to_stop, on_token)
@@ -96,7 +102,20 @@ class Run:
             text.read, text.trust = read, trust
         kernel.end_launch(first_tag + steps, range(steps - max(sampled - texts[0].end + texts[0].read, 0), steps))
 
-    def _argument(self, rank: int, first_tag: int, outputs: dict[str, Sequence[int]]) -> Launch:
+    def read_chunk(self, tokens: int, is_to_stop: Callable[[], bool]) -> bool:
+        """Of its one text, with the prompt program. False if it was stopped, which spoils the state as a fault does."""
+        kernel, (text,) = self._kernel, self._texts
+        assert kernel.chunks
+        kernel.chunks.clear_barriers()
+        addresses = [usual | own for usual, own in zip(kernel.addresses, kernel.chunks.addresses, strict=True)]
+        chunk = {"chunk_first": text.read, "chunk_tokens": tokens}
+        launches = [self._argument(rank, addresses, **chunk) for rank in range(kernel.manifest.tp)]
+        self._follow(launches, after_grace(is_to_stop), lambda text, token: None)
+        is_whole = all(outcome["steps"][0] for outcome in self._buffers.outcomes)
+        text.read += tokens * is_whole
+        return is_whole
+
+    def _argument(self, rank: int, addresses: Sequence[dict[str, int]], **fields: int) -> Launch:
         kernel, buffers, drafts = self._kernel, self._buffers, self._drafts
         buffers.outcomes[rank][:], buffers.faults[rank][:] = 0, 0
         tables = inputs_of(kernel.manifest, self._texts, rank)
@@ -104,9 +123,9 @@ class Run:
         kernel.device.ranks[rank].write(buffers.inputs[rank], 0, data)
         starts = accumulate((each.nbytes for each in tables.values()), initial=buffers.inputs[rank])
         return Launch(
-            **kernel.addresses[rank],
+            **addresses[rank],
             **dict(zip(tables, starts, strict=False)),
-            **{name: addresses[rank] for name, addresses in outputs.items()},
+            **fields,
             state=self._texts[0].state[rank],
             texts=buffers.texts[rank],
             tokens=buffers.tokens_address if rank == 0 else 0,
@@ -118,9 +137,8 @@ class Run:
             most_drafts=drafts.most,
             drafter=drafts.drafter,
             versions=kernel.sharing.versions,
-            first_tag=first_tag,
             rank=rank,
-            peers=tuple(addresses["peer_buffer"] for addresses in kernel.addresses),
+            peers=tuple(each["peer_buffer"] for each in addresses),
         )
 
     def _follow(
@@ -140,7 +158,7 @@ class Run:
             finally:
                 self._deliver(on_token)
         if (faults := np.stack(self._buffers.faults))["step"].any():
-            raise first_fault(self._kernel.manifest, faults)
+            raise first_fault(self._kernel.manifest, faults, launches[0].chunk_tokens > 0)
 
     def _deliver(self, on_token: Callable[[Text, int], None]) -> None:
         words = self._buffers.tokens

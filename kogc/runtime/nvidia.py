@@ -10,7 +10,7 @@ from cuda.bindings import driver as cuda
 
 from kogc.base.errors import KogcError
 from kogc.runtime.card import WITHOUT_A_GPU, Card
-from kogc.runtime.device import ENTRY
+from kogc.runtime.device import Entry
 from kogc.runtime.gpu import LESS_MEMORY, Gpu
 
 
@@ -90,15 +90,18 @@ class NvidiaGpu(Gpu):
     def _load(self) -> None:
         module = _call("cuModuleLoadData", self._image)
         self._handles.append(lambda: _call("cuModuleUnload", module))
-        self._function = _call("cuModuleGetFunction", module, ENTRY.encode())
+        self._functions = {
+            each: _call("cuModuleGetFunction", module, each.name.encode()) for each in self.program.entries
+        }
         opt_in = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES  # the default is 48 KB
-        _call("cuFuncSetAttribute", self._function, opt_in, self.program.shared_bytes)
+        for entry, function in self._functions.items():
+            _call("cuFuncSetAttribute", function, opt_in, entry.shared_bytes)
         self._stream = _call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._handles.append(lambda: _call("cuStreamDestroy", self._stream))
 
-    def _blocks_per_unit(self) -> int:
-        block = self.program.threads, self.program.shared_bytes
-        return int(_call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self._function, *block))
+    def _blocks_per_unit(self, entry: Entry) -> int:
+        block = entry.threads, entry.shared_bytes
+        return int(_call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self._functions[entry], *block))
 
     def _free_bytes(self) -> int:
         return int(_call("cuMemGetInfo"))
@@ -139,10 +142,9 @@ class NvidiaGpu(Gpu):
     def _clear(self, address: int, size: int) -> None:
         _call("cuMemsetD8Async", address, 0, size, self._stream)
 
-    def _start(self, arguments: int) -> None:
-        program = self.program
-        shape = program.target.blocks, 1, 1, program.threads, 1, 1
-        _call("cuLaunchCooperativeKernel", self._function, *shape, program.shared_bytes, self._stream, arguments)
+    def _start(self, entry: Entry, arguments: int) -> None:
+        shape = self.program.target.blocks, 1, 1, entry.threads, 1, 1
+        _call("cuLaunchCooperativeKernel", self._functions[entry], *shape, entry.shared_bytes, self._stream, arguments)
 
     def _idle(self) -> bool:
         (status,) = cuda.cuStreamQuery(self._stream)

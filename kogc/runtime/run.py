@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.base.errors import OutOfRange
 from kogc.runtime.batch import Batch
 from kogc.runtime.buffers import logit_rows
 from kogc.runtime.drafts import Drafts
@@ -25,7 +26,8 @@ class KernelBackend(LoadedKernel):
         with self.device.turns.take(job.check):
             text = Text(self.sequences.fresh().state, np.array([*ids, 0], np.int32), len(ids), 0, first, first)
             text.upload(self)
-            if first and not self.logits_together:
+            self._read_chunks(text, job)
+            if text.read < first and not self.logits_together:
                 Run(self, [text], Drafts()).launch(lambda: job.stopping)
             for begin in range(first, len(ids), rows):
                 job.check()
@@ -37,6 +39,14 @@ class KernelBackend(LoadedKernel):
                 )[:, : manifest.vocab]
         job.check()  # a launch that was stopped has left rows unwritten
         return found
+
+    def _read_chunks(self, text: Text, job: Job[Any]) -> None:
+        try:
+            while tokens := self.next_chunk(text.end - text.read):
+                job.check()
+                Run(self, [text], Drafts()).read_chunk(tokens, lambda: job.stopping)
+        except OutOfRange:  # decoding's steps have a wider range, and say where that ends
+            text.read = 0
 
     def read_logits(self, addresses: Sequence[int], rows: int, rank_vocab: int) -> NDArray[np.float32]:
         parts = np.empty((len(addresses), rows, rank_vocab), np.float32)

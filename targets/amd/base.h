@@ -136,6 +136,17 @@ KOG_DEVICE void fence() {
   else
     __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
 }
+// Before a barrier, after which another wave's fence is to cover this one's stores. "S_WAITCNT": vmcnt(0) alone.
+KOG_DEVICE void await_stores() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0xf70);
+}
+// 16 bytes from global memory to LDS, by way of registers.
+using InFlight = Quad;
+KOG_DEVICE InFlight begin_copy(Quad*, const Quad* from) { return *from; }
+KOG_DEVICE void await_copies() {}
+KOG_DEVICE void end_copy(Quad* to, const InFlight& held) { *to = held; }
+
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.
 template <class T>

@@ -20,6 +20,7 @@ flight_bytes: 32768
 ring_bytes: 49152
 step_tokens: 8
 least_ring_bytes: 8192  # the loaders' registers hold the rest
+prompt_tokens: 4096
 
 attention_chunk: 64
 attention_splits: 128
@@ -48,3 +49,5 @@ costs:
   op_instructions: 1.7  # counted, with loads and indices
   attention_instructions: 0.15  # counted
   token_instructions: 0.3  # estimated for quantised tiles; 16-bit ones take less
+  block_tflops: 4.3  # the datasheet's 1,307 in dense fp16, over 304 CUs
+  link_gb_s: 315  # estimated: seven tenths of the datasheet's 7 links of 64 each way

@@ -124,13 +124,16 @@ KOG_DEVICE void prefetch_cache(Block&, const C& cache) {
   for (ChunkPrefetch<C> ahead(cache.rows ? cache.keys(0) : nullptr); ahead.at < ahead.end;) ahead.some();
 }
 
-// Works out a new row, and writes its channels STRIDE apart.
+// Writes a new row's channels STRIDE apart.
+template <int WIDTH, int STRIDE>
+KOG_DEVICE void store_row(Block& b, u16* to, const float* row) {
+  for (int i = 0; i < WIDTH; ++i)
+    to[i * STRIDE] = fits_cache(row[i]) ? float_to_half(row[i]) : (b.reject(BAD_CACHE_ROW), 0);
+}
 template <int WIDTH, int STRIDE, class Value>
 KOG_DEVICE void write_row(Block& b, u16* to, Value value) {
   float row[WIDTH];
-  evaluate<WIDTH>(b, row, value);
-  for (int i = 0; i < WIDTH; ++i)
-    to[i * STRIDE] = fits_cache(row[i]) ? float_to_half(row[i]) : (b.reject(BAD_CACHE_ROW), 0);
+  evaluate<WIDTH>(b, row, value), store_row<WIDTH, STRIDE>(b, to, row);
 }
 
 template <class C, class Key>

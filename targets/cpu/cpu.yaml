@@ -16,6 +16,7 @@ panel_columns: 4096
 flight_bytes: 3584
 ring_bytes: 262144
 step_tokens: 48
+prompt_tokens: 512
 
 attention_chunk: 32
 attention_splits: 8
@@ -43,3 +44,5 @@ costs:
   op_instructions: 0.5
   attention_instructions: 0.1
   token_instructions: 0.09
+  block_tflops: 0.19  # 32 products of 16-bit whole numbers a cycle
+  link_gb_s: 32

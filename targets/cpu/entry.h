@@ -31,6 +31,8 @@ KOG_DEVICE void run_programs(Block& b) {
   end_launch(b);
 }
 
+static void run_prompt(Block& block);
+
 static void* work(void* argument) {
   Run::Worker& worker = *(Run::Worker*)argument;
   Run& run = *worker.run;
@@ -44,7 +46,9 @@ static void* work(void* argument) {
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
     Block block{run.launches[rank], run.team, worker.shared, index};
-    run_programs(block);
+    if constexpr (PROMPT_STEPS > 0)
+      if (block.launch.chunk_tokens) run_prompt(block);
+    if (!block.launch.chunk_tokens) run_programs(block);
   }
   run.team.blocks.ring();
   __atomic_sub_fetch(&run.running, 1, __ATOMIC_RELEASE);
@@ -77,7 +81,7 @@ KOG_EXPORT void kog_start(const kog::Launch* launches, int cores, kog::Run** han
   pthread_sigmask(SIG_SETMASK, &all, &before);
   for (auto& worker : run->workers) {
     worker.run = run;
-    worker.shared = (char*)aligned_alloc(128, SHARED_BYTES);
+    worker.shared = (char*)aligned_alloc(128, launches->chunk_tokens ? PROMPT_SHARED_BYTES : SHARED_BYTES);
     if (!worker.shared || pthread_create(&worker.thread, nullptr, work, &worker) != 0) break;
     ++run->started;
   }

@@ -13,7 +13,6 @@ namespace kog {
 KOG_DEVICE Shorts look_up(Chars table, Shorts codes) {
   return Shorts(__builtin_ia32_pshufb256(table, Chars(codes & 0x0f0f)));
 }
-KOG_DEVICE Ints multiply_pairs(Shorts a, Shorts b) { return Ints(__builtin_ia32_pmaddwd256(a, b)); }
 KOG_DEVICE Floats in_halves(const float* two) {
   return __builtin_ia32_permvarsf256(load_floats(two), Ints{0, 0, 0, 0, 1, 1, 1, 1});
 }
@@ -22,11 +21,6 @@ KOG_DEVICE Shorts look_up(Chars table, Shorts codes) {
   Chars found = Chars(codes);
   for (int i = 0; i < 32; ++i) found[i] = table[found[i] & 15];
   return Shorts(found);
-}
-KOG_DEVICE Ints multiply_pairs(Shorts a, Shorts b) {
-  Ints sums;
-  for (int i = 0; i < 8; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
-  return sums;
 }
 KOG_DEVICE Floats in_halves(const float* two) {
   return Floats{two[0], two[0], two[0], two[0], two[1], two[1], two[1], two[1]};

@@ -25,6 +25,25 @@ KOG_DEVICE Floats evens(Floats a, Floats b) { return __builtin_shuffle(a, b, Int
 KOG_DEVICE Floats odds(Floats a, Floats b) { return __builtin_shuffle(a, b, Ints{1, 3, 5, 7, 9, 11, 13, 15}); }
 #endif
 
+KOG_DEVICE void transpose(Floats (&x)[8]) {
+  KOG_UNROLL for (int round = 0; round < 3; ++round) {
+    Floats y[8];
+    KOG_UNROLL for (int i = 0; i < 4; ++i) y[i] = evens(x[2 * i], x[2 * i + 1]),
+                                           y[4 + i] = odds(x[2 * i], x[2 * i + 1]);
+    KOG_UNROLL for (int i = 0; i < 8; ++i) x[i] = y[i];
+  }
+}
+
+KOG_DEVICE Ints multiply_pairs(Shorts a, Shorts b) {
+#ifdef KOG_AVX2
+  return Ints(__builtin_ia32_pmaddwd256(a, b));
+#else
+  Ints sums;
+  for (int i = 0; i < 8; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sums;
+#endif
+}
+
 KOG_DEVICE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 KOG_DEVICE Floats load_halves(const void* from) {

@@ -8,8 +8,11 @@
 #define KOG_TABLE static const
 #define KOG_UNROLL
 #define KOG_ROLLED
-#define KOG_KERNEL(threads)                     \
-  extern "C" const int kog_threads = (threads); \
+// The machine finds each kernel's threads under its number in the file.
+#define KOG_JOINED(name, number) name##number
+#define KOG_NUMBERED(name, number) KOG_JOINED(name, number)
+#define KOG_KERNEL(threads)                                                 \
+  extern "C" const int KOG_NUMBERED(kog_threads_, __COUNTER__) = (threads); \
   extern "C"
 
 namespace kog {
@@ -95,6 +98,12 @@ template <class T>
 T load_uniform(const T* from) {
   return *from;
 }
+inline void await_stores() {}
+// Its place holds NaNs from the copy's start to its end.
+using InFlight = Quad;
+inline InFlight begin_copy(Quad* to, const Quad* from) { return *to = {{~0u, ~0u, ~0u, ~0u}}, *from; }
+inline void await_copies() {}
+inline void end_copy(Quad* to, const InFlight& held) { *to = held; }
 inline void prefetch_line(const void* address) { emu::prefetch(address); }
 
 inline void release_flag(u32* flag, u32 value) { store_flag(flag, value); }

@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 enum class Scope { BLOCK, DEVICE, SYSTEM };
 
 // Why a thread gives up the processor. The first kinds are instructions that a whole warp executes together.
-enum class Warpwide : u32 { SYNC, SHUFFLE, ANY, LDMATRIX, MMA_BF16, MMA_F16, MFMA_BF16, MFMA_F16 };
+enum class Warpwide : u32 { SYNC, SHUFFLE, ANY, LDMATRIX, LDMATRIX_TRANS, MMA_BF16, MMA_F16, MFMA_BF16, MFMA_F16 };
 enum Stop : u32 { BARRIER = 64, PARKED, DONE };
 
 struct Fiber {

@@ -4,7 +4,9 @@
 #include "warp.h"
 
 extern "C" void kog_decode(kog::Launch launch);
-extern "C" const int kog_threads;
+extern "C" const int kog_threads_0;
+extern "C" __attribute__((weak)) void kog_prompt(kog::Launch launch);
+extern "C" __attribute__((weak)) const int kog_threads_1;
 
 namespace emu {
 
@@ -38,7 +40,7 @@ bool should_park() {
 
 static void thread_main() {
   Block& block = *current().warp->block;
-  kog_decode(block.start->launch);
+  (is_prompt() ? kog_prompt : kog_decode)(block.start->launch);
   if (--block.live == 0 && block.copies_flying) fail("the block exits with copies pending");
   yield(DONE, 0);
 }
@@ -144,7 +146,7 @@ struct Arena {
 };
 
 static void lay_out(Arena& arena) {
-  const u64 blocks = machine.block_count, threads = kog_threads;
+  const u64 blocks = machine.block_count, threads = machine.warp_count * WARP_LANES;
   machine.stacks = arena.take<char>(machine.stack_bytes = blocks * threads * STACK_BYTES);
   machine.stores = arena.take<Store>(MOST_STORES);
   machine.blocks = arena.take<Block>(blocks);
@@ -155,10 +157,12 @@ static void lay_out(Arena& arena) {
     Granule* granules = arena.take<Granule>(machine.shared_bytes / 16 + 1);
     Halves* halves = arena.take<Halves>(machine.shared_bytes / 16 + 1);
     SyncWord* words = arena.take<SyncWord>(machine.shared_bytes / 4 + 1);
+    u32* fences = arena.take<u32>(2 * MOST_FENCES);
     if (!arena.start) continue;
     Block& block = machine.blocks[b];
     block.warps = warps, block.shared = shared, block.granules = granules, block.halves = halves,
-    block.sync_words = words, block.live = threads;
+    block.sync_words = words, block.fences[0].times = fences, block.fences[1].times = fences + MOST_FENCES,
+    block.live = threads;
     block.index = b % (blocks / machine.rank_count), block.rank = b / (blocks / machine.rank_count),
     block.start = machine.starts + block.rank;
     memset(shared, 0xff, machine.shared_bytes);
@@ -176,8 +180,10 @@ static void lay_out(Arena& arena) {
 
 __attribute__((noinline)) static void launch(Arena arena, int threads) {
   if (arena.start == MAP_FAILED) fail("there is too little memory for %d blocks", machine.block_count);
-  if (threads != kog_threads || machine.warp_count > MOST_WARPS)
-    fail("the kernel has %d threads a block, and the launch gave %d", kog_threads, threads);
+  if (is_prompt() && !kog_prompt) fail("the kernel has no prompt program");
+  if (const int wanted = is_prompt() ? kog_threads_1 : kog_threads_0;
+      threads != wanted || machine.warp_count > MOST_WARPS)
+    fail("the kernel has %d threads a block, and the launch gave %d", wanted, threads);
   // The stacks come first, and each switch is to another page of them. The rest is mostly never touched.
   madvise(arena.start, arena.used, MADV_NOHUGEPAGE);
   madvise(arena.start, machine.stack_bytes / 4096 * 4096, MADV_HUGEPAGE);

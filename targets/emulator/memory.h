@@ -105,9 +105,17 @@ static void check_peer_access(const Region& region, u64 gpu, bool write, Scope s
   if (region.kind == Region::HOST || !(region.guests >> gpu & 1))
     fail("memory of GPU %llu is reached with no peer access enabled", region.gpu);
   if (!write) fail("a load crosses to GPU %llu; ranks must push, and poll their own memory", region.gpu);
-  if (scope != Scope::SYSTEM) fail("too narrow a scope: a store to another GPU without system scope");
+  if (scope != Scope::SYSTEM && !(is_prompt() && scope == Scope::BLOCK))
+    fail("too narrow a scope: a store to another GPU without system scope");
   if (WARP_LANES == 64 && region.kind != Region::UNCACHED)
     fail("a store to another GPU's cached memory, which its polls need never see");
+}
+
+// The prompt program's values have no tags. Their writer must have passed a fence, and their reader one after that.
+static bool is_handed_over(Write write, const Block& writer, const Block& reader) {
+  const bool crosses = writer.rank != reader.rank;
+  const u32 released = is_prompt() ? writer.fences[crosses].times[write.fences] : 0;
+  return released && released < reader.fences[crosses].latest;
 }
 
 static Region& touch_global(const void* address, u64 bytes, bool write, Scope scope) {
@@ -116,14 +124,16 @@ static Region& touch_global(const void* address, u64 bytes, bool write, Scope sc
   if (region.gpu != block.start->gpu) check_peer_access(region, block.start->gpu, write, scope);
   if (region.kind == Region::HOST && scope != Scope::SYSTEM)
     fail("too narrow a scope: host memory is reached without system scope");
-  if (write && !region.writers) region.writers = (u16*)calloc(region.bytes / 8 + 1, sizeof(u16));
+  if (write && !region.writers) region.writers = (Write*)calloc(region.bytes / 8 + 1, sizeof(Write));
   const u64 offset = (const char*)address - region.start;
   for (u64 word = offset / 8; region.writers && word * 8 < offset + bytes; ++word) {
-    if (write) region.writers[word] = &block - machine.blocks + 1;
-    const Block* writer = region.writers[word] ? machine.blocks + region.writers[word] - 1 : &block;
+    Write& last = region.writers[word];
+    if (write) last = {u16(&block - machine.blocks + 1), block.fences[0].covered};
+    const Block* writer = last.block ? machine.blocks + last.block - 1 : &block;
+    if (writer == &block || is_handed_over(last, *writer, block)) continue;
     if (scope != Scope::SYSTEM && writer->rank != block.rank)
       fail("too narrow a scope: a load without system scope of a word that rank %d wrote", writer->rank);
-    if (scope == Scope::BLOCK && writer != &block)
+    if (scope == Scope::BLOCK)
       fail("too narrow a scope: a plain or block-scoped load of a word that block %d wrote", writer->index);
   }
   return region;
@@ -214,6 +224,12 @@ void fence(Scope scope) {
   for (int i = current().index ? 0 : machine.stores_flying; i-- > 0;)
     if (machine.stores[i].block == current().warp->block && (scope == Scope::SYSTEM || !machine.stores[i].crosses))
       land_store(i);
+  if (current().index || !is_prompt()) return;
+  Fences(&fences)[2] = current().warp->block->fences;
+  const u32 passed = fences[0].covered + 1, now = ++machine.fences_made;
+  if (passed == MOST_FENCES) fail("too many fences for the emulator");
+  for (Fences* own = fences; own <= fences + (scope == Scope::SYSTEM); ++own)
+    for (own->latest = now; own->covered < passed;) own->times[own->covered++] = now;
 }
 
 void prefetch(const void* address) { region_of(address, 1); }

@@ -28,10 +28,13 @@ inline void fp8_to_halves(u32 codes, u32 (&halves)[2]) {
   for (int i = 0; i < 2; ++i, codes >>= 16) halves[i] = half(codes >> 8 & 255) << 16 | half(codes & 255);
 }
 
-KOG_IN_REGISTERS Quad load_matrices(const void* base, u32 bytes) {
+KOG_IN_REGISTERS Quad load_matrices(const void* base, u32 bytes, emu::Warpwide kind = emu::Warpwide::LDMATRIX) {
   emu::Registers r = {{}, {}, {}, (const char*)base + bytes};
-  emu::warpwide(emu::Warpwide::LDMATRIX, &r);
+  emu::warpwide(kind, &r);
   return {{r.a[0], r.a[1], r.a[2], r.a[3]}};
+}
+inline Quad load_transposed(const void* base, u32 bytes) {
+  return load_matrices(base, bytes, emu::Warpwide::LDMATRIX_TRANS);
 }
 
 KOG_IN_REGISTERS void emulated_mma(emu::Warpwide kind, float (&d)[4], const Quad& a, u32 b0, u32 b1) {

@@ -42,13 +42,25 @@ struct SyncWord {  // what a flag or an mbarrier passes on
   int arrivals, missing, bytes;
 };
 
+struct Write {
+  u16 block;   // of the node, plus 1; 0 if none has written in this launch
+  u32 fences;  // that it had passed by then
+};
+
+// A block's, of one scope or a wider one.
+constexpr u32 MOST_FENCES = 1 << 18;
+struct Fences {
+  u32* times;  // for a write after so many fences of any scope, when the next of these came; 0 until it has
+  u32 covered, latest;
+};
+
 struct Region {
   enum Kind : u64 { DEVICE, HOST, UNCACHED };
   char* start;
   u64 bytes;
   Kind kind;
   u64 gpu, guests;  // whose it is, and a mask of the GPUs that have enabled access to that one
-  u16* writers;     // for every 8 bytes, the node's block that wrote them in this launch, plus 1
+  Write* writers;   // for every 8 bytes
   u32* landed;      // for every 4 bytes, the number of the last store to land there
 };
 
@@ -106,6 +118,7 @@ struct Block {
   SyncWord* sync_words;  // one for every 4 bytes
   Copy copies[256];
   u32 copies_flying, copies_issued, arrived[2];
+  Fences fences[2];  // DEVICE, and SYSTEM
   const Start* start;
   int index, rank, live, starved;  // the index counts within the rank
 };
@@ -131,7 +144,7 @@ static struct Machine {
   u64 stack_bytes, random, seconds;
   int region_count, rank_count, block_count, warp_count, shared_bytes, stores_flying;  // blocks of all ranks
   int stalled[MOST_RANKS];
-  u32 stores_made;
+  u32 stores_made, fences_made;
   Fiber scheduler;
   void* exit[5];  // for __builtin_longjmp
 } machine;
@@ -147,6 +160,7 @@ static u32 random_below(u32 bound) {
 
 constexpr u64 ALL_LANES = ~0ull >> (64 - WARP_LANES);
 
+static bool is_prompt() { return machine.starts->launch.chunk_tokens; }
 static Thread& current() { return *static_cast<Thread*>(emu_current); }
 static u32 lane_of(const Thread& thread) { return thread.index % WARP_LANES; }
 

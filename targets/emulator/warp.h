@@ -72,13 +72,20 @@ static void mfma(Thread* lanes) {
 }
 
 // PTX ISA, "ldmatrix": lanes 8 m to 8 m + 7 give matrix m's rows, and each four lanes receive one row, a word each.
+// With ".trans", each four receive a column.
+template <bool TRANSPOSED>
 static void ldmatrix(Thread* lanes) {
   for (int lane = 0; lane < 32; ++lane) {
     const u32* row = (const u32*)registers_of(lanes[lane]).address;
     emu_current = lanes + lane;
     check_alignment(row, 16);
     touch_shared(lanes[lane], shared_offset(row, 16), 16, NOBODY);
-    for (int word = 0; word < 4; ++word) registers_of(lanes[lane % 8 * 4 + word]).a[lane / 8] = row[word];
+    for (int word = 0; word < 4 && !TRANSPOSED; ++word)
+      registers_of(lanes[lane % 8 * 4 + word]).a[lane / 8] = row[word];
+    for (int column = 0; column < 8 && TRANSPOSED; ++column) {
+      char* const word = (char*)&registers_of(lanes[column * 4 + lane % 8 / 2]).a[lane / 8];
+      memcpy(word + lane % 2 * 2, (const char*)row + 2 * column, 2);
+    }
   }
 }
 
@@ -95,7 +102,8 @@ static void execute(Warp& warp) {
       for (int i = 0; i < WARP_LANES; ++i) any |= lanes[i].operand;
       for (int i = 0; i < WARP_LANES; ++i) lanes[i].operand = any;
       break;
-    case Warpwide::LDMATRIX: return ldmatrix(lanes);
+    case Warpwide::LDMATRIX: return ldmatrix<false>(lanes);
+    case Warpwide::LDMATRIX_TRANS: return ldmatrix<true>(lanes);
     case Warpwide::MMA_BF16: return mma<false>(lanes);
     case Warpwide::MMA_F16: return mma<true>(lanes);
     case Warpwide::MFMA_BF16: return mfma<false>(lanes);

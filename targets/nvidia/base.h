@@ -188,6 +188,9 @@ KOG_DEVICE void fence() {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+// Before a barrier, after which another warp's fence is to cover this one's stores. "Causality order" sees to that.
+KOG_DEVICE void await_stores() {}
+
 template <class T>
 KOG_DEVICE T load_uniform(const T* from) {
   return *from;
@@ -278,11 +281,31 @@ KOG_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
       : "memory");
 }
 
+// "cp.async": 16 bytes from global to shared memory, which take no register on their way. They are there once the
+// thread has called both of the others.
+struct InFlight {};
+KOG_DEVICE InFlight begin_copy(Quad* to, const Quad* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  return {};
+}
+KOG_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+KOG_DEVICE void end_copy(Quad*, InFlight) {}
+
 // "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4)
 // and on. Added in 32 bits, a base that all lanes share costs no instruction.
 KOG_DEVICE Quad load_matrices(const void* base, u32 bytes) {
   Quad q;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
+               : "r"(shared_address(base) + bytes)
+               : "memory");
+  return q;
+}
+
+// The same with ".trans": word m of lane l is column l / 4, rows 2 (l % 4) and on.
+KOG_DEVICE Quad load_transposed(const void* base, u32 bytes) {
+  Quad q;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
                : "r"(shared_address(base) + bytes)
                : "memory");

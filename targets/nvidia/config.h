@@ -57,6 +57,10 @@ constexpr int DRAFT_OFFSETS_AT = -1;
 constexpr int CARRY_AT = 0;
 constexpr int CARRY_ROWS = 16;
 constexpr int CARRY_WORDS = 0;
+constexpr int PROMPT_WARPS = 8;
+constexpr int PROMPT_SHARED_BYTES = 61568;
+constexpr int PROMPT_STEPS = 30;
+constexpr int PROMPT_MODEL_STEPS = 30;
 
 struct Decode {
   static constexpr int TOKENS = 1, DRAFTS = 0;

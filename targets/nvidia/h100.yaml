@@ -20,6 +20,7 @@ flight_bytes: 32768
 ring_bytes: 196608
 step_tokens: 8
 least_ring_bytes: 49152
+prompt_tokens: 4096
 
 attention_chunk: 64
 attention_splits: 128
@@ -48,3 +49,5 @@ costs:
   op_instructions: 1.7  # counted, with loads and indices
   attention_instructions: 0.15  # counted
   token_instructions: 0.25  # estimated for quantised tiles; 16-bit ones take less
+  block_tflops: 7.5  # the datasheet's 989 in dense fp16, over 132 SMs
+  link_gb_s: 360  # estimated: four fifths of the datasheet's 450 each way

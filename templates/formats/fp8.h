@@ -42,6 +42,11 @@ struct Decoder<fp8> {
 #endif
 
 #ifdef KOG_CPU
+KOG_DEVICE float value_of(fp8, u32 code) {
+  const int rest = code & 127;
+  return from_bits((rest < 8 ? to_bits(float(rest) * 0x1p-9f) : (rest << 20) + (120 << 23)) | code >> 7 << 31);
+}
+
 template <int SCALED, bool ALONE>
 struct Tile<fp8, SCALED, ALONE> : TileCodes<32> {
   using Vector = Floats;

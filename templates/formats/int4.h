@@ -15,7 +15,10 @@ struct int4 {
   static constexpr int BITS = 4, SCALE_SHIFT = 16;  // which makes a scale a float's bits
 };
 
+KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << int4::SCALE_SHIFT); }
+
 #ifdef KOG_CPU
+KOG_DEVICE float value_of(int4, u32 code) { return float(int(code) - 8); }
 KOG_DEVICE Chars table_of(int4) {
   return KOG_TWICE(char(-8), char(-7), char(-6), char(-5), char(-4), char(-3), char(-2), char(-1), 0, 1, 2, 3, 4, 5, 6,
                    7);
@@ -27,8 +30,6 @@ struct Tile<int4, 32, ALONE> : NibbleTile<int4, ALONE> {
   using NibbleTile<int4, ALONE>::NibbleTile;
 };
 #else
-KOG_DEVICE float scale_of(int4, u32 bits) { return from_bits(bits << int4::SCALE_SHIFT); }
-
 // In the mantissa of 1024, a low nibble counts in ones and a high one in sixteens.
 template <>
 struct Decoder<int4> : Nibbles {

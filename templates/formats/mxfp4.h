@@ -15,7 +15,14 @@ struct mxfp4 {
   static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
 };
 
+// 2^-127, which is no normal float, counts as 0.
+KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
+
 #ifdef KOG_CPU
+KOG_DEVICE float value_of(mxfp4, u32 code) {
+  const int rest = code & 7;
+  return from_bits((rest < 2 ? to_bits(float(rest) * 0.5f) : (rest << 22) + (126 << 23)) | code >> 3 << 31);
+}
 KOG_DEVICE Chars table_of(mxfp4) {
   return KOG_TWICE(0, 1, 2, 3, 4, 6, 8, 12, 0, char(-1), char(-2), char(-3), char(-4), char(-6), char(-8), char(-12));
 }
@@ -26,9 +33,6 @@ struct Tile<mxfp4, 32, ALONE> : NibbleTile<mxfp4, ALONE> {
   using NibbleTile<mxfp4, ALONE>::NibbleTile;
 };
 #else
-// 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
-
 // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
 template <>
 struct Decoder<mxfp4> : Nibbles {

@@ -29,12 +29,7 @@ KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 r
   store_flag(&reserved.ring.finished, 1);
   if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
   end_launch(b);
-  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
-  if (!load_flag(&fault.step)) return;
-  Fault* report = b.launch.faults + b.index;
-  store_host(&report->phase, load_flag(&fault.phase));
-  store_host(&report->word, load_flag(&fault.word));
-  store_host(&report->step, load_flag(&fault.step));
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }
 
 // Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.

@@ -9,13 +9,14 @@ template <int N>
 struct Lanes {
   float own;
   KOG_DEVICE float operator[](u32) const { return own; }
-  KOG_DEVICE void store(Block& b, float* values) const {
+  template <class B>
+  KOG_DEVICE void store(B& b, float* values) const {
     if (b.thread < N) values[b.thread] = own;
   }
 };
 
-template <int N, class Element>
-KOG_DEVICE Lanes<N> by_lane(Block& b, Element element) {
+template <int N, class B, class Element>
+KOG_DEVICE Lanes<N> by_lane(B& b, Element element) {
   return {element(b.thread % N)};
 }
 

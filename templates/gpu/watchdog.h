@@ -40,4 +40,12 @@ struct Watchdog {
   }
 };
 
+// If it is one, from shared memory to the host.
+KOG_DEVICE void report_fault(Fault* report, const Fault& fault) {
+  if (!load_flag(&fault.step)) return;
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
+}
+
 }  // namespace kog

@@ -12,13 +12,12 @@ from dataclasses import replace
 
 from kogc.cost.choices import Caches, attention_plan
 from kogc.ir import ops
-from kogc.ir.axes import Axes, Axis, size_of, without
+from kogc.ir.axes import SPLIT, Axes, Axis, size_of, without
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node, value_starts_key
 from kogc.target import Target
 
 _MOST_FACTORED, _LEAST_SCORE = 200, -1e30
-SPLIT = "#split"
 
 
 def split_attention(graph: Graph, target: Target) -> Graph:
@@ -122,6 +121,12 @@ def _shares(builder: Builder, attend: ops.Attend, inputs: list[Node]) -> Node:
     return builder.add(attend, [q, k, k if attend.inside else v, *search], axes)
 
 
+def weighted(builder: Builder, whole: Node, mass: Node, other: Node) -> Node:
+    """An attention's part of a softmax, by its own log-sum-exp and that of all the rest."""
+    odds = builder.map("add", builder.constant(1), builder.map("exp", builder.map("sub", other, mass)))
+    return builder.add(ops.Map("mul"), [whole, builder.map("div", builder.constant(1), odds)], whole.axes)
+
+
 def _merged(builder: Builder, shares: list[Node], sink: list[Node]) -> Node:
     """A split with no live rows gives zeros, and a log-sum-exp of minus infinity. One has rows, or there is a sink."""
     attend = shares[0].op_as(ops.Attend)
@@ -142,16 +147,14 @@ def _merged(builder: Builder, shares: list[Node], sink: list[Node]) -> Node:
         total = over_splits("sum", [builder.map("exp", builder.map("sub", term, top)) for term in terms])
         return builder.map("add", top, builder.map("log", total))
 
-    def weighted(whole: Node, mass: Node, other: Node) -> Node:
-        odds = builder.map("add", builder.constant(1), builder.map("exp", builder.map("sub", other, mass)))
-        return builder.add(ops.Map("mul"), [whole, builder.map("div", builder.constant(1), odds)], whole.axes)
-
     masses = [builder.add(ops.LogSumExp(), [each], without(each.axes, attend.value)) for each in shares]
     parts, axes = list[Node](), attend.batch + attend.query + attend.value
     for each, mass in zip(shares, masses, strict=True):
         others = [other for other in masses if other is not mass] + sink
         inputs = [each, mass, *([log_sum_exp(others)] if others else [])]
-        parts.append(builder.add(ops.Combine(splits_of(each)), inputs, axes) if splits_of(each) else weighted(*inputs))
+        parts.append(
+            builder.add(ops.Combine(splits_of(each)), inputs, axes) if splits_of(each) else weighted(builder, *inputs)
+        )
     merged = over_splits("sum", parts)
     builder.names |= dict.fromkeys(shares, "shares") | {merged: "attended"}
     return merged

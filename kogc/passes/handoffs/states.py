@@ -17,7 +17,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Graph, Node
 from kogc.passes.handoffs.relays import Request, with_relays
-from kogc.passes.paths import closure, on_the_way
+from kogc.passes.paths import closure, on_the_way, reductions_reading
 from kogc.target import Target
 
 _COPIED_SHARE = 8  # a task may copy a state of this share of the words that it may poll
@@ -69,15 +69,7 @@ def _groups(graph: Graph) -> list[list[Node]]:
 
 def _cone(graph: Graph, states: list[Node]) -> set[Node]:
     """The small ops on states until their stores; and on to the reductions that read them, if nothing else does."""
-    ends, pending = set[Node](), list(states)
-    while pending:
-        node = pending.pop()
-        if node is graph.logits or not isinstance(node.op, ops.Small) or isinstance(node.op, ops.TopK):
-            ends = set()
-            break
-        if node not in ends:
-            ends.add(node)
-            pending += graph.digraph[node] if not isinstance(node.op, ops.Reduce) else ()
+    ends = reductions_reading(graph, states)
     written = graph.stores[states[-1]].id
     early = closure(
         states, lambda node: (u for u in graph.digraph[node] if isinstance(u.op, ops.Small) and u.id <= written)

@@ -1,0 +1,212 @@
+// A chunk's operands times a matrix, as 16-bit whole numbers, of which a processor multiplies twice as many as floats.
+//
+// Each *part* of a row, or of an operand, is scaled to a length of 32,700. So no sum of products can leave 32 bits,
+// and the results have about the error of fp16, whatever the width of the vectors. The weights are decoding's packed
+// copy, in any format, and are converted a tile at a time.
+#pragma once
+
+#include "prompt/matrices.h"
+
+namespace kog {
+
+constexpr u32 MOST_PART = 768;  // columns. kogc/ir/tiles.py has the same number
+template <class L>
+constexpr u32 PARTS_OF = (L::PADDED + MOST_PART - 1) / MOST_PART;
+template <class L>
+constexpr u32 PART_OF = (L::PADDED / 32 + PARTS_OF<L> - 1) / PARTS_OF<L> * 32;
+
+// Gives the scale, which is not finite if any of the numbers is not.
+KOG_DEVICE float to_whole(const float* x, u32 count, short* whole) {
+  Floats squares[4] = {};
+  for (u64 i = 0; i < count; i += 32)
+    KOG_UNROLL for (int j = 0; j < 4; ++j) squares[j] += load_floats(x + i + 8 * j) * load_floats(x + i + 8 * j);
+  const float length = sqrt(fold<Sum>((squares[0] + squares[1]) + (squares[2] + squares[3])));
+  const float scale = max(length, 1e-17f) / 32700, factor = 1 / scale;
+  _Pragma("GCC ivdep") for (u64 i = 0; i < count; ++i) whole[i] = short(to_bits(x[i] * factor + 12582912.f));
+  return scale;
+}
+
+template <class L, u32 ROWS>
+KOG_FUSED void convert_operands(Worker& b, char* operands, float* x) {
+  float* const scales = (float*)(operands + 2 * ROWS * L::PADDED);
+  for (int row = ROWS - 1; row >= 0; --row) {
+    for (u32 i = L::COLUMNS; i < L::PADDED; ++i) x[row * L::COLUMNS + i] = 0;  // over rows that are done
+    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += PART_OF<L>) {
+      const float scale = to_whole(x + row * L::COLUMNS + first, min(L::PADDED - first, PART_OF<L>),
+                                   (short*)operands + row * L::PADDED + first);
+      if (!is_finite(scales[row * PARTS_OF<L> + part] = scale)) b.reject(BAD_PRODUCT);
+    }
+  }
+}
+
+// A token's ROWS operands, and then the scales of their parts.
+template <class L, u32 ROWS, class Value>
+KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
+  float* const x = b.area<float[ROWS * L::PADDED]>();
+  evaluate<ROWS * L::COLUMNS>(b, x, value);
+  convert_operands<L, ROWS>(b, operands, x);
+}
+
+// So many columns of one row of a task. kogc/abi/layout.py has their order.
+template <class L>
+KOG_DEVICE void decode_row(const char* task, const RowPlace& place, u32 first, u32 count, float* to) {
+  using Format = typename L::Element;
+  const auto scale_bytes = [](u32 columns) -> u32 {
+    if constexpr (L::SCALED > 0) return (columns / L::SCALED * sizeof(typename Format::Scale) + 3) / 4 * 4;
+    return 0;
+  };
+  const auto code_bytes = [](u32 columns) -> u32 {
+    if constexpr (L::SCALED > 0) return columns * Format::BITS / 8;
+    return columns * sizeof(Format);
+  };
+  const u64 panel_bytes = u64(place.rows + 3) / 4 * (scale_bytes(L::PANEL) + code_bytes(L::PANEL));
+  for (u32 column = first; column < first + count; column += 32, to += 32) {
+    const u32 within = column % L::PANEL, width = min(L::PADDED - (column - within), u32(L::PANEL));
+    const char* const row =
+        task + column / L::PANEL * panel_bytes + u64(place.row / 4) * (scale_bytes(width) + code_bytes(width));
+    const char* const codes = row + scale_bytes(width) + code_bytes(within);
+    if constexpr (L::SCALED > 0) {
+      using Scale = typename Format::Scale;
+      const float scale = scale_of(Format(), read_as<Scale>(row + within / L::SCALED * sizeof(Scale)));
+      constexpr int EACH = 8 / Format::BITS;
+      _Pragma("GCC ivdep") KOG_ROLLED for (u64 i = 0; i < 32 / EACH; ++i) {
+        const u32 byte = ((const unsigned char*)codes)[i];
+        to[EACH * i] = value_of(Format(), byte % (1 << Format::BITS)) * scale;
+        if constexpr (EACH == 2) to[2 * i + 1] = value_of(Format(), byte >> 4) * scale;
+      }
+    } else if constexpr (high_unit(Format()) > 1) {
+      KOG_UNROLL for (int i = 0; i < 32; i += 8) store_floats(to + i, load_halves(codes + 2 * i));
+    } else {
+      _Pragma("GCC ivdep") KOG_ROLLED for (u64 i = 0; i < 32; ++i) to[i] = to_float(((const Format*)codes)[i]);
+    }
+  }
+}
+
+// Each lane adds the products of a pair of a row's columns with a pair of the operand's.
+struct EightPairs {
+  using Sums = Ints;
+  using Results = Floats;
+  static constexpr u32 VECTORS = 2;
+  static KOG_DEVICE void add(Sums& sums, const Sums& weights, const Sums& x) {
+    sums += multiply_pairs(Shorts(weights), Shorts(x));
+  }
+};
+#ifdef KOG_AVX2
+#define KOG_VNNI __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni"), min_vector_width(512)))
+struct SixteenPairs {
+  typedef int Sums __attribute__((vector_size(64)));
+  using Results = SixteenFloats;
+  static constexpr u32 VECTORS = 4;
+  KOG_VNNI static inline void add(Sums& sums, const Sums& weights, const Sums& x) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  }
+};
+#endif
+
+// One part of some rows, as [pair of columns][row], and its products with six picks at a time.
+template <class Unit>
+struct alignas(64) WholeTile {
+  using Sums = typename Unit::Sums;
+  static constexpr u32 VECTORS = Unit::VECTORS, LANES = sizeof(Sums) / 4, ROWS = VECTORS * LANES, PICKS = 6;
+  int pairs[MOST_PART / 2][ROWS];
+  float scales[ROWS], decoded[MOST_PART];
+  short eight[8][MOST_PART];
+
+  template <class P>
+  KOG_DEVICE void convert(const P& product, u32 expert, u32 item, u32 first_row, u32 first, u32 count) {
+    for (u32 row = 0; row < ROWS; row += 8) {
+      for (u32 i = 0; i < 8; ++i) {
+        const RowPlace place = product.place_of(item, first_row + row + i);
+        decode_row<typename P::Matrix>(product.task_of(expert, place), place, first, count, decoded);
+        scales[row + i] = to_whole(decoded, count, eight[i]);
+      }
+      for (u64 pair = 0; pair < count / 2; pair += 8) {
+        Floats x[8];
+        KOG_UNROLL for (int i = 0; i < 8; ++i) x[i] = load_floats(eight[i] + 2 * pair);
+        transpose(x);
+        KOG_UNROLL for (int i = 0; i < 8; ++i) __builtin_memcpy(pairs[pair + i] + row, x + i, sizeof x[i]);
+      }
+    }
+  }
+
+  KOG_DEVICE void multiply(const char* const (&x)[PICKS], u32 count, Sums (&sums)[PICKS][VECTORS]) const {
+    KOG_ROLLED for (u64 pair = 0; pair < count / 2; ++pair) {
+      Sums weights[VECTORS];
+      KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) __builtin_memcpy(weights + v, pairs[pair] + v * LANES, sizeof(Sums));
+      KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
+        const Sums own = Sums{} + read_as<int>(x[t] + 4 * pair);
+        KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) Unit::add(sums[t][v], weights[v], own);
+      }
+    }
+  }
+
+  template <class P, class Operands, class Results>
+  KOG_DEVICE void run(const P& product, Operands operands, Results results, u32 expert, u32 item, u32 first_row,
+                      u32 begin, u32 end) {
+    using L = typename P::Matrix;
+    using Vector = typename Unit::Results;
+    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += PART_OF<L>) {
+      const u32 count = min(L::PADDED - first, PART_OF<L>);
+      convert(product, expert, item, first_row, first, count);
+      for (u32 next = begin; next < end; next += PICKS) {
+        const char* x[PICKS];
+        KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {  // missing picks repeat the last
+          const u32 pick = product.pick(min(next + t, end - 1));
+          x[t] = operands.of(pick / P::SLOTS) + 2 * (P::operand_of(pick, item) * L::PADDED + first);
+        }
+        Sums sums[PICKS][VECTORS] = {};
+        multiply(x, count, sums);
+        KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
+          if (next + t >= end) break;
+          const u32 pick = product.pick(next + t);
+          const float* const own = (const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED);
+          const float scale = own[P::operand_of(pick, item) * PARTS_OF<L> + part];
+          float* const to = P::result_of(results, pick, item) + first_row;
+          KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) {
+            Vector found = {}, of_rows;
+            if (part) __builtin_memcpy(&found, to + v * LANES, sizeof found);
+            __builtin_memcpy(&of_rows, scales + v * LANES, sizeof of_rows);
+            found += __builtin_convertvector(sums[t][v], Vector) * (of_rows * scale);
+            __builtin_memcpy(to + v * LANES, &found, sizeof found);
+          }
+        }
+      }
+    }
+  }
+};
+
+// The work counts [expert][item][tile of rows][pick], and each thread takes an equal run of that.
+template <class Unit, class P, class Operands, class Results>
+KOG_DEVICE void multiply_share(Worker& b, const P& product, Operands operands, Results results) {
+  using Tile = WholeTile<Unit>;
+  static_assert(P::PITCH % Tile::ROWS == 0, "the scheduler padded the results otherwise");
+  constexpr u64 ACROSS = (P::ROWS + Tile::ROWS - 1) / Tile::ROWS, EACH = P::ITEMS * ACROSS;
+  const u64 all = EACH * product.tokens * P::SLOTS, last = all * (b.index + 1) / BLOCKS;
+  u32 expert = 0;
+  for (u64 next = all * b.index / BLOCKS; next < last;) {
+    while (EACH * product.begin_of(expert + 1) <= next) ++expert;
+    const u64 begin = product.begin_of(expert), picks = product.begin_of(expert + 1) - begin;
+    const u64 tile = (next - EACH * begin) / picks, first = (next - EACH * begin) % picks,
+              count = min(picks - first, last - next);
+    b.area<Tile>().run(product, operands, results, expert, tile / ACROSS, tile % ACROSS * Tile::ROWS, begin + first,
+                       begin + first + count);
+    next += count;
+  }
+}
+
+#ifdef KOG_AVX2
+template <class P, class Operands, class Results>
+KOG_FUSED KOG_VNNI void multiply_sixteens(Worker& b, const P product, Operands operands, Results results) {
+  multiply_share<SixteenPairs>(b, product, operands, results);
+}
+#endif
+
+template <class P, class Operands, class Results>
+KOG_FUSED void multiply_all(Worker& b, const P product, Operands operands, Results results) {
+#ifdef KOG_AVX2
+  if (HAS_VNNI) return multiply_sixteens(b, product, operands, results);
+#endif
+  multiply_share<EightPairs>(b, product, operands, results);
+}
+
+}  // namespace kog
