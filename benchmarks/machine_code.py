@@ -50,14 +50,14 @@ def cuda_tool(name, *arguments):
     return subprocess.run([program, *arguments], capture_output=True, text=True, check=True).stdout
 
 
-def sass(cubin):
-    text = cuda_tool("nvdisasm", "-c", cubin)
+def sass(cubin, entry="kog_decode"):
+    text = cuda_tool("nvdisasm", "-c", cubin).partition(f"\n.text.{entry}:")[2].partition("\n//-----")[0]
     lines = [label or op for label, op in re.findall(r"^(\.L\w+:)|^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", text, re.MULTILINE)]
     return _code(lines, r"\bBR[AX]\b", r"BRA `|BRX |EXIT$")
 
 
-def gcn(assembly):
-    body = assembly[assembly.index("kog_decode:") : assembly.index(".Lfunc_end0")]
+def gcn(assembly, entry="kog_decode"):
+    body = assembly[(start := assembly.index(f"\n{entry}:")) : assembly.index("\n.Lfunc_end", start)]
     body = re.sub(_FAR_BRANCH, r"s_branch \1", body)
     lines = [line.partition(";")[0].strip() for line in body.splitlines()]
     lines = [line for line in lines if line.endswith(":") or (line and not line.startswith("."))]

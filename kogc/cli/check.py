@@ -136,6 +136,8 @@ def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[
         several = dataclasses.replace(several, worst_position=half + several.worst_position)
         cause = "decoding is right, but steps of several tokens are not"
         remedy = "`step_tokens: 1` in a hardware YAML avoids them"
+        if manifest and manifest.chunks and half >= manifest.chunks.least_tokens:
+            cause, remedy = f"{cause}, or the prompt program is not", f"`--prompts exact` avoids that, and {remedy}"
         return _Report(engine.target, "its own decoding steps", several, note=f"{cause}; {remedy}")
     if report.verdict.passed:
         return report

@@ -13,7 +13,7 @@ from kogc.codegen.config import config_text, kernel_constants, program_types, ty
 from kogc.codegen.headers import bundle, joined
 from kogc.codegen.phase import Body, emit_phase
 from kogc.codegen.printer import WIDTH, filled, lines_of
-from kogc.codegen.steps import emit_step
+from kogc.codegen.prompts import emit_step
 from kogc.codegen.symbols import Names, Tables, comment
 from kogc.formats import SCALED
 from kogc.ir.code import Expression, Function, If, Prefix, Statement, Using, call, templated

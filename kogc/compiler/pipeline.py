@@ -106,7 +106,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         most_drafts=schedule.most_drafts,
         step_costs=costs.steps,
         learned=_learned(schedule, costs.draft),
-        chunks=prompts and _chunks(schedule, prompts),
+        chunks=_chunks(schedule, prompts) if prompts else None,
     )
 
 

@@ -7,7 +7,7 @@ benchmarks/inner_loops.py counts those in the machine code, and a test holds the
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from kogc.abi.layout import Layout
@@ -31,12 +31,12 @@ from kogc.ir.tiles import (
 )
 from kogc.target import Target
 
-Part = Literal["matrices", "attention", "maths", "collective", "barriers"]
+Part = Literal["matrices", "attention", "maths", "collective", "barriers", "steps"]
 PEAK_SHARE = 0.4  # of the datasheet's. No turn is taken to beat it, until one has been measured
 _FRAGMENT_FLOPS, _FRAGMENT_BYTES = 2 * 16**3, 512
 # A warp's instructions, counted in both vendors' machine code: for a turn's loop, barriers and loads; for a pair of a
 # format's weights, by their bits; for each score; and for each element that a tile stores.
-_TURN, _PAIR, _SCORE, _STORED = 110, {32: 7, 16: 7, 8: 5, 4: 5}, 8, 4
+_TURN, _PAIR, _SCORE, _STORED = 70, {32: 6, 16: 6, 8: 4, 4: 5}, 5, 4
 _IN_FLIGHT = 16  # of a lane's elements, in small maths
 _CONVERTING = 1.0  # a CPU's cycles for each weight of a tile; measured
 
@@ -77,6 +77,11 @@ def _matrix_instructions(target: Target, products: int, loads: int) -> int:
     return (2 if target.warp_lanes == 32 else 1) * products + loads
 
 
+def _reads_outside(scan: Scan, node: Node) -> bool:
+    sources = (source for source in node.inputs if source not in scan.locals)
+    return any(source not in scan.members or _reads_outside(scan, source) for source in sources)
+
+
 class ChunkTimes:
     """In microseconds."""
 
@@ -86,20 +91,15 @@ class ChunkTimes:
         self.from_l2 = 1e3 * min(self.costs.block_poll_gb_s, self.costs.poll_gb_s / target.blocks)
         self._ops: dict[Node, int] = {}
 
-    def prompt(self, tokens: int) -> Counter[Part]:
-        times, size = Counter[Part](), self.program.tokens
-        for first in range(0, tokens, size):
-            times.update(self.chunk(first, min(size, tokens - first)))
-        return times
-
-    def chunk(self, first: int, tokens: int) -> Counter[Part]:
-        times, pace = Counter[Part](), self.pace
+    def chunk(self, first: int, tokens: int) -> dict[Part, float]:
+        times, pace = defaultdict[Part, float](float), self.pace
         barrier = pace.handoff + 2 * self.costs.memory_us + -(-self.target.blocks // self.target.warp_lanes) * pace.trip
         for module in self.program.modules:
             for step in module.steps:
                 part, time = self._step(module, step, first, tokens)
                 waits = barrier * bool(step.barrier) + (pace.link + pace.trip) * (step.barrier == Barrier.AMONG_RANKS)
-                times.update({part: time, "barriers": waits + self.costs.phase_us})  # type: ignore[misc]
+                times[part] += time
+                times["barriers"] += waits + self.costs.phase_us
         return times
 
     def _step(self, module: PromptModule, step: Step, first: int, tokens: int) -> tuple[Part, float]:
@@ -107,8 +107,7 @@ class ChunkTimes:
         if isinstance(work, StateCopy):
             return "maths", 2 * self.costs.memory_us + 8 * work.state.size / pace.bandwidth
         if isinstance(work, Scan):
-            each = sum(self._loop(module, node, size_of(work.own_axes(node)), pace.trip) for node in work.locals)
-            return "maths", -(-size_of(work.task_axes) // workers_of(self.target)) * tokens * each
+            return "maths", self._scan(module, work, tokens)
         match work.op:
             case ops.Product():
                 return "matrices", self._product(work.op, tokens)
@@ -121,12 +120,21 @@ class ChunkTimes:
                 )
         return self._by_token(module, step, work, first, tokens)
 
+    def _scan(self, module: PromptModule, scan: Scan, tokens: int) -> float:
+        """Each of a token's loops waits for a load, unless all that it reads is in shared memory."""
+        tasks, workers, each = size_of(scan.task_axes), workers_of(self.target), 0.0
+        for node in (*(node for node in scan.locals if node not in scan.nexts), *scan.exits):
+            loads = not scan.in_shared or _reads_outside(scan, node)
+            each += self._loop(module, node, size_of(scan.own_axes(node)), self.pace.trip * loads)
+        runs = max(min(workers // tasks, tokens // scan.memory), 1) if scan.memory else 1
+        return -(-tasks * runs // workers) * (tokens / runs + scan.memory * (runs > 1)) * each
+
     def _turn(self, turn: Turn) -> float:
         """Shared memory gives a block twice what L2 can. The next turn's loads have only this one to arrive in."""
         shared, fetching = turn.shared_bytes / (2e3 * self.costs.block_poll_gb_s), turn.memory_bytes / self.from_l2
         return max(turn.flops / self.flops, self.pace.chain(turn.instructions), shared, fetching, self.costs.memory_us)
 
-    def _ends(self, stored: int) -> float:
+    def _ends(self, stored: float) -> float:
         """Of a tile: three loads in series before its first turn, and so many results after its last."""
         lanes = prompt_warps(self.target) * self.target.warp_lanes
         return 3 * self.costs.memory_us + max(self.pace.chain(_STORED * stored / lanes), 4 * stored / self.from_l2)
@@ -196,6 +204,18 @@ def least_tokens(schedule: Schedule, program: PromptProgram) -> int:
     """The shortest prompt that a chunk reads sooner than decoding's own steps."""
     times, tokens = ChunkTimes(program, schedule.target, MIDDLE), 8
     token_us = prompt_us(schedule, MIDDLE, schedule.step_tokens + 1) / schedule.step_tokens
-    while tokens < program.tokens and times.chunk(0, tokens).total() > tokens * token_us:
+    while tokens < program.tokens and sum(times.chunk(0, tokens).values()) > tokens * token_us:
         tokens += tokens // 2
     return min(tokens, program.tokens)
+
+
+def reading_us(schedule: Schedule, program: PromptProgram | None, load: float, tokens: int) -> dict[Part, float]:
+    """For all but the last of so many tokens, as an engine divides them between chunks and decoding's own steps."""
+    times, read = defaultdict[Part, float](float), 0
+    if program:
+        chunks, least = ChunkTimes(program, schedule.target, load), least_tokens(schedule, program)
+        while tokens - 1 - read >= least:
+            for part, time in chunks.chunk(read, count := min(program.tokens, tokens - 1 - read)).items():
+                times[part] += time
+            read += count
+    return {**times, "steps": prompt_us(schedule, load, tokens) * (tokens - 1 - read) / max(tokens - 1, 1)}

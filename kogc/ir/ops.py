@@ -256,7 +256,7 @@ class Offsets:
     """Its input is a table that the sampler adds to a drafter's choice, to give a token."""
 
 
-# Ops of the prompt program, for all of a chunk's tokens. A `phase` is the number of the one that owns a cache in decoding
+# Ops of the prompt program, for all of a chunk's tokens. A `phase` is decoding's that owns a cache
 
 
 @dataclass(frozen=True)
@@ -275,7 +275,7 @@ class Sorted:
 
 @dataclass(frozen=True)
 class Product:
-    """All the matrices of one of decoding's products, side by side, times an operand. Any second input is sorted picks."""
+    """The matrices of one of decoding's products, side by side, times an operand. A second input is sorted picks."""
 
     number: int
     layout: Layout

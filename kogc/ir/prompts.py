@@ -69,10 +69,8 @@ class Scan:
     slices: tuple[Slice, ...]
     locals: Mapping[Node, Local]  # in the worker's area
     in_shared: bool  # that is in shared memory
-
-    @property
-    def states(self) -> list[Node]:
-        return [node for node in self.members if isinstance(node.op, ops.State)]
+    nexts: Mapping[Node, Node]  # for each state, the local that has its next value
+    memory: int  # if not 0, the states depend on only so many tokens, so runs of those can go side by side
 
     @property
     def task_axes(self) -> Axes:

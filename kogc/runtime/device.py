@@ -44,7 +44,7 @@ class Program:
         return [Entry(DECODE_ENTRY, threads, self.shared_bytes), *filter(None, [self.prompt])]
 
     def entry_of(self, launch: Launch) -> Entry:
-        return self.entries[launch.chunk_tokens > 0]
+        return self.entries[bool(launch.chunk_tokens)]
 
 
 class Memory(Protocol):

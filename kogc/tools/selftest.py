@@ -38,14 +38,14 @@ def build(target: Target, folder: Path) -> Program:
 
 def run(program: Program, device: Device) -> Results:
     """What each check reported. The device is closed afterwards."""
-    threads = program.target.blocks * program.threads
+    threads = program.target.blocks * program.entries[0].threads
     reports = np.zeros((len(_CHECKS), _CHECK_WORDS, threads), np.uint32)
     source = program.source.read_text(encoding="ascii")  # each vendor has only some of the checks
     try:
         (memory,) = device.ranks
         echoes, tokens = memory.share(np.zeros(threads, np.uint32))
         launch = Launch(
-            streams=memory.put(_inputs(program.threads)),
+            streams=memory.put(_inputs(program.entries[0].threads)),
             channels=memory.zeros(8 * threads),
             logits=memory.zeros(reports.nbytes),
             tokens=tokens,

@@ -79,7 +79,7 @@ def _touches(module: PromptModule, work: Work) -> Iterator[_Touch]:
         yield touch(work.state, "whole", work.loads)
     elif isinstance(work, Scan):
         yield from reads({source for node in work.members for source in node.inputs} - set(work.members), False)
-        yield from (touch(state, "whole", writes) for state in work.states for writes in (False, True))
+        yield from (touch(state, "whole", writes) for state in work.nexts for writes in (False, True))
         yield from (touch(node, "tokens", True) for node in work.exits)
         yield from [] if work.in_shared else [touch(work.members[0], "areas", True)]
     else:
@@ -110,7 +110,7 @@ def _check_sizes(program: PromptProgram, module: PromptModule) -> None:
 
 
 def _check_state(module: PromptModule) -> None:
-    """Each of decoding's caches, and each copy of a state, is written once. A window is read before that, and others after."""
+    """Each cache, and each copy of a state, is written once. A window is read before that, and other caches after."""
     written, latest, barriers = Counter[object](), dict[int, tuple[type, int]](), 0
     for step in module.steps:
         barriers, work = barriers + bool(step.barrier), step.work

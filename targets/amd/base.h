@@ -145,7 +145,7 @@ KOG_DEVICE void await_stores() {
 using InFlight = Quad;
 KOG_DEVICE InFlight begin_copy(Quad*, const Quad* from) { return *from; }
 KOG_DEVICE void await_copies() {}
-KOG_DEVICE void end_copy(Quad* to, const InFlight& held) { *to = held; }
+KOG_DEVICE void end_copy(Quad* to, const InFlight& held) { to->word = held.word; }
 
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.

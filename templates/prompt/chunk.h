@@ -22,8 +22,6 @@ struct ByToken {
 // What each kind of device's Worker has in common.
 template <class W>
 struct InChunk {
-  u32 barriers = 0;  // that it has come to
-
   KOG_DEVICE const W& self() const { return *static_cast<const W*>(this); }
   KOG_DEVICE bool drafts() const { return PROMPT_MODEL_STEPS < PROMPT_STEPS && self().phase >= PROMPT_MODEL_STEPS; }
 

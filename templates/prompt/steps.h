@@ -24,9 +24,9 @@ struct Arrival {
 
 // False if any of them has given up, or never comes.
 template <u32 COUNT, class Word>
-KOG_DEVICE bool await_arrivals(Worker& b, Word* words) {
+KOG_DEVICE bool await_arrivals(Worker& b, Word* words, u32 barriers) {
   KOG_ROLLED for (u32 done = 0; done < COUNT; done += WARP_LANES) {
-    const Arrival<Word> awaited{words + min(done + b.thread, COUNT - 1), b.barriers};
+    const Arrival<Word> awaited{words + min(done + b.thread, COUNT - 1), barriers};
     u32 found = 0;
     for (Patience patience;;) {
       found = load_word(awaited.word);
@@ -48,16 +48,15 @@ KOG_DEVICE void tell_ranks(Worker& b, u32 barriers) {
 
 // Whatever any block wrote before it, any other may read afterwards, with plain loads. False if the block gives up.
 KOG_DEVICE bool pass_barrier(Worker& b, u32 kind) {
-  ++b.barriers;
-  return b.for_the_block([&] {
+  return b.at_barrier([&](u32 barriers) {
     u32* const own = b.launch.channels + b.index;
     bool goes_on = !any_lane(b.has_fault() || b.is_told_to_stop());
     fence_words();  // fault: prompt-release
-    if (goes_on && b.thread == 0) store_word(own, b.barriers);
-    goes_on = goes_on && await_arrivals<BLOCKS>(b, b.launch.channels);
+    if (goes_on && b.thread == 0) store_word(own, barriers);
+    goes_on = goes_on && await_arrivals<BLOCKS>(b, b.launch.channels, barriers);
     if (RANKS > 1 && goes_on && kind == AMONG_RANKS) {
-      tell_ranks(b, b.barriers);
-      goes_on = await_arrivals<RANKS>(b, (Packet<u32>*)b.launch.peer_buffer);
+      tell_ranks(b, barriers);
+      goes_on = await_arrivals<RANKS>(b, (Packet<u32>*)b.launch.peer_buffer, barriers);
     }
     if (!goes_on && b.thread == 0) store_word(own, GIVEN_UP);
     if (!goes_on) tell_ranks(b, GIVEN_UP);

@@ -34,7 +34,6 @@ def test_barriers_are_those_of_the_emulator_s_busiest_block_and_the_slowest_warp
     compile_into(tmp_path, source, chip)
     token = count_token(tmp_path, manifest, POSITION)
 
-    barriers[-1] += 1  # that of the next step's token slots, which a trace leaves out
     assert [phase.barriers for phase in token.phases] == barriers
     hidden = total(token.phases).instructions - token.first_warp.instructions
     assert hidden >= TURNS * (len(barriers) - 1)

@@ -4,11 +4,13 @@ import re
 import sys
 
 import pytest
+from inner_loops import compared
 from machine_code import gcn, text_bytes
 
 from kogc.compiler.kernels import compile_cached
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
+from kogc.cost.prompts import Turn
 from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compiled
@@ -43,6 +45,17 @@ def test_amd(model, target):
     assert_amd_rules(*build(model, target))
 
 
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+@pytest.mark.parametrize("model", ["gpt-oss-120b", pytest.param("deepseek-v3", marks=pytest.mark.full)])
+def test_a_prompt_s_prediction_has_the_inner_loops_of_the_machine_code(model, target):
+    loops = compared(model, target)
+    assert len(loops) == 3
+    for name, (modelled, counted) in loops.items():
+        most = Turn(*map(max, zip(*counted, strict=True)))
+        assert {turn.flops for turn in counted} == {modelled.flops}, name
+        assert most == pytest.approx(modelled, rel=0.15), name
+
+
 def test_a_deleted_spin_and_a_drained_queue_are_noticed():
     with planting({"poll-again": "break;", "load-weights": "if (position % 3) {}"}):
         source, manifest = generate(resolve("llama-3.2-1b", weights=False), load_target("mi300x"), {})
@@ -63,7 +76,7 @@ def test_small_models_build_for_amd(number, case):
     """With few blocks, the compiler makes other choices of registers."""
     target = load_target("mi300x", blocks=2 + number % 2, ranks=1 if "v4" in case else 1 + number % 2)
     folder, _ = compile_cached(resolve(CASES / case), target, None)
-    assert re.findall(r"\.private_segment_fixed_size: +(\d+)", (folder / "kernel.s").read_text()) == ["0"]
+    assert re.findall(r"\.private_segment_fixed_size: +(\d+)", (folder / "kernel.s").read_text()) == ["0", "0"]
 
 
 @pytest.mark.full

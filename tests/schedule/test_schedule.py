@@ -50,9 +50,12 @@ def test_code_does_not_grow_with_depth(tmp_path):
 
 
 def test_every_target_gets_the_same_phase_code(monkeypatch):
-    """Apart from sizes, and a GPU's thread for each row. One grid and a short context leave no other choices."""
+    """Apart from sizes, and how a GPU's threads share the work. One grid and a short context leave no other choices."""
     monkeypatch.setattr("kogc.schedule.drafts._Drafter._loads", lambda *_: None)
     monkeypatch.setattr("kogc.codegen.instructions.has_thread_for_each_row", lambda *_: False)
+    monkeypatch.setattr("kogc.codegen.loops.Loops._strided", lambda _, counter, count, body: (counter, count, *body))
+    monkeypatch.setattr("kogc.schedule.tokens._with_teams", lambda draft, *_: draft)
+    monkeypatch.setattr("kogc.schedule.tokens._may_spread", lambda *_: False)
     monkeypatch.setattr("kogc.cost.choices._MOST_COPIED_BYTES", 0)
 
     def phases(target):

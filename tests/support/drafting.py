@@ -68,17 +68,18 @@ def cribbing(answer, accepted, drafts, vocab):
 def assert_drafts_change_nothing(engine, prompt, drafts):
     """With each count accepted, logits keep their bits, and the state can be gone on from."""
     accepted = [*range(1, drafts + 1), 0]
-    count, settings = 1 + sum(accepted) + len(accepted) + 1, SAMPLED | {"ignore_eos": True}
-    for seed in range(5):  # a text that repeats itself has matches of its own
+    count = 1 + sum(accepted) + len(accepted) + 1
+    for seed in range(5):  # a text that repeats itself has matches of its own, and a hotter one has fewer
+        settings = SAMPLED | {"ignore_eos": True, "seed": seed, "temperature": SAMPLED["temperature"] * 4**seed}
         with drafting(0):
-            answer, logits, steps = generated(engine, prompt, count + 2, **settings | {"seed": seed})
+            answer, logits, steps = generated(engine, prompt, count + 2, **settings)
         assert steps == [1] * (count + 2)
         with cribbing(answer, accepted, drafts, engine.vocab):
-            tokens, found, steps = generated(engine, prompt, count, **settings | {"seed": seed})
+            tokens, found, steps = generated(engine, prompt, count, **settings)
         assert tokens == answer[:count]
         assert np.array_equal(found, logits[:count])
         with drafting(0):
-            tokens, found, _ = generated(engine, prompt + tokens, 2, **settings | {"seed": seed})
+            tokens, found, _ = generated(engine, prompt + tokens, 2, **settings)
         assert (tokens, engine.reused_tokens) == (answer[count:], len(prompt) + count - 1)
         assert np.array_equal(found, logits[count:])
         if steps == [1, *(right + 1 for right in accepted), 1]:

@@ -37,8 +37,12 @@ def loader_waits(code):
 
 def assert_nvidia_rules(folder, manifest):
     usage = cuda_tool("cuobjdump", "-res-usage", folder / "kernel.cubin")
-    assert re.findall(r"Function (\w+)", usage) == ["kog_decode"]
-    assert re.search(r"STACK:0 .*LOCAL:0 ", usage)
+    assert sorted(re.findall(r"Function (\w+)", usage)) == ["kog_decode", "kog_prompt"]
+    assert len(re.findall(r"STACK:0 .*LOCAL:0 ", usage)) == 2
+    prompt = sass(folder / "kernel.cubin", "kog_prompt")
+    assert prompt.matching(r"\b(STL|LDL|CALL|LD|ST)\b") == []
+    assert all(map(prompt.matching, (r"\bHMMA\.16816\.F32 ", r"\bLDSM\.16\.MT88", r"\bLDGSTS\b", r"\bSTG\.E\.128")))
+    assert prompt.matching(r"\bCCTL\.IVALL")  # after a barrier, L1 holds nothing stale
     code = sass(folder / "kernel.cubin")
     assert code.matching(r"\b(STL|LDL|CALL)\b") == []
     assert code.matching(r"\bUBLKCP\b")
@@ -57,10 +61,14 @@ def assert_nvidia_rules(folder, manifest):
 
 def assert_amd_rules(folder, manifest):
     assembly = (folder / "kernel.s").read_text()
-    assert re.findall(r"\.amdhsa_kernel (\w+)", assembly) == ["kog_decode"]
+    assert re.findall(r"\.amdhsa_kernel (\w+)", assembly) == ["kog_decode", "kog_prompt"]
     for field in ("private_segment_fixed_size", "sgpr_spill_count", "vgpr_spill_count"):
-        assert re.findall(rf"\.{field}: +(\d+)", assembly) == ["0"], field
-    assert re.findall(r"\.group_segment_fixed_size: +(\d+)", assembly) == [str(manifest.sizes.shared)]
+        assert re.findall(rf"\.{field}: +(\d+)", assembly) == ["0", "0"], field
+    shared = re.findall(r"\.group_segment_fixed_size: +(\d+)", assembly)
+    assert shared == [str(manifest.sizes.shared), str(manifest.chunks.shared_bytes)]
+    prompt = gcn(assembly, "kog_prompt")
+    assert prompt.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
+    assert all(map(prompt.matching, (r"^v_mfma_f32_16x16x16_f16", r"^buffer_wbl2", r"^buffer_inv")))
     code = gcn(assembly)
     assert code.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
     assert len(code.matching(r"^buffer_wbl2")) <= GRID_BARRIER_FENCES

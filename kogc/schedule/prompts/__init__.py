@@ -32,9 +32,8 @@ def plan_prompts(schedule: Schedule) -> PromptProgram:
         keeps = graph.only(ops.Carry) is not None
     if not modules[0].steps:
         raise NoPromptProgram("it keeps nothing of a prompt")
-    for number, module in enumerate(modules[1:], 1):  # a drafter's values take the places of the model's
-        steps = [each._replace(barrier=Barrier.AMONG_RANKS) for each in module.steps[:1]]
-        modules[number] = replace(module, steps=(*steps, *module.steps[1:]))
+    if modules[1:] and (steps := modules[1].steps):  # a drafter's values take the places of the model's
+        modules[1] = replace(modules[1], steps=(steps[0]._replace(barrier=Barrier.AMONG_RANKS), *steps[1:]))
     shared = round_up(PROMPT_RESERVED_BYTES + max(size for each in modules for size in _areas(each)), LINE_BYTES)
     if shared > target.shared_bytes:
         raise NoPromptProgram(

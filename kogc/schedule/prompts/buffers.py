@@ -57,5 +57,5 @@ def _sized(module: PromptModule, work: Work, node: Node, value: Value, tokens: i
             return for_each(tokens, operand_bytes(layout, node.size // layout.columns))
         case ops.Queries(key):
             return for_each(tokens, query_bytes(target, node.op, node.size // key))
-    count = 1 if value.part == "whole" else round_up(tokens, target.ranks) if is_sent(value) else tokens
+    count = 2 if value.part == "whole" else round_up(tokens, target.ranks) if is_sent(value) else tokens
     return for_each(count, 4 * node.size, is_sent(value))

@@ -39,7 +39,9 @@ def in_order(graph: Graph) -> list[tuple[Node, ...]]:
                 (end, state) for end in (store, *(reductions_reading(graph, [state]) if reading else ()))
             )
         groups = nx.condensation(loops)
-        members = {group: sorted(nodes, key=lambda node: node.id) for group, nodes in groups.nodes(data="members")}
+        members: dict[int, list[Node]] = {
+            group: sorted(groups.nodes[group]["members"], key=lambda node: node.id) for group in groups
+        }
         if all(isinstance(node.op, ops.Small) for nodes in members.values() if nodes[1:] for node in nodes):
             last = {group: nodes[-1].id for group, nodes in members.items()}
             return [tuple(members[group]) for group in nx.lexicographical_topological_sort(groups, last.__getitem__)]
@@ -56,13 +58,34 @@ def exits_of(graph: Graph, members: Sequence[Node]) -> tuple[Node, ...]:
 
 def scan_of(graph: Graph, members: tuple[Node, ...], held: Collection[Node], target: Target) -> Scan:
     """`held` are the members that a worker keeps in its area."""
-    scan, end = Scan(members, exits_of(graph, members), _slices(members, target), {}, False), 0
+    nexts = {state: graph.stores[state] for state in members if state in graph.stores}
+    for state, store in nexts.items():  # a value that is held anyway needs no copy
+        if (value := store.inputs[1]) in held and value.axes == state.axes and value not in (*nexts, *nexts.values()):
+            nexts[state] = value if value in members else store
+    memory = max(state.op_as(ops.State).rows for state in nexts) * all(
+        _forgets(graph.stores[s], members) for s in nexts
+    )
+    scan, end = Scan(members, exits_of(graph, members), _slices(members, target), {}, False, nexts, memory), 0
     buffers = dict[Node, Local]()
-    for node in (node for node in members if node in held):
+    for node in members:
+        if node not in held or (isinstance(node.op, ops.Store) and node not in nexts.values()):
+            continue
         buffers[node] = Local(end, round_up(bytes_of(node, scan.own_axes(node)), 32), scan.own_axes(node))
         end = buffers[node].end
     fits = PROMPT_RESERVED_BYTES + prompt_warps(target) * end <= target.shared_bytes
     return replace(scan, locals=buffers, in_shared=target.producer_warps > 0 and fits)
+
+
+def _forgets(store: Node, members: Collection[Node]) -> bool:
+    """Whether it is of a ring whose new rows depend on no state of its scan. kogc/frontend/arrays.py appends so."""
+    state, value = store.inputs
+    while (
+        value.op == ops.Map("select") and value.inputs[2] not in members and isinstance(value.inputs[1].op, ops.Gather)
+    ):
+        value = value.inputs[1].inputs[0]
+        if value is state:
+            return state.op_as(ops.State).rows > 0
+    return False
 
 
 def _slices(members: Sequence[Node], target: Target) -> tuple[Slice, ...]:

@@ -63,14 +63,14 @@ def _scanning(
     scan: Scan, kept: dict[ops.Op, list[tuple[int, LoadState]]], stored: Collection[Node]
 ) -> Iterator[_Listed]:
     """Any phase's tasks have all of a state between them, but every phase's must get it back."""
-    wholes = [Value(state, "whole") for state in scan.states]
-    for state, whole in zip(scan.states, wholes, strict=True):
+    wholes = [Value(state, "whole") for state in scan.nexts]
+    for state, whole in zip(scan.nexts, wholes, strict=True):
         yield StateCopy(state, *kept[state.op][0], True), [Access(whole, True, False)]
     outside = {source for node in scan.members for source in node.inputs}.difference(scan.members)
     written = [*wholes, *map(Value, scan.exits), *[Value(scan.members[0], "areas")] * (not scan.in_shared)]
     reads = [Access(value, False, False) for value in (*wholes, *_sources(outside, stored))]
     yield scan, [*reads, *(Access(value, True, False) for value in written)]
-    for state, whole in zip(scan.states, wholes, strict=True):
+    for state, whole in zip(scan.nexts, wholes, strict=True):
         yield from ((StateCopy(state, *each, False), [Access(whole, False, False)]) for each in kept[state.op])
 
 

@@ -34,7 +34,7 @@ def choose_stored(graph: Graph, groups: Sequence[tuple[Node, ...]]) -> Storing:
         if node in scan_of and any(scan_of.get(user) is not scan_of[node] for user in users):
             found.stored.add(node)
             reads[node] += node.size
-        spare = 2 if given.issuperset(node.inputs) else 1
+        spare = 2 if given.issuperset(node.inputs) or node.op == ops.Map("neg") else 1
         pays = isinstance(node.op, _WORKED_OUT) and node.dtype == "float" and reads[node] > spare * node.size
         if _has_step(node) or (pays and node not in fixed) or any(isinstance(user.op, ops.Sorted) for user in users):
             (found.held if node in scan_of else found.stored).add(node)

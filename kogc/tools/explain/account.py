@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from kogc.abi.structs import BLOCK_DRAFTER, MODEL_DRAFTER, WORD_BYTES
 from kogc.base.errors import KogcError
 from kogc.compiler.model import Model
-from kogc.compiler.pipeline import parameters_of, weight_bytes
+from kogc.compiler.pipeline import parameters_of, prompt_program, weight_bytes
 from kogc.cost.pace import IDLE, LOADED, Pace
-from kogc.cost.simulate import ACTIVITIES, Token, prompt_us, simulate, step_us
+from kogc.cost.prompts import reading_us
+from kogc.cost.simulate import ACTIVITIES, Token, simulate, step_us
 from kogc.cost.work import is_needless, polled_words, streamed_bytes, task_rows
 from kogc.ir.phases import Append, MatMul, Phase
 from kogc.ir.schedule import Schedule
@@ -65,6 +66,7 @@ def account_for(
         for instruction in phase.instructions
         if isinstance(instruction, MatMul)
     }
+    chunks = prompt_program(model, schedule)
     schedule = replace(schedule, target=measure(target, used) if measure else target)
     costs = schedule.target.costs
     watched = sorted({i * (target.blocks - 1) // (_WATCHED - 1) for i in range(_WATCHED)})
@@ -80,6 +82,8 @@ def account_for(
         "state": schedule.state_bytes + schedule.spill_bytes * target.blocks,
         "mailboxes": WORD_BYTES * (schedule.channel_words + schedule.peer_buffer_words) * schedule.step_tokens,
     }
+    memory |= {"prompts": chunks.work_bytes + chunks.peer_buffer_bytes} if chunks else {}
+    reading = [reading_us(schedule, chunks, load, tokens) for load in (IDLE, LOADED)]
     on_gpu, per_token = target.producer_warps > 0, weight_bytes(model.graph, formats)
     logits = schedule.decode.phases[-1].partition.longest[0]
     bandwidth = 1e9 * costs.read_gb_s * (ranks if on_gpu else 1)
@@ -106,9 +110,11 @@ def account_for(
         "ceiling_tokens_per_s": bandwidth / max(per_token, 1),
         "predicted_tokens_per_s": sorted(1e6 / token.time for token in (loaded, idle)),
         "step_tokens": schedule.step_tokens,
+        "chunk_tokens": chunks.tokens if chunks else None,
         "predicted_first_token_s": sorted(
-            (prompt_us(schedule, load, tokens) + token.time) / 1e6 for load, token in ((IDLE, idle), (LOADED, loaded))
+            (sum(times.values()) + token.time) / 1e6 for times, token in zip(reading, (idle, loaded), strict=True)
         ),
+        "predicted_prompt_s": {part: [times.get(part, 0) / 1e6 for times in reading] for part in reading[0]},
         "predicted_sampling_us": {
             name: [Pace(schedule.target, load).selecting(logits, name == "top_p") for load in (IDLE, LOADED)]
             for name in ("top_k", "top_p")

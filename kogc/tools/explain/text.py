@@ -70,6 +70,7 @@ def summary(account: Account) -> list[tuple[str, str]]:
         f"{seconds:,.3g}" if seconds < 100 else f"{seconds:,.0f}" for seconds in facts["predicted_first_token_s"]
     )
     width = f"{facts['step_tokens']} token{'s' * (facts['step_tokens'] > 1)} a step"
+    width = f"chunks of {facts['chunk_tokens']:,} tokens" if "matrices" in facts["predicted_prompt_s"] else width
     prompt = f"{width}; the first token after {facts['prompt_tokens']:,} is predicted in {soonest} to {latest} s"
     return [
         ("model", f"{facts['parameters']:,} parameters, of which a token reads {sizes['weight_bytes_per_token']}"),

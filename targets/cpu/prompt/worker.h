@@ -10,6 +10,8 @@ namespace kog {
 constexpr bool KEYS_BY_CHANNEL = true;
 
 struct Worker : Block, InChunk<Worker> {
+  u32 barriers = 0;
+
   KOG_DEVICE explicit Worker(const Block& block) : Block(block) {}
 
   KOG_DEVICE u32 number() const { return index; }
@@ -18,9 +20,9 @@ struct Worker : Block, InChunk<Worker> {
     static_assert(sizeof(T) <= PROMPT_SHARED_BYTES, "the scheduler set aside too little");
     return *(T*)shared;
   }
-  template <class Do>
-  KOG_DEVICE bool for_the_block(Do act) {
-    return act();
+  template <class Pass>
+  KOG_DEVICE bool at_barrier(Pass pass) {
+    return pass(++barriers);
   }
 };
 

@@ -7,7 +7,7 @@ KOG_KERNEL(kog::PROMPT_THREADS) void kog_prompt(const kog::Launch launch) {
   using namespace kog;
   Worker b(launch, shared_memory<PROMPT_SHARED_BYTES>(), block_index());
   PromptReserved& reserved = b.reserved();
-  if (thread_index() == 0) reserved.fault.step = reserved.rejection.step = 0;
+  if (thread_index() == 0) reserved.fault.step = reserved.rejection.step = reserved.barriers = 0;
   sync_block();
   const bool is_whole = read_chunk(b);
   b.afresh();

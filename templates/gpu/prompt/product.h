@@ -159,7 +159,8 @@ struct ProductTile {
       b.sync();
       KOG_UNROLL for (u32 i = 0; i < 4; ++i)((Quad*)(area + b.in_block / 2 * PITCH + b.thread % 2 * 64))[i] = halves[i];
       KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
-        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) * PITCH))[b.thread % 8] = x[i];
+        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) * PITCH))[b.thread % 8] = {
+            {x[i].word[0], x[i].word[1], x[i].word[2], x[i].word[3]}};  // copied whole, clang would keep it in scratch
       }
       b.sync();  // fault: prompt-tile
       if (column < L::PADDED) load(column);

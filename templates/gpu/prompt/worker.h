@@ -14,7 +14,7 @@ constexpr bool KEYS_BY_CHANNEL = false;
 // The start of shared memory. A step's tiles follow it.
 struct alignas(128) PromptReserved {
   Fault rejection, fault;
-  u32 goes_on;
+  u32 barriers;  // that the block has passed, or 0 once it has given up
 };
 
 struct Worker : Watchdog, InChunk<Worker> {
@@ -62,16 +62,18 @@ struct Worker : Watchdog, InChunk<Worker> {
   KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = phase_; }
   KOG_DEVICE void begin_token(u32 token_) { thread = opaque(thread) % WARP_LANES, token = token_; }
 
-  // The first warp does it, once the block's stores are done, and all get its result.
-  template <class Do>
-  KOG_DEVICE bool for_the_block(Do act) {
+  // Once the block's stores are done, the first warp calls pass(the barrier's number). All get its result.
+  template <class Pass>
+  KOG_DEVICE bool at_barrier(Pass pass) {
     await_stores(), sync_block();
     if (warp_in_block() == 0) {
-      const bool result = act();
-      if (thread == 0) reserved().goes_on = result;
+      const u32 number = first_lane(reserved().barriers) + 1;
+      const bool has_passed = pass(number);
+      sync_warp();
+      if (thread == 0) reserved().barriers = has_passed * number;
     }
     sync_block();
-    return first_lane(reserved().goes_on);
+    return first_lane(reserved().barriers);
   }
 
   KOG_DEVICE void reject(u32 code) const {
@@ -99,13 +101,15 @@ template <u32 COUNT, u32 WIDTH, u32 LANES = WARP_LANES, class Value, class Use>
 KOG_DEVICE void in_pieces(u32 lane, Value value, Use use) {
   constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 1 ? 2 : 4;
   KOG_ROLLED for (u32 done = 0; done < PIECES; done += BATCH * LANES) {
+    // Known to be small, and no more, so that whatever is added to it goes into the instructions.
+    const u32 start = PIECES > BATCH * LANES ? opaque(done + lane) % (1 << 24) : lane;
     Piece<decltype(value(0)), WIDTH> pieces[BATCH];
     KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
-      const u32 own = done + i * LANES + lane, first = (PIECES % (BATCH * LANES) ? min(own, PIECES - 1) : own) * WIDTH;
+      const u32 own = start + i * LANES, first = (PIECES % (BATCH * LANES) ? min(own, PIECES - 1) : own) * WIDTH;
       KOG_UNROLL for (u32 j = 0; j < WIDTH; ++j) pieces[i].of[j] = value(first | j);
     }
     KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
-      if (const u32 own = done + i * LANES + lane; PIECES % (BATCH * LANES) == 0 || own < PIECES) use(own, pieces[i]);
+      if (const u32 own = start + i * LANES; PIECES % (BATCH * LANES) == 0 || own < PIECES) use(own, pieces[i]);
     }
   }
 }
