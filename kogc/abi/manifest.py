@@ -30,7 +30,7 @@ FORMAT = 2  # of the Recipe
 
 # A binary runs only under the versions that it was built with, and a folder of others is rebuilt. Each ends in a hash
 # that tests/abi/test_versions.py works out. Raise the number alone if a meaning changes, or if old kernels had a fault.
-ABI = "8.f7a944b7"  # the structs and entries that host and kernel share, and the Manifest's records
+ABI = "9.6ae17c2c"  # the structs and entries that host and kernel share, and the Manifest's records
 PACKING = "3.06463e8f"  # where each byte of a weight goes
 
 
@@ -103,6 +103,12 @@ class Region(NamedTuple):
     tokens: int = 0
     round_tokens: int = 1
     round_bytes: int = 0
+
+    def used(self, tokens: int) -> int:
+        """The bytes that so many tokens have written."""
+        if not self.tokens:
+            return self.bytes * (tokens > 0)
+        return min(self.bytes, -(-tokens // self.round_tokens) * self.round_bytes)
 
 
 class Table(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 from kogc.abi.manifest import Manifest
 from kogc.abi.structs import LEARNED, LOOKUP
+from kogc.api.context import UNIT, at_its_limit, fitting_context
 from kogc.api.devices import cards_of, open_device, open_node, program_of, vendors_present
 from kogc.api.engine import Engine
 from kogc.base import host
@@ -43,6 +44,7 @@ class Options:
     draft_tokens: int | None = None
     parallel: int | None = None
     prompts: str = "auto"
+    fills_memory: bool = False  # the context is as long as that holds, unless the model was given one
 
 
 def open_engine(
@@ -70,8 +72,11 @@ def open_engine(
         needs = own.needs if own else toolchain_for(target).needs(target)
         card = min(choose_cards(cards_of(target.vendor), target, needs), key=lambda card: card.memory_bytes)
         room = card.memory_bytes, str(card)
+    options = replace(options, fills_memory=options.fills_memory and not (model.context_asked or model.folder))
     if _weights_are_to_come(model):
-        _check_fit(model, {}, None if on_host else target, *room)
+        least = replace(model, context=min(model.context, UNIT)) if options.fills_memory else model
+        _check_fit(least, {}, None if on_host else target, *room)
+    model = at_its_limit(model) if options.fills_memory else model
     if options.draft != "auto" or not (with_head := with_own_head(model)):
         return _open(model, options, target, own, room, progress)
     try:
@@ -94,13 +99,19 @@ def _open(
         program = program_of(folder, manifest, sharing := replace(_sharing(model, manifest), in_chunks=in_chunks))
         streams = manifest.sizes.streams + (manifest.learned.stream_bytes if manifest.learned else 0)
         needed = manifest.tp * streams + manifest.sizes.tables if on_host else program.memory_bytes
+        spare = int(_USABLE_SHARE * room[0]) - needed
+        for_states = spare // 2 // manifest.tp if on_host else spare + sharing.parallel * manifest.sizes.state
+        context = fitting_context(manifest, for_states, sharing.parallel, on_host)
+        if options.fills_memory and context < manifest.context:
+            log.info(f"the context is {context:,} tokens, as much as {room[1]} has room for; --context sets another")
+            return _open(
+                replace(model, context=context), replace(options, fills_memory=False), target, own, room, progress
+            )
         if needed > room[0]:  # only now, since a cached start does not otherwise need the graph
             _check_fit(model, checkpoint.formats(), None if on_host else target, *room)
             if on_host:
                 raise KogcError(f"the weights take {amount(needed)}, but this machine has {amount(room[0])}")
-        load = _loading(
-            program, manifest, checkpoint, progress, int(_USABLE_SHARE * room[0]) - needed, on_host, sharing
-        )
+        load = _loading(program, manifest, checkpoint, progress, spare, on_host, sharing)
         return Engine(load, target.name, manifest.vocab, manifest.context, eos, sharing.parallel), manifest
 
 

@@ -29,7 +29,12 @@ def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], 
 model_options = _together(
     click.argument("model"),
     click.option("--checkpoint", metavar="DIR|ID|random", help="Weights to use in place of the model's own."),
-    click.option("--context", type=int, metavar="N", help="The longest sequence. [default: the model's, up to 32768]"),
+    click.option(
+        "--context",
+        type=int,
+        metavar="N",
+        help="The longest sequence. [default: the model's, up to 32768; for `serve`, up to what memory holds]",
+    ),
     click.option("--tp", type=int, metavar="N", help="Ranks of tensor parallelism. [default: the spec's, or 1]"),
     click.option(
         "--blocks", type=int, metavar="N", help="Blocks in each rank; threads, on a CPU. [default: the target's]"

@@ -90,6 +90,8 @@ class ChunkTimes:
         self.flops = 1e6 * self.costs.block_tflops * (PEAK_SHARE if self.pace.on_gpu else 1)
         self.from_l2 = 1e3 * min(self.costs.block_poll_gb_s, self.costs.poll_gb_s / target.blocks)
         self._ops: dict[Node, int] = {}
+        scans = (step.work for module in program.modules for step in module.steps if isinstance(step.work, Scan))
+        self._held = {node for scan in scans for node in scan.locals}
 
     def chunk(self, first: int, tokens: int) -> dict[Part, float]:
         times, pace = defaultdict[Part, float](float), self.pace
@@ -123,7 +125,7 @@ class ChunkTimes:
     def _scan(self, module: PromptModule, scan: Scan, tokens: int) -> float:
         """Each of a token's loops waits for a load, unless all that it reads is in shared memory."""
         tasks, workers, each = size_of(scan.task_axes), workers_of(self.target), 0.0
-        for node in (*(node for node in scan.locals if node not in scan.nexts), *scan.exits):
+        for node in dict.fromkeys((*(node for node in scan.locals if node not in scan.nexts), *scan.exits)):
             loads = not scan.in_shared or _reads_outside(scan, node)
             each += self._loop(module, node, size_of(scan.own_axes(node)), self.pace.trip * loads)
         runs = max(min(workers // tasks, tokens // scan.memory), 1) if scan.memory else 1
@@ -194,7 +196,7 @@ class ChunkTimes:
     def _inline(self, module: PromptModule, node: Node) -> int:
         """The ops that one element takes."""
         if node not in self._ops:
-            is_read = Value(node) in module.buffers or isinstance(node.op, ops.Chunked | ops.State)
+            is_read = Value(node) in module.buffers or node in self._held or isinstance(node.op, ops.Chunked)
             inner = 0 if is_read else sum(self._inline(module, source) for source in set(node.inputs))
             self._ops[node] = (is_read or not isinstance(node.op, ops.View)) + inner * size_of(reduced_axes(node))
         return self._ops[node]

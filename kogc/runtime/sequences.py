@@ -17,7 +17,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.abi.manifest import Manifest, Region
+from kogc.abi.manifest import Manifest
 from kogc.abi.structs import HEAD_DRAFTER, LEARNED
 from kogc.base.errors import KogcError
 from kogc.runtime.backend import Scope
@@ -141,7 +141,7 @@ class Sequences:
         held.scope = scope
         held.doubt()  # a copy may fail
         if held is not source:
-            self._copy(held.state, source.state, [(r.offset, r.offset, _used(r, length)) for r in self._lasting])
+            self._copy(held.state, source.state, [(r.offset, r.offset, r.used(length)) for r in self._lasting])
         spans = self._volatile_spans(length)
         if snapshot is not None:
             self._copy(held.state, source.store, [(own, snapshot + packed, size) for own, packed, size in spans])
@@ -168,7 +168,7 @@ class Sequences:
             (
                 region.offset + (0 if region.tokens else tokens & self._versions) * region.bytes,
                 at,
-                _used(region, tokens),
+                region.used(tokens),
             )
             for region, at in zip(self._volatile, self._packed, strict=True)
         ]
@@ -230,10 +230,3 @@ def _allowances(spare_bytes: int, state_bytes: int, snapshot_bytes: int, running
             counts[number] += 1
             spare_bytes -= snapshot_bytes
     return counts
-
-
-def _used(region: Region, tokens: int) -> int:
-    """The bytes of a region that so many tokens have written."""
-    if not region.tokens:
-        return region.bytes * (tokens > 0)
-    return min(region.bytes, -(-tokens // region.round_tokens) * region.round_bytes)

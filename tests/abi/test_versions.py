@@ -61,6 +61,7 @@ def test_the_abi_has_its_version():
         declarations("templates/abi.h", r"^struct \w+ \{.*?^\};"),
         declarations("targets/cpu/entry.h", r"^KOG_EXPORT [^{]*"),
         declarations("templates/gpu/entry.h", r"void kog_decode[^{]*"),
+        declarations("templates/gpu/prompt/entry.h", r"void kog_prompt[^{]*"),
         schema_of(Manifest),
     ]
     assert_version("ABI", facts, "A struct or an entry that host and kernel share, or a field of the manifest,")

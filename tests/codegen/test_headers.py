@@ -43,7 +43,8 @@ def check_syntax(target, *arguments):
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_header_compiles_alone(name, traced):
     target = load_target(name)
-    headers = [path for folder in (*search_path(target), "templates/formats") for path in (ROOT / folder).glob("*.h")]
+    folders = [ROOT / folder / own for folder in search_path(target) for own in ("", "formats", "prompt")]
+    headers = [path for folder in folders for path in folder.glob("*.h")]
     assert len(headers) > 25
     check_syntax(target, *["-DKOG_TRACED"] * traced, *headers)
 
@@ -60,7 +61,7 @@ def test_the_example_config_has_every_constant(name):
 def test_the_host_lays_out_each_struct_as_the_compiler_does(tmp_path):
     lines = ['#include "abi.h"']
     kinds = {"Fault": structs.FAULT, "Record": structs.RECORD, "Segment": structs.SEGMENT, "Sequence": structs.SEQUENCE}
-    kinds |= {"Outcome": structs.OUTCOME}
+    kinds |= {"Outcome": structs.OUTCOME, "RowPlace": structs.ROW_PLACE}
     kinds |= {kind.__name__: np.dtype(kind) for kind in (structs.Launch, structs.Stream)}
     for name, kind in kinds.items():
         lines += [f"static_assert(sizeof(kog::{name}) == {kind.itemsize});"]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kogc.tools.check.kernel import logits_of
+from tests.support.engines import chunked
 
 TOLERANCES = {"reference": 1e-4, "cpu": 0.005, "gpu": 0.03}
 
@@ -21,6 +22,17 @@ def assert_close(found, expected, tolerance):
     assert np.mean(errors > 3 * tolerance) <= 0.02
 
 
+def assert_close_after_chunks(engine, tokens, expected, tolerance):
+    """The prompt is two thirds of the tokens. It takes three chunks, of which the last is not full."""
+    first = 2 * len(tokens) // 3
+    each = first // 3 + 1 + (first > 20)
+    with chunked(each) as lengths:
+        found = engine.logits(tokens, first)
+    assert lengths == [each, each, first - 2 * each]
+    assert_close(found, expected[first : len(tokens)], tolerance)
+
+
+@chunked(0)
 def _with_states(engine, tokens, first, together):
     """The logits from `first` on, and every rank's caches, bit for bit. The tokens before are read as a prompt."""
     backend = engine._backend

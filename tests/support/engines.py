@@ -16,6 +16,10 @@ from kogc.codegen import headers
 from kogc.compiler.kernels import ranks_of
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
+from kogc.compiler.prompts import with_prompts
+from kogc.runtime.chunks import ChunkMemory
+from kogc.runtime.drafts import Sharing
+from kogc.runtime.launch import Run
 from kogc.runtime.run import KernelBackend
 from kogc.schedule.scheduler import make_schedule
 from kogc.target import load_target
@@ -29,6 +33,23 @@ def changed_target(folder, name, **changes):
     path = folder / f"{name}-changed.yaml"
     path.write_text(yaml.safe_dump({"extends": name, **changes}))
     return path
+
+
+@contextlib.contextmanager
+def chunked(tokens):
+    """Every prompt is read in chunks of so many tokens, however short; or with 0, in none. It gives their lengths."""
+    lengths, read_chunk = [], Run.read_chunk
+
+    def watched(run, count, is_to_stop):
+        is_whole = read_chunk(run, count, is_to_stop)
+        lengths.extend([count] * is_whole)
+        return is_whole
+
+    with (
+        mock.patch.object(ChunkMemory, "next_of", lambda memory, unread: min(unread, tokens, memory._chunks.tokens)),
+        mock.patch.object(Run, "read_chunk", watched),
+    ):
+        yield lengths
 
 
 @contextlib.contextmanager
@@ -52,17 +73,18 @@ def withholding(model, target, value, index, step):
     return {"publish": f"if (b.step != {step} || (u32*)to.word != b.launch.channels + {first + index}) {{}}"}
 
 
-def planted(folder, model, target, tp=1, faults=None):
+def planted(folder, model, target, tp=1, faults=None, prompts="exact"):
     """An engine of 2 blocks a rank, with faults at named points. A GPU's runs in the emulator."""
-    resolved, chip = resolve(model), load_target(target, 2, tp)
+    resolved, chip = with_prompts(resolve(model), prompts), load_target(target, 2, tp)
     with planting(faults or {}):
         source, manifest = generate(resolved, chip, {})
     (folder / manifest.source).write_bytes(source)
     if chip.vendor == "cpu":
         compile_into(folder, source, chip)
         manifest = replace(manifest, needs=cpu.needs(chip))
-    device = open_device(program_of(folder, manifest), emulate=True)
-    backend = KernelBackend(device, manifest, resolved.open_weights(), lambda *_: None)
+    sharing = Sharing(in_chunks=manifest.chunks is not None)
+    device = open_device(program_of(folder, manifest, sharing), emulate=True)
+    backend = KernelBackend(device, manifest, resolved.open_weights(), lambda *_: None, sharing=sharing)
     return Engine(lambda job: backend, chip.name, manifest.vocab, manifest.context, [])
 
 

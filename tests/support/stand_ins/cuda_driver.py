@@ -122,12 +122,16 @@ class CudaDriver(Driver):
     def cuFuncSetAttribute(self, function, attribute, value):
         self.enter()
         require(attribute == 8 and value <= self.shared, INVALID_VALUE, "not an opt-in to shared memory that exists")
-        self.module_of(function).dynamic_limit = value
+        self.module_of(function).dynamic_limits[self.name_of(function)] = value
 
     @exported("Ipip")
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, dynamic):
         self.enter()
-        out[0] = self.resident if dynamic <= self.module_of(function).dynamic_limit and threads <= 1024 else 0
+        out[0] = (
+            self.resident
+            if dynamic <= self.module_of(function).dynamic_limits[self.name_of(function)] and threads <= 1024
+            else 0
+        )
 
     @exported("Pu")
     def cuStreamCreate(self, out, flags):
@@ -191,7 +195,9 @@ class CudaDriver(Driver):
     def cuLaunchCooperativeKernel(self, function, *arguments):
         *shape, dynamic, stream, parameters = arguments
         require(
-            dynamic <= self.module_of(function).dynamic_limit, INVALID_VALUE, "no opt-in to this much shared memory"
+            dynamic <= self.module_of(function).dynamic_limits[self.name_of(function)],
+            INVALID_VALUE,
+            "no opt-in to this much shared memory",
         )
         self.start(function, tuple(shape[:3]), tuple(shape[3:]), dynamic, 0, stream, parameters)
 

@@ -24,6 +24,7 @@ ILLEGAL_ADDRESS, OUT_OF_RESOURCES, ALREADY_ENABLED, TOO_LARGE, UNKNOWN = 700, 70
 
 _TYPES = {"i": ctypes.c_int, "u": ctypes.c_uint, "b": ctypes.c_ubyte, "p": ctypes.c_uint64, "s": ctypes.c_char_p}
 _TYPES |= {"I": ctypes.POINTER(ctypes.c_int), "P": ctypes.POINTER(ctypes.c_uint64)}
+ENTRIES = ("kog_decode", "kog_prompt")
 _HOST_POINTERS = ("tokens", "stop", "faults")
 _INPUTS = ("sequences", "eos")  # these share an allocation
 _DEVICE_POINTERS = (
@@ -32,6 +33,8 @@ _DEVICE_POINTERS = (
     "tables",
     "state",
     "spill",
+    "work",
+    "rows",
     "channels",
     "peer_buffer",
     "texts",
@@ -77,7 +80,7 @@ class Module:
     emulator: Emulator
     folder: Path
     gpu: int
-    dynamic_limit: int = 48 << 10
+    dynamic_limits: dict = field(default_factory=lambda: dict.fromkeys(ENTRIES, 48 << 10))
 
 
 @dataclass
@@ -203,12 +206,15 @@ class Driver:
 
     def get_function(self, out, module, name):
         self.enter()
-        self.held(self.modules, module)
-        require(name == b"kog_decode", NOT_FOUND, "no such kernel")
-        out[0] = module + 1
+        source = (self.held(self.modules, module).folder / f"kernel.{self.SUFFIXES[1]}").read_bytes()
+        require(name.decode() in ENTRIES and b"void " + name + b"(" in source, NOT_FOUND, "no such kernel")
+        out[0] = module + 1 + ENTRIES.index(name.decode())
 
     def module_of(self, function):
-        return self.held(self.modules, function - 1)
+        return self.held(self.modules, function - function % 0x10)
+
+    def name_of(self, function):
+        return ENTRIES[function % 0x10 - 1]
 
     def create_stream(self, out, flags):
         self.enter()
@@ -278,6 +284,7 @@ class Driver:
         require(self.cooperative and grid[0] <= self.units * self.resident, TOO_LARGE, "the blocks are not resident")
         require(dynamic + static <= self.shared, INVALID_VALUE, "too much shared memory")
         launch = Launch.from_buffer_copy(ctypes.string_at(parameters[0], ctypes.sizeof(Launch)))
+        require(self.name_of(function) == ENTRIES[launch.chunk_tokens > 0], INVALID_VALUE, "this is the other kernel")
         for name in _HOST_POINTERS + _DEVICE_POINTERS:
             if address := getattr(launch, name):
                 start = self.start_of(address) if name in _INPUTS else address

@@ -34,7 +34,11 @@ class HipRuntime(Driver):
 
     def static_bytes(self, function):
         assembly = (self.module_of(function).folder / "kernel.s").read_text()
-        return int(re.search(r"\.amdhsa_group_segment_fixed_size (\d+)", assembly)[1])
+        return int(
+            re.search(rf"\.amdhsa_kernel {self.name_of(function)}\s+\.amdhsa_group_segment_fixed_size (\d+)", assembly)[
+                1
+            ]
+        )
 
     @exported("u")
     def hipInit(self, flags):
