@@ -119,26 +119,27 @@ def _check_spec(model: Model, tokens: int) -> _Report:
 
 def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[str, Any]) -> _Report:
     from kogc.tools.check import TOLERANCES, compare, read_golden, sample_tokens
-    from kogc.tools.check.kernel import logits_of
+    from kogc.tools.check.kernel import logits_after_chunks, logits_of
 
     ids, saved = read_golden(golden) if golden else ([], None)
     engine, manifest = start_engine(model, **options)
     with engine, working("running the kernel"):
         ids = ids if golden else sample_tokens(min(tokens, engine.context), engine.vocab)
         found, half = logits_of(engine, ids), len(ids) // 2
-        together = (
-            logits_of(engine, ids, half, together=True) if manifest and manifest.step_tokens > 1 else found[half:]
-        )
+        is_wide = manifest and manifest.step_tokens > 1
+        others = {
+            "steps of several tokens are not; `step_tokens: 1` in a hardware YAML avoids them": (
+                logits_of(engine, ids, half, together=True) if is_wide else None
+            ),
+            "a prompt's chunks are not; `--prompts exact` avoids them": logits_after_chunks(engine, ids, half),
+        }
     tolerance = TOLERANCES["reference" if manifest is None else "cpu" if manifest.target.vendor == "cpu" else "gpu"]
     expected = _reference_logits(model, ids) if saved is None else saved
     report = _Report(engine.target, str(golden or "the reference"), compare(found, expected, tolerance))
-    if report.verdict.passed and not (several := compare(together, found[half:], tolerance)).passed:
-        several = dataclasses.replace(several, worst_position=half + several.worst_position)
-        cause = "decoding is right, but steps of several tokens are not"
-        remedy = "`step_tokens: 1` in a hardware YAML avoids them"
-        if manifest and manifest.chunks and half >= manifest.chunks.least_tokens:
-            cause, remedy = f"{cause}, or the prompt program is not", f"`--prompts exact` avoids that, and {remedy}"
-        return _Report(engine.target, "its own decoding steps", several, note=f"{cause}; {remedy}")
+    for cause, other in others.items():
+        if report.verdict.passed and other is not None and not (off := compare(other, found[half:], tolerance)).passed:
+            off = dataclasses.replace(off, worst_position=half + off.worst_position)
+            return _Report(engine.target, "its own decoding steps", off, note=f"decoding is right, but {cause}")
     if report.verdict.passed:
         return report
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @click.command("gpu-report")
 @click.option("-o", "--out", type=click.Path(path_type=Path), help="A new folder. [default: build/gpu-report-TIME]")
-@click.option("--seconds", type=click.FloatRange(1, 86400), help="When to stop. [default: 450]")
+@click.option("--seconds", type=click.FloatRange(1, 86400), help="When to stop. [default: 540]")
 @click.option(
     "--checkpoints",
     type=click.Path(exists=True, file_okay=False, path_type=Path),

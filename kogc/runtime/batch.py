@@ -21,6 +21,7 @@ from kogc.abi.layout import round_up
 from kogc.abi.structs import LEARNED, NO_DRAFTS
 from kogc.base.errors import OutOfRange
 from kogc.runtime.backend import Request
+from kogc.runtime.chunks import warn_of_fallback
 from kogc.runtime.drafts import Drafts
 from kogc.runtime.kernel import LoadedKernel
 from kogc.runtime.launch import Run, Text
@@ -47,7 +48,7 @@ class _Member:
     @property
     def unread(self) -> int:
         """Of its prompt, up to its next pause."""
-        return min(self.text.first_sampled, self.text.end) - self.text.read
+        return max(min(self.text.first_sampled, self.text.end) - self.text.read, 0)
 
     @property
     def end(self) -> int:
@@ -156,7 +157,8 @@ class Batch:
         try:
             if run.read_chunk(kernel.next_chunk(member.unread), lambda: member.job.stopping):
                 self._keep(member, member.text.read)
-        except OutOfRange:
+        except OutOfRange as error:
+            warn_of_fallback(error)
             member.held.is_busy, member.held, member.takes_chunks = False, None, False
         self._owed = time.monotonic() - start
 

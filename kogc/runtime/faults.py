@@ -47,7 +47,7 @@ def first_fault(manifest: Manifest, faults: NDArray[Any], in_chunk: bool = False
 
 
 def _of_a_chunk(manifest: Manifest, place: str, word: int) -> KogcError:
-    if word in _OUT_OF_RANGE:  # no user sees this, since decoding's steps then read the prompt
+    if word in _OUT_OF_RANGE:
         return OutOfRange(f"a number is out of range on {place}")
     awaited = f"rank {word - IN_PEER_BUFFER}" if word >= IN_PEER_BUFFER else f"block {word}"
     return KogcError(f"the kernel timed out: {place}, waited {manifest.target.timeout_seconds} s for {awaited}")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kogc.base.errors import OutOfRange
 from kogc.runtime.batch import Batch
 from kogc.runtime.buffers import logit_rows
+from kogc.runtime.chunks import warn_of_fallback
 from kogc.runtime.drafts import Drafts
 from kogc.runtime.kernel import LoadedKernel
 from kogc.runtime.launch import Run, Text
@@ -45,7 +46,8 @@ class KernelBackend(LoadedKernel):
             while tokens := self.next_chunk(text.end - text.read):
                 job.check()
                 Run(self, [text], Drafts()).read_chunk(tokens, lambda: job.stopping)
-        except OutOfRange:  # decoding's steps have a wider range, and say where that ends
+        except OutOfRange as error:
+            warn_of_fallback(error)
             text.read = 0
 
     def read_logits(self, addresses: Sequence[int], rows: int, rank_vocab: int) -> NDArray[np.float32]:

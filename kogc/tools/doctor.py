@@ -19,7 +19,7 @@ from kogc.target import Target, load_target
 from kogc.toolchain import toolchain_for
 from kogc.tools import selftest
 from kogc.tools.check import TOLERANCES, compare, sample_tokens
-from kogc.tools.check.kernel import logits_of
+from kogc.tools.check.kernel import logits_after_chunks, logits_of, reading
 
 Status = Literal["ok", "absent", "skipped", "failed"]
 
@@ -114,8 +114,9 @@ def _model(target: Target) -> tuple[Status, str]:
     model = resolve(DATA / "ir" / "doctor.yaml", RANDOM)
     with open_engine(model, Options(target.name, target.ranks, blocks=target.blocks))[0] as engine:
         prompt = sample_tokens(POSITIONS - _NEW_TOKENS, engine.vocab)
-        made = list(engine.generate(prompt, _NEW_TOKENS, ignore_eos=True))
-        found = logits_of(engine, prompt + made)
+        with reading(engine, in_chunks=False):
+            made = list(engine.generate(prompt, _NEW_TOKENS, ignore_eos=True))
+        found, later = logits_of(engine, prompt + made), logits_after_chunks(engine, prompt + made, len(prompt))
     with open_engine(model, Options("reference"))[0] as reference:
         verdict = compare(found, reference.logits(prompt + made), TOLERANCES["gpu"])
     detail = (
@@ -124,4 +125,6 @@ def _model(target: Target) -> tuple[Status, str]:
     )
     if found[len(prompt) - 1 : -1].argmax(1).tolist() != made or len(made) != _NEW_TOKENS:
         return "failed", f"{detail}; the tokens that it generated are not those that its logits favour"
+    if later is not None and not compare(later, found[len(prompt) :], TOLERANCES["gpu"]).passed:
+        return "failed", f"{detail}; a prompt's chunks give other logits, which `--prompts exact` avoids"
     return "ok" if verdict.passed else "failed", detail

@@ -129,17 +129,26 @@ template <Scope SCOPE>
 KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
   return load_relaxed<SCOPE>((const u64*)words);
 }
-template <Scope SCOPE>
-KOG_DEVICE void fence() {
-  if constexpr (SCOPE == Scope::DEVICE)
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent");
-  else
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
-}
 // Before a barrier, after which another wave's fence is to cover this one's stores. "S_WAITCNT": vmcnt(0) alone.
 KOG_DEVICE void await_stores() {
   asm volatile("" ::: "memory");
   __builtin_amdgcn_s_waitcnt(0xf70);
+}
+template <Scope SCOPE>
+KOG_DEVICE void acquire_fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+  else
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+// Where it knows of no store in flight, LLVM 22 leaves out the wait for L2's write-back (llvm-project, PR 178316).
+template <Scope SCOPE>
+KOG_DEVICE void fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  else
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  await_stores(), acquire_fence<SCOPE>();
 }
 // 16 bytes from global memory to LDS, by way of registers.
 using InFlight = Quad;

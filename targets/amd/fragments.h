@@ -6,7 +6,6 @@
 namespace kog {
 
 constexpr int OWN_LINES = 1, OWN_RUN = 4;  // a lane's sums are of so many lines, and 4 columns in runs of so many
-constexpr int FETCHED_BYTES = 16;
 constexpr int ROW_SKEW = 32;  // bytes between rows in LDS, which serves four lanes of each of two quarters together
 
 using Fragment = u64;
@@ -58,6 +57,9 @@ template <bool COLUMNS, class At>
 KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
   return load_fragments(at(lane % 16, lane / 16 * 16), 0);
 }
+
+// Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
+KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 2 * unit + half; }
 
 // In a quantised k-tile of so many rows.
 KOG_DEVICE u32 code_unit(u32 rows, u32 row, u32 quarter, u32 unit) { return (4 * unit + quarter) * rows + row; }

@@ -105,6 +105,7 @@ KOG_DEVICE void store_word(Bits* word, Bits value) {
 #endif
 }
 KOG_DEVICE void fence_words() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+KOG_DEVICE void acquire_words() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 KOG_DEVICE void store_flag(u32* flag, u32 value) { *flag = value; }
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { *counter += amount; }
 

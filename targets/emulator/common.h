@@ -92,7 +92,11 @@ u64 load_relaxed_pair(const u32* words) {
 }
 template <Scope SCOPE>
 void fence() {
-  emu::fence(SCOPE);
+  emu::fence(SCOPE, true);
+}
+template <Scope SCOPE>
+void acquire_fence() {
+  emu::fence(SCOPE, false);
 }
 template <class T>
 T load_uniform(const T* from) {

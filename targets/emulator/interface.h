@@ -53,7 +53,7 @@ u16 float_to_half(float x);
 
 u64 load_global(const void* word, u32 bytes, Scope scope);
 void store_global(void* word, u32 bytes, u64 value, Scope scope);
-void fence(Scope scope);
+void fence(Scope scope, bool releases);
 void prefetch(const void* address);
 
 u32 load_flag(const u32* flag);

@@ -219,9 +219,9 @@ void store_global(void* word, u32 bytes, u64 value, Scope scope) {
       word, value, landed, bytes, ++machine.stores_made, region.gpu != warp.block->start->gpu, warp.block};
 }
 
-// Lands the block's stores. A kernel has a barrier first, so the block's first thread stands for all.
-void fence(Scope scope) {
-  for (int i = current().index ? 0 : machine.stores_flying; i-- > 0;)
+// A release lands the block's stores. A kernel has a barrier first, so the block's first thread stands for all.
+void fence(Scope scope, bool releases) {
+  for (int i = current().index || !releases ? 0 : machine.stores_flying; i-- > 0;)
     if (machine.stores[i].block == current().warp->block && (scope == Scope::SYSTEM || !machine.stores[i].crosses))
       land_store(i);
   if (current().index || !is_prompt()) return;
@@ -229,7 +229,7 @@ void fence(Scope scope) {
   const u32 passed = fences[0].covered + 1, now = ++machine.fences_made;
   if (passed == MOST_FENCES) fail("too many fences for the emulator");
   for (Fences* own = fences; own <= fences + (scope == Scope::SYSTEM); ++own)
-    for (own->latest = now; own->covered < passed;) own->times[own->covered++] = now;
+    for (own->latest = now; releases && own->covered < passed;) own->times[own->covered++] = now;
 }
 
 void prefetch(const void* address) { region_of(address, 1); }

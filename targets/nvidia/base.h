@@ -188,6 +188,11 @@ KOG_DEVICE void fence() {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+template <Scope SCOPE>
+KOG_DEVICE void acquire_fence() {
+  fence<SCOPE>();
+}
+
 // Before a barrier, after which another warp's fence is to cover this one's stores. "Causality order" sees to that.
 KOG_DEVICE void await_stores() {}
 

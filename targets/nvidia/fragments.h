@@ -6,7 +6,6 @@
 namespace kog {
 
 constexpr int OWN_LINES = 2, OWN_RUN = 2;  // a lane's sums are of so many lines, and 4 columns in runs of so many
-constexpr int FETCHED_BYTES = 4;
 constexpr int ROW_SKEW = 16;  // bytes between rows in shared memory, which put eight of them in different banks
 
 using Fragment = Quad;
@@ -48,16 +47,19 @@ KOG_DEVICE void load_across(const char* shared, u32 place, Use use) {
   KOG_UNROLL for (int f = 0; f < 4; ++f) use(f, load_transposed(shared, place + 32 * f));
 }
 
-// From global memory, where at(row, byte) gives an address.
+// From global memory, where at(row, byte) gives an address. A lane takes eight neighbours, since a sum has no order.
 template <bool COLUMNS, class At>
 KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
+  const Quad rows[2] = {*(const Quad*)at(lane / 4, lane % 4 * 16), *(const Quad*)at(lane / 4 + 8, lane % 4 * 16)};
   Fragments found;
   KOG_UNROLL for (int i = 0; i < 8; ++i) {
-    const int row = COLUMNS ? i / 2 % 2 : i % 2, part = i / 4 * 2 + (COLUMNS ? i % 2 : i / 2 % 2);
-    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + 8 * row, lane % 4 * 4 + 16 * part);
+    found.of[i / 4].word[i % 4] = rows[COLUMNS ? i / 2 % 2 : i % 2].word[i / 4 * 2 + (COLUMNS ? i % 2 : i / 2 % 2)];
   }
   return found;
 }
+
+// Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
+KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 4 * half + unit; }
 
 // In a quantised k-tile of so many rows.
 KOG_DEVICE u32 code_unit(u32 rows, u32 row, u32 quarter, u32 unit) { return (unit * rows + row) * 4 + quarter; }

@@ -22,6 +22,8 @@ KOG_DEVICE void test_copies(const Probe& p) {
   p.report(Check::copy_bulk, 0, copy[THREADS - 1 - p.thread].word);
   const Quad matrices = load_matrices(&copy->bf16_a, p.thread * sizeof(Input));
   KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::load_matrices, i, u32(matrices.word[i]));
+  const Quad turned = load_transposed(&copy->bf16_a, p.thread * sizeof(Input));
+  KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::load_transposed, i, u32(turned.word[i]));
 
   mbarrier_arrive(empty);
   wait_for([&] { return mbarrier_passed(empty, 0); });

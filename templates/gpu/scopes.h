@@ -35,6 +35,7 @@ constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
 constexpr KOG_DEVICE bool is_packet(void*) { return false; }
 
 KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+KOG_DEVICE void acquire_words() { acquire_fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
 
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }

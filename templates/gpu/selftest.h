@@ -10,9 +10,9 @@ namespace kog {
 // clang-format off
 enum class Check {
   opaque, floor, exp2, log2, sqrt, rsqrt, div, half_to_float, float_to_half, blend, fma_halves, any_lane, first_lane,
-  lane_xor, other_half, store_flag, shared_add, device_scope, load_uniform, subnormals,
-  mbarrier, slots, copy_bulk, load_matrices, fp8_to_halves, mma_bf16, mma_f16,  // NVIDIA's
-  halve_shorts, load_once, release_to_block, mfma_bf16, mfma_f16,           // AMD's
+  lane_xor, other_half, store_flag, shared_add, device_scope, load_uniform, subnormals, begin_copy,
+  mbarrier, slots, copy_bulk, load_matrices, load_transposed, fp8_to_halves, mma_bf16, mma_f16,  // NVIDIA's
+  halve_shorts, load_once, release_to_block, mfma_bf16, mfma_f16,                                // AMD's
 };
 // clang-format on
 constexpr int CHECK_WORDS = 6;  // that a thread may report of each
@@ -89,6 +89,12 @@ KOG_DEVICE void test_shared_memory(const Probe& p) {
   shared_add(sum, p.input.word);
   sync_block();
   p.report(Check::shared_add, 0, load_flag(sum));
+
+  Quad* const copies = (Quad*)flags - 2 * THREADS;
+  const InFlight copy = begin_copy(copies + p.thread, &p.input.f16_a);
+  await_copies(), end_copy(copies + p.thread, copy);
+  await_stores(), sync_block();
+  KOG_UNROLL for (int i = 0; i < 4; ++i) p.report(Check::begin_copy, i, u32(copies[THREADS - 1 - p.thread].word[i]));
 }
 
 KOG_DEVICE void test_global_memory(const Probe& p) {
@@ -101,7 +107,7 @@ KOG_DEVICE void test_global_memory(const Probe& p) {
   wait_for([&] { return (found = load_relaxed<Scope::DEVICE>(other)) != 0; });
   p.report(Check::device_scope, 0, u32(found));
   p.report(Check::device_scope, 1, u32(found >> 32));
-  fence<Scope::DEVICE>();
+  fence<Scope::DEVICE>(), acquire_fence<Scope::DEVICE>();
   p.report(Check::device_scope, 2, load_relaxed<Scope::DEVICE>((const u32*)other + 1));
   p.report(Check::device_scope, 3, u32(load_relaxed_pair<Scope::DEVICE>((const u32*)other) >> 16));
   store_relaxed<Scope::SYSTEM>(p.launch.tokens + own, load_relaxed<Scope::SYSTEM>(p.launch.stop) + own);

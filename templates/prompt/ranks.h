@@ -6,17 +6,19 @@
 
 namespace kog {
 
+// Workers that have a few tokens each still send to all the ranks at once.
+KOG_DEVICE u32 owner_of(u32 token) { return (token + token / RANKS) % RANKS; }
+
 // In its owner's buffer, a token's terms take the places of RANKS tokens.
 template <int COUNT, class Terms, class Value>
 KOG_DEVICE void send_term(Worker& b, Terms terms, Value value) {
-  const u32 owner = b.token % RANKS;
-  evaluate<COUNT>(b, b.on_rank(owner, terms.of(b.token - owner + b.launch.rank)), value);
+  send_to<COUNT>(b, owner_of(b.token), terms.of(b.token / RANKS * RANKS + b.launch.rank), value);
 }
 
 template <int COUNT, class Terms>
 KOG_DEVICE void send_total(Worker& b, Terms terms, float* total) {
-  if (b.token % RANKS != u32(b.launch.rank)) return;
-  const float* const first = terms.of(b.token - b.launch.rank);
+  if (owner_of(b.token) != u32(b.launch.rank)) return;
+  const float* const first = terms.of(b.token / RANKS * RANKS);
   send_to_all<COUNT>(b, total, [&](Count i) {
     float sum = first[i];
     KOG_UNROLL for (u32 rank = 1; rank < RANKS; ++rank) sum += (first + rank * (Terms::BYTES / 4))[i];

@@ -34,7 +34,7 @@ KOG_DEVICE bool await_arrivals(Worker& b, Word* words, u32 barriers) {
     }
     if (any_lane(!awaited.is_in(found) || found == GIVEN_UP)) return false;
   }
-  fence_words();  // fault: prompt-acquire
+  acquire_words();  // fault: prompt-acquire
   return true;
 }
 

@@ -5,7 +5,7 @@ import pytest
 import kogc
 from tests.support import engines
 from tests.support.accuracy import TOLERANCES, assert_close, golden
-from tests.support.engines import changed_target, emulated, withholding
+from tests.support.engines import changed_target, chunked, emulated, withholding
 from tests.support.paths import CASES
 
 pytestmark = emulated
@@ -79,6 +79,28 @@ def test_a_planted_fault(tmp_path, target, name):
     with planted(tmp_path, target, {point: code}) as engine, pytest.raises(kogc.KogcError, match=report):
         for _ in range(5):
             engine.logits([1, 2, 3, 4])
+
+
+PROMPT_FAULTS = {
+    "prompt-acquire": ("", "another block"),
+    "prompt-release": ("", "another block"),
+    "prompt-barrier": (
+        "const u32 barrier = is_over ? AMONG_RANKS : step == 1 ? NO_BARRIER : first_lane(row[1]);",
+        "another block",
+    ),
+    "prompt-tile": ("", "with no barrier"),
+    "flash-tile": ("", "with no barrier|before waiting for the copy"),
+}
+
+
+@pytest.mark.parametrize("point", PROMPT_FAULTS)
+@pytest.mark.parametrize("target", ["h100", pytest.param("mi300x", marks=pytest.mark.full)])
+def test_a_fault_planted_in_the_prompt_program(tmp_path, target, point):
+    (code, report), chip = PROMPT_FAULTS[point], changed_target(tmp_path, target, step_tokens=1)
+    engine = engines.planted(tmp_path, MODEL, chip, 1, {point: code}, "fast")
+    with engine, chunked(20), pytest.raises(kogc.KogcError, match=report):
+        for _ in range(5):
+            engine.logits(range(21), 20)
 
 
 @pytest.mark.parametrize("target", SMALL_RING)

@@ -9,7 +9,7 @@ import kogc
 from tests.support.accuracy import TOLERANCES, assert_close, golden
 from tests.support.drafters import DRAFTERS, write_drafter
 from tests.support.drafting import SAMPLED, draft_logits, drafting, generated
-from tests.support.engines import changed_target, emulated
+from tests.support.engines import changed_target, chunked, emulated
 from tests.support.inputs import copy_case, edit_tensors, read_tensors
 from tests.support.paths import CASES, ROOT
 
@@ -36,16 +36,18 @@ def test_against_its_oracle(name, target, tp, tmp_path):
     with np.load(ROOT / "tests" / "drafters" / f"{name}.npz") as saved:
         text, length, expected = saved["tokens"].tolist(), int(saved["prompt"]), saved["logits"]
     rounds = len(expected) if target == "cpu" else 3
-    with load(model, target, tp, draft=draft, draft_tokens=3) as engine:
-        tokens, found = draft_logits(engine, text[:length], rounds + 4, 3)
+    tolerance = TOLERANCES["cpu" if target == "cpu" else "gpu"]
+    with load(model, target, tp, draft=draft, draft_tokens=3, prompts="fast") as engine:
+        for each in (0, 5):  # the prompt program must fill the drafter's caches too
+            with chunked(each):
+                tokens, found = draft_logits(engine, text[:length], rounds + 4, 3, scope=str(each))
+            assert (tokens[: len(text) - length], engine.reused_tokens) == (text[length:], 0)
+            made = np.flatnonzero(np.isfinite(found[:rounds]).all(axis=(1, 2)))
+            assert len(made) >= rounds - 1
+            assert_close(np.concatenate(found[made]), np.concatenate(expected[made]), tolerance)
         with drafting(0):
             _, logits, _ = generated(engine, text[:4], 3, ignore_eos=True)
-    assert tokens[: len(text) - length] == text[length:]
-    made = np.flatnonzero(np.isfinite(found[:rounds]).all(axis=(1, 2)))
-    assert len(made) >= rounds - 1
-    tolerance = TOLERANCES["cpu" if target == "cpu" else "gpu"]
-    assert_close(np.concatenate(found[made]), np.concatenate(expected[made]), tolerance)
-    with load(model, target, tp, draft="off") as plain:  # whose kernel keeps no carry
+    with load(model, target, tp, draft="off", prompts="exact") as plain:  # whose kernel keeps no carry
         assert np.array_equal(generated(plain, text[:4], 3, ignore_eos=True)[1], logits)
 
 
@@ -63,12 +65,15 @@ def test_a_draft_model_s_own_windows_and_states_go_back(name, target, tp, tmp_pa
     blurred = tensors[head].astype(np.float32) * (1 + 0.5 * rng.standard_normal(tensors[head].shape))
     edit_tensors(sibling, {head: blurred.astype(tensors[head].dtype)})
     prompt, count = golden(CASES / name)[0][:20], 40 if target == "cpu" else 12
-    with load(CASES / name, target, tp, draft=sibling, draft_tokens=3) as engine:
+    with load(CASES / name, target, tp, draft=sibling, draft_tokens=3, prompts="fast") as engine, chunked(0):
         tokens, found = draft_logits(engine, prompt, count, 3, **SAMPLED)
         assert count / 4 + 1 < engine.steps < 0.8 * count
         with drafting(0):
             assert tokens == list(engine.generate(prompt, count, ignore_eos=True, **SAMPLED))
-    with load(sibling, target, tp) as alone:
+        with chunked(8):
+            _, after_chunks = draft_logits(engine, prompt, 5, 3, **SAMPLED, scope="afresh")
+        assert_close(after_chunks[0, :1], found[0, :1], TOLERANCES["cpu"])
+    with load(sibling, target, tp, prompts="exact") as alone:
         expected = alone.logits(prompt + tokens, len(prompt))
     made = np.isfinite(found[:, 0, 0])
     assert made.sum() >= engine.steps / 4

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import kogc
 from kogc.spec.spec import load_spec, shipped_specs
-from tests.support.accuracy import TOLERANCES, assert_close, golden
-from tests.support.engines import changed_target, emulated
+from tests.support.accuracy import TOLERANCES, assert_close, assert_close_after_chunks, golden
+from tests.support.engines import changed_target, chunked, emulated
 from tests.support.matrix import Cell
 from tests.support.paths import CASES
 from tests.support.random_specs import examples, specs
@@ -91,18 +91,33 @@ def test_many_orders_give_the_same_bits(folder, target, tp, tmp_path):
         assert all(np.array_equal(engine.logits(tokens[:2]), first) for _ in range(7))
 
 
+@pytest.mark.parametrize(
+    "case",
+    ["gpt_oss", *(pytest.param(name, marks=pytest.mark.full) for name in ("deepseek_v3", "deepseek_v4", "qwen3_next"))],
+)
+def test_a_chunk_of_several_tiles(case, target):
+    with kogc.load(CASES / case, target="reference", context=512) as reference:
+        tokens = np.random.default_rng(0).integers(reference.vocab, size=305)
+        expected = reference.logits(tokens, 300)
+    with kogc.load(CASES / case, target=target, context=512, emulate=True, blocks=2) as engine, chunked(270) as lengths:
+        assert_close(engine.logits(tokens, 300), expected, TOLERANCES["cpu"])
+    assert lengths == [270, 30]
+
+
 @pytest.mark.full
 @folders
 def test_the_full_grid(folder, target):
     tokens, expected = golden(folder)
     with kogc.load(folder, target=target, emulate=True) as engine:
         assert_close(engine.logits(tokens[:2]), expected[:2], TOLERANCES["gpu"])
+        with chunked(9):
+            assert_close(engine.logits(tokens[:10], 9), expected[9:10], TOLERANCES["gpu"])
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("model", [name for name, path in shipped_specs().items() if load_spec(path).config.values])
 def test_real_widths(model, target, tmp_path):
-    """Both programs. Several ranks have few blocks each: eight full grids would not fit in memory."""
+    """Every program. Several ranks have few blocks each: eight full grids would not fit in memory."""
     (spec := tmp_path / "cut.yaml").write_text(text := cut(model))
     tp = 2 if model in QUARTERS else load_spec(spec).tp
     blocks = 32 if "v4" in model and target == "mi300x" else 16  # with fewer, a block's rows overflow its 64 KB
@@ -111,6 +126,9 @@ def test_real_widths(model, target, tmp_path):
         assert_close(found := engine.logits(PROMPT, len(PROMPT) - 1), expected, TOLERANCES["gpu"])
         if tp == 1 and target == "h200":  # elsewhere this takes minutes
             assert np.array_equal(engine.logits(PROMPT)[-1:], found)
+        with chunked(2) as lengths:
+            assert_close(engine.logits(PROMPT, len(PROMPT) - 1), expected, TOLERANCES["gpu"])
+        assert lengths == [2, 1]
 
 
 @pytest.mark.full
@@ -135,6 +153,9 @@ def test_random_specs(target, count):
                 expected = reference.logits(tokens)
             with kogc.load(spec, "random", chip, context=128, emulate=True, blocks=grid[0], tp=grid[1]) as engine:
                 assert_close(found := engine.logits(tokens), expected, TOLERANCES["gpu"])
-                assert np.array_equal(engine.logits(tokens, 10), found[10:])
+                with chunked(0):
+                    assert np.array_equal(engine.logits(tokens, 10), found[10:])
+                if engine._backend.chunks:
+                    assert_close_after_chunks(engine, tokens, expected, TOLERANCES["gpu"])
 
     check()

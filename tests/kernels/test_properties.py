@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 import kogc
 from kogc.codegen.kernel import emit_kernel
 from kogc.codegen.printer import lines_of
+from kogc.compiler.model import resolve
+from kogc.compiler.pipeline import prompt_program
+from kogc.compiler.prompts import with_prompts
 from kogc.ir.axes import Axis
 from kogc.ir.code import call
 from kogc.ir.index import flatten, split, variable
 from kogc.verify.schedule import verify
-from tests.support.accuracy import TOLERANCES, assert_close
-from tests.support.engines import changed_target, schedule_of
+from tests.support.accuracy import TOLERANCES, assert_close, assert_close_after_chunks
+from tests.support.engines import changed_target, chunked, schedule_of
 from tests.support.random_specs import examples, specs
 
 
@@ -38,11 +41,13 @@ def test_kernels_agree_with_the_reference(number):
             with kogc.load(spec, "random", "reference", context=128) as reference:
                 tokens = np.random.default_rng(0).integers(reference.vocab, size=75)
                 expected = reference.logits(tokens)
-            with kogc.load(spec, "random", target, context=128, blocks=blocks) as engine:
+            with kogc.load(spec, "random", target, context=128, blocks=blocks, prompts="fast") as engine, chunked(0):
                 found = engine.logits(tokens)
                 assert_close(found, expected, TOLERANCES["cpu"])
                 assert np.array_equal(engine.logits(tokens, len(tokens) - 2), found[-2:])
                 assert next(engine.generate(tokens)) == found[-1].argmax()
+                if engine._backend.chunks:
+                    assert_close_after_chunks(engine, tokens, expected, TOLERANCES["cpu"])
 
     check()
 
@@ -58,11 +63,13 @@ def test_ranks_agree_with_the_reference(number):
             with kogc.load(spec, "random", "reference", context=128) as reference:
                 tokens = np.random.default_rng(0).integers(reference.vocab, size=35)
                 expected = reference.logits(tokens)
-            with kogc.load(spec, "random", "cpu", tp, context=128, blocks=blocks) as engine:
+            with kogc.load(spec, "random", "cpu", tp, context=128, blocks=blocks, prompts="fast") as engine, chunked(0):
                 found = engine.logits(tokens)
                 assert_close(found, expected, TOLERANCES["cpu"])
                 assert np.array_equal(engine.logits(tokens, len(tokens) - 2), found[-2:])
                 assert next(engine.generate(tokens)) == found[-1].argmax()
+                if engine._backend.chunks:
+                    assert_close_after_chunks(engine, tokens, expected, TOLERANCES["cpu"])
 
     check()
 
@@ -74,8 +81,9 @@ def test_every_schedule_passes_the_verifier(text, target, blocks, tp):
     with tempfile.TemporaryDirectory() as folder:
         (spec := Path(folder, "spec.yaml")).write_text(text)
         schedule = schedule_of(spec, target, blocks, context=128, tp=tp)
+        model = with_prompts(resolve(spec, weights=False), "fast")
     verify(schedule)
-    assert f"constexpr int BLOCKS = {blocks};" in emit_kernel(schedule)
+    assert f"constexpr int BLOCKS = {blocks};" in emit_kernel(schedule, prompt_program(model, schedule))
 
 
 @seed(0)

@@ -32,7 +32,6 @@ def assert_close_after_chunks(engine, tokens, expected, tolerance):
     assert_close(found, expected[first : len(tokens)], tolerance)
 
 
-@chunked(0)
 def _with_states(engine, tokens, first, together):
     """The logits from `first` on, and every rank's caches, bit for bit. The tokens before are read as a prompt."""
     backend = engine._backend

@@ -66,6 +66,9 @@ def assert_amd_rules(folder, manifest):
         assert re.findall(rf"\.{field}: +(\d+)", assembly) == ["0", "0"], field
     shared = re.findall(r"\.group_segment_fixed_size: +(\d+)", assembly)
     assert shared == [str(manifest.sizes.shared), str(manifest.chunks.shared_bytes)]
+    assert not re.findall(
+        r"buffer_wbl2.*\n(?!\s*(;.*\s*)*s_waitcnt vmcnt\(0\))", assembly
+    )  # or a flag could pass its data
     prompt = gcn(assembly, "kog_prompt")
     assert prompt.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
     assert all(map(prompt.matching, (r"^v_mfma_f32_16x16x16_f16", r"^buffer_wbl2", r"^buffer_inv")))

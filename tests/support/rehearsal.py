@@ -48,6 +48,8 @@ plan = Plan(
     prompt_tokens=2,
     tokens=3,
     runs=1,
+    reader=CASES / "llama",
+    read_tokens=30,
 )
 shutil.copytree(CASES / "llama", folder / "cases" / "llama")
 main(["gpu-report", "--out", str(folder / "report"), "--checkpoints", str(folder / "cases")], obj=plan)

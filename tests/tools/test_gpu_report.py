@@ -40,9 +40,9 @@ def test_a_rehearsal_without_ziglang_fills_every_section(vendor, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     facts = json.loads((tmp_path / "report" / "report.json").read_text())
     done = {name: [row["name"] for row in rows if row["status"] == "ok"] for name, rows in facts["sections"].items()}
-    assert list(done) == ["doctor", "checkpoints", "bandwidth", "latencies", "tuning", "models"]
+    assert list(done) == ["doctor", "checkpoints", "bandwidth", "latencies", "tuning", "models", "prompts"]
     assert f"tests, {TARGETS[vendor]} instructions" in done["doctor"]
-    assert [len(rows) for rows in done.values()][1:] == [1, 2, 6, 2, 4]
+    assert [len(rows) for rows in done.values()][1:] == [1, 2, 6, 2, 4, 1]
     assert "shared, tp 2" in done["models"] and facts["complete"]
     chip = load_target(tmp_path / "report" / "hardware.yaml")
     assert chip.costs.read_gb_s == pytest.approx(max(row["gb_s"] for row in facts["sections"]["bandwidth"]), rel=0.001)
@@ -99,7 +99,9 @@ def test_the_constants_of_a_known_chip_are_recovered_and_failures_cost_only_thei
     monkeypatch.setattr(visit.doctor, "examine", lambda: findings)
     monkeypatch.setattr(visit.models, "time_model", timing)
     monkeypatch.setattr(visit.models, "reference_logits", lambda *_: golden(CASES / "llama")[1])
-    monkeypatch.setattr(visit.models, "predict", lambda *_: [1.0, 2.0])
+    facts = dict.fromkeys(["predicted_tokens_per_s", "predicted_first_token_s"], (1.0, 2.0))
+    monkeypatch.setattr(visit.models, "predict", lambda *_: facts)
+    monkeypatch.setattr(visit.models, "time_prompt", lambda *_: 250_000.0)
     monkeypatch.setattr(visit.models, "time_torch", lambda *_: {"us": 2000.0, "version": "2"})
     report = visiting("h100", tmp_path, monkeypatch, Plan(seconds=3600)).run()
 
@@ -113,6 +115,7 @@ def test_the_constants_of_a_known_chip_are_recovered_and_failures_cost_only_thei
     assert "A speed means nothing" in page and "ZeroDivisionError" in page and r"a \<card> \| of ours" in page
     assert "| tests, first | ok |" in page
     assert "| llama-3.2-1b with hardware.yaml | ok | 900 |" in page
+    assert "| 8,000 tokens of qwen3-8b | ok | 250,000 | 32,000 |" in page
 
 
 def test_a_job_that_hangs_is_stopped_with_its_children(tmp_path):

@@ -7,6 +7,7 @@ and a value is off only if the work since the values before it is.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -63,15 +64,35 @@ def schedule_behind(model: Model, manifest: Manifest) -> Schedule | None:
     return make_schedule(model.graph, model.weight_formats(stored), target)
 
 
+@contextlib.contextmanager
+def reading(engine: Engine, in_chunks: bool) -> Iterator[bool]:
+    """Any prompt goes through the prompt program, or none does. It gives whether the engine has one."""
+    if not isinstance(backend := engine._backend, KernelBackend) or not (chunks := backend.chunks):
+        yield False
+        return
+    usual, chunks.least_tokens = chunks.least_tokens, 1 if in_chunks else engine.context
+    try:
+        yield True
+    finally:
+        chunks.least_tokens = usual
+
+
 def logits_of(engine: Engine, ids: Sequence[int], first: int = 0, together: bool = False) -> Array:
     """From steps of several tokens, or else from decoding steps."""
     if not isinstance(backend := engine._backend, KernelBackend):
         return engine.logits(ids, first)
     backend.logits_together = together
     try:
-        return engine.logits(ids, first)
+        with reading(engine, in_chunks=False):
+            return engine.logits(ids, first)
     finally:
         del backend.logits_together
+
+
+def logits_after_chunks(engine: Engine, ids: Sequence[int], first: int) -> Array | None:
+    """None if the engine has no prompt program."""
+    with reading(engine, in_chunks=True) as has_chunks:
+        return engine.logits(ids, first) if has_chunks else None
 
 
 def record(engine: Engine, ids: Sequence[int], found: Array, expected: Array, tolerance: float) -> list[Step]:

@@ -20,10 +20,11 @@ from kogc.base.errors import KogcError
 from kogc.compiler.kernels import compile_cached
 from kogc.compiler.model import RANDOM, resolve
 from kogc.compiler.model import Model as Resolved
+from kogc.compiler.prompts import with_prompts
 from kogc.target import load_target
-from kogc.tools.bench import cache_bytes_per_token, decode_speed
+from kogc.tools.bench import cache_bytes_per_token, decode_speed, first_token_seconds
 from kogc.tools.check import TOLERANCES, Verdict, compare, read_golden, sample_tokens
-from kogc.tools.check.kernel import logits_of
+from kogc.tools.check.kernel import logits_after_chunks, logits_of
 from kogc.tools.explain.account import account_for
 from kogc.tools.gpu_report.plan import Model, Plan
 from kogc.tools.trace import read_trace
@@ -46,7 +47,7 @@ def random_model(model: Model, plan: Plan) -> Resolved:
 
 def build(model: Resolved, options: Options) -> None:
     target = replace(load_target(options.target, options.blocks, options.tp or 1), traced=options.traced)
-    compile_cached(model, target, model.open_weights())
+    compile_cached(with_prompts(model, options.prompts), target, model.open_weights())
 
 
 def check(folder: Path, options: Options, plan: Plan) -> Verdict:
@@ -55,6 +56,8 @@ def check(folder: Path, options: Options, plan: Plan) -> Verdict:
     with open_engine(resolve(folder), options)[0] as engine:
         found = (logits_of(engine, tokens, together=together) for together in (False, True))
         verdicts = [compare(each, np.asarray(expected), TOLERANCES["gpu"]) for each in found]
+        if (later := logits_after_chunks(engine, tokens, half := len(tokens) // 2)) is not None:
+            verdicts.append(compare(later, np.asarray(expected[half:]), TOLERANCES["gpu"]))
     return max(verdicts, key=lambda each: (not each.passed, each.error_p90))
 
 
@@ -86,18 +89,32 @@ def time_model(model: Model, options: Options, plan: Plan, trace_file: Path | No
     return Timing(1e6 / speed, size, logits, trace.summary(), slowness)
 
 
-def predict(model: Model, options: Options, hardware: Path, plan: Plan) -> list[float]:
-    """The range of microseconds a token, from the costs in a hardware YAML."""
+def reader(plan: Plan) -> Resolved:
+    return resolve(plan.reader, RANDOM, plan.read_tokens + 1)
+
+
+def time_prompt(options: Options, plan: Plan) -> float:
+    """Microseconds to the first token. The first prompt only warms the GPU."""
+    with open_engine(reader(plan), options)[0] as engine:
+        ids = sample_tokens(min(plan.checked_tokens, plan.read_tokens), engine.vocab)
+        later, expected = logits_after_chunks(engine, ids, len(ids) - 1), logits_of(engine, ids, len(ids) - 1, True)
+        if later is None or not compare(later, expected, TOLERANCES["gpu"]).passed:
+            raise KogcError("a prompt's chunks do not give the logits that decoding's steps give")
+        prompts = (sample_tokens(plan.read_tokens, engine.vocab, seed) for seed in range(1, plan.runs + 2))
+        return 1e6 * statistics.median([first_token_seconds(engine, prompt) for prompt in prompts][1:])
+
+
+def predict(model: Resolved, options: Options, hardware: Path, tokens: int) -> dict[str, Any]:
+    """`explain`'s facts after so many tokens, from the costs in a hardware YAML."""
     target = load_target(options.target, options.blocks, options.tp or 1)
     chip = replace(target, costs=load_target(hardware).costs)
-    facts = account_for(random_model(model, plan), target, {}, plan.prompt_tokens, lambda *_: chip).facts
-    return sorted(1e6 / speed for speed in facts["predicted_tokens_per_s"])
+    return account_for(model, target, {}, tokens, lambda *_: chip).facts
 
 
-def time_torch(model: Model, card: int, plan: Plan) -> dict[str, Any] | None:
-    """With the first Python that has PyTorch for a GPU: kogc's own often has none."""
-    script, config = Path(__file__).with_name("torch_baseline.py"), dict(random_model(model, plan).config.values)
-    arguments = json.dumps(config), f"cuda:{card}", str(plan.prompt_tokens), str(plan.tokens)
+def time_torch(model: Resolved, card: int, context: int, tokens: int) -> dict[str, Any] | None:
+    """With the first Python that has PyTorch for a GPU, as kogc's own often has not. No tokens times a prompt."""
+    script = Path(__file__).with_name("torch_baseline.py")
+    arguments = json.dumps(dict(model.config.values)), f"cuda:{card}", str(context), str(tokens)
     for python in dict.fromkeys(filter(None, (sys.executable, shutil.which("python3")))):
         result = subprocess.run([python, script, *arguments], capture_output=True, text=True, errors="replace")
         if result.returncode == 0:

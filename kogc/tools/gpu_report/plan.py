@@ -13,7 +13,7 @@ Model = str | Path
 @dataclass(frozen=True)
 class Plan:
     method: str = "measured"
-    seconds: float = 450
+    seconds: float = 540
     checkpoints: tuple[Path, ...] = ()
     positions: int = 256  # of each checkpoint's saved logits, at most
 
@@ -41,3 +41,6 @@ class Plan:
     prompt_tokens: int = 1000
     tokens: int = 128
     runs: int = 3
+
+    reader: Model = "qwen3-8b"
+    read_tokens: int = 8000

@@ -1,7 +1,8 @@
 """A Llama's greedy step in PyTorch, replayed as one CUDA graph: `torch_baseline.py CONFIG_JSON DEVICE CONTEXT TOKENS`.
 
-It has bf16 random weights, fused projections and a static cache, and no torch.compile. It imports nothing of kogc,
-so that another Python can run it. It exits with 3 if there is no PyTorch for a GPU.
+With 0 tokens it times a prompt of CONTEXT instead. It has bf16 random weights, fused projections and a static cache,
+and no torch.compile. It imports nothing of kogc, so that another Python can run it. It exits with 3 if there is no
+PyTorch for a GPU.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 try:
@@ -17,6 +19,8 @@ try:
     from torch.nn import functional
 except ImportError:
     sys.exit(3)
+
+_RUNS = 5
 
 
 class Llama:
@@ -49,21 +53,55 @@ class Llama:
     def norm(self, x: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(x, self.gain.shape, self.gain, self.eps)
 
-    def step(self) -> None:
-        x, cos, sin = self.embed[self.token], self.cos[self.pos], self.sin[self.pos]
+    def feed(self, tokens: torch.Tensor, places: torch.Tensor) -> None:
+        """One token at any place, or several from the start. The last one's greedy choice becomes `token`."""
+        x, cos, sin, count = self.embed[tokens], self.cos[places, None], self.sin[places, None], len(tokens)
         mask = torch.where(self.places <= self.pos, 0.0, float("-inf")).to(x.dtype).view(1, 1, 1, -1)
         for qkv, out, gate_up, down, cache in self.layers:
-            heads = functional.linear(self.norm(x), qkv).view(-1, self.dim)
-            turned = heads[: self.heads + self.kv]
-            turned.copy_(torch.addcmul(turned * cos, turned.roll(self.dim // 2, 1), sin))
-            cache.index_copy_(2, self.pos, heads[self.heads :].view(2, self.kv, 1, self.dim))
-            queries = heads[: self.heads].view(1, self.kv, -1, self.dim)  # a group's queries share one pass
-            mixed = functional.scaled_dot_product_attention(queries, cache[:1], cache[1:], mask)
-            x = torch.addmm(x, mixed.reshape(1, -1), out.T)
+            heads = functional.linear(self.norm(x), qkv).view(count, -1, self.dim)
+            turned = heads[:, : self.heads + self.kv]
+            turned.copy_(torch.addcmul(turned * cos, turned.roll(self.dim // 2, 2), sin))
+            cache.index_copy_(2, places, heads[:, self.heads :].view(count, 2, self.kv, -1).permute(1, 2, 0, 3))
+            if count == 1:
+                queries = heads[:, : self.heads].view(1, self.kv, -1, self.dim)  # a group's queries share one pass
+                mixed = functional.scaled_dot_product_attention(queries, cache[:1], cache[1:], mask)
+            else:
+                parts = heads[None].transpose(1, 2).split([self.heads, self.kv, self.kv], 1)
+                mixed = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True).transpose(1, 2)
+            x = torch.addmm(x, mixed.reshape(count, -1), out.T)
             gate, up = functional.linear(self.norm(x), gate_up).chunk(2, 1)
             x = torch.addmm(x, functional.silu(gate) * up, down.T)
-        self.token.copy_(functional.linear(self.norm(x), self.embed).argmax(1))
+        self.token.copy_(functional.linear(self.norm(x[-1:]), self.embed).argmax(1))
+
+    def step(self) -> None:
+        self.feed(self.token, self.pos)
         self.pos += 1
+
+
+def seconds(work: Callable[[], object], count: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def time_steps(model: Llama, context: int, tokens: int) -> Iterator[float]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # libraries set themselves up in the first steps, which a graph cannot hold
+        seconds(model.step, 3)
+    with torch.cuda.graph(graph, stream=stream):
+        model.step()
+    for _ in range(_RUNS):
+        model.pos.fill_(context)
+        yield seconds(graph.replay, tokens)
+
+
+def time_prompts(model: Llama, context: int) -> Iterator[float]:
+    places = model.places[:context]
+    return (seconds(lambda: model.feed(places % len(model.embed), places)) for _ in range(_RUNS))
 
 
 def main(config: str, device: str, context: str, tokens: str) -> None:
@@ -73,22 +111,7 @@ def main(config: str, device: str, context: str, tokens: str) -> None:
     torch.cuda.set_device(device)
     with torch.device(device):
         model = Llama(json.loads(config), int(context) + int(tokens))
-    stream, graph, times = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # libraries set themselves up in the first steps, which a graph cannot hold
-        for _ in range(3):
-            model.step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        model.step()
-    for _ in range(5):
-        model.pos.fill_(int(context))
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(int(tokens)):
-            graph.replay()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / int(tokens))
+    times = time_steps(model, int(context), int(tokens)) if int(tokens) else time_prompts(model, int(context))
     print(json.dumps({"us": 1e6 * statistics.median(times), "version": torch.__version__}))
 
 

@@ -15,6 +15,7 @@ from kogc.api.devices import cards_of, vendors_present
 from kogc.api.loader import Options
 from kogc.base import limits
 from kogc.base.errors import KogcError
+from kogc.compiler.model import Model as Resolved
 from kogc.compiler.model import resolve
 from kogc.runtime.card import Card, choose_cards, first_supported
 from kogc.target import Target
@@ -57,7 +58,8 @@ class Visit:
         except jobs.JobFailed as error:
             raise KogcError(f"no GPU to report on: {error}") from None
         self.report = Report(folder, f"{self.card.name}, {self.card.driver}", self.target, plan.method)
-        self.shipped = Options(self.target.name, 1, blocks=self.target.blocks)
+        self.whole = Options(self.target.name, 1, blocks=self.target.blocks)
+        self.shipped = replace(self.whole, prompts="exact")  # for decoding's speed, since it compiles sooner
         self.flights = sorted({*plan.flights, self.target.flight_bytes})
         self.variants: dict[tuple[str, int], Options] = {}
         for key, factor in plan.sweep:
@@ -72,12 +74,13 @@ class Visit:
 
     def run(self) -> Report:
         sections = (  # each with the share of the time by which it ends; what it leaves goes to the next
-            ("doctor", 0.2, self.doctor),
-            ("checkpoints", 0.42, self.checkpoints),
-            ("bandwidth", 0.52, self.bandwidth),
-            ("latencies", 0.58, self.latencies),
-            ("tuning", 0.72, self.tuning),
-            ("models", 1, self.speeds),
+            ("doctor", 0.17, self.doctor),
+            ("checkpoints", 0.35, self.checkpoints),
+            ("bandwidth", 0.43, self.bandwidth),
+            ("latencies", 0.48, self.latencies),
+            ("tuning", 0.6, self.tuning),
+            ("models", 0.83, self.speeds),
+            ("prompts", 1, self.prompts),
         )
         with jobs.in_background(self.builds()):
             for self.section, share, measure in sections:
@@ -92,11 +95,12 @@ class Visit:
             models.build(models.random_model(model, self.plan), options)
 
         return [
-            *(lambda folder=folder: models.build(resolve(folder), self.shipped) for folder in self.plan.checkpoints),
+            *(lambda folder=folder: models.build(resolve(folder), self.whole) for folder in self.plan.checkpoints),
             *(partial(probe.build, self.target, flight) for flight in self.flights),
             *(partial(random, self.plan.swept, options) for options in (self.shipped, *self.variants.values())),
             *(partial(random, model, self.options_for(model)) for model in (self.plan.dense, *self.plan.others)),
             partial(random, self.plan.dense, replace(self.shipped, traced=True)),
+            lambda: models.build(models.reader(self.plan), self.whole),
         ]
 
     def options_for(self, model: Model) -> Options:
@@ -124,7 +128,7 @@ class Visit:
         if not self.plan.checkpoints:
             self.add("saved logits", "skipped", detail="no --checkpoints were given")
         for folder in self.plan.checkpoints:
-            if verdict := self.attempt(folder.name, partial(models.check, folder, self.shipped, self.plan)):
+            if verdict := self.attempt(folder.name, partial(models.check, folder, self.whole, self.plan)):
                 status = "ok" if verdict.passed else "failed"
                 self.add(folder.name, status, error_p90=verdict.error_p90, error_max=verdict.error_max)
 
@@ -194,7 +198,8 @@ class Visit:
     def speeds(self) -> None:
         plan, dense = self.plan, _name(self.plan.dense)
         first = self.time(dense, plan.dense, self.shipped)
-        self.time_torch(f"{dense} in PyTorch, as a CUDA graph")
+        baseline = models.random_model(plan.dense, plan)
+        self.time_torch(f"{dense} in PyTorch, as a CUDA graph", baseline, plan.prompt_tokens, plan.tokens)
         for model in plan.others:
             options = self.options_for(model)
             self.time(f"{_name(model)}, tp {options.tp}", model, options)
@@ -215,7 +220,9 @@ class Visit:
             timing = models.time_model(
                 model, options, self.plan, self.report.folder / "trace.json" if options.traced else None
             )
-            return timing, models.predict(model, options, self.report.hardware, self.plan)
+            resolved, tokens = models.random_model(model, self.plan), self.plan.prompt_tokens
+            speeds = models.predict(resolved, options, self.report.hardware, tokens)["predicted_tokens_per_s"]
+            return timing, sorted(1e6 / speed for speed in speeds)
 
         if not (found := self.attempt(name, measure)):
             return None
@@ -227,9 +234,21 @@ class Visit:
         self.add(name, "ok" if agrees else "failed", **speed, predicted_us=predicted, **wrong)
         return timing
 
-    def time_torch(self, name: str) -> None:
-        found = self.attempt(name, lambda: [models.time_torch(self.plan.dense, self.card.index, self.plan)])
+    def prompts(self) -> None:
+        model, tokens = models.reader(self.plan), self.plan.read_tokens
+
+        def measure() -> tuple[float, list[float]]:
+            seconds = models.predict(model, self.whole, self.report.hardware, tokens)["predicted_first_token_s"]
+            return models.time_prompt(self.whole, self.plan), [1e6 * each for each in seconds]
+
+        if found := self.attempt(name := f"{tokens:,} tokens of {_name(self.plan.reader)}", measure):
+            self.add(name, us=found[0], tokens_per_s=1e6 * tokens / found[0], predicted_us=found[1])
+        self.time_torch(f"{name} in PyTorch", model, tokens, 0)
+
+    def time_torch(self, name: str, model: Resolved, context: int, tokens: int) -> None:
+        found = self.attempt(name, lambda: [models.time_torch(model, self.card.index, context, tokens)])
         if found and found[0]:
-            self.add(name, us=found[0]["us"], tokens_per_s=1e6 / found[0]["us"], detail=found[0]["version"])
+            us, count = found[0]["us"], 1 if tokens else context
+            self.add(name, us=us, tokens_per_s=1e6 * count / us, detail=found[0]["version"])
         elif found:
             self.add(name, "skipped", detail="no Python here has PyTorch for this GPU")

@@ -31,6 +31,11 @@ KOG_DEVICE void evaluate(Worker&, int* values, Value value) {
   for (Count i = 0; i < COUNT; ++i) values[i] = value(i);
 }
 
+template <int COUNT, class Value>
+KOG_DEVICE void send_to(Worker& b, u32 rank, float* values, Value value) {
+  evaluate<COUNT>(b, b.on_rank(rank, values), value);
+}
+
 // Into the same place of every rank's peer buffer.
 template <int COUNT, class Value>
 KOG_DEVICE void send_to_all(Worker& b, float* values, Value value) {

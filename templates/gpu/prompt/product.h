@@ -12,13 +12,13 @@
 
 namespace kog {
 
-// Weights are multiplied by this, so that small ones keep their bits in fp16. One that it takes out of range spoils its
-// products.
-template <class Format>
-constexpr KOG_DEVICE float weight_unit(Format) {
-  return 256;
+// Weights are multiplied by this, so that small ones and their scales keep their bits in fp16. One that it takes out of
+// range spoils its products. A scale of one byte is a power of two, which has no bits to lose.
+template <class L>
+constexpr KOG_DEVICE float weight_unit() {
+  if constexpr (L::SCALED > 0) return sizeof(typename L::Element::Scale) == 1 ? 1 : 256;
+  return high_unit(typename L::Element()) > 1 ? 1 : 16;
 }
-constexpr KOG_DEVICE float weight_unit(f16) { return 1; }
 
 // A token's ROWS operands as halves, and then the power of two that they were divided by.
 template <class L, u32 ROWS, class Value>
@@ -72,7 +72,7 @@ struct PackedRow {
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
-    constexpr float UNIT = weight_unit(Format());
+    constexpr float UNIT = weight_unit<L>();
     const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
       using Codes = Decoder<Format>;
@@ -157,9 +157,11 @@ struct ProductTile {
       Quad halves[4];
       Row::decode(codes, halves);
       b.sync();
-      KOG_UNROLL for (u32 i = 0; i < 4; ++i)((Quad*)(area + b.in_block / 2 * PITCH + b.thread % 2 * 64))[i] = halves[i];
+      Quad* const own = (Quad*)(area + b.in_block / 2 * PITCH) + unit_place(b.thread % 2, 0);
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) own[unit_place(0, i)] = halves[i];
       KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
-        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) * PITCH))[b.thread % 8] = {
+        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) *
+                            PITCH))[unit_place(b.thread % 8 / 4, b.thread % 4)] = {
             {x[i].word[0], x[i].word[1], x[i].word[2], x[i].word[3]}};  // copied whole, clang would keep it in scratch
       }
       b.sync();  // fault: prompt-tile
@@ -174,8 +176,8 @@ struct ProductTile {
       const u32 i = line / OWN_LINES, own = own_picks + 32 * i + line_at(b.thread, line % OWN_LINES);
       if (own >= picks) break;
       const u32 pick = product.pick(first_pick + own);
-      const float scale = *(const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED) *
-                          (1 / weight_unit(typename L::Element()));
+      const float scale =
+          *(const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED) * (1 / weight_unit<L>());
       float* const to = P::result_of(results, pick, item) + (first_row + own_rows + column_at(b.thread, 0));
       KOG_UNROLL for (u32 c = 0; c < 4 * ACROSS; c += OWN_RUN) {
         const u32 further = c / 4 * 16 + column_at(0, c % 4);

@@ -15,10 +15,9 @@ KOG_DEVICE void score_rows(Worker& b, R rows, u32 live, const char* queries, flo
     float totals[4] = {};
     KOG_ROLLED for (u32 query = 0; query <= LAST; query += 16) {
       Sums products;
-      KOG_ROLLED for (u32 done = 0; done < BYTES; done += 64) {
+      _Pragma("unroll 4") for (u32 done = 0; done < BYTES; done += 64) {
         const Fragments keys = fetch_fragments<true>(b.thread, [&](u32 row, u32 byte) {
-          return (const char*)rows.key(0, min(first + row, live - 1)) +
-                 min(done + byte, 2u * C::KEY_PADDED - FETCHED_BYTES);
+          return (const char*)rows.key(0, min(first + row, live - 1)) + min(done + byte, 2u * C::KEY_PADDED - 16);
         });
         KOG_UNROLL for (u32 t = 0; t < TERMS; ++t) {
           const Fragments lines = fetch_fragments<false>(b.thread, [&](u32 line, u32 byte) {

@@ -99,7 +99,7 @@ constexpr KOG_DEVICE int piece_width(int count, int lanes) { return count % 8 ==
 // loaded.
 template <u32 COUNT, u32 WIDTH, u32 LANES = WARP_LANES, class Value, class Use>
 KOG_DEVICE void in_pieces(u32 lane, Value value, Use use) {
-  constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 1 ? 2 : 4;
+  constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 4 ? 2 : 4;
   KOG_ROLLED for (u32 done = 0; done < PIECES; done += BATCH * LANES) {
     // Known to be small, and no more, so that whatever is added to it goes into the instructions.
     const u32 start = PIECES > BATCH * LANES ? opaque(done + lane) % (1 << 24) : lane;
@@ -135,18 +135,25 @@ KOG_DEVICE Quad halves_of(const Piece<float, 8>& x, float factor = 1) {
   return halves;
 }
 
-template <int COUNT, class T, class Value>
+template <int COUNT, int WIDTH = piece_width(COUNT, WARP_LANES), class T, class Value>
 KOG_DEVICE void evaluate(Worker& b, T* values, Value value) {
-  constexpr int WIDTH = piece_width(COUNT, WARP_LANES);
   in_pieces<COUNT, WIDTH>(
       b.thread, [&](u32 i) { return T(value(i)); },
       [&](u32 i, const auto& piece) { ((Piece<T, WIDTH>*)values)[i] = piece; });
 }
 
+// No cache joins the stores to another rank, so each of a warp's fills whole lines.
+constexpr KOG_DEVICE int sent_width(int count) { return count % 4 == 0 && count >= 4 * WARP_LANES ? 4 : 1; }
+
+template <int COUNT, class Value>
+KOG_DEVICE void send_to(Worker& b, u32 rank, float* values, Value value) {
+  evaluate<COUNT, sent_width(COUNT)>(b, b.on_rank(rank, values), value);
+}
+
 // Into the same place of every rank's peer buffer.
 template <int COUNT, class Value>
 KOG_DEVICE void send_to_all(Worker& b, float* values, Value value) {
-  constexpr int WIDTH = piece_width(COUNT, WARP_LANES);
+  constexpr int WIDTH = sent_width(COUNT);
   in_pieces<COUNT, WIDTH>(b.thread, value, [&](u32 i, const auto& piece) {
     KOG_UNROLL for (int rank = 0; rank < RANKS; ++rank)((Piece<float, WIDTH>*)b.on_rank(rank, values))[i] = piece;
   });
