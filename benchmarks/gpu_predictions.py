@@ -9,11 +9,12 @@ from typing import Any
 
 MODELS = "qwen3-8b", "laneformer-2b", "gpt-oss-120b", "deepseek-v3"
 DECODING = [("llama-3.2-1b", "h100"), *((model, chip) for model in MODELS for chip in ("h200", "mi300x"))]
+READERS = "qwen3-8b", "gpt-oss-120b", "deepseek-v3"
 IN_DETAIL = [DECODING[0], ("laneformer-2b", "h200"), ("laneformer-2b", "mi300x"), ("gpt-oss-120b", "mi300x")]
 
 
-def explained(model: str, chip: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "kogc", "explain", model, "--target", chip, "--json", "--draft-tokens", "3"]
+def explained(model: str, chip: str, *options: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "kogc", "explain", model, "--target", chip, "--json", *options]
     return dict(json.loads(subprocess.check_output(command)))
 
 
@@ -24,7 +25,7 @@ def table(head: list[str], rows: list[list[object]]) -> None:
 
 
 def main() -> None:
-    facts = {pair: explained(*pair) for pair in DECODING}
+    facts = {pair: explained(*pair, "--draft-tokens", "3") for pair in DECODING}
     head = ["model", "GPUs", "tokens/s", "ceiling", "hand-offs", "MB polled in each GPU"]
     rows = [
         [
@@ -34,12 +35,11 @@ def main() -> None:
             f"{each['ceiling_tokens_per_s']:,.0f}",
             each["handoffs_per_token"],
             f"{each['polled_bytes_per_token'] / 1e6:,.0f}",
-            each["step_tokens"],
-            "{:.2f} to {:.2f}".format(*each["predicted_first_token_s"]),
+            "{:.3f} to {:.3f}".format(*each["predicted_first_token_s"]),
         ]
         for (model, chip), each in facts.items()
     ]
-    table([*head, "prompt tokens a step", "seconds to the first token"], rows)
+    table([*head, "seconds to the first token"], rows)
     rows = [
         [
             f"`{model}`",
@@ -54,6 +54,14 @@ def main() -> None:
     times = [facts[pair]["predicted_us"] for pair in IN_DETAIL]
     rows = [[name, *("{:,.0f} / {:,.0f}".format(*each[name]) for each in times)] for name in times[0]]
     table(["activity", *(f"`{model}`, `{chip}`" for model, chip in IN_DETAIL)], rows)
+    parts, rows = ["matrices", "attention", "maths", "collective"], []
+    for model, chip in (pair for pair in DECODING if pair[0] in READERS):
+        each = explained(model, chip, "--prompt-tokens", "32000")
+        first_token = "{:.2f} to {:.2f}".format(*each["predicted_first_token_s"])
+        cells = (f"{each['predicted_prompt_s'].get(part, [0])[-1]:.2f}" for part in parts)
+        after = "{:,.0f} to {:,.0f}".format(*each["predicted_tokens_per_s"])
+        rows.append([f"`{model}`", f"{each['tp']} `{chip}`", first_token, *cells, after])
+    table(["model", "GPUs", "seconds to the first token", *parts, "tokens/s afterwards"], rows)
 
 
 if __name__ == "__main__":
