@@ -58,6 +58,11 @@ KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
   return load_fragments(at(lane % 16, lane / 16 * 16), 0);
 }
 
+template <class At>
+KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
+  return fetch_fragments<false>(lane, at);
+}
+
 // Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
 KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 2 * unit + half; }
 

@@ -47,7 +47,16 @@ KOG_DEVICE void load_across(const char* shared, u32 place, Use use) {
   KOG_UNROLL for (int f = 0; f < 4; ++f) use(f, load_transposed(shared, place + 32 * f));
 }
 
-// From global memory, where at(row, byte) gives an address. A lane takes eight neighbours, since a sum has no order.
+// From global memory, where at(row, byte) gives an address, for a product with what load_fragments gives.
+template <class At>
+KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
+  Fragments found;
+  KOG_UNROLL for (int i = 0; i < 8; ++i) {
+    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+  }
+  return found;
+}
+// Where both operands are fetched, a lane may take eight neighbours, since a sum has no order.
 template <bool COLUMNS, class At>
 KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
   const Quad rows[2] = {*(const Quad*)at(lane / 4, lane % 4 * 16), *(const Quad*)at(lane / 4 + 8, lane % 4 * 16)};

@@ -64,7 +64,7 @@ struct FlashTile {
       const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
       if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
-      queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_fragments<false>(b.thread, [&](u32 line, u32 byte) {
+      queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
         return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
       });
