@@ -82,11 +82,11 @@ def test_a_planted_fault(tmp_path, target, name):
 
 
 PROMPT_FAULTS = {
-    "prompt-acquire": ("", "another block"),
-    "prompt-release": ("", "another block"),
+    "prompt-acquire": ("", "a plain .* load of a word that block . wrote"),
+    "prompt-release": ("", "a plain .* load of a word that block . wrote"),
     "prompt-barrier": (
-        "const u32 barrier = is_over ? AMONG_RANKS : step == 1 ? NO_BARRIER : first_lane(row[1]);",
-        "another block",
+        "const u32 barrier = is_over ? AMONG_RANKS : step < 3 ? NO_BARRIER : first_lane(row[1]);",
+        "a plain .* load of a word that block . wrote",
     ),
     "prompt-tile": ("", "with no barrier"),
     "flash-tile": ("", "with no barrier|before waiting for the copy"),

@@ -17,6 +17,7 @@ from tests.support.paths import CASES
 
 CONTEXT, POSITION, VOCAB, HIDDEN = 131_072, 131_000, 64, 16
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=POSITION + 1)
+FULL = pytest.mark.full
 GPUS = [pytest.param(name, marks=emulated) for name in ("h200", "mi300x")]
 
 
@@ -40,13 +41,13 @@ def one_layer(folder, heads, dim):
 
 
 def last_logits(weights, dim, first_row=0):
-    """That model in NumPy, at the last position alone. Its angles are rounded as transformers rounds them."""
+    """That model in NumPy, at the last position alone. Its angles are in fp64, as the language has them."""
 
     def norm(x):
         return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6)
 
-    rates = (10000.0 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
-    turns = np.exp(1j * (np.arange(POSITION + 1, dtype=np.float32)[:, None] * rates)).astype(np.complex64)
+    rates = 10000.0 ** -(np.arange(0, dim, 2) / dim)
+    turns = np.exp(1j * (np.arange(POSITION + 1)[:, None] * rates)).astype(np.complex64)
     mixed, rows = [], norm(weights["embed_tokens"])
     for q, k, v in zip(
         *((rows @ weights[name].T).reshape(VOCAB, -1, dim).swapaxes(0, 1) for name in "qkv"), strict=True
@@ -61,7 +62,7 @@ def last_logits(weights, dim, first_row=0):
 
 @pytest.mark.parametrize(
     ("prompts", "heads", "dim"),
-    [("exact", 2, 16), ("fast", 2, 16), pytest.param("fast", 40, 128, marks=pytest.mark.full)],
+    [("fast", 2, 16), pytest.param("exact", 2, 16, marks=FULL), pytest.param("fast", 40, 128, marks=FULL)],
 )
 def test_position_131_000(tmp_path, prompts, heads, dim):
     """With 40 heads, the one cache takes more than 2^31 bytes."""

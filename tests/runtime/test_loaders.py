@@ -44,6 +44,10 @@ def test_logits_and_tokens_are_right_and_nothing_leaks(scenario):
     scenario("decoding")
 
 
+def test_the_prompt_program_is_launched_with_its_own_shape(scenario):
+    scenario("reading_chunks")
+
+
 @pytest.mark.parametrize("scenario", ["nvidia", pytest.param("amd", marks=pytest.mark.full)], indirect=True)
 @pytest.mark.parametrize("name", [pytest.param("reusing", marks=pytest.mark.full), "leaving_room"])
 def test_all_memory_is_allocated_at_load(scenario, name):

@@ -29,7 +29,7 @@ from kogc.runtime import card, kernel, sequences
 from kogc.runtime.turns import GPU_TURNS
 from kogc.tools import doctor
 from tests.support import stand_ins
-from tests.support.accuracy import TOLERANCES, assert_close, golden
+from tests.support.accuracy import TOLERANCES, assert_close, assert_close_after_chunks, golden
 from tests.support.inputs import add_tokenizer
 from tests.support.mishaps import in_a_fork, interruptions
 from tests.support.paths import CASES
@@ -66,6 +66,17 @@ def decoding(driver, folder):
     assert all(row[token] >= row.max() - 0.03 * row.std() for row, token in zip(scores, made, strict=True))
     shape = (288, built.sizes.shared) if driver.VENDOR == "nvidia" else (768, 0)
     assert driver.launches == [(2, *shape)] * 4
+
+
+def reading_chunks(driver, folder):
+    """On three ranks, so that the chunks' sums and barriers cross the links."""
+    driver.count, (tokens, expected) = 3, golden(MODEL)
+    with kogc.load(folder / "shared", MODEL) as engine:
+        changes, chunks = driver.memory_changes, engine._backend.manifest.chunks
+        assert_close_after_chunks(engine, tokens[:12], expected, TOLERANCES["gpu"])
+        assert driver.memory_changes == changes
+    shape = (256, chunks.shared_bytes) if driver.VENDOR == "nvidia" else (512, 0)
+    assert driver.launches[:9] == [(2, *shape)] * 9
 
 
 def on_the_oldest_driver(driver, folder):
@@ -109,8 +120,8 @@ def taking_turns(driver, folder):
     start, abandoned, worker = vendor._start, [dropped], dropped._worker
     del dropped
 
-    def slowly(gpu, arguments):
-        start(gpu, arguments)
+    def slowly(gpu, *launch):
+        start(gpu, *launch)
         abandoned.clear()  # its finaliser runs here, between two ranks' launches
         time.sleep(0.02)
 
@@ -306,7 +317,8 @@ def misusing(driver, folder):
         driver.running = None
         module = sys.modules[type(device).__module__]
         plain = "cuLaunchKernel" if driver.VENDOR == "nvidia" else "hipModuleLaunchKernel"
-        caught("cooperative", lambda: module._call(plain, device._function, *[1] * 6, 0, device._stream, 0, 0))
+        function = device._functions[program.entries[0]]
+        caught("cooperative", lambda: module._call(plain, function, *[1] * 6, 0, device._stream, 0, 0))
     if driver.VENDOR == "nvidia":
         device.program = dataclasses.replace(program, shared_bytes=program.shared_bytes + 16)
         caught("opt-in", lambda: device.launch(Launch()))
@@ -377,8 +389,8 @@ def misusing_a_node(driver, folder):
 
     start = vendor._start
     caught("no peer access enabled", "_enable_peer", lambda gpu, peer: None)
-    caught("a kernel is running", "_start", lambda gpu, arguments: (gpu.zeros(8), start(gpu, arguments)))
-    caught("hangs", "_start", lambda gpu, arguments: (start(gpu, arguments), gpu._synchronise()))
+    caught("a kernel is running", "_start", lambda gpu, *launch: (gpu.zeros(8), start(gpu, *launch)))
+    caught("hangs", "_start", lambda gpu, *launch: (start(gpu, *launch), gpu._synchronise()))
     if driver.VENDOR == "amd":
         caught("cached memory", "_allocate_peer_buffer", vendor._allocate_device)
 

@@ -43,7 +43,8 @@ def test_the_counts_are_the_kernels(case, tp):
     _, built = generate(model, load_target("mi300x", 5, tp), model.open_weights().formats())
     for name in ("parameters", "weight_bytes_per_token", "handoffs_per_token", "blocking_collectives_per_token"):
         assert facts[name] == getattr(built, name)
-    assert sum(facts["memory_bytes_per_rank"].values()) == sum(built.sizes) - built.sizes.shared
+    of_chunks = built.chunks.work_bytes + built.chunks.peer_buffer_bytes
+    assert sum(facts["memory_bytes_per_rank"].values()) == sum(built.sizes) - built.sizes.shared + of_chunks
     assert sum(phase["handoffs"] for phase in facts["phases"]) == built.handoffs_per_token
     low, high = facts["predicted_tokens_per_s"]
     assert 0 < low < high < facts["ceiling_tokens_per_s"]
