@@ -79,12 +79,16 @@ KOG_EXPORT void kog_start(const kog::Launch* launches, int cores, kog::Run** han
   sigset_t all, before;  // signals are the host's to handle
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_attr_t settings;  // a BlockedPanel is on the stack
+  pthread_attr_init(&settings);
+  pthread_attr_setstacksize(&settings, (4 << 20) + (4ull * STEP_TOKENS * MOST_COLUMNS >> 16 << 16));
   for (auto& worker : run->workers) {
     worker.run = run;
     worker.shared = (char*)aligned_alloc(128, launches->chunk_tokens ? PROMPT_SHARED_BYTES : SHARED_BYTES);
-    if (!worker.shared || pthread_create(&worker.thread, nullptr, work, &worker) != 0) break;
+    if (!worker.shared || pthread_create(&worker.thread, &settings, work, &worker) != 0) break;
     ++run->started;
   }
+  pthread_attr_destroy(&settings);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
 
   __atomic_store_n(&run->gate, run->started == WORKERS ? Run::OPEN : Run::CANCELLED, __ATOMIC_RELEASE);

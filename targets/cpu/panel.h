@@ -1,31 +1,9 @@
 // Streams a panel of a matrix past the operands of the members that use it, a tile at a time.
 #pragma once
 
-#include "tile.h"
+#include "blocked.h"
 
 namespace kog {
-
-struct Member {
-  const float* x;
-  float* products;
-};
-
-// What is asked of a panel: so many of its rows, whose totals are stored, or added to the last panel's.
-struct Panel {
-  int first, columns, rows;
-  bool add;
-};
-
-static KOG_RARE void add_some_products(Four totals, int rows, float* products, bool add) {
-  for (int r = 0; r < rows; ++r) products[r] = add ? products[r] + totals[r] : totals[r];
-}
-
-KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products, bool add) {
-  const Four totals = sum_each(sums);
-  if (__builtin_expect(rows < 4, 0)) return add_some_products(totals, rows, products, add);
-  const Four result = add ? read_as<Four>(products) + totals : totals;
-  __builtin_memcpy(products, &result, sizeof result);
-}
 
 // A tile's weights, for several passes. While they are used, it asks for the next tile at an even pace, a
 // substream at a time.
@@ -51,7 +29,7 @@ struct PacedTile {
   }
 };
 
-// The same, decoded once for all the passes.
+// Quantised weights are decoded once for all the passes.
 template <class Tile>
 struct DecodedTile : PacedTile<Tile> {
   using Vector = typename Tile::Vector;
@@ -98,18 +76,19 @@ KOG_DEVICE void serve_some(const Tile& tile, Weights& weights, const Member* mem
   serve_members<MOST>(tile, weights, members, panel, row);
 }
 
-// A pass serves up to MEMBERS. Decoding a tile ahead takes a pass of its own, during which memory rests, so that pays
-// only over many, or where decoding is dear.
+// A pass serves up to MEMBERS.
 template <class Tile, bool ALONE>
 KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int count, Panel panel) {
-  constexpr int MOST = ALONE ? 1 : Tile::MEMBERS, DECODED_FROM = Tile::IS_PLAIN ? 4 : 2;
+  constexpr int MOST = ALONE ? 1 : Tile::MEMBERS;
   const int passes = count > MOST ? count / MOST : 0, k_tiles = panel.columns / Tile::K_TILE;
   Substreams w = substreams;
   for (int row = 0; row < panel.rows; row += 4) {
     const Tile tile(w, panel.columns, members[0].x + panel.first);
-    if constexpr (!ALONE) {
+    if constexpr (!ALONE && Tile::IS_PLAIN) {
+      if (passes) serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
+    } else if constexpr (!ALONE) {
       typename DecodedTile<Tile>::Storage storage;
-      if (passes >= DECODED_FROM)
+      if (passes > 1)
         serve_passes(tile, DecodedTile<Tile>(storage, tile, k_tiles, passes, w), members, passes, panel, row);
       else if (passes)
         serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
@@ -137,16 +116,34 @@ template <class Tile>
 KOG_FUSED KOG_AVX512 void stream_sixteens(Substreams& substreams, const Member* members, int count, Panel panel) {
   stream_tiles<Tile, false>(substreams, members, count, panel);
 }
+template <class Tile>
+KOG_FUSED KOG_AVX512 void stream_blocked_sixteens(Substreams& substreams, const Member* members, int count,
+                                                  Panel panel) {
+  BlockedPanel<Tile> blocked;
+  blocked.stream(substreams, members, count, panel);
+}
 #endif
+
+template <class Tile>
+KOG_FUSED void stream_blocked(Substreams& substreams, const Member* members, int count, Panel panel) {
+  BlockedPanel<Tile> blocked;
+  blocked.stream(substreams, members, count, panel);
+}
 
 // One token waits for memory, so only several gain from wider vectors.
 template <class Element, int SCALED, bool ALONE>
 KOG_FUSED void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
+  using Own = Tile<Element, SCALED, ALONE>;
+  if constexpr (SCALED == 0 && !ALONE) {
 #ifdef KOG_AVX2
-  if constexpr (SCALED == 0 && !ALONE)
-    if (HAS_AVX512) return stream_sixteens<PlainTile<Element, SixteenFloats, ALONE>>(substreams, members, count, panel);
+    using Wide = PlainTile<Element, SixteenFloats, ALONE>;
+    if (HAS_AVX512 && BlockedPanel<Wide>::suits(count))
+      return stream_blocked_sixteens<Wide>(substreams, members, count, panel);
+    if (HAS_AVX512) return stream_sixteens<Wide>(substreams, members, count, panel);
 #endif
-  stream_tiles<Tile<Element, SCALED, ALONE>, ALONE>(substreams, members, count, panel);
+    if (BlockedPanel<Own>::suits(count)) return stream_blocked<Own>(substreams, members, count, panel);
+  }
+  stream_tiles<Own, ALONE>(substreams, members, count, panel);
 }
 
 template <class Element, int SCALED, bool ALONE>

@@ -73,8 +73,10 @@ KOG_DEVICE float fold(Floats x) {
 // The sums of four vectors.
 KOG_DEVICE Four sum_each(const Floats (&x)[4]) {
 #ifdef KOG_AVX2
-  const Floats halves =
-      __builtin_ia32_haddps256(__builtin_ia32_haddps256(x[0], x[1]), __builtin_ia32_haddps256(x[2], x[3]));
+  const auto add_pairs = [](Floats a, Floats b) {  // as vhaddps does, which AMD's cores take from microcode
+    return __builtin_ia32_shufps256(a, b, 0x88) + __builtin_ia32_shufps256(a, b, 0xdd);
+  };
+  const Floats halves = add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3]));
   return Four{halves[0], halves[1], halves[2], halves[3]} + Four{halves[4], halves[5], halves[6], halves[7]};
 #else
   return Four{fold<Sum>(x[0]), fold<Sum>(x[1]), fold<Sum>(x[2]), fold<Sum>(x[3])};

@@ -31,6 +31,28 @@ struct Substreams {
   }
 };
 
+struct Member {
+  const float* x;
+  float* products;
+};
+
+// What is asked of a panel: so many of its rows, whose totals are stored, or added to the last panel's.
+struct Panel {
+  int first, columns, rows;
+  bool add;
+};
+
+static KOG_RARE void add_some_products(Four totals, int rows, float* products, bool add) {
+  for (int r = 0; r < rows; ++r) products[r] = add ? products[r] + totals[r] : totals[r];
+}
+
+KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products, bool add) {
+  const Four totals = sum_each(sums);
+  if (__builtin_expect(rows < 4, 0)) return add_some_products(totals, rows, products, add);
+  const Four result = add ? read_as<Four>(products) + totals : totals;
+  __builtin_memcpy(products, &result, sizeof result);
+}
+
 // Where a tile's bytes are: in each row the scales, and then the k-tiles' codes.
 template <int K_TILE_BYTES_>
 struct TileCodes {
@@ -68,6 +90,15 @@ KOG_DEVICE void accumulate(Vector (&sums)[T][4], Weights& weights, u64 k_tile, i
 
 // Half of sixteen weights. A shift and a mask give bf16's even and odd columns.
 KOG_DEVICE Floats to_floats(const bf16* w, int half) {
+#ifdef KOG_AVX2
+  if (half) {  // the mask stays in memory, since several operands leave it no register
+    constexpr u32 HIGH = 0xffff0000u;
+    static const Words MASK = {HIGH, HIGH, HIGH, HIGH, HIGH, HIGH, HIGH, HIGH};
+    Floats odd;
+    asm("vpand %2, %1, %0" : "=x"(odd) : "x"(read_as<Words>(w)), "m"(MASK));
+    return odd;
+  }
+#endif
   return Floats(half ? read_as<Words>(w) & 0xffff0000u : read_as<Words>(w) << 16);
 }
 KOG_DEVICE Floats to_floats(const f16* w, int half) { return load_halves(w + 8 * half); }
@@ -144,15 +175,17 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
       }
     }
     KOG_UNROLL for (int t = 0; t < T; ++t) {
-      KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        const Vector& v = own[0][t][r];
-        if constexpr (LANES == 8)
-          sums[t][r] = v + own[1][t][r];
-        else
-          sums[t][r] = Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
-                       Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
-      }
+      KOG_UNROLL for (int r = 0; r < 4; ++r) sums[t][r] = join(own[0][t][r], own[SUMS - 1][t][r]);
     }
+  }
+
+  // The two running sums. A vector of 16 has both in `last`.
+  static KOG_DEVICE Floats join(const Vector& first, const Vector& last) {
+    if constexpr (LANES == 8)
+      return first + last;
+    else
+      return Floats{last[0], last[1], last[2], last[3], last[4], last[5], last[6], last[7]} +
+             Floats{last[8], last[9], last[10], last[11], last[12], last[13], last[14], last[15]};
   }
 };
 

@@ -38,7 +38,7 @@ def assert_right(engine, case, length, reused):
     with drafting(0):
         _, logits, _ = generated(engine, tokens[:length], 1)
     assert engine.reused_tokens == reused
-    assert_close(logits, expected[length - 1 : length], TOLERANCES["cpu"])
+    assert_close(logits[:, : engine.vocab], expected[length - 1 : length], TOLERANCES["cpu"])
 
 
 def test_only_what_is_long_enough_takes_a_chunk(tmp_path, launches):

@@ -26,6 +26,7 @@ from kogc.cli import main
 from kogc.compiler.model import Model, resolve
 from kogc.emulator.machine import Emulator
 from kogc.runtime import card, kernel, sequences
+from kogc.runtime.drafts import Sharing
 from kogc.runtime.turns import GPU_TURNS
 from kogc.tools import doctor
 from tests.support import stand_ins
@@ -52,7 +53,7 @@ def command(*arguments, status=0):
 def decoding(driver, folder):
     tokens, expected = golden(MODEL)
     built = Manifest.read(folder / "compiled")
-    with load(folder) as engine:
+    with load(folder, prompts="exact") as engine:
         changes = driver.memory_changes
         assert_close(engine.logits(tokens[:12]), expected[:12], TOLERANCES["gpu"])
         made = list(engine.generate(tokens[:4], 5, ignore_eos=True))
@@ -102,7 +103,7 @@ def reusing(driver, folder):
 def leaving_room(driver, folder):
     """Further sequences take only what is free, and never the last tenth."""
     built = Manifest.read(folder / "compiled")
-    needed = devices.program_of(folder / "compiled", built).memory_bytes
+    needed = devices.program_of(folder / "compiled", built, Sharing(in_chunks=True)).memory_bytes
     for states, held in ((0.9, 1), (1.1, 2), (9, 4)):
         driver.free_bytes = driver.memory // 10 + needed + int(states * built.sizes.state)
         with load(folder) as engine:

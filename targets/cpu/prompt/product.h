@@ -82,13 +82,31 @@ KOG_DEVICE void decode_row(const char* task, const RowPlace& place, u32 first, u
   }
 }
 
-// Each lane adds the products of a pair of a row's columns with a pair of the operand's.
+constexpr u32 PICKS = 6;  // at a time
+// One part of their operands, its scales, and where the products go: nowhere, for a missing pick.
+struct Picks {
+  const char* x[PICKS];
+  float scales[PICKS];
+  float* to[PICKS];
+};
+
+// Each lane adds the products of a pair of a row's columns with a pair of the operand's. The tile takes nearly every
+// register, and g++ keeps it there only in a small function of its own, which is `serve`.
 struct EightPairs {
   using Sums = Ints;
   using Results = Floats;
   static constexpr u32 VECTORS = 2;
   static KOG_DEVICE void add(Sums& sums, const Sums& weights, const Sums& x) {
+#ifdef KOG_AVX2
+    Sums products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(weights), "x"(x));
+#else
     sums += multiply_pairs(Shorts(weights), Shorts(x));
+#endif
+  }
+  template <class Tile>
+  static KOG_FUSED void serve(const Tile& tile, const Picks& picks, u32 count, bool goes_on) {
+    tile.multiply(picks, count, goes_on);
   }
 };
 #ifdef KOG_AVX2
@@ -100,14 +118,18 @@ struct SixteenPairs {
   KOG_VNNI static inline void add(Sums& sums, const Sums& weights, const Sums& x) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   }
+  template <class Tile>
+  static KOG_FUSED KOG_VNNI void serve(const Tile& tile, const Picks& picks, u32 count, bool goes_on) {
+    tile.multiply(picks, count, goes_on);
+  }
 };
 #endif
 
-// One part of some rows, as [pair of columns][row], and its products with six picks at a time.
+// One part of some rows, as [pair of columns][row].
 template <class Unit>
 struct alignas(64) WholeTile {
   using Sums = typename Unit::Sums;
-  static constexpr u32 VECTORS = Unit::VECTORS, LANES = sizeof(Sums) / 4, ROWS = VECTORS * LANES, PICKS = 6;
+  static constexpr u32 VECTORS = Unit::VECTORS, LANES = sizeof(Sums) / 4, ROWS = VECTORS * LANES;
   int pairs[MOST_PART / 2][ROWS];
   float scales[ROWS], decoded[MOST_PART];
   short eight[8][MOST_PART];
@@ -129,13 +151,24 @@ struct alignas(64) WholeTile {
     }
   }
 
-  KOG_DEVICE void multiply(const char* const (&x)[PICKS], u32 count, Sums (&sums)[PICKS][VECTORS]) const {
+  KOG_DEVICE void multiply(const Picks& picks, u32 count, bool goes_on) const {
+    Sums sums[PICKS][VECTORS] = {};
     KOG_ROLLED for (u64 pair = 0; pair < count / 2; ++pair) {
       Sums weights[VECTORS];
       KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) __builtin_memcpy(weights + v, pairs[pair] + v * LANES, sizeof(Sums));
       KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
-        const Sums own = Sums{} + read_as<int>(x[t] + 4 * pair);
+        const Sums own = Sums{} + read_as<int>(picks.x[t] + 4 * pair);
         KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) Unit::add(sums[t][v], weights[v], own);
+      }
+    }
+    KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
+      KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) {
+        if (!picks.to[t]) break;
+        typename Unit::Results found = {}, of_rows;
+        if (goes_on) __builtin_memcpy(&found, picks.to[t] + v * LANES, sizeof found);
+        __builtin_memcpy(&of_rows, scales + v * LANES, sizeof of_rows);
+        found += __builtin_convertvector(sums[t][v], typename Unit::Results) * (of_rows * picks.scales[t]);
+        __builtin_memcpy(picks.to[t] + v * LANES, &found, sizeof found);
       }
     }
   }
@@ -144,32 +177,19 @@ struct alignas(64) WholeTile {
   KOG_DEVICE void run(const P& product, Operands operands, Results results, u32 expert, u32 item, u32 first_row,
                       u32 begin, u32 end) {
     using L = typename P::Matrix;
-    using Vector = typename Unit::Results;
     for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += PART_OF<L>) {
       const u32 count = min(L::PADDED - first, PART_OF<L>);
       convert(product, expert, item, first_row, first, count);
       for (u32 next = begin; next < end; next += PICKS) {
-        const char* x[PICKS];
-        KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {  // missing picks repeat the last
-          const u32 pick = product.pick(min(next + t, end - 1));
-          x[t] = operands.of(pick / P::SLOTS) + 2 * (P::operand_of(pick, item) * L::PADDED + first);
-        }
-        Sums sums[PICKS][VECTORS] = {};
-        multiply(x, count, sums);
+        Picks picks;
         KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
-          if (next + t >= end) break;
-          const u32 pick = product.pick(next + t);
-          const float* const own = (const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED);
-          const float scale = own[P::operand_of(pick, item) * PARTS_OF<L> + part];
-          float* const to = P::result_of(results, pick, item) + first_row;
-          KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) {
-            Vector found = {}, of_rows;
-            if (part) __builtin_memcpy(&found, to + v * LANES, sizeof found);
-            __builtin_memcpy(&of_rows, scales + v * LANES, sizeof of_rows);
-            found += __builtin_convertvector(sums[t][v], Vector) * (of_rows * scale);
-            __builtin_memcpy(to + v * LANES, &found, sizeof found);
-          }
+          const u32 pick = product.pick(min(next + t, end - 1)), operand = P::operand_of(pick, item);
+          const char* const own = operands.of(pick / P::SLOTS);
+          picks.x[t] = own + 2 * (operand * L::PADDED + first);
+          picks.scales[t] = ((const float*)(own + 2 * P::OPERANDS * L::PADDED))[operand * PARTS_OF<L> + part];
+          picks.to[t] = next + t < end ? P::result_of(results, pick, item) + first_row : nullptr;
         }
+        Unit::serve(*this, picks, count, part > 0);
       }
     }
   }
