@@ -24,6 +24,7 @@ from kogc.compiler.model import resolve
 from kogc.tools.bandwidth import BandwidthProbe
 from kogc.tools.bench import cache_bytes_per_token, decode_speed, first_token_seconds, prompt_speed
 from kogc.tools.check import TOLERANCES, compare, sample_tokens
+from kogc.tools.check.kernel import logits_after_chunks
 
 CASES = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", 1),
@@ -36,16 +37,18 @@ AGREEMENT = 0.9  # of greedy tokens; rounding may turn a near tie
 PROMPT_TOKENS, FOLLOW_UP_TOKENS = 512, 20
 
 
-def prompt_row(engine: Engine, peer: LlamaCpp, rounds: int) -> str:
-    """Each round has a new prompt, which both read up to its last token's logits."""
+def prompt_row(engine: Engine, fast: Engine, peer: LlamaCpp, rounds: int) -> str:
+    """Each round has a new prompt, which all read up to its last token's logits."""
     runs = []
     for seed in range(1, rounds + 1):
-        start = time.perf_counter()
+        ours, start = prompt_speed(engine, PROMPT_TOKENS, seed), time.perf_counter()
         peer.start(sample_tokens(PROMPT_TOKENS, engine.vocab, seed))
         theirs = PROMPT_TOKENS / (time.perf_counter() - start)
-        runs.append((prompt_speed(engine, PROMPT_TOKENS, seed), theirs))
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
-    return f"{PROMPT_TOKENS} | {ours:.0f} | {theirs:.0f} | {statistics.median(a / b for a, b in runs):.2f}x"
+        quicker = prompt_speed(fast, PROMPT_TOKENS, seed)
+        runs.append((theirs, ours, ours / theirs, quicker, quicker / theirs))
+    return "{} | {:.0f} | {:.0f} | {:.2f}x | {:.0f} | {:.2f}x".format(
+        PROMPT_TOKENS, *map(statistics.median, zip(*runs, strict=True))
+    )
 
 
 def follow_up_row(engine: Engine, context: int, rounds: int) -> str:
@@ -66,9 +69,12 @@ def measure(name: str, context: int, threads: int, tokens: int, rounds: int, pro
     engine, manifest = open_engine(model, Options("cpu", blocks=threads))
     assert manifest and model.repository
     ids = sample_tokens(tokens, engine.vocab)
-    with engine, tempfile.TemporaryDirectory() as scratch:
+    fast, _ = open_engine(model, Options("cpu", blocks=threads, prompts="fast"))
+    with engine, fast, tempfile.TemporaryDirectory() as scratch:
         with kogc.load(name, target="reference") as reference:
-            if not compare(engine.logits(ids), reference.logits(ids), TOLERANCES["cpu"]).passed:
+            expected, first = reference.logits(ids), len(ids) // 2
+            pairs = (engine.logits(ids), expected), (logits_after_chunks(fast, ids, first), expected[first:])
+            if not all(compare(*pair, TOLERANCES["cpu"]).passed for pair in pairs):
                 raise SystemExit(f"{name}: the kernel's logits are wrong, so its speed means nothing")
         write_gguf(model.repository.weights(), gguf := Path(scratch, "model.gguf"))
         with contextlib.closing(LlamaCpp(gguf, threads)) as peer:
@@ -84,7 +90,7 @@ def measure(name: str, context: int, threads: int, tokens: int, rounds: int, pro
             runs = [
                 (decode_speed(engine, context, tokens), probe.measure(), peer.decode_speed(ids)) for _ in range(rounds)
             ]
-            reading = prompt_row(engine, peer, rounds) if context == 1 else follow_up_row(engine, context, rounds)
+            reading = prompt_row(engine, fast, peer, rounds) if context == 1 else follow_up_row(engine, context, rounds)
     per_token = manifest.weight_bytes_per_token + cache_bytes_per_token(manifest, context, tokens)
     ours, bandwidth, theirs = map(statistics.median, zip(*runs, strict=True))
     ratio = statistics.median(a / b for a, _, b in runs)
@@ -104,8 +110,8 @@ def main(threads: int, tokens: int, rounds: int, only: str) -> None:
     probe = BandwidthProbe(threads)
     click.echo("| model | context | kogc, tokens/s | llama.cpp, tokens/s | ratio | read GB/s | kogc's share |")
     click.echo("|---|---|---|---|---|---|---|")
-    prompts = ["", "| model | prompt | kogc, tokens/s | llama.cpp, tokens/s | ratio |", "|---|---|---|---|---|"]
-    follow_ups = ["", "| model | conversation | its first token, s | the follow-up's, s | ratio |", prompts[2]]
+    prompts = ["", "| model | prompt | llama.cpp, tokens/s | `exact` | ratio | `fast` | ratio |", "|---" * 7 + "|"]
+    follow_ups = ["", "| model | conversation | its first token, s | the follow-up's, s | ratio |", "|---" * 5 + "|"]
     for name, context in cases:
         decoding, reading = measure(name, context, threads, tokens, rounds if context == 1 else min(rounds, 3), probe)
         click.echo(decoding)
