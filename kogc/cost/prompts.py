@@ -38,7 +38,7 @@ _FRAGMENT_FLOPS, _FRAGMENT_BYTES = 2 * 16**3, 512
 # format's weights, by their bits; for each score; and for each element that a tile stores.
 _TURN, _PAIR, _SCORE, _STORED = 70, {32: 6, 16: 6, 8: 4, 4: 5}, 5, 4
 _IN_FLIGHT = 16  # of a lane's elements, in small maths
-_CONVERTING = 1.0  # a CPU's cycles for each weight of a tile; measured
+_CONVERTING = 2.4  # a CPU's cycles for each weight of a tile; from a profile of SmolLM2-135M on a Zen 3
 
 
 class Turn(NamedTuple):
@@ -112,7 +112,7 @@ class ChunkTimes:
             return "maths", self._scan(module, work, tokens)
         match work.op:
             case ops.Product():
-                return "matrices", self._product(work.op, tokens)
+                return "matrices", self._product(work.op, tokens, work.inputs[0].op_as(ops.Operand).precise)
             case ops.Flash(phase):
                 return "attention", self._flash(module.attention(phase).node.op_as(ops.Attend), first, tokens)
             case ops.Sorted(experts):
@@ -141,14 +141,16 @@ class ChunkTimes:
         lanes = prompt_warps(self.target) * self.target.warp_lanes
         return 3 * self.costs.memory_us + max(self.pace.chain(_STORED * stored / lanes), 4 * stored / self.from_l2)
 
-    def _product(self, op: ops.Product, tokens: int) -> float:
+    def _product(self, op: ops.Product, tokens: int, precise: bool) -> float:
         """Experts are taken to be picked evenly, and a tile that is not full to cost as much as one that is."""
         target, layout, experts = self.target, op.layout, max(op.experts, 1)
         picks, weights = tokens * op.slots / experts, op.items * op.rows * layout.padded
         used = experts * (1 - math.exp(-picks)) if op.experts else 1
         memory = (used * layout.code_bytes(weights) + 4 * tokens * op.slots * op.items * op.rows) / self.pace.bandwidth
         if not self.pace.on_gpu:
-            working = 2 * weights * experts * picks / self.flops + self.pace.chain(_CONVERTING * used * weights)
+            working = 2 * (1 + precise) * weights * experts * picks / self.flops + self.pace.chain(
+                _CONVERTING * used * weights
+            )
             return max(working / target.blocks, memory)
         down = used * max(picks / TILE_PICKS + 0.5, 1) if op.experts else -(-tokens // TILE_PICKS)
         tiles, turns = down * op.items * -(-op.rows // tile_rows(target)), layout.padded // TURN_COLUMNS

@@ -261,9 +261,10 @@ class Offsets:
 
 @dataclass(frozen=True)
 class Operand:
-    """Its input in 16 bits, as matrices with this layout take it."""
+    """Its input as matrices with this layout take it: in 16 bits, unless it is `precise`."""
 
     layout: Layout
+    precise: bool
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kogc.abi.layout import Layout, round_up
+from kogc.abi.layout import round_up
 from kogc.ir import ops
 from kogc.ir.axes import HALVES, size_of
+from kogc.ir.graph import Graph
 from kogc.target import Target
 
 PROMPT_RESERVED_BYTES = 128  # the start of a GPU block's shared memory
 TILE_PICKS, TURN_COLUMNS = 128, 64  # of a GPU's product
 _WARPS = 8
-_MOST_PART, _CPU_TILE = 768, 64  # a CPU's columns under one scale; and its most rows, or lines, in a tile
+_PART_BYTES, _CPU_TILE = 1536, 64  # of a CPU's terms under one scale; and its most rows, or lines, in a tile
 _HELD_REGISTERS = {32: 200, 64: 128}  # of a lane, for its queries and results, by the lanes of a warp
 _SCORE_REGISTERS = {32: 216, 64: 192}  # the same with its scores, and on AMD the rows that are on their way
 
@@ -33,14 +34,21 @@ def result_pitch(target: Target, rows: int) -> int:
     return round_up(rows, 8 if target.producer_warps else _CPU_TILE)
 
 
-def operand_bytes(layout: Layout, rows: int) -> int:
+def has_precise_products(target: Target, graph: Graph) -> bool:
+    """A spec with a `precise` cache needs more than 16 bits to stay within a CPU's tolerance."""
+    caches = (node.op for node in graph.nodes if isinstance(node.op, ops.Attend | ops.Search))
+    return not target.producer_warps and any(query_terms(cache) > 1 for cache in caches)
+
+
+def operand_bytes(op: ops.Operand, rows: int) -> int:
     """Of a token, with the scales."""
-    return round_up(rows * (2 * layout.padded + 4 * -(-layout.padded // _MOST_PART)), 128)
+    terms = op.layout.padded * (4 if op.precise else 2)
+    return round_up(rows * (terms + 4 * -(-terms // _PART_BYTES)), 128)
 
 
 def product_area(target: Target) -> int:
     if not target.producer_warps:
-        return _MOST_PART * (2 * _CPU_TILE + 20) + 4 * _CPU_TILE
+        return _PART_BYTES * (_CPU_TILE + 10) + 4 * _CPU_TILE
     return (tile_rows(target) + TILE_PICKS) * (2 * TURN_COLUMNS + _skew(target))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kogc.abi.layout import Layout
 from kogc.abi.structs import LINE_BYTES
 from kogc.codegen.caches import cache_type, formula_term
 from kogc.codegen.instructions import layout_type
@@ -44,10 +45,10 @@ class NodeWriter(StepWriter):
     def _by_token(self, node: Node) -> Statement:
         symbols, source = self.symbols, node.inputs[0]
         match node.op:
-            case ops.Operand(layout):
+            case ops.Operand(layout, precise):
                 function = templated("make_operands", "Weights", node.size // layout.columns)
                 made = call(function, "b", symbols.own(node, "char"), self._element(source, node.axes))
-                symbols.declarations.append(Using("Weights", layout_type(layout, False)))
+                symbols.declarations.append(_weights(layout, precise))
                 return made
             case ops.Queries(key, terms, in_base_2):
                 function, factor = templated("make_queries", node.size // key, key, terms), "LOG2_E" if in_base_2 else 1
@@ -76,7 +77,7 @@ class NodeWriter(StepWriter):
             *(symbols.whole(each, "u32") for each in node.inputs[1:]),
         ]
         return [
-            Using("Weights", layout_type(op.layout, False)),
+            _weights(op.layout, node.inputs[0].op_as(ops.Operand).precise),
             Using("Shape", labelled("Product", "Weights", **sizes)),
             call(
                 "multiply_all",
@@ -140,3 +141,8 @@ class NodeWriter(StepWriter):
         score = call(function, "b", "rows", "live", self.symbols.own(queries, "char"), scores, term)
         marks = self.symbols.own(node, "u32")
         return [live, call(templated("mark_best", search.picks), "b", "live", scores, marks, Lambda("", (score,)))]
+
+
+def _weights(layout: Layout, precise: bool) -> Using:
+    own = layout_type(layout, False)
+    return Using("Weights", labelled("Precise", own) if precise else own)

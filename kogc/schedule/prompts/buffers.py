@@ -54,7 +54,7 @@ def _sized(module: PromptModule, work: Work, node: Node, value: Value, tokens: i
         case ops.Sorted(experts):
             return for_each(1, 4 * (experts + 1 + tokens * node.inputs[0].size))
         case ops.Operand(layout):
-            return for_each(tokens, operand_bytes(layout, node.size // layout.columns))
+            return for_each(tokens, operand_bytes(node.op, node.size // layout.columns))
         case ops.Queries(key):
             return for_each(tokens, query_bytes(target, node.op, node.size // key))
     count = 2 if value.part == "whole" else round_up(tokens, target.ranks) if is_sent(value) else tokens

@@ -15,7 +15,7 @@ from kogc.ir.builder import Builder
 from kogc.ir.graph import Graph, Node
 from kogc.ir.phases import Attention, MatMul
 from kogc.ir.schedule import Schedule
-from kogc.ir.tiles import query_terms, result_pitch
+from kogc.ir.tiles import has_precise_products, query_terms, result_pitch
 from kogc.passes.handoffs.attention import weighted
 from kogc.passes.ranks import is_total
 
@@ -34,6 +34,7 @@ class _Lowering:
         self.graph, self.target, self.builder = schedule.graph, schedule.target, Builder(schedule.graph.logits.where)
         self.new: dict[Node, Node] = {}
         self.roots: list[Node] = []
+        self.precise = has_precise_products(self.target, self.graph)
         phases = schedule.decode.phases
         matmuls = (phase.matmul for phase in phases if phase.matmul)
         self.products = {dot: (number, each) for number, each in enumerate(matmuls) for dot, _ in each.dots}
@@ -95,7 +96,7 @@ class _Lowering:
         items, columns = without(dot.batch, slots), without(dot.over, slots)
         own = slots if set(slots) & set(x.axes) else ()
         alike = replace(layout, panel=layout.padded, slots=1, group=1)  # so that other products share it
-        sources = [self._named("operand", ops.Operand(alike), [x], own + items + columns)]
+        sources = [self._named("operand", ops.Operand(alike, self.precise), [x], own + items + columns)]
         if route:
             picks = builder.add(ops.View((), ()), route, slots, "int")
             builder.names[picks] = "route"

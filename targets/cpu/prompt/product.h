@@ -2,21 +2,29 @@
 //
 // Each *part* of a row, or of an operand, is scaled to a length of 32,700. So no sum of products can leave 32 bits,
 // and the results have about the error of fp16, whatever the width of the vectors. The weights are decoding's packed
-// copy, in any format, and are converted a tile at a time.
+// copy, in any format, and are converted a tile at a time. A `Precise` product's terms are floats instead.
 #pragma once
 
 #include "prompt/matrices.h"
 
 namespace kog {
 
-constexpr u32 MOST_PART = 768;  // columns. kogc/ir/tiles.py has the same number
 template <class L>
-constexpr u32 PARTS_OF = (L::PADDED + MOST_PART - 1) / MOST_PART;
+struct Precise : L {};
 template <class L>
-constexpr u32 PART_OF = (L::PADDED / 32 + PARTS_OF<L> - 1) / PARTS_OF<L> * 32;
+float term_of(Precise<L>*);
+short term_of(void*);
+
+constexpr u32 PART_BYTES = 1536;  // at most. kogc/ir/tiles.py has the same number
+template <class L>
+struct Parts {
+  using Term = decltype(term_of((L*)nullptr));
+  static constexpr u32 ROW_BYTES = L::PADDED * sizeof(Term), COUNT = (ROW_BYTES + PART_BYTES - 1) / PART_BYTES;
+  static constexpr u32 COLUMNS = (L::PADDED / 32 + COUNT - 1) / COUNT * 32;
+};
 
 // Gives the scale, which is not finite if any of the numbers is not.
-KOG_DEVICE float to_whole(const float* x, u32 count, short* whole) {
+KOG_DEVICE float to_terms(const float* x, u32 count, short* whole) {
   Floats squares[4] = {};
   for (u64 i = 0; i < count; i += 32)
     KOG_UNROLL for (int j = 0; j < 4; ++j) squares[j] += load_floats(x + i + 8 * j) * load_floats(x + i + 8 * j);
@@ -25,16 +33,22 @@ KOG_DEVICE float to_whole(const float* x, u32 count, short* whole) {
   _Pragma("GCC ivdep") for (u64 i = 0; i < count; ++i) whole[i] = short(to_bits(x[i] * factor + 12582912.f));
   return scale;
 }
+KOG_DEVICE float to_terms(const float* x, u32 count, float* terms) {
+  u32 spoiled = 0;
+  _Pragma("GCC ivdep") for (u64 i = 0; i < count; ++i) spoiled |= !is_finite(terms[i] = x[i]);
+  return spoiled ? infinity() : 1;
+}
 
 template <class L, u32 ROWS>
 KOG_FUSED void convert_operands(Worker& b, char* operands, float* x) {
-  float* const scales = (float*)(operands + 2 * ROWS * L::PADDED);
+  using Own = Parts<L>;
+  float* const scales = (float*)(operands + ROWS * Own::ROW_BYTES);
   for (int row = ROWS - 1; row >= 0; --row) {
     for (u32 i = L::COLUMNS; i < L::PADDED; ++i) x[row * L::COLUMNS + i] = 0;  // over rows that are done
-    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += PART_OF<L>) {
-      const float scale = to_whole(x + row * L::COLUMNS + first, min(L::PADDED - first, PART_OF<L>),
-                                   (short*)operands + row * L::PADDED + first);
-      if (!is_finite(scales[row * PARTS_OF<L> + part] = scale)) b.reject(BAD_PRODUCT);
+    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += Own::COLUMNS) {
+      const float scale = to_terms(x + row * L::COLUMNS + first, min(L::PADDED - first, Own::COLUMNS),
+                                   (typename Own::Term*)operands + row * L::PADDED + first);
+      if (!is_finite(scales[row * Own::COUNT + part] = scale)) b.reject(BAD_PRODUCT);
     }
   }
 }
@@ -90,15 +104,15 @@ struct Picks {
   float* to[PICKS];
 };
 
-// Each lane adds the products of a pair of a row's columns with a pair of the operand's. The tile takes nearly every
+// Each lane adds the products of a word of a row's terms with a word of the operand's. The tile takes nearly every
 // register, and g++ keeps it there only in a small function of its own, which is `serve`.
-struct EightPairs {
-  using Sums = Ints;
+struct EightLanes {
+  using Whole = Ints;
   using Results = Floats;
   static constexpr u32 VECTORS = 2;
-  static KOG_DEVICE void add(Sums& sums, const Sums& weights, const Sums& x) {
+  static KOG_DEVICE void add(Whole& sums, const Whole& weights, const Whole& x) {
 #ifdef KOG_AVX2
-    Sums products;
+    Whole products;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(weights), "x"(x));
 #else
     sums += multiply_pairs(Shorts(weights), Shorts(x));
@@ -111,11 +125,11 @@ struct EightPairs {
 };
 #ifdef KOG_AVX2
 #define KOG_VNNI __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni"), min_vector_width(512)))
-struct SixteenPairs {
-  typedef int Sums __attribute__((vector_size(64)));
+struct SixteenLanes {
+  typedef int Whole __attribute__((vector_size(64)));
   using Results = SixteenFloats;
   static constexpr u32 VECTORS = 4;
-  KOG_VNNI static inline void add(Sums& sums, const Sums& weights, const Sums& x) {
+  KOG_VNNI static inline void add(Whole& sums, const Whole& weights, const Whole& x) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   }
   template <class Tile>
@@ -125,14 +139,14 @@ struct SixteenPairs {
 };
 #endif
 
-// One part of some rows, as [pair of columns][row].
-template <class Unit>
-struct alignas(64) WholeTile {
-  using Sums = typename Unit::Sums;
-  static constexpr u32 VECTORS = Unit::VECTORS, LANES = sizeof(Sums) / 4, ROWS = VECTORS * LANES;
-  int pairs[MOST_PART / 2][ROWS];
-  float scales[ROWS], decoded[MOST_PART];
-  short eight[8][MOST_PART];
+// One part of some rows, as [word of terms][row].
+template <class Unit, class Term>
+struct alignas(64) ProductTile {
+  static constexpr u32 VECTORS = Unit::VECTORS, LANES = sizeof(typename Unit::Whole) / 4, ROWS = VECTORS * LANES;
+  static constexpr u32 IN_WORD = 4 / sizeof(Term);
+  u32 words[PART_BYTES / 4][ROWS];
+  float scales[ROWS], decoded[PART_BYTES / sizeof(Term)];
+  Term eight[8][PART_BYTES / sizeof(Term)];
 
   template <class P>
   KOG_DEVICE void convert(const P& product, u32 expert, u32 item, u32 first_row, u32 first, u32 count) {
@@ -140,25 +154,38 @@ struct alignas(64) WholeTile {
       for (u32 i = 0; i < 8; ++i) {
         const RowPlace place = product.place_of(item, first_row + row + i);
         decode_row<typename P::Matrix>(product.task_of(expert, place), place, first, count, decoded);
-        scales[row + i] = to_whole(decoded, count, eight[i]);
+        scales[row + i] = to_terms(decoded, count, eight[i]);
       }
-      for (u64 pair = 0; pair < count / 2; pair += 8) {
+      for (u64 word = 0; word < count / IN_WORD; word += 8) {
         Floats x[8];
-        KOG_UNROLL for (int i = 0; i < 8; ++i) x[i] = load_floats(eight[i] + 2 * pair);
+        KOG_UNROLL for (int i = 0; i < 8; ++i) x[i] = load_floats(eight[i] + IN_WORD * word);
         transpose(x);
-        KOG_UNROLL for (int i = 0; i < 8; ++i) __builtin_memcpy(pairs[pair + i] + row, x + i, sizeof x[i]);
+        KOG_UNROLL for (int i = 0; i < 8; ++i) __builtin_memcpy(words[word + i] + row, x + i, sizeof x[i]);
       }
     }
   }
 
   KOG_DEVICE void multiply(const Picks& picks, u32 count, bool goes_on) const {
+    if constexpr (IN_WORD == 1)
+      multiply_as<typename Unit::Results, float>(picks, count, goes_on);
+    else
+      multiply_as<typename Unit::Whole, int>(picks, count, goes_on);
+  }
+
+  template <class Sums, class Word>
+  KOG_DEVICE void multiply_as(const Picks& picks, u32 count, bool goes_on) const {
     Sums sums[PICKS][VECTORS] = {};
-    KOG_ROLLED for (u64 pair = 0; pair < count / 2; ++pair) {
+    KOG_ROLLED for (u64 word = 0; word < count / IN_WORD; ++word) {
       Sums weights[VECTORS];
-      KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) __builtin_memcpy(weights + v, pairs[pair] + v * LANES, sizeof(Sums));
+      KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) __builtin_memcpy(weights + v, words[word] + v * LANES, sizeof(Sums));
       KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
-        const Sums own = Sums{} + read_as<int>(picks.x[t] + 4 * pair);
-        KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) Unit::add(sums[t][v], weights[v], own);
+        const Sums own = read_as<Word>(picks.x[t] + 4 * word) - Sums{};
+        KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) {
+          if constexpr (IN_WORD == 1)
+            sums[t][v] += weights[v] * own;
+          else
+            Unit::add(sums[t][v], weights[v], own);
+        }
       }
     }
     KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
@@ -177,16 +204,17 @@ struct alignas(64) WholeTile {
   KOG_DEVICE void run(const P& product, Operands operands, Results results, u32 expert, u32 item, u32 first_row,
                       u32 begin, u32 end) {
     using L = typename P::Matrix;
-    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += PART_OF<L>) {
-      const u32 count = min(L::PADDED - first, PART_OF<L>);
+    using Own = Parts<L>;
+    for (u32 part = 0, first = 0; first < L::PADDED; ++part, first += Own::COLUMNS) {
+      const u32 count = min(L::PADDED - first, Own::COLUMNS);
       convert(product, expert, item, first_row, first, count);
       for (u32 next = begin; next < end; next += PICKS) {
         Picks picks;
         KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
           const u32 pick = product.pick(min(next + t, end - 1)), operand = P::operand_of(pick, item);
           const char* const own = operands.of(pick / P::SLOTS);
-          picks.x[t] = own + 2 * (operand * L::PADDED + first);
-          picks.scales[t] = ((const float*)(own + 2 * P::OPERANDS * L::PADDED))[operand * PARTS_OF<L> + part];
+          picks.x[t] = own + sizeof(Term) * (operand * L::PADDED + first);
+          picks.scales[t] = ((const float*)(own + P::OPERANDS * Own::ROW_BYTES))[operand * Own::COUNT + part];
           picks.to[t] = next + t < end ? P::result_of(results, pick, item) + first_row : nullptr;
         }
         Unit::serve(*this, picks, count, part > 0);
@@ -198,7 +226,7 @@ struct alignas(64) WholeTile {
 // The work counts [expert][item][tile of rows][pick], and each thread takes an equal run of that.
 template <class Unit, class P, class Operands, class Results>
 KOG_DEVICE void multiply_share(Worker& b, const P& product, Operands operands, Results results) {
-  using Tile = WholeTile<Unit>;
+  using Tile = ProductTile<Unit, typename Parts<typename P::Matrix>::Term>;
   static_assert(P::PITCH % Tile::ROWS == 0, "the scheduler padded the results otherwise");
   constexpr u64 ACROSS = (P::ROWS + Tile::ROWS - 1) / Tile::ROWS, EACH = P::ITEMS * ACROSS;
   const u64 all = EACH * product.tokens * P::SLOTS, last = all * (b.index + 1) / BLOCKS;
@@ -217,7 +245,7 @@ KOG_DEVICE void multiply_share(Worker& b, const P& product, Operands operands, R
 #ifdef KOG_AVX2
 template <class P, class Operands, class Results>
 KOG_FUSED KOG_VNNI void multiply_sixteens(Worker& b, const P product, Operands operands, Results results) {
-  multiply_share<SixteenPairs>(b, product, operands, results);
+  multiply_share<SixteenLanes>(b, product, operands, results);
 }
 #endif
 
@@ -226,7 +254,7 @@ KOG_FUSED void multiply_all(Worker& b, const P product, Operands operands, Resul
 #ifdef KOG_AVX2
   if (HAS_VNNI) return multiply_sixteens(b, product, operands, results);
 #endif
-  multiply_share<EightPairs>(b, product, operands, results);
+  multiply_share<EightLanes>(b, product, operands, results);
 }
 
 }  // namespace kog
