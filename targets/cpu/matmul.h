@@ -77,10 +77,10 @@ KOG_DEVICE void stream_experts(Block& b, const Group& group, int rows, const flo
   bool served[Group::MOST * L::SLOTS] = {};
   KOG_ROLLED for (u32 lead = 0; lead < picks; ++lead) {
     if (served[lead]) continue;
-    Member members[Group::MOST * L::SLOTS];
+    Member members[Group::MOST];  // a route may repeat an expert, which is then read again
     int count = 0;
     KOG_ROLLED for (u32 pick = lead; pick < (ALONE ? lead + 1 : picks); ++pick) {
-      if (expert_of(pick) != expert_of(lead)) continue;
+      if (expert_of(pick) != expert_of(lead) || served[pick] || count == Group::MOST) continue;
       served[pick] = true;
       members[count++] = {operands + pick / L::SLOTS * APART + pick % L::SLOTS * L::PADDED,
                           IN_ORDER ? products + pick / L::SLOTS * MOST : sums + pick * PANELS * MOST};

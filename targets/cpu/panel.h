@@ -112,6 +112,8 @@ inline bool has_avx512(u32 in_b, u32 in_c) {
 static const bool HAS_AVX512 = has_avx512(1 << 16, 0);
 static const bool HAS_VNNI = has_avx512(1 << 16 | 3u << 30, 1 << 11);  // with BW and VL
 
+template <class Element>
+using WideTile = PlainTile<Element, SixteenFloats, 16>;
 template <class Tile>
 KOG_FUSED KOG_AVX512 void stream_sixteens(Substreams& substreams, const Member* members, int count, Panel panel) {
   stream_tiles<Tile, false>(substreams, members, count, panel);
@@ -119,39 +121,42 @@ KOG_FUSED KOG_AVX512 void stream_sixteens(Substreams& substreams, const Member* 
 template <class Tile>
 KOG_FUSED KOG_AVX512 void stream_blocked_sixteens(Substreams& substreams, const Member* members, int count,
                                                   Panel panel) {
-  BlockedPanel<Tile> blocked;
+  BlockedPanel<Tile, Tile::MEMBERS> blocked;
   blocked.stream(substreams, members, count, panel);
 }
 #endif
 
-template <class Tile>
+template <class Tile, int MEMBERS>
 KOG_FUSED void stream_blocked(Substreams& substreams, const Member* members, int count, Panel panel) {
-  BlockedPanel<Tile> blocked;
+  BlockedPanel<Tile, MEMBERS> blocked;
   blocked.stream(substreams, members, count, panel);
 }
 
-// One token waits for memory, so only several gain from wider vectors.
+template <class Tile, bool ALONE>
+KOG_FUSED void stream_eights(Substreams& substreams, const Member* members, int count, Panel panel) {
+  stream_tiles<Tile, ALONE>(substreams, members, count, panel);
+}
+
+// One token waits for memory, so only several gain from wider vectors. Passes of two leave fewer places empty, and
+// passes of three load less.
 template <class Element, int SCALED, bool ALONE>
-KOG_FUSED void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
-  using Own = Tile<Element, SCALED, ALONE>;
+KOG_DEVICE void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
+  using Own = Tile<Element, SCALED, ALONE || !SCALED>;
   if constexpr (SCALED == 0 && !ALONE) {
 #ifdef KOG_AVX2
-    using Wide = PlainTile<Element, SixteenFloats, ALONE>;
-    if (HAS_AVX512 && BlockedPanel<Wide>::suits(count))
-      return stream_blocked_sixteens<Wide>(substreams, members, count, panel);
-    if (HAS_AVX512) return stream_sixteens<Wide>(substreams, members, count, panel);
+    if (HAS_AVX512 && count >= 4 * WideTile<Element>::MEMBERS)
+      return stream_blocked_sixteens<WideTile<Element>>(substreams, members, count, panel);
+    if (HAS_AVX512) return stream_sixteens<WideTile<Element>>(substreams, members, count, panel);
 #endif
-    if (BlockedPanel<Own>::suits(count)) return stream_blocked<Own>(substreams, members, count, panel);
+    if (count > 1 && count < 12 && count % 2 < (12 - count) % 3)
+      return stream_blocked<Own, 2>(substreams, members, count, panel);
+    if (count > 1) return stream_blocked<Own, 3>(substreams, members, count, panel);
   }
-  stream_tiles<Own, ALONE>(substreams, members, count, panel);
+  stream_eights<Own, ALONE || !SCALED>(substreams, members, count, panel);
 }
 
 template <class Element, int SCALED, bool ALONE>
 __attribute__((noinline)) void prepare_panel(float* x, int columns) {
-#ifdef KOG_AVX2
-  if constexpr (SCALED == 0 && !ALONE)
-    if (HAS_AVX512) return PlainTile<Element, SixteenFloats, ALONE>::prepare(x, columns);
-#endif
   Tile<Element, SCALED, ALONE>::prepare(x, columns);
 }
 

@@ -130,48 +130,38 @@ KOG_DEVICE void match_order(const bf16*, float* x, int count) {
 }
 KOG_DEVICE void match_order(const void*, float*, int) {}
 
-// Each 16 columns go to two running sums of 8. A vector of 16 holds both. With vectors of 8, several operands leave
-// registers for one sum at a time, so each sum takes a pass, and what a pass reads lies together. They leave none for
-// a longer k-tile either.
-template <class Element, class Vector_, bool ALONE, int K_TILE_ = ALONE ? 32 : 16>
+// Each step of 16 columns goes to two running sums of 8. A vector of 16 holds both, and leaves registers for six
+// operands. Vectors of 8 leave them for one, so several take blocked.h.
+template <class Element, class Vector_, int K_TILE_>
 struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   using Vector = Vector_;
-  static constexpr int K_TILE = K_TILE_, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES,
-                       MEMBERS = LANES == 16 ? 6 : 3;
-  static constexpr int SUMS = 16 / LANES, PASSES = ALONE ? 1 : SUMS;
+  static constexpr int K_TILE = K_TILE_, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES, SUMS = 16 / LANES;
+  static constexpr int MEMBERS = LANES == 16 ? 6 : 1, STEP_BYTES = 16 * sizeof(Element);
   static constexpr bool IS_PLAIN = true;
 
-  static KOG_DEVICE void prepare(float* x, int columns) {
-    match_order((const Element*)nullptr, x, columns);
-    if constexpr (PASSES == 1) return;
-    float seconds[MOST_COLUMNS / 2];
-    for (int i = 0; i < columns / 2; i += 8)
-      store_floats(seconds + i, load_floats(x + 2 * i + 8)), store_floats(x + i, load_floats(x + 2 * i));
-    __builtin_memcpy(x + columns / 2, seconds, 2 * columns);
-  }
+  static KOG_DEVICE void prepare(float* x, int columns) { match_order((const Element*)nullptr, x, columns); }
 
   KOG_DEVICE PlainTile(Substreams& w, int columns, const float*) : PlainTile::TileCodes(w, 0, columns / K_TILE) {}
 
-  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const {
-    const Element* w = (const Element*)this->codes_of(k_tile, r) + part / SUMS * 16;
-    if constexpr (LANES == 8) found = to_floats(w, part % 2);
+  KOG_DEVICE void get_step(Vector& found, u64 step, int r, int sum) const {
+    const Element* w = (const Element*)this->codes_of(0, r) + step * 16;
+    if constexpr (LANES == 8) found = to_floats(w, sum);
 #ifdef KOG_AVX2
     else
       to_sixteen(found, w);
 #endif
   }
+  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const {
+    get_step(found, k_tile * (K_TILE / 16) + part / SUMS, r, part % SUMS);
+  }
 
   template <int T, class Weights>
   KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
     Vector own[SUMS][T][4] = {};
-    KOG_UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const u64 first = pass * (u32(columns) / PASSES);
-      KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
-        if (pass == 0) weights.prefetch(k_tile);
-        KOG_UNROLL for (int i = 0; i < PARTS / PASSES; ++i) {
-          const int part = pass + i * PASSES;
-          accumulate(own[part % SUMS], weights, k_tile, part, x, first + k_tile * (K_TILE / PASSES) + i * LANES);
-        }
+    KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
+      weights.prefetch(k_tile);
+      KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
+        accumulate(own[part % SUMS], weights, k_tile, part, x, k_tile * K_TILE + part * LANES);
       }
     }
     KOG_UNROLL for (int t = 0; t < T; ++t) {
@@ -193,8 +183,8 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
 template <class Format, int SCALED, bool ALONE>
 struct Tile;
 template <class Element, bool ALONE>
-struct Tile<Element, 0, ALONE> : PlainTile<Element, Floats, ALONE> {
-  using PlainTile<Element, Floats, ALONE>::PlainTile;
+struct Tile<Element, 0, ALONE> : PlainTile<Element, Floats, 32> {
+  using PlainTile<Element, Floats, 32>::PlainTile;
 };
 
 }  // namespace kog
