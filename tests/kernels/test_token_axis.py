@@ -15,6 +15,7 @@ import kogc
 from kogc.base.errors import ScheduleFault
 from kogc.codegen import headers
 from kogc.compiler.model import resolve
+from kogc.compiler.prompts import with_prompts
 from kogc.ir.phases import Sync
 from kogc.ir.text import schedule_text
 from kogc.spec.spec import load_spec, shipped_specs
@@ -237,7 +238,7 @@ def test_each_token_polls_what_decoding_does():
 
 
 def test_explain_gives_the_width_and_the_time_to_the_first_token(tmp_path):
-    model = resolve("llama-3.2-1b", weights=False)
+    model = with_prompts(resolve("llama-3.2-1b", weights=False), "exact")
     several, single = (
         account_for(model, load_target(target), {}, 1000).facts
         for target in ("h200", changed_target(tmp_path, "h200", step_tokens=1))
