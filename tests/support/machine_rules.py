@@ -1,6 +1,7 @@
 """The rules that a GPU kernel's machine code must keep."""
 
 import re
+from itertools import pairwise
 
 import networkx as nx
 from machine_code import cuda_tool, gcn, sass
@@ -35,6 +36,12 @@ def loader_waits(code):
     return [int(count) for loop in loops for i in loop for count in re.findall(r"vmcnt\((\d+)\)", code.instructions[i])]
 
 
+def unawaited_write_backs(code):
+    """With no wait before the next access or branch, a flag could pass its data."""
+    events = [code.instructions[i] for i in code.matching(r"vmcnt\(0\)|^(buffer_|global_|s_c?branch|s_barrier)")]
+    return [after for each, after in pairwise(events) if each.startswith("buffer_wbl2") and "vmcnt(0)" not in after]
+
+
 def assert_nvidia_rules(folder, manifest):
     usage = cuda_tool("cuobjdump", "-res-usage", folder / "kernel.cubin")
     assert sorted(re.findall(r"Function (\w+)", usage)) == ["kog_decode", "kog_prompt"]
@@ -66,14 +73,12 @@ def assert_amd_rules(folder, manifest):
         assert re.findall(rf"\.{field}: +(\d+)", assembly) == ["0", "0"], field
     shared = re.findall(r"\.group_segment_fixed_size: +(\d+)", assembly)
     assert shared == [str(manifest.sizes.shared), str(manifest.chunks.shared_bytes)]
-    assert not re.findall(
-        r"buffer_wbl2.*\n(?!\s*(;.*\s*)*s_waitcnt vmcnt\(0\))", assembly
-    )  # or a flag could pass its data
     prompt = gcn(assembly, "kog_prompt")
     assert prompt.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
     assert all(map(prompt.matching, (r"^v_mfma_f32_16x16x16_f16", r"^buffer_wbl2", r"^buffer_inv")))
     code = gcn(assembly)
     assert code.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
+    assert not unawaited_write_backs(code) + unawaited_write_backs(prompt)
     assert len(code.matching(r"^buffer_wbl2")) <= GRID_BARRIER_FENCES
     assert code.matching(r"^v_mfma_f32_16x16x16_bf16")
     assert code.matching(r"_dpp .*row_mirror")
