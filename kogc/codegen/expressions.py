@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kogc.codegen.symbols import C_TYPES, Variables, literal
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
-from kogc.ir.code import Binary, Conditional, Element, Expression, Let, Statement, call, total
+from kogc.ir.code import Binary, Element, Expression, Let, Statement, call, total
 from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.index import Index, Place, flatten, split, variable
 from kogc.ir.scalars import SCALARS, working_type
@@ -119,14 +119,14 @@ class Expressions:
                 chosen = call("min", call("max", self.read(node.inputs[1], at, "int"), 0), axis.size - 1)
                 return self.read(node.inputs[0], {**at, axis: self.index(axis.name, chosen, axis.size)}, node.dtype)
             case ops.Concat(first, second, joined):
-                # Both sides are read, each at a clamped index, so that there is no branch.
+                # Each side has a clamped index, so that both may be read, with no branch.
                 along, edge = call("int", at[joined]), first.size
                 sides = (first, call("min", along, edge - 1)), (second, call("max", Binary(along, "-", edge), 0))
                 low, high = (
                     self.read(source, {**at, axis: self.index(axis.name, index, axis.size)}, node.dtype)
                     for source, (axis, index) in zip(node.inputs, sides, strict=True)
                 )
-                return Conditional(Binary(along, "<", edge), low, high)
+                return self.symbols.either(Binary(along, "<", edge), low, high, node.dtype)
         raise AssertionError(f"`{node.op}` must be stored before it is read")
 
     @staticmethod

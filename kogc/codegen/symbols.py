@@ -16,7 +16,7 @@ import numpy as np
 
 from kogc.abi.structs import DRAFTER_SHIFT, LINE_BYTES, SAMPLED_SHIFT
 from kogc.ir import ops
-from kogc.ir.code import Binary, Call, Element, Expression, Let, Prefix, Using, call, templated, total
+from kogc.ir.code import Binary, Call, Conditional, Element, Expression, Let, Prefix, Using, call, templated, total
 from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.index import Place, flatten
 from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase, warp_axis
@@ -195,6 +195,9 @@ class Variables(ABC):
         offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
         function = templated("b.table", stored)
         return self._pointer("table", node, f"const {stored}", offset // LINE_BYTES, lambda at: call(function, at))
+
+    def either(self, test: Expression, yes: Expression, no: Expression, dtype: DType) -> Expression:
+        return Conditional(test, yes, no)
 
 
 class Symbols(Variables):

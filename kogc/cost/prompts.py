@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from kogc.abi.layout import Layout
+from kogc.abi.layout import Layout, round_up
 from kogc.cost.pace import MIDDLE, Pace
 from kogc.cost.simulate import prompt_us
 from kogc.formats import FORMATS
@@ -69,7 +69,8 @@ def flash_turn(target: Target, tile: FlashTile, terms: int) -> Turn:
     )
     own += (lanes == 64) * 3 * tile.rows * tile.value // 16**2  # CDNA turns the values round in registers
     shared = warps * (loads * _FRAGMENT_BYTES + exchanged * 64 * tile.rows) + copied
-    return Turn(warps * products * _FRAGMENT_FLOPS, own, shared, copied)
+    requested = round_up(copied, 16 * warps * lanes)  # the last copy counts in full
+    return Turn(warps * products * _FRAGMENT_FLOPS, own, shared, requested)
 
 
 def _matrix_instructions(target: Target, products: int, loads: int) -> int:

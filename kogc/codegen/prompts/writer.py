@@ -18,7 +18,7 @@ from kogc.ir.code import (
     call,
     templated,
 )
-from kogc.ir.graph import Node
+from kogc.ir.graph import DType, Node
 from kogc.ir.index import Index, Place, flatten
 from kogc.ir.prompts import PromptModule, PromptProgram, Scan, Value, is_long
 
@@ -34,6 +34,10 @@ class StepSymbols(Variables):
             local = self.scan.locals.get(node)
             return Element(self.held[node], flatten(local.axes, at)) if local else None
         return Element(self.own(node), flatten(node.axes, at)) if Value(node) in self.module.buffers else None
+
+    def either(self, test: Expression, yes: Expression, no: Expression, dtype: DType) -> Expression:
+        """Both are read. Given the choice of two pointers, clang would put them in scratch."""
+        return call(f"select<{C_TYPES[dtype]}>", test, yes, no)
 
     def own(self, node: Node, ctype: str | None = None) -> str:
         """Of the token whose turn it is."""
