@@ -221,10 +221,13 @@ template <u32 TERMS, u32 PARTS, u32 ROWS, class R, class Queries, class Results,
 KOG_DEVICE void attend_all(Worker& b, R rows, Queries queries, Results results, Marks marks = {}) {
   using Tile = FlashTile<R, TERMS, PARTS, ROWS>;
   const u32 tiles = (b.launch.chunk_tokens * R::Shape::QUERIES + Tile::LINES - 1) / Tile::LINES;
+  const auto line_of = [&](char* start) { return u32(u64(start - b.launch.work) / LINE_BYTES); };
+  const u32 from = line_of(queries.start), to = line_of(results.start);  // the tile leaves no room for pointers
   KOG_ROLLED for (u32 next = b.index; next < tiles * R::BATCHES; next += BLOCKS) {
-    b.afresh();
+    b.afresh(), queries.start = b.launch.work + u64(opaque_uniform(from)) * LINE_BYTES;
     Tile tile{b, rows, next % R::BATCHES, (tiles - 1 - next / R::BATCHES) * Tile::LINES};
-    tile.load_queries(queries), tile.run(marks), b.afresh(), tile.store(results);
+    tile.load_queries(queries), tile.run(marks);
+    b.afresh(), results.start = b.launch.work + u64(opaque_uniform(to)) * LINE_BYTES, tile.store(results);
   }
 }
 
