@@ -3,90 +3,103 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 906 phases of 23 kinds, 731 hand-offs a token.
 //
 //   line  contents
-//     91  targets/amd/base.h
-//    310  templates/abi.h
-//    433  config.h
-//    496  templates/scalar.h
-//    583  templates/gpu/stream.h
-//    672  templates/gpu/scopes.h
-//    712  templates/gpu/watchdog.h
-//    747  targets/amd/ring.h
-//    870  templates/step.h
-//    922  templates/gpu/block.h
-//   1114  templates/gpu/loops.h
-//   1199  templates/handoff.h
-//   1370  templates/layout.h
-//   1407  templates/gpu/operand.h
-//   1618  targets/amd/tile.h
-//   1706  targets/amd/attention_tile.h
-//   1732  templates/cache.h
-//   1781  templates/gpu/attention.h
-//   2065  templates/tokens.h
-//   2109  templates/task.h
-//   2130  templates/dispatch.h
-//   2224  templates/gpu/matmul.h
-//   2488  templates/phases.h
-//   2527  templates/gpu/receive.h
-//   2590  templates/sample.h
-//   2876  templates/windows.h
-//   2919  templates/model.h
-//   2939  templates/gpu/quantised.h
-//   2995  targets/amd/quantised_tile.h
-//   3080  templates/formats/fp8.h
-//   3108  the model's tables
-//   4350  decoding: decode_position
-//   4372  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4426  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4465  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4491  decoding: decode_attention, in 61 layers from 0 to 60
-//   4555  decoding: decode_relay, in 61 layers from 0 to 60
-//   4590  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4615  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4641  decoding: decode_all_reduce, in layer 0
-//   4673  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4712  decoding: decode_down, in 3 layers from 0 to 2
-//   4738  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4761  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4807  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4830  decoding: decode_router, in 58 layers from 3 to 60
-//   4867  decoding: decode_route, in 58 layers from 3 to 60
-//   4920  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4959  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5004  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5029  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5061  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   5084  decoding: decode_lm_head
-//   5115  decoding: decode_choose
-//   5124  decoding: the order of the phases
-//   6132  a step of up to 8 tokens: multi_token_position
-//   6160  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   6224  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   6273  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6309  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6378  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6418  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6453  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6489  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6527  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6576  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6612  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6641  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6697  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6726  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6773  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6837  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6886  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6943  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6978  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   7019  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   7048  a step of up to 8 tokens: multi_token_lm_head
-//   7090  a step of up to 8 tokens: multi_token_choose
-//   7103  a step of up to 8 tokens: the order of the phases
-//   8114  templates/accept.h
-//   8173  templates/lookup.h
-//   8222  templates/plan.h
-//   8307  templates/token_loop.h
-//   8386  templates/gpu/entry.h
+//    104  targets/amd/base.h
+//    350  templates/abi.h
+//    485  config.h
+//    552  templates/scalar.h
+//    643  templates/gpu/stream.h
+//    732  templates/gpu/scopes.h
+//    773  templates/gpu/watchdog.h
+//    816  targets/amd/ring.h
+//    939  templates/step.h
+//    991  templates/gpu/block.h
+//   1183  templates/gpu/loops.h
+//   1281  templates/handoff.h
+//   1452  templates/layout.h
+//   1489  templates/gpu/operand.h
+//   1700  targets/amd/tile.h
+//   1788  targets/amd/attention_tile.h
+//   1814  templates/cache.h
+//   1863  templates/gpu/attention.h
+//   2147  templates/tokens.h
+//   2191  templates/task.h
+//   2212  templates/dispatch.h
+//   2306  templates/gpu/matmul.h
+//   2572  templates/phases.h
+//   2611  templates/gpu/receive.h
+//   2674  templates/sample.h
+//   2960  templates/windows.h
+//   3003  templates/model.h
+//   3023  templates/gpu/quantised.h
+//   3079  targets/amd/quantised_tile.h
+//   3164  templates/formats/fp8.h
+//   3192  the model's tables
+//   4434  decoding: decode_position
+//   4456  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4510  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4549  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4575  decoding: decode_attention, in 61 layers from 0 to 60
+//   4639  decoding: decode_relay, in 61 layers from 0 to 60
+//   4674  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4699  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4725  decoding: decode_all_reduce, in layer 0
+//   4757  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4796  decoding: decode_down, in 3 layers from 0 to 2
+//   4822  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4845  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4891  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4914  decoding: decode_router, in 58 layers from 3 to 60
+//   4951  decoding: decode_route, in 58 layers from 3 to 60
+//   5004  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   5043  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5088  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5113  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5145  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   5168  decoding: decode_lm_head
+//   5199  decoding: decode_choose
+//   5208  decoding: the order of the phases
+//   6216  a step of up to 8 tokens: multi_token_position
+//   6244  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   6308  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   6357  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6393  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6462  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6502  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6537  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6573  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6611  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6660  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6696  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6725  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6781  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6810  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6857  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6921  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6970  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   7027  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   7062  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   7103  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   7132  a step of up to 8 tokens: multi_token_lm_head
+//   7174  a step of up to 8 tokens: multi_token_choose
+//   7187  a step of up to 8 tokens: the order of the phases
+//   8198  templates/accept.h
+//   8257  templates/lookup.h
+//   8306  templates/plan.h
+//   8391  templates/token_loop.h
+//   8470  templates/gpu/entry.h
+//   8547  targets/amd/fragments.h
+//   8617  templates/prompt/chunk.h
+//   8668  templates/gpu/prompt/worker.h
+//   8859  templates/prompt/tokens.h
+//   8884  templates/prompt/caches.h
+//   8930  templates/gpu/prompt/flash.h
+//   9162  templates/prompt/matrices.h
+//   9235  templates/gpu/prompt/product.h
+//   9454  templates/prompt/ranks.h
+//   9482  templates/prompt/steps.h
+//   9564  the prompt program: its steps
+//  10167  the prompt program: the order of the steps
+//  13268  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -180,7 +193,14 @@ KOG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
       high, low, (selector & 7) | (selector & 0x70) << 4 | (selector & 0x700) << 8 | (selector & 0x7000) << 12);
 }
 
+// Each half of a word apart: a * b + c in fp16, and a signed shift right by one.
+typedef _Float16 Halves2 __attribute__((vector_size(4)));
 typedef short Shorts2 __attribute__((vector_size(4)));
+KOG_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  return __builtin_bit_cast(u32,
+                            __builtin_elementwise_fma(__builtin_bit_cast(Halves2, a), __builtin_bit_cast(Halves2, b),
+                                                      __builtin_bit_cast(Halves2, c)));
+}
 KOG_DEVICE u32 halve_shorts(u32 x) { return __builtin_bit_cast(u32, __builtin_bit_cast(Shorts2, x) >> 1); }
 
 // Global memory. Agent scope sets `sc1`, which is coherent across the XCDs' L2 caches; system scope adds `sc0`.
@@ -205,13 +225,33 @@ template <Scope SCOPE>
 KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
   return load_relaxed<SCOPE>((const u64*)words);
 }
+// Before a barrier, after which another wave's fence is to cover this one's stores. "S_WAITCNT": vmcnt(0) alone.
+KOG_DEVICE void await_stores() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0xf70);
+}
+template <Scope SCOPE>
+KOG_DEVICE void acquire_fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+  else
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+// Where it knows of no store in flight, LLVM 22 leaves out the wait for L2's write-back (llvm-project, PR 178316).
 template <Scope SCOPE>
 KOG_DEVICE void fence() {
   if constexpr (SCOPE == Scope::DEVICE)
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent");
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
   else
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  await_stores(), acquire_fence<SCOPE>();
 }
+// 16 bytes from global memory to LDS, by way of registers.
+using InFlight = Quad;
+KOG_DEVICE InFlight begin_copy(Quad*, const Quad* from) { return *from; }
+KOG_DEVICE void await_copies() {}
+KOG_DEVICE void end_copy(Quad* to, const InFlight& held) { to->word = held.word; }
+
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.
 template <class T>
@@ -368,13 +408,24 @@ struct Outcome {
   u32 read[8], trust[8];
 };
 
+// Where a row of a product is packed: its task's offset, its place among that task's rows, and how many those are.
+struct RowPlace {
+  i64 offset;
+  u32 row, rows;
+};
+
 // One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+//
+// With `chunk_tokens`, it is the prompt program's, and reads those tokens of its one sequence. That has its own
+// `channels` and peer buffers. It leaves 1 in Outcome::steps, or else the state is spoiled from `chunk_first` on.
 struct Launch {
   const char* streams;  // every block's packed matrices
   const char* draft_streams;
   const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
+  char* work;  // the prompt program's values
+  const RowPlace* rows;
   u32* channels;
   const Sequence* sequences;
   u32* texts;
@@ -391,6 +442,7 @@ struct Launch {
   u32 drafter;
   u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 chunk_first, chunk_tokens;
   int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
@@ -476,6 +528,10 @@ constexpr int DRAFTER = 0;
 constexpr int DRAFT_VOCAB = 129280;
 constexpr int DRAFT_RANK_VOCAB = 16160;
 constexpr int DRAFT_OFFSETS_AT = -1;
+constexpr int PROMPT_WARPS = 8;
+constexpr int PROMPT_SHARED_BYTES = 61568;
+constexpr int PROMPT_STEPS = 3021;
+constexpr int PROMPT_MODEL_STEPS = 3021;
 
 struct Decode {
   static constexpr int TOKENS = 1, DRAFTS = 0;
@@ -518,6 +574,10 @@ KOG_DEVICE T max(T a, T b) {
 template <class T>
 KOG_DEVICE T neg(T x) {
   return -x;
+}
+template <class T>
+KOG_DEVICE T abs(T x) {
+  return x < 0 ? -x : x;
 }
 template <class T>
 KOG_DEVICE T ceil(T x) {
@@ -703,6 +763,7 @@ constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
 constexpr KOG_DEVICE bool is_packet(void*) { return false; }
 
 KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+KOG_DEVICE void acquire_words() { acquire_fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
 
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }
@@ -741,6 +802,14 @@ struct Watchdog {
     return false;
   }
 };
+
+// If it is one, from shared memory to the host.
+KOG_DEVICE void report_fault(Fault* report, const Fault& fault) {
+  if (!load_flag(&fault.step)) return;
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
+}
 
 }  // namespace kog
 
@@ -1134,6 +1203,19 @@ constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS
   int lanes = 1;
   while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT);
+  for (u32 first = 0; first < RESULTS; first += THREADS / LANES) {
+    const u32 i = first + b.thread / LANES;
+    float own = Op::identity();
+    if (i < RESULTS)
+      for (u32 j = b.thread % LANES; j < COUNT; j += LANES) own = Op::apply(own, float(term(i, j)));
+    own = across_lanes<Op, LANES>(own);
+    if (i < RESULTS && b.thread % LANES == 0) results[i] = own;
+  }
 }
 
 // Joins the shares of an attention. For each head h and column i, this is the mean over j of share(h, i, j), weighted
@@ -1739,7 +1821,7 @@ namespace kog {
 template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
+                       TASKS = TASKS_, CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1769,7 +1851,7 @@ struct Cache {
   KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
 
   // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
-  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS * CHUNK_BYTES); }
   KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
 };
 
@@ -2358,6 +2440,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
   const Group& group;
@@ -2383,8 +2467,8 @@ struct MatMul {
     if constexpr (SOURCE == Source::ANY) {
       fill(member, panel);
     } else {
-      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
-      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      if (POLLS_AHEAD ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = POLLS_AHEAD ? member + 1 < group.count : !is_last;
       typename Operand<L>::Values x = {};
       if (!in_place) arriving.await(b, panel, x);
       next_in_place = has_next && is_in_place(member + 1);
@@ -2416,7 +2500,7 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
@@ -8412,12 +8496,7 @@ KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 r
   store_flag(&reserved.ring.finished, 1);
   if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
   end_launch(b);
-  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
-  if (!load_flag(&fault.step)) return;
-  Fault* report = b.launch.faults + b.index;
-  store_host(&report->phase, load_flag(&fault.phase));
-  store_host(&report->word, load_flag(&fault.word));
-  store_host(&report->step, load_flag(&fault.step));
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }
 
 // Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
@@ -8463,4 +8542,4741 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
     run_programs<true>(launch, shared, block);
   else
     run_programs<false>(launch, shared, block);
+}
+
+// ---- targets/amd/fragments.h
+// The prompt program's product, on MFMA: 16 *lines* times 16 *columns*, over 16 halves. Lines are operand B.
+
+namespace kog {
+
+constexpr int OWN_LINES = 1, OWN_RUN = 4;  // a lane's sums are of so many lines, and 4 columns in runs of so many
+constexpr int ROW_SKEW = 32;  // bytes between rows in LDS, which serves four lanes of each of two quarters together
+
+using Fragment = u64;
+struct Fragments {  // over 32 halves, of which a lane has eight neighbours; their order does not matter to a sum
+  Fragment of[2];
+};
+
+KOG_DEVICE u32 line_at(u32 lane, int) { return lane % 16; }
+KOG_DEVICE u32 column_at(u32 lane, int c) { return lane / 16 * 4 + c; }
+
+struct Sums {
+  Floats4 d = {};
+
+  KOG_DEVICE float get(int, int c) const { return d[c]; }
+  KOG_DEVICE void set(int, int c, float x) { d[c] = x; }
+  KOG_DEVICE void add(Fragment lines, Fragment columns) { d = mfma_f16(columns, lines, d); }
+  // For a product over what were its columns.
+  KOG_DEVICE Fragment as_lines() const {
+    return u64(floats_to_halves(d[2], d[3])) << 32 | floats_to_halves(d[0], d[1]);
+  }
+};
+
+// A lane's place among 16 rows of LDS.
+KOG_DEVICE u32 place_in_lines(u32 lane, u32 pitch) { return lane % 16 * pitch + lane / 16 * 16; }
+KOG_DEVICE u32 place_in_columns(u32 lane, u32 pitch) { return place_in_lines(lane, pitch); }
+KOG_DEVICE Fragments load_fragments(const char* start, u32 place) {
+  const Quad both = *(const Quad*)(start + place);
+  return {{half_of(both, 0), half_of(both, 1)}};
+}
+
+// 64 channels of 16 rows, for a product over the rows. Column c of fragment f is channel_at(lane, f, c).
+KOG_DEVICE u32 place_across(u32 lane, u32 pitch) { return lane / 16 * 4 * pitch + lane % 16 * 8; }
+KOG_DEVICE u32 channel_at(u32 lane, int f, int c) { return 4 * column_at(lane, c) + f; }
+template <int PITCH, class Use>
+KOG_DEVICE void load_across(const char* shared, u32 place, Use use) {
+  u64 rows[4];
+  KOG_UNROLL for (int r = 0; r < 4; ++r) rows[r] = *(const u64*)(shared + place + r * PITCH);
+  KOG_UNROLL for (int f = 0; f < 4; ++f) {
+    const auto pair = [&](int r) {
+      return pick_bytes(u32(rows[r] >> f / 2 * 32), u32(rows[r + 1] >> f / 2 * 32), f % 2 ? 0x7632 : 0x5410);
+    };
+    use(f, u64(pair(2)) << 32 | pair(0));
+  }
+}
+
+// From global memory, where at(row, byte) gives an address.
+template <bool COLUMNS, class At>
+KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
+  return load_fragments(at(lane % 16, lane / 16 * 16), 0);
+}
+
+template <class At>
+KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
+  return fetch_fragments<false>(lane, at);
+}
+
+// Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
+KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 2 * unit + half; }
+
+// In a quantised k-tile of so many rows.
+KOG_DEVICE u32 code_unit(u32 rows, u32 row, u32 quarter, u32 unit) { return (4 * unit + quarter) * rows + row; }
+
+}  // namespace kog
+
+// ---- templates/prompt/chunk.h
+// The prompt program reads a *chunk* of a prompt in one launch. It is a list of steps, each for all of the chunk's
+// tokens, with every value in global memory. In a step, a *worker* takes whole tokens, or a block takes tiles of them.
+// A worker is a GPU's warp, or a CPU's thread.
+
+namespace kog {
+
+constexpr int WORKERS = BLOCKS * PROMPT_WARPS;
+
+// A value for each token of the chunk.
+template <class T, u32 BYTES_>
+struct ByToken {
+  static constexpr u32 BYTES = BYTES_;
+  char* start;
+  KOG_DEVICE T* of(u32 token) const { return (T*)__builtin_assume_aligned(start + u64(token) * BYTES, 32); }
+};
+
+// What each kind of device's Worker has in common.
+template <class W>
+struct InChunk {
+  KOG_DEVICE const W& self() const { return *static_cast<const W*>(this); }
+  KOG_DEVICE bool drafts() const { return PROMPT_MODEL_STEPS < PROMPT_STEPS && self().phase >= PROMPT_MODEL_STEPS; }
+
+  // An address counts lines of the work memory, or from IN_PEER_BUFFER on, of the memory that other ranks write.
+  template <class T>
+  KOG_DEVICE T* whole(u32 address) const {
+    const Launch& launch = self().launch;
+    char* const memory = RANKS > 1 && address >= IN_PEER_BUFFER ? (char*)launch.peer_buffer : launch.work;
+    return (T*)(memory + u64(address % IN_PEER_BUFFER) * LINE_BYTES);
+  }
+  template <class T, u32 BYTES>
+  KOG_DEVICE ByToken<T, BYTES> by_token(u32 address) const {
+    return {whole<char>(address)};
+  }
+  // Of the token whose turn it is.
+  template <class T, u32 BYTES>
+  KOG_DEVICE T* own(u32 address) const {
+    return by_token<T, BYTES>(address).of(self().token);
+  }
+  template <u32 BYTES>
+  KOG_DEVICE float* of_worker(u32 address) const {
+    return by_token<float, BYTES>(address).of(self().number());
+  }
+  // The same place in another rank's peer buffer.
+  KOG_DEVICE float* on_rank(u32 rank, float* place) const {
+    return (float*)self().peers()[rank] + (place - (float*)self().launch.peer_buffer);
+  }
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/worker.h
+// A warp of the prompt program, and its small maths. A lane takes eight neighbouring elements, so that it loads and
+// stores them 16 bytes at a time.
+
+namespace kog {
+
+constexpr int PROMPT_THREADS = PROMPT_WARPS * WARP_LANES;
+constexpr bool KEYS_BY_CHANNEL = false;
+
+// The start of shared memory. A step's tiles follow it.
+struct alignas(128) PromptReserved {
+  Fault rejection, fault;
+  u32 barriers;  // that the block has passed, or 0 once it has given up
+};
+
+struct Worker : Watchdog, InChunk<Worker> {
+  static constexpr int SIZE = WARP_LANES;
+  const Launch& arguments;
+  Launch launch;
+  char* shared;
+  u32 index;                     // of its block
+  u32 in_block = 0, thread = 0;  // this thread's place in the block, and in the warp
+  u32 token = 0;
+
+  KOG_DEVICE Worker(const Launch& launch_, char* shared_, u32 index_)
+      : Watchdog{&((PromptReserved*)shared_)->fault},
+        arguments(launch_),
+        launch(launch_),
+        shared(shared_),
+        index(index_) {}
+
+  KOG_DEVICE u32 lane() const { return thread; }
+  KOG_DEVICE u32 warp() const { return 0; }  // of those that share a token
+  KOG_DEVICE u32 warp_in_block() const { return first_lane(in_block / WARP_LANES) % PROMPT_WARPS; }
+  KOG_DEVICE u32 number() const { return index * PROMPT_WARPS + warp_in_block(); }
+  KOG_DEVICE PromptReserved& reserved() const { return *(PromptReserved*)shared; }
+  template <int BYTES>
+  KOG_DEVICE char* area() const {
+    static_assert(sizeof(PromptReserved) + BYTES <= PROMPT_SHARED_BYTES, "the scheduler set aside too little");
+    return shared + sizeof(PromptReserved);
+  }
+  template <int BYTES>
+  KOG_DEVICE float* own_area() const {
+    return (float*)(area<PROMPT_WARPS * BYTES>() + warp_in_block() * BYTES);
+  }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)__builtin_assume_aligned(launch.tables + i64(line) * LINE_BYTES, 16);
+  }
+  KOG_DEVICE u32* const* peers() const { return reread(arguments).peers; }
+  KOG_DEVICE void sync() { sync_block(); }
+
+  // Or the compilers would lift every step's arithmetic out of the loops, and spill it.
+  KOG_DEVICE void afresh() {
+    launch = reread(arguments), index = opaque_uniform(index);
+    in_block = opaque(thread_index()) % PROMPT_THREADS, thread = in_block % WARP_LANES;
+  }
+  KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = phase_; }
+  KOG_DEVICE void begin_token(u32 token_) { thread = opaque(thread) % WARP_LANES, token = token_; }
+
+  // Once the block's stores are done, the first warp calls pass(the barrier's number). All get its result.
+  template <class Pass>
+  KOG_DEVICE bool at_barrier(Pass pass) {
+    await_stores(), sync_block();
+    if (warp_in_block() == 0) {
+      const u32 number = first_lane(reserved().barriers) + 1;
+      const bool has_passed = pass(number);
+      sync_warp();
+      if (thread == 0) reserved().barriers = has_passed * number;
+    }
+    sync_block();
+    return first_lane(reserved().barriers);
+  }
+
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, 1);
+  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return index == 0 && launch.rank == 0 && load_host(launch.stop); }
+  template <class Arrival>
+  KOG_DEVICE bool keep_waiting(Patience& patience, Arrival awaited) {
+    return allows(patience, launch.number_of(awaited.word), is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+template <class T, int WIDTH>
+struct alignas(WIDTH > 4 ? 16 : 4 * WIDTH) Piece {
+  T of[WIDTH];
+};
+
+constexpr KOG_DEVICE int piece_width(int count, int lanes) { return count % 8 == 0 && count >= 4 * lanes ? 8 : 1; }
+
+// Calls use(i, piece) for this lane's pieces of value(0) to value(COUNT - 1). Nothing is stored until a batch is
+// loaded.
+template <u32 COUNT, u32 WIDTH, u32 LANES = WARP_LANES, class Value, class Use>
+KOG_DEVICE void in_pieces(u32 lane, Value value, Use use) {
+  constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 4 ? 2 : 4;
+  KOG_ROLLED for (u32 done = 0; done < PIECES; done += BATCH * LANES) {
+    // Known to be small, and no more, so that whatever is added to it goes into the instructions.
+    const u32 start = PIECES > BATCH * LANES ? opaque(done + lane) % (1 << 24) : lane;
+    Piece<decltype(value(0)), WIDTH> pieces[BATCH];
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      const u32 own = start + i * LANES, first = (PIECES % (BATCH * LANES) ? min(own, PIECES - 1) : own) * WIDTH;
+      KOG_UNROLL for (u32 j = 0; j < WIDTH; ++j) pieces[i].of[j] = value(first | j);
+    }
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      if (const u32 own = start + i * LANES; PIECES % (BATCH * LANES) == 0 || own < PIECES) use(own, pieces[i]);
+    }
+  }
+}
+
+// The same in eights, for ROWS of WIDTH numbers that are each padded with zeros.
+template <u32 ROWS, u32 WIDTH, u32 PADDED, class Value, class Use>
+KOG_DEVICE void in_padded_pieces(Worker& b, Value value, Use use) {
+  const auto padded = [&](u32 i) -> float {
+    if constexpr (WIDTH == PADDED) return value(i);
+    const u32 column = i % PADDED,
+              inside = WIDTH % 8 ? min(column, WIDTH - 1) : min(column / 8, WIDTH / 8 - 1) * 8 | i % 8;
+    const float x = value(i / PADDED * WIDTH + inside);
+    return column < WIDTH ? x : 0;
+  };
+  in_pieces<ROWS * PADDED, 8>(b.thread, padded, use);
+}
+
+// Gives eight numbers, each times a factor, as halves.
+KOG_DEVICE Quad halves_of(const Piece<float, 8>& x, float factor = 1) {
+  Quad halves;
+  KOG_UNROLL for (int i = 0; i < 4; ++i) halves.word[i] =
+      floats_to_halves(x.of[2 * i] * factor, x.of[2 * i + 1] * factor);
+  return halves;
+}
+
+template <int COUNT, int WIDTH = piece_width(COUNT, WARP_LANES), class T, class Value>
+KOG_DEVICE void evaluate(Worker& b, T* values, Value value) {
+  in_pieces<COUNT, WIDTH>(
+      b.thread, [&](u32 i) { return T(value(i)); },
+      [&](u32 i, const auto& piece) { ((Piece<T, WIDTH>*)values)[i] = piece; });
+}
+
+// No cache joins the stores to another rank, so each of a warp's fills whole lines.
+constexpr KOG_DEVICE int sent_width(int count) { return count % 4 == 0 && count >= 4 * WARP_LANES ? 4 : 1; }
+
+template <int COUNT, class Value>
+KOG_DEVICE void send_to(Worker& b, u32 rank, float* values, Value value) {
+  evaluate<COUNT, sent_width(COUNT)>(b, b.on_rank(rank, values), value);
+}
+
+// Into the same place of every rank's peer buffer.
+template <int COUNT, class Value>
+KOG_DEVICE void send_to_all(Worker& b, float* values, Value value) {
+  constexpr int WIDTH = sent_width(COUNT);
+  in_pieces<COUNT, WIDTH>(b.thread, value, [&](u32 i, const auto& piece) {
+    KOG_UNROLL for (int rank = 0; rank < RANKS; ++rank)((Piece<float, WIDTH>*)b.on_rank(rank, values))[i] = piece;
+  });
+}
+
+template <class Op, int COUNT, int LANES, class Term>
+KOG_DEVICE float reduce_in_lanes(u32 lane, Term term) {
+  float own = Op::identity();
+  in_pieces<COUNT, piece_width(COUNT, LANES), LANES>(
+      lane, term, [&](u32, const auto& piece) { KOG_UNROLL for (const float x : piece.of) own = Op::apply(own, x); });
+  return across_lanes<Op, LANES>(own);
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Worker& b, float* results, Term term) {
+  constexpr u32 LANES = lanes_for(RESULTS, COUNT, WARP_LANES);
+  KOG_ROLLED for (u32 first = 0; first < RESULTS; first += WARP_LANES / LANES) {
+    const u32 i = min(first + b.thread / LANES, RESULTS - 1u);
+    const float result = reduce_in_lanes<Op, COUNT, LANES>(b.thread % LANES, [&](u32 j) { return term(i, j); });
+    if (first + b.thread / LANES < RESULTS && b.thread % LANES == 0) results[i] = result;
+  }
+}
+
+// Works out a new row of each of ROWS caches, and writes it at place(its number).
+template <u32 ROWS, u32 WIDTH, u32 STRIDE, class Value, class Place>
+KOG_DEVICE void write_rows(Worker& b, Value value, Place place) {
+  constexpr u32 UNITS = (WIDTH + 7) / 8;
+  in_padded_pieces<ROWS, WIDTH, 8 * UNITS>(b, value, [&](u32 i, const auto& piece) {
+    bool fits = true;
+    KOG_UNROLL for (const float x : piece.of) fits &= fits_cache(x);
+    if (__builtin_expect(fits, 1))
+      ((Quad*)place(i / UNITS))[i % UNITS] = halves_of(piece);
+    else
+      b.reject(BAD_CACHE_ROW);
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/tokens.h
+// How workers share a step, and what a token knows of itself.
+
+namespace kog {
+
+// Calls use(i) for this worker's share of the i < count. A worker has the same tokens in every step, so its own barrier
+// is enough between two that go token by token.
+template <class Use>
+KOG_DEVICE void each_of(Worker& b, u32 count, Use use) {
+  const u32 end = u32(u64(count) * (b.number() + 1) / WORKERS);
+  KOG_ROLLED for (u32 i = u32(u64(count) * b.number() / WORKERS); i < end; ++i) use(i), sync_warp();
+}
+template <class Use>
+KOG_DEVICE void each_token(Worker& b, Use use) {
+  each_of(b, b.launch.chunk_tokens, [&](u32 token) { b.begin_token(token), use(); });
+}
+
+KOG_DEVICE int position(Worker& b) { return b.launch.chunk_first + b.token; }
+KOG_DEVICE char* state_of(Worker& b) { return b.launch.state; }
+KOG_DEVICE int token_id(Worker& b) {
+  return b.launch.texts[b.launch.sequences->text + position(b) + (DRAFTER == HEAD_DRAFTER && b.drafts())];
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/caches.h
+// A cache as decoding lays it out, taken by its rows, whichever split has them.
+
+namespace kog {
+
+// Rows count from the sequence's start. Attention sees the last SEEN.
+template <class C, bool PICKED_ = false, u32 SEEN_ = C::WINDOW>
+struct CacheRows {
+  using Shape = C;
+  static constexpr bool PICKED = PICKED_;
+  static constexpr u32 SEEN = SEEN_, BATCHES = C::TASKS / C::SPLITS;
+  static constexpr u32 KEY_STRIDE = KEYS_BY_CHANNEL && !PICKED ? ATTENTION_CHUNK : 1;  // between a key's channels
+  char* start;
+
+  KOG_DEVICE u16* chunk(u32 batch, u32 slot) const {
+    const u32 number = slot / C::ROUND * C::TASKS + batch * C::SPLITS + slot / ATTENTION_CHUNK % C::SPLITS;
+    return (u16*)(start + u64(BATCHES == 1 ? slot / ATTENTION_CHUNK : number) * C::CHUNK_BYTES);
+  }
+  KOG_DEVICE u16* key(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    return chunk(batch, slot) + slot % ATTENTION_CHUNK * (KEY_STRIDE > 1 ? 1 : C::KEY_PADDED);
+  }
+  KOG_DEVICE u16* value(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    if constexpr (C::INSIDE) return key(batch, row);
+    return chunk(batch, slot) + (ATTENTION_CHUNK * C::KEY_PADDED + slot % ATTENTION_CHUNK * C::VALUE_PADDED);
+  }
+
+  // Of the rows that a position sees.
+  static KOG_DEVICE u32 end_at(u32 pos) { return (pos + 1) / C::EVERY; }
+  static KOG_DEVICE u32 begin_at(u32 pos) { return max(end_at(pos), SEEN) - SEEN; }
+};
+
+// Adds the token's row to each of the caches, unless it has none, or a later token of the chunk takes its place.
+template <class R, class Key, class Value = int>
+KOG_DEVICE void append_rows(Worker& b, R rows, Key key, Value value = {}) {
+  using C = typename R::Shape;
+  const u32 pos = position(b), row = pos / C::EVERY;
+  if ((pos + 1) % C::EVERY || row + C::WINDOW < R::end_at(b.launch.chunk_first + b.launch.chunk_tokens - 1)) return;
+  write_rows<R::BATCHES, C::KEY, R::KEY_STRIDE>(b, key, [&](u32 batch) { return rows.key(batch, row); });
+  if constexpr (!C::INSIDE && C::VALUE > 0)
+    write_rows<R::BATCHES, C::VALUE, 1>(b, value, [&](u32 batch) { return rows.value(batch, row); });
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/flash.h
+// Causal attention for a chunk, on the matrix units, with a running softmax in base 2.
+//
+// A *line* is one query of one token. A warp keeps 16 lines' queries and results in registers, while the block brings
+// the cache through shared memory, ROWS at a time. Where a head is too wide for that, PARTS warps share the lines, each
+// with a slice of the channels, and add up their scores.
+
+namespace kog {
+
+// A token's ROWS queries as halves, each times a factor. A second term holds what the first leaves over.
+template <u32 ROWS, u32 KEY, u32 TERMS, class Value>
+KOG_DEVICE void make_queries(Worker& b, char* queries, float factor, Value value) {
+  constexpr u32 PADDED = (KEY + 31) / 32 * 32;
+  in_padded_pieces<ROWS, KEY, PADDED>(b, value, [&](u32 i, const auto& piece) {
+    const Quad high = ((Quad*)queries)[i] = halves_of(piece, factor);
+    Piece<float, 8> rest;
+    bool fits = true;
+    KOG_UNROLL for (int j = 0; j < 8; ++j) {
+      fits &= fits_cache(piece.of[j] * factor);
+      rest.of[j] = piece.of[j] * factor - half_to_float(u16(high.word[j / 2] >> j % 2 * 16));
+    }
+    if constexpr (TERMS > 1) ((Quad*)queries)[ROWS * PADDED / 8 + i] = halves_of(rest);
+    if (__builtin_expect(!fits, 0)) b.reject(BAD_PRODUCT);
+  });
+}
+
+// kogc/ir/tiles.py chooses the numbers, and sizes shared memory by them.
+template <class R, u32 TERMS, u32 PARTS, u32 ROWS>
+struct FlashTile {
+  using C = typename R::Shape;
+  static constexpr u32 LINES = 16 * PROMPT_WARPS / PARTS, QUERY_PADDED = (C::KEY + 31) / 32 * 32;
+  static constexpr u32 KEY_STEPS = (C::KEY - 1) / (32 * PARTS) + 1, VALUE_STEPS = (C::VALUE - 1) / (64 * PARTS) + 1;
+  // In units of 16 bytes. Padding repeats a row's last unit, and meets a query's zeros or is never stored.
+  static constexpr u32 VALUE_UNITS = 8 * PARTS * VALUE_STEPS, OF_KEY = 4 * PARTS * KEY_STEPS;
+  static constexpr u32 KEY_UNITS = C::INSIDE && VALUE_UNITS > OF_KEY ? VALUE_UNITS : OF_KEY;
+  static constexpr u32 VALUES_AT = C::INSIDE ? 0 : 16 * KEY_UNITS;
+  static constexpr u32 PITCH = (16 * KEY_UNITS + !C::INSIDE * 16 * VALUE_UNITS + 127) / 128 * 128 + ROW_SKEW;
+  static constexpr u32 BYTES = 2 * ROWS * PITCH + (PARTS > 1) * PROMPT_WARPS * 16 * ROWS * 4;
+  static constexpr u32 COPIERS = PROMPT_THREADS / ROWS;  // of a row
+  static constexpr u32 KEY_COPIES = (KEY_UNITS - 1) / COPIERS + 1;
+  static constexpr u32 COPIES = KEY_COPIES + (C::INSIDE ? 0 : (VALUE_UNITS - 1) / COPIERS + 1);
+  static constexpr float HEADROOM = 8;  // bits by which weights are raised, so that small ones keep theirs in fp16
+
+  Worker& b;
+  R rows;
+  u32 batch, first_line;
+  u32 part = b.warp_in_block() % PARTS, own_line = first_line + b.warp_in_block() / PARTS * 16;
+  Fragments queries[TERMS][KEY_STEPS];
+  Sums mixed[4 * VALUE_STEPS] = {};
+  float top[OWN_LINES], total[OWN_LINES] = {};  // each lane has a part of the total
+  InFlight copies[COPIES];
+
+  KOG_DEVICE u32 lines() const { return b.launch.chunk_tokens * C::QUERIES; }
+  // Missing lines repeat the last.
+  KOG_DEVICE u32 token_of(u32 line) const { return min(line, lines() - 1) / C::QUERIES; }
+  KOG_DEVICE u32 pos_of(u32 line) const { return b.launch.chunk_first + token_of(line); }
+
+  template <class Queries>
+  KOG_DEVICE void load_queries(Queries from) {
+    KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
+      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      queries[i / KEY_STEPS][i % KEY_STEPS] = {};
+      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
+        const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+      });
+    }
+  }
+
+  // Calls use(the copy's number, its place, whether it is of the value, its unit) for each of this thread's.
+  template <class Use>
+  KOG_DEVICE void each_copy(char* tile, Use use) const {
+    Quad* const own = (Quad*)(tile + b.in_block / COPIERS * PITCH) + b.in_block % COPIERS;
+    KOG_UNROLL for (u32 i = 0; i < COPIES; ++i) {
+      const bool of_value = i >= KEY_COPIES;
+      const u32 done = (i - of_value * KEY_COPIES) * COPIERS, unit = done + b.in_block % COPIERS;
+      const u32 units = of_value ? VALUE_UNITS : KEY_UNITS, real = (of_value ? C::VALUE_PADDED : C::KEY_PADDED) / 8;
+      if (done + COPIERS <= units || unit < units)
+        use(i, own + (of_value * KEY_UNITS + done), of_value, done + COPIERS <= real ? unit : min(unit, real - 1));
+    }
+  }
+  // Rows that no line sees repeat one that some line does, which is finite.
+  KOG_DEVICE void begin_copies(char* tile, u32 first, u32 begin, u32 end) {
+    const u32 row = min(max(first + b.in_block / COPIERS, begin), end - 1);
+    const Quad *key = (const Quad*)rows.key(batch, row), *value = (const Quad*)rows.value(batch, row);
+    each_copy(tile, [&](u32 i, Quad* to, bool of_value, u32 unit) {
+      copies[i] = begin_copy(to, (of_value ? value : key) + unit);
+    });
+  }
+  KOG_DEVICE void end_copies(char* tile) {
+    await_copies();
+    each_copy(tile, [&](u32 i, Quad* to, bool, u32) { end_copy(to, copies[i]); });
+  }
+
+  KOG_DEVICE void score(const char* tile, Sums (&scores)[ROWS / 16]) const {
+    const u32 own = place_in_columns(b.thread, PITCH) + part * (64 * KEY_STEPS);
+    KOG_UNROLL for (u32 step = 0; step < KEY_STEPS; ++step) {
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const Fragments keys = load_fragments(tile, own + (16 * f * PITCH + 64 * step));
+        KOG_UNROLL for (u32 i = 0; i < 2 * TERMS; ++i) scores[f].add(queries[i / 2][step].of[i % 2], keys.of[i % 2]);
+      }
+    }
+  }
+
+  // All the parts add them in the same order.
+  KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
+    }
+    b.sync();
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      Piece<float, 4> sums = first[i * WARP_LANES];
+      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+        const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+      }
+      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void mask(u32 first, Marks marks, Sums (&scores)[ROWS / 16]) const {
+    const u32 lane = opaque(b.thread);  // or all of this would be worked out before the loop, and held
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(lane, i), begin = R::begin_at(pos_of(line)), end = R::end_at(pos_of(line));
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const u32 start = first + 16 * f;
+        u32 picked = ~0u;
+        if constexpr (R::PICKED) picked = marks.of(token_of(line))[start / 32] >> start % 32;
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          const u32 row = column_at(lane, c);
+          if (start + row - begin >= end - begin || !(picked >> row & 1)) scores[f].set(i, c, -infinity());
+        }
+      }
+    }
+  }
+
+  // Turns scores into weights. The results are scaled only where some line has a new highest.
+  KOG_DEVICE void weigh(Sums (&scores)[ROWS / 16]) {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      float highest = top[i];
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) highest = larger(highest, scores[c / 4].get(i, c % 4));
+      if (any_lane(highest > top[i])) {
+        highest = across_quarters<Larger>(highest);
+        const float decay = exp2(top[i] - highest);
+        top[i] = highest, total[i] *= decay;
+        KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) mixed[c / 4].set(i, c % 4,
+                                                                               mixed[c / 4].get(i, c % 4) * decay);
+      }
+      const float base = top[i] - HEADROOM;
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) {
+        const float weight = exp2(scores[c / 4].get(i, c % 4) - base);
+        scores[c / 4].set(i, c % 4, weight), total[i] += weight;
+      }
+    }
+  }
+
+  KOG_DEVICE void mix(const char* tile, const Sums (&weights)[ROWS / 16]) {
+    const u32 own = VALUES_AT + place_across(b.thread, PITCH) + part * (128 * VALUE_STEPS);
+    KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+      const Fragment lines = weights[f].as_lines();
+      KOG_UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) {
+        load_across<PITCH>(tile, own + (16 * f * PITCH + 128 * step),
+                           [&](int i, const Fragment& values) { mixed[4 * step + i].add(lines, values); });
+      }
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void run(Marks marks) {
+    char* const area = b.area<BYTES>();
+    const u32 begin = R::begin_at(pos_of(first_line)), end = R::end_at(pos_of(first_line + LINES - 1));
+    const u32 seen_from = R::begin_at(pos_of(own_line + 15)),
+              seen_to = R::end_at(pos_of(own_line));  // by all its lines
+    KOG_UNROLL for (float& each : top) each = -1e30f;
+    const auto tile_at = [&](u32 first) { return area + first / ROWS % 2 * (ROWS * PITCH); };
+    if (begin < end) begin_copies(tile_at(begin), begin / ROWS * ROWS, begin, end);
+    KOG_ROLLED for (u32 first = begin / ROWS * ROWS; first < end; first += ROWS) {
+      end_copies(tile_at(first));
+      b.sync();
+      if (first + ROWS < end) begin_copies(tile_at(first + ROWS), first + ROWS, begin, end);
+      Sums scores[ROWS / 16] = {};
+      if (PARTS == 1 && own_line >= lines()) continue;
+      score(tile_at(first), scores);
+      if constexpr (PARTS > 1) add_parts(area + 2 * ROWS * PITCH, scores);
+      if (__builtin_expect(R::PICKED || first < seen_from || first + ROWS > seen_to, R::PICKED))
+        mask(first, marks, scores);
+      weigh(scores), mix(tile_at(first), scores);
+    }
+    b.sync();
+  }
+
+  // A token's results are every query's mean of the values, and then every query's log-sum-exp.
+  template <class Results>
+  KOG_DEVICE void store(Results results) const {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(b.thread, i), query = batch * C::QUERIES + line % C::QUERIES;
+      const float sum = across_quarters<Sum>(total[i]), scale = sum == 0 ? 0 : div(1.f, sum);
+      if (line >= lines()) continue;
+      float* const own = results.of(line / C::QUERIES);
+      const u32 first = part * (64 * VALUE_STEPS) + channel_at(b.thread, 0, 0);
+      KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) {
+        const u32 further = c / 16 * 64 + channel_at(0, c / 4 % 4, c % 4);
+        if (8 * VALUE_UNITS == C::VALUE || first + further < C::VALUE)
+          (own + (query * C::VALUE + first))[further] = mixed[c / 4].get(i, c % 4) * scale;
+      }
+      if (first == 0) own[R::BATCHES * C::QUERIES * C::VALUE + query] = (top[i] - HEADROOM + log2(sum)) * LN_2;
+    }
+  }
+};
+
+// The last lines see the most rows, so they go first.
+template <u32 TERMS, u32 PARTS, u32 ROWS, class R, class Queries, class Results, class Marks = int>
+KOG_DEVICE void attend_all(Worker& b, R rows, Queries queries, Results results, Marks marks = {}) {
+  using Tile = FlashTile<R, TERMS, PARTS, ROWS>;
+  const u32 tiles = (b.launch.chunk_tokens * R::Shape::QUERIES + Tile::LINES - 1) / Tile::LINES;
+  const auto line_of = [&](char* start) { return u32(u64(start - b.launch.work) / LINE_BYTES); };
+  const u32 from = line_of(queries.start), to = line_of(results.start);  // the tile leaves no room for pointers
+  KOG_ROLLED for (u32 next = b.index; next < tiles * R::BATCHES; next += BLOCKS) {
+    b.afresh(), queries.start = b.launch.work + u64(opaque_uniform(from)) * LINE_BYTES;
+    Tile tile{b, rows, next % R::BATCHES, (tiles - 1 - next / R::BATCHES) * Tile::LINES};
+    tile.load_queries(queries), tile.run(marks);
+    b.afresh(), results.start = b.launch.work + u64(opaque_uniform(to)) * LINE_BYTES, tile.store(results);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/matrices.h
+// A product's shape, its picks in the order of their experts, and where its packed rows are.
+
+namespace kog {
+
+// A token has ITEMS products with ROWS rows each, for each of SLOTS picks. Their results lie PITCH apart. It has an
+// operand for each item, and for each pick too, if OPERAND_SLOTS is not 1.
+template <class Matrix_, u32 ROWS_, u32 PITCH_, u32 ITEMS_, u32 EXPERTS_ = 0, u32 SLOTS_ = 1, u32 OPERAND_SLOTS_ = 1>
+struct Product {
+  using Matrix = Matrix_;
+  static constexpr u32 ROWS = ROWS_, PITCH = PITCH_, ITEMS = ITEMS_, EXPERTS = EXPERTS_, SLOTS = SLOTS_,
+                       OPERANDS = OPERAND_SLOTS_ * ITEMS;
+  const char* start;
+  u64 expert_bytes;
+  const RowPlace* places;
+  const u32* sorted;  // where each expert's picks begin, and the last one's end; and then the picks
+  u32 tokens;
+
+  // The first two count lines.
+  KOG_DEVICE Product(Worker& b, u32 offset, u32 expert_lines, u32 first_place, const u32* sorted_ = nullptr)
+      : start((b.drafts() ? b.launch.draft_streams : b.launch.streams) + u64(offset) * LINE_BYTES),
+        expert_bytes(u64(expert_lines) * LINE_BYTES),
+        places(b.launch.rows + first_place),
+        sorted(sorted_),
+        tokens(b.launch.chunk_tokens) {}
+
+  // Without experts, there is one, and each token picks it.
+  KOG_DEVICE u32 begin_of(u32 expert) const { return EXPERTS ? first_lane(sorted[expert]) : expert * tokens; }
+  KOG_DEVICE u32 pick(u32 i) const { return EXPERTS ? sorted[EXPERTS + 1 + i] : i; }
+  static KOG_DEVICE u32 operand_of(u32 pick, u32 item) { return pick % OPERAND_SLOTS_ * ITEMS + item; }
+  template <class Results>
+  static KOG_DEVICE float* result_of(Results results, u32 pick, u32 item) {
+    return results.of(pick / SLOTS) + (pick % SLOTS * ITEMS + item) * PITCH;
+  }
+  // Rows past the last repeat it.
+  KOG_DEVICE RowPlace place_of(u32 item, u32 row) const { return places[item * ROWS + min(row, ROWS - 1)]; }
+  KOG_DEVICE const char* task_of(u32 expert, const RowPlace& place) const {
+    return start + expert * expert_bytes + place.offset;
+  }
+};
+
+// A *pick* counts [token][slot]. A worker takes an expert, and each of its lanes lists those of its own picks.
+template <int EXPERTS, u32 SLOTS, class Routes>
+KOG_DEVICE void sort_picks(Worker& b, Routes routes, u32* sorted) {
+  constexpr u32 BATCH = 8;  // loads in flight together
+  const u32 picks = b.launch.chunk_tokens * SLOTS;
+  const auto each_pick = [&](auto use) {
+    KOG_ROLLED for (u32 first = b.thread; first < picks; first += BATCH * WARP_LANES) {
+      int experts[BATCH];
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+        const u32 pick = min(first + i * WARP_LANES, picks - 1);
+        experts[i] = min(max(routes.of(pick / SLOTS)[pick % SLOTS], 0), EXPERTS - 1);
+      }
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+        if (first + i * WARP_LANES < picks) use(first + i * WARP_LANES, u32(experts[i]));
+      }
+    }
+  };
+  each_of(b, EXPERTS, [&](u32 own) {
+    u32 before = 0, count = 0;
+    each_pick([&](u32, u32 expert) { before += expert < own, count += expert == own; });
+    sum_of_later_lanes(before, b.thread);
+    u32 place = before + sum_of_later_lanes(count, b.thread);
+    if (b.thread == 0) sorted[own] = before;
+    if (b.thread == 0 && own == EXPERTS - 1) sorted[EXPERTS] = picks;
+    each_pick([&](u32 pick, u32 expert) {
+      if (expert == own) sorted[EXPERTS + 1 + place++] = pick;
+    });
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/product.h
+// A chunk's operands times a matrix, on the matrix units, in tiles of 128 picks by a row for every two threads.
+//
+// The weights are decoding's packed copy. In a turn, each thread loads 32 columns of one row, and turns them into
+// halves on their way to shared memory, so the products are the same for every format. The next turn's loads are in
+// flight meanwhile.
+
+namespace kog {
+
+// Weights are multiplied by this, so that small ones and their scales keep their bits in fp16. One that it takes out of
+// range spoils its products. A scale of one byte is a power of two, which has no bits to lose.
+template <class L>
+constexpr KOG_DEVICE float weight_unit() {
+  if constexpr (L::SCALED > 0) return sizeof(typename L::Element::Scale) == 1 ? 1 : 256;
+  return high_unit(typename L::Element()) > 1 ? 1 : 16;
+}
+
+// A token's ROWS operands as halves, and then the power of two that they were divided by.
+template <class L, u32 ROWS, class Value>
+KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
+  const float largest =
+      reduce_in_lanes<Max, ROWS * L::COLUMNS, WARP_LANES>(b.thread, [&](u32 i) { return abs(value(i)); });
+  const u32 exponent = max(to_bits(largest) >> 23 & 255, 15u);
+  if (b.thread == 0) *(float*)(operands + 2 * ROWS * L::PADDED) = from_bits((exponent - 14) << 23);
+  in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
+    Piece<float, 8> ordered = piece;
+    if constexpr (L::SCALED > 0)
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+    ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
+  });
+}
+
+// One row of a task's packed tiles. kogc/abi/layout.py has their order.
+template <class L>
+struct PackedRow {
+  using Format = typename L::Element;
+  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
+  struct Quarter {
+    Quad codes[UNITS];
+    u32 scale;
+  };
+  const char* task;
+  u32 row, height;         // in its tile, and of that
+  u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
+
+  KOG_DEVICE PackedRow(const char* task_, const RowPlace& place)
+      : task(task_), row(place.row % TILE_ROWS), height(min(place.rows - (place.row - row), u32(TILE_ROWS))) {
+    before = place.row / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS), own = k_tile_bytes<L>(height);
+    whole = place.rows / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS) + k_tile_bytes<L>(place.rows % TILE_ROWS);
+  }
+
+  // The first or the second of those from a column on.
+  KOG_DEVICE Quarter load(u32 column, u32 second) const {
+    const u32 panel = L::PANEL < L::PADDED ? column / L::PANEL * L::PANEL : 0,
+              width = min(L::PADDED - panel, u32(L::PANEL));
+    const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
+                               own * ((column - panel) / L::K_TILE);
+    const u32 quarter = column % L::K_TILE / QUARTER + second;
+    Quarter found;
+    KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
+      const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
+      found.codes[unit] = ((const Quad*)k_tile)[at];
+    }
+    if constexpr (L::SCALED > 0)
+      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    return found;
+  }
+
+  static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
+    constexpr float UNIT = weight_unit<L>();
+    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
+    if constexpr (L::SCALED > 0) {
+      using Codes = Decoder<Format>;
+      const float scale = scale_of(Format(), quarter.scale) * UNIT;
+      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
+        u32 pairs[Codes::PAIRS];
+        Codes::decode(word(i / Codes::PAIRS), pairs);
+        KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+        }
+      }
+    } else {
+      KOG_UNROLL for (int i = 0; i < 16; ++i) {
+        const auto pair = [](u32 first, u32 second) {
+          return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
+        };
+        if constexpr (sizeof(Format) == 4)
+          halves[i / 4].word[i % 4] = pair(word(2 * i), word(2 * i + 1));
+        else
+          halves[i / 4].word[i % 4] = UNIT == 1 ? word(i) : pair(word(i) << 16, word(i) & 0xffff0000);
+      }
+    }
+  }
+};
+
+// Warps form 2 by 4. Each has every second 16 picks, so that a short tile is shared evenly, and WARP_LANES rows.
+template <class P, class Operands, class Results>
+struct ProductTile {
+  using L = typename P::Matrix;
+  using Row = PackedRow<L>;
+  static constexpr u32 PICKS = 128, ROWS = PROMPT_THREADS / 2, TURN = 64, PITCH = 2 * TURN + ROW_SKEW;
+  static constexpr u32 DOWN = PICKS / 32, ACROSS = WARP_LANES / 16, LOADS = PICKS * 8 / PROMPT_THREADS;
+  static_assert(PROMPT_WARPS == 8 && L::PADDED % TURN == 0 && L::PANEL % TURN == 0, "this is the tile");
+  Worker& b;
+  const P& product;
+  Operands operands;
+  Results results;
+  u32 expert, first_pick, picks, item, first_row;
+  u32 own_picks = b.warp_in_block() / 4 * 16, own_rows = b.warp_in_block() % 4 * WARP_LANES;
+  Sums sums[DOWN][ACROSS] = {};
+
+  KOG_DEVICE bool has(u32 i) const { return own_picks + 32 * i < picks && first_row + own_rows < P::ROWS; }
+
+  KOG_DEVICE void multiply(const char* area) {
+    if (!has(0)) return;
+    const u32 lines = (ROWS + own_picks) * PITCH + place_in_lines(b.thread, PITCH);
+    const u32 rows = own_rows * PITCH + place_in_columns(b.thread, PITCH);
+    Fragments weights[2][ACROSS];
+    KOG_UNROLL for (u32 i = 0; i < 2 * ACROSS; ++i) {
+      weights[i / ACROSS][i % ACROSS] = load_fragments(area, rows + (i % ACROSS * 16 * PITCH + i / ACROSS * 64));
+    }
+    KOG_UNROLL for (u32 i = 0; i < DOWN; ++i) {
+      if (i > 0 && !has(i)) break;
+      const Fragments x[2] = {load_fragments(area, lines + i * 32 * PITCH),
+                              load_fragments(area, lines + i * 32 * PITCH + 64)};
+      KOG_UNROLL for (u32 k = 0; k < 4; ++k) {
+        KOG_UNROLL for (u32 j = 0; j < ACROSS; ++j) sums[i][j].add(x[k / 2].of[k % 2], weights[k / 2][j].of[k % 2]);
+      }
+    }
+  }
+
+  KOG_DEVICE void run() {
+    char* const area = b.area<(ROWS + PICKS) * PITCH>();
+    const RowPlace place = product.place_of(item, first_row + b.in_block / 2);
+    const Row row(product.task_of(expert, place), place);
+    u32 sources[LOADS];  // in units of 16 bytes. Eight lanes take a pick's operand, and missing picks repeat the last
+    KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+      const u32 pick = product.pick(first_pick + min(b.in_block / 8 + i * (PROMPT_THREADS / 8), picks - 1));
+      sources[i] =
+          pick / P::SLOTS * (Operands::BYTES / 16) + P::operand_of(pick, item) * (L::PADDED / 8) + b.thread % 8;
+    }
+    typename Row::Quarter codes;
+    Quad x[LOADS];
+    const auto load = [&](u32 column) {
+      codes = row.load(column, b.thread % 2);
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) x[i] = ((const Quad*)(operands.start + 2 * column))[sources[i]];
+    };
+    load(0);
+    KOG_ROLLED for (u32 column = TURN; column <= L::PADDED; column += TURN) {
+      Quad halves[4];
+      Row::decode(codes, halves);
+      b.sync();
+      Quad* const own = (Quad*)(area + b.in_block / 2 * PITCH) + unit_place(b.thread % 2, 0);
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) own[unit_place(0, i)] = halves[i];
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) *
+                            PITCH))[unit_place(b.thread % 8 / 4, b.thread % 4)] = {
+            {x[i].word[0], x[i].word[1], x[i].word[2], x[i].word[3]}};  // copied whole, clang would keep it in scratch
+      }
+      b.sync();
+      if (column < L::PADDED) load(column);
+      multiply(area);
+    }
+  }
+
+  KOG_DEVICE void store() const {
+    float spoiled = 0;  // by any sum that is not finite
+    KOG_UNROLL for (u32 line = 0; line < DOWN * OWN_LINES; ++line) {
+      const u32 i = line / OWN_LINES, own = own_picks + 32 * i + line_at(b.thread, line % OWN_LINES);
+      if (own >= picks) break;
+      const u32 pick = product.pick(first_pick + own);
+      const float scale =
+          *(const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED) * (1 / weight_unit<L>());
+      float* const to = P::result_of(results, pick, item) + (first_row + own_rows + column_at(b.thread, 0));
+      KOG_UNROLL for (u32 c = 0; c < 4 * ACROSS; c += OWN_RUN) {
+        const u32 further = c / 4 * 16 + column_at(0, c % 4);
+        Piece<float, OWN_RUN> run;
+        KOG_UNROLL for (int j = 0; j < OWN_RUN; ++j) {
+          run.of[j] = sums[i][c / 4].get(line % OWN_LINES, c % 4 + j) * scale, spoiled = fused(run.of[j], 0, spoiled);
+        }
+        if (P::PITCH % ROWS == 0 || first_row + own_rows + column_at(b.thread, 0) + further < P::PITCH)
+          *(Piece<float, OWN_RUN>*)(to + further) = run;
+      }
+    }
+    if (__builtin_expect(spoiled != 0, 0)) b.reject(BAD_PRODUCT);
+  }
+};
+
+// Tiles are dealt to the blocks in turn, so those that run together share their operands and their weights in L2.
+template <class P, class Operands, class Results>
+KOG_DEVICE void multiply_all(Worker& b, const P& product, Operands operands, Results results) {
+  using Tile = ProductTile<P, Operands, Results>;
+  constexpr u32 ACROSS = (P::ROWS + Tile::ROWS - 1) / Tile::ROWS, EACH = P::ITEMS * ACROSS;
+  u32 next = b.index, begin = 0;
+  KOG_ROLLED for (u32 expert = 0; expert < max(P::EXPERTS, 1u); ++expert) {
+    const u32 end = product.begin_of(expert + 1), tiles = (end - begin + Tile::PICKS - 1) / Tile::PICKS * EACH;
+    KOG_ROLLED for (; next < tiles; next += BLOCKS) {
+      b.afresh();
+      const u32 first = begin + next / EACH * Tile::PICKS;
+      Tile tile{b,
+                product,
+                operands,
+                results,
+                expert,
+                first,
+                min(end - first, Tile::PICKS),
+                next % EACH / ACROSS,
+                next % ACROSS * Tile::ROWS};
+      tile.run(), b.afresh(), tile.store();
+    }
+    next -= tiles, begin = end;
+  }
+  b.sync();
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/ranks.h
+// Sums over ranks. Each token has an owner, which gets every rank's term, adds them up in order, and sends all the
+// total. So a link carries each token's row about twice, however many ranks there are.
+
+namespace kog {
+
+// Workers that have a few tokens each still send to all the ranks at once.
+KOG_DEVICE u32 owner_of(u32 token) { return (token + token / RANKS) % RANKS; }
+
+// In its owner's buffer, a token's terms take the places of RANKS tokens.
+template <int COUNT, class Terms, class Value>
+KOG_DEVICE void send_term(Worker& b, Terms terms, Value value) {
+  send_to<COUNT>(b, owner_of(b.token), terms.of(b.token / RANKS * RANKS + b.launch.rank), value);
+}
+
+template <int COUNT, class Terms>
+KOG_DEVICE void send_total(Worker& b, Terms terms, float* total) {
+  if (owner_of(b.token) != u32(b.launch.rank)) return;
+  const float* const first = terms.of(b.token / RANKS * RANKS);
+  send_to_all<COUNT>(b, total, [&](Count i) {
+    float sum = first[i];
+    KOG_UNROLL for (u32 rank = 1; rank < RANKS; ++rank) sum += (first + rank * (Terms::BYTES / 4))[i];
+    return sum;
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/steps.h
+// A block's way through the prompt program, and the barriers between its steps.
+//
+// Each block counts its barriers in a word of `channels`, and each rank in a word of every peer buffer. The host clears
+// them before a launch. A block that has a fault, or is told to stop, gives up, and so does any that sees it.
+
+namespace kog {
+
+// A row of the table is a step's kind, the barrier before it, and its addresses. The model's code defines these.
+enum PromptBarrier : u32 { NO_BARRIER, AMONG_BLOCKS, AMONG_RANKS };
+KOG_DEVICE const u32* prompt_row(u32 step);
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address);
+
+constexpr u32 GIVEN_UP = ~0u;
+
+template <class Word>
+struct Arrival {
+  Word* word;
+  u32 barriers;
+  KOG_DEVICE bool is_in(u32 loaded) const { return loaded >= barriers; }
+};
+
+// False if any of them has given up, or never comes.
+template <u32 COUNT, class Word>
+KOG_DEVICE bool await_arrivals(Worker& b, Word* words, u32 barriers) {
+  KOG_ROLLED for (u32 done = 0; done < COUNT; done += WARP_LANES) {
+    const Arrival<Word> awaited{words + min(done + b.thread, COUNT - 1), barriers};
+    u32 found = 0;
+    for (Patience patience;;) {
+      found = load_word(awaited.word);
+      if (!any_lane(!awaited.is_in(found) && b.keep_waiting(patience, awaited))) break;
+    }
+    if (any_lane(!awaited.is_in(found) || found == GIVEN_UP)) return false;
+  }
+  acquire_words();
+  return true;
+}
+
+KOG_DEVICE void tell_ranks(Worker& b, u32 barriers) {
+  if (RANKS == 1 || b.index != 0) return;
+  sync_warp(), fence_words();
+  if (b.thread != 0) return;
+  KOG_ROLLED for (int rank = 0; rank < RANKS; ++rank)
+      store_word((Packet<u32>*)b.peers()[rank] + b.launch.rank, barriers);
+}
+
+// Whatever any block wrote before it, any other may read afterwards, with plain loads. False if the block gives up.
+KOG_DEVICE bool pass_barrier(Worker& b, u32 kind) {
+  return b.at_barrier([&](u32 barriers) {
+    u32* const own = b.launch.channels + b.index;
+    bool goes_on = !any_lane(b.has_fault() || b.is_told_to_stop());
+    fence_words();
+    if (goes_on && b.thread == 0) store_word(own, barriers);
+    goes_on = goes_on && await_arrivals<BLOCKS>(b, b.launch.channels, barriers);
+    if (RANKS > 1 && goes_on && kind == AMONG_RANKS) {
+      tell_ranks(b, barriers);
+      goes_on = await_arrivals<RANKS>(b, (Packet<u32>*)b.launch.peer_buffer, barriers);
+    }
+    if (!goes_on && b.thread == 0) store_word(own, GIVEN_UP);
+    if (!goes_on) tell_ranks(b, GIVEN_UP);
+    return goes_on;
+  });
+}
+
+// Whether all of the chunk has been read, on every rank.
+KOG_DEVICE bool read_chunk(Worker& b) {
+  for (u32 step = 0;; step = opaque_uniform(step + 1)) {
+    b.begin_phase(step);
+    const bool is_over = step == (b.launch.drafter == LEARNED ? PROMPT_STEPS : PROMPT_MODEL_STEPS);
+    const u32* const row = prompt_row(is_over ? 0 : step);
+    const u32 barrier = is_over ? AMONG_RANKS : first_lane(row[1]);
+    if (barrier != NO_BARRIER && !pass_barrier(b, barrier)) return false;
+    if (is_over) return true;
+    b.afresh();
+    run_prompt_step(b, first_lane(row[0]), row + 2);
+  }
+}
+
+}  // namespace kog
+
+namespace kog {
+
+// ---- the prompt program: its steps
+
+KOG_PHASE void prompt_x(Worker& b, const u32* address) {
+  enum { x_0_at, embed_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    const int id = token_id(b);
+    const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+    evaluate<7168>(b, x_0, [&](Count i) {
+      const u32 vocab_0 = min(max(id, 0), 129279);
+      return to_float(embed_0[vocab_0 * 7168 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sum(Worker& b, const u32* address) {
+  enum { sum_0_at, x_0_at };
+  each_token(b, [&]() {
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    reduce_each<Sum, 1, 7168>(b, sum_0, [&](Count i, Count j) { return x_0[j] * x_0[j]; });
+  });
+}
+
+KOG_PHASE void prompt_rsqrt(Worker& b, const u32* address) {
+  enum { rsqrt_0_at, sum_0_at };
+  each_token(b, [&]() {
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    evaluate<1>(b, rsqrt_0, [&](Count i) { return rsqrt(sum_0[0] * 0.00013950893f + 1e-06f); });
+  });
+}
+
+KOG_PHASE void prompt_operand(Worker& b, const u32* address) {
+  enum { operand_0_at, x_0_at, attn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 14464>(address[operand_0_at]);
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * attn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_w_dkv_w_kr_w_dq(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, w_dkv_w_kr_w_dq_0_at };
+  const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
+  const auto w_dkv_w_kr_w_dq_0 = b.by_token<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/2112, /*pitch=*/2112, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_dkv_w_kr_w_dq_0);
+}
+
+KOG_PHASE void prompt_sum_2(Worker& b, const u32* address) {
+  enum { sum_0_at, w_dkv_w_kr_w_dq_0_at };
+  each_token(b, [&]() {
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+    reduce_each<Sum, 1, 512>(b, sum_0, [&](Count i, Count j) { return w_dkv_w_kr_w_dq_0[j] * w_dkv_w_kr_w_dq_0[j]; });
+  });
+}
+
+KOG_PHASE void prompt_rsqrt_2(Worker& b, const u32* address) {
+  enum { rsqrt_0_at, sum_0_at };
+  each_token(b, [&]() {
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    evaluate<1>(b, rsqrt_0, [&](Count i) { return rsqrt(sum_0[0] * 0.001953125f + 1e-06f); });
+  });
+}
+
+KOG_PHASE void prompt_mul(Worker& b, const u32* address) {
+  enum { mul_0_at, kv_norm_0_at, w_dkv_w_kr_w_dq_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 2048>(address[mul_0_at]);
+    const f32* kv_norm_0 = b.table<f32>(address[kv_norm_0_at]);
+    float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    evaluate<512>(b, mul_0, [&](Count i) { return kv_norm_0[i] * (w_dkv_w_kr_w_dq_0[i] * rsqrt_0[0]); });
+  });
+}
+
+KOG_PHASE void prompt_cos(Worker& b, const u32* address) {
+  enum { cos_0_at };
+  each_token(b, [&]() {
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    const int pos = position(b);
+    evaluate<32>(b, cos_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_CONST[i];
+      return cos(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sin(Worker& b, const u32* address) {
+  enum { sin_0_at };
+  each_token(b, [&]() {
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    const int pos = position(b);
+    evaluate<32>(b, sin_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_CONST[i];
+      return sin(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_add(Worker& b, const u32* address) {
+  enum { add_0_at, w_dkv_w_kr_w_dq_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 256>(address[add_0_at]);
+    float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    evaluate<64>(b, add_0, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(j % 2) == 0);
+      const float iz_0 = select(float(eq_0), neg(w_dkv_w_kr_w_dq_0[i * 8 + j / 2 * 2 + 513]),
+          w_dkv_w_kr_w_dq_0[i * 8 + j / 2 * 2 + 512]);
+      return w_dkv_w_kr_w_dq_0[i * 8 + j + 512] * cos_0[i * 4 + j / 2] + iz_0 * sin_0[i * 4 + j / 2];
+    }));
+  });
+}
+
+KOG_PHASE void prompt_sum_3(Worker& b, const u32* address) {
+  enum { sum_0_at, w_dkv_w_kr_w_dq_0_at };
+  each_token(b, [&]() {
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+    reduce_each<Sum, 1, 1536>(b, sum_0, [&](Count i, Count j) {
+      return w_dkv_w_kr_w_dq_0[j + 576] * w_dkv_w_kr_w_dq_0[j + 576];
+    });
+  });
+}
+
+KOG_PHASE void prompt_rsqrt_3(Worker& b, const u32* address) {
+  enum { rsqrt_0_at, sum_0_at };
+  each_token(b, [&]() {
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    evaluate<1>(b, rsqrt_0, [&](Count i) { return rsqrt(sum_0[0] * 0.0006510417f + 1e-06f); });
+  });
+}
+
+KOG_PHASE void prompt_operand_2(Worker& b, const u32* address) {
+  enum { operand_0_at, w_dkv_w_kr_w_dq_0_at, q_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 3200>(address[operand_0_at]);
+    float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
+    const f32* q_norm_0 = b.table<f32>(address[q_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) {
+      const float c_0 = w_dkv_w_kr_w_dq_0[i + 576] * q_norm_0[i] * rsqrt_0[0];
+      return c_0;
+    });
+  });
+}
+
+KOG_PHASE void prompt_plain_rotary(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, plain_rotary_0_at };
+  const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
+  const auto plain_rotary_0 = b.by_token<float, 12288>(address[plain_rotary_0_at]);
+  using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/3072, /*pitch=*/3072, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, plain_rotary_0);
+}
+
+KOG_PHASE void prompt_operand_3(Worker& b, const u32* address) {
+  enum { operand_0_at, plain_rotary_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
+    float* plain_rotary_0 = b.own<float, 12288>(address[plain_rotary_0_at]);
+    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 16>(b, operand_0, [&](Count i) { return plain_rotary_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_w_uk(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, w_uk_0_at };
+  const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
+  const auto w_uk_0 = b.by_token<float, 32768>(address[w_uk_0_at]);
+  using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/16>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_uk_0);
+}
+
+KOG_PHASE void prompt_add_2(Worker& b, const u32* address) {
+  enum { add_0_at, plain_rotary_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 4096>(address[add_0_at]);
+    float* plain_rotary_0 = b.own<float, 12288>(address[plain_rotary_0_at]);
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    evaluate<1024>(b, add_0, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(j % 2) == 0);
+      return plain_rotary_0[i * 8 + j + 2048] * cos_0[i % 8 * 4 + j / 2] +
+          select(float(eq_0), neg(plain_rotary_0[i * 8 + j / 2 * 2 + 2049]), plain_rotary_0[i * 8 + j / 2 * 2 + 2048]) *
+          sin_0[i % 8 * 4 + j / 2];
+    }));
+  });
+}
+
+KOG_PHASE void prompt_append(Worker& b, const u32* address) {
+  enum { cache_at, mul_0_at, add_0_at };
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/64, /*tasks=*/256,
+      /*chunk_bytes=*/73728>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/32768>{state + i64(address[cache_at]) * LINE_BYTES};
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 2048>(address[mul_0_at]);
+    float* add_0 = b.own<float, 256>(address[add_0_at]);
+    append_rows(b, rows, in_eights([&](auto i, auto j) {
+      const u32 latent_0 = min(int(i % 72 * 8 + j), 511);
+      const u32 rot_0 = max(int(i % 72 * 8 + j) - 512, 0);
+      const float concat_0 = select<float>(int(i % 72 * 8 + j) < 512, mul_0[latent_0], add_0[rot_0]);
+      return concat_0;
+    }));
+  });
+}
+
+KOG_PHASE void prompt_queries(Worker& b, const u32* address) {
+  enum { queries_0_at, w_uk_0_at, add_0_at };
+  each_token(b, [&]() {
+    char* queries_0 = b.own<char, 18432>(address[queries_0_at]);
+    float* w_uk_0 = b.own<float, 32768>(address[w_uk_0_at]);
+    float* add_0 = b.own<float, 4096>(address[add_0_at]);
+    make_queries<16, 576, 1>(b, queries_0, LOG2_E, in_eights([&](auto i, auto j) {
+      const u32 latent_0 = min(int(i % 72 * 8 + j), 511);
+      const u32 rot_0 = max(int(i % 72 * 8 + j) - 512, 0);
+      return select<float>(int(i % 72 * 8 + j) < 512, w_uk_0[i / 72 * 512 + latent_0], add_0[i / 72 * 64 + rot_0]) *
+          0.13523377f;
+    }));
+  });
+}
+
+KOG_PHASE void prompt_attention(Worker& b, const u32* address) {
+  enum { queries_0_at, attention_0_at, cache_at };
+  const auto queries_0 = b.by_token<char, 18432>(address[queries_0_at]);
+  const auto attention_0 = b.by_token<float, 32832>(address[attention_0_at]);
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/64, /*tasks=*/256,
+      /*chunk_bytes=*/73728>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/32768>{state + i64(address[cache_at]) * LINE_BYTES};
+  attend_all</*terms=*/1, /*parts=*/2, /*rows=*/16>(b, rows, queries_0, attention_0);
+}
+
+KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
+  enum { operand_0_at, attention_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 16512>(address[operand_0_at]);
+    float* attention_0 = b.own<float, 32832>(address[attention_0_at]);
+    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 16>(b, operand_0, [&](Count i) { return attention_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_w_uv(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, w_uv_0_at };
+  const auto operand_0 = b.by_token<char, 16512>(address[operand_0_at]);
+  const auto w_uv_0 = b.by_token<float, 8192>(address[w_uv_0_at]);
+  using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/128, /*pitch=*/128, /*items=*/16>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_uv_0);
+}
+
+KOG_PHASE void prompt_operand_5(Worker& b, const u32* address) {
+  enum { operand_0_at, w_uv_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
+    float* w_uv_0 = b.own<float, 8192>(address[w_uv_0_at]);
+    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return w_uv_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_w_o(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, w_o_0_at };
+  const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
+  const auto w_o_0 = b.by_token<float, 28672>(address[w_o_0_at]);
+  using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_o_0);
+}
+
+KOG_PHASE void prompt_terms(Worker& b, const u32* address) {
+  enum { terms_0_at, w_o_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 28672>(address[terms_0_at]);
+    float* w_o_0 = b.own<float, 28672>(address[w_o_0_at]);
+    send_term<7168>(b, terms_0, [&](Count i) { return w_o_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_sum_4(Worker& b, const u32* address) {
+  enum { terms_0_at, sum_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 28672>(address[terms_0_at]);
+    float* sum_0 = b.own<float, 28672>(address[sum_0_at]);
+    send_total<7168>(b, terms_0, sum_0);
+  });
+}
+
+KOG_PHASE void prompt_x_2(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, sum_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    float* x_1 = b.own<float, 28672>(address[x_1_at]);
+    float* sum_0 = b.own<float, 28672>(address[sum_0_at]);
+    evaluate<7168>(b, x_0, [&](Count i) { return x_1[i] + sum_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_operand_6(Worker& b, const u32* address) {
+  enum { operand_0_at, x_0_at, ffn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 14464>(address[operand_0_at]);
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * ffn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, gate_up_0_at };
+  const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
+  const auto gate_up_0 = b.by_token<float, 18432>(address[gate_up_0_at]);
+  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/4608, /*pitch=*/4608, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, gate_up_0);
+}
+
+KOG_PHASE void prompt_operand_7(Worker& b, const u32* address) {
+  enum { operand_0_at, gate_up_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 4736>(address[operand_0_at]);
+    float* gate_up_0 = b.own<float, 18432>(address[gate_up_0_at]);
+    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) {
+      return div(gate_up_0[i], 1.0f + exp(neg(gate_up_0[i]))) * gate_up_0[i + 2304];
+    });
+  });
+}
+
+KOG_PHASE void prompt_down(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, down_0_at };
+  const auto operand_0 = b.by_token<char, 4736>(address[operand_0_at]);
+  const auto down_0 = b.by_token<float, 28672>(address[down_0_at]);
+  using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, down_0);
+}
+
+KOG_PHASE void prompt_terms_2(Worker& b, const u32* address) {
+  enum { terms_0_at, down_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 28672>(address[terms_0_at]);
+    float* down_0 = b.own<float, 28672>(address[down_0_at]);
+    send_term<7168>(b, terms_0, [&](Count i) { return down_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_mul_2(Worker& b, const u32* address) {
+  enum { mul_0_at, x_0_at, ffn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 28672>(address[mul_0_at]);
+    float* x_0 = b.own<float, 28672>(address[x_0_at]);
+    const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    evaluate<7168>(b, mul_0, [&](Count i) { return x_0[i] * ffn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_operand_8(Worker& b, const u32* address) {
+  enum { operand_0_at, mul_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 14464>(address[operand_0_at]);
+    float* mul_0 = b.own<float, 28672>(address[mul_0_at]);
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_router(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, router_0_at };
+  const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
+  const auto router_0 = b.by_token<float, 1024>(address[router_0_at]);
+  using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/256, /*pitch=*/256, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, router_0);
+}
+
+KOG_PHASE void prompt_s(Worker& b, const u32* address) {
+  enum { s_0_at, router_0_at };
+  each_token(b, [&]() {
+    float* s_0 = b.own<float, 1024>(address[s_0_at]);
+    float* router_0 = b.own<float, 1024>(address[router_0_at]);
+    evaluate<256>(b, s_0, [&](Count i) { return div(1.0f, 1.0f + exp(neg(router_0[i]))); });
+  });
+}
+
+KOG_PHASE void prompt_add_3(Worker& b, const u32* address) {
+  enum { add_0_at, s_0_at, balance_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 1024>(address[add_0_at]);
+    float* s_0 = b.own<float, 1024>(address[s_0_at]);
+    const f32* balance_0 = b.table<f32>(address[balance_0_at]);
+    evaluate<256>(b, add_0, [&](Count i) { return s_0[i] + balance_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_value(Worker& b, const u32* address) {
+  enum { value_0_at, add_0_at };
+  each_token(b, [&]() {
+    int* value_0 = b.own<int, 64>(address[value_0_at]);
+    float* add_0 = b.own<float, 1024>(address[add_0_at]);
+    find_top_k<8, 32, 2>(b, value_0, [&](Count i, Count j) { return add_0[i * 32 + j]; });
+  });
+}
+
+KOG_PHASE void prompt_kept(Worker& b, const u32* address) {
+  enum { kept_0_at, value_0_at, add_0_at };
+  each_token(b, [&]() {
+    int* kept_0 = b.own<int, 32>(address[kept_0_at]);
+    int* value_0 = b.own<int, 64>(address[value_0_at]);
+    float* add_0 = b.own<float, 1024>(address[add_0_at]);
+    find_top_k<1, 8, 4>(b, kept_0, [&](Count i, Count j) {
+      const u32 member_0 = min(max(value_0[j * 2], 0), 31);
+      const float best_0 = add_0[j * 32 + member_0];
+      const u32 member_1 = min(max(value_0[j * 2 + 1], 0), 31);
+      const float best_1 = add_0[j * 32 + member_1];
+      return best_0 + best_1;
+    });
+  });
+}
+
+KOG_PHASE void prompt_max(Worker& b, const u32* address) {
+  enum { max_0_at, kept_0_at };
+  each_token(b, [&]() {
+    float* max_0 = b.own<float, 32>(address[max_0_at]);
+    int* kept_0 = b.own<int, 32>(address[kept_0_at]);
+    evaluate<8>(b, max_0, [&](Count i) {
+      return max(max(max(float(int(int(i) == kept_0[0])), float(int(int(i) == kept_0[1]))),
+          float(int(int(i) == kept_0[2]))), float(int(int(i) == kept_0[3])));
+    });
+  });
+}
+
+KOG_PHASE void prompt_e(Worker& b, const u32* address) {
+  enum { e_0_at, max_0_at, add_0_at };
+  each_token(b, [&]() {
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    float* max_0 = b.own<float, 32>(address[max_0_at]);
+    float* add_0 = b.own<float, 1024>(address[add_0_at]);
+    find_top_k<1, 256, 8>(b, e_0, [&](Count i, Count j) { return select(max_0[j / 32], add_0[j], -infinity()); });
+  });
+}
+
+KOG_PHASE void prompt_gather(Worker& b, const u32* address) {
+  enum { gather_0_at, e_0_at, s_0_at };
+  each_token(b, [&]() {
+    float* gather_0 = b.own<float, 32>(address[gather_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    float* s_0 = b.own<float, 1024>(address[s_0_at]);
+    evaluate<8>(b, gather_0, [&](Count i) {
+      const u32 expert_0 = min(max(e_0[i], 0), 255);
+      return s_0[expert_0];
+    });
+  });
+}
+
+KOG_PHASE void prompt_add_4(Worker& b, const u32* address) {
+  enum { add_0_at, gather_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 32>(address[add_0_at]);
+    float* gather_0 = b.own<float, 32>(address[gather_0_at]);
+    evaluate<1>(b, add_0, [&](Count i) {
+      return gather_0[0] + gather_0[1] + gather_0[2] + gather_0[3] + gather_0[4] + gather_0[5] + gather_0[6] +
+          gather_0[7] + 1e-20f;
+    });
+  });
+}
+
+KOG_PHASE void prompt_g(Worker& b, const u32* address) {
+  enum { g_0_at, gather_0_at, add_0_at };
+  each_token(b, [&]() {
+    float* g_0 = b.own<float, 32>(address[g_0_at]);
+    float* gather_0 = b.own<float, 32>(address[gather_0_at]);
+    float* add_0 = b.own<float, 32>(address[add_0_at]);
+    evaluate<8>(b, g_0, [&](Count i) { return div(2.5f * gather_0[i], add_0[0]); });
+  });
+}
+
+KOG_PHASE void prompt_operand_9(Worker& b, const u32* address) {
+  enum { operand_0_at, mul_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 14464>(address[operand_0_at]);
+    float* mul_0 = b.own<float, 28672>(address[mul_0_at]);
+    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_s_gate_s_up(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, s_gate_s_up_0_at };
+  const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
+  const auto s_gate_s_up_0 = b.by_token<float, 2048>(address[s_gate_s_up_0_at]);
+  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, s_gate_s_up_0);
+}
+
+KOG_PHASE void prompt_route(Worker& b, const u32* address) {
+  enum { route_0_at, e_0_at };
+  each_token(b, [&]() {
+    int* route_0 = b.own<int, 32>(address[route_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    evaluate<8>(b, route_0, [&](Count i) { return e_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_sorted(Worker& b, const u32* address) {
+  enum { route_0_at, sorted_0_at };
+  const auto route_0 = b.by_token<int, 32>(address[route_0_at]);
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  sort_picks<256, 8>(b, route_0, sorted_0);
+}
+
+KOG_PHASE void prompt_e_gate_e_up(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, sorted_0_at, operand_0_at, e_gate_e_up_0_at };
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
+  const auto e_gate_e_up_0 = b.by_token<float, 16384>(address[e_gate_e_up_0_at]);
+  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/1, /*experts=*/256, /*slots=*/8,
+      /*operand_slots=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 29568, address[rows_at], sorted_0), operand_0, e_gate_e_up_0);
+}
+
+KOG_PHASE void prompt_operand_10(Worker& b, const u32* address) {
+  enum { operand_0_at, s_gate_s_up_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 640>(address[operand_0_at]);
+    float* s_gate_s_up_0 = b.own<float, 2048>(address[s_gate_s_up_0_at]);
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) {
+      const float common_0 = div(s_gate_s_up_0[i], 1.0f + exp(neg(s_gate_s_up_0[i]))) * s_gate_s_up_0[i + 256];
+      return common_0;
+    });
+  });
+}
+
+KOG_PHASE void prompt_s_down(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, s_down_0_at };
+  const auto operand_0 = b.by_token<char, 640>(address[operand_0_at]);
+  const auto s_down_0 = b.by_token<float, 28672>(address[s_down_0_at]);
+  using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, s_down_0);
+}
+
+KOG_PHASE void prompt_operand_11(Worker& b, const u32* address) {
+  enum { operand_0_at, e_gate_e_up_0_at, g_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
+    float* e_gate_e_up_0 = b.own<float, 16384>(address[e_gate_e_up_0_at]);
+    float* g_0 = b.own<float, 32>(address[g_0_at]);
+    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    make_operands<Weights, 8>(b, operand_0, in_eights([&](auto i, auto j) {
+      const float routed_0 = div(e_gate_e_up_0[i / 32 * 512 + i % 32 * 8 + j],
+          1.0f + exp(neg(e_gate_e_up_0[i / 32 * 512 + i % 32 * 8 + j]))) *
+          e_gate_e_up_0[i / 32 * 512 + i % 32 * 8 + j + 256];
+      return routed_0 * g_0[i / 32];
+    }));
+  });
+}
+
+KOG_PHASE void prompt_e_down(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, sorted_0_at, operand_0_at, e_down_0_at };
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
+  const auto e_down_0 = b.by_token<float, 229376>(address[e_down_0_at]);
+  using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+  using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1, /*experts=*/256, /*slots=*/8,
+      /*operand_slots=*/8>;
+  multiply_all(b, Shape(b, address[weights_at], 14784, address[rows_at], sorted_0), operand_0, e_down_0);
+}
+
+KOG_PHASE void prompt_terms_3(Worker& b, const u32* address) {
+  enum { terms_0_at, s_down_0_at, e_down_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 28672>(address[terms_0_at]);
+    float* s_down_0 = b.own<float, 28672>(address[s_down_0_at]);
+    float* e_down_0 = b.own<float, 229376>(address[e_down_0_at]);
+    send_term<7168>(b, terms_0, [&](Count i) {
+      const float e_down_1 = e_down_0[i] + e_down_0[i + 7168] + e_down_0[i + 14336] + e_down_0[i + 21504] +
+          e_down_0[i + 28672] + e_down_0[i + 35840] + e_down_0[i + 43008] + e_down_0[i + 50176];
+      return s_down_0[i] + e_down_1;
+    });
+  });
+}
+
+// ---- the prompt program: the order of the steps
+
+enum {
+  PROMPT_X, PROMPT_SUM, PROMPT_RSQRT, PROMPT_OPERAND, PROMPT_W_DKV_W_KR_W_DQ, PROMPT_SUM_2, PROMPT_RSQRT_2, PROMPT_MUL,
+  PROMPT_COS, PROMPT_SIN, PROMPT_ADD, PROMPT_SUM_3, PROMPT_RSQRT_3, PROMPT_OPERAND_2, PROMPT_PLAIN_ROTARY,
+  PROMPT_OPERAND_3, PROMPT_W_UK, PROMPT_ADD_2, PROMPT_APPEND, PROMPT_QUERIES, PROMPT_ATTENTION, PROMPT_OPERAND_4,
+  PROMPT_W_UV, PROMPT_OPERAND_5, PROMPT_W_O, PROMPT_TERMS, PROMPT_SUM_4, PROMPT_X_2, PROMPT_OPERAND_6, PROMPT_GATE_UP,
+  PROMPT_OPERAND_7, PROMPT_DOWN, PROMPT_TERMS_2, PROMPT_MUL_2, PROMPT_OPERAND_8, PROMPT_ROUTER, PROMPT_S, PROMPT_ADD_3,
+  PROMPT_VALUE, PROMPT_KEPT, PROMPT_MAX, PROMPT_E, PROMPT_GATHER, PROMPT_ADD_4, PROMPT_G, PROMPT_OPERAND_9,
+  PROMPT_S_GATE_S_UP, PROMPT_ROUTE, PROMPT_SORTED, PROMPT_E_GATE_E_UP, PROMPT_OPERAND_10, PROMPT_S_DOWN,
+  PROMPT_OPERAND_11, PROMPT_E_DOWN, PROMPT_TERMS_3,
+};
+
+// Each step's kind, the barrier before it, and then the addresses in its `enum`, in lines.
+KOG_TABLE u32 PROGRAM_PROMPT[][7] = {
+  {PROMPT_X, NO_BARRIER, 0, 0},  // x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 0: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 919552, 0, 14479360, 918528},  // layer 0: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 0, 0, 919552, 1382400},  // layer 0: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 1382400},  // layer 0: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 0: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14479584, 1382400, 918528},  // layer 0: mul
+  {PROMPT_COS, NO_BARRIER, 985088},  // layer 0: cos
+  {PROMPT_SIN, NO_BARRIER, 989184},  // layer 0: sin
+  {PROMPT_ADD, NO_BARRIER, 993280, 1382400, 985088, 989184},  // layer 0: add
+  {PROMPT_SUM_3, NO_BARRIER, 1001472, 1382400},  // layer 0: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1002496, 1001472},  // layer 0: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1003520, 1382400, 14479600, 1002496},  // layer 0: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 122304, 2112, 1003520, 1105920},  // layer 0: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 1499136, 1105920},  // layer 0: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 160320, 5184, 1499136, 1634304},  // layer 0: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 2682880, 1105920, 985088, 989184},  // layer 0: add
+  {PROMPT_APPEND, NO_BARRIER, 0, 919552, 993280},  // layer 0: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 993280, 1634304, 2682880},  // layer 0: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 993280, 1583104, 0},  // layer 0: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 993280, 1583104},  // layer 0: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 168768, 13376, 993280, 1521664},  // layer 0: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 993280, 1521664},  // layer 0: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 177216, 15424, 993280, 1128448},  // layer 0: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1128448},  // layer 0: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 0: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 0: rsqrt
+  {PROMPT_OPERAND_6, NO_BARRIER, 1910784, 993280, 14479648, 918528},  // layer 0: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 295488, 22592, 1910784, 0},  // layer 0: gate, up
+  {PROMPT_OPERAND_7, AMONG_BLOCKS, 589824, 0},  // layer 0: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 562496, 27200, 589824, 1910784},  // layer 0: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 1910784},  // layer 0: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 0: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 1: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14479872, 918528},  // layer 1: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 695552, 0, 1910784, 993280},  // layer 1: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 1: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 1: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14480096, 993280, 918528},  // layer 1: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 1: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 1: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 1: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14480112, 1272832},  // layer 1: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 817856, 2112, 1273856, 1376256},  // layer 1: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 1: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 855872, 5184, 993280, 1769472},  // layer 1: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 1: add
+  {PROMPT_APPEND, NO_BARRIER, 1179648, 919552, 1263616},  // layer 1: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 1: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 1179648},  // layer 1: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 1: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 864320, 13376, 2043904, 993280},  // layer 1: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 1: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 872768, 15424, 1255424, 1390592},  // layer 1: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 1: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 1: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 1: rsqrt
+  {PROMPT_OPERAND_6, NO_BARRIER, 1910784, 993280, 14480160, 918528},  // layer 1: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 991040, 22592, 1910784, 0},  // layer 1: gate, up
+  {PROMPT_OPERAND_7, AMONG_BLOCKS, 589824, 0},  // layer 1: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1258048, 27200, 589824, 1910784},  // layer 1: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 1910784},  // layer 1: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 1: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 2: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14480384, 918528},  // layer 2: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 1391104, 0, 1910784, 993280},  // layer 2: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 2: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 2: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14480608, 993280, 918528},  // layer 2: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 2: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 2: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 2: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14480624, 1272832},  // layer 2: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 1513408, 2112, 1273856, 1376256},  // layer 2: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 2: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 1551424, 5184, 993280, 1769472},  // layer 2: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 2: add
+  {PROMPT_APPEND, NO_BARRIER, 2359296, 919552, 1263616},  // layer 2: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 2: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 2359296},  // layer 2: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 2: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 1559872, 13376, 2043904, 993280},  // layer 2: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 2: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 1568320, 15424, 1255424, 1390592},  // layer 2: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 2: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 2: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 2: rsqrt
+  {PROMPT_OPERAND_6, NO_BARRIER, 1910784, 993280, 14480672, 918528},  // layer 2: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1686592, 22592, 1910784, 0},  // layer 2: gate, up
+  {PROMPT_OPERAND_7, AMONG_BLOCKS, 589824, 0},  // layer 2: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1953600, 27200, 589824, 1910784},  // layer 2: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 1910784},  // layer 2: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 2: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 3: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14480896, 918528},  // layer 3: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 2086656, 0, 1910784, 993280},  // layer 3: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 3: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 3: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14481120, 993280, 918528},  // layer 3: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 3: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 3: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 3: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14481136, 1272832},  // layer 3: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 2208960, 2112, 1273856, 1376256},  // layer 3: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 3: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 2246976, 5184, 993280, 1769472},  // layer 3: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 3: add
+  {PROMPT_APPEND, NO_BARRIER, 3538944, 919552, 1263616},  // layer 3: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 3: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 3538944},  // layer 3: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 3: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 2255424, 13376, 2043904, 993280},  // layer 3: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 3: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 2263872, 15424, 1255424, 1390592},  // layer 3: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 3: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 3: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 3: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14481184, 918528},  // layer 3: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 3: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 2382144, 34368, 2828288, 0},  // layer 3: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 3: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14481408},  // layer 3: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 3: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 3: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 3: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 3: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 3: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 3: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 3: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 3: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 2410816, 34624, 106496, 0},  // layer 3: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 3: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 3: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 2440384, 35136, 66560, 106496, 1910784},  // layer 3: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 3: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 10009792, 35648, 67593, 2435072},  // layer 3: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 3: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 10024576, 35648, 66560, 106496, 3352576},  // layer 3: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 3: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 3: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 4: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14481416, 918528},  // layer 4: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 13809280, 0, 1910784, 993280},  // layer 4: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 4: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 4: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14481640, 993280, 918528},  // layer 4: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 4: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 4: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 4: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14481656, 1272832},  // layer 4: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 13931584, 2112, 1273856, 1376256},  // layer 4: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 4: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 13969600, 5184, 993280, 1769472},  // layer 4: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 4: add
+  {PROMPT_APPEND, NO_BARRIER, 4718592, 919552, 1263616},  // layer 4: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 4: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 4718592},  // layer 4: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 4: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 13978048, 13376, 2043904, 993280},  // layer 4: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 4: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 13986496, 15424, 1255424, 1390592},  // layer 4: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 4: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 4: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 4: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14481704, 918528},  // layer 4: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 4: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 14104768, 34368, 2828288, 0},  // layer 4: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 4: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14481928},  // layer 4: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 4: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 4: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 4: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 4: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 4: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 4: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 4: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 4: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 14133440, 34624, 106496, 0},  // layer 4: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 4: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 4: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 14163008, 35136, 66560, 106496, 1910784},  // layer 4: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 4: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 21732416, 35648, 67593, 2435072},  // layer 4: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 4: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 21747200, 35648, 66560, 106496, 3352576},  // layer 4: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 4: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 4: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 5: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14481936, 918528},  // layer 5: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 25531904, 0, 1910784, 993280},  // layer 5: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 5: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 5: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14482160, 993280, 918528},  // layer 5: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 5: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 5: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 5: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14482176, 1272832},  // layer 5: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 25654208, 2112, 1273856, 1376256},  // layer 5: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 5: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 25692224, 5184, 993280, 1769472},  // layer 5: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 5: add
+  {PROMPT_APPEND, NO_BARRIER, 5898240, 919552, 1263616},  // layer 5: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 5: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 5898240},  // layer 5: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 5: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 25700672, 13376, 2043904, 993280},  // layer 5: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 5: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 25709120, 15424, 1255424, 1390592},  // layer 5: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 5: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 5: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 5: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14482224, 918528},  // layer 5: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 5: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 25827392, 34368, 2828288, 0},  // layer 5: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 5: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14482448},  // layer 5: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 5: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 5: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 5: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 5: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 5: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 5: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 5: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 5: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 25856064, 34624, 106496, 0},  // layer 5: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 5: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 5: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 25885632, 35136, 66560, 106496, 1910784},  // layer 5: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 5: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 33455040, 35648, 67593, 2435072},  // layer 5: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 5: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 33469824, 35648, 66560, 106496, 3352576},  // layer 5: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 5: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 5: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 6: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14482456, 918528},  // layer 6: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 37254528, 0, 1910784, 993280},  // layer 6: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 6: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 6: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14482680, 993280, 918528},  // layer 6: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 6: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 6: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 6: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14482696, 1272832},  // layer 6: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 37376832, 2112, 1273856, 1376256},  // layer 6: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 6: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 37414848, 5184, 993280, 1769472},  // layer 6: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 6: add
+  {PROMPT_APPEND, NO_BARRIER, 7077888, 919552, 1263616},  // layer 6: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 6: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 7077888},  // layer 6: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 6: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 37423296, 13376, 2043904, 993280},  // layer 6: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 6: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 37431744, 15424, 1255424, 1390592},  // layer 6: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 6: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 6: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 6: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14482744, 918528},  // layer 6: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 6: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 37550016, 34368, 2828288, 0},  // layer 6: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 6: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14482968},  // layer 6: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 6: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 6: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 6: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 6: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 6: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 6: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 6: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 6: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 37578688, 34624, 106496, 0},  // layer 6: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 6: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 6: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 37608256, 35136, 66560, 106496, 1910784},  // layer 6: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 6: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 45177664, 35648, 67593, 2435072},  // layer 6: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 6: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 45192448, 35648, 66560, 106496, 3352576},  // layer 6: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 6: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 6: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 7: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14482976, 918528},  // layer 7: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 48977152, 0, 1910784, 993280},  // layer 7: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 7: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 7: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14483200, 993280, 918528},  // layer 7: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 7: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 7: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 7: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14483216, 1272832},  // layer 7: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 49099456, 2112, 1273856, 1376256},  // layer 7: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 7: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 49137472, 5184, 993280, 1769472},  // layer 7: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 7: add
+  {PROMPT_APPEND, NO_BARRIER, 8257536, 919552, 1263616},  // layer 7: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 7: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 8257536},  // layer 7: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 7: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 49145920, 13376, 2043904, 993280},  // layer 7: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 7: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 49154368, 15424, 1255424, 1390592},  // layer 7: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 7: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 7: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 7: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14483264, 918528},  // layer 7: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 7: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 49272640, 34368, 2828288, 0},  // layer 7: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 7: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14483488},  // layer 7: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 7: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 7: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 7: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 7: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 7: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 7: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 7: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 7: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 49301312, 34624, 106496, 0},  // layer 7: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 7: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 7: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 49330880, 35136, 66560, 106496, 1910784},  // layer 7: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 7: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 56900288, 35648, 67593, 2435072},  // layer 7: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 7: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 56915072, 35648, 66560, 106496, 3352576},  // layer 7: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 7: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 7: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 8: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14483496, 918528},  // layer 8: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 60699776, 0, 1910784, 993280},  // layer 8: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 8: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 8: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14483720, 993280, 918528},  // layer 8: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 8: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 8: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 8: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14483736, 1272832},  // layer 8: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 60822080, 2112, 1273856, 1376256},  // layer 8: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 8: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 60860096, 5184, 993280, 1769472},  // layer 8: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 8: add
+  {PROMPT_APPEND, NO_BARRIER, 9437184, 919552, 1263616},  // layer 8: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 8: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 9437184},  // layer 8: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 8: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 60868544, 13376, 2043904, 993280},  // layer 8: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 8: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 60876992, 15424, 1255424, 1390592},  // layer 8: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 8: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 8: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 8: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14483784, 918528},  // layer 8: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 8: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 60995264, 34368, 2828288, 0},  // layer 8: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 8: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14484008},  // layer 8: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 8: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 8: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 8: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 8: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 8: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 8: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 8: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 8: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 61023936, 34624, 106496, 0},  // layer 8: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 8: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 8: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 61053504, 35136, 66560, 106496, 1910784},  // layer 8: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 8: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 68622912, 35648, 67593, 2435072},  // layer 8: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 8: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 68637696, 35648, 66560, 106496, 3352576},  // layer 8: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 8: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 8: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 9: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14484016, 918528},  // layer 9: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 72422400, 0, 1910784, 993280},  // layer 9: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 9: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 9: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14484240, 993280, 918528},  // layer 9: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 9: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 9: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 9: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14484256, 1272832},  // layer 9: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 72544704, 2112, 1273856, 1376256},  // layer 9: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 9: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 72582720, 5184, 993280, 1769472},  // layer 9: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 9: add
+  {PROMPT_APPEND, NO_BARRIER, 10616832, 919552, 1263616},  // layer 9: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 9: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 10616832},  // layer 9: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 9: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 72591168, 13376, 2043904, 993280},  // layer 9: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 9: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 72599616, 15424, 1255424, 1390592},  // layer 9: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 9: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 9: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 9: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14484304, 918528},  // layer 9: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 9: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 72717888, 34368, 2828288, 0},  // layer 9: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 9: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14484528},  // layer 9: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 9: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 9: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 9: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 9: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 9: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 9: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 9: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 9: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 72746560, 34624, 106496, 0},  // layer 9: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 9: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 9: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 72776128, 35136, 66560, 106496, 1910784},  // layer 9: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 9: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 80345536, 35648, 67593, 2435072},  // layer 9: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 9: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 80360320, 35648, 66560, 106496, 3352576},  // layer 9: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 9: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 9: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 10: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14484536, 918528},  // layer 10: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 84145024, 0, 1910784, 993280},  // layer 10: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 10: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 10: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14484760, 993280, 918528},  // layer 10: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 10: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 10: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 10: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14484776, 1272832},  // layer 10: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 84267328, 2112, 1273856, 1376256},  // layer 10: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 10: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 84305344, 5184, 993280, 1769472},  // layer 10: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 10: add
+  {PROMPT_APPEND, NO_BARRIER, 11796480, 919552, 1263616},  // layer 10: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 10: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 11796480},  // layer 10: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 10: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 84313792, 13376, 2043904, 993280},  // layer 10: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 10: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 84322240, 15424, 1255424, 1390592},  // layer 10: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 10: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 10: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 10: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14484824, 918528},  // layer 10: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 10: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 84440512, 34368, 2828288, 0},  // layer 10: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 10: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14485048},  // layer 10: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 10: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 10: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 10: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 10: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 10: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 10: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 10: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 10: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 84469184, 34624, 106496, 0},  // layer 10: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 10: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 10: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 84498752, 35136, 66560, 106496, 1910784},  // layer 10: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 10: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 92068160, 35648, 67593, 2435072},  // layer 10: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 10: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 92082944, 35648, 66560, 106496, 3352576},  // layer 10: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 10: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 10: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 11: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14485056, 918528},  // layer 11: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 95867648, 0, 1910784, 993280},  // layer 11: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 11: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 11: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14485280, 993280, 918528},  // layer 11: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 11: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 11: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 11: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14485296, 1272832},  // layer 11: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 95989952, 2112, 1273856, 1376256},  // layer 11: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 11: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 96027968, 5184, 993280, 1769472},  // layer 11: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 11: add
+  {PROMPT_APPEND, NO_BARRIER, 12976128, 919552, 1263616},  // layer 11: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 11: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 12976128},  // layer 11: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 11: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 96036416, 13376, 2043904, 993280},  // layer 11: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 11: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 96044864, 15424, 1255424, 1390592},  // layer 11: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 11: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 11: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 11: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14485344, 918528},  // layer 11: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 11: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 96163136, 34368, 2828288, 0},  // layer 11: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 11: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14485568},  // layer 11: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 11: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 11: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 11: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 11: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 11: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 11: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 11: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 11: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 96191808, 34624, 106496, 0},  // layer 11: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 11: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 11: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 96221376, 35136, 66560, 106496, 1910784},  // layer 11: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 11: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 103790784, 35648, 67593, 2435072},  // layer 11: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 11: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 103805568, 35648, 66560, 106496, 3352576},  // layer 11: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 11: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 11: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 12: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14485576, 918528},  // layer 12: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 107590272, 0, 1910784, 993280},  // layer 12: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 12: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 12: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14485800, 993280, 918528},  // layer 12: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 12: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 12: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 12: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14485816, 1272832},  // layer 12: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 107712576, 2112, 1273856, 1376256},  // layer 12: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 12: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 107750592, 5184, 993280, 1769472},  // layer 12: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 12: add
+  {PROMPT_APPEND, NO_BARRIER, 14155776, 919552, 1263616},  // layer 12: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 12: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 14155776},  // layer 12: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 12: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 107759040, 13376, 2043904, 993280},  // layer 12: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 12: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 107767488, 15424, 1255424, 1390592},  // layer 12: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 12: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 12: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 12: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14485864, 918528},  // layer 12: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 12: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 107885760, 34368, 2828288, 0},  // layer 12: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 12: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14486088},  // layer 12: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 12: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 12: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 12: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 12: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 12: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 12: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 12: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 12: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 107914432, 34624, 106496, 0},  // layer 12: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 12: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 12: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 107944000, 35136, 66560, 106496, 1910784},  // layer 12: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 12: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 115513408, 35648, 67593, 2435072},  // layer 12: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 12: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 115528192, 35648, 66560, 106496, 3352576},  // layer 12: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 12: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 12: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 13: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14486096, 918528},  // layer 13: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 119312896, 0, 1910784, 993280},  // layer 13: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 13: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 13: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14486320, 993280, 918528},  // layer 13: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 13: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 13: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 13: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14486336, 1272832},  // layer 13: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 119435200, 2112, 1273856, 1376256},  // layer 13: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 13: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 119473216, 5184, 993280, 1769472},  // layer 13: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 13: add
+  {PROMPT_APPEND, NO_BARRIER, 15335424, 919552, 1263616},  // layer 13: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 13: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 15335424},  // layer 13: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 13: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 119481664, 13376, 2043904, 993280},  // layer 13: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 13: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 119490112, 15424, 1255424, 1390592},  // layer 13: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 13: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 13: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 13: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14486384, 918528},  // layer 13: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 13: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 119608384, 34368, 2828288, 0},  // layer 13: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 13: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14486608},  // layer 13: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 13: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 13: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 13: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 13: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 13: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 13: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 13: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 13: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 119637056, 34624, 106496, 0},  // layer 13: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 13: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 13: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 119666624, 35136, 66560, 106496, 1910784},  // layer 13: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 13: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 127236032, 35648, 67593, 2435072},  // layer 13: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 13: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 127250816, 35648, 66560, 106496, 3352576},  // layer 13: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 13: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 13: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 14: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 14: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14486616, 918528},  // layer 14: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 131035520, 0, 1910784, 993280},  // layer 14: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 14: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 14: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14486840, 993280, 918528},  // layer 14: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 14: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 14: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 14: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14486856, 1272832},  // layer 14: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 131157824, 2112, 1273856, 1376256},  // layer 14: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 14: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 131195840, 5184, 993280, 1769472},  // layer 14: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 14: add
+  {PROMPT_APPEND, NO_BARRIER, 16515072, 919552, 1263616},  // layer 14: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 14: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 16515072},  // layer 14: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 14: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 131204288, 13376, 2043904, 993280},  // layer 14: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 14: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 131212736, 15424, 1255424, 1390592},  // layer 14: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 14: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 14: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 14: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 14: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 14: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14486904, 918528},  // layer 14: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 14: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 131331008, 34368, 2828288, 0},  // layer 14: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 14: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14487128},  // layer 14: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 14: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 14: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 14: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 14: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 14: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 14: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 14: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 14: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 131359680, 34624, 106496, 0},  // layer 14: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 14: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 14: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 131389248, 35136, 66560, 106496, 1910784},  // layer 14: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 14: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 138958656, 35648, 67593, 2435072},  // layer 14: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 14: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 138973440, 35648, 66560, 106496, 3352576},  // layer 14: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 14: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 14: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 14: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 15: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 15: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14487136, 918528},  // layer 15: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 142758144, 0, 1910784, 993280},  // layer 15: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 15: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 15: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14487360, 993280, 918528},  // layer 15: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 15: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 15: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 15: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14487376, 1272832},  // layer 15: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 142880448, 2112, 1273856, 1376256},  // layer 15: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 15: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 142918464, 5184, 993280, 1769472},  // layer 15: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 15: add
+  {PROMPT_APPEND, NO_BARRIER, 17694720, 919552, 1263616},  // layer 15: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 15: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 17694720},  // layer 15: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 15: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 142926912, 13376, 2043904, 993280},  // layer 15: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 15: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 142935360, 15424, 1255424, 1390592},  // layer 15: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 15: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 15: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 15: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 15: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 15: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14487424, 918528},  // layer 15: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 15: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 143053632, 34368, 2828288, 0},  // layer 15: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 15: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14487648},  // layer 15: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 15: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 15: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 15: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 15: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 15: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 15: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 15: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 15: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 143082304, 34624, 106496, 0},  // layer 15: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 15: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 15: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 143111872, 35136, 66560, 106496, 1910784},  // layer 15: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 15: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 150681280, 35648, 67593, 2435072},  // layer 15: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 15: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 150696064, 35648, 66560, 106496, 3352576},  // layer 15: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 15: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 15: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 15: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 16: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 16: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14487656, 918528},  // layer 16: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 154480768, 0, 1910784, 993280},  // layer 16: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 16: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 16: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14487880, 993280, 918528},  // layer 16: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 16: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 16: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 16: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14487896, 1272832},  // layer 16: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 154603072, 2112, 1273856, 1376256},  // layer 16: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 16: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 154641088, 5184, 993280, 1769472},  // layer 16: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 16: add
+  {PROMPT_APPEND, NO_BARRIER, 18874368, 919552, 1263616},  // layer 16: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 16: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 18874368},  // layer 16: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 16: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 154649536, 13376, 2043904, 993280},  // layer 16: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 16: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 154657984, 15424, 1255424, 1390592},  // layer 16: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 16: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 16: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 16: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 16: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 16: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14487944, 918528},  // layer 16: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 16: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 154776256, 34368, 2828288, 0},  // layer 16: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 16: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14488168},  // layer 16: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 16: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 16: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 16: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 16: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 16: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 16: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 16: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 16: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 154804928, 34624, 106496, 0},  // layer 16: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 16: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 16: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 154834496, 35136, 66560, 106496, 1910784},  // layer 16: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 16: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 162403904, 35648, 67593, 2435072},  // layer 16: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 16: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 162418688, 35648, 66560, 106496, 3352576},  // layer 16: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 16: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 16: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 16: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 17: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 17: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14488176, 918528},  // layer 17: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 166203392, 0, 1910784, 993280},  // layer 17: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 17: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 17: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14488400, 993280, 918528},  // layer 17: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 17: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 17: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 17: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14488416, 1272832},  // layer 17: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 166325696, 2112, 1273856, 1376256},  // layer 17: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 17: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 166363712, 5184, 993280, 1769472},  // layer 17: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 17: add
+  {PROMPT_APPEND, NO_BARRIER, 20054016, 919552, 1263616},  // layer 17: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 17: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 20054016},  // layer 17: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 17: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 166372160, 13376, 2043904, 993280},  // layer 17: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 17: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 166380608, 15424, 1255424, 1390592},  // layer 17: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 17: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 17: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 17: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 17: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 17: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14488464, 918528},  // layer 17: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 17: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 166498880, 34368, 2828288, 0},  // layer 17: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 17: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14488688},  // layer 17: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 17: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 17: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 17: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 17: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 17: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 17: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 17: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 17: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 166527552, 34624, 106496, 0},  // layer 17: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 17: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 17: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 166557120, 35136, 66560, 106496, 1910784},  // layer 17: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 17: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 174126528, 35648, 67593, 2435072},  // layer 17: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 17: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 174141312, 35648, 66560, 106496, 3352576},  // layer 17: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 17: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 17: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 17: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 18: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 18: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14488696, 918528},  // layer 18: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 177926016, 0, 1910784, 993280},  // layer 18: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 18: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 18: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14488920, 993280, 918528},  // layer 18: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 18: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 18: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 18: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14488936, 1272832},  // layer 18: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 178048320, 2112, 1273856, 1376256},  // layer 18: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 18: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 178086336, 5184, 993280, 1769472},  // layer 18: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 18: add
+  {PROMPT_APPEND, NO_BARRIER, 21233664, 919552, 1263616},  // layer 18: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 18: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 21233664},  // layer 18: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 18: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 178094784, 13376, 2043904, 993280},  // layer 18: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 18: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 178103232, 15424, 1255424, 1390592},  // layer 18: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 18: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 18: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 18: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 18: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 18: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14488984, 918528},  // layer 18: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 18: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 178221504, 34368, 2828288, 0},  // layer 18: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 18: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14489208},  // layer 18: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 18: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 18: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 18: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 18: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 18: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 18: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 18: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 18: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 178250176, 34624, 106496, 0},  // layer 18: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 18: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 18: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 178279744, 35136, 66560, 106496, 1910784},  // layer 18: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 18: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 185849152, 35648, 67593, 2435072},  // layer 18: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 18: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 185863936, 35648, 66560, 106496, 3352576},  // layer 18: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 18: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 18: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 18: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 19: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 19: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14489216, 918528},  // layer 19: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 189648640, 0, 1910784, 993280},  // layer 19: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 19: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 19: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14489440, 993280, 918528},  // layer 19: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 19: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 19: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 19: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14489456, 1272832},  // layer 19: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 189770944, 2112, 1273856, 1376256},  // layer 19: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 19: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 189808960, 5184, 993280, 1769472},  // layer 19: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 19: add
+  {PROMPT_APPEND, NO_BARRIER, 22413312, 919552, 1263616},  // layer 19: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 19: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 22413312},  // layer 19: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 19: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 189817408, 13376, 2043904, 993280},  // layer 19: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 19: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 189825856, 15424, 1255424, 1390592},  // layer 19: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 19: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 19: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 19: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 19: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 19: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14489504, 918528},  // layer 19: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 19: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 189944128, 34368, 2828288, 0},  // layer 19: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 19: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14489728},  // layer 19: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 19: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 19: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 19: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 19: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 19: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 19: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 19: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 19: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 189972800, 34624, 106496, 0},  // layer 19: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 19: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 19: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 190002368, 35136, 66560, 106496, 1910784},  // layer 19: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 19: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 197571776, 35648, 67593, 2435072},  // layer 19: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 19: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 197586560, 35648, 66560, 106496, 3352576},  // layer 19: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 19: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 19: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 19: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 20: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 20: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14489736, 918528},  // layer 20: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 201371264, 0, 1910784, 993280},  // layer 20: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 20: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 20: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14489960, 993280, 918528},  // layer 20: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 20: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 20: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 20: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14489976, 1272832},  // layer 20: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 201493568, 2112, 1273856, 1376256},  // layer 20: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 20: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 201531584, 5184, 993280, 1769472},  // layer 20: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 20: add
+  {PROMPT_APPEND, NO_BARRIER, 23592960, 919552, 1263616},  // layer 20: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 20: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 23592960},  // layer 20: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 20: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 201540032, 13376, 2043904, 993280},  // layer 20: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 20: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 201548480, 15424, 1255424, 1390592},  // layer 20: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 20: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 20: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 20: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 20: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 20: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14490024, 918528},  // layer 20: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 20: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 201666752, 34368, 2828288, 0},  // layer 20: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 20: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14490248},  // layer 20: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 20: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 20: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 20: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 20: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 20: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 20: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 20: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 20: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 201695424, 34624, 106496, 0},  // layer 20: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 20: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 20: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 201724992, 35136, 66560, 106496, 1910784},  // layer 20: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 20: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 209294400, 35648, 67593, 2435072},  // layer 20: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 20: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 209309184, 35648, 66560, 106496, 3352576},  // layer 20: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 20: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 20: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 20: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 21: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 21: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14490256, 918528},  // layer 21: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 213093888, 0, 1910784, 993280},  // layer 21: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 21: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 21: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14490480, 993280, 918528},  // layer 21: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 21: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 21: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 21: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14490496, 1272832},  // layer 21: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 213216192, 2112, 1273856, 1376256},  // layer 21: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 21: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 213254208, 5184, 993280, 1769472},  // layer 21: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 21: add
+  {PROMPT_APPEND, NO_BARRIER, 24772608, 919552, 1263616},  // layer 21: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 21: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 24772608},  // layer 21: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 21: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 213262656, 13376, 2043904, 993280},  // layer 21: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 21: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 213271104, 15424, 1255424, 1390592},  // layer 21: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 21: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 21: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 21: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 21: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 21: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14490544, 918528},  // layer 21: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 21: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 213389376, 34368, 2828288, 0},  // layer 21: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 21: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14490768},  // layer 21: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 21: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 21: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 21: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 21: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 21: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 21: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 21: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 21: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 213418048, 34624, 106496, 0},  // layer 21: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 21: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 21: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 213447616, 35136, 66560, 106496, 1910784},  // layer 21: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 21: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 221017024, 35648, 67593, 2435072},  // layer 21: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 21: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 221031808, 35648, 66560, 106496, 3352576},  // layer 21: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 21: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 21: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 21: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 22: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 22: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14490776, 918528},  // layer 22: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 224816512, 0, 1910784, 993280},  // layer 22: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 22: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 22: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14491000, 993280, 918528},  // layer 22: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 22: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 22: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 22: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14491016, 1272832},  // layer 22: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 224938816, 2112, 1273856, 1376256},  // layer 22: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 22: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 224976832, 5184, 993280, 1769472},  // layer 22: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 22: add
+  {PROMPT_APPEND, NO_BARRIER, 25952256, 919552, 1263616},  // layer 22: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 22: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 25952256},  // layer 22: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 22: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 224985280, 13376, 2043904, 993280},  // layer 22: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 22: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 224993728, 15424, 1255424, 1390592},  // layer 22: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 22: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 22: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 22: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 22: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 22: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14491064, 918528},  // layer 22: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 22: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 225112000, 34368, 2828288, 0},  // layer 22: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 22: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14491288},  // layer 22: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 22: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 22: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 22: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 22: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 22: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 22: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 22: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 22: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 225140672, 34624, 106496, 0},  // layer 22: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 22: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 22: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 225170240, 35136, 66560, 106496, 1910784},  // layer 22: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 22: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 232739648, 35648, 67593, 2435072},  // layer 22: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 22: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 232754432, 35648, 66560, 106496, 3352576},  // layer 22: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 22: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 22: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 22: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 23: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 23: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14491296, 918528},  // layer 23: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 236539136, 0, 1910784, 993280},  // layer 23: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 23: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 23: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14491520, 993280, 918528},  // layer 23: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 23: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 23: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 23: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14491536, 1272832},  // layer 23: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 236661440, 2112, 1273856, 1376256},  // layer 23: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 23: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 236699456, 5184, 993280, 1769472},  // layer 23: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 23: add
+  {PROMPT_APPEND, NO_BARRIER, 27131904, 919552, 1263616},  // layer 23: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 23: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 27131904},  // layer 23: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 23: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 236707904, 13376, 2043904, 993280},  // layer 23: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 23: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 236716352, 15424, 1255424, 1390592},  // layer 23: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 23: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 23: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 23: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 23: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 23: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14491584, 918528},  // layer 23: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 23: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 236834624, 34368, 2828288, 0},  // layer 23: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 23: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14491808},  // layer 23: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 23: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 23: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 23: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 23: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 23: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 23: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 23: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 23: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 236863296, 34624, 106496, 0},  // layer 23: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 23: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 23: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 236892864, 35136, 66560, 106496, 1910784},  // layer 23: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 23: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 244462272, 35648, 67593, 2435072},  // layer 23: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 23: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 244477056, 35648, 66560, 106496, 3352576},  // layer 23: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 23: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 23: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 23: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 24: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 24: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14491816, 918528},  // layer 24: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 248261760, 0, 1910784, 993280},  // layer 24: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 24: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 24: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14492040, 993280, 918528},  // layer 24: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 24: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 24: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 24: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14492056, 1272832},  // layer 24: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 248384064, 2112, 1273856, 1376256},  // layer 24: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 24: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 248422080, 5184, 993280, 1769472},  // layer 24: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 24: add
+  {PROMPT_APPEND, NO_BARRIER, 28311552, 919552, 1263616},  // layer 24: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 24: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 28311552},  // layer 24: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 24: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 248430528, 13376, 2043904, 993280},  // layer 24: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 24: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 248438976, 15424, 1255424, 1390592},  // layer 24: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 24: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 24: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 24: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 24: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 24: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14492104, 918528},  // layer 24: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 24: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 248557248, 34368, 2828288, 0},  // layer 24: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 24: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14492328},  // layer 24: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 24: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 24: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 24: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 24: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 24: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 24: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 24: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 24: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 248585920, 34624, 106496, 0},  // layer 24: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 24: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 24: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 248615488, 35136, 66560, 106496, 1910784},  // layer 24: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 24: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 256184896, 35648, 67593, 2435072},  // layer 24: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 24: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 256199680, 35648, 66560, 106496, 3352576},  // layer 24: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 24: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 24: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 24: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 25: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 25: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14492336, 918528},  // layer 25: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 259984384, 0, 1910784, 993280},  // layer 25: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 25: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 25: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14492560, 993280, 918528},  // layer 25: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 25: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 25: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 25: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14492576, 1272832},  // layer 25: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 260106688, 2112, 1273856, 1376256},  // layer 25: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 25: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 260144704, 5184, 993280, 1769472},  // layer 25: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 25: add
+  {PROMPT_APPEND, NO_BARRIER, 29491200, 919552, 1263616},  // layer 25: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 25: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 29491200},  // layer 25: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 25: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 260153152, 13376, 2043904, 993280},  // layer 25: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 25: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 260161600, 15424, 1255424, 1390592},  // layer 25: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 25: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 25: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 25: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 25: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 25: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14492624, 918528},  // layer 25: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 25: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 260279872, 34368, 2828288, 0},  // layer 25: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 25: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14492848},  // layer 25: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 25: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 25: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 25: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 25: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 25: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 25: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 25: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 25: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 260308544, 34624, 106496, 0},  // layer 25: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 25: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 25: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 260338112, 35136, 66560, 106496, 1910784},  // layer 25: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 25: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 267907520, 35648, 67593, 2435072},  // layer 25: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 25: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 267922304, 35648, 66560, 106496, 3352576},  // layer 25: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 25: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 25: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 25: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 26: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 26: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14492856, 918528},  // layer 26: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 271707008, 0, 1910784, 993280},  // layer 26: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 26: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 26: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14493080, 993280, 918528},  // layer 26: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 26: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 26: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 26: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14493096, 1272832},  // layer 26: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 271829312, 2112, 1273856, 1376256},  // layer 26: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 26: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 271867328, 5184, 993280, 1769472},  // layer 26: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 26: add
+  {PROMPT_APPEND, NO_BARRIER, 30670848, 919552, 1263616},  // layer 26: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 26: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 30670848},  // layer 26: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 26: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 271875776, 13376, 2043904, 993280},  // layer 26: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 26: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 271884224, 15424, 1255424, 1390592},  // layer 26: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 26: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 26: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 26: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 26: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 26: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14493144, 918528},  // layer 26: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 26: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 272002496, 34368, 2828288, 0},  // layer 26: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 26: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14493368},  // layer 26: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 26: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 26: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 26: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 26: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 26: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 26: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 26: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 26: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 272031168, 34624, 106496, 0},  // layer 26: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 26: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 26: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 272060736, 35136, 66560, 106496, 1910784},  // layer 26: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 26: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 279630144, 35648, 67593, 2435072},  // layer 26: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 26: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 279644928, 35648, 66560, 106496, 3352576},  // layer 26: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 26: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 26: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 26: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 27: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 27: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14493376, 918528},  // layer 27: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 283429632, 0, 1910784, 993280},  // layer 27: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 27: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 27: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14493600, 993280, 918528},  // layer 27: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 27: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 27: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 27: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14493616, 1272832},  // layer 27: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 283551936, 2112, 1273856, 1376256},  // layer 27: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 27: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 283589952, 5184, 993280, 1769472},  // layer 27: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 27: add
+  {PROMPT_APPEND, NO_BARRIER, 31850496, 919552, 1263616},  // layer 27: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 27: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 31850496},  // layer 27: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 27: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 283598400, 13376, 2043904, 993280},  // layer 27: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 27: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 283606848, 15424, 1255424, 1390592},  // layer 27: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 27: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 27: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 27: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 27: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 27: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14493664, 918528},  // layer 27: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 27: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 283725120, 34368, 2828288, 0},  // layer 27: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 27: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14493888},  // layer 27: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 27: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 27: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 27: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 27: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 27: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 27: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 27: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 27: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 283753792, 34624, 106496, 0},  // layer 27: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 27: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 27: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 283783360, 35136, 66560, 106496, 1910784},  // layer 27: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 27: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 291352768, 35648, 67593, 2435072},  // layer 27: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 27: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 291367552, 35648, 66560, 106496, 3352576},  // layer 27: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 27: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 27: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 27: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 28: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 28: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14493896, 918528},  // layer 28: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 295152256, 0, 1910784, 993280},  // layer 28: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 28: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 28: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14494120, 993280, 918528},  // layer 28: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 28: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 28: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 28: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14494136, 1272832},  // layer 28: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 295274560, 2112, 1273856, 1376256},  // layer 28: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 28: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 295312576, 5184, 993280, 1769472},  // layer 28: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 28: add
+  {PROMPT_APPEND, NO_BARRIER, 33030144, 919552, 1263616},  // layer 28: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 28: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 33030144},  // layer 28: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 28: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 295321024, 13376, 2043904, 993280},  // layer 28: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 28: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 295329472, 15424, 1255424, 1390592},  // layer 28: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 28: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 28: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 28: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 28: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 28: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14494184, 918528},  // layer 28: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 28: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 295447744, 34368, 2828288, 0},  // layer 28: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 28: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14494408},  // layer 28: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 28: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 28: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 28: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 28: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 28: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 28: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 28: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 28: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 295476416, 34624, 106496, 0},  // layer 28: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 28: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 28: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 295505984, 35136, 66560, 106496, 1910784},  // layer 28: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 28: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 303075392, 35648, 67593, 2435072},  // layer 28: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 28: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 303090176, 35648, 66560, 106496, 3352576},  // layer 28: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 28: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 28: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 28: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 29: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 29: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14494416, 918528},  // layer 29: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 306874880, 0, 1910784, 993280},  // layer 29: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 29: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 29: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14494640, 993280, 918528},  // layer 29: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 29: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 29: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 29: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14494656, 1272832},  // layer 29: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 306997184, 2112, 1273856, 1376256},  // layer 29: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 29: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 307035200, 5184, 993280, 1769472},  // layer 29: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 29: add
+  {PROMPT_APPEND, NO_BARRIER, 34209792, 919552, 1263616},  // layer 29: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 29: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 34209792},  // layer 29: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 29: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 307043648, 13376, 2043904, 993280},  // layer 29: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 29: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 307052096, 15424, 1255424, 1390592},  // layer 29: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 29: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 29: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 29: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 29: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 29: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14494704, 918528},  // layer 29: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 29: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 307170368, 34368, 2828288, 0},  // layer 29: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 29: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14494928},  // layer 29: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 29: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 29: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 29: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 29: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 29: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 29: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 29: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 29: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 307199040, 34624, 106496, 0},  // layer 29: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 29: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 29: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 307228608, 35136, 66560, 106496, 1910784},  // layer 29: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 29: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 314798016, 35648, 67593, 2435072},  // layer 29: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 29: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 314812800, 35648, 66560, 106496, 3352576},  // layer 29: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 29: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 29: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 29: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 30: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 30: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14494936, 918528},  // layer 30: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 318597504, 0, 1910784, 993280},  // layer 30: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 30: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 30: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14495160, 993280, 918528},  // layer 30: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 30: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 30: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 30: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14495176, 1272832},  // layer 30: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 318719808, 2112, 1273856, 1376256},  // layer 30: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 30: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 318757824, 5184, 993280, 1769472},  // layer 30: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 30: add
+  {PROMPT_APPEND, NO_BARRIER, 35389440, 919552, 1263616},  // layer 30: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 30: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 35389440},  // layer 30: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 30: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 318766272, 13376, 2043904, 993280},  // layer 30: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 30: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 318774720, 15424, 1255424, 1390592},  // layer 30: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 30: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 30: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 30: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 30: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 30: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14495224, 918528},  // layer 30: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 30: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 318892992, 34368, 2828288, 0},  // layer 30: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 30: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14495448},  // layer 30: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 30: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 30: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 30: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 30: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 30: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 30: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 30: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 30: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 318921664, 34624, 106496, 0},  // layer 30: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 30: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 30: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 318951232, 35136, 66560, 106496, 1910784},  // layer 30: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 30: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 326520640, 35648, 67593, 2435072},  // layer 30: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 30: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 326535424, 35648, 66560, 106496, 3352576},  // layer 30: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 30: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 30: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 30: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 31: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 31: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14495456, 918528},  // layer 31: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 330320128, 0, 1910784, 993280},  // layer 31: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 31: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 31: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14495680, 993280, 918528},  // layer 31: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 31: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 31: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 31: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14495696, 1272832},  // layer 31: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 330442432, 2112, 1273856, 1376256},  // layer 31: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 31: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 330480448, 5184, 993280, 1769472},  // layer 31: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 31: add
+  {PROMPT_APPEND, NO_BARRIER, 36569088, 919552, 1263616},  // layer 31: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 31: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 36569088},  // layer 31: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 31: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 330488896, 13376, 2043904, 993280},  // layer 31: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 31: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 330497344, 15424, 1255424, 1390592},  // layer 31: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 31: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 31: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 31: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 31: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 31: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14495744, 918528},  // layer 31: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 31: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 330615616, 34368, 2828288, 0},  // layer 31: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 31: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14495968},  // layer 31: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 31: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 31: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 31: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 31: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 31: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 31: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 31: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 31: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 330644288, 34624, 106496, 0},  // layer 31: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 31: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 31: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 330673856, 35136, 66560, 106496, 1910784},  // layer 31: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 31: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 338243264, 35648, 67593, 2435072},  // layer 31: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 31: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 338258048, 35648, 66560, 106496, 3352576},  // layer 31: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 31: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 31: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 31: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 32: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 32: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14495976, 918528},  // layer 32: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 342042752, 0, 1910784, 993280},  // layer 32: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 32: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 32: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14496200, 993280, 918528},  // layer 32: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 32: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 32: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 32: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14496216, 1272832},  // layer 32: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 342165056, 2112, 1273856, 1376256},  // layer 32: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 32: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 342203072, 5184, 993280, 1769472},  // layer 32: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 32: add
+  {PROMPT_APPEND, NO_BARRIER, 37748736, 919552, 1263616},  // layer 32: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 32: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 37748736},  // layer 32: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 32: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 342211520, 13376, 2043904, 993280},  // layer 32: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 32: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 342219968, 15424, 1255424, 1390592},  // layer 32: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 32: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 32: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 32: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 32: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 32: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14496264, 918528},  // layer 32: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 32: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 342338240, 34368, 2828288, 0},  // layer 32: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 32: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14496488},  // layer 32: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 32: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 32: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 32: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 32: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 32: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 32: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 32: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 32: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 342366912, 34624, 106496, 0},  // layer 32: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 32: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 32: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 342396480, 35136, 66560, 106496, 1910784},  // layer 32: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 32: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 349965888, 35648, 67593, 2435072},  // layer 32: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 32: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 349980672, 35648, 66560, 106496, 3352576},  // layer 32: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 32: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 32: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 32: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 33: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 33: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14496496, 918528},  // layer 33: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 353765376, 0, 1910784, 993280},  // layer 33: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 33: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 33: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14496720, 993280, 918528},  // layer 33: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 33: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 33: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 33: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14496736, 1272832},  // layer 33: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 353887680, 2112, 1273856, 1376256},  // layer 33: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 33: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 353925696, 5184, 993280, 1769472},  // layer 33: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 33: add
+  {PROMPT_APPEND, NO_BARRIER, 38928384, 919552, 1263616},  // layer 33: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 33: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 38928384},  // layer 33: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 33: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 353934144, 13376, 2043904, 993280},  // layer 33: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 33: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 353942592, 15424, 1255424, 1390592},  // layer 33: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 33: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 33: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 33: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 33: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 33: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14496784, 918528},  // layer 33: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 33: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 354060864, 34368, 2828288, 0},  // layer 33: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 33: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14497008},  // layer 33: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 33: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 33: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 33: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 33: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 33: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 33: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 33: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 33: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 354089536, 34624, 106496, 0},  // layer 33: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 33: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 33: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 354119104, 35136, 66560, 106496, 1910784},  // layer 33: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 33: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 361688512, 35648, 67593, 2435072},  // layer 33: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 33: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 361703296, 35648, 66560, 106496, 3352576},  // layer 33: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 33: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 33: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 33: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 34: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 34: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14497016, 918528},  // layer 34: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 365488000, 0, 1910784, 993280},  // layer 34: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 34: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 34: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14497240, 993280, 918528},  // layer 34: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 34: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 34: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 34: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14497256, 1272832},  // layer 34: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 365610304, 2112, 1273856, 1376256},  // layer 34: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 34: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 365648320, 5184, 993280, 1769472},  // layer 34: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 34: add
+  {PROMPT_APPEND, NO_BARRIER, 40108032, 919552, 1263616},  // layer 34: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 34: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 40108032},  // layer 34: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 34: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 365656768, 13376, 2043904, 993280},  // layer 34: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 34: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 365665216, 15424, 1255424, 1390592},  // layer 34: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 34: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 34: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 34: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 34: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 34: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14497304, 918528},  // layer 34: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 34: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 365783488, 34368, 2828288, 0},  // layer 34: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 34: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14497528},  // layer 34: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 34: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 34: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 34: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 34: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 34: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 34: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 34: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 34: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 365812160, 34624, 106496, 0},  // layer 34: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 34: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 34: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 365841728, 35136, 66560, 106496, 1910784},  // layer 34: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 34: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 373411136, 35648, 67593, 2435072},  // layer 34: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 34: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 373425920, 35648, 66560, 106496, 3352576},  // layer 34: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 34: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 34: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 34: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 35: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 35: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14497536, 918528},  // layer 35: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 377210624, 0, 1910784, 993280},  // layer 35: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 35: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 35: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14497760, 993280, 918528},  // layer 35: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 35: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 35: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 35: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14497776, 1272832},  // layer 35: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 377332928, 2112, 1273856, 1376256},  // layer 35: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 35: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 377370944, 5184, 993280, 1769472},  // layer 35: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 35: add
+  {PROMPT_APPEND, NO_BARRIER, 41287680, 919552, 1263616},  // layer 35: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 35: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 41287680},  // layer 35: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 35: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 377379392, 13376, 2043904, 993280},  // layer 35: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 35: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 377387840, 15424, 1255424, 1390592},  // layer 35: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 35: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 35: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 35: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 35: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 35: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14497824, 918528},  // layer 35: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 35: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 377506112, 34368, 2828288, 0},  // layer 35: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 35: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14498048},  // layer 35: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 35: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 35: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 35: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 35: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 35: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 35: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 35: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 35: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 377534784, 34624, 106496, 0},  // layer 35: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 35: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 35: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 377564352, 35136, 66560, 106496, 1910784},  // layer 35: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 35: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 385133760, 35648, 67593, 2435072},  // layer 35: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 35: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 385148544, 35648, 66560, 106496, 3352576},  // layer 35: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 35: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 35: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 35: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 36: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 36: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14498056, 918528},  // layer 36: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 388933248, 0, 1910784, 993280},  // layer 36: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 36: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 36: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14498280, 993280, 918528},  // layer 36: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 36: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 36: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 36: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14498296, 1272832},  // layer 36: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 389055552, 2112, 1273856, 1376256},  // layer 36: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 36: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 389093568, 5184, 993280, 1769472},  // layer 36: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 36: add
+  {PROMPT_APPEND, NO_BARRIER, 42467328, 919552, 1263616},  // layer 36: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 36: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 42467328},  // layer 36: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 36: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 389102016, 13376, 2043904, 993280},  // layer 36: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 36: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 389110464, 15424, 1255424, 1390592},  // layer 36: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 36: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 36: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 36: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 36: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 36: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14498344, 918528},  // layer 36: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 36: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 389228736, 34368, 2828288, 0},  // layer 36: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 36: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14498568},  // layer 36: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 36: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 36: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 36: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 36: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 36: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 36: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 36: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 36: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 389257408, 34624, 106496, 0},  // layer 36: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 36: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 36: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 389286976, 35136, 66560, 106496, 1910784},  // layer 36: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 36: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 396856384, 35648, 67593, 2435072},  // layer 36: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 36: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 396871168, 35648, 66560, 106496, 3352576},  // layer 36: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 36: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 36: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 36: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 37: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 37: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14498576, 918528},  // layer 37: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 400655872, 0, 1910784, 993280},  // layer 37: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 37: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 37: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14498800, 993280, 918528},  // layer 37: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 37: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 37: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 37: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14498816, 1272832},  // layer 37: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 400778176, 2112, 1273856, 1376256},  // layer 37: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 37: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 400816192, 5184, 993280, 1769472},  // layer 37: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 37: add
+  {PROMPT_APPEND, NO_BARRIER, 43646976, 919552, 1263616},  // layer 37: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 37: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 43646976},  // layer 37: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 37: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 400824640, 13376, 2043904, 993280},  // layer 37: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 37: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 400833088, 15424, 1255424, 1390592},  // layer 37: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 37: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 37: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 37: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 37: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 37: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14498864, 918528},  // layer 37: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 37: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 400951360, 34368, 2828288, 0},  // layer 37: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 37: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14499088},  // layer 37: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 37: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 37: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 37: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 37: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 37: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 37: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 37: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 37: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 400980032, 34624, 106496, 0},  // layer 37: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 37: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 37: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 401009600, 35136, 66560, 106496, 1910784},  // layer 37: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 37: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 408579008, 35648, 67593, 2435072},  // layer 37: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 37: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 408593792, 35648, 66560, 106496, 3352576},  // layer 37: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 37: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 37: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 37: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 38: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 38: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14499096, 918528},  // layer 38: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 412378496, 0, 1910784, 993280},  // layer 38: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 38: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 38: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14499320, 993280, 918528},  // layer 38: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 38: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 38: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 38: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14499336, 1272832},  // layer 38: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 412500800, 2112, 1273856, 1376256},  // layer 38: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 38: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 412538816, 5184, 993280, 1769472},  // layer 38: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 38: add
+  {PROMPT_APPEND, NO_BARRIER, 44826624, 919552, 1263616},  // layer 38: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 38: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 44826624},  // layer 38: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 38: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 412547264, 13376, 2043904, 993280},  // layer 38: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 38: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 412555712, 15424, 1255424, 1390592},  // layer 38: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 38: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 38: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 38: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 38: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 38: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14499384, 918528},  // layer 38: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 38: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 412673984, 34368, 2828288, 0},  // layer 38: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 38: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14499608},  // layer 38: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 38: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 38: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 38: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 38: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 38: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 38: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 38: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 38: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 412702656, 34624, 106496, 0},  // layer 38: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 38: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 38: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 412732224, 35136, 66560, 106496, 1910784},  // layer 38: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 38: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 420301632, 35648, 67593, 2435072},  // layer 38: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 38: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 420316416, 35648, 66560, 106496, 3352576},  // layer 38: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 38: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 38: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 38: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 39: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 39: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14499616, 918528},  // layer 39: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 424101120, 0, 1910784, 993280},  // layer 39: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 39: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 39: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14499840, 993280, 918528},  // layer 39: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 39: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 39: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 39: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14499856, 1272832},  // layer 39: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 424223424, 2112, 1273856, 1376256},  // layer 39: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 39: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 424261440, 5184, 993280, 1769472},  // layer 39: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 39: add
+  {PROMPT_APPEND, NO_BARRIER, 46006272, 919552, 1263616},  // layer 39: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 39: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 46006272},  // layer 39: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 39: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 424269888, 13376, 2043904, 993280},  // layer 39: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 39: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 424278336, 15424, 1255424, 1390592},  // layer 39: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 39: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 39: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 39: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 39: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 39: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14499904, 918528},  // layer 39: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 39: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 424396608, 34368, 2828288, 0},  // layer 39: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 39: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14500128},  // layer 39: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 39: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 39: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 39: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 39: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 39: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 39: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 39: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 39: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 424425280, 34624, 106496, 0},  // layer 39: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 39: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 39: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 424454848, 35136, 66560, 106496, 1910784},  // layer 39: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 39: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 432024256, 35648, 67593, 2435072},  // layer 39: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 39: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 432039040, 35648, 66560, 106496, 3352576},  // layer 39: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 39: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 39: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 39: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 40: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 40: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14500136, 918528},  // layer 40: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 435823744, 0, 1910784, 993280},  // layer 40: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 40: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 40: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14500360, 993280, 918528},  // layer 40: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 40: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 40: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 40: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14500376, 1272832},  // layer 40: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 435946048, 2112, 1273856, 1376256},  // layer 40: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 40: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 435984064, 5184, 993280, 1769472},  // layer 40: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 40: add
+  {PROMPT_APPEND, NO_BARRIER, 47185920, 919552, 1263616},  // layer 40: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 40: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 47185920},  // layer 40: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 40: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 435992512, 13376, 2043904, 993280},  // layer 40: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 40: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 436000960, 15424, 1255424, 1390592},  // layer 40: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 40: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 40: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 40: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 40: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 40: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14500424, 918528},  // layer 40: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 40: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 436119232, 34368, 2828288, 0},  // layer 40: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 40: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14500648},  // layer 40: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 40: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 40: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 40: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 40: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 40: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 40: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 40: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 40: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 436147904, 34624, 106496, 0},  // layer 40: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 40: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 40: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 436177472, 35136, 66560, 106496, 1910784},  // layer 40: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 40: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 443746880, 35648, 67593, 2435072},  // layer 40: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 40: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 443761664, 35648, 66560, 106496, 3352576},  // layer 40: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 40: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 40: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 40: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 41: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 41: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14500656, 918528},  // layer 41: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 447546368, 0, 1910784, 993280},  // layer 41: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 41: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 41: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14500880, 993280, 918528},  // layer 41: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 41: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 41: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 41: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14500896, 1272832},  // layer 41: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 447668672, 2112, 1273856, 1376256},  // layer 41: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 41: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 447706688, 5184, 993280, 1769472},  // layer 41: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 41: add
+  {PROMPT_APPEND, NO_BARRIER, 48365568, 919552, 1263616},  // layer 41: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 41: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 48365568},  // layer 41: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 41: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 447715136, 13376, 2043904, 993280},  // layer 41: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 41: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 447723584, 15424, 1255424, 1390592},  // layer 41: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 41: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 41: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 41: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 41: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 41: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14500944, 918528},  // layer 41: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 41: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 447841856, 34368, 2828288, 0},  // layer 41: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 41: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14501168},  // layer 41: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 41: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 41: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 41: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 41: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 41: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 41: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 41: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 41: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 447870528, 34624, 106496, 0},  // layer 41: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 41: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 41: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 447900096, 35136, 66560, 106496, 1910784},  // layer 41: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 41: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 455469504, 35648, 67593, 2435072},  // layer 41: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 41: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 455484288, 35648, 66560, 106496, 3352576},  // layer 41: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 41: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 41: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 41: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 42: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 42: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14501176, 918528},  // layer 42: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 459268992, 0, 1910784, 993280},  // layer 42: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 42: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 42: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14501400, 993280, 918528},  // layer 42: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 42: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 42: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 42: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14501416, 1272832},  // layer 42: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 459391296, 2112, 1273856, 1376256},  // layer 42: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 42: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 459429312, 5184, 993280, 1769472},  // layer 42: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 42: add
+  {PROMPT_APPEND, NO_BARRIER, 49545216, 919552, 1263616},  // layer 42: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 42: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 49545216},  // layer 42: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 42: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 459437760, 13376, 2043904, 993280},  // layer 42: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 42: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 459446208, 15424, 1255424, 1390592},  // layer 42: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 42: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 42: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 42: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 42: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 42: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14501464, 918528},  // layer 42: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 42: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 459564480, 34368, 2828288, 0},  // layer 42: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 42: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14501688},  // layer 42: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 42: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 42: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 42: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 42: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 42: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 42: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 42: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 42: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 459593152, 34624, 106496, 0},  // layer 42: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 42: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 42: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 459622720, 35136, 66560, 106496, 1910784},  // layer 42: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 42: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 467192128, 35648, 67593, 2435072},  // layer 42: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 42: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 467206912, 35648, 66560, 106496, 3352576},  // layer 42: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 42: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 42: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 42: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 43: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 43: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14501696, 918528},  // layer 43: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 470991616, 0, 1910784, 993280},  // layer 43: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 43: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 43: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14501920, 993280, 918528},  // layer 43: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 43: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 43: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 43: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14501936, 1272832},  // layer 43: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 471113920, 2112, 1273856, 1376256},  // layer 43: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 43: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 471151936, 5184, 993280, 1769472},  // layer 43: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 43: add
+  {PROMPT_APPEND, NO_BARRIER, 50724864, 919552, 1263616},  // layer 43: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 43: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 50724864},  // layer 43: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 43: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 471160384, 13376, 2043904, 993280},  // layer 43: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 43: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 471168832, 15424, 1255424, 1390592},  // layer 43: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 43: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 43: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 43: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 43: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 43: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14501984, 918528},  // layer 43: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 43: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 471287104, 34368, 2828288, 0},  // layer 43: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 43: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14502208},  // layer 43: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 43: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 43: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 43: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 43: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 43: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 43: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 43: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 43: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 471315776, 34624, 106496, 0},  // layer 43: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 43: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 43: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 471345344, 35136, 66560, 106496, 1910784},  // layer 43: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 43: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 478914752, 35648, 67593, 2435072},  // layer 43: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 43: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 478929536, 35648, 66560, 106496, 3352576},  // layer 43: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 43: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 43: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 43: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 44: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 44: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14502216, 918528},  // layer 44: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 482714240, 0, 1910784, 993280},  // layer 44: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 44: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 44: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14502440, 993280, 918528},  // layer 44: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 44: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 44: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 44: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14502456, 1272832},  // layer 44: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 482836544, 2112, 1273856, 1376256},  // layer 44: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 44: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 482874560, 5184, 993280, 1769472},  // layer 44: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 44: add
+  {PROMPT_APPEND, NO_BARRIER, 51904512, 919552, 1263616},  // layer 44: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 44: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 51904512},  // layer 44: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 44: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 482883008, 13376, 2043904, 993280},  // layer 44: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 44: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 482891456, 15424, 1255424, 1390592},  // layer 44: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 44: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 44: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 44: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 44: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 44: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14502504, 918528},  // layer 44: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 44: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 483009728, 34368, 2828288, 0},  // layer 44: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 44: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14502728},  // layer 44: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 44: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 44: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 44: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 44: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 44: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 44: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 44: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 44: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 483038400, 34624, 106496, 0},  // layer 44: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 44: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 44: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 483067968, 35136, 66560, 106496, 1910784},  // layer 44: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 44: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 490637376, 35648, 67593, 2435072},  // layer 44: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 44: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 490652160, 35648, 66560, 106496, 3352576},  // layer 44: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 44: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 44: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 44: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 45: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 45: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14502736, 918528},  // layer 45: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 494436864, 0, 1910784, 993280},  // layer 45: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 45: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 45: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14502960, 993280, 918528},  // layer 45: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 45: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 45: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 45: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14502976, 1272832},  // layer 45: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 494559168, 2112, 1273856, 1376256},  // layer 45: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 45: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 494597184, 5184, 993280, 1769472},  // layer 45: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 45: add
+  {PROMPT_APPEND, NO_BARRIER, 53084160, 919552, 1263616},  // layer 45: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 45: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 53084160},  // layer 45: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 45: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 494605632, 13376, 2043904, 993280},  // layer 45: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 45: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 494614080, 15424, 1255424, 1390592},  // layer 45: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 45: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 45: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 45: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 45: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 45: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14503024, 918528},  // layer 45: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 45: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 494732352, 34368, 2828288, 0},  // layer 45: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 45: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14503248},  // layer 45: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 45: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 45: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 45: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 45: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 45: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 45: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 45: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 45: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 494761024, 34624, 106496, 0},  // layer 45: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 45: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 45: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 494790592, 35136, 66560, 106496, 1910784},  // layer 45: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 45: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 502360000, 35648, 67593, 2435072},  // layer 45: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 45: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 502374784, 35648, 66560, 106496, 3352576},  // layer 45: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 45: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 45: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 45: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 46: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 46: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14503256, 918528},  // layer 46: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 506159488, 0, 1910784, 993280},  // layer 46: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 46: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 46: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14503480, 993280, 918528},  // layer 46: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 46: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 46: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 46: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14503496, 1272832},  // layer 46: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 506281792, 2112, 1273856, 1376256},  // layer 46: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 46: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 506319808, 5184, 993280, 1769472},  // layer 46: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 46: add
+  {PROMPT_APPEND, NO_BARRIER, 54263808, 919552, 1263616},  // layer 46: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 46: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 54263808},  // layer 46: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 46: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 506328256, 13376, 2043904, 993280},  // layer 46: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 46: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 506336704, 15424, 1255424, 1390592},  // layer 46: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 46: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 46: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 46: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 46: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 46: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14503544, 918528},  // layer 46: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 46: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 506454976, 34368, 2828288, 0},  // layer 46: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 46: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14503768},  // layer 46: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 46: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 46: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 46: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 46: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 46: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 46: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 46: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 46: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 506483648, 34624, 106496, 0},  // layer 46: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 46: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 46: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 506513216, 35136, 66560, 106496, 1910784},  // layer 46: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 46: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 514082624, 35648, 67593, 2435072},  // layer 46: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 46: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 514097408, 35648, 66560, 106496, 3352576},  // layer 46: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 46: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 46: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 46: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 47: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 47: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14503776, 918528},  // layer 47: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 517882112, 0, 1910784, 993280},  // layer 47: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 47: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 47: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14504000, 993280, 918528},  // layer 47: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 47: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 47: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 47: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14504016, 1272832},  // layer 47: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 518004416, 2112, 1273856, 1376256},  // layer 47: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 47: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 518042432, 5184, 993280, 1769472},  // layer 47: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 47: add
+  {PROMPT_APPEND, NO_BARRIER, 55443456, 919552, 1263616},  // layer 47: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 47: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 55443456},  // layer 47: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 47: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 518050880, 13376, 2043904, 993280},  // layer 47: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 47: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 518059328, 15424, 1255424, 1390592},  // layer 47: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 47: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 47: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 47: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 47: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 47: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14504064, 918528},  // layer 47: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 47: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 518177600, 34368, 2828288, 0},  // layer 47: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 47: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14504288},  // layer 47: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 47: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 47: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 47: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 47: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 47: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 47: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 47: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 47: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 518206272, 34624, 106496, 0},  // layer 47: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 47: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 47: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 518235840, 35136, 66560, 106496, 1910784},  // layer 47: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 47: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 525805248, 35648, 67593, 2435072},  // layer 47: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 47: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 525820032, 35648, 66560, 106496, 3352576},  // layer 47: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 47: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 47: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 47: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 48: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 48: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14504296, 918528},  // layer 48: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 529604736, 0, 1910784, 993280},  // layer 48: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 48: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 48: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14504520, 993280, 918528},  // layer 48: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 48: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 48: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 48: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14504536, 1272832},  // layer 48: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 529727040, 2112, 1273856, 1376256},  // layer 48: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 48: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 529765056, 5184, 993280, 1769472},  // layer 48: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 48: add
+  {PROMPT_APPEND, NO_BARRIER, 56623104, 919552, 1263616},  // layer 48: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 48: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 56623104},  // layer 48: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 48: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 529773504, 13376, 2043904, 993280},  // layer 48: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 48: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 529781952, 15424, 1255424, 1390592},  // layer 48: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 48: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 48: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 48: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 48: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 48: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14504584, 918528},  // layer 48: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 48: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 529900224, 34368, 2828288, 0},  // layer 48: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 48: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14504808},  // layer 48: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 48: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 48: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 48: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 48: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 48: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 48: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 48: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 48: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 529928896, 34624, 106496, 0},  // layer 48: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 48: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 48: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 529958464, 35136, 66560, 106496, 1910784},  // layer 48: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 48: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 537527872, 35648, 67593, 2435072},  // layer 48: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 48: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 537542656, 35648, 66560, 106496, 3352576},  // layer 48: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 48: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 48: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 48: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 49: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 49: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14504816, 918528},  // layer 49: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 541327360, 0, 1910784, 993280},  // layer 49: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 49: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 49: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14505040, 993280, 918528},  // layer 49: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 49: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 49: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 49: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14505056, 1272832},  // layer 49: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 541449664, 2112, 1273856, 1376256},  // layer 49: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 49: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 541487680, 5184, 993280, 1769472},  // layer 49: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 49: add
+  {PROMPT_APPEND, NO_BARRIER, 57802752, 919552, 1263616},  // layer 49: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 49: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 57802752},  // layer 49: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 49: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 541496128, 13376, 2043904, 993280},  // layer 49: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 49: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 541504576, 15424, 1255424, 1390592},  // layer 49: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 49: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 49: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 49: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 49: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 49: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14505104, 918528},  // layer 49: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 49: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 541622848, 34368, 2828288, 0},  // layer 49: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 49: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14505328},  // layer 49: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 49: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 49: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 49: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 49: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 49: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 49: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 49: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 49: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 541651520, 34624, 106496, 0},  // layer 49: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 49: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 49: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 541681088, 35136, 66560, 106496, 1910784},  // layer 49: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 49: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 549250496, 35648, 67593, 2435072},  // layer 49: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 49: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 549265280, 35648, 66560, 106496, 3352576},  // layer 49: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 49: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 49: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 49: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 50: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 50: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14505336, 918528},  // layer 50: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 553049984, 0, 1910784, 993280},  // layer 50: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 50: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 50: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14505560, 993280, 918528},  // layer 50: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 50: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 50: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 50: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14505576, 1272832},  // layer 50: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 553172288, 2112, 1273856, 1376256},  // layer 50: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 50: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 553210304, 5184, 993280, 1769472},  // layer 50: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 50: add
+  {PROMPT_APPEND, NO_BARRIER, 58982400, 919552, 1263616},  // layer 50: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 50: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 58982400},  // layer 50: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 50: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 553218752, 13376, 2043904, 993280},  // layer 50: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 50: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 553227200, 15424, 1255424, 1390592},  // layer 50: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 50: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 50: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 50: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 50: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 50: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14505624, 918528},  // layer 50: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 50: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 553345472, 34368, 2828288, 0},  // layer 50: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 50: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14505848},  // layer 50: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 50: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 50: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 50: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 50: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 50: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 50: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 50: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 50: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 553374144, 34624, 106496, 0},  // layer 50: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 50: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 50: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 553403712, 35136, 66560, 106496, 1910784},  // layer 50: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 50: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 560973120, 35648, 67593, 2435072},  // layer 50: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 50: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 560987904, 35648, 66560, 106496, 3352576},  // layer 50: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 50: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 50: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 50: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 51: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 51: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14505856, 918528},  // layer 51: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 564772608, 0, 1910784, 993280},  // layer 51: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 51: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 51: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14506080, 993280, 918528},  // layer 51: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 51: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 51: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 51: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14506096, 1272832},  // layer 51: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 564894912, 2112, 1273856, 1376256},  // layer 51: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 51: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 564932928, 5184, 993280, 1769472},  // layer 51: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 51: add
+  {PROMPT_APPEND, NO_BARRIER, 60162048, 919552, 1263616},  // layer 51: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 51: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 60162048},  // layer 51: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 51: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 564941376, 13376, 2043904, 993280},  // layer 51: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 51: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 564949824, 15424, 1255424, 1390592},  // layer 51: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 51: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 51: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 51: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 51: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 51: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14506144, 918528},  // layer 51: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 51: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 565068096, 34368, 2828288, 0},  // layer 51: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 51: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14506368},  // layer 51: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 51: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 51: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 51: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 51: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 51: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 51: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 51: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 51: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 565096768, 34624, 106496, 0},  // layer 51: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 51: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 51: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 565126336, 35136, 66560, 106496, 1910784},  // layer 51: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 51: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 572695744, 35648, 67593, 2435072},  // layer 51: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 51: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 572710528, 35648, 66560, 106496, 3352576},  // layer 51: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 51: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 51: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 51: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 52: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 52: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14506376, 918528},  // layer 52: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 576495232, 0, 1910784, 993280},  // layer 52: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 52: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 52: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14506600, 993280, 918528},  // layer 52: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 52: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 52: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 52: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14506616, 1272832},  // layer 52: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 576617536, 2112, 1273856, 1376256},  // layer 52: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 52: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 576655552, 5184, 993280, 1769472},  // layer 52: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 52: add
+  {PROMPT_APPEND, NO_BARRIER, 61341696, 919552, 1263616},  // layer 52: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 52: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 61341696},  // layer 52: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 52: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 576664000, 13376, 2043904, 993280},  // layer 52: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 52: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 576672448, 15424, 1255424, 1390592},  // layer 52: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 52: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 52: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 52: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 52: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 52: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14506664, 918528},  // layer 52: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 52: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 576790720, 34368, 2828288, 0},  // layer 52: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 52: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14506888},  // layer 52: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 52: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 52: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 52: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 52: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 52: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 52: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 52: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 52: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 576819392, 34624, 106496, 0},  // layer 52: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 52: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 52: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 576848960, 35136, 66560, 106496, 1910784},  // layer 52: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 52: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 584418368, 35648, 67593, 2435072},  // layer 52: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 52: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 584433152, 35648, 66560, 106496, 3352576},  // layer 52: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 52: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 52: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 52: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 53: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 53: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14506896, 918528},  // layer 53: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 588217856, 0, 1910784, 993280},  // layer 53: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 53: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 53: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14507120, 993280, 918528},  // layer 53: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 53: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 53: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 53: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14507136, 1272832},  // layer 53: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 588340160, 2112, 1273856, 1376256},  // layer 53: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 53: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 588378176, 5184, 993280, 1769472},  // layer 53: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 53: add
+  {PROMPT_APPEND, NO_BARRIER, 62521344, 919552, 1263616},  // layer 53: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 53: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 62521344},  // layer 53: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 53: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 588386624, 13376, 2043904, 993280},  // layer 53: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 53: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 588395072, 15424, 1255424, 1390592},  // layer 53: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 53: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 53: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 53: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 53: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 53: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14507184, 918528},  // layer 53: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 53: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 588513344, 34368, 2828288, 0},  // layer 53: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 53: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14507408},  // layer 53: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 53: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 53: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 53: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 53: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 53: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 53: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 53: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 53: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 588542016, 34624, 106496, 0},  // layer 53: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 53: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 53: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 588571584, 35136, 66560, 106496, 1910784},  // layer 53: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 53: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 596140992, 35648, 67593, 2435072},  // layer 53: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 53: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 596155776, 35648, 66560, 106496, 3352576},  // layer 53: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 53: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 53: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 53: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 54: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 54: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14507416, 918528},  // layer 54: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 599940480, 0, 1910784, 993280},  // layer 54: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 54: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 54: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14507640, 993280, 918528},  // layer 54: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 54: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 54: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 54: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14507656, 1272832},  // layer 54: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 600062784, 2112, 1273856, 1376256},  // layer 54: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 54: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 600100800, 5184, 993280, 1769472},  // layer 54: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 54: add
+  {PROMPT_APPEND, NO_BARRIER, 63700992, 919552, 1263616},  // layer 54: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 54: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 63700992},  // layer 54: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 54: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 600109248, 13376, 2043904, 993280},  // layer 54: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 54: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 600117696, 15424, 1255424, 1390592},  // layer 54: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 54: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 54: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 54: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 54: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 54: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14507704, 918528},  // layer 54: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 54: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 600235968, 34368, 2828288, 0},  // layer 54: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 54: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14507928},  // layer 54: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 54: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 54: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 54: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 54: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 54: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 54: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 54: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 54: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 600264640, 34624, 106496, 0},  // layer 54: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 54: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 54: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 600294208, 35136, 66560, 106496, 1910784},  // layer 54: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 54: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 607863616, 35648, 67593, 2435072},  // layer 54: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 54: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 607878400, 35648, 66560, 106496, 3352576},  // layer 54: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 54: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 54: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 54: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 55: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 55: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14507936, 918528},  // layer 55: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 611663104, 0, 1910784, 993280},  // layer 55: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 55: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 55: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14508160, 993280, 918528},  // layer 55: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 55: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 55: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 55: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14508176, 1272832},  // layer 55: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 611785408, 2112, 1273856, 1376256},  // layer 55: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 55: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 611823424, 5184, 993280, 1769472},  // layer 55: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 55: add
+  {PROMPT_APPEND, NO_BARRIER, 64880640, 919552, 1263616},  // layer 55: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 55: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 64880640},  // layer 55: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 55: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 611831872, 13376, 2043904, 993280},  // layer 55: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 55: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 611840320, 15424, 1255424, 1390592},  // layer 55: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 55: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 55: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 55: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 55: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 55: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14508224, 918528},  // layer 55: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 55: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 611958592, 34368, 2828288, 0},  // layer 55: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 55: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14508448},  // layer 55: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 55: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 55: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 55: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 55: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 55: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 55: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 55: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 55: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 611987264, 34624, 106496, 0},  // layer 55: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 55: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 55: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 612016832, 35136, 66560, 106496, 1910784},  // layer 55: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 55: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 619586240, 35648, 67593, 2435072},  // layer 55: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 55: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 619601024, 35648, 66560, 106496, 3352576},  // layer 55: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 55: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 55: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 55: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 56: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 56: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14508456, 918528},  // layer 56: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 623385728, 0, 1910784, 993280},  // layer 56: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 56: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 56: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14508680, 993280, 918528},  // layer 56: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 56: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 56: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 56: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14508696, 1272832},  // layer 56: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 623508032, 2112, 1273856, 1376256},  // layer 56: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 56: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 623546048, 5184, 993280, 1769472},  // layer 56: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 56: add
+  {PROMPT_APPEND, NO_BARRIER, 66060288, 919552, 1263616},  // layer 56: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 56: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 66060288},  // layer 56: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 56: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 623554496, 13376, 2043904, 993280},  // layer 56: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 56: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 623562944, 15424, 1255424, 1390592},  // layer 56: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 56: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 56: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 56: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 56: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 56: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14508744, 918528},  // layer 56: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 56: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 623681216, 34368, 2828288, 0},  // layer 56: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 56: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14508968},  // layer 56: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 56: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 56: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 56: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 56: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 56: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 56: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 56: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 56: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 623709888, 34624, 106496, 0},  // layer 56: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 56: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 56: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 623739456, 35136, 66560, 106496, 1910784},  // layer 56: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 56: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 631308864, 35648, 67593, 2435072},  // layer 56: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 56: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 631323648, 35648, 66560, 106496, 3352576},  // layer 56: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 56: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 56: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 56: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 57: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 57: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14508976, 918528},  // layer 57: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 635108352, 0, 1910784, 993280},  // layer 57: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 57: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 57: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14509200, 993280, 918528},  // layer 57: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 57: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 57: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 57: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14509216, 1272832},  // layer 57: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 635230656, 2112, 1273856, 1376256},  // layer 57: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 57: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 635268672, 5184, 993280, 1769472},  // layer 57: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 57: add
+  {PROMPT_APPEND, NO_BARRIER, 67239936, 919552, 1263616},  // layer 57: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 57: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 67239936},  // layer 57: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 57: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 635277120, 13376, 2043904, 993280},  // layer 57: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 57: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 635285568, 15424, 1255424, 1390592},  // layer 57: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 57: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 57: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 57: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 57: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 57: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14509264, 918528},  // layer 57: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 57: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 635403840, 34368, 2828288, 0},  // layer 57: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 57: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14509488},  // layer 57: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 57: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 57: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 57: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 57: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 57: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 57: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 57: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 57: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 635432512, 34624, 106496, 0},  // layer 57: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 57: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 57: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 635462080, 35136, 66560, 106496, 1910784},  // layer 57: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 57: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 643031488, 35648, 67593, 2435072},  // layer 57: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 57: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 643046272, 35648, 66560, 106496, 3352576},  // layer 57: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 57: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 57: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 57: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 58: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 58: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14509496, 918528},  // layer 58: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 646830976, 0, 1910784, 993280},  // layer 58: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 58: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 58: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14509720, 993280, 918528},  // layer 58: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 58: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 58: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 58: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14509736, 1272832},  // layer 58: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 646953280, 2112, 1273856, 1376256},  // layer 58: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 58: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 646991296, 5184, 993280, 1769472},  // layer 58: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 58: add
+  {PROMPT_APPEND, NO_BARRIER, 68419584, 919552, 1263616},  // layer 58: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 58: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 68419584},  // layer 58: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 58: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 646999744, 13376, 2043904, 993280},  // layer 58: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 58: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 647008192, 15424, 1255424, 1390592},  // layer 58: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 58: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 58: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 58: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 58: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 58: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14509784, 918528},  // layer 58: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 58: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 647126464, 34368, 2828288, 0},  // layer 58: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 58: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14510008},  // layer 58: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 58: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 58: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 58: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 58: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 58: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 58: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 58: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 58: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 647155136, 34624, 106496, 0},  // layer 58: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 58: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 58: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 647184704, 35136, 66560, 106496, 1910784},  // layer 58: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 58: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 654754112, 35648, 67593, 2435072},  // layer 58: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 58: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 654768896, 35648, 66560, 106496, 3352576},  // layer 58: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 58: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 58: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 58: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 59: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 59: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14510016, 918528},  // layer 59: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 658553600, 0, 1910784, 993280},  // layer 59: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 917504, 993280},  // layer 59: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 918528, 917504},  // layer 59: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 919552, 14510240, 993280, 918528},  // layer 59: mul
+  {PROMPT_ADD, NO_BARRIER, 1263616, 993280, 985088, 989184},  // layer 59: add
+  {PROMPT_SUM_3, NO_BARRIER, 1271808, 993280},  // layer 59: sum
+  {PROMPT_RSQRT_3, NO_BARRIER, 1272832, 1271808},  // layer 59: rsqrt
+  {PROMPT_OPERAND_2, NO_BARRIER, 1273856, 993280, 14510256, 1272832},  // layer 59: operand
+  {PROMPT_PLAIN_ROTARY, AMONG_BLOCKS, 658675904, 2112, 1273856, 1376256},  // layer 59: plain, rotary
+  {PROMPT_OPERAND_3, AMONG_BLOCKS, 993280, 1376256},  // layer 59: operand
+  {PROMPT_W_UK, AMONG_BLOCKS, 658713920, 5184, 993280, 1769472},  // layer 59: W_UK
+  {PROMPT_ADD_2, NO_BARRIER, 1128448, 1376256, 985088, 989184},  // layer 59: add
+  {PROMPT_APPEND, NO_BARRIER, 69599232, 919552, 1263616},  // layer 59: append
+  {PROMPT_QUERIES, AMONG_BLOCKS, 2818048, 1769472, 1128448},  // layer 59: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 2818048, 993280, 69599232},  // layer 59: attention
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 2043904, 993280},  // layer 59: operand
+  {PROMPT_W_UV, AMONG_BLOCKS, 658722368, 13376, 2043904, 993280},  // layer 59: W_UV
+  {PROMPT_OPERAND_5, AMONG_BLOCKS, 1255424, 993280},  // layer 59: operand
+  {PROMPT_W_O, AMONG_BLOCKS, 658730816, 15424, 1255424, 1390592},  // layer 59: W_O
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 1390592},  // layer 59: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 59: sum
+  {PROMPT_X_2, AMONG_RANKS, 993280, 0, 2148401153},  // layer 59: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 993280},  // layer 59: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 59: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 1910784, 993280, 14510304, 918528},  // layer 59: mul
+  {PROMPT_OPERAND_8, NO_BARRIER, 2828288, 1910784},  // layer 59: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 658849088, 34368, 2828288, 0},  // layer 59: router
+  {PROMPT_S, AMONG_BLOCKS, 32768, 0},  // layer 59: s
+  {PROMPT_ADD_3, NO_BARRIER, 65536, 32768, 14510528},  // layer 59: add
+  {PROMPT_VALUE, NO_BARRIER, 98304, 65536},  // layer 59: _
+  {PROMPT_KEPT, NO_BARRIER, 100352, 98304, 65536},  // layer 59: kept
+  {PROMPT_MAX, NO_BARRIER, 101376, 100352},  // layer 59: max
+  {PROMPT_E, NO_BARRIER, 102400, 101376, 65536},  // layer 59: e
+  {PROMPT_GATHER, NO_BARRIER, 103424, 102400, 32768},  // layer 59: gather
+  {PROMPT_ADD_4, NO_BARRIER, 104448, 103424},  // layer 59: add
+  {PROMPT_G, NO_BARRIER, 105472, 103424, 104448},  // layer 59: g
+  {PROMPT_OPERAND_9, NO_BARRIER, 106496, 1910784},  // layer 59: operand
+  {PROMPT_S_GATE_S_UP, AMONG_BLOCKS, 658877760, 34624, 106496, 0},  // layer 59: s_gate, s_up
+  {PROMPT_ROUTE, NO_BARRIER, 65536, 102400},  // layer 59: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 65536, 66560},  // layer 59: sorted
+  {PROMPT_E_GATE_E_UP, AMONG_BLOCKS, 658907328, 35136, 66560, 106496, 1910784},  // layer 59: e_gate, e_up
+  {PROMPT_OPERAND_10, NO_BARRIER, 67593, 0},  // layer 59: operand
+  {PROMPT_S_DOWN, AMONG_BLOCKS, 666476736, 35648, 67593, 2435072},  // layer 59: s_down
+  {PROMPT_OPERAND_11, NO_BARRIER, 106496, 1910784, 105472},  // layer 59: operand
+  {PROMPT_E_DOWN, AMONG_BLOCKS, 666491520, 35648, 66560, 106496, 3352576},  // layer 59: e_down
+  {PROMPT_TERMS_3, AMONG_BLOCKS, 2147483649, 2435072, 3352576},  // layer 59: terms
+  {PROMPT_SUM_4, AMONG_RANKS, 2147483649, 2148401153},  // layer 59: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 993280, 2148401153},  // layer 59: x
+  {PROMPT_SUM, NO_BARRIER, 917504, 0},  // layer 60: sum
+  {PROMPT_RSQRT, NO_BARRIER, 918528, 917504},  // layer 60: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 1910784, 0, 14510536, 918528},  // layer 60: operand
+  {PROMPT_W_DKV_W_KR_W_DQ, AMONG_BLOCKS, 670276224, 0, 1910784, 0},  // layer 60: W_DKV, W_KR, W_DQ
+  {PROMPT_SUM_2, AMONG_BLOCKS, 270336, 0},  // layer 60: sum
+  {PROMPT_RSQRT_2, NO_BARRIER, 271360, 270336},  // layer 60: rsqrt
+  {PROMPT_MUL, NO_BARRIER, 272384, 14510760, 0, 271360},  // layer 60: mul
+  {PROMPT_ADD, NO_BARRIER, 337920, 0, 985088, 989184},  // layer 60: add
+  {PROMPT_APPEND, NO_BARRIER, 70778880, 272384, 337920},  // layer 60: append
+};
+KOG_DEVICE const u32* prompt_row(u32 step) { return PROGRAM_PROMPT[step]; }
+
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address) {
+  switch (kind) {
+    case PROMPT_X: return prompt_x(b, address);
+    case PROMPT_SUM: return prompt_sum(b, address);
+    case PROMPT_RSQRT: return prompt_rsqrt(b, address);
+    case PROMPT_OPERAND: return prompt_operand(b, address);
+    case PROMPT_W_DKV_W_KR_W_DQ: return prompt_w_dkv_w_kr_w_dq(b, address);
+    case PROMPT_SUM_2: return prompt_sum_2(b, address);
+    case PROMPT_RSQRT_2: return prompt_rsqrt_2(b, address);
+    case PROMPT_MUL: return prompt_mul(b, address);
+    case PROMPT_COS: return prompt_cos(b, address);
+    case PROMPT_SIN: return prompt_sin(b, address);
+    case PROMPT_ADD: return prompt_add(b, address);
+    case PROMPT_SUM_3: return prompt_sum_3(b, address);
+    case PROMPT_RSQRT_3: return prompt_rsqrt_3(b, address);
+    case PROMPT_OPERAND_2: return prompt_operand_2(b, address);
+    case PROMPT_PLAIN_ROTARY: return prompt_plain_rotary(b, address);
+    case PROMPT_OPERAND_3: return prompt_operand_3(b, address);
+    case PROMPT_W_UK: return prompt_w_uk(b, address);
+    case PROMPT_ADD_2: return prompt_add_2(b, address);
+    case PROMPT_APPEND: return prompt_append(b, address);
+    case PROMPT_QUERIES: return prompt_queries(b, address);
+    case PROMPT_ATTENTION: return prompt_attention(b, address);
+    case PROMPT_OPERAND_4: return prompt_operand_4(b, address);
+    case PROMPT_W_UV: return prompt_w_uv(b, address);
+    case PROMPT_OPERAND_5: return prompt_operand_5(b, address);
+    case PROMPT_W_O: return prompt_w_o(b, address);
+    case PROMPT_TERMS: return prompt_terms(b, address);
+    case PROMPT_SUM_4: return prompt_sum_4(b, address);
+    case PROMPT_X_2: return prompt_x_2(b, address);
+    case PROMPT_OPERAND_6: return prompt_operand_6(b, address);
+    case PROMPT_GATE_UP: return prompt_gate_up(b, address);
+    case PROMPT_OPERAND_7: return prompt_operand_7(b, address);
+    case PROMPT_DOWN: return prompt_down(b, address);
+    case PROMPT_TERMS_2: return prompt_terms_2(b, address);
+    case PROMPT_MUL_2: return prompt_mul_2(b, address);
+    case PROMPT_OPERAND_8: return prompt_operand_8(b, address);
+    case PROMPT_ROUTER: return prompt_router(b, address);
+    case PROMPT_S: return prompt_s(b, address);
+    case PROMPT_ADD_3: return prompt_add_3(b, address);
+    case PROMPT_VALUE: return prompt_value(b, address);
+    case PROMPT_KEPT: return prompt_kept(b, address);
+    case PROMPT_MAX: return prompt_max(b, address);
+    case PROMPT_E: return prompt_e(b, address);
+    case PROMPT_GATHER: return prompt_gather(b, address);
+    case PROMPT_ADD_4: return prompt_add_4(b, address);
+    case PROMPT_G: return prompt_g(b, address);
+    case PROMPT_OPERAND_9: return prompt_operand_9(b, address);
+    case PROMPT_S_GATE_S_UP: return prompt_s_gate_s_up(b, address);
+    case PROMPT_ROUTE: return prompt_route(b, address);
+    case PROMPT_SORTED: return prompt_sorted(b, address);
+    case PROMPT_E_GATE_E_UP: return prompt_e_gate_e_up(b, address);
+    case PROMPT_OPERAND_10: return prompt_operand_10(b, address);
+    case PROMPT_S_DOWN: return prompt_s_down(b, address);
+    case PROMPT_OPERAND_11: return prompt_operand_11(b, address);
+    case PROMPT_E_DOWN: return prompt_e_down(b, address);
+    case PROMPT_TERMS_3: return prompt_terms_3(b, address);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/entry.h
+// The prompt program's kernel. It must be launched cooperatively, BLOCKS blocks of PROMPT_THREADS threads.
+
+KOG_KERNEL(kog::PROMPT_THREADS) void kog_prompt(const kog::Launch launch) {
+  using namespace kog;
+  Worker b(launch, shared_memory<PROMPT_SHARED_BYTES>(), block_index());
+  PromptReserved& reserved = b.reserved();
+  if (thread_index() == 0) reserved.fault.step = reserved.rejection.step = reserved.barriers = 0;
+  sync_block();
+  const bool is_whole = read_chunk(b);
+  b.afresh();
+  if (b.in_block != 0) return;
+  if (is_whole && b.index == 0) store_host(&((Outcome*)b.launch.stop)->steps, 1);
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }

@@ -3,79 +3,92 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 345 phases of 17 kinds, 308 hand-offs a token.
 //
 //   line  contents
-//     80  targets/amd/base.h
-//    303  templates/abi.h
-//    426  config.h
-//    490  templates/scalar.h
-//    577  templates/gpu/stream.h
-//    666  templates/gpu/scopes.h
-//    706  templates/gpu/watchdog.h
-//    741  targets/amd/ring.h
-//    864  templates/step.h
-//    916  templates/gpu/block.h
-//   1108  templates/gpu/loops.h
-//   1193  templates/handoff.h
-//   1364  templates/layout.h
-//   1401  templates/gpu/operand.h
-//   1612  targets/amd/tile.h
-//   1700  targets/amd/attention_tile.h
-//   1726  templates/cache.h
-//   1775  templates/gpu/attention.h
-//   2069  templates/tokens.h
-//   2113  templates/task.h
-//   2134  templates/dispatch.h
-//   2228  templates/gpu/lanes.h
-//   2263  templates/gpu/matmul.h
-//   2527  templates/phases.h
-//   2566  templates/gpu/receive.h
-//   2629  templates/sample.h
-//   2915  templates/windows.h
-//   2985  templates/model.h
-//   3005  templates/gpu/quantised.h
-//   3066  targets/amd/quantised_tile.h
-//   3151  templates/formats/mxfp4.h
-//   3179  the model's tables
-//   4065  decoding: decode_position
-//   4087  decoding: decode_wk_wv_wq, in layer 0
-//   4164  decoding: decode_attention, in 18 layers from 0 to 34
-//   4213  decoding: decode_wo, in 18 layers from 0 to 34
-//   4257  decoding: decode_all_reduce, in layer 0
-//   4294  decoding: decode_router, in 36 layers from 0 to 35
-//   4333  decoding: decode_route, in 36 layers from 0 to 35
-//   4366  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4439  decoding: decode_down, in 36 layers from 0 to 35
-//   4468  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4512  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4581  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4630  decoding: decode_relay, in 18 layers from 1 to 35
-//   4668  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4694  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4725  decoding: decode_lm_head
-//   4756  decoding: decode_choose
-//   4765  decoding: the order of the phases
-//   5145  a step of up to 8 tokens: multi_token_position
-//   5173  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5260  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5314  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5368  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5412  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5461  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5502  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5587  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5625  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5675  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5755  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5809  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5852  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5887  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5925  a step of up to 8 tokens: multi_token_lm_head
-//   5968  a step of up to 8 tokens: multi_token_choose
-//   5981  a step of up to 8 tokens: the order of the phases
-//   6371  templates/accept.h
-//   6430  templates/lookup.h
-//   6479  templates/plan.h
-//   6564  templates/token_loop.h
-//   6643  templates/gpu/entry.h
+//     93  targets/amd/base.h
+//    343  templates/abi.h
+//    478  config.h
+//    546  templates/scalar.h
+//    637  templates/gpu/stream.h
+//    726  templates/gpu/scopes.h
+//    767  templates/gpu/watchdog.h
+//    810  targets/amd/ring.h
+//    933  templates/step.h
+//    985  templates/gpu/block.h
+//   1177  templates/gpu/loops.h
+//   1275  templates/handoff.h
+//   1446  templates/layout.h
+//   1483  templates/gpu/operand.h
+//   1694  targets/amd/tile.h
+//   1782  targets/amd/attention_tile.h
+//   1808  templates/cache.h
+//   1857  templates/gpu/attention.h
+//   2151  templates/tokens.h
+//   2195  templates/task.h
+//   2216  templates/dispatch.h
+//   2310  templates/gpu/lanes.h
+//   2346  templates/gpu/matmul.h
+//   2612  templates/phases.h
+//   2651  templates/gpu/receive.h
+//   2714  templates/sample.h
+//   3000  templates/windows.h
+//   3070  templates/model.h
+//   3090  templates/gpu/quantised.h
+//   3151  targets/amd/quantised_tile.h
+//   3236  templates/formats/mxfp4.h
+//   3264  the model's tables
+//   4150  decoding: decode_position
+//   4172  decoding: decode_wk_wv_wq, in layer 0
+//   4249  decoding: decode_attention, in 18 layers from 0 to 34
+//   4298  decoding: decode_wo, in 18 layers from 0 to 34
+//   4342  decoding: decode_all_reduce, in layer 0
+//   4379  decoding: decode_router, in 36 layers from 0 to 35
+//   4418  decoding: decode_route, in 36 layers from 0 to 35
+//   4451  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4524  decoding: decode_down, in 36 layers from 0 to 35
+//   4553  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4597  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4666  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4715  decoding: decode_relay, in 18 layers from 1 to 35
+//   4753  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4779  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4810  decoding: decode_lm_head
+//   4841  decoding: decode_choose
+//   4850  decoding: the order of the phases
+//   5230  a step of up to 8 tokens: multi_token_position
+//   5258  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5345  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5399  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5453  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5497  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5546  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5587  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5672  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5710  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5760  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5840  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5894  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5937  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5972  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   6010  a step of up to 8 tokens: multi_token_lm_head
+//   6053  a step of up to 8 tokens: multi_token_choose
+//   6066  a step of up to 8 tokens: the order of the phases
+//   6456  templates/accept.h
+//   6515  templates/lookup.h
+//   6564  templates/plan.h
+//   6649  templates/token_loop.h
+//   6728  templates/gpu/entry.h
+//   6805  targets/amd/fragments.h
+//   6875  templates/prompt/chunk.h
+//   6926  templates/gpu/prompt/worker.h
+//   7117  templates/prompt/tokens.h
+//   7142  templates/prompt/caches.h
+//   7202  templates/gpu/prompt/flash.h
+//   7434  templates/prompt/matrices.h
+//   7507  templates/gpu/prompt/product.h
+//   7726  templates/prompt/ranks.h
+//   7754  templates/prompt/steps.h
+//   7836  the prompt program: its steps
+//   8319  the prompt program: the order of the steps
+//   9542  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -175,6 +188,13 @@ KOG_DEVICE u32 blend(u32 mask, u32 set, u32 clear) {
   asm("" : "+s"(mask));
   return (set & mask) | (clear & ~mask);
 }
+// Each half of a word apart: a * b + c in fp16, and a signed shift right by one.
+typedef _Float16 Halves2 __attribute__((vector_size(4)));
+KOG_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  return __builtin_bit_cast(u32,
+                            __builtin_elementwise_fma(__builtin_bit_cast(Halves2, a), __builtin_bit_cast(Halves2, b),
+                                                      __builtin_bit_cast(Halves2, c)));
+}
 
 // Global memory. Agent scope sets `sc1`, which is coherent across the XCDs' L2 caches; system scope adds `sc0`.
 
@@ -198,13 +218,33 @@ template <Scope SCOPE>
 KOG_DEVICE u64 load_relaxed_pair(const u32* words) {
   return load_relaxed<SCOPE>((const u64*)words);
 }
+// Before a barrier, after which another wave's fence is to cover this one's stores. "S_WAITCNT": vmcnt(0) alone.
+KOG_DEVICE void await_stores() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0xf70);
+}
+template <Scope SCOPE>
+KOG_DEVICE void acquire_fence() {
+  if constexpr (SCOPE == Scope::DEVICE)
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+  else
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+// Where it knows of no store in flight, LLVM 22 leaves out the wait for L2's write-back (llvm-project, PR 178316).
 template <Scope SCOPE>
 KOG_DEVICE void fence() {
   if constexpr (SCOPE == Scope::DEVICE)
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent");
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
   else
-    __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  await_stores(), acquire_fence<SCOPE>();
 }
+// 16 bytes from global memory to LDS, by way of registers.
+using InFlight = Quad;
+KOG_DEVICE InFlight begin_copy(Quad*, const Quad* from) { return *from; }
+KOG_DEVICE void await_copies() {}
+KOG_DEVICE void end_copy(Quad* to, const InFlight& held) { to->word = held.word; }
+
 KOG_DEVICE Quad load_once(const void* from) { return {__builtin_nontemporal_load(KOG_GLOBAL(const Words4, from))}; }
 // From memory that nothing writes, at an address that all lanes share: a scalar load, which no vector load waits for.
 template <class T>
@@ -361,13 +401,24 @@ struct Outcome {
   u32 read[8], trust[8];
 };
 
+// Where a row of a product is packed: its task's offset, its place among that task's rows, and how many those are.
+struct RowPlace {
+  i64 offset;
+  u32 row, rows;
+};
+
 // One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+//
+// With `chunk_tokens`, it is the prompt program's, and reads those tokens of its one sequence. That has its own
+// `channels` and peer buffers. It leaves 1 in Outcome::steps, or else the state is spoiled from `chunk_first` on.
 struct Launch {
   const char* streams;  // every block's packed matrices
   const char* draft_streams;
   const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
+  char* work;  // the prompt program's values
+  const RowPlace* rows;
   u32* channels;
   const Sequence* sequences;
   u32* texts;
@@ -384,6 +435,7 @@ struct Launch {
   u32 drafter;
   u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 chunk_first, chunk_tokens;
   int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
@@ -470,6 +522,10 @@ constexpr int DRAFTER = 0;
 constexpr int DRAFT_VOCAB = 201088;
 constexpr int DRAFT_RANK_VOCAB = 25136;
 constexpr int DRAFT_OFFSETS_AT = -1;
+constexpr int PROMPT_WARPS = 8;
+constexpr int PROMPT_SHARED_BYTES = 61568;
+constexpr int PROMPT_STEPS = 1165;
+constexpr int PROMPT_MODEL_STEPS = 1165;
 
 struct Decode {
   static constexpr int TOKENS = 1, DRAFTS = 0;
@@ -512,6 +568,10 @@ KOG_DEVICE T max(T a, T b) {
 template <class T>
 KOG_DEVICE T neg(T x) {
   return -x;
+}
+template <class T>
+KOG_DEVICE T abs(T x) {
+  return x < 0 ? -x : x;
 }
 template <class T>
 KOG_DEVICE T ceil(T x) {
@@ -697,6 +757,7 @@ constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
 constexpr KOG_DEVICE bool is_packet(void*) { return false; }
 
 KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+KOG_DEVICE void acquire_words() { acquire_fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
 
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }
@@ -735,6 +796,14 @@ struct Watchdog {
     return false;
   }
 };
+
+// If it is one, from shared memory to the host.
+KOG_DEVICE void report_fault(Fault* report, const Fault& fault) {
+  if (!load_flag(&fault.step)) return;
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
+}
 
 }  // namespace kog
 
@@ -1128,6 +1197,19 @@ constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS
   int lanes = 1;
   while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT);
+  for (u32 first = 0; first < RESULTS; first += THREADS / LANES) {
+    const u32 i = first + b.thread / LANES;
+    float own = Op::identity();
+    if (i < RESULTS)
+      for (u32 j = b.thread % LANES; j < COUNT; j += LANES) own = Op::apply(own, float(term(i, j)));
+    own = across_lanes<Op, LANES>(own);
+    if (i < RESULTS && b.thread % LANES == 0) results[i] = own;
+  }
 }
 
 // Joins the shares of an attention. For each head h and column i, this is the mean over j of share(h, i, j), weighted
@@ -1733,7 +1815,7 @@ namespace kog {
 template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
+                       TASKS = TASKS_, CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1763,7 +1845,7 @@ struct Cache {
   KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
 
   // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
-  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS * CHUNK_BYTES); }
   KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
 };
 
@@ -2234,13 +2316,14 @@ template <int N>
 struct Lanes {
   float own;
   KOG_DEVICE float operator[](u32) const { return own; }
-  KOG_DEVICE void store(Block& b, float* values) const {
+  template <class B>
+  KOG_DEVICE void store(B& b, float* values) const {
     if (b.thread < N) values[b.thread] = own;
   }
 };
 
-template <int N, class Element>
-KOG_DEVICE Lanes<N> by_lane(Block& b, Element element) {
+template <int N, class B, class Element>
+KOG_DEVICE Lanes<N> by_lane(B& b, Element element) {
   return {element(b.thread % N)};
 }
 
@@ -2397,6 +2480,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
   const Group& group;
@@ -2422,8 +2507,8 @@ struct MatMul {
     if constexpr (SOURCE == Source::ANY) {
       fill(member, panel);
     } else {
-      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
-      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      if (POLLS_AHEAD ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = POLLS_AHEAD ? member + 1 < group.count : !is_last;
       typename Operand<L>::Values x = {};
       if (!in_place) arriving.await(b, panel, x);
       next_in_place = has_next && is_in_place(member + 1);
@@ -2455,7 +2540,7 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
@@ -6669,12 +6754,7 @@ KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 r
   store_flag(&reserved.ring.finished, 1);
   if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
   end_launch(b);
-  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
-  if (!load_flag(&fault.step)) return;
-  Fault* report = b.launch.faults + b.index;
-  store_host(&report->phase, load_flag(&fault.phase));
-  store_host(&report->word, load_flag(&fault.word));
-  store_host(&report->step, load_flag(&fault.step));
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }
 
 // Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
@@ -6720,4 +6800,2757 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
     run_programs<true>(launch, shared, block);
   else
     run_programs<false>(launch, shared, block);
+}
+
+// ---- targets/amd/fragments.h
+// The prompt program's product, on MFMA: 16 *lines* times 16 *columns*, over 16 halves. Lines are operand B.
+
+namespace kog {
+
+constexpr int OWN_LINES = 1, OWN_RUN = 4;  // a lane's sums are of so many lines, and 4 columns in runs of so many
+constexpr int ROW_SKEW = 32;  // bytes between rows in LDS, which serves four lanes of each of two quarters together
+
+using Fragment = u64;
+struct Fragments {  // over 32 halves, of which a lane has eight neighbours; their order does not matter to a sum
+  Fragment of[2];
+};
+
+KOG_DEVICE u32 line_at(u32 lane, int) { return lane % 16; }
+KOG_DEVICE u32 column_at(u32 lane, int c) { return lane / 16 * 4 + c; }
+
+struct Sums {
+  Floats4 d = {};
+
+  KOG_DEVICE float get(int, int c) const { return d[c]; }
+  KOG_DEVICE void set(int, int c, float x) { d[c] = x; }
+  KOG_DEVICE void add(Fragment lines, Fragment columns) { d = mfma_f16(columns, lines, d); }
+  // For a product over what were its columns.
+  KOG_DEVICE Fragment as_lines() const {
+    return u64(floats_to_halves(d[2], d[3])) << 32 | floats_to_halves(d[0], d[1]);
+  }
+};
+
+// A lane's place among 16 rows of LDS.
+KOG_DEVICE u32 place_in_lines(u32 lane, u32 pitch) { return lane % 16 * pitch + lane / 16 * 16; }
+KOG_DEVICE u32 place_in_columns(u32 lane, u32 pitch) { return place_in_lines(lane, pitch); }
+KOG_DEVICE Fragments load_fragments(const char* start, u32 place) {
+  const Quad both = *(const Quad*)(start + place);
+  return {{half_of(both, 0), half_of(both, 1)}};
+}
+
+// 64 channels of 16 rows, for a product over the rows. Column c of fragment f is channel_at(lane, f, c).
+KOG_DEVICE u32 place_across(u32 lane, u32 pitch) { return lane / 16 * 4 * pitch + lane % 16 * 8; }
+KOG_DEVICE u32 channel_at(u32 lane, int f, int c) { return 4 * column_at(lane, c) + f; }
+template <int PITCH, class Use>
+KOG_DEVICE void load_across(const char* shared, u32 place, Use use) {
+  u64 rows[4];
+  KOG_UNROLL for (int r = 0; r < 4; ++r) rows[r] = *(const u64*)(shared + place + r * PITCH);
+  KOG_UNROLL for (int f = 0; f < 4; ++f) {
+    const auto pair = [&](int r) {
+      return pick_bytes(u32(rows[r] >> f / 2 * 32), u32(rows[r + 1] >> f / 2 * 32), f % 2 ? 0x7632 : 0x5410);
+    };
+    use(f, u64(pair(2)) << 32 | pair(0));
+  }
+}
+
+// From global memory, where at(row, byte) gives an address.
+template <bool COLUMNS, class At>
+KOG_DEVICE Fragments fetch_fragments(u32 lane, At at) {
+  return load_fragments(at(lane % 16, lane / 16 * 16), 0);
+}
+
+template <class At>
+KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
+  return fetch_fragments<false>(lane, at);
+}
+
+// Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
+KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 2 * unit + half; }
+
+// In a quantised k-tile of so many rows.
+KOG_DEVICE u32 code_unit(u32 rows, u32 row, u32 quarter, u32 unit) { return (4 * unit + quarter) * rows + row; }
+
+}  // namespace kog
+
+// ---- templates/prompt/chunk.h
+// The prompt program reads a *chunk* of a prompt in one launch. It is a list of steps, each for all of the chunk's
+// tokens, with every value in global memory. In a step, a *worker* takes whole tokens, or a block takes tiles of them.
+// A worker is a GPU's warp, or a CPU's thread.
+
+namespace kog {
+
+constexpr int WORKERS = BLOCKS * PROMPT_WARPS;
+
+// A value for each token of the chunk.
+template <class T, u32 BYTES_>
+struct ByToken {
+  static constexpr u32 BYTES = BYTES_;
+  char* start;
+  KOG_DEVICE T* of(u32 token) const { return (T*)__builtin_assume_aligned(start + u64(token) * BYTES, 32); }
+};
+
+// What each kind of device's Worker has in common.
+template <class W>
+struct InChunk {
+  KOG_DEVICE const W& self() const { return *static_cast<const W*>(this); }
+  KOG_DEVICE bool drafts() const { return PROMPT_MODEL_STEPS < PROMPT_STEPS && self().phase >= PROMPT_MODEL_STEPS; }
+
+  // An address counts lines of the work memory, or from IN_PEER_BUFFER on, of the memory that other ranks write.
+  template <class T>
+  KOG_DEVICE T* whole(u32 address) const {
+    const Launch& launch = self().launch;
+    char* const memory = RANKS > 1 && address >= IN_PEER_BUFFER ? (char*)launch.peer_buffer : launch.work;
+    return (T*)(memory + u64(address % IN_PEER_BUFFER) * LINE_BYTES);
+  }
+  template <class T, u32 BYTES>
+  KOG_DEVICE ByToken<T, BYTES> by_token(u32 address) const {
+    return {whole<char>(address)};
+  }
+  // Of the token whose turn it is.
+  template <class T, u32 BYTES>
+  KOG_DEVICE T* own(u32 address) const {
+    return by_token<T, BYTES>(address).of(self().token);
+  }
+  template <u32 BYTES>
+  KOG_DEVICE float* of_worker(u32 address) const {
+    return by_token<float, BYTES>(address).of(self().number());
+  }
+  // The same place in another rank's peer buffer.
+  KOG_DEVICE float* on_rank(u32 rank, float* place) const {
+    return (float*)self().peers()[rank] + (place - (float*)self().launch.peer_buffer);
+  }
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/worker.h
+// A warp of the prompt program, and its small maths. A lane takes eight neighbouring elements, so that it loads and
+// stores them 16 bytes at a time.
+
+namespace kog {
+
+constexpr int PROMPT_THREADS = PROMPT_WARPS * WARP_LANES;
+constexpr bool KEYS_BY_CHANNEL = false;
+
+// The start of shared memory. A step's tiles follow it.
+struct alignas(128) PromptReserved {
+  Fault rejection, fault;
+  u32 barriers;  // that the block has passed, or 0 once it has given up
+};
+
+struct Worker : Watchdog, InChunk<Worker> {
+  static constexpr int SIZE = WARP_LANES;
+  const Launch& arguments;
+  Launch launch;
+  char* shared;
+  u32 index;                     // of its block
+  u32 in_block = 0, thread = 0;  // this thread's place in the block, and in the warp
+  u32 token = 0;
+
+  KOG_DEVICE Worker(const Launch& launch_, char* shared_, u32 index_)
+      : Watchdog{&((PromptReserved*)shared_)->fault},
+        arguments(launch_),
+        launch(launch_),
+        shared(shared_),
+        index(index_) {}
+
+  KOG_DEVICE u32 lane() const { return thread; }
+  KOG_DEVICE u32 warp() const { return 0; }  // of those that share a token
+  KOG_DEVICE u32 warp_in_block() const { return first_lane(in_block / WARP_LANES) % PROMPT_WARPS; }
+  KOG_DEVICE u32 number() const { return index * PROMPT_WARPS + warp_in_block(); }
+  KOG_DEVICE PromptReserved& reserved() const { return *(PromptReserved*)shared; }
+  template <int BYTES>
+  KOG_DEVICE char* area() const {
+    static_assert(sizeof(PromptReserved) + BYTES <= PROMPT_SHARED_BYTES, "the scheduler set aside too little");
+    return shared + sizeof(PromptReserved);
+  }
+  template <int BYTES>
+  KOG_DEVICE float* own_area() const {
+    return (float*)(area<PROMPT_WARPS * BYTES>() + warp_in_block() * BYTES);
+  }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)__builtin_assume_aligned(launch.tables + i64(line) * LINE_BYTES, 16);
+  }
+  KOG_DEVICE u32* const* peers() const { return reread(arguments).peers; }
+  KOG_DEVICE void sync() { sync_block(); }
+
+  // Or the compilers would lift every step's arithmetic out of the loops, and spill it.
+  KOG_DEVICE void afresh() {
+    launch = reread(arguments), index = opaque_uniform(index);
+    in_block = opaque(thread_index()) % PROMPT_THREADS, thread = in_block % WARP_LANES;
+  }
+  KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = phase_; }
+  KOG_DEVICE void begin_token(u32 token_) { thread = opaque(thread) % WARP_LANES, token = token_; }
+
+  // Once the block's stores are done, the first warp calls pass(the barrier's number). All get its result.
+  template <class Pass>
+  KOG_DEVICE bool at_barrier(Pass pass) {
+    await_stores(), sync_block();
+    if (warp_in_block() == 0) {
+      const u32 number = first_lane(reserved().barriers) + 1;
+      const bool has_passed = pass(number);
+      sync_warp();
+      if (thread == 0) reserved().barriers = has_passed * number;
+    }
+    sync_block();
+    return first_lane(reserved().barriers);
+  }
+
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, 1);
+  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return index == 0 && launch.rank == 0 && load_host(launch.stop); }
+  template <class Arrival>
+  KOG_DEVICE bool keep_waiting(Patience& patience, Arrival awaited) {
+    return allows(patience, launch.number_of(awaited.word), is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+template <class T, int WIDTH>
+struct alignas(WIDTH > 4 ? 16 : 4 * WIDTH) Piece {
+  T of[WIDTH];
+};
+
+constexpr KOG_DEVICE int piece_width(int count, int lanes) { return count % 8 == 0 && count >= 4 * lanes ? 8 : 1; }
+
+// Calls use(i, piece) for this lane's pieces of value(0) to value(COUNT - 1). Nothing is stored until a batch is
+// loaded.
+template <u32 COUNT, u32 WIDTH, u32 LANES = WARP_LANES, class Value, class Use>
+KOG_DEVICE void in_pieces(u32 lane, Value value, Use use) {
+  constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 4 ? 2 : 4;
+  KOG_ROLLED for (u32 done = 0; done < PIECES; done += BATCH * LANES) {
+    // Known to be small, and no more, so that whatever is added to it goes into the instructions.
+    const u32 start = PIECES > BATCH * LANES ? opaque(done + lane) % (1 << 24) : lane;
+    Piece<decltype(value(0)), WIDTH> pieces[BATCH];
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      const u32 own = start + i * LANES, first = (PIECES % (BATCH * LANES) ? min(own, PIECES - 1) : own) * WIDTH;
+      KOG_UNROLL for (u32 j = 0; j < WIDTH; ++j) pieces[i].of[j] = value(first | j);
+    }
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      if (const u32 own = start + i * LANES; PIECES % (BATCH * LANES) == 0 || own < PIECES) use(own, pieces[i]);
+    }
+  }
+}
+
+// The same in eights, for ROWS of WIDTH numbers that are each padded with zeros.
+template <u32 ROWS, u32 WIDTH, u32 PADDED, class Value, class Use>
+KOG_DEVICE void in_padded_pieces(Worker& b, Value value, Use use) {
+  const auto padded = [&](u32 i) -> float {
+    if constexpr (WIDTH == PADDED) return value(i);
+    const u32 column = i % PADDED,
+              inside = WIDTH % 8 ? min(column, WIDTH - 1) : min(column / 8, WIDTH / 8 - 1) * 8 | i % 8;
+    const float x = value(i / PADDED * WIDTH + inside);
+    return column < WIDTH ? x : 0;
+  };
+  in_pieces<ROWS * PADDED, 8>(b.thread, padded, use);
+}
+
+// Gives eight numbers, each times a factor, as halves.
+KOG_DEVICE Quad halves_of(const Piece<float, 8>& x, float factor = 1) {
+  Quad halves;
+  KOG_UNROLL for (int i = 0; i < 4; ++i) halves.word[i] =
+      floats_to_halves(x.of[2 * i] * factor, x.of[2 * i + 1] * factor);
+  return halves;
+}
+
+template <int COUNT, int WIDTH = piece_width(COUNT, WARP_LANES), class T, class Value>
+KOG_DEVICE void evaluate(Worker& b, T* values, Value value) {
+  in_pieces<COUNT, WIDTH>(
+      b.thread, [&](u32 i) { return T(value(i)); },
+      [&](u32 i, const auto& piece) { ((Piece<T, WIDTH>*)values)[i] = piece; });
+}
+
+// No cache joins the stores to another rank, so each of a warp's fills whole lines.
+constexpr KOG_DEVICE int sent_width(int count) { return count % 4 == 0 && count >= 4 * WARP_LANES ? 4 : 1; }
+
+template <int COUNT, class Value>
+KOG_DEVICE void send_to(Worker& b, u32 rank, float* values, Value value) {
+  evaluate<COUNT, sent_width(COUNT)>(b, b.on_rank(rank, values), value);
+}
+
+// Into the same place of every rank's peer buffer.
+template <int COUNT, class Value>
+KOG_DEVICE void send_to_all(Worker& b, float* values, Value value) {
+  constexpr int WIDTH = sent_width(COUNT);
+  in_pieces<COUNT, WIDTH>(b.thread, value, [&](u32 i, const auto& piece) {
+    KOG_UNROLL for (int rank = 0; rank < RANKS; ++rank)((Piece<float, WIDTH>*)b.on_rank(rank, values))[i] = piece;
+  });
+}
+
+template <class Op, int COUNT, int LANES, class Term>
+KOG_DEVICE float reduce_in_lanes(u32 lane, Term term) {
+  float own = Op::identity();
+  in_pieces<COUNT, piece_width(COUNT, LANES), LANES>(
+      lane, term, [&](u32, const auto& piece) { KOG_UNROLL for (const float x : piece.of) own = Op::apply(own, x); });
+  return across_lanes<Op, LANES>(own);
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Worker& b, float* results, Term term) {
+  constexpr u32 LANES = lanes_for(RESULTS, COUNT, WARP_LANES);
+  KOG_ROLLED for (u32 first = 0; first < RESULTS; first += WARP_LANES / LANES) {
+    const u32 i = min(first + b.thread / LANES, RESULTS - 1u);
+    const float result = reduce_in_lanes<Op, COUNT, LANES>(b.thread % LANES, [&](u32 j) { return term(i, j); });
+    if (first + b.thread / LANES < RESULTS && b.thread % LANES == 0) results[i] = result;
+  }
+}
+
+// Works out a new row of each of ROWS caches, and writes it at place(its number).
+template <u32 ROWS, u32 WIDTH, u32 STRIDE, class Value, class Place>
+KOG_DEVICE void write_rows(Worker& b, Value value, Place place) {
+  constexpr u32 UNITS = (WIDTH + 7) / 8;
+  in_padded_pieces<ROWS, WIDTH, 8 * UNITS>(b, value, [&](u32 i, const auto& piece) {
+    bool fits = true;
+    KOG_UNROLL for (const float x : piece.of) fits &= fits_cache(x);
+    if (__builtin_expect(fits, 1))
+      ((Quad*)place(i / UNITS))[i % UNITS] = halves_of(piece);
+    else
+      b.reject(BAD_CACHE_ROW);
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/tokens.h
+// How workers share a step, and what a token knows of itself.
+
+namespace kog {
+
+// Calls use(i) for this worker's share of the i < count. A worker has the same tokens in every step, so its own barrier
+// is enough between two that go token by token.
+template <class Use>
+KOG_DEVICE void each_of(Worker& b, u32 count, Use use) {
+  const u32 end = u32(u64(count) * (b.number() + 1) / WORKERS);
+  KOG_ROLLED for (u32 i = u32(u64(count) * b.number() / WORKERS); i < end; ++i) use(i), sync_warp();
+}
+template <class Use>
+KOG_DEVICE void each_token(Worker& b, Use use) {
+  each_of(b, b.launch.chunk_tokens, [&](u32 token) { b.begin_token(token), use(); });
+}
+
+KOG_DEVICE int position(Worker& b) { return b.launch.chunk_first + b.token; }
+KOG_DEVICE char* state_of(Worker& b) { return b.launch.state; }
+KOG_DEVICE int token_id(Worker& b) {
+  return b.launch.texts[b.launch.sequences->text + position(b) + (DRAFTER == HEAD_DRAFTER && b.drafts())];
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/caches.h
+// A cache as decoding lays it out, taken by its rows, whichever split has them.
+
+namespace kog {
+
+// Rows count from the sequence's start. Attention sees the last SEEN.
+template <class C, bool PICKED_ = false, u32 SEEN_ = C::WINDOW>
+struct CacheRows {
+  using Shape = C;
+  static constexpr bool PICKED = PICKED_;
+  static constexpr u32 SEEN = SEEN_, BATCHES = C::TASKS / C::SPLITS;
+  static constexpr u32 KEY_STRIDE = KEYS_BY_CHANNEL && !PICKED ? ATTENTION_CHUNK : 1;  // between a key's channels
+  char* start;
+
+  KOG_DEVICE u16* chunk(u32 batch, u32 slot) const {
+    const u32 number = slot / C::ROUND * C::TASKS + batch * C::SPLITS + slot / ATTENTION_CHUNK % C::SPLITS;
+    return (u16*)(start + u64(BATCHES == 1 ? slot / ATTENTION_CHUNK : number) * C::CHUNK_BYTES);
+  }
+  KOG_DEVICE u16* key(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    return chunk(batch, slot) + slot % ATTENTION_CHUNK * (KEY_STRIDE > 1 ? 1 : C::KEY_PADDED);
+  }
+  KOG_DEVICE u16* value(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    if constexpr (C::INSIDE) return key(batch, row);
+    return chunk(batch, slot) + (ATTENTION_CHUNK * C::KEY_PADDED + slot % ATTENTION_CHUNK * C::VALUE_PADDED);
+  }
+
+  // Of the rows that a position sees.
+  static KOG_DEVICE u32 end_at(u32 pos) { return (pos + 1) / C::EVERY; }
+  static KOG_DEVICE u32 begin_at(u32 pos) { return max(end_at(pos), SEEN) - SEEN; }
+};
+
+// Adds the token's row to each of the caches, unless it has none, or a later token of the chunk takes its place.
+template <class R, class Key, class Value = int>
+KOG_DEVICE void append_rows(Worker& b, R rows, Key key, Value value = {}) {
+  using C = typename R::Shape;
+  const u32 pos = position(b), row = pos / C::EVERY;
+  if ((pos + 1) % C::EVERY || row + C::WINDOW < R::end_at(b.launch.chunk_first + b.launch.chunk_tokens - 1)) return;
+  write_rows<R::BATCHES, C::KEY, R::KEY_STRIDE>(b, key, [&](u32 batch) { return rows.key(batch, row); });
+  if constexpr (!C::INSIDE && C::VALUE > 0)
+    write_rows<R::BATCHES, C::VALUE, 1>(b, value, [&](u32 batch) { return rows.value(batch, row); });
+}
+
+// A window cannot hold all that a chunk's tokens see. So they attend over a longer one, which starts with its rows.
+template <class Longer, class R>
+KOG_DEVICE void copy_window(Worker& b, Longer to, R from) {
+  using C = typename R::Shape;
+  const u32 end = b.launch.chunk_first / C::EVERY, begin = max(end, R::SEEN) - R::SEEN;
+  each_of(b, (end - begin) * R::BATCHES, [&](u32 each) {
+    const u32 batch = each % R::BATCHES, row = begin + each / R::BATCHES;
+    for (u32 i = b.thread * R::KEY_STRIDE; i < C::KEY_PADDED * R::KEY_STRIDE; i += WARP_LANES * R::KEY_STRIDE)
+      to.key(batch, row)[i] = from.key(batch, row)[i];
+    for (u32 i = b.thread; !C::INSIDE && i < C::VALUE_PADDED; i += WARP_LANES)
+      to.value(batch, row)[i] = from.value(batch, row)[i];
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/flash.h
+// Causal attention for a chunk, on the matrix units, with a running softmax in base 2.
+//
+// A *line* is one query of one token. A warp keeps 16 lines' queries and results in registers, while the block brings
+// the cache through shared memory, ROWS at a time. Where a head is too wide for that, PARTS warps share the lines, each
+// with a slice of the channels, and add up their scores.
+
+namespace kog {
+
+// A token's ROWS queries as halves, each times a factor. A second term holds what the first leaves over.
+template <u32 ROWS, u32 KEY, u32 TERMS, class Value>
+KOG_DEVICE void make_queries(Worker& b, char* queries, float factor, Value value) {
+  constexpr u32 PADDED = (KEY + 31) / 32 * 32;
+  in_padded_pieces<ROWS, KEY, PADDED>(b, value, [&](u32 i, const auto& piece) {
+    const Quad high = ((Quad*)queries)[i] = halves_of(piece, factor);
+    Piece<float, 8> rest;
+    bool fits = true;
+    KOG_UNROLL for (int j = 0; j < 8; ++j) {
+      fits &= fits_cache(piece.of[j] * factor);
+      rest.of[j] = piece.of[j] * factor - half_to_float(u16(high.word[j / 2] >> j % 2 * 16));
+    }
+    if constexpr (TERMS > 1) ((Quad*)queries)[ROWS * PADDED / 8 + i] = halves_of(rest);
+    if (__builtin_expect(!fits, 0)) b.reject(BAD_PRODUCT);
+  });
+}
+
+// kogc/ir/tiles.py chooses the numbers, and sizes shared memory by them.
+template <class R, u32 TERMS, u32 PARTS, u32 ROWS>
+struct FlashTile {
+  using C = typename R::Shape;
+  static constexpr u32 LINES = 16 * PROMPT_WARPS / PARTS, QUERY_PADDED = (C::KEY + 31) / 32 * 32;
+  static constexpr u32 KEY_STEPS = (C::KEY - 1) / (32 * PARTS) + 1, VALUE_STEPS = (C::VALUE - 1) / (64 * PARTS) + 1;
+  // In units of 16 bytes. Padding repeats a row's last unit, and meets a query's zeros or is never stored.
+  static constexpr u32 VALUE_UNITS = 8 * PARTS * VALUE_STEPS, OF_KEY = 4 * PARTS * KEY_STEPS;
+  static constexpr u32 KEY_UNITS = C::INSIDE && VALUE_UNITS > OF_KEY ? VALUE_UNITS : OF_KEY;
+  static constexpr u32 VALUES_AT = C::INSIDE ? 0 : 16 * KEY_UNITS;
+  static constexpr u32 PITCH = (16 * KEY_UNITS + !C::INSIDE * 16 * VALUE_UNITS + 127) / 128 * 128 + ROW_SKEW;
+  static constexpr u32 BYTES = 2 * ROWS * PITCH + (PARTS > 1) * PROMPT_WARPS * 16 * ROWS * 4;
+  static constexpr u32 COPIERS = PROMPT_THREADS / ROWS;  // of a row
+  static constexpr u32 KEY_COPIES = (KEY_UNITS - 1) / COPIERS + 1;
+  static constexpr u32 COPIES = KEY_COPIES + (C::INSIDE ? 0 : (VALUE_UNITS - 1) / COPIERS + 1);
+  static constexpr float HEADROOM = 8;  // bits by which weights are raised, so that small ones keep theirs in fp16
+
+  Worker& b;
+  R rows;
+  u32 batch, first_line;
+  u32 part = b.warp_in_block() % PARTS, own_line = first_line + b.warp_in_block() / PARTS * 16;
+  Fragments queries[TERMS][KEY_STEPS];
+  Sums mixed[4 * VALUE_STEPS] = {};
+  float top[OWN_LINES], total[OWN_LINES] = {};  // each lane has a part of the total
+  InFlight copies[COPIES];
+
+  KOG_DEVICE u32 lines() const { return b.launch.chunk_tokens * C::QUERIES; }
+  // Missing lines repeat the last.
+  KOG_DEVICE u32 token_of(u32 line) const { return min(line, lines() - 1) / C::QUERIES; }
+  KOG_DEVICE u32 pos_of(u32 line) const { return b.launch.chunk_first + token_of(line); }
+
+  template <class Queries>
+  KOG_DEVICE void load_queries(Queries from) {
+    KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
+      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      queries[i / KEY_STEPS][i % KEY_STEPS] = {};
+      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
+        const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+      });
+    }
+  }
+
+  // Calls use(the copy's number, its place, whether it is of the value, its unit) for each of this thread's.
+  template <class Use>
+  KOG_DEVICE void each_copy(char* tile, Use use) const {
+    Quad* const own = (Quad*)(tile + b.in_block / COPIERS * PITCH) + b.in_block % COPIERS;
+    KOG_UNROLL for (u32 i = 0; i < COPIES; ++i) {
+      const bool of_value = i >= KEY_COPIES;
+      const u32 done = (i - of_value * KEY_COPIES) * COPIERS, unit = done + b.in_block % COPIERS;
+      const u32 units = of_value ? VALUE_UNITS : KEY_UNITS, real = (of_value ? C::VALUE_PADDED : C::KEY_PADDED) / 8;
+      if (done + COPIERS <= units || unit < units)
+        use(i, own + (of_value * KEY_UNITS + done), of_value, done + COPIERS <= real ? unit : min(unit, real - 1));
+    }
+  }
+  // Rows that no line sees repeat one that some line does, which is finite.
+  KOG_DEVICE void begin_copies(char* tile, u32 first, u32 begin, u32 end) {
+    const u32 row = min(max(first + b.in_block / COPIERS, begin), end - 1);
+    const Quad *key = (const Quad*)rows.key(batch, row), *value = (const Quad*)rows.value(batch, row);
+    each_copy(tile, [&](u32 i, Quad* to, bool of_value, u32 unit) {
+      copies[i] = begin_copy(to, (of_value ? value : key) + unit);
+    });
+  }
+  KOG_DEVICE void end_copies(char* tile) {
+    await_copies();
+    each_copy(tile, [&](u32 i, Quad* to, bool, u32) { end_copy(to, copies[i]); });
+  }
+
+  KOG_DEVICE void score(const char* tile, Sums (&scores)[ROWS / 16]) const {
+    const u32 own = place_in_columns(b.thread, PITCH) + part * (64 * KEY_STEPS);
+    KOG_UNROLL for (u32 step = 0; step < KEY_STEPS; ++step) {
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const Fragments keys = load_fragments(tile, own + (16 * f * PITCH + 64 * step));
+        KOG_UNROLL for (u32 i = 0; i < 2 * TERMS; ++i) scores[f].add(queries[i / 2][step].of[i % 2], keys.of[i % 2]);
+      }
+    }
+  }
+
+  // All the parts add them in the same order.
+  KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
+    }
+    b.sync();
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      Piece<float, 4> sums = first[i * WARP_LANES];
+      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+        const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+      }
+      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void mask(u32 first, Marks marks, Sums (&scores)[ROWS / 16]) const {
+    const u32 lane = opaque(b.thread);  // or all of this would be worked out before the loop, and held
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(lane, i), begin = R::begin_at(pos_of(line)), end = R::end_at(pos_of(line));
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const u32 start = first + 16 * f;
+        u32 picked = ~0u;
+        if constexpr (R::PICKED) picked = marks.of(token_of(line))[start / 32] >> start % 32;
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          const u32 row = column_at(lane, c);
+          if (start + row - begin >= end - begin || !(picked >> row & 1)) scores[f].set(i, c, -infinity());
+        }
+      }
+    }
+  }
+
+  // Turns scores into weights. The results are scaled only where some line has a new highest.
+  KOG_DEVICE void weigh(Sums (&scores)[ROWS / 16]) {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      float highest = top[i];
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) highest = larger(highest, scores[c / 4].get(i, c % 4));
+      if (any_lane(highest > top[i])) {
+        highest = across_quarters<Larger>(highest);
+        const float decay = exp2(top[i] - highest);
+        top[i] = highest, total[i] *= decay;
+        KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) mixed[c / 4].set(i, c % 4,
+                                                                               mixed[c / 4].get(i, c % 4) * decay);
+      }
+      const float base = top[i] - HEADROOM;
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) {
+        const float weight = exp2(scores[c / 4].get(i, c % 4) - base);
+        scores[c / 4].set(i, c % 4, weight), total[i] += weight;
+      }
+    }
+  }
+
+  KOG_DEVICE void mix(const char* tile, const Sums (&weights)[ROWS / 16]) {
+    const u32 own = VALUES_AT + place_across(b.thread, PITCH) + part * (128 * VALUE_STEPS);
+    KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+      const Fragment lines = weights[f].as_lines();
+      KOG_UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) {
+        load_across<PITCH>(tile, own + (16 * f * PITCH + 128 * step),
+                           [&](int i, const Fragment& values) { mixed[4 * step + i].add(lines, values); });
+      }
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void run(Marks marks) {
+    char* const area = b.area<BYTES>();
+    const u32 begin = R::begin_at(pos_of(first_line)), end = R::end_at(pos_of(first_line + LINES - 1));
+    const u32 seen_from = R::begin_at(pos_of(own_line + 15)),
+              seen_to = R::end_at(pos_of(own_line));  // by all its lines
+    KOG_UNROLL for (float& each : top) each = -1e30f;
+    const auto tile_at = [&](u32 first) { return area + first / ROWS % 2 * (ROWS * PITCH); };
+    if (begin < end) begin_copies(tile_at(begin), begin / ROWS * ROWS, begin, end);
+    KOG_ROLLED for (u32 first = begin / ROWS * ROWS; first < end; first += ROWS) {
+      end_copies(tile_at(first));
+      b.sync();
+      if (first + ROWS < end) begin_copies(tile_at(first + ROWS), first + ROWS, begin, end);
+      Sums scores[ROWS / 16] = {};
+      if (PARTS == 1 && own_line >= lines()) continue;
+      score(tile_at(first), scores);
+      if constexpr (PARTS > 1) add_parts(area + 2 * ROWS * PITCH, scores);
+      if (__builtin_expect(R::PICKED || first < seen_from || first + ROWS > seen_to, R::PICKED))
+        mask(first, marks, scores);
+      weigh(scores), mix(tile_at(first), scores);
+    }
+    b.sync();
+  }
+
+  // A token's results are every query's mean of the values, and then every query's log-sum-exp.
+  template <class Results>
+  KOG_DEVICE void store(Results results) const {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(b.thread, i), query = batch * C::QUERIES + line % C::QUERIES;
+      const float sum = across_quarters<Sum>(total[i]), scale = sum == 0 ? 0 : div(1.f, sum);
+      if (line >= lines()) continue;
+      float* const own = results.of(line / C::QUERIES);
+      const u32 first = part * (64 * VALUE_STEPS) + channel_at(b.thread, 0, 0);
+      KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) {
+        const u32 further = c / 16 * 64 + channel_at(0, c / 4 % 4, c % 4);
+        if (8 * VALUE_UNITS == C::VALUE || first + further < C::VALUE)
+          (own + (query * C::VALUE + first))[further] = mixed[c / 4].get(i, c % 4) * scale;
+      }
+      if (first == 0) own[R::BATCHES * C::QUERIES * C::VALUE + query] = (top[i] - HEADROOM + log2(sum)) * LN_2;
+    }
+  }
+};
+
+// The last lines see the most rows, so they go first.
+template <u32 TERMS, u32 PARTS, u32 ROWS, class R, class Queries, class Results, class Marks = int>
+KOG_DEVICE void attend_all(Worker& b, R rows, Queries queries, Results results, Marks marks = {}) {
+  using Tile = FlashTile<R, TERMS, PARTS, ROWS>;
+  const u32 tiles = (b.launch.chunk_tokens * R::Shape::QUERIES + Tile::LINES - 1) / Tile::LINES;
+  const auto line_of = [&](char* start) { return u32(u64(start - b.launch.work) / LINE_BYTES); };
+  const u32 from = line_of(queries.start), to = line_of(results.start);  // the tile leaves no room for pointers
+  KOG_ROLLED for (u32 next = b.index; next < tiles * R::BATCHES; next += BLOCKS) {
+    b.afresh(), queries.start = b.launch.work + u64(opaque_uniform(from)) * LINE_BYTES;
+    Tile tile{b, rows, next % R::BATCHES, (tiles - 1 - next / R::BATCHES) * Tile::LINES};
+    tile.load_queries(queries), tile.run(marks);
+    b.afresh(), results.start = b.launch.work + u64(opaque_uniform(to)) * LINE_BYTES, tile.store(results);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/matrices.h
+// A product's shape, its picks in the order of their experts, and where its packed rows are.
+
+namespace kog {
+
+// A token has ITEMS products with ROWS rows each, for each of SLOTS picks. Their results lie PITCH apart. It has an
+// operand for each item, and for each pick too, if OPERAND_SLOTS is not 1.
+template <class Matrix_, u32 ROWS_, u32 PITCH_, u32 ITEMS_, u32 EXPERTS_ = 0, u32 SLOTS_ = 1, u32 OPERAND_SLOTS_ = 1>
+struct Product {
+  using Matrix = Matrix_;
+  static constexpr u32 ROWS = ROWS_, PITCH = PITCH_, ITEMS = ITEMS_, EXPERTS = EXPERTS_, SLOTS = SLOTS_,
+                       OPERANDS = OPERAND_SLOTS_ * ITEMS;
+  const char* start;
+  u64 expert_bytes;
+  const RowPlace* places;
+  const u32* sorted;  // where each expert's picks begin, and the last one's end; and then the picks
+  u32 tokens;
+
+  // The first two count lines.
+  KOG_DEVICE Product(Worker& b, u32 offset, u32 expert_lines, u32 first_place, const u32* sorted_ = nullptr)
+      : start((b.drafts() ? b.launch.draft_streams : b.launch.streams) + u64(offset) * LINE_BYTES),
+        expert_bytes(u64(expert_lines) * LINE_BYTES),
+        places(b.launch.rows + first_place),
+        sorted(sorted_),
+        tokens(b.launch.chunk_tokens) {}
+
+  // Without experts, there is one, and each token picks it.
+  KOG_DEVICE u32 begin_of(u32 expert) const { return EXPERTS ? first_lane(sorted[expert]) : expert * tokens; }
+  KOG_DEVICE u32 pick(u32 i) const { return EXPERTS ? sorted[EXPERTS + 1 + i] : i; }
+  static KOG_DEVICE u32 operand_of(u32 pick, u32 item) { return pick % OPERAND_SLOTS_ * ITEMS + item; }
+  template <class Results>
+  static KOG_DEVICE float* result_of(Results results, u32 pick, u32 item) {
+    return results.of(pick / SLOTS) + (pick % SLOTS * ITEMS + item) * PITCH;
+  }
+  // Rows past the last repeat it.
+  KOG_DEVICE RowPlace place_of(u32 item, u32 row) const { return places[item * ROWS + min(row, ROWS - 1)]; }
+  KOG_DEVICE const char* task_of(u32 expert, const RowPlace& place) const {
+    return start + expert * expert_bytes + place.offset;
+  }
+};
+
+// A *pick* counts [token][slot]. A worker takes an expert, and each of its lanes lists those of its own picks.
+template <int EXPERTS, u32 SLOTS, class Routes>
+KOG_DEVICE void sort_picks(Worker& b, Routes routes, u32* sorted) {
+  constexpr u32 BATCH = 8;  // loads in flight together
+  const u32 picks = b.launch.chunk_tokens * SLOTS;
+  const auto each_pick = [&](auto use) {
+    KOG_ROLLED for (u32 first = b.thread; first < picks; first += BATCH * WARP_LANES) {
+      int experts[BATCH];
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+        const u32 pick = min(first + i * WARP_LANES, picks - 1);
+        experts[i] = min(max(routes.of(pick / SLOTS)[pick % SLOTS], 0), EXPERTS - 1);
+      }
+      KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+        if (first + i * WARP_LANES < picks) use(first + i * WARP_LANES, u32(experts[i]));
+      }
+    }
+  };
+  each_of(b, EXPERTS, [&](u32 own) {
+    u32 before = 0, count = 0;
+    each_pick([&](u32, u32 expert) { before += expert < own, count += expert == own; });
+    sum_of_later_lanes(before, b.thread);
+    u32 place = before + sum_of_later_lanes(count, b.thread);
+    if (b.thread == 0) sorted[own] = before;
+    if (b.thread == 0 && own == EXPERTS - 1) sorted[EXPERTS] = picks;
+    each_pick([&](u32 pick, u32 expert) {
+      if (expert == own) sorted[EXPERTS + 1 + place++] = pick;
+    });
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/product.h
+// A chunk's operands times a matrix, on the matrix units, in tiles of 128 picks by a row for every two threads.
+//
+// The weights are decoding's packed copy. In a turn, each thread loads 32 columns of one row, and turns them into
+// halves on their way to shared memory, so the products are the same for every format. The next turn's loads are in
+// flight meanwhile.
+
+namespace kog {
+
+// Weights are multiplied by this, so that small ones and their scales keep their bits in fp16. One that it takes out of
+// range spoils its products. A scale of one byte is a power of two, which has no bits to lose.
+template <class L>
+constexpr KOG_DEVICE float weight_unit() {
+  if constexpr (L::SCALED > 0) return sizeof(typename L::Element::Scale) == 1 ? 1 : 256;
+  return high_unit(typename L::Element()) > 1 ? 1 : 16;
+}
+
+// A token's ROWS operands as halves, and then the power of two that they were divided by.
+template <class L, u32 ROWS, class Value>
+KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
+  const float largest =
+      reduce_in_lanes<Max, ROWS * L::COLUMNS, WARP_LANES>(b.thread, [&](u32 i) { return abs(value(i)); });
+  const u32 exponent = max(to_bits(largest) >> 23 & 255, 15u);
+  if (b.thread == 0) *(float*)(operands + 2 * ROWS * L::PADDED) = from_bits((exponent - 14) << 23);
+  in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
+    Piece<float, 8> ordered = piece;
+    if constexpr (L::SCALED > 0)
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+    ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
+  });
+}
+
+// One row of a task's packed tiles. kogc/abi/layout.py has their order.
+template <class L>
+struct PackedRow {
+  using Format = typename L::Element;
+  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
+  struct Quarter {
+    Quad codes[UNITS];
+    u32 scale;
+  };
+  const char* task;
+  u32 row, height;         // in its tile, and of that
+  u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
+
+  KOG_DEVICE PackedRow(const char* task_, const RowPlace& place)
+      : task(task_), row(place.row % TILE_ROWS), height(min(place.rows - (place.row - row), u32(TILE_ROWS))) {
+    before = place.row / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS), own = k_tile_bytes<L>(height);
+    whole = place.rows / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS) + k_tile_bytes<L>(place.rows % TILE_ROWS);
+  }
+
+  // The first or the second of those from a column on.
+  KOG_DEVICE Quarter load(u32 column, u32 second) const {
+    const u32 panel = L::PANEL < L::PADDED ? column / L::PANEL * L::PANEL : 0,
+              width = min(L::PADDED - panel, u32(L::PANEL));
+    const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
+                               own * ((column - panel) / L::K_TILE);
+    const u32 quarter = column % L::K_TILE / QUARTER + second;
+    Quarter found;
+    KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
+      const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
+      found.codes[unit] = ((const Quad*)k_tile)[at];
+    }
+    if constexpr (L::SCALED > 0)
+      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    return found;
+  }
+
+  static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
+    constexpr float UNIT = weight_unit<L>();
+    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
+    if constexpr (L::SCALED > 0) {
+      using Codes = Decoder<Format>;
+      const float scale = scale_of(Format(), quarter.scale) * UNIT;
+      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
+        u32 pairs[Codes::PAIRS];
+        Codes::decode(word(i / Codes::PAIRS), pairs);
+        KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+        }
+      }
+    } else {
+      KOG_UNROLL for (int i = 0; i < 16; ++i) {
+        const auto pair = [](u32 first, u32 second) {
+          return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
+        };
+        if constexpr (sizeof(Format) == 4)
+          halves[i / 4].word[i % 4] = pair(word(2 * i), word(2 * i + 1));
+        else
+          halves[i / 4].word[i % 4] = UNIT == 1 ? word(i) : pair(word(i) << 16, word(i) & 0xffff0000);
+      }
+    }
+  }
+};
+
+// Warps form 2 by 4. Each has every second 16 picks, so that a short tile is shared evenly, and WARP_LANES rows.
+template <class P, class Operands, class Results>
+struct ProductTile {
+  using L = typename P::Matrix;
+  using Row = PackedRow<L>;
+  static constexpr u32 PICKS = 128, ROWS = PROMPT_THREADS / 2, TURN = 64, PITCH = 2 * TURN + ROW_SKEW;
+  static constexpr u32 DOWN = PICKS / 32, ACROSS = WARP_LANES / 16, LOADS = PICKS * 8 / PROMPT_THREADS;
+  static_assert(PROMPT_WARPS == 8 && L::PADDED % TURN == 0 && L::PANEL % TURN == 0, "this is the tile");
+  Worker& b;
+  const P& product;
+  Operands operands;
+  Results results;
+  u32 expert, first_pick, picks, item, first_row;
+  u32 own_picks = b.warp_in_block() / 4 * 16, own_rows = b.warp_in_block() % 4 * WARP_LANES;
+  Sums sums[DOWN][ACROSS] = {};
+
+  KOG_DEVICE bool has(u32 i) const { return own_picks + 32 * i < picks && first_row + own_rows < P::ROWS; }
+
+  KOG_DEVICE void multiply(const char* area) {
+    if (!has(0)) return;
+    const u32 lines = (ROWS + own_picks) * PITCH + place_in_lines(b.thread, PITCH);
+    const u32 rows = own_rows * PITCH + place_in_columns(b.thread, PITCH);
+    Fragments weights[2][ACROSS];
+    KOG_UNROLL for (u32 i = 0; i < 2 * ACROSS; ++i) {
+      weights[i / ACROSS][i % ACROSS] = load_fragments(area, rows + (i % ACROSS * 16 * PITCH + i / ACROSS * 64));
+    }
+    KOG_UNROLL for (u32 i = 0; i < DOWN; ++i) {
+      if (i > 0 && !has(i)) break;
+      const Fragments x[2] = {load_fragments(area, lines + i * 32 * PITCH),
+                              load_fragments(area, lines + i * 32 * PITCH + 64)};
+      KOG_UNROLL for (u32 k = 0; k < 4; ++k) {
+        KOG_UNROLL for (u32 j = 0; j < ACROSS; ++j) sums[i][j].add(x[k / 2].of[k % 2], weights[k / 2][j].of[k % 2]);
+      }
+    }
+  }
+
+  KOG_DEVICE void run() {
+    char* const area = b.area<(ROWS + PICKS) * PITCH>();
+    const RowPlace place = product.place_of(item, first_row + b.in_block / 2);
+    const Row row(product.task_of(expert, place), place);
+    u32 sources[LOADS];  // in units of 16 bytes. Eight lanes take a pick's operand, and missing picks repeat the last
+    KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+      const u32 pick = product.pick(first_pick + min(b.in_block / 8 + i * (PROMPT_THREADS / 8), picks - 1));
+      sources[i] =
+          pick / P::SLOTS * (Operands::BYTES / 16) + P::operand_of(pick, item) * (L::PADDED / 8) + b.thread % 8;
+    }
+    typename Row::Quarter codes;
+    Quad x[LOADS];
+    const auto load = [&](u32 column) {
+      codes = row.load(column, b.thread % 2);
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) x[i] = ((const Quad*)(operands.start + 2 * column))[sources[i]];
+    };
+    load(0);
+    KOG_ROLLED for (u32 column = TURN; column <= L::PADDED; column += TURN) {
+      Quad halves[4];
+      Row::decode(codes, halves);
+      b.sync();
+      Quad* const own = (Quad*)(area + b.in_block / 2 * PITCH) + unit_place(b.thread % 2, 0);
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) own[unit_place(0, i)] = halves[i];
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) *
+                            PITCH))[unit_place(b.thread % 8 / 4, b.thread % 4)] = {
+            {x[i].word[0], x[i].word[1], x[i].word[2], x[i].word[3]}};  // copied whole, clang would keep it in scratch
+      }
+      b.sync();
+      if (column < L::PADDED) load(column);
+      multiply(area);
+    }
+  }
+
+  KOG_DEVICE void store() const {
+    float spoiled = 0;  // by any sum that is not finite
+    KOG_UNROLL for (u32 line = 0; line < DOWN * OWN_LINES; ++line) {
+      const u32 i = line / OWN_LINES, own = own_picks + 32 * i + line_at(b.thread, line % OWN_LINES);
+      if (own >= picks) break;
+      const u32 pick = product.pick(first_pick + own);
+      const float scale =
+          *(const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED) * (1 / weight_unit<L>());
+      float* const to = P::result_of(results, pick, item) + (first_row + own_rows + column_at(b.thread, 0));
+      KOG_UNROLL for (u32 c = 0; c < 4 * ACROSS; c += OWN_RUN) {
+        const u32 further = c / 4 * 16 + column_at(0, c % 4);
+        Piece<float, OWN_RUN> run;
+        KOG_UNROLL for (int j = 0; j < OWN_RUN; ++j) {
+          run.of[j] = sums[i][c / 4].get(line % OWN_LINES, c % 4 + j) * scale, spoiled = fused(run.of[j], 0, spoiled);
+        }
+        if (P::PITCH % ROWS == 0 || first_row + own_rows + column_at(b.thread, 0) + further < P::PITCH)
+          *(Piece<float, OWN_RUN>*)(to + further) = run;
+      }
+    }
+    if (__builtin_expect(spoiled != 0, 0)) b.reject(BAD_PRODUCT);
+  }
+};
+
+// Tiles are dealt to the blocks in turn, so those that run together share their operands and their weights in L2.
+template <class P, class Operands, class Results>
+KOG_DEVICE void multiply_all(Worker& b, const P& product, Operands operands, Results results) {
+  using Tile = ProductTile<P, Operands, Results>;
+  constexpr u32 ACROSS = (P::ROWS + Tile::ROWS - 1) / Tile::ROWS, EACH = P::ITEMS * ACROSS;
+  u32 next = b.index, begin = 0;
+  KOG_ROLLED for (u32 expert = 0; expert < max(P::EXPERTS, 1u); ++expert) {
+    const u32 end = product.begin_of(expert + 1), tiles = (end - begin + Tile::PICKS - 1) / Tile::PICKS * EACH;
+    KOG_ROLLED for (; next < tiles; next += BLOCKS) {
+      b.afresh();
+      const u32 first = begin + next / EACH * Tile::PICKS;
+      Tile tile{b,
+                product,
+                operands,
+                results,
+                expert,
+                first,
+                min(end - first, Tile::PICKS),
+                next % EACH / ACROSS,
+                next % ACROSS * Tile::ROWS};
+      tile.run(), b.afresh(), tile.store();
+    }
+    next -= tiles, begin = end;
+  }
+  b.sync();
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/ranks.h
+// Sums over ranks. Each token has an owner, which gets every rank's term, adds them up in order, and sends all the
+// total. So a link carries each token's row about twice, however many ranks there are.
+
+namespace kog {
+
+// Workers that have a few tokens each still send to all the ranks at once.
+KOG_DEVICE u32 owner_of(u32 token) { return (token + token / RANKS) % RANKS; }
+
+// In its owner's buffer, a token's terms take the places of RANKS tokens.
+template <int COUNT, class Terms, class Value>
+KOG_DEVICE void send_term(Worker& b, Terms terms, Value value) {
+  send_to<COUNT>(b, owner_of(b.token), terms.of(b.token / RANKS * RANKS + b.launch.rank), value);
+}
+
+template <int COUNT, class Terms>
+KOG_DEVICE void send_total(Worker& b, Terms terms, float* total) {
+  if (owner_of(b.token) != u32(b.launch.rank)) return;
+  const float* const first = terms.of(b.token / RANKS * RANKS);
+  send_to_all<COUNT>(b, total, [&](Count i) {
+    float sum = first[i];
+    KOG_UNROLL for (u32 rank = 1; rank < RANKS; ++rank) sum += (first + rank * (Terms::BYTES / 4))[i];
+    return sum;
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/steps.h
+// A block's way through the prompt program, and the barriers between its steps.
+//
+// Each block counts its barriers in a word of `channels`, and each rank in a word of every peer buffer. The host clears
+// them before a launch. A block that has a fault, or is told to stop, gives up, and so does any that sees it.
+
+namespace kog {
+
+// A row of the table is a step's kind, the barrier before it, and its addresses. The model's code defines these.
+enum PromptBarrier : u32 { NO_BARRIER, AMONG_BLOCKS, AMONG_RANKS };
+KOG_DEVICE const u32* prompt_row(u32 step);
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address);
+
+constexpr u32 GIVEN_UP = ~0u;
+
+template <class Word>
+struct Arrival {
+  Word* word;
+  u32 barriers;
+  KOG_DEVICE bool is_in(u32 loaded) const { return loaded >= barriers; }
+};
+
+// False if any of them has given up, or never comes.
+template <u32 COUNT, class Word>
+KOG_DEVICE bool await_arrivals(Worker& b, Word* words, u32 barriers) {
+  KOG_ROLLED for (u32 done = 0; done < COUNT; done += WARP_LANES) {
+    const Arrival<Word> awaited{words + min(done + b.thread, COUNT - 1), barriers};
+    u32 found = 0;
+    for (Patience patience;;) {
+      found = load_word(awaited.word);
+      if (!any_lane(!awaited.is_in(found) && b.keep_waiting(patience, awaited))) break;
+    }
+    if (any_lane(!awaited.is_in(found) || found == GIVEN_UP)) return false;
+  }
+  acquire_words();
+  return true;
+}
+
+KOG_DEVICE void tell_ranks(Worker& b, u32 barriers) {
+  if (RANKS == 1 || b.index != 0) return;
+  sync_warp(), fence_words();
+  if (b.thread != 0) return;
+  KOG_ROLLED for (int rank = 0; rank < RANKS; ++rank)
+      store_word((Packet<u32>*)b.peers()[rank] + b.launch.rank, barriers);
+}
+
+// Whatever any block wrote before it, any other may read afterwards, with plain loads. False if the block gives up.
+KOG_DEVICE bool pass_barrier(Worker& b, u32 kind) {
+  return b.at_barrier([&](u32 barriers) {
+    u32* const own = b.launch.channels + b.index;
+    bool goes_on = !any_lane(b.has_fault() || b.is_told_to_stop());
+    fence_words();
+    if (goes_on && b.thread == 0) store_word(own, barriers);
+    goes_on = goes_on && await_arrivals<BLOCKS>(b, b.launch.channels, barriers);
+    if (RANKS > 1 && goes_on && kind == AMONG_RANKS) {
+      tell_ranks(b, barriers);
+      goes_on = await_arrivals<RANKS>(b, (Packet<u32>*)b.launch.peer_buffer, barriers);
+    }
+    if (!goes_on && b.thread == 0) store_word(own, GIVEN_UP);
+    if (!goes_on) tell_ranks(b, GIVEN_UP);
+    return goes_on;
+  });
+}
+
+// Whether all of the chunk has been read, on every rank.
+KOG_DEVICE bool read_chunk(Worker& b) {
+  for (u32 step = 0;; step = opaque_uniform(step + 1)) {
+    b.begin_phase(step);
+    const bool is_over = step == (b.launch.drafter == LEARNED ? PROMPT_STEPS : PROMPT_MODEL_STEPS);
+    const u32* const row = prompt_row(is_over ? 0 : step);
+    const u32 barrier = is_over ? AMONG_RANKS : first_lane(row[1]);
+    if (barrier != NO_BARRIER && !pass_barrier(b, barrier)) return false;
+    if (is_over) return true;
+    b.afresh();
+    run_prompt_step(b, first_lane(row[0]), row + 2);
+  }
+}
+
+}  // namespace kog
+
+namespace kog {
+
+// ---- the prompt program: its steps
+
+KOG_PHASE void prompt_x(Worker& b, const u32* address) {
+  enum { x_0_at, embed_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    const int id = token_id(b);
+    const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+    evaluate<2880>(b, x_0, [&](Count i) {
+      const u32 vocab_0 = min(max(id, 0), 201087);
+      return to_float(embed_0[vocab_0 * 2880 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sum(Worker& b, const u32* address) {
+  enum { sum_0_at, x_0_at };
+  each_token(b, [&]() {
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    reduce_each<Sum, 1, 2880>(b, sum_0, [&](Count i, Count j) { return x_0[j] * x_0[j]; });
+  });
+}
+
+KOG_PHASE void prompt_rsqrt(Worker& b, const u32* address) {
+  enum { rsqrt_0_at, sum_0_at };
+  each_token(b, [&]() {
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    evaluate<1>(b, rsqrt_0, [&](Count i) { return rsqrt(sum_0[0] * 0.00034722223f + 1e-05f); });
+  });
+}
+
+KOG_PHASE void prompt_operand(Worker& b, const u32* address) {
+  enum { operand_0_at, x_0_at, attn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 5888>(address[operand_0_at]);
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * attn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_wk_wv_wq(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, wk_wv_wq_0_at };
+  const auto operand_0 = b.by_token<char, 5888>(address[operand_0_at]);
+  const auto wk_wv_wq_0 = b.by_token<float, 2560>(address[wk_wv_wq_0_at]);
+  using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/640, /*pitch=*/640, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, wk_wv_wq_0);
+}
+
+KOG_PHASE void prompt_add(Worker& b, const u32* address) {
+  enum { add_0_at, wk_wv_wq_0_at, wk_bias_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 256>(address[add_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 2560>(address[wk_wv_wq_0_at]);
+    const bf16* wk_bias_0 = b.table<bf16>(address[wk_bias_0_at]);
+    evaluate<64>(b, add_0, [&](Count i) {
+      const int add_1 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_1, 0), 7);
+      return wk_wv_wq_0[i] + to_float(wk_bias_0[kv_0 * 64 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_cos(Worker& b, const u32* address) {
+  enum { cos_0_at };
+  each_token(b, [&]() {
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    const int pos = position(b);
+    evaluate<32>(b, cos_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_CONST[i];
+      return cos(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sin(Worker& b, const u32* address) {
+  enum { sin_0_at };
+  each_token(b, [&]() {
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    const int pos = position(b);
+    evaluate<32>(b, sin_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_CONST[i];
+      return sin(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_mul(Worker& b, const u32* address) {
+  enum { mul_0_at, add_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 256>(address[mul_0_at]);
+    float* add_0 = b.own<float, 256>(address[add_0_at]);
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    evaluate<64>(b, mul_0, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(i / 4) == 0);
+      const float iz_0 = select(float(eq_0), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+      return 1.3465736f * (add_0[i * 8 + j] * cos_0[i % 4 * 8 + j] + iz_0 * sin_0[i % 4 * 8 + j]);
+    }));
+  });
+}
+
+KOG_PHASE void prompt_add_2(Worker& b, const u32* address) {
+  enum { add_0_at, wk_wv_wq_0_at, wq_bias_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 2048>(address[add_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 2560>(address[wk_wv_wq_0_at]);
+    const bf16* wq_bias_0 = b.table<bf16>(address[wq_bias_0_at]);
+    evaluate<512>(b, add_0, [&](Count i) {
+      const int add_1 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_1, 0), 7);
+      return wk_wv_wq_0[i + 128] + to_float(wq_bias_0[kv_0 * 512 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_window(Worker& b, const u32* address) {
+  enum { window_0_at, cache_at, mul_0_at, wk_wv_wq_0_at, wv_bias_0_at };
+  char* window_0 = b.whole<char>(address[window_0_at]);
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/4288, /*splits=*/1, /*tasks=*/1,
+      /*chunk_bytes=*/16384>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/128>{window_0};
+  using WindowShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
+      /*chunk_bytes=*/16384>;
+  const auto window = CacheRows<WindowShape, /*picked=*/false, /*seen=*/128>{state +
+      i64(address[cache_at]) * LINE_BYTES};
+  copy_window(b, rows, window);
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 256>(address[mul_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 2560>(address[wk_wv_wq_0_at]);
+    const bf16* wv_bias_0 = b.table<bf16>(address[wv_bias_0_at]);
+    append_rows(b, rows, [&](Count i) {
+      return mul_0[i];
+    }, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      const float add_1 = wk_wv_wq_0[i + 64] + to_float(wv_bias_0[kv_0 * 64 + i]);
+      return add_1;
+    });
+  });
+}
+
+KOG_PHASE void prompt_queries(Worker& b, const u32* address) {
+  enum { queries_0_at, add_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    char* queries_0 = b.own<char, 1024>(address[queries_0_at]);
+    float* add_0 = b.own<float, 2048>(address[add_0_at]);
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    make_queries<8, 64, 1>(b, queries_0, LOG2_E, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(i / 4 % 2) == 0);
+      const float iz_0 = select(float(eq_0), neg(add_0[i / 8 * 64 + i % 4 * 8 + j + 32]),
+          add_0[i / 8 * 64 + i % 4 * 8 + j]);
+      return 1.3465736f * (add_0[i * 8 + j] * cos_0[i % 4 * 8 + j] + iz_0 * sin_0[i % 4 * 8 + j]) * 0.125f;
+    }));
+  });
+}
+
+KOG_PHASE void prompt_attention(Worker& b, const u32* address) {
+  enum { queries_0_at, attention_0_at, window_0_at };
+  const auto queries_0 = b.by_token<char, 1024>(address[queries_0_at]);
+  const auto attention_0 = b.by_token<float, 2080>(address[attention_0_at]);
+  char* window_0 = b.whole<char>(address[window_0_at]);
+  using RowsShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/4288, /*splits=*/1, /*tasks=*/1,
+      /*chunk_bytes=*/16384>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/128>{window_0};
+  attend_all</*terms=*/1, /*parts=*/1, /*rows=*/64>(b, rows, queries_0, attention_0);
+}
+
+KOG_PHASE void prompt_append(Worker& b, const u32* address) {
+  enum { cache_at, mul_0_at, wk_wv_wq_0_at, wv_bias_0_at };
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/128, /*splits=*/2, /*tasks=*/2,
+      /*chunk_bytes=*/16384>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/128>{state + i64(address[cache_at]) * LINE_BYTES};
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 256>(address[mul_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 2560>(address[wk_wv_wq_0_at]);
+    const bf16* wv_bias_0 = b.table<bf16>(address[wv_bias_0_at]);
+    append_rows(b, rows, [&](Count i) {
+      return mul_0[i];
+    }, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      const float add_1 = wk_wv_wq_0[i + 64] + to_float(wv_bias_0[kv_0 * 64 + i]);
+      return add_1;
+    });
+  });
+}
+
+KOG_PHASE void prompt_div(Worker& b, const u32* address) {
+  enum { div_0_at, sinks_0_at, attention_0_at };
+  each_token(b, [&]() {
+    float* div_0 = b.own<float, 32>(address[div_0_at]);
+    const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+    float* attention_0 = b.own<float, 2080>(address[attention_0_at]);
+    evaluate<8>(b, div_0, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return div(1.0f, 1.0f + exp(to_float(sinks_0[kv_0 * 8 + i]) - attention_0[i + 512]));
+    });
+  });
+}
+
+KOG_PHASE void prompt_operand_2(Worker& b, const u32* address) {
+  enum { operand_0_at, attention_0_at, div_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 1152>(address[operand_0_at]);
+    float* attention_0 = b.own<float, 2080>(address[attention_0_at]);
+    float* div_0 = b.own<float, 32>(address[div_0_at]);
+    using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, in_eights([&](auto i, auto j) {
+      const float attended_0 = attention_0[i * 8 + j] * div_0[i / 8];
+      return attended_0;
+    }));
+  });
+}
+
+KOG_PHASE void prompt_wo(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, wo_0_at };
+  const auto operand_0 = b.by_token<char, 1152>(address[operand_0_at]);
+  const auto wo_0 = b.by_token<float, 11520>(address[wo_0_at]);
+  using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/2880, /*pitch=*/2880, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, wo_0);
+}
+
+KOG_PHASE void prompt_terms(Worker& b, const u32* address) {
+  enum { terms_0_at, wo_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 11520>(address[terms_0_at]);
+    float* wo_0 = b.own<float, 11520>(address[wo_0_at]);
+    send_term<2880>(b, terms_0, [&](Count i) { return wo_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_sum_2(Worker& b, const u32* address) {
+  enum { terms_0_at, sum_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 11520>(address[terms_0_at]);
+    float* sum_0 = b.own<float, 11520>(address[sum_0_at]);
+    send_total<2880>(b, terms_0, sum_0);
+  });
+}
+
+KOG_PHASE void prompt_x_2(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, sum_0_at, wo_bias_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    float* x_1 = b.own<float, 11520>(address[x_1_at]);
+    float* sum_0 = b.own<float, 11520>(address[sum_0_at]);
+    const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
+    evaluate<2880>(b, x_0, [&](Count i) { return x_1[i] + (sum_0[i] + wo_bias_0[i]); });
+  });
+}
+
+KOG_PHASE void prompt_mul_2(Worker& b, const u32* address) {
+  enum { mul_0_at, x_0_at, ffn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    float* mul_0 = b.own<float, 11520>(address[mul_0_at]);
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    evaluate<2880>(b, mul_0, [&](Count i) { return x_0[i] * ffn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_operand_3(Worker& b, const u32* address) {
+  enum { operand_0_at, mul_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 5888>(address[operand_0_at]);
+    float* mul_0 = b.own<float, 11520>(address[mul_0_at]);
+    using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_router(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, router_0_at };
+  const auto operand_0 = b.by_token<char, 5888>(address[operand_0_at]);
+  const auto router_0 = b.by_token<float, 512>(address[router_0_at]);
+  using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/128, /*pitch=*/128, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, router_0);
+}
+
+KOG_PHASE void prompt_e(Worker& b, const u32* address) {
+  enum { e_0_at, router_0_at, router_bias_0_at };
+  each_token(b, [&]() {
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    float* router_0 = b.own<float, 512>(address[router_0_at]);
+    const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
+    find_top_k<1, 128, 4>(b, e_0, [&](Count i, Count j) {
+      const float add_0 = router_0[j] + router_bias_0[j];
+      return add_0;
+    });
+  });
+}
+
+KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
+  enum { operand_0_at, mul_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 6016>(address[operand_0_at]);
+    float* mul_0 = b.own<float, 11520>(address[mul_0_at]);
+    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_route(Worker& b, const u32* address) {
+  enum { route_0_at, e_0_at };
+  each_token(b, [&]() {
+    int* route_0 = b.own<int, 32>(address[route_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    evaluate<4>(b, route_0, [&](Count i) { return e_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_sorted(Worker& b, const u32* address) {
+  enum { route_0_at, sorted_0_at };
+  const auto route_0 = b.by_token<int, 32>(address[route_0_at]);
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  sort_picks<128, 4>(b, route_0, sorted_0);
+}
+
+KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, sorted_0_at, operand_0_at, gate_up_0_at };
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  const auto operand_0 = b.by_token<char, 6016>(address[operand_0_at]);
+  const auto gate_up_0 = b.by_token<float, 12288>(address[gate_up_0_at]);
+  using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+  using Shape = Product<Weights, /*rows=*/768, /*pitch=*/768, /*items=*/1, /*experts=*/128, /*slots=*/4,
+      /*operand_slots=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 9384, address[rows_at], sorted_0), operand_0, gate_up_0);
+}
+
+KOG_PHASE void prompt_g(Worker& b, const u32* address) {
+  enum { g_0_at, gate_up_0_at, e_0_at, gate_bias_0_at };
+  each_token(b, [&]() {
+    float* g_0 = b.own<float, 6144>(address[g_0_at]);
+    float* gate_up_0 = b.own<float, 12288>(address[gate_up_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    const bf16* gate_bias_0 = b.table<bf16>(address[gate_bias_0_at]);
+    evaluate<1536>(b, g_0, in_eights([&](auto i, auto j) {
+      const int add_0 = b.launch.rank * 384 + int(i % 48 * 8 + j);
+      const u32 ffn_0 = min(max(add_0, 0), 2879);
+      const u32 expert_0 = min(max(e_0[i / 48], 0), 127);
+      return min(gate_up_0[i / 48 * 768 + i % 48 * 8 + j] + to_float(gate_bias_0[expert_0 * 2880 + ffn_0]), 7.0f);
+    }));
+  });
+}
+
+KOG_PHASE void prompt_chain(Worker& b, const u32* address) {
+  enum { chain_0_at, e_0_at, router_0_at, router_bias_0_at };
+  each_token(b, [&]() {
+    float* chain_0 = b.own<float, 32>(address[chain_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    float* router_0 = b.own<float, 512>(address[router_0_at]);
+    const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
+    if (b.warp() == 0) {
+      const auto lanes_0 = by_lane<4>(b, [&](Count i) {
+        const u32 expert_0 = min(max(e_0[i], 0), 127);
+        const float add_0 = router_0[expert_0] + router_bias_0[expert_0];
+        const float score_0 = add_0;
+        return score_0;
+      });
+      const auto lanes_1 = across<Max, 3>(lanes_0);
+      const auto lanes_2 = by_lane<4>(b, [&](u32 i) { return lanes_0[i] - lanes_1[i]; });
+      const auto lanes_3 = by_lane<4>(b, [&](u32 i) { return exp(lanes_2[i]); });
+      const auto lanes_4 = across<Sum, 3>(lanes_3);
+      const auto lanes_5 = by_lane<4>(b, [&](u32 i) { return div(lanes_3[i], lanes_4[i]); });
+      lanes_5.store(b, chain_0);
+    }
+  });
+}
+
+KOG_PHASE void prompt_operand_5(Worker& b, const u32* address) {
+  enum { operand_0_at, g_0_at, gate_up_0_at, e_0_at, up_bias_0_at, chain_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 3200>(address[operand_0_at]);
+    float* g_0 = b.own<float, 6144>(address[g_0_at]);
+    float* gate_up_0 = b.own<float, 12288>(address[gate_up_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    const bf16* up_bias_0 = b.table<bf16>(address[up_bias_0_at]);
+    float* chain_0 = b.own<float, 32>(address[chain_0_at]);
+    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+    make_operands<Weights, 4>(b, operand_0, in_eights([&](auto i, auto j) {
+      const int add_0 = b.launch.rank * 384 + int(i % 48 * 8 + j);
+      const u32 ffn_0 = min(max(add_0, 0), 2879);
+      const u32 expert_0 = min(max(e_0[i / 48], 0), 127);
+      const float u_0 = min(max(gate_up_0[i / 48 * 768 + i % 48 * 8 + j + 384] +
+          to_float(up_bias_0[expert_0 * 2880 + ffn_0]), -7.0f), 7.0f);
+      return g_0[i * 8 + j] * div(1.0f, 1.0f + exp(neg(1.702f * g_0[i * 8 + j]))) * (u_0 + 1.0f) * chain_0[i / 48];
+    }));
+  });
+}
+
+KOG_PHASE void prompt_down(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, sorted_0_at, operand_0_at, down_0_at };
+  u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
+  const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
+  const auto down_0 = b.by_token<float, 46080>(address[down_0_at]);
+  using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+  using Shape = Product<Weights, /*rows=*/2880, /*pitch=*/2880, /*items=*/1, /*experts=*/128, /*slots=*/4,
+      /*operand_slots=*/4>;
+  multiply_all(b, Shape(b, address[weights_at], 4608, address[rows_at], sorted_0), operand_0, down_0);
+}
+
+KOG_PHASE void prompt_terms_2(Worker& b, const u32* address) {
+  enum { terms_0_at, down_0_at };
+  each_token(b, [&]() {
+    const auto terms_0 = b.by_token<float, 11520>(address[terms_0_at]);
+    float* down_0 = b.own<float, 46080>(address[down_0_at]);
+    send_term<2880>(b, terms_0, [&](Count i) {
+      const float down_1 = down_0[i] + down_0[i + 2880] + down_0[i + 5760] + down_0[i + 8640];
+      return down_1;
+    });
+  });
+}
+
+KOG_PHASE void prompt_x_3(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, sum_0_at, e_0_at, down_bias_0_at, chain_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 11520>(address[x_0_at]);
+    float* x_1 = b.own<float, 11520>(address[x_1_at]);
+    float* sum_0 = b.own<float, 11520>(address[sum_0_at]);
+    int* e_0 = b.own<int, 32>(address[e_0_at]);
+    const bf16* down_bias_0 = b.table<bf16>(address[down_bias_0_at]);
+    float* chain_0 = b.own<float, 32>(address[chain_0_at]);
+    evaluate<2880>(b, x_0, [&](Count i) {
+      const u32 expert_0 = min(max(e_0[0], 0), 127);
+      const u32 expert_1 = min(max(e_0[1], 0), 127);
+      const u32 expert_2 = min(max(e_0[2], 0), 127);
+      const u32 expert_3 = min(max(e_0[3], 0), 127);
+      return x_1[i] + (sum_0[i] + (to_float(down_bias_0[expert_0 * 2880 + i]) * chain_0[0] +
+          to_float(down_bias_0[expert_1 * 2880 + i]) * chain_0[1] +
+          to_float(down_bias_0[expert_2 * 2880 + i]) * chain_0[2] +
+          to_float(down_bias_0[expert_3 * 2880 + i]) * chain_0[3]));
+    });
+  });
+}
+
+KOG_PHASE void prompt_append_2(Worker& b, const u32* address) {
+  enum { cache_at, add_0_at, cos_0_at, sin_0_at, wk_wv_wq_0_at, wv_bias_0_at };
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/103, /*tasks=*/103,
+      /*chunk_bytes=*/16384>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/32768>{state + i64(address[cache_at]) * LINE_BYTES};
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 256>(address[add_0_at]);
+    float* cos_0 = b.own<float, 128>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 128>(address[sin_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 2560>(address[wk_wv_wq_0_at]);
+    const bf16* wv_bias_0 = b.table<bf16>(address[wv_bias_0_at]);
+    append_rows(b, rows, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(i / 4) == 0);
+      const float iz_0 = select(float(eq_0), neg(add_0[i % 4 * 8 + j + 32]), add_0[i % 4 * 8 + j]);
+      return 1.3465736f * (add_0[i * 8 + j] * cos_0[i % 4 * 8 + j] + iz_0 * sin_0[i % 4 * 8 + j]);
+    }), [&](Count i) {
+      const int add_1 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_1, 0), 7);
+      return wk_wv_wq_0[i + 64] + to_float(wv_bias_0[kv_0 * 64 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_attention_2(Worker& b, const u32* address) {
+  enum { queries_0_at, attention_0_at, cache_at };
+  const auto queries_0 = b.by_token<char, 1024>(address[queries_0_at]);
+  const auto attention_0 = b.by_token<float, 2080>(address[attention_0_at]);
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/8, /*key=*/64, /*value=*/64, /*window=*/32768, /*splits=*/103, /*tasks=*/103,
+      /*chunk_bytes=*/16384>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/32768>{state + i64(address[cache_at]) * LINE_BYTES};
+  attend_all</*terms=*/1, /*parts=*/1, /*rows=*/64>(b, rows, queries_0, attention_0);
+}
+
+// ---- the prompt program: the order of the steps
+
+enum {
+  PROMPT_X, PROMPT_SUM, PROMPT_RSQRT, PROMPT_OPERAND, PROMPT_WK_WV_WQ, PROMPT_ADD, PROMPT_COS, PROMPT_SIN, PROMPT_MUL,
+  PROMPT_ADD_2, PROMPT_WINDOW, PROMPT_QUERIES, PROMPT_ATTENTION, PROMPT_APPEND, PROMPT_DIV, PROMPT_OPERAND_2, PROMPT_WO,
+  PROMPT_TERMS, PROMPT_SUM_2, PROMPT_X_2, PROMPT_MUL_2, PROMPT_OPERAND_3, PROMPT_ROUTER, PROMPT_E, PROMPT_OPERAND_4,
+  PROMPT_ROUTE, PROMPT_SORTED, PROMPT_GATE_UP, PROMPT_G, PROMPT_CHAIN, PROMPT_OPERAND_5, PROMPT_DOWN, PROMPT_TERMS_2,
+  PROMPT_X_3, PROMPT_APPEND_2, PROMPT_ATTENTION_2,
+};
+
+// Each step's kind, the barrier before it, and then the addresses in its `enum`, in lines.
+KOG_TABLE u32 PROGRAM_PROMPT[][8] = {
+  {PROMPT_X, NO_BARRIER, 0, 0},  // x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 0: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 370688, 0, 9048960, 369664},  // layer 0: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 0, 0, 370688, 559104},  // layer 0: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 368640, 559104, 9049050},  // layer 0: add
+  {PROMPT_COS, NO_BARRIER, 376832},  // layer 0: cos
+  {PROMPT_SIN, NO_BARRIER, 380928},  // layer 0: sin
+  {PROMPT_MUL, NO_BARRIER, 385024, 368640, 376832, 380928},  // layer 0: mul
+  {PROMPT_ADD_2, NO_BARRIER, 393216, 559104, 9049156},  // layer 0: add
+  {PROMPT_WINDOW, NO_BARRIER, 458752, 0, 385024, 559104, 9049058},  // layer 0: window
+  {PROMPT_QUERIES, NO_BARRIER, 467328, 393216, 376832, 380928},  // layer 0: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 467328, 641024, 458752},  // layer 0: attention
+  {PROMPT_APPEND, NO_BARRIER, 0, 385024, 559104, 9049058},  // layer 0: append
+  {PROMPT_DIV, AMONG_BLOCKS, 368640, 9049220, 641024},  // layer 0: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 385024, 641024, 368640},  // layer 0: operand
+  {PROMPT_WO, AMONG_BLOCKS, 28800, 640, 385024, 421888},  // layer 0: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 421888},  // layer 0: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 0: sum
+  {PROMPT_X_2, AMONG_RANKS, 385024, 0, 2147852289, 9049066},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 385024},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 0: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 385024, 9049221, 369664},  // layer 0: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 0: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 51840, 3520, 1122304, 0},  // layer 0: router
+  {PROMPT_E, AMONG_BLOCKS, 16384, 0, 9049311},  // layer 0: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 17408, 753664},  // layer 0: operand
+  {PROMPT_ROUTE, NO_BARRIER, 209920, 16384},  // layer 0: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 209920, 210944},  // layer 0: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 57600, 3648, 210944, 17408, 753664},  // layer 0: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 1146880, 753664, 16384, 9049315},  // layer 0: g
+  {PROMPT_CHAIN, NO_BARRIER, 17408, 16384, 0, 9049311},  // layer 0: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 18432, 1146880, 753664, 16384, 9055075, 17408},  // layer 0: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1258752, 4416, 210944, 18432, 753664},  // layer 0: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 753664},  // layer 0: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 0: sum
+  {PROMPT_X_3, AMONG_RANKS, 753664, 385024, 2147852289, 16384, 9060835, 17408},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 0, 753664},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 1: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 18432, 753664, 9066595, 1024},  // layer 1: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 1848576, 0, 18432, 206848},  // layer 1: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 0, 206848, 9066685},  // layer 1: add
+  {PROMPT_ADD_2, NO_BARRIER, 8192, 206848, 9066791},  // layer 1: add
+  {PROMPT_APPEND_2, NO_BARRIER, 288, 0, 376832, 380928, 206848, 9066693},  // layer 1: append
+  {PROMPT_QUERIES, NO_BARRIER, 73728, 8192, 376832, 380928},  // layer 1: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 73728, 0, 288},  // layer 1: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9066855, 0},  // layer 1: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 1: operand
+  {PROMPT_WO, AMONG_BLOCKS, 1877376, 640, 67584, 385024},  // layer 1: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 385024},  // layer 1: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 1: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 753664, 2147852289, 9066701},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 1: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 385024, 0, 9066856, 369664},  // layer 1: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 385024},  // layer 1: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 1900416, 3520, 1122304, 753664},  // layer 1: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 753664, 9066946},  // layer 1: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 770048, 385024},  // layer 1: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 1: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 1: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1906176, 3648, 370688, 770048, 962560},  // layer 1: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 385024, 962560, 368640, 9066950},  // layer 1: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 753664, 9066946},  // layer 1: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 581632, 385024, 962560, 368640, 9072710, 369664},  // layer 1: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 3107328, 4416, 370688, 581632, 684032},  // layer 1: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 684032},  // layer 1: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 1: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9078470, 369664},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 2: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9084230, 371712},  // layer 2: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 3697152, 0, 753664, 0},  // layer 2: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9084320},  // layer 2: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 2: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9084426},  // layer 2: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 66208, 90112, 0, 9084328},  // layer 2: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 2: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 2: attention
+  {PROMPT_APPEND, NO_BARRIER, 66208, 90112, 0, 9084328},  // layer 2: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9084490, 205184},  // layer 2: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 2: operand
+  {PROMPT_WO, AMONG_BLOCKS, 3725952, 640, 1024, 753664},  // layer 2: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 2: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 2: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9084336},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 2: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9084491, 369664},  // layer 2: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 2: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 3748992, 3520, 1122304, 385024},  // layer 2: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9084581},  // layer 2: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 2: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 2: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 2: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 3754752, 3648, 370688, 401408, 593920},  // layer 2: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9084585},  // layer 2: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9084581},  // layer 2: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9090345, 369664},  // layer 2: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 4955904, 4416, 370688, 401408, 503808},  // layer 2: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 2: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 2: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9096105, 369664},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 3: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9101865, 371712},  // layer 3: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 5545728, 0, 753664, 0},  // layer 3: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9101955},  // layer 3: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9102061},  // layer 3: add
+  {PROMPT_APPEND_2, NO_BARRIER, 66496, 81920, 376832, 380928, 0, 9101963},  // layer 3: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 3: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 66496},  // layer 3: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9102125, 0},  // layer 3: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 3: operand
+  {PROMPT_WO, AMONG_BLOCKS, 5574528, 640, 67584, 753664},  // layer 3: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 3: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 3: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9101971},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 3: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9102126, 369664},  // layer 3: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 3: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 5597568, 3520, 1122304, 385024},  // layer 3: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9102216},  // layer 3: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 3: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 3: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 3: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 5603328, 3648, 370688, 401408, 593920},  // layer 3: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9102220},  // layer 3: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9102216},  // layer 3: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9107980, 369664},  // layer 3: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 6804480, 4416, 370688, 401408, 503808},  // layer 3: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 3: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 3: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9113740, 369664},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 4: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9119500, 371712},  // layer 4: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 7394304, 0, 753664, 0},  // layer 4: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9119590},  // layer 4: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 4: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9119696},  // layer 4: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 132416, 90112, 0, 9119598},  // layer 4: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 4: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 4: attention
+  {PROMPT_APPEND, NO_BARRIER, 132416, 90112, 0, 9119598},  // layer 4: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9119760, 205184},  // layer 4: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 4: operand
+  {PROMPT_WO, AMONG_BLOCKS, 7423104, 640, 1024, 753664},  // layer 4: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 4: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 4: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9119606},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 4: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9119761, 369664},  // layer 4: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 4: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 7446144, 3520, 1122304, 385024},  // layer 4: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9119851},  // layer 4: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 4: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 4: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 4: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 7451904, 3648, 370688, 401408, 593920},  // layer 4: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9119855},  // layer 4: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9119851},  // layer 4: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9125615, 369664},  // layer 4: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 8653056, 4416, 370688, 401408, 503808},  // layer 4: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 4: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 4: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9131375, 369664},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 5: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9137135, 371712},  // layer 5: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 9242880, 0, 753664, 0},  // layer 5: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9137225},  // layer 5: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9137331},  // layer 5: add
+  {PROMPT_APPEND_2, NO_BARRIER, 132704, 81920, 376832, 380928, 0, 9137233},  // layer 5: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 5: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 132704},  // layer 5: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9137395, 0},  // layer 5: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 5: operand
+  {PROMPT_WO, AMONG_BLOCKS, 9271680, 640, 67584, 753664},  // layer 5: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 5: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 5: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9137241},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 5: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9137396, 369664},  // layer 5: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 5: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 9294720, 3520, 1122304, 385024},  // layer 5: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9137486},  // layer 5: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 5: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 5: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 5: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 9300480, 3648, 370688, 401408, 593920},  // layer 5: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9137490},  // layer 5: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9137486},  // layer 5: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9143250, 369664},  // layer 5: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 10501632, 4416, 370688, 401408, 503808},  // layer 5: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 5: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 5: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9149010, 369664},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 6: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9154770, 371712},  // layer 6: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 11091456, 0, 753664, 0},  // layer 6: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9154860},  // layer 6: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 6: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9154966},  // layer 6: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 198624, 90112, 0, 9154868},  // layer 6: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 6: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 6: attention
+  {PROMPT_APPEND, NO_BARRIER, 198624, 90112, 0, 9154868},  // layer 6: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9155030, 205184},  // layer 6: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 6: operand
+  {PROMPT_WO, AMONG_BLOCKS, 11120256, 640, 1024, 753664},  // layer 6: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 6: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 6: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9154876},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 6: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9155031, 369664},  // layer 6: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 6: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 11143296, 3520, 1122304, 385024},  // layer 6: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9155121},  // layer 6: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 6: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 6: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 6: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 11149056, 3648, 370688, 401408, 593920},  // layer 6: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9155125},  // layer 6: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9155121},  // layer 6: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9160885, 369664},  // layer 6: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 12350208, 4416, 370688, 401408, 503808},  // layer 6: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 6: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 6: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9166645, 369664},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 7: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9172405, 371712},  // layer 7: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 12940032, 0, 753664, 0},  // layer 7: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9172495},  // layer 7: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9172601},  // layer 7: add
+  {PROMPT_APPEND_2, NO_BARRIER, 198912, 81920, 376832, 380928, 0, 9172503},  // layer 7: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 7: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 198912},  // layer 7: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9172665, 0},  // layer 7: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 7: operand
+  {PROMPT_WO, AMONG_BLOCKS, 12968832, 640, 67584, 753664},  // layer 7: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 7: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 7: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9172511},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 7: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9172666, 369664},  // layer 7: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 7: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 12991872, 3520, 1122304, 385024},  // layer 7: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9172756},  // layer 7: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 7: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 7: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 7: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 12997632, 3648, 370688, 401408, 593920},  // layer 7: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9172760},  // layer 7: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9172756},  // layer 7: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9178520, 369664},  // layer 7: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 14198784, 4416, 370688, 401408, 503808},  // layer 7: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 7: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 7: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9184280, 369664},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 8: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9190040, 371712},  // layer 8: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 14788608, 0, 753664, 0},  // layer 8: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9190130},  // layer 8: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 8: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9190236},  // layer 8: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 264832, 90112, 0, 9190138},  // layer 8: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 8: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 8: attention
+  {PROMPT_APPEND, NO_BARRIER, 264832, 90112, 0, 9190138},  // layer 8: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9190300, 205184},  // layer 8: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 8: operand
+  {PROMPT_WO, AMONG_BLOCKS, 14817408, 640, 1024, 753664},  // layer 8: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 8: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 8: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9190146},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 8: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9190301, 369664},  // layer 8: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 8: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 14840448, 3520, 1122304, 385024},  // layer 8: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9190391},  // layer 8: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 8: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 8: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 8: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 14846208, 3648, 370688, 401408, 593920},  // layer 8: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9190395},  // layer 8: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9190391},  // layer 8: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9196155, 369664},  // layer 8: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 16047360, 4416, 370688, 401408, 503808},  // layer 8: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 8: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 8: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9201915, 369664},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 9: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9207675, 371712},  // layer 9: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 16637184, 0, 753664, 0},  // layer 9: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9207765},  // layer 9: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9207871},  // layer 9: add
+  {PROMPT_APPEND_2, NO_BARRIER, 265120, 81920, 376832, 380928, 0, 9207773},  // layer 9: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 9: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 265120},  // layer 9: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9207935, 0},  // layer 9: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 9: operand
+  {PROMPT_WO, AMONG_BLOCKS, 16665984, 640, 67584, 753664},  // layer 9: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 9: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 9: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9207781},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 9: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9207936, 369664},  // layer 9: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 9: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 16689024, 3520, 1122304, 385024},  // layer 9: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9208026},  // layer 9: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 9: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 9: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 9: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 16694784, 3648, 370688, 401408, 593920},  // layer 9: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9208030},  // layer 9: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9208026},  // layer 9: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9213790, 369664},  // layer 9: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 17895936, 4416, 370688, 401408, 503808},  // layer 9: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 9: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 9: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9219550, 369664},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 10: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9225310, 371712},  // layer 10: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 18485760, 0, 753664, 0},  // layer 10: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9225400},  // layer 10: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 10: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9225506},  // layer 10: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 331040, 90112, 0, 9225408},  // layer 10: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 10: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 10: attention
+  {PROMPT_APPEND, NO_BARRIER, 331040, 90112, 0, 9225408},  // layer 10: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9225570, 205184},  // layer 10: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 10: operand
+  {PROMPT_WO, AMONG_BLOCKS, 18514560, 640, 1024, 753664},  // layer 10: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 10: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 10: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9225416},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 10: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9225571, 369664},  // layer 10: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 10: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 18537600, 3520, 1122304, 385024},  // layer 10: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9225661},  // layer 10: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 10: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 10: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 10: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 18543360, 3648, 370688, 401408, 593920},  // layer 10: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9225665},  // layer 10: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9225661},  // layer 10: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9231425, 369664},  // layer 10: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 19744512, 4416, 370688, 401408, 503808},  // layer 10: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 10: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 10: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9237185, 369664},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 11: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9242945, 371712},  // layer 11: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 20334336, 0, 753664, 0},  // layer 11: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9243035},  // layer 11: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9243141},  // layer 11: add
+  {PROMPT_APPEND_2, NO_BARRIER, 331328, 81920, 376832, 380928, 0, 9243043},  // layer 11: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 11: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 331328},  // layer 11: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9243205, 0},  // layer 11: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 11: operand
+  {PROMPT_WO, AMONG_BLOCKS, 20363136, 640, 67584, 753664},  // layer 11: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 11: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 11: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9243051},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 11: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9243206, 369664},  // layer 11: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 11: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 20386176, 3520, 1122304, 385024},  // layer 11: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9243296},  // layer 11: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 11: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 11: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 11: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 20391936, 3648, 370688, 401408, 593920},  // layer 11: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9243300},  // layer 11: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9243296},  // layer 11: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9249060, 369664},  // layer 11: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 21593088, 4416, 370688, 401408, 503808},  // layer 11: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 11: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 11: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9254820, 369664},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 12: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9260580, 371712},  // layer 12: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 22182912, 0, 753664, 0},  // layer 12: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9260670},  // layer 12: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 12: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9260776},  // layer 12: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 397248, 90112, 0, 9260678},  // layer 12: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 12: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 12: attention
+  {PROMPT_APPEND, NO_BARRIER, 397248, 90112, 0, 9260678},  // layer 12: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9260840, 205184},  // layer 12: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 12: operand
+  {PROMPT_WO, AMONG_BLOCKS, 22211712, 640, 1024, 753664},  // layer 12: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 12: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 12: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9260686},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 12: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9260841, 369664},  // layer 12: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 12: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 22234752, 3520, 1122304, 385024},  // layer 12: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9260931},  // layer 12: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 12: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 12: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 12: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 22240512, 3648, 370688, 401408, 593920},  // layer 12: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9260935},  // layer 12: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9260931},  // layer 12: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9266695, 369664},  // layer 12: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 23441664, 4416, 370688, 401408, 503808},  // layer 12: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 12: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 12: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9272455, 369664},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 13: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9278215, 371712},  // layer 13: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 24031488, 0, 753664, 0},  // layer 13: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9278305},  // layer 13: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9278411},  // layer 13: add
+  {PROMPT_APPEND_2, NO_BARRIER, 397536, 81920, 376832, 380928, 0, 9278313},  // layer 13: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 13: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 397536},  // layer 13: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9278475, 0},  // layer 13: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 13: operand
+  {PROMPT_WO, AMONG_BLOCKS, 24060288, 640, 67584, 753664},  // layer 13: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 13: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 13: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9278321},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 13: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9278476, 369664},  // layer 13: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 13: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 24083328, 3520, 1122304, 385024},  // layer 13: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9278566},  // layer 13: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 13: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 13: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 13: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 24089088, 3648, 370688, 401408, 593920},  // layer 13: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9278570},  // layer 13: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9278566},  // layer 13: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9284330, 369664},  // layer 13: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 25290240, 4416, 370688, 401408, 503808},  // layer 13: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 13: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 13: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9290090, 369664},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 14: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 14: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9295850, 371712},  // layer 14: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 25880064, 0, 753664, 0},  // layer 14: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9295940},  // layer 14: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 14: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9296046},  // layer 14: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 463456, 90112, 0, 9295948},  // layer 14: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 14: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 14: attention
+  {PROMPT_APPEND, NO_BARRIER, 463456, 90112, 0, 9295948},  // layer 14: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9296110, 205184},  // layer 14: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 14: operand
+  {PROMPT_WO, AMONG_BLOCKS, 25908864, 640, 1024, 753664},  // layer 14: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 14: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 14: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9295956},  // layer 14: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 14: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 14: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9296111, 369664},  // layer 14: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 14: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 25931904, 3520, 1122304, 385024},  // layer 14: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9296201},  // layer 14: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 14: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 14: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 14: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 25937664, 3648, 370688, 401408, 593920},  // layer 14: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9296205},  // layer 14: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9296201},  // layer 14: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9301965, 369664},  // layer 14: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 27138816, 4416, 370688, 401408, 503808},  // layer 14: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 14: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 14: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9307725, 369664},  // layer 14: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 15: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 15: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9313485, 371712},  // layer 15: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 27728640, 0, 753664, 0},  // layer 15: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9313575},  // layer 15: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9313681},  // layer 15: add
+  {PROMPT_APPEND_2, NO_BARRIER, 463744, 81920, 376832, 380928, 0, 9313583},  // layer 15: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 15: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 463744},  // layer 15: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9313745, 0},  // layer 15: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 15: operand
+  {PROMPT_WO, AMONG_BLOCKS, 27757440, 640, 67584, 753664},  // layer 15: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 15: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 15: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9313591},  // layer 15: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 15: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 15: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9313746, 369664},  // layer 15: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 15: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 27780480, 3520, 1122304, 385024},  // layer 15: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9313836},  // layer 15: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 15: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 15: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 15: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 27786240, 3648, 370688, 401408, 593920},  // layer 15: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9313840},  // layer 15: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9313836},  // layer 15: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9319600, 369664},  // layer 15: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 28987392, 4416, 370688, 401408, 503808},  // layer 15: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 15: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 15: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9325360, 369664},  // layer 15: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 16: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 16: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9331120, 371712},  // layer 16: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 29577216, 0, 753664, 0},  // layer 16: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9331210},  // layer 16: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 16: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9331316},  // layer 16: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 529664, 90112, 0, 9331218},  // layer 16: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 16: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 16: attention
+  {PROMPT_APPEND, NO_BARRIER, 529664, 90112, 0, 9331218},  // layer 16: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9331380, 205184},  // layer 16: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 16: operand
+  {PROMPT_WO, AMONG_BLOCKS, 29606016, 640, 1024, 753664},  // layer 16: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 16: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 16: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9331226},  // layer 16: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 16: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 16: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9331381, 369664},  // layer 16: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 16: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 29629056, 3520, 1122304, 385024},  // layer 16: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9331471},  // layer 16: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 16: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 16: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 16: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 29634816, 3648, 370688, 401408, 593920},  // layer 16: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9331475},  // layer 16: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9331471},  // layer 16: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9337235, 369664},  // layer 16: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 30835968, 4416, 370688, 401408, 503808},  // layer 16: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 16: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 16: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9342995, 369664},  // layer 16: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 17: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 17: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9348755, 371712},  // layer 17: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 31425792, 0, 753664, 0},  // layer 17: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9348845},  // layer 17: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9348951},  // layer 17: add
+  {PROMPT_APPEND_2, NO_BARRIER, 529952, 81920, 376832, 380928, 0, 9348853},  // layer 17: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 17: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 529952},  // layer 17: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9349015, 0},  // layer 17: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 17: operand
+  {PROMPT_WO, AMONG_BLOCKS, 31454592, 640, 67584, 753664},  // layer 17: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 17: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 17: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9348861},  // layer 17: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 17: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 17: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9349016, 369664},  // layer 17: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 17: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 31477632, 3520, 1122304, 385024},  // layer 17: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9349106},  // layer 17: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 17: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 17: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 17: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 31483392, 3648, 370688, 401408, 593920},  // layer 17: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9349110},  // layer 17: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9349106},  // layer 17: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9354870, 369664},  // layer 17: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 32684544, 4416, 370688, 401408, 503808},  // layer 17: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 17: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 17: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9360630, 369664},  // layer 17: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 18: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 18: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9366390, 371712},  // layer 18: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 33274368, 0, 753664, 0},  // layer 18: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9366480},  // layer 18: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 18: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9366586},  // layer 18: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 595872, 90112, 0, 9366488},  // layer 18: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 18: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 18: attention
+  {PROMPT_APPEND, NO_BARRIER, 595872, 90112, 0, 9366488},  // layer 18: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9366650, 205184},  // layer 18: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 18: operand
+  {PROMPT_WO, AMONG_BLOCKS, 33303168, 640, 1024, 753664},  // layer 18: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 18: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 18: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9366496},  // layer 18: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 18: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 18: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9366651, 369664},  // layer 18: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 18: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 33326208, 3520, 1122304, 385024},  // layer 18: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9366741},  // layer 18: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 18: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 18: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 18: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 33331968, 3648, 370688, 401408, 593920},  // layer 18: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9366745},  // layer 18: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9366741},  // layer 18: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9372505, 369664},  // layer 18: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 34533120, 4416, 370688, 401408, 503808},  // layer 18: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 18: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 18: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9378265, 369664},  // layer 18: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 19: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 19: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9384025, 371712},  // layer 19: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 35122944, 0, 753664, 0},  // layer 19: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9384115},  // layer 19: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9384221},  // layer 19: add
+  {PROMPT_APPEND_2, NO_BARRIER, 596160, 81920, 376832, 380928, 0, 9384123},  // layer 19: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 19: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 596160},  // layer 19: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9384285, 0},  // layer 19: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 19: operand
+  {PROMPT_WO, AMONG_BLOCKS, 35151744, 640, 67584, 753664},  // layer 19: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 19: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 19: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9384131},  // layer 19: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 19: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 19: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9384286, 369664},  // layer 19: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 19: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 35174784, 3520, 1122304, 385024},  // layer 19: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9384376},  // layer 19: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 19: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 19: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 19: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 35180544, 3648, 370688, 401408, 593920},  // layer 19: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9384380},  // layer 19: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9384376},  // layer 19: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9390140, 369664},  // layer 19: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 36381696, 4416, 370688, 401408, 503808},  // layer 19: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 19: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 19: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9395900, 369664},  // layer 19: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 20: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 20: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9401660, 371712},  // layer 20: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 36971520, 0, 753664, 0},  // layer 20: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9401750},  // layer 20: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 20: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9401856},  // layer 20: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 662080, 90112, 0, 9401758},  // layer 20: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 20: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 20: attention
+  {PROMPT_APPEND, NO_BARRIER, 662080, 90112, 0, 9401758},  // layer 20: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9401920, 205184},  // layer 20: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 20: operand
+  {PROMPT_WO, AMONG_BLOCKS, 37000320, 640, 1024, 753664},  // layer 20: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 20: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 20: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9401766},  // layer 20: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 20: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 20: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9401921, 369664},  // layer 20: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 20: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 37023360, 3520, 1122304, 385024},  // layer 20: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9402011},  // layer 20: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 20: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 20: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 20: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 37029120, 3648, 370688, 401408, 593920},  // layer 20: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9402015},  // layer 20: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9402011},  // layer 20: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9407775, 369664},  // layer 20: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 38230272, 4416, 370688, 401408, 503808},  // layer 20: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 20: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 20: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9413535, 369664},  // layer 20: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 21: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 21: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9419295, 371712},  // layer 21: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 38820096, 0, 753664, 0},  // layer 21: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9419385},  // layer 21: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9419491},  // layer 21: add
+  {PROMPT_APPEND_2, NO_BARRIER, 662368, 81920, 376832, 380928, 0, 9419393},  // layer 21: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 21: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 662368},  // layer 21: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9419555, 0},  // layer 21: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 21: operand
+  {PROMPT_WO, AMONG_BLOCKS, 38848896, 640, 67584, 753664},  // layer 21: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 21: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 21: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9419401},  // layer 21: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 21: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 21: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9419556, 369664},  // layer 21: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 21: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 38871936, 3520, 1122304, 385024},  // layer 21: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9419646},  // layer 21: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 21: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 21: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 21: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 38877696, 3648, 370688, 401408, 593920},  // layer 21: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9419650},  // layer 21: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9419646},  // layer 21: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9425410, 369664},  // layer 21: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 40078848, 4416, 370688, 401408, 503808},  // layer 21: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 21: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 21: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9431170, 369664},  // layer 21: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 22: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 22: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9436930, 371712},  // layer 22: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 40668672, 0, 753664, 0},  // layer 22: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9437020},  // layer 22: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 22: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9437126},  // layer 22: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 728288, 90112, 0, 9437028},  // layer 22: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 22: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 22: attention
+  {PROMPT_APPEND, NO_BARRIER, 728288, 90112, 0, 9437028},  // layer 22: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9437190, 205184},  // layer 22: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 22: operand
+  {PROMPT_WO, AMONG_BLOCKS, 40697472, 640, 1024, 753664},  // layer 22: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 22: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 22: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9437036},  // layer 22: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 22: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 22: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9437191, 369664},  // layer 22: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 22: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 40720512, 3520, 1122304, 385024},  // layer 22: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9437281},  // layer 22: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 22: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 22: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 22: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 40726272, 3648, 370688, 401408, 593920},  // layer 22: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9437285},  // layer 22: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9437281},  // layer 22: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9443045, 369664},  // layer 22: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 41927424, 4416, 370688, 401408, 503808},  // layer 22: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 22: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 22: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9448805, 369664},  // layer 22: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 23: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 23: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9454565, 371712},  // layer 23: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 42517248, 0, 753664, 0},  // layer 23: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9454655},  // layer 23: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9454761},  // layer 23: add
+  {PROMPT_APPEND_2, NO_BARRIER, 728576, 81920, 376832, 380928, 0, 9454663},  // layer 23: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 23: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 728576},  // layer 23: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9454825, 0},  // layer 23: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 23: operand
+  {PROMPT_WO, AMONG_BLOCKS, 42546048, 640, 67584, 753664},  // layer 23: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 23: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 23: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9454671},  // layer 23: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 23: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 23: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9454826, 369664},  // layer 23: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 23: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 42569088, 3520, 1122304, 385024},  // layer 23: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9454916},  // layer 23: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 23: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 23: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 23: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 42574848, 3648, 370688, 401408, 593920},  // layer 23: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9454920},  // layer 23: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9454916},  // layer 23: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9460680, 369664},  // layer 23: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 43776000, 4416, 370688, 401408, 503808},  // layer 23: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 23: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 23: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9466440, 369664},  // layer 23: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 24: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 24: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9472200, 371712},  // layer 24: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 44365824, 0, 753664, 0},  // layer 24: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9472290},  // layer 24: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 24: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9472396},  // layer 24: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 794496, 90112, 0, 9472298},  // layer 24: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 24: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 24: attention
+  {PROMPT_APPEND, NO_BARRIER, 794496, 90112, 0, 9472298},  // layer 24: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9472460, 205184},  // layer 24: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 24: operand
+  {PROMPT_WO, AMONG_BLOCKS, 44394624, 640, 1024, 753664},  // layer 24: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 24: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 24: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9472306},  // layer 24: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 24: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 24: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9472461, 369664},  // layer 24: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 24: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 44417664, 3520, 1122304, 385024},  // layer 24: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9472551},  // layer 24: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 24: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 24: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 24: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 44423424, 3648, 370688, 401408, 593920},  // layer 24: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9472555},  // layer 24: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9472551},  // layer 24: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9478315, 369664},  // layer 24: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 45624576, 4416, 370688, 401408, 503808},  // layer 24: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 24: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 24: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9484075, 369664},  // layer 24: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 25: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 25: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9489835, 371712},  // layer 25: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 46214400, 0, 753664, 0},  // layer 25: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9489925},  // layer 25: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9490031},  // layer 25: add
+  {PROMPT_APPEND_2, NO_BARRIER, 794784, 81920, 376832, 380928, 0, 9489933},  // layer 25: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 25: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 794784},  // layer 25: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9490095, 0},  // layer 25: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 25: operand
+  {PROMPT_WO, AMONG_BLOCKS, 46243200, 640, 67584, 753664},  // layer 25: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 25: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 25: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9489941},  // layer 25: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 25: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 25: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9490096, 369664},  // layer 25: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 25: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 46266240, 3520, 1122304, 385024},  // layer 25: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9490186},  // layer 25: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 25: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 25: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 25: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 46272000, 3648, 370688, 401408, 593920},  // layer 25: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9490190},  // layer 25: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9490186},  // layer 25: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9495950, 369664},  // layer 25: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 47473152, 4416, 370688, 401408, 503808},  // layer 25: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 25: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 25: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9501710, 369664},  // layer 25: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 26: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 26: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9507470, 371712},  // layer 26: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 48062976, 0, 753664, 0},  // layer 26: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9507560},  // layer 26: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 26: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9507666},  // layer 26: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 860704, 90112, 0, 9507568},  // layer 26: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 26: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 26: attention
+  {PROMPT_APPEND, NO_BARRIER, 860704, 90112, 0, 9507568},  // layer 26: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9507730, 205184},  // layer 26: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 26: operand
+  {PROMPT_WO, AMONG_BLOCKS, 48091776, 640, 1024, 753664},  // layer 26: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 26: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 26: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9507576},  // layer 26: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 26: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 26: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9507731, 369664},  // layer 26: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 26: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 48114816, 3520, 1122304, 385024},  // layer 26: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9507821},  // layer 26: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 26: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 26: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 26: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 48120576, 3648, 370688, 401408, 593920},  // layer 26: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9507825},  // layer 26: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9507821},  // layer 26: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9513585, 369664},  // layer 26: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 49321728, 4416, 370688, 401408, 503808},  // layer 26: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 26: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 26: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9519345, 369664},  // layer 26: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 27: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 27: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9525105, 371712},  // layer 27: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 49911552, 0, 753664, 0},  // layer 27: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9525195},  // layer 27: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9525301},  // layer 27: add
+  {PROMPT_APPEND_2, NO_BARRIER, 860992, 81920, 376832, 380928, 0, 9525203},  // layer 27: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 27: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 860992},  // layer 27: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9525365, 0},  // layer 27: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 27: operand
+  {PROMPT_WO, AMONG_BLOCKS, 49940352, 640, 67584, 753664},  // layer 27: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 27: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 27: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9525211},  // layer 27: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 27: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 27: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9525366, 369664},  // layer 27: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 27: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 49963392, 3520, 1122304, 385024},  // layer 27: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9525456},  // layer 27: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 27: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 27: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 27: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 49969152, 3648, 370688, 401408, 593920},  // layer 27: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9525460},  // layer 27: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9525456},  // layer 27: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9531220, 369664},  // layer 27: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 51170304, 4416, 370688, 401408, 503808},  // layer 27: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 27: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 27: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9536980, 369664},  // layer 27: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 28: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 28: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9542740, 371712},  // layer 28: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 51760128, 0, 753664, 0},  // layer 28: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9542830},  // layer 28: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 28: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9542936},  // layer 28: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 926912, 90112, 0, 9542838},  // layer 28: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 28: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 28: attention
+  {PROMPT_APPEND, NO_BARRIER, 926912, 90112, 0, 9542838},  // layer 28: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9543000, 205184},  // layer 28: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 28: operand
+  {PROMPT_WO, AMONG_BLOCKS, 51788928, 640, 1024, 753664},  // layer 28: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 28: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 28: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9542846},  // layer 28: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 28: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 28: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9543001, 369664},  // layer 28: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 28: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 51811968, 3520, 1122304, 385024},  // layer 28: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9543091},  // layer 28: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 28: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 28: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 28: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 51817728, 3648, 370688, 401408, 593920},  // layer 28: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9543095},  // layer 28: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9543091},  // layer 28: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9548855, 369664},  // layer 28: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 53018880, 4416, 370688, 401408, 503808},  // layer 28: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 28: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 28: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9554615, 369664},  // layer 28: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 29: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 29: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9560375, 371712},  // layer 29: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 53608704, 0, 753664, 0},  // layer 29: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9560465},  // layer 29: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9560571},  // layer 29: add
+  {PROMPT_APPEND_2, NO_BARRIER, 927200, 81920, 376832, 380928, 0, 9560473},  // layer 29: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 29: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 927200},  // layer 29: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9560635, 0},  // layer 29: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 29: operand
+  {PROMPT_WO, AMONG_BLOCKS, 53637504, 640, 67584, 753664},  // layer 29: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 29: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 29: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9560481},  // layer 29: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 29: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 29: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9560636, 369664},  // layer 29: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 29: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 53660544, 3520, 1122304, 385024},  // layer 29: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9560726},  // layer 29: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 29: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 29: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 29: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 53666304, 3648, 370688, 401408, 593920},  // layer 29: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9560730},  // layer 29: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9560726},  // layer 29: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9566490, 369664},  // layer 29: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 54867456, 4416, 370688, 401408, 503808},  // layer 29: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 29: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 29: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9572250, 369664},  // layer 29: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 30: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 30: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9578010, 371712},  // layer 30: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 55457280, 0, 753664, 0},  // layer 30: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9578100},  // layer 30: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 30: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9578206},  // layer 30: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 993120, 90112, 0, 9578108},  // layer 30: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 30: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 30: attention
+  {PROMPT_APPEND, NO_BARRIER, 993120, 90112, 0, 9578108},  // layer 30: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9578270, 205184},  // layer 30: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 30: operand
+  {PROMPT_WO, AMONG_BLOCKS, 55486080, 640, 1024, 753664},  // layer 30: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 30: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 30: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9578116},  // layer 30: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 30: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 30: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9578271, 369664},  // layer 30: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 30: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 55509120, 3520, 1122304, 385024},  // layer 30: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9578361},  // layer 30: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 30: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 30: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 30: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 55514880, 3648, 370688, 401408, 593920},  // layer 30: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9578365},  // layer 30: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9578361},  // layer 30: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9584125, 369664},  // layer 30: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 56716032, 4416, 370688, 401408, 503808},  // layer 30: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 30: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 30: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9589885, 369664},  // layer 30: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 31: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 31: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9595645, 371712},  // layer 31: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 57305856, 0, 753664, 0},  // layer 31: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9595735},  // layer 31: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9595841},  // layer 31: add
+  {PROMPT_APPEND_2, NO_BARRIER, 993408, 81920, 376832, 380928, 0, 9595743},  // layer 31: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 31: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 993408},  // layer 31: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9595905, 0},  // layer 31: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 31: operand
+  {PROMPT_WO, AMONG_BLOCKS, 57334656, 640, 67584, 753664},  // layer 31: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 31: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 31: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9595751},  // layer 31: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 31: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 31: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9595906, 369664},  // layer 31: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 31: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 57357696, 3520, 1122304, 385024},  // layer 31: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9595996},  // layer 31: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 31: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 31: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 31: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 57363456, 3648, 370688, 401408, 593920},  // layer 31: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9596000},  // layer 31: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9595996},  // layer 31: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9601760, 369664},  // layer 31: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 58564608, 4416, 370688, 401408, 503808},  // layer 31: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 31: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 31: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9607520, 369664},  // layer 31: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 32: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 32: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9613280, 371712},  // layer 32: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 59154432, 0, 753664, 0},  // layer 32: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9613370},  // layer 32: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 32: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9613476},  // layer 32: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 1059328, 90112, 0, 9613378},  // layer 32: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 32: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 32: attention
+  {PROMPT_APPEND, NO_BARRIER, 1059328, 90112, 0, 9613378},  // layer 32: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9613540, 205184},  // layer 32: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 32: operand
+  {PROMPT_WO, AMONG_BLOCKS, 59183232, 640, 1024, 753664},  // layer 32: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 32: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 32: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9613386},  // layer 32: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 32: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 32: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9613541, 369664},  // layer 32: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 32: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 59206272, 3520, 1122304, 385024},  // layer 32: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9613631},  // layer 32: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 32: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 32: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 32: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 59212032, 3648, 370688, 401408, 593920},  // layer 32: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9613635},  // layer 32: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9613631},  // layer 32: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9619395, 369664},  // layer 32: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 60413184, 4416, 370688, 401408, 503808},  // layer 32: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 32: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 32: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9625155, 369664},  // layer 32: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 33: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 33: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9630915, 371712},  // layer 33: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 61003008, 0, 753664, 0},  // layer 33: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9631005},  // layer 33: add
+  {PROMPT_ADD_2, NO_BARRIER, 90112, 0, 9631111},  // layer 33: add
+  {PROMPT_APPEND_2, NO_BARRIER, 1059616, 81920, 376832, 380928, 0, 9631013},  // layer 33: append
+  {PROMPT_QUERIES, NO_BARRIER, 155648, 90112, 376832, 380928},  // layer 33: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 155648, 0, 1059616},  // layer 33: attention
+  {PROMPT_DIV, AMONG_BLOCKS, 66560, 9631175, 0},  // layer 33: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 67584, 0, 66560},  // layer 33: operand
+  {PROMPT_WO, AMONG_BLOCKS, 61031808, 640, 67584, 753664},  // layer 33: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 33: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 33: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9631021},  // layer 33: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 33: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 33: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9631176, 369664},  // layer 33: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 33: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 61054848, 3520, 1122304, 385024},  // layer 33: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9631266},  // layer 33: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 33: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 33: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 33: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 61060608, 3648, 370688, 401408, 593920},  // layer 33: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9631270},  // layer 33: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9631266},  // layer 33: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9637030, 369664},  // layer 33: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 62261760, 4416, 370688, 401408, 503808},  // layer 33: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 33: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 33: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9642790, 369664},  // layer 33: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 34: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 34: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9648550, 371712},  // layer 34: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 62851584, 0, 753664, 0},  // layer 34: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9648640},  // layer 34: add
+  {PROMPT_MUL, NO_BARRIER, 90112, 81920, 376832, 380928},  // layer 34: mul
+  {PROMPT_ADD_2, NO_BARRIER, 98304, 0, 9648746},  // layer 34: add
+  {PROMPT_WINDOW, NO_BARRIER, 163840, 1125536, 90112, 0, 9648648},  // layer 34: window
+  {PROMPT_QUERIES, NO_BARRIER, 172416, 98304, 376832, 380928},  // layer 34: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 172416, 205184, 163840},  // layer 34: attention
+  {PROMPT_APPEND, NO_BARRIER, 1125536, 90112, 0, 9648648},  // layer 34: append
+  {PROMPT_DIV, AMONG_BLOCKS, 0, 9648810, 205184},  // layer 34: div
+  {PROMPT_OPERAND_2, NO_BARRIER, 1024, 205184, 0},  // layer 34: operand
+  {PROMPT_WO, AMONG_BLOCKS, 62880384, 640, 1024, 753664},  // layer 34: wo
+  {PROMPT_TERMS, AMONG_BLOCKS, 2147483649, 753664},  // layer 34: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 34: sum
+  {PROMPT_X_2, AMONG_RANKS, 0, 385024, 2147852289, 9648656},  // layer 34: x
+  {PROMPT_SUM, NO_BARRIER, 368640, 0},  // layer 34: sum
+  {PROMPT_RSQRT, NO_BARRIER, 369664, 368640},  // layer 34: rsqrt
+  {PROMPT_MUL_2, NO_BARRIER, 753664, 0, 9648811, 369664},  // layer 34: mul
+  {PROMPT_OPERAND_3, NO_BARRIER, 1122304, 753664},  // layer 34: operand
+  {PROMPT_ROUTER, AMONG_BLOCKS, 62903424, 3520, 1122304, 385024},  // layer 34: router
+  {PROMPT_E, AMONG_BLOCKS, 368640, 385024, 9648901},  // layer 34: e
+  {PROMPT_OPERAND_4, NO_BARRIER, 401408, 753664},  // layer 34: operand
+  {PROMPT_ROUTE, NO_BARRIER, 369664, 368640},  // layer 34: route
+  {PROMPT_SORTED, AMONG_BLOCKS, 369664, 370688},  // layer 34: sorted
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 62909184, 3648, 370688, 401408, 593920},  // layer 34: gate, up
+  {PROMPT_G, AMONG_BLOCKS, 987136, 593920, 368640, 9648905},  // layer 34: g
+  {PROMPT_CHAIN, NO_BARRIER, 369664, 368640, 385024, 9648901},  // layer 34: chain
+  {PROMPT_OPERAND_5, NO_BARRIER, 401408, 987136, 593920, 368640, 9654665, 369664},  // layer 34: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 64110336, 4416, 370688, 401408, 503808},  // layer 34: down
+  {PROMPT_TERMS_2, AMONG_BLOCKS, 2147483649, 503808},  // layer 34: terms
+  {PROMPT_SUM_2, AMONG_RANKS, 2147483649, 2147852289},  // layer 34: sum
+  {PROMPT_X_3, AMONG_RANKS, 385024, 0, 2147852289, 368640, 9660425, 369664},  // layer 34: x
+  {PROMPT_SUM, NO_BARRIER, 370688, 385024},  // layer 35: sum
+  {PROMPT_RSQRT, NO_BARRIER, 371712, 370688},  // layer 35: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 753664, 385024, 9666185, 371712},  // layer 35: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 64700160, 0, 753664, 0},  // layer 35: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 81920, 0, 9666275},  // layer 35: add
+  {PROMPT_APPEND_2, NO_BARRIER, 1125824, 81920, 376832, 380928, 0, 9666283},  // layer 35: append
+};
+KOG_DEVICE const u32* prompt_row(u32 step) { return PROGRAM_PROMPT[step]; }
+
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address) {
+  switch (kind) {
+    case PROMPT_X: return prompt_x(b, address);
+    case PROMPT_SUM: return prompt_sum(b, address);
+    case PROMPT_RSQRT: return prompt_rsqrt(b, address);
+    case PROMPT_OPERAND: return prompt_operand(b, address);
+    case PROMPT_WK_WV_WQ: return prompt_wk_wv_wq(b, address);
+    case PROMPT_ADD: return prompt_add(b, address);
+    case PROMPT_COS: return prompt_cos(b, address);
+    case PROMPT_SIN: return prompt_sin(b, address);
+    case PROMPT_MUL: return prompt_mul(b, address);
+    case PROMPT_ADD_2: return prompt_add_2(b, address);
+    case PROMPT_WINDOW: return prompt_window(b, address);
+    case PROMPT_QUERIES: return prompt_queries(b, address);
+    case PROMPT_ATTENTION: return prompt_attention(b, address);
+    case PROMPT_APPEND: return prompt_append(b, address);
+    case PROMPT_DIV: return prompt_div(b, address);
+    case PROMPT_OPERAND_2: return prompt_operand_2(b, address);
+    case PROMPT_WO: return prompt_wo(b, address);
+    case PROMPT_TERMS: return prompt_terms(b, address);
+    case PROMPT_SUM_2: return prompt_sum_2(b, address);
+    case PROMPT_X_2: return prompt_x_2(b, address);
+    case PROMPT_MUL_2: return prompt_mul_2(b, address);
+    case PROMPT_OPERAND_3: return prompt_operand_3(b, address);
+    case PROMPT_ROUTER: return prompt_router(b, address);
+    case PROMPT_E: return prompt_e(b, address);
+    case PROMPT_OPERAND_4: return prompt_operand_4(b, address);
+    case PROMPT_ROUTE: return prompt_route(b, address);
+    case PROMPT_SORTED: return prompt_sorted(b, address);
+    case PROMPT_GATE_UP: return prompt_gate_up(b, address);
+    case PROMPT_G: return prompt_g(b, address);
+    case PROMPT_CHAIN: return prompt_chain(b, address);
+    case PROMPT_OPERAND_5: return prompt_operand_5(b, address);
+    case PROMPT_DOWN: return prompt_down(b, address);
+    case PROMPT_TERMS_2: return prompt_terms_2(b, address);
+    case PROMPT_X_3: return prompt_x_3(b, address);
+    case PROMPT_APPEND_2: return prompt_append_2(b, address);
+    case PROMPT_ATTENTION_2: return prompt_attention_2(b, address);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/entry.h
+// The prompt program's kernel. It must be launched cooperatively, BLOCKS blocks of PROMPT_THREADS threads.
+
+KOG_KERNEL(kog::PROMPT_THREADS) void kog_prompt(const kog::Launch launch) {
+  using namespace kog;
+  Worker b(launch, shared_memory<PROMPT_SHARED_BYTES>(), block_index());
+  PromptReserved& reserved = b.reserved();
+  if (thread_index() == 0) reserved.fault.step = reserved.rejection.step = reserved.barriers = 0;
+  sync_block();
+  const bool is_whole = read_chunk(b);
+  b.afresh();
+  if (b.in_block != 0) return;
+  if (is_whole && b.index == 0) store_host(&((Outcome*)b.launch.stop)->steps, 1);
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }

@@ -3,70 +3,83 @@
 // One persistent kernel for h200: 8 ranks of 132 blocks, 78 phases of 15 kinds, 77 hand-offs a token.
 //
 //   line  contents
-//     71  targets/nvidia/base.h
-//    352  templates/abi.h
-//    475  config.h
-//    539  templates/scalar.h
-//    626  templates/gpu/stream.h
-//    715  templates/gpu/scopes.h
-//    755  templates/gpu/watchdog.h
-//    790  targets/nvidia/ring.h
-//    916  templates/step.h
-//    968  templates/gpu/block.h
-//   1160  templates/gpu/loops.h
-//   1218  templates/handoff.h
-//   1389  templates/layout.h
-//   1426  templates/gpu/operand.h
-//   1637  targets/nvidia/tile.h
-//   1713  targets/nvidia/attention_tile.h
-//   1737  templates/cache.h
-//   1786  templates/gpu/attention.h
-//   2080  templates/tokens.h
-//   2113  templates/task.h
-//   2134  templates/gpu/matmul.h
-//   2398  templates/phases.h
-//   2437  templates/gpu/receive.h
-//   2485  templates/sample.h
-//   2771  templates/windows.h
-//   2841  templates/model.h
-//   2863  the model's tables
-//   3250  decoding: decode_position
-//   3272  decoding: decode_wk_wv_wq, in layer 0
-//   3323  decoding: decode_attention, in 10 layers from 0 to 9
-//   3372  decoding: decode_wo, in layer 0
-//   3436  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3475  decoding: decode_down, in 2 layers from 0 to 1
-//   3513  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3556  decoding: decode_wo_2, in layer 1
-//   3611  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3673  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3721  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3770  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3828  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3869  decoding: decode_split_head
-//   3901  decoding: decode_choose
-//   3910  decoding: the order of the phases
-//   4021  a step of up to 8 tokens: multi_token_position
-//   4049  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4110  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4164  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4238  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4287  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4334  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4388  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4453  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4525  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4582  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4636  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4704  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4754  a step of up to 8 tokens: multi_token_split_head
-//   4797  a step of up to 8 tokens: multi_token_choose
-//   4810  a step of up to 8 tokens: the order of the phases
-//   4923  templates/accept.h
-//   4982  templates/lookup.h
-//   5031  templates/plan.h
-//   5116  templates/token_loop.h
-//   5195  templates/gpu/entry.h
+//     84  targets/nvidia/base.h
+//    399  templates/abi.h
+//    534  config.h
+//    602  templates/scalar.h
+//    693  templates/gpu/stream.h
+//    782  templates/gpu/scopes.h
+//    823  templates/gpu/watchdog.h
+//    866  targets/nvidia/ring.h
+//    992  templates/step.h
+//   1044  templates/gpu/block.h
+//   1236  templates/gpu/loops.h
+//   1307  templates/handoff.h
+//   1478  templates/layout.h
+//   1515  templates/gpu/operand.h
+//   1726  targets/nvidia/tile.h
+//   1802  targets/nvidia/attention_tile.h
+//   1826  templates/cache.h
+//   1875  templates/gpu/attention.h
+//   2169  templates/tokens.h
+//   2202  templates/task.h
+//   2223  templates/gpu/matmul.h
+//   2489  templates/phases.h
+//   2528  templates/gpu/receive.h
+//   2576  templates/sample.h
+//   2862  templates/windows.h
+//   2932  templates/model.h
+//   2954  the model's tables
+//   3341  decoding: decode_position
+//   3363  decoding: decode_wk_wv_wq, in layer 0
+//   3414  decoding: decode_attention, in 10 layers from 0 to 9
+//   3463  decoding: decode_wo, in layer 0
+//   3527  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3566  decoding: decode_down, in 2 layers from 0 to 1
+//   3604  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3647  decoding: decode_wo_2, in layer 1
+//   3702  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3764  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3812  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3861  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3919  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3960  decoding: decode_split_head
+//   3992  decoding: decode_choose
+//   4001  decoding: the order of the phases
+//   4112  a step of up to 8 tokens: multi_token_position
+//   4140  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4201  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4255  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4329  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4378  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4425  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4479  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4544  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4616  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4673  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4727  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4795  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4845  a step of up to 8 tokens: multi_token_split_head
+//   4888  a step of up to 8 tokens: multi_token_choose
+//   4901  a step of up to 8 tokens: the order of the phases
+//   5014  templates/accept.h
+//   5073  templates/lookup.h
+//   5122  templates/plan.h
+//   5207  templates/token_loop.h
+//   5286  templates/gpu/entry.h
+//   5363  targets/nvidia/fragments.h
+//   5427  templates/prompt/chunk.h
+//   5478  templates/gpu/prompt/worker.h
+//   5664  templates/prompt/tokens.h
+//   5689  templates/prompt/caches.h
+//   5749  templates/gpu/prompt/flash.h
+//   5981  templates/prompt/matrices.h
+//   6024  templates/gpu/quantised.h
+//   6080  templates/gpu/prompt/product.h
+//   6299  templates/prompt/steps.h
+//   6381  the prompt program: its steps
+//   6693  the prompt program: the order of the steps
+//   7030  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -170,6 +183,12 @@ KOG_DEVICE u32 floats_to_halves(float first, float second) {
 // "prmt": each of the selector's four nibbles picks one of the eight bytes, of which `low` has the first four.
 KOG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 
+// "Half Precision Floating Point Instructions": a * b + c in each half of a word.
+KOG_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Global memory. "Memory Consistency Model": relaxed accesses of one size and address, with a scope that takes in
 // both threads, do not race and do not tear.
 
@@ -225,6 +244,14 @@ KOG_DEVICE void fence() {
   else
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
+
+template <Scope SCOPE>
+KOG_DEVICE void acquire_fence() {
+  fence<SCOPE>();
+}
+
+// Before a barrier, after which another warp's fence is to cover this one's stores. "Causality order" sees to that.
+KOG_DEVICE void await_stores() {}
 
 template <class T>
 KOG_DEVICE T load_uniform(const T* from) {
@@ -316,11 +343,31 @@ KOG_DEVICE void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
       : "memory");
 }
 
+// "cp.async": 16 bytes from global to shared memory, which take no register on their way. They are there once the
+// thread has called both of the others.
+struct InFlight {};
+KOG_DEVICE InFlight begin_copy(Quad* to, const Quad* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  return {};
+}
+KOG_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+KOG_DEVICE void end_copy(Quad*, InFlight) {}
+
 // "ldmatrix": lane 8 m + r gives the address of row r of 8x8 matrix m. Word m of lane l is row l / 4, columns 2 (l % 4)
 // and on. Added in 32 bits, a base that all lanes share costs no instruction.
 KOG_DEVICE Quad load_matrices(const void* base, u32 bytes) {
   Quad q;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
+               : "r"(shared_address(base) + bytes)
+               : "memory");
+  return q;
+}
+
+// The same with ".trans": word m of lane l is column l / 4, rows 2 (l % 4) and on.
+KOG_DEVICE Quad load_transposed(const void* base, u32 bytes) {
+  Quad q;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
                : "r"(shared_address(base) + bytes)
                : "memory");
@@ -410,13 +457,24 @@ struct Outcome {
   u32 read[8], trust[8];
 };
 
+// Where a row of a product is packed: its task's offset, its place among that task's rows, and how many those are.
+struct RowPlace {
+  i64 offset;
+  u32 row, rows;
+};
+
 // One rank's. It ends when any of its sequences does, or the host stops it, with every state just as far as `read`.
+//
+// With `chunk_tokens`, it is the prompt program's, and reads those tokens of its one sequence. That has its own
+// `channels` and peer buffers. It leaves 1 in Outcome::steps, or else the state is spoiled from `chunk_first` on.
 struct Launch {
   const char* streams;  // every block's packed matrices
   const char* draft_streams;
   const char* tables;  // vectors and look-up tables
   char* state;
   char* spill;
+  char* work;  // the prompt program's values
+  const RowPlace* rows;
   u32* channels;
   const Sequence* sequences;
   u32* texts;
@@ -433,6 +491,7 @@ struct Launch {
   u32 drafter;
   u32 versions;   // a mask: each array has a version for each of these bits of a position
   u32 first_tag;  // no wide word of `channels` or `peer_buffer` holds this tag, or that of any later step
+  u32 chunk_first, chunk_tokens;
   int rank, unused;
   u32* peer_buffer;
   u32* peers[16];  // every rank's peer buffer, this one's included
@@ -519,6 +578,10 @@ constexpr int DRAFTER = 0;
 constexpr int DRAFT_VOCAB = 32000;
 constexpr int DRAFT_RANK_VOCAB = 4000;
 constexpr int DRAFT_OFFSETS_AT = -1;
+constexpr int PROMPT_WARPS = 8;
+constexpr int PROMPT_SHARED_BYTES = 67712;
+constexpr int PROMPT_STEPS = 290;
+constexpr int PROMPT_MODEL_STEPS = 290;
 
 struct Decode {
   static constexpr int TOKENS = 1, DRAFTS = 0;
@@ -561,6 +624,10 @@ KOG_DEVICE T max(T a, T b) {
 template <class T>
 KOG_DEVICE T neg(T x) {
   return -x;
+}
+template <class T>
+KOG_DEVICE T abs(T x) {
+  return x < 0 ? -x : x;
 }
 template <class T>
 KOG_DEVICE T ceil(T x) {
@@ -746,6 +813,7 @@ constexpr KOG_DEVICE bool is_packet(Packet<Bits>*) {
 constexpr KOG_DEVICE bool is_packet(void*) { return false; }
 
 KOG_DEVICE void fence_words() { fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
+KOG_DEVICE void acquire_words() { acquire_fence<(RANKS > 1 ? Scope::SYSTEM : Scope::DEVICE)>(); }
 
 KOG_DEVICE u32 load_host(const u32* word) { return load_relaxed<Scope::SYSTEM>(word); }
 KOG_DEVICE void store_host(u32* word, u32 value) { store_relaxed<Scope::SYSTEM>(word, value); }
@@ -784,6 +852,14 @@ struct Watchdog {
     return false;
   }
 };
+
+// If it is one, from shared memory to the host.
+KOG_DEVICE void report_fault(Fault* report, const Fault& fault) {
+  if (!load_flag(&fault.step)) return;
+  store_host(&report->phase, load_flag(&fault.phase));
+  store_host(&report->word, load_flag(&fault.word));
+  store_host(&report->step, load_flag(&fault.step));
+}
 
 }  // namespace kog
 
@@ -1180,6 +1256,19 @@ constexpr KOG_DEVICE int lanes_for(int results, int count, int threads = THREADS
   int lanes = 1;
   while (lanes < WARP_LANES && lanes < count && 2 * lanes * results <= threads) lanes *= 2;
   return lanes;
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Block& b, float* results, Term term) {
+  constexpr int LANES = lanes_for(RESULTS, COUNT);
+  for (u32 first = 0; first < RESULTS; first += THREADS / LANES) {
+    const u32 i = first + b.thread / LANES;
+    float own = Op::identity();
+    if (i < RESULTS)
+      for (u32 j = b.thread % LANES; j < COUNT; j += LANES) own = Op::apply(own, float(term(i, j)));
+    own = across_lanes<Op, LANES>(own);
+    if (i < RESULTS && b.thread % LANES == 0) results[i] = own;
+  }
 }
 
 // Joins the shares of an attention. For each head h and column i, this is the mean over j of share(h, i, j), weighted
@@ -1744,7 +1833,7 @@ namespace kog {
 template <int QUERIES_, int KEY_, int VALUE_, int WINDOW_, int SPLITS_, int TASKS_, int CHUNK_BYTES_, int EVERY_ = 1>
 struct Cache {
   static constexpr int QUERIES = QUERIES_, KEY = KEY_, VALUE = VALUE_, WINDOW = WINDOW_, SPLITS = SPLITS_,
-                       CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
+                       TASKS = TASKS_, CHUNK_BYTES = CHUNK_BYTES_, EVERY = EVERY_;
   static constexpr int KEY_PADDED = (KEY + 7) / 8 * 8, VALUE_PADDED = (VALUE + 7) / 8 * 8;
   static constexpr bool INSIDE = CHUNK_BYTES == 2 * ATTENTION_CHUNK * KEY_PADDED;  // a value is the start of its key
   static constexpr bool PICKED = false;
@@ -1774,7 +1863,7 @@ struct Cache {
   KOG_DEVICE u32 among_all(u32 row) const { return row / ATTENTION_CHUNK * ROUND + before + row % ATTENTION_CHUNK; }
 
   // Tasks' chunks alternate, so a short sequence touches only the start of the cache.
-  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS_ * CHUNK_BYTES); }
+  KOG_DEVICE u16* keys(u32 row) const { return (u16*)(first + i64(row / ATTENTION_CHUNK) * TASKS * CHUNK_BYTES); }
   KOG_DEVICE u16* values(u32 row) const { return keys(row) + ATTENTION_CHUNK * KEY_PADDED; }
 };
 
@@ -2268,6 +2357,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
   const Group& group;
@@ -2293,8 +2384,8 @@ struct MatMul {
     if constexpr (SOURCE == Source::ANY) {
       fill(member, panel);
     } else {
-      if (ONE_PANEL ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
-      const bool in_place = next_in_place, has_next = ONE_PANEL ? member + 1 < group.count : !is_last;
+      if (POLLS_AHEAD ? member == 0 : is_first) fill(member, Start{arriving, panel, true});
+      const bool in_place = next_in_place, has_next = POLLS_AHEAD ? member + 1 < group.count : !is_last;
       typename Operand<L>::Values x = {};
       if (!in_place) arriving.await(b, panel, x);
       next_in_place = has_next && is_in_place(member + 1);
@@ -2326,7 +2417,7 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!ONE_PANEL) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
@@ -5221,12 +5312,7 @@ KOG_DEVICE void consume_run(const Launch& launch, char* shared, u32 block, u32 r
   store_flag(&reserved.ring.finished, 1);
   if (!(reserved.halted = !is_whole || reserved.current.program == NO_PROGRAM)) return;
   end_launch(b);
-  const Fault& fault = b.failed() ? reserved.fault : reserved.rejection;
-  if (!load_flag(&fault.step)) return;
-  Fault* report = b.launch.faults + b.index;
-  store_host(&report->phase, load_flag(&fault.phase));
-  store_host(&report->word, load_flag(&fault.word));
-  store_host(&report->step, load_flag(&fault.step));
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }
 
 // Programs divide shared memory differently, so each *run* of steps of one program starts its own ring, and drains it.
@@ -5272,4 +5358,1687 @@ KOG_KERNEL(kog::THREADS + kog::PRODUCER_WARPS * kog::WARP_LANES) void kog_decode
     run_programs<true>(launch, shared, block);
   else
     run_programs<false>(launch, shared, block);
+}
+
+// ---- targets/nvidia/fragments.h
+// The prompt program's product, on mma.sync: 16 *lines* times 16 *columns*, over 16 halves. Lines are operand A.
+
+namespace kog {
+
+constexpr int OWN_LINES = 2, OWN_RUN = 2;  // a lane's sums are of so many lines, and 4 columns in runs of so many
+constexpr int ROW_SKEW = 16;  // bytes between rows in shared memory, which put eight of them in different banks
+
+using Fragment = Quad;
+struct Fragments {  // over 32 halves
+  Fragment of[2];
+};
+
+KOG_DEVICE u32 line_at(u32 lane, int i) { return lane / 4 + 8 * i; }
+KOG_DEVICE u32 column_at(u32 lane, int c) { return lane % 4 * 2 + (c / 2 * 8 + c % 2); }
+
+struct Sums {
+  float d[2][4] = {};
+
+  KOG_DEVICE float get(int i, int c) const { return d[c / 2][2 * i + c % 2]; }
+  KOG_DEVICE void set(int i, int c, float x) { d[c / 2][2 * i + c % 2] = x; }
+  KOG_DEVICE void add(const Fragment& lines, const Fragment& columns) {
+    mma_f16(d[0], lines, columns.word[0], columns.word[1]), mma_f16(d[1], lines, columns.word[2], columns.word[3]);
+  }
+  // For a product over what were its columns.
+  KOG_DEVICE Fragment as_lines() const {
+    return {{floats_to_halves(d[0][0], d[0][1]), floats_to_halves(d[0][2], d[0][3]), floats_to_halves(d[1][0], d[1][1]),
+             floats_to_halves(d[1][2], d[1][3])}};
+  }
+};
+
+// A lane's place among 16 rows of shared memory.
+KOG_DEVICE u32 place_in_lines(u32 lane, u32 pitch) { return lane % 16 * pitch + lane / 16 * 16; }
+KOG_DEVICE u32 place_in_columns(u32 lane, u32 pitch) { return (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 16; }
+KOG_DEVICE Fragments load_fragments(const char* shared, u32 place) {
+  return {{load_matrices(shared, place), load_matrices(shared, place + 32)}};
+}
+
+// 64 channels of 16 rows, for a product over the rows. Column c of fragment f is channel_at(lane, f, c).
+KOG_DEVICE u32 place_across(u32 lane, u32 pitch) { return place_in_lines(lane, pitch); }
+KOG_DEVICE u32 channel_at(u32 lane, int f, int c) { return 16 * f + column_at(lane, c); }
+template <int PITCH, class Use>
+KOG_DEVICE void load_across(const char* shared, u32 place, Use use) {
+  KOG_UNROLL for (int f = 0; f < 4; ++f) use(f, load_transposed(shared, place + 32 * f));
+}
+
+// From global memory, where at(row, byte) gives an address, for a product with what load_fragments gives.
+template <class At>
+KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
+  Fragments found;
+  KOG_UNROLL for (int i = 0; i < 8; ++i) {
+    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+  }
+  return found;
+}
+
+// Of a row's two times four units of 16 bytes, so that eight lanes' stores to four rows take different banks.
+KOG_DEVICE u32 unit_place(u32 half, u32 unit) { return 4 * half + unit; }
+
+// In a quantised k-tile of so many rows.
+KOG_DEVICE u32 code_unit(u32 rows, u32 row, u32 quarter, u32 unit) { return (unit * rows + row) * 4 + quarter; }
+
+}  // namespace kog
+
+// ---- templates/prompt/chunk.h
+// The prompt program reads a *chunk* of a prompt in one launch. It is a list of steps, each for all of the chunk's
+// tokens, with every value in global memory. In a step, a *worker* takes whole tokens, or a block takes tiles of them.
+// A worker is a GPU's warp, or a CPU's thread.
+
+namespace kog {
+
+constexpr int WORKERS = BLOCKS * PROMPT_WARPS;
+
+// A value for each token of the chunk.
+template <class T, u32 BYTES_>
+struct ByToken {
+  static constexpr u32 BYTES = BYTES_;
+  char* start;
+  KOG_DEVICE T* of(u32 token) const { return (T*)__builtin_assume_aligned(start + u64(token) * BYTES, 32); }
+};
+
+// What each kind of device's Worker has in common.
+template <class W>
+struct InChunk {
+  KOG_DEVICE const W& self() const { return *static_cast<const W*>(this); }
+  KOG_DEVICE bool drafts() const { return PROMPT_MODEL_STEPS < PROMPT_STEPS && self().phase >= PROMPT_MODEL_STEPS; }
+
+  // An address counts lines of the work memory, or from IN_PEER_BUFFER on, of the memory that other ranks write.
+  template <class T>
+  KOG_DEVICE T* whole(u32 address) const {
+    const Launch& launch = self().launch;
+    char* const memory = RANKS > 1 && address >= IN_PEER_BUFFER ? (char*)launch.peer_buffer : launch.work;
+    return (T*)(memory + u64(address % IN_PEER_BUFFER) * LINE_BYTES);
+  }
+  template <class T, u32 BYTES>
+  KOG_DEVICE ByToken<T, BYTES> by_token(u32 address) const {
+    return {whole<char>(address)};
+  }
+  // Of the token whose turn it is.
+  template <class T, u32 BYTES>
+  KOG_DEVICE T* own(u32 address) const {
+    return by_token<T, BYTES>(address).of(self().token);
+  }
+  template <u32 BYTES>
+  KOG_DEVICE float* of_worker(u32 address) const {
+    return by_token<float, BYTES>(address).of(self().number());
+  }
+  // The same place in another rank's peer buffer.
+  KOG_DEVICE float* on_rank(u32 rank, float* place) const {
+    return (float*)self().peers()[rank] + (place - (float*)self().launch.peer_buffer);
+  }
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/worker.h
+// A warp of the prompt program, and its small maths. A lane takes eight neighbouring elements, so that it loads and
+// stores them 16 bytes at a time.
+
+namespace kog {
+
+constexpr int PROMPT_THREADS = PROMPT_WARPS * WARP_LANES;
+constexpr bool KEYS_BY_CHANNEL = false;
+
+// The start of shared memory. A step's tiles follow it.
+struct alignas(128) PromptReserved {
+  Fault rejection, fault;
+  u32 barriers;  // that the block has passed, or 0 once it has given up
+};
+
+struct Worker : Watchdog, InChunk<Worker> {
+  static constexpr int SIZE = WARP_LANES;
+  const Launch& arguments;
+  Launch launch;
+  char* shared;
+  u32 index;                     // of its block
+  u32 in_block = 0, thread = 0;  // this thread's place in the block, and in the warp
+  u32 token = 0;
+
+  KOG_DEVICE Worker(const Launch& launch_, char* shared_, u32 index_)
+      : Watchdog{&((PromptReserved*)shared_)->fault},
+        arguments(launch_),
+        launch(launch_),
+        shared(shared_),
+        index(index_) {}
+
+  KOG_DEVICE u32 lane() const { return thread; }
+  KOG_DEVICE u32 warp() const { return 0; }  // of those that share a token
+  KOG_DEVICE u32 warp_in_block() const { return first_lane(in_block / WARP_LANES) % PROMPT_WARPS; }
+  KOG_DEVICE u32 number() const { return index * PROMPT_WARPS + warp_in_block(); }
+  KOG_DEVICE PromptReserved& reserved() const { return *(PromptReserved*)shared; }
+  template <int BYTES>
+  KOG_DEVICE char* area() const {
+    static_assert(sizeof(PromptReserved) + BYTES <= PROMPT_SHARED_BYTES, "the scheduler set aside too little");
+    return shared + sizeof(PromptReserved);
+  }
+  template <int BYTES>
+  KOG_DEVICE float* own_area() const {
+    return (float*)(area<PROMPT_WARPS * BYTES>() + warp_in_block() * BYTES);
+  }
+  template <class T>
+  KOG_DEVICE const T* table(u32 line) const {
+    return (const T*)__builtin_assume_aligned(launch.tables + i64(line) * LINE_BYTES, 16);
+  }
+  KOG_DEVICE u32* const* peers() const { return reread(arguments).peers; }
+  KOG_DEVICE void sync() { sync_block(); }
+
+  // Or the compilers would lift every step's arithmetic out of the loops, and spill it.
+  KOG_DEVICE void afresh() {
+    launch = reread(arguments), index = opaque_uniform(index);
+    in_block = opaque(thread_index()) % PROMPT_THREADS, thread = in_block % WARP_LANES;
+  }
+  KOG_DEVICE void begin_phase(int phase_) { afresh(), phase = phase_; }
+  KOG_DEVICE void begin_token(u32 token_) { thread = opaque(thread) % WARP_LANES, token = token_; }
+
+  // Once the block's stores are done, the first warp calls pass(the barrier's number). All get its result.
+  template <class Pass>
+  KOG_DEVICE bool at_barrier(Pass pass) {
+    await_stores(), sync_block();
+    if (warp_in_block() == 0) {
+      const u32 number = first_lane(reserved().barriers) + 1;
+      const bool has_passed = pass(number);
+      sync_warp();
+      if (thread == 0) reserved().barriers = has_passed * number;
+    }
+    sync_block();
+    return first_lane(reserved().barriers);
+  }
+
+  KOG_DEVICE void reject(u32 code) const {
+    Fault& first = reserved().rejection;
+    store_flag(&first.phase, phase), store_flag(&first.word, code), store_flag(&first.step, 1);
+  }
+  KOG_DEVICE bool has_fault() const { return load_flag(&reserved().rejection.step) | failed(); }
+  KOG_DEVICE bool is_told_to_stop() const { return index == 0 && launch.rank == 0 && load_host(launch.stop); }
+  template <class Arrival>
+  KOG_DEVICE bool keep_waiting(Patience& patience, Arrival awaited) {
+    return allows(patience, launch.number_of(awaited.word), is_packet(awaited.word) ? launch.stop : nullptr);
+  }
+};
+
+template <class T, int WIDTH>
+struct alignas(WIDTH > 4 ? 16 : 4 * WIDTH) Piece {
+  T of[WIDTH];
+};
+
+constexpr KOG_DEVICE int piece_width(int count, int lanes) { return count % 8 == 0 && count >= 4 * lanes ? 8 : 1; }
+
+// Calls use(i, piece) for this lane's pieces of value(0) to value(COUNT - 1). Nothing is stored until a batch is
+// loaded.
+template <u32 COUNT, u32 WIDTH, u32 LANES = WARP_LANES, class Value, class Use>
+KOG_DEVICE void in_pieces(u32 lane, Value value, Use use) {
+  constexpr u32 PIECES = COUNT / WIDTH, BATCH = PIECES < 4 * LANES ? 1 : WIDTH > 4 ? 2 : 4;
+  KOG_ROLLED for (u32 done = 0; done < PIECES; done += BATCH * LANES) {
+    // Known to be small, and no more, so that whatever is added to it goes into the instructions.
+    const u32 start = PIECES > BATCH * LANES ? opaque(done + lane) % (1 << 24) : lane;
+    Piece<decltype(value(0)), WIDTH> pieces[BATCH];
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      const u32 own = start + i * LANES, first = (PIECES % (BATCH * LANES) ? min(own, PIECES - 1) : own) * WIDTH;
+      KOG_UNROLL for (u32 j = 0; j < WIDTH; ++j) pieces[i].of[j] = value(first | j);
+    }
+    KOG_UNROLL for (u32 i = 0; i < BATCH; ++i) {
+      if (const u32 own = start + i * LANES; PIECES % (BATCH * LANES) == 0 || own < PIECES) use(own, pieces[i]);
+    }
+  }
+}
+
+// The same in eights, for ROWS of WIDTH numbers that are each padded with zeros.
+template <u32 ROWS, u32 WIDTH, u32 PADDED, class Value, class Use>
+KOG_DEVICE void in_padded_pieces(Worker& b, Value value, Use use) {
+  const auto padded = [&](u32 i) -> float {
+    if constexpr (WIDTH == PADDED) return value(i);
+    const u32 column = i % PADDED,
+              inside = WIDTH % 8 ? min(column, WIDTH - 1) : min(column / 8, WIDTH / 8 - 1) * 8 | i % 8;
+    const float x = value(i / PADDED * WIDTH + inside);
+    return column < WIDTH ? x : 0;
+  };
+  in_pieces<ROWS * PADDED, 8>(b.thread, padded, use);
+}
+
+// Gives eight numbers, each times a factor, as halves.
+KOG_DEVICE Quad halves_of(const Piece<float, 8>& x, float factor = 1) {
+  Quad halves;
+  KOG_UNROLL for (int i = 0; i < 4; ++i) halves.word[i] =
+      floats_to_halves(x.of[2 * i] * factor, x.of[2 * i + 1] * factor);
+  return halves;
+}
+
+template <int COUNT, int WIDTH = piece_width(COUNT, WARP_LANES), class T, class Value>
+KOG_DEVICE void evaluate(Worker& b, T* values, Value value) {
+  in_pieces<COUNT, WIDTH>(
+      b.thread, [&](u32 i) { return T(value(i)); },
+      [&](u32 i, const auto& piece) { ((Piece<T, WIDTH>*)values)[i] = piece; });
+}
+
+// No cache joins the stores to another rank, so each of a warp's fills whole lines.
+constexpr KOG_DEVICE int sent_width(int count) { return count % 4 == 0 && count >= 4 * WARP_LANES ? 4 : 1; }
+
+// Into the same place of every rank's peer buffer.
+template <int COUNT, class Value>
+KOG_DEVICE void send_to_all(Worker& b, float* values, Value value) {
+  constexpr int WIDTH = sent_width(COUNT);
+  in_pieces<COUNT, WIDTH>(b.thread, value, [&](u32 i, const auto& piece) {
+    KOG_UNROLL for (int rank = 0; rank < RANKS; ++rank)((Piece<float, WIDTH>*)b.on_rank(rank, values))[i] = piece;
+  });
+}
+
+template <class Op, int COUNT, int LANES, class Term>
+KOG_DEVICE float reduce_in_lanes(u32 lane, Term term) {
+  float own = Op::identity();
+  in_pieces<COUNT, piece_width(COUNT, LANES), LANES>(
+      lane, term, [&](u32, const auto& piece) { KOG_UNROLL for (const float x : piece.of) own = Op::apply(own, x); });
+  return across_lanes<Op, LANES>(own);
+}
+
+template <class Op, int RESULTS, int COUNT, class Term>
+KOG_DEVICE void reduce_each(Worker& b, float* results, Term term) {
+  constexpr u32 LANES = lanes_for(RESULTS, COUNT, WARP_LANES);
+  KOG_ROLLED for (u32 first = 0; first < RESULTS; first += WARP_LANES / LANES) {
+    const u32 i = min(first + b.thread / LANES, RESULTS - 1u);
+    const float result = reduce_in_lanes<Op, COUNT, LANES>(b.thread % LANES, [&](u32 j) { return term(i, j); });
+    if (first + b.thread / LANES < RESULTS && b.thread % LANES == 0) results[i] = result;
+  }
+}
+
+// Works out a new row of each of ROWS caches, and writes it at place(its number).
+template <u32 ROWS, u32 WIDTH, u32 STRIDE, class Value, class Place>
+KOG_DEVICE void write_rows(Worker& b, Value value, Place place) {
+  constexpr u32 UNITS = (WIDTH + 7) / 8;
+  in_padded_pieces<ROWS, WIDTH, 8 * UNITS>(b, value, [&](u32 i, const auto& piece) {
+    bool fits = true;
+    KOG_UNROLL for (const float x : piece.of) fits &= fits_cache(x);
+    if (__builtin_expect(fits, 1))
+      ((Quad*)place(i / UNITS))[i % UNITS] = halves_of(piece);
+    else
+      b.reject(BAD_CACHE_ROW);
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/tokens.h
+// How workers share a step, and what a token knows of itself.
+
+namespace kog {
+
+// Calls use(i) for this worker's share of the i < count. A worker has the same tokens in every step, so its own barrier
+// is enough between two that go token by token.
+template <class Use>
+KOG_DEVICE void each_of(Worker& b, u32 count, Use use) {
+  const u32 end = u32(u64(count) * (b.number() + 1) / WORKERS);
+  KOG_ROLLED for (u32 i = u32(u64(count) * b.number() / WORKERS); i < end; ++i) use(i), sync_warp();
+}
+template <class Use>
+KOG_DEVICE void each_token(Worker& b, Use use) {
+  each_of(b, b.launch.chunk_tokens, [&](u32 token) { b.begin_token(token), use(); });
+}
+
+KOG_DEVICE int position(Worker& b) { return b.launch.chunk_first + b.token; }
+KOG_DEVICE char* state_of(Worker& b) { return b.launch.state; }
+KOG_DEVICE int token_id(Worker& b) {
+  return b.launch.texts[b.launch.sequences->text + position(b) + (DRAFTER == HEAD_DRAFTER && b.drafts())];
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/caches.h
+// A cache as decoding lays it out, taken by its rows, whichever split has them.
+
+namespace kog {
+
+// Rows count from the sequence's start. Attention sees the last SEEN.
+template <class C, bool PICKED_ = false, u32 SEEN_ = C::WINDOW>
+struct CacheRows {
+  using Shape = C;
+  static constexpr bool PICKED = PICKED_;
+  static constexpr u32 SEEN = SEEN_, BATCHES = C::TASKS / C::SPLITS;
+  static constexpr u32 KEY_STRIDE = KEYS_BY_CHANNEL && !PICKED ? ATTENTION_CHUNK : 1;  // between a key's channels
+  char* start;
+
+  KOG_DEVICE u16* chunk(u32 batch, u32 slot) const {
+    const u32 number = slot / C::ROUND * C::TASKS + batch * C::SPLITS + slot / ATTENTION_CHUNK % C::SPLITS;
+    return (u16*)(start + u64(BATCHES == 1 ? slot / ATTENTION_CHUNK : number) * C::CHUNK_BYTES);
+  }
+  KOG_DEVICE u16* key(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    return chunk(batch, slot) + slot % ATTENTION_CHUNK * (KEY_STRIDE > 1 ? 1 : C::KEY_PADDED);
+  }
+  KOG_DEVICE u16* value(u32 batch, u32 row) const {
+    const u32 slot = row % C::WINDOW;
+    if constexpr (C::INSIDE) return key(batch, row);
+    return chunk(batch, slot) + (ATTENTION_CHUNK * C::KEY_PADDED + slot % ATTENTION_CHUNK * C::VALUE_PADDED);
+  }
+
+  // Of the rows that a position sees.
+  static KOG_DEVICE u32 end_at(u32 pos) { return (pos + 1) / C::EVERY; }
+  static KOG_DEVICE u32 begin_at(u32 pos) { return max(end_at(pos), SEEN) - SEEN; }
+};
+
+// Adds the token's row to each of the caches, unless it has none, or a later token of the chunk takes its place.
+template <class R, class Key, class Value = int>
+KOG_DEVICE void append_rows(Worker& b, R rows, Key key, Value value = {}) {
+  using C = typename R::Shape;
+  const u32 pos = position(b), row = pos / C::EVERY;
+  if ((pos + 1) % C::EVERY || row + C::WINDOW < R::end_at(b.launch.chunk_first + b.launch.chunk_tokens - 1)) return;
+  write_rows<R::BATCHES, C::KEY, R::KEY_STRIDE>(b, key, [&](u32 batch) { return rows.key(batch, row); });
+  if constexpr (!C::INSIDE && C::VALUE > 0)
+    write_rows<R::BATCHES, C::VALUE, 1>(b, value, [&](u32 batch) { return rows.value(batch, row); });
+}
+
+// A window cannot hold all that a chunk's tokens see. So they attend over a longer one, which starts with its rows.
+template <class Longer, class R>
+KOG_DEVICE void copy_window(Worker& b, Longer to, R from) {
+  using C = typename R::Shape;
+  const u32 end = b.launch.chunk_first / C::EVERY, begin = max(end, R::SEEN) - R::SEEN;
+  each_of(b, (end - begin) * R::BATCHES, [&](u32 each) {
+    const u32 batch = each % R::BATCHES, row = begin + each / R::BATCHES;
+    for (u32 i = b.thread * R::KEY_STRIDE; i < C::KEY_PADDED * R::KEY_STRIDE; i += WARP_LANES * R::KEY_STRIDE)
+      to.key(batch, row)[i] = from.key(batch, row)[i];
+    for (u32 i = b.thread; !C::INSIDE && i < C::VALUE_PADDED; i += WARP_LANES)
+      to.value(batch, row)[i] = from.value(batch, row)[i];
+  });
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/flash.h
+// Causal attention for a chunk, on the matrix units, with a running softmax in base 2.
+//
+// A *line* is one query of one token. A warp keeps 16 lines' queries and results in registers, while the block brings
+// the cache through shared memory, ROWS at a time. Where a head is too wide for that, PARTS warps share the lines, each
+// with a slice of the channels, and add up their scores.
+
+namespace kog {
+
+// A token's ROWS queries as halves, each times a factor. A second term holds what the first leaves over.
+template <u32 ROWS, u32 KEY, u32 TERMS, class Value>
+KOG_DEVICE void make_queries(Worker& b, char* queries, float factor, Value value) {
+  constexpr u32 PADDED = (KEY + 31) / 32 * 32;
+  in_padded_pieces<ROWS, KEY, PADDED>(b, value, [&](u32 i, const auto& piece) {
+    const Quad high = ((Quad*)queries)[i] = halves_of(piece, factor);
+    Piece<float, 8> rest;
+    bool fits = true;
+    KOG_UNROLL for (int j = 0; j < 8; ++j) {
+      fits &= fits_cache(piece.of[j] * factor);
+      rest.of[j] = piece.of[j] * factor - half_to_float(u16(high.word[j / 2] >> j % 2 * 16));
+    }
+    if constexpr (TERMS > 1) ((Quad*)queries)[ROWS * PADDED / 8 + i] = halves_of(rest);
+    if (__builtin_expect(!fits, 0)) b.reject(BAD_PRODUCT);
+  });
+}
+
+// kogc/ir/tiles.py chooses the numbers, and sizes shared memory by them.
+template <class R, u32 TERMS, u32 PARTS, u32 ROWS>
+struct FlashTile {
+  using C = typename R::Shape;
+  static constexpr u32 LINES = 16 * PROMPT_WARPS / PARTS, QUERY_PADDED = (C::KEY + 31) / 32 * 32;
+  static constexpr u32 KEY_STEPS = (C::KEY - 1) / (32 * PARTS) + 1, VALUE_STEPS = (C::VALUE - 1) / (64 * PARTS) + 1;
+  // In units of 16 bytes. Padding repeats a row's last unit, and meets a query's zeros or is never stored.
+  static constexpr u32 VALUE_UNITS = 8 * PARTS * VALUE_STEPS, OF_KEY = 4 * PARTS * KEY_STEPS;
+  static constexpr u32 KEY_UNITS = C::INSIDE && VALUE_UNITS > OF_KEY ? VALUE_UNITS : OF_KEY;
+  static constexpr u32 VALUES_AT = C::INSIDE ? 0 : 16 * KEY_UNITS;
+  static constexpr u32 PITCH = (16 * KEY_UNITS + !C::INSIDE * 16 * VALUE_UNITS + 127) / 128 * 128 + ROW_SKEW;
+  static constexpr u32 BYTES = 2 * ROWS * PITCH + (PARTS > 1) * PROMPT_WARPS * 16 * ROWS * 4;
+  static constexpr u32 COPIERS = PROMPT_THREADS / ROWS;  // of a row
+  static constexpr u32 KEY_COPIES = (KEY_UNITS - 1) / COPIERS + 1;
+  static constexpr u32 COPIES = KEY_COPIES + (C::INSIDE ? 0 : (VALUE_UNITS - 1) / COPIERS + 1);
+  static constexpr float HEADROOM = 8;  // bits by which weights are raised, so that small ones keep theirs in fp16
+
+  Worker& b;
+  R rows;
+  u32 batch, first_line;
+  u32 part = b.warp_in_block() % PARTS, own_line = first_line + b.warp_in_block() / PARTS * 16;
+  Fragments queries[TERMS][KEY_STEPS];
+  Sums mixed[4 * VALUE_STEPS] = {};
+  float top[OWN_LINES], total[OWN_LINES] = {};  // each lane has a part of the total
+  InFlight copies[COPIES];
+
+  KOG_DEVICE u32 lines() const { return b.launch.chunk_tokens * C::QUERIES; }
+  // Missing lines repeat the last.
+  KOG_DEVICE u32 token_of(u32 line) const { return min(line, lines() - 1) / C::QUERIES; }
+  KOG_DEVICE u32 pos_of(u32 line) const { return b.launch.chunk_first + token_of(line); }
+
+  template <class Queries>
+  KOG_DEVICE void load_queries(Queries from) {
+    KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
+      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      queries[i / KEY_STEPS][i % KEY_STEPS] = {};
+      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
+        const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+      });
+    }
+  }
+
+  // Calls use(the copy's number, its place, whether it is of the value, its unit) for each of this thread's.
+  template <class Use>
+  KOG_DEVICE void each_copy(char* tile, Use use) const {
+    Quad* const own = (Quad*)(tile + b.in_block / COPIERS * PITCH) + b.in_block % COPIERS;
+    KOG_UNROLL for (u32 i = 0; i < COPIES; ++i) {
+      const bool of_value = i >= KEY_COPIES;
+      const u32 done = (i - of_value * KEY_COPIES) * COPIERS, unit = done + b.in_block % COPIERS;
+      const u32 units = of_value ? VALUE_UNITS : KEY_UNITS, real = (of_value ? C::VALUE_PADDED : C::KEY_PADDED) / 8;
+      if (done + COPIERS <= units || unit < units)
+        use(i, own + (of_value * KEY_UNITS + done), of_value, done + COPIERS <= real ? unit : min(unit, real - 1));
+    }
+  }
+  // Rows that no line sees repeat one that some line does, which is finite.
+  KOG_DEVICE void begin_copies(char* tile, u32 first, u32 begin, u32 end) {
+    const u32 row = min(max(first + b.in_block / COPIERS, begin), end - 1);
+    const Quad *key = (const Quad*)rows.key(batch, row), *value = (const Quad*)rows.value(batch, row);
+    each_copy(tile, [&](u32 i, Quad* to, bool of_value, u32 unit) {
+      copies[i] = begin_copy(to, (of_value ? value : key) + unit);
+    });
+  }
+  KOG_DEVICE void end_copies(char* tile) {
+    await_copies();
+    each_copy(tile, [&](u32 i, Quad* to, bool, u32) { end_copy(to, copies[i]); });
+  }
+
+  KOG_DEVICE void score(const char* tile, Sums (&scores)[ROWS / 16]) const {
+    const u32 own = place_in_columns(b.thread, PITCH) + part * (64 * KEY_STEPS);
+    KOG_UNROLL for (u32 step = 0; step < KEY_STEPS; ++step) {
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const Fragments keys = load_fragments(tile, own + (16 * f * PITCH + 64 * step));
+        KOG_UNROLL for (u32 i = 0; i < 2 * TERMS; ++i) scores[f].add(queries[i / 2][step].of[i % 2], keys.of[i % 2]);
+      }
+    }
+  }
+
+  // All the parts add them in the same order.
+  KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
+    }
+    b.sync();
+    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
+      Piece<float, 4> sums = first[i * WARP_LANES];
+      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+        const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+      }
+      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void mask(u32 first, Marks marks, Sums (&scores)[ROWS / 16]) const {
+    const u32 lane = opaque(b.thread);  // or all of this would be worked out before the loop, and held
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(lane, i), begin = R::begin_at(pos_of(line)), end = R::end_at(pos_of(line));
+      KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+        const u32 start = first + 16 * f;
+        u32 picked = ~0u;
+        if constexpr (R::PICKED) picked = marks.of(token_of(line))[start / 32] >> start % 32;
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          const u32 row = column_at(lane, c);
+          if (start + row - begin >= end - begin || !(picked >> row & 1)) scores[f].set(i, c, -infinity());
+        }
+      }
+    }
+  }
+
+  // Turns scores into weights. The results are scaled only where some line has a new highest.
+  KOG_DEVICE void weigh(Sums (&scores)[ROWS / 16]) {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      float highest = top[i];
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) highest = larger(highest, scores[c / 4].get(i, c % 4));
+      if (any_lane(highest > top[i])) {
+        highest = across_quarters<Larger>(highest);
+        const float decay = exp2(top[i] - highest);
+        top[i] = highest, total[i] *= decay;
+        KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) mixed[c / 4].set(i, c % 4,
+                                                                               mixed[c / 4].get(i, c % 4) * decay);
+      }
+      const float base = top[i] - HEADROOM;
+      KOG_UNROLL for (u32 c = 0; c < ROWS / 4; ++c) {
+        const float weight = exp2(scores[c / 4].get(i, c % 4) - base);
+        scores[c / 4].set(i, c % 4, weight), total[i] += weight;
+      }
+    }
+  }
+
+  KOG_DEVICE void mix(const char* tile, const Sums (&weights)[ROWS / 16]) {
+    const u32 own = VALUES_AT + place_across(b.thread, PITCH) + part * (128 * VALUE_STEPS);
+    KOG_UNROLL for (u32 f = 0; f < ROWS / 16; ++f) {
+      const Fragment lines = weights[f].as_lines();
+      KOG_UNROLL for (u32 step = 0; step < VALUE_STEPS; ++step) {
+        load_across<PITCH>(tile, own + (16 * f * PITCH + 128 * step),
+                           [&](int i, const Fragment& values) { mixed[4 * step + i].add(lines, values); });
+      }
+    }
+  }
+
+  template <class Marks>
+  KOG_DEVICE void run(Marks marks) {
+    char* const area = b.area<BYTES>();
+    const u32 begin = R::begin_at(pos_of(first_line)), end = R::end_at(pos_of(first_line + LINES - 1));
+    const u32 seen_from = R::begin_at(pos_of(own_line + 15)),
+              seen_to = R::end_at(pos_of(own_line));  // by all its lines
+    KOG_UNROLL for (float& each : top) each = -1e30f;
+    const auto tile_at = [&](u32 first) { return area + first / ROWS % 2 * (ROWS * PITCH); };
+    if (begin < end) begin_copies(tile_at(begin), begin / ROWS * ROWS, begin, end);
+    KOG_ROLLED for (u32 first = begin / ROWS * ROWS; first < end; first += ROWS) {
+      end_copies(tile_at(first));
+      b.sync();
+      if (first + ROWS < end) begin_copies(tile_at(first + ROWS), first + ROWS, begin, end);
+      Sums scores[ROWS / 16] = {};
+      if (PARTS == 1 && own_line >= lines()) continue;
+      score(tile_at(first), scores);
+      if constexpr (PARTS > 1) add_parts(area + 2 * ROWS * PITCH, scores);
+      if (__builtin_expect(R::PICKED || first < seen_from || first + ROWS > seen_to, R::PICKED))
+        mask(first, marks, scores);
+      weigh(scores), mix(tile_at(first), scores);
+    }
+    b.sync();
+  }
+
+  // A token's results are every query's mean of the values, and then every query's log-sum-exp.
+  template <class Results>
+  KOG_DEVICE void store(Results results) const {
+    KOG_UNROLL for (int i = 0; i < OWN_LINES; ++i) {
+      const u32 line = own_line + line_at(b.thread, i), query = batch * C::QUERIES + line % C::QUERIES;
+      const float sum = across_quarters<Sum>(total[i]), scale = sum == 0 ? 0 : div(1.f, sum);
+      if (line >= lines()) continue;
+      float* const own = results.of(line / C::QUERIES);
+      const u32 first = part * (64 * VALUE_STEPS) + channel_at(b.thread, 0, 0);
+      KOG_UNROLL for (u32 c = 0; c < 16 * VALUE_STEPS; ++c) {
+        const u32 further = c / 16 * 64 + channel_at(0, c / 4 % 4, c % 4);
+        if (8 * VALUE_UNITS == C::VALUE || first + further < C::VALUE)
+          (own + (query * C::VALUE + first))[further] = mixed[c / 4].get(i, c % 4) * scale;
+      }
+      if (first == 0) own[R::BATCHES * C::QUERIES * C::VALUE + query] = (top[i] - HEADROOM + log2(sum)) * LN_2;
+    }
+  }
+};
+
+// The last lines see the most rows, so they go first.
+template <u32 TERMS, u32 PARTS, u32 ROWS, class R, class Queries, class Results, class Marks = int>
+KOG_DEVICE void attend_all(Worker& b, R rows, Queries queries, Results results, Marks marks = {}) {
+  using Tile = FlashTile<R, TERMS, PARTS, ROWS>;
+  const u32 tiles = (b.launch.chunk_tokens * R::Shape::QUERIES + Tile::LINES - 1) / Tile::LINES;
+  const auto line_of = [&](char* start) { return u32(u64(start - b.launch.work) / LINE_BYTES); };
+  const u32 from = line_of(queries.start), to = line_of(results.start);  // the tile leaves no room for pointers
+  KOG_ROLLED for (u32 next = b.index; next < tiles * R::BATCHES; next += BLOCKS) {
+    b.afresh(), queries.start = b.launch.work + u64(opaque_uniform(from)) * LINE_BYTES;
+    Tile tile{b, rows, next % R::BATCHES, (tiles - 1 - next / R::BATCHES) * Tile::LINES};
+    tile.load_queries(queries), tile.run(marks);
+    b.afresh(), results.start = b.launch.work + u64(opaque_uniform(to)) * LINE_BYTES, tile.store(results);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/matrices.h
+// A product's shape, its picks in the order of their experts, and where its packed rows are.
+
+namespace kog {
+
+// A token has ITEMS products with ROWS rows each, for each of SLOTS picks. Their results lie PITCH apart. It has an
+// operand for each item, and for each pick too, if OPERAND_SLOTS is not 1.
+template <class Matrix_, u32 ROWS_, u32 PITCH_, u32 ITEMS_, u32 EXPERTS_ = 0, u32 SLOTS_ = 1, u32 OPERAND_SLOTS_ = 1>
+struct Product {
+  using Matrix = Matrix_;
+  static constexpr u32 ROWS = ROWS_, PITCH = PITCH_, ITEMS = ITEMS_, EXPERTS = EXPERTS_, SLOTS = SLOTS_,
+                       OPERANDS = OPERAND_SLOTS_ * ITEMS;
+  const char* start;
+  u64 expert_bytes;
+  const RowPlace* places;
+  const u32* sorted;  // where each expert's picks begin, and the last one's end; and then the picks
+  u32 tokens;
+
+  // The first two count lines.
+  KOG_DEVICE Product(Worker& b, u32 offset, u32 expert_lines, u32 first_place, const u32* sorted_ = nullptr)
+      : start((b.drafts() ? b.launch.draft_streams : b.launch.streams) + u64(offset) * LINE_BYTES),
+        expert_bytes(u64(expert_lines) * LINE_BYTES),
+        places(b.launch.rows + first_place),
+        sorted(sorted_),
+        tokens(b.launch.chunk_tokens) {}
+
+  // Without experts, there is one, and each token picks it.
+  KOG_DEVICE u32 begin_of(u32 expert) const { return EXPERTS ? first_lane(sorted[expert]) : expert * tokens; }
+  KOG_DEVICE u32 pick(u32 i) const { return EXPERTS ? sorted[EXPERTS + 1 + i] : i; }
+  static KOG_DEVICE u32 operand_of(u32 pick, u32 item) { return pick % OPERAND_SLOTS_ * ITEMS + item; }
+  template <class Results>
+  static KOG_DEVICE float* result_of(Results results, u32 pick, u32 item) {
+    return results.of(pick / SLOTS) + (pick % SLOTS * ITEMS + item) * PITCH;
+  }
+  // Rows past the last repeat it.
+  KOG_DEVICE RowPlace place_of(u32 item, u32 row) const { return places[item * ROWS + min(row, ROWS - 1)]; }
+  KOG_DEVICE const char* task_of(u32 expert, const RowPlace& place) const {
+    return start + expert * expert_bytes + place.offset;
+  }
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/quantised.h
+// Quantised codes as pairs of halves, in registers, for the matrix units. A lane takes a quarter of a k-tile: 32
+// columns of one row, which lie under one scale. Each quarter has two columns of operand B to itself, for the
+// activation's high and low halves, and lanes of other quarters give them zeros. So sums stay apart by quarter, and are
+// scaled once a k-tile.
+
+namespace kog {
+
+constexpr int QUARTER = 32;
+
+// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
+template <class Format>
+struct Decoder;
+
+// One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
+template <class L>
+struct QuantisedKTile {
+  using Format = typename L::Element;
+  using Scale = typename Format::Scale;
+  static constexpr int UNITS = Format::BITS / 4,
+                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
+
+  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 bytes(u32 rows) {
+    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+  }
+
+  // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
+  static constexpr KOG_DEVICE u32 half_of(u32 column) {
+    const u32 place = Decoder<Format>::place(column % QUARTER);
+    return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
+  }
+
+  // A lane's part of operand B: one term of one quarter, or else zeros.
+  struct Activations {
+    const char* first;
+    u32 stride;
+
+    KOG_DEVICE Activations(Block& b, const char* k_tile, u32 quarter, u32 term, bool wanted)
+        : first(b.shared +
+                opaque((wanted ? k_tile + 32 * quarter + 16 * term : (const char*)b.reserved().zeros) - b.shared)),
+          stride(opaque(wanted)) {}
+
+    // One of the four of the warp's jth k-tile. `further` is the way to another token's operand.
+    KOG_DEVICE Quad load(int j, u32 quad, u32 further = 0) const {
+      return ((const Quad*)(first + stride * (j * SharedOperands<L>::ROUND_BYTES + further)))[8 * quad];
+    }
+  };
+};
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/product.h
+// A chunk's operands times a matrix, on the matrix units, in tiles of 128 picks by a row for every two threads.
+//
+// The weights are decoding's packed copy. In a turn, each thread loads 32 columns of one row, and turns them into
+// halves on their way to shared memory, so the products are the same for every format. The next turn's loads are in
+// flight meanwhile.
+
+namespace kog {
+
+// Weights are multiplied by this, so that small ones and their scales keep their bits in fp16. One that it takes out of
+// range spoils its products. A scale of one byte is a power of two, which has no bits to lose.
+template <class L>
+constexpr KOG_DEVICE float weight_unit() {
+  if constexpr (L::SCALED > 0) return sizeof(typename L::Element::Scale) == 1 ? 1 : 256;
+  return high_unit(typename L::Element()) > 1 ? 1 : 16;
+}
+
+// A token's ROWS operands as halves, and then the power of two that they were divided by.
+template <class L, u32 ROWS, class Value>
+KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
+  const float largest =
+      reduce_in_lanes<Max, ROWS * L::COLUMNS, WARP_LANES>(b.thread, [&](u32 i) { return abs(value(i)); });
+  const u32 exponent = max(to_bits(largest) >> 23 & 255, 15u);
+  if (b.thread == 0) *(float*)(operands + 2 * ROWS * L::PADDED) = from_bits((exponent - 14) << 23);
+  in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
+    Piece<float, 8> ordered = piece;
+    if constexpr (L::SCALED > 0)
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+    ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
+  });
+}
+
+// One row of a task's packed tiles. kogc/abi/layout.py has their order.
+template <class L>
+struct PackedRow {
+  using Format = typename L::Element;
+  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
+  struct Quarter {
+    Quad codes[UNITS];
+    u32 scale;
+  };
+  const char* task;
+  u32 row, height;         // in its tile, and of that
+  u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
+
+  KOG_DEVICE PackedRow(const char* task_, const RowPlace& place)
+      : task(task_), row(place.row % TILE_ROWS), height(min(place.rows - (place.row - row), u32(TILE_ROWS))) {
+    before = place.row / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS), own = k_tile_bytes<L>(height);
+    whole = place.rows / TILE_ROWS * k_tile_bytes<L>(TILE_ROWS) + k_tile_bytes<L>(place.rows % TILE_ROWS);
+  }
+
+  // The first or the second of those from a column on.
+  KOG_DEVICE Quarter load(u32 column, u32 second) const {
+    const u32 panel = L::PANEL < L::PADDED ? column / L::PANEL * L::PANEL : 0,
+              width = min(L::PADDED - panel, u32(L::PANEL));
+    const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
+                               own * ((column - panel) / L::K_TILE);
+    const u32 quarter = column % L::K_TILE / QUARTER + second;
+    Quarter found;
+    KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
+      const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
+      found.codes[unit] = ((const Quad*)k_tile)[at];
+    }
+    if constexpr (L::SCALED > 0)
+      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    return found;
+  }
+
+  static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
+    constexpr float UNIT = weight_unit<L>();
+    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
+    if constexpr (L::SCALED > 0) {
+      using Codes = Decoder<Format>;
+      const float scale = scale_of(Format(), quarter.scale) * UNIT;
+      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
+        u32 pairs[Codes::PAIRS];
+        Codes::decode(word(i / Codes::PAIRS), pairs);
+        KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+        }
+      }
+    } else {
+      KOG_UNROLL for (int i = 0; i < 16; ++i) {
+        const auto pair = [](u32 first, u32 second) {
+          return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
+        };
+        if constexpr (sizeof(Format) == 4)
+          halves[i / 4].word[i % 4] = pair(word(2 * i), word(2 * i + 1));
+        else
+          halves[i / 4].word[i % 4] = UNIT == 1 ? word(i) : pair(word(i) << 16, word(i) & 0xffff0000);
+      }
+    }
+  }
+};
+
+// Warps form 2 by 4. Each has every second 16 picks, so that a short tile is shared evenly, and WARP_LANES rows.
+template <class P, class Operands, class Results>
+struct ProductTile {
+  using L = typename P::Matrix;
+  using Row = PackedRow<L>;
+  static constexpr u32 PICKS = 128, ROWS = PROMPT_THREADS / 2, TURN = 64, PITCH = 2 * TURN + ROW_SKEW;
+  static constexpr u32 DOWN = PICKS / 32, ACROSS = WARP_LANES / 16, LOADS = PICKS * 8 / PROMPT_THREADS;
+  static_assert(PROMPT_WARPS == 8 && L::PADDED % TURN == 0 && L::PANEL % TURN == 0, "this is the tile");
+  Worker& b;
+  const P& product;
+  Operands operands;
+  Results results;
+  u32 expert, first_pick, picks, item, first_row;
+  u32 own_picks = b.warp_in_block() / 4 * 16, own_rows = b.warp_in_block() % 4 * WARP_LANES;
+  Sums sums[DOWN][ACROSS] = {};
+
+  KOG_DEVICE bool has(u32 i) const { return own_picks + 32 * i < picks && first_row + own_rows < P::ROWS; }
+
+  KOG_DEVICE void multiply(const char* area) {
+    if (!has(0)) return;
+    const u32 lines = (ROWS + own_picks) * PITCH + place_in_lines(b.thread, PITCH);
+    const u32 rows = own_rows * PITCH + place_in_columns(b.thread, PITCH);
+    Fragments weights[2][ACROSS];
+    KOG_UNROLL for (u32 i = 0; i < 2 * ACROSS; ++i) {
+      weights[i / ACROSS][i % ACROSS] = load_fragments(area, rows + (i % ACROSS * 16 * PITCH + i / ACROSS * 64));
+    }
+    KOG_UNROLL for (u32 i = 0; i < DOWN; ++i) {
+      if (i > 0 && !has(i)) break;
+      const Fragments x[2] = {load_fragments(area, lines + i * 32 * PITCH),
+                              load_fragments(area, lines + i * 32 * PITCH + 64)};
+      KOG_UNROLL for (u32 k = 0; k < 4; ++k) {
+        KOG_UNROLL for (u32 j = 0; j < ACROSS; ++j) sums[i][j].add(x[k / 2].of[k % 2], weights[k / 2][j].of[k % 2]);
+      }
+    }
+  }
+
+  KOG_DEVICE void run() {
+    char* const area = b.area<(ROWS + PICKS) * PITCH>();
+    const RowPlace place = product.place_of(item, first_row + b.in_block / 2);
+    const Row row(product.task_of(expert, place), place);
+    u32 sources[LOADS];  // in units of 16 bytes. Eight lanes take a pick's operand, and missing picks repeat the last
+    KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+      const u32 pick = product.pick(first_pick + min(b.in_block / 8 + i * (PROMPT_THREADS / 8), picks - 1));
+      sources[i] =
+          pick / P::SLOTS * (Operands::BYTES / 16) + P::operand_of(pick, item) * (L::PADDED / 8) + b.thread % 8;
+    }
+    typename Row::Quarter codes;
+    Quad x[LOADS];
+    const auto load = [&](u32 column) {
+      codes = row.load(column, b.thread % 2);
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) x[i] = ((const Quad*)(operands.start + 2 * column))[sources[i]];
+    };
+    load(0);
+    KOG_ROLLED for (u32 column = TURN; column <= L::PADDED; column += TURN) {
+      Quad halves[4];
+      Row::decode(codes, halves);
+      b.sync();
+      Quad* const own = (Quad*)(area + b.in_block / 2 * PITCH) + unit_place(b.thread % 2, 0);
+      KOG_UNROLL for (u32 i = 0; i < 4; ++i) own[unit_place(0, i)] = halves[i];
+      KOG_UNROLL for (u32 i = 0; i < LOADS; ++i) {
+        ((Quad*)(area + (ROWS + b.in_block / 8 + i * (PROMPT_THREADS / 8)) *
+                            PITCH))[unit_place(b.thread % 8 / 4, b.thread % 4)] = {
+            {x[i].word[0], x[i].word[1], x[i].word[2], x[i].word[3]}};  // copied whole, clang would keep it in scratch
+      }
+      b.sync();
+      if (column < L::PADDED) load(column);
+      multiply(area);
+    }
+  }
+
+  KOG_DEVICE void store() const {
+    float spoiled = 0;  // by any sum that is not finite
+    KOG_UNROLL for (u32 line = 0; line < DOWN * OWN_LINES; ++line) {
+      const u32 i = line / OWN_LINES, own = own_picks + 32 * i + line_at(b.thread, line % OWN_LINES);
+      if (own >= picks) break;
+      const u32 pick = product.pick(first_pick + own);
+      const float scale =
+          *(const float*)(operands.of(pick / P::SLOTS) + 2 * P::OPERANDS * L::PADDED) * (1 / weight_unit<L>());
+      float* const to = P::result_of(results, pick, item) + (first_row + own_rows + column_at(b.thread, 0));
+      KOG_UNROLL for (u32 c = 0; c < 4 * ACROSS; c += OWN_RUN) {
+        const u32 further = c / 4 * 16 + column_at(0, c % 4);
+        Piece<float, OWN_RUN> run;
+        KOG_UNROLL for (int j = 0; j < OWN_RUN; ++j) {
+          run.of[j] = sums[i][c / 4].get(line % OWN_LINES, c % 4 + j) * scale, spoiled = fused(run.of[j], 0, spoiled);
+        }
+        if (P::PITCH % ROWS == 0 || first_row + own_rows + column_at(b.thread, 0) + further < P::PITCH)
+          *(Piece<float, OWN_RUN>*)(to + further) = run;
+      }
+    }
+    if (__builtin_expect(spoiled != 0, 0)) b.reject(BAD_PRODUCT);
+  }
+};
+
+// Tiles are dealt to the blocks in turn, so those that run together share their operands and their weights in L2.
+template <class P, class Operands, class Results>
+KOG_DEVICE void multiply_all(Worker& b, const P& product, Operands operands, Results results) {
+  using Tile = ProductTile<P, Operands, Results>;
+  constexpr u32 ACROSS = (P::ROWS + Tile::ROWS - 1) / Tile::ROWS, EACH = P::ITEMS * ACROSS;
+  u32 next = b.index, begin = 0;
+  KOG_ROLLED for (u32 expert = 0; expert < max(P::EXPERTS, 1u); ++expert) {
+    const u32 end = product.begin_of(expert + 1), tiles = (end - begin + Tile::PICKS - 1) / Tile::PICKS * EACH;
+    KOG_ROLLED for (; next < tiles; next += BLOCKS) {
+      b.afresh();
+      const u32 first = begin + next / EACH * Tile::PICKS;
+      Tile tile{b,
+                product,
+                operands,
+                results,
+                expert,
+                first,
+                min(end - first, Tile::PICKS),
+                next % EACH / ACROSS,
+                next % ACROSS * Tile::ROWS};
+      tile.run(), b.afresh(), tile.store();
+    }
+    next -= tiles, begin = end;
+  }
+  b.sync();
+}
+
+}  // namespace kog
+
+// ---- templates/prompt/steps.h
+// A block's way through the prompt program, and the barriers between its steps.
+//
+// Each block counts its barriers in a word of `channels`, and each rank in a word of every peer buffer. The host clears
+// them before a launch. A block that has a fault, or is told to stop, gives up, and so does any that sees it.
+
+namespace kog {
+
+// A row of the table is a step's kind, the barrier before it, and its addresses. The model's code defines these.
+enum PromptBarrier : u32 { NO_BARRIER, AMONG_BLOCKS, AMONG_RANKS };
+KOG_DEVICE const u32* prompt_row(u32 step);
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address);
+
+constexpr u32 GIVEN_UP = ~0u;
+
+template <class Word>
+struct Arrival {
+  Word* word;
+  u32 barriers;
+  KOG_DEVICE bool is_in(u32 loaded) const { return loaded >= barriers; }
+};
+
+// False if any of them has given up, or never comes.
+template <u32 COUNT, class Word>
+KOG_DEVICE bool await_arrivals(Worker& b, Word* words, u32 barriers) {
+  KOG_ROLLED for (u32 done = 0; done < COUNT; done += WARP_LANES) {
+    const Arrival<Word> awaited{words + min(done + b.thread, COUNT - 1), barriers};
+    u32 found = 0;
+    for (Patience patience;;) {
+      found = load_word(awaited.word);
+      if (!any_lane(!awaited.is_in(found) && b.keep_waiting(patience, awaited))) break;
+    }
+    if (any_lane(!awaited.is_in(found) || found == GIVEN_UP)) return false;
+  }
+  acquire_words();
+  return true;
+}
+
+KOG_DEVICE void tell_ranks(Worker& b, u32 barriers) {
+  if (RANKS == 1 || b.index != 0) return;
+  sync_warp(), fence_words();
+  if (b.thread != 0) return;
+  KOG_ROLLED for (int rank = 0; rank < RANKS; ++rank)
+      store_word((Packet<u32>*)b.peers()[rank] + b.launch.rank, barriers);
+}
+
+// Whatever any block wrote before it, any other may read afterwards, with plain loads. False if the block gives up.
+KOG_DEVICE bool pass_barrier(Worker& b, u32 kind) {
+  return b.at_barrier([&](u32 barriers) {
+    u32* const own = b.launch.channels + b.index;
+    bool goes_on = !any_lane(b.has_fault() || b.is_told_to_stop());
+    fence_words();
+    if (goes_on && b.thread == 0) store_word(own, barriers);
+    goes_on = goes_on && await_arrivals<BLOCKS>(b, b.launch.channels, barriers);
+    if (RANKS > 1 && goes_on && kind == AMONG_RANKS) {
+      tell_ranks(b, barriers);
+      goes_on = await_arrivals<RANKS>(b, (Packet<u32>*)b.launch.peer_buffer, barriers);
+    }
+    if (!goes_on && b.thread == 0) store_word(own, GIVEN_UP);
+    if (!goes_on) tell_ranks(b, GIVEN_UP);
+    return goes_on;
+  });
+}
+
+// Whether all of the chunk has been read, on every rank.
+KOG_DEVICE bool read_chunk(Worker& b) {
+  for (u32 step = 0;; step = opaque_uniform(step + 1)) {
+    b.begin_phase(step);
+    const bool is_over = step == (b.launch.drafter == LEARNED ? PROMPT_STEPS : PROMPT_MODEL_STEPS);
+    const u32* const row = prompt_row(is_over ? 0 : step);
+    const u32 barrier = is_over ? AMONG_RANKS : first_lane(row[1]);
+    if (barrier != NO_BARRIER && !pass_barrier(b, barrier)) return false;
+    if (is_over) return true;
+    b.afresh();
+    run_prompt_step(b, first_lane(row[0]), row + 2);
+  }
+}
+
+}  // namespace kog
+
+namespace kog {
+
+// ---- the prompt program: its steps
+
+KOG_PHASE void prompt_x(Worker& b, const u32* address) {
+  enum { x_0_at, embed_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    const int id = token_id(b);
+    const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
+    evaluate<3072>(b, x_0, [&](Count i) {
+      const u32 vocab_0 = min(max(id, 0), 31999);
+      return to_float(embed_0[vocab_0 * 3072 + i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sum(Worker& b, const u32* address) {
+  enum { sum_0_at, x_0_at };
+  each_token(b, [&]() {
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    reduce_each<Sum, 1, 3072>(b, sum_0, [&](Count i, Count j) { return x_0[j] * x_0[j]; });
+  });
+}
+
+KOG_PHASE void prompt_rsqrt(Worker& b, const u32* address) {
+  enum { rsqrt_0_at, sum_0_at };
+  each_token(b, [&]() {
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    float* sum_0 = b.own<float, 32>(address[sum_0_at]);
+    evaluate<1>(b, rsqrt_0, [&](Count i) { return rsqrt(sum_0[0] * 0.00032552084f + 1e-05f); });
+  });
+}
+
+KOG_PHASE void prompt_operand(Worker& b, const u32* address) {
+  enum { operand_0_at, x_0_at, attn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 6272>(address[operand_0_at]);
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * attn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_wk_wv_wq(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, wk_wv_wq_0_at };
+  const auto operand_0 = b.by_token<char, 6272>(address[operand_0_at]);
+  const auto wk_wv_wq_0 = b.by_token<float, 3072>(address[wk_wv_wq_0_at]);
+  using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/768, /*pitch=*/768, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, wk_wv_wq_0);
+}
+
+KOG_PHASE void prompt_cos(Worker& b, const u32* address) {
+  enum { cos_0_at };
+  each_token(b, [&]() {
+    float* cos_0 = b.own<float, 192>(address[cos_0_at]);
+    const int pos = position(b);
+    evaluate<48>(b, cos_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_F[i];
+      return cos(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_sin(Worker& b, const u32* address) {
+  enum { sin_0_at };
+  each_token(b, [&]() {
+    float* sin_0 = b.own<float, 192>(address[sin_0_at]);
+    const int pos = position(b);
+    evaluate<48>(b, sin_0, [&](Count i) {
+      const double angle_0 = double(pos) * TABLE_F[i];
+      return sin(angle_0);
+    });
+  });
+}
+
+KOG_PHASE void prompt_add(Worker& b, const u32* address) {
+  enum { add_0_at, wk_wv_wq_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 768>(address[add_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 3072>(address[wk_wv_wq_0_at]);
+    float* cos_0 = b.own<float, 192>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 192>(address[sin_0_at]);
+    evaluate<192>(b, add_0, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(j % 2) == 0);
+      const float iz_0 = select(float(eq_0), neg(wk_wv_wq_0[i * 8 + j / 2 * 2 + 1]), wk_wv_wq_0[i * 8 + j / 2 * 2]);
+      return wk_wv_wq_0[i * 8 + j] * cos_0[i % 12 * 4 + j / 2] + iz_0 * sin_0[i % 12 * 4 + j / 2];
+    }));
+  });
+}
+
+KOG_PHASE void prompt_window(Worker& b, const u32* address) {
+  enum { window_0_at, cache_at, add_0_at, wk_wv_wq_0_at };
+  char* window_0 = b.whole<char>(address[window_0_at]);
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/6208, /*splits=*/1, /*tasks=*/2,
+      /*chunk_bytes=*/24576>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/2048>{window_0};
+  using WindowShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/16, /*tasks=*/32,
+      /*chunk_bytes=*/24576>;
+  const auto window = CacheRows<WindowShape, /*picked=*/false, /*seen=*/2048>{state +
+      i64(address[cache_at]) * LINE_BYTES};
+  copy_window(b, rows, window);
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 768>(address[add_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 3072>(address[wk_wv_wq_0_at]);
+    append_rows(b, rows, [&](Count i) { return add_0[i]; }, [&](Count i) { return wk_wv_wq_0[i + 192]; });
+  });
+}
+
+KOG_PHASE void prompt_queries(Worker& b, const u32* address) {
+  enum { queries_0_at, wk_wv_wq_0_at, cos_0_at, sin_0_at };
+  each_token(b, [&]() {
+    char* queries_0 = b.own<char, 768>(address[queries_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 3072>(address[wk_wv_wq_0_at]);
+    float* cos_0 = b.own<float, 192>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 192>(address[sin_0_at]);
+    make_queries<4, 96, 1>(b, queries_0, LOG2_E, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(j % 2) == 0);
+      const float iz_0 = select(float(eq_0), neg(wk_wv_wq_0[i * 8 + j / 2 * 2 + 385]),
+          wk_wv_wq_0[i * 8 + j / 2 * 2 + 384]);
+      return (wk_wv_wq_0[i * 8 + j + 384] * cos_0[i % 12 * 4 + j / 2] + iz_0 * sin_0[i % 12 * 4 + j / 2]) * 0.10206208f;
+    }));
+  });
+}
+
+KOG_PHASE void prompt_attention(Worker& b, const u32* address) {
+  enum { queries_0_at, attention_0_at, window_0_at };
+  const auto queries_0 = b.by_token<char, 768>(address[queries_0_at]);
+  const auto attention_0 = b.by_token<float, 1568>(address[attention_0_at]);
+  char* window_0 = b.whole<char>(address[window_0_at]);
+  using RowsShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/6208, /*splits=*/1, /*tasks=*/2,
+      /*chunk_bytes=*/24576>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/2048>{window_0};
+  attend_all</*terms=*/1, /*parts=*/1, /*rows=*/64>(b, rows, queries_0, attention_0);
+}
+
+KOG_PHASE void prompt_append(Worker& b, const u32* address) {
+  enum { cache_at, add_0_at, wk_wv_wq_0_at };
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/2048, /*splits=*/16, /*tasks=*/32,
+      /*chunk_bytes=*/24576>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/2048>{state + i64(address[cache_at]) * LINE_BYTES};
+  each_token(b, [&]() {
+    float* add_0 = b.own<float, 768>(address[add_0_at]);
+    float* wk_wv_wq_0 = b.own<float, 3072>(address[wk_wv_wq_0_at]);
+    append_rows(b, rows, [&](Count i) { return add_0[i]; }, [&](Count i) { return wk_wv_wq_0[i + 192]; });
+  });
+}
+
+KOG_PHASE void prompt_operand_2(Worker& b, const u32* address) {
+  enum { operand_0_at, attention_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 896>(address[operand_0_at]);
+    float* attention_0 = b.own<float, 1568>(address[attention_0_at]);
+    using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return attention_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_wo(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, wo_0_at };
+  const auto operand_0 = b.by_token<char, 896>(address[operand_0_at]);
+  const auto wo_0 = b.by_token<float, 12288>(address[wo_0_at]);
+  using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/3072, /*pitch=*/3072, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, wo_0);
+}
+
+KOG_PHASE void prompt_x_2(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, wo_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    float* x_1 = b.own<float, 12288>(address[x_1_at]);
+    float* wo_0 = b.own<float, 12288>(address[wo_0_at]);
+    evaluate<3072>(b, x_0, [&](Count i) { return x_1[i] + 2.828427f * wo_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_operand_3(Worker& b, const u32* address) {
+  enum { operand_0_at, x_0_at, ffn_norm_0_at, rsqrt_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 6272>(address[operand_0_at]);
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
+    float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
+    using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * ffn_norm_0[i] * rsqrt_0[0]; });
+  });
+}
+
+KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, gate_up_0_at };
+  const auto operand_0 = b.by_token<char, 6272>(address[operand_0_at]);
+  const auto gate_up_0 = b.by_token<float, 12288>(address[gate_up_0_at]);
+  using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/3072, /*pitch=*/3072, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, gate_up_0);
+}
+
+KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
+  enum { operand_0_at, gate_up_0_at };
+  each_token(b, [&]() {
+    char* operand_0 = b.own<char, 3200>(address[operand_0_at]);
+    float* gate_up_0 = b.own<float, 12288>(address[gate_up_0_at]);
+    using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
+    make_operands<Weights, 1>(b, operand_0, [&](Count i) {
+      return div(gate_up_0[i], 1.0f + exp(neg(gate_up_0[i]))) * gate_up_0[i + 1536];
+    });
+  });
+}
+
+KOG_PHASE void prompt_down(Worker& b, const u32* address) {
+  enum { weights_at, rows_at, operand_0_at, down_0_at };
+  const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
+  const auto down_0 = b.by_token<float, 12288>(address[down_0_at]);
+  using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
+  using Shape = Product<Weights, /*rows=*/3072, /*pitch=*/3072, /*items=*/1>;
+  multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, down_0);
+}
+
+KOG_PHASE void prompt_x_3(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, down_0_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    float* x_1 = b.own<float, 12288>(address[x_1_at]);
+    float* down_0 = b.own<float, 12288>(address[down_0_at]);
+    evaluate<3072>(b, x_0, [&](Count i) { return x_1[i] + 2.828427f * down_0[i]; });
+  });
+}
+
+KOG_PHASE void prompt_wo_2(Worker& b, const u32* address) {
+  enum { wo_0_at, wo_1_at };
+  each_token(b, [&]() {
+    float* wo_0 = b.own<float, 98304>(address[wo_0_at]);
+    float* wo_1 = b.own<float, 12288>(address[wo_1_at]);
+    send_to_all<3072>(b, wo_0 + b.launch.rank * 3072, [&](Count i) { return wo_1[i]; });
+  });
+}
+
+KOG_PHASE void prompt_x_4(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, wo_0_at, wo_1_at, wo_2_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    float* x_1 = b.own<float, 12288>(address[x_1_at]);
+    float* wo_0 = b.own<float, 12288>(address[wo_0_at]);
+    float* wo_1 = b.own<float, 98304>(address[wo_1_at]);
+    float* wo_2 = b.own<float, 12288>(address[wo_2_at]);
+    evaluate<3072>(b, x_0, [&](Count i) {
+      return x_1[i] + (wo_0[i] + (wo_1[i] + wo_1[i + 3072] + wo_1[i + 6144] + wo_1[i + 9216] + wo_1[i + 12288] +
+          wo_1[i + 15360] + wo_1[i + 18432] + wo_1[i + 21504]) - wo_2[i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_down_2(Worker& b, const u32* address) {
+  enum { down_0_at, down_1_at };
+  each_token(b, [&]() {
+    float* down_0 = b.own<float, 98304>(address[down_0_at]);
+    float* down_1 = b.own<float, 12288>(address[down_1_at]);
+    send_to_all<3072>(b, down_0 + b.launch.rank * 3072, [&](Count i) { return down_1[i]; });
+  });
+}
+
+KOG_PHASE void prompt_x_5(Worker& b, const u32* address) {
+  enum { x_0_at, x_1_at, down_0_at, down_1_at, down_2_at };
+  each_token(b, [&]() {
+    float* x_0 = b.own<float, 12288>(address[x_0_at]);
+    float* x_1 = b.own<float, 12288>(address[x_1_at]);
+    float* down_0 = b.own<float, 12288>(address[down_0_at]);
+    float* down_1 = b.own<float, 98304>(address[down_1_at]);
+    float* down_2 = b.own<float, 12288>(address[down_2_at]);
+    evaluate<3072>(b, x_0, [&](Count i) {
+      return x_1[i] + (down_0[i] + (down_1[i] + down_1[i + 3072] + down_1[i + 6144] + down_1[i + 9216] +
+          down_1[i + 12288] + down_1[i + 15360] + down_1[i + 18432] + down_1[i + 21504]) - down_2[i]);
+    });
+  });
+}
+
+KOG_PHASE void prompt_append_2(Worker& b, const u32* address) {
+  enum { cache_at, wk_wv_wq_0_at, cos_0_at, sin_0_at };
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
+      /*chunk_bytes=*/24576>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/4096>{state + i64(address[cache_at]) * LINE_BYTES};
+  each_token(b, [&]() {
+    float* wk_wv_wq_0 = b.own<float, 3072>(address[wk_wv_wq_0_at]);
+    float* cos_0 = b.own<float, 192>(address[cos_0_at]);
+    float* sin_0 = b.own<float, 192>(address[sin_0_at]);
+    append_rows(b, rows, in_eights([&](auto i, auto j) {
+      const int eq_0 = int(int(j % 2) == 0);
+      const float iz_0 = select(float(eq_0), neg(wk_wv_wq_0[i * 8 + j / 2 * 2 + 1]), wk_wv_wq_0[i * 8 + j / 2 * 2]);
+      return wk_wv_wq_0[i * 8 + j] * cos_0[i % 12 * 4 + j / 2] + iz_0 * sin_0[i % 12 * 4 + j / 2];
+    }), [&](Count i) {
+      return wk_wv_wq_0[i + 192];
+    });
+  });
+}
+
+KOG_PHASE void prompt_attention_2(Worker& b, const u32* address) {
+  enum { queries_0_at, attention_0_at, cache_at };
+  const auto queries_0 = b.by_token<char, 768>(address[queries_0_at]);
+  const auto attention_0 = b.by_token<float, 1568>(address[attention_0_at]);
+  char* state = state_of(b);
+  using RowsShape = Cache</*queries=*/2, /*key=*/96, /*value=*/96, /*window=*/4096, /*splits=*/16, /*tasks=*/32,
+      /*chunk_bytes=*/24576>;
+  const auto rows = CacheRows<RowsShape, /*picked=*/false, /*seen=*/4096>{state + i64(address[cache_at]) * LINE_BYTES};
+  attend_all</*terms=*/1, /*parts=*/1, /*rows=*/64>(b, rows, queries_0, attention_0);
+}
+
+// ---- the prompt program: the order of the steps
+
+enum {
+  PROMPT_X, PROMPT_SUM, PROMPT_RSQRT, PROMPT_OPERAND, PROMPT_WK_WV_WQ, PROMPT_COS, PROMPT_SIN, PROMPT_ADD,
+  PROMPT_WINDOW, PROMPT_QUERIES, PROMPT_ATTENTION, PROMPT_APPEND, PROMPT_OPERAND_2, PROMPT_WO, PROMPT_X_2,
+  PROMPT_OPERAND_3, PROMPT_GATE_UP, PROMPT_OPERAND_4, PROMPT_DOWN, PROMPT_X_3, PROMPT_WO_2, PROMPT_X_4, PROMPT_DOWN_2,
+  PROMPT_X_5, PROMPT_APPEND_2, PROMPT_ATTENTION_2,
+};
+
+// Each step's kind, the barrier before it, and then the addresses in its `enum`, in lines.
+KOG_TABLE u32 PROGRAM_PROMPT[][7] = {
+  {PROMPT_X, NO_BARRIER, 0, 0},  // x
+  {PROMPT_SUM, NO_BARRIER, 393216, 0},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 0: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 0, 1536000, 394240},  // layer 0: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 0, 0, 395264, 595968},  // layer 0: wk, wv, wq
+  {PROMPT_COS, NO_BARRIER, 694272},  // layer 0: cos
+  {PROMPT_SIN, NO_BARRIER, 700416},  // layer 0: sin
+  {PROMPT_ADD, AMONG_BLOCKS, 393216, 595968, 694272, 700416},  // layer 0: add
+  {PROMPT_WINDOW, NO_BARRIER, 417792, 0, 393216, 595968},  // layer 0: window
+  {PROMPT_QUERIES, NO_BARRIER, 455040, 595968, 694272, 700416},  // layer 0: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 455040, 479616, 417792},  // layer 0: attention
+  {PROMPT_APPEND, NO_BARRIER, 0, 393216, 595968},  // layer 0: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 393216, 479616},  // layer 0: operand
+  {PROMPT_WO, AMONG_BLOCKS, 36864, 768, 393216, 706560},  // layer 0: wo
+  {PROMPT_X_2, AMONG_BLOCKS, 1099776, 0, 706560},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 1099776},  // layer 0: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 0: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 1099776, 1536096, 394240},  // layer 0: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 55296, 3840, 395264, 0},  // layer 0: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 0},  // layer 0: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 202752, 6912, 393216, 0},  // layer 0: down
+  {PROMPT_X_3, AMONG_BLOCKS, 1492992, 1099776, 0},  // layer 0: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 1492992},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 1: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 1492992, 1536192, 394240},  // layer 1: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 276480, 0, 395264, 595968},  // layer 1: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 393216, 595968, 694272, 700416},  // layer 1: add
+  {PROMPT_WINDOW, NO_BARRIER, 417792, 13056, 393216, 595968},  // layer 1: window
+  {PROMPT_QUERIES, NO_BARRIER, 455040, 595968, 694272, 700416},  // layer 1: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 455040, 479616, 417792},  // layer 1: attention
+  {PROMPT_APPEND, NO_BARRIER, 13056, 393216, 595968},  // layer 1: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 393216, 479616},  // layer 1: operand
+  {PROMPT_WO, AMONG_BLOCKS, 313344, 768, 393216, 1099776},  // layer 1: wo
+  {PROMPT_X_2, AMONG_BLOCKS, 1886208, 1492992, 1099776},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 1886208},  // layer 1: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 1: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 1886208, 1536288, 394240},  // layer 1: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 331776, 3840, 395264, 1492992},  // layer 1: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 1492992},  // layer 1: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 479232, 6912, 393216, 1492992},  // layer 1: down
+  {PROMPT_X_3, AMONG_BLOCKS, 2279424, 1886208, 1492992},  // layer 1: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 2: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1536384, 394240},  // layer 2: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 552960, 0, 395264, 595968},  // layer 2: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 393216, 595968, 694272, 700416},  // layer 2: add
+  {PROMPT_WINDOW, NO_BARRIER, 417792, 26112, 393216, 595968},  // layer 2: window
+  {PROMPT_QUERIES, NO_BARRIER, 455040, 595968, 694272, 700416},  // layer 2: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 455040, 479616, 417792},  // layer 2: attention
+  {PROMPT_APPEND, NO_BARRIER, 26112, 393216, 595968},  // layer 2: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 393216, 479616},  // layer 2: operand
+  {PROMPT_WO, AMONG_BLOCKS, 589824, 768, 393216, 1886208},  // layer 2: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 706560},  // layer 2: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1886208, 2147483649, 706560},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2672640},  // layer 2: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 2: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 2672640, 1536480, 394240},  // layer 2: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 608256, 3840, 395264, 706560},  // layer 2: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 706560},  // layer 2: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 755712, 6912, 393216, 706560},  // layer 2: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 0},  // layer 2: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 706560, 2150629377, 0},  // layer 2: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 3: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1536576, 394240},  // layer 3: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 829440, 0, 395264, 0},  // layer 3: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 98304, 0, 694272, 700416},  // layer 3: add
+  {PROMPT_WINDOW, NO_BARRIER, 122880, 39168, 98304, 0},  // layer 3: window
+  {PROMPT_QUERIES, NO_BARRIER, 160128, 0, 694272, 700416},  // layer 3: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 160128, 184704, 122880},  // layer 3: attention
+  {PROMPT_APPEND, NO_BARRIER, 39168, 98304, 0},  // layer 3: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 184704},  // layer 3: operand
+  {PROMPT_WO, AMONG_BLOCKS, 866304, 768, 0, 28672},  // layer 3: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1099776},  // layer 3: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 28672, 2147483649, 1099776},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 3: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 3: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1536672, 1024},  // layer 3: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 884736, 3840, 421888, 1099776},  // layer 3: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 421888, 1099776},  // layer 3: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1032192, 6912, 421888, 1099776},  // layer 3: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1492992},  // layer 3: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1099776, 2150629377, 1492992},  // layer 3: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2279424},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 4: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 421888, 2279424, 1536768, 1024},  // layer 4: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 1105920, 0, 421888, 1492992},  // layer 4: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 0, 1492992, 694272, 700416},  // layer 4: add
+  {PROMPT_WINDOW, NO_BARRIER, 421888, 52224, 0, 1492992},  // layer 4: window
+  {PROMPT_QUERIES, NO_BARRIER, 459136, 1492992, 694272, 700416},  // layer 4: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 459136, 483712, 421888},  // layer 4: attention
+  {PROMPT_APPEND, NO_BARRIER, 52224, 0, 1492992},  // layer 4: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 483712},  // layer 4: operand
+  {PROMPT_WO, AMONG_BLOCKS, 1142784, 768, 0, 1492992},  // layer 4: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1886208},  // layer 4: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1492992, 2147483649, 1886208},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 4: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 4: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1536864, 1024},  // layer 4: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1161216, 3840, 421888, 1886208},  // layer 4: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 421888, 1886208},  // layer 4: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1308672, 6912, 421888, 1886208},  // layer 4: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 706560},  // layer 4: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1886208, 2150629377, 706560},  // layer 4: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2279424},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 5: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 421888, 2279424, 1536960, 1024},  // layer 5: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 1382400, 0, 421888, 706560},  // layer 5: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 0, 706560, 694272, 700416},  // layer 5: add
+  {PROMPT_WINDOW, NO_BARRIER, 421888, 65280, 0, 706560},  // layer 5: window
+  {PROMPT_QUERIES, NO_BARRIER, 459136, 706560, 694272, 700416},  // layer 5: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 459136, 483712, 421888},  // layer 5: attention
+  {PROMPT_APPEND, NO_BARRIER, 65280, 0, 706560},  // layer 5: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 483712},  // layer 5: operand
+  {PROMPT_WO, AMONG_BLOCKS, 1419264, 768, 0, 706560},  // layer 5: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 28672},  // layer 5: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 706560, 2147483649, 28672},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 5: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 5: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1537056, 1024},  // layer 5: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1437696, 3840, 421888, 0},  // layer 5: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 0},  // layer 5: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1585152, 6912, 393216, 0},  // layer 5: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1099776},  // layer 5: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 0, 2150629377, 1099776},  // layer 5: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 6: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1537152, 394240},  // layer 6: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 1658880, 0, 395264, 595968},  // layer 6: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 393216, 595968, 694272, 700416},  // layer 6: add
+  {PROMPT_WINDOW, NO_BARRIER, 417792, 78336, 393216, 595968},  // layer 6: window
+  {PROMPT_QUERIES, NO_BARRIER, 455040, 595968, 694272, 700416},  // layer 6: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 455040, 479616, 417792},  // layer 6: attention
+  {PROMPT_APPEND, NO_BARRIER, 78336, 393216, 595968},  // layer 6: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 393216, 479616},  // layer 6: operand
+  {PROMPT_WO, AMONG_BLOCKS, 1695744, 768, 393216, 1099776},  // layer 6: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1492992},  // layer 6: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1099776, 2147483649, 1492992},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2672640},  // layer 6: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 6: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 2672640, 1537248, 394240},  // layer 6: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1714176, 3840, 395264, 1492992},  // layer 6: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 1492992},  // layer 6: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 1861632, 6912, 393216, 1492992},  // layer 6: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1886208},  // layer 6: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1492992, 2150629377, 1886208},  // layer 6: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 7: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1537344, 394240},  // layer 7: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 1935360, 0, 395264, 595968},  // layer 7: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 393216, 595968, 694272, 700416},  // layer 7: add
+  {PROMPT_WINDOW, NO_BARRIER, 417792, 91392, 393216, 595968},  // layer 7: window
+  {PROMPT_QUERIES, NO_BARRIER, 455040, 595968, 694272, 700416},  // layer 7: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 455040, 479616, 417792},  // layer 7: attention
+  {PROMPT_APPEND, NO_BARRIER, 91392, 393216, 595968},  // layer 7: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 393216, 479616},  // layer 7: operand
+  {PROMPT_WO, AMONG_BLOCKS, 1972224, 768, 393216, 1886208},  // layer 7: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 706560},  // layer 7: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1886208, 2147483649, 706560},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2672640},  // layer 7: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 7: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 2672640, 1537440, 394240},  // layer 7: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 1990656, 3840, 395264, 706560},  // layer 7: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 706560},  // layer 7: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 2138112, 6912, 393216, 706560},  // layer 7: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 0},  // layer 7: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 706560, 2150629377, 0},  // layer 7: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 8: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1537536, 394240},  // layer 8: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 2211840, 0, 395264, 0},  // layer 8: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 98304, 0, 694272, 700416},  // layer 8: add
+  {PROMPT_WINDOW, NO_BARRIER, 122880, 104448, 98304, 0},  // layer 8: window
+  {PROMPT_QUERIES, NO_BARRIER, 160128, 0, 694272, 700416},  // layer 8: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 160128, 184704, 122880},  // layer 8: attention
+  {PROMPT_APPEND, NO_BARRIER, 104448, 98304, 0},  // layer 8: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 184704},  // layer 8: operand
+  {PROMPT_WO, AMONG_BLOCKS, 2248704, 768, 0, 28672},  // layer 8: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1099776},  // layer 8: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 28672, 2147483649, 1099776},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 8: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 8: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1537632, 1024},  // layer 8: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 2267136, 3840, 421888, 1099776},  // layer 8: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 421888, 1099776},  // layer 8: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 2414592, 6912, 421888, 1099776},  // layer 8: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1492992},  // layer 8: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1099776, 2150629377, 1492992},  // layer 8: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2279424},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 9: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 421888, 2279424, 1537728, 1024},  // layer 9: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 2488320, 0, 421888, 1492992},  // layer 9: wk, wv, wq
+  {PROMPT_ADD, AMONG_BLOCKS, 0, 1492992, 694272, 700416},  // layer 9: add
+  {PROMPT_WINDOW, NO_BARRIER, 421888, 117504, 0, 1492992},  // layer 9: window
+  {PROMPT_QUERIES, NO_BARRIER, 459136, 1492992, 694272, 700416},  // layer 9: queries
+  {PROMPT_ATTENTION, AMONG_BLOCKS, 459136, 483712, 421888},  // layer 9: attention
+  {PROMPT_APPEND, NO_BARRIER, 117504, 0, 1492992},  // layer 9: append
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 483712},  // layer 9: operand
+  {PROMPT_WO, AMONG_BLOCKS, 2525184, 768, 0, 1492992},  // layer 9: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1886208},  // layer 9: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1492992, 2147483649, 1886208},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 9: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 9: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1537824, 1024},  // layer 9: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 2543616, 3840, 421888, 1886208},  // layer 9: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 421888, 1886208},  // layer 9: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 2691072, 6912, 421888, 1886208},  // layer 9: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 706560},  // layer 9: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1886208, 2150629377, 706560},  // layer 9: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2279424},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 10: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 421888, 2279424, 1537920, 1024},  // layer 10: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 2764800, 0, 421888, 706560},  // layer 10: wk, wv, wq
+  {PROMPT_APPEND_2, AMONG_BLOCKS, 130560, 706560, 694272, 700416},  // layer 10: append
+  {PROMPT_QUERIES, NO_BARRIER, 0, 706560, 694272, 700416},  // layer 10: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 0, 421888, 130560},  // layer 10: attention
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 0, 421888},  // layer 10: operand
+  {PROMPT_WO, AMONG_BLOCKS, 2801664, 768, 0, 706560},  // layer 10: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 28672},  // layer 10: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 706560, 2147483649, 28672},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 0, 2672640},  // layer 10: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 10: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 421888, 2672640, 1538016, 1024},  // layer 10: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 2820096, 3840, 421888, 0},  // layer 10: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 0},  // layer 10: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 2967552, 6912, 393216, 0},  // layer 10: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1099776},  // layer 10: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 0, 2150629377, 1099776},  // layer 10: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 11: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1538112, 394240},  // layer 11: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 3041280, 0, 395264, 595968},  // layer 11: wk, wv, wq
+  {PROMPT_APPEND_2, AMONG_BLOCKS, 155136, 595968, 694272, 700416},  // layer 11: append
+  {PROMPT_QUERIES, NO_BARRIER, 393216, 595968, 694272, 700416},  // layer 11: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 393216, 417792, 155136},  // layer 11: attention
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 467968, 417792},  // layer 11: operand
+  {PROMPT_WO, AMONG_BLOCKS, 3078144, 768, 467968, 1099776},  // layer 11: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1492992},  // layer 11: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1099776, 2147483649, 1492992},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2672640},  // layer 11: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 11: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 2672640, 1538208, 394240},  // layer 11: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 3096576, 3840, 395264, 1492992},  // layer 11: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 1492992},  // layer 11: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 3244032, 6912, 393216, 1492992},  // layer 11: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1886208},  // layer 11: down
+  {PROMPT_X_5, AMONG_RANKS, 2279424, 2672640, 1492992, 2150629377, 1886208},  // layer 11: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2279424},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 12: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 2279424, 1538304, 394240},  // layer 12: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 3317760, 0, 395264, 595968},  // layer 12: wk, wv, wq
+  {PROMPT_APPEND_2, AMONG_BLOCKS, 179712, 595968, 694272, 700416},  // layer 12: append
+  {PROMPT_QUERIES, NO_BARRIER, 393216, 595968, 694272, 700416},  // layer 12: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 393216, 417792, 179712},  // layer 12: attention
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 467968, 417792},  // layer 12: operand
+  {PROMPT_WO, AMONG_BLOCKS, 3354624, 768, 467968, 1886208},  // layer 12: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 706560},  // layer 12: wo
+  {PROMPT_X_4, AMONG_RANKS, 2672640, 2279424, 1886208, 2147483649, 706560},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 2672640},  // layer 12: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 12: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 395264, 2672640, 1538400, 394240},  // layer 12: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 3373056, 3840, 395264, 706560},  // layer 12: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 706560},  // layer 12: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 3520512, 6912, 393216, 706560},  // layer 12: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 0},  // layer 12: down
+  {PROMPT_X_5, AMONG_RANKS, 1886208, 2672640, 706560, 2150629377, 0},  // layer 12: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 1886208},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 13: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 1886208, 1538496, 394240},  // layer 13: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 3594240, 0, 395264, 0},  // layer 13: wk, wv, wq
+  {PROMPT_APPEND_2, AMONG_BLOCKS, 204288, 0, 694272, 700416},  // layer 13: append
+  {PROMPT_QUERIES, NO_BARRIER, 98304, 0, 694272, 700416},  // layer 13: queries
+  {PROMPT_ATTENTION_2, AMONG_BLOCKS, 98304, 0, 204288},  // layer 13: attention
+  {PROMPT_OPERAND_2, AMONG_BLOCKS, 50176, 0},  // layer 13: operand
+  {PROMPT_WO, AMONG_BLOCKS, 3631104, 768, 50176, 78848},  // layer 13: wo
+  {PROMPT_WO_2, NO_BARRIER, 2147483649, 1099776},  // layer 13: wo
+  {PROMPT_X_4, AMONG_RANKS, 706560, 1886208, 78848, 2147483649, 1099776},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 0, 706560},  // layer 13: sum
+  {PROMPT_RSQRT, NO_BARRIER, 1024, 0},  // layer 13: rsqrt
+  {PROMPT_OPERAND_3, NO_BARRIER, 472064, 706560, 1538592, 1024},  // layer 13: operand
+  {PROMPT_GATE_UP, AMONG_BLOCKS, 3649536, 3840, 472064, 0},  // layer 13: gate, up
+  {PROMPT_OPERAND_4, AMONG_BLOCKS, 393216, 0},  // layer 13: operand
+  {PROMPT_DOWN, AMONG_BLOCKS, 3796992, 6912, 393216, 0},  // layer 13: down
+  {PROMPT_DOWN_2, NO_BARRIER, 2150629377, 1492992},  // layer 13: down
+  {PROMPT_X_5, AMONG_RANKS, 1099776, 706560, 0, 2150629377, 1492992},  // layer 13: x
+  {PROMPT_SUM, NO_BARRIER, 393216, 1099776},  // layer 14: sum
+  {PROMPT_RSQRT, NO_BARRIER, 394240, 393216},  // layer 14: rsqrt
+  {PROMPT_OPERAND, NO_BARRIER, 395264, 1099776, 1538688, 394240},  // layer 14: operand
+  {PROMPT_WK_WV_WQ, AMONG_BLOCKS, 3870720, 0, 395264, 0},  // layer 14: wk, wv, wq
+  {PROMPT_APPEND_2, AMONG_BLOCKS, 228864, 0, 694272, 700416},  // layer 14: append
+};
+KOG_DEVICE const u32* prompt_row(u32 step) { return PROGRAM_PROMPT[step]; }
+
+KOG_DEVICE void run_prompt_step(Worker& b, u32 kind, const u32* address) {
+  switch (kind) {
+    case PROMPT_X: return prompt_x(b, address);
+    case PROMPT_SUM: return prompt_sum(b, address);
+    case PROMPT_RSQRT: return prompt_rsqrt(b, address);
+    case PROMPT_OPERAND: return prompt_operand(b, address);
+    case PROMPT_WK_WV_WQ: return prompt_wk_wv_wq(b, address);
+    case PROMPT_COS: return prompt_cos(b, address);
+    case PROMPT_SIN: return prompt_sin(b, address);
+    case PROMPT_ADD: return prompt_add(b, address);
+    case PROMPT_WINDOW: return prompt_window(b, address);
+    case PROMPT_QUERIES: return prompt_queries(b, address);
+    case PROMPT_ATTENTION: return prompt_attention(b, address);
+    case PROMPT_APPEND: return prompt_append(b, address);
+    case PROMPT_OPERAND_2: return prompt_operand_2(b, address);
+    case PROMPT_WO: return prompt_wo(b, address);
+    case PROMPT_X_2: return prompt_x_2(b, address);
+    case PROMPT_OPERAND_3: return prompt_operand_3(b, address);
+    case PROMPT_GATE_UP: return prompt_gate_up(b, address);
+    case PROMPT_OPERAND_4: return prompt_operand_4(b, address);
+    case PROMPT_DOWN: return prompt_down(b, address);
+    case PROMPT_X_3: return prompt_x_3(b, address);
+    case PROMPT_WO_2: return prompt_wo_2(b, address);
+    case PROMPT_X_4: return prompt_x_4(b, address);
+    case PROMPT_DOWN_2: return prompt_down_2(b, address);
+    case PROMPT_X_5: return prompt_x_5(b, address);
+    case PROMPT_APPEND_2: return prompt_append_2(b, address);
+    case PROMPT_ATTENTION_2: return prompt_attention_2(b, address);
+  }
+}
+
+}  // namespace kog
+
+// ---- templates/gpu/prompt/entry.h
+// The prompt program's kernel. It must be launched cooperatively, BLOCKS blocks of PROMPT_THREADS threads.
+
+KOG_KERNEL(kog::PROMPT_THREADS) void kog_prompt(const kog::Launch launch) {
+  using namespace kog;
+  Worker b(launch, shared_memory<PROMPT_SHARED_BYTES>(), block_index());
+  PromptReserved& reserved = b.reserved();
+  if (thread_index() == 0) reserved.fault.step = reserved.rejection.step = reserved.barriers = 0;
+  sync_block();
+  const bool is_whole = read_chunk(b);
+  b.afresh();
+  if (b.in_block != 0) return;
+  if (is_whole && b.index == 0) store_host(&((Outcome*)b.launch.stop)->steps, 1);
+  report_fault(b.launch.faults + b.index, b.failed() ? reserved.fault : reserved.rejection);
 }
