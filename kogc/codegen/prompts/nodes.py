@@ -145,4 +145,4 @@ class NodeWriter(StepWriter):
 
 def _weights(layout: Layout, precise: bool) -> Using:
     own = layout_type(layout, False)
-    return Using("Weights", labelled("Precise", own) if precise else own)
+    return Using("Weights", Call("Precise", (own,), "<>") if precise else own)
