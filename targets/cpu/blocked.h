@@ -34,8 +34,9 @@ struct alignas(64) BlockedPanel {
       for (int sum = 0; sum < SUMS; ++sum)
         for (int lead = 0; lead < count; lead += MEMBERS) {
           const int steps = min(run, panel.columns - first) / 16;
-          for (int t = 0; t < MEMBERS; ++t) {  // operands start on a line
-            const Vector* x = (const Vector*)(members[min(lead + t, count - 1)].x + panel.first + first) + sum;
+          for (int t = 0; t < MEMBERS; ++t) {
+            typedef float Unaligned __attribute__((vector_size(sizeof(Vector)), aligned(4)));
+            const Unaligned* x = (const Unaligned*)(members[min(lead + t, count - 1)].x + panel.first + first) + sum;
             for (int i = 0; i < steps; ++i) to[i * MEMBERS + t] = x[i * SUMS];
           }
           to += steps * MEMBERS;
@@ -72,10 +73,12 @@ struct alignas(64) BlockedPanel {
           const auto decoded = [&](u64 i, int r) -> Vector& {
             return tile.get_step(kept(i, r), first / 16 + i, r, sum), kept(i, r);
           };
+          // Vectors of 16 leave no registers for decoding, so there it has a loop of its own.
+          for (int i = 0; i < steps * (SUMS == 1); ++i) KOG_UNROLL for (int r = 0; r < 4; ++r) decoded(i, r);
           KOG_ROLLED for (int pass = 0; pass < passes; ++pass) {
             Sums own = {};
             if (first > 0) copy(own, sums[pass][sum]);
-            pass ? multiply(own, x, steps, ahead, kept) : multiply(own, x, steps, ahead, decoded);
+            pass || SUMS == 1 ? multiply(own, x, steps, ahead, kept) : multiply(own, x, steps, ahead, decoded);
             if (sum == SUMS - 1 && first + run >= panel.columns)
               finish(sums[pass][0], own, members + pass * MEMBERS, count - pass * MEMBERS, panel, row);
             else

@@ -109,8 +109,8 @@ inline bool has_avx512(u32 in_b, u32 in_c) {
   asm("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
   return (a & 0xe6) == 0xe6 && !getenv("KOGC_NO_AVX512");
 }
-static const bool HAS_AVX512 = has_avx512(1 << 16, 0);
-static const bool HAS_VNNI = has_avx512(1 << 16 | 3u << 30, 1 << 11);  // with BW and VL
+static const bool HAS_AVX512 = has_avx512(1 << 16 | 1u << 31, 0);      // with VL, which lets clang use all registers
+static const bool HAS_VNNI = has_avx512(1 << 16 | 3u << 30, 1 << 11);  // and with BW
 
 template <class Element>
 using WideTile = PlainTile<Element, SixteenFloats, 16>;

@@ -106,7 +106,7 @@ KOG_DEVICE Floats to_floats(const f32* w, int half) { return load_floats(w + 8 *
 
 #ifdef KOG_AVX2
 typedef float SixteenFloats __attribute__((vector_size(64)));
-#define KOG_AVX512 __attribute__((target("avx512f"), min_vector_width(512)))
+#define KOG_AVX512 __attribute__((target("avx512f,avx512vl"), min_vector_width(512)))
 
 // Both halves at once.
 KOG_AVX512 inline void to_sixteen(SixteenFloats& found, const bf16* w) {

@@ -110,7 +110,8 @@ struct EightLanes {
   using Whole = Ints;
   using Results = Floats;
   static constexpr u32 VECTORS = 2;
-  static KOG_DEVICE void add(Whole& sums, const Whole& weights, const Whole& x) {
+  static KOG_DEVICE void add(Whole& sums, const Whole& weights, int word) {
+    const Whole x = Whole{} + word;
 #ifdef KOG_AVX2
     Whole products;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(weights), "x"(x));
@@ -129,7 +130,9 @@ struct SixteenLanes {
   typedef int Whole __attribute__((vector_size(64)));
   using Results = SixteenFloats;
   static constexpr u32 VECTORS = 4;
-  KOG_VNNI static inline void add(Whole& sums, const Whole& weights, const Whole& x) {
+  // In a function that is not for AVX-512, g++ would spread the word a lane at a time.
+  KOG_VNNI static inline void add(Whole& sums, const Whole& weights, int word) {
+    const Whole x = Whole{} + word;
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   }
   template <class Tile>
@@ -179,7 +182,7 @@ struct alignas(64) ProductTile {
       Sums weights[VECTORS];
       KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) __builtin_memcpy(weights + v, words[word] + v * LANES, sizeof(Sums));
       KOG_UNROLL for (u32 t = 0; t < PICKS; ++t) {
-        const Sums own = read_as<Word>(picks.x[t] + 4 * word) - Sums{};
+        const Word own = read_as<Word>(picks.x[t] + 4 * word);
         KOG_UNROLL for (u32 v = 0; v < VECTORS; ++v) {
           if constexpr (IN_WORD == 1)
             sums[t][v] += weights[v] * own;
