@@ -25,81 +25,81 @@
 //   2191  templates/task.h
 //   2212  templates/dispatch.h
 //   2306  templates/gpu/matmul.h
-//   2572  templates/phases.h
-//   2611  templates/gpu/receive.h
-//   2674  templates/sample.h
-//   2960  templates/windows.h
-//   3003  templates/model.h
-//   3023  templates/gpu/quantised.h
-//   3079  targets/amd/quantised_tile.h
-//   3164  templates/formats/fp8.h
-//   3192  the model's tables
-//   4434  decoding: decode_position
-//   4456  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4510  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4549  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4575  decoding: decode_attention, in 61 layers from 0 to 60
-//   4639  decoding: decode_relay, in 61 layers from 0 to 60
-//   4674  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4699  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4725  decoding: decode_all_reduce, in layer 0
-//   4757  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4796  decoding: decode_down, in 3 layers from 0 to 2
-//   4822  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4845  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4891  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4914  decoding: decode_router, in 58 layers from 3 to 60
-//   4951  decoding: decode_route, in 58 layers from 3 to 60
-//   5004  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   5043  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5088  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5113  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5145  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   5168  decoding: decode_lm_head
-//   5199  decoding: decode_choose
-//   5208  decoding: the order of the phases
-//   6216  a step of up to 8 tokens: multi_token_position
-//   6244  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   6308  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   6357  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6393  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6462  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6502  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6537  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6573  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6611  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6660  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6696  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6725  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6781  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6810  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6857  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6921  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6970  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   7027  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   7062  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   7103  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   7132  a step of up to 8 tokens: multi_token_lm_head
-//   7174  a step of up to 8 tokens: multi_token_choose
-//   7187  a step of up to 8 tokens: the order of the phases
-//   8198  templates/accept.h
-//   8257  templates/lookup.h
-//   8306  templates/plan.h
-//   8391  templates/token_loop.h
-//   8470  templates/gpu/entry.h
-//   8547  targets/amd/fragments.h
-//   8617  templates/prompt/chunk.h
-//   8668  templates/gpu/prompt/worker.h
-//   8859  templates/prompt/tokens.h
-//   8884  templates/prompt/caches.h
-//   8930  templates/gpu/prompt/flash.h
-//   9162  templates/prompt/matrices.h
-//   9235  templates/gpu/prompt/product.h
-//   9454  templates/prompt/ranks.h
-//   9482  templates/prompt/steps.h
-//   9564  the prompt program: its steps
-//  10167  the prompt program: the order of the steps
-//  13268  templates/gpu/prompt/entry.h
+//   2574  templates/phases.h
+//   2613  templates/gpu/receive.h
+//   2676  templates/sample.h
+//   2962  templates/windows.h
+//   3005  templates/model.h
+//   3025  templates/gpu/quantised.h
+//   3081  targets/amd/quantised_tile.h
+//   3166  templates/formats/fp8.h
+//   3194  the model's tables
+//   4436  decoding: decode_position
+//   4458  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4512  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4551  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4577  decoding: decode_attention, in 61 layers from 0 to 60
+//   4641  decoding: decode_relay, in 61 layers from 0 to 60
+//   4676  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4701  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4727  decoding: decode_all_reduce, in layer 0
+//   4759  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4798  decoding: decode_down, in 3 layers from 0 to 2
+//   4824  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4847  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4893  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4916  decoding: decode_router, in 58 layers from 3 to 60
+//   4953  decoding: decode_route, in 58 layers from 3 to 60
+//   5006  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   5045  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5090  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5115  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5147  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   5170  decoding: decode_lm_head
+//   5201  decoding: decode_choose
+//   5210  decoding: the order of the phases
+//   6218  a step of up to 8 tokens: multi_token_position
+//   6246  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   6310  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   6359  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6395  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6464  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6504  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6539  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6575  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6613  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6662  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6698  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6727  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6783  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6812  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6859  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6923  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6972  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   7029  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   7064  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   7105  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   7134  a step of up to 8 tokens: multi_token_lm_head
+//   7176  a step of up to 8 tokens: multi_token_choose
+//   7189  a step of up to 8 tokens: the order of the phases
+//   8200  templates/accept.h
+//   8259  templates/lookup.h
+//   8308  templates/plan.h
+//   8393  templates/token_loop.h
+//   8472  templates/gpu/entry.h
+//   8549  targets/amd/fragments.h
+//   8619  templates/prompt/chunk.h
+//   8670  templates/gpu/prompt/worker.h
+//   8861  templates/prompt/tokens.h
+//   8886  templates/prompt/caches.h
+//   8932  templates/gpu/prompt/flash.h
+//   9164  templates/prompt/matrices.h
+//   9237  templates/gpu/prompt/product.h
+//   9456  templates/prompt/ranks.h
+//   9484  templates/prompt/steps.h
+//   9566  the prompt program: its steps
+//  10169  the prompt program: the order of the steps
+//  13270  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2440,7 +2440,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2500,7 +2501,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},

@@ -26,69 +26,69 @@
 //   2281  templates/dispatch.h
 //   2375  templates/gpu/lanes.h
 //   2411  templates/gpu/matmul.h
-//   2677  templates/phases.h
-//   2716  templates/gpu/receive.h
-//   2770  templates/sample.h
-//   3056  templates/windows.h
-//   3126  templates/model.h
-//   3146  templates/gpu/quantised.h
-//   3207  targets/nvidia/quantised_tile.h
-//   3311  templates/formats/mxfp4.h
-//   3339  the model's tables
-//   3789  decoding: decode_position
-//   3811  decoding: decode_wk_wv_wq, in layer 0
-//   3888  decoding: decode_attention, in 18 layers from 0 to 34
-//   3937  decoding: decode_wo, in 18 layers from 0 to 34
-//   3981  decoding: decode_all_reduce, in layer 0
-//   4018  decoding: decode_router, in 36 layers from 0 to 35
-//   4057  decoding: decode_route, in 36 layers from 0 to 35
-//   4090  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4163  decoding: decode_down, in 36 layers from 0 to 35
-//   4192  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4236  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4305  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4354  decoding: decode_relay, in 18 layers from 1 to 35
-//   4390  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4416  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4447  decoding: decode_lm_head
-//   4478  decoding: decode_choose
-//   4487  decoding: the order of the phases
-//   4867  a step of up to 8 tokens: multi_token_position
-//   4895  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4982  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5036  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5090  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5134  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5183  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5224  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5309  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5347  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5397  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5477  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5531  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5572  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5607  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5645  a step of up to 8 tokens: multi_token_lm_head
-//   5685  a step of up to 8 tokens: multi_token_choose
-//   5698  a step of up to 8 tokens: the order of the phases
-//   6084  templates/accept.h
-//   6143  templates/lookup.h
-//   6192  templates/plan.h
-//   6277  templates/token_loop.h
-//   6356  templates/gpu/entry.h
-//   6433  targets/nvidia/fragments.h
-//   6497  templates/prompt/chunk.h
-//   6548  templates/gpu/prompt/worker.h
-//   6739  templates/prompt/tokens.h
-//   6764  templates/prompt/caches.h
-//   6824  templates/gpu/prompt/flash.h
-//   7056  templates/prompt/matrices.h
-//   7129  templates/gpu/prompt/product.h
-//   7348  templates/prompt/ranks.h
-//   7376  templates/prompt/steps.h
-//   7458  the prompt program: its steps
-//   7941  the prompt program: the order of the steps
-//   9164  templates/gpu/prompt/entry.h
+//   2679  templates/phases.h
+//   2718  templates/gpu/receive.h
+//   2772  templates/sample.h
+//   3058  templates/windows.h
+//   3128  templates/model.h
+//   3148  templates/gpu/quantised.h
+//   3209  targets/nvidia/quantised_tile.h
+//   3313  templates/formats/mxfp4.h
+//   3341  the model's tables
+//   3791  decoding: decode_position
+//   3813  decoding: decode_wk_wv_wq, in layer 0
+//   3890  decoding: decode_attention, in 18 layers from 0 to 34
+//   3939  decoding: decode_wo, in 18 layers from 0 to 34
+//   3983  decoding: decode_all_reduce, in layer 0
+//   4020  decoding: decode_router, in 36 layers from 0 to 35
+//   4059  decoding: decode_route, in 36 layers from 0 to 35
+//   4092  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4165  decoding: decode_down, in 36 layers from 0 to 35
+//   4194  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4238  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4307  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4356  decoding: decode_relay, in 18 layers from 1 to 35
+//   4392  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4418  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4449  decoding: decode_lm_head
+//   4480  decoding: decode_choose
+//   4489  decoding: the order of the phases
+//   4869  a step of up to 8 tokens: multi_token_position
+//   4897  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4984  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5038  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5092  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5136  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5185  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5226  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5311  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5349  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5399  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5479  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5533  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5574  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5609  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5647  a step of up to 8 tokens: multi_token_lm_head
+//   5687  a step of up to 8 tokens: multi_token_choose
+//   5700  a step of up to 8 tokens: the order of the phases
+//   6086  templates/accept.h
+//   6145  templates/lookup.h
+//   6194  templates/plan.h
+//   6279  templates/token_loop.h
+//   6358  templates/gpu/entry.h
+//   6435  targets/nvidia/fragments.h
+//   6499  templates/prompt/chunk.h
+//   6550  templates/gpu/prompt/worker.h
+//   6741  templates/prompt/tokens.h
+//   6766  templates/prompt/caches.h
+//   6826  templates/gpu/prompt/flash.h
+//   7058  templates/prompt/matrices.h
+//   7131  templates/gpu/prompt/product.h
+//   7350  templates/prompt/ranks.h
+//   7378  templates/prompt/steps.h
+//   7460  the prompt program: its steps
+//   7943  the prompt program: the order of the steps
+//   9166  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -2545,7 +2545,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2605,7 +2606,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},

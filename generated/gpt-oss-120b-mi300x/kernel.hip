@@ -26,69 +26,69 @@
 //   2216  templates/dispatch.h
 //   2310  templates/gpu/lanes.h
 //   2346  templates/gpu/matmul.h
-//   2612  templates/phases.h
-//   2651  templates/gpu/receive.h
-//   2714  templates/sample.h
-//   3000  templates/windows.h
-//   3070  templates/model.h
-//   3090  templates/gpu/quantised.h
-//   3151  targets/amd/quantised_tile.h
-//   3236  templates/formats/mxfp4.h
-//   3264  the model's tables
-//   4150  decoding: decode_position
-//   4172  decoding: decode_wk_wv_wq, in layer 0
-//   4249  decoding: decode_attention, in 18 layers from 0 to 34
-//   4298  decoding: decode_wo, in 18 layers from 0 to 34
-//   4342  decoding: decode_all_reduce, in layer 0
-//   4379  decoding: decode_router, in 36 layers from 0 to 35
-//   4418  decoding: decode_route, in 36 layers from 0 to 35
-//   4451  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4524  decoding: decode_down, in 36 layers from 0 to 35
-//   4553  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4597  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4666  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4715  decoding: decode_relay, in 18 layers from 1 to 35
-//   4753  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4779  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4810  decoding: decode_lm_head
-//   4841  decoding: decode_choose
-//   4850  decoding: the order of the phases
-//   5230  a step of up to 8 tokens: multi_token_position
-//   5258  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5345  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5399  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5453  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5497  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5546  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5587  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5672  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5710  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5760  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5840  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5894  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5937  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5972  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   6010  a step of up to 8 tokens: multi_token_lm_head
-//   6053  a step of up to 8 tokens: multi_token_choose
-//   6066  a step of up to 8 tokens: the order of the phases
-//   6456  templates/accept.h
-//   6515  templates/lookup.h
-//   6564  templates/plan.h
-//   6649  templates/token_loop.h
-//   6728  templates/gpu/entry.h
-//   6805  targets/amd/fragments.h
-//   6875  templates/prompt/chunk.h
-//   6926  templates/gpu/prompt/worker.h
-//   7117  templates/prompt/tokens.h
-//   7142  templates/prompt/caches.h
-//   7202  templates/gpu/prompt/flash.h
-//   7434  templates/prompt/matrices.h
-//   7507  templates/gpu/prompt/product.h
-//   7726  templates/prompt/ranks.h
-//   7754  templates/prompt/steps.h
-//   7836  the prompt program: its steps
-//   8319  the prompt program: the order of the steps
-//   9542  templates/gpu/prompt/entry.h
+//   2614  templates/phases.h
+//   2653  templates/gpu/receive.h
+//   2716  templates/sample.h
+//   3002  templates/windows.h
+//   3072  templates/model.h
+//   3092  templates/gpu/quantised.h
+//   3153  targets/amd/quantised_tile.h
+//   3238  templates/formats/mxfp4.h
+//   3266  the model's tables
+//   4152  decoding: decode_position
+//   4174  decoding: decode_wk_wv_wq, in layer 0
+//   4251  decoding: decode_attention, in 18 layers from 0 to 34
+//   4300  decoding: decode_wo, in 18 layers from 0 to 34
+//   4344  decoding: decode_all_reduce, in layer 0
+//   4381  decoding: decode_router, in 36 layers from 0 to 35
+//   4420  decoding: decode_route, in 36 layers from 0 to 35
+//   4453  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4526  decoding: decode_down, in 36 layers from 0 to 35
+//   4555  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4599  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4668  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4717  decoding: decode_relay, in 18 layers from 1 to 35
+//   4755  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4781  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4812  decoding: decode_lm_head
+//   4843  decoding: decode_choose
+//   4852  decoding: the order of the phases
+//   5232  a step of up to 8 tokens: multi_token_position
+//   5260  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5347  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5401  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5455  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5499  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5548  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5589  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5674  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5712  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5762  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5842  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5896  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5939  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5974  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   6012  a step of up to 8 tokens: multi_token_lm_head
+//   6055  a step of up to 8 tokens: multi_token_choose
+//   6068  a step of up to 8 tokens: the order of the phases
+//   6458  templates/accept.h
+//   6517  templates/lookup.h
+//   6566  templates/plan.h
+//   6651  templates/token_loop.h
+//   6730  templates/gpu/entry.h
+//   6807  targets/amd/fragments.h
+//   6877  templates/prompt/chunk.h
+//   6928  templates/gpu/prompt/worker.h
+//   7119  templates/prompt/tokens.h
+//   7144  templates/prompt/caches.h
+//   7204  templates/gpu/prompt/flash.h
+//   7436  templates/prompt/matrices.h
+//   7509  templates/gpu/prompt/product.h
+//   7728  templates/prompt/ranks.h
+//   7756  templates/prompt/steps.h
+//   7838  the prompt program: its steps
+//   8321  the prompt program: the order of the steps
+//   9544  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2480,7 +2480,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2540,7 +2541,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},

@@ -24,62 +24,62 @@
 //   2169  templates/tokens.h
 //   2202  templates/task.h
 //   2223  templates/gpu/matmul.h
-//   2489  templates/phases.h
-//   2528  templates/gpu/receive.h
-//   2576  templates/sample.h
-//   2862  templates/windows.h
-//   2932  templates/model.h
-//   2954  the model's tables
-//   3341  decoding: decode_position
-//   3363  decoding: decode_wk_wv_wq, in layer 0
-//   3414  decoding: decode_attention, in 10 layers from 0 to 9
-//   3463  decoding: decode_wo, in layer 0
-//   3527  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3566  decoding: decode_down, in 2 layers from 0 to 1
-//   3604  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3647  decoding: decode_wo_2, in layer 1
-//   3702  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3764  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3812  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3861  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3919  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3960  decoding: decode_split_head
-//   3992  decoding: decode_choose
-//   4001  decoding: the order of the phases
-//   4112  a step of up to 8 tokens: multi_token_position
-//   4140  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4201  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4255  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4329  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4378  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4425  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4479  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4544  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4616  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4673  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4727  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4795  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4845  a step of up to 8 tokens: multi_token_split_head
-//   4888  a step of up to 8 tokens: multi_token_choose
-//   4901  a step of up to 8 tokens: the order of the phases
-//   5014  templates/accept.h
-//   5073  templates/lookup.h
-//   5122  templates/plan.h
-//   5207  templates/token_loop.h
-//   5286  templates/gpu/entry.h
-//   5363  targets/nvidia/fragments.h
-//   5427  templates/prompt/chunk.h
-//   5478  templates/gpu/prompt/worker.h
-//   5664  templates/prompt/tokens.h
-//   5689  templates/prompt/caches.h
-//   5749  templates/gpu/prompt/flash.h
-//   5981  templates/prompt/matrices.h
-//   6024  templates/gpu/quantised.h
-//   6080  templates/gpu/prompt/product.h
-//   6299  templates/prompt/steps.h
-//   6381  the prompt program: its steps
-//   6693  the prompt program: the order of the steps
-//   7030  templates/gpu/prompt/entry.h
+//   2491  templates/phases.h
+//   2530  templates/gpu/receive.h
+//   2578  templates/sample.h
+//   2864  templates/windows.h
+//   2934  templates/model.h
+//   2956  the model's tables
+//   3343  decoding: decode_position
+//   3365  decoding: decode_wk_wv_wq, in layer 0
+//   3416  decoding: decode_attention, in 10 layers from 0 to 9
+//   3465  decoding: decode_wo, in layer 0
+//   3529  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3568  decoding: decode_down, in 2 layers from 0 to 1
+//   3606  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3649  decoding: decode_wo_2, in layer 1
+//   3704  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3766  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3814  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3863  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3921  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3962  decoding: decode_split_head
+//   3994  decoding: decode_choose
+//   4003  decoding: the order of the phases
+//   4114  a step of up to 8 tokens: multi_token_position
+//   4142  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4203  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4257  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4331  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4380  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4427  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4481  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4546  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4618  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4675  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4729  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4797  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4847  a step of up to 8 tokens: multi_token_split_head
+//   4890  a step of up to 8 tokens: multi_token_choose
+//   4903  a step of up to 8 tokens: the order of the phases
+//   5016  templates/accept.h
+//   5075  templates/lookup.h
+//   5124  templates/plan.h
+//   5209  templates/token_loop.h
+//   5288  templates/gpu/entry.h
+//   5365  targets/nvidia/fragments.h
+//   5429  templates/prompt/chunk.h
+//   5480  templates/gpu/prompt/worker.h
+//   5666  templates/prompt/tokens.h
+//   5691  templates/prompt/caches.h
+//   5751  templates/gpu/prompt/flash.h
+//   5983  templates/prompt/matrices.h
+//   6026  templates/gpu/quantised.h
+//   6082  templates/gpu/prompt/product.h
+//   6301  templates/prompt/steps.h
+//   6383  the prompt program: its steps
+//   6695  the prompt program: the order of the steps
+//   7032  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -2357,7 +2357,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2417,7 +2418,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},

@@ -24,62 +24,62 @@
 //   2109  templates/tokens.h
 //   2142  templates/task.h
 //   2163  templates/gpu/matmul.h
-//   2429  templates/phases.h
-//   2468  templates/gpu/receive.h
-//   2516  templates/sample.h
-//   2802  templates/windows.h
-//   2872  templates/model.h
-//   2894  the model's tables
-//   3598  decoding: decode_position
-//   3620  decoding: decode_wk_wv_wq, in layer 0
-//   3671  decoding: decode_attention, in 10 layers from 0 to 9
-//   3720  decoding: decode_wo, in layer 0
-//   3783  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3822  decoding: decode_down, in 2 layers from 0 to 1
-//   3859  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3902  decoding: decode_wo_2, in layer 1
-//   3956  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   4017  decoding: decode_down_2, in 11 layers from 2 to 12
-//   4064  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4113  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4170  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4210  decoding: decode_split_head
-//   4242  decoding: decode_choose
-//   4251  decoding: the order of the phases
-//   4362  a step of up to 8 tokens: multi_token_position
-//   4390  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4451  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4505  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4578  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4627  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4674  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4728  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4792  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4863  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4920  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4974  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5041  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5091  a step of up to 8 tokens: multi_token_split_head
-//   5134  a step of up to 8 tokens: multi_token_choose
-//   5147  a step of up to 8 tokens: the order of the phases
-//   5260  templates/accept.h
-//   5319  templates/lookup.h
-//   5368  templates/plan.h
-//   5453  templates/token_loop.h
-//   5532  templates/gpu/entry.h
-//   5609  targets/amd/fragments.h
-//   5679  templates/prompt/chunk.h
-//   5730  templates/gpu/prompt/worker.h
-//   5916  templates/prompt/tokens.h
-//   5941  templates/prompt/caches.h
-//   6001  templates/gpu/prompt/flash.h
-//   6233  templates/prompt/matrices.h
-//   6276  templates/gpu/quantised.h
-//   6332  templates/gpu/prompt/product.h
-//   6551  templates/prompt/steps.h
-//   6633  the prompt program: its steps
-//   6945  the prompt program: the order of the steps
-//   7282  templates/gpu/prompt/entry.h
+//   2431  templates/phases.h
+//   2470  templates/gpu/receive.h
+//   2518  templates/sample.h
+//   2804  templates/windows.h
+//   2874  templates/model.h
+//   2896  the model's tables
+//   3600  decoding: decode_position
+//   3622  decoding: decode_wk_wv_wq, in layer 0
+//   3673  decoding: decode_attention, in 10 layers from 0 to 9
+//   3722  decoding: decode_wo, in layer 0
+//   3785  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3824  decoding: decode_down, in 2 layers from 0 to 1
+//   3861  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3904  decoding: decode_wo_2, in layer 1
+//   3958  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   4019  decoding: decode_down_2, in 11 layers from 2 to 12
+//   4066  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4115  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4172  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4212  decoding: decode_split_head
+//   4244  decoding: decode_choose
+//   4253  decoding: the order of the phases
+//   4364  a step of up to 8 tokens: multi_token_position
+//   4392  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4453  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4507  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4580  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4629  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4676  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4730  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4794  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4865  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4922  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4976  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5043  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5093  a step of up to 8 tokens: multi_token_split_head
+//   5136  a step of up to 8 tokens: multi_token_choose
+//   5149  a step of up to 8 tokens: the order of the phases
+//   5262  templates/accept.h
+//   5321  templates/lookup.h
+//   5370  templates/plan.h
+//   5455  templates/token_loop.h
+//   5534  templates/gpu/entry.h
+//   5611  targets/amd/fragments.h
+//   5681  templates/prompt/chunk.h
+//   5732  templates/gpu/prompt/worker.h
+//   5918  templates/prompt/tokens.h
+//   5943  templates/prompt/caches.h
+//   6003  templates/gpu/prompt/flash.h
+//   6235  templates/prompt/matrices.h
+//   6278  templates/gpu/quantised.h
+//   6334  templates/gpu/prompt/product.h
+//   6553  templates/prompt/steps.h
+//   6635  the prompt program: its steps
+//   6947  the prompt program: the order of the steps
+//   7284  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2297,7 +2297,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2357,7 +2358,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},

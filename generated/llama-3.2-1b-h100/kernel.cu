@@ -24,54 +24,54 @@
 //   2136  templates/tokens.h
 //   2169  templates/task.h
 //   2190  templates/gpu/matmul.h
-//   2456  templates/phases.h
-//   2495  templates/gpu/receive.h
-//   2532  templates/sample.h
-//   2818  templates/windows.h
-//   2861  templates/model.h
-//   2883  the model's tables
-//   3294  decoding: decode_position
-//   3316  decoding: decode_wk_wv_wq, in layer 0
-//   3367  decoding: decode_attention, in 16 layers from 0 to 15
-//   3416  decoding: decode_relay, in 16 layers from 0 to 15
-//   3448  decoding: decode_wo, in layer 0
-//   3488  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3527  decoding: decode_down, in 16 layers from 0 to 15
-//   3558  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3601  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3632  decoding: decode_lm_head
-//   3663  decoding: decode_choose
-//   3671  decoding: the order of the phases
-//   3798  a step of up to 8 tokens: multi_token_position
-//   3826  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3887  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3941  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   3978  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4027  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4076  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4116  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4170  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4210  a step of up to 8 tokens: multi_token_lm_head
-//   4250  a step of up to 8 tokens: multi_token_choose
-//   4262  a step of up to 8 tokens: the order of the phases
-//   4392  templates/accept.h
-//   4451  templates/lookup.h
-//   4500  templates/plan.h
-//   4585  templates/token_loop.h
-//   4664  templates/gpu/entry.h
-//   4741  targets/nvidia/fragments.h
-//   4805  templates/prompt/chunk.h
-//   4856  templates/gpu/prompt/worker.h
-//   5030  templates/prompt/tokens.h
-//   5055  templates/prompt/caches.h
-//   5101  templates/gpu/prompt/flash.h
-//   5333  templates/prompt/matrices.h
-//   5376  templates/gpu/quantised.h
-//   5432  templates/gpu/prompt/product.h
-//   5651  templates/prompt/steps.h
-//   5733  the prompt program: its steps
-//   5940  the prompt program: the order of the steps
-//   6241  templates/gpu/prompt/entry.h
+//   2458  templates/phases.h
+//   2497  templates/gpu/receive.h
+//   2534  templates/sample.h
+//   2820  templates/windows.h
+//   2863  templates/model.h
+//   2885  the model's tables
+//   3296  decoding: decode_position
+//   3318  decoding: decode_wk_wv_wq, in layer 0
+//   3369  decoding: decode_attention, in 16 layers from 0 to 15
+//   3418  decoding: decode_relay, in 16 layers from 0 to 15
+//   3450  decoding: decode_wo, in layer 0
+//   3490  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3529  decoding: decode_down, in 16 layers from 0 to 15
+//   3560  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3603  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3634  decoding: decode_lm_head
+//   3665  decoding: decode_choose
+//   3673  decoding: the order of the phases
+//   3800  a step of up to 8 tokens: multi_token_position
+//   3828  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3889  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3943  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3980  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4029  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4078  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4118  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4172  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4212  a step of up to 8 tokens: multi_token_lm_head
+//   4252  a step of up to 8 tokens: multi_token_choose
+//   4264  a step of up to 8 tokens: the order of the phases
+//   4394  templates/accept.h
+//   4453  templates/lookup.h
+//   4502  templates/plan.h
+//   4587  templates/token_loop.h
+//   4666  templates/gpu/entry.h
+//   4743  targets/nvidia/fragments.h
+//   4807  templates/prompt/chunk.h
+//   4858  templates/gpu/prompt/worker.h
+//   5032  templates/prompt/tokens.h
+//   5057  templates/prompt/caches.h
+//   5103  templates/gpu/prompt/flash.h
+//   5335  templates/prompt/matrices.h
+//   5378  templates/gpu/quantised.h
+//   5434  templates/gpu/prompt/product.h
+//   5653  templates/prompt/steps.h
+//   5735  the prompt program: its steps
+//   5942  the prompt program: the order of the steps
+//   6243  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -2324,7 +2324,8 @@ struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, FOLDS = MOST > UNFOLDED_ROWS;
   static constexpr bool ONE_PANEL = L::PANEL == L::PADDED && L::GROUP == L::SLOTS;
-  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no registers.
+  // Whether the next run's polls are in flight during the products. Full quantised tiles for several leave no
+  // registers.
   static constexpr bool POLLS_AHEAD = ONE_PANEL && !(L::SCALED && L::ROUTED && Group::RUN > 1 && MOST > TILE_ROWS);
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
   Block& b;
@@ -2384,7 +2385,8 @@ struct MatMul {
         const bool adds = slot + first > 0;
         typename Tile::Operands operands(b, (char*)operand, members);
         const auto fill_operands = [&] {
-          if constexpr (!POLLS_AHEAD) arriving = {}, next_in_place = false;  // or they would be held through the products
+          if constexpr (!POLLS_AHEAD)
+            arriving = {}, next_in_place = false;  // or they would be held through the products
           KOG_ROLLED for (u32 member = 0; member < members; ++member) {
             take({operands.filled_at(member), scales + NORMED * member * 2 * CONSUMER_WARPS,
                   u32(slot * L::COLUMNS + first), pieces, columns, real, Operand<L>::start_of(b.thread)},
