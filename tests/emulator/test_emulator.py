@@ -85,7 +85,7 @@ PROMPT_FAULTS = {
     "prompt-acquire": ("", "a plain .* load of a word that block . wrote"),
     "prompt-release": ("", "a plain .* load of a word that block . wrote"),
     "prompt-barrier": (
-        "const u32 barrier = is_over ? AMONG_RANKS : step < 3 ? NO_BARRIER : first_lane(row[1]);",
+        "const u32 barrier = is_over ? AMONG_RANKS : step < 5 ? NO_BARRIER : first_lane(row[1]);",
         "a plain .* load of a word that block . wrote",
     ),
     "prompt-tile": ("", "with no barrier"),

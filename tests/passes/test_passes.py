@@ -95,7 +95,8 @@ def test_one_pass_adds_every_relay(tmp_path):
     before, after = around("decide-hand-offs", spec := cut(tmp_path, "gpt-oss-120b"), tp=8)
     assert ops(after)["relay"] > ops(before)["relay"] == 0
     assert graph_text(schedule_of(spec, "h200", tp=8).graph) == after
-    makers = {path.parent for path in (ROOT / "kogc").rglob("*.py") if "ops.Relay(" in path.read_text()}
+    sources = {path: path.read_text().replace("case ops.Relay(", "") for path in (ROOT / "kogc").rglob("*.py")}
+    makers = {path.parent for path, text in sources.items() if "ops.Relay(" in text}
     assert makers - {ROOT / "kogc" / "codegen", ROOT / "kogc" / "ir"} == {ROOT / "kogc" / "passes" / "handoffs"}
 
 
