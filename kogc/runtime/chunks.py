@@ -21,8 +21,10 @@ _GRACE_SECONDS = 0.5
 
 def chunk_bytes(manifest: Manifest) -> int:
     """In each rank."""
-    chunks = manifest.chunks
-    return chunks.work_bytes + chunks.peer_buffer_bytes + ROW_PLACE.itemsize * chunks.rows if chunks else 0
+    if not (chunks := manifest.chunks):
+        return 0
+    barriers = WORD_BYTES * manifest.target.blocks
+    return chunks.work_bytes + chunks.peer_buffer_bytes + ROW_PLACE.itemsize * chunks.rows + barriers
 
 
 class ChunkMemory:

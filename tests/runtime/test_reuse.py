@@ -246,7 +246,7 @@ def test_with_no_memory_to_spare(monkeypatch):
 
 @pytest.mark.parametrize(("case", "target"), [("gpt_oss", "cpu"), pytest.param("llama", "h200", marks=emulated)])
 def test_a_prompt_that_was_stopped_goes_on_from_there(case, target):
-    with kogc.load(CASES / case, target=target, blocks=2, emulate=target != "cpu") as engine:
+    with kogc.load(CASES / case, target=target, blocks=2, emulate=target != "cpu", prompts="exact") as engine:
         width = engine._backend.manifest.step_tokens
         stop_at_launch(engine, prompt := words(1, 2 * width + 3), 4)
         assert ask(engine, prompt, 2)[1] == width

@@ -322,6 +322,7 @@ def misusing(driver, folder):
         caught("cooperative", lambda: module._call(plain, function, *[1] * 6, 0, device._stream, 0, 0))
     if driver.VENDOR == "nvidia":
         device.program = dataclasses.replace(program, shared_bytes=program.shared_bytes + 16)
+        device._functions[device.program.entries[0]] = function
         caught("opt-in", lambda: device.launch(Launch()))
     device.close()
 
