@@ -67,7 +67,10 @@ def test_kernel(folder, cell, tmp_path):
     on_cpu, (tokens, expected) = cell.target == "cpu", golden(folder)
     count = len(tokens) if on_cpu else BLOCK_TOKENS[cell.target] // (cell.tp * cell.blocks)
     tokens, target = tokens[:count], changed_target(tmp_path, cell.target, **cell.changes)
-    tolerance, options = TOLERANCES["cpu" if on_cpu else "gpu"], {"tp": cell.tp, "blocks": cell.blocks}
+    tolerance, options = (
+        TOLERANCES["cpu" if on_cpu else "gpu"],
+        {"tp": cell.tp, "blocks": cell.blocks, "draft": "lookup"},
+    )
     with kogc.load(folder, target=target, **options, emulate=not on_cpu, prompts="fast") as engine, chunked(0):
         found = assert_same_bits_at_any_width(engine, tokens)
         assert_close(found, expected[:count], tolerance)
