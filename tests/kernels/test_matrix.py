@@ -74,7 +74,7 @@ def test_kernel(folder, cell, tmp_path):
     with kogc.load(folder, target=target, **options, emulate=not on_cpu, prompts="fast") as engine, chunked(0):
         found = assert_same_bits_at_any_width(engine, tokens)
         assert_close(found, expected[:count], tolerance)
-        assert_close_after_chunks(engine, tokens, expected, tolerance)
+        assert_close_after_chunks(engine, tokens, expected, tolerance, golden(folder)[0][count:])
         # Later requests find the state used, and in the emulator they take other orders.
         prompt, again = (len(tokens) - 3, len(tokens)) if on_cpu else (3, 2)
         assert next(engine.generate(tokens[:prompt])) == found[prompt - 1].argmax()

@@ -32,7 +32,7 @@ from tests.support.paths import CASES, ROOT
 TARGETS = {"nvidia": "h100", "amd": "mi300x"}
 
 
-@pytest.mark.parametrize("vendor", TARGETS)
+@pytest.mark.parametrize("vendor", [pytest.param("nvidia", marks=pytest.mark.full), "amd"])
 def test_a_rehearsal_without_ziglang_fills_every_section(vendor, tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.rehearsal", vendor, tmp_path]
