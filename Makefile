@@ -44,7 +44,7 @@ counts: $(VENV)/installed-dev
 
 # Builds llama.cpp for this processor the first time, which takes 10 to 20 minutes.
 bench: $(VENV)/installed
-	$(BIN)/python -m pip install -q llama-cpp-python gguf
+	$(BIN)/python -m pip install -q llama-cpp-python
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 
 # A GPU's machine may have no network, so a Python that already has kogc's dependencies is used as it is.

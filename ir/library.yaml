@@ -2,14 +2,16 @@
 kogc: 1
 require:
   - >-
-    not quant or (quant.quant_method ?? null) in ["mxfp4", "fp8", "compressed-tensors"]
-    or refuse("unknown quantisation", quant.quant_algo ?? quant.quant_method ?? quant)
+    not quant or (quant.quant_algo ?? null) != null
+    or (quant.quant_method ?? null) in ["mxfp4", "fp8", "compressed-tensors", "modelopt", "quark", "awq", "gptq", "gguf"]
+    or refuse("unknown quantisation", quant.quant_method ?? quant)
   - (is_causal ?? true) or refuse("kogc decodes causal models, and this one's attention is not; it says", is_causal)
   - >-
     (transformers_weights ?? "model.safetensors") in ["model.safetensors", "model.safetensors.index.json"]
     or refuse("kogc reads model.safetensors or its index; rename the file, and delete the key that names", transformers_weights)
 params:
   quant: quantization_config ?? null
+  from_gguf: (quantization_config.quant_method ?? null) == "gguf"
   # transformers 5 keeps RoPE's settings in `rope_parameters`. Earlier configs' `rope_scaling` replaces that.
   scaling: (rope_scaling ?? null) or (rope_parameters ?? null)
   theta: scaling.rope_theta ?? rope_theta
@@ -18,6 +20,33 @@ params:
   trained: original_max_position_embeddings ?? scaling.original_max_position_embeddings ?? max_position_embeddings
   rope_gain: scaling.attention_factor ?? (yarn_gain() if rope_type == "yarn" else longrope_gain()) if rope_type in ["yarn", "longrope"] else 1
   interleaved: false
+gguf:
+  config:
+    num_hidden_layers: block_count
+    vocab_size: rows token_embd.weight
+    hidden_size: embedding_length
+    intermediate_size: feed_forward_length
+    num_attention_heads: attention.head_count
+    num_key_value_heads: [attention.head_count_kv, attention.head_count]
+    head_dim: attention.key_length
+    max_position_embeddings: context_length
+    rms_norm_eps: attention.layer_norm_rms_epsilon
+    tie_word_embeddings: lacks output.weight
+    is_causal: attention.causal
+    num_local_experts: expert_count
+    num_experts_per_tok: expert_used_count
+    rope_theta: [rope.freq_base, 10000]
+    rope_channels: rope.dimension_count
+    rope_finetuned: rope.scaling.finetuned
+    rope_scaling:
+      rope_type: rope.scaling.type
+      factor: rope.scaling.factor
+      original_max_position_embeddings: rope.scaling.original_context_length
+      attention_factor: rope.scaling.yarn_attn_factor
+      beta_fast: rope.scaling.yarn_beta_fast
+      beta_slow: rope.scaling.yarn_beta_slow
+      truncate: rope.scaling.yarn_truncate
+      divisors: values rope_freqs.weight
 define: |
   def mean(x, over):
     return sum(x, over) * (1 / size(over))
@@ -88,10 +117,18 @@ define: |
     if (rope_scaling ?? null) and (rope_parameters.rope_theta ?? null) not in [null, rope_scaling.rope_theta ?? rope_theta ?? null]:
       refuse("`rope_scaling` replaces `rope_parameters`, and contradicts or lacks its theta; merge into that", rope_scaling)
 
+  def number_at(numbers, i, count):
+    found = 0
+    for j in count:
+      found += (i == j) * numbers[j]
+    return found
+
   # Radians per position for pair i of d channels. `keep` is the share of a frequency that is not stretched.
   def frequency(i, d):
     check_rope()
     f = theta ** (-2 * i / d)
+    if (scaling.divisors ?? null):
+      f /= number_at(scaling.divisors, i, d / 2)
     if rope_type == "default":
       return f
     elif rope_type == "linear":
@@ -103,10 +140,7 @@ define: |
         return f
       return f * (1 + stretch * max((pos + 1) / max_position_embeddings - 1, 0)) ** (-2 * i / (d - 2))
     elif rope_type == "longrope":
-      factors, factor = scaling.long_factor if context > trained else scaling.short_factor, 0
-      for j in d / 2:
-        factor += (i == j) * factors[j]
-      return f / factor
+      return f / number_at(scaling.long_factor if context > trained else scaling.short_factor, i, d / 2)
     elif rope_type == "llama3":
       keep = ramp(trained * f / (2 * pi), scaling.low_freq_factor, scaling.high_freq_factor)
     elif rope_type == "yarn":

@@ -7,7 +7,7 @@ params:
   vocab: 8
   hidden: 2048
   eps: 1e-5
-  ffn: 32768 / bits
+  ffn: 128 // bits * 256
 weights:
   embed: embed [vocab, hidden]
   head: head [vocab] <- [hidden]

@@ -9,6 +9,7 @@ from itertools import accumulate
 from operator import mul
 
 OF_DRAFTER = "draft:"  # starts the names of a drafter's tensors, and its patterns of ignored ones
+ORDER = ".column_order"  # ends the name of a table that lists a matrix's columns group by group
 
 
 @dataclass(frozen=True)

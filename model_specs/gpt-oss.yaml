@@ -26,13 +26,27 @@ params:
   sliding: layer_type == "sliding_attention" or layer_type != "full_attention" and refuse("unknown layer type", layer_type)
   window: sliding_window if sliding else context
   limit: swiglu_limit ?? 7.0
+  interleaved: false
 formats: {"*.experts.*": quant}
 weights:
   model.layers.{layer}.:
     sinks: self_attn.sinks [kv, group]
     router: mlp.router [expert] <- [hidden] + bias
-    gate, up: mlp.experts.gate_up_proj [expert, ffn, 1 | 1] <- [hidden] + bias transposed if not quant
+    gate, up: mlp.experts.gate_up_proj [expert, ffn, 1 | 1 if not from_gguf] <- [hidden] + bias transposed if not quant
     down: mlp.experts.down_proj [expert, hidden] <- [ffn] + bias transposed if not quant
+gguf:
+  architecture: gpt-oss
+  config:
+    intermediate_size: [expert_feed_forward_length, feed_forward_length]
+    sliding_window: attention.sliding_window
+    rope_scaling: {truncate: [rope.scaling.yarn_truncate, false]}
+  weights:
+    ffn_norm: blk.{layer}.post_attention_norm
+    sinks: blk.{layer}.attn_sinks
+    router: blk.{layer}.ffn_gate_inp
+    gate: blk.{layer}.ffn_gate_exps
+    up: blk.{layer}.ffn_up_exps
+    down: blk.{layer}.ffn_down_exps
 define: |
   def attention(h):
     K.append(rope(wk @ h, dim))

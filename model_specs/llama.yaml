@@ -7,6 +7,7 @@ defaults:
      max_position_embeddings: 2048, rms_norm_eps: 1e-6, rope_theta: 10000}
 require:
   - rotated == 1 or rope_type == "proportional" or refuse("this spec cannot take a partial RoPE of", rotated)
+  - not from_gguf or (rope_channels ?? dim) == dim or refuse("this spec cannot take a partial RoPE of", rope_channels)
   - num_attention_heads % kv == 0
   - dim % 2 == 0
   - eps >= 0
@@ -24,6 +25,7 @@ params:
   biased: attention_bias ?? false
   out_biased: biased
   mlp_biased: mlp_bias ?? false
+  interleaved: from_gguf  # such a file has the rows of q and k in pairs
 shard: [[kv, group], ffn, vocab]
 formats: {"*_proj": quant}
 ignore: ["*.rotary_emb.inv_freq"]
@@ -39,6 +41,22 @@ weights:
     ffn_norm: post_attention_layernorm [hidden]
     gate, up: mlp.{gate,up}_proj [ffn] <- [hidden] + bias if mlp_biased
     down: mlp.down_proj [hidden] <- [ffn] + bias if mlp_biased
+gguf:
+  architecture: llama
+  config: {attention_bias: has blk.0.attn_q.bias, mlp_bias: has blk.0.ffn_up.bias}
+  weights:
+    embed: token_embd
+    norm: output_norm
+    lm_head: output
+    attn_norm: blk.{layer}.attn_norm
+    wq: blk.{layer}.attn_q
+    wk: blk.{layer}.attn_k
+    wv: blk.{layer}.attn_v
+    wo: blk.{layer}.attn_output
+    ffn_norm: blk.{layer}.ffn_norm
+    gate: blk.{layer}.ffn_gate
+    up: blk.{layer}.ffn_up
+    down: blk.{layer}.ffn_down
 state:
   K, V: cache [window, kv, dim]
 define: |

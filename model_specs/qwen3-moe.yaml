@@ -30,6 +30,14 @@ weights:
     router: gate [expert] <- [hidden]
     e_gate, e_up: experts.{expert}.{gate,up}_proj [expert, moe] <- [hidden]
     e_down: experts.{expert}.down_proj [expert, hidden] <- [moe]
+gguf:
+  architecture: qwen3moe
+  config: {moe_intermediate_size: expert_feed_forward_length, norm_topk_prob: true}
+  weights:
+    router: blk.{layer}.ffn_gate_inp
+    e_gate: blk.{layer}.ffn_gate_exps
+    e_up: blk.{layer}.ffn_up_exps
+    e_down: blk.{layer}.ffn_down_exps
 define: |
   def mlp(h):
     check_silu()

@@ -22,6 +22,11 @@ params:
   out_biased: biased
 weights:
   q_norm, k_norm: model.layers.{layer}.self_attn.{q,k}_norm [dim]
+gguf:
+  architecture: qwen3
+  weights:
+    q_norm: blk.{layer}.attn_q_norm
+    k_norm: blk.{layer}.attn_k_norm
 define: |
   def attention(h):
     K.append(rope(k_norm * rmsnorm(wk @ h, dim), dim))

@@ -1,4 +1,4 @@
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 #pragma once
 
 #include "base.h"
@@ -12,10 +12,21 @@ struct f16 {
   u16 bits;
 };
 using f32 = float;
+using u8 = unsigned char;
 
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+KOG_DEVICE float whole_to_float(u32 bits) { return float(int(bits)); }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
+
+// Where a column's fifth bit, and any sixth, lie in the words that follow its quarter's low bits.
+template <int BITS>
+constexpr KOG_DEVICE u32 high_bit(u32 column) {
+  return column % 8 / 2 * 8 + column / 8 * (BITS - 4) + column % 2 * (BITS == 5 ? 4 : 32);
+}
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.

@@ -5,27 +5,29 @@
 A task's last tile holds only the rows that it has, so rows are assigned singly and none is padding. Columns are
 padded with zeros to a whole k-tile. Panels bound the input that a block must hold at once.
 
-Quantised codes keep their stored order within a unit; the kernel reorders the operand instead. A k-tile has four
-quarters, each of which lies under one scale, and the k-tile's scales follow its codes:
+Quantised codes keep their order within a word; the kernel reorders the operand instead. A GPU's k-tile has four
+quarters, each of which lies under one scale. What is no whole unit follows the units, in *planes*: each word of the
+codes' high bits, then any fine scales, and then the scales.
 
-    [panel][tile][k-tile]  [unit in the quarter][quarter and row, in either order][byte]  [scale][row, padded to 4]
+    [panel][tile][k-tile]  [unit in the quarter][quarter and row, in either order][byte]  [plane][quarter][row, to 4]
 
-Where a stream has several substreams, each row of a tile lies in its own, and the last tile is padded:
+Where a stream has several substreams, each row of a tile lies in its own, and the last tile is padded. A k-tile is then
+two quarters, whose words alternate. Of 8-bit codes the even words go first, so that a lane always has 8 columns:
 
-    [row in the tile] ... [panel of columns][tile of rows]  [scale]  [column]
+    [row in the tile] ... [panel of columns][tile of rows]  [scale]  [fine scale]  [k-tile][word][quarter]
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kogc.formats import FORMATS
-
-Bytes = NDArray[np.uint8]
-QUARTER = 32  # the fewest columns under one scale
+from kogc.formats.codes import QUARTER, Bytes
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -53,10 +55,11 @@ class Layout:
         return self.panel * self.group if self.substreams == 1 else self.slots * self.padded
 
     def code_bytes(self, columns: int) -> int:
-        return columns * FORMATS[self.format].bits // 8
+        """With any fine scales."""
+        return FORMATS[self.format].code_bytes(columns)
 
     def scale_bytes(self, columns: int) -> int:
-        return self.scaled and columns // self.scaled * FORMATS[self.format].scale_bytes
+        return self.scaled and -(-columns // self.scaled) * FORMATS[self.format].scale_bytes
 
     def panels(self) -> list[tuple[int, int]]:
         """Each one's first column, and its width."""
@@ -66,8 +69,13 @@ class Layout:
         """In one substream."""
         if self.substreams > 1:
             return round_up(self.scale_bytes(columns), 4) + self.code_bytes(columns)
-        scales = round_up(self.scale_bytes(self.k_tile) * round_up(height, 4), self.unit_bytes)
-        return columns // self.k_tile * (height * self.code_bytes(self.k_tile) + scales)
+        units = self._bytes_in_units(self.k_tile)
+        planes = (self.code_bytes(self.k_tile) - units + self.scale_bytes(self.k_tile)) * round_up(height, 4)
+        return columns // self.k_tile * (height * units + round_up(planes, self.unit_bytes))
+
+    def _bytes_in_units(self, columns: int) -> int:
+        bits = FORMATS[self.format].bits
+        return columns * (bits - bits % 4) // 8
 
     def substream_bytes(self, rows: int) -> int:
         return sum(
@@ -106,7 +114,19 @@ class Layout:
         for substream in range(self.substreams):
             own = out[:, substream, : len(range(substream, codes.shape[1], self.substreams))]
             own[:, :, : scales.shape[2]] = scales[:, substream :: self.substreams]
-            own[:, :, -codes.shape[2] :] = codes[:, substream :: self.substreams]
+            self._pack_row_codes(codes[:, substream :: self.substreams], own[:, :, -codes.shape[2] :])
+
+    def _pack_row_codes(self, codes: Bytes, out: Bytes) -> None:
+        if not self.scaled:
+            out[...] = codes
+            return
+        rows, size = codes.shape[:2], 4 * FORMATS[self.format].bits
+        quarters = codes.reshape(*rows, codes.shape[2] // self.code_bytes(self.k_tile), 2, self.code_bytes(QUARTER))
+        fine, words = quarters[..., size:], quarters[..., :size].view(np.uint32).swapaxes(3, 4)
+        words = words.reshape(*words.shape[:3], 4, 2, 2).swapaxes(3, 4) if size == QUARTER else words
+        start = math.prod(fine.shape[2:])
+        out[:, :, :start].reshape(fine.shape)[...] = fine
+        out[:, :, start:].view(np.uint32).reshape(words.shape)[...] = words
 
     def _pack_tiles(self, codes: Bytes, scales: Bytes, height: int, out: Bytes) -> None:
         unit, (tasks, tiles, _) = np.dtype((np.void, self.unit_bytes)), out.shape
@@ -114,12 +134,16 @@ class Layout:
             units = codes.view(unit).reshape(tasks, tiles, height, -1)
             out.view(unit).reshape(tasks, tiles, -1, height)[...] = units.swapaxes(2, 3)
             return
-        k_tiles, size = codes.shape[2] // self.code_bytes(self.k_tile), height * self.code_bytes(self.k_tile)
-        out = out.reshape(tasks, tiles, k_tiles, -1)
-        units = codes.view(unit).reshape(tasks, tiles, height, k_tiles, self.k_tile // QUARTER, -1)
-        units = units.transpose(0, 1, 3, 5, *((2, 4) if self.quarters_together else (4, 2)))
-        out[..., :size].view(unit).reshape(units.shape)[...] = units
-        scale, stride = f"u{FORMATS[self.format].scale_bytes}", round_up(height, 4)
-        found = scales.view(scale).reshape(tasks, tiles, height, k_tiles, -1).transpose(0, 1, 3, 4, 2)
-        place = out[..., size : size + stride * self.scale_bytes(self.k_tile)].view(scale)
-        place.reshape(*found.shape[:4], stride)[..., :height] = found
+        facts, k_tiles = FORMATS[self.format], codes.shape[2] // self.code_bytes(self.k_tile)
+        out, first = out.reshape(tasks, tiles, k_tiles, -1), self._bytes_in_units(QUARTER)
+        quarters = codes.reshape(tasks, tiles, height, k_tiles, self.k_tile // QUARTER, -1)
+        units = quarters[..., :first].view(unit).transpose(0, 1, 3, 5, *((2, 4) if self.quarters_together else (4, 2)))
+        at, stride = height * self._bytes_in_units(self.k_tile), round_up(height, 4)
+        out[..., :at].view(unit).reshape(units.shape)[...] = units
+        planes: list[NDArray[Any]]
+        planes = [quarters[..., each : each + 4].view(np.uint32)[..., 0] for each in range(first, 4 * facts.bits, 4)]
+        planes += [quarters[..., 4 * facts.bits :].view(np.uint16)[..., 0]] if facts.fine_bytes else []
+        for plane in (*planes, scales.view(f"u{facts.scale_bytes}").reshape(tasks, tiles, height, k_tiles, -1)):
+            found = plane.transpose(0, 1, 3, 4, 2)
+            place = out[..., at : (at := at + stride * found.shape[3] * found.itemsize)].view(found.dtype)
+            place.reshape(*found.shape[:4], stride)[..., :height] = found

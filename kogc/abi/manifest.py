@@ -193,6 +193,7 @@ class Recipe:
     draft_tokens: int | None = None
     parallel: int = 1
     prompts: str = "auto"  # with "exact", or "auto" on a CPU, the kernel has no prompt program
+    quantize: str | None = None  # which the kernel is built for
 
     @classmethod
     def decoded(cls, data: dict[str, Any]) -> Self:

@@ -17,7 +17,7 @@ from kogc.base.errors import KogcError, amount
 from kogc.checkpoint import Checkpoint
 from kogc.compiler.drafting import check_head, with_drafting, with_own_head
 from kogc.compiler.kernels import kernel_of, own_kernel, ranks_of
-from kogc.compiler.model import Model, PathLike
+from kogc.compiler.model import Model, PathLike, with_quantize
 from kogc.compiler.prompts import is_fast, with_prompts
 from kogc.runtime.card import choose_cards, first_supported
 from kogc.runtime.device import Program
@@ -44,6 +44,7 @@ class Options:
     draft_tokens: int | None = None
     parallel: int | None = None
     prompts: str = "auto"
+    quantize: str | None = None
     fills_memory: bool = False  # the context is as long as that holds, unless the model was given one
 
 
@@ -55,7 +56,7 @@ def open_engine(
     if model.folder and model.context != (stored := model.folder.recipe.context):
         raise KogcError(f"{model.folder.path} was compiled for a context of {stored:,}; compile it again for another")
     _check_prebuilt(model, options)
-    model = with_prompts(model, options.prompts)
+    model = with_quantize(with_prompts(model, options.prompts), options.quantize)
     plain, model = model, with_drafting(model, options.draft, options.draft_tokens, options.parallel)
     if options.target == "reference" and not options.emulate:
         return _reference(plain), None

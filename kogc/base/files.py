@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the data folders inside the package; a checkout has them beside it.
 DATA = PACKAGE / "_data" if (PACKAGE / "_data").is_dir() else PACKAGE.parent
 
+QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json"  # that may lie beside a config.json
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "this is a Git LFS pointer, and not the file itself; run `git lfs pull`"
 

@@ -52,7 +52,8 @@ class Checkpoint(ABC):
     def piece(self, weight: Weight, tensor: Tensor, wanted: str | None, index: int | None) -> NDArray[Any]:
         """A weight's values in its own shape: as stored, or in the wanted format if that changes none."""
         own, array = weight if index is None else weight.member(index), _values(tensor)
-        array = (array.swapaxes(-1, -2) if own.transposed and array.ndim > 1 else array).reshape(own.stored)
+        is_swapped = own.transposed and array.ndim > 1 and not isinstance(tensor, Quantised)
+        array = (array.swapaxes(-1, -2) if is_swapped else array).reshape(own.stored)
         extent, start, stop = own.cut
         if stop:
             array = array[(slice(None),) * extent + (slice(start, stop),)]
@@ -62,10 +63,15 @@ class Checkpoint(ABC):
         with np.errstate(over="ignore"):
             converted = array.astype(PLAIN[wanted].dtype)
         if wanted != "f32" and converted.astype(array.dtype).tobytes() != array.tobytes():
-            raise self.mismatch(weight, tensor, wanted, index)
+            raise self._mismatch(weight, tensor, wanted, index)
         return converted
 
-    def mismatch(self, weight: Weight, tensor: Tensor, wanted: str, index: int | None) -> KogcError:
+    def quantised(self, weight: Weight, tensor: Tensor, wanted: str, index: int | None) -> Quantised:
+        if not isinstance(tensor, Quantised) or tensor.format != wanted:
+            raise self._mismatch(weight, tensor, wanted, index)
+        return tensor
+
+    def _mismatch(self, weight: Weight, tensor: Tensor, wanted: str, index: int | None) -> KogcError:
         found = tensor.format if isinstance(tensor, Quantised) else tensor.dtype
         return KogcError(
             f"{self.describe(weight.member(index or 0) if weight.stacked else weight)} is {found}, and would lose "

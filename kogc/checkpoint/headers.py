@@ -1,25 +1,30 @@
-"""The tensors in a folder of safetensors files, with each quantised matrix's codes and scales taken as one."""
+"""Where a tensor is stored, and the tensors in a folder of safetensors files."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from kogc.base.errors import KogcError, printable
 from kogc.base.files import LFS_ADVICE, LFS_POINTER, read_json
-from kogc.formats import SCALED
-from kogc.formats.format import Naming, Scaled
+from kogc.checkpoint import Tensor
+from kogc.formats import PLAIN
 from kogc.hub.repository import WEIGHT_SUFFIXES
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_NAMINGS = [(facts, naming) for facts in SCALED.values() for naming in facts.namings]
+_TYPES = {name: each.dtype for name, each in PLAIN.items()} | {
+    "u8": np.uint8, "i8": np.int8, "i32": np.int32, "i64": np.int64,
+    "f8_e4m3": ml_dtypes.float8_e4m3fn, "f8_e8m0": ml_dtypes.float8_e8m0fnu,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,9 @@ class Header:
     format: str
     shape: tuple[int, ...]  # in values
     span: tuple[int, int]  # of the file's bytes
-    scales: Header | None = None
+    reader: Callable[[int, int], Tensor] | None = None  # of so many rows from one on, unless the bytes are the values
+    first_row: int = 0  # among the reader's
+    problem: str = ""  # which is an error only if the tensor is used
 
     def __str__(self) -> str:
         return f"{self.file}: tensor `{printable(self.name)}`"
@@ -38,12 +45,25 @@ class Header:
     def bytes(self) -> int:
         return self.span[1] - self.span[0]
 
-    def read(self, index: int = 0, parts: int = 1) -> NDArray[np.uint8]:
-        """One of equal parts of the bytes. They are read, since a mapping would count the whole file as resident."""
-        data = np.empty(self.bytes // parts, np.uint8)
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_TYPES[self.format])
+
+    def array(self) -> NDArray[Any]:
+        return np.ndarray(self.shape, self.dtype, self.read())
+
+    def rows(self, first: int, count: int, total: int) -> NDArray[Any]:
+        return self.read(first, total, count).view(self.dtype).reshape(count, -1)
+
+    def inconsistent(self, cause: str) -> KogcError:
+        return KogcError(f"{self} {cause}; the checkpoint is inconsistent")
+
+    def read(self, index: int = 0, parts: int = 1, count: int = 1) -> NDArray[np.uint8]:
+        """Some of equal parts of the bytes. They are read, since a mapping would count the whole file as resident."""
+        data = np.empty(self.bytes // parts * count, np.uint8)
         try:
             with self.file.open("rb") as opened:
-                opened.seek(self.span[0] + index * data.size)
+                opened.seek(self.span[0] + index * (self.bytes // parts))
                 if opened.readinto(data.data) != data.size:
                     raise OSError("the file is truncated")
         except OSError as error:
@@ -51,7 +71,7 @@ class Header:
         return data
 
 
-def read_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
+def stored_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
     """The tensors that are there, and the files of those that an index lists in vain, as with draft layers."""
     listed, headers = _index(folder), dict[str, Header]()
     if (whole := folder / _WHOLE).is_file() and whole not in listed.values():
@@ -62,38 +82,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Header], dict[str, Path]]:
         if header.name in headers:
             raise KogcError(f"{header} is also in {headers[header.name].file.name}")
         headers[header.name] = header
-    absent = {name: file for name, file in listed.items() if file in missing}
-    for facts, naming in _NAMINGS:
-        codes, scales = naming.codes, naming.scales
-        is_alone = sum((other.codes, other.scales) == (codes, scales) for _, other in _NAMINGS) == 1
-        for stem in [each.removesuffix(codes) for each in (*headers, *absent) if each.endswith(codes)]:
-            if lost := absent.get(stem + codes) or absent.get(stem + scales):
-                headers.pop(stem + codes, None), headers.pop(stem + scales, None)
-                absent[f"{stem}.weight"] = lost
-            elif stem + scales in headers and (is_alone or headers[stem + codes].format in naming.code_types):
-                headers[f"{stem}.weight"] = joined(facts, naming, headers.pop(stem + codes), headers.pop(stem + scales))
-                headers.pop(f"{stem}.weight_shape", None)
-    return headers, absent
-
-
-def joined(facts: Scaled, naming: Naming, codes: Header, scales: Header) -> Header:
-    """A format or shape that is not understood is an error only if the tensor is used."""
-    name, shape, (rows, columns) = facts.name, codes.shape, facts.block
-    if naming.in_blocks and shape[-1:] == (columns // naming.per_element,) and len(shape) > 2:
-        shape = (*shape[:-2], shape[-2] * columns)
-    elif shape:
-        shape = (*shape[:-1], shape[-1] * naming.per_element)
-    if codes.format not in naming.code_types or scales.format not in naming.scale_types:
-        name = f"{codes.format} with {scales.format} scales"
-    elif (
-        len(shape) < 2
-        or (rows > 1 and len(shape) > 2)
-        or (rows == 1 and shape[-1] % columns)
-        or math.prod(shape) * facts.bits != 8 * codes.bytes
-        or scales.shape != (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
-    ):
-        name = f"{codes.format} {list(codes.shape)} with scales {list(scales.shape)}"
-    return Header(codes.name, codes.file, name, shape, codes.span, scales)
+    return headers, {name: file for name, file in listed.items() if file in missing}
 
 
 def _index(folder: Path) -> dict[str, Path]:

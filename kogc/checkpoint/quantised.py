@@ -1,4 +1,4 @@
-"""Quantised matrices as stored."""
+"""A quantised matrix in one of the kernels' formats, before it is cut into tiles."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.formats import SCALED
+from kogc.formats.codes import QUARTER
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Quantised:
         return Quantised(parts[0].format, codes, scales)
 
     def values(self) -> NDArray[np.float32]:
+        return SCALED[self.format].values(self.codes, self.scales)
+
+    def as_table(self) -> NDArray[np.uint8]:
+        """Each quarter, and then its scale."""
         facts = SCALED[self.format]
-        table = facts.code_values
-        if facts.bits == 4:
-            table = np.stack([np.tile(table, 16), table.repeat(16)], axis=1)
-        values: NDArray[np.float32] = table.take(self.codes, axis=0).reshape(len(self.codes), -1)
-        with np.errstate(all="ignore"):
-            values *= facts.scale_values(self.scales).repeat(facts.block[1], axis=1)[:, : values.shape[1]]
-        return values
+        quarters = self.codes.reshape(len(self.codes), -1, facts.code_bytes(QUARTER))
+        scales = self.scales.repeat(facts.block[1] // QUARTER, axis=1)[:, : quarters.shape[1], None]
+        return np.concatenate([quarters, scales.view(np.uint8)], axis=2).reshape(-1)

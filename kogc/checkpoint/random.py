@@ -68,8 +68,8 @@ def _bytes(random: np.random.BitGenerator, count: int) -> NDArray[np.uint8]:
 
 def _quantised(random: np.random.BitGenerator, name: str, rows: int, columns: int) -> Quantised:
     facts = SCALED[name]
-    codes = _bytes(random, rows * columns * facts.bits // 8).reshape(rows, -1)
+    codes = _bytes(random, rows * facts.code_bytes(columns)).reshape(rows, -1)
     blocks = -(-rows // facts.block[0]), -(-columns // facts.block[1])
-    exponents = (_bytes(random, math.prod(blocks)).reshape(blocks) & 1).repeat(facts.block[0], axis=0)[:rows]
-    exponents += 126 - round(math.log2(facts.typical_code * math.sqrt(columns)))
-    return Quantised(name, *facts.random(codes, exponents))
+    doubled = (_bytes(random, math.prod(blocks)).reshape(blocks) & 1).repeat(facts.block[0], axis=0)[:rows]
+    least = 0.75 * 2.0 ** -round(math.log2(facts.typical_code * math.sqrt(columns)))
+    return Quantised(name, facts.random_codes(codes), facts.random_scales(np.float32(least) * (1 + doubled)))

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kogc.checkpoint.headers import Header, joined
-from kogc.formats import SCALED
+from kogc.checkpoint.headers import Header
+from kogc.formats import FORMATS
 
 _MEMBER = re.compile(r"(.+)\.([0-9]{1,9})\.(\w+)\.weight")
 # The stack that holds a matrix of each name, and which of how many equal runs of an expert's rows it is.
@@ -18,21 +18,15 @@ _FUSED = {
 }
 
 
-def member_of_stack(headers: Mapping[str, Header], name: str) -> tuple[Header, tuple[str, ...]] | None:
-    """The part of a stack that stands for a tensor, and the names of the stored tensors that it is taken from."""
+def member_of_stack(headers: Mapping[str, Header], name: str) -> tuple[Header, str] | None:
+    """The part of a stack that stands for a tensor, and the stack's name."""
     if not (match := _MEMBER.fullmatch(name)):
         return None
     group, expert, matrix = match[1], int(match[2]), match[3]
     for stem, run, runs in filter(None, ((matrix, 0, 1), _FUSED.get(matrix))):
         for key in (f"{group}.{stem}", f"{group}.{stem}.weight"):
-            if not (stack := headers.get(key)) or not (part := _part(stack, expert, run, runs)):
-                continue
-            for facts in SCALED.values():
-                if facts.stacked_scales and (scales := headers.get(key + facts.stacked_scales)):
-                    whole_blocks = runs == 1 or part.shape[0] % facts.block[0] == 0
-                    own = _part(scales, expert, run, runs) if whole_blocks else None
-                    return joined(facts, facts.namings[0], part, own or scales), (key, key + facts.stacked_scales)
-            return part, (key,)
+            if (stack := headers.get(key)) and (part := _part(stack, expert, run, runs)):
+                return part, key
     return None
 
 
@@ -48,9 +42,8 @@ def first_members(headers: Mapping[str, Header]) -> Iterator[tuple[str, Header]]
 def _part(stack: Header, expert: int, run: int, runs: int) -> Header | None:
     if len(stack.shape) != 3 or expert >= stack.shape[0] or stack.shape[1] % runs:
         return None
-    size = stack.bytes // (stack.shape[0] * runs)
-    start, scales = (
-        stack.span[0] + (expert * runs + run) * size,
-        stack.scales and _part(stack.scales, expert, run, runs),
-    )
-    return replace(stack, shape=(stack.shape[1] // runs, stack.shape[2]), span=(start, start + size), scales=scales)
+    size, number, rows = stack.bytes // (stack.shape[0] * runs), expert * runs + run, stack.shape[1] // runs
+    if runs > 1 and stack.format in FORMATS and rows % FORMATS[stack.format].block[0]:
+        stack = replace(stack, problem="a stack in which gate and up may share a block of scales")
+    start = stack.span[0] + number * size
+    return replace(stack, shape=(rows, stack.shape[2]), span=(start, start + size), first_row=number * rows)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kogc.compiler.model import Model
     from kogc.ir.arrays import Array
     from kogc.tools.check import Verdict
+    from kogc.tools.check.cost import Cost
     from kogc.tools.check.finding import Finding
     from kogc.tools.check.reach import Unreached
 
@@ -27,6 +28,7 @@ class _Report(NamedTuple):
     verdict: Verdict
     fault: Finding | None = None
     note: str | None = None
+    cost: Cost | None = None
 
 
 @click.command()
@@ -57,7 +59,7 @@ def check(
     **options: Any,
 ) -> None:
     """Compare MODEL's kernel with the reference interpreter, and find where they part. Exits 1 on a mismatch."""
-    from kogc.compiler.model import resolve
+    from kogc.compiler.model import resolve, with_quantize
     from kogc.tools.check.reach import unreached
 
     if against and golden:
@@ -67,16 +69,20 @@ def check(
         if given:
             raise click.UsageError(f"--against transformers runs no kernel, so it takes no --{given[0]}")
         report = _check_spec(resolved := resolve(model, checkpoint, context), tokens)
-    elif options["target"] == "reference" and not golden:
+    elif options["target"] == "reference" and (options["quantize"] or not golden):
         raise KogcError("the reference has no kernel to check; pass --golden FILE.npz, or --against transformers")
     else:
-        report = _check_engine(resolved := resolve(model, checkpoint, context), golden, tokens, options)
+        resolved = with_quantize(resolve(model, checkpoint, context), options["quantize"])
+        report = _check_engine(resolved, None if resolved.quantize else golden, tokens, options)
+        if resolved.quantize:
+            report = report._replace(cost=_cost(resolved, golden, tokens, options))
 
-    target, other, verdict, fault, note = report
+    target, other, verdict, fault, note, cost = report
     untried = unreached(resolved, verdict.positions) if verdict.passed else []
     if as_json:
         found: dict[str, Any] = {"fault": fault and dataclasses.asdict(fault), "note": note}
         found["unreached"] = [dataclasses.asdict(each) for each in untried]
+        found |= cost._asdict() if cost else {}
         click.echo(json.dumps({"target": target, "against": other, **dataclasses.asdict(verdict), **found}))
     else:
         outcome = "MISMATCH" if not verdict.passed else "ok as far as it went" if untried else "ok"
@@ -87,6 +93,11 @@ def check(
         )
         for line in filter(None, (note, fault)):
             click.echo(line)
+        if cost:
+            click.echo(
+                f"--quantize {resolved.quantize} costs a mean KL divergence of {cost.kl_divergence:.3g} nats, with a "
+                f"top-1 agreement of {cost.top1_agreement:.1%}, against {golden or 'the weights as stored, in fp32'}"
+            )
         if untried:
             click.echo(_left_untried(untried, resolved.graph.context, bool(golden)))
     if not verdict.passed:
@@ -150,6 +161,18 @@ def _check_engine(model: Model, golden: Path | None, tokens: int, options: dict[
         return report._replace(note=f"the kernel agrees with the reference; {advice}")
     fault, note = _locate(model, manifest, options, ids, found, expected, tolerance)
     return report._replace(fault=fault, note=note)
+
+
+def _cost(model: Model, golden: Path | None, tokens: int, options: dict[str, Any]) -> Cost:
+    from kogc.tools.check import compare, read_golden
+    from kogc.tools.check.cost import cost_of, own_text
+
+    ids, exact = read_golden(golden) if golden else ([], None)
+    with start_engine(model, **options)[0] as engine, working("measuring what quantising costs"):
+        found = engine.logits(ids := ids or own_text(engine, min(tokens, engine.context)))
+    exact = _reference_logits(dataclasses.replace(model, quantize=None), ids) if exact is None else exact
+    compare(found, exact, 0)  # for its message, if their shapes differ
+    return cost_of(found, exact)
 
 
 def _reference_logits(model: Model, ids: list[int]) -> Array:

@@ -46,6 +46,9 @@ model_options = _together(
         show_default=True,
         help="`exact` gives the bits of single steps. `auto` is fast on a GPU, and exact on a CPU.",
     ),
+    click.option(
+        "--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Round the 16-bit matrices as they are loaded."
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
 )
 engine_options = _together(

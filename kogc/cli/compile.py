@@ -40,6 +40,7 @@ def compile_command(
     tp: int | None,
     blocks: int | None,
     prompts: str,
+    quantize: str | None,
     as_json: bool,
     draft: str,
     draft_tokens: int | None,
@@ -65,6 +66,7 @@ def compile_command(
     if check and dump_ir:
         raise click.UsageError("--check writes nothing, so it cannot go with --dump-ir")
     resolved = with_prompts(resolve(model, checkpoint, context, weights=False), prompts)
+    resolved = replace(resolved, quantize=quantize or resolved.quantize)
     resolved = as_at_hand(resolved, draft, draft_tokens, parallel)
     chip = _chip(resolved, target, blocks, kernels.ranks_of(resolved, tp))
     folder = output or Path("build", f"{_short_name(model)}-{chip.name}")
@@ -128,4 +130,4 @@ def _short_name(model: str) -> str:
     path = Path(model.partition("@")[0]).absolute()
     if path.name == "config.json":
         return path.parent.name
-    return path.stem if path.suffix in (".yaml", ".yml", ".json") else path.name
+    return path.stem if path.suffix in (".yaml", ".yml", ".json", ".gguf") else path.name.replace(":", "-")

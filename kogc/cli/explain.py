@@ -31,6 +31,7 @@ def explain(
     tp: int | None,
     blocks: int | None,
     prompts: str,
+    quantize: str | None,
     as_json: bool,
     draft: str,
     draft_tokens: int | None,
@@ -45,7 +46,7 @@ def explain(
     from kogc.base.output import check_output, write_files
     from kogc.compiler.drafting import as_at_hand
     from kogc.compiler.kernels import ranks_of
-    from kogc.compiler.model import resolve
+    from kogc.compiler.model import resolve, with_quantize
     from kogc.compiler.prompts import with_prompts
     from kogc.target import load_target
     from kogc.tools.explain.account import account_for, with_wider_steps
@@ -55,7 +56,7 @@ def explain(
 
     if acceptance and not acceptance <= (draft_tokens or 0) + 1:
         raise click.UsageError("a step gains at most one token more than --draft-tokens, so --acceptance is too high")
-    resolved = with_prompts(resolve(model, checkpoint, context, weights=False), prompts)
+    resolved = with_quantize(with_prompts(resolve(model, checkpoint, context, weights=False), prompts), quantize)
     resolved = as_at_hand(resolved, draft, draft_tokens, parallel or 1)
     if target is None and resolved.folder and tp is None and blocks is None:
         chip = resolved.folder.target_to_build()

@@ -8,6 +8,7 @@ from kogc.abi.layout import Layout
 from kogc.codegen.caches import CacheInstructions
 from kogc.codegen.loops import first_row
 from kogc.codegen.symbols import Symbols, labelled
+from kogc.formats import FORMATS
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.code import (
@@ -250,4 +251,4 @@ def layout_type(layout: Layout, is_routed: bool) -> Expression:
     sizes = {"columns": layout.columns, "padded": layout.padded, "panel": layout.panel, "k_tile": layout.k_tile}
     sizes |= {"scaled": layout.scaled} if layout.scaled or is_routed else {}
     sizes |= {"slots": layout.slots, "group": layout.group} if is_routed else {}
-    return labelled("Layout", layout.format, **sizes)
+    return labelled("Layout", FORMATS[layout.format].in_kernel, **sizes)

@@ -28,10 +28,11 @@ def emit_kernel(schedule: Schedule, prompts: PromptProgram | None = None) -> str
     target, tables = schedule.target, Tables(schedule.target.blocks)
     programs = [_ProgramText(module, program, tables) for module in schedule.modules for program in module.programs]
     formats = {product.layout.format for module in schedule.modules for product in module.streamed.products}
+    formats |= {stored for module in schedule.modules for _, stored in module.tables.values()}
     windows, steps = list(_windows(schedule, tables)), list(_prompt_lines(prompts, tables)) if prompts else []
     lines = [
         '#include "model.h"',
-        *(f'#include "formats/{name}.h"' for name in SCALED if name in formats),
+        *sorted({f'#include "{SCALED[name].header}"' for name in formats if name in SCALED}),
         "namespace kog {",
         *_tables(tables, [stream for module in schedule.modules for stream in module.streams.streams]),
         *windows,

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from kogc.abi.structs import DRAFTER_SHIFT, LINE_BYTES, SAMPLED_SHIFT
+from kogc.formats import SCALED
 from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Conditional, Element, Expression, Let, Prefix, Using, call, templated, total
 from kogc.ir.graph import DType, Graph, Node
@@ -193,8 +194,11 @@ class Variables(ABC):
 
     def table(self, node: Node) -> str:
         offset, stored = self.schedule.tables[node.op_as(ops.Weight).weight]
-        function = templated("b.table", stored)
-        return self._pointer("table", node, f"const {stored}", offset // LINE_BYTES, lambda at: call(function, at))
+        line, function = offset // LINE_BYTES, templated("b.table", "u8" if stored in SCALED else stored)
+        if stored in SCALED:
+            decoded = templated("QuantisedTable", SCALED[stored].in_kernel)
+            return self._pointer("table", node, "", line, lambda at: call(decoded, call(function, at)))
+        return self._pointer("table", node, f"const {stored}", line, lambda at: call(function, at))
 
     def either(self, test: Expression, yes: Expression, no: Expression, dtype: DType) -> Expression:
         return Conditional(test, yes, no)

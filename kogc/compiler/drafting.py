@@ -75,7 +75,9 @@ def check_head(model: Model) -> None:
 
 
 def _holds_head(model: Model) -> bool:
-    return bool(fnmatch.filter(replace(model, drafter=None).open_weights().formats(), model.spec.head_tensors))
+    return bool(
+        fnmatch.filter(replace(model, drafter=None, quantize=None).open_weights().formats(), model.spec.head_tensors)
+    )
 
 
 def _with_head(model: Model) -> Model:

@@ -19,6 +19,7 @@ from kogc.base.document import Source
 from kogc.base.errors import KogcError, printable
 from kogc.base.output import refusal, write_files
 from kogc.formats import FORMATS
+from kogc.formats.rounding import ROUNDED_TO
 from kogc.spec.spec import Spec, library_source, load_spec, merge, shipped_specs
 from kogc.target import Target, load_target, nearest_shipped, target_of, with_blocks
 
@@ -122,6 +123,8 @@ def _check_recipe(recipe: Recipe) -> None:
         raise ValueError("its drafter is impossible")
     if recipe.prompts not in ("auto", "exact", "fast"):
         raise ValueError("its way of reading prompts is unknown")
+    if recipe.quantize not in (None, *ROUNDED_TO):
+        raise ValueError("its `quantize` is unknown")
     for count, most in ((recipe.tp, limits.RANKS), (recipe.context, limits.CONTEXT)):
         if type(count) is not int or not 1 <= count <= most:
             raise ValueError("its tp or context is impossible")

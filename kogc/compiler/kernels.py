@@ -89,7 +89,7 @@ def compile_cached(
         pipeline.build(model, target, stored, folder, binary)
 
     machine = [dataclasses.asdict(target), binary and toolchain_for(target).recipe(target)]
-    context = [model.context, model.context_asked, is_fast(model.prompts, target)]
+    context = [model.context, model.context_asked, is_fast(model.prompts, target), model.quantize]
     return _cached([_described(model), model.drafter and _described(model.drafter), context, stored, machine], build)
 
 
@@ -120,9 +120,9 @@ def _origin(model: Model, stored: Recipe | DrafterRecipe | None, pinned: bool) -
     name, revision = model.repository.name if model.repository else model.spec.checkpoint, None
     if stored and not model.repository:
         name, revision = stored.checkpoint, stored.revision
-    if not name or os.path.isdir(name) or not is_hub_id(name):
+    if not name or os.path.exists(name) or not is_hub_id(name):
         return RANDOM if name == RANDOM else None, None
-    return name, revision or (Repository(name, local=False).cached_commit() if pinned else None)
+    return name, revision or (Repository.named(name).cached_commit() if pinned else None)
 
 
 def own_kernel(model: Model, prebuilt: bool, emulate: bool) -> Manifest | None:

@@ -18,7 +18,10 @@ from kogc.base.document import Source
 from kogc.base.errors import KogcError, SourceError, count_of, printable, suggest
 from kogc.base.files import is_shipped
 from kogc.compiler.folder import Folder
-from kogc.hub.repository import WEIGHT_SUFFIXES, Repository, is_hub_id
+from kogc.compiler.published import config_of
+from kogc.formats import PLAIN
+from kogc.formats.rounding import ROUNDED_TO
+from kogc.hub.repository import GGUF_ADVICE, WEIGHT_SUFFIXES, Repository, is_gguf, is_hub_id
 from kogc.ir import ops
 from kogc.spec.config import Config
 from kogc.spec.spec import Spec, family_spec, load_spec, shipped_specs
@@ -49,6 +52,7 @@ class Model:
     draft_tokens: int | None = None
     parallel: int = 1
     prompts: str = "auto"  # kogc/compiler/prompts.py sets this
+    quantize: str | None = None
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -90,7 +94,19 @@ class Model:
         return (checkpoint and checkpoint.formats()) or (self.folder.recipe.formats if self.folder else {})
 
     def weight_formats(self, stored: Mapping[str, str]) -> list[str]:
-        """Each weight's format: its header's where there is one."""
+        """Each weight's format in the kernel."""
+        formats = self._formats_as_stored(stored)
+        return [(each in PLAIN and self._rounded.get(number)) or each for number, each in enumerate(formats)]
+
+    @functools.cached_property
+    def _rounded(self) -> dict[int, str]:
+        """What `quantize` makes of weights that are not quantised already."""
+        from kogc.compiler.quantising import roundable
+
+        return dict.fromkeys(roundable(self.graph, to), to) if (to := ROUNDED_TO.get(self.quantize or "")) else {}
+
+    def _formats_as_stored(self, stored: Mapping[str, str]) -> list[str]:
+        """A header's, where there is one."""
         formats = []
         for number, weight in enumerate(self.graph.weights):
             found = next((stored[name] for name in weight.first_names if name in stored), None)
@@ -102,7 +118,7 @@ class Model:
 
     def unusual_formats(self, stored: Mapping[str, str]) -> dict[str, str]:
         """The least that gives the same `weight_formats`. So weights that are as the spec expects leave no trace."""
-        triples = zip(self.graph.weights, self.weight_formats(stored), self.weight_formats({}), strict=True)
+        triples = zip(self.graph.weights, self._formats_as_stored(stored), self._formats_as_stored({}), strict=True)
         return {name: found for weight, found, usual in triples if found != usual for name in weight.first_names}
 
     @functools.cached_property
@@ -112,11 +128,17 @@ class Model:
 
     def open_weights(self) -> Checkpoint:
         from kogc.checkpoint.paired import Paired
+        from kogc.checkpoint.rounded import Rounded
 
         own = self._own_weights()
-        if not self.drafter:
+        if self.drafter:
+            own = Paired(own, own if self.drafter.spec.is_head else self.drafter._own_weights())
+        if not self.quantize:
             return own
-        return Paired(own, own if self.drafter.spec.is_head else self.drafter.open_weights())
+        weights = self.graph.weights
+        return Rounded(
+            own, {each.tensors[0]: to for number, to in self._rounded.items() for each in weights[number].files}
+        )
 
     def has_weights_here(self) -> bool:
         """Whether all of the tensors' headers can be read with no download."""
@@ -124,14 +146,22 @@ class Model:
         return bool(own and (not self.drafter or self.drafter.has_weights_here()))
 
     def _own_weights(self) -> Checkpoint:
+        from kogc.checkpoint.layouts import read_headers
+        from kogc.checkpoint.layouts.gguf import gguf_headers
         from kogc.checkpoint.random import RandomCheckpoint
-        from kogc.checkpoint.stored import Safetensors
+        from kogc.checkpoint.stored import Stored
 
         if self.random:
             return RandomCheckpoint(self.default_format)
         if self.repository is None:
             raise KogcError("this model names no weights; pass --checkpoint with a folder, a hub id, or `random`")
-        return Safetensors(self.repository.weights())
+        place, settings = self.repository.weights(), self.config.values.get("quantization_config")
+        if file := self.repository.gguf():
+            headers = gguf_headers(file)
+            return Stored(
+                place, {name: each for name, each in headers.items() if name not in self.spec.gguf.listed}, {}, False
+            )
+        return Stored(place, *read_headers(place, settings if isinstance(settings, dict) else None), bool(settings))
 
     def eos_tokens(self) -> frozenset[int]:
         """Chat models often end a turn with an id that only generation_config.json lists."""
@@ -144,7 +174,9 @@ class Model:
 
     def _generation_eos_tokens(self) -> frozenset[int]:
         described = self.repository
-        if described and not (described.file("config.json") or self.folder or self.spec.config.values):
+        if described and not (
+            described.gguf() or described.file("config.json") or self.folder or self.spec.config.values
+        ):
             described = self.own_repository or described  # bare weights go with the checkpoint that gave the config
         files = (each.file("generation_config.json") for each in (self.repository, described) if each)
         return _eos_tokens(Config.read(file)) if (file := next(filter(None, files), None)) else frozenset()
@@ -158,6 +190,16 @@ def _eos_tokens(config: Config) -> frozenset[int]:
     return frozenset(ids)
 
 
+def with_quantize(model: Model, quantize: str | None) -> Model:
+    """None leaves a `compile` folder its own."""
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in ROUNDED_TO):
+        raise KogcError(f"quantize must be {', '.join(ROUNDED_TO)} or None, not {quantize!r}")
+    if model.folder and quantize not in (None, stored := model.folder.recipe.quantize):
+        own = f"--quantize {stored}" if stored else "no --quantize"
+        raise KogcError(f"{model.folder.path} was compiled with {own}; compile it again for another")
+    return replace(model, quantize=quantize or model.quantize)
+
+
 def resolve(
     model: PathLike, checkpoint: PathLike | None = None, context: int | None = None, weights: bool = True
 ) -> Model:
@@ -168,33 +210,33 @@ def resolve(
         return _compiled(Folder.read(path), given, context, weights)
     spec: Spec | None = None
     config: Config | None = None
-    if os.path.isfile(path) and path.suffix in WEIGHT_SUFFIXES:
+    if os.path.isfile(path) and path.suffix in WEIGHT_SUFFIXES and not is_gguf(name):
         raise KogcError(f"{name}: this is a file of weights; name a folder with a config.json and .safetensors files")
     if os.path.isfile(path) and path.suffix.lower() == ".json":
         config, own = Config.read(path), str(path.parent) if any(path.parent.glob("*.safetensors")) else None
-    elif os.path.isfile(path) or (name in shipped and not os.path.isfile(path / "config.json")):
+    elif not is_gguf(name) and (os.path.isfile(path) or (name in shipped and not os.path.isfile(path / "config.json"))):
         spec = load_spec(path if os.path.isfile(path) else shipped[name])
         own = spec.checkpoint if weights or not spec.config.values else None
-        if own and not given and spec.checkpoint_place and not (own == RANDOM or os.path.isdir(own) or is_hub_id(own)):
+        if own and not given and spec.checkpoint_place and not (own == RANDOM or _is_checkpoint(own)):
             raise SourceError(spec.checkpoint_place, f"`{own}` is not a folder, a hub id or `random`")
-    elif os.path.isdir(path) or is_hub_id(name):
-        if not (file := Repository.named(name).file("config.json")):
+    elif _is_checkpoint(name):
+        if not (config := config_of(Repository.named(own := name))):
             Repository.named(name).refuse_adapter()
-            raise KogcError(f"{name}: there is no config.json, nor a {manifest.FILE} from `kogc compile`")
-        config, own = Config.read(file), name
+            advice = f"; {GGUF_ADVICE}" * (not os.path.isdir(path))
+            raise KogcError(f"{name}: there is no config.json, nor a {manifest.FILE} from `kogc compile`{advice}")
     else:
         hint = suggest(name, shipped) or f"; the shipped specs are {', '.join(shipped)}"
         raise KogcError(f"`{printable(name)}` is not a file, a folder, a hub id or a shipped spec{hint}")
 
     place = given or own
     repository = Repository.named(place) if place and place != RANDOM else None
-    published = _config_of(repository)
+    published = config_of(repository, spec)
     if spec is None:
         assert config is not None
         spec = family_spec(config)
     else:
         if not repository and own and own != RANDOM and not spec.config.values:
-            published = _config_of(Repository.named(own))  # random weights still need a config
+            published = config_of(Repository.named(own), spec)  # random weights still need a config
         if published:
             spec.config.confirm(published)
         config = spec.config.updated(published) if published else spec.config
@@ -206,8 +248,8 @@ def resolve(
     return found
 
 
-def _config_of(repository: Repository | None) -> Config | None:
-    return Config.read(file) if repository and (file := repository.file("config.json")) else None
+def _is_checkpoint(name: str) -> bool:
+    return os.path.isdir(name) or is_gguf(name) or is_hub_id(name)
 
 
 def _own_config(spec: Spec, published: Config) -> Config:
@@ -272,7 +314,8 @@ def _compiled(folder: Folder, given: str | None, context: int | None, weights: b
     repository = Repository.named(place) if place and place != RANDOM else None
     config = Config(folder.recipe.config, {}, str(folder.path / manifest.FILE))
     length = folder.recipe.context if context in (None, folder.recipe.context) else _context(config, context)
-    actual = _own_config(folder.spec, published) if (published := _config_of(repository)) else config
+    actual = _own_config(folder.spec, published) if (published := config_of(repository, folder.spec)) else config
     model = Model(folder.spec, actual, length, repository, place == RANDOM, folder, own, context is not None)
+    model = replace(model, quantize=folder.recipe.quantize)
     _check_same(model, config, f"{folder.path} was compiled for another model", "compile it again with this checkpoint")
     return model

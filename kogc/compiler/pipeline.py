@@ -73,6 +73,7 @@ def generate(model: Model, target: Target, stored: Mapping[str, str], dump: Dump
         draft=model.draft if model.drafter else "lookup",
         drafter=model.drafter_recipe,
         prompts=model.prompts,
+        quantize=model.quantize,
         target=target,
         vocab=schedule.vocab,
         rank_vocab=schedule.graph.logits.size,

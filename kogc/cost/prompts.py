@@ -36,7 +36,7 @@ PEAK_SHARE = 0.4  # of the datasheet's. No turn is taken to beat it, until one h
 _FRAGMENT_FLOPS, _FRAGMENT_BYTES = 2 * 16**3, 512
 # A warp's instructions, counted in both vendors' machine code: for a turn's loop, barriers and loads; for a pair of a
 # format's weights, by their bits; for each score; and for each element that a tile stores.
-_TURN, _PAIR, _SCORE, _STORED = 70, {32: 6, 16: 6, 8: 4, 4: 5}, 5, 4
+_TURN, _PAIR, _SCORE, _STORED = 70, {32: 6, 16: 6, 8: 4, 6: 7, 5: 7, 4: 5}, 5, 4
 _IN_FLIGHT = 16  # of a lane's elements, in small maths
 _CONVERTING = 2.4  # a CPU's cycles for each weight of a tile; from a profile of bf16 on a Zen 3
 

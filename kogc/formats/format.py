@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from kogc.formats.codes import QUARTER, Bytes, Codes, unpacked
+from kogc.formats.finite import all_finite
+
+Floats = NDArray[np.float32]
 
 
 class ByVendor(NamedTuple):
@@ -19,21 +21,37 @@ class ByVendor(NamedTuple):
 
 
 class Format:
-    name: str  # in specs and manifests, and of its type in the kernel
-    title: str  # in messages
-    bits: int
+    name: str  # in specs and manifests
+    bits: int  # of a value, or of its code
     # For the cost model: a byte's lane-instructions on each vendor's GPUs, and its cycles on a CPU. A hardware YAML may
     # override that, as `cost_key`.
     instructions: ByVendor
     block: tuple[int, int] = (1, 1)  # the rows and columns that share a scale
     scale_bytes = 0
+    fine_bytes = 0  # of scales that are a quarter's own, and follow its codes
+
+    @property
+    def kind(self) -> str:
+        """Formats share one if they differ only in their blocks."""
+        return self.name
+
+    @property
+    def in_kernel(self) -> str:
+        return self.kind.upper() if self.scale_bytes else self.kind  # a spec's `q4` would be `q4_0` there
 
     @property
     def cost_key(self) -> str:
-        return f"{self.name}_instructions"
+        return f"{self.kind}_instructions"
+
+    def code_bytes(self, elements: int) -> int:
+        return elements * self.bits // 8 + elements // QUARTER * self.fine_bytes
 
     def stored_bytes(self, elements: int) -> int:
-        return elements * self.bits // 8 + elements * self.scale_bytes // math.prod(self.block)
+        return self.code_bytes(elements) + elements * self.scale_bytes // math.prod(self.block)
+
+    def table_bytes(self, elements: int) -> int:
+        """As a look-up table, in which each quarter is followed by its scale."""
+        return self.code_bytes(elements) + elements // QUARTER * self.scale_bytes
 
 
 class Plain(Format):
@@ -42,39 +60,55 @@ class Plain(Format):
     dtype: Any
 
 
-class Naming(NamedTuple):
-    """How a checkpoint stores a matrix: the ends of its two tensors' names, and the types that each may have."""
+class Scaled(Format):
+    """A value is its code's, times a factor, plus any offset. Those come from its block's scale and any fine scales."""
 
-    codes: str
-    code_types: tuple[str, ...]
-    scales: str
-    scale_types: tuple[str, ...]
-    per_element: int = 1  # codes
-    in_blocks: bool = False  # the codes of each block have a dimension of their own
+    typical_code: float  # with its offset, and under a fine scale from `random`
+    fine_noise = 0xFF, 0  # the bits of a random fine scale that are kept, and those that are set
 
+    def __init__(
+        self, kind: str, codes: Codes, scale: Any, block: tuple[int, int], instructions: ByVendor, ending: str = ""
+    ) -> None:
+        self.name, self._kind, self.block, self.instructions = kind + ending, kind, block, instructions
+        self.codes, self.bits, self.scale_dtype = codes, codes.bits, np.dtype(scale)
+        self.scale_bytes, self.header = self.scale_dtype.itemsize, f"formats/{self.__module__.rpartition('.')[2]}.h"
 
-class Scaled(Format, ABC):
-    """A value is its code's, times the scale of its block. Where a byte has two codes, the low half comes first."""
+    @property
+    def kind(self) -> str:
+        return self._kind
 
-    code_values: NDArray[np.float32]
-    scale_dtype: Any  # in memory, whatever the checkpoint's
-    namings: tuple[Naming, ...]
-    stacked_scales = ""  # what follows the name of a tensor with all of a layer's experts, in that of its scales
-    typical_code: float
-
-    @abstractmethod
-    def is_meant_by(self, config: dict[str, Any]) -> bool:
-        """Whether a `quantization_config` stands for this format."""
-
-    @abstractmethod
-    def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool: ...
-
-    def scales_from(self, stored: NDArray[Any]) -> NDArray[Any]:
-        return stored.astype(self.scale_dtype, copy=False)
-
-    def scale_values(self, scales: NDArray[Any]) -> NDArray[np.float32]:
+    def factors(self, scales: NDArray[Any], fine: Bytes) -> Floats:
+        """From [row, quarter, 1] and [row, quarter, byte] to [row, quarter, group of its columns]."""
         return scales.astype(np.float32)
 
-    def random(self, noise: Bytes, exponents: NDArray[Any]) -> tuple[Bytes, NDArray[Any]]:
-        """Finite codes from any bytes, and scales with these biased fp32 exponents."""
-        return noise, (exponents.astype(np.uint32) << 23 | 1 << 22).view(np.float32).astype(self.scale_dtype)
+    def offsets(self, scales: NDArray[Any], fine: Bytes) -> Floats | None:
+        return None
+
+    def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool:
+        return all_finite(scales)
+
+    def values(self, codes: Bytes, scales: NDArray[Any]) -> Floats:
+        """From [row, byte] and [row, block]. Only codes of 8 bits may end in part of a quarter."""
+        each, missing = self.code_bytes(QUARTER), -codes.shape[1] % self.code_bytes(QUARTER)
+        quarters = (np.pad(codes, ((0, 0), (0, missing))) if missing else codes).reshape(len(codes), -1, each)
+        own = (
+            scales.repeat(self.block[1] // QUARTER, axis=1)[:, : quarters.shape[1], None],
+            quarters[..., 4 * self.bits :],
+        )
+        with np.errstate(all="ignore"):
+            factors, offsets = self.factors(*own), self.offsets(*own)
+            values: Floats = self.codes.values.take(unpacked(quarters, self.bits)).reshape(*factors.shape, -1)
+            values *= factors[..., None]
+            if offsets is not None:
+                values += offsets[..., None]
+        return values.reshape(len(codes), -1)[:, : quarters.shape[1] * QUARTER - missing]
+
+    def random_codes(self, noise: Bytes) -> Bytes:
+        if self.fine_bytes:
+            fine = noise.reshape(-1, self.code_bytes(QUARTER))[:, 4 * self.bits :]
+            fine[...] = fine & self.fine_noise[0] | self.fine_noise[1]
+        return noise
+
+    def random_scales(self, factors: Floats) -> NDArray[Any]:
+        """Scales of about these sizes."""
+        return factors.astype(self.scale_dtype)

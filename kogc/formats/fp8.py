@@ -1,4 +1,4 @@
-"""E4M3 codes, with a scale for each block of 128 x 128."""
+"""E4M3 codes, with an fp32 scale."""
 
 from __future__ import annotations
 
@@ -8,34 +8,26 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from kogc.formats.codes import Bytes, Codes
 from kogc.formats.finite import all_below, all_finite
-from kogc.formats.format import Bytes, ByVendor, Naming, Scaled
+from kogc.formats.format import ByVendor, Scaled
 
-_NAN = 0x7F
-_SCALE_TYPES = "f32", "bf16", "f16", "f8_e8m0"
+E4M3 = Codes(8, np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32))
+NAN = 0x7F
 
 
 class Fp8(Scaled):
-    name, title = "fp8", "E4M3 FP8 with scales for 128 x 128 blocks"
-    bits, block, scale_bytes, scale_dtype = 8, (128, 128), 4, np.float32
-    instructions = ByVendor(cpu=0.3, nvidia=1.31, amd=2.15)  # the GPUs' are counted
-    code_values, typical_code = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32), 1
-    namings = (
-        Naming(".weight", ("f8_e4m3",), ".weight_scale_inv", _SCALE_TYPES),
-        Naming(".weight", ("f8_e4m3",), ".scale", _SCALE_TYPES),
-    )
-    stacked_scales = "_scale_inv"
-
-    def is_meant_by(self, config: dict[str, Any]) -> bool:
-        found = config.get("quant_method"), config.get("weight_block_size"), config.get("fmt", "e4m3")
-        return found == ("fp8", list(self.block), "e4m3")
+    typical_code = 1
 
     def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool:
-        return all_finite(scales) and all_below(codes, _NAN, _NAN)
+        return all_finite(scales) and all_below(codes, NAN, NAN)
 
-    def random(self, noise: Bytes, exponents: NDArray[Any]) -> tuple[Bytes, NDArray[Any]]:
+    def random_codes(self, noise: Bytes) -> Bytes:
         noise &= 0xBF  # below 2, and never NaN
-        return super().random(noise, exponents)
+        return noise
 
 
-FP8 = Fp8()
+FORMATS = [
+    Fp8("fp8", E4M3, np.float32, block, ByVendor(cpu=0.3, nvidia=1.31, amd=2.15), ending)
+    for block, ending in (((128, 128), ""), ((1, 128), "_g128"), ((1, 32), "_g32"))
+]

@@ -9,12 +9,12 @@ from kogc.formats.format import ByVendor, Plain
 
 
 class Bf16(Plain):
-    name, title, bits, dtype = "bf16", "BF16", 16, ml_dtypes.bfloat16
+    name, bits, dtype = "bf16", 16, ml_dtypes.bfloat16
     instructions = ByVendor(cpu=0.06, nvidia=0.28, amd=0.75)  # the GPUs' are counted
 
 
 class Fp16(Bf16):
-    name, title, dtype = "f16", "F16", np.float16
+    name, dtype = "f16", np.float16
 
     @property
     def cost_key(self) -> str:
@@ -22,7 +22,7 @@ class Fp16(Bf16):
 
 
 class Fp32(Plain):
-    name, title, bits, dtype = "f32", "F32", 32, np.float32
+    name, bits, dtype = "f32", 32, np.float32
     instructions = ByVendor(cpu=0.04, nvidia=0.6, amd=0.6)  # estimated
 
 

@@ -16,8 +16,9 @@ from kogc.base import limits
 from kogc.base.document import Code
 from kogc.base.errors import Location, SourceError, suggest
 from kogc.formats import FORMATS
+from kogc.formats.codes import QUARTER
 from kogc.frontend.blame import Blame
-from kogc.frontend.formats import format_of
+from kogc.frontend.formats import Expected, format_of
 from kogc.frontend.syntax import Syntax, parse
 from kogc.frontend.values import Array, Cache, Cut, Matrix, Mistake, Scope, axes_of, describe, number, plain, truth
 from kogc.ir import ops
@@ -25,7 +26,7 @@ from kogc.ir.axes import Axes, Axis, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
 from kogc.spec.spec import Declaration, Spec
-from kogc.weights import Weight
+from kogc.weights import ORDER, Weight
 
 _LARGEST_FLOAT = 3.4e38
 _FIELD = re.compile(r"\{([^{}]*)\}")
@@ -63,10 +64,12 @@ class Declarations:
         evaluate: Callable[[Syntax, Scope], Any],
         table: WeightTable,
         owner: str,
+        is_gguf: bool,
     ) -> None:
         """`owner` starts the name of each tensor."""
         self.spec, self.builder, self.blame, self.evaluate = spec, builder, blame, evaluate
         self._table, self._owner, self._number = table, owner, table.number
+        self._is_gguf = is_gguf
         self.arrays: list[Array] = []
         self.of_model: Declarations | None = None  # for a drafter that takes a carry
 
@@ -101,7 +104,7 @@ class Declarations:
         names = self._names(paths, ".weight", "")
         if "tie" in chosen:
             self._tie(names, chosen["tie"], scope)
-        stored_as = self._format(paths[0], scope) if inputs else None
+        stored_as, is_reordered = self._format(paths[0], scope) if inputs else Expected()
         along = self._indexed_axis(chosen["indices"], scope, bool(inputs)) if "indices" in chosen else None
         weight, axes = self._piece(declaration, names, rows + columns, len(columns), "transposed" in chosen, stored_as)
         index = self._number(replace(weight, indices=along.size) if along else weight)
@@ -122,12 +125,29 @@ class Declarations:
             vector, bias_axes = self._piece(named, self._names(paths, ".bias", "_bias"), rows, 0, False, None)
             bias = self.builder.add(ops.Weight(self._number(vector)), (), bias_axes)
         first = rows[0][0] if len(rows) > 1 and len(rows[0]) == 1 else ()
-        return Matrix(declaration.name, index, axes, contracted, bias, first[0] if len(first) == 1 else None)
+        order = self._order(weight, self._names(paths, ORDER), axes[0], contracted) if is_reordered else None
+        return Matrix(
+            declaration.name, index, axes, contracted, bias, first[0] if len(first) == 1 else None, order=order
+        )
+
+    def _order(self, matrix: Weight, names: tuple[str, ...], stack: Axis, inputs: Axes) -> Node:
+        """For each column as it is loaded, its number as it is stored."""
+        if size_of(inputs) != matrix.columns:
+            raise Mistake(f"`{matrix.name}` has scattered groups (`desc_act`), so its inputs cannot be cut")
+        axes = (stack,) * matrix.stacked + (Axis(f"#{matrix.name} order", matrix.columns),)
+        shape = tuple(axis.size for axis in axes)
+        name, stacked = f"{matrix.name}_order", matrix.stacked
+        table = Weight(name, names, shape, 0, False, (0, 0, 0), shape, matrix.where, None, stacked, matrix.columns)
+        order = self.builder.add(ops.Weight(self._number(table)), (), axes, "int")
+        self.builder.indices[order] = Axis("#columns", matrix.columns)
+        return order
 
     def part(self, matrix: Matrix, axis: Axis, index: int) -> Matrix:
         """Its columns at one index of its first input axis."""
         weight, at = self._table[matrix.weight], matrix.axes.index(axis)
         extent = len(weight.stored) - weight.inputs
+        if matrix.order:
+            raise Mistake(f"`{matrix.name}` has scattered groups (`desc_act`), so it cannot be picked along an input")
         if axis != matrix.inputs[0] or weight.cut[2] or matrix.bias or weight.stored[extent] != axis.size:
             raise Mistake(f"`{matrix.name}` can be picked along its first input axis only if it has no cut and no bias")
         if not 0 <= index < axis.size:
@@ -135,7 +155,7 @@ class Declarations:
         part = replace(weight, cut=(extent, index, index + 1), shape=weight.shape[:at] + weight.shape[at + 1 :])
         return replace(matrix, weight=self._number(part), axes=without(matrix.axes, [axis]), inputs=matrix.inputs[1:])
 
-    def _format(self, path: str, scope: Scope) -> str | None:
+    def _format(self, path: str, scope: Scope) -> Expected:
         """By the last pattern that matches."""
         for pattern, code in reversed(self.spec.formats):
             if fnmatch.fnmatchcase(module := path.replace("{}", "0"), pattern):
@@ -143,7 +163,7 @@ class Declarations:
                     return format_of(module, self.evaluate(parse(code, "formula").parts[0], scope))
                 except Mistake as mistake:
                     raise self.blame.mistake(mistake, code.locate()) from None
-        return None
+        return Expected()
 
     def fill(
         self,
@@ -180,6 +200,10 @@ class Declarations:
 
     def _paths(self, declaration: Declaration, scope: Scope, stacked: str | None = None) -> list[str]:
         """Its aliases, and then its own."""
+        if self._is_gguf:
+            if not (code := self.spec.gguf.weights.get(declaration.name)):
+                raise SourceError(declaration.code.locate(), f"the spec's `gguf` has no name for `{declaration.name}`")
+            return [self.fill(code.text, code.locate(), scope)]
         text, syntax = parse_weight(declaration.code)
         has_cut = any(extent.parts[0].kind == "union" for shape in syntax.parts[:2] if shape for extent in shape.parts)
         text = self.spec.prefix + declaration.prefix + text
@@ -238,7 +262,7 @@ class Declarations:
             declaration.name, names, stored, inputs, transposed, cut, shape, place, stored_as, "{}" in names[0]
         )
         facts = FORMATS[stored_as or "bf16"]
-        if facts.scale_bytes and (transposed or (facts.bits == 4 and weight.columns % facts.block[1])):
+        if facts.scale_bytes and (transposed or (facts.bits < 8 and weight.columns % QUARTER)):
             raise SourceError(where, f"a matrix in {stored_as} cannot be transposed, nor end in part of a 4-bit group")
         return weight, axes
 

@@ -29,7 +29,7 @@ from kogc.frontend.values import (
     whole,
 )
 from kogc.ir import ops
-from kogc.ir.axes import Axis, names_of, size_of
+from kogc.ir.axes import Axes, Axis, names_of, size_of
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
 from kogc.ir.scalars import SCALARS
@@ -128,8 +128,23 @@ class Operations:
             return self.integers.reduce("sum", self.integers.map("mul", self.tensor(a), self.tensor(b)), axes_of(over))
         if a.bias is not None and set(axes_of(over)) != set(a.inputs):
             raise Mistake(f"`{a.name}` has a bias, so it can only contract {names_of(a.inputs)}")
-        result = self.builder.dot(a.weight, a.name, a.axes, self.tensor(b), axes_of(over), a.route)
+        x = self._in_order(a, a.order, self.tensor(b), axes_of(over)) if a.order else self.tensor(b)
+        result = self.builder.dot(a.weight, a.name, a.axes, x, axes_of(over), a.route)
         return result if a.bias is None else self.builder.map("add", result, a.bias)
+
+    def _in_order(self, matrix: Matrix, order: Node, x: Node, over: Axes) -> Node:
+        if set(over) != set(matrix.inputs):
+            cause = (
+                f"`{matrix.name}` has scattered groups (`desc_act`), so it can only contract {names_of(matrix.inputs)}"
+            )
+            raise Mistake(f"unsupported quantisation: {cause}")
+        builder, loaded = self.builder, order.axes[-1]
+        builder.require(x, over, f"`{matrix.name}`")
+        if matrix.route and order.axes[1:]:
+            order = builder.gather(order, order.axes[0], matrix.route)
+        stored = builder.indices[order]
+        picked = builder.gather(builder.view(x, matrix.inputs, (stored,)), stored, order)
+        return builder.view(picked, (loaded,), matrix.inputs)
 
     def apply(self, matrix: Any, x: Any) -> Node:
         if not isinstance(matrix, Matrix):

@@ -54,6 +54,7 @@ class Matrix:
     bias: Node | None
     stack: Axis | None  # the first axis, if it counts whole matrices
     route: Node | None = None  # the indices that pick among those
+    order: Node | None = None  # if its columns are loaded in another order: the input that each takes
 
 
 @dataclass(frozen=True, eq=False)

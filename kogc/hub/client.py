@@ -75,6 +75,19 @@ def download_if_left_out(model: str, snapshot: Path, name: str) -> Path | None:
     return download(model, snapshot, name)
 
 
+def list_files(model: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    repo, _, revision = model.partition("@")
+    snapshot = cached_snapshot(model)
+    try:
+        return list_repo_files(repo, revision=snapshot.name if snapshot else revision or None)
+    except Exception as error:
+        raise KogcError(
+            f"{model}: cannot list its files: {_failure(error, revision) or 'there is no such model'}"
+        ) from None
+
+
 def _listing(repo: str, snapshot: Path) -> set[str] | None:
     if not os.path.isdir(snapshot.parents[1] / "trees"):
         return None

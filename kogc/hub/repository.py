@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kogc.base.errors import KogcError, printable
-from kogc.base.files import read_json
+from kogc.base.files import QUANTISATION_FILES, read_json
 from kogc.hub import client
+from kogc.hub.gguf_file import SHARD, GgufFile
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@([\w./-]{1,200}))?", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::[\w.-]{1,200})?(?:@([\w./-]{1,200}))?", re.ASCII)
+_FILE_ENDINGS = ".yaml", ".yml", ".json", ".model", ".safetensors", ".gguf"
 _INDEX = "model.safetensors.index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 TOKENIZER_COMPANIONS = (
@@ -22,12 +26,13 @@ TOKENIZER_COMPANIONS = (
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
+GGUF_ADVICE = "for a GGUF file, add its quantisation, as in `owner/name:Q4_K_M`"
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")  # in order of preference
 _ADAPTER, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.*", "adapters.safetensors")  # PEFT's, and MLX's
 
 
 def is_hub_id(text: str) -> bool:
-    return bool(_HUB_ID.fullmatch(text)) and not text.endswith((".yaml", ".yml", ".json", ".model", ".safetensors"))
+    return bool(_HUB_ID.fullmatch(text)) and not text.partition(":")[0].endswith(_FILE_ENDINGS)
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,15 @@ class Repository:
 
     @staticmethod
     def named(name: str, what: str = "checkpoint") -> Repository:
+        if is_gguf(name):
+            return GgufRepository(name, True)
         if os.path.isdir(name):
             return Repository(name, True)
         if os.path.isfile(name):
             raise KogcError(f"{printable(name)}: this is a file; give the {what}'s folder")
         if not is_hub_id(name):
             raise KogcError(f"{printable(name)}: no such {what}; give a folder, or a hub id such as `owner/name`")
-        return Repository(name, False)
+        return (GgufRepository if ":" in name else Repository)(name, False)
 
     @property
     def hub_id(self) -> str | None:
@@ -56,6 +63,19 @@ class Repository:
         path = Path(self.name, name) if self.local else self._fetch(name)
         return path if path and os.path.isfile(path) else None
 
+    def config(self) -> Path | None:
+        """config.json. Any files of a quantiser's come with it, so a cached one costs no request."""
+        is_new = not self.local and not (
+            (snapshot := client.cached_snapshot(self.name)) and (snapshot / "config.json").is_file()
+        )
+        if (found := self.file("config.json")) and is_new:
+            for name in QUANTISATION_FILES:
+                self.file(name)
+        return found
+
+    def gguf(self) -> GgufFile | None:
+        return None
+
     def cached_commit(self) -> str | None:
         """The hub's commit that its files come from on this machine, if any have been fetched."""
         snapshot = None if self.local else client.cached_snapshot(self.name)
@@ -63,7 +83,8 @@ class Repository:
 
     def tokenizer(self) -> Path | None:
         """The tokenizer's file, with its companions beside it. They come first, so that it stands for them all."""
-        for name in ("config.json", *TOKENIZER_COMPANIONS):
+        self.config()
+        for name in TOKENIZER_COMPANIONS:
             self.file(name)
         return next(filter(None, map(self.file, _TOKENIZERS)), None)
 
@@ -96,7 +117,7 @@ class Repository:
         if single := self.file("model.safetensors"):
             return single.parent
         if not (index := self.file(_INDEX)):
-            raise KogcError(f"{self.name}: the hub has no safetensors weights for this model")
+            raise KogcError(f"{self.name}: the hub has no safetensors weights for this model; {GGUF_ADVICE}")
         for shard in _shards(index):
             self.file(shard)
         return index.parent
@@ -112,6 +133,87 @@ class Repository:
         if not _runs_without(snapshot, name):
             return client.download(self.name, snapshot, name)
         return client.download_if_left_out(self.name, snapshot, name)
+
+
+class GgufRepository(Repository):
+    """One GGUF file, which is the whole checkpoint: by its path, as the only one in a folder, or as `ID:QUANT`."""
+
+    def file(self, name: str) -> Path | None:
+        return None
+
+    def config(self) -> Path | None:
+        return None
+
+    def gguf(self) -> GgufFile:
+        return self._file
+
+    def cached_commit(self) -> str | None:
+        return None if self.local else self._holder.cached_commit()
+
+    def tokenizer(self) -> Path:
+        return self._file.path
+
+    def has_weights_here(self) -> bool:
+        return True  # its config took the whole file
+
+    def weights(self) -> Path:
+        return self._file.path
+
+    @property
+    def _holder(self) -> Repository:
+        return Repository(re.sub(r":[^@]*", "", self.name), False)
+
+    @functools.cached_property
+    def _file(self) -> GgufFile:
+        if self.local and os.path.isfile(self.name):
+            return GgufFile(Path(self.name))
+        if self.local:
+            if len(files := _models(path.name for path in Path(self.name).iterdir())) != 1:
+                raise KogcError(
+                    f"{self.name}: name one of its GGUF files: {printable(', '.join(files)) or 'none is a model'}"
+                )
+            return GgufFile(Path(self.name, files[0]))
+        quant, holder = self.name.partition(":")[2].partition("@")[0], self._holder.name
+        snapshot = client.cached_snapshot(holder)
+        cached = _models(str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")) if snapshot else []
+        if len(names := _of_quant(cached, quant)) != 1:
+            listed = _models(client.list_files(holder))
+            if not (names := _of_quant(listed, quant)):
+                raise KogcError(
+                    printable(f"{self.name}: no GGUF file is in {quant}; it has {', '.join(listed) or 'none'}")
+                )
+        first = min(names, key=len)  # `UD-Q4_K_XL` does not stand for `Q4_K_XL`
+        shard, paths = SHARD.fullmatch(first), list[Path]()
+        for name in [f"{shard[1]}-{n + 1:05}-of-{shard[3]}.gguf" for n in range(int(shard[3]))] if shard else [first]:
+            snapshot = client.cached_snapshot(holder)
+            if not (
+                path := snapshot / name
+                if snapshot and (snapshot / name).is_file()
+                else client.download(holder, snapshot, name)
+            ):
+                raise KogcError(f"{self.name}: the hub lacks {printable(name)}")
+            paths.append(path)
+        return GgufFile(paths[0])
+
+
+def is_gguf(name: str) -> bool:
+    """Whether a path is such a file, or a folder whose only weights are in such files."""
+    if os.path.isdir(name):
+        return not any(Path(name).glob("*.safetensors")) and bool(_models(path.name for path in Path(name).glob("*.*")))
+    return name.lower().endswith(".gguf") and os.path.isfile(name)
+
+
+def _models(names: Iterable[str]) -> list[str]:
+    """Those of GGUF files, less later shards and vision's projectors."""
+    files = (
+        name for name in names if name.lower().endswith(".gguf") and not re.search(r"(^|/)\.|mmproj", name.lower())
+    )
+    return sorted(name for name in files if not (shard := SHARD.fullmatch(name)) or int(shard[2]) == 1)
+
+
+def _of_quant(names: list[str], quant: str) -> list[str]:
+    pattern = rf"(?i)(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$"
+    return [name for name in names if re.search(pattern, name)]
 
 
 def _runs_without(snapshot: Path, name: str) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kogc.abi.layout import QUARTER, Layout, round_up
+from kogc.abi.layout import Layout, round_up
 from kogc.formats import FORMATS
+from kogc.formats.codes import QUARTER
 from kogc.ir import ops
 from kogc.ir.axes import size_of, without
 from kogc.ir.graph import Graph
@@ -24,14 +25,14 @@ def layouts_of(graph: Graph, formats: Sequence[str], target: Target) -> dict[ops
 def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Layout:
     scaled, k_tile = 0, target.k_tile_columns
     if FORMATS[stored].scale_bytes:
-        scaled = _columns_under_a_scale(dot, weight, stored)
+        scaled = columns_under_a_scale(dot, weight, stored)
         stored, scaled = (stored, scaled) if scaled >= QUARTER else ("f32", 0)  # as no published model needs
-    k_tile = max(target.quantised_columns, scaled) if scaled else k_tile
+    k_tile = target.quantised_columns if scaled else k_tile
     slots = size_of(without(dot.over, dot.axes))
     columns = size_of(dot.over) // slots
     padded = round_up(columns, k_tile)
     most = _widest_panel(stored, target)
-    panel = round_up(_even_part(padded, most), k_tile)
+    panel = min(round_up(_even_part(padded, most), max(k_tile, scaled)), padded)
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
     group = _even_part(slots, max(1, most // padded)) if target.producer_warps else 1
     return Layout(
@@ -51,7 +52,7 @@ def _even_part(whole: int, most: int) -> int:
     return -(-whole // -(-whole // most))
 
 
-def _columns_under_a_scale(dot: ops.Dot, weight: Weight, stored: str) -> int:
+def columns_under_a_scale(dot: ops.Dot, weight: Weight, stored: str) -> int:
     """The longest aligned run of a rank's columns that never leaves a block of the stored matrix.
 
     Where a shard cuts a block this is a part of one, and the scale is repeated.
@@ -60,7 +61,7 @@ def _columns_under_a_scale(dot: ops.Dot, weight: Weight, stored: str) -> int:
     (offset, strides), sharded = own.strides, {shard.own for shard in dot.shards}
     over = [dot.axes.index(axis) for axis in dot.over if axis in dot.axes]
     unit, last = strides[over[-1]], over[-1]
-    if unit not in (1, own.columns) or (facts.bits == 4 and math.gcd(own.shape[last], dot.axes[last].size) % QUARTER):
+    if unit not in (1, own.columns) or (facts.bits < 8 and math.gcd(own.shape[last], dot.axes[last].size) % QUARTER):
         return 0
     run, length = [over.pop()], dot.axes[last].size
     while over and dot.axes[run[-1]] not in sharded and strides[over[-1]] == unit * length:

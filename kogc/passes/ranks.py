@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kogc.abi.layout import QUARTER, round_up
+from kogc.abi.layout import round_up
 from kogc.formats import FORMATS
+from kogc.formats.codes import QUARTER
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder

@@ -9,13 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from kogc.abi.layout import Bytes
 from kogc.abi.manifest import Manifest, Product, Table
 from kogc.abi.segments import Batch, Extent, map_streams
 from kogc.base.errors import KogcError
 from kogc.base.host import usable_cores
 from kogc.checkpoint import Checkpoint, Tensor
-from kogc.checkpoint.quantised import Quantised
+from kogc.formats import SCALED
+from kogc.formats.codes import Bytes
 from kogc.runtime.device import Memory
 from kogc.runtime.memory import as_bytes
 from kogc.runtime.shards import plain_rows, quantised_rows
@@ -68,7 +68,11 @@ def pack(
 
 
 def _pack_table(manifest: Manifest, table: Table, checkpoint: Checkpoint, tables: Places) -> None:
-    data = as_bytes(np.ascontiguousarray(checkpoint.read(manifest.weights[table.weight], table.format)))
+    weight = manifest.weights[table.weight]
+    if table.format in SCALED:
+        data = checkpoint.quantised(weight, checkpoint.tensor(weight), table.format, None).as_table()
+    else:
+        data = as_bytes(np.ascontiguousarray(checkpoint.read(weight, table.format)))
     for memory, address in tables:
         memory.write(address, table.offset, data)
 
@@ -101,11 +105,10 @@ def _sources(
         if not layout.scaled:
             matrix = checkpoint.piece(weight, tensors[key], layout.format, expert)
             sources.append(partial(plain_rows, matrix, piece, columns=layout.columns))
-        elif isinstance(found := tensors[key], Quantised) and found.format == layout.format:
+        else:
+            found = checkpoint.quantised(weight, tensors[key], layout.format, expert)
             shape = replace(weight if expert is None else weight.member(0), tensors=())
             sources.append(partial(quantised_rows, found, shape, piece._replace(weight=0), layout=layout))
-        else:
-            raise checkpoint.mismatch(weight, found, layout.format, expert)
     return sources
 
 

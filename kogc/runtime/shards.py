@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogc.abi.layout import QUARTER, Bytes, Layout
+from kogc.abi.layout import Layout
 from kogc.abi.manifest import Piece
 from kogc.checkpoint.quantised import Quantised
 from kogc.formats import FORMATS
+from kogc.formats.codes import QUARTER, Bytes
 from kogc.weights import Weight
 
 
@@ -25,22 +26,19 @@ def plain_rows(matrix: NDArray[Any], piece: Piece, rank: int, columns: int) -> t
 def quantised_rows(matrix: Quantised, weight: Weight, piece: Piece, rank: int, layout: Layout) -> tuple[Bytes, Bytes]:
     """Codes and scales, each [row, byte]."""
     (offset, strides), facts = weight.strides, FORMATS[matrix.format]
+    rows, columns = np.divmod(_starts(weight, piece, rank, layout), weight.columns)
+    scales = matrix.scales[rows, columns // facts.block[1]].view(np.uint8)
     if facts.bits == 8:
         codes = np.ndarray(weight.shape, np.uint8, matrix.codes, offset, strides)
-        rows, columns = np.divmod(_starts(weight, piece, rank, layout), weight.columns)
-        return _rows(codes, piece, rank, layout.columns), matrix.scales[rows, columns // facts.block[1]].view(np.uint8)
+        return _rows(codes, piece, rank, layout.columns), scales
 
-    # Codes of 4 bits move in whole groups, which have a scale each.
-    inner = piece.order[-1]
+    # Shorter codes move in whole quarters.
+    inner, each = piece.order[-1], facts.code_bytes(QUARTER)
     shape = [size // QUARTER if i == inner else size for i, size in enumerate(weight.shape)]
+    steps = [each * (1 if i == inner else stride // QUARTER) for i, stride in enumerate(strides)]
+    quarters = np.ndarray(shape, f"V{each}", matrix.codes, offset // QUARTER * each, steps)
     piece = piece._replace(shape=(*piece.shape[:-1], piece.shape[-1] // QUARTER))
-
-    def grouped(array: NDArray[Any], each: int) -> Bytes:
-        steps = [each * (1 if i == inner else stride // QUARTER) for i, stride in enumerate(strides)]
-        groups = np.ndarray(shape, f"V{each}", array.view(np.uint8), offset // QUARTER * each, steps)
-        return _rows(groups, piece, rank, layout.columns // QUARTER)
-
-    return grouped(matrix.codes, QUARTER // 2), grouped(matrix.scales, facts.scale_bytes)
+    return _rows(quarters, piece, rank, layout.columns // QUARTER), scales
 
 
 def _rows(matrix: NDArray[Any], piece: Piece, rank: int, columns: int) -> Bytes:

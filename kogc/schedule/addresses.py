@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from kogc.abi.layout import round_up
-from kogc.formats import FORMATS
+from kogc.formats import FORMATS, SCALED
+from kogc.formats.codes import QUARTER
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
@@ -128,9 +129,11 @@ class Addresses:
         for node in self.graph.nodes:
             if isinstance(node.op, ops.Weight) and (weight := node.op.weight) not in tables:
                 looked_up = all(isinstance(user.op, ops.Gather) for user in self.graph.digraph[node])
-                tables[weight] = end, (stored := formats[weight] if looked_up else "f32")
+                own = self.graph.weights[weight]
+                is_whole = formats[weight] not in SCALED or not (own.cut[2] or own.stored[-1] % QUARTER)
+                tables[weight] = end, (stored := formats[weight] if looked_up and is_whole else "f32")
                 if self.model and (shared := self.model.tables.get(weight)) and shared[1] == stored:
                     tables[weight] = shared
                 else:
-                    end += round_up(FORMATS[stored].stored_bytes(node.size), 128)
+                    end += round_up(FORMATS[stored].table_bytes(node.size), 128)
         return tables, end

@@ -11,7 +11,8 @@ from typing import Any, cast
 
 from kogc.base import limits
 from kogc.base.errors import Location, SourceError
-from kogc.base.files import locate_key, parse_json, read_text
+from kogc.base.files import QUANTISATION_FILES, locate_key, parse_json, read_json, read_text
+from kogc.spec.gguf import METHOD
 
 # A fine-tune may change these without becoming another model.
 _LABELS = {"bos_token_id", "eos_token_id", "torch_dtype", "dtype", "max_position_embeddings", "transformers_version"}
@@ -40,11 +41,17 @@ class Config:
             ends = [each.get("eos_token_id") for each in (given, outer)]
             if None not in ends and ends[0] != ends[1]:  # either may be the one that ends a turn
                 values["eos_token_id"] = [one for each in ends for one in (each if isinstance(each, list) else [each])]
+        if path.name == "config.json" and (settings := _quantisation(path.parent, values.get("quantization_config"))):
+            values["quantization_config"] = settings
         config = Config(values, {}, str(path), text)
         for key, value in config.values.items():
             if _nests_past(value, limits.YAML_DEPTH):
                 raise SourceError(config.where(key), f"`{key}` nests past the limit of {limits.YAML_DEPTH} levels")
         return config
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.values.get("quantization_config") == {"quant_method": METHOD}
 
     def where(self, key: str) -> Location:
         """The place of a top-level key."""
@@ -96,6 +103,18 @@ class Config:
             return None
         length = self.values.get(key := "original_max_position_embeddings") or scaling.get(key)
         return length if type(length) is int and length > 0 else None
+
+
+def _quantisation(folder: Path, stated: Any) -> Any:
+    """ModelOpt and GPTQ may keep their settings in a file of their own."""
+    modelopt, gptq = (folder / name for name in QUANTISATION_FILES)
+    is_modelopt = isinstance(stated, dict) and str(stated.get("quant_method", "modelopt")).startswith("modelopt")
+    if modelopt.is_file() and (not stated or (is_modelopt and stated.get("quant_algo") in (None, "MIXED_PRECISION"))):
+        own = read_json(modelopt, limits.CONFIG_BYTES).get("quantization")
+        return {"quant_method": "modelopt", **(own if isinstance(own, dict) else {}), **(stated or {})}
+    if gptq.is_file() and not stated:
+        return {"quant_method": "gptq"} | read_json(gptq, limits.CONFIG_BYTES)
+    return stated
 
 
 def _untagged(value: Any, levels: int = limits.YAML_DEPTH) -> Any:

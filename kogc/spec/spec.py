@@ -12,14 +12,16 @@ from typing import Any
 
 from kogc.base import limits
 from kogc.base.document import Code, Item, Source, read_document
-from kogc.base.errors import Location, SourceError, suggest
+from kogc.base.errors import KogcError, Location, SourceError, printable, suggest
 from kogc.base.files import DATA, read_text
 from kogc.spec.config import Config
+from kogc.spec.gguf import GgufNames
 
 FORMAT = 1
 _KEYS = (
     "kogc", "extends", "model_type", "checkpoint", "tp", "config", "defaults", "require", "params",
     "shard", "prefix", "formats", "ignore", "weights", "state", "define", "decode", "aliases", "marks", "carry", "mtp",
+    "gguf",
 )  # fmt: skip
 _HEAD_KEYS = (
     "stored",
@@ -71,6 +73,7 @@ class Spec:
     aliases: tuple[tuple[Code, Code], ...] = ()
     carry: Code | None = None  # only a drafter has one
     mtp: Item | None = None
+    gguf: GgufNames = field(default_factory=GgufNames)
     is_head: bool = False
 
     @property
@@ -133,6 +136,18 @@ def family_spec(config: Config) -> Spec:
         known = f"kogc has family specs for {', '.join(sorted(families))}; for another, pass a spec of your own"
         raise SourceError(config.where("model_type"), cause + suggest(str(wanted), families, 0.8), known)
     return load_spec(families[wanted])
+
+
+def gguf_family(architecture: str, file: str) -> Spec:
+    sources = ((path, _source(path)) for path in shipped_specs().values())
+    entries = ((path, _document(source)["gguf"]) for path, source in sources if "\ngguf:" in source.text)
+    families = {GgufNames().overlaid(entry).architecture or "": path for path, entry in entries}
+    if not architecture or architecture not in families:
+        known = ", ".join(sorted(filter(None, families)))
+        raise KogcError(
+            f"{file}: unknown GGUF architecture {printable(repr(architecture))}; kogc has names for {known}"
+        )
+    return load_spec(families[architecture])
 
 
 def _families(mentioning: str = "", key: str = "model_type") -> dict[Any, Path]:
@@ -243,6 +258,8 @@ def _overlay(spec: Spec, keys: Mapping[str, Item]) -> Spec:
             case "aliases":
                 pairs = item.entries("`aliases`").values()
                 spec = replace(spec, aliases=tuple((old.text("a path"), new.text("a path")) for old, new in pairs))
+            case "gguf":
+                spec = replace(spec, gguf=spec.gguf.overlaid(item))
             case "mtp":
                 spec = replace(spec, mtp=item if item.value is not None and _head_keys(item) else None)
     return spec
@@ -261,10 +278,14 @@ def _defaults(item: Item, inherited: Mapping[str, Mapping[str, Any]]) -> dict[st
 
 
 def _checkpoint(item: Item) -> str:
-    """A folder beside the spec if there is one of that name, else the text as it is."""
+    """A folder or a GGUF file beside the spec if there is one of that name, else the text as it is."""
     name = os.path.expanduser(item.text("`checkpoint`").text.replace("\0", " "))
     beside = Path(item.where.file).parent / name
-    return str(beside) if name != "random" and os.path.isdir(beside) else name
+    return (
+        str(beside)
+        if name != "random" and (os.path.isdir(beside) or (name.endswith(".gguf") and beside.is_file()))
+        else name
+    )
 
 
 def _name(name: str, where: Location) -> str:

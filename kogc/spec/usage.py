@@ -29,6 +29,7 @@ def mentioned(spec: Spec) -> set[str]:
     for layer in (*layers(spec), *(layers(head) if (head := spec.head) else ())):
         declarations = [*layer.weights.values(), *layer.state.values()]
         codes = [*layer.requires, *layer.params.values(), *layer.ignore, *layer.defines, layer.decode, layer.carry]
+        codes += [*layer.gguf.weights.values()]
         codes += [code for pair in layer.aliases for code in pair]
         codes += [code for entry in layer.shard for code in entry] + [code for _, code in layer.formats]
         texts += [code.text for code in codes if code] + [each.prefix + each.code.text for each in declarations]

@@ -13,7 +13,8 @@ from typing import Any
 from kogc.base import limits
 from kogc.base.errors import KogcError, PromptTooLong
 from kogc.base.files import read_text
-from kogc.hub.repository import Repository
+from kogc.hub.repository import Repository, is_gguf
+from kogc.text import gguf
 from kogc.text.guard import control_starts, guarded
 from kogc.text.resolve import Resolved, resolve
 from kogc.text.stream import Decoder
@@ -29,7 +30,7 @@ _CUT_TOKENS = 64  # more than cutting a text in two can add to its tokens
 class Text:
     def __init__(self, repository: Repository | None, tokenizer: str | None = None) -> None:
         """`tokenizer` is a tokenizer.json, a tiktoken .model, a folder or a hub id, and replaces the repository's."""
-        if tokenizer and os.path.isfile(tokenizer):
+        if tokenizer and os.path.isfile(tokenizer) and not is_gguf(tokenizer):
             path: Path | None = Path(tokenizer)
             repository = Repository(str(Path(tokenizer).parent), True)
         else:
@@ -40,7 +41,7 @@ class Text:
             place = f"{repository.name}: {lack}" if repository else "this model has no tokenizer"
             raise KogcError(f"{place}; pass --tokenizer with a tokenizer's file, a folder or a hub id")
         self.path, self._name = path, repository.name
-        self._tokenizer, self._resolved = _open(path, repository.hub_id)
+        self._tokenizer, self._resolved = _open(path, repository)
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -103,14 +104,14 @@ class Text:
         return Decoder(self._tokenizer.decoding, self.path, context)
 
 
-def _open(path: Path, hub_id: str | None) -> tuple[Tokenizing, Resolved]:
+def _open(path: Path, repository: Repository) -> tuple[Tokenizing, Resolved]:
     if path.suffix != ".model":
-        resolved = resolve(path.parent, path, hub_id)
+        resolved = gguf.resolve(file) if (file := repository.gguf()) else resolve(path.parent, path, repository.hub_id)
         return JsonTokenizer(path, resolved.tokenizer), resolved
 
     from kogc.text.ranks import RankTokenizer
 
     ranks = RankTokenizer(path)
-    resolved = resolve(path.parent, None, hub_id)
+    resolved = resolve(path.parent, None, repository.hub_id)
     ranks.name_special(resolved.named_tokens, resolved.special_tokens)
     return ranks, resolved

@@ -18,7 +18,7 @@ from kogc.base.files import read_text
 from kogc.compiler.drafting import with_drafting
 from kogc.compiler.folder import Folder, as_written
 from kogc.compiler.kernels import ranks_of, with_origin
-from kogc.compiler.model import resolve
+from kogc.compiler.model import resolve, with_quantize
 from kogc.compiler.pipeline import generate
 from kogc.compiler.prompts import with_prompts
 from kogc.target import load_target
@@ -38,6 +38,7 @@ class Listed:
         """It reads no weights, so the result is the same wherever they are, or are not."""
         options = self.options
         model = resolve(options["model"], None, options.get("context"), weights=False)
+        model = with_quantize(model, options.get("quantize"))
         drafting = options.get("draft", "auto"), options.get("draft_tokens"), options.get("parallel")
         model = with_drafting(with_prompts(model, options.get("prompts", "auto")), *drafting, weights=False)
         target = load_target(options["target"], options.get("blocks"), ranks_of(model, options.get("tp")))
@@ -62,7 +63,8 @@ def read_list(folder: Path) -> list[Listed]:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise SourceError(key.where, "a kernel's name is its folder's: use letters, digits, `_`, `.` and `-`")
         entries = item.entries(
-            f"`{name}`", ["model", "target", "tp", "context", "blocks", "draft", "draft_tokens", "parallel", "prompts"]
+            f"`{name}`",
+            ["model", "target", "tp", "context", "blocks", "draft", "draft_tokens", "parallel", "prompts", "quantize"],
         )
         options = {option: value.plain() for option, (_, value) in entries.items()}
         for option in ("model", "target", *({"draft"} & entries.keys())):

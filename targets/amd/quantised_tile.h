@@ -12,14 +12,17 @@ namespace kog {
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
-  using Codes = Decoder<typename L::Element>;
+  using Format = typename L::Element;
+  using Codes = typename Format::Codes;
   static constexpr int COUPLES = (TOKENS + 1) / 2;
   typedef typename KTile::Scale Scales __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
+  typedef u16 Fines __attribute__((vector_size(8)));
   static KOG_DEVICE u32 couple_of(u32 lane) { return lane / 2 % 4 ^ lane / 16; }
 
   struct Weights {
-    Quad codes[KTile::UNITS];
+    QuarterCodes<Format> codes;
     Scales scales[L::SCALED < L::K_TILE ? COUPLES : 1];
+    Fines fines[COUPLES];
   };
   struct Operands : HeldOperands<L, 4> {
     typename KTile::Activations own;
@@ -40,32 +43,43 @@ struct QuantisedTile {
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
 
   KOG_DEVICE Weights load(RingPosition ring) const {
-    Weights w;
+    Weights w = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      w.codes[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+      w.codes.units[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    }
+    KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
+      w.codes.high[word] = *(const u32*)ring.at(KTile::high_at(rows, lane / 16, min(lane % 16, rows - 1), word));
+    }
+    const u32 first = min(lane / 16, (rows - 1) / 4) * 4;
+    KOG_UNROLL for (u32 c = 0; c < Format::FINE * COUPLES; ++c) {
+      w.fines[c] = *(const Fines*)ring.at(KTile::fine_at(rows, lane / 2 % 4 ^ c, first));
     }
     KOG_UNROLL for (u32 c = 0; c < sizeof w.scales / sizeof(Scales); ++c) {
-      w.scales[c] =
-          *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, min(lane / 16, (rows - 1) / 4) * 4));
+      w.scales[c] = *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, first));
     }
     return w;
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     u32 a[4 * KTile::UNITS][Codes::PAIRS];
-    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word)
-        Codes::decode(w.codes[word / 4].word[word % 4], a[word]);
+    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) w.codes.decode(word, a[word]);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       const bool is_own = COUPLES == 1 || opaque(couple_of(lane)) == c;  // or all couples' operands would be held
-      Floats4 d = {};
+      Floats4 d[Format::GROUPS] = {}, added = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        d = mfma_f16(u64(codes[1]) << 32 | codes[0], is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0, d);
+        const u64 x = is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0;
+        Floats4& own = d[pair * Format::GROUPS / 16];
+        own = mfma_f16(u64(codes[1]) << 32 | codes[0], x, own);
+        if constexpr (Format::OFFSET) added = mfma_f16(u64(TWO_ONES) << 32 | TWO_ONES, x, added);
       }
-      const Scales scales = w.scales[L::SCALED < L::K_TILE ? c : 0];
-      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] =
-          fused(scale_of(typename L::Element(), scales[i]), d[i], sums[c][i]);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const u32 scale = w.scales[L::SCALED < L::K_TILE ? c : 0][i], fine = w.fines[c][i];
+        float& sum = sums[c][i];
+        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(Format::factor(scale, fine, g), d[g][i], sum);
+        if constexpr (Format::OFFSET) sum = fused(Format::offset(scale, fine), added[0], sum);
+      }
     }
   }
 

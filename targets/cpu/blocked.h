@@ -63,7 +63,7 @@ struct alignas(64) BlockedPanel {
     Substreams w = substreams;
     const i64 moves[4] = {w.stride, w.stride, w.stride, pace - 3 * w.stride};
     for (int row = 0; row < panel.rows; row += 4) {
-      const Tile tile(w, panel.columns, nullptr);
+      const Tile tile(w, panel.columns);
       const Vector* x = operands;
       Ahead ahead = {w.at, moves};
       for (int first = 0; first < panel.columns; first += run) {

@@ -38,7 +38,7 @@ KOG_DEVICE float product(Block&, const float* products, Count row) {
   return products[row];
 }
 
-// The 4-bit formats take their operand as integers, which would hide a NaN.
+// Most quantised formats take their operand as integers, which would hide a NaN.
 KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
   u32 spoiled = 0;
   for (int i = 0; i < columns; ++i) spoiled |= !is_finite(x[i]);
@@ -46,7 +46,7 @@ KOG_DEVICE void check_operand(Block& b, const float* x, int columns) {
 }
 
 // From [SLOTS][COLUMNS] to [SLOTS][PADDED], with each panel as its tiles take it.
-template <class L, bool ALONE>
+template <class L>
 KOG_RARE void prepare_operand(Block& b, float* x) {
   check_operand(b, x, L::SLOTS * L::COLUMNS);
   for (int slot = L::SLOTS - 1; slot >= 0; --slot) {
@@ -54,7 +54,7 @@ KOG_RARE void prepare_operand(Block& b, float* x) {
     if (slot > 0 && L::PADDED > L::COLUMNS) __builtin_memmove(own, x + slot * L::COLUMNS, 4 * L::COLUMNS);
     for (int i = L::COLUMNS; i < L::PADDED; ++i) own[i] = 0;
     for (int first = 0; first < L::PADDED; first += L::PANEL)
-      prepare_panel<typename L::Element, L::SCALED, ALONE>(own + first, min(L::PANEL, L::PADDED - first));
+      prepare_panel<typename L::Element, L::SCALED>(own + first, min(L::PANEL, L::PADDED - first));
   }
 }
 
@@ -108,7 +108,7 @@ KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, 
   KOG_ROLLED for (u32 member = 0; member < group.count; ++member) {
     members[member] = {operands + member * APART, products + member * MOST};
     fill(member, Operand<L::SLOTS * L::COLUMNS>{operands + member * APART, squares + NORMED * member * 2});
-    prepare_operand<L, ALONE>(b, operands + member * APART);
+    prepare_operand<L>(b, operands + member * APART);
   }
   if constexpr (L::ROUTED) {
     stream_experts<L, MOST, APART>(b, group, rows, operands, products, sums);

@@ -76,14 +76,14 @@ KOG_DEVICE void serve_some(const Tile& tile, Weights& weights, const Member* mem
   serve_members<MOST>(tile, weights, members, panel, row);
 }
 
-// A pass serves up to MEMBERS.
+// A pass serves up to MEMBERS. ALONE says that the group has only one token.
 template <class Tile, bool ALONE>
 KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int count, Panel panel) {
   constexpr int MOST = ALONE ? 1 : Tile::MEMBERS;
   const int passes = count > MOST ? count / MOST : 0, k_tiles = panel.columns / Tile::K_TILE;
   Substreams w = substreams;
   for (int row = 0; row < panel.rows; row += 4) {
-    const Tile tile(w, panel.columns, members[0].x + panel.first);
+    const Tile tile(w, panel.columns);
     if constexpr (!ALONE && Tile::IS_PLAIN) {
       if (passes) serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
     } else if constexpr (!ALONE) {
@@ -139,10 +139,10 @@ KOG_FUSED void stream_eights(Substreams& substreams, const Member* members, int 
 
 // One token waits for memory, so only several gain from wider vectors. Passes of two leave fewer places empty, and
 // passes of three load less.
-template <class Element, int SCALED, bool ALONE>
-KOG_DEVICE void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
-  using Own = Tile<Element, SCALED, ALONE || !SCALED>;
-  if constexpr (SCALED == 0 && !ALONE) {
+template <class Element, bool ALONE>
+KOG_DEVICE void stream_plain(Substreams& substreams, const Member* members, int count, Panel panel) {
+  using Own = PlainTile<Element, Floats, 32>;
+  if constexpr (!ALONE) {
 #ifdef KOG_AVX2
     if (HAS_AVX512 && count >= 4 * WideTile<Element>::MEMBERS)
       return stream_blocked_sixteens<WideTile<Element>>(substreams, members, count, panel);
@@ -152,12 +152,30 @@ KOG_DEVICE void stream_panel(Substreams& substreams, const Member* members, int 
       return stream_blocked<Own, 2>(substreams, members, count, panel);
     if (count > 1) return stream_blocked<Own, 3>(substreams, members, count, panel);
   }
-  stream_eights<Own, ALONE || !SCALED>(substreams, members, count, panel);
+  stream_eights<Own, true>(substreams, members, count, panel);
 }
 
 template <class Element, int SCALED, bool ALONE>
-__attribute__((noinline)) void prepare_panel(float* x, int columns) {
-  Tile<Element, SCALED, ALONE>::prepare(x, columns);
+KOG_DEVICE void stream_panel(Substreams& substreams, const Member* members, int count, Panel panel) {
+  if constexpr (SCALED == 0) {
+    stream_plain<Element, ALONE>(substreams, members, count, panel);
+  } else {
+#ifdef KOG_AVX2
+    if constexpr (Element::Codes::Products::HAS_VNNI_FORM)
+      if (HAS_VNNI)
+        return stream_eights<QuantisedTile<Element, SCALED, true>, ALONE>(substreams, members, count, panel);
+#endif
+    stream_eights<QuantisedTile<Element, SCALED, false>, ALONE>(substreams, members, count, panel);
+  }
+}
+
+// Puts an operand's panel into the form that its tiles take.
+template <class Element, int SCALED>
+KOG_RARE void prepare_panel(float* x, int columns) {
+  if constexpr (SCALED == 0)
+    match_order((const Element*)nullptr, x, columns);
+  else
+    Element::Codes::Products::prepare(x, columns);
 }
 
 }  // namespace kog

@@ -64,6 +64,53 @@ KOG_DEVICE Floats load_halves(const void* from) {
 #endif
 }
 
+// As for one number, so that a format's code serves both.
+KOG_DEVICE Floats from_bits(Words bits) { return Floats(bits); }
+KOG_DEVICE Words to_bits(Floats x) { return Words(x); }
+KOG_DEVICE Floats whole_to_float(Words bits) { return __builtin_convertvector(Ints(bits), Floats); }
+KOG_DEVICE Floats half_to_float(Words bits) {
+  typedef u16 Halves __attribute__((vector_size(16)));
+#ifdef KOG_AVX2
+  typedef long long Longs __attribute__((vector_size(32)));
+  Longs halves = Longs(__builtin_ia32_packusdw256(Ints(bits), Ints(bits)));
+  halves = __builtin_ia32_permdi256(halves, 8);
+#else
+  const Halves halves = __builtin_convertvector(bits, Halves);
+#endif
+  return load_halves(&halves);
+}
+
+// Eight unsigned numbers.
+template <class T>
+KOG_DEVICE Words load_widened(const char* from) {
+  if constexpr (sizeof(T) == 4) return read_as<Words>(from);
+  Words bits;
+#ifdef KOG_AVX2  // g++ would widen them one at a time
+  typedef u64 Pair __attribute__((vector_size(16)));
+  if constexpr (sizeof(T) == 1)
+    asm("vpmovzxbd %1, %0" : "=x"(bits) : "x"(Pair{read_as<u64>(from), 0}));
+  else
+    asm("vpmovzxwd %1, %0" : "=x"(bits) : "x"(read_as<Pair>(from)));
+#else
+  for (int i = 0; i < 8; ++i) bits[i] = read_as<T>(from + i * sizeof(T));
+#endif
+  return bits;
+}
+// Two words, in the even lanes and in the odd ones.
+KOG_DEVICE Words load_alternating(const void* from) {
+  typedef u64 Longs __attribute__((vector_size(32)));
+  return Words(Longs{} + read_as<u64>((const char*)from));
+}
+
+template <int... LANES, class Vector>
+KOG_DEVICE Vector shuffled(Vector x) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, LANES...);
+#else
+  return __builtin_shuffle(x, Ints{LANES...});
+#endif
+}
+
 template <class Op>
 KOG_DEVICE float fold(Floats x) {
   const auto pair = [&](int i) { return Op::apply(x[i], x[i + 4]); };

@@ -1,11 +1,8 @@
-// Four rows of a panel, each from its own substream. A format's Tile has:
+// Four rows of a panel, each from its own substream. A Tile has:
 //
-//   prepare(x, columns)                 puts an operand into the form that `multiply` takes
-//   get(found, k_tile, r, part)           decodes one of the PARTS vectors of a row's K_TILE columns
+//   get(found, k_tile, r, part)         decodes one of the PARTS vectors of a row's K_TILE columns
 //   multiply(weights, x, columns, sums) sums each row with up to MEMBERS operands, in an order that depends on neither
 //                                       their number nor the width of the vectors. `weights` has `get` and `prefetch`
-//
-// ALONE says that the group has only one token.
 #pragma once
 
 #include "config.h"
@@ -139,9 +136,7 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   static constexpr int MEMBERS = LANES == 16 ? 6 : 1, STEP_BYTES = 16 * sizeof(Element);
   static constexpr bool IS_PLAIN = true;
 
-  static KOG_DEVICE void prepare(float* x, int columns) { match_order((const Element*)nullptr, x, columns); }
-
-  KOG_DEVICE PlainTile(Substreams& w, int columns, const float*) : PlainTile::TileCodes(w, 0, columns / K_TILE) {}
+  KOG_DEVICE PlainTile(Substreams& w, int columns) : PlainTile::TileCodes(w, 0, columns / K_TILE) {}
 
   KOG_DEVICE void get_step(Vector& found, u64 step, int r, int sum) const {
     const Element* w = (const Element*)this->codes_of(0, r) + step * 16;
@@ -179,12 +174,8 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   }
 };
 
-// Each quantised format defines its own.
-template <class Format, int SCALED, bool ALONE>
-struct Tile;
-template <class Element, bool ALONE>
-struct Tile<Element, 0, ALONE> : PlainTile<Element, Floats, 32> {
-  using PlainTile<Element, Floats, 32>::PlainTile;
-};
+// Quantised formats' headers bring this.
+template <class Format, int SCALED, bool VNNI>
+struct QuantisedTile;
 
 }  // namespace kog

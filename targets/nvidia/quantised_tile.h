@@ -11,14 +11,16 @@ namespace kog {
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
-  using Codes = Decoder<typename L::Element>;
+  using Format = typename L::Element;
+  using Codes = typename Format::Codes;
   static constexpr int EIGHTS = (ROWS + 7) / 8;
-  // Each token's products are a chain, so two go side by side, but a full tile of 4-bit codes leaves too few registers.
-  // A missing member repeats the last.
-  static constexpr u32 ABREAST = TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) ? 2 : 1;
+  // Where a token's products are one chain, two go side by side, but a full tile of 4-bit codes leaves too few
+  // registers. A missing member repeats the last.
+  static constexpr u32 ABREAST =
+      TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) && Format::GROUPS == 1 && !Format::OFFSET ? 2 : 1;
   struct Eight {
-    Quad codes[KTile::UNITS];
-    u32 scale;
+    QuarterCodes<Format> codes;
+    u32 scale, fine;
   };
   // Several tokens' sums leave too few registers for all rows' codes, so they are read as they are needed.
   struct Weights {
@@ -33,20 +35,25 @@ struct QuantisedTile {
   };
 
   float sums[TOKENS][EIGHTS] = {};
-  u32 rows, members, own[EIGHTS], scale[EIGHTS];
+  u32 rows, members, own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
 
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane) : rows(rows_), members(members_) {
     KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
       own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
+      high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
     }
   }
 
   KOG_DEVICE Eight read(RingPosition ring, int r) const {
-    Eight eight;
+    Eight eight = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      eight.codes[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
+      eight.codes.units[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
     }
+    KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
+      eight.codes.high[word] = *(const u32*)ring.at(high[r] + word * 16 * KTile::padded(rows));
+    }
+    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(fine[r]);
     eight.scale = *(const typename KTile::Scale*)ring.at(scale[r]);
     return eight;
   }
@@ -57,19 +64,20 @@ struct QuantisedTile {
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
+    const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
+    float totals[TOKENS] = {};  // of each operand's quarter
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
-      float scales[2] = {};
+      float factors[2][Format::GROUPS] = {}, offsets[2] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
         const Eight eight = TOKENS > 1 ? read(w.ring, first + r) : w.held[first + r];
-        scales[r] = scale_of(typename L::Element(), eight.scale);
-        KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) {
-          Codes::decode(eight.codes[word / 4].word[word % 4], a[r][word]);
-        }
+        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) factors[r][g] = Format::factor(eight.scale, eight.fine, g);
+        if constexpr (Format::OFFSET) offsets[r] = Format::offset(eight.scale, eight.fine);
+        KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) eight.codes.decode(word, a[r][word]);
       }
       KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
         if (done > 0 && done >= members) break;
-        float d[ABREAST][4] = {};
+        float d[ABREAST][Format::GROUPS][4] = {}, added[4] = {};
         KOG_UNROLL for (u32 each = 0; each < 4 * ABREAST; ++each) {
           const u32 m = each % ABREAST, quad = each / ABREAST;
           const Quad x = operands.own.load(j, quad, (done + (m > 0 && done + m < members)) * Operands::APART);
@@ -79,13 +87,17 @@ struct QuantisedTile {
             const auto below = [&](int k) {
               return first + 1 < EIGHTS ? bottom[k] : any_bits();
             };  // its sums are unread
-            mma_f16(d[m], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+            mma_f16(d[m][quad * Format::GROUPS / 4], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+            if (Format::OFFSET && first == 0)
+              mma_f16(added, {{TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES}}, x.word[i], x.word[i + 1]);
           }
         }
+        if (Format::OFFSET && first == 0) totals[done] = joined(added, 0);
         KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
           KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
             float& sum = sums[done + m][first + r];
-            sum = fused(scales[r], fused(high_unit(f16()), d[m][2 * r], d[m][2 * r + 1]), sum);
+            KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(factors[r][g], joined(d[m][g], r), sum);
+            if constexpr (Format::OFFSET) sum = fused(offsets[r], totals[done], sum);
           }
         }
       }

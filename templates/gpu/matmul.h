@@ -16,7 +16,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 

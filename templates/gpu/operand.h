@@ -7,7 +7,7 @@
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 

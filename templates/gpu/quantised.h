@@ -8,15 +8,27 @@
 
 namespace kog {
 
-constexpr int QUARTER = 32;
-
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
-template <class Format>
-struct Decoder;
-
+// A format's Codes decode a word into PAIRS registers, as 1 / FACTOR of their values; column c's is half number
+// place(c).
 struct Nibbles {
   static constexpr int PAIRS = 4;
   static constexpr KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
+};
+
+constexpr u32 TWO_ONES = 0x3c003c00;  // in halves. As weights, they add up an operand, which offsets multiply
+
+template <class Format>
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
 };
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
@@ -24,21 +36,28 @@ template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 

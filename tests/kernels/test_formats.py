@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.checkpoint.headers import read_headers
+from kogc.checkpoint.layouts import read_headers
 from kogc.compiler.model import resolve
 from tests.support.engines import emulated
 from tests.support.inputs import cli, edit_json, refusal, write

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kogc.base.errors import KogcError, printable
-from kogc.checkpoint.headers import read_headers
+from kogc.checkpoint.layouts import read_headers
 from kogc.formats import FORMATS
 from kogc.tools.check.original import Record, Trace
 
@@ -48,7 +48,7 @@ def trace(folder: Path, ids: Sequence[int]) -> Trace:
 def _check_formats(folder: Path) -> None:
     """transformers spreads a tensor's scales evenly over it, which is silently wrong where the last block is short."""
     for header in read_headers(folder)[0].values():
-        block = FORMATS[header.format].block if header.format in FORMATS else (1, 1)
+        block = FORMATS["fp8"].block if header.format == "fp8" else (1, 1)
         if any(size > each and size % each for size, each in zip(header.shape[::-1], block[::-1], strict=False)):
             raise KogcError(
                 f"{header} has shape {list(header.shape)}, and transformers misreads scales on a CPU unless blocks of "

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import replace
 
+from kogc.abi.manifest import Manifest
+from kogc.api.engine import Engine
 from kogc.api.loader import Options, open_engine
 from kogc.base import host
 from kogc.base.files import DATA
@@ -15,7 +17,7 @@ from kogc.target import Target
 from kogc.tools.bandwidth import BandwidthProbe
 from kogc.tools.bench import decode_speed
 
-_ROUNDS, _TOKENS = 3, 16
+_ROUNDS, RATE_TOKENS = 3, 16
 
 
 def measured_here(target: Target, formats: Iterable[str]) -> Target:
@@ -31,12 +33,18 @@ def measured_here(target: Target, formats: Iterable[str]) -> Target:
     return replace(target, costs=costs)
 
 
-def _code_rate(name: str, threads: int) -> float:
-    """Bytes of codes a second. They come from memory, since a core does not wholly overlap its misses with its work."""
-    model, bits = resolve(DATA / "ir" / "rate.yaml", RANDOM, _TOKENS + 2), FORMATS[name].bits
-    model = replace(model, config=replace(model.config, values={"format": name, "bits": bits}))
+def rate_engine(name: str, threads: int) -> tuple[Engine, Manifest]:
+    """Its weights come from memory, since a core does not wholly overlap its misses with its work."""
+    model = resolve(DATA / "ir" / "rate.yaml", RANDOM, RATE_TOKENS + 2)
+    model = replace(model, config=replace(model.config, values={"format": name, "bits": FORMATS[name].bits}))
     engine, manifest = open_engine(model, Options("cpu", blocks=threads))
     assert manifest
+    return engine, manifest
+
+
+def _code_rate(name: str, threads: int) -> float:
+    """Bytes of codes a second."""
+    engine, manifest = rate_engine(name, threads)
     with engine:
-        speed = statistics.median(decode_speed(engine, 1, _TOKENS) for _ in range(_ROUNDS))
-    return speed * manifest.parameters * bits / 8
+        speed = statistics.median(decode_speed(engine, 1, RATE_TOKENS) for _ in range(_ROUNDS))
+    return speed * FORMATS[name].code_bytes(manifest.parameters)

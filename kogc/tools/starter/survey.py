@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kogc.base.errors import KogcError, printable
-from kogc.checkpoint.headers import Header, read_headers
+from kogc.checkpoint.headers import Header
+from kogc.checkpoint.layouts import read_headers
 from kogc.hub.repository import Repository
 from kogc.spec.config import Config
 

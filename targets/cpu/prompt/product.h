@@ -65,33 +65,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 KOG_DEVICE void decode_row(const char* task, const RowPlace& place, u32 first, u32 count, float* to) {
   using Format = typename L::Element;
-  const auto scale_bytes = [](u32 columns) -> u32 {
-    if constexpr (L::SCALED > 0) return (columns / L::SCALED * sizeof(typename Format::Scale) + 3) / 4 * 4;
-    return 0;
-  };
-  const auto code_bytes = [](u32 columns) -> u32 {
-    if constexpr (L::SCALED > 0) return columns * Format::BITS / 8;
+  const auto row_bytes = [](u32 columns) -> u32 {
+    if constexpr (L::SCALED > 0) return QuantisedTile<Format, L::SCALED, false>::row_bytes(columns);
     return columns * sizeof(Format);
   };
-  const u64 panel_bytes = u64(place.rows + 3) / 4 * (scale_bytes(L::PANEL) + code_bytes(L::PANEL));
+  const u64 panel_bytes = u64(place.rows + 3) / 4 * row_bytes(L::PANEL);
   for (u32 column = first; column < first + count; column += 32, to += 32) {
     const u32 within = column % L::PANEL, width = min(L::PADDED - (column - within), u32(L::PANEL));
-    const char* const row =
-        task + column / L::PANEL * panel_bytes + u64(place.row / 4) * (scale_bytes(width) + code_bytes(width));
-    const char* const codes = row + scale_bytes(width) + code_bytes(within);
+    const char* const row = task + column / L::PANEL * panel_bytes + u64(place.row / 4) * row_bytes(width);
     if constexpr (L::SCALED > 0) {
-      using Scale = typename Format::Scale;
-      const float scale = scale_of(Format(), read_as<Scale>(row + within / L::SCALED * sizeof(Scale)));
-      constexpr int EACH = 8 / Format::BITS;
-      _Pragma("GCC ivdep") KOG_ROLLED for (u64 i = 0; i < 32 / EACH; ++i) {
-        const u32 byte = ((const unsigned char*)codes)[i];
-        to[EACH * i] = value_of(Format(), byte % (1 << Format::BITS)) * scale;
-        if constexpr (EACH == 2) to[2 * i + 1] = value_of(Format(), byte >> 4) * scale;
-      }
+      QuantisedTile<Format, L::SCALED, false>::decode_quarter(row, width, within / QUARTER, to);
     } else if constexpr (high_unit(Format()) > 1) {
-      KOG_UNROLL for (int i = 0; i < 32; i += 8) store_floats(to + i, load_halves(codes + 2 * i));
+      KOG_UNROLL for (int i = 0; i < 32; i += 8) store_floats(to + i, load_halves(row + 2 * (within + i)));
     } else {
-      _Pragma("GCC ivdep") KOG_ROLLED for (u64 i = 0; i < 32; ++i) to[i] = to_float(((const Format*)codes)[i]);
+      _Pragma("GCC ivdep") KOG_ROLLED for (u64 i = 0; i < 32; ++i) to[i] = to_float(((const Format*)row + within)[i]);
     }
   }
 }

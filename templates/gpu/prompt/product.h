@@ -30,7 +30,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -39,11 +39,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -61,32 +70,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);

@@ -1,0 +1,52 @@
+"""E2M1 codes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from kogc.formats import fp8
+from kogc.formats.codes import LOW_BYTES, Bytes, Codes
+from kogc.formats.finite import all_below, all_finite
+from kogc.formats.format import ByVendor, Floats, Scaled
+
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+E2M1 = Codes(4, np.concatenate([_MAGNITUDES, -_MAGNITUDES]))
+_NAN_SCALE = 0xFF
+
+
+class Mxfp4(Scaled):
+    """A scale is a power of two (E8M0)."""
+
+    typical_code = 3
+
+    def factors(self, scales: NDArray[Any], fine: Bytes) -> Floats:
+        return super().factors(scales.view(ml_dtypes.float8_e8m0fnu), fine)
+
+    def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool:
+        return bool(scales.max() < _NAN_SCALE)
+
+    def random_scales(self, factors: Floats) -> NDArray[Any]:
+        return (factors.view(np.uint32) >> 23).astype(np.uint8)
+
+
+class Nvfp4(Scaled):
+    """Each 16 columns have a fine scale in E4M3. The fp32 scale is the tensor's, repeated."""
+
+    typical_code, fine_bytes, fine_noise = 4, 2, (0x07, 0x38)
+
+    def factors(self, scales: NDArray[Any], fine: Bytes) -> Floats:
+        return np.asarray(fp8.E4M3.values.take(fine) * scales)
+
+    def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool:
+        fine = codes.view(np.uint16).reshape(-1, LOW_BYTES // 2 + 1)[:, -1].copy().view(np.uint8)
+        return all_finite(scales) and all_below(fine, fp8.NAN, fp8.NAN)
+
+
+FORMATS = [
+    Mxfp4("mxfp4", E2M1, np.uint8, (1, 32), ByVendor(cpu=0.18, nvidia=3.9, amd=4.59)),
+    Nvfp4("nvfp4", E2M1, np.float32, (1, 128), ByVendor(cpu=0.18, nvidia=3.9, amd=4.59)),
+]

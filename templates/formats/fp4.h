@@ -1,0 +1,60 @@
+// E2M1 codes.
+#pragma once
+
+#include "formats/scaled.h"
+
+namespace kog {
+
+struct E2M1 {
+  static constexpr int BITS = 4;
+  template <class T>
+  static KOG_DEVICE auto value(T code) {
+    const T rest = code & 7;
+    return from_bits((rest < 2 ? rest * (126 << 23) : (rest << 22) + (126 << 23)) | code >> 3 << 31);
+  }
+
+#ifdef KOG_CPU
+  using Products = WholeProducts<E2M1>;
+  static constexpr int ZERO = 12, STEPS = 2;
+  static KOG_DEVICE Chars numbers(const char* k_tile, int part) {
+    constexpr Chars TABLE = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,
+                             12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    Chars found = Chars(read_as<Shorts>(k_tile) >> 4 * part & 0x0f0f);
+#ifdef KOG_AVX2
+    found = __builtin_ia32_pshufb256(TABLE, found);
+#else
+    for (int i = 0; i < 32; ++i) found[i] = TABLE[found[i]];
+#endif
+    return found;
+  }
+#else
+  static constexpr int PAIRS = 4;
+  static constexpr float FACTOR = 0x1p14f;
+  static constexpr KOG_DEVICE u32 place(u32 c) { return Nibbles::place(c); }
+  // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
+  static KOG_DEVICE void decode(u32 word, u32 (&pairs)[4]) {
+    constexpr u32 SIGNS = 0x80808080, KEPT = 0x8e008e00;
+    const u32 low = blend(SIGNS, word << 4, word << 1), high = blend(SIGNS, word, word >> 3);
+    pairs[0] = low << 8 & KEPT, pairs[1] = high << 8 & KEPT, pairs[2] = low & KEPT, pairs[3] = high & KEPT;
+  }
+#endif
+};
+
+// A scale is a power of two. 2^-127, which is no normal float, counts as 0.
+struct MXFP4 : Scaled<E2M1, u8> {
+  template <class T>
+  static KOG_DEVICE auto factor(T scale, T, int) {
+    return from_bits(scale << 23);
+  }
+};
+
+// A float, and for each 16 columns a byte of E4M3. Shifted right by one under its sign, that is a half.
+struct NVFP4 : Scaled<E2M1, u32, true, 2> {
+  template <class T>
+  static KOG_DEVICE auto factor(T scale, T fine, int group) {
+    const T code = fine << 8 * (1 - group);
+    return from_bits(scale) * 256 * half_to_float((code >> 1 & 0x3f80) | (code & 0x8000));
+  }
+};
+
+}  // namespace kog
