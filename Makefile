@@ -46,6 +46,7 @@ counts: $(VENV)/installed-dev
 bench: $(VENV)/installed
 	$(BIN)/python -m pip install -q llama-cpp-python
 	$(BIN)/python benchmarks/versus_llama_cpp.py
+	$(BIN)/python benchmarks/quantised.py
 
 # A GPU's machine may have no network, so a Python that already has kogc's dependencies is used as it is.
 # Options go in REPORT, as in `make gpu-report REPORT="--out results --seconds 300"`.

@@ -18,10 +18,10 @@ ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.G
 
 
 def write_gguf(checkpoint: Path, out: Path) -> None:
-    """A checkpoint in F16, with no vocabulary, so that it takes token ids alone."""
+    """A checkpoint in F16. Only SmolLM2's vocabulary goes with it, so others take token ids alone."""
     config = json.loads((checkpoint / "config.json").read_text())
     writer = gguf.GGUFWriter(out, config["model_type"])
-    writer.add_tokenizer_model("none")
+    _add_vocabulary(writer, checkpoint) if config["model_type"] == "llama" else writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -45,6 +45,26 @@ def write_gguf(checkpoint: Path, out: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path) -> None:
+    stored = json.loads((checkpoint / "tokenizer.json").read_text())
+    ids, special = stored["model"]["vocab"], {each["content"] for each in stored["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens := sorted(ids, key=ids.get))
+    writer.add_token_types([gguf.TokenType.CONTROL if each in special else gguf.TokenType.NORMAL for each in tokens])
+    gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer)
+
+
+def requantise(source: Path, out: Path, kind: str) -> Path:
+    """With llama.cpp's own quantiser."""
+    llama_cpp.llama_log_set(_silence, ctypes.c_void_p())
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(settings)):
+        raise SystemExit(f"llama.cpp could not write {kind}")
+    return out
 
 
 def _tensors(checkpoint: Path, config: dict) -> Iterator[tuple[str, np.ndarray]]:
@@ -90,6 +110,19 @@ class LlamaCpp:
         for token in answer:
             yield int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), [self._vocab]).argmax())
             self._feed([token])
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        rows = []
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+        for token in ids:
+            self._feed([token])
+            rows.append(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), [self._vocab]).copy())
+        return np.stack(rows)
+
+    def tokenize(self, text: str) -> list[int]:
+        data, vocab = text.encode(), llama_cpp.llama_model_get_vocab(self._model)
+        ids = (ctypes.c_int32 * (len(data) + 2))()
+        return ids[: llama_cpp.llama_tokenize(vocab, data, len(data), ids, len(ids), True, True)]
 
     def _feed(self, ids: Sequence[int]) -> None:
         array = (ctypes.c_int32 * len(ids))(*ids)

@@ -19,6 +19,7 @@ KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
 
 KOG_DEVICE float whole_to_float(u32 bits) { return float(int(bits)); }
+KOG_DEVICE float half_in(u32 halves, int which) { return half_to_float(u16(halves >> 16 * which)); }
 
 constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 

@@ -12,7 +12,7 @@ codes' high bits, then any fine scales, and then the scales.
     [panel][tile][k-tile]  [unit in the quarter][quarter and row, in either order][byte]  [plane][quarter][row, to 4]
 
 Where a stream has several substreams, each row of a tile lies in its own, and the last tile is padded. A k-tile is then
-two quarters, whose words alternate. Of 8-bit codes the even words go first, so that a lane always has 8 columns:
+eight quarters, or what is left of them:
 
     [row in the tile] ... [panel of columns][tile of rows]  [scale]  [fine scale]  [k-tile][word][quarter]
 """
@@ -28,6 +28,8 @@ from numpy.typing import NDArray
 
 from kogc.formats import FORMATS
 from kogc.formats.codes import QUARTER, Bytes
+
+_LANES = 8  # of a CPU's vector
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -120,13 +122,16 @@ class Layout:
         if not self.scaled:
             out[...] = codes
             return
-        rows, size = codes.shape[:2], 4 * FORMATS[self.format].bits
-        quarters = codes.reshape(*rows, codes.shape[2] // self.code_bytes(self.k_tile), 2, self.code_bytes(QUARTER))
-        fine, words = quarters[..., size:], quarters[..., :size].view(np.uint32).swapaxes(3, 4)
-        words = words.reshape(*words.shape[:3], 4, 2, 2).swapaxes(3, 4) if size == QUARTER else words
-        start = math.prod(fine.shape[2:])
+        rows, each, size = codes.shape[:2], self.code_bytes(QUARTER), 4 * FORMATS[self.format].bits
+        quarters = codes.reshape(*rows, codes.shape[2] // each, each)
+        fine, words = quarters[..., size:], quarters[..., :size].view(np.uint32)
+        start, full = math.prod(fine.shape[2:]), words.shape[2] // _LANES * _LANES
         out[:, :, :start].reshape(fine.shape)[...] = fine
-        out[:, :, start:].view(np.uint32).reshape(words.shape)[...] = words
+        places = np.split(out[:, :, start:].view(np.uint32), [full * size // 4], axis=2)
+        k_tiles = words[:, :, :full].reshape(*rows, full // _LANES, _LANES, size // 4), words[:, :, full:]
+        for place, part in zip(places, k_tiles, strict=True):
+            turned = part.swapaxes(-1, -2)
+            place.reshape(turned.shape)[...] = turned
 
     def _pack_tiles(self, codes: Bytes, scales: Bytes, height: int, out: Bytes) -> None:
         unit, (tasks, tiles, _) = np.dtype((np.void, self.unit_bytes)), out.shape

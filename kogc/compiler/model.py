@@ -101,9 +101,9 @@ class Model:
     @functools.cached_property
     def _rounded(self) -> dict[int, str]:
         """What `quantize` makes of weights that are not quantised already."""
-        from kogc.compiler.quantising import roundable
+        from kogc.compiler.quantising import rounded_formats
 
-        return dict.fromkeys(roundable(self.graph, to), to) if (to := ROUNDED_TO.get(self.quantize or "")) else {}
+        return rounded_formats(self.graph, self.quantize) if self.quantize else {}
 
     def _formats_as_stored(self, stored: Mapping[str, str]) -> list[str]:
         """A header's, where there is one."""

@@ -34,7 +34,7 @@ class Mxfp4(Scaled):
 
 
 class Nvfp4(Scaled):
-    """Each 16 columns have a fine scale in E4M3. The fp32 scale is the tensor's, repeated."""
+    """Each 16 columns have a fine scale in E4M3, which is never negative. The fp32 scale is the tensor's, repeated."""
 
     typical_code, fine_bytes, fine_noise = 4, 2, (0x07, 0x38)
 

@@ -24,6 +24,7 @@ class Fp8(Scaled):
 
     def random_codes(self, noise: Bytes) -> Bytes:
         noise &= 0xBF  # below 2, and never NaN
+        noise[noise & 0x78 == 0] &= 0x80  # subnormals are rare in real weights, and slow Intel's processors down
         return noise
 
 

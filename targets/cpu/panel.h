@@ -5,51 +5,23 @@
 
 namespace kog {
 
-// A tile's weights, for several passes. While they are used, it asks for the next tile at an even pace, a
-// substream at a time.
+// While a tile is used in several passes, this asks for the next at an even pace, a substream at a time.
 template <class Tile>
 struct PacedTile {
   static constexpr int REQUESTS = Tile::K_TILE_BYTES / 16;  // in each k-tile
-  const Tile& tile;
   Substreams ahead;
   i64 pace;
 
-  KOG_DEVICE PacedTile(const Tile& tile_, int k_tiles, int passes, Substreams next) : tile(tile_), ahead(next) {
+  KOG_DEVICE PacedTile(const Tile& tile, int k_tiles, int passes, Substreams next) : ahead(next) {
     const int requests = k_tiles * passes * REQUESTS;
     pace = (int(next.at - tile.start) + requests - 1) / requests;
   }
 
-  KOG_DEVICE void get(typename Tile::Vector& found, u64 k_tile, int r, int part) const {
-    tile.get(found, k_tile, r, part);
-  }
   KOG_DEVICE void prefetch(u64 k_tile) {
     KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
       prefetch_far(ahead.at + (k_tile * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
     }
   }
-};
-
-// Quantised weights are decoded once for all the passes.
-template <class Tile>
-struct DecodedTile : PacedTile<Tile> {
-  using Vector = typename Tile::Vector;
-  struct alignas(64) Storage {
-    Vector parts[Tile::PARTS][MOST_COLUMNS / Tile::K_TILE][4];
-  };
-  Storage& storage;
-
-  KOG_DEVICE DecodedTile(Storage& storage_, const Tile& tile, int k_tiles, int passes, Substreams next)
-      : PacedTile<Tile>(tile, k_tiles, passes, next), storage(storage_) {
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      tile.prefetch(k_tile);
-      KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        KOG_UNROLL for (int part = 0; part < Tile::PARTS; ++part)
-            tile.get(storage.parts[part][k_tile][r], k_tile, r, part);
-      }
-    }
-  }
-
-  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const { found = storage.parts[part][k_tile][r]; }
 };
 
 template <int T, class Tile, class Weights>
@@ -80,19 +52,12 @@ KOG_DEVICE void serve_some(const Tile& tile, Weights& weights, const Member* mem
 template <class Tile, bool ALONE>
 KOG_DEVICE void stream_tiles(Substreams& substreams, const Member* members, int count, Panel panel) {
   constexpr int MOST = ALONE ? 1 : Tile::MEMBERS;
-  const int passes = count > MOST ? count / MOST : 0, k_tiles = panel.columns / Tile::K_TILE;
+  const int passes = count > MOST ? count / MOST : 0, k_tiles = (panel.columns - 1) / Tile::K_TILE + 1;
   Substreams w = substreams;
   for (int row = 0; row < panel.rows; row += 4) {
     const Tile tile(w, panel.columns);
-    if constexpr (!ALONE && Tile::IS_PLAIN) {
+    if constexpr (!ALONE)
       if (passes) serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
-    } else if constexpr (!ALONE) {
-      typename DecodedTile<Tile>::Storage storage;
-      if (passes > 1)
-        serve_passes(tile, DecodedTile<Tile>(storage, tile, k_tiles, passes, w), members, passes, panel, row);
-      else if (passes)
-        serve_passes(tile, PacedTile<Tile>(tile, k_tiles, passes, w), members, passes, panel, row);
-    }
     if (ALONE || count > passes * MOST)
       serve_some<MOST>(tile, tile, members + (ALONE ? 0 : passes * MOST), count - passes * MOST, panel, row);
   }
@@ -175,7 +140,7 @@ KOG_RARE void prepare_panel(float* x, int columns) {
   if constexpr (SCALED == 0)
     match_order((const Element*)nullptr, x, columns);
   else
-    Element::Codes::Products::prepare(x, columns);
+    QuantisedTile<Element, SCALED, false>::prepare(x, columns);
 }
 
 }  // namespace kog

@@ -1,5 +1,5 @@
-// Four rows of quantised weights. A k-tile is two quarters, which take a vector's even lanes and its odd ones. Each
-// lane sums 8 columns, and the sums are scaled once a k-tile. A format's Codes name the Products that make those sums.
+// Four rows of quantised weights. A k-tile is eight quarters, with a lane each, so it is scaled by one multiplication.
+// A row's last k-tile may have fewer. A format's Codes name the Products that sum each lane's columns.
 #pragma once
 
 #include "tile.h"
@@ -7,13 +7,34 @@
 
 namespace kog {
 
+// Those of a k-tile's quarters, of which EACH share one. What this reads past the last is codes.
+template <class Scale, int EACH>
+struct LaneScales {
+  const char* start;
+
+  KOG_DEVICE explicit operator Words() const {
+    const Words stored = load_widened<Scale>(start);
+    return shuffled<0, 1 / EACH, 2 / EACH, 3 / EACH, 4 / EACH, 5 / EACH, 6 / EACH, 7 / EACH>(stored);
+  }
+};
+template <class Scale, int EACH>
+KOG_DEVICE Floats half_in(LaneScales<Scale, EACH> scales, int which) {
+  typedef u16 Halves __attribute__((vector_size(16)));
+  const Halves low = read_as<Halves>(scales.start), high = read_as<Halves>(scales.start + 16);
+  const auto at = [&](int lane) -> u16 {
+    const int i = lane / EACH * sizeof(Scale) / 2 + which;
+    return i < 8 ? low[i % 8] : high[i % 8];
+  };
+  const Halves own = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  return load_halves(&own);
+}
+
 template <class Format, int SCALED, bool VNNI>
-struct QuantisedTile : TileCodes<8 * Format::BITS> {
+struct QuantisedTile : TileCodes<32 * Format::BITS> {
   using Products = typename Format::Codes::Products;
   using Scale = typename Format::Scale;
-  using Vector = typename Products::Vector;
-  static constexpr int K_TILE = 64, PARTS = Products::PARTS, MEMBERS = 1, EACH = SCALED / QUARTER;
-  static_assert(QUANTISED_COLUMNS == K_TILE && EACH <= 4, "this is the CPU's k-tile");
+  static constexpr int K_TILE = 8 * QUARTER, MEMBERS = 2, EACH = SCALED / QUARTER;
+  static_assert(EACH <= 4, "a k-tile starts with a scale");
 
   // In a row of so many columns.
   static constexpr KOG_DEVICE u32 fine_at(u32 columns) { return ((columns - 1) / SCALED * sizeof(Scale) / 4 + 1) * 4; }
@@ -21,69 +42,82 @@ struct QuantisedTile : TileCodes<8 * Format::BITS> {
   static constexpr KOG_DEVICE u32 row_bytes(u32 columns) { return codes_at(columns) + columns * Format::BITS / 8; }
 
   KOG_DEVICE QuantisedTile(Substreams& w, int columns)
-      : QuantisedTile::TileCodes(w, codes_at(columns), columns / K_TILE) {}
+      : QuantisedTile::TileCodes(w, codes_at(columns), columns * Format::BITS / 8) {}
 
-  KOG_DEVICE void get(Vector& found, u64 k_tile, int r, int part) const {
-    found = Products::get(this->codes_of(k_tile, r), part);
+  // Puts an operand in lanes too.
+  static KOG_DEVICE void prepare(float* x, int columns) {
+    for (; columns > 0; columns -= K_TILE, x += K_TILE) {
+      const int quarters = min(columns / QUARTER, 8);
+      Floats own[QUARTER];
+      KOG_ROLLED for (int first = 0; first < QUARTER; first += 8) {
+        Floats eight[8];
+        KOG_UNROLL for (int i = 0; i < 8; ++i) eight[i] = load_floats(x + min(i, quarters - 1) * QUARTER + first);
+        transpose(eight);
+        KOG_UNROLL for (int i = 0; i < 8; ++i) own[first + i] = eight[i];
+      }
+      Words words[Products::WORDS];
+      Products::prepare(own, words);
+      for (int i = 0; i < Products::WORDS; ++i) {
+        if (quarters * i + 8 <= quarters * QUARTER)
+          store_floats(x + quarters * i, Floats(words[i]));
+        else
+          __builtin_memcpy(x + quarters * i, words + i, 4 * quarters);
+      }
+    }
   }
 
-  // For eight quarters from one on. What this reads past the last is codes.
-  static KOG_DEVICE Words load_scales(const char* row, u64 quarter) {
-    const Words scales = load_widened<Scale>(row + quarter / EACH * sizeof(Scale));
-    return shuffled<0, 1 / EACH, 2 / EACH, 3 / EACH, 4 / EACH, 5 / EACH, 6 / EACH, 7 / EACH>(scales);
+  template <bool IS_FULL, int T>
+  KOG_DEVICE void add_k_tile(u64 k_tile, const float* const (&x)[T], u32 columns, Floats (&sums)[T][4]) const {
+    const int quarters = IS_FULL ? 8 : columns % K_TILE / QUARTER;
+    const auto live = [&](Floats each) {
+      return IS_FULL ? each : Floats(Ints(each) & (Ints{0, 1, 2, 3, 4, 5, 6, 7} < quarters));
+    };
+    QuarterWords operands[T];
+    KOG_UNROLL for (int t = 0; t < T; ++t) operands[t] = {x[t] + K_TILE * k_tile, 4u * quarters};
+    KOG_UNROLL for (int r = 0; r < 4; ++r) {
+      const char* const row = this->scales_of(r);
+      const LaneScales<Scale, EACH> scale = {row + k_tile * (8 / EACH * sizeof(Scale))};
+      const Words fine = Format::FINE ? load_widened<u16>(row + fine_at(columns) + 16 * k_tile) : Words{};
+      KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) {
+        const Floats factor = Format::factor(scale, fine, g);
+        Floats found[T];
+        Products::template multiply<VNNI, Format::GROUPS>({this->codes_of(k_tile, r), 4u * quarters}, operands, g,
+                                                          found);
+        KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] +=
+            live(found[t]) * live(factor * Products::unit(operands[t]));
+      }
+      if constexpr (Format::OFFSET) {
+        const Floats offset = live(Format::offset(scale, fine));
+        KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += offset * live(Products::total(operands[t]));
+      }
+      asm volatile("" ::: "memory");  // or g++ would copy the operands to the stack, for the next row
+    }
   }
 
   template <int T, class Weights>
   KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
-    static_assert(T == 1);
-    alignas(32) float factors[MOST_COLUMNS / 256 + 1][Format::GROUPS][4][8];
-    Floats own[4] = {};
-    KOG_ROLLED for (u64 quarter = 0; quarter < u32(columns) / QUARTER; quarter += 8) {
-      const float* const operand = x[0] + QUARTER * quarter;
-      const Words live = Words(Ints{0, 1, 2, 3, 4, 5, 6, 7} < Ints{} + int(columns / QUARTER - quarter));
-      KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        const char* const row = this->scales_of(r);
-        const Words scale = Format::OFFSET ? load_scales(row, quarter) & live : load_scales(row, quarter);
-        const Words fine = Format::FINE ? load_widened<u16>(row + fine_at(columns) + 2 * quarter) : Words{};
-        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) {
-          store_floats(factors[quarter / 8][g][r], Format::factor(scale, fine, g) * Products::units(operand));
-        }
-        if constexpr (Format::OFFSET) own[r] += Format::offset(scale, fine) * Products::totals(operand);
-      }
-    }
-    KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
-      weights.prefetch(k_tile);
-      KOG_UNROLL for (int r = 0; r < 4; ++r) {
-        Vector w[PARTS];
-        KOG_UNROLL for (int part = 0; part < PARTS; ++part) weights.get(w[part], k_tile, r, part);
-        const auto of_group = [&](int g) {
-          return Floats(load_alternating(factors[k_tile / 4][g][r] + k_tile % 4 * 2));
-        };
-        const Floats factor =
-            Format::GROUPS > 1 ? joined_halves(of_group(0), of_group(Format::GROUPS - 1)) : of_group(0);
-        own[r] += Products::template multiply<VNNI>(w, x[0] + K_TILE * k_tile) * Products::by_lane(factor);
-      }
-    }
-    KOG_UNROLL for (int r = 0; r < 4; ++r) sums[0][r] = own[r];
-  }
-
-  static KOG_DEVICE Floats joined_halves(Floats low, Floats high) {
-    return Ints{0, 1, 2, 3, 4, 5, 6, 7} < 4 ? low : high;
+    KOG_UNROLL for (int i = 0; i < 4 * T; ++i) sums[i / 4][i % 4] = Floats{};
+    const u64 full = u32(columns) / K_TILE;
+    KOG_ROLLED for (u64 k_tile = 0; k_tile < full; ++k_tile) weights.prefetch(k_tile),
+        add_k_tile<true>(k_tile, x, columns, sums);
+    if (columns % K_TILE) weights.prefetch(full), add_k_tile<false>(full, x, columns, sums);
   }
 
   // Its weights, in their order.
   static KOG_DEVICE void decode_quarter(const char* row, u32 columns, u32 quarter, float* to) {
     const u32 scale = read_as<Scale>(row + quarter / EACH * sizeof(Scale));
     const u32 fine = Format::FINE ? read_as<u16>(row + fine_at(columns) + 2 * quarter) : 0;
-    const char* const own = row + codes_at(columns) + quarter / 2 * 8 * Format::BITS + quarter % 2 * 4;
-    const auto word = [&](int i) { return Floats(Words{} + read_as<u32>(own + 8 * i)); };
+    const char* const own = row + codes_at(columns) + quarter / 8 * 32 * Format::BITS + quarter % 8 * 4;
+    const u32 stride = 4 * min(columns / QUARTER - quarter / 8 * 8, 8u);
+    const auto word = [&](int i) { return Words{} + read_as<u32>(own + i * stride); };
     KOG_UNROLL for (u32 i = 0; i < 4; ++i) {
-      Words codes = Words(word(i)) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15;
+      Words codes = word(i) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15;
       if constexpr (Format::BITS == 8) {
-        codes = Words(joined_halves(word(i), word(4 + i))) >> Words{0, 8, 16, 24, 0, 8, 16, 24} & 255;
+        codes =
+            (Ints{0, 0, 0, 0, 1, 1, 1, 1} ? word(2 * i + 1) : word(2 * i)) >> Words{0, 8, 16, 24, 0, 8, 16, 24} & 255;
       } else if constexpr (Format::BITS > 4) {
         const auto bit = [&](u32 c) { return high_bit<Format::BITS>(8 * i + c) % 32; };
-        const Words high = Format::BITS == 5 ? Words(word(4)) : Words(Ints{0, 1, 0, 1, 0, 1, 0, 1} ? word(5) : word(4));
+        const Words high = Ints{0, 1, 0, 1, 0, 1, 0, 1} ? word(Format::BITS - 1) : word(4);
         codes |= high >> Words{bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6), bit(7)} << 4 &
                  (1 << Format::BITS) - 16;
       }

@@ -68,17 +68,6 @@ KOG_DEVICE Floats load_halves(const void* from) {
 KOG_DEVICE Floats from_bits(Words bits) { return Floats(bits); }
 KOG_DEVICE Words to_bits(Floats x) { return Words(x); }
 KOG_DEVICE Floats whole_to_float(Words bits) { return __builtin_convertvector(Ints(bits), Floats); }
-KOG_DEVICE Floats half_to_float(Words bits) {
-  typedef u16 Halves __attribute__((vector_size(16)));
-#ifdef KOG_AVX2
-  typedef long long Longs __attribute__((vector_size(32)));
-  Longs halves = Longs(__builtin_ia32_packusdw256(Ints(bits), Ints(bits)));
-  halves = __builtin_ia32_permdi256(halves, 8);
-#else
-  const Halves halves = __builtin_convertvector(bits, Halves);
-#endif
-  return load_halves(&halves);
-}
 
 // Eight unsigned numbers.
 template <class T>
@@ -95,11 +84,6 @@ KOG_DEVICE Words load_widened(const char* from) {
   for (int i = 0; i < 8; ++i) bits[i] = read_as<T>(from + i * sizeof(T));
 #endif
   return bits;
-}
-// Two words, in the even lanes and in the odd ones.
-KOG_DEVICE Words load_alternating(const void* from) {
-  typedef u64 Longs __attribute__((vector_size(32)));
-  return Words(Longs{} + read_as<u64>((const char*)from));
 }
 
 template <int... LANES, class Vector>

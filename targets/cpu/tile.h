@@ -1,8 +1,6 @@
-// Four rows of a panel, each from its own substream. A Tile has:
-//
-//   get(found, k_tile, r, part)         decodes one of the PARTS vectors of a row's K_TILE columns
-//   multiply(weights, x, columns, sums) sums each row with up to MEMBERS operands, in an order that depends on neither
-//                                       their number nor the width of the vectors. `weights` has `get` and `prefetch`
+// Four rows of a panel, each from its own substream. A Tile's multiply(weights, x, columns, sums) sums each row with up
+// to MEMBERS operands, in an order that depends on neither their number nor the width of the vectors. It asks `weights`
+// to prefetch in each k-tile.
 #pragma once
 
 #include "config.h"
@@ -54,14 +52,14 @@ KOG_DEVICE void add_products(const Floats (&sums)[4], int rows, float* products,
 template <int K_TILE_BYTES_>
 struct TileCodes {
   static constexpr int K_TILE_BYTES = K_TILE_BYTES_;
-  static constexpr bool IS_PLAIN = false;
   const char* start;
   Substreams codes;
 
   // Moves the stream past the tile.
-  KOG_DEVICE TileCodes(Substreams& w, int scale_bytes, int k_tiles) : start(w.at), codes{w.at + scale_bytes, w.stride} {
+  KOG_DEVICE TileCodes(Substreams& w, int scale_bytes, int code_bytes)
+      : start(w.at), codes{w.at + scale_bytes, w.stride} {
     for (int line = 0; line < scale_bytes; line += 64) w.prefetch(line);
-    w.at = codes.at + k_tiles * K_TILE_BYTES;
+    w.at = codes.at + code_bytes;
   }
 
   KOG_DEVICE const char* scales_of(int r) const { return start + r * codes.stride; }
@@ -74,13 +72,13 @@ struct TileCodes {
 };
 
 // Adds the products of one part of each row with each operand's vector at `column`.
-template <class Vector, int T, class Weights>
-KOG_DEVICE void accumulate(Vector (&sums)[T][4], Weights& weights, u64 k_tile, int part, const float* const (&x)[T],
+template <class Vector, int T, class Tile>
+KOG_DEVICE void accumulate(Vector (&sums)[T][4], const Tile& tile, u64 k_tile, int part, const float* const (&x)[T],
                            u64 column) {
   Vector operands[T], w;
   KOG_UNROLL for (int t = 0; t < T; ++t) __builtin_memcpy(operands + t, x[t] + column, sizeof w);
   KOG_UNROLL for (int r = 0; r < 4; ++r) {
-    weights.get(w, k_tile, r, part);
+    tile.get(w, k_tile, r, part);
     KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += w * operands[t];
   }
 }
@@ -134,9 +132,8 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   using Vector = Vector_;
   static constexpr int K_TILE = K_TILE_, LANES = sizeof(Vector) / 4, PARTS = K_TILE / LANES, SUMS = 16 / LANES;
   static constexpr int MEMBERS = LANES == 16 ? 6 : 1, STEP_BYTES = 16 * sizeof(Element);
-  static constexpr bool IS_PLAIN = true;
 
-  KOG_DEVICE PlainTile(Substreams& w, int columns) : PlainTile::TileCodes(w, 0, columns / K_TILE) {}
+  KOG_DEVICE PlainTile(Substreams& w, int columns) : PlainTile::TileCodes(w, 0, columns * sizeof(Element)) {}
 
   KOG_DEVICE void get_step(Vector& found, u64 step, int r, int sum) const {
     const Element* w = (const Element*)this->codes_of(0, r) + step * 16;
@@ -156,7 +153,7 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
     KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
       weights.prefetch(k_tile);
       KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
-        accumulate(own[part % SUMS], weights, k_tile, part, x, k_tile * K_TILE + part * LANES);
+        accumulate(own[part % SUMS], *this, k_tile, part, x, k_tile * K_TILE + part * LANES);
       }
     }
     KOG_UNROLL for (int t = 0; t < T; ++t) {

@@ -7,27 +7,21 @@
 
 namespace kog {
 
-// A k-tile's 64 columns as [column of 8][lane]. Lane l has the eight from 8 (l / 2) on, in quarter l % 2.
-KOG_DEVICE void load_by_lane(const float* x, Floats (&columns)[8]) {
-  KOG_UNROLL for (int lane = 0; lane < 8; ++lane) columns[lane] = load_floats(x + lane % 2 * QUARTER + lane / 2 * 8);
-  transpose(columns);
-}
-
-// Combines the lanes of each quarter, in all of them.
-template <class Vector, class Op>
-KOG_DEVICE Vector across_quarter(Vector x, Op op) {
-  x = op(x, shuffled<4, 5, 6, 7, 0, 1, 2, 3>(x));
-  return op(x, shuffled<2, 3, 0, 1, 6, 7, 4, 5>(x));
-}
+// Up to eight quarters, word by word. Each has a lane, and lanes to spare read what follows.
+struct QuarterWords {
+  const void* start;
+  u64 stride;
+  KOG_DEVICE Words operator[](int word) const { return read_as<Words>((const char*)start + word * stride); }
+};
 
 // Each lane adds up the products of its four unsigned bytes in `a` with its four signed ones in `b`.
-KOG_DEVICE Ints add_byte_products(Ints sums, Chars a, Chars b) {
+KOG_DEVICE Words add_byte_products(Words sums, Words a, Words b) {
 #ifdef KOG_AVX2
   asm("vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 #endif
   return sums;
 }
-KOG_DEVICE Ints add_short_products(Ints sums, Shorts a, Shorts b) {
+KOG_DEVICE Words add_short_products(Words sums, Words a, Words b) {
 #ifdef KOG_AVX2
   asm("vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 #endif
@@ -43,73 +37,84 @@ KOG_DEVICE Shorts multiply_byte_pairs(Chars a, Chars b) {
 #endif
 }
 
-// Codes give `numbers`, which are not negative: a value is (its number - ZERO) / STEPS. Short codes are multiplied as
-// bytes, by the operand's high bytes and by its low ones.
-//
-// A k-tile of the operand is four vectors, and each lane's sum times -ZERO. The first of every four then has their
-// quarters' units, and their totals.
+// Or g++ would put off all of a run's additions, and spill their terms.
+template <class Vector>
+KOG_DEVICE void settle(Vector& x) {
+#ifdef KOG_AVX2
+  asm("" : "+x"(x));
+#endif
+}
+
+// Codes give `numbers` from 0 to MOST, of a word's even columns or its odd ones. A value is (its number - ZERO) /
+// STEPS. Short codes are multiplied as bytes, by the operand's high bytes and by its low ones.
 template <class Codes>
 struct WholeProducts {
-  using Vector = Chars;
   static constexpr bool IN_BYTES = Codes::BITS < 8, HAS_VNNI_FORM = true;
-  static constexpr int PARTS = IN_BYTES ? 2 : 4, LARGEST = 127 * 257;
-  static constexpr int START = 32, UNITS = 40, TOTALS = 48;
+  static constexpr int LARGEST = 127 * 257;
+  // The words of an operand's quarter after its numbers. A start is a sum times -ZERO: of each half, and then of both.
+  static constexpr int STARTS = 16, UNIT = 19, TOTAL = 20, WORDS = 21;
 
-  static KOG_DEVICE void prepare(float* x, int columns) {
-    for (int first = 0; first < columns; first += 256) {
-      float units[8] = {}, totals[8] = {};
-      for (int i = 0; i < 4 && first + 64 * i < columns; ++i)
-        make_whole(x + first + 64 * i, units + 2 * i, totals + 2 * i);
-      __builtin_memcpy(x + first + UNITS, units, sizeof units),
-          __builtin_memcpy(x + first + TOTALS, totals, sizeof totals);
-    }
-  }
-
-  static KOG_DEVICE void make_whole(float* x, float* units, float* totals) {
-    Floats columns[8], largest = splat(1e-30f);
-    load_by_lane(x, columns);
+  static KOG_DEVICE void prepare(const Floats (&columns)[QUARTER], Words (&words)[WORDS]) {
+    Floats largest = splat(1e-30f);
     KOG_UNROLL for (const Floats& each : columns) largest = larger(largest, Floats(Words(each) & 0x7fffffffu));
-    largest = across_quarter(largest, [](Floats a, Floats b) { return larger(a, b); });
     const Floats factor = splat(LARGEST) / largest, unit = largest * (1.f / (LARGEST * Codes::STEPS));
-    Words parts[5] = {};
-    KOG_UNROLL for (int c = 0; c < 8; ++c) {
-      const Words whole = Words(columns[c] * factor + 12582912.f) - to_bits(12582912.f);
-      if constexpr (IN_BYTES)
-        parts[c % 2] |= ((whole + 128) >> 8 & 255) << c / 2 * 8, parts[2 + c % 2] |= (whole & 255) << c / 2 * 8;
-      else
-        parts[c / 4 * 2 + c % 2] |= (whole & 0xffff) << c % 4 / 2 * 16;
-      parts[4] += whole;
+    Words halves[2] = {};
+    KOG_ROLLED for (int first = 0; first < QUARTER; first += 8) {
+      Words own[4] = {};
+      KOG_UNROLL for (int c = 0; c < 8; ++c) {
+        const Words whole = Words(columns[first + c] * factor + 12582912.f) - to_bits(12582912.f);
+        if constexpr (IN_BYTES)
+          own[c % 2] |= ((whole + 128) >> 8 & 255) << c / 2 * 8, own[2 + c % 2] |= (whole & 255) << c / 2 * 8;
+        else
+          own[c / 4 * 2 + c % 2] |= (whole & 0xffff) << c % 4 / 2 * 16;
+        halves[first / 16] += whole;
+      }
+      KOG_UNROLL for (int i = 0; i < 4; ++i) words[first / 2 + i] = own[i];
     }
-    const Floats total = whole_to_float(across_quarter(parts[4], [](Words a, Words b) { return a + b; })) * unit;
-    parts[4] *= u32(-Codes::ZERO);
-    KOG_UNROLL for (int i = 0; i < 5; ++i) store_floats(x + 8 * i, Floats(parts[i]));
-    __builtin_memcpy(units, &unit, 8), __builtin_memcpy(totals, &total, 8);
+    KOG_UNROLL for (int i = 0; i < 3; ++i) words[STARTS + i] =
+        (i < 2 ? halves[i] : halves[0] + halves[1]) * u32(-Codes::ZERO);
+    words[UNIT] = Words(unit), words[TOTAL] = Words(whole_to_float(halves[0] + halves[1]) * unit);
   }
+  static KOG_DEVICE Floats unit(QuarterWords x) { return Floats(x[UNIT]); }
+  static KOG_DEVICE Floats total(QuarterWords x) { return Floats(x[TOTAL]); }
 
-  static KOG_DEVICE Vector get(const char* k_tile, int part) { return Codes::numbers(k_tile, part); }
-  static KOG_DEVICE Floats units(const float* x) { return load_floats(x + UNITS); }
-  static KOG_DEVICE Floats totals(const float* x) { return load_floats(x + TOTALS); }
-  static KOG_DEVICE Floats by_lane(Floats factors) { return factors; }
+  // For one of each quarter's GROUPS, with each operand.
+  template <bool VNNI, int GROUPS, int T>
+  static KOG_DEVICE void multiply(QuarterWords codes, const QuarterWords (&x)[T], int group, Floats (&found)[T]) {
+    constexpr int EACH = 4 / GROUPS, FIT = 127 / Codes::MOST / 2;  // words whose products fit in 16 bits
+    constexpr int RUN = !IN_BYTES || VNNI || FIT >= EACH ? EACH : FIT + (FIT == 0);
+    Words sums[T] = {};
+    KOG_UNROLL for (int t = 0; t < T * (Codes::ZERO != 0); ++t) sums[t] = x[t][STARTS + (GROUPS > 1 ? group : 2)];
+    KOG_UNROLL for (int first = group * EACH; first < (group + 1) * EACH; first += RUN) {
+      Words terms[T][2] = {};
+      KOG_UNROLL for (int i = 2 * first; i < 2 * (first + RUN); ++i) {
+        const Words w[2] = {Codes::numbers(codes, IN_BYTES ? i / 2 : i, IN_BYTES && i % 2),
+                            Codes::numbers(codes, IN_BYTES ? i / 2 : i, !IN_BYTES || i % 2)};
+        KOG_UNROLL for (int each = 0; each < 2 * T; ++each) {
+          const int t = each / 2, j = each % 2;
+          add<VNNI>(terms[t][j], w[j], x[t][IN_BYTES ? i / 2 * 4 + 2 * j + i % 2 : 2 * i + j], i == 2 * first);
+        }
+      }
+      KOG_UNROLL for (int t = 0; t < T; ++t) {
+        if constexpr (IN_BYTES && !VNNI)
+          sums[t] += Words(multiply_pairs(Shorts(terms[t][0]), Shorts{} + 256) +
+                           multiply_pairs(Shorts(terms[t][1]), Shorts{} + 1));
+        else
+          sums[t] += (terms[t][0] << 8 * IN_BYTES) + terms[t][1];
+      }
+    }
+    KOG_UNROLL for (int t = 0; t < T; ++t) found[t] = whole_to_float(sums[t]);
+  }
 
   template <bool VNNI>
-  static KOG_DEVICE Floats multiply(const Vector (&w)[PARTS], const float* x) {
-    const auto bytes = [&](int i) { return read_as<Chars>(x + 8 * i); };
-    Ints sums = {};
-    if constexpr (!IN_BYTES) {
-      KOG_UNROLL for (int i = 0; i < 4; ++i) {
-        const Shorts a = Shorts(w[i]), b = Shorts(bytes(i));
-        sums = VNNI ? add_short_products(sums, a, b) : sums + multiply_pairs(a, b);
-      }
-    } else if constexpr (VNNI) {
-      sums = Ints(Words(add_byte_products(add_byte_products(sums, w[0], bytes(0)), w[1], bytes(1))) << 8);
-      sums = add_byte_products(add_byte_products(sums, w[0], bytes(2)), w[1], bytes(3));
-    } else {  // with six bits, four products just fit in 16
-      const auto term = [&](int i) {
-        return multiply_byte_pairs(w[0], bytes(i)) + multiply_byte_pairs(w[1], bytes(i + 1));
-      };
-      sums = multiply_pairs(term(0), Shorts{} + 256) + multiply_pairs(term(2), Shorts{} + 1);
-    }
-    return whole_to_float(Words(Codes::ZERO ? sums + read_as<Ints>(x + START) : sums));
+  static KOG_DEVICE void add(Words& term, Words w, Words x, bool is_first) {
+    if constexpr (VNNI)
+      term = IN_BYTES ? add_byte_products(term, w, x) : add_short_products(term, w, x);
+    else if constexpr (IN_BYTES)
+      term = Words(Shorts(term) + multiply_byte_pairs(Chars(w), Chars(x)));
+    else
+      term += Words(multiply_pairs(Shorts(w), Shorts(x)));
+    if (!is_first) settle(term);
   }
 };
 

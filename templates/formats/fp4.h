@@ -15,17 +15,17 @@ struct E2M1 {
 
 #ifdef KOG_CPU
   using Products = WholeProducts<E2M1>;
-  static constexpr int ZERO = 12, STEPS = 2;
-  static KOG_DEVICE Chars numbers(const char* k_tile, int part) {
+  static constexpr int ZERO = 12, STEPS = 2, MOST = 24;
+  static KOG_DEVICE Words numbers(QuarterWords codes, int word, bool odd) {
     constexpr Chars TABLE = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,
                              12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    Chars found = Chars(read_as<Shorts>(k_tile) >> 4 * part & 0x0f0f);
+    Chars found = Chars(codes[word] >> 4 * odd & 0x0f0f0f0f);
 #ifdef KOG_AVX2
     found = __builtin_ia32_pshufb256(TABLE, found);
 #else
     for (int i = 0; i < 32; ++i) found[i] = TABLE[found[i]];
 #endif
-    return found;
+    return Words(found);
   }
 #else
   static constexpr int PAIRS = 4;
@@ -42,18 +42,17 @@ struct E2M1 {
 
 // A scale is a power of two. 2^-127, which is no normal float, counts as 0.
 struct MXFP4 : Scaled<E2M1, u8> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return from_bits(scale << 23);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale) << 23);
   }
 };
 
-// A float, and for each 16 columns a byte of E4M3. Shifted right by one under its sign, that is a half.
+// A float, and for each 16 columns a byte of E4M3 with no sign, which is a float of 2^-120 times its value.
 struct NVFP4 : Scaled<E2M1, u32, true, 2> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T fine, int group) {
-    const T code = fine << 8 * (1 - group);
-    return from_bits(scale) * 256 * half_to_float((code >> 1 & 0x3f80) | (code & 0x8000));
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T fine, int group) {
+    return from_bits(fine << (20 - 8 * group) & 0x07f00000) * 0x1p120f * from_bits(T(scale));
   }
 };
 

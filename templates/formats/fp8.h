@@ -1,5 +1,4 @@
-// E4M3 codes, with an fp32 scale. Shifted right by one under its sign, a code is the half of 2^-8 times its value,
-// subnormals included.
+// E4M3 codes, with an fp32 scale.
 #pragma once
 
 #include "formats/scaled.h"
@@ -7,42 +6,29 @@
 namespace kog {
 
 #ifdef KOG_CPU
-// A vector of floats has two columns from each of four lanes of the codes.
+// Shifted right by four under its sign, a code is the float of 2^-120 times its value. The operand makes up for most of
+// that, and its unit for the rest.
 struct Fp8Products {
-  using Vector = Floats;
   static constexpr bool HAS_VNNI_FORM = false;
-  static constexpr int PARTS = 8;
+  static constexpr int WORDS = QUARTER;
 
-  static KOG_DEVICE void prepare(float* x, int columns) {
-    for (; columns > 0; columns -= 64, x += 64) {
-      Floats own[8];
-      load_by_lane(x, own);
-      KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
-        const auto half = [&](Floats each) {
-          return part % 2 ? shuffled<4, 4, 5, 5, 6, 6, 7, 7>(each) : shuffled<0, 0, 1, 1, 2, 2, 3, 3>(each);
-        };
-        const int c = part / 4 * 4 + part / 2 % 2;
-        store_floats(x + 8 * part, Ints{0, 1, 0, 1, 0, 1, 0, 1} ? half(own[c + 2]) : half(own[c]));
+  static KOG_DEVICE void prepare(const Floats (&columns)[QUARTER], Words (&words)[WORDS]) {
+    for (int c = 0; c < QUARTER; ++c) words[c] = Words(columns[c] * 0x1p70f);
+  }
+  static KOG_DEVICE Floats unit(QuarterWords) { return splat(0x1p50f); }
+
+  template <bool, int, int T>
+  static KOG_DEVICE void multiply(QuarterWords codes, const QuarterWords (&x)[T], int, Floats (&found)[T]) {
+    Floats sums[T][4] = {};
+    KOG_UNROLL for (int i = 0; i < QUARTER / 2; ++i) {
+      const Words pairs = Words((i % 2 ? Shorts(codes[i / 2]) : Shorts(codes[i / 2]) << 8) >> 4 & short(0x87f0));
+      KOG_UNROLL for (int each = 0; each < 2 * T; ++each) {
+        const int t = each / 2, c = i % 2 + each % 2 * 2;
+        sums[t][c] += Floats(c < 2 ? pairs << 16 : pairs & 0xffff0000) * Floats(x[t][i / 2 * 4 + c]);
+        settle(sums[t][c]);
       }
     }
-  }
-
-  static KOG_DEVICE Floats get(const char* k_tile, int part) {
-    const Shorts pairs = read_as<Shorts>(k_tile + part / 4 * 32);
-    const Shorts halves = (part / 2 % 2 ? pairs : pairs << 8) >> 1 & short(0xbf80);
-    return load_halves((const char*)&halves + part % 2 * 16);
-  }
-  static KOG_DEVICE Floats units(const float*) { return splat(256); }
-  static KOG_DEVICE Floats by_lane(Floats factors) { return shuffled<0, 0, 1, 1, 4, 4, 5, 5>(factors); }
-
-  template <bool>
-  static KOG_DEVICE Floats multiply(const Floats (&w)[PARTS], const float* x) {
-    Floats sums = w[0] * load_floats(x);
-#ifdef KOG_AVX2
-    asm("" : "+x"(sums));  // or either of the first two products might be the one that is fused
-#endif
-    KOG_UNROLL for (int part = 1; part < PARTS; ++part) sums += w[part] * load_floats(x + 8 * part);
-    return sums;
+    KOG_UNROLL for (int t = 0; t < T; ++t) found[t] = (sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]);
   }
 };
 #endif
@@ -51,7 +37,7 @@ struct E4M3 {
   static constexpr int BITS = 8;
   template <class T>
   static KOG_DEVICE auto value(T code) {
-    return 256 * half_to_float((code << 7 & 0x3f80) | code >> 7 << 15);
+    return from_bits((code << 20 & 0x07f00000) | code >> 7 << 31) * 0x1p120f;
   }
 
 #ifdef KOG_CPU
@@ -64,6 +50,7 @@ struct E4M3 {
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) { fp8_to_halves(word, pairs); }
 #endif
 #ifdef KOG_AMD
+  // Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
   // This is the checkpoints' E4M3 on every chip: gfx942's own conversions read FNUZ, in which each value is half, and
   // -0 is NaN.
   static constexpr int PAIRS = 2;
@@ -76,9 +63,9 @@ struct E4M3 {
 };
 
 struct FP8 : Scaled<E4M3, u32> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return from_bits(scale);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale));
   }
 };
 

@@ -14,20 +14,22 @@ struct Whole {
   static KOG_DEVICE auto value(T code) {
     return whole_to_float(code - ZERO);
   }
+  template <class T>
+  static KOG_DEVICE T to_fifth_bit(T word, int bit) {
+    return bit < 4 ? word << (4 - bit) : word >> (bit - 4);
+  }
 
 #ifdef KOG_CPU
   using Products = WholeProducts<Whole>;
-  static constexpr int STEPS = 1;
-  // Of the even columns or the odd ones, as bytes. Of 8-bit codes, as shorts, in each of two vectors.
-  static KOG_DEVICE Chars numbers(const char* k_tile, int part) {
+  static constexpr int STEPS = 1, MOST = (1 << BITS) - 1;
+  // As bytes; or of 8-bit codes, as shorts.
+  static KOG_DEVICE Words numbers(QuarterWords codes, int word, bool odd) {
     typedef u16 Pairs __attribute__((vector_size(32)));
-    const Pairs pairs = read_as<Pairs>(k_tile + part / 2 * 32);
-    if constexpr (BITS == 8) return Chars(part % 2 ? pairs >> 8 : pairs & 0xff);
-    const Words low = Words((part ? pairs >> 4 : pairs) & 0x0f0f), word = {0, 0, 1, 1, 2, 2, 3, 3};
-    if constexpr (HIGH == 0) return Chars(low);
-    const Words high = load_alternating(k_tile + 32 + part * (HIGH - 1) * 8);
-    if constexpr (HIGH == 1) return Chars(low | ((part ? high >> word : high << (4 - word)) & HIGH_MASK));
-    return Chars(low | (high >> 2 * word << 4 & HIGH_MASK));
+    if constexpr (BITS == 8) return Words(odd ? Pairs(codes[word]) >> 8 : Pairs(codes[word]) & 0xff);
+    const Words low = codes[word] >> 4 * odd & 0x0f0f0f0f;
+    if constexpr (HIGH == 0) return low;
+    const int bit = high_bit<BITS>(8 * word + odd);
+    return low | (to_fifth_bit(codes[4 + bit / 32], bit % 32) & HIGH_MASK);
   }
 #else
   static constexpr int PAIRS = BITS == 8 ? 2 : 4;
@@ -52,9 +54,8 @@ struct Whole {
   // For the word of that number in its quarter.
   static KOG_DEVICE void decode(u32 word, const u32* high, int number, u32 (&pairs)[4]) {
     KOG_UNROLL for (int odd = 0; odd < 2; ++odd) {
-      const int bit = high_bit<BITS>(8 * number + odd), shift = bit % 32 - 4;
-      const u32 moved = shift < 0 ? high[bit / 32] << -shift : high[bit / 32] >> shift;
-      const u32 bytes = blend(HIGH_MASK, moved, word >> 4 * odd & 0x0f0f0f0f);
+      const int bit = high_bit<BITS>(8 * number + odd);
+      const u32 bytes = blend(HIGH_MASK, to_fifth_bit(high[bit / 32], bit % 32), word >> 4 * odd & 0x0f0f0f0f);
       pairs[odd] = from_bytes(bytes, 0x5250), pairs[2 + odd] = from_bytes(bytes, 0x5351);
     }
   }
@@ -62,17 +63,17 @@ struct Whole {
 };
 
 struct INT4 : Scaled<Whole<4, 8>, u16> {  // the scale is a bf16
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return from_bits(scale << 16);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale) << 16);
   }
 };
 
 template <int BITS>
 struct Centred : Scaled<Whole<BITS, (1 << BITS) / 2>, u16> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return half_to_float(scale);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return half_in(scale, 0);
   }
 };
 using Q4_0 = Centred<4>;
@@ -82,13 +83,13 @@ using Q8_0 = Centred<8>;
 // A scale is two halves.
 template <int BITS>
 struct WithMinimum : Scaled<Whole<BITS, 0>, u32, false, 1, true> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return half_to_float(scale & 0xffff);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return half_in(scale, 0);
   }
-  template <class T>
-  static KOG_DEVICE auto offset(T scale, T) {
-    return half_to_float(scale >> 16);
+  template <class S, class T>
+  static KOG_DEVICE auto offset(S scale, T) {
+    return half_in(scale, 1);
   }
 };
 using Q4_1 = WithMinimum<4>;
@@ -97,13 +98,13 @@ using Q5_1 = WithMinimum<5>;
 // A scale is a float, whose last byte is the zero point.
 template <int BITS>
 struct WithZero : Scaled<Whole<BITS, 0>, u32, false, 1, true> {
-  template <class T>
-  static KOG_DEVICE auto factor(T scale, T, int) {
-    return from_bits(scale & 0xffffff00);
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale) & 0xffffff00);
   }
-  template <class T>
-  static KOG_DEVICE auto offset(T scale, T fine) {
-    return -factor(scale, fine, 0) * whole_to_float(scale & 0xff);
+  template <class S, class T>
+  static KOG_DEVICE auto offset(S scale, T fine) {
+    return -factor(scale, fine, 0) * whole_to_float(T(scale) & 0xff);
   }
 };
 using ZP4 = WithZero<4>;

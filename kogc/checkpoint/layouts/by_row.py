@@ -128,7 +128,9 @@ class _Matrix:
         if self.scheme.codes == "mxfp4":
             return Quantised(facts.name, codes, scales.view(np.uint8))
         if self.scheme.codes == "nvfp4":
-            planes = codes.reshape(count, -1, LOW_BYTES), scales.view(np.uint8).reshape(count, -1, 2)
+            fine = scales.view(np.uint8)
+            codes.view(np.uint64)[fine >= 0x80] ^= 0x8888888888888888  # the codes take any minus signs
+            planes = codes.reshape(count, -1, LOW_BYTES), (fine & 0x7F).reshape(count, -1, 2)
             whole = self._whole_scales()[member % self._whole_scales().size, None]
             codes = np.concatenate(planes, axis=2).reshape(count, -1)
             return Quantised(facts.name, codes, scales_for(facts, whole, None, ALL, columns))
