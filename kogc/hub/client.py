@@ -76,12 +76,12 @@ def download_if_left_out(model: str, snapshot: Path, name: str) -> Path | None:
 
 
 def list_files(model: str) -> list[str]:
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import HfApi
 
     repo, _, revision = model.partition("@")
     snapshot = cached_snapshot(model)
     try:
-        return list_repo_files(repo, revision=snapshot.name if snapshot else revision or None)
+        return HfApi().list_repo_files(repo, revision=snapshot.name if snapshot else revision or None)
     except Exception as error:
         raise KogcError(
             f"{model}: cannot list its files: {_failure(error, revision) or 'there is no such model'}"

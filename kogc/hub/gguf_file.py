@@ -1,4 +1,4 @@
-"""What a GGUF file says of itself. The `gguf` package takes seconds to read a vocabulary, so the result is cached."""
+"""What a GGUF file says of itself. A vocabulary is slow to read, so the result is cached."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import re
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 TOKENIZER_FACTS = DATA / "model_specs" / "gguf.json"
 CONTROL = 3  # a token's type
 _MOST_LISTED = 1024  # numbers of a tensor that a config may take
+_ENTRY_VALUES = 64  # a tensor's entry takes about as long to read
 _END_KEYS = "eos", "eot", "eom"
 
 
@@ -61,11 +63,15 @@ class GgufFile:
         return found
 
 
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that has this one."""
+    if not (match := SHARD.fullmatch(name)) or not int(match[3]):
+        return [name]
+    return [f"{match[1]}-{number + 1:05}-of-{match[3]}.gguf" for number in range(int(match[3]))]
+
+
 def _shards(first: Path) -> list[Path]:
-    if not (match := SHARD.fullmatch(first.name)):
-        return [first]
-    paths = [first.with_name(f"{match[1]}-{number:05}-of-{match[3]}.gguf") for number in range(1, int(match[3]) + 1)]
-    if first not in paths[:1]:
+    if (paths := [first.with_name(name) for name in shard_names(first.name)])[0] != first:
         raise KogcError(f"{first}: this is a later shard; name the first")
     if missing := next((path for path in paths if not path.is_file()), None):
         raise KogcError(f"{missing}: this shard is missing")
@@ -84,6 +90,8 @@ def _described(path: Path) -> dict[str, bytes]:
         raise KogcError(f"{path}: cannot read it: {error.strerror}") from None
     if not start.startswith(b"GGUF"):
         raise KogcError(f"{path}: {LFS_ADVICE if start == LFS_POINTER else 'this is not a GGUF file; fetch it again'}")
+    if start[4:7] == bytes(3) and any(start[7:8]):  # its version
+        raise KogcError(f"{path}: this GGUF file is big-endian; take the usual, little-endian one")
     stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     try:
         files = cached_binaries([stamp, digest(Path(__file__)), digest(TOKENIZER_FACTS)], build)
@@ -92,27 +100,65 @@ def _described(path: Path) -> dict[str, bytes]:
     return {name: file.read_bytes() for name, file in files.items()}
 
 
-def _parsed(path: Path) -> dict[str, bytes]:
+def _reader(path: Path) -> Any:
     import gguf
     import numpy as np
 
+    kinds = gguf.GGUFValueType
+
     class Reader(gguf.GGUFReader):
-        """It would walk a damaged count's worth of entries, and a memory map's views are slow to make."""
+        """It would walk a damaged count's worth of entries, and take seconds to make an array of each token."""
 
-        reads = 0
+        values = 0
 
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            size, self.reads = np.dtype(dtype).itemsize * int(count), self.reads + 1
-            if offset + size > len(self.data):
-                raise ValueError("it ends too soon")
-            if self.reads > limits.GGUF_VALUES:
+        def _count(self, values: int) -> None:
+            self.values += values
+            if self.values > limits.GGUF_VALUES:
                 raise ValueError(f"its header has over {limits.GGUF_VALUES:,} values")
+
+        def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
+            if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+                raise ValueError("it ends too soon")
             return np.frombuffer(self.data, dtype, int(count), offset)
 
+        def _build_tensor_info(self, offs: int, count: int) -> Any:
+            self._count(_ENTRY_VALUES * int(count))
+            return super()._build_tensor_info(offs, count)
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if raw_type != kinds.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12))
+            self._count(count)
+            end, types, parts, data = orig_offs + 12, [kinds.ARRAY, kinds(kind)], [], self.data.data
+            if kind != kinds.STRING:
+                numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
+                return 12 + numbers.nbytes, [numbers], [0], types
+            for _ in range(count):
+                start, end = end + 8, end + 8 + int.from_bytes(data[end : end + 8], "little")
+                if end > len(data):
+                    raise ValueError("it ends too soon")
+                parts.append(data[start:end])
+            return end - orig_offs, parts, list(range(count)), types
+
+    with np.errstate(over="ignore"):
+        return Reader(path)
+
+
+def _check_places(reader: Any) -> None:
+    """Tensors lie end to end, so a damaged place, shape or type shows."""
+    end, alignment = int(reader.data_offset), int(reader.alignment)
+    for tensor in sorted(reader.tensors, key=lambda tensor: tensor.data_offset):
+        if tensor.data_offset != end or not tensor.n_elements or not len(tensor.shape):
+            raise ValueError(f"tensor `{tensor.name}` is empty or out of place")
+        end += -(-tensor.n_bytes // alignment) * alignment
+    if reader.tensors and end < len(reader.data):
+        raise ValueError("it goes on after its last tensor")
+
+
+def _parsed(path: Path) -> dict[str, bytes]:
     try:
-        reader = Reader(path)
-        if reader.byte_order != "I":
-            raise ValueError("it is big-endian")
+        _check_places(reader := _reader(path))
         metadata = {key: _shortest(field.contents(), field.types[-1].name) for key, field in reader.fields.items()}
         tensors = {
             each.name: [

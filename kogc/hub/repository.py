@@ -12,9 +12,10 @@ from pathlib import Path
 from kogc.base.errors import KogcError, printable
 from kogc.base.files import QUANTISATION_FILES, read_json
 from kogc.hub import client
-from kogc.hub.gguf_file import SHARD, GgufFile
+from kogc.hub.gguf_file import SHARD, GgufFile, shard_names
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::[\w.-]{1,200})?(?:@([\w./-]{1,200}))?", re.ASCII)
+_QUANT = re.compile(r"(?:^|[-._/])((?:ud-)?(?:[it]?q\d|bf16|fp?16|fp?32|(?:mx|nv)fp4)\w*)$")  # ends a file's name
 _FILE_ENDINGS = ".yaml", ".yml", ".json", ".model", ".safetensors", ".gguf"
 _INDEX = "model.safetensors.index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
@@ -177,23 +178,21 @@ class GgufRepository(Repository):
         snapshot = client.cached_snapshot(holder)
         cached = _models(str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")) if snapshot else []
         if len(names := _of_quant(cached, quant)) != 1:
-            listed = _models(client.list_files(holder))
-            if not (names := _of_quant(listed, quant)):
-                raise KogcError(
-                    printable(f"{self.name}: no GGUF file is in {quant}; it has {', '.join(listed) or 'none'}")
-                )
-        first = min(names, key=len)  # `UD-Q4_K_XL` does not stand for `Q4_K_XL`
-        shard, paths = SHARD.fullmatch(first), list[Path]()
-        for name in [f"{shard[1]}-{n + 1:05}-of-{shard[3]}.gguf" for n in range(int(shard[3]))] if shard else [first]:
-            snapshot = client.cached_snapshot(holder)
-            if not (
-                path := snapshot / name
-                if snapshot and (snapshot / name).is_file()
-                else client.download(holder, snapshot, name)
-            ):
-                raise KogcError(f"{self.name}: the hub lacks {printable(name)}")
-            paths.append(path)
+            names = _of_quant(listed := _models(client.list_files(holder)), quant)
+            if len(names) != 1:
+                several = f"several files are in {quant}, so put one's name after the colon"
+                cause = several if names else f"no GGUF file is in {quant}; it has"
+                raise KogcError(printable(f"{self.name}: {cause}: {', '.join(names or listed) or 'none'}"))
+        paths = [self._fetched(name) for name in shard_names(names[0])]
         return GgufFile(paths[0])
+
+    def _fetched(self, name: str) -> Path:
+        snapshot = client.cached_snapshot(holder := self._holder.name)
+        if snapshot and (snapshot / name).is_file():
+            return snapshot / name
+        if not (path := client.download(holder, snapshot, name)):
+            raise KogcError(f"{self.name}: the hub lacks {printable(name)}")
+        return path
 
 
 def is_gguf(name: str) -> bool:
@@ -212,8 +211,15 @@ def _models(names: Iterable[str]) -> list[str]:
 
 
 def _of_quant(names: list[str], quant: str) -> list[str]:
-    pattern = rf"(?i)(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$"
-    return [name for name in names if re.search(pattern, name)]
+    """Those in a quantisation, or of a name. Of a model that is there both whole and in shards, the whole."""
+    stems = {_stem(name): name for name in sorted(names, key=len, reverse=True)}
+    wanted = _stem(quant)
+    named = [name for stem, name in stems.items() if wanted == stem.rpartition("/")[2]]
+    return sorted(named or (name for stem, name in stems.items() if (end := _QUANT.search(stem)) and end[1] == wanted))
+
+
+def _stem(name: str) -> str:
+    return (shard[1] if (shard := SHARD.fullmatch(name)) else name).lower().removesuffix(".gguf")
 
 
 def _runs_without(snapshot: Path, name: str) -> bool:
