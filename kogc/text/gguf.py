@@ -15,7 +15,8 @@ from kogc.text.resolve import Resolved
 from kogc.text.template import Source
 
 _REMEDY = "pass --tokenizer with the original model's folder or hub id"
-_UNKNOWN, _USER_DEFINED = 2, 4
+_NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED = 1, 2, 4, 5
+_ADDED = _UNKNOWN, CONTROL, _USER_DEFINED
 _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _TEMPLATE, _SPACE = "tokenizer.chat_template", "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -45,21 +46,25 @@ def _converted(file: GgufFile) -> bytes:
         raise KogcError(f"{file.path}: {printable(cause)}; {_REMEDY}")
     try:
         tokens = own["tokens"]
-        ids = {token: number for number, token in enumerate(tokens)}
+        types = dict(zip(tokens, own.get("token_type") or [_NORMAL] * len(tokens), strict=True))
+        ids = {token: number for number, token in enumerate(tokens) if types[token] != _UNUSED or kind == "llama"}
         parts, adds_first = _byte_pairs(file, own, ids) if kind == "gpt2" else _sentence_pieces(own, ids)
+        # Or a user's text could spell a control token in pieces.
+        parts["model"]["merges"] = [pair for pair in parts["model"]["merges"] if types["".join(pair)] not in _ADDED]
         usual = {"bos_token_id": 1, "eos_token_id": 2} if kind == "llama" else {}
         numbers = {name: (usual | own).get(f"{key}_token_id") for key, name in _NAMED.items()}
         named = {f"{name}_token": tokens[each] for name, each in numbers.items() if each in range(len(tokens))}
         added = [
             {"id": ids[token], "content": token, "special": how != _USER_DEFINED}
             | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-            for token, how in dict(zip(tokens, own.get("token_type", ()), strict=False)).items()
-            if token and how in (_UNKNOWN, CONTROL, _USER_DEFINED)
+            for token, how in types.items()
+            if token and how in _ADDED
         ]
         edges = [
             [named[f"{end}_token"]] if own.get(f"add_{end}_token", is_usual) and f"{end}_token" in named else []
             for end, is_usual in (("bos", adds_first), ("eos", False))
         ]
+        around = _around(edges[0], edges[1], ids)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise KogcError(f"{file.path}: its tokenizer is damaged ({printable(str(error))[:200]}); {_REMEDY}") from None
     templates = {
@@ -68,7 +73,7 @@ def _converted(file: GgufFile) -> bytes:
         if key.startswith(_TEMPLATE) and isinstance(text, str)
     }
     facts = named, [each["content"] for each in added if each["special"]], templates
-    tokenizer = {"version": "1.0", "added_tokens": added, "post_processor": _around(edges[0], edges[1], ids), **parts}
+    tokenizer = {"version": "1.0", "added_tokens": added, "post_processor": around, **parts}
     return f"{json.dumps(facts)}\n{json.dumps(tokenizer, ensure_ascii=False, separators=(',', ':'))}".encode()
 
 
@@ -115,10 +120,11 @@ def _sentence_pieces(own: dict[str, Any], ids: dict[str, int]) -> tuple[dict[str
         return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
     steps = [{"type": "Prepend", "prepend": _SPACE}] * prefixed + [replacing(" ", _SPACE)]
+    unknown = "<unk>" if "<unk>" in ids else None
     back = [replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     back += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefixed
     return {
-        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "unk_token": unknown},
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "decoder": {"type": "Sequence", "decoders": back},
     }, True
