@@ -117,6 +117,8 @@ def _check_spec(model: Model, tokens: int) -> _Report:
 
     if model.random or not model.repository:
         raise KogcError("--against transformers needs the model's weights; pass --checkpoint with a folder or a hub id")
+    if model.config.is_gguf:
+        raise KogcError("--against transformers takes no GGUF file; check the original model's folder or hub id")
     graph = model.graph
     model.open_weights().check(graph.weights, graph.ignored)
     ids = sample_tokens(min(tokens, graph.context), graph.logits.size)

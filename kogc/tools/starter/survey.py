@@ -13,7 +13,7 @@ from pathlib import Path
 from kogc.base.errors import KogcError, printable
 from kogc.checkpoint.headers import Header
 from kogc.checkpoint.layouts import read_headers
-from kogc.hub.repository import Repository
+from kogc.hub.repository import Repository, is_gguf, is_hub_id
 from kogc.spec.config import Config
 
 log = logging.getLogger("kogc")
@@ -28,6 +28,8 @@ class Survey:
 
 def survey(model: str) -> Survey:
     path = Path(name := os.path.expanduser(model))
+    if is_gguf(name) or (is_hub_id(name) and ":" in name):
+        raise KogcError(f"{printable(name)}: `init` cannot start from GGUF; give the original model's folder or hub id")
     if os.path.isfile(path) and path.suffix.lower() != ".json":
         raise KogcError(f"{printable(name)}: `init` starts from a checkpoint's folder, a config.json or a hub id")
     if os.path.isfile(path) and path.name != "config.json":
