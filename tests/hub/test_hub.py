@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import huggingface_hub
 import numpy as np
@@ -17,6 +18,7 @@ from huggingface_hub.utils import _http
 import kogc
 from kogc.hub.repository import Repository
 from kogc.text import Text
+from tests.support.gguf_files import write_case, write_gguf
 from tests.support.inputs import (
     add_tokenizer,
     chat_ids,
@@ -42,9 +44,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if failure := hub.failures.get(name) or hub.failures.get("all"):
             status, headers = failure
         elif "/tree/" in self.path:
-            entries = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in hub.served.iterdir()]
+            paths = (str(path.relative_to(hub.served)) for path in hub.served.rglob("*") if path.is_file())
+            entries = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in paths]
             status, headers, body = 200, {}, json.dumps(entries).encode()
-        elif (hub.served / name).is_file():
+        elif (hub.served / (name := unquote(name))).is_file():
             status, body = 200, (hub.served / name).read_bytes()
             headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
         else:
@@ -234,3 +237,53 @@ def test_shards_are_fetched_by_their_index(hub):
         hub.requests.clear()
         np.testing.assert_array_equal(logits(MODEL), logits(CASES / "llama"))
     assert hub.requests == []
+
+
+def offer(hub, *names):
+    """Only GGUF files, each of which says its name."""
+    shutil.rmtree(hub.served)
+    for name in names:
+        write_gguf(hub.served / name, {"general.name": name})
+
+
+def chosen(quant):
+    return Repository.named(f"{MODEL}:{quant}").gguf().metadata["general.name"]
+
+
+@pytest.mark.parametrize(("suffix", "revision"), [("", "main"), ("@v2", "v2")])
+def test_a_gguf_file_comes_by_its_quantisation_and_then_needs_no_request(hub, tmp_path, suffix, revision):
+    offer(hub, "tiny-Q8_0.gguf", "mmproj-BF16.gguf")
+    write_case(hub.served / "BF16" / "tiny-BF16.gguf", split_max_tensors=20)
+    whole, name = write_case(tmp_path / "whole.gguf"), f"{MODEL}:bf16{suffix}"
+    hub.failures["BF16/tiny-BF16-00002-of-00002.gguf"] = 503, {}
+    assert "cannot fetch BF16/tiny-BF16-00002-of-00002.gguf" in refusal(name)
+    hub.failures.clear()
+    assert start(name) == start(str(whole))
+    fetched = {(file[-19:], asked) for file, asked in hub.requests if file}
+    assert fetched == {("00001-of-00002.gguf", revision), ("00002-of-00002.gguf", COMMIT)}
+    hub.requests.clear()
+    for each in (name, f"{MODEL}:BF16@{COMMIT}"):
+        np.testing.assert_array_equal(logits(each), logits(whole))
+    assert hub.requests == []
+
+
+def test_a_quantisation_never_stands_for_one_that_ends_alike(hub):
+    quants = ["IQ4_0", "UD-Q4_0", "Q8_0_Q4_0", "Q4_0_4_4", "Q4_0", "BF16", "F16", "UD-Q4_K_XL", "MXFP4_MOE"]
+    offer(hub, *(f"qwen3-0.6b-{quant}.gguf" for quant in quants))
+    for quant in quants:  # each with the earlier ones in the cache
+        assert chosen(quant) == f"qwen3-0.6b-{quant}.gguf"
+    for quant in ("Q4_K_XL", "K_XL", "0", "Q5_0"):
+        assert f"no GGUF file is in {quant}; it has: qwen3-0.6b-BF16.gguf, " in refusal(f"{MODEL}:{quant}")
+
+
+def test_one_of_several_models_in_a_quantisation_must_be_named(hub):
+    offer(hub, "base.Q4_0.gguf", "instruct.Q4_0.gguf", "a_q8_0.gguf", "a_q8_0-00001-of-00002.gguf", "plain.gguf")
+    assert "one's name after the colon: base.Q4_0.gguf, instruct.Q4_0.gguf" in refusal(f"{MODEL}:Q4_0")
+    assert chosen("instruct.Q4_0.gguf") == "instruct.Q4_0.gguf"
+    assert (chosen("Q8_0"), chosen("plain")) == ("a_q8_0.gguf", "plain.gguf")
+    assert "add its quantisation" in refusal(MODEL)
+
+
+def test_a_listing_that_fails_gives_its_cause(hub):
+    hub.failures["all"] = 404, {"X-Error-Code": "RepoNotFound"}
+    assert "cannot list its files: there is no such folder here" in refusal(f"{MODEL}:Q4_0")
