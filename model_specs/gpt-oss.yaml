@@ -39,6 +39,7 @@ gguf:
   config:
     intermediate_size: [expert_feed_forward_length, feed_forward_length]
     sliding_window: attention.sliding_window
+    swiglu_limit: 7.0
     rope_scaling: {truncate: [rope.scaling.yarn_truncate, false]}
   weights:
     ffn_norm: blk.{layer}.post_attention_norm

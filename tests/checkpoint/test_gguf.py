@@ -122,7 +122,7 @@ def test_a_file_as_a_specs_checkpoint(tmp_path, llama):
     np.testing.assert_array_equal(logits("llama", checkpoint=llama), logits(llama))
     assert "this checkpoint is not the spec's model" in refusal("smollm2-135m", checkpoint=llama)
     assert "but this spec is for qwen3" in refusal("qwen3", checkpoint=llama)
-    text = "kogc: 1\nextends: gpt-oss\nconfig: {num_local_experts: 5, quantization_config: {quant_method: mxfp4}}"
+    text = "kogc: 1\nextends: gpt-oss\nconfig: {swiglu_limit: 7.0, quantization_config: {quant_method: mxfp4}}"
     file = write_case(tmp_path / "a.gguf", "gpt_oss")
     np.testing.assert_array_equal(logits(write(tmp_path / "a.yaml", text), checkpoint=file), logits(file))
 
