@@ -22,7 +22,7 @@ from kogc.weights import ORDER, Weight
 _INDEX_TYPES = "i32", "i64"
 # kogc rounds neither activations nor caches as these say.
 _UNUSED_SCALES = re.compile(
-    r".*\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)|[qkv]_bmm_quantizer\.\w+)"
+    r".*\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale(_2)?|zero_point)|[qkv]_bmm_quantizer\.\w+)"
 )
 
 
@@ -38,6 +38,9 @@ class Stored(Checkpoint):
         """A weight's tensor, and the stack of which that is a part, if it is one."""
         if name := next((name for name in weight.tensors if name in self._headers), None):
             return self._headers[name], None
+        if weight.tensors[0].endswith(ORDER):  # its matrix is stored in order, whatever the config expects
+            columns = weight.stored
+            return Header(weight.tensors[0], self.place, "i64", columns, (0, 0), lambda *_: np.arange(*columns)), None
         return member_of_stack(self._headers, weight.tensors[0])
 
     def _header(self, weight: Weight) -> Header:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from kogc.formats.scheme import ALL, Scheme, Unsupported
 
 Settings = dict[str, Any]
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
-_MOST_REPEATS = 3  # in a pattern from a config; with no repeated group either, matching is quick
+_MOST_REPEATS, _MOST_CHOICES = 4, 1024  # in a pattern from a config; with no repeated group either, matching is quick
 _MXFP4, _NVFP4 = Scheme("mxfp4", (1, 32)), Scheme("nvfp4", (1, 16))
 _BY_TENSOR, _BY_CHANNEL = (ALL, ALL), (1, ALL)
 
@@ -23,13 +24,13 @@ def scheme_of(settings: Settings, module: str) -> Scheme | None:
     if not isinstance(method, str) or not (
         read := _METHODS.get("modelopt" if method.startswith("modelopt") else method)
     ):
-        raise Unsupported(f"the method {method!r}")
+        raise Unsupported(f"the method {method!r}" if method else "settings with no `quant_method`")
     try:
         scheme = read(settings, module)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         lack = f"lack {error}" if isinstance(error, KeyError) else "have a value of the wrong kind"
         raise Unsupported(f"{method} whose settings {lack}") from None
-    if scheme and not all(type(each) is int and each >= 0 for each in scheme.block):
+    if scheme and not all(type(each) is int and 0 <= each < 2**31 for each in scheme.block):
         raise Unsupported(f"{method} with blocks of {scheme.block[0]!r} x {scheme.block[1]!r}")
     return scheme
 
@@ -55,17 +56,14 @@ def _compressed_tensors(settings: Settings, module: str) -> Scheme | None:
     if (sparsity := settings.get("sparsity_config")) and sparsity.get("format") != "dense":
         raise Unsupported(f"compressed-tensors with the `sparsity_config` {sparsity.get('format')!r}")
     groups = [each for each in (settings.get("config_groups") or {}).values() if each.get("weights")]
-    named = (each for each in groups if _matches(each.get("targets", []), module))
-    if not (
-        group := next(named, None)
-        or next((each for each in groups if "Linear" in each.get("targets", ["Linear"])), None)
-    ):
+    if not (group := _closest(groups, module)):
         return None
     packings = "float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8"
     found = group.get("format") or settings.get("format")
     _one_of("the compressed-tensors format", found, "mixed-precision", *(f"{each}-quantized" for each in packings))
     own = group["weights"]
-    strategy, kind = own.get("strategy") or "tensor", f"{own.get('type', 'int')}{own['num_bits']}"
+    strategy = own.get("strategy") or ("group" if own.get("group_size") else "tensor")
+    kind = f"{own.get('type', 'int')}{own['num_bits']}"
     _one_of("compressed-tensors with the strategy", strategy, "tensor", "channel", "group", "tensor_group", "block")
     _one_of("compressed-tensors with weights in", kind, "float8", "float4", "int8", "int4")
     if strategy == "block":
@@ -77,6 +75,15 @@ def _compressed_tensors(settings: Settings, module: str) -> Scheme | None:
     is_reordered = own.get("actorder") in ("group", "dynamic", True) and columns != ALL
     codes = "int4" if kind == "int4" and found not in ("int-quantized", "naive-quantized") else "int8"
     return Scheme(codes, (rows, columns), bool(own.get("symmetric", True)), is_reordered=is_reordered)  # type: ignore[arg-type]
+
+
+def _closest(groups: list[Settings], module: str) -> Settings | None:
+    """As compressed-tensors chooses: by the module's name, then by patterns in sorted order, and then by its class."""
+    if found := [each for each in groups if _matches(each.get("targets", []), module)]:
+        if named := [each for each in found if module in each["targets"]] or (not found[1:] and found):
+            return named[-1]
+        return min(found, key=lambda each: min(one for one in each["targets"] if _matches([one], module)))
+    return next((each for each in groups if "Linear" in each.get("targets", ["Linear"])), None)
 
 
 _MODELOPT = {
@@ -91,12 +98,12 @@ _MODELOPT = {
 
 def _modelopt(settings: Settings, module: str) -> Scheme | None:
     own = settings.get("quantization", settings)
-    if own["quant_algo"] == "MIXED_PRECISION":
+    if own.get("quant_algo") == "MIXED_PRECISION":
         layers, words = own["quantized_layers"], module.split(".")
         parents = (".".join(words[:end]) for end in range(len(words), 0, -1))
         if not (own := next((layers[each] for each in parents if each in layers), None)):
             return None
-    if own["quant_algo"] is None:  # only its caches are quantised
+    if own.get("quant_algo") is None:  # only its caches are quantised
         return None
     _one_of("ModelOpt's", algorithm := own["quant_algo"].upper(), *_MODELOPT)
     return _MODELOPT[algorithm]
@@ -115,6 +122,10 @@ def _quark(settings: Settings, module: str) -> Scheme | None:
         _one_of("Quark with the stages", kinds, ["fp4", 16, "fp8_e4m3"])
         return _NVFP4
     _one_of("Quark with weights in", own["dtype"], "fp8_e4m3", "fp4")
+    if own["dtype"] == "fp4":
+        _one_of("Quark with FP4 whose `scale_format` is", own.get("scale_format", "e8m0"), "e8m0")
+    elif own.get("scale_format") == "e5m3":
+        raise Unsupported("Quark with FP8 whose `scale_format` is 'e5m3'")
     _one_of("Quark's", qscheme := own["qscheme"], "per_tensor", "per_channel", "per_group", "per_block")
     if qscheme == "per_block":
         rows, columns = own.get("block_size") or (128, 128)
@@ -184,7 +195,7 @@ def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
             if (
                 re.search(r"\)[*+{]", pattern)
                 or len(re.findall(r"[*+{?]", pattern.replace("(?:", "("))) > _MOST_REPEATS
-                or pattern.count("|") > 16
+                or math.prod(each.count("|") + 1 for each in re.split("[()]", pattern)) > _MOST_CHOICES
             ):
                 raise re.error("it repeats too much")
             parts.append(pattern[3:])

@@ -110,10 +110,12 @@ def _quantisation(folder: Path, stated: Any) -> Any:
     modelopt, gptq = (folder / name for name in QUANTISATION_FILES)
     is_modelopt = isinstance(stated, dict) and str(stated.get("quant_method", "modelopt")).startswith("modelopt")
     if modelopt.is_file() and (not stated or (is_modelopt and stated.get("quant_algo") in (None, "MIXED_PRECISION"))):
-        own = read_json(modelopt, limits.CONFIG_BYTES).get("quantization")
-        return {"quant_method": "modelopt", **(own if isinstance(own, dict) else {}), **(stated or {})}
-    if gptq.is_file() and not stated:
-        return {"quant_method": "gptq"} | read_json(gptq, limits.CONFIG_BYTES)
+        whole = read_json(modelopt, limits.CONFIG_BYTES)
+        own = whole["quantization"] if isinstance(whole.get("quantization"), dict) else whole
+        given = {key: value for key, value in (stated or {}).items() if value is not None}
+        return {"quant_method": "modelopt", **own, **given}
+    if gptq.is_file() and (not stated or (isinstance(stated, dict) and stated.get("quant_method") == "gptq")):
+        return {"quant_method": "gptq"} | read_json(gptq, limits.CONFIG_BYTES) | (stated or {})
     return stated
 
 

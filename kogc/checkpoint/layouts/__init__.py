@@ -38,10 +38,12 @@ def read_headers(folder: Path, settings: Settings | None = None) -> tuple[dict[s
         elif layout:
             try:
                 scheme = scheme_of(settings, stem) if settings else None
+                if strays := [each.name for ending, each in parts.items() if ending not in layout.ENDINGS]:
+                    raise Unsupported(f"its layout has no place for `{strays[0]}`")
                 joined = layout.joined(parts, scheme, settings or {})
             except Unsupported as error:
                 joined = replace(layout.codes_of(parts), format="unsupported", problem=str(error))
             headers[f"{stem}.weight"] = joined
-            if not joined.problem and scheme and scheme.is_reordered:
-                headers[stem + ORDER] = order_header(stem, joined, parts.get(layout.GROUPS), scheme)
+            if not joined.problem and scheme and scheme.is_reordered and layout.GROUPS in parts:
+                headers[stem + ORDER] = order_header(stem + ORDER, parts[layout.GROUPS], scheme)
     return headers, absent

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kogc.checkpoint.headers import Header
-from kogc.checkpoint.layouts.groups import column_order, fields, in_order, require, scales_for
+from kogc.checkpoint.layouts.groups import column_order, fields, in_order, require, require_groups, scales_for
 from kogc.checkpoint.quantised import Quantised
 from kogc.formats import SCALED
 from kogc.formats.codes import QUARTER, Bytes, packed
@@ -42,8 +42,7 @@ def joined(parts: Parts, scheme: Scheme | None, settings: Settings) -> Header:
     groups = -(-columns // (scheme.block[1] or columns))
     require(parts[".scales"], ("f16", "bf16", "f32"), (groups, rows))
     require(parts[".qzeros"], ("i32",), (groups, -(-rows // each)))
-    if GROUPS in parts:
-        require(parts[GROUPS], ("i32",), (columns,))
+    require_groups(parts.get(GROUPS), scheme, columns)
     matrix = _Matrix(scheme, method == "awq", rows, columns, parts)
     return replace(codes, format=facts.name, shape=(rows, columns), reader=matrix.read)
 
@@ -69,10 +68,13 @@ class _Matrix:
         return Quantised(facts.name, codes, scales_for(facts, scales, zeros, self.scheme.block[1], self.columns))
 
     def _zeros(self, bits: int) -> Bytes:
-        zeros = fields((stored := self.parts[".qzeros"]).array(), bits)
+        words = (stored := self.parts[".qzeros"]).array().view(np.uint32)
+        if self.scheme.zeros_lack_one:  # GPTQModel subtracts from whole words, so a field of 0 borrows from the next
+            words = words + np.uint32(0xFFFFFFFF // (2**bits - 1))
+        zeros = fields(words, bits)
         if self.is_awq:
             return np.asarray(zeros.reshape(len(zeros), -1, 8)[..., _AWQ_FIELDS].reshape(zeros.shape))
-        zeros = (zeros[:, : self.rows] + np.uint8(self.scheme.zeros_lack_one)) & 2**bits - 1
+        zeros = zeros[:, : self.rows]
         if self.scheme.is_symmetric and (zeros == zeros.flat[0]).all() and abs(int(zeros.flat[0]) - 2**bits / 2) == 1:
             other = "gptq_v2" if self.scheme.zeros_lack_one else "gptq"
             raise stored.inconsistent(

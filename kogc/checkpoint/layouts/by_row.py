@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogc.checkpoint.headers import Header
-from kogc.checkpoint.layouts.groups import column_order, fields, in_order, require, scales_for
+from kogc.checkpoint.layouts.groups import column_order, fields, in_order, require, require_groups, scales_for
 from kogc.checkpoint.quantised import Quantised
 from kogc.formats import SCALED
 from kogc.formats.codes import LOW_BYTES, QUARTER, Bytes
@@ -21,8 +21,8 @@ from kogc.formats.scheme import ALL, Scheme, Unsupported
 Parts = dict[str, Header]
 _CODES, _SCALES = (".weight_packed", "_blocks", ".weight"), (".weight_scale_inv", ".weight_scale", "_scales", ".scale")
 _FACTOR, _DIVISOR, _ZEROS, GROUPS = ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx"
-_SMOOTHING = ".pre_quant_scale"
-ENDINGS = *_CODES, *_SCALES, _FACTOR, _DIVISOR, _ZEROS, GROUPS, _SMOOTHING, ".weight_shape"
+_ON_INPUTS = {".pre_quant_scale": "ModelOpt's AWQ", **dict.fromkeys((".input_rotation", ".input_prescale"), "Quark")}
+ENDINGS = *_CODES, *_SCALES, _FACTOR, _DIVISOR, _ZEROS, GROUPS, *_ON_INPUTS, ".weight_shape"
 _FLOATS, _POWERS = ("f32", "bf16", "f16"), ("u8", "f8_e8m0")
 
 
@@ -40,8 +40,8 @@ def codes_of(parts: Parts) -> Header:
 def joined(parts: Parts, stated: Scheme | None, settings: Settings) -> Header:
     """The tensors' types and shapes decide. A config must agree, and says how many bits a packed word's fields have."""
     codes, scales = codes_of(parts), next(parts[each] for each in _SCALES if each in parts)
-    if _SMOOTHING in parts:
-        raise Unsupported("ModelOpt's AWQ, whose `pre_quant_scale` multiplies the input")
+    if found := min(parts.keys() & _ON_INPUTS, default=None):
+        raise Unsupported(f"{_ON_INPUTS[found]}, whose `{found[1:]}` multiplies the input")
     if len(parts.keys() & _CODES) > 1 or len(parts.keys() & _SCALES) > 1:
         raise Unsupported("it has two tensors of codes, or of scales")
     scheme = _scheme(codes, scales, stated)
@@ -86,6 +86,8 @@ def _grid(block: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _fits(block: tuple[int, int], shape: tuple[int, ...], scales: tuple[int, ...]) -> bool:
     """Tools differ in the dimensions of size 1 that they keep."""
+    if len(scales) == len(shape):
+        return scales == _grid(block, shape)
     return [each for each in _grid(block, shape) if each != 1] == [each for each in scales if each != 1]
 
 
@@ -95,10 +97,9 @@ def _check_others(parts: Parts, scheme: Scheme, shape: tuple[int, ...], scales: 
         raise Unsupported(f"{scheme.codes.upper()} with {len(wholes)} scales for the whole tensor")
     for each in wholes:
         require(each, _FLOATS, shape[:-2], (), (1,))
-    if GROUPS in parts:
-        if not scheme.codes.startswith("int"):
-            raise Unsupported(f"{scheme.codes.upper()} with scattered groups")
-        require(parts[GROUPS], ("i32",), shape[-1:])
+    if GROUPS in parts and not scheme.codes.startswith("int"):
+        raise Unsupported(f"{scheme.codes.upper()} with scattered groups")
+    require_groups(parts.get(GROUPS), scheme, shape[-1])
     if not scheme.is_symmetric:
         if _ZEROS not in parts:
             raise Unsupported("the config says that it is asymmetric, but it has no `weight_zero_point`")
@@ -125,6 +126,7 @@ class _Matrix:
         blocks = member * grid[-2] + row // (self.scheme.block[0] or height)
         codes = self.codes.rows(first, count, math.prod(self.shape[:-1])).view(np.uint8)
         scales = self._by_row(self.scales, blocks, math.prod(grid[:-1]))
+        zeros = self._zeros(blocks, math.prod(grid[:-1]))
         if self.scheme.codes == "mxfp4":
             return Quantised(facts.name, codes, scales.view(np.uint8))
         if self.scheme.codes == "nvfp4":
@@ -139,7 +141,6 @@ class _Matrix:
         if self.codes.format == "i8":
             codes ^= 0x80
         codes = in_order(codes, facts.bits, column_order(self.parts.get(GROUPS), self.scheme, columns))
-        zeros = self._zeros(blocks, math.prod(grid[:-1]))
         return Quantised(facts.name, codes, scales_for(facts, scales, zeros, self.scheme.block[1], columns))
 
     @staticmethod

@@ -12,13 +12,19 @@ from kogc.formats.codes import Bytes, packed, unpacked
 from kogc.formats.format import Scaled
 from kogc.formats.scheme import Scheme, Unsupported
 from kogc.formats.whole import WithZero
-from kogc.weights import ORDER
 
 
 def require(header: Header, formats: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
     if header.format not in formats or (shapes and header.shape not in shapes):
         wanted = formats[0].upper() + (f" {list(shapes[0])}" if shapes else "")
         raise Unsupported(f"`{header.name}` is {header.format.upper()} {list(header.shape)}, where {wanted} is due")
+
+
+def require_groups(groups: Header | None, scheme: Scheme, columns: int) -> None:
+    if groups:
+        require(groups, ("i32",), (columns,))
+    elif scheme.is_reordered:
+        raise Unsupported("the config says that its groups are scattered, but it has no `g_idx`")
 
 
 def fields(words: NDArray[Any], bits: int) -> Bytes:
@@ -57,11 +63,11 @@ def in_order(codes: Bytes, bits: int, order: NDArray[np.intp] | None) -> Bytes:
     return numbers if bits == 8 else packed(numbers, bits).reshape(len(codes), -1)
 
 
-def order_header(stem: str, matrix: Header, groups: Header | None, scheme: Scheme) -> Header:
+def order_header(name: str, groups: Header, scheme: Scheme) -> Header:
     """A table that no file has, by which the kernel gathers the matrix's operand."""
-    columns = matrix.shape[-1]
+    (columns,) = groups.shape
 
     def read(first: int, count: int) -> NDArray[Any]:
         return np.arange(columns) if (order := column_order(groups, scheme, columns)) is None else order
 
-    return Header(stem + ORDER, matrix.file, "i64", (columns,), (0, 0), read)
+    return Header(name, groups.file, "i64", (columns,), (0, 0), read)
