@@ -1,7 +1,7 @@
 """Counts, in the machine code, the instructions that each weight format's inner loop spends on a byte. It needs no GPU.
 
-The consumers' count is that of `make counts` for a tall matrix, scalar instructions and all. The loaders' follows the
-path on which nothing spins, and leaves the scalar unit out.
+The consumers' count is that of `make counts` for a tall matrix. The loaders' follows the path on which nothing spins.
+Both leave out CDNA's scalar unit, which issues beside the lanes; the estimated rate has it.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ import tempfile
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import click
 import networkx as nx
+from counts.machine import Work
 from counts.step import count_token
 from machine_code import Code, gcn
 
@@ -23,7 +25,10 @@ from kogc.target import load_target
 
 TARGETS = ("h200", "mi300x")
 # Each format at the width of a model that uses it.
-CASES = [("bf16", 7168), ("bf16", 2880), ("fp8", 7168), ("mxfp4", 2880), ("int4", 7168)]
+CASES = [("bf16", 7168), ("bf16", 2880), ("fp8", 7168), ("mxfp4", 2880), ("int4", 7168), ("nvfp4", 7168)]
+CASES += [
+    (name, 4096) for name in ("zp4_g128", "zp8_g128", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k")
+]
 _SCALAR = r"s_"
 _SPEC = """
 params: {{vocab: 135168, hidden: {}}}
@@ -55,6 +60,11 @@ def _taken(code: Code) -> Code:
     return Code(code.instructions, flow)
 
 
+def _issue_in_lanes(work: Work, text: str, cycles: int, issue=Work.issue) -> None:
+    issue(work, text, cycles)
+    work.instructions -= bool(re.match(_SCALAR, text))
+
+
 def per_byte(stored: str, columns: int, name: str) -> tuple[float, float, float]:
     """The consumers' lane-instructions a byte, the TB/s that all blocks' could take, and any loaders' instructions."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +72,9 @@ def per_byte(stored: str, columns: int, name: str) -> tuple[float, float, float]
         folder, built = compile_cached(resolve(spec, weights=False), target := load_target(name), None)
     token = count_token(folder, built, 1)
     size = built.products[0].layout.substream_bytes(-(-built.vocab // target.blocks))
-    consumers = token.phases[0].instructions * target.consumer_warps * target.warp_lanes / size
+    with mock.patch.object(Work, "issue", _issue_in_lanes):
+        in_lanes = count_token(folder, built, 1) if target.vendor == "amd" else token
+    consumers = in_lanes.phases[0].instructions * target.consumer_warps * target.warp_lanes / size
     rate = size * target.blocks * token.megahertz / token.phases[0].cycles / 1e6
     if target.vendor != "amd":
         return consumers, rate, 0

@@ -1,7 +1,13 @@
-# The small model that `kogc doctor` runs on a GPU, with random weights. It has routed experts, and every format.
+# The small model that `kogc doctor` runs on a GPU, with random weights. It has routed experts, and each kind of codes.
 kogc: 1
 extends: qwen3-moe
-formats: {"*.q_proj": '"fp8"', "*.gate_proj": '"mxfp4"', "*.up_proj": '"mxfp4"', "*.down_proj": '"int4"'}
+formats:
+  "*.q_proj": '"fp8"'
+  "*.o_proj": '"q6_k"'
+  "*.gate_proj": '"mxfp4"'
+  "*.up_proj": '"mxfp4"'
+  "*.down_proj": '"q4_k"'
+  lm_head: '"zp8_g128"'
 config:
   num_hidden_layers: 2
   vocab_size: 512

@@ -18,7 +18,7 @@ _NAMED = {"vcc": (106, 2), "vcc_lo": (106, 1), "vcc_hi": (107, 1), "exec": (126,
 _NAMED |= {"exec_hi": (127, 1), "m0": (124, 1)}
 _TESTS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")} | {"lg": operator.ne}
 # Their results never steer the kernel, so they are zeros.
-_ZEROS = re.compile(r"v_(mfma|pk_|fma_mix|ldexp|cvt_.*f(16|64)|(?!cmp).*_f(16|64)$)|s_memrealtime|s_getpc")
+_ZEROS = re.compile(r"v_(mfma|pk_|fma_mix|ldexp|cvt_.*(f16|f64|ubyte)|(?!cmp).*_f(16|64)$)|s_memrealtime|s_getpc")
 
 
 class Instruction(NamedTuple):

@@ -96,6 +96,8 @@ def _open(
     checkpoint, eos, on_host = model.open_weights(), model.eos_tokens(), target.vendor == "cpu" or options.emulate
     with kernel_of(model, target, checkpoint, not options.emulate, own) as (folder, manifest):
         checkpoint.check([each for each in manifest.weights if model.drafter or not each.of_drafter], manifest.ignored)
+        if model.quantize and not model.rounds_any(checkpoint.formats()):
+            log.warning("--quantize changes nothing, since this model has no 16-bit matrix that it can round")
         in_chunks = manifest.chunks is not None and is_fast(model.prompts, target)
         program = program_of(folder, manifest, sharing := replace(_sharing(model, manifest), in_chunks=in_chunks))
         streams = manifest.sizes.streams + (manifest.learned.stream_bytes if manifest.learned else 0)

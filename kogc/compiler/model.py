@@ -98,6 +98,9 @@ class Model:
         formats = self._formats_as_stored(stored)
         return [(each in PLAIN and self._rounded.get(number)) or each for number, each in enumerate(formats)]
 
+    def rounds_any(self, stored: Mapping[str, str]) -> bool:
+        return self.weight_formats(stored) != self._formats_as_stored(stored)
+
     @functools.cached_property
     def _rounded(self) -> dict[int, str]:
         """What `quantize` makes of weights that are not quantised already."""
@@ -238,7 +241,8 @@ def resolve(
         if not repository and own and own != RANDOM and not spec.config.values:
             published = config_of(Repository.named(own), spec)  # random weights still need a config
         if published:
-            spec.config.confirm(published)
+            requantised = {"quantization_config"} if published.is_gguf else set()
+            spec.config.only(spec.config.values.keys() - requantised).confirm(published)
         config = spec.config.updated(published) if published else spec.config
         check_usage(spec, config)
     actual = _own_config(spec, published) if published else config
@@ -309,7 +313,8 @@ def _context(config: Config, asked: int | None) -> int:
 
 
 def _compiled(folder: Folder, given: str | None, context: int | None, weights: bool) -> Model:
-    own, beside = folder.checkpoint, str(folder.path) if any(folder.path.glob("*.safetensors")) else None
+    has_weights = any(folder.path.glob("*.safetensors")) or is_gguf(str(folder.path))
+    own, beside = folder.checkpoint, str(folder.path) if has_weights else None
     place = given or beside or (own if weights else None)
     repository = Repository.named(place) if place and place != RANDOM else None
     config = Config(folder.recipe.config, {}, str(folder.path / manifest.FILE))

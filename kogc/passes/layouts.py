@@ -32,7 +32,11 @@ def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Lay
     columns = size_of(dot.over) // slots
     padded = round_up(columns, k_tile)
     most = _widest_panel(stored, target)
-    panel = min(round_up(_even_part(padded, most), max(k_tile, scaled)), padded)
+    unit, rounds = max(k_tile, scaled), k_tile * target.consumer_warps
+    # A round that some warps sit out takes as long as a full one. But where each token has an operand in shared memory,
+    # even panels leave room for more tokens.
+    unit = rounds if target.vendor == "amd" and round_up(_even_part(padded, most), rounds) <= most else unit
+    panel = min(round_up(_even_part(padded, most), unit), padded)
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
     group = _even_part(slots, max(1, most // padded)) if target.producer_warps else 1
     return Layout(

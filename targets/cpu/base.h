@@ -109,6 +109,13 @@ KOG_DEVICE void acquire_words() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 KOG_DEVICE void store_flag(u32* flag, u32 value) { *flag = value; }
 KOG_DEVICE void shared_add(u32* counter, u32 amount) { *counter += amount; }
 
+// Subnormals, which softmax's tails make, cost a hundred cycles each. So results are flushed, and usually inputs too.
+KOG_DEVICE void read_subnormals(bool reads) {
+#ifdef KOG_AVX2
+  __builtin_ia32_ldmxcsr((__builtin_ia32_stmxcsr() & ~0x40) | 0x8000 | 0x40 * !reads);
+#endif
+}
+
 KOG_DEVICE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 KOG_DEVICE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -39,10 +39,7 @@ static void* work(void* argument) {
   const auto gate = [&] { return __atomic_load_n(&run.gate, __ATOMIC_ACQUIRE); };
   while (!run.team.blocks.sleep(1000, gate)) {
   }
-#ifdef KOG_AVX2
-  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() |
-                         0x8040);  // subnormals, which softmax's tails make, cost a hundred cycles each
-#endif
+  read_subnormals(false);
   if (gate() == Run::OPEN) {
     const int rank = int(&worker - run.workers) / BLOCKS, index = int(&worker - run.workers) % BLOCKS;
     Block block{run.launches[rank], run.team, worker.shared, index};

@@ -125,12 +125,15 @@ KOG_DEVICE void stream_panel(Substreams& substreams, const Member* members, int 
   if constexpr (SCALED == 0) {
     stream_plain<Element, ALONE>(substreams, members, count, panel);
   } else {
+    using Products = typename Element::Codes::Products;
 #ifdef KOG_AVX2
-    if constexpr (Element::Codes::Products::HAS_VNNI_FORM)
+    if constexpr (Products::ARE_WHOLE)
       if (HAS_VNNI)
         return stream_eights<QuantisedTile<Element, SCALED, true>, ALONE>(substreams, members, count, panel);
 #endif
+    if constexpr (!Products::ARE_WHOLE) read_subnormals(true);
     stream_eights<QuantisedTile<Element, SCALED, false>, ALONE>(substreams, members, count, panel);
+    if constexpr (!Products::ARE_WHOLE) read_subnormals(false);
   }
 }
 

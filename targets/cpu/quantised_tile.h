@@ -74,7 +74,7 @@ struct QuantisedTile : TileCodes<32 * Format::BITS> {
     };
     QuarterWords operands[T];
     KOG_UNROLL for (int t = 0; t < T; ++t) operands[t] = {x[t] + K_TILE * k_tile, 4u * quarters};
-    KOG_UNROLL for (int r = 0; r < 4; ++r) {
+    const auto add_row = [&](int r) __attribute__((always_inline)) {
       const char* const row = this->scales_of(r);
       const LaneScales<Scale, EACH> scale = {row + k_tile * (8 / EACH * sizeof(Scale))};
       const Words fine = Format::FINE ? load_widened<u16>(row + fine_at(columns) + 16 * k_tile) : Words{};
@@ -91,6 +91,11 @@ struct QuantisedTile : TileCodes<32 * Format::BITS> {
         KOG_UNROLL for (int t = 0; t < T; ++t) sums[t][r] += offset * live(Products::total(operands[t]));
       }
       asm volatile("" ::: "memory");  // or g++ would copy the operands to the stack, for the next row
+    };
+    if constexpr (IS_FULL && T == 1) {  // the others would take long to compile, and gain little
+      KOG_UNROLL for (int r = 0; r < 4; ++r) add_row(r);
+    } else {
+      KOG_ROLLED for (int r = 0; r < 4; ++r) add_row(r);
     }
   }
 

@@ -49,7 +49,7 @@ KOG_DEVICE void settle(Vector& x) {
 // STEPS. Short codes are multiplied as bytes, by the operand's high bytes and by its low ones.
 template <class Codes>
 struct WholeProducts {
-  static constexpr bool IN_BYTES = Codes::BITS < 8, HAS_VNNI_FORM = true;
+  static constexpr bool IN_BYTES = Codes::BITS < 8, ARE_WHOLE = true;
   static constexpr int LARGEST = 127 * 257;
   // The words of an operand's quarter after its numbers. A start is a sum times -ZERO: of each half, and then of both.
   static constexpr int STARTS = 16, UNIT = 19, TOTAL = 20, WORDS = 21;

@@ -48,11 +48,11 @@ struct MXFP4 : Scaled<E2M1, u8> {
   }
 };
 
-// A float, and for each 16 columns a byte of E4M3 with no sign, which is a float of 2^-120 times its value.
+// A float, and for each 16 columns a byte of E4M3.
 struct NVFP4 : Scaled<E2M1, u32, true, 2> {
   template <class S, class T>
   static KOG_DEVICE auto factor(S scale, T fine, int group) {
-    return from_bits(fine << (20 - 8 * group) & 0x07f00000) * 0x1p120f * from_bits(T(scale));
+    return 256 * from_bits(T(scale)) * e4m3_size(fine, group);
   }
 };
 

@@ -6,10 +6,10 @@
 namespace kog {
 
 #ifdef KOG_CPU
-// Shifted right by four under its sign, a code is the float of 2^-120 times its value. The operand makes up for most of
-// that, and its unit for the rest.
+// Shifted right by four under its sign, a code is the float of 2^-120 times its value, which may be subnormal. The
+// operand makes up for most of that, and its unit for the rest.
 struct Fp8Products {
-  static constexpr bool HAS_VNNI_FORM = false;
+  static constexpr bool ARE_WHOLE = false;
   static constexpr int WORDS = QUARTER;
 
   static KOG_DEVICE void prepare(const Floats (&columns)[QUARTER], Words (&words)[WORDS]) {
@@ -37,7 +37,7 @@ struct E4M3 {
   static constexpr int BITS = 8;
   template <class T>
   static KOG_DEVICE auto value(T code) {
-    return from_bits((code << 20 & 0x07f00000) | code >> 7 << 31) * 0x1p120f;
+    return from_bits(to_bits(256 * e4m3_size(code, 0)) | code >> 7 << 31);
   }
 
 #ifdef KOG_CPU

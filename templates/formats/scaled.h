@@ -16,6 +16,16 @@ struct Scaled {
   static constexpr bool FINE = FINE_, OFFSET = OFFSET_;       // fine scales are two bytes for each quarter
 };
 
+// 2^-8 times an E4M3 code's value, without its sign. Shifted right by one under that, it is a half.
+KOG_DEVICE float e4m3_size(u32 codes, int which) { return half_to_float(codes << 7 >> 8 * which & 0x3f80); }
+#ifdef KOG_CPU
+KOG_DEVICE Floats e4m3_size(Words codes, int which) {
+  const Floats normal = from_bits((codes << (20 - 8 * which) & 0x07f00000) + (112 << 23));
+  const Floats subnormal = normal + normal - 0x1p-14f;  // which was read as if it had a leading 1
+  return subnormal < normal ? subnormal : normal;
+}
+#endif
+
 // Each quarter is followed by its scale.
 template <class Format>
 struct QuantisedTable {

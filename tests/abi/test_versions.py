@@ -126,6 +126,5 @@ def packed_tiles(name, substreams, quarters_together):
 def test_the_packing_has_its_version(tmp_path):
     folders = ("kimi-cpu-tp2", "llama-h100-tp2", "gpt_oss-h100", "qwen3_moe-mi300x")
     facts = [packed_for_a_stored_schedule(name, tmp_path) for name in folders]
-    formats = ("bf16", "f16", "f32", "fp8", "mxfp4", "int4")
-    facts += [packed_tiles(name, *way) for name, way in product(formats, [(4, False), (1, False), (1, True)])]
+    facts += [packed_tiles(name, *way) for name, way in product(FORMATS, [(4, False), (1, False), (1, True)])]
     assert_version("PACKING", facts, "Where the packer puts a weight's bytes")

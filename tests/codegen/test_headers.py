@@ -100,8 +100,8 @@ def source_of(case, target, **changes):
 def test_a_kernel_has_only_the_code_that_it_uses(target):
     dense, v4 = (source_of(case, target).decode() for case in ("llama", "deepseek_v4"))
     for used in (
-        "struct mxfp4",
-        "struct fp8",
+        "struct MXFP4",
+        "struct FP8",
         "void search(",
         "pick_rows(",
         "void load_state(",
@@ -115,7 +115,8 @@ def test_a_kernel_has_only_the_code_that_it_uses(target):
 
 
 def test_every_format_has_its_header():
-    assert {path.stem for path in (ROOT / "templates" / "formats").iterdir()} == set(SCALED)
+    for facts in SCALED.values():
+        assert re.search(rf"(struct|using) {facts.in_kernel} ", (ROOT / "templates" / facts.header).read_text())
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("generated/*/kernel.*")), ids=lambda path: path.parent.name)

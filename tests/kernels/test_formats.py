@@ -5,12 +5,18 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+import yaml
 
 import kogc
-from tests.support.engines import emulated
+from kogc.checkpoint.random import RandomCheckpoint
+from kogc.compiler.model import resolve
+from kogc.formats import SCALED
+from kogc.tools.check.kernel import logits_of
+from tests.support.accuracy import assert_close, assert_close_after_chunks
+from tests.support.engines import changed_target, chunked, emulated, standing_in_for_avx512
 from tests.support.inputs import write
 
-ROWS, COLUMNS = 19, 160
+ROWS, COLUMNS, TOKENS = 19, 160, [3, 0, 18, 7, 11, 2, 5, 13, 1, 17, 4, 9, 6, 15, 8, 12]
 SPEC = f"""
     params: {{a: {ROWS}, b: {ROWS}, c: {ROWS}, vocab: 3 * a, column: {COLUMNS}}}
     weights:
@@ -79,3 +85,77 @@ TARGETS = ["reference", "cpu", pytest.param("h200", marks=emulated), pytest.para
 def test_every_code_decodes_right(target, tmp_path):
     tensors, expected = every_code()
     np.testing.assert_allclose(columns_of(tmp_path, tensors, target), expected, rtol=1e-6)
+
+
+# Between them, these take every way of decoding and scaling that the three above do not.
+SAMPLE = ("q5_k", "q6_k", "q5_0", "q4_1", "zp8_g64", "nvfp4", "fp8_g32")
+OTHERS = tuple(name for name in SCALED if name not in SAMPLE)
+GROUPS = [SAMPLE, *(pytest.param(OTHERS[i::2], marks=pytest.mark.full) for i in (0, 1))]
+
+
+@pytest.fixture
+def spec_of(tmp_path, monkeypatch):
+    """A table and a matrix in each format. 352 columns end in part of every kind of tile, and of a scale's block."""
+    for facts in SCALED.values():
+        monkeypatch.setattr(facts, "fine_noise", (0x7E if facts.name == "nvfp4" else 0xFF, 0))
+
+    def written(names):
+        matrices = {f"w_{name}": f"{name}.matrix [vocab] <- [column]" for name in names}
+        terms = (
+            f"rmsnorm(w_{name} @ rmsnorm(t_{other}[token], column, 0), vocab, 0)"
+            for name, other in zip(names, names[1:] + names, strict=False)
+        )
+        spec = {
+            "params": {"vocab": ROWS, "column": 352},
+            "formats": {f"{name}.*": f'"{name}"' for name in names},
+            "weights": matrices | {f"t_{name}": f"{name}.table [vocab, column]" for name in names},
+            "state": {"K": "cache [context, vocab] precise"},
+            "decode": f"y = {' + '.join(terms)}\nK.append(y)\nlogits = y + 4 * attend(y / 16, K, K, over=vocab)",
+        }
+        return write(tmp_path / "spec.yaml", yaml.safe_dump(spec))
+
+    return written
+
+
+def stored_in_formats(spec, monkeypatch):
+    """Each table is its matrix's tensor, as a tied embedding is."""
+    graph, random = resolve(spec, "random").graph, RandomCheckpoint._tensor
+    matrices = {weight.name[2:]: weight for weight in graph.weights if weight.inputs}
+    monkeypatch.setattr(RandomCheckpoint, "_tensor", lambda own, w, index: random(own, matrices[w.name[2:]], index))
+    formats = {weight.tensors[0]: weight.name[2:] for weight in graph.weights}
+    monkeypatch.setattr(RandomCheckpoint, "formats", lambda own: formats)
+
+
+def logits_in_every_way(spec, target, **options):
+    with kogc.load(spec, "random", "reference") as reference:
+        expected = reference.logits(TOKENS)
+    with kogc.load(spec, "random", target, blocks=1, prompts="fast", **options) as engine, chunked(0):
+        tables = {each.format for each in engine._backend.manifest.tables}
+        assert tables == {each.layout.format for each in engine._backend.manifest.products} <= set(SCALED)
+        found = logits_of(engine, TOKENS)
+        assert np.array_equal(logits_of(engine, TOKENS, together=True), found)
+        assert_close(found, expected, 1e-4)
+        assert_close_after_chunks(engine, TOKENS, expected, 2e-3)
+    return found
+
+
+@pytest.mark.parametrize("names", GROUPS, ids="-".join)
+@pytest.mark.parametrize("target", TARGETS[2:])
+def test_every_format_on_a_gpu(target, names, spec_of, monkeypatch):
+    stored_in_formats(spec := spec_of(names), monkeypatch)
+    logits_in_every_way(spec, target, emulate=True)
+
+
+@pytest.mark.parametrize("names", GROUPS, ids="-".join)
+def test_every_format_on_a_cpu_with_vnni_or_without(names, spec_of, tmp_path, monkeypatch):
+    stored_in_formats(spec := spec_of(names), monkeypatch)
+    found = logits_in_every_way(spec, "cpu")
+    with standing_in_for_avx512(tmp_path):
+        assert np.array_equal(logits_in_every_way(spec, "cpu"), found)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("names", GROUPS, ids="-".join)
+def test_every_format_in_portable_code(names, spec_of, tmp_path, monkeypatch):
+    stored_in_formats(spec := spec_of(names), monkeypatch)
+    logits_in_every_way(spec, changed_target(tmp_path, "cpu", arch="portable", panel_columns=128))

@@ -1,7 +1,6 @@
 """Steps of several tokens. test_matrix.py also runs every checkpoint through them."""
 
-import functools
-import re
+import contextlib
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 
 import kogc
 from kogc.base.errors import ScheduleFault
-from kogc.codegen import headers
 from kogc.compiler.model import resolve
 from kogc.compiler.prompts import with_prompts
 from kogc.ir.phases import Sync
@@ -30,7 +28,15 @@ from tests.support.accuracy import (
     assert_same_bits_at_any_width,
     golden,
 )
-from tests.support.engines import changed_target, chunked, emulated, planted, schedule_of, with_program
+from tests.support.engines import (
+    changed_target,
+    chunked,
+    emulated,
+    planted,
+    schedule_of,
+    standing_in_for_avx512,
+    with_program,
+)
 from tests.support.inputs import write
 from tests.support.paths import CASES
 from tests.support.random_specs import examples, specs
@@ -129,32 +135,15 @@ def test_a_window_that_wraps_several_times_within_a_step():
         assert_same_bits_at_any_width(engine, tokens[:60])
 
 
-# What stands in for AVX-512, so that its tiles run on any processor.
-WITHOUT_AVX512 = {
-    r"(#define KOG_(AVX512|VNNI)) .*": r"\1",
-    r"= has_avx512\(.*\);": "= true;",
-    r'asm\("vbroadcasti64x4 .*': "for (int i = 0; i < 16; ++i) twice[i] = ((const u32*)w)[i % 8];",
-    r'asm\("vcvtph2ps %1, %0" : "=v".*': "for (int i = 0; i < 16; ++i) found[i] = to_float(w[i]);",
-    r'asm\("vpdpwssd .*': "for (int i = 0; i < 16; ++i)"
-    " sums[i] += short(weights[i]) * short(x[i]) + (weights[i] >> 16) * (x[i] >> 16);",
-}
-
-
 def test_many_tokens_and_several_runs_of_columns_at_either_width_of_vectors(tmp_path, monkeypatch):
     sizes = "vocab: 50, hidden: 70, layers: 2, kv: 1, group: 2, dim: 16, ffn: 1700"
     spec, found = write(tmp_path / "wide.yaml", f"extends: llama-3.2-1b\nparams: {{{sizes}}}\n"), []
-    tokens, read = [*range(50), *range(27)], headers.read_header
+    tokens = [*range(50), *range(27)]
     with kogc.load(spec, "random", "reference") as reference:
         expected = reference.logits(tokens)
-
-    def stood_in(path):
-        return functools.reduce(lambda text, pair: re.sub(*pair, text), WITHOUT_AVX512.items(), read(path))
-
-    monkeypatch.setenv("KOGC_NO_AVX512", "1")  # these kernels are loaded nowhere else
-    for reader in (read, stood_in):
-        monkeypatch.setattr(headers, "read_header", reader)
-        monkeypatch.setenv("KOGC_CACHE_DIR", str(tmp_path / reader.__name__))
-        with kogc.load(spec, "random", "cpu", blocks=2, prompts="fast") as engine, chunked(0):
+    monkeypatch.setenv("KOGC_NO_AVX512", "1")  # this kernel is loaded nowhere else
+    for way in (contextlib.nullcontext(), standing_in_for_avx512(tmp_path)):
+        with way, kogc.load(spec, "random", "cpu", blocks=2, prompts="fast") as engine, chunked(0):
             found.append(assert_same_bits_at_any_width(engine, tokens))
             assert_close_after_chunks(engine, tokens, expected, TOLERANCES["cpu"])
     assert np.array_equal(*found)

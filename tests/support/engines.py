@@ -1,6 +1,8 @@
 """Engines, targets and schedules, changed as a test needs them."""
 
 import contextlib
+import functools
+import os
 import platform
 import re
 import sys
@@ -64,6 +66,31 @@ def planting(faults):
     with mock.patch.object(headers, "read_header", lambda path: re.sub(r"(?m)^(.*)// fault: (.+)$", plant, read(path))):
         yield
     assert not missing, "this kernel has no such point"
+
+
+# What stands in for AVX-512, so that its tiles run on any processor.
+_WITHOUT_AVX512 = {
+    r"(#define KOG_(AVX512|VNNI)) .*": r"\1",
+    r"= has_avx512\(.*\);": "= true;",
+    r'asm\("vbroadcasti64x4 .*': "for (int i = 0; i < 16; ++i) twice[i] = ((const u32*)w)[i % 8];",
+    r'asm\("vcvtph2ps %1, %0" : "=v".*': "for (int i = 0; i < 16; ++i) found[i] = to_float(w[i]);",
+    r'asm\("vpdpbusd .*': "for (int i = 0; i < 32; ++i) sums[i / 4] += u8(Chars(a)[i]) * (signed char)(Chars(b)[i]);",
+    r'asm\("vpdpwssd .*"\+x".*': "sums += Words(multiply_pairs(Shorts(a), Shorts(b)));",
+    r'asm\("vpdpwssd .*': "for (int i = 0; i < 16; ++i)"
+    " sums[i] += short(weights[i]) * short(x[i]) + (weights[i] >> 16) * (x[i] >> 16);",
+}
+
+
+@contextlib.contextmanager
+def standing_in_for_avx512(folder):
+    read = headers.read_header
+
+    def stood_in(path):
+        return functools.reduce(lambda text, pair: re.sub(*pair, text), _WITHOUT_AVX512.items(), read(path))
+
+    cache = {"KOGC_CACHE_DIR": str(folder / "stood-in")}
+    with mock.patch.object(headers, "read_header", stood_in), mock.patch.dict(os.environ, cache):
+        yield
 
 
 def withholding(model, target, value, index, step):

@@ -54,7 +54,7 @@ def assert_nvidia_rules(folder, manifest):
     assert code.matching(r"\b(STL|LDL|CALL)\b") == []
     assert code.matching(r"\bUBLKCP\b")
     assert code.matching(r"\bHMMA\.16816\.F32\.BF16")
-    assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format == "fp8" for each in manifest.products)
+    assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format.startswith("fp8") for each in manifest.products)
     assert code.matching(r"\bLDG\.E\.128")
     assert unrepeated_polls(code, r"LDG\.E(\.64)?\.STRONG\.GPU", "GLOBALTIMER", r"\bBAR\b|STG") == 0
     assert len(code.matching(r"MEMBAR.*(GPU|SYS)")) <= GRID_BARRIER_FENCES

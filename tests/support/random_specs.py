@@ -179,7 +179,7 @@ def specs(draw, last=None):
         "hidden": ["*.e_in", "*.q", "*.square", "head"],
         "ffn": ["*.out", "*.down", "*.ukv"],
     }.items():
-        stored = draw(st.sampled_from(["null", '"fp8"', *['"mxfp4"', '"int4"'] * (params[columns] % 32 == 0)]))
+        stored = draw(st.sampled_from(["null", '"fp8"', *['"mxfp4"', '"q5_k"'] * (params[columns] % 32 == 0)]))
         formats |= dict.fromkeys(patterns, stored)
     spec = {
         "config": {"rope_theta": 100, "dtype": draw(st.sampled_from(["bfloat16", "float16"]))},
