@@ -56,7 +56,7 @@ def test_a_misshapen_tensor(folder, shape):
 
 def test_a_quantised_tensor_that_the_config_does_not_announce(folder):
     file = edit_tensors(folder, {UP: np.zeros((101, 72), np.int8)})
-    assert refusal(folder).startswith(f"{file}: tensor `{UP}` is I8, an unknown format or quantisation")
+    assert refusal(folder).startswith(f"{file}: tensor `{UP}` is I8, an unknown format, or codes with no scales")
 
 
 @pytest.mark.parametrize("length", [0, 5, 100, -1])
@@ -137,7 +137,7 @@ def rope(**settings):
         ("rope_parameters", "linear", "needs a mapping"),
         ("rope_scaling", {"rope_type": "yarn", "factor": 4.0}, "contradicts"),
         ("partial_rotary_factor", 0.5, "a partial RoPE"),
-        ("quantization_config", {"quant_method": "awq", "bits": 4}, "unknown quantisation 'awq'"),
+        ("quantization_config", {"quant_method": "awq", "bits": 3}, "AWQ whose `bits` are 3"),
         ("quantization_config", {"load_in_8bit": True}, "unknown quantisation"),
         ("is_causal", False, "causal models"),
         ("transformers_weights", "tuned.safetensors", "rename the file"),

@@ -101,6 +101,13 @@ def test_a_layout_has_the_values_that_its_own_tool_gives(name, tmp_path):
     assert (expected, found) == BY_SCALES.get(name, (found, found))
 
 
+def test_a_fine_scale_of_nvfp4_may_be_negative(tmp_path):
+    case = Case("modelopt nvfp4", tmp_path)
+    case.parts["weight_scale"].view(np.uint8)[:, 1] ^= 0x80
+    case.values = case.values * np.where(np.arange(256) // 16 == 1, -1, 1)
+    case.assert_read()
+
+
 def test_deepseek_s_layout_is_that_of_other_fp8_blocks(tmp_path):
     case = Case("compressed fp8 block", tmp_path)
     case.parts["weight_scale_inv"] = case.parts.pop("weight_scale")
@@ -206,7 +213,7 @@ def test_a_lost_or_cut_tensor_is_refused(name, tmp_path):
     case = Case(name, tmp_path)
     whole = case.parts
     for part, x in whole.items():
-        if part.startswith(("input_", "bias", "weight_shape")):
+        if part.startswith(("input_", "weight_shape")) or (part.endswith(("bias", "zero_point")) and not x.any()):
             continue
         cuts = [np.delete(x, -1, axis) for axis in range(x.ndim)] + [np.stack([x] * 3)]
         for changed in cuts + [None] * (part != "g_idx" or name.endswith("desc_act")):

@@ -92,4 +92,4 @@ def fp8_experts(folder, rows, is_stacked):
 def test_fp8_stacks_are_read_where_gate_and_up_share_no_block(tmp_path):
     stacked, apart = (fp8_experts(tmp_path / str(each), 256, each) for each in (True, False))
     np.testing.assert_array_equal(logits(stacked), logits(apart))
-    assert "unknown format" in refusal(fp8_experts(tmp_path / "uneven", 96, True))
+    assert "may share a block of scales" in refusal(fp8_experts(tmp_path / "uneven", 96, True))

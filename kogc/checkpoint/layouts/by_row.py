@@ -124,7 +124,7 @@ class _Matrix:
         facts, (height, columns), grid = self.facts, self.shape[-2:], _grid(self.scheme.block, self.shape)
         member, row = np.divmod(np.arange(first, first + count), height)
         blocks = member * grid[-2] + row // (self.scheme.block[0] or height)
-        codes = self.codes.rows(first, count, math.prod(self.shape[:-1])).view(np.uint8)
+        codes: NDArray[Any] = self.codes.rows(first, count, math.prod(self.shape[:-1])).view(np.uint8)
         scales = self._by_row(self.scales, blocks, math.prod(grid[:-1]))
         zeros = self._zeros(blocks, math.prod(grid[:-1]))
         if self.scheme.codes == "mxfp4":
