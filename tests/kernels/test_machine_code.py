@@ -15,6 +15,7 @@ from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
 from kogc.toolchain import compiled
 from tests.support.engines import changed_target, planting
+from tests.support.inputs import write
 from tests.support.machine_rules import amd_unrepeated_polls, assert_amd_rules, assert_nvidia_rules, loader_waits
 from tests.support.paths import CASES
 
@@ -43,6 +44,15 @@ def test_nvidia(model, target):
 @pytest.mark.parametrize(("model", "target"), kernels("mi300x", "mi355x"))
 def test_amd(model, target):
     assert_amd_rules(*build(model, target))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stored", ["zp4_g128", "zp8_g128", "nvfp4", "q4_k", "q5_k", "q6_k"])
+@pytest.mark.parametrize("model", ["qwen3-8b", "qwen3-30b-a3b"])
+@pytest.mark.parametrize(("target", "assert_rules"), [("h100", assert_nvidia_rules), ("mi300x", assert_amd_rules)])
+def test_other_formats(target, assert_rules, model, stored, tmp_path):
+    spec = write(tmp_path / "spec.yaml", f"""extends: {model}\nformats: {{"*_proj": '"{stored}"'}}""")
+    assert_rules(*build(spec, target))
 
 
 @pytest.mark.parametrize("target", ["h200", "mi300x"])

@@ -42,6 +42,10 @@ def unawaited_write_backs(code):
     return [after for each, after in pairwise(events) if each.startswith("buffer_wbl2") and "vmcnt(0)" not in after]
 
 
+def has_bf16(manifest):
+    return any(each.layout.format == "bf16" for each in manifest.products)
+
+
 def assert_nvidia_rules(folder, manifest):
     usage = cuda_tool("cuobjdump", "-res-usage", folder / "kernel.cubin")
     assert sorted(re.findall(r"Function (\w+)", usage)) == ["kog_decode", "kog_prompt"]
@@ -53,7 +57,7 @@ def assert_nvidia_rules(folder, manifest):
     code = sass(folder / "kernel.cubin")
     assert code.matching(r"\b(STL|LDL|CALL)\b") == []
     assert code.matching(r"\bUBLKCP\b")
-    assert code.matching(r"\bHMMA\.16816\.F32\.BF16")
+    assert code.matching(r"\bHMMA\.16816\.F32" + r"\.BF16" * has_bf16(manifest))
     assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format.startswith("fp8") for each in manifest.products)
     assert code.matching(r"\bLDG\.E\.128")
     assert unrepeated_polls(code, r"LDG\.E(\.64)?\.STRONG\.GPU", "GLOBALTIMER", r"\bBAR\b|STG") == 0
@@ -80,7 +84,7 @@ def assert_amd_rules(folder, manifest):
     assert code.matching(r"^(flat_|scratch_|s_swappc|s_setpc)") == []
     assert not unawaited_write_backs(code) + unawaited_write_backs(prompt)
     assert len(code.matching(r"^buffer_wbl2")) <= GRID_BARRIER_FENCES
-    assert code.matching(r"^v_mfma_f32_16x16x16_bf16")
+    assert code.matching(r"^v_mfma_f32_16x16x16_" + ("bf16" if has_bf16(manifest) else "f16"))
     assert code.matching(r"_dpp .*row_mirror")
     assert code.matching(r"^global_store_dwordx2 .* sc1$")
     depth = manifest.target.flight_bytes // manifest.target.slot_bytes
