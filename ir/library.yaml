@@ -4,7 +4,8 @@ require:
   - >-
     not quant or (quant.quant_algo ?? null) != null
     or (quant.quant_method ?? null) in ["mxfp4", "fp8", "compressed-tensors", "modelopt", "quark", "awq", "gptq", "gguf"]
-    or refuse("unknown quantisation", quant.quant_method ?? quant)
+    or (quant.quant_method ?? null) == null and refuse("unknown quantisation: no `quant_method` names it in", quant)
+    or refuse("unknown quantisation", quant.quant_method)
   - (is_causal ?? true) or refuse("kogc decodes causal models, and this one's attention is not; it says", is_causal)
   - >-
     (transformers_weights ?? "model.safetensors") in ["model.safetensors", "model.safetensors.index.json"]

@@ -32,7 +32,7 @@ weights:
   model.layers.{layer}.:
     sinks: self_attn.sinks [kv, group]
     router: mlp.router [expert] <- [hidden] + bias
-    gate, up: mlp.experts.gate_up_proj [expert, ffn, 1 | 1 if not from_gguf] <- [hidden] + bias transposed if not quant
+    gate, up: mlp.experts.gate_up_proj [expert, ffn, 1 | 1] <- [hidden] + bias transposed if not quant
     down: mlp.experts.down_proj [expert, hidden] <- [ffn] + bias transposed if not quant
 gguf:
   architecture: gpt-oss

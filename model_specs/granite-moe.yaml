@@ -7,25 +7,13 @@ params:
   chosen: num_experts_per_tok
 weights:
   model.layers.{layer}.block_sparse_moe.:
-    router: router.layer [expert] <- [hidden] = new_router if not from_gguf
-    gate, up: input_linear [expert, ffn | ffn if not from_gguf, ffn if from_gguf] <- [hidden] = new_gate_up if not from_gguf
-    down: output_linear [expert, hidden] <- [ffn] = new_down if not from_gguf
+    router: router.layer [expert] <- [hidden] = new_router
+    gate, up: input_linear [expert, ffn | ffn] <- [hidden] = new_gate_up
+    down: output_linear [expert, hidden] <- [ffn] = new_down
     # The same tensors, as transformers 5 names them.
     new_router: router [expert] <- [hidden]
     new_gate_up: experts.gate_up_proj [expert, ffn | ffn] <- [hidden]
     new_down: experts.down_proj [expert, hidden] <- [ffn]
-gguf:
-  architecture: granitemoe
-  config:
-    embedding_multiplier: embedding_scale
-    attention_multiplier: attention.scale
-    residual_multiplier: residual_scale
-    logits_scaling: logit_scale
-  weights:
-    router: blk.{layer}.ffn_gate_inp
-    gate: blk.{layer}.ffn_gate_exps
-    up: blk.{layer}.ffn_up_exps
-    down: blk.{layer}.ffn_down_exps
 state:
   K, V: cache [window, kv, dim] precise  # rounding to 16 bits would change which experts are chosen
 define: |
@@ -60,3 +48,15 @@ defaults:
     attention_multiplier: 1.0
     residual_multiplier: 1.0
     logits_scaling: 1.0
+gguf:
+  architecture: granitemoe
+  config:
+    embedding_multiplier: embedding_scale
+    attention_multiplier: attention.scale
+    residual_multiplier: residual_scale
+    logits_scaling: logit_scale
+  weights:
+    router: blk.{layer}.ffn_gate_inp
+    gate: blk.{layer}.ffn_gate_exps
+    up: blk.{layer}.ffn_up_exps
+    down: blk.{layer}.ffn_down_exps

@@ -1,4 +1,4 @@
-"""How a publisher quantised a matrix, whichever tool wrote it, and the format that holds that without loss."""
+"""How a publisher quantised a matrix, whichever tool wrote it, and the format that holds that."""
 
 from __future__ import annotations
 

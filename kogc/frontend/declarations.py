@@ -25,6 +25,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Node
+from kogc.spec.config import Config
 from kogc.spec.spec import Declaration, Spec
 from kogc.weights import ORDER, Weight
 
@@ -64,12 +65,12 @@ class Declarations:
         evaluate: Callable[[Syntax, Scope], Any],
         table: WeightTable,
         owner: str,
-        is_gguf: bool,
+        config: Config,
     ) -> None:
         """`owner` starts the name of each tensor."""
         self.spec, self.builder, self.blame, self.evaluate = spec, builder, blame, evaluate
         self._table, self._owner, self._number = table, owner, table.number
-        self._is_gguf = is_gguf
+        self._config = config
         self.arrays: list[Array] = []
         self.of_model: Declarations | None = None  # for a drafter that takes a carry
 
@@ -102,6 +103,9 @@ class Declarations:
             raise SourceError(declaration.code.locate(), cause)
         paths = self._paths(declaration, scope, stacked[0].name if stacked else None)
         names = self._names(paths, ".weight", "")
+        if self._has_own_tensor(declaration):
+            rows, columns = ([[_own(parts, declaration)] for parts in each] for each in (rows, columns))
+            rows = [parts for parts in rows if parts != [()]]
         if "tie" in chosen:
             self._tie(names, chosen["tie"], scope)
         stored_as, is_reordered = self._format(paths[0], scope) if inputs else Expected()
@@ -115,7 +119,7 @@ class Declarations:
             if along:
                 self.builder.indices[table] = along
             return table
-        contracted = sum((parts[declaration.position if len(parts) > 1 else 0] for parts in columns), ())
+        contracted = sum((_own(parts, declaration) for parts in columns), ())
         if not contracted or len({axis.name for axis in axes}) != len(axes):
             hint = "a matrix needs an input axis, and no axis twice (`a'` is a second axis of `a`'s size)"
             raise SourceError(inputs.where, f"mismatched axes: {hint}")
@@ -129,6 +133,12 @@ class Declarations:
         return Matrix(
             declaration.name, index, axes, contracted, bias, first[0] if len(first) == 1 else None, order=order
         )
+
+    def _has_own_tensor(self, declaration: Declaration) -> bool:
+        """Whether it is apart from its siblings in a GGUF file, even if they share a cut tensor elsewhere."""
+        names = self.spec.gguf.weights
+        siblings = [name for name, each in self.spec.weights.items() if each.code is declaration.code and name in names]
+        return self._config.is_gguf and len({names[name].text for name in siblings}) == declaration.siblings > 1
 
     def _order(self, matrix: Weight, names: tuple[str, ...], stack: Axis, inputs: Axes) -> Node:
         """For each column as it is loaded, its number as it is stored."""
@@ -160,7 +170,7 @@ class Declarations:
         for pattern, code in reversed(self.spec.formats):
             if fnmatch.fnmatchcase(module := path.replace("{}", "0"), pattern):
                 try:
-                    return format_of(module, self.evaluate(parse(code, "formula").parts[0], scope))
+                    return format_of(module, self.evaluate(parse(code, "formula").parts[0], scope), self._config)
                 except Mistake as mistake:
                     raise self.blame.mistake(mistake, code.locate()) from None
         return Expected()
@@ -200,7 +210,7 @@ class Declarations:
 
     def _paths(self, declaration: Declaration, scope: Scope, stacked: str | None = None) -> list[str]:
         """Its aliases, and then its own."""
-        if self._is_gguf:
+        if self._config.is_gguf:
             if not (code := self.spec.gguf.weights.get(declaration.name)):
                 raise SourceError(declaration.code.locate(), f"the spec's `gguf` has no name for `{declaration.name}`")
             return [self.fill(code.text, code.locate(), scope)]
@@ -254,7 +264,7 @@ class Declarations:
         if cuts:
             start = sum(map(size_of, extents[cuts[0]][:mine]))
             cut = (cuts[0], start, start + size_of(extents[cuts[0]][mine]))
-        axes = sum((parts[mine if len(parts) > 1 else 0] for parts in extents), ())
+        axes = sum((_own(parts, declaration) for parts in extents), ())
         if size_of(axes) > limits.WEIGHT_ELEMENTS:
             raise SourceError(where, f"this weight is over the limit of {limits.WEIGHT_ELEMENTS:,} elements")
         shape, place = tuple(axis.size for axis in axes), f"{Path(where.file).name}:{where.line}"
@@ -262,8 +272,11 @@ class Declarations:
             declaration.name, names, stored, inputs, transposed, cut, shape, place, stored_as, "{}" in names[0]
         )
         facts = FORMATS[stored_as or "bf16"]
-        if facts.scale_bytes and (transposed or (facts.bits < 8 and weight.columns % QUARTER)):
-            raise SourceError(where, f"a matrix in {stored_as} cannot be transposed, nor end in part of a 4-bit group")
+        if facts.scale_bytes and transposed:
+            raise SourceError(where, f"`{weight.name}` is stored transposed, so it cannot be in {stored_as}")
+        if facts.bits < 8 and weight.columns % QUARTER:
+            cause = f"{stored_as} needs a multiple of {QUARTER} columns, and `{weight.name}` has {weight.columns}"
+            raise SourceError(where, cause)
         return weight, axes
 
     def _indexed_axis(self, option: Syntax, scope: Scope, is_matrix: bool) -> Axis:
@@ -280,8 +293,14 @@ class Declarations:
         owner, other = self.of_model if second and self.of_model else self, second or first
         if other not in owner.spec.weights:
             raise SourceError(option.where, f"unknown weight `{other}`{suggest(other, owner.spec.weights)}")
+        if owner._config.is_gguf and other not in owner.spec.gguf.weights:
+            return
         others = owner._names(owner._paths(owner.spec.weights[other], ChainMap() if second else scope), ".weight", "")
         self._table.ties |= {names[0]: others} | ({} if second else {others[0]: names})
+
+
+def _own(parts: list[Axes], declaration: Declaration) -> Axes:
+    return parts[declaration.position if len(parts) > 1 else 0]
 
 
 def parse_state(code: Code) -> Syntax:

@@ -66,7 +66,7 @@ class Evaluator:
         self.names = Names(spec, config, {*self.operations.functions, "refuse"})
         self.shadows = Shadows(self.names)
         self.blame = Blame(config)
-        self.declarations = Declarations(spec, self.builder, self.blame, self.run, table, owner, config.is_gguf)
+        self.declarations = Declarations(spec, self.builder, self.blame, self.run, table, owner, config)
         self.root: Scope = ChainMap({})  # outside any function, there are no variables
         self.constants = _CONSTANTS | {"context": Axis("context", context)}
         self.params: dict[tuple[str, int | None], Any] = {}

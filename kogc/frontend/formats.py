@@ -8,6 +8,9 @@ from kogc.formats import FORMATS
 from kogc.formats.methods import is_skipped, scheme_of
 from kogc.formats.scheme import Unsupported
 from kogc.frontend.values import Mistake, describe
+from kogc.spec.config import Config
+
+_TYPES = {"float16": "f16", "float32": "f32"}  # tools store scales in the model's type
 
 
 class Expected(NamedTuple):
@@ -15,7 +18,7 @@ class Expected(NamedTuple):
     is_reordered: bool = False  # its columns are loaded in the order of their groups
 
 
-def format_of(module: str, value: Any) -> Expected:
+def format_of(module: str, value: Any, config: Config) -> Expected:
     """`value` is null, a format's name, or a `quantization_config`, whose own skip list is honoured."""
     if value is None or (isinstance(value, str) and value in FORMATS):
         return Expected(value)
@@ -23,8 +26,9 @@ def format_of(module: str, value: Any) -> Expected:
         raise Mistake(f"unknown format: {describe(value)} is none of {', '.join(FORMATS)}", value)
     try:
         scheme = scheme_of(value, module)
-        return (
-            Expected(scheme.format(), scheme.is_reordered) if scheme and not is_skipped(value, module) else Expected()
-        )
+        if not scheme or is_skipped(value, module):
+            return Expected()
+        scale_type = _TYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "bf16")
+        return Expected(scheme.format(scale_type), scheme.is_reordered)
     except Unsupported as error:
         raise Mistake(f"unsupported quantisation: {error}", value) from None

@@ -68,7 +68,8 @@ class Case:
     def write(self, expected="quant"):
         (rows, columns), folder = self.values.shape, self.folder
         save(folder / "model.safetensors", {f"{MODULE}.{part}": x for part, x in self.parts.items()})
-        edit_json(folder / "config.json", quantization_config=self.settings)
+        scales = self.parts.get("weight_scale", np.float16()).dtype.name  # which a tool leaves in the model's type
+        edit_json(folder / "config.json", quantization_config=self.settings, dtype=scales)
         return write(folder / "spec.yaml", SPEC.format(rows=rows, columns=columns, module=MODULE, expected=expected))
 
     def assert_read(self, tolerance=1e-6):
@@ -90,15 +91,13 @@ class Case:
 
 # An fp32 scale gives its last byte to the zero point; compressed-tensors' FP4 computes in bf16.
 TOLERANCES = {"compressed int4 zeros f32": 2**-16, "compressed nvfp4": 2**-7}
-# A config does not say of what type its scales are.
-BY_SCALES = {"compressed int4 g32 f16": ("int4", "q4_0"), "compressed w8a16 g32 f16": ("zp8_g32", "q8_0")}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_layout_has_the_values_that_its_own_tool_gives(name, tmp_path):
     model = Case(name, tmp_path).assert_read(TOLERANCES.get(name, 1e-6))
     expected, found = (model.weight_formats(each)[0] for each in ({}, model.open_weights().formats()))
-    assert (expected, found) == BY_SCALES.get(name, (found, found))
+    assert expected == found
 
 
 def test_a_fine_scale_of_nvfp4_may_be_negative(tmp_path):

@@ -58,7 +58,9 @@ def assert_nvidia_rules(folder, manifest):
     assert code.matching(r"\b(STL|LDL|CALL)\b") == []
     assert code.matching(r"\bUBLKCP\b")
     assert code.matching(r"\bHMMA\.16816\.F32" + r"\.BF16" * has_bf16(manifest))
-    assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(each.layout.format.startswith("fp8") for each in manifest.products)
+    assert bool(code.matching(r"F2FP\.F16\.E4M3")) == any(
+        each.layout.format.startswith("fp8") for each in manifest.products
+    )
     assert code.matching(r"\bLDG\.E\.128")
     assert unrepeated_polls(code, r"LDG\.E(\.64)?\.STRONG\.GPU", "GLOBALTIMER", r"\bBAR\b|STG") == 0
     assert len(code.matching(r"MEMBAR.*(GPU|SYS)")) <= GRID_BARRIER_FENCES
