@@ -29,6 +29,6 @@ class Fp8(Scaled):
 
 
 FORMATS = [
-    Fp8("fp8", E4M3, np.float32, block, ByVendor(cpu=0.3, nvidia=1.31, amd=2.15), ending)
+    Fp8("fp8", E4M3, np.float32, block, ByVendor(cpu=0.15, nvidia=1.31, amd=2.15), ending)
     for block, ending in (((128, 128), ""), ((1, 128), "_g128"), ((1, 32), "_g32"))
 ]

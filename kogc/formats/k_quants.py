@@ -36,9 +36,8 @@ class WithFineFactors(Whole):
         return super().factors(scales, fine) * fine.view(np.int8)
 
 
-_COSTS = ByVendor(cpu=0.18, nvidia=3.46, amd=3.89)
 FORMATS = [
-    WithFineMinimum("q4_k", Codes.whole(4, 0), np.uint32, (1, 128), _COSTS),
-    WithFineMinimum("q5_k", Codes.whole(5, 0), np.uint32, (1, 128), _COSTS),
-    WithFineFactors("q6_k", Codes.whole(6, 32), np.float16, (1, 128), _COSTS),
+    WithFineMinimum("q4_k", Codes.whole(4, 0), np.uint32, (1, 128), ByVendor(0.15, 3.82, 6.85)),
+    WithFineMinimum("q5_k", Codes.whole(5, 0), np.uint32, (1, 128), ByVendor(0.16, 4.31, 6.83)),
+    WithFineFactors("q6_k", Codes.whole(6, 32), np.float16, (1, 128), ByVendor(0.15, 3.78, 6.15)),
 ]

@@ -58,14 +58,13 @@ class WithZero(Whole):
         return self.scales_of(factors, 2 ** (self.bits - 1))
 
 
-_COSTS = ByVendor(cpu=0.18, nvidia=3.46, amd=3.89)
 FORMATS = [
-    Whole("int4", Codes.whole(4, 8), ml_dtypes.bfloat16, (1, 32), _COSTS),
-    Whole("q4_0", Codes.whole(4, 8), np.float16, (1, 32), _COSTS),
-    Whole("q5_0", Codes.whole(5, 16), np.float16, (1, 32), _COSTS),
-    Whole("q8_0", Codes.whole(8, 128), np.float16, (1, 32), _COSTS),
-    WithMinimum("q4_1", Codes.whole(4, 0), np.uint32, (1, 32), _COSTS),
-    WithMinimum("q5_1", Codes.whole(5, 0), np.uint32, (1, 32), _COSTS),
-    *(WithZero("zp4", Codes.whole(4, 0), np.uint32, (1, each), _COSTS, f"_g{each}") for each in GROUPS),
-    *(WithZero("zp8", Codes.whole(8, 0), np.uint32, (1, each), _COSTS, f"_g{each}") for each in GROUPS),
+    Whole("int4", Codes.whole(4, 8), ml_dtypes.bfloat16, (1, 32), ByVendor(0.14, 3.46, 3.89)),
+    Whole("q4_0", Codes.whole(4, 8), np.float16, (1, 32), ByVendor(0.14, 3.27, 4.95)),
+    Whole("q5_0", Codes.whole(5, 16), np.float16, (1, 32), ByVendor(0.15, 3.86, 5.28)),
+    Whole("q8_0", Codes.whole(8, 128), np.float16, (1, 32), ByVendor(0.08, 1.69, 2.61)),
+    WithMinimum("q4_1", Codes.whole(4, 0), np.uint32, (1, 32), ByVendor(0.16, 3.17, 5.08)),
+    WithMinimum("q5_1", Codes.whole(5, 0), np.uint32, (1, 32), ByVendor(0.17, 3.73, 5.38)),
+    *(WithZero("zp4", Codes.whole(4, 0), np.uint32, (1, n), ByVendor(0.15, 3.83, 6.62), f"_g{n}") for n in GROUPS),
+    *(WithZero("zp8", Codes.whole(8, 0), np.uint32, (1, n), ByVendor(0.09, 1.93, 3.4), f"_g{n}") for n in GROUPS),
 ]

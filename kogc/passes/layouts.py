@@ -14,7 +14,7 @@ from kogc.ir.graph import Graph
 from kogc.target import Target
 from kogc.weights import Weight
 
-_MOST_WARP_COLUMNS = 512
+_MOST_WARP_COLUMNS, _LANES = 512, 8
 
 
 def layouts_of(graph: Graph, formats: Sequence[str], target: Target) -> dict[ops.Dot, Layout]:
@@ -32,10 +32,10 @@ def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Lay
     columns = size_of(dot.over) // slots
     padded = round_up(columns, k_tile)
     most = _widest_panel(stored, target)
-    unit, rounds = max(k_tile, scaled), k_tile * target.consumer_warps
-    # A round that some warps sit out takes as long as a full one. But where each token has an operand in shared memory,
-    # even panels leave room for more tokens.
-    unit = rounds if target.vendor == "amd" and round_up(_even_part(padded, most), rounds) <= most else unit
+    # A round that some warps or lanes sit out takes as long as a full one. But on NVIDIA's GPUs, where each token may
+    # have an operand in shared memory, even panels leave room for more tokens.
+    rounds = {"amd": k_tile * target.consumer_warps, "cpu": _LANES * QUARTER * bool(scaled)}.get(target.vendor)
+    unit = rounds if rounds and round_up(_even_part(padded, most), rounds) <= most else max(k_tile, scaled)
     panel = min(round_up(_even_part(padded, most), unit), padded)
     # Where polls are round trips, short matrices share a panel, so that one batch of polls brings all their operands.
     group = _even_part(slots, max(1, most // padded)) if target.producer_warps else 1
@@ -47,8 +47,8 @@ def _layout_of(dot: ops.Dot, weight: Weight, stored: str, target: Target) -> Lay
 
 def _widest_panel(stored: str, target: Target) -> int:
     """A GPU's warp has its columns in registers. For fp32 weights, every token's operand stays in shared memory."""
-    if not target.producer_warps:
-        return target.panel_columns
+    if not target.producer_warps:  # quantised rows stream a fifth faster in runs of about 512 bytes
+        return target.panel_columns // (FORMATS[stored].bits // 4 * 4 if FORMATS[stored].scale_bytes else 1) or 1
     return min(target.panel_columns // (2 if stored == "f32" else 1), _MOST_WARP_COLUMNS * target.consumer_warps) or 1
 
 

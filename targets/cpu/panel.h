@@ -8,19 +8,18 @@ namespace kog {
 // While a tile is used in several passes, this asks for the next at an even pace, a substream at a time.
 template <class Tile>
 struct PacedTile {
-  static constexpr int REQUESTS = Tile::K_TILE_BYTES / 16;  // in each k-tile
+  static constexpr int LINES = (Tile::K_TILE_BYTES + 63) / 64;  // of a row's k-tile
   Substreams ahead;
   i64 pace;
 
   KOG_DEVICE PacedTile(const Tile& tile, int k_tiles, int passes, Substreams next) : ahead(next) {
-    const int requests = k_tiles * passes * REQUESTS;
+    const int requests = k_tiles * passes * 4 * LINES;
     pace = (int(next.at - tile.start) + requests - 1) / requests;
   }
 
-  KOG_DEVICE void prefetch(u64 k_tile) {
-    KOG_UNROLL for (int i = 0; i < REQUESTS; ++i) {
-      prefetch_far(ahead.at + (k_tile * REQUESTS + i) % 4 * ahead.stride), ahead.at += pace;
-    }
+  KOG_DEVICE void prefetch(u64, int r) {
+    KOG_UNROLL for (int line = 0; line < LINES; ++line) prefetch_far(ahead.at + r * ahead.stride + 4 * line * pace);
+    ahead.at += LINES * pace;
   }
 };
 

@@ -20,12 +20,10 @@ struct LaneScales {
 template <class Scale, int EACH>
 KOG_DEVICE Floats half_in(LaneScales<Scale, EACH> scales, int which) {
   typedef u16 Halves __attribute__((vector_size(16)));
-  const Halves low = read_as<Halves>(scales.start), high = read_as<Halves>(scales.start + 16);
-  const auto at = [&](int lane) -> u16 {
-    const int i = lane / EACH * sizeof(Scale) / 2 + which;
-    return i < 8 ? low[i % 8] : high[i % 8];
-  };
-  const Halves own = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  const Halves stored = read_as<Halves>(scales.start);
+  const auto at = [&](int lane) -> u16 { return stored[(lane / EACH * sizeof(Scale) / 2 + which) % 8]; };
+  Halves own = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  if constexpr (sizeof(Scale) > 2 * EACH) own = __builtin_convertvector(Words(scales) >> 16 * which, Halves);
   return load_halves(&own);
 }
 
@@ -66,8 +64,9 @@ struct QuantisedTile : TileCodes<32 * Format::BITS> {
     }
   }
 
-  template <bool IS_FULL, int T>
-  KOG_DEVICE void add_k_tile(u64 k_tile, const float* const (&x)[T], u32 columns, Floats (&sums)[T][4]) const {
+  template <bool IS_FULL, int T, class Weights>
+  KOG_DEVICE void add_k_tile(Weights& weights, u64 k_tile, const float* const (&x)[T], u32 columns,
+                             Floats (&sums)[T][4]) const {
     const int quarters = IS_FULL ? 8 : columns % K_TILE / QUARTER;
     const auto live = [&](Floats each) {
       return IS_FULL ? each : Floats(Ints(each) & (Ints{0, 1, 2, 3, 4, 5, 6, 7} < quarters));
@@ -75,6 +74,7 @@ struct QuantisedTile : TileCodes<32 * Format::BITS> {
     QuarterWords operands[T];
     KOG_UNROLL for (int t = 0; t < T; ++t) operands[t] = {x[t] + K_TILE * k_tile, 4u * quarters};
     const auto add_row = [&](int r) __attribute__((always_inline)) {
+      weights.prefetch(k_tile, r);
       const char* const row = this->scales_of(r);
       const LaneScales<Scale, EACH> scale = {row + k_tile * (8 / EACH * sizeof(Scale))};
       const Words fine = Format::FINE ? load_widened<u16>(row + fine_at(columns) + 16 * k_tile) : Words{};
@@ -103,9 +103,8 @@ struct QuantisedTile : TileCodes<32 * Format::BITS> {
   KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
     KOG_UNROLL for (int i = 0; i < 4 * T; ++i) sums[i / 4][i % 4] = Floats{};
     const u64 full = u32(columns) / K_TILE;
-    KOG_ROLLED for (u64 k_tile = 0; k_tile < full; ++k_tile) weights.prefetch(k_tile),
-        add_k_tile<true>(k_tile, x, columns, sums);
-    if (columns % K_TILE) weights.prefetch(full), add_k_tile<false>(full, x, columns, sums);
+    KOG_ROLLED for (u64 k_tile = 0; k_tile < full; ++k_tile) add_k_tile<true>(weights, k_tile, x, columns, sums);
+    if (columns % K_TILE) add_k_tile<false>(weights, full, x, columns, sums);
   }
 
   // Its weights, in their order.

@@ -21,9 +21,10 @@ struct Substreams {
   const char* at;
   i64 stride;
 
-  KOG_DEVICE void prefetch(i64 offset) const {
-    KOG_UNROLL for (int r = 0; r < 4; ++r) prefetch_near(at + r * stride + offset + FLIGHT_BYTES / SUBSTREAMS);
+  KOG_DEVICE void prefetch(i64 offset, int r) const {
+    prefetch_near(at + r * stride + offset + FLIGHT_BYTES / SUBSTREAMS);
   }
+  KOG_DEVICE void prefetch(i64 offset) const { KOG_UNROLL for (int r = 0; r < 4; ++r) prefetch(offset, r); }
 };
 
 struct Member {
@@ -66,8 +67,8 @@ struct TileCodes {
   KOG_DEVICE const char* codes_of(u64 k_tile, int r) const {
     return codes.at + r * codes.stride + k_tile * K_TILE_BYTES;
   }
-  KOG_DEVICE void prefetch(u64 k_tile) const {
-    KOG_UNROLL for (int line = 0; line < K_TILE_BYTES; line += 64) codes.prefetch(k_tile * K_TILE_BYTES + line);
+  KOG_DEVICE void prefetch(u64 k_tile, int r) const {
+    KOG_UNROLL for (int line = 0; line < K_TILE_BYTES; line += 64) codes.prefetch(k_tile * K_TILE_BYTES + line, r);
   }
 };
 
@@ -151,7 +152,7 @@ struct PlainTile : TileCodes<K_TILE_ * sizeof(Element)> {
   KOG_DEVICE void multiply(Weights& weights, const float* const (&x)[T], int columns, Floats (&sums)[T][4]) const {
     Vector own[SUMS][T][4] = {};
     KOG_ROLLED for (u64 k_tile = 0; k_tile < u32(columns) / K_TILE; ++k_tile) {
-      weights.prefetch(k_tile);
+      KOG_UNROLL for (int r = 0; r < 4; ++r) weights.prefetch(k_tile, r);
       KOG_UNROLL for (int part = 0; part < PARTS; ++part) {
         accumulate(own[part % SUMS], *this, k_tile, part, x, k_tile * K_TILE + part * LANES);
       }
