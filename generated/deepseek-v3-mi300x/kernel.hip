@@ -3,103 +3,104 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 906 phases of 23 kinds, 731 hand-offs a token.
 //
 //   line  contents
-//    104  targets/amd/base.h
-//    350  templates/abi.h
-//    485  config.h
-//    552  templates/scalar.h
-//    643  templates/gpu/stream.h
-//    732  templates/gpu/scopes.h
-//    773  templates/gpu/watchdog.h
-//    816  targets/amd/ring.h
-//    939  templates/step.h
-//    991  templates/gpu/block.h
-//   1183  templates/gpu/loops.h
-//   1281  templates/handoff.h
-//   1452  templates/layout.h
-//   1489  templates/gpu/operand.h
-//   1700  targets/amd/tile.h
-//   1788  targets/amd/attention_tile.h
-//   1814  templates/cache.h
-//   1863  templates/gpu/attention.h
-//   2147  templates/tokens.h
-//   2191  templates/task.h
-//   2212  templates/dispatch.h
-//   2306  templates/gpu/matmul.h
-//   2574  templates/phases.h
-//   2613  templates/gpu/receive.h
-//   2676  templates/sample.h
-//   2962  templates/windows.h
-//   3005  templates/model.h
-//   3025  templates/gpu/quantised.h
-//   3081  targets/amd/quantised_tile.h
-//   3166  templates/formats/fp8.h
-//   3194  the model's tables
-//   4436  decoding: decode_position
-//   4458  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4512  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4551  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4577  decoding: decode_attention, in 61 layers from 0 to 60
-//   4641  decoding: decode_relay, in 61 layers from 0 to 60
-//   4676  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4701  decoding: decode_w_o, in 61 layers from 0 to 60
-//   4727  decoding: decode_all_reduce, in layer 0
-//   4759  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4798  decoding: decode_down, in 3 layers from 0 to 2
-//   4824  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4847  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4893  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   4916  decoding: decode_router, in 58 layers from 3 to 60
-//   4953  decoding: decode_route, in 58 layers from 3 to 60
-//   5006  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   5045  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5090  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5115  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5147  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   5170  decoding: decode_lm_head
-//   5201  decoding: decode_choose
-//   5210  decoding: the order of the phases
-//   6218  a step of up to 8 tokens: multi_token_position
-//   6246  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   6310  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   6359  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   6395  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   6464  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   6504  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   6539  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
-//   6575  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   6613  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   6662  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   6698  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   6727  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   6783  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   6812  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6859  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6923  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6972  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   7029  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   7064  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   7105  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   7134  a step of up to 8 tokens: multi_token_lm_head
-//   7176  a step of up to 8 tokens: multi_token_choose
-//   7189  a step of up to 8 tokens: the order of the phases
-//   8200  templates/accept.h
-//   8259  templates/lookup.h
-//   8308  templates/plan.h
-//   8393  templates/token_loop.h
-//   8472  templates/gpu/entry.h
-//   8549  targets/amd/fragments.h
-//   8619  templates/prompt/chunk.h
-//   8670  templates/gpu/prompt/worker.h
-//   8861  templates/prompt/tokens.h
-//   8886  templates/prompt/caches.h
-//   8932  templates/gpu/prompt/flash.h
-//   9164  templates/prompt/matrices.h
-//   9237  templates/gpu/prompt/product.h
-//   9456  templates/prompt/ranks.h
-//   9484  templates/prompt/steps.h
-//   9566  the prompt program: its steps
-//  10169  the prompt program: the order of the steps
-//  13270  templates/gpu/prompt/entry.h
+//    105  targets/amd/base.h
+//    351  templates/abi.h
+//    486  config.h
+//    553  templates/scalar.h
+//    644  templates/gpu/stream.h
+//    733  templates/gpu/scopes.h
+//    774  templates/gpu/watchdog.h
+//    817  targets/amd/ring.h
+//    940  templates/step.h
+//    992  templates/gpu/block.h
+//   1184  templates/gpu/loops.h
+//   1282  templates/handoff.h
+//   1453  templates/layout.h
+//   1492  templates/gpu/operand.h
+//   1703  targets/amd/tile.h
+//   1791  targets/amd/attention_tile.h
+//   1817  templates/cache.h
+//   1866  templates/gpu/attention.h
+//   2150  templates/tokens.h
+//   2194  templates/task.h
+//   2215  templates/dispatch.h
+//   2309  templates/gpu/matmul.h
+//   2577  templates/phases.h
+//   2616  templates/gpu/receive.h
+//   2679  templates/sample.h
+//   2965  templates/windows.h
+//   3008  templates/model.h
+//   3028  templates/gpu/quantised.h
+//   3101  targets/amd/quantised_tile.h
+//   3200  templates/formats/scaled.h
+//   3221  templates/formats/fp8.h
+//   3255  the model's tables
+//   4497  decoding: decode_position
+//   4519  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4573  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4612  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4638  decoding: decode_attention, in 61 layers from 0 to 60
+//   4702  decoding: decode_relay, in 61 layers from 0 to 60
+//   4737  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4762  decoding: decode_w_o, in 61 layers from 0 to 60
+//   4788  decoding: decode_all_reduce, in layer 0
+//   4820  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4859  decoding: decode_down, in 3 layers from 0 to 2
+//   4885  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4908  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4954  decoding: decode_all_reduce_3, in 60 layers from 1 to 60
+//   4977  decoding: decode_router, in 58 layers from 3 to 60
+//   5014  decoding: decode_route, in 58 layers from 3 to 60
+//   5067  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   5106  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5151  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5176  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5208  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   5231  decoding: decode_lm_head
+//   5262  decoding: decode_choose
+//   5271  decoding: the order of the phases
+//   6279  a step of up to 8 tokens: multi_token_position
+//   6307  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   6371  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   6420  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   6456  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   6525  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   6565  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   6600  a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
+//   6636  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   6674  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   6723  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   6759  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   6788  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   6844  a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
+//   6873  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6920  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6984  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   7033  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   7090  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   7125  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   7166  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   7195  a step of up to 8 tokens: multi_token_lm_head
+//   7237  a step of up to 8 tokens: multi_token_choose
+//   7250  a step of up to 8 tokens: the order of the phases
+//   8261  templates/accept.h
+//   8320  templates/lookup.h
+//   8369  templates/plan.h
+//   8454  templates/token_loop.h
+//   8533  templates/gpu/entry.h
+//   8610  targets/amd/fragments.h
+//   8680  templates/prompt/chunk.h
+//   8731  templates/gpu/prompt/worker.h
+//   8922  templates/prompt/tokens.h
+//   8947  templates/prompt/caches.h
+//   8993  templates/gpu/prompt/flash.h
+//   9225  templates/prompt/matrices.h
+//   9298  templates/gpu/prompt/product.h
+//   9535  templates/prompt/ranks.h
+//   9563  templates/prompt/steps.h
+//   9645  the prompt program: its steps
+//  10248  the prompt program: the order of the steps
+//  13349  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1450,7 +1451,7 @@ KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 c
 }  // namespace kog
 
 // ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 
 namespace kog {
 
@@ -1465,6 +1466,8 @@ using f32 = float;
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
@@ -1492,7 +1495,7 @@ struct Layout {
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 
@@ -2318,7 +2321,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
@@ -3030,32 +3033,49 @@ KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 namespace kog {
 
-constexpr int QUARTER = 32;
+constexpr u32 TWO_ONES = 0x3c003c00;  // in halves. As weights, they add up an operand, which offsets multiply
 
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
 template <class Format>
-struct Decoder;
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
+};
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
@@ -3089,14 +3109,17 @@ namespace kog {
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
-  using Codes = Decoder<typename L::Element>;
+  using Format = typename L::Element;
+  using Codes = typename Format::Codes;
   static constexpr int COUPLES = (TOKENS + 1) / 2;
   typedef typename KTile::Scale Scales __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
+  typedef u16 Fines __attribute__((vector_size(8)));
   static KOG_DEVICE u32 couple_of(u32 lane) { return lane / 2 % 4 ^ lane / 16; }
 
   struct Weights {
-    Quad codes[KTile::UNITS];
+    QuarterCodes<Format> codes;
     Scales scales[L::SCALED < L::K_TILE ? COUPLES : 1];
+    Fines fines[COUPLES];
   };
   struct Operands : HeldOperands<L, 4> {
     typename KTile::Activations own;
@@ -3117,32 +3140,43 @@ struct QuantisedTile {
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
 
   KOG_DEVICE Weights load(RingPosition ring) const {
-    Weights w;
+    Weights w = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      w.codes[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+      w.codes.units[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    }
+    KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
+      w.codes.high[word] = *(const u32*)ring.at(KTile::high_at(rows, lane / 16, min(lane % 16, rows - 1), word));
+    }
+    const u32 first = min(lane / 16, (rows - 1) / 4) * 4;
+    KOG_UNROLL for (u32 c = 0; c < Format::FINE * COUPLES; ++c) {
+      w.fines[c] = *(const Fines*)ring.at(KTile::fine_at(rows, lane / 2 % 4 ^ c, first));
     }
     KOG_UNROLL for (u32 c = 0; c < sizeof w.scales / sizeof(Scales); ++c) {
-      w.scales[c] =
-          *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, min(lane / 16, (rows - 1) / 4) * 4));
+      w.scales[c] = *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, first));
     }
     return w;
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     u32 a[4 * KTile::UNITS][Codes::PAIRS];
-    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word)
-        Codes::decode(w.codes[word / 4].word[word % 4], a[word]);
+    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) w.codes.decode(word, a[word]);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       const bool is_own = COUPLES == 1 || opaque(couple_of(lane)) == c;  // or all couples' operands would be held
-      Floats4 d = {};
+      Floats4 d[Format::GROUPS] = {}, added = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        d = mfma_f16(u64(codes[1]) << 32 | codes[0], is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0, d);
+        const u64 x = is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0;
+        Floats4& own = d[pair * Format::GROUPS / 16];
+        own = mfma_f16(u64(codes[1]) << 32 | codes[0], x, own);
+        if constexpr (Format::OFFSET) added = mfma_f16(u64(TWO_ONES) << 32 | TWO_ONES, x, added);
       }
-      const Scales scales = w.scales[L::SCALED < L::K_TILE ? c : 0];
-      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] =
-          fused(scale_of(typename L::Element(), scales[i]), d[i], sums[c][i]);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const u32 scale = w.scales[L::SCALED < L::K_TILE ? c : 0][i], fine = w.fines[c][i];
+        float& sum = sums[c][i];
+        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(Format::factor(scale, fine, g), d[g][i], sum);
+        if constexpr (Format::OFFSET) sum = fused(Format::offset(scale, fine), added[0], sum);
+      }
     }
   }
 
@@ -3163,27 +3197,54 @@ struct QuantisedTile {
 
 }  // namespace kog
 
-// ---- templates/formats/fp8.h
-// FP8: E4M3 codes, with an fp32 scale.
+// ---- templates/formats/scaled.h
+// What all quantised formats share. A weight is its code's value, times a factor, plus any offset.
+//
+// A format gives factor(scale, fine, group) and offset(scale, fine), for numbers or for a CPU's vectors of them.
+// kogc/formats/codes.py has the order of a quarter's bits.
 
 namespace kog {
 
-struct fp8 {
-  using Scale = u32;  // a float's bits
-  static constexpr int BITS = 8;
+template <class Codes_, class Scale_, bool FINE_ = false, int GROUPS_ = 1, bool OFFSET_ = false>
+struct Scaled {
+  using Codes = Codes_;
+  using Scale = Scale_;
+  static constexpr int BITS = Codes::BITS, GROUPS = GROUPS_;  // of a quarter's columns, with a factor each
+  static constexpr bool FINE = FINE_, OFFSET = OFFSET_;       // fine scales are two bytes for each quarter
 };
 
-KOG_DEVICE float scale_of(fp8, u32 bits) { return from_bits(bits); }
+// 2^-8 times an E4M3 code's value, without its sign. Shifted right by one under that, it is a half.
+KOG_DEVICE float e4m3_size(u32 codes, int which) { return half_to_float(codes << 7 >> 8 * which & 0x3f80); }
 
-// Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included. This is the
-// checkpoints' E4M3 on every chip: gfx942's own conversions read FNUZ, in which each value is half, and -0 is NaN.
-template <>
-struct Decoder<fp8> {
+}  // namespace kog
+
+// ---- templates/formats/fp8.h
+// E4M3 codes, with an fp32 scale.
+
+namespace kog {
+
+struct E4M3 {
+  static constexpr int BITS = 8;
+  template <class T>
+  static KOG_DEVICE auto value(T code) {
+    return from_bits(to_bits(256 * e4m3_size(code, 0)) | code >> 7 << 31);
+  }
+
+  // Shifted right by one under its sign, a code is the half of 2^-8 times its value, subnormals included.
+  // This is the checkpoints' E4M3 on every chip: gfx942's own conversions read FNUZ, in which each value is half, and
+  // -0 is NaN.
   static constexpr int PAIRS = 2;
   static constexpr float FACTOR = 0x1p8f;
   static constexpr KOG_DEVICE u32 place(u32 c) { return c / 4 * 4 + c % 2 * 2 + c % 4 / 2; }
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[2]) {
     pairs[0] = halve_shorts(word << 8) & 0xbf80bf80, pairs[1] = halve_shorts(word) & 0xbf80bf80;
+  }
+};
+
+struct FP8 : Scaled<E4M3, u32> {
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale));
   }
 };
 
@@ -4434,8 +4495,8 @@ KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
 }
 
 // ---- decoding: decode_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
@@ -4456,10 +4517,10 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -4469,15 +4530,15 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(15040);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(12992);
+  float* sum_0 = b.local<float>(15552);
   const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
   const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
   const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
         sum_0, [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
@@ -4510,8 +4571,8 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 //   deepseek.yaml:71: plain, rotary = W_UQ @ c, W_QR @ c
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
@@ -4527,7 +4588,7 @@ KOG_PHASE void decode_w_uq_w_qr(Block& b, const u32* address) {
   const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UQ_W_QR[t].item != NO_TASK) {
     const auto task = TASKS_W_UQ_W_QR[t];
-    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), 8 + 4, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, w_dq_channel_0, [&](Count i) { return q_norm_0[i]; });
@@ -4560,7 +4621,7 @@ KOG_PHASE void decode_w_uk(Block& b, const u32* address) {
   const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
-    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 32>(b, Tokens<1>(b), 32, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, plain_channel_0 + task.item * 128);
     });
@@ -4575,12 +4636,12 @@ KOG_PHASE void decode_w_uk(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 61 layers from 0 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
@@ -4684,7 +4745,7 @@ KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
   const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
   if (u32 t = b.index; TASKS_W_UV[t].item != NO_TASK) {
     const auto task = TASKS_W_UV[t];
-    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 8>(b, Tokens<1>(b), 8, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, attended_channel_0 + task.item * 512);
     });
@@ -4700,7 +4761,7 @@ KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
 
 // ---- decoding: decode_w_o, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
   const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
@@ -4710,7 +4771,7 @@ KOG_PHASE void decode_w_o(Block& b, const u32* address) {
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, w_uv_channel_0);
     });
@@ -4725,8 +4786,8 @@ KOG_PHASE void decode_w_o(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
@@ -4757,23 +4818,23 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_gate_up, in 3 layers from 0 to 2
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(15040);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(13504);
+  float* sum_0 = b.local<float>(16064);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 18, /*normed=*/true>(b, Tokens<1>(b), 9 + 9, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
@@ -4796,8 +4857,8 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down, in 3 layers from 0 to 2
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4807,7 +4868,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -4822,7 +4883,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
@@ -4845,9 +4906,9 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -4856,15 +4917,15 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(15040);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(12992);
+  float* sum_0 = b.local<float>(15552);
   const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
   const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
   const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
         sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
@@ -4891,7 +4952,7 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
@@ -4914,23 +4975,23 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_router, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:93: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void decode_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, s_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(12992);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(12992);
+  float* sum_0 = b.local<float>(13504);
   const auto s_channel_0 = channel(b, address[s_channel_0_at]);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
     matmul<Weights, 2, /*normed=*/true>(b, Tokens<1>(b), 2, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
@@ -5004,23 +5065,23 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:97: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, common_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(15040);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(12992);
+  float* sum_0 = b.local<float>(15552);
   const auto common_channel_0 = channel(b, address[common_channel_0_at]);
   if (u32 t = b.index; TASKS_S_GATE_S_UP[t].item != NO_TASK) {
     const auto task = TASKS_S_GATE_S_UP[t];
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 4, /*normed=*/true>(b, Tokens<1>(b), 2 + 2, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
@@ -5043,11 +5104,11 @@ KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:98: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:68: return x / (1 + exp(-x))
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void decode_e_gate_e_up(Block& b, const u32* address) {
   enum { experts_0_at, ffn_norm_0_at, x_channel_0_at, g_resident_0_at, mul_channel_0_at };
@@ -5055,14 +5116,14 @@ KOG_PHASE void decode_e_gate_e_up(Block& b, const u32* address) {
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
+  float* products_0 = b.local<float>(15040);
   float* sums_0 = b.local<float>(2752);
-  float* sum_0 = b.local<float>(12992);
+  float* sum_0 = b.local<float>(15552);
   float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
   if (u32 t = b.index; TASKS_E_GATE_E_UP[t].item != NO_TASK) {
     const auto task = TASKS_E_GATE_E_UP[t];
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/1, /*group=*/1>;
     matmul<Weights, 16, /*normed=*/true>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1), 8 + 8, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
@@ -5098,7 +5159,7 @@ KOG_PHASE void decode_s_down(Block& b, const u32* address) {
   float* s_down_resident_0 = b.local<float>(address[s_down_resident_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, common_channel_0);
     });
@@ -5114,7 +5175,7 @@ KOG_PHASE void decode_s_down(Block& b, const u32* address) {
 
 // ---- decoding: decode_e_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_e_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, s_down_resident_0_at, add_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
@@ -5126,7 +5187,7 @@ KOG_PHASE void decode_e_down(Block& b, const u32* address) {
   const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
     matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), 28, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
@@ -5145,7 +5206,7 @@ KOG_PHASE void decode_e_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
   enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
@@ -5168,21 +5229,21 @@ KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
   const auto x_channel_0 = channel(b, address[x_channel_0_at]);
   float* operand_0 = b.local<float>(2752);
-  float* products_0 = b.local<float>(12480);
-  float* sums_0 = b.local<float>(12736);
-  float* sum_0 = b.local<float>(13760);
+  float* products_0 = b.local<float>(12992);
+  float* sums_0 = b.local<float>(13248);
+  float* sum_0 = b.local<float>(14272);
   float* logits_resident_0 = b.local<float>(address[logits_resident_0_at]);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
     matmul<Weights, 64, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
@@ -6216,8 +6277,8 @@ KOG_DEVICE void run_some(Phases<Decode>& phases) {
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[905] + 1); }
 
 // ---- a step of up to 8 tokens: multi_token_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -6244,23 +6305,23 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(19520);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(21056);
+  float* sum_0 = b.local<float>(23616);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9, /*normed=*/true>(b, group, 2 + task.rows[1].count + 6, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6281,8 +6342,8 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21056 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 512);
+      float* sum_1 = b.local<float>(23616 + member * 64);
+      float* products_1 = b.local<float>(19520 + member * 512);
       const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
       const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
       const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
@@ -6308,8 +6369,8 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 //   deepseek.yaml:71: plain, rotary = W_UQ @ c, W_QR @ c
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
@@ -6322,7 +6383,7 @@ KOG_PHASE void multi_token_w_uq_w_qr(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UQ_W_QR[t].item != NO_TASK) {
     const auto task = TASKS_W_UQ_W_QR[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 4, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6367,7 +6428,7 @@ KOG_PHASE void multi_token_w_uk(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 32, /*normed=*/false, Source::CHANNEL>(b, group, 32, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6393,12 +6454,12 @@ KOG_PHASE void multi_token_w_uk(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
@@ -6511,7 +6572,7 @@ KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UV[t].item != NO_TASK) {
     const auto task = TASKS_W_UV[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 8, /*normed=*/false, Source::CHANNEL>(b, group, 8, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6538,7 +6599,7 @@ KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -6547,7 +6608,7 @@ KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6573,8 +6634,8 @@ KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6611,21 +6672,21 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(19520);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(25152);
+  float* sum_0 = b.local<float>(27712);
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 18, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 9 + 9, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6639,8 +6700,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(25152 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 1024);
+      float* sum_1 = b.local<float>(27712 + member * 64);
+      float* products_1 = b.local<float>(19520 + member * 1024);
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
       if (const Count r = b.thread; r < Count(9)) {
@@ -6660,8 +6721,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -6670,7 +6731,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6696,7 +6757,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6725,22 +6786,22 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
 KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_dq_channel_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(19520);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(21056);
+  float* sum_0 = b.local<float>(23616);
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 9, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + task.rows[1].count + 6, operand_0,
         products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6754,8 +6815,8 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21056 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 512);
+      float* sum_1 = b.local<float>(23616 + member * 64);
+      float* products_1 = b.local<float>(19520 + member * 512);
       const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
       const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
       const auto w_dq_channel_0 = channel(b, address[w_dq_channel_0_at]);
@@ -6781,7 +6842,7 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6810,21 +6871,21 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:93: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, s_channel_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(17472);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(21056);
+  float* sum_0 = b.local<float>(21568);
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
     matmul<Weights, 2, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6838,8 +6899,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21056 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 512);
+      float* sum_1 = b.local<float>(21568 + member * 64);
+      float* products_1 = b.local<float>(17472 + member * 512);
       const auto s_channel_0 = channel(b, address[s_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
       if (const Count r = b.thread; r < Count(2)) {
@@ -6921,21 +6982,21 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:97: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, common_channel_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(19520);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(21056);
+  float* sum_0 = b.local<float>(23616);
   if (u32 t = b.index; TASKS_S_GATE_S_UP[t].item != NO_TASK) {
     const auto task = TASKS_S_GATE_S_UP[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 4, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + 2, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6949,8 +7010,8 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_S_GATE_S_UP[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(21056 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 512);
+      float* sum_1 = b.local<float>(23616 + member * 64);
+      float* products_1 = b.local<float>(19520 + member * 512);
       const auto common_channel_0 = channel(b, address[common_channel_0_at]);
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
       if (const Count r = b.thread; r < Count(2)) {
@@ -6970,23 +7031,23 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:98: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:68: return x / (1 + exp(-x))
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
 KOG_PHASE void multi_token_e_gate_e_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, g_resident_0_at, mul_channel_0_at, experts_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
+  float* products_0 = b.local<float>(19520);
   float* sums_0 = b.local<float>(7232);
-  float* sum_0 = b.local<float>(21056);
+  float* sum_0 = b.local<float>(23616);
   DispatchTable<8>* experts_0 = b.local<DispatchTable<8>>(address[experts_0_at]);
   if (u32 t = b.index; TASKS_E_GATE_E_UP[t].item != NO_TASK) {
     const auto task = TASKS_E_GATE_E_UP[t];
     for (auto group = ExpertGroup<8, 1, 256>(*experts_0, task.item); group.next();) {
-      using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128,
+      using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128,
           /*slots=*/1, /*group=*/1>;
       matmul<Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 8, operand_0, products_0, sums_0, sum_0,
           [&](u32 member, auto operand) {
@@ -7001,8 +7062,8 @@ KOG_PHASE void multi_token_e_gate_e_up(Block& b, const u32* address) {
         auto& b = team;
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
-        float* sum_1 = b.local<float>(21056 + member * 64);
-        float* products_1 = b.local<float>(16960 + member * 512);
+        float* sum_1 = b.local<float>(23616 + member * 64);
+        float* products_1 = b.local<float>(19520 + member * 512);
         float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * 32);
         const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
@@ -7036,7 +7097,7 @@ KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -7063,7 +7124,7 @@ KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, s_down_resident_0_at, add_channel_0_at, experts_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -7073,7 +7134,7 @@ KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     const auto group = RoutedTokens<8, 8>(b, experts_0);
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
     matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
@@ -7103,7 +7164,7 @@ KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
   enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -7132,19 +7193,19 @@ KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(7232);
-  float* products_0 = b.local<float>(16960);
-  float* sums_0 = b.local<float>(19520);
-  float* sum_0 = b.local<float>(19008);
+  float* products_0 = b.local<float>(17472);
+  float* sums_0 = b.local<float>(20032);
+  float* sum_0 = b.local<float>(19520);
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
-    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+    using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
     matmul<Weights, 64, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
         sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -7158,8 +7219,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
-      float* sum_1 = b.local<float>(19008 + member * 64);
-      float* products_1 = b.local<float>(16960 + member * 256);
+      float* sum_1 = b.local<float>(19520 + member * 64);
+      float* products_1 = b.local<float>(17472 + member * 256);
       float* logits_resident_spilled_0 = (float*)(b.launch.spill + address[logits_resident_spilled_0_at] +
           (i64(b.index) * 2048 + token * 256));
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00013950893f + 1e-06f);
@@ -9261,7 +9322,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -9270,11 +9331,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -9292,32 +9362,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
@@ -9603,7 +9682,7 @@ KOG_PHASE void prompt_operand(Worker& b, const u32* address) {
     float* x_0 = b.own<float, 28672>(address[x_0_at]);
     const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
     float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * attn_norm_0[i] * rsqrt_0[0]; });
   });
 }
@@ -9612,7 +9691,7 @@ KOG_PHASE void prompt_w_dkv_w_kr_w_dq(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, w_dkv_w_kr_w_dq_0_at };
   const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
   const auto w_dkv_w_kr_w_dq_0 = b.by_token<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
-  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/2112, /*pitch=*/2112, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_dkv_w_kr_w_dq_0);
 }
@@ -9713,7 +9792,7 @@ KOG_PHASE void prompt_operand_2(Worker& b, const u32* address) {
     float* w_dkv_w_kr_w_dq_0 = b.own<float, 8448>(address[w_dkv_w_kr_w_dq_0_at]);
     const f32* q_norm_0 = b.table<f32>(address[q_norm_0_at]);
     float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
-    using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) {
       const float c_0 = w_dkv_w_kr_w_dq_0[i + 576] * q_norm_0[i] * rsqrt_0[0];
       return c_0;
@@ -9725,7 +9804,7 @@ KOG_PHASE void prompt_plain_rotary(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, plain_rotary_0_at };
   const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
   const auto plain_rotary_0 = b.by_token<float, 12288>(address[plain_rotary_0_at]);
-  using Weights = Layout<fp8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/3072, /*pitch=*/3072, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, plain_rotary_0);
 }
@@ -9735,7 +9814,7 @@ KOG_PHASE void prompt_operand_3(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
     float* plain_rotary_0 = b.own<float, 12288>(address[plain_rotary_0_at]);
-    using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 16>(b, operand_0, [&](Count i) { return plain_rotary_0[i]; });
   });
 }
@@ -9744,7 +9823,7 @@ KOG_PHASE void prompt_w_uk(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, w_uk_0_at };
   const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
   const auto w_uk_0 = b.by_token<float, 32768>(address[w_uk_0_at]);
-  using Weights = Layout<fp8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/16>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_uk_0);
 }
@@ -9814,7 +9893,7 @@ KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 16512>(address[operand_0_at]);
     float* attention_0 = b.own<float, 32832>(address[attention_0_at]);
-    using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 16>(b, operand_0, [&](Count i) { return attention_0[i]; });
   });
 }
@@ -9823,7 +9902,7 @@ KOG_PHASE void prompt_w_uv(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, w_uv_0_at };
   const auto operand_0 = b.by_token<char, 16512>(address[operand_0_at]);
   const auto w_uv_0 = b.by_token<float, 8192>(address[w_uv_0_at]);
-  using Weights = Layout<fp8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/128, /*pitch=*/128, /*items=*/16>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_uv_0);
 }
@@ -9833,7 +9912,7 @@ KOG_PHASE void prompt_operand_5(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
     float* w_uv_0 = b.own<float, 8192>(address[w_uv_0_at]);
-    using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return w_uv_0[i]; });
   });
 }
@@ -9842,7 +9921,7 @@ KOG_PHASE void prompt_w_o(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, w_o_0_at };
   const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
   const auto w_o_0 = b.by_token<float, 28672>(address[w_o_0_at]);
-  using Weights = Layout<fp8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, w_o_0);
 }
@@ -9882,7 +9961,7 @@ KOG_PHASE void prompt_operand_6(Worker& b, const u32* address) {
     float* x_0 = b.own<float, 28672>(address[x_0_at]);
     const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
     float* rsqrt_0 = b.own<float, 32>(address[rsqrt_0_at]);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return x_0[i] * ffn_norm_0[i] * rsqrt_0[0]; });
   });
 }
@@ -9891,7 +9970,7 @@ KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, gate_up_0_at };
   const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
   const auto gate_up_0 = b.by_token<float, 18432>(address[gate_up_0_at]);
-  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/4608, /*pitch=*/4608, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, gate_up_0);
 }
@@ -9901,7 +9980,7 @@ KOG_PHASE void prompt_operand_7(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 4736>(address[operand_0_at]);
     float* gate_up_0 = b.own<float, 18432>(address[gate_up_0_at]);
-    using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) {
       return div(gate_up_0[i], 1.0f + exp(neg(gate_up_0[i]))) * gate_up_0[i + 2304];
     });
@@ -9912,7 +9991,7 @@ KOG_PHASE void prompt_down(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, down_0_at };
   const auto operand_0 = b.by_token<char, 4736>(address[operand_0_at]);
   const auto down_0 = b.by_token<float, 28672>(address[down_0_at]);
-  using Weights = Layout<fp8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, down_0);
 }
@@ -9951,7 +10030,7 @@ KOG_PHASE void prompt_router(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, router_0_at };
   const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
   const auto router_0 = b.by_token<float, 1024>(address[router_0_at]);
-  using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/64>;
+  using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
   using Shape = Product<Weights, /*rows=*/256, /*pitch=*/256, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, router_0);
 }
@@ -10062,7 +10141,7 @@ KOG_PHASE void prompt_operand_9(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 14464>(address[operand_0_at]);
     float* mul_0 = b.own<float, 28672>(address[mul_0_at]);
-    using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/7168, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
   });
 }
@@ -10071,7 +10150,7 @@ KOG_PHASE void prompt_s_gate_s_up(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, s_gate_s_up_0_at };
   const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
   const auto s_gate_s_up_0 = b.by_token<float, 2048>(address[s_gate_s_up_0_at]);
-  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, s_gate_s_up_0);
 }
@@ -10097,7 +10176,7 @@ KOG_PHASE void prompt_e_gate_e_up(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 14464>(address[operand_0_at]);
   const auto e_gate_e_up_0 = b.by_token<float, 16384>(address[e_gate_e_up_0_at]);
-  using Weights = Layout<fp8, /*columns=*/7168, /*padded=*/7168, /*panel=*/2432, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/512, /*pitch=*/512, /*items=*/1, /*experts=*/256, /*slots=*/8,
       /*operand_slots=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 29568, address[rows_at], sorted_0), operand_0, e_gate_e_up_0);
@@ -10108,7 +10187,7 @@ KOG_PHASE void prompt_operand_10(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 640>(address[operand_0_at]);
     float* s_gate_s_up_0 = b.own<float, 2048>(address[s_gate_s_up_0_at]);
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) {
       const float common_0 = div(s_gate_s_up_0[i], 1.0f + exp(neg(s_gate_s_up_0[i]))) * s_gate_s_up_0[i + 256];
       return common_0;
@@ -10120,7 +10199,7 @@ KOG_PHASE void prompt_s_down(Worker& b, const u32* address) {
   enum { weights_at, rows_at, operand_0_at, s_down_0_at };
   const auto operand_0 = b.by_token<char, 640>(address[operand_0_at]);
   const auto s_down_0 = b.by_token<float, 28672>(address[s_down_0_at]);
-  using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 0, address[rows_at]), operand_0, s_down_0);
 }
@@ -10131,7 +10210,7 @@ KOG_PHASE void prompt_operand_11(Worker& b, const u32* address) {
     char* operand_0 = b.own<char, 4224>(address[operand_0_at]);
     float* e_gate_e_up_0 = b.own<float, 16384>(address[e_gate_e_up_0_at]);
     float* g_0 = b.own<float, 32>(address[g_0_at]);
-    using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+    using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
     make_operands<Weights, 8>(b, operand_0, in_eights([&](auto i, auto j) {
       const float routed_0 = div(e_gate_e_up_0[i / 32 * 512 + i % 32 * 8 + j],
           1.0f + exp(neg(e_gate_e_up_0[i / 32 * 512 + i % 32 * 8 + j]))) *
@@ -10146,7 +10225,7 @@ KOG_PHASE void prompt_e_down(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 4224>(address[operand_0_at]);
   const auto e_down_0 = b.by_token<float, 229376>(address[e_down_0_at]);
-  using Weights = Layout<fp8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
+  using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
   using Shape = Product<Weights, /*rows=*/7168, /*pitch=*/7168, /*items=*/1, /*experts=*/256, /*slots=*/8,
       /*operand_slots=*/8>;
   multiply_all(b, Shape(b, address[weights_at], 14784, address[rows_at], sorted_0), operand_0, e_down_0);

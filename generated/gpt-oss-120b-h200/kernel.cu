@@ -3,92 +3,93 @@
 // One persistent kernel for h200: 8 ranks of 132 blocks, 345 phases of 17 kinds, 308 hand-offs a token.
 //
 //   line  contents
-//     93  targets/nvidia/base.h
-//    419  templates/abi.h
-//    554  config.h
-//    622  templates/scalar.h
-//    713  templates/gpu/stream.h
-//    802  templates/gpu/scopes.h
-//    843  templates/gpu/watchdog.h
-//    886  targets/nvidia/ring.h
-//   1012  templates/step.h
-//   1064  templates/gpu/block.h
-//   1256  templates/gpu/loops.h
-//   1354  templates/handoff.h
-//   1525  templates/layout.h
-//   1562  templates/gpu/operand.h
-//   1773  targets/nvidia/tile.h
-//   1849  targets/nvidia/attention_tile.h
-//   1873  templates/cache.h
-//   1922  templates/gpu/attention.h
-//   2216  templates/tokens.h
-//   2260  templates/task.h
-//   2281  templates/dispatch.h
-//   2375  templates/gpu/lanes.h
-//   2411  templates/gpu/matmul.h
-//   2679  templates/phases.h
-//   2718  templates/gpu/receive.h
-//   2772  templates/sample.h
-//   3058  templates/windows.h
-//   3128  templates/model.h
-//   3148  templates/gpu/quantised.h
-//   3209  targets/nvidia/quantised_tile.h
-//   3313  templates/formats/mxfp4.h
-//   3341  the model's tables
-//   3791  decoding: decode_position
-//   3813  decoding: decode_wk_wv_wq, in layer 0
-//   3890  decoding: decode_attention, in 18 layers from 0 to 34
-//   3939  decoding: decode_wo, in 18 layers from 0 to 34
-//   3983  decoding: decode_all_reduce, in layer 0
-//   4020  decoding: decode_router, in 36 layers from 0 to 35
-//   4059  decoding: decode_route, in 36 layers from 0 to 35
-//   4092  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4165  decoding: decode_down, in 36 layers from 0 to 35
-//   4194  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4238  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4307  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4356  decoding: decode_relay, in 18 layers from 1 to 35
-//   4392  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4418  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4449  decoding: decode_lm_head
-//   4480  decoding: decode_choose
-//   4489  decoding: the order of the phases
-//   4869  a step of up to 8 tokens: multi_token_position
-//   4897  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4984  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5038  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5092  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5136  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5185  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5226  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5311  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5349  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5399  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5479  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5533  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5574  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5609  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   5647  a step of up to 8 tokens: multi_token_lm_head
-//   5687  a step of up to 8 tokens: multi_token_choose
-//   5700  a step of up to 8 tokens: the order of the phases
-//   6086  templates/accept.h
-//   6145  templates/lookup.h
-//   6194  templates/plan.h
-//   6279  templates/token_loop.h
-//   6358  templates/gpu/entry.h
-//   6435  targets/nvidia/fragments.h
-//   6499  templates/prompt/chunk.h
-//   6550  templates/gpu/prompt/worker.h
-//   6741  templates/prompt/tokens.h
-//   6766  templates/prompt/caches.h
-//   6826  templates/gpu/prompt/flash.h
-//   7058  templates/prompt/matrices.h
-//   7131  templates/gpu/prompt/product.h
-//   7350  templates/prompt/ranks.h
-//   7378  templates/prompt/steps.h
-//   7460  the prompt program: its steps
-//   7943  the prompt program: the order of the steps
-//   9166  templates/gpu/prompt/entry.h
+//     94  targets/nvidia/base.h
+//    420  templates/abi.h
+//    555  config.h
+//    623  templates/scalar.h
+//    714  templates/gpu/stream.h
+//    803  templates/gpu/scopes.h
+//    844  templates/gpu/watchdog.h
+//    887  targets/nvidia/ring.h
+//   1013  templates/step.h
+//   1065  templates/gpu/block.h
+//   1257  templates/gpu/loops.h
+//   1355  templates/handoff.h
+//   1526  templates/layout.h
+//   1566  templates/gpu/operand.h
+//   1777  targets/nvidia/tile.h
+//   1853  targets/nvidia/attention_tile.h
+//   1877  templates/cache.h
+//   1926  templates/gpu/attention.h
+//   2220  templates/tokens.h
+//   2264  templates/task.h
+//   2285  templates/dispatch.h
+//   2379  templates/gpu/lanes.h
+//   2415  templates/gpu/matmul.h
+//   2683  templates/phases.h
+//   2722  templates/gpu/receive.h
+//   2776  templates/sample.h
+//   3062  templates/windows.h
+//   3132  templates/model.h
+//   3152  templates/gpu/quantised.h
+//   3232  targets/nvidia/quantised_tile.h
+//   3348  templates/formats/scaled.h
+//   3366  templates/formats/fp4.h
+//   3402  the model's tables
+//   3852  decoding: decode_position
+//   3874  decoding: decode_wk_wv_wq, in layer 0
+//   3951  decoding: decode_attention, in 18 layers from 0 to 34
+//   4000  decoding: decode_wo, in 18 layers from 0 to 34
+//   4044  decoding: decode_all_reduce, in layer 0
+//   4081  decoding: decode_router, in 36 layers from 0 to 35
+//   4120  decoding: decode_route, in 36 layers from 0 to 35
+//   4153  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4226  decoding: decode_down, in 36 layers from 0 to 35
+//   4255  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4299  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4368  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4417  decoding: decode_relay, in 18 layers from 1 to 35
+//   4453  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4479  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4510  decoding: decode_lm_head
+//   4541  decoding: decode_choose
+//   4550  decoding: the order of the phases
+//   4930  a step of up to 8 tokens: multi_token_position
+//   4958  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5045  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5099  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5153  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5197  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5246  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5287  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5372  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5410  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5460  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5540  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5594  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5635  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5670  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   5708  a step of up to 8 tokens: multi_token_lm_head
+//   5748  a step of up to 8 tokens: multi_token_choose
+//   5761  a step of up to 8 tokens: the order of the phases
+//   6147  templates/accept.h
+//   6206  templates/lookup.h
+//   6255  templates/plan.h
+//   6340  templates/token_loop.h
+//   6419  templates/gpu/entry.h
+//   6496  targets/nvidia/fragments.h
+//   6560  templates/prompt/chunk.h
+//   6611  templates/gpu/prompt/worker.h
+//   6802  templates/prompt/tokens.h
+//   6827  templates/prompt/caches.h
+//   6887  templates/gpu/prompt/flash.h
+//   7119  templates/prompt/matrices.h
+//   7192  templates/gpu/prompt/product.h
+//   7429  templates/prompt/ranks.h
+//   7457  templates/prompt/steps.h
+//   7539  the prompt program: its steps
+//   8022  the prompt program: the order of the steps
+//   9245  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1523,7 +1524,7 @@ KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 c
 }  // namespace kog
 
 // ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 
 namespace kog {
 
@@ -1534,10 +1535,13 @@ struct f16 {
   u16 bits;
 };
 using f32 = float;
+using u8 = unsigned char;
 
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
@@ -1565,7 +1569,7 @@ struct Layout {
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 
@@ -2423,7 +2427,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
@@ -3153,15 +3157,27 @@ KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 namespace kog {
 
-constexpr int QUARTER = 32;
-
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
-template <class Format>
-struct Decoder;
-
+// A format's Codes decode a word into PAIRS registers, as 1 / FACTOR of their values; column c's is half number
+// place(c).
 struct Nibbles {
   static constexpr int PAIRS = 4;
   static constexpr KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
+};
+
+constexpr u32 TWO_ONES = 0x3c003c00;  // in halves. As weights, they add up an operand, which offsets multiply
+
+template <class Format>
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
 };
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
@@ -3169,21 +3185,28 @@ template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
@@ -3216,14 +3239,16 @@ namespace kog {
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
-  using Codes = Decoder<typename L::Element>;
+  using Format = typename L::Element;
+  using Codes = typename Format::Codes;
   static constexpr int EIGHTS = (ROWS + 7) / 8;
-  // Each token's products are a chain, so two go side by side, but a full tile of 4-bit codes leaves too few registers.
-  // A missing member repeats the last.
-  static constexpr u32 ABREAST = TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) ? 2 : 1;
+  // Where a token's products are one chain, two go side by side, but a full tile of 4-bit codes leaves too few
+  // registers. A missing member repeats the last.
+  static constexpr u32 ABREAST =
+      TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) && Format::GROUPS == 1 && !Format::OFFSET ? 2 : 1;
   struct Eight {
-    Quad codes[KTile::UNITS];
-    u32 scale;
+    QuarterCodes<Format> codes;
+    u32 scale, fine;
   };
   // Several tokens' sums leave too few registers for all rows' codes, so they are read as they are needed.
   struct Weights {
@@ -3238,20 +3263,25 @@ struct QuantisedTile {
   };
 
   float sums[TOKENS][EIGHTS] = {};
-  u32 rows, members, own[EIGHTS], scale[EIGHTS];
+  u32 rows, members, own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
 
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane) : rows(rows_), members(members_) {
     KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
       const u32 row = min(lane / 4 + 8 * r, rows - 1);
       own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
+      high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
     }
   }
 
   KOG_DEVICE Eight read(RingPosition ring, int r) const {
-    Eight eight;
+    Eight eight = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      eight.codes[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
+      eight.codes.units[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
     }
+    KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
+      eight.codes.high[word] = *(const u32*)ring.at(high[r] + word * 16 * KTile::padded(rows));
+    }
+    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(fine[r]);
     eight.scale = *(const typename KTile::Scale*)ring.at(scale[r]);
     return eight;
   }
@@ -3262,19 +3292,20 @@ struct QuantisedTile {
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
+    const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
+    float totals[TOKENS] = {};  // of each operand's quarter
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
-      float scales[2] = {};
+      float factors[2][Format::GROUPS] = {}, offsets[2] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
         const Eight eight = TOKENS > 1 ? read(w.ring, first + r) : w.held[first + r];
-        scales[r] = scale_of(typename L::Element(), eight.scale);
-        KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) {
-          Codes::decode(eight.codes[word / 4].word[word % 4], a[r][word]);
-        }
+        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) factors[r][g] = Format::factor(eight.scale, eight.fine, g);
+        if constexpr (Format::OFFSET) offsets[r] = Format::offset(eight.scale, eight.fine);
+        KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) eight.codes.decode(word, a[r][word]);
       }
       KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
         if (done > 0 && done >= members) break;
-        float d[ABREAST][4] = {};
+        float d[ABREAST][Format::GROUPS][4] = {}, added[4] = {};
         KOG_UNROLL for (u32 each = 0; each < 4 * ABREAST; ++each) {
           const u32 m = each % ABREAST, quad = each / ABREAST;
           const Quad x = operands.own.load(j, quad, (done + (m > 0 && done + m < members)) * Operands::APART);
@@ -3284,13 +3315,17 @@ struct QuantisedTile {
             const auto below = [&](int k) {
               return first + 1 < EIGHTS ? bottom[k] : any_bits();
             };  // its sums are unread
-            mma_f16(d[m], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+            mma_f16(d[m][quad * Format::GROUPS / 4], {{top[0], below(0), top[1], below(1)}}, x.word[i], x.word[i + 1]);
+            if (Format::OFFSET && first == 0)
+              mma_f16(added, {{TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES}}, x.word[i], x.word[i + 1]);
           }
         }
+        if (Format::OFFSET && first == 0) totals[done] = joined(added, 0);
         KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
           KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
             float& sum = sums[done + m][first + r];
-            sum = fused(scales[r], fused(high_unit(f16()), d[m][2 * r], d[m][2 * r + 1]), sum);
+            KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(factors[r][g], joined(d[m][g], r), sum);
+            if constexpr (Format::OFFSET) sum = fused(offsets[r], totals[done], sum);
           }
         }
       }
@@ -3310,27 +3345,53 @@ struct QuantisedTile {
 
 }  // namespace kog
 
-// ---- templates/formats/mxfp4.h
-// MXFP4: E2M1 codes, with a power of two for a scale.
+// ---- templates/formats/scaled.h
+// What all quantised formats share. A weight is its code's value, times a factor, plus any offset.
+//
+// A format gives factor(scale, fine, group) and offset(scale, fine), for numbers or for a CPU's vectors of them.
+// kogc/formats/codes.py has the order of a quarter's bits.
 
 namespace kog {
 
-struct mxfp4 {
-  using Scale = unsigned char;
-  static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
+template <class Codes_, class Scale_, bool FINE_ = false, int GROUPS_ = 1, bool OFFSET_ = false>
+struct Scaled {
+  using Codes = Codes_;
+  using Scale = Scale_;
+  static constexpr int BITS = Codes::BITS, GROUPS = GROUPS_;  // of a quarter's columns, with a factor each
+  static constexpr bool FINE = FINE_, OFFSET = OFFSET_;       // fine scales are two bytes for each quarter
 };
 
-// 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
+}  // namespace kog
 
-// Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
-template <>
-struct Decoder<mxfp4> : Nibbles {
+// ---- templates/formats/fp4.h
+// E2M1 codes.
+
+namespace kog {
+
+struct E2M1 {
+  static constexpr int BITS = 4;
+  template <class T>
+  static KOG_DEVICE auto value(T code) {
+    const T rest = code & 7;
+    return from_bits((rest < 2 ? rest * (126 << 23) : (rest << 22) + (126 << 23)) | code >> 3 << 31);
+  }
+
+  static constexpr int PAIRS = 4;
   static constexpr float FACTOR = 0x1p14f;
+  static constexpr KOG_DEVICE u32 place(u32 c) { return Nibbles::place(c); }
+  // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[4]) {
     constexpr u32 SIGNS = 0x80808080, KEPT = 0x8e008e00;
     const u32 low = blend(SIGNS, word << 4, word << 1), high = blend(SIGNS, word, word >> 3);
     pairs[0] = low << 8 & KEPT, pairs[1] = high << 8 & KEPT, pairs[2] = low & KEPT, pairs[3] = high & KEPT;
+  }
+};
+
+// A scale is a power of two. 2^-127, which is no normal float, counts as 0.
+struct MXFP4 : Scaled<E2M1, u8> {
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale) << 23);
   }
 };
 
@@ -3789,8 +3850,8 @@ KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
 }
 
 // ---- decoding: decode_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
@@ -3811,13 +3872,13 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum {
     wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -3888,10 +3949,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 18 layers from 0 to 34
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3937,8 +3998,8 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo, in 18 layers from 0 to 34
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -3981,9 +4042,9 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4018,10 +4079,10 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_router, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void decode_router(Block& b, const u32* address) {
   enum { router_bias_0_at, ffn_norm_0_at, x_channel_0_at, router_channel_0_at };
   const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
@@ -4057,8 +4118,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_route, in 36 layers from 0 to 35
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
-//   library.yaml:48: return e / sum(e, over)
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:78: return e / sum(e, over)
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum { router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at };
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
@@ -4090,14 +4151,14 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_gate_up, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:45: g = min(gate[e] @ h, limit + 0)
-//   gpt-oss.yaml:46: u = clip(up[e] @ h, -limit, limit)
-//   library.yaml:29: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
+//   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
+//   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum {
     e_resident_0_at, gate_bias_0_at, up_bias_0_at, experts_0_at, ffn_norm_0_at, x_channel_0_at, chain_resident_0_at,
@@ -4129,7 +4190,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
       gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
       gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
     }
-    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
     matmul<Weights, 24, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1),
         task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
@@ -4163,7 +4224,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
@@ -4174,7 +4235,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
     matmul<Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
@@ -4192,8 +4253,8 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -4236,12 +4297,12 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum {
     wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -4305,10 +4366,10 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention_2, in 18 layers from 1 to 35
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4354,8 +4415,8 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_relay, in 18 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -4390,7 +4451,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in 18 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -4416,8 +4477,8 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4447,9 +4508,9 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -4867,8 +4928,8 @@ KOG_DEVICE void run_some(Phases<Decode>& phases) {
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[344] + 1); }
 
 // ---- a step of up to 8 tokens: multi_token_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -4895,13 +4956,13 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum {
     attn_norm_0_at, embed_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -4982,10 +5043,10 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -5036,8 +5097,8 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   float* operand_0 = b.local<float>(6400);
@@ -5090,9 +5151,9 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -5134,10 +5195,10 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, router_bias_0_at, router_channel_0_at };
   float* operand_0 = b.local<float>(6400);
@@ -5183,8 +5244,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
-//   library.yaml:48: return e / sum(e, over)
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:78: return e / sum(e, over)
 KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   enum { e_resident_0_at, route_number_at, router_channel_0_at, e_resident_1_at, chain_resident_0_at, experts_0_at };
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
@@ -5224,14 +5285,14 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:45: g = min(gate[e] @ h, limit + 0)
-//   gpt-oss.yaml:46: u = clip(up[e] @ h, -limit, limit)
-//   library.yaml:29: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
+//   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
+//   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum {
     ffn_norm_0_at, x_channel_0_at, e_resident_0_at, gate_bias_0_at, up_bias_0_at, chain_resident_0_at, mul_channel_0_at,
@@ -5245,7 +5306,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
-      using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
+      using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
       matmul<Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count + task.rows[0].count,
           operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
@@ -5309,7 +5370,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at, experts_0_at };
   float* operand_0 = b.local<float>(6400);
@@ -5319,7 +5380,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = RoutedTokens<8, 4>(b, experts_0);
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
     matmul<Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
         sums_0, nullptr, [&](u32 member, auto operand) {
@@ -5347,8 +5408,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -5397,12 +5458,12 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum {
     attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -5477,10 +5538,10 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -5531,8 +5592,8 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   if (const auto group = Tokens<8>(b); group.count) {
@@ -5572,7 +5633,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   float* operand_0 = b.local<float>(6400);
@@ -5607,8 +5668,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -5645,9 +5706,9 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(6400);
@@ -7155,7 +7216,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -7164,11 +7225,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -7186,32 +7256,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
@@ -7767,7 +7846,7 @@ KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 6016>(address[operand_0_at]);
     float* mul_0 = b.own<float, 11520>(address[mul_0_at]);
-    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+    using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
   });
 }
@@ -7793,7 +7872,7 @@ KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 6016>(address[operand_0_at]);
   const auto gate_up_0 = b.by_token<float, 12288>(address[gate_up_0_at]);
-  using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+  using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
   using Shape = Product<Weights, /*rows=*/768, /*pitch=*/768, /*items=*/1, /*experts=*/128, /*slots=*/4,
       /*operand_slots=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 9402, address[rows_at], sorted_0), operand_0, gate_up_0);
@@ -7848,7 +7927,7 @@ KOG_PHASE void prompt_operand_5(Worker& b, const u32* address) {
     int* e_0 = b.own<int, 32>(address[e_0_at]);
     const bf16* up_bias_0 = b.table<bf16>(address[up_bias_0_at]);
     float* chain_0 = b.own<float, 32>(address[chain_0_at]);
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
     make_operands<Weights, 4>(b, operand_0, in_eights([&](auto i, auto j) {
       const int add_0 = b.launch.rank * 384 + int(i % 48 * 8 + j);
       const u32 ffn_0 = min(max(add_0, 0), 2879);
@@ -7865,7 +7944,7 @@ KOG_PHASE void prompt_down(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
   const auto down_0 = b.by_token<float, 46080>(address[down_0_at]);
-  using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+  using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
   using Shape = Product<Weights, /*rows=*/2880, /*pitch=*/2880, /*items=*/1, /*experts=*/128, /*slots=*/4,
       /*operand_slots=*/4>;
   multiply_all(b, Shape(b, address[weights_at], 4617, address[rows_at], sorted_0), operand_0, down_0);

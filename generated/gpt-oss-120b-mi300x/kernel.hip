@@ -3,92 +3,93 @@
 // One persistent kernel for mi300x: 8 ranks of 256 blocks, 345 phases of 17 kinds, 308 hand-offs a token.
 //
 //   line  contents
-//     93  targets/amd/base.h
-//    343  templates/abi.h
-//    478  config.h
-//    546  templates/scalar.h
-//    637  templates/gpu/stream.h
-//    726  templates/gpu/scopes.h
-//    767  templates/gpu/watchdog.h
-//    810  targets/amd/ring.h
-//    933  templates/step.h
-//    985  templates/gpu/block.h
-//   1177  templates/gpu/loops.h
-//   1275  templates/handoff.h
-//   1446  templates/layout.h
-//   1483  templates/gpu/operand.h
-//   1694  targets/amd/tile.h
-//   1782  targets/amd/attention_tile.h
-//   1808  templates/cache.h
-//   1857  templates/gpu/attention.h
-//   2151  templates/tokens.h
-//   2195  templates/task.h
-//   2216  templates/dispatch.h
-//   2310  templates/gpu/lanes.h
-//   2346  templates/gpu/matmul.h
-//   2614  templates/phases.h
-//   2653  templates/gpu/receive.h
-//   2716  templates/sample.h
-//   3002  templates/windows.h
-//   3072  templates/model.h
-//   3092  templates/gpu/quantised.h
-//   3153  targets/amd/quantised_tile.h
-//   3238  templates/formats/mxfp4.h
-//   3266  the model's tables
-//   4152  decoding: decode_position
-//   4174  decoding: decode_wk_wv_wq, in layer 0
-//   4251  decoding: decode_attention, in 18 layers from 0 to 34
-//   4300  decoding: decode_wo, in 18 layers from 0 to 34
-//   4344  decoding: decode_all_reduce, in layer 0
-//   4381  decoding: decode_router, in 36 layers from 0 to 35
-//   4420  decoding: decode_route, in 36 layers from 0 to 35
-//   4453  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4526  decoding: decode_down, in 36 layers from 0 to 35
-//   4555  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   4599  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4668  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4717  decoding: decode_relay, in 18 layers from 1 to 35
-//   4755  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4781  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   4812  decoding: decode_lm_head
-//   4843  decoding: decode_choose
-//   4852  decoding: the order of the phases
-//   5232  a step of up to 8 tokens: multi_token_position
-//   5260  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5347  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5401  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   5455  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5499  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5548  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5589  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5674  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5712  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   5762  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5842  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5896  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5939  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5974  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   6012  a step of up to 8 tokens: multi_token_lm_head
-//   6055  a step of up to 8 tokens: multi_token_choose
-//   6068  a step of up to 8 tokens: the order of the phases
-//   6458  templates/accept.h
-//   6517  templates/lookup.h
-//   6566  templates/plan.h
-//   6651  templates/token_loop.h
-//   6730  templates/gpu/entry.h
-//   6807  targets/amd/fragments.h
-//   6877  templates/prompt/chunk.h
-//   6928  templates/gpu/prompt/worker.h
-//   7119  templates/prompt/tokens.h
-//   7144  templates/prompt/caches.h
-//   7204  templates/gpu/prompt/flash.h
-//   7436  templates/prompt/matrices.h
-//   7509  templates/gpu/prompt/product.h
-//   7728  templates/prompt/ranks.h
-//   7756  templates/prompt/steps.h
-//   7838  the prompt program: its steps
-//   8321  the prompt program: the order of the steps
-//   9544  templates/gpu/prompt/entry.h
+//     94  targets/amd/base.h
+//    344  templates/abi.h
+//    479  config.h
+//    547  templates/scalar.h
+//    638  templates/gpu/stream.h
+//    727  templates/gpu/scopes.h
+//    768  templates/gpu/watchdog.h
+//    811  targets/amd/ring.h
+//    934  templates/step.h
+//    986  templates/gpu/block.h
+//   1178  templates/gpu/loops.h
+//   1276  templates/handoff.h
+//   1447  templates/layout.h
+//   1487  templates/gpu/operand.h
+//   1698  targets/amd/tile.h
+//   1786  targets/amd/attention_tile.h
+//   1812  templates/cache.h
+//   1861  templates/gpu/attention.h
+//   2155  templates/tokens.h
+//   2199  templates/task.h
+//   2220  templates/dispatch.h
+//   2314  templates/gpu/lanes.h
+//   2350  templates/gpu/matmul.h
+//   2618  templates/phases.h
+//   2657  templates/gpu/receive.h
+//   2720  templates/sample.h
+//   3006  templates/windows.h
+//   3076  templates/model.h
+//   3096  templates/gpu/quantised.h
+//   3176  targets/amd/quantised_tile.h
+//   3275  templates/formats/scaled.h
+//   3293  templates/formats/fp4.h
+//   3329  the model's tables
+//   4215  decoding: decode_position
+//   4237  decoding: decode_wk_wv_wq, in layer 0
+//   4314  decoding: decode_attention, in 18 layers from 0 to 34
+//   4363  decoding: decode_wo, in 18 layers from 0 to 34
+//   4407  decoding: decode_all_reduce, in layer 0
+//   4444  decoding: decode_router, in 36 layers from 0 to 35
+//   4483  decoding: decode_route, in 36 layers from 0 to 35
+//   4516  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4589  decoding: decode_down, in 36 layers from 0 to 35
+//   4618  decoding: decode_all_reduce_2, in 36 layers from 0 to 35
+//   4662  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4731  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4780  decoding: decode_relay, in 18 layers from 1 to 35
+//   4818  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4844  decoding: decode_all_reduce_3, in 35 layers from 1 to 35
+//   4875  decoding: decode_lm_head
+//   4906  decoding: decode_choose
+//   4915  decoding: the order of the phases
+//   5295  a step of up to 8 tokens: multi_token_position
+//   5323  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5410  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5464  a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
+//   5518  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5562  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5611  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5652  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5737  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5775  a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
+//   5825  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5905  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5959  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6002  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6037  a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
+//   6075  a step of up to 8 tokens: multi_token_lm_head
+//   6118  a step of up to 8 tokens: multi_token_choose
+//   6131  a step of up to 8 tokens: the order of the phases
+//   6521  templates/accept.h
+//   6580  templates/lookup.h
+//   6629  templates/plan.h
+//   6714  templates/token_loop.h
+//   6793  templates/gpu/entry.h
+//   6870  targets/amd/fragments.h
+//   6940  templates/prompt/chunk.h
+//   6991  templates/gpu/prompt/worker.h
+//   7182  templates/prompt/tokens.h
+//   7207  templates/prompt/caches.h
+//   7267  templates/gpu/prompt/flash.h
+//   7499  templates/prompt/matrices.h
+//   7572  templates/gpu/prompt/product.h
+//   7809  templates/prompt/ranks.h
+//   7837  templates/prompt/steps.h
+//   7919  the prompt program: its steps
+//   8402  the prompt program: the order of the steps
+//   9625  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1444,7 +1445,7 @@ KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 c
 }  // namespace kog
 
 // ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 
 namespace kog {
 
@@ -1455,10 +1456,13 @@ struct f16 {
   u16 bits;
 };
 using f32 = float;
+using u8 = unsigned char;
 
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
@@ -1486,7 +1490,7 @@ struct Layout {
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 
@@ -2358,7 +2362,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
@@ -3097,15 +3101,27 @@ KOG_DEVICE Logits logits_of(DraftMultiToken, Block& b);
 
 namespace kog {
 
-constexpr int QUARTER = 32;
-
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
-template <class Format>
-struct Decoder;
-
+// A format's Codes decode a word into PAIRS registers, as 1 / FACTOR of their values; column c's is half number
+// place(c).
 struct Nibbles {
   static constexpr int PAIRS = 4;
   static constexpr KOG_DEVICE u32 place(u32 c) { return c / 8 * 8 + c % 4 * 2 + c % 8 / 4; }
+};
+
+constexpr u32 TWO_ONES = 0x3c003c00;  // in halves. As weights, they add up an operand, which offsets multiply
+
+template <class Format>
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
 };
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
@@ -3113,21 +3129,28 @@ template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
@@ -3161,14 +3184,17 @@ namespace kog {
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile {
   using KTile = QuantisedKTile<L>;
-  using Codes = Decoder<typename L::Element>;
+  using Format = typename L::Element;
+  using Codes = typename Format::Codes;
   static constexpr int COUPLES = (TOKENS + 1) / 2;
   typedef typename KTile::Scale Scales __attribute__((vector_size(4 * sizeof(typename KTile::Scale))));
+  typedef u16 Fines __attribute__((vector_size(8)));
   static KOG_DEVICE u32 couple_of(u32 lane) { return lane / 2 % 4 ^ lane / 16; }
 
   struct Weights {
-    Quad codes[KTile::UNITS];
+    QuarterCodes<Format> codes;
     Scales scales[L::SCALED < L::K_TILE ? COUPLES : 1];
+    Fines fines[COUPLES];
   };
   struct Operands : HeldOperands<L, 4> {
     typename KTile::Activations own;
@@ -3189,32 +3215,43 @@ struct QuantisedTile {
   KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane_) : rows(rows_), members(members_), lane(lane_) {}
 
   KOG_DEVICE Weights load(RingPosition ring) const {
-    Weights w;
+    Weights w = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      w.codes[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+      w.codes.units[unit] = *(const Quad*)ring.at(((4 * unit + lane / 16) * rows + min(lane % 16, rows - 1)) * 16);
+    }
+    KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
+      w.codes.high[word] = *(const u32*)ring.at(KTile::high_at(rows, lane / 16, min(lane % 16, rows - 1), word));
+    }
+    const u32 first = min(lane / 16, (rows - 1) / 4) * 4;
+    KOG_UNROLL for (u32 c = 0; c < Format::FINE * COUPLES; ++c) {
+      w.fines[c] = *(const Fines*)ring.at(KTile::fine_at(rows, lane / 2 % 4 ^ c, first));
     }
     KOG_UNROLL for (u32 c = 0; c < sizeof w.scales / sizeof(Scales); ++c) {
-      w.scales[c] =
-          *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, min(lane / 16, (rows - 1) / 4) * 4));
+      w.scales[c] = *(const Scales*)ring.at(KTile::scale_at(rows, lane / 2 % 4 ^ c, first));
     }
     return w;
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     u32 a[4 * KTile::UNITS][Codes::PAIRS];
-    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word)
-        Codes::decode(w.codes[word / 4].word[word % 4], a[word]);
+    KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) w.codes.decode(word, a[word]);
     KOG_UNROLL for (u32 c = 0; c < COUPLES; ++c) {
       if (c > 0 && 2 * c >= members) break;
       const bool is_own = COUPLES == 1 || opaque(couple_of(lane)) == c;  // or all couples' operands would be held
-      Floats4 d = {};
+      Floats4 d[Format::GROUPS] = {}, added = {};
       KOG_UNROLL for (int pair = 0; pair < 16; pair += 2) {
         const u32* codes = a[pair / Codes::PAIRS] + pair % Codes::PAIRS;
-        d = mfma_f16(u64(codes[1]) << 32 | codes[0], is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0, d);
+        const u64 x = is_own ? half_of(operands.x[j][pair / 4], pair / 2 % 2) : 0;
+        Floats4& own = d[pair * Format::GROUPS / 16];
+        own = mfma_f16(u64(codes[1]) << 32 | codes[0], x, own);
+        if constexpr (Format::OFFSET) added = mfma_f16(u64(TWO_ONES) << 32 | TWO_ONES, x, added);
       }
-      const Scales scales = w.scales[L::SCALED < L::K_TILE ? c : 0];
-      KOG_UNROLL for (int i = 0; i < 4; ++i) sums[c][i] =
-          fused(scale_of(typename L::Element(), scales[i]), d[i], sums[c][i]);
+      KOG_UNROLL for (int i = 0; i < 4; ++i) {
+        const u32 scale = w.scales[L::SCALED < L::K_TILE ? c : 0][i], fine = w.fines[c][i];
+        float& sum = sums[c][i];
+        KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(Format::factor(scale, fine, g), d[g][i], sum);
+        if constexpr (Format::OFFSET) sum = fused(Format::offset(scale, fine), added[0], sum);
+      }
     }
   }
 
@@ -3235,27 +3272,53 @@ struct QuantisedTile {
 
 }  // namespace kog
 
-// ---- templates/formats/mxfp4.h
-// MXFP4: E2M1 codes, with a power of two for a scale.
+// ---- templates/formats/scaled.h
+// What all quantised formats share. A weight is its code's value, times a factor, plus any offset.
+//
+// A format gives factor(scale, fine, group) and offset(scale, fine), for numbers or for a CPU's vectors of them.
+// kogc/formats/codes.py has the order of a quarter's bits.
 
 namespace kog {
 
-struct mxfp4 {
-  using Scale = unsigned char;
-  static constexpr int BITS = 4, SCALE_SHIFT = 23;  // which makes a scale a float's bits
+template <class Codes_, class Scale_, bool FINE_ = false, int GROUPS_ = 1, bool OFFSET_ = false>
+struct Scaled {
+  using Codes = Codes_;
+  using Scale = Scale_;
+  static constexpr int BITS = Codes::BITS, GROUPS = GROUPS_;  // of a quarter's columns, with a factor each
+  static constexpr bool FINE = FINE_, OFFSET = OFFSET_;       // fine scales are two bytes for each quarter
 };
 
-// 2^-127, which is no normal float, counts as 0.
-KOG_DEVICE float scale_of(mxfp4, u32 bits) { return from_bits(bits << mxfp4::SCALE_SHIFT); }
+}  // namespace kog
 
-// Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
-template <>
-struct Decoder<mxfp4> : Nibbles {
+// ---- templates/formats/fp4.h
+// E2M1 codes.
+
+namespace kog {
+
+struct E2M1 {
+  static constexpr int BITS = 4;
+  template <class T>
+  static KOG_DEVICE auto value(T code) {
+    const T rest = code & 7;
+    return from_bits((rest < 2 ? rest * (126 << 23) : (rest << 22) + (126 << 23)) | code >> 3 << 31);
+  }
+
+  static constexpr int PAIRS = 4;
   static constexpr float FACTOR = 0x1p14f;
+  static constexpr KOG_DEVICE u32 place(u32 c) { return Nibbles::place(c); }
+  // Under its sign, a code is the last two bits of a half's exponent and the first of its mantissa. 0.5 is a subnormal.
   static KOG_DEVICE void decode(u32 word, u32 (&pairs)[4]) {
     constexpr u32 SIGNS = 0x80808080, KEPT = 0x8e008e00;
     const u32 low = blend(SIGNS, word << 4, word << 1), high = blend(SIGNS, word, word >> 3);
     pairs[0] = low << 8 & KEPT, pairs[1] = high << 8 & KEPT, pairs[2] = low & KEPT, pairs[3] = high & KEPT;
+  }
+};
+
+// A scale is a power of two. 2^-127, which is no normal float, counts as 0.
+struct MXFP4 : Scaled<E2M1, u8> {
+  template <class S, class T>
+  static KOG_DEVICE auto factor(S scale, T, int) {
+    return from_bits(T(scale) << 23);
   }
 };
 
@@ -4150,8 +4213,8 @@ KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
 }
 
 // ---- decoding: decode_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
@@ -4172,13 +4235,13 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum {
     wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -4249,10 +4312,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 18 layers from 0 to 34
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4298,8 +4361,8 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo, in 18 layers from 0 to 34
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -4342,9 +4405,9 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4379,10 +4442,10 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_router, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void decode_router(Block& b, const u32* address) {
   enum { router_bias_0_at, ffn_norm_0_at, x_channel_0_at, router_channel_0_at };
   const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
@@ -4418,8 +4481,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_route, in 36 layers from 0 to 35
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
-//   library.yaml:48: return e / sum(e, over)
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:78: return e / sum(e, over)
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum { router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at };
   const auto router_channel_0 = channel(b, address[router_channel_0_at]);
@@ -4451,14 +4514,14 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_gate_up, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:45: g = min(gate[e] @ h, limit + 0)
-//   gpt-oss.yaml:46: u = clip(up[e] @ h, -limit, limit)
-//   library.yaml:29: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
+//   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
+//   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum {
     e_resident_0_at, gate_bias_0_at, up_bias_0_at, experts_0_at, ffn_norm_0_at, x_channel_0_at, chain_resident_0_at,
@@ -4490,7 +4553,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
       gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
       gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
     }
-    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
     matmul<Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), 6 + 6, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
@@ -4524,7 +4587,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, down_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
@@ -4535,7 +4598,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
     matmul<Weights, 12>(b, RoutedTokens<1, 4>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
@@ -4553,8 +4616,8 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_2, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -4597,12 +4660,12 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum {
     wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -4666,10 +4729,10 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention_2, in 18 layers from 1 to 35
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4715,8 +4778,8 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_relay, in 18 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -4753,7 +4816,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in 18 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -4779,8 +4842,8 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_3, in 35 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4810,9 +4873,9 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -5230,8 +5293,8 @@ KOG_DEVICE void run_some(Phases<Decode>& phases) {
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[344] + 1); }
 
 // ---- a step of up to 8 tokens: multi_token_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -5258,13 +5321,13 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum {
     attn_norm_0_at, embed_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -5345,10 +5408,10 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -5399,8 +5462,8 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo, in 18 layers from 0 to 34
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_channel_0_at };
   float* operand_0 = b.local<float>(5760);
@@ -5453,9 +5516,9 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -5497,10 +5560,10 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, router_bias_0_at, router_channel_0_at };
   float* operand_0 = b.local<float>(5760);
@@ -5546,8 +5609,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   gpt-oss.yaml:44: score, e = topk(router @ h, expert -> chosen)
-//   library.yaml:48: return e / sum(e, over)
+//   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
+//   library.yaml:78: return e / sum(e, over)
 KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   enum { e_resident_0_at, route_number_at, router_channel_0_at, e_resident_1_at, chain_resident_0_at, experts_0_at };
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
@@ -5587,14 +5650,14 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:45: g = min(gate[e] @ h, limit + 0)
-//   gpt-oss.yaml:46: u = clip(up[e] @ h, -limit, limit)
-//   library.yaml:29: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   library.yaml:32: return 1 / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
+//   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
+//   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum {
     ffn_norm_0_at, x_channel_0_at, e_resident_0_at, gate_bias_0_at, up_bias_0_at, chain_resident_0_at, mul_channel_0_at,
@@ -5608,7 +5671,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
-      using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
+      using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
       matmul<Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0, sum_0,
           [&](u32 member, auto operand) {
@@ -5672,7 +5735,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at, experts_0_at };
   float* operand_0 = b.local<float>(5760);
@@ -5682,7 +5745,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const auto group = RoutedTokens<8, 4>(b, experts_0);
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
     matmul<Weights, 12, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
         sums_0, nullptr, [&](u32 member, auto operand) {
@@ -5710,8 +5773,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
-//   gpt-oss.yaml:47: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -5760,12 +5823,12 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   gpt-oss.yaml:39: V.append(wv @ h)
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:54: V.append(wv @ h)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum {
     attn_norm_0_at, x_channel_0_at, wk_bias_0_at, wv_bias_0_at, wq_bias_0_at, wk_channel_0_at, wv_channel_0_at,
@@ -5840,10 +5903,10 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -5894,8 +5957,8 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   gpt-oss.yaml:38: K.append(rope(wk @ h, dim))
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
@@ -5937,7 +6000,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, wo_channel_0_at };
   float* operand_0 = b.local<float>(5760);
@@ -5972,8 +6035,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
-//   gpt-oss.yaml:40: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -6010,9 +6073,9 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, sum_local_spilled_0_at, sum_local_spilled_1_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(5760);
@@ -7533,7 +7596,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -7542,11 +7605,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -7564,32 +7636,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);
@@ -8145,7 +8226,7 @@ KOG_PHASE void prompt_operand_4(Worker& b, const u32* address) {
   each_token(b, [&]() {
     char* operand_0 = b.own<char, 6016>(address[operand_0_at]);
     float* mul_0 = b.own<float, 11520>(address[mul_0_at]);
-    using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+    using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
     make_operands<Weights, 1>(b, operand_0, [&](Count i) { return mul_0[i]; });
   });
 }
@@ -8171,7 +8252,7 @@ KOG_PHASE void prompt_gate_up(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 6016>(address[operand_0_at]);
   const auto gate_up_0 = b.by_token<float, 12288>(address[gate_up_0_at]);
-  using Weights = Layout<mxfp4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
+  using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32>;
   using Shape = Product<Weights, /*rows=*/768, /*pitch=*/768, /*items=*/1, /*experts=*/128, /*slots=*/4,
       /*operand_slots=*/1>;
   multiply_all(b, Shape(b, address[weights_at], 9384, address[rows_at], sorted_0), operand_0, gate_up_0);
@@ -8226,7 +8307,7 @@ KOG_PHASE void prompt_operand_5(Worker& b, const u32* address) {
     int* e_0 = b.own<int, 32>(address[e_0_at]);
     const bf16* up_bias_0 = b.table<bf16>(address[up_bias_0_at]);
     float* chain_0 = b.own<float, 32>(address[chain_0_at]);
-    using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+    using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
     make_operands<Weights, 4>(b, operand_0, in_eights([&](auto i, auto j) {
       const int add_0 = b.launch.rank * 384 + int(i % 48 * 8 + j);
       const u32 ffn_0 = min(max(add_0, 0), 2879);
@@ -8243,7 +8324,7 @@ KOG_PHASE void prompt_down(Worker& b, const u32* address) {
   u32* sorted_0 = b.whole<u32>(address[sorted_0_at]);
   const auto operand_0 = b.by_token<char, 3200>(address[operand_0_at]);
   const auto down_0 = b.by_token<float, 46080>(address[down_0_at]);
-  using Weights = Layout<mxfp4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
+  using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32>;
   using Shape = Product<Weights, /*rows=*/2880, /*pitch=*/2880, /*items=*/1, /*experts=*/128, /*slots=*/4,
       /*operand_slots=*/4>;
   multiply_all(b, Shape(b, address[weights_at], 4608, address[rows_at], sorted_0), operand_0, down_0);

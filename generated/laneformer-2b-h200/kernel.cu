@@ -16,70 +16,70 @@
 //   1236  templates/gpu/loops.h
 //   1307  templates/handoff.h
 //   1478  templates/layout.h
-//   1515  templates/gpu/operand.h
-//   1726  targets/nvidia/tile.h
-//   1802  targets/nvidia/attention_tile.h
-//   1826  templates/cache.h
-//   1875  templates/gpu/attention.h
-//   2169  templates/tokens.h
-//   2202  templates/task.h
-//   2223  templates/gpu/matmul.h
-//   2491  templates/phases.h
-//   2530  templates/gpu/receive.h
-//   2578  templates/sample.h
-//   2864  templates/windows.h
-//   2934  templates/model.h
-//   2956  the model's tables
-//   3343  decoding: decode_position
-//   3365  decoding: decode_wk_wv_wq, in layer 0
-//   3416  decoding: decode_attention, in 10 layers from 0 to 9
-//   3465  decoding: decode_wo, in layer 0
-//   3529  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3568  decoding: decode_down, in 2 layers from 0 to 1
-//   3606  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3649  decoding: decode_wo_2, in layer 1
-//   3704  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3766  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3814  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   3863  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   3921  decoding: decode_down_3, in 2 layers from 13 to 14
-//   3962  decoding: decode_split_head
-//   3994  decoding: decode_choose
-//   4003  decoding: the order of the phases
-//   4114  a step of up to 8 tokens: multi_token_position
-//   4142  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4203  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4257  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4331  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4380  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4427  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4481  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4546  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4618  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4675  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4729  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4797  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   4847  a step of up to 8 tokens: multi_token_split_head
-//   4890  a step of up to 8 tokens: multi_token_choose
-//   4903  a step of up to 8 tokens: the order of the phases
-//   5016  templates/accept.h
-//   5075  templates/lookup.h
-//   5124  templates/plan.h
-//   5209  templates/token_loop.h
-//   5288  templates/gpu/entry.h
-//   5365  targets/nvidia/fragments.h
-//   5429  templates/prompt/chunk.h
-//   5480  templates/gpu/prompt/worker.h
-//   5666  templates/prompt/tokens.h
-//   5691  templates/prompt/caches.h
-//   5751  templates/gpu/prompt/flash.h
-//   5983  templates/prompt/matrices.h
-//   6026  templates/gpu/quantised.h
-//   6082  templates/gpu/prompt/product.h
-//   6301  templates/prompt/steps.h
-//   6383  the prompt program: its steps
-//   6695  the prompt program: the order of the steps
-//   7032  templates/gpu/prompt/entry.h
+//   1517  templates/gpu/operand.h
+//   1728  targets/nvidia/tile.h
+//   1804  targets/nvidia/attention_tile.h
+//   1828  templates/cache.h
+//   1877  templates/gpu/attention.h
+//   2171  templates/tokens.h
+//   2204  templates/task.h
+//   2225  templates/gpu/matmul.h
+//   2493  templates/phases.h
+//   2532  templates/gpu/receive.h
+//   2580  templates/sample.h
+//   2866  templates/windows.h
+//   2936  templates/model.h
+//   2958  the model's tables
+//   3345  decoding: decode_position
+//   3367  decoding: decode_wk_wv_wq, in layer 0
+//   3418  decoding: decode_attention, in 10 layers from 0 to 9
+//   3467  decoding: decode_wo, in layer 0
+//   3531  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3570  decoding: decode_down, in 2 layers from 0 to 1
+//   3608  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3651  decoding: decode_wo_2, in layer 1
+//   3706  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3768  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3816  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   3865  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   3923  decoding: decode_down_3, in 2 layers from 13 to 14
+//   3964  decoding: decode_split_head
+//   3996  decoding: decode_choose
+//   4005  decoding: the order of the phases
+//   4116  a step of up to 8 tokens: multi_token_position
+//   4144  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4205  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4259  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4333  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4382  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4429  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4483  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4548  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4620  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4677  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4731  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   4799  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   4849  a step of up to 8 tokens: multi_token_split_head
+//   4892  a step of up to 8 tokens: multi_token_choose
+//   4905  a step of up to 8 tokens: the order of the phases
+//   5018  templates/accept.h
+//   5077  templates/lookup.h
+//   5126  templates/plan.h
+//   5211  templates/token_loop.h
+//   5290  templates/gpu/entry.h
+//   5367  targets/nvidia/fragments.h
+//   5431  templates/prompt/chunk.h
+//   5482  templates/gpu/prompt/worker.h
+//   5668  templates/prompt/tokens.h
+//   5693  templates/prompt/caches.h
+//   5753  templates/gpu/prompt/flash.h
+//   5985  templates/prompt/matrices.h
+//   6028  templates/gpu/quantised.h
+//   6099  templates/gpu/prompt/product.h
+//   6336  templates/prompt/steps.h
+//   6418  the prompt program: its steps
+//   6730  the prompt program: the order of the steps
+//   7067  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1476,7 +1476,7 @@ KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 c
 }  // namespace kog
 
 // ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 
 namespace kog {
 
@@ -1491,6 +1491,8 @@ using f32 = float;
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
@@ -1518,7 +1520,7 @@ struct Layout {
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 
@@ -2235,7 +2237,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
@@ -3341,8 +3343,8 @@ KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
 }
 
 // ---- decoding: decode_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
@@ -3364,12 +3366,12 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3414,10 +3416,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 10 layers from 0 to 9
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3464,7 +3466,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 
 // ---- decoding: decode_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -3527,11 +3529,11 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_gate_up, in 15 layers from 0 to 14
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:60: m[layer] = mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -3566,7 +3568,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down, in 2 layers from 0 to 1
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -3604,12 +3606,12 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3647,7 +3649,7 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in layer 1
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -3702,7 +3704,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_3, in 11 layers from 2 to 12
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
@@ -3764,7 +3766,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down_2, in 11 layers from 2 to 12
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void decode_down_2(Block& b, const u32* address) {
@@ -3812,10 +3814,10 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention_2, in 5 layers from 10 to 14
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3861,7 +3863,7 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_4, in 2 layers from 13 to 14
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
@@ -3919,7 +3921,7 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down_3, in 2 layers from 13 to 14
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void decode_down_3(Block& b, const u32* address) {
@@ -3960,8 +3962,8 @@ KOG_PHASE void decode_down_3(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_split_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:62: h = norm * rmsnorm(sum(x, lane) if pre_norm_lane_agg else x, hidden)
 //   laneformer.yaml:64: logits = (split_head @ h)[(lane, words) -> vocab]
 KOG_PHASE void decode_split_head(Block& b, const u32* address) {
@@ -4112,8 +4114,8 @@ KOG_DEVICE void run_some(Phases<Decode>& phases) {
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[77] + 1); }
 
 // ---- a step of up to 8 tokens: multi_token_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -4141,12 +4143,12 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(10624);
@@ -4201,10 +4203,10 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4256,7 +4258,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -4329,11 +4331,11 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:60: m[layer] = mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   float* operand_0 = b.local<float>(10624);
@@ -4378,7 +4380,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -4425,12 +4427,12 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(10624);
@@ -4479,7 +4481,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -4544,7 +4546,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
@@ -4616,7 +4618,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
@@ -4673,10 +4675,10 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4727,7 +4729,7 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
@@ -4795,7 +4797,7 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:61: x += mix(m, use_mlp_comm)
 KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
@@ -4845,8 +4847,8 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_split_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:62: h = norm * rmsnorm(sum(x, lane) if pre_norm_lane_agg else x, hidden)
 //   laneformer.yaml:64: logits = (split_head @ h)[(lane, words) -> vocab]
 KOG_PHASE void multi_token_split_head(Block& b, const u32* address) {
@@ -6031,32 +6033,47 @@ struct Product {
 
 namespace kog {
 
-constexpr int QUARTER = 32;
-
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
 template <class Format>
-struct Decoder;
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
+};
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
@@ -6106,7 +6123,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -6115,11 +6132,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -6137,32 +6163,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);

@@ -16,62 +16,62 @@
 //   1227  templates/gpu/loops.h
 //   1298  templates/handoff.h
 //   1455  templates/layout.h
-//   1492  templates/gpu/operand.h
-//   1703  targets/nvidia/tile.h
-//   1779  targets/nvidia/attention_tile.h
-//   1803  templates/cache.h
-//   1852  templates/gpu/attention.h
-//   2136  templates/tokens.h
-//   2169  templates/task.h
-//   2190  templates/gpu/matmul.h
-//   2458  templates/phases.h
-//   2497  templates/gpu/receive.h
-//   2534  templates/sample.h
-//   2820  templates/windows.h
-//   2863  templates/model.h
-//   2885  the model's tables
-//   3296  decoding: decode_position
-//   3318  decoding: decode_wk_wv_wq, in layer 0
-//   3369  decoding: decode_attention, in 16 layers from 0 to 15
-//   3418  decoding: decode_relay, in 16 layers from 0 to 15
-//   3450  decoding: decode_wo, in layer 0
-//   3490  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3529  decoding: decode_down, in 16 layers from 0 to 15
-//   3560  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3603  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3634  decoding: decode_lm_head
-//   3665  decoding: decode_choose
-//   3673  decoding: the order of the phases
-//   3800  a step of up to 8 tokens: multi_token_position
-//   3828  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3889  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3943  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   3980  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4029  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4078  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4118  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4172  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4212  a step of up to 8 tokens: multi_token_lm_head
-//   4252  a step of up to 8 tokens: multi_token_choose
-//   4264  a step of up to 8 tokens: the order of the phases
-//   4394  templates/accept.h
-//   4453  templates/lookup.h
-//   4502  templates/plan.h
-//   4587  templates/token_loop.h
-//   4666  templates/gpu/entry.h
-//   4743  targets/nvidia/fragments.h
-//   4807  templates/prompt/chunk.h
-//   4858  templates/gpu/prompt/worker.h
-//   5032  templates/prompt/tokens.h
-//   5057  templates/prompt/caches.h
-//   5103  templates/gpu/prompt/flash.h
-//   5335  templates/prompt/matrices.h
-//   5378  templates/gpu/quantised.h
-//   5434  templates/gpu/prompt/product.h
-//   5653  templates/prompt/steps.h
-//   5735  the prompt program: its steps
-//   5942  the prompt program: the order of the steps
-//   6243  templates/gpu/prompt/entry.h
+//   1494  templates/gpu/operand.h
+//   1705  targets/nvidia/tile.h
+//   1781  targets/nvidia/attention_tile.h
+//   1805  templates/cache.h
+//   1854  templates/gpu/attention.h
+//   2138  templates/tokens.h
+//   2171  templates/task.h
+//   2192  templates/gpu/matmul.h
+//   2460  templates/phases.h
+//   2499  templates/gpu/receive.h
+//   2536  templates/sample.h
+//   2822  templates/windows.h
+//   2865  templates/model.h
+//   2887  the model's tables
+//   3298  decoding: decode_position
+//   3320  decoding: decode_wk_wv_wq, in layer 0
+//   3371  decoding: decode_attention, in 16 layers from 0 to 15
+//   3420  decoding: decode_relay, in 16 layers from 0 to 15
+//   3452  decoding: decode_wo, in layer 0
+//   3492  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3531  decoding: decode_down, in 16 layers from 0 to 15
+//   3562  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3605  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3636  decoding: decode_lm_head
+//   3667  decoding: decode_choose
+//   3675  decoding: the order of the phases
+//   3802  a step of up to 8 tokens: multi_token_position
+//   3830  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3891  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3945  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   3982  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4031  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4080  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4120  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4174  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4214  a step of up to 8 tokens: multi_token_lm_head
+//   4254  a step of up to 8 tokens: multi_token_choose
+//   4266  a step of up to 8 tokens: the order of the phases
+//   4396  templates/accept.h
+//   4455  templates/lookup.h
+//   4504  templates/plan.h
+//   4589  templates/token_loop.h
+//   4668  templates/gpu/entry.h
+//   4745  targets/nvidia/fragments.h
+//   4809  templates/prompt/chunk.h
+//   4860  templates/gpu/prompt/worker.h
+//   5034  templates/prompt/tokens.h
+//   5059  templates/prompt/caches.h
+//   5105  templates/gpu/prompt/flash.h
+//   5337  templates/prompt/matrices.h
+//   5380  templates/gpu/quantised.h
+//   5451  templates/gpu/prompt/product.h
+//   5688  templates/prompt/steps.h
+//   5770  the prompt program: its steps
+//   5977  the prompt program: the order of the steps
+//   6278  templates/gpu/prompt/entry.h
 
 // ---- targets/nvidia/base.h
 // Types and single instructions on NVIDIA GPUs, sm_90 and later. It includes nothing, so NVRTC builds it as it is.
@@ -1453,7 +1453,7 @@ KOG_DEVICE Span<COUNT, Word> span(Channel<Word> from) {
 }  // namespace kog
 
 // ---- templates/layout.h
-// How weights are stored. Each quantised format has a header of its own, in formats/.
+// How weights are stored. Quantised formats have headers of their own, in formats/.
 
 namespace kog {
 
@@ -1468,6 +1468,8 @@ using f32 = float;
 KOG_DEVICE float to_float(bf16 x) { return from_bits(u32(x.bits) << 16); }
 KOG_DEVICE float to_float(f16 x) { return half_to_float(x.bits); }
 KOG_DEVICE float to_float(f32 x) { return x; }
+
+constexpr int QUARTER = 32;  // columns of a quantised row that are kept together
 
 // A GPU multiplies by an activation as two 16-bit terms, high_unit * high + low. In fp16 that reaches 6.7e7, and the
 // low term still holds the smallest values.
@@ -1495,7 +1497,7 @@ struct Layout {
 
 namespace kog {
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L>
 struct QuantisedKTile;
 
@@ -2202,7 +2204,7 @@ namespace kog {
 
 static_assert(TILE_ROWS % 16 == 0 && UNIT_BYTES == 16 && K_TILE_COLUMNS == 64, "this is the matrix units' tile");
 
-// A quantised format's header brings this.
+// Quantised formats' headers bring this.
 template <class L, int ROWS, int TOKENS>
 struct QuantisedTile;
 
@@ -3294,8 +3296,8 @@ KOG_DEVICE void copy_windows(Block& b, const RowCopy& copy) {
 }
 
 // ---- decoding: decode_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void decode_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
@@ -3316,13 +3318,13 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3367,10 +3369,10 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 16 layers from 0 to 15
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3416,7 +3418,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_relay, in 16 layers from 0 to 15
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -3448,9 +3450,9 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { embed_0_at, attended_channel_0_at, x_channel_0_at, x_resident_0_at };
   const int id = token_id(b);
@@ -3488,11 +3490,11 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_gate_up, in 16 layers from 0 to 15
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -3527,8 +3529,8 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_down, in 16 layers from 0 to 15
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -3558,12 +3560,12 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3601,8 +3603,8 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in 15 layers from 1 to 15
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -3632,9 +3634,9 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -3798,8 +3800,8 @@ KOG_DEVICE void run_some(Phases<Decode>& phases) {
 KOG_DEVICE Logits logits_of(Decode, Block& b) { return decode_choose(b, PROGRAM_DECODE[98] + 1); }
 
 // ---- a step of up to 8 tokens: multi_token_position
-//   library.yaml:125: angle = at * frequency(index(pair), d)
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   library.yaml:160: angle = at * frequency(index(pair), d)
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 KOG_PHASE void multi_token_position(Block& b, const u32* address) {
   enum { cos_resident_0_at, sin_resident_0_at };
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
@@ -3826,13 +3828,13 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x = embed[token]
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -3887,10 +3889,10 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   library.yaml:124: z = x[d -> layout]
-//   library.yaml:126: iz = -z[part=1] if index(part) == 0 else z[part=0]
-//   library.yaml:127: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:159: z = x[d -> layout]
+//   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
+//   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3941,7 +3943,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
@@ -3978,9 +3980,9 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo, in layer 0
-//   llama.yaml:54: x = embed[token]
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x = embed[token]
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
   enum { attended_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -4027,11 +4029,11 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   library.yaml:38: return x / (1 + exp(-x))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, mul_channel_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -4076,8 +4078,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   library.yaml:58: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:57: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
+//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   float* operand_0 = b.local<float>(5248);
@@ -4116,12 +4118,12 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:46: K.append(rope(wk @ h, dim))
-//   llama.yaml:47: V.append(wv @ h)
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: K.append(rope(wk @ h, dim))
+//   llama.yaml:67: V.append(wv @ h)
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -4170,8 +4172,8 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   llama.yaml:48: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:56: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   float* operand_0 = b.local<float>(5248);
@@ -4210,9 +4212,9 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_lm_head
-//   library.yaml:51: return x * rsqrt(mean(x * x, over) + eps)
-//   library.yaml:23: return sum(x, over) * (1 / size(over))
-//   llama.yaml:58: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
+//   library.yaml:53: return sum(x, over) * (1 / size(over))
+//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -5383,32 +5385,47 @@ struct Product {
 
 namespace kog {
 
-constexpr int QUARTER = 32;
-
-// A Decoder gives a word's codes in PAIRS registers, as 1 / FACTOR of their values; column c's is half number place(c).
 template <class Format>
-struct Decoder;
+struct QuarterCodes {
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4;
+  Quad units[UNITS];
+  u32 high[HIGH + !HIGH];
+
+  KOG_DEVICE void decode(int word, u32 (&pairs)[Format::Codes::PAIRS]) const {
+    if constexpr (HIGH > 0)
+      Format::Codes::decode(units[0].word[word], high, word, pairs);
+    else
+      Format::Codes::decode(units[word / 4].word[word % 4], pairs);
+  }
+};
 
 // One k-tile of a tile of `rows`, at the ring's position. kogc/abi/layout.py has the same numbers.
 template <class L>
 struct QuantisedKTile {
   using Format = typename L::Element;
   using Scale = typename Format::Scale;
-  static constexpr int UNITS = Format::BITS / 4,
-                       ROW_BYTES = L::K_TILE * Format::BITS / 8;  // 16-byte units in a quarter
+  static constexpr int UNITS = Format::BITS / 4, HIGH = Format::BITS % 4, ROW_BYTES = 64 * UNITS;
+  static constexpr int PLANES = 16 * HIGH + 8 * Format::FINE;  // a row's bytes between its units and its scales
   static_assert(L::K_TILE == 4 * QUARTER && L::SCALED % QUARTER == 0, "a k_tile is four quarters");
 
-  static constexpr KOG_DEVICE u32 scale_stride(u32 rows) { return (rows + 3) / 4 * 4 * sizeof(Scale); }
+  static constexpr KOG_DEVICE u32 padded(u32 rows) { return (rows + 3) / 4 * 4; }
   static constexpr KOG_DEVICE u32 bytes(u32 rows) {
-    return rows * ROW_BYTES + (L::K_TILE / L::SCALED * scale_stride(rows) + 15) / 16 * 16;
+    return rows * ROW_BYTES + ((PLANES + L::K_TILE / L::SCALED * u32(sizeof(Scale))) * padded(rows) + 15) / 16 * 16;
+  }
+  static constexpr KOG_DEVICE u32 high_at(u32 rows, u32 quarter, u32 row, u32 word) {
+    return rows * ROW_BYTES + ((4 * word + quarter) * padded(rows) + row) * 4;
+  }
+  static constexpr KOG_DEVICE u32 fine_at(u32 rows, u32 quarter, u32 row) {
+    return rows * ROW_BYTES + ((8 * HIGH + quarter) * padded(rows) + row) * 2;
   }
   static constexpr KOG_DEVICE u32 scale_at(u32 rows, u32 quarter, u32 row) {
-    return rows * ROW_BYTES + quarter * QUARTER / L::SCALED * scale_stride(rows) + row * sizeof(Scale);
+    return rows * ROW_BYTES + PLANES * padded(rows) +
+           (quarter * QUARTER / L::SCALED * padded(rows) + row) * sizeof(Scale);
   }
 
   // A k-tile's operand is [8 halves of a quarter's 32][quarter][high or low]: 16 bytes for each of B's first 8 columns.
   static constexpr KOG_DEVICE u32 half_of(u32 column) {
-    const u32 place = Decoder<Format>::place(column % QUARTER);
+    const u32 place = Format::Codes::place(column % QUARTER);
     return column / L::K_TILE * 2 * L::K_TILE + place / 8 * 64 + column % L::K_TILE / QUARTER * 16 + place % 8;
   }
 
@@ -5458,7 +5475,7 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
   in_padded_pieces<ROWS, L::COLUMNS, L::PADDED>(b, value, [&](u32 i, const auto& piece) {
     Piece<float, 8> ordered = piece;
     if constexpr (L::SCALED > 0)
-      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[Decoder<typename L::Element>::place(c)] = piece.of[c];
+      KOG_UNROLL for (u32 c = 0; c < 8; ++c) ordered.of[L::Element::Codes::place(c)] = piece.of[c];
     ((Quad*)operands)[i] = halves_of(ordered, from_bits((268 - exponent) << 23));
   });
 }
@@ -5467,11 +5484,20 @@ KOG_DEVICE void make_operands(Worker& b, char* operands, Value value) {
 template <class L>
 struct PackedRow {
   using Format = typename L::Element;
-  static constexpr u32 UNITS = k_tile_bytes<L>(32) / (L::K_TILE / QUARTER * 32 * 16);  // in a quarter, without scales
-  struct Quarter {
-    Quad codes[UNITS];
-    u32 scale;
+  struct Plain {
+    Quad units[2 * sizeof(Format)];
   };
+  static KOG_DEVICE auto codes_of() {
+    if constexpr (L::SCALED > 0)
+      return QuarterCodes<Format>();
+    else
+      return Plain();
+  }
+  struct Quarter {
+    decltype(codes_of()) codes;
+    u32 scale, fine;
+  };
+  static constexpr u32 UNITS = sizeof(Quarter::codes.units) / 16;
   const char* task;
   u32 row, height;         // in its tile, and of that
   u32 before, own, whole;  // bytes of a k-tile: in the tiles before its own, in that, and in all
@@ -5489,32 +5515,41 @@ struct PackedRow {
     const char* const k_tile = task + u64(whole) * (panel / L::K_TILE) + u64(before) * (width / L::K_TILE) +
                                own * ((column - panel) / L::K_TILE);
     const u32 quarter = column % L::K_TILE / QUARTER + second;
-    Quarter found;
+    Quarter found = {};
     KOG_UNROLL for (u32 unit = 0; unit < UNITS; ++unit) {
       const u32 at = L::SCALED ? code_unit(height, row, quarter, unit) : (quarter * UNITS + unit) * height + row;
-      found.codes[unit] = ((const Quad*)k_tile)[at];
+      found.codes.units[unit] = ((const Quad*)k_tile)[at];
     }
-    if constexpr (L::SCALED > 0)
-      found.scale = *(const typename Format::Scale*)(k_tile + QuantisedKTile<L>::scale_at(height, quarter, row));
+    if constexpr (L::SCALED > 0) {
+      using KTile = QuantisedKTile<L>;
+      KOG_UNROLL for (u32 word = 0; word < KTile::HIGH; ++word) {
+        found.codes.high[word] = *(const u32*)(k_tile + KTile::high_at(height, quarter, row, word));
+      }
+      if constexpr (Format::FINE) found.fine = *(const u16*)(k_tile + KTile::fine_at(height, quarter, row));
+      found.scale = *(const typename Format::Scale*)(k_tile + KTile::scale_at(height, quarter, row));
+    }
     return found;
   }
 
   static KOG_DEVICE void decode(const Quarter& quarter, Quad (&halves)[4]) {
     constexpr float UNIT = weight_unit<L>();
-    const auto word = [&](int i) -> u32 { return quarter.codes[i / 4].word[i % 4]; };
     if constexpr (L::SCALED > 0) {
-      using Codes = Decoder<Format>;
-      const float scale = scale_of(Format(), quarter.scale) * UNIT;
-      const u32 scales = floats_to_halves(scale, scale), factors = floats_to_halves(Codes::FACTOR, Codes::FACTOR);
+      using Codes = typename Format::Codes;
+      const auto twice = [](float x) { return floats_to_halves(x, x); };
+      u32 factors[Format::GROUPS], offsets = 0;
+      unrolled<Format::GROUPS>(
+          [&](int g) { factors[g] = twice(Format::factor(quarter.scale, quarter.fine, g) * UNIT); });
+      if constexpr (Format::OFFSET) offsets = twice(Format::offset(quarter.scale, quarter.fine) * UNIT);
       KOG_UNROLL for (int i = 0; i < 16; i += Codes::PAIRS) {
         u32 pairs[Codes::PAIRS];
-        Codes::decode(word(i / Codes::PAIRS), pairs);
+        quarter.codes.decode(i / Codes::PAIRS, pairs);
         KOG_UNROLL for (int j = 0; j < Codes::PAIRS; ++j) {
-          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], factors, 0);
-          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, scales, 0);
+          const u32 values = Codes::FACTOR == 1 ? pairs[j] : fma_halves(pairs[j], twice(Codes::FACTOR), 0);
+          halves[(i + j) / 4].word[(i + j) % 4] = fma_halves(values, factors[i * Format::GROUPS / 16], offsets);
         }
       }
     } else {
+      const auto word = [&](int i) -> u32 { return quarter.codes.units[i / 4].word[i % 4]; };
       KOG_UNROLL for (int i = 0; i < 16; ++i) {
         const auto pair = [](u32 first, u32 second) {
           return floats_to_halves(from_bits(first) * UNIT, from_bits(second) * UNIT);

@@ -23,8 +23,8 @@ class ByVendor(NamedTuple):
 class Format:
     name: str  # in specs and manifests
     bits: int  # of a value, or of its code
-    # For the cost model: a byte's lane-instructions on each vendor's GPUs, and its cycles on a CPU. A hardware YAML may
-    # override that, as `cost_key`.
+    # For the cost model: a byte's counted lane-instructions on each vendor's GPUs, and its measured cycles on a CPU.
+    # A hardware YAML may override that, as `cost_key`.
     instructions: ByVendor
     block: tuple[int, int] = (1, 1)  # the rows and columns that share a scale
     scale_bytes = 0
