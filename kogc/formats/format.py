@@ -28,6 +28,7 @@ class Format:
     instructions: ByVendor
     block: tuple[int, int] = (1, 1)  # the rows and columns that share a scale
     scale_bytes = 0
+    blank_is_zero = False  # whether a code with no bit set is 0 under any scale
     fine_bytes = 0  # of scales that are a quarter's own, and follow its codes
 
     @property

@@ -21,7 +21,7 @@ _NAN_SCALE = 0xFF
 class Mxfp4(Scaled):
     """A scale is a power of two (E8M0)."""
 
-    typical_code = 3
+    typical_code, blank_is_zero = 3, True
 
     def factors(self, scales: NDArray[Any], fine: Bytes) -> Floats:
         return super().factors(scales.view(ml_dtypes.float8_e8m0fnu), fine)
@@ -37,6 +37,7 @@ class Nvfp4(Scaled):
     """Each 16 columns have a fine scale in E4M3, which is never negative. The fp32 scale is the tensor's, repeated."""
 
     typical_code, fine_bytes, fine_noise = 4, 2, (0x07, 0x38)
+    blank_is_zero = True
 
     def factors(self, scales: NDArray[Any], fine: Bytes) -> Floats:
         return np.asarray(fp8.E4M3.values.take(fine) * scales)

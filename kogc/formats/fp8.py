@@ -17,7 +17,7 @@ NAN = 0x7F
 
 
 class Fp8(Scaled):
-    typical_code = 1
+    typical_code, blank_is_zero = 1, True
 
     def is_finite(self, codes: Bytes, scales: NDArray[Any]) -> bool:
         return all_finite(scales) and all_below(codes, NAN, NAN)

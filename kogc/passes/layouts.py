@@ -77,5 +77,7 @@ def columns_under_a_scale(dot: ops.Dot, weight: Weight, stored: str) -> int:
         s for i, s in enumerate(strides) if i not in run and own.shape[i] > 1 and (s >= own.columns) == downwards
     ]
     starts += [unit * length] * bool(over or dot.axes[run[-1]] in sharded)
+    if dot.axes[run[-1]] in sharded and not facts.blank_is_zero:  # the last rank's padding needs scales of its own
+        starts.append(unit * math.prod(own.shape[i] for i in run))
     starts += [math.prod(own.stored)] * (downwards and bool(dot.experts) and not weight.stacked)
     return math.gcd(unit * facts.block[not downwards], *starts) // unit

@@ -26,8 +26,11 @@ def plain_rows(matrix: NDArray[Any], piece: Piece, rank: int, columns: int) -> t
 def quantised_rows(matrix: Quantised, weight: Weight, piece: Piece, rank: int, layout: Layout) -> tuple[Bytes, Bytes]:
     """Codes and scales, each [row, byte]."""
     (offset, strides), facts = weight.strides, FORMATS[matrix.format]
-    rows, columns = np.divmod(_starts(weight, piece, rank, layout), weight.columns)
-    scales = matrix.scales[rows, columns // facts.block[1]].view(np.uint8)
+    starts, is_padding = _starts(weight, piece, rank, layout)
+    rows, columns = np.divmod(starts, weight.columns)
+    scales = matrix.scales[rows, columns // facts.block[1]]
+    scales[:, is_padding] = 0  # since a blank code need not mean 0
+    scales = scales.view(np.uint8)
     if facts.bits == 8:
         codes = np.ndarray(weight.shape, np.uint8, matrix.codes, offset, strides)
         return _rows(codes, piece, rank, layout.columns), scales
@@ -56,15 +59,19 @@ def _rows(matrix: NDArray[Any], piece: Piece, rank: int, columns: int) -> Bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def _starts(weight: Weight, piece: Piece, rank: int, layout: Layout) -> NDArray[np.intp]:
-    """For each row, where each run of columns under one scale begins in the stored tensor, counted flat."""
-    (offset, strides), axes, steps = weight.strides, iter(piece.order), []
+def _starts(weight: Weight, piece: Piece, rank: int, layout: Layout) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """For each row, where each run of columns under one scale begins in the stored tensor, counted flat; and the runs
+    that lie past its end."""
+    (offset, strides), axes, steps, beyond = weight.strides, iter(piece.order), [], []
     firsts = {part.axis: rank // part.stride % part.parts * piece.shape[part.axis] for part in piece.parts}
     for position, (size, repeated) in enumerate(zip(piece.shape, piece.repeated, strict=True)):
         whole, stride = (size, 0) if repeated else (weight.shape[axis := next(axes)], strides[axis])
-        steps.append(np.minimum(firsts.get(position, 0) + np.arange(size), whole - 1) * stride)
+        indices = firsts.get(position, 0) + np.arange(size)
+        steps.append(np.minimum(indices, whole - 1) * stride)
+        beyond.append(indices >= whole)
     split = next(i for i in range(len(steps)) if math.prod(piece.shape[i:]) == layout.columns)
-    rows, columns = (
-        functools.reduce(np.add.outer, each, np.zeros(1, np.intp)).ravel() for each in (steps[:split], steps[split:])
+    rows, columns, padding = (
+        functools.reduce(np.add.outer, each, np.zeros(1, np.intp)).ravel()
+        for each in (steps[:split], steps[split:], beyond[split:])
     )
-    return np.asarray(offset + rows[:, None] + columns[:: layout.scaled])
+    return np.asarray(offset + rows[:, None] + columns[:: layout.scaled]), padding[:: layout.scaled] > 0

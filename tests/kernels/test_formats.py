@@ -159,3 +159,19 @@ def test_every_format_on_a_cpu_with_vnni_or_without(names, spec_of, tmp_path, mo
 def test_every_format_in_portable_code(names, spec_of, tmp_path, monkeypatch):
     stored_in_formats(spec := spec_of(names), monkeypatch)
     logits_in_every_way(spec, changed_target(tmp_path, "cpu", arch="portable", panel_columns=128))
+
+
+def test_columns_past_the_end_of_the_last_rank_add_nothing(tmp_path):
+    """Each of 2 ranks has 64 of the 96, so a scale for 128 would lie over both real columns and padding."""
+    names = ("zp4_g128", "zp8_g128", "q4_k", "q6_k", "q4_1", "q8_0", "fp8", "nvfp4")
+    spec = {
+        "params": {"vocab": ROWS, "hidden": 32, "ffn": 96},
+        "shard": ["ffn"],
+        "formats": {name: f'"{name}"' for name in names},
+        "weights": {"embed": "embed [vocab, hidden]", "up": "up [ffn] <- [hidden]"}
+        | {f"w_{name}": f"{name} [vocab] <- [ffn]" for name in names},
+        "decode": "x = up @ embed[token]\nlogits = " + " + ".join(f"w_{name} @ x" for name in names),
+    }
+    spec = write(tmp_path / "spec.yaml", yaml.safe_dump(spec))
+    with kogc.load(spec, "random", "reference") as reference, kogc.load(spec, "random", "cpu", 2, blocks=1) as engine:
+        assert_close(engine.logits(TOKENS), reference.logits(TOKENS), 1e-4)
