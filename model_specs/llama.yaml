@@ -27,9 +27,7 @@ params:
   mlp_biased: mlp_bias ?? false
   interleaved: from_gguf  # such a file has the rows of q and k in pairs
 shard: [[kv, group], ffn, vocab]
-formats:
-  "*_proj": quant
-  lm_head: quant if quant.lm_head ?? false else null
+formats: {"*_proj": quant, lm_head: "quant if quant.lm_head ?? false else null"}
 ignore: ["*.rotary_emb.inv_freq"]
 weights:
   embed: model.embed_tokens [vocab, hidden]

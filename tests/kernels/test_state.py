@@ -1,5 +1,7 @@
 """Arrays, rings, pooled and picked rows, and residuals of several streams: what they mean, and what they cost."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -124,8 +126,9 @@ def test_streams_are_never_polled_whole_and_their_normalisations_take_no_barrier
 
 @pytest.mark.parametrize(("family", "lines"), [("llama", 60), ("deepseek", 100), ("deepseek-v4", 250)])
 def test_a_family_is_a_short_spec(family, lines):
-    """Without its MTP head, which is a model of its own."""
-    assert len(shipped_specs()[family].read_text().partition("\nmtp:")[0].splitlines()) <= lines
+    """Without its MTP head, which is a model of its own, and GGUF's second set of names."""
+    text = shipped_specs()[family].read_text().partition("\nmtp:")[0]
+    assert len(re.sub(r"\ngguf:(\n .*)+", "", text).splitlines()) <= lines
 
 
 SPEC = """

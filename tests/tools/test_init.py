@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors
 from safetensors.numpy import save_file
 
 from kogc.base import limits
-from kogc.checkpoint.headers import read_headers
+from kogc.checkpoint.layouts import read_headers
 from kogc.compiler.model import resolve
 from kogc.spec.config import Config
 from kogc.spec.spec import family_spec, load_spec, shipped_specs

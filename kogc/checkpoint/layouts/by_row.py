@@ -1,4 +1,4 @@
-"""Matrices whose codes lie row by row: those of compressed-tensors, ModelOpt, Quark, DeepSeek and GPT-OSS."""
+"""Matrices whose codes lie row by row: those of compressed-tensors, ModelOpt, Quark, `fp8` and `mxfp4`."""
 
 from __future__ import annotations
 
