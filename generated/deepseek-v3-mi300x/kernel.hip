@@ -4517,10 +4517,10 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -4761,7 +4761,7 @@ KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
 
 // ---- decoding: decode_w_o, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
   const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
@@ -4786,8 +4786,8 @@ KOG_PHASE void decode_w_o(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce, in layer 0
-//   llama.yaml:74: x = embed[token]
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:72: x = embed[token]
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
@@ -4820,7 +4820,7 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 // ---- decoding: decode_gate_up, in 3 layers from 0 to 2
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
@@ -4858,7 +4858,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 
 // ---- decoding: decode_down, in 3 layers from 0 to 2
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4883,7 +4883,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto down_channel_0 = peer_channel(b, address[down_channel_0_at]);
@@ -4908,7 +4908,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
 // ---- decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -4952,7 +4952,7 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_3, in 60 layers from 1 to 60
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto w_o_channel_0 = peer_channel(b, address[w_o_channel_0_at]);
@@ -4977,7 +4977,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
 // ---- decoding: decode_router, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:93: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
 //   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void decode_router(Block& b, const u32* address) {
@@ -5067,7 +5067,7 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
 // ---- decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:97: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
@@ -5106,7 +5106,7 @@ KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
 // ---- decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:98: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
 //   library.yaml:68: return x / (1 + exp(-x))
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
@@ -5175,7 +5175,7 @@ KOG_PHASE void decode_s_down(Block& b, const u32* address) {
 
 // ---- decoding: decode_e_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_e_down(Block& b, const u32* address) {
   enum { experts_0_at, mul_channel_0_at, s_down_resident_0_at, add_channel_0_at };
   int* experts_0 = b.local<int>(address[experts_0_at]);
@@ -5206,7 +5206,7 @@ KOG_PHASE void decode_e_down(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
   enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto add_channel_0 = peer_channel(b, address[add_channel_0_at]);
@@ -5231,7 +5231,7 @@ KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
 // ---- decoding: decode_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -6305,10 +6305,10 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -6599,7 +6599,7 @@ KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_w_o, in 61 layers from 0 to 60
 //   deepseek.yaml:76: return W_O @ (W_UV @ attend(q, C | R, C, over=latent | rot, scale=scale))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
   enum { w_uv_channel_0_at, w_o_channel_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -6634,8 +6634,8 @@ KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   llama.yaml:74: x = embed[token]
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:72: x = embed[token]
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { w_o_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6674,7 +6674,7 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
@@ -6722,7 +6722,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, down_channel_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -6757,7 +6757,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum { down_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6788,7 +6788,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:67: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   deepseek.yaml:68: R.append(rope(W_KR @ h, rot))
 //   deepseek.yaml:70: c = q_norm * rmsnorm(W_DQ @ h, q_latent, eps=1e-6)
@@ -6842,7 +6842,7 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_3, in 60 layers from 1 to 60
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { w_o_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -6873,7 +6873,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:93: s = sigmoid(router @ h) if scoring == "sigmoid" else softmax(router @ h, expert)
 //   library.yaml:62: return 1 / (1 + exp(-x))
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
@@ -6984,7 +6984,7 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:97: common = silu(s_gate @ h) * (s_up @ h) if shared else 0
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
@@ -7033,7 +7033,7 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   deepseek.yaml:98: routed = silu(e_gate[e] @ h) * (e_up[e] @ h)
 //   library.yaml:68: return x / (1 + exp(-x))
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
@@ -7124,7 +7124,7 @@ KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
 //   deepseek.yaml:99: return (s_down @ common if shared else 0) + sum(g * (e_down[e] @ routed), chosen)
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, s_down_resident_0_at, add_channel_0_at, experts_0_at };
   float* operand_0 = b.local<float>(7232);
@@ -7164,7 +7164,7 @@ KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
   enum { add_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
@@ -7195,7 +7195,7 @@ KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(7232);

@@ -4235,10 +4235,10 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:54: V.append(wv @ h)
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
@@ -4405,9 +4405,9 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_all_reduce, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4444,7 +4444,7 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 // ---- decoding: decode_router, in 36 layers from 0 to 35
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void decode_router(Block& b, const u32* address) {
   enum { router_bias_0_at, ffn_norm_0_at, x_channel_0_at, router_channel_0_at };
@@ -4516,7 +4516,7 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
 // ---- decoding: decode_gate_up, in 36 layers from 0 to 35
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
 //   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
 //   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
@@ -4617,7 +4617,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 
 // ---- decoding: decode_all_reduce_2, in 36 layers from 0 to 35
 //   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -4663,7 +4663,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:54: V.append(wv @ h)
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
@@ -4843,7 +4843,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 
 // ---- decoding: decode_all_reduce_3, in 35 layers from 1 to 35
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto wo_channel_0 = peer_channel(b, address[wo_channel_0_at]);
@@ -4875,7 +4875,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
 // ---- decoding: decode_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -5321,10 +5321,10 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:54: V.append(wv @ h)
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
@@ -5516,9 +5516,9 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -5562,7 +5562,7 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:59: score, e = topk(router @ h, expert -> chosen)
 KOG_PHASE void multi_token_router(Block& b, const u32* address) {
   enum { ffn_norm_0_at, x_channel_0_at, router_bias_0_at, router_channel_0_at };
@@ -5652,7 +5652,7 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:60: g = min(gate[e] @ h, limit + 0)
 //   gpt-oss.yaml:61: u = clip(up[e] @ h, -limit, limit)
 //   library.yaml:59: return min(max(x, lo + 0), hi + 0)  # `+ 0` makes a named size a bound, and not an axis to re
@@ -5774,7 +5774,7 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_2, in 36 layers from 0 to 35
 //   gpt-oss.yaml:62: return sum(softmax(score, chosen) * (down[e] @ (g * sigmoid((swiglu_alpha ?? 1.702) * g) * (u
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
   enum {
     down_channel_0_at, e_resident_0_at, down_bias_0_at, chain_resident_0_at, x_resident_0_at, x_channel_0_at,
@@ -5826,7 +5826,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 //   gpt-oss.yaml:54: V.append(wv @ h)
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
@@ -6036,7 +6036,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_all_reduce_3, in 35 layers from 1 to 35
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
   enum { wo_channel_0_at, wo_bias_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
@@ -6075,7 +6075,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, sum_local_spilled_0_at, sum_local_spilled_1_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(5760);

@@ -3369,9 +3369,9 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3419,7 +3419,7 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3466,7 +3466,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 
 // ---- decoding: decode_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -3609,9 +3609,9 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3649,7 +3649,7 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in layer 1
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -3704,7 +3704,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_3, in 11 layers from 2 to 12
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
@@ -3817,7 +3817,7 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3863,7 +3863,7 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_4, in 2 layers from 13 to 14
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
@@ -4146,9 +4146,9 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(10624);
@@ -4206,7 +4206,7 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4258,7 +4258,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_wo, in layer 0
 //   laneformer.yaml:56: x = embed[token]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -4430,9 +4430,9 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
 //   laneformer.yaml:58: a[layer] = attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(10624);
@@ -4481,7 +4481,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:53: return sqrt(lane) * o[layer]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
@@ -4546,7 +4546,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
@@ -4678,7 +4678,7 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -4729,7 +4729,7 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 //   laneformer.yaml:54: return o[layer] + sum(o[layer - delay], lane) - o[layer - delay]
 //   laneformer.yaml:59: x += mix(a, use_attention_comm)
 KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {

@@ -3318,13 +3318,13 @@ KOG_PHASE void decode_position(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wk_wv_wq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3372,7 +3372,7 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3418,7 +3418,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_relay, in 16 layers from 0 to 15
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
@@ -3450,9 +3450,9 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo, in layer 0
-//   llama.yaml:74: x = embed[token]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:72: x = embed[token]
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
   enum { embed_0_at, attended_channel_0_at, x_channel_0_at, x_resident_0_at };
   const int id = token_id(b);
@@ -3492,7 +3492,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
 // ---- decoding: decode_gate_up, in 16 layers from 0 to 15
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
@@ -3530,7 +3530,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
 
 // ---- decoding: decode_down, in 16 layers from 0 to 15
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -3562,10 +3562,10 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
 // ---- decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -3603,8 +3603,8 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_wo_2, in 15 layers from 1 to 15
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -3636,7 +3636,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 // ---- decoding: decode_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_0_at };
   const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -3828,13 +3828,13 @@ KOG_PHASE void multi_token_position(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   llama.yaml:74: x = embed[token]
+//   llama.yaml:72: x = embed[token]
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
   enum { attn_norm_0_at, embed_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -3892,7 +3892,7 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
 //   library.yaml:159: z = x[d -> layout]
 //   library.yaml:161: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:162: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
     cache_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at, cos_resident_0_at, sin_resident_0_at,
@@ -3943,7 +3943,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
   enum { shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
@@ -3980,9 +3980,9 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo, in layer 0
-//   llama.yaml:74: x = embed[token]
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:72: x = embed[token]
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
   enum { attended_channel_0_at, embed_0_at, x_channel_0_at, x_resident_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -4031,7 +4031,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
 //   library.yaml:68: return x / (1 + exp(-x))
 KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
@@ -4079,7 +4079,7 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
 
 // ---- a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
 //   library.yaml:88: return down @ (silu(gate @ h) * (up @ h))
-//   llama.yaml:77: x += mlp(ffn_norm * rmsnorm(x, hidden))
+//   llama.yaml:75: x += mlp(ffn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_down(Block& b, const u32* address) {
   enum { mul_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   float* operand_0 = b.local<float>(5248);
@@ -4120,10 +4120,10 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
-//   llama.yaml:66: K.append(rope(wk @ h, dim))
-//   llama.yaml:67: V.append(wv @ h)
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:64: K.append(rope(wk @ h, dim))
+//   llama.yaml:65: V.append(wv @ h)
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
 KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
   enum { attn_norm_0_at, x_channel_0_at, wk_channel_0_at, wv_channel_0_at, wq_channel_0_at };
   float* operand_0 = b.local<float>(5248);
@@ -4172,8 +4172,8 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   llama.yaml:68: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
-//   llama.yaml:76: x += attention(attn_norm * rmsnorm(x, hidden))
+//   llama.yaml:66: return wo @ attend(rope(wq @ h, dim), K, V, over=dim)
+//   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
   enum { attended_channel_0_at, x_resident_0_at, x_channel_0_at, x_resident_1_at };
   float* operand_0 = b.local<float>(5248);
@@ -4214,7 +4214,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 // ---- a step of up to 8 tokens: multi_token_lm_head
 //   library.yaml:81: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   llama.yaml:78: logits = lm_head @ (norm * rmsnorm(x, hidden))
+//   llama.yaml:76: logits = lm_head @ (norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
   enum { norm_0_at, x_channel_0_at, logits_resident_spilled_0_at };
   float* operand_0 = b.local<float>(5248);
