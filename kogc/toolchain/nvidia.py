@@ -52,8 +52,10 @@ def _options(target: Target) -> list[str]:
     # Which products NVRTC would fuse with sums depends on the code around them, and so on a step's width.
     # Without the last, NVRTC 13.0 takes a generic lambda for host code.
     options = [f"--gpu-architecture={target.arch}", "--std=c++17", "--fmad=false", "-default-device"]
-    if _nvrtc(target).version >= (12, 9):  # the two kernels side by side, which earlier releases were not tried with
-        options += ["--split-compile=2", "--ptxas-options=--split-compile=2"]
+    # The two kernels side by side, which earlier releases were not tried with. With NVRTC's own option of this name,
+    # the same source gives other code from one run to the next.
+    if _nvrtc(target).version >= (12, 9):
+        options += ["--ptxas-options=--split-compile=2"]
     # For these chips, ptxas otherwise overlaps quantised tiles' work until it spills.
     return options + ["--ptxas-options=--register-usage-level=2"] * (not 90 <= target.sm < 120)
 
