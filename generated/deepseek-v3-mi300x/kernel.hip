@@ -14,102 +14,102 @@
 //   1009  templates/step.h
 //   1061  templates/gpu/block.h
 //   1256  templates/gpu/loops.h
-//   1414  templates/handoff.h
-//   1602  templates/layout.h
-//   1641  templates/gpu/operand.h
-//   1875  targets/amd/tile.h
-//   1963  targets/amd/attention_tile.h
-//   1989  templates/cache.h
-//   2058  templates/gpu/attention.h
-//   2363  templates/tokens.h
-//   2422  templates/task.h
-//   2443  templates/dispatch.h
-//   2563  templates/gpu/matmul.h
-//   2899  templates/phases.h
-//   2942  templates/gpu/receive.h
-//   3004  templates/rules.h
-//   3099  templates/sample.h
-//   3394  templates/windows.h
-//   3452  templates/model.h
-//   3472  templates/gpu/quantised.h
-//   3545  targets/amd/quantised_tile.h
-//   3644  templates/formats/scaled.h
-//   3665  templates/formats/fp8.h
-//   3697  templates/gpu/deal.h
-//   3836  the model's tables
-//   4294  decoding: decode_position
-//   4316  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4370  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4409  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4435  decoding: decode_attention, in 61 layers from 0 to 60
-//   4500  decoding: decode_relay, in 61 layers from 0 to 60
-//   4535  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4560  decoding: decode_w_o, in 3 layers from 0 to 2
-//   4586  decoding: decode_all_reduce, in layer 0
-//   4614  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4653  decoding: decode_down, in 3 layers from 0 to 2
-//   4679  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4702  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4748  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
-//   4771  decoding: decode_w_o_2, in 58 layers from 3 to 60
-//   4803  decoding: decode_router, in 58 layers from 3 to 60
-//   4840  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4861  decoding: decode_route, in 58 layers from 3 to 60
-//   4937  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4976  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5021  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5046  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5078  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
-//   5101  decoding: decode_all_reduce_6, in layer 60
-//   5122  decoding: decode_lm_head
-//   5153  decoding: decode_choose
-//   5162  decoding: the order of the phases
-//   5289  a step of up to 8 tokens: multi_token_position
-//   5317  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5381  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5430  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5466  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5556  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5606  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5641  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
-//   5677  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5711  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5760  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5796  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5825  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5881  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
-//   5910  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
-//   5952  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6001  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6028  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6110  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6161  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6218  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6253  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6294  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
-//   6323  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
-//   6350  a step of up to 8 tokens: multi_token_lm_head
-//   6392  a step of up to 8 tokens: multi_token_choose
-//   6405  a step of up to 8 tokens: the order of the phases
-//   6543  templates/accept.h
-//   6602  templates/lookup.h
-//   6651  templates/masked_drafts.h
-//   6691  templates/plan.h
-//   6776  templates/token_loop.h
-//   6861  templates/gpu/entry.h
-//   6938  targets/amd/fragments.h
-//   7008  templates/prompt/chunk.h
-//   7059  templates/gpu/prompt/worker.h
-//   7250  templates/prompt/tokens.h
-//   7275  templates/prompt/caches.h
-//   7323  templates/gpu/prompt/flash.h
-//   7565  templates/prompt/matrices.h
-//   7638  templates/gpu/prompt/product.h
-//   7875  templates/prompt/ranks.h
-//   7903  templates/prompt/steps.h
-//   7986  the prompt program: its steps
-//   8646  the prompt program: the order of the steps
-//   8951  templates/gpu/prompt/entry.h
+//   1424  templates/handoff.h
+//   1612  templates/layout.h
+//   1651  templates/gpu/operand.h
+//   1885  targets/amd/tile.h
+//   1973  targets/amd/attention_tile.h
+//   1999  templates/cache.h
+//   2068  templates/gpu/attention.h
+//   2373  templates/tokens.h
+//   2432  templates/task.h
+//   2453  templates/dispatch.h
+//   2573  templates/gpu/matmul.h
+//   2912  templates/phases.h
+//   2955  templates/gpu/receive.h
+//   3017  templates/rules.h
+//   3112  templates/sample.h
+//   3407  templates/windows.h
+//   3465  templates/model.h
+//   3485  templates/gpu/quantised.h
+//   3558  targets/amd/quantised_tile.h
+//   3657  templates/formats/scaled.h
+//   3678  templates/formats/fp8.h
+//   3710  templates/gpu/deal.h
+//   3849  the model's tables
+//   4307  decoding: decode_position
+//   4329  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4383  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4422  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4448  decoding: decode_attention, in 61 layers from 0 to 60
+//   4513  decoding: decode_relay, in 61 layers from 0 to 60
+//   4548  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4573  decoding: decode_w_o, in 3 layers from 0 to 2
+//   4599  decoding: decode_all_reduce, in layer 0
+//   4627  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4666  decoding: decode_down, in 3 layers from 0 to 2
+//   4692  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4715  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4761  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
+//   4784  decoding: decode_w_o_2, in 58 layers from 3 to 60
+//   4816  decoding: decode_router, in 58 layers from 3 to 60
+//   4853  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4874  decoding: decode_route, in 58 layers from 3 to 60
+//   4950  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4989  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5034  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5059  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5091  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
+//   5114  decoding: decode_all_reduce_6, in layer 60
+//   5135  decoding: decode_lm_head
+//   5166  decoding: decode_choose
+//   5175  decoding: the order of the phases
+//   5302  a step of up to 8 tokens: multi_token_position
+//   5330  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5394  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5443  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5479  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5569  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5619  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5654  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
+//   5690  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5724  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5773  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5809  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5838  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5894  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
+//   5923  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
+//   5965  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6014  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6041  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6123  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6174  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6231  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6266  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6307  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
+//   6336  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
+//   6363  a step of up to 8 tokens: multi_token_lm_head
+//   6405  a step of up to 8 tokens: multi_token_choose
+//   6418  a step of up to 8 tokens: the order of the phases
+//   6556  templates/accept.h
+//   6615  templates/lookup.h
+//   6664  templates/masked_drafts.h
+//   6704  templates/plan.h
+//   6789  templates/token_loop.h
+//   6874  templates/gpu/entry.h
+//   6951  targets/amd/fragments.h
+//   7021  templates/prompt/chunk.h
+//   7072  templates/gpu/prompt/worker.h
+//   7263  templates/prompt/tokens.h
+//   7288  templates/prompt/caches.h
+//   7336  templates/gpu/prompt/flash.h
+//   7583  templates/prompt/matrices.h
+//   7656  templates/gpu/prompt/product.h
+//   7893  templates/prompt/ranks.h
+//   7921  templates/prompt/steps.h
+//   8004  the prompt program: its steps
+//   8664  the prompt program: the order of the steps
+//   8969  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1273,13 +1273,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2716,6 +2726,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2803,7 +2816,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -4816,8 +4829,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/1024, /*padded=*/1024, /*panel=*/1024, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 7168>>(b, Tokens<1>(b), 16, operand_0, products_0,
+        sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 7168>(term_channel_0 + task.item * 1024), [&](Count i) {
         return ffn_norm_0[task.item * 1024 + i];
       });
@@ -7381,12 +7394,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -7426,12 +7440,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -7441,7 +7457,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

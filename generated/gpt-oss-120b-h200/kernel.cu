@@ -15,87 +15,87 @@
 //   1097  templates/step.h
 //   1149  templates/gpu/block.h
 //   1344  templates/gpu/loops.h
-//   1502  templates/handoff.h
-//   1688  templates/layout.h
-//   1728  templates/gpu/operand.h
-//   1963  targets/nvidia/tile.h
-//   2048  targets/nvidia/attention_tile.h
-//   2072  templates/cache.h
-//   2141  templates/gpu/attention.h
-//   2452  templates/tokens.h
-//   2511  templates/task.h
-//   2532  templates/dispatch.h
-//   2652  templates/gpu/lanes.h
-//   2688  templates/gpu/matmul.h
-//   3024  templates/phases.h
-//   3067  templates/gpu/receive.h
-//   3120  templates/rules.h
-//   3215  templates/sample.h
-//   3510  templates/windows.h
-//   3594  templates/model.h
-//   3614  templates/gpu/quantised.h
-//   3693  targets/nvidia/quantised_tile.h
-//   3809  templates/formats/scaled.h
-//   3827  templates/formats/fp4.h
-//   3863  templates/gpu/deal.h
-//   4002  the model's tables
-//   4234  decoding: decode_position
-//   4256  decoding: decode_wk_wv_wq, in layer 0
-//   4326  decoding: decode_attention, in 18 layers from 0 to 34
-//   4375  decoding: decode_wo, in layer 0
-//   4432  decoding: decode_router, in 36 layers from 0 to 35
-//   4469  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4491  decoding: decode_route, in 36 layers from 0 to 35
-//   4541  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4610  decoding: decode_down, in 36 layers from 0 to 35
-//   4639  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4680  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4742  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4791  decoding: decode_relay, in 18 layers from 1 to 35
-//   4827  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4864  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4922  decoding: decode_all_reduce_3, in layer 35
-//   4958  decoding: decode_lm_head
-//   4989  decoding: decode_choose
-//   4998  decoding: the order of the phases
-//   5100  a step of up to 8 tokens: multi_token_position
-//   5128  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5208  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5283  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5363  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5412  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5440  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5497  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5578  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5616  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5663  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5736  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5810  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5849  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5895  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   5976  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6018  a step of up to 8 tokens: multi_token_lm_head
-//   6058  a step of up to 8 tokens: multi_token_choose
-//   6071  a step of up to 8 tokens: the order of the phases
-//   6178  templates/accept.h
-//   6237  templates/lookup.h
-//   6286  templates/masked_drafts.h
-//   6326  templates/plan.h
-//   6411  templates/token_loop.h
-//   6496  templates/gpu/entry.h
-//   6573  targets/nvidia/fragments.h
-//   6637  templates/prompt/chunk.h
-//   6688  templates/gpu/prompt/worker.h
-//   6879  templates/prompt/tokens.h
-//   6904  templates/prompt/caches.h
-//   6966  templates/gpu/prompt/flash.h
-//   7208  templates/prompt/matrices.h
-//   7281  templates/gpu/prompt/product.h
-//   7518  templates/prompt/ranks.h
-//   7546  templates/prompt/steps.h
-//   7629  the prompt program: its steps
-//   8137  the prompt program: the order of the steps
-//   8316  templates/gpu/prompt/entry.h
+//   1512  templates/handoff.h
+//   1698  templates/layout.h
+//   1738  templates/gpu/operand.h
+//   1973  targets/nvidia/tile.h
+//   2058  targets/nvidia/attention_tile.h
+//   2082  templates/cache.h
+//   2151  templates/gpu/attention.h
+//   2462  templates/tokens.h
+//   2521  templates/task.h
+//   2542  templates/dispatch.h
+//   2662  templates/gpu/lanes.h
+//   2698  templates/gpu/matmul.h
+//   3037  templates/phases.h
+//   3080  templates/gpu/receive.h
+//   3133  templates/rules.h
+//   3228  templates/sample.h
+//   3523  templates/windows.h
+//   3607  templates/model.h
+//   3627  templates/gpu/quantised.h
+//   3706  targets/nvidia/quantised_tile.h
+//   3822  templates/formats/scaled.h
+//   3840  templates/formats/fp4.h
+//   3876  templates/gpu/deal.h
+//   4015  the model's tables
+//   4247  decoding: decode_position
+//   4269  decoding: decode_wk_wv_wq, in layer 0
+//   4339  decoding: decode_attention, in 18 layers from 0 to 34
+//   4388  decoding: decode_wo, in layer 0
+//   4445  decoding: decode_router, in 36 layers from 0 to 35
+//   4482  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4504  decoding: decode_route, in 36 layers from 0 to 35
+//   4554  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4623  decoding: decode_down, in 36 layers from 0 to 35
+//   4652  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4693  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4755  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4804  decoding: decode_relay, in 18 layers from 1 to 35
+//   4840  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4877  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   4935  decoding: decode_all_reduce_3, in layer 35
+//   4971  decoding: decode_lm_head
+//   5002  decoding: decode_choose
+//   5011  decoding: the order of the phases
+//   5113  a step of up to 8 tokens: multi_token_position
+//   5141  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5221  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5296  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5376  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5425  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5453  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5510  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5591  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5629  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5676  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5749  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5823  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5862  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5908  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   5989  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6031  a step of up to 8 tokens: multi_token_lm_head
+//   6071  a step of up to 8 tokens: multi_token_choose
+//   6084  a step of up to 8 tokens: the order of the phases
+//   6191  templates/accept.h
+//   6250  templates/lookup.h
+//   6299  templates/masked_drafts.h
+//   6339  templates/plan.h
+//   6424  templates/token_loop.h
+//   6509  templates/gpu/entry.h
+//   6586  targets/nvidia/fragments.h
+//   6650  templates/prompt/chunk.h
+//   6701  templates/gpu/prompt/worker.h
+//   6892  templates/prompt/tokens.h
+//   6917  templates/prompt/caches.h
+//   6979  templates/gpu/prompt/flash.h
+//   7226  templates/prompt/matrices.h
+//   7299  templates/gpu/prompt/product.h
+//   7536  templates/prompt/ranks.h
+//   7564  templates/prompt/steps.h
+//   7647  the prompt program: its steps
+//   8155  the prompt program: the order of the steps
+//   8334  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1361,13 +1361,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2841,6 +2851,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2928,7 +2941,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -4445,8 +4458,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 32, /*normed=*/true>(b, Tokens<1>(b), 32, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Weights, 32, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 32, operand_0, products_0,
+        sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 2880>(term_channel_0 + task.item * 480), [&](Count i) {
         return ffn_norm_0[task.item * 480 + i];
       });
@@ -6621,7 +6634,7 @@ template <class At>
 KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
   Fragments found;
   KOG_UNROLL for (int i = 0; i < 8; ++i) {
-    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+    found.of[i / 4].word[i % 4] = ((const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4))[i / 2 * 4];
   }
   return found;
 }
@@ -7024,12 +7037,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -7069,12 +7083,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -7084,7 +7100,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

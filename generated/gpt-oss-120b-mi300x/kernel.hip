@@ -14,87 +14,87 @@
 //    992  templates/step.h
 //   1044  templates/gpu/block.h
 //   1239  templates/gpu/loops.h
-//   1397  templates/handoff.h
-//   1585  templates/layout.h
-//   1625  templates/gpu/operand.h
-//   1859  targets/amd/tile.h
-//   1947  targets/amd/attention_tile.h
-//   1973  templates/cache.h
-//   2042  templates/gpu/attention.h
-//   2354  templates/tokens.h
-//   2413  templates/task.h
-//   2434  templates/dispatch.h
-//   2554  templates/gpu/lanes.h
-//   2590  templates/gpu/matmul.h
-//   2926  templates/phases.h
-//   2969  templates/gpu/receive.h
-//   3031  templates/rules.h
-//   3126  templates/sample.h
-//   3421  templates/windows.h
-//   3505  templates/model.h
-//   3525  templates/gpu/quantised.h
-//   3605  targets/amd/quantised_tile.h
-//   3704  templates/formats/scaled.h
-//   3722  templates/formats/fp4.h
-//   3758  templates/gpu/deal.h
-//   3897  the model's tables
-//   4358  decoding: decode_position
-//   4380  decoding: decode_wk_wv_wq, in layer 0
-//   4450  decoding: decode_attention, in 18 layers from 0 to 34
-//   4499  decoding: decode_wo, in layer 0
-//   4555  decoding: decode_router, in 36 layers from 0 to 35
-//   4592  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4613  decoding: decode_route, in 36 layers from 0 to 35
-//   4663  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4732  decoding: decode_down, in 36 layers from 0 to 35
-//   4761  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4801  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4863  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4912  decoding: decode_relay, in 18 layers from 1 to 35
-//   4950  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4986  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5043  decoding: decode_all_reduce_3, in layer 35
-//   5078  decoding: decode_lm_head
-//   5109  decoding: decode_choose
-//   5118  decoding: the order of the phases
-//   5220  a step of up to 8 tokens: multi_token_position
-//   5248  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5328  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5403  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5482  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5531  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5558  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5615  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5696  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5734  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5780  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5853  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5927  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5980  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6026  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6106  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6147  a step of up to 8 tokens: multi_token_lm_head
-//   6189  a step of up to 8 tokens: multi_token_choose
-//   6202  a step of up to 8 tokens: the order of the phases
-//   6309  templates/accept.h
-//   6368  templates/lookup.h
-//   6417  templates/masked_drafts.h
-//   6457  templates/plan.h
-//   6542  templates/token_loop.h
-//   6627  templates/gpu/entry.h
-//   6704  targets/amd/fragments.h
-//   6774  templates/prompt/chunk.h
-//   6825  templates/gpu/prompt/worker.h
-//   7016  templates/prompt/tokens.h
-//   7041  templates/prompt/caches.h
-//   7103  templates/gpu/prompt/flash.h
-//   7345  templates/prompt/matrices.h
-//   7418  templates/gpu/prompt/product.h
-//   7655  templates/prompt/ranks.h
-//   7683  templates/prompt/steps.h
-//   7766  the prompt program: its steps
-//   8274  the prompt program: the order of the steps
-//   8453  templates/gpu/prompt/entry.h
+//   1407  templates/handoff.h
+//   1595  templates/layout.h
+//   1635  templates/gpu/operand.h
+//   1869  targets/amd/tile.h
+//   1957  targets/amd/attention_tile.h
+//   1983  templates/cache.h
+//   2052  templates/gpu/attention.h
+//   2364  templates/tokens.h
+//   2423  templates/task.h
+//   2444  templates/dispatch.h
+//   2564  templates/gpu/lanes.h
+//   2600  templates/gpu/matmul.h
+//   2939  templates/phases.h
+//   2982  templates/gpu/receive.h
+//   3044  templates/rules.h
+//   3139  templates/sample.h
+//   3434  templates/windows.h
+//   3518  templates/model.h
+//   3538  templates/gpu/quantised.h
+//   3618  targets/amd/quantised_tile.h
+//   3717  templates/formats/scaled.h
+//   3735  templates/formats/fp4.h
+//   3771  templates/gpu/deal.h
+//   3910  the model's tables
+//   4371  decoding: decode_position
+//   4393  decoding: decode_wk_wv_wq, in layer 0
+//   4463  decoding: decode_attention, in 18 layers from 0 to 34
+//   4512  decoding: decode_wo, in layer 0
+//   4568  decoding: decode_router, in 36 layers from 0 to 35
+//   4605  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4626  decoding: decode_route, in 36 layers from 0 to 35
+//   4676  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4745  decoding: decode_down, in 36 layers from 0 to 35
+//   4774  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4814  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4876  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4925  decoding: decode_relay, in 18 layers from 1 to 35
+//   4963  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4999  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5056  decoding: decode_all_reduce_3, in layer 35
+//   5091  decoding: decode_lm_head
+//   5122  decoding: decode_choose
+//   5131  decoding: the order of the phases
+//   5233  a step of up to 8 tokens: multi_token_position
+//   5261  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5341  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5416  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5495  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5544  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5571  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5628  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5709  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5747  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5793  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5866  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5940  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5993  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6039  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6119  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6160  a step of up to 8 tokens: multi_token_lm_head
+//   6202  a step of up to 8 tokens: multi_token_choose
+//   6215  a step of up to 8 tokens: the order of the phases
+//   6322  templates/accept.h
+//   6381  templates/lookup.h
+//   6430  templates/masked_drafts.h
+//   6470  templates/plan.h
+//   6555  templates/token_loop.h
+//   6640  templates/gpu/entry.h
+//   6717  targets/amd/fragments.h
+//   6787  templates/prompt/chunk.h
+//   6838  templates/gpu/prompt/worker.h
+//   7029  templates/prompt/tokens.h
+//   7054  templates/prompt/caches.h
+//   7116  templates/gpu/prompt/flash.h
+//   7363  templates/prompt/matrices.h
+//   7436  templates/gpu/prompt/product.h
+//   7673  templates/prompt/ranks.h
+//   7701  templates/prompt/steps.h
+//   7784  the prompt program: its steps
+//   8292  the prompt program: the order of the steps
+//   8471  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1256,13 +1256,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2743,6 +2753,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2830,7 +2843,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -4568,8 +4581,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 16, operand_0, products_0,
+        sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 2880>(term_channel_0 + task.item * 480), [&](Count i) {
         return ffn_norm_0[task.item * 480 + i];
       });
@@ -7161,12 +7174,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -7206,12 +7220,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -7221,7 +7237,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

@@ -15,75 +15,75 @@
 //   1077  templates/step.h
 //   1129  templates/gpu/block.h
 //   1324  templates/gpu/loops.h
-//   1430  templates/handoff.h
-//   1616  templates/layout.h
-//   1655  templates/gpu/operand.h
-//   1886  targets/nvidia/tile.h
-//   1971  targets/nvidia/attention_tile.h
-//   1995  templates/cache.h
-//   2064  templates/gpu/attention.h
-//   2375  templates/tokens.h
-//   2408  templates/task.h
-//   2429  templates/gpu/matmul.h
-//   2765  templates/phases.h
-//   2808  templates/gpu/receive.h
-//   2857  templates/rules.h
-//   2952  templates/sample.h
-//   3247  templates/windows.h
-//   3331  templates/model.h
-//   3351  templates/gpu/deal.h
-//   3490  the model's tables
-//   3616  decoding: decode_position
-//   3638  decoding: decode_wk_wv_wq, in layer 0
-//   3689  decoding: decode_attention, in 10 layers from 0 to 9
-//   3738  decoding: decode_wo, in layer 0
-//   3798  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3837  decoding: decode_down, in 2 layers from 0 to 1
-//   3875  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3918  decoding: decode_wo_2, in layer 1
-//   3973  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   4035  decoding: decode_down_2, in 11 layers from 2 to 12
-//   4083  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4132  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4190  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4231  decoding: decode_split_head
-//   4263  decoding: decode_choose
-//   4272  decoding: the order of the phases
-//   4385  a step of up to 8 tokens: multi_token_position
-//   4413  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4474  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4549  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4632  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4681  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4728  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4782  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4860  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4945  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   5002  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   5076  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5157  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5207  a step of up to 8 tokens: multi_token_split_head
-//   5250  a step of up to 8 tokens: multi_token_choose
-//   5263  a step of up to 8 tokens: the order of the phases
-//   5392  templates/accept.h
-//   5451  templates/lookup.h
-//   5500  templates/masked_drafts.h
-//   5540  templates/plan.h
-//   5625  templates/token_loop.h
-//   5710  templates/gpu/entry.h
-//   5787  targets/nvidia/fragments.h
-//   5851  templates/prompt/chunk.h
-//   5902  templates/gpu/prompt/worker.h
-//   6088  templates/prompt/tokens.h
-//   6113  templates/prompt/caches.h
-//   6175  templates/gpu/prompt/flash.h
-//   6417  templates/prompt/matrices.h
-//   6460  templates/gpu/quantised.h
-//   6531  templates/gpu/prompt/product.h
-//   6768  templates/prompt/steps.h
-//   6851  the prompt program: its steps
-//   7163  the prompt program: the order of the steps
-//   7500  templates/gpu/prompt/entry.h
+//   1440  templates/handoff.h
+//   1626  templates/layout.h
+//   1665  templates/gpu/operand.h
+//   1896  targets/nvidia/tile.h
+//   1981  targets/nvidia/attention_tile.h
+//   2005  templates/cache.h
+//   2074  templates/gpu/attention.h
+//   2385  templates/tokens.h
+//   2418  templates/task.h
+//   2439  templates/gpu/matmul.h
+//   2778  templates/phases.h
+//   2821  templates/gpu/receive.h
+//   2870  templates/rules.h
+//   2965  templates/sample.h
+//   3260  templates/windows.h
+//   3344  templates/model.h
+//   3364  templates/gpu/deal.h
+//   3503  the model's tables
+//   3629  decoding: decode_position
+//   3651  decoding: decode_wk_wv_wq, in layer 0
+//   3702  decoding: decode_attention, in 10 layers from 0 to 9
+//   3751  decoding: decode_wo, in layer 0
+//   3811  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3850  decoding: decode_down, in 2 layers from 0 to 1
+//   3888  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3931  decoding: decode_wo_2, in layer 1
+//   3986  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   4048  decoding: decode_down_2, in 11 layers from 2 to 12
+//   4096  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4145  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4203  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4244  decoding: decode_split_head
+//   4276  decoding: decode_choose
+//   4285  decoding: the order of the phases
+//   4398  a step of up to 8 tokens: multi_token_position
+//   4426  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4487  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4562  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4645  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4694  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4741  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4795  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4873  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4958  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   5015  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   5089  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5170  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5220  a step of up to 8 tokens: multi_token_split_head
+//   5263  a step of up to 8 tokens: multi_token_choose
+//   5276  a step of up to 8 tokens: the order of the phases
+//   5405  templates/accept.h
+//   5464  templates/lookup.h
+//   5513  templates/masked_drafts.h
+//   5553  templates/plan.h
+//   5638  templates/token_loop.h
+//   5723  templates/gpu/entry.h
+//   5800  targets/nvidia/fragments.h
+//   5864  templates/prompt/chunk.h
+//   5915  templates/gpu/prompt/worker.h
+//   6101  templates/prompt/tokens.h
+//   6126  templates/prompt/caches.h
+//   6188  templates/gpu/prompt/flash.h
+//   6435  templates/prompt/matrices.h
+//   6478  templates/gpu/quantised.h
+//   6549  templates/gpu/prompt/product.h
+//   6786  templates/prompt/steps.h
+//   6869  the prompt program: its steps
+//   7181  the prompt program: the order of the steps
+//   7518  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1341,13 +1341,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2582,6 +2592,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2669,7 +2682,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -5835,7 +5848,7 @@ template <class At>
 KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
   Fragments found;
   KOG_UNROLL for (int i = 0; i < 8; ++i) {
-    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+    found.of[i / 4].word[i % 4] = ((const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4))[i / 2 * 4];
   }
   return found;
 }
@@ -6233,12 +6246,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -6278,12 +6292,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -6293,7 +6309,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

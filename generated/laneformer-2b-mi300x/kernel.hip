@@ -14,75 +14,75 @@
 //    980  templates/step.h
 //   1032  templates/gpu/block.h
 //   1227  templates/gpu/loops.h
-//   1333  templates/handoff.h
-//   1521  templates/layout.h
-//   1560  templates/gpu/operand.h
-//   1790  targets/amd/tile.h
-//   1878  targets/amd/attention_tile.h
-//   1904  templates/cache.h
-//   1973  templates/gpu/attention.h
-//   2285  templates/tokens.h
-//   2318  templates/task.h
-//   2339  templates/gpu/matmul.h
-//   2675  templates/phases.h
-//   2718  templates/gpu/receive.h
-//   2767  templates/rules.h
-//   2862  templates/sample.h
-//   3157  templates/windows.h
-//   3241  templates/model.h
-//   3261  templates/gpu/deal.h
-//   3400  the model's tables
-//   3511  decoding: decode_position
-//   3533  decoding: decode_wk_wv_wq, in layer 0
-//   3584  decoding: decode_attention, in 10 layers from 0 to 9
-//   3633  decoding: decode_wo, in layer 0
-//   3692  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3731  decoding: decode_down, in 2 layers from 0 to 1
-//   3768  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3811  decoding: decode_wo_2, in layer 1
-//   3865  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3926  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3973  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4022  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4079  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4119  decoding: decode_split_head
-//   4151  decoding: decode_choose
-//   4160  decoding: the order of the phases
-//   4273  a step of up to 8 tokens: multi_token_position
-//   4301  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4362  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4437  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4506  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4555  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4602  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4656  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4720  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4791  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4848  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4922  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   4989  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5039  a step of up to 8 tokens: multi_token_split_head
-//   5082  a step of up to 8 tokens: multi_token_choose
-//   5095  a step of up to 8 tokens: the order of the phases
-//   5224  templates/accept.h
-//   5283  templates/lookup.h
-//   5332  templates/masked_drafts.h
-//   5372  templates/plan.h
-//   5457  templates/token_loop.h
-//   5542  templates/gpu/entry.h
-//   5619  targets/amd/fragments.h
-//   5689  templates/prompt/chunk.h
-//   5740  templates/gpu/prompt/worker.h
-//   5926  templates/prompt/tokens.h
-//   5951  templates/prompt/caches.h
-//   6013  templates/gpu/prompt/flash.h
-//   6255  templates/prompt/matrices.h
-//   6298  templates/gpu/quantised.h
-//   6369  templates/gpu/prompt/product.h
-//   6606  templates/prompt/steps.h
-//   6689  the prompt program: its steps
-//   7001  the prompt program: the order of the steps
-//   7338  templates/gpu/prompt/entry.h
+//   1343  templates/handoff.h
+//   1531  templates/layout.h
+//   1570  templates/gpu/operand.h
+//   1800  targets/amd/tile.h
+//   1888  targets/amd/attention_tile.h
+//   1914  templates/cache.h
+//   1983  templates/gpu/attention.h
+//   2295  templates/tokens.h
+//   2328  templates/task.h
+//   2349  templates/gpu/matmul.h
+//   2688  templates/phases.h
+//   2731  templates/gpu/receive.h
+//   2780  templates/rules.h
+//   2875  templates/sample.h
+//   3170  templates/windows.h
+//   3254  templates/model.h
+//   3274  templates/gpu/deal.h
+//   3413  the model's tables
+//   3524  decoding: decode_position
+//   3546  decoding: decode_wk_wv_wq, in layer 0
+//   3597  decoding: decode_attention, in 10 layers from 0 to 9
+//   3646  decoding: decode_wo, in layer 0
+//   3705  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3744  decoding: decode_down, in 2 layers from 0 to 1
+//   3781  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3824  decoding: decode_wo_2, in layer 1
+//   3878  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3939  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3986  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4035  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4092  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4132  decoding: decode_split_head
+//   4164  decoding: decode_choose
+//   4173  decoding: the order of the phases
+//   4286  a step of up to 8 tokens: multi_token_position
+//   4314  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4375  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4450  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4519  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4568  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4615  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4669  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4733  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4804  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4861  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4935  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5002  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5052  a step of up to 8 tokens: multi_token_split_head
+//   5095  a step of up to 8 tokens: multi_token_choose
+//   5108  a step of up to 8 tokens: the order of the phases
+//   5237  templates/accept.h
+//   5296  templates/lookup.h
+//   5345  templates/masked_drafts.h
+//   5385  templates/plan.h
+//   5470  templates/token_loop.h
+//   5555  templates/gpu/entry.h
+//   5632  targets/amd/fragments.h
+//   5702  templates/prompt/chunk.h
+//   5753  templates/gpu/prompt/worker.h
+//   5939  templates/prompt/tokens.h
+//   5964  templates/prompt/caches.h
+//   6026  templates/gpu/prompt/flash.h
+//   6273  templates/prompt/matrices.h
+//   6316  templates/gpu/quantised.h
+//   6387  templates/gpu/prompt/product.h
+//   6624  templates/prompt/steps.h
+//   6707  the prompt program: its steps
+//   7019  the prompt program: the order of the steps
+//   7356  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -1244,13 +1244,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2492,6 +2502,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2579,7 +2592,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -6071,12 +6084,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -6116,12 +6130,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -6131,7 +6147,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

@@ -15,66 +15,66 @@
 //   1067  templates/step.h
 //   1119  templates/gpu/block.h
 //   1314  templates/gpu/loops.h
-//   1420  templates/handoff.h
-//   1592  templates/layout.h
-//   1631  templates/gpu/operand.h
-//   1862  targets/nvidia/tile.h
-//   1947  targets/nvidia/attention_tile.h
-//   1971  templates/cache.h
-//   2040  templates/gpu/attention.h
-//   2341  templates/tokens.h
-//   2374  templates/task.h
-//   2395  templates/gpu/matmul.h
-//   2731  templates/phases.h
-//   2774  templates/gpu/receive.h
-//   2812  templates/rules.h
-//   2907  templates/sample.h
-//   3202  templates/windows.h
-//   3255  templates/model.h
-//   3277  the model's tables
-//   3413  decoding: decode_position
-//   3435  decoding: decode_wk_wv_wq, in layer 0
-//   3486  decoding: decode_attention, in 16 layers from 0 to 15
-//   3535  decoding: decode_relay, in 16 layers from 0 to 15
-//   3567  decoding: decode_wo, in layer 0
-//   3603  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3642  decoding: decode_down, in 16 layers from 0 to 15
-//   3673  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3716  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3747  decoding: decode_lm_head
-//   3778  decoding: decode_choose
-//   3786  decoding: the order of the phases
-//   3843  a step of up to 8 tokens: multi_token_position
-//   3871  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3932  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3986  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   4033  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4078  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4127  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4167  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4221  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4261  a step of up to 8 tokens: multi_token_lm_head
-//   4301  a step of up to 8 tokens: multi_token_choose
-//   4313  a step of up to 8 tokens: the order of the phases
-//   4374  templates/accept.h
-//   4433  templates/lookup.h
-//   4482  templates/masked_drafts.h
-//   4522  templates/plan.h
-//   4607  templates/token_loop.h
-//   4692  templates/gpu/entry.h
-//   4769  targets/nvidia/fragments.h
-//   4833  templates/prompt/chunk.h
-//   4884  templates/gpu/prompt/worker.h
-//   5058  templates/prompt/tokens.h
-//   5083  templates/prompt/caches.h
-//   5131  templates/gpu/prompt/flash.h
-//   5373  templates/prompt/matrices.h
-//   5416  templates/gpu/quantised.h
-//   5487  templates/gpu/prompt/product.h
-//   5724  templates/prompt/steps.h
-//   5807  the prompt program: its steps
-//   6014  the prompt program: the order of the steps
-//   6114  templates/gpu/prompt/entry.h
+//   1430  templates/handoff.h
+//   1602  templates/layout.h
+//   1641  templates/gpu/operand.h
+//   1872  targets/nvidia/tile.h
+//   1957  targets/nvidia/attention_tile.h
+//   1981  templates/cache.h
+//   2050  templates/gpu/attention.h
+//   2351  templates/tokens.h
+//   2384  templates/task.h
+//   2405  templates/gpu/matmul.h
+//   2744  templates/phases.h
+//   2787  templates/gpu/receive.h
+//   2825  templates/rules.h
+//   2920  templates/sample.h
+//   3215  templates/windows.h
+//   3268  templates/model.h
+//   3290  the model's tables
+//   3426  decoding: decode_position
+//   3448  decoding: decode_wk_wv_wq, in layer 0
+//   3499  decoding: decode_attention, in 16 layers from 0 to 15
+//   3548  decoding: decode_relay, in 16 layers from 0 to 15
+//   3580  decoding: decode_wo, in layer 0
+//   3616  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3655  decoding: decode_down, in 16 layers from 0 to 15
+//   3686  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3729  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3760  decoding: decode_lm_head
+//   3791  decoding: decode_choose
+//   3799  decoding: the order of the phases
+//   3856  a step of up to 8 tokens: multi_token_position
+//   3884  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3945  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   3999  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   4046  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4091  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4140  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4180  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4234  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4274  a step of up to 8 tokens: multi_token_lm_head
+//   4314  a step of up to 8 tokens: multi_token_choose
+//   4326  a step of up to 8 tokens: the order of the phases
+//   4387  templates/accept.h
+//   4446  templates/lookup.h
+//   4495  templates/masked_drafts.h
+//   4535  templates/plan.h
+//   4620  templates/token_loop.h
+//   4705  templates/gpu/entry.h
+//   4782  targets/nvidia/fragments.h
+//   4846  templates/prompt/chunk.h
+//   4897  templates/gpu/prompt/worker.h
+//   5071  templates/prompt/tokens.h
+//   5096  templates/prompt/caches.h
+//   5144  templates/gpu/prompt/flash.h
+//   5391  templates/prompt/matrices.h
+//   5434  templates/gpu/quantised.h
+//   5505  templates/gpu/prompt/product.h
+//   5742  templates/prompt/steps.h
+//   5825  the prompt program: its steps
+//   6032  the prompt program: the order of the steps
+//   6132  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1331,13 +1331,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =
@@ -2548,6 +2558,9 @@ struct MatMul {
   static constexpr bool IS_SHORT = ONE_PANEL && !L::ROUTED && Arriving<L, From>::WORDS <= SHORT_OPERAND_WORDS;
   static constexpr u32 DEPTH = SOURCE != Source::ANY && IS_SHORT ? POLLED_TOKENS : 1;
   static constexpr int KEPT_ROWS = FOLDS ? TILE_ROWS : (MOST + 15) / 16 * 16;
+  // For weights that wait for the operand. A long poll takes some: ptxas holds each word with and without its tag.
+  static constexpr int LONG_POLL_BYTES = Arriving<L, From>::WORDS > 16 ? 8 * (Arriving<L, From>::WORDS - 16) : 0;
+  static constexpr int SPARE_BYTES = AHEAD_BYTES > LONG_POLL_BYTES ? AHEAD_BYTES - LONG_POLL_BYTES : 0;
   using Start = typename Arriving<L, From>::Start;
   Block& b;
   const Group& group;
@@ -2635,7 +2648,7 @@ struct MatMul {
     using Weights = typename Tile::Weights;
     // A lone tile's first weights wait in registers for the operand. Experts' arrive after theirs.
     constexpr bool LONE = !SEVERAL && MOST <= TILE_ROWS && ONE_PANEL && !L::ROUTED && sizeof(typename L::Element) != 4;
-    constexpr int FIT = AHEAD_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
+    constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
@@ -4817,7 +4830,7 @@ template <class At>
 KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
   Fragments found;
   KOG_UNROLL for (int i = 0; i < 8; ++i) {
-    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+    found.of[i / 4].word[i % 4] = ((const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4))[i / 2 * 4];
   }
   return found;
 }
@@ -5189,12 +5202,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -5234,12 +5248,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -5249,7 +5265,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 

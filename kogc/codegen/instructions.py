@@ -207,14 +207,13 @@ class InstructionWriter(CacheInstructions):
     def matmul(self, instruction: MatMul, group: Expression, fill: Statements) -> list[Statement]:
         norm, member = instruction.norm, "" if self.phase.sharing == "apart" else " member"
         areas = [*map(self.symbols.local, instruction.areas), *["nullptr"] * (not norm)]
-        flags = [f"/*normed=*/{str(bool(norm)).lower()}"] * bool(norm or self.phase.polls_ahead)
-        if self.phase.polls_ahead:
-            flags.append(
-                "Source::CHANNEL"
-                if set(instruction.source.axes) & set(self.phase.task_axes)
-                else "Source::TOKEN_CHANNEL"
-            )
-            flags += [templated("RankTerms", *_terms_of(instruction))] if instruction.terms else []
+        by_task = set(instruction.source.axes) & set(self.phase.task_axes)
+        source = "ANY" if not self.phase.polls_ahead else "CHANNEL" if by_task else "TOKEN_CHANNEL"
+        flags: list[Expression] = [f"/*normed=*/{str(bool(norm)).lower()}", f"Source::{source}"]
+        if instruction.terms:
+            flags.append(templated("RankTerms", *_terms_of(instruction)))
+        elif source == "ANY":  # the defaults are left out
+            del flags[bool(norm) :]
         function = templated("matmul", "Weights", self.phase.most_rows, *flags)
         filling = Lambda(f"u32{member}, auto operand", fill)
         return [

@@ -52,7 +52,7 @@ template <class At>
 KOG_DEVICE Fragments fetch_lines(u32 lane, At at) {
   Fragments found;
   KOG_UNROLL for (int i = 0; i < 8; ++i) {
-    found.of[i / 4].word[i % 4] = *(const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4 + i / 2 * 16);
+    found.of[i / 4].word[i % 4] = ((const u32*)at(lane / 4 + i % 2 * 8, lane % 4 * 4))[i / 2 * 4];
   }
   return found;
 }

@@ -20,13 +20,23 @@ KOG_DEVICE float reduce(Block& b, u32 count, Term term) {
 // Each of the team's warps stands in for all of the block's.
 template <class Op, int SIZE, class Term>
 KOG_DEVICE float reduce(Team<SIZE>& b, u32 count, Term term) {
+  constexpr u32 BATCH = CONSUMER_WARPS < 16 ? 16 * WARP_LANES : THREADS;
   float by_warp[CONSUMER_WARPS];
-  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float own = Op::identity();
-    for (u32 first = warp * WARP_LANES; first < count; first += THREADS) {
-      if (count % WARP_LANES == 0 || first + b.lane() < count) own = Op::apply(own, float(term(first + b.lane())));
+  KOG_UNROLL for (float& own : by_warp) own = Op::identity();
+  const auto add = [&](u32 done, u32 terms) {
+    KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      for (u32 first = warp * WARP_LANES; first < terms; first += THREADS) {
+        if (terms % WARP_LANES == 0 || first + b.lane() < terms)
+          by_warp[warp] = Op::apply(by_warp[warp], float(term(done + first + b.lane())));
+      }
     }
-    by_warp[warp] = warp * WARP_LANES < count ? across_lanes<Op, WARP_LANES>(own) : own;
+  };
+  // Without a loop, ptxas holds all of a long vector in registers, for the next reduction that reads it.
+  const u32 looped = count > 2 * BATCH ? count / BATCH * BATCH : 0;
+  KOG_ROLLED for (u32 done = 0; done < looped; done += BATCH) add(done, BATCH);
+  add(looped, count - looped);
+  KOG_UNROLL for (u32 warp = 0; warp < CONSUMER_WARPS; ++warp) {
+    if (warp * WARP_LANES < count) by_warp[warp] = across_lanes<Op, WARP_LANES>(by_warp[warp]);
   }
   KOG_UNROLL for (u32 apart = 1; apart < CONSUMER_WARPS; apart *= 2) {
     KOG_UNROLL for (u32 i = 0; i < CONSUMER_WARPS; i += 2 * apart) by_warp[i] =

@@ -62,12 +62,13 @@ struct FlashTile {
   template <class Queries>
   KOG_DEVICE void load_queries(Queries from) {
     KOG_UNROLL for (u32 i = 0; i < TERMS * KEY_STEPS; ++i) {
-      const u32 channel = 32 * (part * KEY_STEPS + i % KEY_STEPS);
+      // The constant is added last, or each load would hold an address of its own.
+      const u32 channel = 32 * KEY_STEPS * part, further = 32 * (i % KEY_STEPS);
       queries[i / KEY_STEPS][i % KEY_STEPS] = {};
-      if (8 * OF_KEY > QUERY_PADDED && channel >= QUERY_PADDED) continue;
+      if (8 * OF_KEY > QUERY_PADDED && channel + further >= QUERY_PADDED) continue;
       queries[i / KEY_STEPS][i % KEY_STEPS] = fetch_lines(b.thread, [&](u32 line, u32 byte) {
         const u32 query = (i / KEY_STEPS * R::BATCHES + batch) * C::QUERIES + (own_line + line) % C::QUERIES;
-        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte);
+        return from.of(token_of(own_line + line)) + (2 * (query * QUERY_PADDED + channel) + byte) + 2 * further;
       });
     }
   }
@@ -107,12 +108,14 @@ struct FlashTile {
     }
   }
 
-  // All the parts add them in the same order.
+  // All the parts add them in the same order. A piece is four neighbouring registers: so many columns of each line.
   KOG_DEVICE void add_parts(char* area, Sums (&scores)[ROWS / 16]) {
-    constexpr u32 EACH = ROWS / 16 * OWN_LINES;
+    constexpr u32 EACH = ROWS / 16 * OWN_LINES, COLUMNS = 4 / OWN_LINES;
     Piece<float, 4>* const first = (Piece<float, 4>*)area + (b.warp_in_block() - part) * (EACH * WARP_LANES) + b.thread;
     KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      const auto own = [&](int c) { return scores[i / OWN_LINES].get(i % OWN_LINES, c); };
+      const auto own = [&](int c) {
+        return scores[i / OWN_LINES].get(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS);
+      };
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
@@ -122,7 +125,9 @@ struct FlashTile {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
         KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) scores[i / OWN_LINES].set(i % OWN_LINES, c, sums.of[c]);
+      KOG_UNROLL for (int c = 0; c < 4; ++c) {
+        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
+      }
     }
   }
 
