@@ -6,110 +6,110 @@
 //    114  targets/amd/base.h
 //    363  templates/abi.h
 //    540  config.h
-//    612  templates/scalar.h
-//    709  templates/gpu/stream.h
-//    799  templates/gpu/scopes.h
-//    843  templates/gpu/watchdog.h
-//    886  targets/amd/ring.h
-//   1009  templates/step.h
-//   1061  templates/gpu/block.h
-//   1256  templates/gpu/loops.h
-//   1424  templates/handoff.h
-//   1612  templates/layout.h
-//   1651  templates/gpu/operand.h
-//   1885  targets/amd/tile.h
-//   1973  targets/amd/attention_tile.h
-//   1999  templates/cache.h
-//   2068  templates/gpu/attention.h
-//   2373  templates/tokens.h
-//   2432  templates/task.h
-//   2453  templates/dispatch.h
-//   2573  templates/gpu/matmul.h
-//   2912  templates/phases.h
-//   2955  templates/gpu/receive.h
-//   3017  templates/rules.h
-//   3112  templates/sample.h
-//   3407  templates/windows.h
-//   3465  templates/model.h
-//   3485  templates/gpu/quantised.h
-//   3558  targets/amd/quantised_tile.h
-//   3657  templates/formats/scaled.h
-//   3678  templates/formats/fp8.h
-//   3710  templates/gpu/deal.h
-//   3849  the model's tables
-//   4307  decoding: decode_position
-//   4329  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4383  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4422  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4448  decoding: decode_attention, in 61 layers from 0 to 60
-//   4513  decoding: decode_relay, in 61 layers from 0 to 60
-//   4548  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4573  decoding: decode_w_o, in 3 layers from 0 to 2
-//   4599  decoding: decode_all_reduce, in layer 0
-//   4627  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4666  decoding: decode_down, in 3 layers from 0 to 2
-//   4692  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4715  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4761  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
-//   4784  decoding: decode_w_o_2, in 58 layers from 3 to 60
-//   4816  decoding: decode_router, in 58 layers from 3 to 60
-//   4853  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4874  decoding: decode_route, in 58 layers from 3 to 60
-//   4950  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4989  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5034  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5059  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5091  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
-//   5114  decoding: decode_all_reduce_6, in layer 60
-//   5135  decoding: decode_lm_head
-//   5166  decoding: decode_choose
-//   5175  decoding: the order of the phases
-//   5302  a step of up to 8 tokens: multi_token_position
-//   5330  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5394  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5443  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5479  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5569  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5619  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5654  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
-//   5690  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5724  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5773  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5809  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5838  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5894  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
-//   5923  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
-//   5965  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6014  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6041  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6123  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6174  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6231  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6266  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6307  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
-//   6336  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
-//   6363  a step of up to 8 tokens: multi_token_lm_head
-//   6405  a step of up to 8 tokens: multi_token_choose
-//   6418  a step of up to 8 tokens: the order of the phases
-//   6556  templates/accept.h
-//   6615  templates/lookup.h
-//   6664  templates/masked_drafts.h
-//   6704  templates/plan.h
-//   6789  templates/token_loop.h
-//   6874  templates/gpu/entry.h
-//   6951  targets/amd/fragments.h
-//   7021  templates/prompt/chunk.h
-//   7072  templates/gpu/prompt/worker.h
-//   7263  templates/prompt/tokens.h
-//   7288  templates/prompt/caches.h
-//   7336  templates/gpu/prompt/flash.h
-//   7583  templates/prompt/matrices.h
-//   7656  templates/gpu/prompt/product.h
-//   7893  templates/prompt/ranks.h
-//   7921  templates/prompt/steps.h
-//   8004  the prompt program: its steps
-//   8664  the prompt program: the order of the steps
-//   8969  templates/gpu/prompt/entry.h
+//    611  templates/scalar.h
+//    708  templates/gpu/stream.h
+//    798  templates/gpu/scopes.h
+//    842  templates/gpu/watchdog.h
+//    885  targets/amd/ring.h
+//   1008  templates/step.h
+//   1060  templates/gpu/block.h
+//   1255  templates/gpu/loops.h
+//   1423  templates/handoff.h
+//   1611  templates/layout.h
+//   1650  templates/gpu/operand.h
+//   1884  targets/amd/tile.h
+//   1972  targets/amd/attention_tile.h
+//   1998  templates/cache.h
+//   2067  templates/gpu/attention.h
+//   2372  templates/tokens.h
+//   2431  templates/task.h
+//   2452  templates/dispatch.h
+//   2572  templates/gpu/matmul.h
+//   2913  templates/phases.h
+//   2956  templates/gpu/receive.h
+//   3018  templates/rules.h
+//   3113  templates/sample.h
+//   3408  templates/windows.h
+//   3466  templates/model.h
+//   3486  templates/gpu/quantised.h
+//   3559  targets/amd/quantised_tile.h
+//   3658  templates/formats/scaled.h
+//   3679  templates/formats/fp8.h
+//   3711  templates/gpu/deal.h
+//   3850  the model's tables
+//   4308  decoding: decode_position
+//   4330  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4384  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4423  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4449  decoding: decode_attention, in 61 layers from 0 to 60
+//   4514  decoding: decode_relay, in 61 layers from 0 to 60
+//   4549  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4574  decoding: decode_w_o, in 3 layers from 0 to 2
+//   4600  decoding: decode_all_reduce, in layer 0
+//   4628  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4667  decoding: decode_down, in 3 layers from 0 to 2
+//   4693  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4716  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4762  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
+//   4785  decoding: decode_w_o_2, in 58 layers from 3 to 60
+//   4817  decoding: decode_router, in 58 layers from 3 to 60
+//   4854  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4875  decoding: decode_route, in 58 layers from 3 to 60
+//   4951  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4990  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5035  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5060  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5092  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
+//   5115  decoding: decode_all_reduce_6, in layer 60
+//   5136  decoding: decode_lm_head
+//   5167  decoding: decode_choose
+//   5176  decoding: the order of the phases
+//   5303  a step of up to 8 tokens: multi_token_position
+//   5331  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5395  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5444  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5480  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5570  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5620  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5655  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
+//   5691  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5725  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5774  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5810  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5839  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5895  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
+//   5924  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
+//   5966  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6015  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6042  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6124  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6175  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6232  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6267  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6308  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
+//   6337  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
+//   6364  a step of up to 8 tokens: multi_token_lm_head
+//   6406  a step of up to 8 tokens: multi_token_choose
+//   6419  a step of up to 8 tokens: the order of the phases
+//   6557  templates/accept.h
+//   6616  templates/lookup.h
+//   6665  templates/masked_drafts.h
+//   6705  templates/plan.h
+//   6790  templates/token_loop.h
+//   6875  templates/gpu/entry.h
+//   6952  targets/amd/fragments.h
+//   7022  templates/prompt/chunk.h
+//   7073  templates/gpu/prompt/worker.h
+//   7264  templates/prompt/tokens.h
+//   7289  templates/prompt/caches.h
+//   7337  templates/gpu/prompt/flash.h
+//   7590  templates/prompt/matrices.h
+//   7663  templates/gpu/prompt/product.h
+//   7900  templates/prompt/ranks.h
+//   7928  templates/prompt/steps.h
+//   8011  the prompt program: its steps
+//   8671  the prompt program: the order of the steps
+//   8976  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -570,7 +570,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 62976;
 constexpr int RING_BYTES = 36864;
-constexpr int LEAST_RING_BYTES = 20480;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 35662720;
 constexpr int PEER_BUFFER_WORDS = 7032896;
@@ -778,7 +777,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2644,12 +2643,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2664,12 +2666,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2715,7 +2715,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2848,7 +2848,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -2900,11 +2900,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -4349,8 +4350,8 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
-        sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0,
+        sums_0, sum_0, [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 129279);
         const float x_0 = to_float(embed_0[vocab_0 * 7168 + i]);
@@ -4399,7 +4400,7 @@ KOG_PHASE void decode_w_uq_w_qr(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UQ_W_QR[t].item != NO_TASK) {
     const auto task = TASKS_W_UQ_W_QR[t];
     using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 16, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count, operand_0,
+    matmul<Decode, Weights, 16, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[1].count, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, w_dq_channel_0, [&](Count i) { return q_norm_0[i]; });
     });
@@ -4432,7 +4433,7 @@ KOG_PHASE void decode_w_uk(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UK[t].item != NO_TASK) {
     const auto task = TASKS_W_UK[t];
     using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 32>(b, Tokens<1>(b), 32, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 32>(b, Tokens<1>(b), 32, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, plain_channel_0 + task.item * 128);
     });
     b.sync();
@@ -4557,7 +4558,7 @@ KOG_PHASE void decode_w_uv(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_UV[t].item != NO_TASK) {
     const auto task = TASKS_W_UV[t];
     using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 8>(b, Tokens<1>(b), 8, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 8>(b, Tokens<1>(b), 8, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, attended_channel_0 + task.item * 512);
     });
     b.sync();
@@ -4583,7 +4584,7 @@ KOG_PHASE void decode_w_o(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, w_uv_channel_0);
     });
     b.sync();
@@ -4642,7 +4643,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 18, /*normed=*/true>(b, Tokens<1>(b), 9 + 9, operand_0, products_0, sums_0, sum_0,
+    matmul<Decode, Weights, 18, /*normed=*/true>(b, Tokens<1>(b), 9 + 9, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -4676,7 +4677,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
@@ -4733,8 +4734,8 @@ KOG_PHASE void decode_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_DKV_W_KR_W_DQ[t].item != NO_TASK) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
-        sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 9, /*normed=*/true>(b, Tokens<1>(b), 2 + task.rows[1].count + 6, operand_0, products_0,
+        sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -4796,7 +4797,7 @@ KOG_PHASE void decode_w_o_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, w_uv_channel_0);
     });
     b.sync();
@@ -4829,8 +4830,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/1024, /*padded=*/1024, /*panel=*/1024, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 7168>>(b, Tokens<1>(b), 16, operand_0, products_0,
-        sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 7168>>(b, Tokens<1>(b), 16, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 7168>(term_channel_0 + task.item * 1024), [&](Count i) {
         return ffn_norm_0[task.item * 1024 + i];
       });
@@ -4965,7 +4966,7 @@ KOG_PHASE void decode_s_gate_s_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_S_GATE_S_UP[t].item != NO_TASK) {
     const auto task = TASKS_S_GATE_S_UP[t];
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 4, /*normed=*/true>(b, Tokens<1>(b), 2 + 2, operand_0, products_0, sums_0, sum_0,
+    matmul<Decode, Weights, 4, /*normed=*/true>(b, Tokens<1>(b), 2 + 2, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -5008,7 +5009,7 @@ KOG_PHASE void decode_e_gate_e_up(Block& b, const u32* address) {
     const auto task = TASKS_E_GATE_E_UP[t];
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/1, /*group=*/1>;
-    matmul<Weights, 16, /*normed=*/true>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1), 8 + 8, operand_0,
+    matmul<Decode, Weights, 16, /*normed=*/true>(b, RoutedTokens<1, 8>(b, experts_0 + task.item / 1), 8 + 8, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -5043,7 +5044,7 @@ KOG_PHASE void decode_s_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_W_O[t].item != NO_TASK) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 28>(b, Tokens<1>(b), 28, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, common_channel_0);
     });
     b.sync();
@@ -5072,7 +5073,7 @@ KOG_PHASE void decode_e_down(Block& b, const u32* address) {
     const auto task = TASKS_W_O[t];
     using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
-    matmul<Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), 28, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 28>(b, RoutedTokens<1, 8>(b, experts_0), 28, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -5148,8 +5149,8 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
-    matmul<Weights, 64, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 64, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -5345,8 +5346,8 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq(Block& b, const u32* address) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true>(b, group, 2 + task.rows[1].count + 6, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 9, /*normed=*/true>(b, group, 2 + task.rows[1].count + 6, operand_0, products_0, sums_0,
+        sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -5407,8 +5408,8 @@ KOG_PHASE void multi_token_w_uq_w_qr(Block& b, const u32* address) {
     const auto task = TASKS_W_UQ_W_QR[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+        task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UQ_W_QR[opaque_uniform(t)];
       const f32* q_norm_0 = b.table<f32>(address[q_norm_0_at]);
@@ -5452,8 +5453,8 @@ KOG_PHASE void multi_token_w_uk(Block& b, const u32* address) {
     const auto task = TASKS_W_UK[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/128, /*padded=*/128, /*panel=*/128, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 32, /*normed=*/false, Source::CHANNEL>(b, group, 32, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 32, /*normed=*/false, Source::CHANNEL>(b, group, 32, operand_0, products_0, sums_0,
+        nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UK[opaque_uniform(t)];
       const auto plain_channel_0 = channel(b, address[plain_channel_0_at]);
@@ -5627,8 +5628,8 @@ KOG_PHASE void multi_token_w_uv(Block& b, const u32* address) {
     const auto task = TASKS_W_UV[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 8, /*normed=*/false, Source::CHANNEL>(b, group, 8, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 8, /*normed=*/false, Source::CHANNEL>(b, group, 8, operand_0, products_0, sums_0,
+        nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_UV[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -5663,8 +5664,8 @@ KOG_PHASE void multi_token_w_o(Block& b, const u32* address) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
@@ -5737,8 +5738,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 18, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 9 + 9, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 18, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 9 + 9, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -5782,8 +5783,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/2304, /*padded=*/2304, /*panel=*/2304, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5852,8 +5853,8 @@ KOG_PHASE void multi_token_w_dkv_w_kr_w_dq_2(Block& b, const u32* address) {
     const auto task = TASKS_W_DKV_W_KR_W_DQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 9, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + task.rows[1].count + 6, operand_0,
-        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 9, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + task.rows[1].count + 6,
+        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_DKV_W_KR_W_DQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -5932,8 +5933,8 @@ KOG_PHASE void multi_token_w_o_2(Block& b, const u32* address) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto w_uv_channel_0 = channel(b, address[w_uv_channel_0_at]);
@@ -5975,8 +5976,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
     const auto task = TASKS_ROUTER_2[t];
     const auto group = SomeTokens<8, 2>(b, task.number);
     using Weights = Layout<bf16, /*columns=*/1024, /*padded=*/1024, /*panel=*/1024, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true, Source::CHANNEL, RankTerms<8, 7168>>(b, group, 16, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/true, Source::CHANNEL, RankTerms<8, 7168>>(b, group, 16, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER_2[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -6136,8 +6137,8 @@ KOG_PHASE void multi_token_s_gate_s_up(Block& b, const u32* address) {
     const auto task = TASKS_S_GATE_S_UP_2[t];
     const auto group = SomeTokens<8, 2>(b, task.number);
     using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 4, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + 2, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 4, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 2 + 2, operand_0, products_0,
+        sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_S_GATE_S_UP_2[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -6190,8 +6191,8 @@ KOG_PHASE void multi_token_e_gate_e_up(Block& b, const u32* address) {
     for (auto group = ExpertGroup<8, 1, 256>(*experts_0, task.item); group.next();) {
       using Weights = Layout<FP8, /*columns=*/7168, /*padded=*/7168, /*panel=*/3072, /*k_tile=*/128, /*scaled=*/128,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 8, operand_0, products_0, sums_0, sum_0,
-          [&](u32 member, auto operand) {
+      matmul<MultiToken, Weights, 16, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 8 + 8, operand_0, products_0,
+          sums_0, sum_0, [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_E_GATE_E_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -6239,8 +6240,8 @@ KOG_PHASE void multi_token_s_down(Block& b, const u32* address) {
     const auto task = TASKS_W_O[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128>;
-    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto common_channel_0 = channel(b, address[common_channel_0_at]);
@@ -6277,8 +6278,8 @@ KOG_PHASE void multi_token_e_down(Block& b, const u32* address) {
     const auto group = RoutedTokens<8, 8>(b, experts_0);
     using Weights = Layout<FP8, /*columns=*/256, /*padded=*/256, /*panel=*/256, /*k_tile=*/128, /*scaled=*/128,
         /*slots=*/8, /*group=*/8>;
-    matmul<Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 28, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 28, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_W_O[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -6374,8 +6375,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/7168, /*padded=*/7168, /*panel=*/2560, /*k_tile=*/64>;
-    matmul<Weights, 64, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 64, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -7451,15 +7452,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

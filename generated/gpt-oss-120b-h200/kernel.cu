@@ -4,98 +4,98 @@
 //
 //   line  contents
 //    100  config.h
-//    172  targets/nvidia/base.h
-//    500  templates/scalar.h
-//    597  targets/nvidia/fill.h
-//    612  templates/abi.h
-//    789  templates/gpu/stream.h
-//    879  templates/gpu/scopes.h
-//    923  templates/gpu/watchdog.h
-//    966  targets/nvidia/ring.h
-//   1097  templates/step.h
-//   1149  templates/gpu/block.h
-//   1344  templates/gpu/loops.h
-//   1512  templates/handoff.h
-//   1698  templates/layout.h
-//   1738  templates/gpu/operand.h
-//   1973  targets/nvidia/tile.h
-//   2058  targets/nvidia/attention_tile.h
-//   2082  templates/cache.h
-//   2151  templates/gpu/attention.h
-//   2462  templates/tokens.h
-//   2521  templates/task.h
-//   2542  templates/dispatch.h
-//   2662  templates/gpu/lanes.h
-//   2698  templates/gpu/matmul.h
-//   3037  templates/phases.h
-//   3080  templates/gpu/receive.h
-//   3133  templates/rules.h
-//   3228  templates/sample.h
-//   3523  templates/windows.h
-//   3607  templates/model.h
-//   3627  templates/gpu/quantised.h
-//   3706  targets/nvidia/quantised_tile.h
-//   3822  templates/formats/scaled.h
-//   3840  templates/formats/fp4.h
-//   3876  templates/gpu/deal.h
-//   4015  the model's tables
-//   4247  decoding: decode_position
-//   4269  decoding: decode_wk_wv_wq, in layer 0
-//   4339  decoding: decode_attention, in 18 layers from 0 to 34
-//   4388  decoding: decode_wo, in layer 0
-//   4445  decoding: decode_router, in 36 layers from 0 to 35
-//   4482  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4504  decoding: decode_route, in 36 layers from 0 to 35
-//   4554  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4623  decoding: decode_down, in 36 layers from 0 to 35
-//   4652  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4693  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4755  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4804  decoding: decode_relay, in 18 layers from 1 to 35
-//   4840  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4877  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4935  decoding: decode_all_reduce_3, in layer 35
-//   4971  decoding: decode_lm_head
-//   5002  decoding: decode_choose
-//   5011  decoding: the order of the phases
-//   5113  a step of up to 8 tokens: multi_token_position
-//   5141  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5221  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5296  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5376  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5425  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5453  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5510  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5591  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5629  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5676  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5749  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5823  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5862  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5908  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   5989  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6031  a step of up to 8 tokens: multi_token_lm_head
-//   6071  a step of up to 8 tokens: multi_token_choose
-//   6084  a step of up to 8 tokens: the order of the phases
-//   6191  templates/accept.h
-//   6250  templates/lookup.h
-//   6299  templates/masked_drafts.h
-//   6339  templates/plan.h
-//   6424  templates/token_loop.h
-//   6509  templates/gpu/entry.h
-//   6586  targets/nvidia/fragments.h
-//   6650  templates/prompt/chunk.h
-//   6701  templates/gpu/prompt/worker.h
-//   6892  templates/prompt/tokens.h
-//   6917  templates/prompt/caches.h
-//   6979  templates/gpu/prompt/flash.h
-//   7226  templates/prompt/matrices.h
-//   7299  templates/gpu/prompt/product.h
-//   7536  templates/prompt/ranks.h
-//   7564  templates/prompt/steps.h
-//   7647  the prompt program: its steps
-//   8155  the prompt program: the order of the steps
-//   8334  templates/gpu/prompt/entry.h
+//    171  targets/nvidia/base.h
+//    499  templates/scalar.h
+//    596  targets/nvidia/fill.h
+//    611  templates/abi.h
+//    788  templates/gpu/stream.h
+//    878  templates/gpu/scopes.h
+//    922  templates/gpu/watchdog.h
+//    965  targets/nvidia/ring.h
+//   1096  templates/step.h
+//   1148  templates/gpu/block.h
+//   1343  templates/gpu/loops.h
+//   1511  templates/handoff.h
+//   1697  templates/layout.h
+//   1737  templates/gpu/operand.h
+//   1972  targets/nvidia/tile.h
+//   2057  targets/nvidia/attention_tile.h
+//   2081  templates/cache.h
+//   2150  templates/gpu/attention.h
+//   2461  templates/tokens.h
+//   2520  templates/task.h
+//   2541  templates/dispatch.h
+//   2661  templates/gpu/lanes.h
+//   2697  templates/gpu/matmul.h
+//   3038  templates/phases.h
+//   3081  templates/gpu/receive.h
+//   3134  templates/rules.h
+//   3229  templates/sample.h
+//   3524  templates/windows.h
+//   3608  templates/model.h
+//   3628  templates/gpu/quantised.h
+//   3707  targets/nvidia/quantised_tile.h
+//   3823  templates/formats/scaled.h
+//   3841  templates/formats/fp4.h
+//   3877  templates/gpu/deal.h
+//   4016  the model's tables
+//   4248  decoding: decode_position
+//   4270  decoding: decode_wk_wv_wq, in layer 0
+//   4341  decoding: decode_attention, in 18 layers from 0 to 34
+//   4390  decoding: decode_wo, in layer 0
+//   4447  decoding: decode_router, in 36 layers from 0 to 35
+//   4484  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4506  decoding: decode_route, in 36 layers from 0 to 35
+//   4556  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4625  decoding: decode_down, in 36 layers from 0 to 35
+//   4654  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4695  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4758  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4807  decoding: decode_relay, in 18 layers from 1 to 35
+//   4843  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4880  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   4938  decoding: decode_all_reduce_3, in layer 35
+//   4974  decoding: decode_lm_head
+//   5005  decoding: decode_choose
+//   5014  decoding: the order of the phases
+//   5116  a step of up to 8 tokens: multi_token_position
+//   5144  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5225  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5300  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5380  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5429  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5457  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5514  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5595  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5633  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5680  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5753  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5827  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5866  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5912  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   5993  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6035  a step of up to 8 tokens: multi_token_lm_head
+//   6075  a step of up to 8 tokens: multi_token_choose
+//   6088  a step of up to 8 tokens: the order of the phases
+//   6195  templates/accept.h
+//   6254  templates/lookup.h
+//   6303  templates/masked_drafts.h
+//   6343  templates/plan.h
+//   6428  templates/token_loop.h
+//   6513  templates/gpu/entry.h
+//   6590  targets/nvidia/fragments.h
+//   6654  templates/prompt/chunk.h
+//   6705  templates/gpu/prompt/worker.h
+//   6896  templates/prompt/tokens.h
+//   6921  templates/prompt/caches.h
+//   6983  templates/gpu/prompt/flash.h
+//   7236  templates/prompt/matrices.h
+//   7309  templates/gpu/prompt/product.h
+//   7546  templates/prompt/ranks.h
+//   7574  templates/prompt/steps.h
+//   7657  the prompt program: its steps
+//   8165  the prompt program: the order of the steps
+//   8344  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -130,7 +130,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 228352;
 constexpr int RING_BYTES = 196608;
-constexpr int LEAST_RING_BYTES = 114688;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 1695200;
 constexpr int PEER_BUFFER_WORDS = 1695808;
@@ -858,7 +857,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2769,12 +2768,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2789,12 +2791,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2840,7 +2840,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2973,7 +2973,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -3025,11 +3025,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -4305,8 +4306,9 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     const u32 kv_2 = min(max(add_1, 0), 7);
     const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 5, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 5, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 201087);
         const float x_0 = to_float(embed_0[vocab_0 * 2880 + i]);
@@ -4424,7 +4426,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -4458,8 +4460,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 32, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 32, operand_0, products_0,
-        sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 32, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 32, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 2880>(term_channel_0 + task.item * 480), [&](Count i) {
         return ffn_norm_0[task.item * 480 + i];
       });
@@ -4589,7 +4591,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
     using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
-    matmul<Weights, 24, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1),
+    matmul<Decode, Weights, 24, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1),
         task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -4634,8 +4636,8 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
-    matmul<Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 22>(b, RoutedTokens<1, 4>(b, experts_0), task.rows[0].count, operand_0, products_0, sums_0,
+        nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
@@ -4727,8 +4729,9 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     const u32 kv_2 = min(max(add_1, 0), 7);
     const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 5, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 5, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -4855,7 +4858,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(21)), u32(2879));
     const float wo_bias_1 = wo_bias_0[row_0];
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, attended_channel_0);
     });
@@ -4913,7 +4916,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -4984,8 +4987,8 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 191, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 191, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -5159,8 +5162,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 5, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 5, /*normed=*/true>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -5338,7 +5342,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -5386,8 +5390,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
     const auto task = TASKS_ROUTER_2[t];
     const auto group = SomeTokens<8, 5>(b, task.number);
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 32, /*normed=*/true, Source::CHANNEL, RankTerms<8, 2880>>(b, group, 32, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 32, /*normed=*/true, Source::CHANNEL, RankTerms<8, 2880>>(b, group, 32, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER_2[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -5531,8 +5535,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
       using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count + task.rows[0].count,
-          operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+      matmul<MultiToken, Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+          task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -5601,8 +5605,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto group = RoutedTokens<8, 4>(b, experts_0);
     using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
-    matmul<Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5693,7 +5697,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 5, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+    matmul<MultiToken, Weights, 5, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -5871,8 +5875,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 22, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -5952,7 +5956,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 22>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -6042,8 +6046,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 191, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 191, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -7094,15 +7098,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

@@ -6,95 +6,95 @@
 //     99  targets/amd/base.h
 //    346  templates/abi.h
 //    523  config.h
-//    595  templates/scalar.h
-//    692  templates/gpu/stream.h
-//    782  templates/gpu/scopes.h
-//    826  templates/gpu/watchdog.h
-//    869  targets/amd/ring.h
-//    992  templates/step.h
-//   1044  templates/gpu/block.h
-//   1239  templates/gpu/loops.h
-//   1407  templates/handoff.h
-//   1595  templates/layout.h
-//   1635  templates/gpu/operand.h
-//   1869  targets/amd/tile.h
-//   1957  targets/amd/attention_tile.h
-//   1983  templates/cache.h
-//   2052  templates/gpu/attention.h
-//   2364  templates/tokens.h
-//   2423  templates/task.h
-//   2444  templates/dispatch.h
-//   2564  templates/gpu/lanes.h
-//   2600  templates/gpu/matmul.h
-//   2939  templates/phases.h
-//   2982  templates/gpu/receive.h
-//   3044  templates/rules.h
-//   3139  templates/sample.h
-//   3434  templates/windows.h
-//   3518  templates/model.h
-//   3538  templates/gpu/quantised.h
-//   3618  targets/amd/quantised_tile.h
-//   3717  templates/formats/scaled.h
-//   3735  templates/formats/fp4.h
-//   3771  templates/gpu/deal.h
-//   3910  the model's tables
-//   4371  decoding: decode_position
-//   4393  decoding: decode_wk_wv_wq, in layer 0
-//   4463  decoding: decode_attention, in 18 layers from 0 to 34
-//   4512  decoding: decode_wo, in layer 0
-//   4568  decoding: decode_router, in 36 layers from 0 to 35
-//   4605  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4626  decoding: decode_route, in 36 layers from 0 to 35
-//   4676  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4745  decoding: decode_down, in 36 layers from 0 to 35
-//   4774  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4814  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4876  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4925  decoding: decode_relay, in 18 layers from 1 to 35
-//   4963  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4999  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5056  decoding: decode_all_reduce_3, in layer 35
-//   5091  decoding: decode_lm_head
-//   5122  decoding: decode_choose
-//   5131  decoding: the order of the phases
-//   5233  a step of up to 8 tokens: multi_token_position
-//   5261  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5341  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5416  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5495  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5544  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5571  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5628  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5709  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5747  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5793  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5866  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5940  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5993  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6039  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6119  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6160  a step of up to 8 tokens: multi_token_lm_head
-//   6202  a step of up to 8 tokens: multi_token_choose
-//   6215  a step of up to 8 tokens: the order of the phases
-//   6322  templates/accept.h
-//   6381  templates/lookup.h
-//   6430  templates/masked_drafts.h
-//   6470  templates/plan.h
-//   6555  templates/token_loop.h
-//   6640  templates/gpu/entry.h
-//   6717  targets/amd/fragments.h
-//   6787  templates/prompt/chunk.h
-//   6838  templates/gpu/prompt/worker.h
-//   7029  templates/prompt/tokens.h
-//   7054  templates/prompt/caches.h
-//   7116  templates/gpu/prompt/flash.h
-//   7363  templates/prompt/matrices.h
-//   7436  templates/gpu/prompt/product.h
-//   7673  templates/prompt/ranks.h
-//   7701  templates/prompt/steps.h
-//   7784  the prompt program: its steps
-//   8292  the prompt program: the order of the steps
-//   8471  templates/gpu/prompt/entry.h
+//    594  templates/scalar.h
+//    691  templates/gpu/stream.h
+//    781  templates/gpu/scopes.h
+//    825  templates/gpu/watchdog.h
+//    868  targets/amd/ring.h
+//    991  templates/step.h
+//   1043  templates/gpu/block.h
+//   1238  templates/gpu/loops.h
+//   1406  templates/handoff.h
+//   1594  templates/layout.h
+//   1634  templates/gpu/operand.h
+//   1868  targets/amd/tile.h
+//   1956  targets/amd/attention_tile.h
+//   1982  templates/cache.h
+//   2051  templates/gpu/attention.h
+//   2363  templates/tokens.h
+//   2422  templates/task.h
+//   2443  templates/dispatch.h
+//   2563  templates/gpu/lanes.h
+//   2599  templates/gpu/matmul.h
+//   2940  templates/phases.h
+//   2983  templates/gpu/receive.h
+//   3045  templates/rules.h
+//   3140  templates/sample.h
+//   3435  templates/windows.h
+//   3519  templates/model.h
+//   3539  templates/gpu/quantised.h
+//   3619  targets/amd/quantised_tile.h
+//   3718  templates/formats/scaled.h
+//   3736  templates/formats/fp4.h
+//   3772  templates/gpu/deal.h
+//   3911  the model's tables
+//   4372  decoding: decode_position
+//   4394  decoding: decode_wk_wv_wq, in layer 0
+//   4465  decoding: decode_attention, in 18 layers from 0 to 34
+//   4514  decoding: decode_wo, in layer 0
+//   4570  decoding: decode_router, in 36 layers from 0 to 35
+//   4607  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4628  decoding: decode_route, in 36 layers from 0 to 35
+//   4678  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4747  decoding: decode_down, in 36 layers from 0 to 35
+//   4776  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4816  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4879  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4928  decoding: decode_relay, in 18 layers from 1 to 35
+//   4966  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5002  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5059  decoding: decode_all_reduce_3, in layer 35
+//   5094  decoding: decode_lm_head
+//   5125  decoding: decode_choose
+//   5134  decoding: the order of the phases
+//   5236  a step of up to 8 tokens: multi_token_position
+//   5264  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5345  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5420  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5500  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5549  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5576  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5633  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5714  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5752  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5798  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5871  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5945  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5998  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6044  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6125  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6166  a step of up to 8 tokens: multi_token_lm_head
+//   6208  a step of up to 8 tokens: multi_token_choose
+//   6221  a step of up to 8 tokens: the order of the phases
+//   6328  templates/accept.h
+//   6387  templates/lookup.h
+//   6436  templates/masked_drafts.h
+//   6476  templates/plan.h
+//   6561  templates/token_loop.h
+//   6646  templates/gpu/entry.h
+//   6723  targets/amd/fragments.h
+//   6793  templates/prompt/chunk.h
+//   6844  templates/gpu/prompt/worker.h
+//   7035  templates/prompt/tokens.h
+//   7060  templates/prompt/caches.h
+//   7122  templates/gpu/prompt/flash.h
+//   7375  templates/prompt/matrices.h
+//   7448  templates/gpu/prompt/product.h
+//   7685  templates/prompt/ranks.h
+//   7713  templates/prompt/steps.h
+//   7796  the prompt program: its steps
+//   8304  the prompt program: the order of the steps
+//   8483  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -553,7 +553,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 65152;
 constexpr int RING_BYTES = 49152;
-constexpr int LEAST_RING_BYTES = 24576;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 2364224;
 constexpr int PEER_BUFFER_WORDS = 1695808;
@@ -761,7 +760,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2671,12 +2670,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2691,12 +2693,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2742,7 +2742,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2875,7 +2875,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -2927,11 +2927,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -4429,8 +4430,9 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     const u32 kv_2 = min(max(add_1, 0), 7);
     const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 201087);
         const float x_0 = to_float(embed_0[vocab_0 * 2880 + i]);
@@ -4548,7 +4550,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
@@ -4581,8 +4583,8 @@ KOG_PHASE void decode_router(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_ROUTER[t].item != NO_TASK) {
     const auto task = TASKS_ROUTER[t];
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 16, operand_0, products_0,
-        sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16, /*normed=*/true, Source::ANY, RankTerms<8, 2880>>(b, Tokens<1>(b), 16, operand_0,
+        products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, terms_of<8, 2880>(term_channel_0 + task.item * 480), [&](Count i) {
         return ffn_norm_0[task.item * 480 + i];
       });
@@ -4711,7 +4713,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
     using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
-    matmul<Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), 6 + 6, operand_0,
+    matmul<Decode, Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), 6 + 6, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -4756,7 +4758,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
-    matmul<Weights, 16>(b, RoutedTokens<1, 4>(b, experts_0), 16, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 16>(b, RoutedTokens<1, 4>(b, experts_0), 16, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -4848,8 +4850,9 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     const u32 kv_2 = min(max(add_1, 0), 7);
     const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -4978,7 +4981,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(15)), u32(2879));
     const float wo_bias_1 = wo_bias_0[row_0];
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, attended_channel_0);
     });
     b.sync();
@@ -5035,7 +5038,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
@@ -5104,8 +5107,8 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 99, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 99, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -5279,8 +5282,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 3, /*normed=*/true>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -5458,7 +5462,8 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* attended_1 = b.local<float>(22656 + member * 2048);
@@ -5505,8 +5510,8 @@ KOG_PHASE void multi_token_router(Block& b, const u32* address) {
     const auto task = TASKS_ROUTER_2[t];
     const auto group = SomeTokens<8, 5>(b, task.number);
     using Weights = Layout<bf16, /*columns=*/480, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true, Source::CHANNEL, RankTerms<8, 2880>>(b, group, 16, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/true, Source::CHANNEL, RankTerms<8, 2880>>(b, group, 16, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_ROUTER_2[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -5649,8 +5654,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     for (auto group = ExpertGroup<4, 1, 384>(*experts_0, task.item); group.next();) {
       using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
           /*slots=*/1, /*group=*/1>;
-      matmul<Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0, sum_0,
-          [&](u32 member, auto operand) {
+      matmul<MultiToken, Weights, 12, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, 6 + 6, operand_0, products_0,
+          sums_0, sum_0, [&](u32 member, auto operand) {
         const u32 token = b.begin_token(group.token(member));
         const auto task = group.task(TASKS_GATE_UP[opaque_uniform(t)], member);
         const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -5719,8 +5724,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto group = RoutedTokens<8, 4>(b, experts_0);
     using Weights = Layout<MXFP4, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/4, /*group=*/4>;
-    matmul<Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 16, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 16, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5810,7 +5815,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+    matmul<MultiToken, Weights, 3, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -6002,8 +6007,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 16, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, 16, operand_0, products_0,
+        sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -6083,7 +6088,8 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* attended_1 = b.local<float>(22656 + member * 2048);
@@ -6171,8 +6177,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
-    matmul<Weights, 99, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 99, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -7231,15 +7237,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

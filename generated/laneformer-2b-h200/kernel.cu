@@ -4,86 +4,86 @@
 //
 //   line  contents
 //     88  config.h
-//    160  targets/nvidia/base.h
-//    480  templates/scalar.h
-//    577  targets/nvidia/fill.h
-//    592  templates/abi.h
-//    769  templates/gpu/stream.h
-//    859  templates/gpu/scopes.h
-//    903  templates/gpu/watchdog.h
-//    946  targets/nvidia/ring.h
-//   1077  templates/step.h
-//   1129  templates/gpu/block.h
-//   1324  templates/gpu/loops.h
-//   1440  templates/handoff.h
-//   1626  templates/layout.h
-//   1665  templates/gpu/operand.h
-//   1896  targets/nvidia/tile.h
-//   1981  targets/nvidia/attention_tile.h
-//   2005  templates/cache.h
-//   2074  templates/gpu/attention.h
-//   2385  templates/tokens.h
-//   2418  templates/task.h
-//   2439  templates/gpu/matmul.h
-//   2778  templates/phases.h
-//   2821  templates/gpu/receive.h
-//   2870  templates/rules.h
-//   2965  templates/sample.h
-//   3260  templates/windows.h
-//   3344  templates/model.h
-//   3364  templates/gpu/deal.h
-//   3503  the model's tables
-//   3629  decoding: decode_position
-//   3651  decoding: decode_wk_wv_wq, in layer 0
-//   3702  decoding: decode_attention, in 10 layers from 0 to 9
-//   3751  decoding: decode_wo, in layer 0
-//   3811  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3850  decoding: decode_down, in 2 layers from 0 to 1
-//   3888  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3931  decoding: decode_wo_2, in layer 1
-//   3986  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   4048  decoding: decode_down_2, in 11 layers from 2 to 12
-//   4096  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4145  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4203  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4244  decoding: decode_split_head
-//   4276  decoding: decode_choose
-//   4285  decoding: the order of the phases
-//   4398  a step of up to 8 tokens: multi_token_position
-//   4426  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4487  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4562  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4645  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4694  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4741  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4795  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4873  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4958  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   5015  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   5089  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5170  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5220  a step of up to 8 tokens: multi_token_split_head
-//   5263  a step of up to 8 tokens: multi_token_choose
-//   5276  a step of up to 8 tokens: the order of the phases
-//   5405  templates/accept.h
-//   5464  templates/lookup.h
-//   5513  templates/masked_drafts.h
-//   5553  templates/plan.h
-//   5638  templates/token_loop.h
-//   5723  templates/gpu/entry.h
-//   5800  targets/nvidia/fragments.h
-//   5864  templates/prompt/chunk.h
-//   5915  templates/gpu/prompt/worker.h
-//   6101  templates/prompt/tokens.h
-//   6126  templates/prompt/caches.h
-//   6188  templates/gpu/prompt/flash.h
-//   6435  templates/prompt/matrices.h
-//   6478  templates/gpu/quantised.h
-//   6549  templates/gpu/prompt/product.h
-//   6786  templates/prompt/steps.h
-//   6869  the prompt program: its steps
-//   7181  the prompt program: the order of the steps
-//   7518  templates/gpu/prompt/entry.h
+//    159  targets/nvidia/base.h
+//    479  templates/scalar.h
+//    576  targets/nvidia/fill.h
+//    591  templates/abi.h
+//    768  templates/gpu/stream.h
+//    858  templates/gpu/scopes.h
+//    902  templates/gpu/watchdog.h
+//    945  targets/nvidia/ring.h
+//   1076  templates/step.h
+//   1128  templates/gpu/block.h
+//   1323  templates/gpu/loops.h
+//   1439  templates/handoff.h
+//   1625  templates/layout.h
+//   1664  templates/gpu/operand.h
+//   1895  targets/nvidia/tile.h
+//   1980  targets/nvidia/attention_tile.h
+//   2004  templates/cache.h
+//   2073  templates/gpu/attention.h
+//   2384  templates/tokens.h
+//   2417  templates/task.h
+//   2438  templates/gpu/matmul.h
+//   2779  templates/phases.h
+//   2822  templates/gpu/receive.h
+//   2871  templates/rules.h
+//   2966  templates/sample.h
+//   3261  templates/windows.h
+//   3345  templates/model.h
+//   3365  templates/gpu/deal.h
+//   3504  the model's tables
+//   3630  decoding: decode_position
+//   3652  decoding: decode_wk_wv_wq, in layer 0
+//   3704  decoding: decode_attention, in 10 layers from 0 to 9
+//   3753  decoding: decode_wo, in layer 0
+//   3813  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3852  decoding: decode_down, in 2 layers from 0 to 1
+//   3890  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3934  decoding: decode_wo_2, in layer 1
+//   3989  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   4051  decoding: decode_down_2, in 11 layers from 2 to 12
+//   4099  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4148  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4206  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4247  decoding: decode_split_head
+//   4279  decoding: decode_choose
+//   4288  decoding: the order of the phases
+//   4401  a step of up to 8 tokens: multi_token_position
+//   4429  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4491  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4566  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4649  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4698  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4745  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4799  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4877  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4962  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   5019  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   5093  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5174  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5224  a step of up to 8 tokens: multi_token_split_head
+//   5267  a step of up to 8 tokens: multi_token_choose
+//   5280  a step of up to 8 tokens: the order of the phases
+//   5409  templates/accept.h
+//   5468  templates/lookup.h
+//   5517  templates/masked_drafts.h
+//   5557  templates/plan.h
+//   5642  templates/token_loop.h
+//   5727  templates/gpu/entry.h
+//   5804  targets/nvidia/fragments.h
+//   5868  templates/prompt/chunk.h
+//   5919  templates/gpu/prompt/worker.h
+//   6105  templates/prompt/tokens.h
+//   6130  templates/prompt/caches.h
+//   6192  templates/gpu/prompt/flash.h
+//   6445  templates/prompt/matrices.h
+//   6488  templates/gpu/quantised.h
+//   6559  templates/gpu/prompt/product.h
+//   6796  templates/prompt/steps.h
+//   6879  the prompt program: its steps
+//   7191  the prompt program: the order of the steps
+//   7528  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -118,7 +118,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 226304;
 constexpr int RING_BYTES = 196608;
-constexpr int LEAST_RING_BYTES = 98304;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 767072;
 constexpr int PEER_BUFFER_WORDS = 675904;
@@ -838,7 +837,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2510,12 +2509,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2530,12 +2532,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2581,7 +2581,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2714,7 +2714,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -2766,11 +2766,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -3671,8 +3672,9 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 6, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 6, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 31999);
         const float x_0 = to_float(embed_0[vocab_0 * 3072 + i]);
@@ -3789,7 +3791,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -3826,7 +3828,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
+    matmul<Decode, Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -3866,7 +3868,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -3906,8 +3908,9 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 6, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 6, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -3964,7 +3967,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -4023,7 +4026,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -4071,7 +4074,7 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -4180,7 +4183,7 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
@@ -4221,7 +4224,7 @@ KOG_PHASE void decode_down_3(Block& b, const u32* address) {
     auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 24>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -4258,8 +4261,8 @@ KOG_PHASE void decode_split_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_SPLIT_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_SPLIT_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 31, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 31, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -4441,8 +4444,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 6, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 6, /*normed=*/true>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -4605,7 +4609,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -4658,8 +4662,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count + task.rows[0].count, operand_0,
-        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 24, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count + task.rows[0].count,
+        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -4705,8 +4709,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4755,7 +4759,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 6, /*normed=*/true, Source::CHANNEL>(b, group,
+    matmul<MultiToken, Weights, 6, /*normed=*/true, Source::CHANNEL>(b, group,
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4837,7 +4841,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -4914,7 +4918,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -4971,8 +4975,8 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5130,7 +5134,7 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
     }
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<MultiToken, Weights, 24>(b, group, task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
@@ -5180,8 +5184,8 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 24, /*normed=*/false, Source::CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5232,8 +5236,8 @@ KOG_PHASE void multi_token_split_head(Block& b, const u32* address) {
     const auto task = TASKS_SPLIT_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 31, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 31, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_SPLIT_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -6303,15 +6307,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

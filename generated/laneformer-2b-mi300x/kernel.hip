@@ -6,83 +6,83 @@
 //     87  targets/amd/base.h
 //    334  templates/abi.h
 //    511  config.h
-//    583  templates/scalar.h
-//    680  templates/gpu/stream.h
-//    770  templates/gpu/scopes.h
-//    814  templates/gpu/watchdog.h
-//    857  targets/amd/ring.h
-//    980  templates/step.h
-//   1032  templates/gpu/block.h
-//   1227  templates/gpu/loops.h
-//   1343  templates/handoff.h
-//   1531  templates/layout.h
-//   1570  templates/gpu/operand.h
-//   1800  targets/amd/tile.h
-//   1888  targets/amd/attention_tile.h
-//   1914  templates/cache.h
-//   1983  templates/gpu/attention.h
-//   2295  templates/tokens.h
-//   2328  templates/task.h
-//   2349  templates/gpu/matmul.h
-//   2688  templates/phases.h
-//   2731  templates/gpu/receive.h
-//   2780  templates/rules.h
-//   2875  templates/sample.h
-//   3170  templates/windows.h
-//   3254  templates/model.h
-//   3274  templates/gpu/deal.h
-//   3413  the model's tables
-//   3524  decoding: decode_position
-//   3546  decoding: decode_wk_wv_wq, in layer 0
-//   3597  decoding: decode_attention, in 10 layers from 0 to 9
-//   3646  decoding: decode_wo, in layer 0
-//   3705  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3744  decoding: decode_down, in 2 layers from 0 to 1
-//   3781  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3824  decoding: decode_wo_2, in layer 1
-//   3878  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3939  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3986  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4035  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4092  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4132  decoding: decode_split_head
-//   4164  decoding: decode_choose
-//   4173  decoding: the order of the phases
-//   4286  a step of up to 8 tokens: multi_token_position
-//   4314  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4375  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4450  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4519  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4568  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4615  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4669  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4733  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4804  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4861  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4935  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5002  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5052  a step of up to 8 tokens: multi_token_split_head
-//   5095  a step of up to 8 tokens: multi_token_choose
-//   5108  a step of up to 8 tokens: the order of the phases
-//   5237  templates/accept.h
-//   5296  templates/lookup.h
-//   5345  templates/masked_drafts.h
-//   5385  templates/plan.h
-//   5470  templates/token_loop.h
-//   5555  templates/gpu/entry.h
-//   5632  targets/amd/fragments.h
-//   5702  templates/prompt/chunk.h
-//   5753  templates/gpu/prompt/worker.h
-//   5939  templates/prompt/tokens.h
-//   5964  templates/prompt/caches.h
-//   6026  templates/gpu/prompt/flash.h
-//   6273  templates/prompt/matrices.h
-//   6316  templates/gpu/quantised.h
-//   6387  templates/gpu/prompt/product.h
-//   6624  templates/prompt/steps.h
-//   6707  the prompt program: its steps
-//   7019  the prompt program: the order of the steps
-//   7356  templates/gpu/prompt/entry.h
+//    582  templates/scalar.h
+//    679  templates/gpu/stream.h
+//    769  templates/gpu/scopes.h
+//    813  templates/gpu/watchdog.h
+//    856  targets/amd/ring.h
+//    979  templates/step.h
+//   1031  templates/gpu/block.h
+//   1226  templates/gpu/loops.h
+//   1342  templates/handoff.h
+//   1530  templates/layout.h
+//   1569  templates/gpu/operand.h
+//   1799  targets/amd/tile.h
+//   1887  targets/amd/attention_tile.h
+//   1913  templates/cache.h
+//   1982  templates/gpu/attention.h
+//   2294  templates/tokens.h
+//   2327  templates/task.h
+//   2348  templates/gpu/matmul.h
+//   2689  templates/phases.h
+//   2732  templates/gpu/receive.h
+//   2781  templates/rules.h
+//   2876  templates/sample.h
+//   3171  templates/windows.h
+//   3255  templates/model.h
+//   3275  templates/gpu/deal.h
+//   3414  the model's tables
+//   3525  decoding: decode_position
+//   3547  decoding: decode_wk_wv_wq, in layer 0
+//   3599  decoding: decode_attention, in 10 layers from 0 to 9
+//   3648  decoding: decode_wo, in layer 0
+//   3707  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3746  decoding: decode_down, in 2 layers from 0 to 1
+//   3783  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3827  decoding: decode_wo_2, in layer 1
+//   3881  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3942  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3989  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4038  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4095  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4135  decoding: decode_split_head
+//   4167  decoding: decode_choose
+//   4176  decoding: the order of the phases
+//   4289  a step of up to 8 tokens: multi_token_position
+//   4317  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4379  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4454  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4524  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4573  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4620  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4674  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4739  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4811  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4868  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4942  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5010  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5060  a step of up to 8 tokens: multi_token_split_head
+//   5103  a step of up to 8 tokens: multi_token_choose
+//   5116  a step of up to 8 tokens: the order of the phases
+//   5245  templates/accept.h
+//   5304  templates/lookup.h
+//   5353  templates/masked_drafts.h
+//   5393  templates/plan.h
+//   5478  templates/token_loop.h
+//   5563  templates/gpu/entry.h
+//   5640  targets/amd/fragments.h
+//   5710  templates/prompt/chunk.h
+//   5761  templates/gpu/prompt/worker.h
+//   5947  templates/prompt/tokens.h
+//   5972  templates/prompt/caches.h
+//   6034  templates/gpu/prompt/flash.h
+//   6287  templates/prompt/matrices.h
+//   6330  templates/gpu/quantised.h
+//   6401  templates/gpu/prompt/product.h
+//   6638  templates/prompt/steps.h
+//   6721  the prompt program: its steps
+//   7033  the prompt program: the order of the steps
+//   7370  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -541,7 +541,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 65408;
 constexpr int RING_BYTES = 32768;
-constexpr int LEAST_RING_BYTES = 20480;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 1277120;
 constexpr int PEER_BUFFER_WORDS = 675904;
@@ -749,7 +748,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2420,12 +2419,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2440,12 +2442,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2491,7 +2491,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2624,7 +2624,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -2676,11 +2676,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -3566,8 +3567,9 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 31999);
         const float x_0 = to_float(embed_0[vocab_0 * 3072 + i]);
@@ -3684,7 +3686,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
@@ -3720,7 +3722,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 12, /*normed=*/true>(b, Tokens<1>(b), 6 + 6, operand_0, products_0, sums_0, sum_0,
+    matmul<Decode, Weights, 12, /*normed=*/true>(b, Tokens<1>(b), 6 + 6, operand_0, products_0, sums_0, sum_0,
         [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -3760,7 +3762,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     b.sync();
@@ -3799,8 +3801,9 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -3857,7 +3860,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     b.sync();
@@ -3915,7 +3918,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     receive_rows(b, wo_0, wo_rows_0);
@@ -3962,7 +3965,7 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
     auto down_rows_0 = row_span<8, 3072, 16>(down_channel_0 + u32(task.rows[0].begin) % 3072, 16);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     receive_rows(b, down_0, down_rows_0);
@@ -4070,7 +4073,7 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
     receive_rows(b, wo_0, wo_rows_0);
@@ -4110,7 +4113,7 @@ KOG_PHASE void decode_down_3(Block& b, const u32* address) {
     auto down_rows_0 = row_span<8, 3072, 16>(down_channel_0 + u32(task.rows[0].begin) % 3072, 16);
     prefetch_rows(b, down_rows_0);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
     receive_rows(b, down_0, down_rows_0);
@@ -4146,8 +4149,8 @@ KOG_PHASE void decode_split_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_SPLIT_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_SPLIT_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 16, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -4329,8 +4332,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 3, /*normed=*/true>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -4465,7 +4469,8 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* shares_0 = b.local<float>(14464);
@@ -4532,8 +4537,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 12, /*normed=*/true, Source::CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0, sum_0,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 12, /*normed=*/true, Source::CHANNEL>(b, group, 6 + 6, operand_0, products_0, sums_0,
+        sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -4579,8 +4584,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0,
+        nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4629,7 +4634,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 3, /*normed=*/true, Source::CHANNEL>(b, group,
+    matmul<MultiToken, Weights, 3, /*normed=*/true, Source::CHANNEL>(b, group,
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4683,7 +4688,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* shares_0 = b.local<float>(14464);
@@ -4746,7 +4752,8 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* shares_0 = b.local<float>(18560);
@@ -4817,8 +4824,8 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0,
+        nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4948,7 +4955,8 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/384, /*padded=*/384, /*panel=*/384, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16>(b, group, 16, operand_0, products_0, sums_0, nullptr,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       float* shares_0 = b.local<float>(18560);
@@ -5012,8 +5020,8 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/1536, /*padded=*/1536, /*panel=*/1536, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0, nullptr,
-        [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::CHANNEL>(b, group, 16, operand_0, products_0, sums_0,
+        nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -5064,8 +5072,8 @@ KOG_PHASE void multi_token_split_head(Block& b, const u32* address) {
     const auto task = TASKS_SPLIT_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/3072, /*padded=*/3072, /*panel=*/3072, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count, operand_0, products_0, sums_0,
-        sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/true, Source::CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_SPLIT_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -6141,15 +6149,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

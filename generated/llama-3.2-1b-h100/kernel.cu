@@ -4,77 +4,77 @@
 //
 //   line  contents
 //     79  config.h
-//    150  targets/nvidia/base.h
-//    470  templates/scalar.h
-//    567  targets/nvidia/fill.h
-//    582  templates/abi.h
-//    759  templates/gpu/stream.h
-//    849  templates/gpu/scopes.h
-//    893  templates/gpu/watchdog.h
-//    936  targets/nvidia/ring.h
-//   1067  templates/step.h
-//   1119  templates/gpu/block.h
-//   1314  templates/gpu/loops.h
-//   1430  templates/handoff.h
-//   1602  templates/layout.h
-//   1641  templates/gpu/operand.h
-//   1872  targets/nvidia/tile.h
-//   1957  targets/nvidia/attention_tile.h
-//   1981  templates/cache.h
-//   2050  templates/gpu/attention.h
-//   2351  templates/tokens.h
-//   2384  templates/task.h
-//   2405  templates/gpu/matmul.h
-//   2744  templates/phases.h
-//   2787  templates/gpu/receive.h
-//   2825  templates/rules.h
-//   2920  templates/sample.h
-//   3215  templates/windows.h
-//   3268  templates/model.h
-//   3290  the model's tables
-//   3426  decoding: decode_position
-//   3448  decoding: decode_wk_wv_wq, in layer 0
-//   3499  decoding: decode_attention, in 16 layers from 0 to 15
-//   3548  decoding: decode_relay, in 16 layers from 0 to 15
-//   3580  decoding: decode_wo, in layer 0
-//   3616  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3655  decoding: decode_down, in 16 layers from 0 to 15
-//   3686  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3729  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3760  decoding: decode_lm_head
-//   3791  decoding: decode_choose
-//   3799  decoding: the order of the phases
-//   3856  a step of up to 8 tokens: multi_token_position
-//   3884  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3945  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   3999  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   4046  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4091  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4140  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4180  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4234  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4274  a step of up to 8 tokens: multi_token_lm_head
-//   4314  a step of up to 8 tokens: multi_token_choose
-//   4326  a step of up to 8 tokens: the order of the phases
-//   4387  templates/accept.h
-//   4446  templates/lookup.h
-//   4495  templates/masked_drafts.h
-//   4535  templates/plan.h
-//   4620  templates/token_loop.h
-//   4705  templates/gpu/entry.h
-//   4782  targets/nvidia/fragments.h
-//   4846  templates/prompt/chunk.h
-//   4897  templates/gpu/prompt/worker.h
-//   5071  templates/prompt/tokens.h
-//   5096  templates/prompt/caches.h
-//   5144  templates/gpu/prompt/flash.h
-//   5391  templates/prompt/matrices.h
-//   5434  templates/gpu/quantised.h
-//   5505  templates/gpu/prompt/product.h
-//   5742  templates/prompt/steps.h
-//   5825  the prompt program: its steps
-//   6032  the prompt program: the order of the steps
-//   6132  templates/gpu/prompt/entry.h
+//    149  targets/nvidia/base.h
+//    469  templates/scalar.h
+//    566  targets/nvidia/fill.h
+//    581  templates/abi.h
+//    758  templates/gpu/stream.h
+//    848  templates/gpu/scopes.h
+//    892  templates/gpu/watchdog.h
+//    935  targets/nvidia/ring.h
+//   1066  templates/step.h
+//   1118  templates/gpu/block.h
+//   1313  templates/gpu/loops.h
+//   1429  templates/handoff.h
+//   1601  templates/layout.h
+//   1640  templates/gpu/operand.h
+//   1871  targets/nvidia/tile.h
+//   1956  targets/nvidia/attention_tile.h
+//   1980  templates/cache.h
+//   2049  templates/gpu/attention.h
+//   2350  templates/tokens.h
+//   2383  templates/task.h
+//   2404  templates/gpu/matmul.h
+//   2745  templates/phases.h
+//   2788  templates/gpu/receive.h
+//   2826  templates/rules.h
+//   2921  templates/sample.h
+//   3216  templates/windows.h
+//   3269  templates/model.h
+//   3291  the model's tables
+//   3427  decoding: decode_position
+//   3449  decoding: decode_wk_wv_wq, in layer 0
+//   3501  decoding: decode_attention, in 16 layers from 0 to 15
+//   3550  decoding: decode_relay, in 16 layers from 0 to 15
+//   3582  decoding: decode_wo, in layer 0
+//   3618  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3657  decoding: decode_down, in 16 layers from 0 to 15
+//   3688  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3732  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3763  decoding: decode_lm_head
+//   3794  decoding: decode_choose
+//   3802  decoding: the order of the phases
+//   3859  a step of up to 8 tokens: multi_token_position
+//   3887  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3949  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   4003  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   4050  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4095  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4144  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4184  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4238  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4278  a step of up to 8 tokens: multi_token_lm_head
+//   4318  a step of up to 8 tokens: multi_token_choose
+//   4330  a step of up to 8 tokens: the order of the phases
+//   4391  templates/accept.h
+//   4450  templates/lookup.h
+//   4499  templates/masked_drafts.h
+//   4539  templates/plan.h
+//   4624  templates/token_loop.h
+//   4709  templates/gpu/entry.h
+//   4786  targets/nvidia/fragments.h
+//   4850  templates/prompt/chunk.h
+//   4901  templates/gpu/prompt/worker.h
+//   5075  templates/prompt/tokens.h
+//   5100  templates/prompt/caches.h
+//   5148  templates/gpu/prompt/flash.h
+//   5401  templates/prompt/matrices.h
+//   5444  templates/gpu/quantised.h
+//   5515  templates/gpu/prompt/product.h
+//   5752  templates/prompt/steps.h
+//   5835  the prompt program: its steps
+//   6042  the prompt program: the order of the steps
+//   6142  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -109,7 +109,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 222592;
 constexpr int RING_BYTES = 196608;
-constexpr int LEAST_RING_BYTES = 81920;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 1358240;
 constexpr int PEER_BUFFER_WORDS = 0;
@@ -828,7 +827,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined
@@ -2476,12 +2475,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -2496,12 +2498,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -2547,7 +2547,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -2680,7 +2680,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -2732,11 +2732,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog
@@ -3468,8 +3469,9 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 24, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.fill_normed(b, [&](Count i) {
         const u32 vocab_0 = min(max(id, 0), 128255);
         const float x_0 = to_float(embed_0[vocab_0 * 2048 + i]);
@@ -3597,7 +3599,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     const u32 vocab_0 = min(max(id, 0), 128255);
     const float x_0 = to_float(embed_0[vocab_0 * 2048 + row_0]);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, attended_channel_0);
     });
@@ -3631,7 +3633,7 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_GATE_UP[t].item != NO_TASK) {
     const auto task = TASKS_GATE_UP[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 126, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
+    matmul<Decode, Weights, 126, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count, operand_0,
         products_0, sums_0, sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return ffn_norm_0[i]; });
     });
@@ -3667,7 +3669,7 @@ KOG_PHASE void decode_down(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
@@ -3704,8 +3706,9 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WK_WV_WQ[t].item != NO_TASK) {
     const auto task = TASKS_WK_WV_WQ[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32, auto operand) {
+    matmul<Decode, Weights, 24, /*normed=*/true>(b, Tokens<1>(b),
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return attn_norm_0[i]; });
     });
     b.sync();
@@ -3741,7 +3744,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
+    matmul<Decode, Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
       operand.receive(b, attended_channel_0);
     });
@@ -3773,8 +3776,8 @@ KOG_PHASE void decode_lm_head(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_LM_HEAD[t].item != NO_TASK) {
     const auto task = TASKS_LM_HEAD[t];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 972, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, sum_0,
-        [&](u32, auto operand) {
+    matmul<Decode, Weights, 972, /*normed=*/true>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0,
+        sum_0, [&](u32, auto operand) {
       operand.receive_normed(b, x_channel_0, [&](Count i) { return norm_0[i]; });
     });
     b.sync();
@@ -3899,8 +3902,9 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true>(b, group, task.rows[0].count + task.rows[0].count + task.rows[1].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 24, /*normed=*/true>(b, group,
+        task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
+        [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WK_WV_WQ[opaque_uniform(t)];
       const f32* attn_norm_0 = b.table<f32>(address[attn_norm_0_at]);
@@ -4056,8 +4060,8 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -4104,8 +4108,8 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
     const auto task = TASKS_GATE_UP[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 126, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count + task.rows[0].count,
-        operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 126, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+        task.rows[0].count + task.rows[0].count, operand_0, products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_GATE_UP[opaque_uniform(t)];
       const f32* ffn_norm_0 = b.table<f32>(address[ffn_norm_0_at]);
@@ -4149,8 +4153,8 @@ KOG_PHASE void multi_token_down(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/8192, /*padded=*/8192, /*panel=*/4096, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto mul_channel_0 = channel(b, address[mul_channel_0_at]);
@@ -4194,7 +4198,7 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
     const auto task = TASKS_WK_WV_WQ[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
+    matmul<MultiToken, Weights, 24, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group,
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
@@ -4243,8 +4247,8 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, nullptr, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 16, /*normed=*/false, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, nullptr, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
@@ -4285,8 +4289,8 @@ KOG_PHASE void multi_token_lm_head(Block& b, const u32* address) {
     const auto task = TASKS_LM_HEAD[t];
     const auto group = Tokens<8>(b);
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
-    matmul<Weights, 972, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0, products_0,
-        sums_0, sum_0, [&](u32 member, auto operand) {
+    matmul<MultiToken, Weights, 972, /*normed=*/true, Source::TOKEN_CHANNEL>(b, group, task.rows[0].count, operand_0,
+        products_0, sums_0, sum_0, [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_LM_HEAD[opaque_uniform(t)];
       const f32* norm_0 = b.table<f32>(address[norm_0_at]);
@@ -5259,15 +5263,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 

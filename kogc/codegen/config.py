@@ -36,7 +36,6 @@ def kernel_constants(schedule: Schedule, prompts: PromptProgram | None = None) -
     return target_constants(schedule.target) | {
         "SHARED_BYTES": schedule.shared_bytes,
         "RING_BYTES": max(program.ring_bytes for program in programs),
-        "LEAST_RING_BYTES": min(program.ring_bytes for program in programs),
         "STEP_TOKENS": schedule.step_tokens,
         "CHANNEL_WORDS": schedule.channel_words,
         "PEER_BUFFER_WORDS": schedule.peer_buffer_words,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from kogc.abi.layout import Layout
 from kogc.codegen.caches import CacheInstructions
+from kogc.codegen.config import type_name
 from kogc.codegen.loops import first_row
 from kogc.codegen.symbols import Symbols, labelled
 from kogc.formats import FORMATS
@@ -214,7 +215,7 @@ class InstructionWriter(CacheInstructions):
             flags.append(templated("RankTerms", *_terms_of(instruction)))
         elif source == "ANY":  # the defaults are left out
             del flags[bool(norm) :]
-        function = templated("matmul", "Weights", self.phase.most_rows, *flags)
+        function = templated("matmul", type_name(self.symbols.program), "Weights", self.phase.most_rows, *flags)
         filling = Lambda(f"u32{member}, auto operand", fill)
         return [
             Using("Weights", layout_type(instruction.layout, bool(instruction.route))),

@@ -18,7 +18,7 @@ _PART_BYTES, _CPU_TILE = 1536, 64  # of a CPU's terms under one scale; and its m
 _HELD_REGISTERS = {32: 200, 64: 128}  # of a lane, for its queries and results, by the lanes of a warp
 _SCORE_REGISTERS = {32: 216, 64: 192}  # the same with its scores, and on AMD the rows that are on their way
 _MARK_REGISTERS = {32: 4, 64: 0}  # for a search's picks, whose address AMD holds in scalar registers
-_BOUND_REGISTERS = {32: 12, 64: 0}  # where a warp has a part of several tokens' lines, each with its own bounds
+_BOUND_REGISTERS = {32: 12, 64: 0}  # for the bounds of several tokens' lines, in a cache that skips tokens
 
 
 def prompt_warps(target: Target) -> int:
@@ -95,7 +95,7 @@ def flash_tile(target: Target, attend: ops.Attend) -> FlashTile | None:
             area = buffers * rows * (round_up(row_bytes, 128) + _skew(target)) + (parts > 1) * _WARPS * 64 * rows
             passing = 16 * rows // lanes + (lanes == 64) * rows * row_bytes // (4 * _WARPS * lanes)
             passing += _MARK_REGISTERS[lanes] * (attend.picks > 0)
-            passing += _BOUND_REGISTERS[lanes] * (parts > 1 and size_of(attend.query) % 16 > 0)
+            passing += _BOUND_REGISTERS[lanes] * (attend.every > 1 and size_of(attend.query) % 16 > 0)
             if PROMPT_RESERVED_BYTES + area <= target.shared_bytes and held + passing <= _SCORE_REGISTERS[lanes]:
                 return FlashTile(parts, rows, 16 * _WARPS // parts, own_key, own_value, row_bytes, area, buffers)
     return None

@@ -38,7 +38,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 141440;
 constexpr int RING_BYTES = 262144;
-constexpr int LEAST_RING_BYTES = 262144;
 constexpr int STEP_TOKENS = 48;
 constexpr int CHANNEL_WORDS = 7328;
 constexpr int PEER_BUFFER_WORDS = 5392;

@@ -99,7 +99,7 @@ KOG_DEVICE void stream_experts(Block& b, const Group& group, int rows, const flo
 
 // products[member][r] = row r of the stream times the member's operand, for r < rows <= MOST. Each operand is held
 // whole, and comes from fill(member, operand).
-template <class L, int MOST, bool NORMED = false, Source = Source::ANY, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source = Source::ANY, class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operands, float* products, float* sums,
                        float* squares, Fill fill) {
   constexpr bool ALONE = Group::MOST == 1;

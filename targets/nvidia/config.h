@@ -41,7 +41,6 @@ constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
 constexpr int SHARED_BYTES = 212608;
 constexpr int RING_BYTES = 196608;
-constexpr int LEAST_RING_BYTES = 196608;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 7296;
 constexpr int PEER_BUFFER_WORDS = 5392;

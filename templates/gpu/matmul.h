@@ -75,12 +75,15 @@ constexpr KOG_DEVICE u32 k_tile_bytes(u32 rows) {
 
 // Takes a warp through one tile in the ring. In a *round*, each warp has one k-tile. It waits once for as many rounds
 // as leave the producer some room, which is the whole of most tiles.
-template <class L, int ROWS>
+template <class L, int ROWS, u32 RING>
 struct TileWalk {
   static constexpr u32 EACH = L::PADDED / L::K_TILE, PADS = L::GROUP > 1 && PIECE_BYTES > UNIT_BYTES;
   static constexpr u32 ROUND_BYTES =
       CONSUMER_WARPS * k_tile_bytes<L>(ROWS) + PADS * (CONSUMER_WARPS / EACH + 1) * PIECE_BYTES;
-  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= LEAST_RING_BYTES, "too small a ring");
+  static_assert(k_tile_bytes<L>(ROWS) + SLOT_BYTES <= RING, "too small a ring");
+  static_assert(RING % SLOT_BYTES == 0, "a ring is whole slots");
+  static constexpr u32 FIT = (RING - (RING / 4 > SLOT_BYTES ? RING / 4 : SLOT_BYTES)) / ROUND_BYTES;
+  static constexpr u32 WAITS = FIT ? (SHARE<L> + FIT - 1) / FIT : SHARE<L>, RUN = (SHARE<L> + WAITS - 1) / WAITS;
   Block& b;
   u32 bytes, k_tiles, warp = b.warp();
   u32 moved = 0;
@@ -95,12 +98,10 @@ struct TileWalk {
   }
 
   KOG_DEVICE RingPosition reach(u32 round) {
-    const u32 most = (b.ring.size - max(b.ring.size / 4, u32(SLOT_BYTES))) / ROUND_BYTES;
-    const u32 waits = most ? (SHARE<L> + most - 1) / most : SHARE<L>, run = (SHARE<L> + waits - 1) / waits;
-    if (round % run == 0) {
-      const u32 from = start_of(round * CONSUMER_WARPS + (most ? 0 : warp));
-      const u32 wanted = start_of(min((round + run - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
-      round == 0 && most ? b.ring.await(wanted, b) : move(from, wanted);  // fault: await-weights
+    if (round % RUN == 0) {
+      const u32 from = start_of(round * CONSUMER_WARPS + (FIT ? 0 : warp));
+      const u32 wanted = start_of(min((round + RUN - 1) * CONSUMER_WARPS + warp, k_tiles - 1)) + bytes - from;
+      round == 0 && FIT ? b.ring.await(wanted, b) : move(from, wanted);  // fault: await-weights
     }
     return b.ring.after(start_of(round * CONSUMER_WARPS + warp) - moved);
   }
@@ -146,7 +147,7 @@ KOG_DEVICE void fold_tile(Block& b, const float* sums, u32 members, u32 rows, fl
 // Picked matrices whose products are added up are taken APART, unless they share a panel. Each pick then has its own
 // products, so the order of the passes does not matter. Several tokens' members are their picks, in runs by expert,
 // and `fill` is given a pick's token.
-template <class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
+template <class Program, class L, int MOST, bool NORMED, Source SOURCE, class From, class Group, class Fill>
 struct MatMul {
   static constexpr int ROWS = MOST < TILE_ROWS ? MOST : TILE_ROWS;
   static constexpr bool SEVERAL = Group::MOST > 1, APART = L::SLOTS > 1 && L::GROUP == 1;
@@ -279,7 +280,7 @@ struct MatMul {
         KOG_ROLLED for (int row = 0; row < (MOST > TILE_ROWS ? rows : 1); row += TILE_ROWS) {
           const u32 height = min(TILE_ROWS, rows - row);
           Tile tile = make_tile<L, ROWS, TOKENS>(height, members, b.lane());
-          TileWalk<L, ROWS> walk{b, k_tile_bytes<L>(height), k_tiles};
+          TileWalk<L, ROWS, Program::RING_BYTES> walk{b, k_tile_bytes<L>(height), k_tiles};
           Weights ahead[AHEAD + !AHEAD];
           KOG_UNROLL for (int j = 0; j < AHEAD; ++j) ahead[j] = walk.has(j) ? tile.load(walk.reach(j)) : Weights{};
           if constexpr (AHEAD == SHARE<L>) walk.leave();
@@ -331,11 +332,12 @@ struct MatMul {
   }
 };
 
-template <class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>, class Group,
-          class Fill>
+template <class Program, class L, int MOST, bool NORMED = false, Source SOURCE = Source::ANY, class From = Channel<u32>,
+          class Group, class Fill>
 KOG_DEVICE void matmul(Block& b, const Group& group, int rows, float* operand, float* products, float* sums,
                        float* squares, Fill fill) {
-  MatMul<L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}.run();
+  MatMul<Program, L, MOST, NORMED, SOURCE, From, Group, Fill>{b, group, rows, operand, products, sums, squares, fill}
+      .run();
 }
 
 }  // namespace kog

@@ -78,7 +78,7 @@ struct StreamCursor {
 
 // Where a consumer warp is in the ring.
 struct RingPosition {
-  static_assert(RING_BYTES % SLOT_BYTES == 0 && LEAST_RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
+  static_assert(RING_BYTES % SLOT_BYTES == 0, "a ring is whole slots");
 
   const char* data;
   u32 size;  // a constant, once all is inlined

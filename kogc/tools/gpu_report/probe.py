@@ -48,7 +48,7 @@ def build(target: Target, flight_bytes: int) -> Program:
     slot = min(target.slot_bytes, max(_LEAST_SLOT, flight_bytes // 2))
     ring = min(target.ring_bytes, _MOST_SLOTS * slot)
     target = replace(target, flight_bytes=flight_bytes, slot_bytes=slot, consumer_warps=_WARPS)
-    constants = target_constants(target) | {"RING_BYTES": ring, "LEAST_RING_BYTES": ring}
+    constants = target_constants(target) | {"RING_BYTES": ring}
     config, toolchain = config_text(constants | {"STEP_TOKENS": 1, "ROUTES": 0}), toolchain_for(target)
     source = joined(bundle('#include "probe.h"\n', config, target))
     files, needs = compiled(source.encode("ascii"), target), toolchain.needs(target)

@@ -119,15 +119,21 @@ struct FlashTile {
       first[(part * EACH + i) * WARP_LANES] = {{own(0), own(1), own(2), own(3)}};
     }
     b.sync();
-    KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
-      Piece<float, 4> sums = first[i * WARP_LANES];
-      KOG_UNROLL for (u32 other = 1; other < PARTS; ++other) {
+    const auto add = [&](u32 other, bool is_first) {
+      KOG_UNROLL for (u32 i = 0; i < EACH; ++i) {
         const Piece<float, 4> more = first[(other * EACH + i) * WARP_LANES];
-        KOG_UNROLL for (int c = 0; c < 4; ++c) sums.of[c] += more.of[c];
+        KOG_UNROLL for (int c = 0; c < 4; ++c) {
+          Sums& sums = scores[i / OWN_LINES];
+          const int line = c / COLUMNS, column = i % OWN_LINES * COLUMNS + c % COLUMNS;
+          sums.set(line, column, is_first ? more.of[c] : sums.get(line, column) + more.of[c]);
+        }
       }
-      KOG_UNROLL for (int c = 0; c < 4; ++c) {
-        scores[i / OWN_LINES].set(c / COLUMNS, i % OWN_LINES * COLUMNS + c % COLUMNS, sums.of[c]);
-      }
+    };
+    add(0, true);
+    // Without a loop, ptxas asks for every part's pieces at once, and runs out of registers.
+    constexpr u32 AT_ONCE = EACH * PARTS <= 16 ? PARTS - 1 : 1;
+    KOG_ROLLED for (u32 done = 1; done < PARTS; done += AT_ONCE) {
+      KOG_UNROLL for (u32 i = 0; i < AT_ONCE; ++i) add(done + i, false);
     }
   }
 
