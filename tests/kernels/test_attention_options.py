@@ -1,4 +1,4 @@
-"""Capped scores, chunked windows and hashed n-grams in every program, against NumPy written by hand."""
+"""Capped scores, chunked windows, hashed n-grams and wide heads, against NumPy."""
 
 import numpy as np
 import pytest
@@ -64,3 +64,33 @@ def test_against_numpy(target, tp, tmp_path):
         assert_close(assert_same_bits_at_any_width(engine, TOKENS), expected(), 0.002)
         assert_close_after_chunks(engine, TOKENS, expected(), 0.002)
         assert_drafts_change_nothing(engine, TOKENS[:18], 3)
+
+
+WIDE_HEAD = """
+params: {vocab: 16, hidden: 32, head: 2, latent: 512, rot: 128, window: context}
+weights:
+  embed: embed [vocab, hidden]
+  wq: q [head, latent] <- [hidden]
+  wp: p [head, rot] <- [hidden]
+  wc: c [latent] <- [hidden]
+  wr: r [rot] <- [hidden]
+  out: out [vocab] <- [head, latent]
+state:
+  C: cache [window, latent]
+  R: cache [window, rot]
+decode: |
+  x = embed[token]
+  C.append(wc @ x); R.append(wr @ x)
+  logits = out @ attend((wq @ x) | (wp @ x), C | R, C, over=latent | rot)
+"""
+
+
+@emulated
+@pytest.mark.parametrize("target", ["h200", pytest.param("mi300x", marks=pytest.mark.full)])
+def test_several_warps_share_a_wide_head_in_a_prompt(target, tmp_path):
+    """On NVIDIA, four warps have a part each, and add up the scores of 64 rows in a loop."""
+    spec, tokens = write(tmp_path / "spec.yaml", WIDE_HEAD), np.random.default_rng(0).integers(16, size=105).tolist()
+    with kogc.load(spec, "random", "reference", context=128) as reference:
+        logits = reference.logits(tokens)
+    with kogc.load(spec, "random", target, context=128, emulate=True, blocks=2, prompts="fast") as engine:
+        assert_close_after_chunks(engine, tokens, logits, 0.002)
