@@ -27,7 +27,9 @@ from kogc.ir.code import (
 )
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.index import Index, Place, flatten
-from kogc.ir.phases import FRESH_ROWS, Attention, Instruction, Phase, SelectRows
+from kogc.ir.instructions import Attention, Instruction, SelectRows
+from kogc.ir.phases import Phase
+from kogc.ir.places import FRESH_ROWS
 
 _PREFETCH = call("prefetch_cache", "b", "cache")
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kogc.abi.structs import LINE_BYTES, TRACED_STEPS
-from kogc.ir import ops, phases
+from kogc.ir import ops, sizes
+from kogc.ir.instructions import Attention, Sample
+from kogc.ir.phases import has_spread_window
 from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Program, Schedule
 from kogc.ir.tiles import prompt_warps
@@ -24,15 +26,15 @@ _OF_SCHEDULER = (
 
 def target_constants(target: Target) -> dict[str, int]:
     found = {name.upper(): getattr(target, name) for name in _OF_TARGET}
-    found |= {"THREADS": target.consumer_warps * target.warp_lanes, "OPERAND_SKEW": phases.operand_skew(target)}
-    return found | {name: getattr(phases, name) for name in _OF_SCHEDULER}
+    found |= {"THREADS": target.consumer_warps * target.warp_lanes, "OPERAND_SKEW": sizes.operand_skew(target)}
+    return found | {name: getattr(sizes, name) for name in _OF_SCHEDULER}
 
 
 def kernel_constants(schedule: Schedule, prompts: PromptProgram | None = None) -> dict[str, int]:
     modules, programs, drafter = schedule.modules, schedule.all_programs, schedule.drafter or schedule
     instructions = [each for module in modules for phase in module.decode.phases for each in phase.instructions]
     sample, offsets = schedule.decode.phases[-1].instructions[0], drafter.graph.only(ops.Offsets)
-    assert isinstance(sample, phases.Sample) and sample.matches and sample.saves
+    assert isinstance(sample, Sample) and sample.matches and sample.saves
     return target_constants(schedule.target) | {
         "SHARED_BYTES": schedule.shared_bytes,
         "RING_BYTES": max(program.ring_bytes for program in programs),
@@ -45,9 +47,9 @@ def kernel_constants(schedule: Schedule, prompts: PromptProgram | None = None) -
         "VOCAB": schedule.vocab,
         "RANK_VOCAB": schedule.graph.logits.size,
         "TRACED_STEPS": TRACED_STEPS,
-        "VERSIONS": phases.versions_of(schedule.target),
-        "WINDOWS": sum(isinstance(each, phases.Attention) and each.saved is not None for each in instructions),
-        "SPREAD_WINDOWS": int(any(phases.has_spread_window(phase) for each in programs for phase in each.phases)),
+        "VERSIONS": sizes.versions_of(schedule.target),
+        "WINDOWS": sum(isinstance(each, Attention) and each.saved is not None for each in instructions),
+        "SPREAD_WINDOWS": int(any(has_spread_window(phase) for each in programs for phase in each.phases)),
         "SAVES_AT": sample.saves.offset,
         "MATCHES_AT": sample.matches.offset,
         "DRAFTER": schedule.drafter_kind,

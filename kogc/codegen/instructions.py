@@ -32,7 +32,7 @@ from kogc.ir.code import (
 )
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
-from kogc.ir.phases import (
+from kogc.ir.instructions import (
     Append,
     Attention,
     Compute,
@@ -41,7 +41,6 @@ from kogc.ir.phases import (
     Instruction,
     LoadState,
     MatMul,
-    Phase,
     Receive,
     ReceiveRows,
     Sample,
@@ -49,11 +48,12 @@ from kogc.ir.phases import (
     SignalRoute,
     Store,
     Sync,
-    has_thread_for_each_row,
     is_long_reduction,
     polled_for,
     published,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import has_thread_for_each_row
 
 _ENDS = "b.thread", "b.from_last()"
 

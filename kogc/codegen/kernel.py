@@ -20,7 +20,7 @@ from kogc.codegen.runs import MACROS, Row, table_lines
 from kogc.codegen.symbols import Names, Tables, comment
 from kogc.formats import SCALED
 from kogc.ir.code import Expression, Function, If, Prefix, Statement, Using, call, templated
-from kogc.ir.phases import Attention
+from kogc.ir.instructions import Attention
 from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Program, Schedule
 

@@ -11,7 +11,8 @@ from kogc.ir.axes import Axes, Axis, size_of, without
 from kogc.ir.code import Binary, Expression, For, If, Let, Statement, call, total
 from kogc.ir.graph import Node
 from kogc.ir.index import Index, flatten, variable
-from kogc.ir.phases import Epilogue, own_axis
+from kogc.ir.instructions import Epilogue
+from kogc.ir.places import own_axis
 
 
 def first_row(row_set: int) -> str:

@@ -29,19 +29,19 @@ from kogc.ir.code import (
     templated,
 )
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
+from kogc.ir.instructions import (
     Attention,
     Compute,
     Epilogue,
     Instruction,
     MatMul,
-    Phase,
     Rejoin,
     Sample,
     SignalRoute,
     Store,
     keeps_step,
 )
+from kogc.ir.phases import Phase
 from kogc.ir.schedule import Program, Schedule
 
 _MOST_QUOTES = 16

@@ -23,7 +23,7 @@ from kogc.ir.code import (
 )
 from kogc.ir.graph import Node, reduced_axes
 from kogc.ir.index import variable
-from kogc.ir.phases import LoadState, Store
+from kogc.ir.instructions import LoadState, Store
 
 
 class SmallInstructions(Loops):

@@ -20,7 +20,8 @@ from kogc.ir import ops
 from kogc.ir.code import Binary, Call, Conditional, Element, Expression, Let, Prefix, Using, call, templated, total
 from kogc.ir.graph import DType, Graph, Node
 from kogc.ir.index import Place, flatten
-from kogc.ir.phases import SPILLED, Key, Local, Partition, Phase, dealing_order, warp_axis
+from kogc.ir.phases import Phase, dealing_order
+from kogc.ir.places import SPILLED, Key, Local, Partition, warp_axis
 from kogc.ir.schedule import Program, Schedule
 
 C_TYPES = {"int": "int", "long": "i64", "f64": "double", "float": "float"}

@@ -23,9 +23,10 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.dump import NO_DUMP, Dump
 from kogc.ir.graph import Graph, Node, cache_of, row_size
-from kogc.ir.phases import ARRIVAL_WORDS, SELECT_BINS, Attention, LoadState, Sample
+from kogc.ir.instructions import Attention, LoadState, Sample
 from kogc.ir.prompts import PromptProgram
 from kogc.ir.schedule import Schedule
+from kogc.ir.sizes import ARRIVAL_WORDS, SELECT_BINS
 from kogc.ir.tiles import prompt_warps
 from kogc.schedule.prompts import plan_prompts
 from kogc.schedule.prompts.scans import NoPromptProgram

@@ -10,8 +10,9 @@ from kogc.abi.layout import Layout, round_up
 from kogc.abi.structs import WORD_BYTES
 from kogc.cost.pace import Pace
 from kogc.ir.axes import size_of
+from kogc.ir.instructions import MOST_TERMS
 from kogc.ir.ops import Attend
-from kogc.ir.phases import MOST_TERMS, PASS_QUERIES
+from kogc.ir.sizes import PASS_QUERIES
 from kogc.target import Target
 
 _LENGTHS = {1024: 0.6, 8192: 0.25, 32768: 0.15}  # of a sequence, and how much each counts

@@ -10,7 +10,7 @@ from __future__ import annotations
 from kogc.abi.layout import Layout, round_up
 from kogc.abi.structs import WORD_BYTES
 from kogc.formats import FORMATS
-from kogc.ir.phases import PASS_QUERIES, SELECT_BINS, SELECT_ROUNDS, folds
+from kogc.ir.sizes import PASS_QUERIES, SELECT_BINS, SELECT_ROUNDS, folds
 from kogc.target import Target
 
 IDLE, MIDDLE, LOADED = 0.0, 0.5, 1.0

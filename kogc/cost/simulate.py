@@ -21,9 +21,7 @@ from kogc.cost.work import cache_rows, is_needless, maths_of, polled_words, stre
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Node, cache_of, reduced_axes
-from kogc.ir.phases import (
-    POLLED_TOKENS,
-    SHORT_OPERAND_WORDS,
+from kogc.ir.instructions import (
     Append,
     Attention,
     Compute,
@@ -31,23 +29,21 @@ from kogc.ir.phases import (
     Instruction,
     LoadState,
     MatMul,
-    Partition,
-    Phase,
     ReceiveRows,
     Rejoin,
     Sample,
     SelectRows,
     SignalRoute,
     Sync,
-    Task,
     awaited,
-    dealing_order,
-    has_spread_window,
     is_long_reduction,
     keeps_step,
     published,
 )
+from kogc.ir.phases import Phase, dealing_order, has_spread_window
+from kogc.ir.places import Partition, Task
 from kogc.ir.schedule import Program, Schedule
+from kogc.ir.sizes import POLLED_TOKENS, SHORT_OPERAND_WORDS
 
 Times = NDArray[np.float64]  # one for each block
 Activity = Literal["weights", "matrices", "attention", "maths", "polling", "hand-off", "collective", "streaming"]

@@ -9,21 +9,21 @@ from kogc.abi.layout import Layout
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import Node, cache_of, reduced_axes
-from kogc.ir.phases import (
+from kogc.ir.instructions import (
     Attention,
     Compute,
     Epilogue,
     Instruction,
     MatMul,
-    Phase,
     Receive,
     ReceiveRows,
     Sample,
     SelectRows,
     Store,
-    Task,
     polled_for,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import Task
 from kogc.ir.schedule import Schedule
 
 

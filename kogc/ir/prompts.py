@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple
 from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, size_of
 from kogc.ir.graph import Graph, Node, cache_of
-from kogc.ir.phases import Attention, LoadState, Local
+from kogc.ir.instructions import Attention, LoadState
+from kogc.ir.places import Local
 from kogc.ir.schedule import Schedule
 
 _MOST_TERMS = 16

@@ -13,7 +13,10 @@ from kogc.abi.segments import StreamMap
 from kogc.abi.structs import BLOCK_DRAFTER, HEAD_DRAFTER, MODEL_DRAFTER, NO_DRAFTER
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Channel, Local, MatMul, Phase, awaited, published, versions_of
+from kogc.ir.instructions import MatMul, awaited, published
+from kogc.ir.phases import Phase
+from kogc.ir.places import Channel, Local
+from kogc.ir.sizes import versions_of
 from kogc.target import Target
 
 

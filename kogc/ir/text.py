@@ -7,9 +7,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from kogc.base.errors import printable
-from kogc.ir import ops, phases
+from kogc.ir import instructions, ops, places
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Instruction, Local, Phase
+from kogc.ir.instructions import Instruction
+from kogc.ir.phases import Phase
+from kogc.ir.places import Local
 from kogc.ir.schedule import Program, Schedule
 
 _LONGEST_TABLE = 4  # of a constant's numbers, so many are shown
@@ -100,31 +102,31 @@ def _tasks(phase: Phase) -> str:
 
 def _detail(graph: Graph, instruction: Instruction) -> str:
     match instruction:
-        case phases.Receive() | phases.SelectRows():
-            return _named(graph, phases.awaited(instruction))
-        case phases.ReceiveRows() | phases.Compute() | phases.Append() | phases.FreshRow():
+        case instructions.Receive() | instructions.SelectRows():
+            return _named(graph, instructions.awaited(instruction))
+        case instructions.ReceiveRows() | instructions.Compute() | instructions.Append() | instructions.FreshRow():
             return _named(graph, [instruction.node])
-        case phases.LoadState() | phases.Store():
+        case instructions.LoadState() | instructions.Store():
             return f"{_named(graph, [instruction.node])}, at byte {instruction.offset:,} of the state"
-        case phases.Attention():
+        case instructions.Attention():
             return f"{_named(graph, [instruction.node])}, with its cache at byte {instruction.cache:,} of the state"
-        case phases.MatMul():
+        case instructions.MatMul():
             products, operand = (
                 _named(graph, (dot for dot, _ in instruction.dots)),
                 _named(graph, [instruction.operand]),
             )
             arrives = ", as it arrives" * instruction.direct + ", with its norm" * bool(instruction.norm)
             return f"{products} from {operand}{arrives}; {instruction.layout.format} weights"
-        case phases.SignalRoute():
+        case instructions.SignalRoute():
             return _named(graph, [instruction.route])
-        case phases.Epilogue():
+        case instructions.Epilogue():
             parts = {"computes": instruction.chain, "publishes": instruction.sends, "keeps": instruction.keeps}
             return "; ".join(f"{verb} {_named(graph, nodes)}" for verb, nodes in parts.items() if nodes)
-        case phases.Sample():
+        case instructions.Sample():
             return _named(graph, [instruction.logits])
-        case phases.Sync():
+        case instructions.Sync():
             return "within each warp" * instruction.in_warp
-        case phases.Rejoin():
+        case instructions.Rejoin():
             return f"after turns side by side, with {instruction.team} threads each"
 
 
@@ -135,4 +137,4 @@ def _named(graph: Graph, nodes: Iterable[Node]) -> str:
 def _place(local: Local) -> str:
     memory = "the spill area" if local.is_spilled else "shared memory"
     copies = f"{local.copies} times " * (local.copies > 1)
-    return f"{copies}{local.bytes:,} bytes at {local.offset % phases.SPILLED:,} of {memory}"
+    return f"{copies}{local.bytes:,} bytes at {local.offset % places.SPILLED:,} of {memory}"

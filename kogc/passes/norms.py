@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from kogc.ir import ops
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Norm
+from kogc.ir.instructions import Norm
 
 _FIXED_OPS = ops.Weight, ops.Const, ops.Map, ops.View, ops.Gather, ops.Index, ops.Rank
 

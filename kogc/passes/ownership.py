@@ -15,7 +15,7 @@ from kogc.abi.layout import Layout
 from kogc.ir import ops
 from kogc.ir.axes import Axes, without
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Partition
+from kogc.ir.places import Partition
 from kogc.passes.norms import squared
 from kogc.passes.ranks import is_total
 

@@ -21,7 +21,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, Axis, Shard, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Graph, Node, crossed_axes, reduced_axes
-from kogc.ir.phases import MOST_EXCHANGED_TERMS
+from kogc.ir.instructions import MOST_EXCHANGED_TERMS
 from kogc.passes.paths import on_the_way
 
 _RANK = "#rank"

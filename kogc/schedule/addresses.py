@@ -12,8 +12,10 @@ from kogc.formats.codes import QUARTER
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
-from kogc.ir.phases import RESERVED_BYTES, SPILLED, Channel, Local, polled_for
+from kogc.ir.instructions import polled_for
+from kogc.ir.places import SPILLED, Channel, Local
 from kogc.ir.schedule import Schedule
+from kogc.ir.sizes import RESERVED_BYTES
 from kogc.schedule.memory import Room, allocate, allocate_or_spill
 from kogc.schedule.placement import Placement
 from kogc.target import LEAST_SLOTS, Target

@@ -10,16 +10,8 @@ from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import (
-    PASS_QUERIES,
-    SEARCHED_ROWS,
-    SELECTION_WORDS,
-    Append,
-    Attention,
-    SelectRows,
-    Sync,
-    versions_of,
-)
+from kogc.ir.instructions import Append, Attention, SelectRows, Sync
+from kogc.ir.sizes import PASS_QUERIES, SEARCHED_ROWS, SELECTION_WORDS, versions_of
 from kogc.passes.ownership import Outline
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root

@@ -11,26 +11,10 @@ from kogc.base.errors import SourceError
 from kogc.ir import ops
 from kogc.ir.axes import Axes, without
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
-    ARRIVAL_WORDS,
-    SELECT_BINS,
-    SELECT_ROUNDS,
-    Epilogue,
-    Key,
-    LoadState,
-    Local,
-    MatMul,
-    Partition,
-    ReceiveRows,
-    Sample,
-    Sharing,
-    SignalRoute,
-    Store,
-    has_thread_for_each_row,
-    is_long_reduction,
-    most_rows,
-    versions_of,
-)
+from kogc.ir.instructions import Epilogue, LoadState, MatMul, ReceiveRows, Sample, SignalRoute, Store, is_long_reduction
+from kogc.ir.phases import Sharing
+from kogc.ir.places import Key, Local, Partition, has_thread_for_each_row, most_rows
+from kogc.ir.sizes import ARRIVAL_WORDS, SELECT_BINS, SELECT_ROUNDS, versions_of
 from kogc.passes.ownership import Outline
 from kogc.passes.ranks import adds_up_ranks, is_total
 from kogc.schedule.addresses import Addresses, bytes_of

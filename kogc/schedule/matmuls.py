@@ -8,17 +8,9 @@ from kogc.abi.layout import Layout, round_up
 from kogc.ir import ops
 from kogc.ir.axes import Axes
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
-    Key,
-    Local,
-    MatMul,
-    Norm,
-    folds,
-    is_long_reduction,
-    operand_copies,
-    operand_skew,
-    warp_axis,
-)
+from kogc.ir.instructions import MatMul, Norm, is_long_reduction
+from kogc.ir.places import Key, Local, warp_axis
+from kogc.ir.sizes import folds, operand_copies, operand_skew
 from kogc.passes.norms import made_by_maps, norm_in
 from kogc.passes.ownership import Outline
 from kogc.target import Target

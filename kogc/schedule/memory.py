@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from kogc.abi.layout import round_up
-from kogc.ir.phases import FRESH_ROWS, SPILLED, Instruction, Key, Local, Rejoin, Sync, is_in_first_warp
+from kogc.ir.instructions import Instruction, Rejoin, Sync, is_in_first_warp
+from kogc.ir.places import FRESH_ROWS, SPILLED, Key, Local
 from kogc.schedule.prologue import Access
 
 ALIGNMENT = 32

@@ -7,7 +7,7 @@ import math
 from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 
-from kogc.ir.phases import Partition, Rows, Task
+from kogc.ir.places import Partition, Rows, Task
 
 _GROUP_SIZE = 8  # from here on, a group one block short is within about a tenth of the others
 

@@ -15,7 +15,7 @@ from kogc.cost.choices import blocks_for, blocks_with_full_tiles
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Partition
+from kogc.ir.places import Partition
 from kogc.passes.ownership import Outline, Owner, Ownership
 from kogc.schedule.partitions import partition_chunks, partition_items, partition_rows, spread
 from kogc.target import Target

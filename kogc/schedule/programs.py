@@ -9,26 +9,23 @@ from itertools import takewhile
 from kogc.abi.layout import round_up
 from kogc.base.errors import KogcError
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
-    FRESH_ROWS,
-    RESERVED_BYTES,
-    SPILLED,
+from kogc.ir.instructions import (
     Attention,
     Compute,
     Epilogue,
     Instruction,
-    Local,
     MatMul,
-    Phase,
     Receive,
     ReceiveRows,
     SignalRoute,
     Store,
     Sync,
-    dispatch_table_bytes,
     is_keep,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import FRESH_ROWS, SPILLED, Local
 from kogc.ir.schedule import Program
+from kogc.ir.sizes import RESERVED_BYTES, dispatch_table_bytes
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.drafts import Draft
 from kogc.schedule.memory import Room, allocate, lay_out

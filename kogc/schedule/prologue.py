@@ -10,7 +10,8 @@ from typing import NamedTuple
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node, reduced_axes
-from kogc.ir.phases import Compute, Instruction, Key, Receive, ReceiveRows, is_long_reduction, own_axis
+from kogc.ir.instructions import Compute, Instruction, Receive, ReceiveRows, is_long_reduction
+from kogc.ir.places import Key, own_axis
 from kogc.ir.scalars import SCALARS
 
 _MOST_INLINED = 48  # ops in one expression; past this a value is stored, so that code stays linear in the graph

@@ -8,7 +8,8 @@ from kogc.abi.manifest import Fetch, Part, Piece, Product, ProgramPlan, StreamPl
 from kogc.ir import ops
 from kogc.ir.axes import without
 from kogc.ir.graph import Node
-from kogc.ir.phases import Partition, SignalRoute
+from kogc.ir.instructions import SignalRoute
+from kogc.ir.places import Partition
 from kogc.ir.schedule import Program
 
 

@@ -9,7 +9,8 @@ from kogc.abi.layout import round_up
 from kogc.ir import ops
 from kogc.ir.axes import size_of
 from kogc.ir.graph import reduced_axes
-from kogc.ir.phases import Compute, Epilogue, Key, Local, is_long_reduction, suits_a_team
+from kogc.ir.instructions import Compute, Epilogue, is_long_reduction, suits_a_team
+from kogc.ir.places import Key, Local
 from kogc.schedule.drafts import Draft
 from kogc.schedule.memory import ALIGNMENT
 from kogc.schedule.prologue import Access

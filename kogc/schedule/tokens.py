@@ -21,25 +21,22 @@ from kogc.cost.choices import deals
 from kogc.cost.work import streamed_bytes
 from kogc.ir import ops
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
-    FRESH_ROWS,
+from kogc.ir.instructions import (
     Attention,
     Compute,
     Epilogue,
     FreshRow,
-    Key,
-    Local,
     MatMul,
     Receive,
     Rejoin,
     Sample,
-    Sharing,
     SignalRoute,
     Store,
     may_deal,
     may_move,
-    most_rows,
 )
+from kogc.ir.phases import Sharing
+from kogc.ir.places import FRESH_ROWS, Key, Local, most_rows
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.drafts import Draft
 from kogc.schedule.matmuls import matmul_areas

@@ -15,15 +15,11 @@ from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of, without
 from kogc.ir.graph import Node
-from kogc.ir.phases import (
+from kogc.ir.instructions import (
     Append,
-    Channel,
     Epilogue,
     Instruction,
-    Key,
     MatMul,
-    Partition,
-    Phase,
     Receive,
     ReceiveRows,
     Sample,
@@ -32,6 +28,8 @@ from kogc.ir.phases import (
     polled_for,
     published,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import Channel, Key, Partition
 from kogc.ir.schedule import Program, Schedule
 
 Blocks = NDArray[np.intp]

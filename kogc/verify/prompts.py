@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
 from kogc.ir.graph import Node
-from kogc.ir.phases import Attention, LoadState
+from kogc.ir.instructions import Attention, LoadState
 from kogc.ir.prompts import Barrier, Buffer, Part, PromptModule, PromptProgram, Scan, StateCopy, Value, Work
 
 _CARRY = "carry"

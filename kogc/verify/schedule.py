@@ -8,17 +8,10 @@ from itertools import pairwise
 from kogc.abi.structs import WORD_BYTES
 from kogc.base.errors import ScheduleFault
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import (
-    Attention,
-    LoadState,
-    MatMul,
-    Phase,
-    SignalRoute,
-    Store,
-    is_keep,
-    versions_of,
-)
+from kogc.ir.instructions import Attention, LoadState, MatMul, SignalRoute, Store, is_keep
+from kogc.ir.phases import Phase
 from kogc.ir.schedule import Program, Schedule
+from kogc.ir.sizes import versions_of
 from kogc.verify.handoffs import check_handoffs
 from kogc.verify.shared_memory import check_shared_memory
 from kogc.verify.streams import check_streams

@@ -10,21 +10,15 @@ from typing import Literal
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
 from kogc.ir.graph import Node, cache_of
-from kogc.ir.phases import (
-    FRESH_ROWS,
-    RESERVED_BYTES,
-    SPILLED,
+from kogc.ir.instructions import (
     Append,
     Attention,
     Compute,
     Epilogue,
     FreshRow,
     Instruction,
-    Key,
     LoadState,
-    Local,
     MatMul,
-    Phase,
     Receive,
     ReceiveRows,
     Rejoin,
@@ -33,10 +27,12 @@ from kogc.ir.phases import (
     SignalRoute,
     Store,
     Sync,
-    dispatch_table_bytes,
     is_in_first_warp,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import FRESH_ROWS, SPILLED, Key, Local
 from kogc.ir.schedule import Program, Schedule
+from kogc.ir.sizes import RESERVED_BYTES, dispatch_table_bytes
 from kogc.verify.turns import check_turns, overlap
 
 _Buffer = tuple[Key, Literal["local", "resident", "experts"]]

@@ -11,7 +11,9 @@ from kogc.abi.layout import Layout, round_up
 from kogc.abi.segments import Segments
 from kogc.abi.structs import EARLY_END, END, OPTIONAL, PAUSE, SEGMENT, WEIGHTS
 from kogc.base.errors import ScheduleFault
-from kogc.ir.phases import Partition, Phase, SignalRoute
+from kogc.ir.instructions import SignalRoute
+from kogc.ir.phases import Phase
+from kogc.ir.places import Partition
 from kogc.ir.schedule import Program, Schedule
 from kogc.target import Target
 

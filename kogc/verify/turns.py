@@ -5,24 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kogc.base.errors import ScheduleFault
-from kogc.ir.phases import (
-    FRESH_ROWS,
+from kogc.ir.instructions import (
     Attention,
     Epilogue,
     FreshRow,
     Instruction,
-    Key,
     LoadState,
-    Local,
-    Phase,
     Rejoin,
     SignalRoute,
     may_deal,
     may_move,
-    operand_copies,
     suits_a_team,
 )
+from kogc.ir.phases import Phase
+from kogc.ir.places import FRESH_ROWS, Key, Local
 from kogc.ir.schedule import Program
+from kogc.ir.sizes import operand_copies
 from kogc.target import Target
 
 Buffers = Callable[[Sequence[Instruction]], set[Key]]  # the phase's own, that some instructions touch

@@ -6,7 +6,7 @@ import pytest
 import kogc
 from kogc.codegen.phase import emit_phase
 from kogc.codegen.symbols import Tables
-from kogc.ir.phases import FRESH_ROWS
+from kogc.ir.places import FRESH_ROWS
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width
 from tests.support.engines import changed_target, emulated, schedule_of

@@ -9,7 +9,7 @@ import kogc
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import Model, resolve
 from kogc.compiler.pipeline import generate
-from kogc.ir.phases import MatMul, SignalRoute
+from kogc.ir.instructions import MatMul, SignalRoute
 from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, golden

@@ -11,7 +11,7 @@ import kogc
 from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate
 from kogc.ir import ops
-from kogc.ir.phases import MatMul, awaited, published
+from kogc.ir.instructions import MatMul, awaited, published
 from kogc.target import load_target
 from tests.support import lanes
 from tests.support.accuracy import TOLERANCES, assert_close, golden

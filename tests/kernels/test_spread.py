@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kogc
-from kogc.ir.phases import Attention, keeps_step
+from kogc.ir.instructions import Attention, keeps_step
 from tests.support.accuracy import TOLERANCES, assert_close, assert_same_bits_at_any_width, golden
 from tests.support.drafting import assert_drafts_change_nothing
 from tests.support.engines import changed_target, chunked, emulated, planting, schedule_of

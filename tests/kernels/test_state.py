@@ -8,7 +8,7 @@ import pytest
 import kogc
 from kogc.ir import ops
 from kogc.ir.axes import size_of
-from kogc.ir.phases import Compute, LoadState, Store, Sync
+from kogc.ir.instructions import Compute, LoadState, Store, Sync
 from kogc.spec.spec import shipped_specs
 from tests.support.engines import changed_target, emulated, schedule_of
 

@@ -14,7 +14,7 @@ import kogc
 from kogc.base.errors import ScheduleFault
 from kogc.compiler.model import resolve
 from kogc.compiler.prompts import with_prompts
-from kogc.ir.phases import Sync
+from kogc.ir.instructions import Sync
 from kogc.ir.text import schedule_text
 from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target

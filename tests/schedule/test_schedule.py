@@ -8,7 +8,7 @@ import kogc
 from kogc.codegen.kernel import emit_kernel
 from kogc.codegen.phase import emit_phase
 from kogc.codegen.symbols import Tables
-from kogc.ir.phases import MatMul, published
+from kogc.ir.instructions import MatMul, published
 from kogc.spec.spec import shipped_specs
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close

@@ -10,7 +10,7 @@ from kogc.compiler.model import resolve
 from kogc.compiler.pipeline import generate, weight_bytes
 from kogc.cost.simulate import ACTIVITIES, simulate
 from kogc.ir import ops
-from kogc.ir.phases import Attention, Epilogue, MatMul, Sync
+from kogc.ir.instructions import Attention, Epilogue, MatMul, Sync
 from kogc.target import load_target
 from kogc.verify.schedule import verify
 from tests.support.accuracy import TOLERANCES, assert_close, golden

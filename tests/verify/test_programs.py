@@ -7,7 +7,8 @@ import pytest
 
 from kogc.abi.structs import EARLY_END, OPTIONAL, PAUSE, WEIGHTS
 from kogc.base.errors import ScheduleFault
-from kogc.ir.phases import FRESH_ROWS, Attention, Epilogue, FreshRow, Rejoin, Sync
+from kogc.ir.instructions import Attention, Epilogue, FreshRow, Rejoin, Sync
+from kogc.ir.places import FRESH_ROWS
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of, with_program
 from tests.support.paths import CASES

@@ -6,7 +6,8 @@ import pytest
 
 from kogc.base.errors import ScheduleFault
 from kogc.ir import ops
-from kogc.ir.phases import Attention, Epilogue, LoadState, Rows, Sample, Store, Sync
+from kogc.ir.instructions import Attention, Epilogue, LoadState, Sample, Store, Sync
+from kogc.ir.places import Rows
 from kogc.verify.schedule import verify
 from tests.support.engines import schedule_of, with_program
 from tests.support.paths import CASES

@@ -17,7 +17,7 @@ from kogc.ir import ops
 from kogc.ir.axes import size_of, without
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import is_long_reduction
+from kogc.ir.instructions import is_long_reduction
 from kogc.passes.handoffs.relays import Request, with_relays
 from kogc.passes.ownership import Ownership
 from kogc.passes.ranks import is_total

@@ -20,7 +20,7 @@ from kogc.ir import ops
 from kogc.ir.axes import SLICE, Axis
 from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Norm
+from kogc.ir.instructions import Norm
 from kogc.passes.handoffs.relays import Request, with_relays
 from kogc.passes.norms import made_by_maps, norm_in
 from kogc.passes.ownership import Ownership

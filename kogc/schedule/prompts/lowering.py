@@ -13,7 +13,7 @@ from kogc.ir import ops
 from kogc.ir.axes import SPLIT, Axes, Axis, size_of, without
 from kogc.ir.builder import Builder
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import Attention, MatMul
+from kogc.ir.instructions import Attention, MatMul
 from kogc.ir.schedule import Schedule
 from kogc.ir.tiles import has_precise_products, query_terms, result_pitch
 from kogc.passes.handoffs.attention import weighted

@@ -11,7 +11,7 @@ from kogc.abi.layout import round_up
 from kogc.ir import ops
 from kogc.ir.axes import Axis
 from kogc.ir.graph import Graph, Node, crossed_axes, reduced_axes
-from kogc.ir.phases import Local
+from kogc.ir.places import Local
 from kogc.ir.prompts import Scan, Slice
 from kogc.ir.tiles import PROMPT_RESERVED_BYTES, prompt_warps
 from kogc.passes.paths import reductions_reading

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from kogc.ir import ops
 from kogc.ir.graph import Graph, Node
-from kogc.ir.phases import LoadState
+from kogc.ir.instructions import LoadState
 from kogc.ir.prompts import Access, Barrier, Scan, StateCopy, Step, Value, Work
 from kogc.ir.schedule import Schedule
 from kogc.passes.paths import closure

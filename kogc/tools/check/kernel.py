@@ -23,7 +23,7 @@ from kogc.ir import ops
 from kogc.ir.arrays import Array, align
 from kogc.ir.axes import Axes
 from kogc.ir.graph import Node, Origin
-from kogc.ir.phases import Channel
+from kogc.ir.places import Channel
 from kogc.ir.schedule import Schedule
 from kogc.reference.interpreter import Reference
 from kogc.runtime.run import KernelBackend

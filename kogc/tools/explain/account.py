@@ -17,7 +17,8 @@ from kogc.cost.pace import IDLE, LOADED, Pace
 from kogc.cost.prompts import reading_us
 from kogc.cost.simulate import ACTIVITIES, Token, simulate, step_us
 from kogc.cost.work import is_needless, polled_words, streamed_bytes, task_rows
-from kogc.ir.phases import Append, MatMul, Phase
+from kogc.ir.instructions import Append, MatMul
+from kogc.ir.phases import Phase
 from kogc.ir.schedule import Schedule
 from kogc.target import Target
 

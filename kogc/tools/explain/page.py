@@ -14,7 +14,8 @@ from kogc.base.files import DATA
 from kogc.cost.simulate import Span
 from kogc.ir import ops
 from kogc.ir.graph import Node
-from kogc.ir.phases import Attention, MatMul, Phase, SignalRoute, published
+from kogc.ir.instructions import Attention, MatMul, SignalRoute, published
+from kogc.ir.phases import Phase
 from kogc.tools.explain import text
 from kogc.tools.explain.account import Account
 

@@ -17,7 +17,7 @@ from kogc.api.devices import open_device
 from kogc.base.errors import KogcError
 from kogc.codegen.config import config_text, target_constants
 from kogc.codegen.headers import bundle, joined
-from kogc.ir.phases import RESERVED_BYTES
+from kogc.ir.sizes import RESERVED_BYTES
 from kogc.runtime.device import Device, Program
 from kogc.target import Target
 from kogc.toolchain import compiled, toolchain_for
