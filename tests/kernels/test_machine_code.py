@@ -1,6 +1,7 @@
 """What the real compilers make of the kernels. No emulator of the source could see these faults."""
 
 import re
+import shutil
 import sys
 
 import pytest
@@ -13,7 +14,7 @@ from kogc.compiler.pipeline import generate
 from kogc.cost.prompts import Turn
 from kogc.spec.spec import load_spec, shipped_specs
 from kogc.target import load_target
-from kogc.toolchain import compiled
+from kogc.toolchain import compiled, toolchain_for
 from tests.support.engines import changed_target, planting
 from tests.support.inputs import write
 from tests.support.machine_rules import amd_unrepeated_polls, assert_amd_rules, assert_nvidia_rules, loader_waits
@@ -116,3 +117,13 @@ def test_twice_the_layers_is_no_more_code(target, tmp_path):
     )
     assert usual > 10_000
     assert doubled == pytest.approx(usual, rel=0.05)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+def test_the_same_source_gives_the_same_machine_code(target, tmp_path):
+    """Or no rule above would hold for the next build."""
+    folder, built = build("llama-3.2-1b", target)
+    shutil.copy(folder / built.source, tmp_path)
+    toolchain_for(built.target).build(tmp_path, built.target)
+    assert (tmp_path / built.binary).read_bytes() == (folder / built.binary).read_bytes()
