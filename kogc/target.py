@@ -21,6 +21,7 @@ VENDORS = ("cpu", "nvidia", "amd")
 NO_KEYS = ("ranks", "traced")  # of the YAML, though they are fields of a Target
 LEAST_SLOTS = 4
 _LEAST_SM = 80
+_MOST_THREADS = 1024  # in a block, on both vendors
 MOST_CPU_BLOCKS = 64  # memory is saturated long before
 _MOST_GPU_TOKENS, _MOST_CPU_TOKENS = 8, 128  # in a step. On CDNA, 8 fill the matrix unit's columns
 _MOST_PROMPT_TOKENS = 16384  # in a chunk, whose picks and queries are counted in 32 bits
@@ -279,6 +280,15 @@ def _check_fixed(target: Target, root: Item, entries: Entries) -> None:
         raise SourceError(root.where, "the target lacks producer_warps")
 
 
+def _check_warps(target: Target, root: Item, entries: Entries) -> None:
+    warps, most = target.consumer_warps, _MOST_THREADS // target.warp_lanes
+    where = entries["consumer_warps"][1].where if "consumer_warps" in entries else root.where
+    if warps.bit_count() != 1:
+        raise SourceError(where, "`consumer_warps` must be a power of two")
+    if warps + target.producer_warps > most:
+        raise SourceError(where, f"`consumer_warps` and `producer_warps` must add up to at most {most}, a full block")
+
+
 def _read(source: Source, ranks: int) -> Target:
     root, entries = _entries(source)
     costs = {key[6:]: entries.pop(key)[1] for key in list(entries) if key.startswith("costs.")}
@@ -300,6 +310,7 @@ def _read(source: Source, ranks: int) -> Target:
     target = Target(**values, ranks=ranks)
     if Path(source.name) not in shipped_targets().values():
         _check_fixed(target, root, entries)
+    _check_warps(target, root, entries)
     if target.vendor == "nvidia" and target.sm < _LEAST_SM:
         raise SourceError(entries["arch"][1].where, f"`arch` must be sm_{_LEAST_SM} or later, which has `cp.async`")
     if target.ring_bytes % target.slot_bytes or target.ring_bytes < LEAST_SLOTS * target.slot_bytes:
