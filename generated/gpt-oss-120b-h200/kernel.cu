@@ -35,67 +35,67 @@
 //   3608  templates/model.h
 //   3628  templates/gpu/quantised.h
 //   3707  targets/nvidia/quantised_tile.h
-//   3823  templates/formats/scaled.h
-//   3841  templates/formats/fp4.h
-//   3877  templates/gpu/deal.h
-//   4016  the model's tables
-//   4248  decoding: decode_position
-//   4270  decoding: decode_wk_wv_wq, in layer 0
-//   4341  decoding: decode_attention, in 18 layers from 0 to 34
-//   4390  decoding: decode_wo, in layer 0
-//   4447  decoding: decode_router, in 36 layers from 0 to 35
-//   4484  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4506  decoding: decode_route, in 36 layers from 0 to 35
-//   4556  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4625  decoding: decode_down, in 36 layers from 0 to 35
-//   4654  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4695  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4758  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4807  decoding: decode_relay, in 18 layers from 1 to 35
-//   4843  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4880  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4938  decoding: decode_all_reduce_3, in layer 35
-//   4974  decoding: decode_lm_head
-//   5005  decoding: decode_choose
-//   5014  decoding: the order of the phases
-//   5116  a step of up to 8 tokens: multi_token_position
-//   5144  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5225  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5300  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5380  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5429  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5457  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5514  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5595  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5633  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5680  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5753  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5827  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5866  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5912  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   5993  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6035  a step of up to 8 tokens: multi_token_lm_head
-//   6075  a step of up to 8 tokens: multi_token_choose
-//   6088  a step of up to 8 tokens: the order of the phases
-//   6195  templates/accept.h
-//   6254  templates/lookup.h
-//   6303  templates/masked_drafts.h
-//   6343  templates/plan.h
-//   6428  templates/token_loop.h
-//   6513  templates/gpu/entry.h
-//   6590  targets/nvidia/fragments.h
-//   6654  templates/prompt/chunk.h
-//   6705  templates/gpu/prompt/worker.h
-//   6896  templates/prompt/tokens.h
-//   6921  templates/prompt/caches.h
-//   6983  templates/gpu/prompt/flash.h
-//   7236  templates/prompt/matrices.h
-//   7309  templates/gpu/prompt/product.h
-//   7546  templates/prompt/ranks.h
-//   7574  templates/prompt/steps.h
-//   7657  the prompt program: its steps
-//   8165  the prompt program: the order of the steps
-//   8344  templates/gpu/prompt/entry.h
+//   3828  templates/formats/scaled.h
+//   3846  templates/formats/fp4.h
+//   3882  templates/gpu/deal.h
+//   4021  the model's tables
+//   4253  decoding: decode_position
+//   4275  decoding: decode_wk_wv_wq, in layer 0
+//   4346  decoding: decode_attention, in 18 layers from 0 to 34
+//   4395  decoding: decode_wo, in layer 0
+//   4452  decoding: decode_router, in 36 layers from 0 to 35
+//   4489  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4511  decoding: decode_route, in 36 layers from 0 to 35
+//   4561  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4630  decoding: decode_down, in 36 layers from 0 to 35
+//   4659  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4700  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4763  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4812  decoding: decode_relay, in 18 layers from 1 to 35
+//   4848  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4885  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   4943  decoding: decode_all_reduce_3, in layer 35
+//   4979  decoding: decode_lm_head
+//   5010  decoding: decode_choose
+//   5019  decoding: the order of the phases
+//   5121  a step of up to 8 tokens: multi_token_position
+//   5149  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5230  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5305  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5385  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5434  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5462  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5519  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5600  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5638  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5685  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5758  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5832  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5871  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5917  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   5998  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6040  a step of up to 8 tokens: multi_token_lm_head
+//   6080  a step of up to 8 tokens: multi_token_choose
+//   6093  a step of up to 8 tokens: the order of the phases
+//   6200  templates/accept.h
+//   6259  templates/lookup.h
+//   6308  templates/masked_drafts.h
+//   6348  templates/plan.h
+//   6433  templates/token_loop.h
+//   6518  templates/gpu/entry.h
+//   6595  targets/nvidia/fragments.h
+//   6659  templates/prompt/chunk.h
+//   6710  templates/gpu/prompt/worker.h
+//   6901  templates/prompt/tokens.h
+//   6926  templates/prompt/caches.h
+//   6988  templates/gpu/prompt/flash.h
+//   7241  templates/prompt/matrices.h
+//   7314  templates/gpu/prompt/product.h
+//   7551  templates/prompt/ranks.h
+//   7579  templates/prompt/steps.h
+//   7662  the prompt program: its steps
+//   8170  the prompt program: the order of the steps
+//   8349  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -3768,14 +3768,17 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    float totals[TOKENS] = {};  // of each operand's quarter
+    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, r) : w.held[r]; };
+    // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
+    float offsets[EIGHTS] = {};
+    if constexpr (Format::OFFSET)
+      KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) offsets[r] = Format::offset(eight_of(r).scale, eight_of(r).fine);
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
-      float factors[2][Format::GROUPS] = {}, offsets[2] = {};
+      float factors[2][Format::GROUPS] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
-        const Eight eight = TOKENS > 1 ? read(w.ring, first + r) : w.held[first + r];
+        const Eight eight = eight_of(first + r);
         KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) factors[r][g] = Format::factor(eight.scale, eight.fine, g);
-        if constexpr (Format::OFFSET) offsets[r] = Format::offset(eight.scale, eight.fine);
         KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) eight.codes.decode(word, a[r][word]);
       }
       KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
@@ -3795,12 +3798,14 @@ struct QuantisedTile {
               mma_f16(added, {{TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES}}, x.word[i], x.word[i + 1]);
           }
         }
-        if (Format::OFFSET && first == 0) totals[done] = joined(added, 0);
+        if (Format::OFFSET && first == 0) {
+          const float total = joined(added, 0);
+          KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) sums[done][r] = fused(offsets[r], total, sums[done][r]);
+        }
         KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
           KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
             float& sum = sums[done + m][first + r];
             KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(factors[r][g], joined(d[m][g], r), sum);
-            if constexpr (Format::OFFSET) sum = fused(offsets[r], totals[done], sum);
           }
         }
       }

@@ -65,14 +65,17 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    float totals[TOKENS] = {};  // of each operand's quarter
+    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, r) : w.held[r]; };
+    // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
+    float offsets[EIGHTS] = {};
+    if constexpr (Format::OFFSET)
+      KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) offsets[r] = Format::offset(eight_of(r).scale, eight_of(r).fine);
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
-      float factors[2][Format::GROUPS] = {}, offsets[2] = {};
+      float factors[2][Format::GROUPS] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
-        const Eight eight = TOKENS > 1 ? read(w.ring, first + r) : w.held[first + r];
+        const Eight eight = eight_of(first + r);
         KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) factors[r][g] = Format::factor(eight.scale, eight.fine, g);
-        if constexpr (Format::OFFSET) offsets[r] = Format::offset(eight.scale, eight.fine);
         KOG_UNROLL for (int word = 0; word < 4 * KTile::UNITS; ++word) eight.codes.decode(word, a[r][word]);
       }
       KOG_UNROLL for (u32 done = 0; done < TOKENS; done += ABREAST) {
@@ -92,12 +95,14 @@ struct QuantisedTile {
               mma_f16(added, {{TWO_ONES, TWO_ONES, TWO_ONES, TWO_ONES}}, x.word[i], x.word[i + 1]);
           }
         }
-        if (Format::OFFSET && first == 0) totals[done] = joined(added, 0);
+        if (Format::OFFSET && first == 0) {
+          const float total = joined(added, 0);
+          KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) sums[done][r] = fused(offsets[r], total, sums[done][r]);
+        }
         KOG_UNROLL for (u32 m = 0; m < ABREAST && done + m < TOKENS; ++m) {
           KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
             float& sum = sums[done + m][first + r];
             KOG_UNROLL for (int g = 0; g < Format::GROUPS; ++g) sum = fused(factors[r][g], joined(d[m][g], r), sum);
-            if constexpr (Format::OFFSET) sum = fused(offsets[r], totals[done], sum);
           }
         }
       }
