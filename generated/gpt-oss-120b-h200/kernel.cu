@@ -35,67 +35,67 @@
 //   3608  templates/model.h
 //   3628  templates/gpu/quantised.h
 //   3707  targets/nvidia/quantised_tile.h
-//   3828  templates/formats/scaled.h
-//   3846  templates/formats/fp4.h
-//   3882  templates/gpu/deal.h
-//   4021  the model's tables
-//   4253  decoding: decode_position
-//   4275  decoding: decode_wk_wv_wq, in layer 0
-//   4346  decoding: decode_attention, in 18 layers from 0 to 34
-//   4395  decoding: decode_wo, in layer 0
-//   4452  decoding: decode_router, in 36 layers from 0 to 35
-//   4489  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4511  decoding: decode_route, in 36 layers from 0 to 35
-//   4561  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4630  decoding: decode_down, in 36 layers from 0 to 35
-//   4659  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4700  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4763  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4812  decoding: decode_relay, in 18 layers from 1 to 35
-//   4848  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4885  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4943  decoding: decode_all_reduce_3, in layer 35
-//   4979  decoding: decode_lm_head
-//   5010  decoding: decode_choose
-//   5019  decoding: the order of the phases
-//   5121  a step of up to 8 tokens: multi_token_position
-//   5149  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5230  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5305  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5385  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5434  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5462  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5519  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5600  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5638  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5685  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5758  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5832  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5871  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5917  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   5998  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6040  a step of up to 8 tokens: multi_token_lm_head
-//   6080  a step of up to 8 tokens: multi_token_choose
-//   6093  a step of up to 8 tokens: the order of the phases
-//   6200  templates/accept.h
-//   6259  templates/lookup.h
-//   6308  templates/masked_drafts.h
-//   6348  templates/plan.h
-//   6433  templates/token_loop.h
-//   6518  templates/gpu/entry.h
-//   6595  targets/nvidia/fragments.h
-//   6659  templates/prompt/chunk.h
-//   6710  templates/gpu/prompt/worker.h
-//   6901  templates/prompt/tokens.h
-//   6926  templates/prompt/caches.h
-//   6988  templates/gpu/prompt/flash.h
-//   7241  templates/prompt/matrices.h
-//   7314  templates/gpu/prompt/product.h
-//   7551  templates/prompt/ranks.h
-//   7579  templates/prompt/steps.h
-//   7662  the prompt program: its steps
-//   8170  the prompt program: the order of the steps
-//   8349  templates/gpu/prompt/entry.h
+//   3838  templates/formats/scaled.h
+//   3856  templates/formats/fp4.h
+//   3892  templates/gpu/deal.h
+//   4031  the model's tables
+//   4263  decoding: decode_position
+//   4285  decoding: decode_wk_wv_wq, in layer 0
+//   4356  decoding: decode_attention, in 18 layers from 0 to 34
+//   4405  decoding: decode_wo, in layer 0
+//   4462  decoding: decode_router, in 36 layers from 0 to 35
+//   4499  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4521  decoding: decode_route, in 36 layers from 0 to 35
+//   4571  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4640  decoding: decode_down, in 36 layers from 0 to 35
+//   4669  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4710  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4773  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4822  decoding: decode_relay, in 18 layers from 1 to 35
+//   4858  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4895  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   4953  decoding: decode_all_reduce_3, in layer 35
+//   4989  decoding: decode_lm_head
+//   5020  decoding: decode_choose
+//   5029  decoding: the order of the phases
+//   5131  a step of up to 8 tokens: multi_token_position
+//   5159  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5240  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5315  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5395  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5444  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5472  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5529  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5610  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5648  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5695  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5768  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5842  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5881  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5927  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6008  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6050  a step of up to 8 tokens: multi_token_lm_head
+//   6090  a step of up to 8 tokens: multi_token_choose
+//   6103  a step of up to 8 tokens: the order of the phases
+//   6210  templates/accept.h
+//   6269  templates/lookup.h
+//   6318  templates/masked_drafts.h
+//   6358  templates/plan.h
+//   6443  templates/token_loop.h
+//   6528  templates/gpu/entry.h
+//   6605  targets/nvidia/fragments.h
+//   6669  templates/prompt/chunk.h
+//   6720  templates/gpu/prompt/worker.h
+//   6911  templates/prompt/tokens.h
+//   6936  templates/prompt/caches.h
+//   6998  templates/gpu/prompt/flash.h
+//   7251  templates/prompt/matrices.h
+//   7324  templates/gpu/prompt/product.h
+//   7561  templates/prompt/ranks.h
+//   7589  templates/prompt/steps.h
+//   7672  the prompt program: its steps
+//   8180  the prompt program: the order of the steps
+//   8359  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -3737,38 +3737,48 @@ struct QuantisedTile {
           own(b, this->k_tile(0, 0), b.lane() % 4, b.lane() / 4 % 2, b.lane() / 8 == b.lane() % 4) {}
   };
 
-  float sums[TOKENS][EIGHTS] = {};
-  u32 rows, members, own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
-
-  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane) : rows(rows_), members(members_) {
-    KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
-      const u32 row = min(lane / 4 + 8 * r, rows - 1);
-      own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
-      high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
+  // Where a lane's parts lie in a k-tile.
+  struct Places {
+    u32 own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
+    KOG_DEVICE Places(u32 rows, u32 lane) {
+      KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
+        const u32 row = min(lane / 4 + 8 * r, rows - 1);
+        own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
+        high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
+      }
     }
-  }
+  };
 
-  KOG_DEVICE Eight read(RingPosition ring, int r) const {
+  float sums[TOKENS][EIGHTS] = {};
+  u32 rows, members, own_lane;
+  Places places;
+
+  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane)
+      : rows(rows_), members(members_), own_lane(lane), places(rows, lane) {}
+
+  KOG_DEVICE Eight read(RingPosition ring, const Places& at, int r) const {
     Eight eight = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      eight.codes.units[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
+      eight.codes.units[unit] = *(const Quad*)ring.at(at.own[r] + unit * rows * 64);
     }
     KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
-      eight.codes.high[word] = *(const u32*)ring.at(high[r] + word * 16 * KTile::padded(rows));
+      eight.codes.high[word] = *(const u32*)ring.at(at.high[r] + word * 16 * KTile::padded(rows));
     }
-    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(fine[r]);
-    eight.scale = *(const typename KTile::Scale*)ring.at(scale[r]);
+    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(at.fine[r]);
+    eight.scale = *(const typename KTile::Scale*)ring.at(at.scale[r]);
     return eight;
   }
   KOG_DEVICE Weights load(RingPosition ring) const {
     Weights w = {{}, ring};
-    if constexpr (TOKENS == 1) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) w.held[r] = read(ring, r);
+    if constexpr (TOKENS == 1) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) w.held[r] = read(ring, places, r);
     return w;
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, r) : w.held[r]; };
+    // Several tokens' sums and the offsets leave no registers to hold the places from one k-tile to the next.
+    const Places at = TOKENS > 1 && Format::OFFSET ? Places(rows, opaque(own_lane)) : places;
+    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};
     if constexpr (Format::OFFSET)

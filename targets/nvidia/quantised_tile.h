@@ -34,38 +34,48 @@ struct QuantisedTile {
           own(b, this->k_tile(0, 0), b.lane() % 4, b.lane() / 4 % 2, b.lane() / 8 == b.lane() % 4) {}
   };
 
-  float sums[TOKENS][EIGHTS] = {};
-  u32 rows, members, own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
-
-  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane) : rows(rows_), members(members_) {
-    KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
-      const u32 row = min(lane / 4 + 8 * r, rows - 1);
-      own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
-      high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
+  // Where a lane's parts lie in a k-tile.
+  struct Places {
+    u32 own[EIGHTS], scale[EIGHTS], high[EIGHTS], fine[EIGHTS];
+    KOG_DEVICE Places(u32 rows, u32 lane) {
+      KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) {
+        const u32 row = min(lane / 4 + 8 * r, rows - 1);
+        own[r] = (row * 4 + lane % 4) * 16, scale[r] = KTile::scale_at(rows, lane % 4, row);
+        high[r] = KTile::high_at(rows, lane % 4, row, 0), fine[r] = KTile::fine_at(rows, lane % 4, row);
+      }
     }
-  }
+  };
 
-  KOG_DEVICE Eight read(RingPosition ring, int r) const {
+  float sums[TOKENS][EIGHTS] = {};
+  u32 rows, members, own_lane;
+  Places places;
+
+  KOG_DEVICE QuantisedTile(u32 rows_, u32 members_, u32 lane)
+      : rows(rows_), members(members_), own_lane(lane), places(rows, lane) {}
+
+  KOG_DEVICE Eight read(RingPosition ring, const Places& at, int r) const {
     Eight eight = {};
     KOG_UNROLL for (int unit = 0; unit < KTile::UNITS; ++unit) {
-      eight.codes.units[unit] = *(const Quad*)ring.at(own[r] + unit * rows * 64);
+      eight.codes.units[unit] = *(const Quad*)ring.at(at.own[r] + unit * rows * 64);
     }
     KOG_UNROLL for (int word = 0; word < KTile::HIGH; ++word) {
-      eight.codes.high[word] = *(const u32*)ring.at(high[r] + word * 16 * KTile::padded(rows));
+      eight.codes.high[word] = *(const u32*)ring.at(at.high[r] + word * 16 * KTile::padded(rows));
     }
-    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(fine[r]);
-    eight.scale = *(const typename KTile::Scale*)ring.at(scale[r]);
+    if constexpr (Format::FINE) eight.fine = *(const u16*)ring.at(at.fine[r]);
+    eight.scale = *(const typename KTile::Scale*)ring.at(at.scale[r]);
     return eight;
   }
   KOG_DEVICE Weights load(RingPosition ring) const {
     Weights w = {{}, ring};
-    if constexpr (TOKENS == 1) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) w.held[r] = read(ring, r);
+    if constexpr (TOKENS == 1) KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) w.held[r] = read(ring, places, r);
     return w;
   }
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, r) : w.held[r]; };
+    // Several tokens' sums and the offsets leave no registers to hold the places from one k-tile to the next.
+    const Places at = TOKENS > 1 && Format::OFFSET ? Places(rows, opaque(own_lane)) : places;
+    const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};
     if constexpr (Format::OFFSET)
