@@ -25,91 +25,91 @@
 //   2431  templates/task.h
 //   2452  templates/dispatch.h
 //   2572  templates/gpu/matmul.h
-//   2913  templates/phases.h
-//   2956  templates/gpu/receive.h
-//   3018  templates/rules.h
-//   3113  templates/sample.h
-//   3408  templates/windows.h
-//   3466  templates/model.h
-//   3486  templates/gpu/quantised.h
-//   3559  targets/amd/quantised_tile.h
-//   3658  templates/formats/scaled.h
-//   3679  templates/formats/fp8.h
-//   3711  templates/gpu/deal.h
-//   3850  the model's tables
-//   4308  decoding: decode_position
-//   4330  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4384  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4423  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4449  decoding: decode_attention, in 61 layers from 0 to 60
-//   4514  decoding: decode_relay, in 61 layers from 0 to 60
-//   4549  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4574  decoding: decode_w_o, in 3 layers from 0 to 2
-//   4600  decoding: decode_all_reduce, in layer 0
-//   4628  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4667  decoding: decode_down, in 3 layers from 0 to 2
-//   4693  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4716  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4762  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
-//   4785  decoding: decode_w_o_2, in 58 layers from 3 to 60
-//   4817  decoding: decode_router, in 58 layers from 3 to 60
-//   4854  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4875  decoding: decode_route, in 58 layers from 3 to 60
-//   4951  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4990  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5035  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5060  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5092  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
-//   5115  decoding: decode_all_reduce_6, in layer 60
-//   5136  decoding: decode_lm_head
-//   5167  decoding: decode_choose
-//   5176  decoding: the order of the phases
-//   5303  a step of up to 8 tokens: multi_token_position
-//   5331  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5395  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5444  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5480  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5570  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5620  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5655  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
-//   5691  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5725  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5774  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5810  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5839  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5895  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
-//   5924  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
-//   5966  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6015  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6042  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6124  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6175  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6232  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6267  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6308  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
-//   6337  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
-//   6364  a step of up to 8 tokens: multi_token_lm_head
-//   6406  a step of up to 8 tokens: multi_token_choose
-//   6419  a step of up to 8 tokens: the order of the phases
-//   6557  templates/accept.h
-//   6616  templates/lookup.h
-//   6665  templates/masked_drafts.h
-//   6705  templates/plan.h
-//   6790  templates/token_loop.h
-//   6875  templates/gpu/entry.h
-//   6952  targets/amd/fragments.h
-//   7022  templates/prompt/chunk.h
-//   7073  templates/gpu/prompt/worker.h
-//   7264  templates/prompt/tokens.h
-//   7289  templates/prompt/caches.h
-//   7337  templates/gpu/prompt/flash.h
-//   7590  templates/prompt/matrices.h
-//   7663  templates/gpu/prompt/product.h
-//   7900  templates/prompt/ranks.h
-//   7928  templates/prompt/steps.h
-//   8011  the prompt program: its steps
-//   8671  the prompt program: the order of the steps
-//   8976  templates/gpu/prompt/entry.h
+//   2915  templates/phases.h
+//   2958  templates/gpu/receive.h
+//   3020  templates/rules.h
+//   3115  templates/sample.h
+//   3410  templates/windows.h
+//   3468  templates/model.h
+//   3488  templates/gpu/quantised.h
+//   3561  targets/amd/quantised_tile.h
+//   3660  templates/formats/scaled.h
+//   3681  templates/formats/fp8.h
+//   3713  templates/gpu/deal.h
+//   3852  the model's tables
+//   4310  decoding: decode_position
+//   4332  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4386  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4425  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4451  decoding: decode_attention, in 61 layers from 0 to 60
+//   4516  decoding: decode_relay, in 61 layers from 0 to 60
+//   4551  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4576  decoding: decode_w_o, in 3 layers from 0 to 2
+//   4602  decoding: decode_all_reduce, in layer 0
+//   4630  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4669  decoding: decode_down, in 3 layers from 0 to 2
+//   4695  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4718  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4764  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
+//   4787  decoding: decode_w_o_2, in 58 layers from 3 to 60
+//   4819  decoding: decode_router, in 58 layers from 3 to 60
+//   4856  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4877  decoding: decode_route, in 58 layers from 3 to 60
+//   4953  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   4992  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5037  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5062  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5094  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
+//   5117  decoding: decode_all_reduce_6, in layer 60
+//   5138  decoding: decode_lm_head
+//   5169  decoding: decode_choose
+//   5178  decoding: the order of the phases
+//   5305  a step of up to 8 tokens: multi_token_position
+//   5333  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5397  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5446  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5482  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5572  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5622  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5657  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
+//   5693  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5727  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5776  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5812  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5841  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5897  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
+//   5926  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
+//   5968  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6017  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6044  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6126  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6177  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6234  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6269  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6310  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
+//   6339  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
+//   6366  a step of up to 8 tokens: multi_token_lm_head
+//   6408  a step of up to 8 tokens: multi_token_choose
+//   6421  a step of up to 8 tokens: the order of the phases
+//   6559  templates/accept.h
+//   6618  templates/lookup.h
+//   6667  templates/masked_drafts.h
+//   6707  templates/plan.h
+//   6792  templates/token_loop.h
+//   6877  templates/gpu/entry.h
+//   6954  targets/amd/fragments.h
+//   7024  templates/prompt/chunk.h
+//   7075  templates/gpu/prompt/worker.h
+//   7266  templates/prompt/tokens.h
+//   7291  templates/prompt/caches.h
+//   7339  templates/gpu/prompt/flash.h
+//   7592  templates/prompt/matrices.h
+//   7665  templates/gpu/prompt/product.h
+//   7902  templates/prompt/ranks.h
+//   7930  templates/prompt/steps.h
+//   8013  the prompt program: its steps
+//   8673  the prompt program: the order of the steps
+//   8978  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2819,6 +2819,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2856,7 +2858,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -27,75 +27,75 @@
 //   2541  templates/dispatch.h
 //   2661  templates/gpu/lanes.h
 //   2697  templates/gpu/matmul.h
-//   3038  templates/phases.h
-//   3081  templates/gpu/receive.h
-//   3134  templates/rules.h
-//   3229  templates/sample.h
-//   3524  templates/windows.h
-//   3608  templates/model.h
-//   3628  templates/gpu/quantised.h
-//   3707  targets/nvidia/quantised_tile.h
-//   3838  templates/formats/scaled.h
-//   3856  templates/formats/fp4.h
-//   3892  templates/gpu/deal.h
-//   4031  the model's tables
-//   4263  decoding: decode_position
-//   4285  decoding: decode_wk_wv_wq, in layer 0
-//   4356  decoding: decode_attention, in 18 layers from 0 to 34
-//   4405  decoding: decode_wo, in layer 0
-//   4462  decoding: decode_router, in 36 layers from 0 to 35
-//   4499  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4521  decoding: decode_route, in 36 layers from 0 to 35
-//   4571  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4640  decoding: decode_down, in 36 layers from 0 to 35
-//   4669  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4710  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4773  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4822  decoding: decode_relay, in 18 layers from 1 to 35
-//   4858  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4895  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4953  decoding: decode_all_reduce_3, in layer 35
-//   4989  decoding: decode_lm_head
-//   5020  decoding: decode_choose
-//   5029  decoding: the order of the phases
-//   5131  a step of up to 8 tokens: multi_token_position
-//   5159  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5240  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5315  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5395  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5444  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5472  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5529  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5610  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5648  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5695  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5768  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5842  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5881  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5927  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6008  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6050  a step of up to 8 tokens: multi_token_lm_head
-//   6090  a step of up to 8 tokens: multi_token_choose
-//   6103  a step of up to 8 tokens: the order of the phases
-//   6210  templates/accept.h
-//   6269  templates/lookup.h
-//   6318  templates/masked_drafts.h
-//   6358  templates/plan.h
-//   6443  templates/token_loop.h
-//   6528  templates/gpu/entry.h
-//   6605  targets/nvidia/fragments.h
-//   6669  templates/prompt/chunk.h
-//   6720  templates/gpu/prompt/worker.h
-//   6911  templates/prompt/tokens.h
-//   6936  templates/prompt/caches.h
-//   6998  templates/gpu/prompt/flash.h
-//   7251  templates/prompt/matrices.h
-//   7324  templates/gpu/prompt/product.h
-//   7561  templates/prompt/ranks.h
-//   7589  templates/prompt/steps.h
-//   7672  the prompt program: its steps
-//   8180  the prompt program: the order of the steps
-//   8359  templates/gpu/prompt/entry.h
+//   3040  templates/phases.h
+//   3083  templates/gpu/receive.h
+//   3136  templates/rules.h
+//   3231  templates/sample.h
+//   3526  templates/windows.h
+//   3610  templates/model.h
+//   3630  templates/gpu/quantised.h
+//   3709  targets/nvidia/quantised_tile.h
+//   3840  templates/formats/scaled.h
+//   3858  templates/formats/fp4.h
+//   3894  templates/gpu/deal.h
+//   4033  the model's tables
+//   4265  decoding: decode_position
+//   4287  decoding: decode_wk_wv_wq, in layer 0
+//   4358  decoding: decode_attention, in 18 layers from 0 to 34
+//   4407  decoding: decode_wo, in layer 0
+//   4464  decoding: decode_router, in 36 layers from 0 to 35
+//   4501  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4523  decoding: decode_route, in 36 layers from 0 to 35
+//   4573  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4642  decoding: decode_down, in 36 layers from 0 to 35
+//   4671  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4712  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4775  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4824  decoding: decode_relay, in 18 layers from 1 to 35
+//   4860  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   4897  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   4955  decoding: decode_all_reduce_3, in layer 35
+//   4991  decoding: decode_lm_head
+//   5022  decoding: decode_choose
+//   5031  decoding: the order of the phases
+//   5133  a step of up to 8 tokens: multi_token_position
+//   5161  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5242  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5317  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5397  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5446  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5474  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5531  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5612  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5650  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5697  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5770  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5844  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   5883  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   5929  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6010  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6052  a step of up to 8 tokens: multi_token_lm_head
+//   6092  a step of up to 8 tokens: multi_token_choose
+//   6105  a step of up to 8 tokens: the order of the phases
+//   6212  templates/accept.h
+//   6271  templates/lookup.h
+//   6320  templates/masked_drafts.h
+//   6360  templates/plan.h
+//   6445  templates/token_loop.h
+//   6530  templates/gpu/entry.h
+//   6607  targets/nvidia/fragments.h
+//   6671  templates/prompt/chunk.h
+//   6722  templates/gpu/prompt/worker.h
+//   6913  templates/prompt/tokens.h
+//   6938  templates/prompt/caches.h
+//   7000  templates/gpu/prompt/flash.h
+//   7253  templates/prompt/matrices.h
+//   7326  templates/gpu/prompt/product.h
+//   7563  templates/prompt/ranks.h
+//   7591  templates/prompt/steps.h
+//   7674  the prompt program: its steps
+//   8182  the prompt program: the order of the steps
+//   8361  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -2944,6 +2944,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2981,7 +2983,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -26,75 +26,75 @@
 //   2443  templates/dispatch.h
 //   2563  templates/gpu/lanes.h
 //   2599  templates/gpu/matmul.h
-//   2940  templates/phases.h
-//   2983  templates/gpu/receive.h
-//   3045  templates/rules.h
-//   3140  templates/sample.h
-//   3435  templates/windows.h
-//   3519  templates/model.h
-//   3539  templates/gpu/quantised.h
-//   3619  targets/amd/quantised_tile.h
-//   3718  templates/formats/scaled.h
-//   3736  templates/formats/fp4.h
-//   3772  templates/gpu/deal.h
-//   3911  the model's tables
-//   4372  decoding: decode_position
-//   4394  decoding: decode_wk_wv_wq, in layer 0
-//   4465  decoding: decode_attention, in 18 layers from 0 to 34
-//   4514  decoding: decode_wo, in layer 0
-//   4570  decoding: decode_router, in 36 layers from 0 to 35
-//   4607  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4628  decoding: decode_route, in 36 layers from 0 to 35
-//   4678  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4747  decoding: decode_down, in 36 layers from 0 to 35
-//   4776  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4816  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4879  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4928  decoding: decode_relay, in 18 layers from 1 to 35
-//   4966  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   5002  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5059  decoding: decode_all_reduce_3, in layer 35
-//   5094  decoding: decode_lm_head
-//   5125  decoding: decode_choose
-//   5134  decoding: the order of the phases
-//   5236  a step of up to 8 tokens: multi_token_position
-//   5264  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5345  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5420  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5500  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5549  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5576  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5633  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5714  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5752  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5798  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5871  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5945  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5998  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6044  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6125  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6166  a step of up to 8 tokens: multi_token_lm_head
-//   6208  a step of up to 8 tokens: multi_token_choose
-//   6221  a step of up to 8 tokens: the order of the phases
-//   6328  templates/accept.h
-//   6387  templates/lookup.h
-//   6436  templates/masked_drafts.h
-//   6476  templates/plan.h
-//   6561  templates/token_loop.h
-//   6646  templates/gpu/entry.h
-//   6723  targets/amd/fragments.h
-//   6793  templates/prompt/chunk.h
-//   6844  templates/gpu/prompt/worker.h
-//   7035  templates/prompt/tokens.h
-//   7060  templates/prompt/caches.h
-//   7122  templates/gpu/prompt/flash.h
-//   7375  templates/prompt/matrices.h
-//   7448  templates/gpu/prompt/product.h
-//   7685  templates/prompt/ranks.h
-//   7713  templates/prompt/steps.h
-//   7796  the prompt program: its steps
-//   8304  the prompt program: the order of the steps
-//   8483  templates/gpu/prompt/entry.h
+//   2942  templates/phases.h
+//   2985  templates/gpu/receive.h
+//   3047  templates/rules.h
+//   3142  templates/sample.h
+//   3437  templates/windows.h
+//   3521  templates/model.h
+//   3541  templates/gpu/quantised.h
+//   3621  targets/amd/quantised_tile.h
+//   3720  templates/formats/scaled.h
+//   3738  templates/formats/fp4.h
+//   3774  templates/gpu/deal.h
+//   3913  the model's tables
+//   4374  decoding: decode_position
+//   4396  decoding: decode_wk_wv_wq, in layer 0
+//   4467  decoding: decode_attention, in 18 layers from 0 to 34
+//   4516  decoding: decode_wo, in layer 0
+//   4572  decoding: decode_router, in 36 layers from 0 to 35
+//   4609  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4630  decoding: decode_route, in 36 layers from 0 to 35
+//   4680  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4749  decoding: decode_down, in 36 layers from 0 to 35
+//   4778  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4818  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4881  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4930  decoding: decode_relay, in 18 layers from 1 to 35
+//   4968  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5004  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5061  decoding: decode_all_reduce_3, in layer 35
+//   5096  decoding: decode_lm_head
+//   5127  decoding: decode_choose
+//   5136  decoding: the order of the phases
+//   5238  a step of up to 8 tokens: multi_token_position
+//   5266  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5347  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5422  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5502  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5551  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5578  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5635  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5716  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5754  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5800  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5873  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5947  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6000  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6046  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6127  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6168  a step of up to 8 tokens: multi_token_lm_head
+//   6210  a step of up to 8 tokens: multi_token_choose
+//   6223  a step of up to 8 tokens: the order of the phases
+//   6330  templates/accept.h
+//   6389  templates/lookup.h
+//   6438  templates/masked_drafts.h
+//   6478  templates/plan.h
+//   6563  templates/token_loop.h
+//   6648  templates/gpu/entry.h
+//   6725  targets/amd/fragments.h
+//   6795  templates/prompt/chunk.h
+//   6846  templates/gpu/prompt/worker.h
+//   7037  templates/prompt/tokens.h
+//   7062  templates/prompt/caches.h
+//   7124  templates/gpu/prompt/flash.h
+//   7377  templates/prompt/matrices.h
+//   7450  templates/gpu/prompt/product.h
+//   7687  templates/prompt/ranks.h
+//   7715  templates/prompt/steps.h
+//   7798  the prompt program: its steps
+//   8306  the prompt program: the order of the steps
+//   8485  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2846,6 +2846,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2883,7 +2885,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -25,65 +25,65 @@
 //   2384  templates/tokens.h
 //   2417  templates/task.h
 //   2438  templates/gpu/matmul.h
-//   2779  templates/phases.h
-//   2822  templates/gpu/receive.h
-//   2871  templates/rules.h
-//   2966  templates/sample.h
-//   3261  templates/windows.h
-//   3345  templates/model.h
-//   3365  templates/gpu/deal.h
-//   3504  the model's tables
-//   3630  decoding: decode_position
-//   3652  decoding: decode_wk_wv_wq, in layer 0
-//   3704  decoding: decode_attention, in 10 layers from 0 to 9
-//   3753  decoding: decode_wo, in layer 0
-//   3813  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3852  decoding: decode_down, in 2 layers from 0 to 1
-//   3890  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3934  decoding: decode_wo_2, in layer 1
-//   3989  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   4051  decoding: decode_down_2, in 11 layers from 2 to 12
-//   4099  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4148  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4206  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4247  decoding: decode_split_head
-//   4279  decoding: decode_choose
-//   4288  decoding: the order of the phases
-//   4401  a step of up to 8 tokens: multi_token_position
-//   4429  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4491  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4566  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4649  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4698  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4745  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4799  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4877  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4962  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   5019  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   5093  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5174  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5224  a step of up to 8 tokens: multi_token_split_head
-//   5267  a step of up to 8 tokens: multi_token_choose
-//   5280  a step of up to 8 tokens: the order of the phases
-//   5409  templates/accept.h
-//   5468  templates/lookup.h
-//   5517  templates/masked_drafts.h
-//   5557  templates/plan.h
-//   5642  templates/token_loop.h
-//   5727  templates/gpu/entry.h
-//   5804  targets/nvidia/fragments.h
-//   5868  templates/prompt/chunk.h
-//   5919  templates/gpu/prompt/worker.h
-//   6105  templates/prompt/tokens.h
-//   6130  templates/prompt/caches.h
-//   6192  templates/gpu/prompt/flash.h
-//   6445  templates/prompt/matrices.h
-//   6488  templates/gpu/quantised.h
-//   6559  templates/gpu/prompt/product.h
-//   6796  templates/prompt/steps.h
-//   6879  the prompt program: its steps
-//   7191  the prompt program: the order of the steps
-//   7528  templates/gpu/prompt/entry.h
+//   2781  templates/phases.h
+//   2824  templates/gpu/receive.h
+//   2873  templates/rules.h
+//   2968  templates/sample.h
+//   3263  templates/windows.h
+//   3347  templates/model.h
+//   3367  templates/gpu/deal.h
+//   3506  the model's tables
+//   3632  decoding: decode_position
+//   3654  decoding: decode_wk_wv_wq, in layer 0
+//   3706  decoding: decode_attention, in 10 layers from 0 to 9
+//   3755  decoding: decode_wo, in layer 0
+//   3815  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3854  decoding: decode_down, in 2 layers from 0 to 1
+//   3892  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3936  decoding: decode_wo_2, in layer 1
+//   3991  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   4053  decoding: decode_down_2, in 11 layers from 2 to 12
+//   4101  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4150  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4208  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4249  decoding: decode_split_head
+//   4281  decoding: decode_choose
+//   4290  decoding: the order of the phases
+//   4403  a step of up to 8 tokens: multi_token_position
+//   4431  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4493  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4568  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4651  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4700  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4747  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4801  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4879  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4964  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   5021  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   5095  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5176  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5226  a step of up to 8 tokens: multi_token_split_head
+//   5269  a step of up to 8 tokens: multi_token_choose
+//   5282  a step of up to 8 tokens: the order of the phases
+//   5411  templates/accept.h
+//   5470  templates/lookup.h
+//   5519  templates/masked_drafts.h
+//   5559  templates/plan.h
+//   5644  templates/token_loop.h
+//   5729  templates/gpu/entry.h
+//   5806  targets/nvidia/fragments.h
+//   5870  templates/prompt/chunk.h
+//   5921  templates/gpu/prompt/worker.h
+//   6107  templates/prompt/tokens.h
+//   6132  templates/prompt/caches.h
+//   6194  templates/gpu/prompt/flash.h
+//   6447  templates/prompt/matrices.h
+//   6490  templates/gpu/quantised.h
+//   6561  templates/gpu/prompt/product.h
+//   6798  templates/prompt/steps.h
+//   6881  the prompt program: its steps
+//   7193  the prompt program: the order of the steps
+//   7530  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -2685,6 +2685,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2722,7 +2724,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -24,65 +24,65 @@
 //   2294  templates/tokens.h
 //   2327  templates/task.h
 //   2348  templates/gpu/matmul.h
-//   2689  templates/phases.h
-//   2732  templates/gpu/receive.h
-//   2781  templates/rules.h
-//   2876  templates/sample.h
-//   3171  templates/windows.h
-//   3255  templates/model.h
-//   3275  templates/gpu/deal.h
-//   3414  the model's tables
-//   3525  decoding: decode_position
-//   3547  decoding: decode_wk_wv_wq, in layer 0
-//   3599  decoding: decode_attention, in 10 layers from 0 to 9
-//   3648  decoding: decode_wo, in layer 0
-//   3707  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3746  decoding: decode_down, in 2 layers from 0 to 1
-//   3783  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3827  decoding: decode_wo_2, in layer 1
-//   3881  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   3942  decoding: decode_down_2, in 11 layers from 2 to 12
-//   3989  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4038  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4095  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4135  decoding: decode_split_head
-//   4167  decoding: decode_choose
-//   4176  decoding: the order of the phases
-//   4289  a step of up to 8 tokens: multi_token_position
-//   4317  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4379  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4454  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4524  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4573  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4620  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4674  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4739  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4811  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   4868  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   4942  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5010  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5060  a step of up to 8 tokens: multi_token_split_head
-//   5103  a step of up to 8 tokens: multi_token_choose
-//   5116  a step of up to 8 tokens: the order of the phases
-//   5245  templates/accept.h
-//   5304  templates/lookup.h
-//   5353  templates/masked_drafts.h
-//   5393  templates/plan.h
-//   5478  templates/token_loop.h
-//   5563  templates/gpu/entry.h
-//   5640  targets/amd/fragments.h
-//   5710  templates/prompt/chunk.h
-//   5761  templates/gpu/prompt/worker.h
-//   5947  templates/prompt/tokens.h
-//   5972  templates/prompt/caches.h
-//   6034  templates/gpu/prompt/flash.h
-//   6287  templates/prompt/matrices.h
-//   6330  templates/gpu/quantised.h
-//   6401  templates/gpu/prompt/product.h
-//   6638  templates/prompt/steps.h
-//   6721  the prompt program: its steps
-//   7033  the prompt program: the order of the steps
-//   7370  templates/gpu/prompt/entry.h
+//   2691  templates/phases.h
+//   2734  templates/gpu/receive.h
+//   2783  templates/rules.h
+//   2878  templates/sample.h
+//   3173  templates/windows.h
+//   3257  templates/model.h
+//   3277  templates/gpu/deal.h
+//   3416  the model's tables
+//   3527  decoding: decode_position
+//   3549  decoding: decode_wk_wv_wq, in layer 0
+//   3601  decoding: decode_attention, in 10 layers from 0 to 9
+//   3650  decoding: decode_wo, in layer 0
+//   3709  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3748  decoding: decode_down, in 2 layers from 0 to 1
+//   3785  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   3829  decoding: decode_wo_2, in layer 1
+//   3883  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   3944  decoding: decode_down_2, in 11 layers from 2 to 12
+//   3991  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4040  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4097  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4137  decoding: decode_split_head
+//   4169  decoding: decode_choose
+//   4178  decoding: the order of the phases
+//   4291  a step of up to 8 tokens: multi_token_position
+//   4319  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4381  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4456  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4526  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4575  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4622  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4676  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4741  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   4813  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   4870  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   4944  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5012  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5062  a step of up to 8 tokens: multi_token_split_head
+//   5105  a step of up to 8 tokens: multi_token_choose
+//   5118  a step of up to 8 tokens: the order of the phases
+//   5247  templates/accept.h
+//   5306  templates/lookup.h
+//   5355  templates/masked_drafts.h
+//   5395  templates/plan.h
+//   5480  templates/token_loop.h
+//   5565  templates/gpu/entry.h
+//   5642  targets/amd/fragments.h
+//   5712  templates/prompt/chunk.h
+//   5763  templates/gpu/prompt/worker.h
+//   5949  templates/prompt/tokens.h
+//   5974  templates/prompt/caches.h
+//   6036  templates/gpu/prompt/flash.h
+//   6289  templates/prompt/matrices.h
+//   6332  templates/gpu/quantised.h
+//   6403  templates/gpu/prompt/product.h
+//   6640  templates/prompt/steps.h
+//   6723  the prompt program: its steps
+//   7035  the prompt program: the order of the steps
+//   7372  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -2595,6 +2595,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2632,7 +2634,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -25,56 +25,56 @@
 //   2350  templates/tokens.h
 //   2383  templates/task.h
 //   2404  templates/gpu/matmul.h
-//   2745  templates/phases.h
-//   2788  templates/gpu/receive.h
-//   2826  templates/rules.h
-//   2921  templates/sample.h
-//   3216  templates/windows.h
-//   3269  templates/model.h
-//   3291  the model's tables
-//   3427  decoding: decode_position
-//   3449  decoding: decode_wk_wv_wq, in layer 0
-//   3501  decoding: decode_attention, in 16 layers from 0 to 15
-//   3550  decoding: decode_relay, in 16 layers from 0 to 15
-//   3582  decoding: decode_wo, in layer 0
-//   3618  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3657  decoding: decode_down, in 16 layers from 0 to 15
-//   3688  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3732  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3763  decoding: decode_lm_head
-//   3794  decoding: decode_choose
-//   3802  decoding: the order of the phases
-//   3859  a step of up to 8 tokens: multi_token_position
-//   3887  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3949  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   4003  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   4050  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4095  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4144  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4184  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4238  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4278  a step of up to 8 tokens: multi_token_lm_head
-//   4318  a step of up to 8 tokens: multi_token_choose
-//   4330  a step of up to 8 tokens: the order of the phases
-//   4391  templates/accept.h
-//   4450  templates/lookup.h
-//   4499  templates/masked_drafts.h
-//   4539  templates/plan.h
-//   4624  templates/token_loop.h
-//   4709  templates/gpu/entry.h
-//   4786  targets/nvidia/fragments.h
-//   4850  templates/prompt/chunk.h
-//   4901  templates/gpu/prompt/worker.h
-//   5075  templates/prompt/tokens.h
-//   5100  templates/prompt/caches.h
-//   5148  templates/gpu/prompt/flash.h
-//   5401  templates/prompt/matrices.h
-//   5444  templates/gpu/quantised.h
-//   5515  templates/gpu/prompt/product.h
-//   5752  templates/prompt/steps.h
-//   5835  the prompt program: its steps
-//   6042  the prompt program: the order of the steps
-//   6142  templates/gpu/prompt/entry.h
+//   2747  templates/phases.h
+//   2790  templates/gpu/receive.h
+//   2828  templates/rules.h
+//   2923  templates/sample.h
+//   3218  templates/windows.h
+//   3271  templates/model.h
+//   3293  the model's tables
+//   3429  decoding: decode_position
+//   3451  decoding: decode_wk_wv_wq, in layer 0
+//   3503  decoding: decode_attention, in 16 layers from 0 to 15
+//   3552  decoding: decode_relay, in 16 layers from 0 to 15
+//   3584  decoding: decode_wo, in layer 0
+//   3620  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3659  decoding: decode_down, in 16 layers from 0 to 15
+//   3690  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3734  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3765  decoding: decode_lm_head
+//   3796  decoding: decode_choose
+//   3804  decoding: the order of the phases
+//   3861  a step of up to 8 tokens: multi_token_position
+//   3889  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   3951  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   4005  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   4052  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4097  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4146  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4186  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4240  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4280  a step of up to 8 tokens: multi_token_lm_head
+//   4320  a step of up to 8 tokens: multi_token_choose
+//   4332  a step of up to 8 tokens: the order of the phases
+//   4393  templates/accept.h
+//   4452  templates/lookup.h
+//   4501  templates/masked_drafts.h
+//   4541  templates/plan.h
+//   4626  templates/token_loop.h
+//   4711  templates/gpu/entry.h
+//   4788  targets/nvidia/fragments.h
+//   4852  templates/prompt/chunk.h
+//   4903  templates/gpu/prompt/worker.h
+//   5077  templates/prompt/tokens.h
+//   5102  templates/prompt/caches.h
+//   5150  templates/gpu/prompt/flash.h
+//   5403  templates/prompt/matrices.h
+//   5446  templates/gpu/quantised.h
+//   5517  templates/gpu/prompt/product.h
+//   5754  templates/prompt/steps.h
+//   5837  the prompt program: its steps
+//   6044  the prompt program: the order of the steps
+//   6144  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -2651,6 +2651,8 @@ struct MatMul {
     constexpr int FIT = SPARE_BYTES / sizeof(Weights), AHEAD = !LONE ? 0 : FIT < SHARE<L> ? FIT : SHARE<L>;
     // Whether the next run's polls are in flight during the products. Tiles for several leave no registers.
     constexpr bool POLLS_ON = ONE_PANEL && SEVERAL && L::ROUTED && TOKENS == 1;
+    // Beside long polls, a full tile of 8-bit codes needs a loop, or ptxas overlaps its k-tiles until it spills.
+    constexpr bool CROWDED = POLLS_ON && SHARE<L> > 2 && L::SCALED > 0 && k_tile_bytes<L>(ROWS) > 128 * WARP_LANES;
     static_assert(TOKENS == 1 || SLOTS == 1, "tokens take turns at experts that share a panel");
     float* const own = products + leader * KEPT_ROWS * CONSUMER_WARPS;  // unless it folds
     float* const scales = squares + NORMED * leader * 2 * CONSUMER_WARPS;
@@ -2688,7 +2690,7 @@ struct MatMul {
           const auto multiply = [&](int j, const Weights& weights) {
             tile.multiply(weights, operands, j);
           };
-          if constexpr (TOKENS > 1 && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
+          if constexpr ((TOKENS > 1 || CROWDED) && !Tile::Operands::HELD) {  // a k-tile is long enough to bear a loop
             KOG_ROLLED for (int j = 0; walk.has(j); ++j) multiply(j, tile.load(walk.reach(j)));
           } else {
             KOG_UNROLL for (int j = 0; j < SHARE<L>; ++j) {

@@ -66,6 +66,16 @@ def test_amd(model, target):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("target", "assert_rules"), [("h200", assert_nvidia_rules), ("mi300x", assert_amd_rules)])
+def test_steps_of_four_tokens(target, assert_rules, model, tmp_path):
+    """Narrower steps have other tiles, and often a whole operand in one panel."""
+    folder, manifest = build(model, changed_target(tmp_path, target, step_tokens=4))
+    assert manifest.step_tokens == 4
+    assert_rules(folder, manifest)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("stored", ["zp4_g128", "zp8_g128", "nvfp4", "q4_k", "q5_k", "q6_k"])
 @pytest.mark.parametrize("model", ["qwen3-8b", "qwen3-30b-a3b"])
 @pytest.mark.parametrize(("target", "assert_rules"), [("h100", assert_nvidia_rules), ("mi300x", assert_amd_rules)])
