@@ -74,8 +74,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));  // fault: publish
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -99,31 +99,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-#ifdef KOG_TRACED
-#ifdef KOG_GPU
-    b.tracer().begin_poll(thread_index());  // a CPU's lone thread times just its waits
-#endif
-#endif
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);  // fault: poll
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;  // fault: poll-again
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);  // fault: poll
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -144,6 +136,33 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;  // fault: poll-again
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+#ifdef KOG_TRACED
+#ifdef KOG_GPU
+  b.tracer().begin_poll(thread_index());  // a CPU's lone thread times just its waits
+#endif
+#endif
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -153,7 +172,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -195,6 +214,15 @@ struct RowSpan {
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
   return {from, count};
+}
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog

@@ -15,101 +15,101 @@
 //   1060  templates/gpu/block.h
 //   1255  templates/gpu/loops.h
 //   1423  templates/handoff.h
-//   1611  templates/layout.h
-//   1650  templates/gpu/operand.h
-//   1884  targets/amd/tile.h
-//   1972  targets/amd/attention_tile.h
-//   1998  templates/cache.h
-//   2067  templates/gpu/attention.h
-//   2372  templates/tokens.h
-//   2431  templates/task.h
-//   2452  templates/dispatch.h
-//   2572  templates/gpu/matmul.h
-//   2915  templates/phases.h
-//   2958  templates/gpu/receive.h
-//   3020  templates/rules.h
-//   3115  templates/sample.h
-//   3410  templates/windows.h
-//   3468  templates/model.h
-//   3488  templates/gpu/quantised.h
-//   3561  targets/amd/quantised_tile.h
-//   3660  templates/formats/scaled.h
-//   3681  templates/formats/fp8.h
-//   3713  templates/gpu/deal.h
-//   3852  the model's tables
-//   4310  decoding: decode_position
-//   4332  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
-//   4386  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
-//   4425  decoding: decode_w_uk, in 61 layers from 0 to 60
-//   4451  decoding: decode_attention, in 61 layers from 0 to 60
-//   4516  decoding: decode_relay, in 61 layers from 0 to 60
-//   4551  decoding: decode_w_uv, in 61 layers from 0 to 60
-//   4576  decoding: decode_w_o, in 3 layers from 0 to 2
-//   4602  decoding: decode_all_reduce, in layer 0
-//   4630  decoding: decode_gate_up, in 3 layers from 0 to 2
-//   4669  decoding: decode_down, in 3 layers from 0 to 2
-//   4695  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
-//   4718  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   4764  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
-//   4787  decoding: decode_w_o_2, in 58 layers from 3 to 60
-//   4819  decoding: decode_router, in 58 layers from 3 to 60
-//   4856  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
-//   4877  decoding: decode_route, in 58 layers from 3 to 60
-//   4953  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
-//   4992  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
-//   5037  decoding: decode_s_down, in 58 layers from 3 to 60
-//   5062  decoding: decode_e_down, in 58 layers from 3 to 60
-//   5094  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
-//   5117  decoding: decode_all_reduce_6, in layer 60
-//   5138  decoding: decode_lm_head
-//   5169  decoding: decode_choose
-//   5178  decoding: the order of the phases
-//   5305  a step of up to 8 tokens: multi_token_position
-//   5333  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
-//   5397  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
-//   5446  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
-//   5482  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
-//   5572  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
-//   5622  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
-//   5657  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
-//   5693  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
-//   5727  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
-//   5776  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
-//   5812  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
-//   5841  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
-//   5897  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
-//   5926  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
-//   5968  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
-//   6017  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
-//   6044  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
-//   6126  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
-//   6177  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
-//   6234  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
-//   6269  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
-//   6310  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
-//   6339  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
-//   6366  a step of up to 8 tokens: multi_token_lm_head
-//   6408  a step of up to 8 tokens: multi_token_choose
-//   6421  a step of up to 8 tokens: the order of the phases
-//   6559  templates/accept.h
-//   6618  templates/lookup.h
-//   6667  templates/masked_drafts.h
-//   6707  templates/plan.h
-//   6792  templates/token_loop.h
-//   6877  templates/gpu/entry.h
-//   6954  targets/amd/fragments.h
-//   7024  templates/prompt/chunk.h
-//   7075  templates/gpu/prompt/worker.h
-//   7266  templates/prompt/tokens.h
-//   7291  templates/prompt/caches.h
-//   7339  templates/gpu/prompt/flash.h
-//   7592  templates/prompt/matrices.h
-//   7665  templates/gpu/prompt/product.h
-//   7902  templates/prompt/ranks.h
-//   7930  templates/prompt/steps.h
-//   8013  the prompt program: its steps
-//   8673  the prompt program: the order of the steps
-//   8978  templates/gpu/prompt/entry.h
+//   1639  templates/layout.h
+//   1678  templates/gpu/operand.h
+//   1912  targets/amd/tile.h
+//   2000  targets/amd/attention_tile.h
+//   2026  templates/cache.h
+//   2095  templates/gpu/attention.h
+//   2400  templates/tokens.h
+//   2459  templates/task.h
+//   2480  templates/dispatch.h
+//   2600  templates/gpu/matmul.h
+//   2943  templates/phases.h
+//   2986  templates/gpu/receive.h
+//   3107  templates/rules.h
+//   3202  templates/sample.h
+//   3497  templates/windows.h
+//   3555  templates/model.h
+//   3575  templates/gpu/quantised.h
+//   3648  targets/amd/quantised_tile.h
+//   3747  templates/formats/scaled.h
+//   3768  templates/formats/fp8.h
+//   3800  templates/gpu/deal.h
+//   3939  the model's tables
+//   4397  decoding: decode_position
+//   4419  decoding: decode_w_dkv_w_kr_w_dq, in layer 0
+//   4473  decoding: decode_w_uq_w_qr, in 61 layers from 0 to 60
+//   4512  decoding: decode_w_uk, in 61 layers from 0 to 60
+//   4538  decoding: decode_attention, in 61 layers from 0 to 60
+//   4606  decoding: decode_relay, in 61 layers from 0 to 60
+//   4640  decoding: decode_w_uv, in 61 layers from 0 to 60
+//   4665  decoding: decode_w_o, in 3 layers from 0 to 2
+//   4691  decoding: decode_all_reduce, in layer 0
+//   4719  decoding: decode_gate_up, in 3 layers from 0 to 2
+//   4758  decoding: decode_down, in 3 layers from 0 to 2
+//   4784  decoding: decode_all_reduce_2, in 3 layers from 0 to 2
+//   4807  decoding: decode_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   4853  decoding: decode_all_reduce_3, in 2 layers from 1 to 2
+//   4876  decoding: decode_w_o_2, in 58 layers from 3 to 60
+//   4908  decoding: decode_router, in 58 layers from 3 to 60
+//   4945  decoding: decode_all_reduce_4, in 58 layers from 3 to 60
+//   4966  decoding: decode_route, in 58 layers from 3 to 60
+//   5038  decoding: decode_s_gate_s_up, in 58 layers from 3 to 60
+//   5077  decoding: decode_e_gate_e_up, in 58 layers from 3 to 60
+//   5122  decoding: decode_s_down, in 58 layers from 3 to 60
+//   5147  decoding: decode_e_down, in 58 layers from 3 to 60
+//   5179  decoding: decode_all_reduce_5, in 57 layers from 3 to 59
+//   5202  decoding: decode_all_reduce_6, in layer 60
+//   5223  decoding: decode_lm_head
+//   5254  decoding: decode_choose
+//   5263  decoding: the order of the phases
+//   5390  a step of up to 8 tokens: multi_token_position
+//   5418  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq, in layer 0
+//   5482  a step of up to 8 tokens: multi_token_w_uq_w_qr, in 61 layers from 0 to 60
+//   5531  a step of up to 8 tokens: multi_token_w_uk, in 61 layers from 0 to 60
+//   5567  a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   5660  a step of up to 8 tokens: multi_token_relay, in 61 layers from 0 to 60
+//   5709  a step of up to 8 tokens: multi_token_w_uv, in 61 layers from 0 to 60
+//   5744  a step of up to 8 tokens: multi_token_w_o, in 3 layers from 0 to 2
+//   5780  a step of up to 8 tokens: multi_token_all_reduce, in layer 0
+//   5814  a step of up to 8 tokens: multi_token_gate_up, in 3 layers from 0 to 2
+//   5863  a step of up to 8 tokens: multi_token_down, in 3 layers from 0 to 2
+//   5899  a step of up to 8 tokens: multi_token_all_reduce_2, in 3 layers from 0 to 2
+//   5928  a step of up to 8 tokens: multi_token_w_dkv_w_kr_w_dq_2, in 60 layers from 1 to 60
+//   5984  a step of up to 8 tokens: multi_token_all_reduce_3, in 2 layers from 1 to 2
+//   6013  a step of up to 8 tokens: multi_token_w_o_2, in 58 layers from 3 to 60
+//   6055  a step of up to 8 tokens: multi_token_router, in 58 layers from 3 to 60
+//   6104  a step of up to 8 tokens: multi_token_all_reduce_4, in 58 layers from 3 to 60
+//   6131  a step of up to 8 tokens: multi_token_route, in 58 layers from 3 to 60
+//   6211  a step of up to 8 tokens: multi_token_s_gate_s_up, in 58 layers from 3 to 60
+//   6262  a step of up to 8 tokens: multi_token_e_gate_e_up, in 58 layers from 3 to 60
+//   6319  a step of up to 8 tokens: multi_token_s_down, in 58 layers from 3 to 60
+//   6354  a step of up to 8 tokens: multi_token_e_down, in 58 layers from 3 to 60
+//   6395  a step of up to 8 tokens: multi_token_all_reduce_5, in 57 layers from 3 to 59
+//   6424  a step of up to 8 tokens: multi_token_all_reduce_6, in layer 60
+//   6451  a step of up to 8 tokens: multi_token_lm_head
+//   6493  a step of up to 8 tokens: multi_token_choose
+//   6506  a step of up to 8 tokens: the order of the phases
+//   6643  templates/accept.h
+//   6702  templates/lookup.h
+//   6751  templates/masked_drafts.h
+//   6791  templates/plan.h
+//   6876  templates/token_loop.h
+//   6961  templates/gpu/entry.h
+//   7038  targets/amd/fragments.h
+//   7108  templates/prompt/chunk.h
+//   7159  templates/gpu/prompt/worker.h
+//   7350  templates/prompt/tokens.h
+//   7375  templates/prompt/caches.h
+//   7423  templates/gpu/prompt/flash.h
+//   7676  templates/prompt/matrices.h
+//   7749  templates/gpu/prompt/product.h
+//   7986  templates/prompt/ranks.h
+//   8014  templates/prompt/steps.h
+//   8097  the prompt program: its steps
+//   8757  the prompt program: the order of the steps
+//   9062  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -568,7 +568,7 @@ constexpr int PASS_QUERIES = 16;
 constexpr int UNFOLDED_ROWS = 32;
 constexpr int SHORT_OPERAND_WORDS = 4;
 constexpr int POLLED_TOKENS = 4;
-constexpr int SHARED_BYTES = 62976;
+constexpr int SHARED_BYTES = 65024;
 constexpr int RING_BYTES = 36864;
 constexpr int STEP_TOKENS = 8;
 constexpr int CHANNEL_WORDS = 35662720;
@@ -595,13 +595,13 @@ constexpr int PROMPT_MODEL_STEPS = 3020;
 struct Decode {
   static constexpr int TOKENS = 1, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 0, PHASES = 906;
-  static constexpr int LOCAL_BYTES = 26112, RING_BYTES = 36864;
+  static constexpr int LOCAL_BYTES = 28160, RING_BYTES = 36864;
 };
 
 struct MultiToken {
   static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 906, PHASES = 906;
-  static constexpr int LOCAL_BYTES = 41600, RING_BYTES = 20480;
+  static constexpr int LOCAL_BYTES = 42112, RING_BYTES = 20480;
 };
 using DraftDecode = Decode;
 using DraftMultiToken = Decode;
@@ -1490,8 +1490,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -1515,26 +1515,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -1553,6 +1550,28 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -1562,7 +1581,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -1604,6 +1623,15 @@ struct RowSpan {
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
   return {from, count};
+}
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog
@@ -1773,7 +1801,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) {
       values[i / WIDTH][i % WIDTH] = polls.template sum<N / TURNS>(i / WIDTH, i % WIDTH);
     }
@@ -2960,44 +2988,103 @@ struct Phases {
 
 namespace kog {
 
-// How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT, int TERMS, int SIZE>
-struct Turns {
+// Polls in flight, and keep(polls), which puts their words in place.
+template <class Polls, class Keep>
+struct Batch {
+  Polls polls;
+  Keep keep;
+};
+template <class Polls, class Keep>
+KOG_DEVICE Batch<Polls, Keep> batch_of(Polls polls, Keep keep) {
+  return {polls, keep};
+}
+
+// How SIZE threads share the polls of a slice. Each has POLLS, in BATCHES.
+template <int SIZE, class Slice>
+struct Turns;
+
+// A long one is taken two words at a time.
+template <int SIZE, int COUNT, class Word, int TERMS>
+struct Turns<SIZE, Span<COUNT, Word, TERMS>> {
   static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int POLLS = EACH * TERMS, FIT = POLL_BATCH / TERMS;
   static constexpr int BATCHES = (EACH + FIT - 1) / FIT, BATCH = (EACH + BATCHES - 1) / BATCHES;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, Span<COUNT, Word, TERMS> span, u32 batch) {
+    const auto at = [=, thread = b.thread](u32 j) { return ((batch * BATCH + j) * SIZE + thread) * WIDTH; };
+    const auto clamped = [=](u32 j) { return min(at(j), u32(COUNT - WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((BATCHES - 1) * BATCH + j + 1) * SIZE * WIDTH <= COUNT; };
+    const auto further = [=](u32 j) { return is_inside(j) ? j * SIZE * WIDTH : clamped(j) - clamped(0); };
+    const auto of_term = [=](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; };
+    return batch_of(start_polls<BATCH * TERMS, WIDTH>(span.from + clamped(0), of_term), [=](const auto& polls) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (is_inside(j) || at(j) < COUNT)
+          KOG_UNROLL for (int i = 0; i < WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+      }
+    });
+  }
 };
 
-KOG_DEVICE void receive(Block&) {}
-template <class B, class Word, int COUNT, int TERMS, int... OTHERS, int... THEIRS>
-KOG_DEVICE void receive(B& b, Span<COUNT, Word, TERMS> span, Span<OTHERS, Word, THEIRS>... others) {
-  using Own = Turns<COUNT, TERMS, B::SIZE>;
-  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::POLLS + ... + Turns<OTHERS, THEIRS, B::SIZE>::POLLS) <= POLL_BATCH;
-  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
-    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
-    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
-    const auto further = [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); };
-    auto polls = start_polls<Own::BATCH * TERMS, Own::WIDTH>(
-        span.from + clamped(0), [&](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; });
-    if constexpr (TOGETHER) receive(b, others...);
-    polls.await(b);
-    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
-      if (is_inside(j) || at(j) < COUNT)
-        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
-    }
+// A task with fewer than MOST rows reads its last again.
+template <int SIZE, int TERMS, int STRIDE, int MOST, class Word>
+struct Turns<SIZE, OwnRows<TERMS, STRIDE, MOST, Word>> {
+  static constexpr int POLLS = (TERMS * MOST + SIZE - 1) / SIZE, BATCH = POLLS < POLL_BATCH ? POLLS : POLL_BATCH;
+  static constexpr int BATCHES = (POLLS + BATCH - 1) / BATCH;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, OwnRows<TERMS, STRIDE, MOST, Word> rows, u32 batch) {
+    const u32 first = batch * BATCH * SIZE + b.thread, count = rows.count ? TERMS * MOST : 0;
+    const auto word = [=](u32 j) {
+      const u32 i = min(first + j * SIZE, TERMS * MOST - 1u);
+      return i / MOST * STRIDE + min(i % MOST, rows.count - 1);
+    };
+    const bool is_wanted = batch * BATCH * SIZE + b.warp() * WARP_LANES < count;
+    auto polls = start_polls<BATCH>(rows.from, word, is_wanted);
+    if (!is_wanted) polls.add(rows.from.tag);  // as if zeros had arrived
+    return batch_of(polls, [=](const auto& arrived) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (first + j * SIZE < count) rows.values[first + j * SIZE] = from_bits(arrived.got[j][0]);
+      }
+    });
   }
-  if constexpr (!TOGETHER) receive(b, others...);
+};
+
+template <class... Batches>
+KOG_DEVICE void finish(Block& b, Batches... batches) {
+  await_polls(b, batches.polls...), (batches.keep(batches.polls), ...);
 }
 
-// values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <class B, int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  poll<TERMS * MOST>(
-      b, rows.count ? TERMS * MOST : 0, rows.from,
-      [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
-      [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+// In one round trip, if all their polls fit in a batch.
+template <class B, class First, class... Others>
+KOG_DEVICE void receive(B& b, First first, Others... others) {
+  using Own = Turns<B::SIZE, First>;
+  if constexpr ((Own::POLLS + ... + Turns<B::SIZE, Others>::POLLS) <= POLL_BATCH) {
+    finish(b, Own::start(b, first, 0), Turns<B::SIZE, Others>::start(b, others, 0)...);
+  } else {
+    KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) finish(b, Own::start(b, first, batch));
+    if constexpr (sizeof...(Others) > 0) receive(b, others...);
+  }
+}
+
+// A thread's elements of a short table, as they are stored. Their loads are in flight with the polls that follow.
+template <int COUNT, int SIZE, class T>
+struct LoadedTable {
+  static constexpr int EACH = (COUNT + SIZE - 1) / SIZE;
+  T own[EACH];
+
+  KOG_DEVICE void store(Block& b, float* values) const {
+    KOG_UNROLL for (int j = 0; j < EACH; ++j) {
+      if (j * SIZE + b.thread < COUNT) values[j * SIZE + b.thread] = to_float(own[j]);
+    }
+  }
+};
+// A thread beyond the end loads the last element again, since a branch would wait for its loads.
+template <int COUNT, class B, class Element>
+KOG_DEVICE auto load_table(B& b, Element element) {
+  LoadedTable<COUNT, B::SIZE, decltype(element(0))> table;
+  KOG_UNROLL for (int j = 0; j < table.EACH; ++j) table.own[j] = element(min(j * B::SIZE + b.thread, COUNT - 1u));
+  return table;
 }
 
 // Where a thread has at most one row, it polls that row's terms itself. It starts before the task's matrices, so what
@@ -3011,7 +3098,7 @@ KOG_DEVICE auto start_total(Block& b, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
 template <int TERMS, class Word, class At>
 KOG_DEVICE float total_of(Block& b, Polls<TERMS, 1, Word, At>& terms, u32 rows) {
   if (b.warp() * WARP_LANES >= rows) return 0;
-  terms.await(b);
+  await_polls(b, terms);
   return terms.template sum<TERMS>(0);
 }
 
@@ -4449,18 +4536,19 @@ KOG_PHASE void decode_w_uk(Block& b, const u32* address) {
 }
 
 // ---- decoding: decode_attention, in 61 layers from 0 to 60
+//   deepseek.yaml:71: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   library.yaml:99: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   deepseek.yaml:71: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   library.yaml:174: z = x[d -> layout]
 //   library.yaml:176: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:177: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   deepseek.yaml:77: return W_O @ (W_UV @ attend(q, (C | R)[best], C[best], over=latent | rot, scale=scale))
 KOG_PHASE void decode_attention(Block& b, const u32* address) {
   enum {
-    cache_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_uk_channel_0_at, rotary_channel_0_at, cos_resident_0_at,
-    sin_resident_0_at, kv_norm_0_at, shares_channel_0_at, logsumexp_channel_0_at,
+    kv_norm_1_at, cache_at, w_dkv_channel_0_at, w_kr_channel_0_at, w_uk_channel_0_at, rotary_channel_0_at,
+    cos_resident_0_at, sin_resident_0_at, shares_channel_0_at, logsumexp_channel_0_at,
   };
+  const f32* kv_norm_1 = b.table<f32>(address[kv_norm_1_at]);
   char* state = state_of(b);
   const int pos = position(b);
   float* w_dkv_0 = b.local<float>(2752);
@@ -4471,14 +4559,15 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
   const auto w_uk_channel_0 = channel(b, address[w_uk_channel_0_at]);
   float* rotary_0 = b.local<float>(13248);
   const auto rotary_channel_0 = channel(b, address[rotary_channel_0_at]);
+  float* kv_norm_2 = b.local<float>(14272);
   float* cos_resident_0 = b.local<float>(address[cos_resident_0_at]);
   float* sin_resident_0 = b.local<float>(address[sin_resident_0_at]);
-  const f32* kv_norm_0 = b.table<f32>(address[kv_norm_0_at]);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* partials_0 = b.local<float>(14272);
+  float* partials_0 = b.local<float>(16320);
   if (u32 t = b.index; TASKS_ATTENTION[t].item != NO_TASK) {
     const auto task = TASKS_ATTENTION[t];
+    const auto kv_norm_0 = load_table<512>(b, [&](Count i) { return kv_norm_1[i]; });
     using Share = Cache</*queries=*/4, /*key=*/576, /*value=*/512, /*window=*/32768, /*splits=*/64, /*tasks=*/256,
         /*chunk_bytes=*/73728>;
     const auto cache = Share(state + i64(address[cache_at]) * LINE_BYTES, task.item, pos);
@@ -4486,6 +4575,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
     receive(b, span<512>(w_dkv_0, w_dkv_channel_0), span<64>(w_kr_0, w_kr_channel_0),
         span<2048>(w_uk_0, w_uk_channel_0 + task.item / 64 * 2048),
         span<256>(rotary_0, rotary_channel_0 + task.item / 64 * 256));
+    kv_norm_0.store(b, kv_norm_2);
     b.sync();
     const float sum_0 = reduce<Sum>(b, 512, [&](Count j) { return w_dkv_0[j] * w_dkv_0[j]; });
     const float rsqrt_0 = rsqrt(sum_0 * 0.001953125f + 1e-06f);
@@ -4503,7 +4593,7 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
       const u32 rot_1 = max(int(i * 8 + j) - 512, 0);
       const int eq_1 = int(int(rot_1 % 2) == 0);
       const float iz_0 = select(float(eq_1), neg(w_kr_0[rot_1 / 2 * 2 + 1]), w_kr_0[rot_1 / 2 * 2]);
-      const float concat_0 = int(i * 8 + j) < 512 ? kv_norm_0[latent_1] * (w_dkv_0[latent_1] * rsqrt_0)
+      const float concat_0 = int(i * 8 + j) < 512 ? kv_norm_2[latent_1] * (w_dkv_0[latent_1] * rsqrt_0)
           : w_kr_0[rot_1] * cos_resident_0[rot_1 / 2] + iz_0 * sin_resident_0[rot_1 / 2];
       return concat_0;
     }), [&](Count) {
@@ -4527,8 +4617,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
     const auto task = TASKS_W_UK[t];
     auto shares_rows_0 = row_span<64, 512, 32>(shares_channel_0 + task.item * 32768 + u32(task.rows[0].begin) % 512,
         32);
-    receive(b, span<64>(logsumexp_0, logsumexp_channel_0 + task.item * 64));
-    receive_rows(b, shares_0, shares_rows_0);
+    receive(b, span<64>(logsumexp_0, logsumexp_channel_0 + task.item * 64), span(shares_0, shares_rows_0));
     b.sync();
     combine<1, 32, 64>(b, attended_0, [&](Count h, Count i, Count j) {
       const u32 row_0 = u32(task.rows[0].begin) % 512 + min(int(i), max(32 - 1, 0));
@@ -4614,12 +4703,12 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
     auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(27)), u32(7167));
     const u32 vocab_0 = min(max(id, 0), 129279);
-    const float x_0 = to_float(embed_0[vocab_0 * 7168 + row_0]);
+    const auto x_0 = embed_0[vocab_0 * 7168 + row_0];
     const float sum_0 = total_of(b, w_o_rows_0, 28);
     if (const Count r = b.thread; r < Count(28)) {
       const Count row = task.rows[0].begin + r;
       const float sum_1 = sum_0;
-      const float x_1 = x_0 + sum_1;
+      const float x_1 = to_float(x_0) + sum_1;
       publish(b, x_channel_0 + row, x_1);
       x_resident_0[task.rows[0].base + r] = x_1;
     }
@@ -4886,10 +4975,10 @@ KOG_PHASE void decode_all_reduce_4(Block& b, const u32* address) {
 //   deepseek.yaml:96: g = (routed_scaling_factor ?? 1) * s[e] / (sum(s[e], chosen) + 1e-20 if norm_topk_prob else
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum {
-    balance_0_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, gather_resident_0_at,
+    balance_1_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, gather_resident_0_at,
     g_resident_0_at,
   };
-  const f32* balance_0 = b.table<f32>(address[balance_0_at]);
+  const f32* balance_1 = b.table<f32>(address[balance_1_at]);
   float* squares_0 = b.local<float>(2752);
   const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
   float* sum_0 = b.local<float>(2784);
@@ -4902,16 +4991,12 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
   float* g_resident_0 = b.local<float>(address[g_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    const Count i_0 = min(b.thread, u32(255));
-    const float balance_1 = balance_0[i_0];
+    const auto balance_0 = load_table<256>(b, [&](Count i) { return balance_1[i]; });
     receive(b, span<7>(squares_0, squares_channel_0), span<256, 7>(sum_0, router_channel_0));
+    balance_0.store(b, balance_2);
     b.sync();
     const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
         squares_0[5] + squares_0[6]) * 0.00013950893f + 1e-06f);
-    if (Count i = b.thread; i < 256) {
-      balance_2[i] = balance_1;
-    }
-    b.sync();
     find_top_k<8, 32, 2>(b, value_0, [&](Count i, Count j) {
       const float s_0 = div(1.0f, 1.0f + exp(neg(sum_0[i * 32 + j] * rsqrt_0)));
       return s_0 + balance_2[i * 32 + j];
@@ -5191,7 +5276,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_W_DKV_W_KR_W_DQ, 14479360, 0, 512, 1024, 1088},  // layer 0: W_DKV, W_KR, W_DQ
   {DECODE_W_UQ_W_QR, 14479600, 1088, 2624, 12864},  // layer 0: W_UQ, W_QR
   {DECODE_W_UK, 2624, 4672},  // layer 0: W_UK
-  {DECODE_ATTENTION, 0, 512, 1024, 4672, 12864, 2176, 2304, 14479584, 13888, 538176},  // layer 0: attention
+  {DECODE_ATTENTION, 14479584, 0, 512, 1024, 4672, 12864, 2176, 2304, 13888, 538176},  // layer 0: attention
   {DECODE_RELAY, 13888, 538176, 539200},  // layer 0: relay
   {DECODE_W_UV, 539200, 547392},  // layer 0: W_UV
   {DECODE_W_O, 547392, 0},  // layer 0: W_O
@@ -5203,7 +5288,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_W_UQ_W_QR, 14480112, 566656, 568192, 578432},  // layer 1: W_UQ, W_QR
   {DECODE_W_UK, 568192, 570240},  // layer 1: W_UK
   // layer 1: attention
-  {DECODE_ATTENTION, 1179648, 566080, 566592, 570240, 578432, 2176, 2304, 14480096, 579456, 1103744},
+  {DECODE_ATTENTION, 14480096, 1179648, 566080, 566592, 570240, 578432, 2176, 2304, 579456, 1103744},
   {DECODE_RELAY, 579456, 1103744, 1104768},  // layer 1: relay
   {DECODE_W_UV, 1104768, 1112960},  // layer 1: W_UV
   {DECODE_W_O, 1112960, 114688},  // layer 1: W_O
@@ -5215,7 +5300,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_W_UQ_W_QR, 14480624, 1132224, 1133760, 1144000},  // layer 2: W_UQ, W_QR
   {DECODE_W_UK, 1133760, 1135808},  // layer 2: W_UK
   // layer 2: attention
-  {DECODE_ATTENTION, 2359296, 1131648, 1132160, 1135808, 1144000, 2176, 2304, 14480608, 1145024, 1669312},
+  {DECODE_ATTENTION, 14480608, 2359296, 1131648, 1132160, 1135808, 1144000, 2176, 2304, 1145024, 1669312},
   {DECODE_RELAY, 1145024, 1669312, 1670336},  // layer 2: relay
   {DECODE_W_UV, 1670336, 1678528},  // layer 2: W_UV
   {DECODE_W_O, 1678528, 229376},  // layer 2: W_O
@@ -5231,8 +5316,8 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_W_UQ_W_QR, 14481136 + n * 520, 1697792 + n * 567392, 1699328 + n * 567392, 1709568 + n * 567392}, \
   {DECODE_W_UK, 1699328 + n * 567392, 1701376 + n * 567392},  /* layer 3 + n: W_UK */ \
   /* layer 3 + n: attention */ \
-  {DECODE_ATTENTION, 3538944 + n * 1179648, 1697216 + n * 567392, 1697728 + n * 567392, 1701376 + n * 567392, \
-   1709568 + n * 567392, 2176, 2304, 14481120 + n * 520, 1710592 + n * 567392, 2234880 + n * 567392}, \
+  {DECODE_ATTENTION, 14481120 + n * 520, 3538944 + n * 1179648, 1697216 + n * 567392, 1697728 + n * 567392, \
+   1701376 + n * 567392, 1709568 + n * 567392, 2176, 2304, 1710592 + n * 567392, 2234880 + n * 567392}, \
   {DECODE_RELAY, 1710592 + n * 567392, 2234880 + n * 567392, 2235904 + n * 567392},  /* layer 3 + n: relay */ \
   {DECODE_W_UV, 2235904 + n * 567392, 2244096 + n * 567392},  /* layer 3 + n: W_UV */ \
   {DECODE_W_O_2, 2244096 + n * 567392, 2560, 344064 + n * 114688, 2432},  /* layer 3 + n: W_O */ \
@@ -5253,7 +5338,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_W_UQ_W_QR, 14510776, 34039136, 34040672, 34050912},  // layer 60: W_UQ, W_QR
   {DECODE_W_UK, 34040672, 34042720},  // layer 60: W_UK
   // layer 60: attention
-  {DECODE_ATTENTION, 70778880, 34038560, 34039072, 34042720, 34050912, 2176, 2304, 14510760, 34051936, 34576224},
+  {DECODE_ATTENTION, 14510760, 70778880, 34038560, 34039072, 34042720, 34050912, 2176, 2304, 34051936, 34576224},
   {DECODE_RELAY | IF_SAMPLING, 34051936, 34576224, 34577264},  // layer 60: relay
   {DECODE_W_UV, 34577264, 34585456},  // layer 60: W_UV
   {DECODE_W_O_2, 34585456, 2560, 6881296, 2432},  // layer 60: W_O
@@ -5480,17 +5565,17 @@ KOG_PHASE void multi_token_w_uk(Block& b, const u32* address) {
 }
 
 // ---- a step of up to 8 tokens: multi_token_attention, in 61 layers from 0 to 60
+//   deepseek.yaml:71: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   library.yaml:99: return x * rsqrt(mean(x * x, over) + eps)
 //   library.yaml:53: return sum(x, over) * (1 / size(over))
-//   deepseek.yaml:71: C.append(kv_norm * rmsnorm(W_DKV @ h, latent, eps=1e-6))
 //   library.yaml:174: z = x[d -> layout]
 //   library.yaml:176: iz = -z[part=1] if index(part) == 0 else z[part=0]
 //   library.yaml:177: return rope_gain * (z * cos(angle) + iz * sin(angle))[layout -> d]
 //   deepseek.yaml:77: return W_O @ (W_UV @ attend(q, (C | R)[best], C[best], over=latent | rot, scale=scale))
 KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
   enum {
-    cache_at, fresh_rows_0_at, shares_channel_0_at, logsumexp_channel_0_at, w_dkv_channel_0_at, w_kr_channel_0_at,
-    kv_norm_0_at, cos_resident_0_at, sin_resident_0_at, w_uk_channel_0_at, rotary_channel_0_at, cos_resident_1_at,
+    cache_at, fresh_rows_0_at, shares_channel_0_at, logsumexp_channel_0_at, kv_norm_1_at, w_dkv_channel_0_at,
+    w_kr_channel_0_at, cos_resident_0_at, sin_resident_0_at, w_uk_channel_0_at, rotary_channel_0_at, cos_resident_1_at,
     sin_resident_1_at,
   };
   KOG_ROLLED for (auto deal = Deal<256>(b); deal.next();) {
@@ -5525,15 +5610,18 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
         auto& b = team;
         const u32 token = b.begin_token(member);
         const auto task = DEALT_ATTENTION_2[opaque_uniform(t)];
+        const f32* kv_norm_1 = b.table<f32>(address[kv_norm_1_at]);
         float* w_dkv_0 = b.local<float>(7232 + member * 2048);
         const auto w_dkv_channel_0 = channel(b, address[w_dkv_channel_0_at]);
         float* w_kr_0 = b.local<float>(23616 + member * 256);
         const auto w_kr_channel_0 = channel(b, address[w_kr_channel_0_at]);
-        const f32* kv_norm_0 = b.table<f32>(address[kv_norm_0_at]);
+        float* kv_norm_2 = b.local<float>(25664 + member * 2048);
         float* cos_resident_0 = b.local<float>(address[cos_resident_0_at] + token * 128);
         float* sin_resident_0 = b.local<float>(address[sin_resident_0_at] + token * 128);
         if (const FreshRow row = cache.fresh_row(b); row.is_wanted) {
+          const auto kv_norm_0 = load_table<512>(b, [&](Count i) { return kv_norm_1[i]; });
           receive(b, span<512>(w_dkv_0, w_dkv_channel_0), span<64>(w_kr_0, w_kr_channel_0));
+          kv_norm_0.store(b, kv_norm_2);
           b.sync();
           const float sum_0 = reduce<Sum>(b, 512, [&](Count j) { return w_dkv_0[j] * w_dkv_0[j]; });
           const float rsqrt_0 = rsqrt(sum_0 * 0.001953125f + 1e-06f);
@@ -5542,7 +5630,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
             const u32 rot_0 = max(int(i * 8 + j) - 512, 0);
             const int eq_0 = int(int(rot_0 % 2) == 0);
             const float iz_0 = select(float(eq_0), neg(w_kr_0[rot_0 / 2 * 2 + 1]), w_kr_0[rot_0 / 2 * 2]);
-            const float concat_0 = int(i * 8 + j) < 512 ? kv_norm_0[latent_0] * (w_dkv_0[latent_0] * rsqrt_0)
+            const float concat_0 = int(i * 8 + j) < 512 ? kv_norm_2[latent_0] * (w_dkv_0[latent_0] * rsqrt_0)
                 : w_kr_0[rot_0] * cos_resident_0[rot_0 / 2] + iz_0 * sin_resident_0[rot_0 / 2];
             return concat_0;
           }), [&](Count) {
@@ -5591,8 +5679,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
       auto shares_rows_0 = row_span<64, 512, 32>(shares_channel_0 + task.item * 32768 + u32(task.rows[0].begin) % 512,
           32);
       if (own == member) {
-        receive(b, span<64>(logsumexp_0, logsumexp_channel_0 + task.item * 64));
-        receive_rows(b, shares_0, shares_rows_0);
+        receive(b, span<64>(logsumexp_0, logsumexp_channel_0 + task.item * 64), span(shares_0, shares_rows_0));
       }
       b.sync();
       if (own == member) {
@@ -5710,12 +5797,12 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
       auto w_o_rows_0 = start_total(b, row_span<8, 7168, 28>(w_o_channel_0 + u32(task.rows[0].begin), 28));
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(27)), u32(7167));
       const u32 vocab_0 = min(max(id, 0), 129279);
-      const float x_0 = to_float(embed_0[vocab_0 * 7168 + row_0]);
+      const auto x_0 = embed_0[vocab_0 * 7168 + row_0];
       const float sum_0 = total_of(b, w_o_rows_0, 28);
       if (const Count r = b.thread; r < Count(28)) {
         const Count row = task.rows[0].begin + r;
         const float sum_1 = sum_0;
-        const float x_1 = x_0 + sum_1;
+        const float x_1 = to_float(x_0) + sum_1;
         publish(b, x_channel_0 + row, x_1);
         x_resident_0[task.rows[0].base + r] = x_1;
       }
@@ -6053,7 +6140,7 @@ KOG_PHASE void multi_token_all_reduce_4(Block& b, const u32* address) {
 //   deepseek.yaml:96: g = (routed_scaling_factor ?? 1) * s[e] / (sum(s[e], chosen) + 1e-20 if norm_topk_prob else
 KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   enum {
-    e_resident_0_at, route_number_at, squares_channel_0_at, router_channel_0_at, balance_1_at, e_resident_1_at,
+    e_resident_0_at, route_number_at, balance_1_at, squares_channel_0_at, router_channel_0_at, e_resident_1_at,
     gather_resident_0_at, g_resident_0_at, experts_0_at,
   };
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
@@ -6065,44 +6152,42 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
+      const f32* balance_1 = b.table<f32>(address[balance_1_at]);
       float* squares_0 = b.local<float>(7232 + member * 28);
       const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
       float* sum_0 = b.local<float>(7456 + member * 1024);
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-      float* balance_0 = b.local<float>(15648 + member * 1024);
-      const f32* balance_1 = b.table<f32>(address[balance_1_at]);
+      float* balance_2 = b.local<float>(15648 + member * 1024);
       int* value_0 = b.local<int>(23840 + member * 64);
       int* kept_0 = b.local<int>(24352 + member * 16);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 32);
       float* gather_resident_0 = b.local<float>(address[gather_resident_0_at] + token * 32);
       float* g_resident_0 = b.local<float>(address[g_resident_0_at] + token * 32);
+      const auto balance_0 = load_table<256>(b, [&](Count i) { return balance_1[i]; });
       receive(b, span<7>(squares_0, squares_channel_0), span<256, 7>(sum_0, router_channel_0));
+      balance_0.store(b, balance_2);
       b.sync();
       const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
           squares_0[5] + squares_0[6]) * 0.00013950893f + 1e-06f);
-      for (Count i = b.thread; i < 256; i += b.SIZE) {
-        balance_0[i] = balance_1[i];
-      }
-      b.sync();
       find_top_k<8, 32, 2>(b, value_0, [&](Count i, Count j) {
         const float s_0 = div(1.0f, 1.0f + exp(neg(sum_0[i * 32 + j] * rsqrt_0)));
-        return s_0 + balance_0[i * 32 + j];
+        return s_0 + balance_2[i * 32 + j];
       });
       b.sync();
       find_top_k<1, 8, 4>(b, kept_0, [&](Count i, Count j) {
         const u32 member_0 = value_0[j * 2];
         const float s_1 = div(1.0f, 1.0f + exp(neg(sum_0[j * 32 + member_0] * rsqrt_0)));
-        const float best_0 = s_1 + balance_0[j * 32 + member_0];
+        const float best_0 = s_1 + balance_2[j * 32 + member_0];
         const u32 member_1 = value_0[j * 2 + 1];
         const float s_2 = div(1.0f, 1.0f + exp(neg(sum_0[j * 32 + member_1] * rsqrt_0)));
-        const float best_1 = s_2 + balance_0[j * 32 + member_1];
+        const float best_1 = s_2 + balance_2[j * 32 + member_1];
         return best_0 + best_1;
       });
       sync_warp();
       find_top_k<1, 256, 8>(b, e_resident_1, [&](Count i, Count j) {
         const float s_3 = div(1.0f, 1.0f + exp(neg(sum_0[j] * rsqrt_0)));
         return select(max(max(max(float(int(int(j / 32) == kept_0[0])), float(int(int(j / 32) == kept_0[1]))),
-            float(int(int(j / 32) == kept_0[2]))), float(int(int(j / 32) == kept_0[3]))), s_3 + balance_0[j],
+            float(int(int(j / 32) == kept_0[2]))), float(int(int(j / 32) == kept_0[3]))), s_3 + balance_2[j],
             -infinity());
       });
       sync_warp();
@@ -6437,7 +6522,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_W_UQ_W_QR, 14479600, 1088, 2624, 12864},  // layer 0: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 2624, 4672},  // layer 0: W_UK
   // layer 0: attention
-  {MULTI_TOKEN_ATTENTION, 0, 2048, 13888, 538176, 512, 1024, 14479584, 2176, 3200, 4672, 12864, 2176, 3200},
+  {MULTI_TOKEN_ATTENTION, 0, 2048, 13888, 538176, 14479584, 512, 1024, 2176, 3200, 4672, 12864, 2176, 3200},
   {MULTI_TOKEN_RELAY, 13888, 538176, 539200},  // layer 0: relay
   {MULTI_TOKEN_W_UV, 539200, 547392},  // layer 0: W_UV
   {MULTI_TOKEN_W_O, 547392, 0},  // layer 0: W_O
@@ -6449,7 +6534,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_W_UQ_W_QR, 14480112, 566656, 568192, 578432},  // layer 1: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 568192, 570240},  // layer 1: W_UK
   // layer 1: attention
-  {MULTI_TOKEN_ATTENTION, 1179648, 2048, 579456, 1103744, 566080, 566592, 14480096, 2176, 3200, 570240, 578432, 2176,
+  {MULTI_TOKEN_ATTENTION, 1179648, 2048, 579456, 1103744, 14480096, 566080, 566592, 2176, 3200, 570240, 578432, 2176,
    3200},
   {MULTI_TOKEN_RELAY, 579456, 1103744, 1104768},  // layer 1: relay
   {MULTI_TOKEN_W_UV, 1104768, 1112960},  // layer 1: W_UV
@@ -6462,7 +6547,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_W_UQ_W_QR, 14480624, 1132224, 1133760, 1144000},  // layer 2: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 1133760, 1135808},  // layer 2: W_UK
   // layer 2: attention
-  {MULTI_TOKEN_ATTENTION, 2359296, 2048, 1145024, 1669312, 1131648, 1132160, 14480608, 2176, 3200, 1135808, 1144000,
+  {MULTI_TOKEN_ATTENTION, 2359296, 2048, 1145024, 1669312, 14480608, 1131648, 1132160, 2176, 3200, 1135808, 1144000,
    2176, 3200},
   {MULTI_TOKEN_RELAY, 1145024, 1669312, 1670336},  // layer 2: relay
   {MULTI_TOKEN_W_UV, 1670336, 1678528},  // layer 2: W_UV
@@ -6479,9 +6564,8 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_W_UQ_W_QR, 14481136 + n * 520, 1697792 + n * 567392, 1699328 + n * 567392, 1709568 + n * 567392}, \
   {MULTI_TOKEN_W_UK, 1699328 + n * 567392, 1701376 + n * 567392},  /* layer 3 + n: W_UK */ \
   /* layer 3 + n: attention */ \
-  {MULTI_TOKEN_ATTENTION, 3538944 + n * 1179648, 2048, 1710592 + n * 567392, 2234880 + n * 567392, \
-   1697216 + n * 567392, 1697728 + n * 567392, 14481120 + n * 520, 2176, 3200, 1701376 + n * 567392, \
-   1709568 + n * 567392, 2176, 3200}, \
+  {MULTI_TOKEN_ATTENTION, 3538944 + n * 1179648, 2048, 1710592 + n * 567392, 2234880 + n * 567392, 14481120 + n * 520, \
+   1697216 + n * 567392, 1697728 + n * 567392, 2176, 3200, 1701376 + n * 567392, 1709568 + n * 567392, 2176, 3200}, \
   {MULTI_TOKEN_RELAY, 1710592 + n * 567392, 2234880 + n * 567392, 2235904 + n * 567392},  /* layer 3 + n: relay */ \
   {MULTI_TOKEN_W_UV, 2235904 + n * 567392, 2244096 + n * 567392},  /* layer 3 + n: W_UV */ \
   {MULTI_TOKEN_W_O_2, 2244096 + n * 567392, 5120, 344064 + n * 114688, 4224},  /* layer 3 + n: W_O */ \
@@ -6489,7 +6573,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_ROUTER, 14481184 + n * 520, 344064 + n * 114688, 2246144 + n * 567392, 2247936 + n * 567392}, \
   {MULTI_TOKEN_ALL_REDUCE_4, 344064 + n * 114688, 2247968 + n * 567392, 4224},  /* layer 3 + n: all-reduce */ \
   /* layer 3 + n: route */ \
-  {MULTI_TOKEN_ROUTE, 5120, 1 + n, 2247936 + n * 567392, 2246144 + n * 567392, 14481408 + n * 520, 5120, 5376, 5632, \
+  {MULTI_TOKEN_ROUTE, 5120, 1 + n, 14481408 + n * 520, 2247936 + n * 567392, 2246144 + n * 567392, 5120, 5376, 5632, \
    6272}, \
   /* layer 3 + n: s_gate, s_up */ \
   {MULTI_TOKEN_S_GATE_S_UP, 14481184 + n * 520, 2247968 + n * 567392, 2255136 + n * 567392}, \
@@ -6504,14 +6588,14 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_W_UQ_W_QR, 14510776, 34039136, 34040672, 34050912},  // layer 60: W_UQ, W_QR
   {MULTI_TOKEN_W_UK, 34040672, 34042720},  // layer 60: W_UK
   // layer 60: attention
-  {MULTI_TOKEN_ATTENTION, 70778880, 2048, 34051936, 34576224, 34038560, 34039072, 14510760, 2176, 3200, 34042720,
+  {MULTI_TOKEN_ATTENTION, 70778880, 2048, 34051936, 34576224, 14510760, 34038560, 34039072, 2176, 3200, 34042720,
    34050912, 2176, 3200},
   {MULTI_TOKEN_RELAY | IF_SAMPLING, 34051936, 34576224, 34577264},  // layer 60: relay
   {MULTI_TOKEN_W_UV, 34577264, 34585456},  // layer 60: W_UV
   {MULTI_TOKEN_W_O_2, 34585456, 5120, 6881296, 4224},  // layer 60: W_O
   {MULTI_TOKEN_ROUTER, 14510824, 6881296, 34587504, 34589296},  // layer 60: router
   {MULTI_TOKEN_ALL_REDUCE_4, 6881296, 34589328, 4224},  // layer 60: all-reduce
-  {MULTI_TOKEN_ROUTE, 5120, 58, 34589296, 34587504, 14511048, 5120, 5376, 5632, 6272},  // layer 60: route
+  {MULTI_TOKEN_ROUTE, 5120, 58, 14511048, 34589296, 34587504, 5120, 5376, 5632, 6272},  // layer 60: route
   {MULTI_TOKEN_S_GATE_S_UP, 14510824, 34589328, 34596496},  // layer 60: s_gate, s_up
   {MULTI_TOKEN_E_GATE_E_UP, 14510824, 34589328, 5632, 34596752, 6272},  // layer 60: e_gate, e_up
   {MULTI_TOKEN_S_DOWN, 34596496, 5376},  // layer 60: s_down

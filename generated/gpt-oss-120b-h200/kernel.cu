@@ -16,86 +16,86 @@
 //   1148  templates/gpu/block.h
 //   1343  templates/gpu/loops.h
 //   1511  templates/handoff.h
-//   1697  templates/layout.h
-//   1737  templates/gpu/operand.h
-//   1972  targets/nvidia/tile.h
-//   2057  targets/nvidia/attention_tile.h
-//   2081  templates/cache.h
-//   2150  templates/gpu/attention.h
-//   2461  templates/tokens.h
-//   2520  templates/task.h
-//   2541  templates/dispatch.h
-//   2661  templates/gpu/lanes.h
-//   2697  templates/gpu/matmul.h
-//   3040  templates/phases.h
-//   3083  templates/gpu/receive.h
-//   3136  templates/rules.h
-//   3231  templates/sample.h
-//   3526  templates/windows.h
-//   3610  templates/model.h
-//   3630  templates/gpu/quantised.h
-//   3709  targets/nvidia/quantised_tile.h
-//   3840  templates/formats/scaled.h
-//   3858  templates/formats/fp4.h
-//   3894  templates/gpu/deal.h
-//   4033  the model's tables
-//   4265  decoding: decode_position
-//   4287  decoding: decode_wk_wv_wq, in layer 0
-//   4358  decoding: decode_attention, in 18 layers from 0 to 34
-//   4407  decoding: decode_wo, in layer 0
-//   4464  decoding: decode_router, in 36 layers from 0 to 35
-//   4501  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4523  decoding: decode_route, in 36 layers from 0 to 35
-//   4573  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4642  decoding: decode_down, in 36 layers from 0 to 35
-//   4671  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4712  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4775  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4824  decoding: decode_relay, in 18 layers from 1 to 35
-//   4860  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   4897  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   4955  decoding: decode_all_reduce_3, in layer 35
-//   4991  decoding: decode_lm_head
-//   5022  decoding: decode_choose
-//   5031  decoding: the order of the phases
-//   5133  a step of up to 8 tokens: multi_token_position
-//   5161  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5242  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5317  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5397  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5446  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5474  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5531  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5612  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5650  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5697  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5770  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5844  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   5883  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   5929  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6010  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6052  a step of up to 8 tokens: multi_token_lm_head
-//   6092  a step of up to 8 tokens: multi_token_choose
-//   6105  a step of up to 8 tokens: the order of the phases
-//   6212  templates/accept.h
-//   6271  templates/lookup.h
-//   6320  templates/masked_drafts.h
-//   6360  templates/plan.h
-//   6445  templates/token_loop.h
-//   6530  templates/gpu/entry.h
-//   6607  targets/nvidia/fragments.h
-//   6671  templates/prompt/chunk.h
-//   6722  templates/gpu/prompt/worker.h
-//   6913  templates/prompt/tokens.h
-//   6938  templates/prompt/caches.h
-//   7000  templates/gpu/prompt/flash.h
-//   7253  templates/prompt/matrices.h
-//   7326  templates/gpu/prompt/product.h
-//   7563  templates/prompt/ranks.h
-//   7591  templates/prompt/steps.h
-//   7674  the prompt program: its steps
-//   8182  the prompt program: the order of the steps
-//   8361  templates/gpu/prompt/entry.h
+//   1725  templates/layout.h
+//   1765  templates/gpu/operand.h
+//   2000  targets/nvidia/tile.h
+//   2085  targets/nvidia/attention_tile.h
+//   2109  templates/cache.h
+//   2178  templates/gpu/attention.h
+//   2489  templates/tokens.h
+//   2548  templates/task.h
+//   2569  templates/dispatch.h
+//   2689  templates/gpu/lanes.h
+//   2725  templates/gpu/matmul.h
+//   3068  templates/phases.h
+//   3111  templates/gpu/receive.h
+//   3232  templates/rules.h
+//   3327  templates/sample.h
+//   3622  templates/windows.h
+//   3706  templates/model.h
+//   3726  templates/gpu/quantised.h
+//   3805  targets/nvidia/quantised_tile.h
+//   3936  templates/formats/scaled.h
+//   3954  templates/formats/fp4.h
+//   3990  templates/gpu/deal.h
+//   4129  the model's tables
+//   4361  decoding: decode_position
+//   4383  decoding: decode_wk_wv_wq, in layer 0
+//   4454  decoding: decode_attention, in 18 layers from 0 to 34
+//   4503  decoding: decode_wo, in layer 0
+//   4565  decoding: decode_router, in 36 layers from 0 to 35
+//   4602  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4624  decoding: decode_route, in 36 layers from 0 to 35
+//   4671  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4740  decoding: decode_down, in 36 layers from 0 to 35
+//   4769  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4810  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4873  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4922  decoding: decode_relay, in 18 layers from 1 to 35
+//   4963  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5000  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5063  decoding: decode_all_reduce_3, in layer 35
+//   5099  decoding: decode_lm_head
+//   5130  decoding: decode_choose
+//   5139  decoding: the order of the phases
+//   5241  a step of up to 8 tokens: multi_token_position
+//   5269  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5350  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5425  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5510  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5559  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5587  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5643  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5724  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5762  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5809  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5882  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5956  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6000  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6046  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6132  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6174  a step of up to 8 tokens: multi_token_lm_head
+//   6214  a step of up to 8 tokens: multi_token_choose
+//   6227  a step of up to 8 tokens: the order of the phases
+//   6334  templates/accept.h
+//   6393  templates/lookup.h
+//   6442  templates/masked_drafts.h
+//   6482  templates/plan.h
+//   6567  templates/token_loop.h
+//   6652  templates/gpu/entry.h
+//   6729  targets/nvidia/fragments.h
+//   6793  templates/prompt/chunk.h
+//   6844  templates/gpu/prompt/worker.h
+//   7035  templates/prompt/tokens.h
+//   7060  templates/prompt/caches.h
+//   7122  templates/gpu/prompt/flash.h
+//   7375  templates/prompt/matrices.h
+//   7448  templates/gpu/prompt/product.h
+//   7685  templates/prompt/ranks.h
+//   7713  templates/prompt/steps.h
+//   7796  the prompt program: its steps
+//   8304  the prompt program: the order of the steps
+//   8483  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1577,8 +1577,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -1602,26 +1602,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -1639,6 +1636,28 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -1648,7 +1667,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -1690,6 +1709,15 @@ struct RowSpan {
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
   return {from, count};
+}
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog
@@ -1861,7 +1889,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) {
       values[i / WIDTH][i % WIDTH] = polls.template sum<N / TURNS>(i / WIDTH, i % WIDTH);
     }
@@ -3085,35 +3113,103 @@ struct Phases {
 
 namespace kog {
 
-// How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT, int TERMS, int SIZE>
-struct Turns {
+// Polls in flight, and keep(polls), which puts their words in place.
+template <class Polls, class Keep>
+struct Batch {
+  Polls polls;
+  Keep keep;
+};
+template <class Polls, class Keep>
+KOG_DEVICE Batch<Polls, Keep> batch_of(Polls polls, Keep keep) {
+  return {polls, keep};
+}
+
+// How SIZE threads share the polls of a slice. Each has POLLS, in BATCHES.
+template <int SIZE, class Slice>
+struct Turns;
+
+// A long one is taken two words at a time.
+template <int SIZE, int COUNT, class Word, int TERMS>
+struct Turns<SIZE, Span<COUNT, Word, TERMS>> {
   static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int POLLS = EACH * TERMS, FIT = POLL_BATCH / TERMS;
   static constexpr int BATCHES = (EACH + FIT - 1) / FIT, BATCH = (EACH + BATCHES - 1) / BATCHES;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, Span<COUNT, Word, TERMS> span, u32 batch) {
+    const auto at = [=, thread = b.thread](u32 j) { return ((batch * BATCH + j) * SIZE + thread) * WIDTH; };
+    const auto clamped = [=](u32 j) { return min(at(j), u32(COUNT - WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((BATCHES - 1) * BATCH + j + 1) * SIZE * WIDTH <= COUNT; };
+    const auto further = [=](u32 j) { return is_inside(j) ? j * SIZE * WIDTH : clamped(j) - clamped(0); };
+    const auto of_term = [=](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; };
+    return batch_of(start_polls<BATCH * TERMS, WIDTH>(span.from + clamped(0), of_term), [=](const auto& polls) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (is_inside(j) || at(j) < COUNT)
+          KOG_UNROLL for (int i = 0; i < WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+      }
+    });
+  }
 };
 
-KOG_DEVICE void receive(Block&) {}
-template <class B, class Word, int COUNT, int TERMS, int... OTHERS, int... THEIRS>
-KOG_DEVICE void receive(B& b, Span<COUNT, Word, TERMS> span, Span<OTHERS, Word, THEIRS>... others) {
-  using Own = Turns<COUNT, TERMS, B::SIZE>;
-  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::POLLS + ... + Turns<OTHERS, THEIRS, B::SIZE>::POLLS) <= POLL_BATCH;
-  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
-    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
-    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
-    const auto further = [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); };
-    auto polls = start_polls<Own::BATCH * TERMS, Own::WIDTH>(
-        span.from + clamped(0), [&](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; });
-    if constexpr (TOGETHER) receive(b, others...);
-    polls.await(b);
-    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
-      if (is_inside(j) || at(j) < COUNT)
-        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+// A task with fewer than MOST rows reads its last again.
+template <int SIZE, int TERMS, int STRIDE, int MOST, class Word>
+struct Turns<SIZE, OwnRows<TERMS, STRIDE, MOST, Word>> {
+  static constexpr int POLLS = (TERMS * MOST + SIZE - 1) / SIZE, BATCH = POLLS < POLL_BATCH ? POLLS : POLL_BATCH;
+  static constexpr int BATCHES = (POLLS + BATCH - 1) / BATCH;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, OwnRows<TERMS, STRIDE, MOST, Word> rows, u32 batch) {
+    const u32 first = batch * BATCH * SIZE + b.thread, count = rows.count ? TERMS * MOST : 0;
+    const auto word = [=](u32 j) {
+      const u32 i = min(first + j * SIZE, TERMS * MOST - 1u);
+      return i / MOST * STRIDE + min(i % MOST, rows.count - 1);
+    };
+    const bool is_wanted = batch * BATCH * SIZE + b.warp() * WARP_LANES < count;
+    auto polls = start_polls<BATCH>(rows.from, word, is_wanted);
+    if (!is_wanted) polls.add(rows.from.tag);  // as if zeros had arrived
+    return batch_of(polls, [=](const auto& arrived) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (first + j * SIZE < count) rows.values[first + j * SIZE] = from_bits(arrived.got[j][0]);
+      }
+    });
+  }
+};
+
+template <class... Batches>
+KOG_DEVICE void finish(Block& b, Batches... batches) {
+  await_polls(b, batches.polls...), (batches.keep(batches.polls), ...);
+}
+
+// In one round trip, if all their polls fit in a batch.
+template <class B, class First, class... Others>
+KOG_DEVICE void receive(B& b, First first, Others... others) {
+  using Own = Turns<B::SIZE, First>;
+  if constexpr ((Own::POLLS + ... + Turns<B::SIZE, Others>::POLLS) <= POLL_BATCH) {
+    finish(b, Own::start(b, first, 0), Turns<B::SIZE, Others>::start(b, others, 0)...);
+  } else {
+    KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) finish(b, Own::start(b, first, batch));
+    if constexpr (sizeof...(Others) > 0) receive(b, others...);
+  }
+}
+
+// A thread's elements of a short table, as they are stored. Their loads are in flight with the polls that follow.
+template <int COUNT, int SIZE, class T>
+struct LoadedTable {
+  static constexpr int EACH = (COUNT + SIZE - 1) / SIZE;
+  T own[EACH];
+
+  KOG_DEVICE void store(Block& b, float* values) const {
+    KOG_UNROLL for (int j = 0; j < EACH; ++j) {
+      if (j * SIZE + b.thread < COUNT) values[j * SIZE + b.thread] = to_float(own[j]);
     }
   }
-  if constexpr (!TOGETHER) receive(b, others...);
+};
+// A thread beyond the end loads the last element again, since a branch would wait for its loads.
+template <int COUNT, class B, class Element>
+KOG_DEVICE auto load_table(B& b, Element element) {
+  LoadedTable<COUNT, B::SIZE, decltype(element(0))> table;
+  KOG_UNROLL for (int j = 0; j < table.EACH; ++j) table.own[j] = element(min(j * B::SIZE + b.thread, COUNT - 1u));
+  return table;
 }
 
 // Where a thread has at most one row, it polls that row's terms itself. It starts before the task's matrices, so what
@@ -3127,7 +3223,7 @@ KOG_DEVICE auto start_total(Block& b, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
 template <int TERMS, class Word, class At>
 KOG_DEVICE float total_of(Block& b, Polls<TERMS, 1, Word, At>& terms, u32 rows) {
   if (b.warp() * WARP_LANES >= rows) return 0;
-  terms.await(b);
+  await_polls(b, terms);
   return terms.template sum<TERMS>(0);
 }
 
@@ -4315,13 +4411,13 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
     const int add_0 = b.launch.rank * 1 + int(0);
     const u32 kv_0 = min(max(add_0, 0), 7);
-    const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+    const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
     const u32 kv_1 = min(max(add_0, 0), 7);
-    const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+    const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
     const Count row_1 = min(task.rows[1].begin + min(b.from_last(), u32(4)), u32(511));
     const int add_1 = b.launch.rank * 1 + int(0);
     const u32 kv_2 = min(max(add_1, 0), 7);
-    const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+    const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Decode, Weights, 5, /*normed=*/true>(b, Tokens<1>(b),
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
@@ -4339,16 +4435,16 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wk_0 = product<5>(b, products_0, r) * rsqrt_0;
-      const float wk_1 = wk_0 + gather_0;
+      const float wk_1 = wk_0 + to_float(gather_0);
       const float wv_0 = product<5>(b, products_0, task.rows[0].count + r) * rsqrt_0;
-      const float wv_1 = wv_0 + gather_1;
+      const float wv_1 = wv_0 + to_float(gather_1);
       publish(b, wk_channel_0 + row, wk_1);
       publish(b, wv_channel_0 + row, wv_1);
     }
     if (const Count r = b.from_last(); r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
       const float wq_0 = product<5>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-      const float wq_1 = wq_0 + gather_2;
+      const float wq_1 = wq_0 + to_float(gather_2);
       publish(b, wq_channel_0 + row, wq_1);
     }
     b.sync();
@@ -4410,7 +4506,8 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
-  enum { wo_bias_0_at, embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, term_channel_0_at };
+  enum { sinks_0_at, wo_bias_0_at, embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, term_channel_0_at };
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
@@ -4418,28 +4515,32 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   float* logsumexp_0 = b.local<float>(7296);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* attended_0 = b.local<float>(7360);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(7360);
+  float* attended_0 = b.local<float>(7392);
   float* operand_0 = b.local<float>(3200);
   float* products_0 = b.local<float>(5248);
   float* sums_0 = b.local<float>(3200);
   const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
+    const auto gather_0 = load_table<8>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + i];
+    });
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(21)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     const u32 vocab_0 = min(max(id, 0), 201087);
-    const float x_0 = to_float(embed_0[vocab_0 * 2880 + row_0]);
+    const auto x_0 = embed_0[vocab_0 * 2880 + row_0];
     receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<8, 64, 2>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[h * 128 + j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[h * 2 + j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + h]);
+      return gather_1[h];
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
@@ -4451,8 +4552,8 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<22>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
-      const float add_1 = x_0 + wo_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
+      const float add_1 = to_float(x_0) + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_1, wo_0);
       publish(b, term_channel_0 + (b.launch.rank * 2880 + row), term_0);
@@ -4525,9 +4626,9 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 //   library.yaml:96: return e / sum(e, over)
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum {
-    router_bias_0_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at,
+    router_bias_1_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at,
   };
-  const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
+  const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
   float* squares_0 = b.local<float>(3200);
   const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
   float* sum_0 = b.local<float>(3232);
@@ -4537,12 +4638,9 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    const Count i_0 = min(b.thread, u32(127));
-    const float router_bias_1 = router_bias_0[i_0];
+    const auto router_bias_0 = load_table<128>(b, [&](Count i) { return router_bias_1[i]; });
     receive(b, span<6>(squares_0, squares_channel_0), span<128, 6>(sum_0, router_channel_0));
-    if (Count i = b.thread; i < 128) {
-      router_bias_2[i] = router_bias_1;
-    }
+    router_bias_0.store(b, router_bias_2);
     b.sync();
     const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
         squares_0[5]) * 0.00034722223f + 1e-05f);
@@ -4602,10 +4700,10 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     const int add_0 = b.launch.rank * 384 + int(row_0 % 384);
     const u32 ffn_0 = min(max(add_0, 0), 2879);
     const u32 expert_0 = e_resident_0[row_0 / 384];
-    const float gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
+    const auto gather_0 = gate_bias_0[expert_0 * 2880 + ffn_0];
     const u32 ffn_1 = min(max(add_0, 0), 2879);
     const u32 expert_1 = e_resident_0[row_0 / 384];
-    const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
+    const auto gather_1 = up_bias_0[expert_1 * 2880 + ffn_1];
     using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
     matmul<Decode, Weights, 24, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1),
@@ -4617,10 +4715,10 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float gate_0 = product<24>(b, products_0, r) * rsqrt_0;
-      const float gate_1 = gate_0 + gather_0;
+      const float gate_1 = gate_0 + to_float(gather_0);
       const float g_0 = min(gate_1, 7.0f);
       const float up_0 = product<24>(b, products_0, task.rows[0].count + r) * rsqrt_0;
-      const float up_1 = up_0 + gather_1;
+      const float up_1 = up_0 + to_float(gather_1);
       const float max_0 = max(up_1, -7.0f);
       const float u_0 = min(max_0, 7.0f);
       const float mul_0 = 1.702f * g_0;
@@ -4692,7 +4790,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
     const u32 expert_1 = e_resident_0[1];
     const u32 expert_2 = e_resident_0[2];
     const u32 expert_3 = e_resident_0[3];
-    const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+    const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
         to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
         to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
         to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -4700,7 +4798,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float sum_2 = sum_1;
-      const float add_0 = sum_2 + sum_0;
+      const float add_0 = sum_2 + to_float(sum_0);
       const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
       publish(b, x_channel_0 + row, x_0);
       x_resident_1[task.rows[0].base + r] = x_0;
@@ -4738,13 +4836,13 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
     const int add_0 = b.launch.rank * 1 + int(0);
     const u32 kv_0 = min(max(add_0, 0), 7);
-    const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+    const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
     const u32 kv_1 = min(max(add_0, 0), 7);
-    const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+    const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
     const Count row_1 = min(task.rows[1].begin + min(b.from_last(), u32(4)), u32(511));
     const int add_1 = b.launch.rank * 1 + int(0);
     const u32 kv_2 = min(max(add_1, 0), 7);
-    const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+    const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Decode, Weights, 5, /*normed=*/true>(b, Tokens<1>(b),
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
@@ -4756,16 +4854,16 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wk_0 = product<5>(b, products_0, r) * rsqrt_0;
-      const float wk_1 = wk_0 + gather_0;
+      const float wk_1 = wk_0 + to_float(gather_0);
       const float wv_0 = product<5>(b, products_0, task.rows[0].count + r) * rsqrt_0;
-      const float wv_1 = wv_0 + gather_1;
+      const float wv_1 = wv_0 + to_float(gather_1);
       publish(b, wk_channel_0 + row, wk_1);
       publish(b, wv_channel_0 + row, wv_1);
     }
     if (const Count r = b.from_last(); r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
       const float wq_0 = product<5>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-      const float wq_1 = wq_0 + gather_2;
+      const float wq_1 = wq_0 + to_float(gather_2);
       publish(b, wq_channel_0 + row, wq_1);
     }
     b.sync();
@@ -4825,27 +4923,32 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
+  enum { sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   float* shares_0 = b.local<float>(3200);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   float* logsumexp_0 = b.local<float>(25216);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* attended_0 = b.local<float>(25568);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(25568);
+  float* attended_0 = b.local<float>(25600);
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto task = TASKS_RELAY[t];
+    const auto gather_0 = load_table<1>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + task.item];
+    });
     receive(b, span<5504>(shares_0, shares_channel_0 + task.item * 5504),
         span<86>(logsumexp_0, logsumexp_channel_0 + task.item * 86));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<1, 64, 86>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + task.item]);
+      return gather_1[0];
     });
     b.sync();
     if (const Count r = b.thread; r < Count(64)) {
@@ -4873,7 +4976,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(21)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Decode, Weights, 22>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
@@ -4883,7 +4986,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<22>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
       const float add_0 = x_resident_0[task.rows[0].base + r] + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_0, wo_0);
@@ -4900,16 +5003,17 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   enum {
-    wo_bias_0_at, shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, x_resident_0_at, term_channel_0_at,
+    sinks_0_at, wo_bias_0_at, shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, term_channel_0_at,
     add_resident_0_at,
   };
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
   float* shares_0 = b.local<float>(3200);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   float* logsumexp_0 = b.local<float>(7296);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* attended_0 = b.local<float>(7360);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(7360);
+  float* attended_0 = b.local<float>(7392);
   float* operand_0 = b.local<float>(3200);
   float* products_0 = b.local<float>(5248);
   float* sums_0 = b.local<float>(3200);
@@ -4918,18 +5022,22 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   float* add_resident_0 = b.local<float>(address[add_resident_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
+    const auto gather_0 = load_table<8>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + i];
+    });
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(21)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<8, 64, 2>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[h * 128 + j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[h * 2 + j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + h]);
+      return gather_1[h];
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
@@ -4941,7 +5049,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<22>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
       const float add_1 = x_resident_0[task.rows[0].base + r] + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_1, wo_0);
@@ -4972,7 +5080,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
     const u32 expert_1 = e_resident_0[1];
     const u32 expert_2 = e_resident_0[2];
     const u32 expert_3 = e_resident_0[3];
-    const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+    const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
         to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
         to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
         to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -4980,7 +5088,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float sum_2 = sum_1;
-      const float add_0 = sum_2 + sum_0;
+      const float add_0 = sum_2 + to_float(sum_0);
       const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
       publish(b, x_channel_0 + row, x_0);
     }
@@ -5042,7 +5150,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_POSITION, 2176, 2304},  // position
   {DECODE_WK_WV_WQ, 9049050, 9049058, 9049156, 9048960, 0, 288, 352, 416},  // layer 0: wk, wv, wq
   {DECODE_ATTENTION, 0, 288, 352, 416, 2176, 2304, 928, 1952},  // layer 0: attention
-  {DECODE_WO, 9049066, 0, 928, 1952, 9049220, 0},  // layer 0: wo
+  {DECODE_WO, 9049220, 9049066, 0, 928, 1952, 0},  // layer 0: wo
 #define ROWS(n) \
   {DECODE_ROUTER, 9049221 + n * 35270, n * 92160, 1984 + n * 63776, 2752 + n * 63776},  /* layer n * 2: router */ \
   {DECODE_ALL_REDUCE, n * 92160, 2784 + n * 63776, 2432},  /* layer n * 2: all-reduce */ \
@@ -5061,7 +5169,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ATTENTION_2, 288 + n * 66336, 10080 + n * 63776, 10144 + n * 63776, 10208 + n * 63776, 2176, 2304, \
    10720 + n * 63776, 54752 + n * 63776}, \
   /* layer 1 + n * 2: relay */ \
-  {DECODE_RELAY, 10720 + n * 63776, 54752 + n * 63776, 9066855 + n * 35270, 55456 + n * 63776}, \
+  {DECODE_RELAY, 9066855 + n * 35270, 10720 + n * 63776, 54752 + n * 63776, 55456 + n * 63776}, \
   {DECODE_WO_2, 9066701 + n * 35270, 55456 + n * 63776, 2592, 46080 + n * 92160, 2432},  /* layer 1 + n * 2: wo */ \
   /* layer 1 + n * 2: router */ \
   {DECODE_ROUTER, 9066856 + n * 35270, 46080 + n * 92160, 55968 + n * 63776, 56736 + n * 63776}, \
@@ -5081,7 +5189,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ATTENTION, 66336 + n * 66336, 64064 + n * 63776, 64128 + n * 63776, 64192 + n * 63776, 2176, 2304, \
    64704 + n * 63776, 65728 + n * 63776}, \
   /* layer 2 + n * 2: wo */ \
-  {DECODE_WO_3, 9084336 + n * 35270, 64704 + n * 63776, 65728 + n * 63776, 9084490 + n * 35270, 2592, \
+  {DECODE_WO_3, 9084490 + n * 35270, 9084336 + n * 35270, 64704 + n * 63776, 65728 + n * 63776, 2592, \
    92160 + n * 92160, 2432},
   KOG_TIMES_16(ROWS, 0) KOG_TIMES_1(ROWS, 16)
 #undef ROWS
@@ -5093,7 +5201,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ALL_REDUCE_2, 1589760, 2528, 9660425, 2560, 2432, 1091392, 2592},  // layer 34: all-reduce
   {DECODE_WK_WV_WQ_2, 9666275, 9666283, 9666381, 9666185, 1091392, 1094272, 1094336, 1094400},  // layer 35: wk, wv, wq
   {DECODE_ATTENTION_2, 1128000, 1094272, 1094336, 1094400, 2176, 2304, 1094912, 1138944},  // layer 35: attention
-  {DECODE_RELAY | IF_SAMPLING, 1094912, 1138944, 9666445, 1139664},  // layer 35: relay
+  {DECODE_RELAY | IF_SAMPLING, 9666445, 1094912, 1138944, 1139664},  // layer 35: relay
   {DECODE_WO_2, 9666291, 1139664, 2592, 1612816, 2432},  // layer 35: wo
   {DECODE_ROUTER, 9666446, 1612816, 1140176, 1140944},  // layer 35: router
   {DECODE_ALL_REDUCE, 1612816, 1140976, 2432},  // layer 35: all-reduce
@@ -5211,27 +5319,27 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
       const int add_0 = b.launch.rank * 1 + int(0);
       const u32 kv_0 = min(max(add_0, 0), 7);
-      const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+      const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
       const u32 kv_1 = min(max(add_0, 0), 7);
-      const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+      const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
       const Count row_1 = min(task.rows[1].begin + min(b.thread, u32(4)), u32(511));
       const int add_1 = b.launch.rank * 1 + int(0);
       const u32 kv_2 = min(max(add_1, 0), 7);
-      const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+      const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = product<5>(b, products_1, r) * rsqrt_0;
-        const float wk_1 = wk_0 + gather_0;
+        const float wk_1 = wk_0 + to_float(gather_0);
         const float wv_0 = product<5>(b, products_1, task.rows[0].count + r) * rsqrt_0;
-        const float wv_1 = wv_0 + gather_1;
+        const float wv_1 = wv_0 + to_float(gather_1);
         publish(b, wk_channel_0 + row, wk_1);
         publish(b, wv_channel_0 + row, wv_1);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
         const float wq_0 = product<5>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-        const float wq_1 = wq_0 + gather_2;
+        const float wq_1 = wq_0 + to_float(gather_2);
         publish(b, wq_channel_0 + row, wq_1);
       }
     }
@@ -5320,9 +5428,9 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_bias_0_at, embed_0_at, term_channel_0_at };
+  enum { sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_bias_0_at, embed_0_at, term_channel_0_at };
   float* operand_0 = b.local<float>(6400);
-  float* products_0 = b.local<float>(39424);
+  float* products_0 = b.local<float>(39552);
   float* sums_0 = b.local<float>(6400);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -5334,14 +5442,21 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
+      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       float* shares_0 = b.local<float>(6400 + member % 4 * 4096);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       float* logsumexp_0 = b.local<float>(22784 + member % 4 * 64);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* attended_0 = b.local<float>(23040 + member * 2048);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+      float* gather_1 = b.local<float>(23040 + member % 4 * 32);
+      float* attended_0 = b.local<float>(23168 + member * 2048);
+      const auto gather_0 = load_table<8>(b, [&](Count i) {
+        const int add_0 = b.launch.rank * 1 + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        return sinks_0[kv_0 * 8 + i];
+      });
       if (own == member) {
         receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+        gather_0.store(b, gather_1);
       }
       b.sync();
       if (own == member) {
@@ -5350,9 +5465,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
         }, [&](Count h, Count j) {
           return logsumexp_0[h * 2 + j];
         }, [&](Count h) {
-          const int add_0 = b.launch.rank * 1 + int(0);
-          const u32 kv_0 = min(max(add_0, 0), 7);
-          return to_float(sinks_0[kv_0 * 8 + h]);
+          return gather_1[h];
         });
       }
       b.sync();
@@ -5363,7 +5476,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      float* attended_1 = b.local<float>(23040 + member * 2048);
+      float* attended_1 = b.local<float>(23168 + member * 2048);
       operand.fill(b, [&](Count i) { return attended_1[i]; });
     });
     KOG_ROLLED for (u32 member = first_lane(b.from_last() / 32); member < group.count; member += THREADS / 32) {
@@ -5374,17 +5487,17 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
       const int id = token_id(b);
       const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
-      float* products_1 = b.local<float>(39424 + member * 1024);
+      float* products_1 = b.local<float>(39552 + member * 1024);
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(21)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       const u32 vocab_0 = min(max(id, 0), 201087);
-      const float x_0 = to_float(embed_0[vocab_0 * 2880 + row_0]);
+      const auto x_0 = embed_0[vocab_0 * 2880 + row_0];
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<22>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
-        const float add_1 = x_0 + wo_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
+        const float add_1 = to_float(x_0) + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_1, wo_0);
         publish(b, term_channel_0 + (b.launch.rank * 2880 + row), term_0);
@@ -5476,7 +5589,7 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 //   library.yaml:96: return e / sum(e, over)
 KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   enum {
-    e_resident_0_at, route_number_at, squares_channel_0_at, router_channel_0_at, router_bias_1_at, e_resident_1_at,
+    e_resident_0_at, route_number_at, router_bias_1_at, squares_channel_0_at, router_channel_0_at, e_resident_1_at,
     chain_resident_0_at, experts_0_at,
   };
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
@@ -5488,30 +5601,29 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
+      const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
       float* squares_0 = b.local<float>(6400 + member * 24);
       const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
       float* sum_0 = b.local<float>(6592 + member * 512);
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-      float* router_bias_0 = b.local<float>(10688 + member * 512);
-      const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
+      float* router_bias_2 = b.local<float>(10688 + member * 512);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 16);
       float* chain_resident_0 = b.local<float>(address[chain_resident_0_at] + token * 16);
+      const auto router_bias_0 = load_table<128>(b, [&](Count i) { return router_bias_1[i]; });
       receive(b, span<6>(squares_0, squares_channel_0), span<128, 6>(sum_0, router_channel_0));
-      for (Count i = b.thread; i < 128; i += b.SIZE) {
-        router_bias_0[i] = router_bias_1[i];
-      }
+      router_bias_0.store(b, router_bias_2);
       b.sync();
       const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
           squares_0[5]) * 0.00034722223f + 1e-05f);
       find_top_k<1, 128, 4>(b, e_resident_1, [&](Count i, Count j) {
-        const float add_0 = sum_0[j] * rsqrt_0 + router_bias_0[j];
+        const float add_0 = sum_0[j] * rsqrt_0 + router_bias_2[j];
         return add_0;
       });
       sync_warp();
       if (b.warp() == 0) {
         const auto lanes_0 = by_lane<4>(b, [&](Count i) {
           const u32 expert_0 = e_resident_1[i];
-          const float add_1 = sum_0[expert_0] * rsqrt_0 + router_bias_0[expert_0];
+          const float add_1 = sum_0[expert_0] * rsqrt_0 + router_bias_2[expert_0];
           const float score_0 = add_1;
           return score_0;
         });
@@ -5576,18 +5688,18 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
         const int add_0 = b.launch.rank * 384 + int(row_0 % 384);
         const u32 ffn_0 = min(max(add_0, 0), 2879);
         const u32 expert_0 = e_resident_0[row_0 / 384];
-        const float gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
+        const auto gather_0 = gate_bias_0[expert_0 * 2880 + ffn_0];
         const u32 ffn_1 = min(max(add_0, 0), 2879);
         const u32 expert_1 = e_resident_0[row_0 / 384];
-        const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
+        const auto gather_1 = up_bias_0[expert_1 * 2880 + ffn_1];
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
         if (const Count r = b.thread; r < Count(task.rows[0].count)) {
           const Count row = task.rows[0].begin + r;
           const float gate_0 = product<24>(b, products_1, r) * rsqrt_0;
-          const float gate_1 = gate_0 + gather_0;
+          const float gate_1 = gate_0 + to_float(gather_0);
           const float g_0 = min(gate_1, 7.0f);
           const float up_0 = product<24>(b, products_1, task.rows[0].count + r) * rsqrt_0;
-          const float up_1 = up_0 + gather_1;
+          const float up_1 = up_0 + to_float(gather_1);
           const float max_0 = max(up_1, -7.0f);
           const float u_0 = min(max_0, 7.0f);
           const float mul_0 = 1.702f * g_0;
@@ -5676,7 +5788,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
       const u32 expert_1 = e_resident_0[1];
       const u32 expert_2 = e_resident_0[2];
       const u32 expert_3 = e_resident_0[3];
-      const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+      const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
           to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
           to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
           to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -5684,7 +5796,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float sum_2 = sum_1;
-        const float add_0 = sum_2 + sum_0;
+        const float add_0 = sum_2 + to_float(sum_0);
         const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
@@ -5739,27 +5851,27 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
       const int add_0 = b.launch.rank * 1 + int(0);
       const u32 kv_0 = min(max(add_0, 0), 7);
-      const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+      const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
       const u32 kv_1 = min(max(add_0, 0), 7);
-      const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+      const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
       const Count row_1 = min(task.rows[1].begin + min(b.thread, u32(4)), u32(511));
       const int add_1 = b.launch.rank * 1 + int(0);
       const u32 kv_2 = min(max(add_1, 0), 7);
-      const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+      const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = product<5>(b, products_1, r) * rsqrt_0;
-        const float wk_1 = wk_0 + gather_0;
+        const float wk_1 = wk_0 + to_float(gather_0);
         const float wv_0 = product<5>(b, products_1, task.rows[0].count + r) * rsqrt_0;
-        const float wv_1 = wv_0 + gather_1;
+        const float wv_1 = wv_0 + to_float(gather_1);
         publish(b, wk_channel_0 + row, wk_1);
         publish(b, wv_channel_0 + row, wv_1);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
         const float wq_0 = product<5>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-        const float wq_1 = wq_0 + gather_2;
+        const float wq_1 = wq_0 + to_float(gather_2);
         publish(b, wq_channel_0 + row, wq_1);
       }
     }
@@ -5845,30 +5957,35 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
+  enum { sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   KOG_ROLLED for (auto deal = Deal<8>(b); deal.next();) {
     const u32 t = deal.task;
     const u32 member = deal.member;
     const u32 token = b.begin_token(member);
     const auto task = DEALT_RELAY_2[opaque_uniform(t)];
+    const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
     float* shares_0 = b.local<float>(6400);
     const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
     float* logsumexp_0 = b.local<float>(28416);
     const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-    float* attended_0 = b.local<float>(28768);
-    const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+    float* gather_1 = b.local<float>(28768);
+    float* attended_0 = b.local<float>(28800);
     const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
+    const auto gather_0 = load_table<1>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + task.item];
+    });
     receive(b, span<5504>(shares_0, shares_channel_0 + task.item * 5504),
         span<86>(logsumexp_0, logsumexp_channel_0 + task.item * 86));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<1, 64, 86>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + task.item]);
+      return gather_1[0];
     });
     b.sync();
     if (const Count r = b.thread; r < Count(64)) {
@@ -5910,11 +6027,11 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       float* add_resident_0 = b.local<float>(address[add_resident_0_at] + token * 88);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(21)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<22>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
         const float add_0 = x_resident_0[task.rows[0].base + r] + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_0, wo_0);
@@ -5932,11 +6049,11 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
   enum {
-    shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_bias_0_at, x_resident_0_at, term_channel_0_at,
+    sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_bias_0_at, x_resident_0_at, term_channel_0_at,
     add_resident_0_at,
   };
   float* operand_0 = b.local<float>(6400);
-  float* products_0 = b.local<float>(39424);
+  float* products_0 = b.local<float>(39552);
   float* sums_0 = b.local<float>(6400);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
@@ -5948,14 +6065,21 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
+      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       float* shares_0 = b.local<float>(6400 + member % 4 * 4096);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       float* logsumexp_0 = b.local<float>(22784 + member % 4 * 64);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* attended_0 = b.local<float>(23040 + member * 2048);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+      float* gather_1 = b.local<float>(23040 + member % 4 * 32);
+      float* attended_0 = b.local<float>(23168 + member * 2048);
+      const auto gather_0 = load_table<8>(b, [&](Count i) {
+        const int add_0 = b.launch.rank * 1 + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        return sinks_0[kv_0 * 8 + i];
+      });
       if (own == member) {
         receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+        gather_0.store(b, gather_1);
       }
       b.sync();
       if (own == member) {
@@ -5964,9 +6088,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
         }, [&](Count h, Count j) {
           return logsumexp_0[h * 2 + j];
         }, [&](Count h) {
-          const int add_0 = b.launch.rank * 1 + int(0);
-          const u32 kv_0 = min(max(add_0, 0), 7);
-          return to_float(sinks_0[kv_0 * 8 + h]);
+          return gather_1[h];
         });
       }
       b.sync();
@@ -5977,7 +6099,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      float* attended_1 = b.local<float>(23040 + member * 2048);
+      float* attended_1 = b.local<float>(23168 + member * 2048);
       operand.fill(b, [&](Count i) { return attended_1[i]; });
     });
     KOG_ROLLED for (u32 member = first_lane(b.from_last() / 32); member < group.count; member += THREADS / 32) {
@@ -5987,15 +6109,15 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       const auto task = TASKS_WO[opaque_uniform(t)];
       const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 88);
-      float* products_1 = b.local<float>(39424 + member * 1024);
+      float* products_1 = b.local<float>(39552 + member * 1024);
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       float* add_resident_0 = b.local<float>(address[add_resident_0_at] + token * 88);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(21)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<22>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
         const float add_1 = x_resident_0[task.rows[0].base + r] + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_1, wo_0);
@@ -6032,7 +6154,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
       const u32 expert_1 = e_resident_0[1];
       const u32 expert_2 = e_resident_0[2];
       const u32 expert_3 = e_resident_0[3];
-      const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+      const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
           to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
           to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
           to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -6040,7 +6162,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float sum_2 = sum_1;
-        const float add_0 = sum_2 + sum_0;
+        const float add_0 = sum_2 + to_float(sum_0);
         const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
         publish(b, x_channel_0 + row, x_0);
       }
@@ -6117,12 +6239,12 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_POSITION, 2176, 3200},  // position
   {MULTI_TOKEN_WK_WV_WQ, 9048960, 0, 9049050, 9049058, 9049156, 288, 352, 416},  // layer 0: wk, wv, wq
   {MULTI_TOKEN_ATTENTION, 0, 256, 6144, 928, 1952, 288, 352, 2176, 3200, 416, 2176, 3200},  // layer 0: attention
-  {MULTI_TOKEN_WO, 928, 1952, 9049220, 9049066, 0, 0},  // layer 0: wo
+  {MULTI_TOKEN_WO, 9049220, 928, 1952, 9049066, 0, 0},  // layer 0: wo
 #define ROWS(n) \
   {MULTI_TOKEN_ROUTER, 9049221 + n * 35270, n * 92160, 1984 + n * 63776, 2752 + n * 63776},  /* layer n * 2: router */ \
   {MULTI_TOKEN_ALL_REDUCE, n * 92160, 2784 + n * 63776, 4224},  /* layer n * 2: all-reduce */ \
   /* layer n * 2: route */ \
-  {MULTI_TOKEN_ROUTE, 4928, 1 + n * 2, 2752 + n * 63776, 1984 + n * 63776, 9049311 + n * 35270, 4928, 5056, 5888}, \
+  {MULTI_TOKEN_ROUTE, 4928, 1 + n * 2, 9049311 + n * 35270, 2752 + n * 63776, 1984 + n * 63776, 4928, 5056, 5888}, \
   /* layer n * 2: gate, up */ \
   {MULTI_TOKEN_GATE_UP, 9049221 + n * 35270, 2784 + n * 63776, 4928, 9049315 + n * 35270, 9055075 + n * 35270, 5056, \
    5664 + n * 63776, 5888}, \
@@ -6136,13 +6258,13 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_ATTENTION_2, 288 + n * 66336, 6144, 10720 + n * 63776, 54752 + n * 63776, 10080 + n * 63776, \
    10144 + n * 63776, 2176, 3200, 10208 + n * 63776, 2176, 3200}, \
   /* layer 1 + n * 2: relay */ \
-  {MULTI_TOKEN_RELAY, 10720 + n * 63776, 54752 + n * 63776, 9066855 + n * 35270, 55456 + n * 63776}, \
+  {MULTI_TOKEN_RELAY, 9066855 + n * 35270, 10720 + n * 63776, 54752 + n * 63776, 55456 + n * 63776}, \
   {MULTI_TOKEN_WO_2, 55456 + n * 63776, 9066701 + n * 35270, 5184, 46080 + n * 92160, 4224},  /* layer 1 + n * 2: wo */ \
   /* layer 1 + n * 2: router */ \
   {MULTI_TOKEN_ROUTER, 9066856 + n * 35270, 46080 + n * 92160, 55968 + n * 63776, 56736 + n * 63776}, \
   {MULTI_TOKEN_ALL_REDUCE, 46080 + n * 92160, 56768 + n * 63776, 4224},  /* layer 1 + n * 2: all-reduce */ \
   /* layer 1 + n * 2: route */ \
-  {MULTI_TOKEN_ROUTE, 4928, 2 + n * 2, 56736 + n * 63776, 55968 + n * 63776, 9066946 + n * 35270, 4928, 5056, 5888}, \
+  {MULTI_TOKEN_ROUTE, 4928, 2 + n * 2, 9066946 + n * 35270, 56736 + n * 63776, 55968 + n * 63776, 4928, 5056, 5888}, \
   /* layer 1 + n * 2: gate, up */ \
   {MULTI_TOKEN_GATE_UP, 9066856 + n * 35270, 56768 + n * 63776, 4928, 9066950 + n * 35270, 9072710 + n * 35270, 5056, \
    59648 + n * 63776, 5888}, \
@@ -6156,13 +6278,13 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_ATTENTION, 66336 + n * 66336, 66592 + n * 66336, 6144, 64704 + n * 63776, 65728 + n * 63776, \
    64064 + n * 63776, 64128 + n * 63776, 2176, 3200, 64192 + n * 63776, 2176, 3200}, \
   /* layer 2 + n * 2: wo */ \
-  {MULTI_TOKEN_WO_3, 64704 + n * 63776, 65728 + n * 63776, 9084490 + n * 35270, 9084336 + n * 35270, 5184, \
+  {MULTI_TOKEN_WO_3, 9084490 + n * 35270, 64704 + n * 63776, 65728 + n * 63776, 9084336 + n * 35270, 5184, \
    92160 + n * 92160, 4224},
   KOG_TIMES_16(ROWS, 0) KOG_TIMES_1(ROWS, 16)
 #undef ROWS
   {MULTI_TOKEN_ROUTER, 9648811, 1566720, 1086176, 1086944},  // layer 34: router
   {MULTI_TOKEN_ALL_REDUCE, 1566720, 1086976, 4224},  // layer 34: all-reduce
-  {MULTI_TOKEN_ROUTE, 4928, 35, 1086944, 1086176, 9648901, 4928, 5056, 5888},  // layer 34: route
+  {MULTI_TOKEN_ROUTE, 4928, 35, 9648901, 1086944, 1086176, 4928, 5056, 5888},  // layer 34: route
   {MULTI_TOKEN_GATE_UP, 9648811, 1086976, 4928, 9648905, 9654665, 5056, 1089856, 5888},  // layer 34: gate, up
   {MULTI_TOKEN_DOWN, 1089856, 1589760, 5888},  // layer 34: down
   {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4928, 9660425, 5056, 4224, 1091392, 5184},  // layer 34: all-reduce
@@ -6170,11 +6292,11 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_WK_WV_WQ_2, 9666185, 1091392, 9666275, 9666283, 9666381, 1094272, 1094336, 1094400},
   // layer 35: attention
   {MULTI_TOKEN_ATTENTION_2, 1128000, 6144, 1094912, 1138944, 1094272, 1094336, 2176, 3200, 1094400, 2176, 3200},
-  {MULTI_TOKEN_RELAY | IF_SAMPLING, 1094912, 1138944, 9666445, 1139664},  // layer 35: relay
+  {MULTI_TOKEN_RELAY | IF_SAMPLING, 9666445, 1094912, 1138944, 1139664},  // layer 35: relay
   {MULTI_TOKEN_WO_2, 1139664, 9666291, 5184, 1612816, 4224},  // layer 35: wo
   {MULTI_TOKEN_ROUTER, 9666446, 1612816, 1140176, 1140944},  // layer 35: router
   {MULTI_TOKEN_ALL_REDUCE, 1612816, 1140976, 4224},  // layer 35: all-reduce
-  {MULTI_TOKEN_ROUTE, 4928, 36, 1140944, 1140176, 9666536, 4928, 5056, 5888},  // layer 35: route
+  {MULTI_TOKEN_ROUTE, 4928, 36, 9666536, 1140944, 1140176, 4928, 5056, 5888},  // layer 35: route
   {MULTI_TOKEN_GATE_UP, 9666446, 1140976, 4928, 9666540, 9672300, 5056, 1143856, 5888},  // layer 35: gate, up
   {MULTI_TOKEN_DOWN, 1143856, 1635856, 5888},  // layer 35: down
   {MULTI_TOKEN_ALL_REDUCE_3, 1635856, 4928, 9678060, 5056, 4224, 1145392},  // layer 35: all-reduce

@@ -15,86 +15,86 @@
 //   1043  templates/gpu/block.h
 //   1238  templates/gpu/loops.h
 //   1406  templates/handoff.h
-//   1594  templates/layout.h
-//   1634  templates/gpu/operand.h
-//   1868  targets/amd/tile.h
-//   1956  targets/amd/attention_tile.h
-//   1982  templates/cache.h
-//   2051  templates/gpu/attention.h
-//   2363  templates/tokens.h
-//   2422  templates/task.h
-//   2443  templates/dispatch.h
-//   2563  templates/gpu/lanes.h
-//   2599  templates/gpu/matmul.h
-//   2942  templates/phases.h
-//   2985  templates/gpu/receive.h
-//   3047  templates/rules.h
-//   3142  templates/sample.h
-//   3437  templates/windows.h
-//   3521  templates/model.h
-//   3541  templates/gpu/quantised.h
-//   3621  targets/amd/quantised_tile.h
-//   3720  templates/formats/scaled.h
-//   3738  templates/formats/fp4.h
-//   3774  templates/gpu/deal.h
-//   3913  the model's tables
-//   4374  decoding: decode_position
-//   4396  decoding: decode_wk_wv_wq, in layer 0
-//   4467  decoding: decode_attention, in 18 layers from 0 to 34
-//   4516  decoding: decode_wo, in layer 0
-//   4572  decoding: decode_router, in 36 layers from 0 to 35
-//   4609  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4630  decoding: decode_route, in 36 layers from 0 to 35
-//   4680  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4749  decoding: decode_down, in 36 layers from 0 to 35
-//   4778  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4818  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4881  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4930  decoding: decode_relay, in 18 layers from 1 to 35
-//   4968  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   5004  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5061  decoding: decode_all_reduce_3, in layer 35
-//   5096  decoding: decode_lm_head
-//   5127  decoding: decode_choose
-//   5136  decoding: the order of the phases
-//   5238  a step of up to 8 tokens: multi_token_position
-//   5266  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5347  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5422  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5502  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5551  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5578  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5635  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5716  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5754  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5800  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5873  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5947  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   6000  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6046  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6127  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6168  a step of up to 8 tokens: multi_token_lm_head
-//   6210  a step of up to 8 tokens: multi_token_choose
-//   6223  a step of up to 8 tokens: the order of the phases
-//   6330  templates/accept.h
-//   6389  templates/lookup.h
-//   6438  templates/masked_drafts.h
-//   6478  templates/plan.h
-//   6563  templates/token_loop.h
-//   6648  templates/gpu/entry.h
-//   6725  targets/amd/fragments.h
-//   6795  templates/prompt/chunk.h
-//   6846  templates/gpu/prompt/worker.h
-//   7037  templates/prompt/tokens.h
-//   7062  templates/prompt/caches.h
-//   7124  templates/gpu/prompt/flash.h
-//   7377  templates/prompt/matrices.h
-//   7450  templates/gpu/prompt/product.h
-//   7687  templates/prompt/ranks.h
-//   7715  templates/prompt/steps.h
-//   7798  the prompt program: its steps
-//   8306  the prompt program: the order of the steps
-//   8485  templates/gpu/prompt/entry.h
+//   1622  templates/layout.h
+//   1662  templates/gpu/operand.h
+//   1896  targets/amd/tile.h
+//   1984  targets/amd/attention_tile.h
+//   2010  templates/cache.h
+//   2079  templates/gpu/attention.h
+//   2391  templates/tokens.h
+//   2450  templates/task.h
+//   2471  templates/dispatch.h
+//   2591  templates/gpu/lanes.h
+//   2627  templates/gpu/matmul.h
+//   2970  templates/phases.h
+//   3013  templates/gpu/receive.h
+//   3134  templates/rules.h
+//   3229  templates/sample.h
+//   3524  templates/windows.h
+//   3608  templates/model.h
+//   3628  templates/gpu/quantised.h
+//   3708  targets/amd/quantised_tile.h
+//   3807  templates/formats/scaled.h
+//   3825  templates/formats/fp4.h
+//   3861  templates/gpu/deal.h
+//   4000  the model's tables
+//   4461  decoding: decode_position
+//   4483  decoding: decode_wk_wv_wq, in layer 0
+//   4554  decoding: decode_attention, in 18 layers from 0 to 34
+//   4603  decoding: decode_wo, in layer 0
+//   4664  decoding: decode_router, in 36 layers from 0 to 35
+//   4701  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4722  decoding: decode_route, in 36 layers from 0 to 35
+//   4769  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4838  decoding: decode_down, in 36 layers from 0 to 35
+//   4867  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4907  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4970  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   5019  decoding: decode_relay, in 18 layers from 1 to 35
+//   5061  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5097  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5159  decoding: decode_all_reduce_3, in layer 35
+//   5194  decoding: decode_lm_head
+//   5225  decoding: decode_choose
+//   5234  decoding: the order of the phases
+//   5336  a step of up to 8 tokens: multi_token_position
+//   5364  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5445  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5520  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5605  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5654  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5681  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5737  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5818  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5856  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5902  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5975  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   6049  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6106  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6152  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6238  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6279  a step of up to 8 tokens: multi_token_lm_head
+//   6321  a step of up to 8 tokens: multi_token_choose
+//   6334  a step of up to 8 tokens: the order of the phases
+//   6441  templates/accept.h
+//   6500  templates/lookup.h
+//   6549  templates/masked_drafts.h
+//   6589  templates/plan.h
+//   6674  templates/token_loop.h
+//   6759  templates/gpu/entry.h
+//   6836  targets/amd/fragments.h
+//   6906  templates/prompt/chunk.h
+//   6957  templates/gpu/prompt/worker.h
+//   7148  templates/prompt/tokens.h
+//   7173  templates/prompt/caches.h
+//   7235  templates/gpu/prompt/flash.h
+//   7488  templates/prompt/matrices.h
+//   7561  templates/gpu/prompt/product.h
+//   7798  templates/prompt/ranks.h
+//   7826  templates/prompt/steps.h
+//   7909  the prompt program: its steps
+//   8417  the prompt program: the order of the steps
+//   8596  templates/gpu/prompt/entry.h
 
 // ---- targets/amd/base.h
 // Types and single instructions on AMD's CDNA 3 and 4. It includes nothing, and uses builtins only: the compiler
@@ -584,7 +584,7 @@ struct Decode {
 struct MultiToken {
   static constexpr int TOKENS = 8, DRAFTS = 0;
   static constexpr int FIRST_PHASE = 345, PHASES = 345;
-  static constexpr int LOCAL_BYTES = 39040, RING_BYTES = 24576;
+  static constexpr int LOCAL_BYTES = 39168, RING_BYTES = 24576;
 };
 using DraftDecode = Decode;
 using DraftMultiToken = Decode;
@@ -1473,8 +1473,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -1498,26 +1498,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -1536,6 +1533,28 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -1545,7 +1564,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -1587,6 +1606,15 @@ struct RowSpan {
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
   return {from, count};
+}
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog
@@ -1757,7 +1785,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) {
       values[i / WIDTH][i % WIDTH] = polls.template sum<N / TURNS>(i / WIDTH, i % WIDTH);
     }
@@ -2987,44 +3015,103 @@ struct Phases {
 
 namespace kog {
 
-// How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT, int TERMS, int SIZE>
-struct Turns {
+// Polls in flight, and keep(polls), which puts their words in place.
+template <class Polls, class Keep>
+struct Batch {
+  Polls polls;
+  Keep keep;
+};
+template <class Polls, class Keep>
+KOG_DEVICE Batch<Polls, Keep> batch_of(Polls polls, Keep keep) {
+  return {polls, keep};
+}
+
+// How SIZE threads share the polls of a slice. Each has POLLS, in BATCHES.
+template <int SIZE, class Slice>
+struct Turns;
+
+// A long one is taken two words at a time.
+template <int SIZE, int COUNT, class Word, int TERMS>
+struct Turns<SIZE, Span<COUNT, Word, TERMS>> {
   static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int POLLS = EACH * TERMS, FIT = POLL_BATCH / TERMS;
   static constexpr int BATCHES = (EACH + FIT - 1) / FIT, BATCH = (EACH + BATCHES - 1) / BATCHES;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, Span<COUNT, Word, TERMS> span, u32 batch) {
+    const auto at = [=, thread = b.thread](u32 j) { return ((batch * BATCH + j) * SIZE + thread) * WIDTH; };
+    const auto clamped = [=](u32 j) { return min(at(j), u32(COUNT - WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((BATCHES - 1) * BATCH + j + 1) * SIZE * WIDTH <= COUNT; };
+    const auto further = [=](u32 j) { return is_inside(j) ? j * SIZE * WIDTH : clamped(j) - clamped(0); };
+    const auto of_term = [=](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; };
+    return batch_of(start_polls<BATCH * TERMS, WIDTH>(span.from + clamped(0), of_term), [=](const auto& polls) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (is_inside(j) || at(j) < COUNT)
+          KOG_UNROLL for (int i = 0; i < WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+      }
+    });
+  }
 };
 
-KOG_DEVICE void receive(Block&) {}
-template <class B, class Word, int COUNT, int TERMS, int... OTHERS, int... THEIRS>
-KOG_DEVICE void receive(B& b, Span<COUNT, Word, TERMS> span, Span<OTHERS, Word, THEIRS>... others) {
-  using Own = Turns<COUNT, TERMS, B::SIZE>;
-  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::POLLS + ... + Turns<OTHERS, THEIRS, B::SIZE>::POLLS) <= POLL_BATCH;
-  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
-    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
-    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
-    const auto further = [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); };
-    auto polls = start_polls<Own::BATCH * TERMS, Own::WIDTH>(
-        span.from + clamped(0), [&](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; });
-    if constexpr (TOGETHER) receive(b, others...);
-    polls.await(b);
-    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
-      if (is_inside(j) || at(j) < COUNT)
-        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
-    }
+// A task with fewer than MOST rows reads its last again.
+template <int SIZE, int TERMS, int STRIDE, int MOST, class Word>
+struct Turns<SIZE, OwnRows<TERMS, STRIDE, MOST, Word>> {
+  static constexpr int POLLS = (TERMS * MOST + SIZE - 1) / SIZE, BATCH = POLLS < POLL_BATCH ? POLLS : POLL_BATCH;
+  static constexpr int BATCHES = (POLLS + BATCH - 1) / BATCH;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, OwnRows<TERMS, STRIDE, MOST, Word> rows, u32 batch) {
+    const u32 first = batch * BATCH * SIZE + b.thread, count = rows.count ? TERMS * MOST : 0;
+    const auto word = [=](u32 j) {
+      const u32 i = min(first + j * SIZE, TERMS * MOST - 1u);
+      return i / MOST * STRIDE + min(i % MOST, rows.count - 1);
+    };
+    const bool is_wanted = batch * BATCH * SIZE + b.warp() * WARP_LANES < count;
+    auto polls = start_polls<BATCH>(rows.from, word, is_wanted);
+    if (!is_wanted) polls.add(rows.from.tag);  // as if zeros had arrived
+    return batch_of(polls, [=](const auto& arrived) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (first + j * SIZE < count) rows.values[first + j * SIZE] = from_bits(arrived.got[j][0]);
+      }
+    });
   }
-  if constexpr (!TOGETHER) receive(b, others...);
+};
+
+template <class... Batches>
+KOG_DEVICE void finish(Block& b, Batches... batches) {
+  await_polls(b, batches.polls...), (batches.keep(batches.polls), ...);
 }
 
-// values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <class B, int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  poll<TERMS * MOST>(
-      b, rows.count ? TERMS * MOST : 0, rows.from,
-      [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
-      [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+// In one round trip, if all their polls fit in a batch.
+template <class B, class First, class... Others>
+KOG_DEVICE void receive(B& b, First first, Others... others) {
+  using Own = Turns<B::SIZE, First>;
+  if constexpr ((Own::POLLS + ... + Turns<B::SIZE, Others>::POLLS) <= POLL_BATCH) {
+    finish(b, Own::start(b, first, 0), Turns<B::SIZE, Others>::start(b, others, 0)...);
+  } else {
+    KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) finish(b, Own::start(b, first, batch));
+    if constexpr (sizeof...(Others) > 0) receive(b, others...);
+  }
+}
+
+// A thread's elements of a short table, as they are stored. Their loads are in flight with the polls that follow.
+template <int COUNT, int SIZE, class T>
+struct LoadedTable {
+  static constexpr int EACH = (COUNT + SIZE - 1) / SIZE;
+  T own[EACH];
+
+  KOG_DEVICE void store(Block& b, float* values) const {
+    KOG_UNROLL for (int j = 0; j < EACH; ++j) {
+      if (j * SIZE + b.thread < COUNT) values[j * SIZE + b.thread] = to_float(own[j]);
+    }
+  }
+};
+// A thread beyond the end loads the last element again, since a branch would wait for its loads.
+template <int COUNT, class B, class Element>
+KOG_DEVICE auto load_table(B& b, Element element) {
+  LoadedTable<COUNT, B::SIZE, decltype(element(0))> table;
+  KOG_UNROLL for (int j = 0; j < table.EACH; ++j) table.own[j] = element(min(j * B::SIZE + b.thread, COUNT - 1u));
+  return table;
 }
 
 // Where a thread has at most one row, it polls that row's terms itself. It starts before the task's matrices, so what
@@ -3038,7 +3125,7 @@ KOG_DEVICE auto start_total(Block& b, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
 template <int TERMS, class Word, class At>
 KOG_DEVICE float total_of(Block& b, Polls<TERMS, 1, Word, At>& terms, u32 rows) {
   if (b.warp() * WARP_LANES >= rows) return 0;
-  terms.await(b);
+  await_polls(b, terms);
   return terms.template sum<TERMS>(0);
 }
 
@@ -4424,13 +4511,13 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
     const int add_0 = b.launch.rank * 1 + int(0);
     const u32 kv_0 = min(max(add_0, 0), 7);
-    const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+    const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
     const u32 kv_1 = min(max(add_0, 0), 7);
-    const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+    const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
     const Count row_1 = min(task.rows[1].begin + min(b.from_last(), u32(2)), u32(511));
     const int add_1 = b.launch.rank * 1 + int(0);
     const u32 kv_2 = min(max(add_1, 0), 7);
-    const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+    const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
@@ -4448,16 +4535,16 @@ KOG_PHASE void decode_wk_wv_wq(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wk_0 = product<3>(b, products_0, r) * rsqrt_0;
-      const float wk_1 = wk_0 + gather_0;
+      const float wk_1 = wk_0 + to_float(gather_0);
       const float wv_0 = product<3>(b, products_0, task.rows[0].count + r) * rsqrt_0;
-      const float wv_1 = wv_0 + gather_1;
+      const float wv_1 = wv_0 + to_float(gather_1);
       publish(b, wk_channel_0 + row, wk_1);
       publish(b, wv_channel_0 + row, wv_1);
     }
     if (const Count r = b.from_last(); r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
       const float wq_0 = product<3>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-      const float wq_1 = wq_0 + gather_2;
+      const float wq_1 = wq_0 + to_float(gather_2);
       publish(b, wq_channel_0 + row, wq_1);
     }
     b.sync();
@@ -4519,7 +4606,8 @@ KOG_PHASE void decode_attention(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void decode_wo(Block& b, const u32* address) {
-  enum { wo_bias_0_at, embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, term_channel_0_at };
+  enum { sinks_0_at, wo_bias_0_at, embed_0_at, shares_channel_0_at, logsumexp_channel_0_at, term_channel_0_at };
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
   const int id = token_id(b);
   const bf16* embed_0 = b.table<bf16>(address[embed_0_at]);
@@ -4527,28 +4615,32 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   float* logsumexp_0 = b.local<float>(6976);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* attended_0 = b.local<float>(7040);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(7040);
+  float* attended_0 = b.local<float>(7072);
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(4928);
   float* sums_0 = b.local<float>(2880);
   const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
+    const auto gather_0 = load_table<8>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + i];
+    });
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(15)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     const u32 vocab_0 = min(max(id, 0), 201087);
-    const float x_0 = to_float(embed_0[vocab_0 * 2880 + row_0]);
+    const auto x_0 = embed_0[vocab_0 * 2880 + row_0];
     receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<8, 64, 2>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[h * 128 + j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[h * 2 + j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + h]);
+      return gather_1[h];
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
@@ -4559,8 +4651,8 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(16)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<16>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
-      const float add_1 = x_0 + wo_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
+      const float add_1 = to_float(x_0) + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_1, wo_0);
       publish(b, term_channel_0 + (b.launch.rank * 2880 + row), term_0);
@@ -4632,9 +4724,9 @@ KOG_PHASE void decode_all_reduce(Block& b, const u32* address) {
 //   library.yaml:96: return e / sum(e, over)
 KOG_PHASE void decode_route(Block& b, const u32* address) {
   enum {
-    router_bias_0_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at,
+    router_bias_1_at, squares_channel_0_at, router_channel_0_at, e_resident_0_at, route_number_at, chain_resident_0_at,
   };
-  const f32* router_bias_0 = b.table<f32>(address[router_bias_0_at]);
+  const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
   float* squares_0 = b.local<float>(2880);
   const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
   float* sum_0 = b.local<float>(2912);
@@ -4644,12 +4736,9 @@ KOG_PHASE void decode_route(Block& b, const u32* address) {
   float* chain_resident_0 = b.local<float>(address[chain_resident_0_at]);
   if (u32 t = b.index; TASKS_POSITION[t].item != NO_TASK) {
     const auto task = TASKS_POSITION[t];
-    const Count i_0 = min(b.thread, u32(127));
-    const float router_bias_1 = router_bias_0[i_0];
+    const auto router_bias_0 = load_table<128>(b, [&](Count i) { return router_bias_1[i]; });
     receive(b, span<6>(squares_0, squares_channel_0), span<128, 6>(sum_0, router_channel_0));
-    if (Count i = b.thread; i < 128) {
-      router_bias_2[i] = router_bias_1;
-    }
+    router_bias_0.store(b, router_bias_2);
     b.sync();
     const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
         squares_0[5]) * 0.00034722223f + 1e-05f);
@@ -4709,10 +4798,10 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     const int add_0 = b.launch.rank * 384 + int(row_0 % 384);
     const u32 ffn_0 = min(max(add_0, 0), 2879);
     const u32 expert_0 = e_resident_0[row_0 / 384];
-    const float gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
+    const auto gather_0 = gate_bias_0[expert_0 * 2880 + ffn_0];
     const u32 ffn_1 = min(max(add_0, 0), 2879);
     const u32 expert_1 = e_resident_0[row_0 / 384];
-    const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
+    const auto gather_1 = up_bias_0[expert_1 * 2880 + ffn_1];
     using Weights = Layout<MXFP4, /*columns=*/2880, /*padded=*/2944, /*panel=*/2944, /*k_tile=*/128, /*scaled=*/32,
         /*slots=*/1, /*group=*/1>;
     matmul<Decode, Weights, 12, /*normed=*/true>(b, RoutedTokens<1, 4>(b, experts_0 + task.item / 1), 6 + 6, operand_0,
@@ -4724,10 +4813,10 @@ KOG_PHASE void decode_gate_up(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(6)) {
       const Count row = task.rows[0].begin + r;
       const float gate_0 = product<12>(b, products_0, r) * rsqrt_0;
-      const float gate_1 = gate_0 + gather_0;
+      const float gate_1 = gate_0 + to_float(gather_0);
       const float g_0 = min(gate_1, 7.0f);
       const float up_0 = product<12>(b, products_0, 6 + r) * rsqrt_0;
-      const float up_1 = up_0 + gather_1;
+      const float up_1 = up_0 + to_float(gather_1);
       const float max_0 = max(up_1, -7.0f);
       const float u_0 = min(max_0, 7.0f);
       const float mul_0 = 1.702f * g_0;
@@ -4798,7 +4887,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
     const u32 expert_1 = e_resident_0[1];
     const u32 expert_2 = e_resident_0[2];
     const u32 expert_3 = e_resident_0[3];
-    const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+    const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
         to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
         to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
         to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -4806,7 +4895,7 @@ KOG_PHASE void decode_all_reduce_2(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(16)) {
       const Count row = task.rows[0].begin + r;
       const float sum_2 = sum_1;
-      const float add_0 = sum_2 + sum_0;
+      const float add_0 = sum_2 + to_float(sum_0);
       const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
       publish(b, x_channel_0 + row, x_0);
       x_resident_1[task.rows[0].base + r] = x_0;
@@ -4844,13 +4933,13 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
     const int add_0 = b.launch.rank * 1 + int(0);
     const u32 kv_0 = min(max(add_0, 0), 7);
-    const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+    const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
     const u32 kv_1 = min(max(add_0, 0), 7);
-    const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+    const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
     const Count row_1 = min(task.rows[1].begin + min(b.from_last(), u32(2)), u32(511));
     const int add_1 = b.launch.rank * 1 + int(0);
     const u32 kv_2 = min(max(add_1, 0), 7);
-    const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+    const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
     using Weights = Layout<bf16, /*columns=*/2880, /*padded=*/2880, /*panel=*/2880, /*k_tile=*/64>;
     matmul<Decode, Weights, 3, /*normed=*/true>(b, Tokens<1>(b),
         task.rows[0].count + task.rows[0].count + task.rows[1].count, operand_0, products_0, sums_0, sum_0,
@@ -4862,16 +4951,16 @@ KOG_PHASE void decode_wk_wv_wq_2(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wk_0 = product<3>(b, products_0, r) * rsqrt_0;
-      const float wk_1 = wk_0 + gather_0;
+      const float wk_1 = wk_0 + to_float(gather_0);
       const float wv_0 = product<3>(b, products_0, task.rows[0].count + r) * rsqrt_0;
-      const float wv_1 = wv_0 + gather_1;
+      const float wv_1 = wv_0 + to_float(gather_1);
       publish(b, wk_channel_0 + row, wk_1);
       publish(b, wv_channel_0 + row, wv_1);
     }
     if (const Count r = b.from_last(); r < Count(task.rows[1].count)) {
       const Count row = task.rows[1].begin + r;
       const float wq_0 = product<3>(b, products_0, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-      const float wq_1 = wq_0 + gather_2;
+      const float wq_1 = wq_0 + to_float(gather_2);
       publish(b, wq_channel_0 + row, wq_1);
     }
     b.sync();
@@ -4931,19 +5020,25 @@ KOG_PHASE void decode_attention_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_relay(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
+  enum { shares_channel_0_at, sinks_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   float* logsumexp_0 = b.local<float>(2880);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
   float* shares_0 = b.local<float>(3296);
-  float* attended_0 = b.local<float>(4128);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(4128);
+  float* attended_0 = b.local<float>(4160);
   const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto task = TASKS_RELAY[t];
     auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64, 2);
-    receive(b, span<103>(logsumexp_0, logsumexp_channel_0 + task.item * 103));
-    receive_rows(b, shares_0, shares_rows_0);
+    const auto gather_0 = load_table<1>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + task.item];
+    });
+    receive(b, span<103>(logsumexp_0, logsumexp_channel_0 + task.item * 103), span(shares_0, shares_rows_0));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<1, 2, 103>(b, attended_0, [&](Count h, Count i, Count j) {
       const u32 row_0 = u32(task.rows[0].begin) % 64 + min(int(i), max(2 - 1, 0));
@@ -4951,9 +5046,7 @@ KOG_PHASE void decode_relay(Block& b, const u32* address) {
     }, [&](Count h, Count j) {
       return logsumexp_0[j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + task.item]);
+      return gather_1[0];
     });
     b.sync();
     if (const Count r = b.thread; r < Count(2)) {
@@ -4981,7 +5074,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(15)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
     matmul<Decode, Weights, 16>(b, Tokens<1>(b), 16, operand_0, products_0, sums_0, nullptr, [&](u32, auto operand) {
       operand.receive(b, attended_channel_0);
@@ -4990,7 +5083,7 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(16)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<16>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
       const float add_0 = x_resident_0[task.rows[0].base + r] + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_0, wo_0);
@@ -5007,16 +5100,17 @@ KOG_PHASE void decode_wo_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   enum {
-    wo_bias_0_at, shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, x_resident_0_at, term_channel_0_at,
+    sinks_0_at, wo_bias_0_at, shares_channel_0_at, logsumexp_channel_0_at, x_resident_0_at, term_channel_0_at,
     add_resident_0_at,
   };
+  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
   const f32* wo_bias_0 = b.table<f32>(address[wo_bias_0_at]);
   float* shares_0 = b.local<float>(2880);
   const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
   float* logsumexp_0 = b.local<float>(6976);
   const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-  float* attended_0 = b.local<float>(7040);
-  const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+  float* gather_1 = b.local<float>(7040);
+  float* attended_0 = b.local<float>(7072);
   float* operand_0 = b.local<float>(2880);
   float* products_0 = b.local<float>(4928);
   float* sums_0 = b.local<float>(2880);
@@ -5025,18 +5119,22 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
   float* add_resident_0 = b.local<float>(address[add_resident_0_at]);
   if (u32 t = b.index; TASKS_WO[t].item != NO_TASK) {
     const auto task = TASKS_WO[t];
+    const auto gather_0 = load_table<8>(b, [&](Count i) {
+      const int add_0 = b.launch.rank * 1 + int(0);
+      const u32 kv_0 = min(max(add_0, 0), 7);
+      return sinks_0[kv_0 * 8 + i];
+    });
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(15)), u32(2879));
-    const float wo_bias_1 = wo_bias_0[row_0];
+    const auto wo_bias_1 = wo_bias_0[row_0];
     receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+    gather_0.store(b, gather_1);
     b.sync();
     combine<8, 64, 2>(b, attended_0, [&](Count h, Count i, Count j) {
       return shares_0[h * 128 + j * 64 + i];
     }, [&](Count h, Count j) {
       return logsumexp_0[h * 2 + j];
     }, [&](Count h) {
-      const int add_0 = b.launch.rank * 1 + int(0);
-      const u32 kv_0 = min(max(add_0, 0), 7);
-      return to_float(sinks_0[kv_0 * 8 + h]);
+      return gather_1[h];
     });
     b.sync();
     using Weights = Layout<bf16, /*columns=*/512, /*padded=*/512, /*panel=*/512, /*k_tile=*/64>;
@@ -5047,7 +5145,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
     if (const Count r = b.from_last(); r < Count(16)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<16>(b, products_0, r);
-      const float wo_1 = wo_0 + wo_bias_1;
+      const float wo_1 = wo_0 + to_float(wo_bias_1);
       const float add_1 = x_resident_0[task.rows[0].base + r] + wo_1;
       const int eq_0 = int(b.launch.rank == 0);
       const float term_0 = select(float(eq_0), add_1, wo_0);
@@ -5077,7 +5175,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
     const u32 expert_1 = e_resident_0[1];
     const u32 expert_2 = e_resident_0[2];
     const u32 expert_3 = e_resident_0[3];
-    const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+    const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
         to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
         to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
         to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -5085,7 +5183,7 @@ KOG_PHASE void decode_all_reduce_3(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(16)) {
       const Count row = task.rows[0].begin + r;
       const float sum_2 = sum_1;
-      const float add_0 = sum_2 + sum_0;
+      const float add_0 = sum_2 + to_float(sum_0);
       const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
       publish(b, x_channel_0 + row, x_0);
     }
@@ -5147,7 +5245,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_POSITION, 2176, 2304},  // position
   {DECODE_WK_WV_WQ, 9049050, 9049058, 9049156, 9048960, 0, 512, 576, 640},  // layer 0: wk, wv, wq
   {DECODE_ATTENTION, 0, 512, 576, 640, 2176, 2304, 1152, 2176},  // layer 0: attention
-  {DECODE_WO, 9049066, 0, 1152, 2176, 9049220, 0},  // layer 0: wo
+  {DECODE_WO, 9049220, 9049066, 0, 1152, 2176, 0},  // layer 0: wo
 #define ROWS(n) \
   {DECODE_ROUTER, 9049221 + n * 35270, n * 92160, 2208 + n * 72608, 2976 + n * 72608},  /* layer n * 2: router */ \
   {DECODE_ALL_REDUCE, n * 92160, 3008 + n * 72608, 2432},  /* layer n * 2: all-reduce */ \
@@ -5166,7 +5264,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ATTENTION_2, 288 + n * 66208, 10304 + n * 72608, 10368 + n * 72608, 10432 + n * 72608, 2176, 2304, \
    10944 + n * 72608, 63680 + n * 72608}, \
   /* layer 1 + n * 2: relay */ \
-  {DECODE_RELAY, 10944 + n * 72608, 63680 + n * 72608, 9066855 + n * 35270, 64512 + n * 72608}, \
+  {DECODE_RELAY, 10944 + n * 72608, 9066855 + n * 35270, 63680 + n * 72608, 64512 + n * 72608}, \
   {DECODE_WO_2, 9066701 + n * 35270, 64512 + n * 72608, 2560, 46080 + n * 92160, 2432},  /* layer 1 + n * 2: wo */ \
   /* layer 1 + n * 2: router */ \
   {DECODE_ROUTER, 9066856 + n * 35270, 46080 + n * 92160, 65024 + n * 72608, 65792 + n * 72608}, \
@@ -5186,7 +5284,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ATTENTION, 66208 + n * 66208, 73120 + n * 72608, 73184 + n * 72608, 73248 + n * 72608, 2176, 2304, \
    73760 + n * 72608, 74784 + n * 72608}, \
   /* layer 2 + n * 2: wo */ \
-  {DECODE_WO_3, 9084336 + n * 35270, 73760 + n * 72608, 74784 + n * 72608, 9084490 + n * 35270, 2560, \
+  {DECODE_WO_3, 9084490 + n * 35270, 9084336 + n * 35270, 73760 + n * 72608, 74784 + n * 72608, 2560, \
    92160 + n * 92160, 2432},
   KOG_TIMES_16(ROWS, 0) KOG_TIMES_1(ROWS, 16)
 #undef ROWS
@@ -5198,7 +5296,7 @@ alignas(16) KOG_TABLE u32 PROGRAM_DECODE[][12] = {
   {DECODE_ALL_REDUCE_2, 1589760, 2496, 9660425, 2528, 2432, 1241760, 2560},  // layer 34: all-reduce
   {DECODE_WK_WV_WQ_2, 9666275, 9666283, 9666381, 9666185, 1241760, 1244640, 1244704, 1244768},  // layer 35: wk, wv, wq
   {DECODE_ATTENTION_2, 1125824, 1244640, 1244704, 1244768, 2176, 2304, 1245280, 1298016},  // layer 35: attention
-  {DECODE_RELAY | IF_SAMPLING, 1245280, 1298016, 9666445, 1298864},  // layer 35: relay
+  {DECODE_RELAY | IF_SAMPLING, 1245280, 9666445, 1298016, 1298864},  // layer 35: relay
   {DECODE_WO_2, 9666291, 1298864, 2560, 1612816, 2432},  // layer 35: wo
   {DECODE_ROUTER, 9666446, 1612816, 1299376, 1300144},  // layer 35: router
   {DECODE_ALL_REDUCE, 1612816, 1300176, 2432},  // layer 35: all-reduce
@@ -5316,27 +5414,27 @@ KOG_PHASE void multi_token_wk_wv_wq(Block& b, const u32* address) {
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
       const int add_0 = b.launch.rank * 1 + int(0);
       const u32 kv_0 = min(max(add_0, 0), 7);
-      const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+      const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
       const u32 kv_1 = min(max(add_0, 0), 7);
-      const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+      const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
       const Count row_1 = min(task.rows[1].begin + min(b.thread, u32(2)), u32(511));
       const int add_1 = b.launch.rank * 1 + int(0);
       const u32 kv_2 = min(max(add_1, 0), 7);
-      const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+      const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = product<3>(b, products_1, r) * rsqrt_0;
-        const float wk_1 = wk_0 + gather_0;
+        const float wk_1 = wk_0 + to_float(gather_0);
         const float wv_0 = product<3>(b, products_1, task.rows[0].count + r) * rsqrt_0;
-        const float wv_1 = wv_0 + gather_1;
+        const float wv_1 = wv_0 + to_float(gather_1);
         publish(b, wk_channel_0 + row, wk_1);
         publish(b, wv_channel_0 + row, wv_1);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
         const float wq_0 = product<3>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-        const float wq_1 = wq_0 + gather_2;
+        const float wq_1 = wq_0 + to_float(gather_2);
         publish(b, wq_channel_0 + row, wq_1);
       }
     }
@@ -5425,7 +5523,7 @@ KOG_PHASE void multi_token_attention(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 //   llama.yaml:74: x += attention(attn_norm * rmsnorm(x, hidden))
 KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_bias_0_at, embed_0_at, term_channel_0_at };
+  enum { sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_bias_0_at, embed_0_at, term_channel_0_at };
   float* operand_0 = b.local<float>(6016);
   float* products_0 = b.local<float>(8064);
   float* sums_0 = b.local<float>(6016);
@@ -5439,14 +5537,21 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
+      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       float* shares_0 = b.local<float>(6016 + member % 4 * 4096);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       float* logsumexp_0 = b.local<float>(22400 + member % 4 * 64);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* attended_0 = b.local<float>(22656 + member * 2048);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+      float* gather_1 = b.local<float>(22656 + member % 4 * 32);
+      float* attended_0 = b.local<float>(22784 + member * 2048);
+      const auto gather_0 = load_table<8>(b, [&](Count i) {
+        const int add_0 = b.launch.rank * 1 + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        return sinks_0[kv_0 * 8 + i];
+      });
       if (own == member) {
         receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+        gather_0.store(b, gather_1);
       }
       b.sync();
       if (own == member) {
@@ -5455,9 +5560,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
         }, [&](Count h, Count j) {
           return logsumexp_0[h * 2 + j];
         }, [&](Count h) {
-          const int add_0 = b.launch.rank * 1 + int(0);
-          const u32 kv_0 = min(max(add_0, 0), 7);
-          return to_float(sinks_0[kv_0 * 8 + h]);
+          return gather_1[h];
         });
       }
       b.sync();
@@ -5468,7 +5571,7 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      float* attended_1 = b.local<float>(22656 + member * 2048);
+      float* attended_1 = b.local<float>(22784 + member * 2048);
       operand.fill(b, [&](Count i) { return attended_1[i]; });
     });
     KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
@@ -5482,14 +5585,14 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       float* products_1 = b.local<float>(8064 + member * 512);
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(15)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       const u32 vocab_0 = min(max(id, 0), 201087);
-      const float x_0 = to_float(embed_0[vocab_0 * 2880 + row_0]);
+      const auto x_0 = embed_0[vocab_0 * 2880 + row_0];
       if (const Count r = b.thread; r < Count(16)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<16>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
-        const float add_1 = x_0 + wo_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
+        const float add_1 = to_float(x_0) + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_1, wo_0);
         publish(b, term_channel_0 + (b.launch.rank * 2880 + row), term_0);
@@ -5580,7 +5683,7 @@ KOG_PHASE void multi_token_all_reduce(Block& b, const u32* address) {
 //   library.yaml:96: return e / sum(e, over)
 KOG_PHASE void multi_token_route(Block& b, const u32* address) {
   enum {
-    e_resident_0_at, route_number_at, squares_channel_0_at, router_channel_0_at, router_bias_1_at, e_resident_1_at,
+    e_resident_0_at, route_number_at, router_bias_1_at, squares_channel_0_at, router_channel_0_at, e_resident_1_at,
     chain_resident_0_at, experts_0_at,
   };
   int* e_resident_0 = b.local<int>(address[e_resident_0_at]);
@@ -5592,30 +5695,29 @@ KOG_PHASE void multi_token_route(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_POSITION[opaque_uniform(t)];
+      const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
       float* squares_0 = b.local<float>(6016 + member * 24);
       const auto squares_channel_0 = channel(b, address[squares_channel_0_at]);
       float* sum_0 = b.local<float>(6208 + member * 512);
       const auto router_channel_0 = channel(b, address[router_channel_0_at]);
-      float* router_bias_0 = b.local<float>(10304 + member * 512);
-      const f32* router_bias_1 = b.table<f32>(address[router_bias_1_at]);
+      float* router_bias_2 = b.local<float>(10304 + member * 512);
       int* e_resident_1 = b.local<int>(address[e_resident_1_at] + token * 16);
       float* chain_resident_0 = b.local<float>(address[chain_resident_0_at] + token * 16);
+      const auto router_bias_0 = load_table<128>(b, [&](Count i) { return router_bias_1[i]; });
       receive(b, span<6>(squares_0, squares_channel_0), span<128, 6>(sum_0, router_channel_0));
-      for (Count i = b.thread; i < 128; i += b.SIZE) {
-        router_bias_0[i] = router_bias_1[i];
-      }
+      router_bias_0.store(b, router_bias_2);
       b.sync();
       const float rsqrt_0 = rsqrt((squares_0[0] + squares_0[1] + squares_0[2] + squares_0[3] + squares_0[4] +
           squares_0[5]) * 0.00034722223f + 1e-05f);
       find_top_k<1, 128, 4>(b, e_resident_1, [&](Count i, Count j) {
-        const float add_0 = sum_0[j] * rsqrt_0 + router_bias_0[j];
+        const float add_0 = sum_0[j] * rsqrt_0 + router_bias_2[j];
         return add_0;
       });
       sync_warp();
       if (b.warp() == 0) {
         const auto lanes_0 = by_lane<4>(b, [&](Count i) {
           const u32 expert_0 = e_resident_1[i];
-          const float add_1 = sum_0[expert_0] * rsqrt_0 + router_bias_0[expert_0];
+          const float add_1 = sum_0[expert_0] * rsqrt_0 + router_bias_2[expert_0];
           const float score_0 = add_1;
           return score_0;
         });
@@ -5680,18 +5782,18 @@ KOG_PHASE void multi_token_gate_up(Block& b, const u32* address) {
         const int add_0 = b.launch.rank * 384 + int(row_0 % 384);
         const u32 ffn_0 = min(max(add_0, 0), 2879);
         const u32 expert_0 = e_resident_0[row_0 / 384];
-        const float gather_0 = to_float(gate_bias_0[expert_0 * 2880 + ffn_0]);
+        const auto gather_0 = gate_bias_0[expert_0 * 2880 + ffn_0];
         const u32 ffn_1 = min(max(add_0, 0), 2879);
         const u32 expert_1 = e_resident_0[row_0 / 384];
-        const float gather_1 = to_float(up_bias_0[expert_1 * 2880 + ffn_1]);
+        const auto gather_1 = up_bias_0[expert_1 * 2880 + ffn_1];
         const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
         if (const Count r = b.thread; r < Count(6)) {
           const Count row = task.rows[0].begin + r;
           const float gate_0 = product<12>(b, products_1, r) * rsqrt_0;
-          const float gate_1 = gate_0 + gather_0;
+          const float gate_1 = gate_0 + to_float(gather_0);
           const float g_0 = min(gate_1, 7.0f);
           const float up_0 = product<12>(b, products_1, 6 + r) * rsqrt_0;
-          const float up_1 = up_0 + gather_1;
+          const float up_1 = up_0 + to_float(gather_1);
           const float max_0 = max(up_1, -7.0f);
           const float u_0 = min(max_0, 7.0f);
           const float mul_0 = 1.702f * g_0;
@@ -5779,7 +5881,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
       const u32 expert_1 = e_resident_0[1];
       const u32 expert_2 = e_resident_0[2];
       const u32 expert_3 = e_resident_0[3];
-      const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+      const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
           to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
           to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
           to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -5787,7 +5889,7 @@ KOG_PHASE void multi_token_all_reduce_2(Block& b, const u32* address) {
       if (const Count r = b.thread; r < Count(16)) {
         const Count row = task.rows[0].begin + r;
         const float sum_2 = sum_1;
-        const float add_0 = sum_2 + sum_0;
+        const float add_0 = sum_2 + to_float(sum_0);
         const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
         publish(b, x_channel_0 + row, x_0);
         x_resident_1[task.rows[0].base + r] = x_0;
@@ -5842,27 +5944,27 @@ KOG_PHASE void multi_token_wk_wv_wq_2(Block& b, const u32* address) {
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(0)), u32(63));
       const int add_0 = b.launch.rank * 1 + int(0);
       const u32 kv_0 = min(max(add_0, 0), 7);
-      const float gather_0 = to_float(wk_bias_0[kv_0 * 64 + row_0]);
+      const auto gather_0 = wk_bias_0[kv_0 * 64 + row_0];
       const u32 kv_1 = min(max(add_0, 0), 7);
-      const float gather_1 = to_float(wv_bias_0[kv_1 * 64 + row_0]);
+      const auto gather_1 = wv_bias_0[kv_1 * 64 + row_0];
       const Count row_1 = min(task.rows[1].begin + min(b.thread, u32(2)), u32(511));
       const int add_1 = b.launch.rank * 1 + int(0);
       const u32 kv_2 = min(max(add_1, 0), 7);
-      const float gather_2 = to_float(wq_bias_0[kv_2 * 512 + row_1]);
+      const auto gather_2 = wq_bias_0[kv_2 * 512 + row_1];
       const float rsqrt_0 = rsqrt(sum_of_warps(sum_1) * 0.00034722223f + 1e-05f);
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wk_0 = product<3>(b, products_1, r) * rsqrt_0;
-        const float wk_1 = wk_0 + gather_0;
+        const float wk_1 = wk_0 + to_float(gather_0);
         const float wv_0 = product<3>(b, products_1, task.rows[0].count + r) * rsqrt_0;
-        const float wv_1 = wv_0 + gather_1;
+        const float wv_1 = wv_0 + to_float(gather_1);
         publish(b, wk_channel_0 + row, wk_1);
         publish(b, wv_channel_0 + row, wv_1);
       }
       if (const Count r = b.thread; r < Count(task.rows[1].count)) {
         const Count row = task.rows[1].begin + r;
         const float wq_0 = product<3>(b, products_1, task.rows[0].count + task.rows[0].count + r) * rsqrt_0;
-        const float wq_1 = wq_0 + gather_2;
+        const float wq_1 = wq_0 + to_float(gather_2);
         publish(b, wq_channel_0 + row, wq_1);
       }
     }
@@ -5948,7 +6050,7 @@ KOG_PHASE void multi_token_attention_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:53: K.append(rope(wk @ h, dim))
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
-  enum { shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, attended_channel_0_at };
+  enum { shares_channel_0_at, sinks_0_at, logsumexp_channel_0_at, attended_channel_0_at };
   if (u32 t = b.index; TASKS_RELAY[t].item != NO_TASK) {
     const auto group = Tokens<8>(b);
     KOG_ROLLED for (u32 done = 0; done < group.count; done += THREADS / 128) {
@@ -5959,16 +6061,22 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_RELAY[opaque_uniform(t)];
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
+      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       float* logsumexp_0 = b.local<float>(6016 + member % 4 * 412);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
       float* shares_0 = b.local<float>(7680 + member % 4 * 824);
-      float* attended_0 = b.local<float>(10976 + member % 4 * 8);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+      float* gather_1 = b.local<float>(10976 + member % 4 * 4);
+      float* attended_0 = b.local<float>(11008 + member % 4 * 8);
       const auto attended_channel_0 = channel(b, address[attended_channel_0_at]);
       auto shares_rows_0 = row_span<103, 64, 2>(shares_channel_0 + task.item * 6592 + u32(task.rows[0].begin) % 64, 2);
+      const auto gather_0 = load_table<1>(b, [&](Count i) {
+        const int add_0 = b.launch.rank * 1 + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        return sinks_0[kv_0 * 8 + task.item];
+      });
       if (own == member) {
-        receive(b, span<103>(logsumexp_0, logsumexp_channel_0 + task.item * 103));
-        receive_rows(b, shares_0, shares_rows_0);
+        receive(b, span<103>(logsumexp_0, logsumexp_channel_0 + task.item * 103), span(shares_0, shares_rows_0));
+        gather_0.store(b, gather_1);
       }
       b.sync();
       if (own == member) {
@@ -5978,9 +6086,7 @@ KOG_PHASE void multi_token_relay(Block& b, const u32* address) {
         }, [&](Count h, Count j) {
           return logsumexp_0[j];
         }, [&](Count h) {
-          const int add_0 = b.launch.rank * 1 + int(0);
-          const u32 kv_0 = min(max(add_0, 0), 7);
-          return to_float(sinks_0[kv_0 * 8 + task.item]);
+          return gather_1[0];
         });
       }
       b.sync();
@@ -6027,11 +6133,11 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       float* add_resident_0 = b.local<float>(address[add_resident_0_at] + token * 64);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(15)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       if (const Count r = b.thread; r < Count(16)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<16>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
         const float add_0 = x_resident_0[task.rows[0].base + r] + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_0, wo_0);
@@ -6049,7 +6155,7 @@ KOG_PHASE void multi_token_wo_2(Block& b, const u32* address) {
 //   gpt-oss.yaml:55: return wo @ attend(rope(wq @ h, dim), K, V, over=dim, sink=sinks)
 KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
   enum {
-    shares_channel_0_at, logsumexp_channel_0_at, sinks_0_at, wo_bias_0_at, x_resident_0_at, term_channel_0_at,
+    sinks_0_at, shares_channel_0_at, logsumexp_channel_0_at, wo_bias_0_at, x_resident_0_at, term_channel_0_at,
     add_resident_0_at,
   };
   float* operand_0 = b.local<float>(6016);
@@ -6065,14 +6171,21 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       auto& b = team;
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
+      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
       float* shares_0 = b.local<float>(6016 + member % 4 * 4096);
       const auto shares_channel_0 = channel(b, address[shares_channel_0_at]);
       float* logsumexp_0 = b.local<float>(22400 + member % 4 * 64);
       const auto logsumexp_channel_0 = channel(b, address[logsumexp_channel_0_at]);
-      float* attended_0 = b.local<float>(22656 + member * 2048);
-      const bf16* sinks_0 = b.table<bf16>(address[sinks_0_at]);
+      float* gather_1 = b.local<float>(22656 + member % 4 * 32);
+      float* attended_0 = b.local<float>(22784 + member * 2048);
+      const auto gather_0 = load_table<8>(b, [&](Count i) {
+        const int add_0 = b.launch.rank * 1 + int(0);
+        const u32 kv_0 = min(max(add_0, 0), 7);
+        return sinks_0[kv_0 * 8 + i];
+      });
       if (own == member) {
         receive(b, span<1024>(shares_0, shares_channel_0), span<16>(logsumexp_0, logsumexp_channel_0));
+        gather_0.store(b, gather_1);
       }
       b.sync();
       if (own == member) {
@@ -6081,9 +6194,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
         }, [&](Count h, Count j) {
           return logsumexp_0[h * 2 + j];
         }, [&](Count h) {
-          const int add_0 = b.launch.rank * 1 + int(0);
-          const u32 kv_0 = min(max(add_0, 0), 7);
-          return to_float(sinks_0[kv_0 * 8 + h]);
+          return gather_1[h];
         });
       }
       b.sync();
@@ -6094,7 +6205,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
         [&](u32 member, auto operand) {
       const u32 token = b.begin_token(group.token(member));
       const auto task = TASKS_WO[opaque_uniform(t)];
-      float* attended_1 = b.local<float>(22656 + member * 2048);
+      float* attended_1 = b.local<float>(22784 + member * 2048);
       operand.fill(b, [&](Count i) { return attended_1[i]; });
     });
     KOG_ROLLED for (u32 member = first_lane(b.from_last() / 64); member < group.count; member += THREADS / 64) {
@@ -6108,11 +6219,11 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       const auto term_channel_0 = peer_channel(b, address[term_channel_0_at]);
       float* add_resident_0 = b.local<float>(address[add_resident_0_at] + token * 64);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(15)), u32(2879));
-      const float wo_bias_1 = wo_bias_0[row_0];
+      const auto wo_bias_1 = wo_bias_0[row_0];
       if (const Count r = b.thread; r < Count(16)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<16>(b, products_1, r);
-        const float wo_1 = wo_0 + wo_bias_1;
+        const float wo_1 = wo_0 + to_float(wo_bias_1);
         const float add_1 = x_resident_0[task.rows[0].base + r] + wo_1;
         const int eq_0 = int(b.launch.rank == 0);
         const float term_0 = select(float(eq_0), add_1, wo_0);
@@ -6148,7 +6259,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
       const u32 expert_1 = e_resident_0[1];
       const u32 expert_2 = e_resident_0[2];
       const u32 expert_3 = e_resident_0[3];
-      const float sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
+      const auto sum_0 = to_float(down_bias_0[expert_0 * 2880 + row_0]) * chain_resident_0[0] +
           to_float(down_bias_0[expert_1 * 2880 + row_0]) * chain_resident_0[1] +
           to_float(down_bias_0[expert_2 * 2880 + row_0]) * chain_resident_0[2] +
           to_float(down_bias_0[expert_3 * 2880 + row_0]) * chain_resident_0[3];
@@ -6156,7 +6267,7 @@ KOG_PHASE void multi_token_all_reduce_3(Block& b, const u32* address) {
       if (const Count r = b.thread; r < Count(16)) {
         const Count row = task.rows[0].begin + r;
         const float sum_2 = sum_1;
-        const float add_0 = sum_2 + sum_0;
+        const float add_0 = sum_2 + to_float(sum_0);
         const float x_0 = x_resident_0[task.rows[0].base + r] + add_0;
         publish(b, x_channel_0 + row, x_0);
       }
@@ -6235,12 +6346,12 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_POSITION, 2176, 3200},  // position
   {MULTI_TOKEN_WK_WV_WQ, 9048960, 0, 9049050, 9049058, 9049156, 512, 576, 640},  // layer 0: wk, wv, wq
   {MULTI_TOKEN_ATTENTION, 0, 256, 3200, 1152, 2176, 512, 576, 2176, 3200, 640, 2176, 3200},  // layer 0: attention
-  {MULTI_TOKEN_WO, 1152, 2176, 9049220, 9049066, 0, 0},  // layer 0: wo
+  {MULTI_TOKEN_WO, 9049220, 1152, 2176, 9049066, 0, 0},  // layer 0: wo
 #define ROWS(n) \
   {MULTI_TOKEN_ROUTER, 9049221 + n * 35270, n * 92160, 2208 + n * 72608, 2976 + n * 72608},  /* layer n * 2: router */ \
   {MULTI_TOKEN_ALL_REDUCE, n * 92160, 3008 + n * 72608, 4224},  /* layer n * 2: all-reduce */ \
   /* layer n * 2: route */ \
-  {MULTI_TOKEN_ROUTE, 4736, 1 + n * 2, 2976 + n * 72608, 2208 + n * 72608, 9049311 + n * 35270, 4736, 4864, 5504}, \
+  {MULTI_TOKEN_ROUTE, 4736, 1 + n * 2, 9049311 + n * 35270, 2976 + n * 72608, 2208 + n * 72608, 4736, 4864, 5504}, \
   /* layer n * 2: gate, up */ \
   {MULTI_TOKEN_GATE_UP, 9049221 + n * 35270, 3008 + n * 72608, 4736, 9049315 + n * 35270, 9055075 + n * 35270, 4864, \
    5888 + n * 72608, 5504}, \
@@ -6254,13 +6365,13 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_ATTENTION_2, 288 + n * 66208, 3200, 10944 + n * 72608, 63680 + n * 72608, 10304 + n * 72608, \
    10368 + n * 72608, 2176, 3200, 10432 + n * 72608, 2176, 3200}, \
   /* layer 1 + n * 2: relay */ \
-  {MULTI_TOKEN_RELAY, 10944 + n * 72608, 63680 + n * 72608, 9066855 + n * 35270, 64512 + n * 72608}, \
+  {MULTI_TOKEN_RELAY, 10944 + n * 72608, 9066855 + n * 35270, 63680 + n * 72608, 64512 + n * 72608}, \
   {MULTI_TOKEN_WO_2, 64512 + n * 72608, 9066701 + n * 35270, 4992, 46080 + n * 92160, 4224},  /* layer 1 + n * 2: wo */ \
   /* layer 1 + n * 2: router */ \
   {MULTI_TOKEN_ROUTER, 9066856 + n * 35270, 46080 + n * 92160, 65024 + n * 72608, 65792 + n * 72608}, \
   {MULTI_TOKEN_ALL_REDUCE, 46080 + n * 92160, 65824 + n * 72608, 4224},  /* layer 1 + n * 2: all-reduce */ \
   /* layer 1 + n * 2: route */ \
-  {MULTI_TOKEN_ROUTE, 4736, 2 + n * 2, 65792 + n * 72608, 65024 + n * 72608, 9066946 + n * 35270, 4736, 4864, 5504}, \
+  {MULTI_TOKEN_ROUTE, 4736, 2 + n * 2, 9066946 + n * 35270, 65792 + n * 72608, 65024 + n * 72608, 4736, 4864, 5504}, \
   /* layer 1 + n * 2: gate, up */ \
   {MULTI_TOKEN_GATE_UP, 9066856 + n * 35270, 65824 + n * 72608, 4736, 9066950 + n * 35270, 9072710 + n * 35270, 4864, \
    68704 + n * 72608, 5504}, \
@@ -6274,13 +6385,13 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_ATTENTION, 66208 + n * 66208, 66464 + n * 66208, 3200, 73760 + n * 72608, 74784 + n * 72608, \
    73120 + n * 72608, 73184 + n * 72608, 2176, 3200, 73248 + n * 72608, 2176, 3200}, \
   /* layer 2 + n * 2: wo */ \
-  {MULTI_TOKEN_WO_3, 73760 + n * 72608, 74784 + n * 72608, 9084490 + n * 35270, 9084336 + n * 35270, 4992, \
+  {MULTI_TOKEN_WO_3, 9084490 + n * 35270, 73760 + n * 72608, 74784 + n * 72608, 9084336 + n * 35270, 4992, \
    92160 + n * 92160, 4224},
   KOG_TIMES_16(ROWS, 0) KOG_TIMES_1(ROWS, 16)
 #undef ROWS
   {MULTI_TOKEN_ROUTER, 9648811, 1566720, 1236544, 1237312},  // layer 34: router
   {MULTI_TOKEN_ALL_REDUCE, 1566720, 1237344, 4224},  // layer 34: all-reduce
-  {MULTI_TOKEN_ROUTE, 4736, 35, 1237312, 1236544, 9648901, 4736, 4864, 5504},  // layer 34: route
+  {MULTI_TOKEN_ROUTE, 4736, 35, 9648901, 1237312, 1236544, 4736, 4864, 5504},  // layer 34: route
   {MULTI_TOKEN_GATE_UP, 9648811, 1237344, 4736, 9648905, 9654665, 4864, 1240224, 5504},  // layer 34: gate, up
   {MULTI_TOKEN_DOWN, 1240224, 1589760, 5504},  // layer 34: down
   {MULTI_TOKEN_ALL_REDUCE_2, 1589760, 4736, 9660425, 4864, 4224, 1241760, 4992},  // layer 34: all-reduce
@@ -6288,11 +6399,11 @@ alignas(16) KOG_TABLE u32 PROGRAM_MULTI_TOKEN[][16] = {
   {MULTI_TOKEN_WK_WV_WQ_2, 9666185, 1241760, 9666275, 9666283, 9666381, 1244640, 1244704, 1244768},
   // layer 35: attention
   {MULTI_TOKEN_ATTENTION_2, 1125824, 3200, 1245280, 1298016, 1244640, 1244704, 2176, 3200, 1244768, 2176, 3200},
-  {MULTI_TOKEN_RELAY | IF_SAMPLING, 1245280, 1298016, 9666445, 1298864},  // layer 35: relay
+  {MULTI_TOKEN_RELAY | IF_SAMPLING, 1245280, 9666445, 1298016, 1298864},  // layer 35: relay
   {MULTI_TOKEN_WO_2, 1298864, 9666291, 4992, 1612816, 4224},  // layer 35: wo
   {MULTI_TOKEN_ROUTER, 9666446, 1612816, 1299376, 1300144},  // layer 35: router
   {MULTI_TOKEN_ALL_REDUCE, 1612816, 1300176, 4224},  // layer 35: all-reduce
-  {MULTI_TOKEN_ROUTE, 4736, 36, 1300144, 1299376, 9666536, 4736, 4864, 5504},  // layer 35: route
+  {MULTI_TOKEN_ROUTE, 4736, 36, 9666536, 1300144, 1299376, 4736, 4864, 5504},  // layer 35: route
   {MULTI_TOKEN_GATE_UP, 9666446, 1300176, 4736, 9666540, 9672300, 4864, 1303056, 5504},  // layer 35: gate, up
   {MULTI_TOKEN_DOWN, 1303056, 1635856, 5504},  // layer 35: down
   {MULTI_TOKEN_ALL_REDUCE_3, 1635856, 4736, 9678060, 4864, 4224, 1304592},  // layer 35: all-reduce

@@ -16,74 +16,74 @@
 //   1128  templates/gpu/block.h
 //   1323  templates/gpu/loops.h
 //   1439  templates/handoff.h
-//   1625  templates/layout.h
-//   1664  templates/gpu/operand.h
-//   1895  targets/nvidia/tile.h
-//   1980  targets/nvidia/attention_tile.h
-//   2004  templates/cache.h
-//   2073  templates/gpu/attention.h
-//   2384  templates/tokens.h
-//   2417  templates/task.h
-//   2438  templates/gpu/matmul.h
-//   2781  templates/phases.h
-//   2824  templates/gpu/receive.h
-//   2873  templates/rules.h
-//   2968  templates/sample.h
-//   3263  templates/windows.h
-//   3347  templates/model.h
-//   3367  templates/gpu/deal.h
-//   3506  the model's tables
-//   3632  decoding: decode_position
-//   3654  decoding: decode_wk_wv_wq, in layer 0
-//   3706  decoding: decode_attention, in 10 layers from 0 to 9
-//   3755  decoding: decode_wo, in layer 0
-//   3815  decoding: decode_gate_up, in 15 layers from 0 to 14
-//   3854  decoding: decode_down, in 2 layers from 0 to 1
-//   3892  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
-//   3936  decoding: decode_wo_2, in layer 1
-//   3991  decoding: decode_wo_3, in 11 layers from 2 to 12
-//   4053  decoding: decode_down_2, in 11 layers from 2 to 12
-//   4101  decoding: decode_attention_2, in 5 layers from 10 to 14
-//   4150  decoding: decode_wo_4, in 2 layers from 13 to 14
-//   4208  decoding: decode_down_3, in 2 layers from 13 to 14
-//   4249  decoding: decode_split_head
-//   4281  decoding: decode_choose
-//   4290  decoding: the order of the phases
-//   4403  a step of up to 8 tokens: multi_token_position
-//   4431  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   4493  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
-//   4568  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4651  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
-//   4700  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
-//   4747  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
-//   4801  a step of up to 8 tokens: multi_token_wo_2, in layer 1
-//   4879  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
-//   4964  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
-//   5021  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
-//   5095  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
-//   5176  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
-//   5226  a step of up to 8 tokens: multi_token_split_head
-//   5269  a step of up to 8 tokens: multi_token_choose
-//   5282  a step of up to 8 tokens: the order of the phases
-//   5411  templates/accept.h
-//   5470  templates/lookup.h
-//   5519  templates/masked_drafts.h
-//   5559  templates/plan.h
-//   5644  templates/token_loop.h
-//   5729  templates/gpu/entry.h
-//   5806  targets/nvidia/fragments.h
-//   5870  templates/prompt/chunk.h
-//   5921  templates/gpu/prompt/worker.h
-//   6107  templates/prompt/tokens.h
-//   6132  templates/prompt/caches.h
-//   6194  templates/gpu/prompt/flash.h
-//   6447  templates/prompt/matrices.h
-//   6490  templates/gpu/quantised.h
-//   6561  templates/gpu/prompt/product.h
-//   6798  templates/prompt/steps.h
-//   6881  the prompt program: its steps
-//   7193  the prompt program: the order of the steps
-//   7530  templates/gpu/prompt/entry.h
+//   1653  templates/layout.h
+//   1692  templates/gpu/operand.h
+//   1923  targets/nvidia/tile.h
+//   2008  targets/nvidia/attention_tile.h
+//   2032  templates/cache.h
+//   2101  templates/gpu/attention.h
+//   2412  templates/tokens.h
+//   2445  templates/task.h
+//   2466  templates/gpu/matmul.h
+//   2809  templates/phases.h
+//   2852  templates/gpu/receive.h
+//   2941  templates/rules.h
+//   3036  templates/sample.h
+//   3331  templates/windows.h
+//   3415  templates/model.h
+//   3435  templates/gpu/deal.h
+//   3574  the model's tables
+//   3700  decoding: decode_position
+//   3722  decoding: decode_wk_wv_wq, in layer 0
+//   3774  decoding: decode_attention, in 10 layers from 0 to 9
+//   3823  decoding: decode_wo, in layer 0
+//   3883  decoding: decode_gate_up, in 15 layers from 0 to 14
+//   3922  decoding: decode_down, in 2 layers from 0 to 1
+//   3960  decoding: decode_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4004  decoding: decode_wo_2, in layer 1
+//   4059  decoding: decode_wo_3, in 11 layers from 2 to 12
+//   4121  decoding: decode_down_2, in 11 layers from 2 to 12
+//   4169  decoding: decode_attention_2, in 5 layers from 10 to 14
+//   4218  decoding: decode_wo_4, in 2 layers from 13 to 14
+//   4276  decoding: decode_down_3, in 2 layers from 13 to 14
+//   4317  decoding: decode_split_head
+//   4349  decoding: decode_choose
+//   4358  decoding: the order of the phases
+//   4471  a step of up to 8 tokens: multi_token_position
+//   4499  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4561  a step of up to 8 tokens: multi_token_attention, in 10 layers from 0 to 9
+//   4636  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4719  a step of up to 8 tokens: multi_token_gate_up, in 15 layers from 0 to 14
+//   4768  a step of up to 8 tokens: multi_token_down, in 2 layers from 0 to 1
+//   4815  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 14 layers from 1 to 14
+//   4869  a step of up to 8 tokens: multi_token_wo_2, in layer 1
+//   4947  a step of up to 8 tokens: multi_token_wo_3, in 11 layers from 2 to 12
+//   5032  a step of up to 8 tokens: multi_token_down_2, in 11 layers from 2 to 12
+//   5089  a step of up to 8 tokens: multi_token_attention_2, in 5 layers from 10 to 14
+//   5163  a step of up to 8 tokens: multi_token_wo_4, in 2 layers from 13 to 14
+//   5244  a step of up to 8 tokens: multi_token_down_3, in 2 layers from 13 to 14
+//   5294  a step of up to 8 tokens: multi_token_split_head
+//   5337  a step of up to 8 tokens: multi_token_choose
+//   5350  a step of up to 8 tokens: the order of the phases
+//   5479  templates/accept.h
+//   5538  templates/lookup.h
+//   5587  templates/masked_drafts.h
+//   5627  templates/plan.h
+//   5712  templates/token_loop.h
+//   5797  templates/gpu/entry.h
+//   5874  targets/nvidia/fragments.h
+//   5938  templates/prompt/chunk.h
+//   5989  templates/gpu/prompt/worker.h
+//   6175  templates/prompt/tokens.h
+//   6200  templates/prompt/caches.h
+//   6262  templates/gpu/prompt/flash.h
+//   6515  templates/prompt/matrices.h
+//   6558  templates/gpu/quantised.h
+//   6629  templates/gpu/prompt/product.h
+//   6866  templates/prompt/steps.h
+//   6949  the prompt program: its steps
+//   7261  the prompt program: the order of the steps
+//   7598  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1505,8 +1505,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -1530,26 +1530,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -1567,6 +1564,28 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -1576,7 +1595,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -1618,6 +1637,15 @@ struct RowSpan {
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE RowSpan<TERMS, STRIDE, MOST, Word> row_span(Channel<Word> from, u32 count) {
   return {from, count};
+}
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog
@@ -1784,7 +1812,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) {
       values[i / WIDTH][i % WIDTH] = polls.template sum<N / TURNS>(i / WIDTH, i % WIDTH);
     }
@@ -2826,45 +2854,85 @@ struct Phases {
 
 namespace kog {
 
-// How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT, int TERMS, int SIZE>
-struct Turns {
+// Polls in flight, and keep(polls), which puts their words in place.
+template <class Polls, class Keep>
+struct Batch {
+  Polls polls;
+  Keep keep;
+};
+template <class Polls, class Keep>
+KOG_DEVICE Batch<Polls, Keep> batch_of(Polls polls, Keep keep) {
+  return {polls, keep};
+}
+
+// How SIZE threads share the polls of a slice. Each has POLLS, in BATCHES.
+template <int SIZE, class Slice>
+struct Turns;
+
+// A long one is taken two words at a time.
+template <int SIZE, int COUNT, class Word, int TERMS>
+struct Turns<SIZE, Span<COUNT, Word, TERMS>> {
   static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int POLLS = EACH * TERMS, FIT = POLL_BATCH / TERMS;
   static constexpr int BATCHES = (EACH + FIT - 1) / FIT, BATCH = (EACH + BATCHES - 1) / BATCHES;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, Span<COUNT, Word, TERMS> span, u32 batch) {
+    const auto at = [=, thread = b.thread](u32 j) { return ((batch * BATCH + j) * SIZE + thread) * WIDTH; };
+    const auto clamped = [=](u32 j) { return min(at(j), u32(COUNT - WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((BATCHES - 1) * BATCH + j + 1) * SIZE * WIDTH <= COUNT; };
+    const auto further = [=](u32 j) { return is_inside(j) ? j * SIZE * WIDTH : clamped(j) - clamped(0); };
+    const auto of_term = [=](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; };
+    return batch_of(start_polls<BATCH * TERMS, WIDTH>(span.from + clamped(0), of_term), [=](const auto& polls) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (is_inside(j) || at(j) < COUNT)
+          KOG_UNROLL for (int i = 0; i < WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+      }
+    });
+  }
 };
 
-KOG_DEVICE void receive(Block&) {}
-template <class B, class Word, int COUNT, int TERMS, int... OTHERS, int... THEIRS>
-KOG_DEVICE void receive(B& b, Span<COUNT, Word, TERMS> span, Span<OTHERS, Word, THEIRS>... others) {
-  using Own = Turns<COUNT, TERMS, B::SIZE>;
-  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::POLLS + ... + Turns<OTHERS, THEIRS, B::SIZE>::POLLS) <= POLL_BATCH;
-  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
-    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
-    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
-    const auto further = [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); };
-    auto polls = start_polls<Own::BATCH * TERMS, Own::WIDTH>(
-        span.from + clamped(0), [&](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; });
-    if constexpr (TOGETHER) receive(b, others...);
-    polls.await(b);
-    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
-      if (is_inside(j) || at(j) < COUNT)
-        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
-    }
+// A task with fewer than MOST rows reads its last again.
+template <int SIZE, int TERMS, int STRIDE, int MOST, class Word>
+struct Turns<SIZE, OwnRows<TERMS, STRIDE, MOST, Word>> {
+  static constexpr int POLLS = (TERMS * MOST + SIZE - 1) / SIZE, BATCH = POLLS < POLL_BATCH ? POLLS : POLL_BATCH;
+  static constexpr int BATCHES = (POLLS + BATCH - 1) / BATCH;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, OwnRows<TERMS, STRIDE, MOST, Word> rows, u32 batch) {
+    const u32 first = batch * BATCH * SIZE + b.thread, count = rows.count ? TERMS * MOST : 0;
+    const auto word = [=](u32 j) {
+      const u32 i = min(first + j * SIZE, TERMS * MOST - 1u);
+      return i / MOST * STRIDE + min(i % MOST, rows.count - 1);
+    };
+    const bool is_wanted = batch * BATCH * SIZE + b.warp() * WARP_LANES < count;
+    auto polls = start_polls<BATCH>(rows.from, word, is_wanted);
+    if (!is_wanted) polls.add(rows.from.tag);  // as if zeros had arrived
+    return batch_of(polls, [=](const auto& arrived) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (first + j * SIZE < count) rows.values[first + j * SIZE] = from_bits(arrived.got[j][0]);
+      }
+    });
   }
-  if constexpr (!TOGETHER) receive(b, others...);
+};
+
+template <class... Batches>
+KOG_DEVICE void finish(Block& b, Batches... batches) {
+  await_polls(b, batches.polls...), (batches.keep(batches.polls), ...);
 }
 
-// values[term][MOST]. A task with fewer than MOST rows reads its last again.
-template <class B, int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(B& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
-  poll<TERMS * MOST>(
-      b, rows.count ? TERMS * MOST : 0, rows.from,
-      [&](u32 i) { return i / MOST * STRIDE + min(i % MOST, rows.count - 1); },
-      [&](u32 i, u32 bits) { values[i] = from_bits(bits); });
+// In one round trip, if all their polls fit in a batch.
+template <class B, class First, class... Others>
+KOG_DEVICE void receive(B& b, First first, Others... others) {
+  using Own = Turns<B::SIZE, First>;
+  if constexpr ((Own::POLLS + ... + Turns<B::SIZE, Others>::POLLS) <= POLL_BATCH) {
+    finish(b, Own::start(b, first, 0), Turns<B::SIZE, Others>::start(b, others, 0)...);
+  } else {
+    KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) finish(b, Own::start(b, first, batch));
+    if constexpr (sizeof...(Others) > 0) receive(b, others...);
+  }
 }
+
 template <class Rows>
 KOG_DEVICE void prefetch_rows(Block&, Rows) {}
 
@@ -3781,7 +3849,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const Count row_0 = min(task.rows[0].begin + min(b.from_last(), u32(23)), u32(3071));
     const u32 vocab_0 = min(max(id, 0), 31999);
-    const float x_0 = to_float(embed_0[vocab_0 * 3072 + row_0]);
+    const auto x_0 = embed_0[vocab_0 * 3072 + row_0];
     receive(b, span<6144>(shares_0, shares_channel_0), span<64>(logsumexp_0, logsumexp_channel_0));
     b.sync();
     combine<4, 96, 16>(b, attended_0, [&](Count h, Count i, Count j) {
@@ -3802,7 +3870,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<24>(b, products_0, r);
       const float mul_0 = 2.828427f * wo_0;
-      const float x_1 = x_0 + mul_0;
+      const float x_1 = to_float(x_0) + mul_0;
       publish(b, x_channel_0 + row, x_1);
       publish(b, wo_channel_0 + (b.launch.rank * 3072 + row), wo_0);
       wo_resident_0[task.rows[0].base + r] = wo_0;
@@ -4032,7 +4100,7 @@ KOG_PHASE void decode_wo_3(Block& b, const u32* address) {
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
-    receive_rows(b, wo_0, wo_rows_0);
+    receive(b, span(wo_0, wo_rows_0));
     b.sync();
     if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
@@ -4080,7 +4148,7 @@ KOG_PHASE void decode_down_2(Block& b, const u32* address) {
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
-    receive_rows(b, down_0, down_rows_0);
+    receive(b, span(down_0, down_rows_0));
     b.sync();
     if (const Count r = b.from_last(); r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
@@ -4189,7 +4257,7 @@ KOG_PHASE void decode_wo_4(Block& b, const u32* address) {
         [&](u32, auto operand) {
       operand.fill(b, [&](Count i) { return attended_0[i]; });
     });
-    receive_rows(b, wo_0, wo_rows_0);
+    receive(b, span(wo_0, wo_rows_0));
     b.sync();
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
@@ -4230,7 +4298,7 @@ KOG_PHASE void decode_down_3(Block& b, const u32* address) {
         [&](u32, auto operand) {
       operand.receive(b, mul_channel_0);
     });
-    receive_rows(b, down_0, down_rows_0);
+    receive(b, span(down_0, down_rows_0));
     b.sync();
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
@@ -4632,12 +4700,12 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 96);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(23)), u32(3071));
       const u32 vocab_0 = min(max(id, 0), 31999);
-      const float x_0 = to_float(embed_0[vocab_0 * 3072 + row_0]);
+      const auto x_0 = embed_0[vocab_0 * 3072 + row_0];
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<24>(b, products_1, r);
         const float mul_0 = 2.828427f * wo_0;
-        const float x_1 = x_0 + mul_0;
+        const float x_1 = to_float(x_0) + mul_0;
         publish(b, x_channel_0 + row, x_1);
         publish(b, wo_channel_0 + (b.launch.rank * 3072 + row), wo_0);
         wo_resident_0[task.rows[0].base + r] = wo_0;
@@ -4942,7 +5010,7 @@ KOG_PHASE void multi_token_wo_3(Block& b, const u32* address) {
       float* wo_resident_1 = b.local<float>(address[wo_resident_1_at] + token * 96);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 96);
       auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
-      receive_rows(b, wo_0, wo_rows_0);
+      receive(b, span(wo_0, wo_rows_0));
       b.sync();
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
@@ -4999,7 +5067,7 @@ KOG_PHASE void multi_token_down_2(Block& b, const u32* address) {
       float* down_resident_1 = b.local<float>(address[down_resident_1_at] + token * 96);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 96);
       auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
-      receive_rows(b, down_0, down_rows_0);
+      receive(b, span(down_0, down_rows_0));
       b.sync();
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
@@ -5156,7 +5224,7 @@ KOG_PHASE void multi_token_wo_4(Block& b, const u32* address) {
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 96);
       auto wo_rows_0 = row_span<8, 3072, 24>(wo_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
-      receive_rows(b, wo_0, wo_rows_0);
+      receive(b, span(wo_0, wo_rows_0));
       b.sync();
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
@@ -5206,7 +5274,7 @@ KOG_PHASE void multi_token_down_3(Block& b, const u32* address) {
       const auto x_channel_0 = channel(b, address[x_channel_0_at]);
       float* x_resident_1 = b.local<float>(address[x_resident_1_at] + token * 96);
       auto down_rows_0 = row_span<8, 3072, 24>(down_channel_0 + u32(task.rows[0].begin) % 3072, task.rows[0].count);
-      receive_rows(b, down_0, down_rows_0);
+      receive(b, span(down_0, down_rows_0));
       b.sync();
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;

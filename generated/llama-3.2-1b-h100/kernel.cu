@@ -16,65 +16,65 @@
 //   1118  templates/gpu/block.h
 //   1313  templates/gpu/loops.h
 //   1429  templates/handoff.h
-//   1601  templates/layout.h
-//   1640  templates/gpu/operand.h
-//   1871  targets/nvidia/tile.h
-//   1956  targets/nvidia/attention_tile.h
-//   1980  templates/cache.h
-//   2049  templates/gpu/attention.h
-//   2350  templates/tokens.h
-//   2383  templates/task.h
-//   2404  templates/gpu/matmul.h
-//   2747  templates/phases.h
-//   2790  templates/gpu/receive.h
-//   2828  templates/rules.h
-//   2923  templates/sample.h
-//   3218  templates/windows.h
-//   3271  templates/model.h
-//   3293  the model's tables
-//   3429  decoding: decode_position
-//   3451  decoding: decode_wk_wv_wq, in layer 0
-//   3503  decoding: decode_attention, in 16 layers from 0 to 15
-//   3552  decoding: decode_relay, in 16 layers from 0 to 15
-//   3584  decoding: decode_wo, in layer 0
-//   3620  decoding: decode_gate_up, in 16 layers from 0 to 15
-//   3659  decoding: decode_down, in 16 layers from 0 to 15
-//   3690  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
-//   3734  decoding: decode_wo_2, in 15 layers from 1 to 15
-//   3765  decoding: decode_lm_head
-//   3796  decoding: decode_choose
-//   3804  decoding: the order of the phases
-//   3861  a step of up to 8 tokens: multi_token_position
-//   3889  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   3951  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
-//   4005  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
-//   4052  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   4097  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
-//   4146  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
-//   4186  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
-//   4240  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
-//   4280  a step of up to 8 tokens: multi_token_lm_head
-//   4320  a step of up to 8 tokens: multi_token_choose
-//   4332  a step of up to 8 tokens: the order of the phases
-//   4393  templates/accept.h
-//   4452  templates/lookup.h
-//   4501  templates/masked_drafts.h
-//   4541  templates/plan.h
-//   4626  templates/token_loop.h
-//   4711  templates/gpu/entry.h
-//   4788  targets/nvidia/fragments.h
-//   4852  templates/prompt/chunk.h
-//   4903  templates/gpu/prompt/worker.h
-//   5077  templates/prompt/tokens.h
-//   5102  templates/prompt/caches.h
-//   5150  templates/gpu/prompt/flash.h
-//   5403  templates/prompt/matrices.h
-//   5446  templates/gpu/quantised.h
-//   5517  templates/gpu/prompt/product.h
-//   5754  templates/prompt/steps.h
-//   5837  the prompt program: its steps
-//   6044  the prompt program: the order of the steps
-//   6144  templates/gpu/prompt/entry.h
+//   1636  templates/layout.h
+//   1675  templates/gpu/operand.h
+//   1906  targets/nvidia/tile.h
+//   1991  targets/nvidia/attention_tile.h
+//   2015  templates/cache.h
+//   2084  templates/gpu/attention.h
+//   2385  templates/tokens.h
+//   2418  templates/task.h
+//   2439  templates/gpu/matmul.h
+//   2782  templates/phases.h
+//   2825  templates/gpu/receive.h
+//   2911  templates/rules.h
+//   3006  templates/sample.h
+//   3301  templates/windows.h
+//   3354  templates/model.h
+//   3376  the model's tables
+//   3512  decoding: decode_position
+//   3534  decoding: decode_wk_wv_wq, in layer 0
+//   3586  decoding: decode_attention, in 16 layers from 0 to 15
+//   3635  decoding: decode_relay, in 16 layers from 0 to 15
+//   3667  decoding: decode_wo, in layer 0
+//   3703  decoding: decode_gate_up, in 16 layers from 0 to 15
+//   3742  decoding: decode_down, in 16 layers from 0 to 15
+//   3773  decoding: decode_wk_wv_wq_2, in 15 layers from 1 to 15
+//   3817  decoding: decode_wo_2, in 15 layers from 1 to 15
+//   3848  decoding: decode_lm_head
+//   3879  decoding: decode_choose
+//   3887  decoding: the order of the phases
+//   3944  a step of up to 8 tokens: multi_token_position
+//   3972  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   4034  a step of up to 8 tokens: multi_token_attention, in 16 layers from 0 to 15
+//   4088  a step of up to 8 tokens: multi_token_relay, in 16 layers from 0 to 15
+//   4135  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   4180  a step of up to 8 tokens: multi_token_gate_up, in 16 layers from 0 to 15
+//   4229  a step of up to 8 tokens: multi_token_down, in 16 layers from 0 to 15
+//   4269  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 15 layers from 1 to 15
+//   4323  a step of up to 8 tokens: multi_token_wo_2, in 15 layers from 1 to 15
+//   4363  a step of up to 8 tokens: multi_token_lm_head
+//   4403  a step of up to 8 tokens: multi_token_choose
+//   4415  a step of up to 8 tokens: the order of the phases
+//   4476  templates/accept.h
+//   4535  templates/lookup.h
+//   4584  templates/masked_drafts.h
+//   4624  templates/plan.h
+//   4709  templates/token_loop.h
+//   4794  templates/gpu/entry.h
+//   4871  targets/nvidia/fragments.h
+//   4935  templates/prompt/chunk.h
+//   4986  templates/gpu/prompt/worker.h
+//   5160  templates/prompt/tokens.h
+//   5185  templates/prompt/caches.h
+//   5233  templates/gpu/prompt/flash.h
+//   5486  templates/prompt/matrices.h
+//   5529  templates/gpu/quantised.h
+//   5600  templates/gpu/prompt/product.h
+//   5837  templates/prompt/steps.h
+//   5920  the prompt program: its steps
+//   6127  the prompt program: the order of the steps
+//   6227  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -1492,8 +1492,8 @@ KOG_DEVICE void publish(Block& b, Channel<Word> to, float value) {
   publish_bits(b, to, to_bits(value));
 }
 
-// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await`. Where at(j)
-// is a constant, it is part of the instruction.
+// A thread's N polls, each of WIDTH words from word at(j) on. They are in flight from here until `await_polls`. Where
+// at(j) is a constant, it is part of the instruction.
 template <int N, int WIDTH, class Word, class At>
 struct Polls {
   static constexpr bool WIDE = Channel<Word>::WIDE;
@@ -1517,26 +1517,23 @@ struct Polls {
   }
   KOG_DEVICE bool lacks(int j, int i) const { return (got[j][i] ^ from.tag) & TAG; }
 
-  // All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
-  // step.
-  KOG_DEVICE void await(Block& b) {
-    add(-from.tag);
+  // With the tags taken out, this has a bit if any word is late.
+  KOG_DEVICE u32 stale_bits() const {
     u32 late = 0;
     unrolled<N>([&](int j) { late |= got[j][WIDE] | got[j][HALVES - 1]; });
-    if (__builtin_expect(any_lane(late & TAG), 0)) add(from.tag), spin(b), add(-from.tag);
+    return late & TAG;
   }
-  // Repeats only the polls that came too early. Lanes leave together, so compilers know that a warp stays whole.
-  KOG_DEVICE void spin(Block& b) {
-    for (Patience patience;;) {
-      unrolled<N>([&](int j) {
-        if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
-      });
-      u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
-      unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
-      const Channel<Word> awaited = from + (at(late / WIDTH) + late % WIDTH);
-      const bool waits = late < N * WIDTH && b.keep_waiting(patience, awaited);
-      if (!any_lane(waits)) return;
-    }
+  // Only the polls that came too early.
+  KOG_DEVICE void repeat() {
+    unrolled<N>([&](int j) {
+      if (lacks(j, WIDE) | lacks(j, HALVES - 1)) load(j);
+    });
+  }
+  // Notes a word that is still late, if there is one. Any will do for a time-out to name.
+  KOG_DEVICE void find_late(Channel<Word>& awaited, bool& is_found) const {
+    u32 late = N * WIDTH;  // counted within the batch, since its indices would each take a register
+    unrolled<N * WIDTH>([&](int j) { late = lacks(j / WIDTH, WIDE + j % WIDTH) ? j : late; });
+    if (!is_found) awaited = from + (at(late / WIDTH) + late % WIDTH), is_found = late < N * WIDTH;
   }
   // Of the jth run of so many polls, in their order.
   template <int TERMS>
@@ -1554,6 +1551,28 @@ KOG_DEVICE Polls<N, WIDTH, Word, At> start_polls(Channel<Word> from, At at, bool
   return polls;
 }
 
+// One spin serves all the batches. With a spin each, the later ones would find their first polls stale, and each would
+// take another round trip. Lanes leave together, so compilers know that a warp stays whole.
+template <class First, class... Others>
+KOG_DEVICE void spin(Block& b, First& first, Others&... others) {
+  for (Patience patience;;) {
+    first.repeat(), (others.repeat(), ...);
+    auto awaited = first.from;
+    bool is_late = false;
+    first.find_late(awaited, is_late), (others.find_late(awaited, is_late), ...);
+    if (!any_lane(is_late && b.keep_waiting(patience, awaited))) return;
+  }
+}
+
+// All of a warp's lanes call it together. After a time-out it goes on with what it has; the grid barrier stops the
+// step.
+template <class... Batches>
+KOG_DEVICE void await_polls(Block& b, Batches&... polls) {
+  (polls.add(-polls.from.tag), ...);
+  if (__builtin_expect(any_lane((polls.stale_bits() | ...)), 0))
+    (polls.add(polls.from.tag), ...), spin(b, polls...), (polls.add(-polls.from.tag), ...);
+}
+
 // Calls use(i, bits) for each i < count <= MOST, once word at(i) has arrived. All of the block's threads call it.
 template <int MOST, class B, class Word, class At, class Use>
 KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
@@ -1563,7 +1582,7 @@ KOG_DEVICE void poll(B& b, u32 count, Channel<Word> from, At at, Use use) {
     if (batch * BATCH * B::SIZE + b.warp() * WARP_LANES >= count) break;
     const u32 first = batch * BATCH * B::SIZE + b.thread;
     auto polls = start_polls<BATCH>(from, [&](u32 j) { return at(min(first + j * B::SIZE, count - 1)); });
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
       if (first + j * B::SIZE < count) use(first + j * B::SIZE, polls.got[j][0]);
     }
@@ -1594,6 +1613,22 @@ struct Span {
 template <int COUNT, int TERMS = 1, class Word>
 KOG_DEVICE Span<COUNT, Word, TERMS> span(float* values, Channel<Word> from) {
   return {values, from};
+}
+
+// A task's own rows, at most MOST, of each of TERMS vectors that lie STRIDE words apart.
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct RowSpan {
+  Channel<Word> from;
+  u32 count;
+};
+// The same, with where they go: values[term][MOST].
+template <int TERMS, int STRIDE, int MOST, class Word>
+struct OwnRows : RowSpan<TERMS, STRIDE, MOST, Word> {
+  float* values;
+};
+template <int TERMS, int STRIDE, int MOST, class Word>
+KOG_DEVICE OwnRows<TERMS, STRIDE, MOST, Word> span(float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+  return {rows, values};
 }
 
 }  // namespace kog
@@ -1760,7 +1795,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
     KOG_UNROLL for (u32 i = 0; i < TURNS * WIDTH; ++i) {
       values[i / WIDTH][i % WIDTH] = polls.template sum<N / TURNS>(i / WIDTH, i % WIDTH);
     }
@@ -2792,35 +2827,83 @@ struct Phases {
 
 namespace kog {
 
-// How a block's threads share the polls of a slice. A long one is taken two words at a time.
-template <int COUNT, int TERMS, int SIZE>
-struct Turns {
+// Polls in flight, and keep(polls), which puts their words in place.
+template <class Polls, class Keep>
+struct Batch {
+  Polls polls;
+  Keep keep;
+};
+template <class Polls, class Keep>
+KOG_DEVICE Batch<Polls, Keep> batch_of(Polls polls, Keep keep) {
+  return {polls, keep};
+}
+
+// How SIZE threads share the polls of a slice. Each has POLLS, in BATCHES.
+template <int SIZE, class Slice>
+struct Turns;
+
+// A long one is taken two words at a time.
+template <int SIZE, int COUNT, class Word, int TERMS>
+struct Turns<SIZE, Span<COUNT, Word, TERMS>> {
   static constexpr int WIDTH = COUNT % 2 || COUNT <= SIZE ? 1 : 2, EACH = (COUNT / WIDTH + SIZE - 1) / SIZE;
   static constexpr int POLLS = EACH * TERMS, FIT = POLL_BATCH / TERMS;
   static constexpr int BATCHES = (EACH + FIT - 1) / FIT, BATCH = (EACH + BATCHES - 1) / BATCHES;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, Span<COUNT, Word, TERMS> span, u32 batch) {
+    const auto at = [=, thread = b.thread](u32 j) { return ((batch * BATCH + j) * SIZE + thread) * WIDTH; };
+    const auto clamped = [=](u32 j) { return min(at(j), u32(COUNT - WIDTH)); };
+    const auto is_inside = [](u32 j) { return ((BATCHES - 1) * BATCH + j + 1) * SIZE * WIDTH <= COUNT; };
+    const auto further = [=](u32 j) { return is_inside(j) ? j * SIZE * WIDTH : clamped(j) - clamped(0); };
+    const auto of_term = [=](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; };
+    return batch_of(start_polls<BATCH * TERMS, WIDTH>(span.from + clamped(0), of_term), [=](const auto& polls) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (is_inside(j) || at(j) < COUNT)
+          KOG_UNROLL for (int i = 0; i < WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
+      }
+    });
+  }
 };
 
-KOG_DEVICE void receive(Block&) {}
-template <class B, class Word, int COUNT, int TERMS, int... OTHERS, int... THEIRS>
-KOG_DEVICE void receive(B& b, Span<COUNT, Word, TERMS> span, Span<OTHERS, Word, THEIRS>... others) {
-  using Own = Turns<COUNT, TERMS, B::SIZE>;
-  constexpr u32 STRIDE = B::SIZE * Own::WIDTH;
-  constexpr bool TOGETHER = (Own::POLLS + ... + Turns<OTHERS, THEIRS, B::SIZE>::POLLS) <= POLL_BATCH;
-  KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) {
-    const auto at = [&](u32 j) { return ((batch * Own::BATCH + j) * B::SIZE + b.thread) * Own::WIDTH; };
-    const auto clamped = [&](u32 j) { return min(at(j), u32(COUNT - Own::WIDTH)); };
-    const auto is_inside = [](u32 j) { return ((Own::BATCHES - 1) * Own::BATCH + j + 1) * STRIDE <= COUNT; };
-    const auto further = [&](u32 j) { return is_inside(j) ? j * STRIDE : clamped(j) - clamped(0); };
-    auto polls = start_polls<Own::BATCH * TERMS, Own::WIDTH>(
-        span.from + clamped(0), [&](u32 j) { return further(j / TERMS) + j % TERMS * COUNT; });
-    if constexpr (TOGETHER) receive(b, others...);
-    polls.await(b);
-    KOG_UNROLL for (int j = 0; j < Own::BATCH; ++j) {
-      if (is_inside(j) || at(j) < COUNT)
-        KOG_UNROLL for (int i = 0; i < Own::WIDTH; ++i) span.values[at(j) + i] = polls.template sum<TERMS>(j, i);
-    }
+// A task with fewer than MOST rows reads its last again.
+template <int SIZE, int TERMS, int STRIDE, int MOST, class Word>
+struct Turns<SIZE, OwnRows<TERMS, STRIDE, MOST, Word>> {
+  static constexpr int POLLS = (TERMS * MOST + SIZE - 1) / SIZE, BATCH = POLLS < POLL_BATCH ? POLLS : POLL_BATCH;
+  static constexpr int BATCHES = (POLLS + BATCH - 1) / BATCH;
+
+  template <class B>
+  static KOG_DEVICE auto start(B& b, OwnRows<TERMS, STRIDE, MOST, Word> rows, u32 batch) {
+    const u32 first = batch * BATCH * SIZE + b.thread, count = rows.count ? TERMS * MOST : 0;
+    const auto word = [=](u32 j) {
+      const u32 i = min(first + j * SIZE, TERMS * MOST - 1u);
+      return i / MOST * STRIDE + min(i % MOST, rows.count - 1);
+    };
+    const bool is_wanted = batch * BATCH * SIZE + b.warp() * WARP_LANES < count;
+    auto polls = start_polls<BATCH>(rows.from, word, is_wanted);
+    if (!is_wanted) polls.add(rows.from.tag);  // as if zeros had arrived
+    return batch_of(polls, [=](const auto& arrived) {
+      KOG_UNROLL for (int j = 0; j < BATCH; ++j) {
+        if (first + j * SIZE < count) rows.values[first + j * SIZE] = from_bits(arrived.got[j][0]);
+      }
+    });
   }
-  if constexpr (!TOGETHER) receive(b, others...);
+};
+
+template <class... Batches>
+KOG_DEVICE void finish(Block& b, Batches... batches) {
+  await_polls(b, batches.polls...), (batches.keep(batches.polls), ...);
+}
+
+// In one round trip, if all their polls fit in a batch.
+template <class B, class First, class... Others>
+KOG_DEVICE void receive(B& b, First first, Others... others) {
+  using Own = Turns<B::SIZE, First>;
+  if constexpr ((Own::POLLS + ... + Turns<B::SIZE, Others>::POLLS) <= POLL_BATCH) {
+    finish(b, Own::start(b, first, 0), Turns<B::SIZE, Others>::start(b, others, 0)...);
+  } else {
+    KOG_ROLLED for (u32 batch = 0; batch < Own::BATCHES; ++batch) finish(b, Own::start(b, first, batch));
+    if constexpr (sizeof...(Others) > 0) receive(b, others...);
+  }
 }
 
 }  // namespace kog
@@ -3599,7 +3682,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     const auto task = TASKS_WO[t];
     const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(15)), u32(2047));
     const u32 vocab_0 = min(max(id, 0), 128255);
-    const float x_0 = to_float(embed_0[vocab_0 * 2048 + row_0]);
+    const auto x_0 = embed_0[vocab_0 * 2048 + row_0];
     using Weights = Layout<bf16, /*columns=*/2048, /*padded=*/2048, /*panel=*/2048, /*k_tile=*/64>;
     matmul<Decode, Weights, 16>(b, Tokens<1>(b), task.rows[0].count, operand_0, products_0, sums_0, nullptr,
         [&](u32, auto operand) {
@@ -3609,7 +3692,7 @@ KOG_PHASE void decode_wo(Block& b, const u32* address) {
     if (const Count r = b.thread; r < Count(task.rows[0].count)) {
       const Count row = task.rows[0].begin + r;
       const float wo_0 = product<16>(b, products_0, r);
-      const float x_1 = x_0 + wo_0;
+      const float x_1 = to_float(x_0) + wo_0;
       publish(b, x_channel_0 + row, x_1);
       x_resident_0[task.rows[0].base + r] = x_1;
     }
@@ -4081,11 +4164,11 @@ KOG_PHASE void multi_token_wo(Block& b, const u32* address) {
       float* x_resident_0 = b.local<float>(address[x_resident_0_at] + token * 64);
       const Count row_0 = min(task.rows[0].begin + min(b.thread, u32(15)), u32(2047));
       const u32 vocab_0 = min(max(id, 0), 128255);
-      const float x_0 = to_float(embed_0[vocab_0 * 2048 + row_0]);
+      const auto x_0 = embed_0[vocab_0 * 2048 + row_0];
       if (const Count r = b.thread; r < Count(task.rows[0].count)) {
         const Count row = task.rows[0].begin + r;
         const float wo_0 = product<16>(b, products_1, r);
-        const float x_1 = x_0 + wo_0;
+        const float x_1 = to_float(x_0) + wo_0;
         publish(b, x_channel_0 + row, x_1);
         x_resident_0[task.rows[0].base + r] = x_1;
       }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from kogc.codegen.symbols import C_TYPES, Variables, literal
 from kogc.ir import ops
@@ -51,6 +51,7 @@ class Expressions:
     def __init__(self, symbols: Variables) -> None:
         self.symbols, self.schedule, self.graph = symbols, symbols.schedule, symbols.graph
         self.statements: list[Statement] = []
+        self.unfilled: Container[Node] = ()  # these are worked out in place, though they have buffers
         self._seen: dict[tuple[Node, tuple[Index, ...]], Expression] = {}
 
     def bind(self, node: Node, value: Expression) -> str:
@@ -71,7 +72,7 @@ class Expressions:
         """The node's element at a place, in the given type."""
         if isinstance(node.op, ops.Const) and not node.axes:
             return literal(node.op.values[0], dtype, dtype == "f64" and _decides(self.graph, node))
-        if (value := self.symbols.stored(node, at)) is None:
+        if node in self.unfilled or (value := self.symbols.stored(node, at)) is None:
             key = node, tuple(at[axis] for axis in node.axes)
             if key not in self._seen:
                 value, graph = self.compute(node, at), self.graph

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kogc.abi.layout import Layout
 from kogc.codegen.caches import CacheInstructions
@@ -27,6 +27,7 @@ from kogc.ir.code import (
     Statements,
     Using,
     call,
+    returning,
     templated,
     total,
 )
@@ -50,6 +51,7 @@ from kogc.ir.instructions import (
     Sync,
     is_long_reduction,
     polled_for,
+    polls_with,
     published,
 )
 from kogc.ir.phases import Phase
@@ -75,32 +77,34 @@ class InstructionWriter(CacheInstructions):
             body += self._open_cache(instruction) if isinstance(instruction, Attention) else []
             body += self._open_rows(instruction, streams) if isinstance(instruction, ReceiveRows) else []
             body += self._load_early(instruction) if isinstance(instruction, Epilogue) and instruction.early else []
-            body += self._load_table(instruction.node) if isinstance(instruction, Compute) else []
+            if isinstance(instruction, Compute) and instruction.is_table:
+                body.append(self._load_table(instruction.node))
         return body
 
     def work(self, instructions: Sequence[Instruction]) -> list[Statement]:
-        return [statement for instruction in instructions for statement in self._instruction(instruction)]
+        runs = list[list[Instruction]]()
+        for instruction in instructions:
+            if not runs or not polls_with(instruction, runs[-1][-1]):
+                runs.append([])
+            runs[-1].append(instruction)
+        return [statement for run in runs for statement in self._instruction(*run)]
 
-    def _instruction(self, instruction: Instruction) -> list[Statement]:
+    def _instruction(self, instruction: Instruction, *with_it: Instruction) -> list[Statement]:
         match instruction:
-            case Receive():
-                return [self._receive(instruction.nodes)]
             case ReceiveRows(total=Node() as sum_):
                 name = self.symbols.registers[sum_] = self.symbols.fresh(sum_)
                 terms, rows = self._rows[instruction.node], self._row_count(instruction.row_set)
                 return [Let("const float", name, call("total_of", "b", terms, rows))]
-            case ReceiveRows():
-                return [call("receive_rows", "b", self.symbols.local(instruction.node), self._rows[instruction.node])]
+            case Receive() | ReceiveRows():
+                return [call("receive", "b", *(span for each in (instruction, *with_it) for span in self._spans(each)))]
             case Compute(node) if isinstance(node.op, ops.TopK):
                 return [self._top_k(node)]
             case Compute(node) if isinstance(node.op, ops.Chain):
                 return [self._chain(node)]
             case Compute(node) if isinstance(node.op, ops.Combine):
                 return [self._combine(node)]
-            case Compute(node) if node in self._tables:
-                return [
-                    self._strided("i", node.size, [Assign(Element(self.symbols.local(node), "i"), self._tables[node])])
-                ]
+            case Compute(node, is_table=True):
+                return [call(f"{self._tables[node]}.store", "b", self.symbols.local(node))]
             case Sync(in_warp=True):
                 return [call("sync_warp")]
             case LoadState() | Store():
@@ -150,13 +154,13 @@ class InstructionWriter(CacheInstructions):
             return [Let("auto", name, call("start_total", "b", rows))]
         return [Let("auto", name, rows), *[call("prefetch_rows", "b", name)] * streams]
 
-    def _receive(self, nodes: tuple[Node, ...]) -> Statement:
-        spans = []
-        for node, polled in zip(nodes, map(polled_for, nodes), strict=True):
-            axes, terms = self.phase.locals[node].axes, without(polled.axes, node.axes)
+    def _spans(self, instruction: Instruction) -> Iterator[Expression]:
+        if isinstance(instruction, ReceiveRows):
+            yield call("span", self.symbols.local(instruction.node), self._rows[instruction.node])
+        for node in instruction.nodes if isinstance(instruction, Receive) else ():
+            axes, terms = self.phase.locals[node].axes, without((polled := polled_for(node)).axes, node.axes)
             function = templated("span", size_of(axes), *(axis.size for axis in terms))
-            spans.append(call(function, self.symbols.local(node), self._slice(polled, terms + axes)))
-        return call("receive", "b", *spans)
+            yield call(function, self.symbols.local(node), self._slice(polled, terms + axes))
 
     def _row_thread(self, row_set: int) -> str:
         """Two sets of rows are taken from opposite ends of the block, and so side by side."""
@@ -170,22 +174,19 @@ class InstructionWriter(CacheInstructions):
         within = call("min", self._row_thread(instruction.row_set), call("u32", most - 1))
         own = total(first_row(instruction.row_set), within)
         scope, at = self._enter(self._over(row, instruction.axes))
+        scope.unfilled = [key for key in self.phase.locals if isinstance(key, Node)]
         for node in instruction.early:
-            self._early[instruction.row_set, node] = scope.read(node, at, "float")
-            if not isinstance(value := self._early[instruction.row_set, node], str):
-                scope.statements.append(Let("const float", name := self.symbols.fresh(node), value))
-                self._early[instruction.row_set, node] = name
+            value, name = scope.compute(node, at), self.symbols.fresh(node)
+            scope.statements.append(Let("const auto", name, _as_stored(value)))
+            self._early[instruction.row_set, node] = call("to_float", name)
         last = call("u32", size_of(instruction.axes) - 1)
         return [Let("const Count", row, call("min", own, last)), *scope.statements]
 
-    def _load_table(self, node: Node) -> list[Statement]:
-        """For a copy in which each thread has at most one element. The load is in flight with the phase's polls."""
-        if not isinstance(node.op, ops.Weight) or node.size > self._threads:
-            return []
-        scope, at = self._enter(self._over(own := self.symbols.fresh("i"), node.axes))
-        value, name = scope.compute(node, at), self._tables.setdefault(node, self.symbols.fresh(node))
-        place = Let("const Count", own, call("min", "b.thread", call("u32", node.size - 1)))
-        return [place, *scope.statements, Let("const float", name, value)]
+    def _load_table(self, node: Node) -> Statement:
+        axes, name = self.phase.locals[node].axes, self._tables.setdefault(node, self.symbols.fresh(node))
+        scope, at = self._enter(self._over("i", axes))
+        element = returning("Count i", scope.statements, _as_stored(scope.compute(node, at)))
+        return Let("const auto", name, call(templated("load_table", size_of(axes)), "b", element))
 
     def tokens(self, instruction: MatMul, most: int) -> Expression:
         """The group of all the step's tokens, or with 1, of the one whose turn it is."""
@@ -279,6 +280,11 @@ class InstructionWriter(CacheInstructions):
         rows, logits = f"{tasks}[b.index].rows[0]", symbols.resident(instruction.logits)
         source = call("staged", "b", symbols.local("logits"), logits, f"{rows}.count") if staged else logits
         return [Leave("return", Call("Logits", (source, rows, symbols.local("tally", "u32"), *words), "{}"))]
+
+
+def _as_stored(element: Expression) -> Expression:
+    """Widening an element has to wait for its load, so it is left to where the element is used."""
+    return element.arguments[0] if isinstance(element, Call) and element.function == "to_float" else element
 
 
 def _terms_of(instruction: MatMul) -> tuple[int, int]:

@@ -53,6 +53,10 @@ class Pace:
         trips, each = max(-(-words // self.costs.words_per_trip) - 1, 0), -(-words // self.threads)
         return trips * self.trip + WORD_BYTES * words / rate + self._on_gpu(_POLL + _WORD * each)
 
+    def fits_a_batch(self, words: int) -> bool:
+        """Whether several values' polls can be in flight together, if each brings only one word."""
+        return self.on_gpu and 2 * words <= self.costs.words_per_trip
+
     def small(self, elements: int, ops: int) -> float:
         """A loop over the block's threads."""
         return self.costs.step_us + self.chain(-(-elements // self.threads) * ops * self.costs.op_instructions)

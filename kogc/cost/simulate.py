@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ from kogc.ir.instructions import (
     awaited,
     is_long_reduction,
     keeps_step,
+    polls_with,
     published,
 )
 from kogc.ir.phases import Phase, dealing_order, has_spread_window
@@ -286,7 +288,8 @@ class _Player:
         pace, busy, tokens = self.pace, own.busy, self._tokens_in(phase)
         longer = pace.threads // team if team else 1  # for each of a team's threads
         has_barriers = not team or keeps_step(team, instructions, self.target)
-        for instruction in instructions:
+        in_flight = 0  # the words of the waits that share a round trip
+        for before, instruction in pairwise([Sync(), *instructions]):
             if isinstance(instruction, Append) and is_needless(instruction.node, self.tokens):
                 return False
             self._repeats = self._repeats_of(phase, instruction, team, in_fill)
@@ -298,10 +301,12 @@ class _Player:
                 small = pace.small(maths.elements * longer, maths.ops) + pace.turn(norms) * (self.program.tokens > 1)
                 working = small + maths.loads * pace.trip
             words = polled_words(self.schedule, phase, instruction, self.tokens)
+            in_flight = words + in_flight * polls_with(instruction, before)
             if words and not isinstance(instruction, Sample):
                 early = isinstance(instruction, ReceiveRows) and phase.matmul and phase.sharing == "apart"
                 trips = self._trips(phase, words, working) / self._repeats if instruction is phase.matmul else 1
-                self._receive(awaited(instruction), busy, own.began if early else None, trips)
+                joins = in_flight > words and pace.fits_a_batch(in_flight * longer)
+                self._receive(awaited(instruction), busy, own.began if early else None, trips * (not joins))
                 self._spend("polling", busy * pace.poll(words * min(longer, tokens), int(busy.sum()) or 1))
             if maths:
                 self._spend("maths", busy * working)
@@ -324,9 +329,9 @@ class _Player:
         return 1 + (tokens - 1) * max(1 - putting / pace.trip, 0)
 
     def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None, trips: float) -> None:
-        """A poll takes a round trip even if its word is there, unless an early poll has seen it."""
+        """A poll takes a round trip even if its word is there, unless an early poll has seen it, or it shares one."""
         last = max(nodes, key=self.arrives.__getitem__)
-        trip = self.pace.trip * (1 if polled_early is None else polled_early < self.arrives[last])
+        trip = self.pace.trip * (trips > 0 if polled_early is None else polled_early < self.arrives[last])
         activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
         self._spend("polling", busy * trip * trips)

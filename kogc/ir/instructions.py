@@ -46,6 +46,7 @@ class Compute:
     """Evaluate a small op, with whatever feeds it and is not stored. A node with no local stays in a register."""
 
     node: Node
+    is_table: bool = False  # a copy of a weight's slice, whose loads can be in flight with the phase's polls
 
 
 class Norm(NamedTuple):
@@ -293,6 +294,14 @@ def awaited(instruction: Instruction) -> tuple[Node, ...]:
     if isinstance(instruction, SelectRows):
         return (instruction.search,)
     return tuple(map(polled_for, instruction.nodes)) if isinstance(instruction, Receive) else ()
+
+
+def polls_with(instruction: Instruction, before: Instruction) -> bool:
+    """Whether a wait shares its round trip with the one before it, since both fill buffers from the same memory."""
+    waits = instruction, before
+    if not all(isinstance(each, Receive) or (isinstance(each, ReceiveRows) and not each.total) for each in waits):
+        return False
+    return len({isinstance(awaited(each)[0].op, ops.Exchange) for each in waits}) == 1
 
 
 def published(instruction: Instruction) -> tuple[Node, ...]:

@@ -339,6 +339,7 @@ class Total:
 Leaf = Token | Pos | Rank | Const | Index | Weight | Carry | Guess
 Output = Keep | Offsets
 Small = Map | Reduce | View | Concat | Gather | TopK | State | Store | Chain | Gain | Combine
+Fixed = Weight | Const | Index | Rank | Map | View | Gather  # the same in every step, if its inputs are
 Cached = Attend | Search
 Published = Exchange | Regroup | Keep  # these only say how their input is published
 Chunked = Operand | Sorted | Product | Queries | Append | Window | Picks | Flash | Terms | Total

@@ -17,6 +17,11 @@ SEARCHED_ROWS = 16  # that a GPU's block scores at once
 SELECTION_WORDS = SELECT_BINS + 16  # the counts of a selection among a cache's rows
 
 
+def table_elements(target: Target) -> int:
+    """The most of a table that a block loads ahead of a wait: on a GPU, one element for each thread."""
+    return target.consumer_warps * target.warp_lanes * (target.producer_warps > 0)
+
+
 def versions_of(target: Target) -> int:
     """How many positions a state can go back among."""
     return 1 << (min(target.step_tokens, MOST_DRAFTS + 1) - 1).bit_length()

@@ -12,13 +12,11 @@ from kogc.ir.builder import Builder, rebuild
 from kogc.ir.graph import Graph, Node
 from kogc.ir.instructions import Norm
 
-_FIXED_OPS = ops.Weight, ops.Const, ops.Map, ops.View, ops.Gather, ops.Index, ops.Rank
-
 
 def regroup_norms(graph: Graph) -> Graph:
     fixed: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.op, _FIXED_OPS) and fixed.issuperset(node.inputs):
+        if isinstance(node.op, ops.Fixed) and fixed.issuperset(node.inputs):
             fixed.add(node)
 
     def remake(builder: Builder, node: Node, new: Mapping[Node, Node]) -> Node | None:

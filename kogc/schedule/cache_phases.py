@@ -11,7 +11,7 @@ from kogc.ir import ops
 from kogc.ir.axes import Axes, size_of
 from kogc.ir.graph import Node, cache_of
 from kogc.ir.instructions import Append, Attention, SelectRows, Sync
-from kogc.ir.sizes import PASS_QUERIES, SEARCHED_ROWS, SELECTION_WORDS, versions_of
+from kogc.ir.sizes import PASS_QUERIES, SEARCHED_ROWS, SELECTION_WORDS, table_elements, versions_of
 from kogc.passes.ownership import Outline
 from kogc.schedule.addresses import Addresses
 from kogc.schedule.prologue import Access, Prologue, Root
@@ -34,12 +34,16 @@ class CachePhases:
     def work(self, phase: Outline) -> Work:
         return self._attention(phase) if isinstance(phase.nodes[0].op, ops.Attend) else self._search(phase)
 
+    def _prologue(self, phase: Outline, roots: list[Root]) -> Prologue:
+        most = table_elements(self.target)
+        return Prologue(roots, phase.task_axes, self.addresses.split, self.shared, most_loaded=most)
+
     def _attention(self, phase: Outline) -> Work:
         node, target = phase.nodes[0], self.target
         attend, inputs = node.op_as(ops.Attend), node.inputs[:3]
         loops = attend.query + attend.key, attend.key, attend.key if attend.inside else attend.value
         roots = [Root(source, attend.batch + axes) for source, axes in zip(inputs, loops, strict=True)]
-        prologue = Prologue(roots, phase.task_axes, self.addresses.split, self.shared)
+        prologue = self._prologue(phase, roots)
         key, value = _width(attend.key), _width(attend.value)
         instruction = self._cache(phase, key if attend.inside else key + value)
         areas = {"partials": _attention_bytes(target, size_of(attend.query), key, value)}
@@ -65,7 +69,7 @@ class CachePhases:
             cause = f"`top_rows` on {target.name} scores rows up to {widest:,} wide, or half that in a `precise` cache"
             raise SourceError(node.where, f"{cause}; score a narrower cache, or use the `cpu` target")
         roots = [Root(row, search.key), Root(q, q.axes), *(Root(each, node.axes + search.query) for each in others)]
-        prologue = Prologue(roots, phase.task_axes, self.addresses.split, self.shared)
+        prologue = self._prologue(phase, roots)
         accesses = [*prologue.prepare([row]), Access(Append(node), prologue.reads([row])), Access(Sync())]
         accesses += prologue.prepare([q, *others])
         accesses.append(Access(self._cache(phase, key), prologue.reads([q, *others]), ("partials",)))

@@ -14,7 +14,7 @@ from kogc.ir.graph import Node
 from kogc.ir.instructions import Epilogue, LoadState, MatMul, ReceiveRows, Sample, SignalRoute, Store, is_long_reduction
 from kogc.ir.phases import Sharing
 from kogc.ir.places import Key, Local, Partition, has_thread_for_each_row, most_rows
-from kogc.ir.sizes import ARRIVAL_WORDS, SELECT_BINS, SELECT_ROUNDS, versions_of
+from kogc.ir.sizes import ARRIVAL_WORDS, SELECT_BINS, SELECT_ROUNDS, table_elements, versions_of
 from kogc.passes.ownership import Outline
 from kogc.passes.ranks import adds_up_ranks, is_total
 from kogc.schedule.addresses import Addresses, bytes_of
@@ -90,17 +90,12 @@ class _Drafter:
         """The route is signalled first, so that its matrices are on their way while the rest is worked out."""
         (route,), values = phase.nodes, self.placement.everywhere[phase]
         roots, shared = [Root(node, node.axes) for node in values], frozenset(self.shared)
-        tables = [node for node in Prologue(roots, (), self.split, shared).nodes if self._is_short_table(node)]
-        prologue = Prologue(roots, (), self.split, shared, [*values, *tables])
+        prologue = Prologue(roots, (), self.split, shared, values, most_loaded=table_elements(self.target))
         self.shared.update(values)
         signal_route = SignalRoute(route, list(self.placement.everywhere).index(phase) + 1)
-        accesses = [*prologue.prepare([route, *tables]), Access(signal_route, {route}), *prologue.prepare(values)]
+        accesses = [*prologue.prepare([route, *prologue.tables]), Access(signal_route, {route})]
+        accesses += prologue.prepare(values)
         return self._phase("route", route, (), phase.partition, accesses, prologue, {})
-
-    def _is_short_table(self, node: Node) -> bool:
-        """Whether a GPU's block can copy it with one load a thread, while the phase's inputs are on their way."""
-        threads = self.target.consumer_warps * self.target.warp_lanes * (self.target.producer_warps > 0)
-        return isinstance(node.op, ops.Weight) and node.dtype == "float" and 1 < node.size <= threads
 
     def _state_loads(self, phase: Outline, prologue: Prologue) -> list[LoadState]:
         late = any(node in self.owners and self.owners[node].phase.index >= phase.index for node in prologue.nodes)
@@ -134,7 +129,9 @@ class _Drafter:
             roots += [Root(source, epilogue.axes, own) for source in sources]
         early = [Root(node, matmul.operand.axes) for node in matmul.evaluated] if matmul else []
         shared, made = frozenset(self.shared), [norm.squares] if norm else []
-        prologue = with_stores(early + roots, phase.task_axes, self.split, shared, self.graph.stores, made)
+        prologue = with_stores(
+            early + roots, phase.task_axes, self.split, shared, self.graph.stores, made, table_elements(self.target)
+        )
         state_loads = self._state_loads(phase, prologue)  # first, while the phase's inputs are still on their way
         accesses += [Access(load_state, set(), (load_state.node,)) for load_state in state_loads]
         if matmul:

@@ -99,7 +99,7 @@ def _may_run_on(phase: Phase, later: Sequence[Phase]) -> bool:
 
 def _reads_no_buffer(instruction: Instruction) -> bool:
     """Or only those that instructions before it in its phase wrote."""
-    is_table = isinstance(instruction, Compute) and not instruction.node.inputs
+    is_table = isinstance(instruction, Compute) and instruction.is_table
     return is_table or isinstance(instruction, Receive | ReceiveRows | MatMul)
 
 

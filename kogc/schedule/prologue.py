@@ -49,7 +49,7 @@ class Prologue:
     """The small maths between a phase's published inputs and its roots.
 
     `split` nodes must be received, from channels with the given axes; `shared` ones are already in every block, and
-    the phase's matmul leaves those that are `made`.
+    the phase's matmul leaves those that are `made`. Up to `most_loaded` elements of a table can be loaded ahead.
     A value is computed only at the task's index along each fixed axis that all its users preserve.
     """
 
@@ -61,11 +61,15 @@ class Prologue:
         shared: Collection[Node],
         keeps: Collection[Node] = (),
         made: Collection[Node] = (),
+        most_loaded: int = 0,
     ) -> None:
         self.split, self.shared, self.made = split, shared, made
         self.nodes = self.ancestry(root.node for root in roots)
         self.free = self._free_axes(roots, task_axes)
-        self.stored = self._choose_stored([(root.node, without(root.axes, task_axes)) for root in roots], keeps)
+        tables = self._choose_tables(most_loaded)
+        loops = [(root.node, without(root.axes, task_axes)) for root in roots]
+        self.stored = self._choose_stored(loops, [*keeps, *tables])
+        self.tables = [node for node in tables if self.stored.isdisjoint(self.ancestry(node.inputs))]
         self.on_rows = self._on_rows(roots)
         for node, rows in self.on_rows.items():
             self.free[node] = (*without(self.free[node], rows.axes), own_axis(rows.row_set, rows.most))
@@ -110,6 +114,21 @@ class Prologue:
             else without(node.axes, fixed[node])
             for node in self.nodes
         }
+
+    def _choose_tables(self, most: int) -> list[Node]:
+        """The short slices of weights that would otherwise be loaded only after a wait, a round trip later."""
+        late, wanted = set[Node](), list[Node]()
+        loads: dict[Node, list[Node]] = {}  # the slices that each fixed value is made of, or else is
+        for node in self.nodes:
+            inputs = self._inputs(node)
+            if node in self.split or not late.isdisjoint(inputs):
+                late.add(node)
+                wanted += (each for source in inputs for each in loads.get(source, ()))
+            elif not self._is_given(node) and isinstance(node.op, ops.Fixed) and all(s in loads for s in inputs):
+                slices = isinstance(node.op, ops.View | ops.Gather) and loads[inputs[0]] == [inputs[0]]
+                own = [node] if slices or isinstance(node.op, ops.Weight) else (n for s in inputs for n in loads[s])
+                loads[node] = list(dict.fromkeys(own))
+        return [node for node in dict.fromkeys(wanted) if node.dtype == "float" and size_of(self.free[node]) <= most]
 
     def _choose_stored(self, roots: Sequence[tuple[Node, Axes]], keeps: Collection[Node]) -> set[Node]:
         """Long reductions; and costly ops that a larger loop would otherwise repeat."""
@@ -163,7 +182,7 @@ class Prologue:
     def buffered(self, node: Node) -> bool:
         """Whether a value is in shared memory. A stored scalar is in every thread's registers instead."""
         kept = node in self.stored and (bool(self.free[node]) or isinstance(node.op, ops.Combine | ops.State))
-        return kept or self._is_given(node)
+        return kept or node in self.tables or self._is_given(node)
 
     def reads(self, nodes: Iterable[Node]) -> set[Key]:
         """The buffers that evaluating these nodes in place would read."""
@@ -187,15 +206,13 @@ class Prologue:
         instructions = [Access(Receive(group), set(), group) for group in groups if group]
         sliced = (node for node in nodes if node in self.split and node in self.on_rows)
         instructions += [Access(ReceiveRows(node, *self.on_rows[node][:2]), set(), (node,)) for node in sliced]
+        instructions += [Access(Compute(node, is_table=True), set(), (node,)) for node in nodes if node in self.tables]
         # Instructions of equal depth are independent. Side by side, they share a barrier.
-        depth: dict[Node, int] = {}
+        depth, computed = dict[Node, int](), self.stored.difference(self.tables)
         for node in nodes:
-            depth[node] = max((depth.get(source, 0) for source in self._inputs(node)), default=0) + (
-                node in self.stored
-            )
+            depth[node] = max((depth.get(source, 0) for source in self._inputs(node)), default=0) + (node in computed)
         for node in sorted(
-            (node for node in nodes if node in self.stored and not isinstance(node.op, ops.State)),
-            key=depth.__getitem__,
+            (node for node in nodes if node in computed and not isinstance(node.op, ops.State)), key=depth.__getitem__
         ):
             instructions.append(Access(Compute(node), self.reads(node.inputs), (node,) if self.buffered(node) else ()))
         return instructions
@@ -208,11 +225,12 @@ def with_stores(
     shared: Collection[Node],
     stores: Mapping[Node, Node],
     made: Collection[Node],
+    most_loaded: int,
 ) -> Prologue:
     """A prologue that also works out the next value of each state that it reads, on just the slice that it reads."""
     updates: list[Root] = []
     while True:
-        prologue = Prologue([*roots, *updates], task_axes, split, shared, made=made)
+        prologue = Prologue([*roots, *updates], task_axes, split, shared, made=made, most_loaded=most_loaded)
         wanted = [
             Root(
                 stores[node],

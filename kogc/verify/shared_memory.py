@@ -215,7 +215,9 @@ def _accesses(
             picks: list[_Buffer] = [("picks", "local")] if cache_of(node).picks else []
             return [*leaves(*node.inputs[:3]), *picks], [("partials", "local")]
         case Epilogue():
-            reads = [*leaves(*instruction.outside()), *((node, "resident") for node in instruction.reused)]
+            reads = [*leaves(*(node for node in instruction.outside() if node not in instruction.early))]
+            reads += [each for each in leaves(*instruction.early) if each[1] == "resident"]  # read as a turn starts
+            reads += [(node, "resident") for node in instruction.reused]
             reads += [("products", "local")] if isinstance(instruction.chain[0].op, ops.Dot) else []
             return reads, [(node, "resident") for node in instruction.keeps]
         case Sample():

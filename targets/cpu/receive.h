@@ -37,24 +37,27 @@ KOG_RARE void receive_words(Block& b, float* values, Channel<Word> from, u32 cou
   }
 }
 
-template <class Word, int... COUNTS>
-KOG_DEVICE void receive(Block& b, Span<COUNTS, Word>... spans) {
-  (receive_words(b, spans.values, spans.from, COUNTS), ...);
-}
-
 // Asks for the first lines before the task's matrices, so that what was sent long ago is at hand after them.
 template <int TERMS, int STRIDE, int MOST, class Word>
 KOG_DEVICE void prefetch_rows(Block&, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
   for (int term = 0; term < TERMS; ++term) prefetch_far(rows.from.word() + term * STRIDE);
 }
 
-// values[term][MOST].
+template <int COUNT, class Word>
+KOG_DEVICE void receive_slice(Block& b, Span<COUNT, Word> span) {
+  receive_words(b, span.values, span.from, COUNT);
+}
 template <int TERMS, int STRIDE, int MOST, class Word>
-KOG_DEVICE void receive_rows(Block& b, float* values, RowSpan<TERMS, STRIDE, MOST, Word> rows) {
+KOG_DEVICE void receive_slice(Block& b, OwnRows<TERMS, STRIDE, MOST, Word> rows) {
   for (int term = 0; term < TERMS; ++term) {
-    receive_words(b, values + term * MOST, rows.from + term * STRIDE, rows.count);
-    for (u32 i = rows.count; i < MOST; ++i) values[term * MOST + i] = 0;  // a state's padding is worked out from these
+    float* const values = rows.values + term * MOST;
+    receive_words(b, values, rows.from + term * STRIDE, rows.count);
+    for (u32 i = rows.count; i < MOST; ++i) values[i] = 0;  // a state's padding is worked out from these
   }
+}
+template <class... Slices>
+KOG_DEVICE void receive(Block& b, Slices... slices) {
+  (receive_slice(b, slices), ...);
 }
 
 }  // namespace kog

@@ -130,7 +130,7 @@ struct Operand {
   }
   template <int N, class Word, class At>
   KOG_DEVICE void await(Block& b, Values& values, Polls<N, WIDTH, Word, At> polls) const {
-    polls.await(b);
+    await_polls(b, polls);
 #ifdef KOG_TRACED
     b.tracer().end_poll(b.thread);
 #endif

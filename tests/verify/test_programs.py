@@ -82,7 +82,7 @@ def another_cache(phase):
         ("attention", with_teams_of(128), "its own copy"),
         ("wo", with_teams_of(4), "more than a team of 4"),
         ("wo", with_two_copies_of_what_it_receives, "another token's"),
-        ("wo", without(Rejoin), "no barrier"),
+        ("wo", without(Rejoin), "no barrier|over another token"),  # buffers on its two sides may overlap
         ("wo", lambda phase: replace(phase, takers=9), "blocks that cannot take them"),
     ],
 )
