@@ -53,9 +53,9 @@ class Pace:
         trips, each = max(-(-words // self.costs.words_per_trip) - 1, 0), -(-words // self.threads)
         return trips * self.trip + WORD_BYTES * words / rate + self._on_gpu(_POLL + _WORD * each)
 
-    def fits_a_batch(self, words: int) -> bool:
-        """Whether several values' polls can be in flight together, if each brings only one word."""
-        return self.on_gpu and 2 * words <= self.costs.words_per_trip
+    def fits_a_batch(self, polls: int) -> bool:
+        """Whether a thread can have so many in flight together. Each brings up to two words."""
+        return self.on_gpu and 2 * polls * self.threads <= self.costs.words_per_trip
 
     def small(self, elements: int, ops: int) -> float:
         """A loop over the block's threads."""

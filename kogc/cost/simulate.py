@@ -288,7 +288,7 @@ class _Player:
         pace, busy, tokens = self.pace, own.busy, self._tokens_in(phase)
         longer = pace.threads // team if team else 1  # for each of a team's threads
         has_barriers = not team or keeps_step(team, instructions, self.target)
-        in_flight = 0  # the words of the waits that share a round trip
+        in_flight, has_polled = 0, False  # a thread's polls that share a round trip; a table's loads share one too
         for before, instruction in pairwise([Sync(), *instructions]):
             if isinstance(instruction, Append) and is_needless(instruction.node, self.tokens):
                 return False
@@ -299,14 +299,16 @@ class _Player:
             if maths := maths_of(self.schedule, phase, instruction):
                 norms = len(instruction.layout.panels()) if isinstance(instruction, MatMul) and instruction.norm else 0
                 small = pace.small(maths.elements * longer, maths.ops) + pace.turn(norms) * (self.program.tokens > 1)
-                working = small + maths.loads * pace.trip
+                is_loaded = has_polled and isinstance(instruction, Compute) and instruction.is_table
+                working = small + pace.trip * (maths.loads and not is_loaded)
             words = polled_words(self.schedule, phase, instruction, self.tokens)
-            in_flight = words + in_flight * polls_with(instruction, before)
             if words and not isinstance(instruction, Sample):
                 early = isinstance(instruction, ReceiveRows) and phase.matmul and phase.sharing == "apart"
                 trips = self._trips(phase, words, working) / self._repeats if instruction is phase.matmul else 1
-                joins = in_flight > words and pace.fits_a_batch(in_flight * longer)
-                self._receive(awaited(instruction), busy, own.began if early else None, trips * (not joins))
+                follows, has_polled = polls_with(instruction, before), True
+                in_flight = in_flight * follows + words * longer // pace.threads + len(awaited(instruction))
+                trips *= not (follows and pace.fits_a_batch(in_flight))
+                self._receive(awaited(instruction), busy, own.began if early else None, trips)
                 self._spend("polling", busy * pace.poll(words * min(longer, tokens), int(busy.sum()) or 1))
             if maths:
                 self._spend("maths", busy * working)
@@ -331,7 +333,7 @@ class _Player:
     def _receive(self, nodes: Sequence[Node], busy: Times, polled_early: Times | None, trips: float) -> None:
         """A poll takes a round trip even if its word is there, unless an early poll has seen it, or it shares one."""
         last = max(nodes, key=self.arrives.__getitem__)
-        trip = self.pace.trip * (trips > 0 if polled_early is None else polled_early < self.arrives[last])
+        trip = self.pace.trip * (trips > 0) * (1 if polled_early is None else polled_early < self.arrives[last])
         activity: Activity = "collective" if isinstance(last.op, ops.Exchange) else "hand-off"
         self._spend(activity, busy * np.maximum(self.arrives[last] - self.clock - trip, 0))
         self._spend("polling", busy * trip * trips)

@@ -104,8 +104,6 @@ def maths_of(schedule: Schedule, phase: Phase, instruction: Instruction) -> Math
         return count, loads
 
     match instruction:
-        case Compute(node, is_table=True):  # its loads are in flight with the polls
-            return Maths(size_of(phase.locals[node].axes), 1 + inline(node.inputs)[0], False)
         case Compute(node) | Store(node):
             place = node.inputs[0] if isinstance(instruction, Store) else node
             local = phase.locals.get(place) or schedule.decode.resident.get(place)

@@ -34,8 +34,8 @@ class CachePhases:
     def work(self, phase: Outline) -> Work:
         return self._attention(phase) if isinstance(phase.nodes[0].op, ops.Attend) else self._search(phase)
 
-    def _prologue(self, phase: Outline, roots: list[Root]) -> Prologue:
-        most = table_elements(self.target)
+    def _prologue(self, phase: Outline, roots: list[Root], with_tables: bool = True) -> Prologue:
+        most = table_elements(self.target) * with_tables
         return Prologue(roots, phase.task_axes, self.addresses.split, self.shared, most_loaded=most)
 
     def _attention(self, phase: Outline) -> Work:
@@ -44,6 +44,9 @@ class CachePhases:
         loops = attend.query + attend.key, attend.key, attend.key if attend.inside else attend.value
         roots = [Root(source, attend.batch + axes) for source, axes in zip(inputs, loops, strict=True)]
         prologue = self._prologue(phase, roots)
+        # A spread attention makes its query and its rows in different turns, which can share no buffer.
+        if set(prologue.tables).intersection(prologue.ancestry(inputs[:1]), prologue.ancestry(inputs[1:])):
+            prologue = self._prologue(phase, roots, with_tables=False)
         key, value = _width(attend.key), _width(attend.value)
         instruction = self._cache(phase, key if attend.inside else key + value)
         areas = {"partials": _attention_bytes(target, size_of(attend.query), key, value)}

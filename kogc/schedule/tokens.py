@@ -124,11 +124,8 @@ def _around(draft: Draft, matmul: MatMul, tokens: int, target: Target, spare: in
     before, shared, after = draft.accesses[:at], draft.accesses[at], draft.accesses[at + 1 :]
     rows = most_rows(draft.partition, tuple(row_set for _, row_set in matmul.dots))
     first = _making(draft, before, matmul.evaluated)
-    again = _making(
-        draft,
-        before,
-        [n for each in after if isinstance(each.instruction, Epilogue) for n in each.instruction.outside()],
-    )
+    epilogues = (each.instruction for each in after if isinstance(each.instruction, Epilogue))
+    again = _making(draft, before, [node for each in epilogues for node in each.outside() if node not in each.early])
     areas = matmul_areas(matmul, rows, tokens, target)
     shared = replace(shared, writes=tuple(area for area in matmul.areas if area != "sums"), scratch=("sums",))
     last, held = [*again, *after], sum(round_up(area.end, ALIGNMENT) for area in areas.values())

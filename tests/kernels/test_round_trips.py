@@ -14,9 +14,9 @@ from tests.support.engines import chunked, emulated, schedule_of
 from tests.support.inputs import write
 
 # `shift` is in the operand of a matrix and in its epilogue. `decay` feeds a function, `level` is one number, `rows` is
-# in both a query and a key, and `long` has more elements than a block has threads.
+# in a key, and `long` has more elements than a block has threads.
 SPEC = """
-params: {eps: 1e-5, vocab: 40, hidden: 48, head: 2, dim: 8, ffn: 600, one: 1, window: 64}
+params: {eps: 1e-5, vocab: 40, hidden: 96, head: 2, dim: 8, ffn: 600, one: 1, window: 64}
 shard: [head]
 weights:
   embed: embed [vocab, hidden]
@@ -24,7 +24,7 @@ weights:
   shift, decay: "{shift,decay} [hidden]"
   level: level [one]
   rows: rows [head, dim]
-  spread: spread [head, dim] <- [hidden]
+  spread, query: "{spread,query} [head, dim] <- [hidden]"
   gather: gather [hidden] <- [head, dim]
   up: up [ffn] <- [hidden]
   long: long [ffn]
@@ -36,10 +36,9 @@ decode: |
   x = first @ embed[token][hidden -> hidden']
   x = second @ ((softmax(x, hidden) + shift) * exp(decay))[hidden -> hidden'] + shift
   y = spread @ (softmax(x, hidden) * level[one=0] * 40)
-  k = softmax(y, dim) * (1 + rows)
-  K.append(k)
+  K.append(softmax(y, dim) * (1 + rows))
   V.append(y)
-  x += gather @ attend(k, K, V, over=dim)
+  x += gather @ attend(softmax(query @ x, dim), K, V, over=dim)
   x += down @ (softmax(up @ x, ffn) * long)
   logits = out @ x
 """
@@ -77,12 +76,18 @@ def test_a_relay_asks_for_its_sinks_its_weights_and_its_shares_before_it_waits(t
     assert steps[:6] == ["load_table", "receive", "span", "span", "store", "sync"]
 
 
+def test_a_table_in_both_a_query_and_a_key_lets_attention_be_spread(tmp_path):
+    shared = SPEC.replace("softmax(query @ x, dim)", "softmax(query @ x, dim) * rows")
+    _, several = schedule_of(write(tmp_path / "spec.yaml", shared), "h200", context=64).programs
+    assert [phase.spread for phase in several.phases if phase.name == "attention"] == [True]
+
+
 @emulated
 @pytest.mark.parametrize(("target", "tp"), [("h200", 2), ("mi300x", 1)])
 def test_tables_give_the_references_logits(target, tp, tmp_path):
     spec, tokens = write(tmp_path / "spec.yaml", SPEC), np.random.default_rng(0).integers(40, size=8).tolist()
     verify(schedule := schedule_of(spec, target, 2, 64, tp))
-    assert sorted(each.node.size for phase in schedule.decode.phases for each in tables(phase)) == [1, 16, 48, 48]
+    assert sorted(each.node.size for phase in schedule.decode.phases for each in tables(phase)) == [1, 16, 96, 96]
     with kogc.load(spec, "random", "reference", context=64) as reference:
         expected = reference.logits(tokens)
     with kogc.load(spec, "random", target, tp=tp, blocks=2, context=64, emulate=True) as engine, chunked(0):
