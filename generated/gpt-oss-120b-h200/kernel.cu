@@ -35,67 +35,67 @@
 //   3706  templates/model.h
 //   3726  templates/gpu/quantised.h
 //   3805  targets/nvidia/quantised_tile.h
-//   3936  templates/formats/scaled.h
-//   3954  templates/formats/fp4.h
-//   3990  templates/gpu/deal.h
-//   4129  the model's tables
-//   4361  decoding: decode_position
-//   4383  decoding: decode_wk_wv_wq, in layer 0
-//   4454  decoding: decode_attention, in 18 layers from 0 to 34
-//   4503  decoding: decode_wo, in layer 0
-//   4565  decoding: decode_router, in 36 layers from 0 to 35
-//   4602  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4624  decoding: decode_route, in 36 layers from 0 to 35
-//   4671  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4740  decoding: decode_down, in 36 layers from 0 to 35
-//   4769  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4810  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4873  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4922  decoding: decode_relay, in 18 layers from 1 to 35
-//   4963  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   5000  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5063  decoding: decode_all_reduce_3, in layer 35
-//   5099  decoding: decode_lm_head
-//   5130  decoding: decode_choose
-//   5139  decoding: the order of the phases
-//   5241  a step of up to 8 tokens: multi_token_position
-//   5269  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5350  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5425  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5510  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5559  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5587  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5643  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5724  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5762  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5809  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5882  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5956  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   6000  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6046  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6132  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6174  a step of up to 8 tokens: multi_token_lm_head
-//   6214  a step of up to 8 tokens: multi_token_choose
-//   6227  a step of up to 8 tokens: the order of the phases
-//   6334  templates/accept.h
-//   6393  templates/lookup.h
-//   6442  templates/masked_drafts.h
-//   6482  templates/plan.h
-//   6567  templates/token_loop.h
-//   6652  templates/gpu/entry.h
-//   6729  targets/nvidia/fragments.h
-//   6793  templates/prompt/chunk.h
-//   6844  templates/gpu/prompt/worker.h
-//   7035  templates/prompt/tokens.h
-//   7060  templates/prompt/caches.h
-//   7122  templates/gpu/prompt/flash.h
-//   7375  templates/prompt/matrices.h
-//   7448  templates/gpu/prompt/product.h
-//   7685  templates/prompt/ranks.h
-//   7713  templates/prompt/steps.h
-//   7796  the prompt program: its steps
-//   8304  the prompt program: the order of the steps
-//   8483  templates/gpu/prompt/entry.h
+//   3939  templates/formats/scaled.h
+//   3957  templates/formats/fp4.h
+//   3993  templates/gpu/deal.h
+//   4132  the model's tables
+//   4364  decoding: decode_position
+//   4386  decoding: decode_wk_wv_wq, in layer 0
+//   4457  decoding: decode_attention, in 18 layers from 0 to 34
+//   4506  decoding: decode_wo, in layer 0
+//   4568  decoding: decode_router, in 36 layers from 0 to 35
+//   4605  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4627  decoding: decode_route, in 36 layers from 0 to 35
+//   4674  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4743  decoding: decode_down, in 36 layers from 0 to 35
+//   4772  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4813  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4876  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4925  decoding: decode_relay, in 18 layers from 1 to 35
+//   4966  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5003  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5066  decoding: decode_all_reduce_3, in layer 35
+//   5102  decoding: decode_lm_head
+//   5133  decoding: decode_choose
+//   5142  decoding: the order of the phases
+//   5244  a step of up to 8 tokens: multi_token_position
+//   5272  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5353  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5428  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5513  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5562  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5590  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5646  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5727  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5765  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5812  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5885  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5959  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6003  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6049  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6135  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6177  a step of up to 8 tokens: multi_token_lm_head
+//   6217  a step of up to 8 tokens: multi_token_choose
+//   6230  a step of up to 8 tokens: the order of the phases
+//   6337  templates/accept.h
+//   6396  templates/lookup.h
+//   6445  templates/masked_drafts.h
+//   6485  templates/plan.h
+//   6570  templates/token_loop.h
+//   6655  templates/gpu/entry.h
+//   6732  targets/nvidia/fragments.h
+//   6796  templates/prompt/chunk.h
+//   6847  templates/gpu/prompt/worker.h
+//   7038  templates/prompt/tokens.h
+//   7063  templates/prompt/caches.h
+//   7125  templates/gpu/prompt/flash.h
+//   7378  templates/prompt/matrices.h
+//   7451  templates/gpu/prompt/product.h
+//   7688  templates/prompt/ranks.h
+//   7716  templates/prompt/steps.h
+//   7799  the prompt program: its steps
+//   8307  the prompt program: the order of the steps
+//   8486  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -3819,6 +3819,10 @@ struct QuantisedTile {
   // registers. A missing member repeats the last.
   static constexpr u32 ABREAST =
       TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) && Format::GROUPS == 1 && !Format::OFFSET ? 2 : 1;
+  // From one k-tile to the next. Several tokens' sums leave no registers for that beside offsets, nor do many tokens'
+  // beside a full tile of 8-bit codes.
+  static constexpr bool HOLDS_PLACES =
+      TOKENS == 1 || !(Format::OFFSET || (TOKENS > 4 && EIGHTS == 4 && KTile::UNITS > 1));
   struct Eight {
     QuarterCodes<Format> codes;
     u32 scale, fine;
@@ -3874,8 +3878,7 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    // Several tokens' sums and the offsets leave no registers to hold the places from one k-tile to the next.
-    const Places at = TOKENS > 1 && Format::OFFSET ? Places(rows, opaque(own_lane)) : places;
+    const Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
     const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};

@@ -18,6 +18,10 @@ struct QuantisedTile {
   // registers. A missing member repeats the last.
   static constexpr u32 ABREAST =
       TOKENS > 1 && (EIGHTS < 4 || KTile::UNITS > 1) && Format::GROUPS == 1 && !Format::OFFSET ? 2 : 1;
+  // From one k-tile to the next. Several tokens' sums leave no registers for that beside offsets, nor do many tokens'
+  // beside a full tile of 8-bit codes.
+  static constexpr bool HOLDS_PLACES =
+      TOKENS == 1 || !(Format::OFFSET || (TOKENS > 4 && EIGHTS == 4 && KTile::UNITS > 1));
   struct Eight {
     QuarterCodes<Format> codes;
     u32 scale, fine;
@@ -73,8 +77,7 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    // Several tokens' sums and the offsets leave no registers to hold the places from one k-tile to the next.
-    const Places at = TOKENS > 1 && Format::OFFSET ? Places(rows, opaque(own_lane)) : places;
+    const Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
     const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};
