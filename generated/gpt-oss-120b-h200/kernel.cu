@@ -35,67 +35,67 @@
 //   3706  templates/model.h
 //   3726  templates/gpu/quantised.h
 //   3805  targets/nvidia/quantised_tile.h
-//   3939  templates/formats/scaled.h
-//   3957  templates/formats/fp4.h
-//   3993  templates/gpu/deal.h
-//   4132  the model's tables
-//   4364  decoding: decode_position
-//   4386  decoding: decode_wk_wv_wq, in layer 0
-//   4457  decoding: decode_attention, in 18 layers from 0 to 34
-//   4506  decoding: decode_wo, in layer 0
-//   4568  decoding: decode_router, in 36 layers from 0 to 35
-//   4605  decoding: decode_all_reduce, in 36 layers from 0 to 35
-//   4627  decoding: decode_route, in 36 layers from 0 to 35
-//   4674  decoding: decode_gate_up, in 36 layers from 0 to 35
-//   4743  decoding: decode_down, in 36 layers from 0 to 35
-//   4772  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
-//   4813  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
-//   4876  decoding: decode_attention_2, in 18 layers from 1 to 35
-//   4925  decoding: decode_relay, in 18 layers from 1 to 35
-//   4966  decoding: decode_wo_2, in 18 layers from 1 to 35
-//   5003  decoding: decode_wo_3, in 17 layers from 2 to 34
-//   5066  decoding: decode_all_reduce_3, in layer 35
-//   5102  decoding: decode_lm_head
-//   5133  decoding: decode_choose
-//   5142  decoding: the order of the phases
-//   5244  a step of up to 8 tokens: multi_token_position
-//   5272  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
-//   5353  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
-//   5428  a step of up to 8 tokens: multi_token_wo, in layer 0
-//   5513  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
-//   5562  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
-//   5590  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
-//   5646  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
-//   5727  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
-//   5765  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
-//   5812  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
-//   5885  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
-//   5959  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
-//   6003  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
-//   6049  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
-//   6135  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
-//   6177  a step of up to 8 tokens: multi_token_lm_head
-//   6217  a step of up to 8 tokens: multi_token_choose
-//   6230  a step of up to 8 tokens: the order of the phases
-//   6337  templates/accept.h
-//   6396  templates/lookup.h
-//   6445  templates/masked_drafts.h
-//   6485  templates/plan.h
-//   6570  templates/token_loop.h
-//   6655  templates/gpu/entry.h
-//   6732  targets/nvidia/fragments.h
-//   6796  templates/prompt/chunk.h
-//   6847  templates/gpu/prompt/worker.h
-//   7038  templates/prompt/tokens.h
-//   7063  templates/prompt/caches.h
-//   7125  templates/gpu/prompt/flash.h
-//   7378  templates/prompt/matrices.h
-//   7451  templates/gpu/prompt/product.h
-//   7688  templates/prompt/ranks.h
-//   7716  templates/prompt/steps.h
-//   7799  the prompt program: its steps
-//   8307  the prompt program: the order of the steps
-//   8486  templates/gpu/prompt/entry.h
+//   3941  templates/formats/scaled.h
+//   3959  templates/formats/fp4.h
+//   3995  templates/gpu/deal.h
+//   4134  the model's tables
+//   4366  decoding: decode_position
+//   4388  decoding: decode_wk_wv_wq, in layer 0
+//   4459  decoding: decode_attention, in 18 layers from 0 to 34
+//   4508  decoding: decode_wo, in layer 0
+//   4570  decoding: decode_router, in 36 layers from 0 to 35
+//   4607  decoding: decode_all_reduce, in 36 layers from 0 to 35
+//   4629  decoding: decode_route, in 36 layers from 0 to 35
+//   4676  decoding: decode_gate_up, in 36 layers from 0 to 35
+//   4745  decoding: decode_down, in 36 layers from 0 to 35
+//   4774  decoding: decode_all_reduce_2, in 35 layers from 0 to 34
+//   4815  decoding: decode_wk_wv_wq_2, in 35 layers from 1 to 35
+//   4878  decoding: decode_attention_2, in 18 layers from 1 to 35
+//   4927  decoding: decode_relay, in 18 layers from 1 to 35
+//   4968  decoding: decode_wo_2, in 18 layers from 1 to 35
+//   5005  decoding: decode_wo_3, in 17 layers from 2 to 34
+//   5068  decoding: decode_all_reduce_3, in layer 35
+//   5104  decoding: decode_lm_head
+//   5135  decoding: decode_choose
+//   5144  decoding: the order of the phases
+//   5246  a step of up to 8 tokens: multi_token_position
+//   5274  a step of up to 8 tokens: multi_token_wk_wv_wq, in layer 0
+//   5355  a step of up to 8 tokens: multi_token_attention, in 18 layers from 0 to 34
+//   5430  a step of up to 8 tokens: multi_token_wo, in layer 0
+//   5515  a step of up to 8 tokens: multi_token_router, in 36 layers from 0 to 35
+//   5564  a step of up to 8 tokens: multi_token_all_reduce, in 36 layers from 0 to 35
+//   5592  a step of up to 8 tokens: multi_token_route, in 36 layers from 0 to 35
+//   5648  a step of up to 8 tokens: multi_token_gate_up, in 36 layers from 0 to 35
+//   5729  a step of up to 8 tokens: multi_token_down, in 36 layers from 0 to 35
+//   5767  a step of up to 8 tokens: multi_token_all_reduce_2, in 35 layers from 0 to 34
+//   5814  a step of up to 8 tokens: multi_token_wk_wv_wq_2, in 35 layers from 1 to 35
+//   5887  a step of up to 8 tokens: multi_token_attention_2, in 18 layers from 1 to 35
+//   5961  a step of up to 8 tokens: multi_token_relay, in 18 layers from 1 to 35
+//   6005  a step of up to 8 tokens: multi_token_wo_2, in 18 layers from 1 to 35
+//   6051  a step of up to 8 tokens: multi_token_wo_3, in 17 layers from 2 to 34
+//   6137  a step of up to 8 tokens: multi_token_all_reduce_3, in layer 35
+//   6179  a step of up to 8 tokens: multi_token_lm_head
+//   6219  a step of up to 8 tokens: multi_token_choose
+//   6232  a step of up to 8 tokens: the order of the phases
+//   6339  templates/accept.h
+//   6398  templates/lookup.h
+//   6447  templates/masked_drafts.h
+//   6487  templates/plan.h
+//   6572  templates/token_loop.h
+//   6657  templates/gpu/entry.h
+//   6734  targets/nvidia/fragments.h
+//   6798  templates/prompt/chunk.h
+//   6849  templates/gpu/prompt/worker.h
+//   7040  templates/prompt/tokens.h
+//   7065  templates/prompt/caches.h
+//   7127  templates/gpu/prompt/flash.h
+//   7380  templates/prompt/matrices.h
+//   7453  templates/gpu/prompt/product.h
+//   7690  templates/prompt/ranks.h
+//   7718  templates/prompt/steps.h
+//   7801  the prompt program: its steps
+//   8309  the prompt program: the order of the steps
+//   8488  templates/gpu/prompt/entry.h
 
 // ---- config.h
 // The target's values, and the schedule's sizes.
@@ -3878,13 +3878,15 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    const Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
+    Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
     const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};
     if constexpr (Format::OFFSET)
       KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) offsets[r] = Format::offset(eight_of(r).scale, eight_of(r).fine);
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
+      // Or the offsets' reads would leave the later rows' places and scales in registers.
+      if (TOKENS > 4 && Format::OFFSET && first > 0) at = Places(rows, opaque(own_lane));
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
       float factors[2][Format::GROUPS] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {

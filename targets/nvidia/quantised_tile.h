@@ -77,13 +77,15 @@ struct QuantisedTile {
 
   KOG_DEVICE void multiply(const Weights& w, const Operands& operands, int j) {
     const auto joined = [](const float (&d)[4], int r) { return fused(high_unit(f16()), d[2 * r], d[2 * r + 1]); };
-    const Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
+    Places at = HOLDS_PLACES ? places : Places(rows, opaque(own_lane));
     const auto eight_of = [&](int r) { return TOKENS > 1 ? read(w.ring, at, r) : w.held[r]; };
     // All rows take their offsets first, so that no token's sum over its operand's quarter is held for later rows.
     float offsets[EIGHTS] = {};
     if constexpr (Format::OFFSET)
       KOG_UNROLL for (int r = 0; r < EIGHTS; ++r) offsets[r] = Format::offset(eight_of(r).scale, eight_of(r).fine);
     KOG_UNROLL for (int first = 0; first < EIGHTS; first += 2) {
+      // Or the offsets' reads would leave the later rows' places and scales in registers.
+      if (TOKENS > 4 && Format::OFFSET && first > 0) at = Places(rows, opaque(own_lane));
       u32 a[2][4 * KTile::UNITS][Codes::PAIRS] = {};
       float factors[2][Format::GROUPS] = {};
       KOG_UNROLL for (int r = 0; r < 2 && first + r < EIGHTS; ++r) {
