@@ -98,7 +98,7 @@ def test_every_target_gets_the_same_phase_code(monkeypatch):
 def test_the_compiler_names_no_model():
     families = "|".join(re.match(r"[a-z]+", name)[0] for name in shipped_specs())
     files = [path for folder in ("kogc", "templates", "targets") for path in (ROOT / folder).rglob("*.*")]
-    files = [path for path in files if "gpu_report" not in path.parts]  # a benchmark, which must choose some
+    files = [path for path in files if path.name != "torch_baseline.py"]  # a peer, written for one family
     others = r'(?i)graphi|gptq|llama\.cpp|\("gpt2", "llama"\)|kind == "(llama|gpt2)"'  # tools, and GGUF's tokenizers
     texts = {path: re.sub(others, "", path.read_text()) for path in files if path.suffix != ".pyc"}
     assert [path for path, text in texts.items() if re.search(families, text, re.IGNORECASE)] == []

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from kogc.base.files import DATA
 
 Model = str | Path
+_WORKLOADS = yaml.safe_load((DATA / "ir" / "gpu-report" / "workloads.yaml").read_text(encoding="utf-8"))
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,11 @@ class Plan:
     )
     checked_tokens: int = 144  # more than the longest chunk of attention
 
-    dense: Model = "llama-3.2-1b"
-    others: tuple[Model, ...] = ("laneformer-2b", "gpt-oss-20b")
+    dense: Model = _WORKLOADS["dense"]
+    others: tuple[Model, ...] = tuple(_WORKLOADS["others"])
     prompt_tokens: int = 1000
     tokens: int = 128
     runs: int = 3
 
-    reader: Model = "qwen3-8b"
+    reader: Model = _WORKLOADS["reader"]
     read_tokens: int = 8000
